@@ -1,0 +1,134 @@
+//! Which family a config belongs to. Adding a family is adding a row to `FAMILIES`.
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+
+/// Where a family's linear layers have biases.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Biases {
+    /// On q, k and v, whatever the config says.
+    Qkv,
+    /// On all of attention, if `attention_bias`.
+    Attention,
+    /// As `attention_bias` and `mlp_bias` say.
+    AttentionAndMlp,
+}
+
+pub struct Family {
+    pub name: &'static str,
+    /// Another name that a manifest's `family` may use.
+    pub alias: Option<&'static str>,
+    /// Given the `model_type` and the text model's config.
+    claims: fn(&str, &Value) -> bool,
+    pub biases: Biases,
+    pub qk_norm: bool,
+    /// DeltaNet layers, gated attention, partial rotary and zero-centred norms.
+    pub hybrid: bool,
+    /// What transformers assumes for a config without `head_dim`; else hidden size over heads.
+    pub head_dim: Option<usize>,
+}
+
+fn is_qwen3_5(model_type: &str) -> bool {
+    matches!(model_type, "qwen3_5" | "qwen3_5_text")
+}
+
+fn is_qwen3_8(text: &Value) -> bool {
+    text.get("output_gate_type").is_some() && text.get("mlp_only_layers").is_none()
+}
+
+const QWEN3: Family = Family {
+    name: "qwen3",
+    alias: Some("qwen"),
+    claims: |model_type, _| model_type == "qwen3",
+    biases: Biases::Attention,
+    qk_norm: true,
+    hybrid: false,
+    head_dim: Some(128),
+};
+
+const FAMILIES: &[Family] = &[
+    Family {
+        name: "llama",
+        alias: None,
+        claims: |model_type, _| model_type == "llama",
+        biases: Biases::AttentionAndMlp,
+        qk_norm: false,
+        head_dim: None,
+        ..QWEN3
+    },
+    Family {
+        name: "qwen2",
+        claims: |model_type, _| model_type == "qwen2",
+        biases: Biases::Qkv,
+        qk_norm: false,
+        head_dim: None,
+        ..QWEN3
+    },
+    QWEN3,
+    Family {
+        name: "qwen3_5",
+        alias: None,
+        claims: |model_type, text| is_qwen3_5(model_type) && !is_qwen3_8(text),
+        hybrid: true,
+        head_dim: Some(256),
+        ..QWEN3
+    },
+    Family {
+        name: "qwen3_8",
+        alias: None,
+        claims: |model_type, text| is_qwen3_5(model_type) && is_qwen3_8(text),
+        hybrid: true,
+        head_dim: Some(256),
+        ..QWEN3
+    },
+];
+
+pub fn route(model_type: &str, text: &Value) -> Result<&'static Family> {
+    route_among(FAMILIES, model_type, text)
+}
+
+fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Result<&'a Family> {
+    let names =
+        |families: &[&Family]| families.iter().map(|f| f.name).collect::<Vec<_>>().join(", ");
+    let claimants: Vec<&Family> = table.iter().filter(|f| (f.claims)(model_type, text)).collect();
+    match claimants[..] {
+        [family] => Ok(family),
+        [] => bail!(
+            "no family claims `model_type` {model_type:?}; use a text model of one of: {}",
+            names(&table.iter().collect::<Vec<_>>())
+        ),
+        _ => bail!(
+            "`model_type` {model_type:?} is claimed by several families: {}",
+            names(&claimants)
+        ),
+    }
+}
+
+/// Whether a manifest that says `asked` means the family called `name`.
+pub fn answers_to(name: &str, asked: &str) -> bool {
+    let asked = asked.to_lowercase();
+    name == asked || FAMILIES.iter().any(|f| f.name == name && f.alias == Some(&asked))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_gate_type_and_the_mlp_list_tell_qwen3_8_from_qwen3_5() {
+        let name = |text| route("qwen3_5", &text).unwrap().name;
+        assert_eq!(name(json!({"output_gate_type": "swish"})), "qwen3_8");
+        assert_eq!(name(json!({"output_gate_type": "swish", "mlp_only_layers": []})), "qwen3_5");
+        assert_eq!(name(json!({})), "qwen3_5");
+        assert!(answers_to("qwen2", "qwen") && !answers_to("qwen3_5", "qwen"));
+    }
+
+    #[test]
+    fn two_claims_are_an_error_that_names_both() {
+        let table = [QWEN3, Family { name: "rival", ..QWEN3 }];
+        let error = route_among(&table, "qwen3", &json!({})).err().unwrap();
+        assert!(error.to_string().ends_with("qwen3, rival"));
+    }
+}

@@ -1,0 +1,150 @@
+//! Typed exchanges between ranks, each opened by a check that all are making the same call.
+
+use std::fmt;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Header, Transport};
+use crate::{
+    ids::{Rank, Site},
+    progress,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Reduction {
+    pub site: Site,
+    /// The position of the first row.
+    pub start: usize,
+    pub elements: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Call {
+    AllReduce(Reduction),
+    /// Bookkeeping. The number tells one kind of message from another.
+    Exchange(u64),
+    /// The rank met an error and has left the work at hand.
+    GaveUp,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AllReduce(Reduction { site, start, elements }) => {
+                write!(f, "the all-reduce of {elements} elements at {site}, token {start}")
+            }
+            Self::Exchange(_) => f.write_str("an exchange of notes"),
+            Self::GaveUp => f.write_str("no call, having met an error"),
+        }
+    }
+}
+
+/// Every rank's call, when they were not all the same. All ranks get this error together.
+#[derive(Debug)]
+pub struct OutOfStep(pub Vec<Call>);
+
+impl fmt::Display for OutOfStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the ranks are not making the same call")
+    }
+}
+
+impl std::error::Error for OutOfStep {}
+
+pub struct Peers<'a> {
+    pub rank: Rank,
+    pub world: usize,
+    transport: &'a dyn Transport,
+    waited: std::cell::Cell<std::time::Duration>,
+}
+
+fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    Ok(bincode::serde::encode_to_vec(value, bincode::config::standard())?)
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    Ok(bincode::serde::decode_from_slice(
+        bytes,
+        bincode::config::standard().with_limit::<{ 1 << 31 }>(),
+    )?
+    .0)
+}
+
+impl<'a> Peers<'a> {
+    pub fn new(transport: &'a dyn Transport) -> Self {
+        Self {
+            rank: transport.rank(),
+            world: transport.world(),
+            transport,
+            waited: Default::default(),
+        }
+    }
+
+    /// How long this rank has waited for others so far.
+    pub fn waited(&self) -> std::time::Duration {
+        self.waited.get()
+    }
+
+    pub fn meet(&self, call: Call) -> Result<()> {
+        let (mut header, began): (Header, _) = ([0; _], std::time::Instant::now());
+        bincode::serde::encode_into_slice(call, &mut header, bincode::config::standard())?;
+        let headers = progress::waiting(|| self.transport.headers(&header))?;
+        self.waited.update(|waited| waited + began.elapsed());
+        if headers.iter().all(|other| *other == header) {
+            return Ok(());
+        }
+        Err(OutOfStep(headers.iter().map(|header| decode(header)).collect::<Result<_>>()?).into())
+    }
+
+    fn exchange<T: DeserializeOwned>(&self, topic: &str, parcels: Vec<Vec<u8>>) -> Result<Vec<T>> {
+        self.meet(Call::Exchange(crate::digest::Digest::of(topic.as_bytes()).0))?;
+        progress::waiting(|| self.transport.all_to_all(parcels))?
+            .iter()
+            .map(|bytes| decode(bytes))
+            .collect()
+    }
+
+    /// Every rank's value, in rank order.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, topic: &str, own: &T) -> Result<Vec<T>> {
+        self.exchange(topic, vec![encode(own)?; self.world])
+    }
+
+    /// What each rank has for this one, given what this one has for each.
+    pub fn scatter<T: Serialize, U: DeserializeOwned>(
+        &self,
+        topic: &str,
+        parcel: impl Fn(Rank) -> T,
+    ) -> Result<Vec<U>> {
+        self.exchange(
+            topic,
+            Rank::all(self.world).map(|to| encode(&parcel(to))).collect::<Result<_>>()?,
+        )
+    }
+
+    /// Whether every rank holds this same value.
+    pub fn agree(&self, topic: &str, own: &impl Serialize) -> Result<bool> {
+        let own = crate::digest::Digest::of(&encode(own)?);
+        Ok(self.gather(topic, &own)?.iter().all(|other| *other == own))
+    }
+
+    /// Runs work that makes collective calls. If any rank fails, every rank gets an error, and
+    /// they are all in step again afterwards. `failed` hears of this rank's own error at once.
+    pub fn together<T>(
+        &self,
+        work: impl FnOnce() -> Result<T>,
+        failed: impl FnOnce(&anyhow::Error),
+    ) -> Result<T> {
+        match work() {
+            Ok(value) => self.meet(Call::Exchange(0)).map(|()| value),
+            Err(error) if error.is::<OutOfStep>() => Err(error),
+            Err(error) => {
+                failed(&error);
+                // The others find this in place of the call they expect.
+                let _ = self.meet(Call::GaveUp);
+                Err(error)
+            }
+        }
+    }
+}

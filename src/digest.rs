@@ -1,0 +1,60 @@
+//! 64-bit XXH3 digests. They catch accidents; they are no defence against a forger.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::TokenId;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
+)]
+#[serde(try_from = "String", into = "String")]
+#[schemars(with = "String")]
+pub struct Digest(pub u64);
+
+impl Digest {
+    pub fn of<T: bytemuck::Pod>(items: &[T]) -> Self {
+        Self(xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(items)))
+    }
+
+    pub fn of_tokens(tokens: &[TokenId]) -> Self {
+        Self::of(&tokens.iter().map(|token| token.0).collect::<Vec<_>>())
+    }
+
+    /// A digest of this one followed by `next`.
+    pub fn then(self, next: u64) -> Self {
+        Self::of(&[self.0, next])
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> String {
+        digest.to_string()
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        u64::from_str_radix(&text, 16).map(Self).map_err(|_| format!("{text:?} is not a digest"))
+    }
+}

@@ -1,0 +1,30 @@
+//! Exit codes, which are the same for every command.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    Passed = 0,
+    /// The gate failed.
+    Failed = 1,
+    /// Bad input or set-up, so that nothing was judged.
+    Refused = 2,
+}
+
+impl Exit {
+    pub fn of(passed: bool) -> Self {
+        if passed { Self::Passed } else { Self::Failed }
+    }
+
+    /// Prints the one message of a refusal.
+    pub fn refuse(error: &anyhow::Error) -> Self {
+        crate::text::complain(&format!("error: {}", crate::text::printable(&format!("{error:#}"))));
+        Self::Refused
+    }
+}
+
+impl From<Exit> for std::process::ExitCode {
+    fn from(exit: Exit) -> Self {
+        (exit as u8).into()
+    }
+}

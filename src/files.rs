@@ -1,0 +1,128 @@
+//! Text and JSON files, in as people save them and out without ever being torn.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Write},
+    path::Path,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// The most that a manifest, config, golden, template or hostfile may hold.
+pub const MOST_TEXT_BYTES: usize = 64 << 20;
+/// The most that a prompt may hold, which is over a million tokens of ordinary text.
+pub const MOST_PROMPT_BYTES: usize = 8 << 20;
+
+pub fn read_bytes(path: &Path, most: usize) -> Result<Vec<u8>> {
+    let cannot = || format!("{}: cannot read it", path.display());
+    // Opening a pipe would wait for ever, and every rank has to read the same bytes.
+    let facts = fs::metadata(path).with_context(cannot)?;
+    ensure!(facts.is_file(), "{}: not a regular file", path.display());
+    ensure!(
+        facts.len() <= most as u64,
+        "{}: larger than the limit of {}",
+        path.display(),
+        crate::text::bytes(most)
+    );
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)).with_context(cannot)?;
+    Ok(bytes)
+}
+
+/// The encoding that a byte-order mark or, without one, the zero bytes of UTF-16 point to.
+pub fn sniff(start: &[u8]) -> &'static Encoding {
+    match (Encoding::for_bom(start), start) {
+        (Some((encoding, _)), _) => encoding,
+        (None, [1..=255, 0, ..]) => UTF_16LE,
+        (None, [0, 1..=255, ..]) => UTF_16BE,
+        _ => UTF_8,
+    }
+}
+
+/// Decodes UTF-8 or UTF-16, and turns every kind of line ending into `\n`.
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    let (text, encoding, broken) = sniff(bytes).decode(bytes);
+    if broken {
+        let before = text.split('\u{fffd}').next().unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
+        let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
+        bail!("not valid {} at line {line} column {column}; save it as UTF-8", encoding.name());
+    }
+    Ok(if text.contains('\r') {
+        text.replace("\r\n", "\n").replace('\r', "\n")
+    } else {
+        text.into()
+    })
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    decode(&read_bytes(path, MOST_TEXT_BYTES)?).with_context(|| path.display().to_string())
+}
+
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let mut reader = serde_json::Deserializer::from_str(text);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(explain)?;
+    reader.end()?;
+    Ok(value)
+}
+
+pub fn from_value<T: DeserializeOwned>(value: &serde_json::Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(explain)
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    parse_json(&read_text(path)?).with_context(|| path.display().to_string())
+}
+
+/// Reads one of our own stored formats, and refuses a version that this release does not know.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        schema: u32,
+    }
+    let text = read_text(path)?;
+    let parse = || {
+        let Versioned { schema } = parse_json(&text)?;
+        ensure!(schema == known, "`schema` is {schema} and this tpgate reads {known}; upgrade it");
+        parse_json(&text)
+    };
+    parse().with_context(|| path.display().to_string())
+}
+
+/// Names the field, and for an unknown key the nearest known one in place of serde's whole list.
+fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Error {
+    let (field, cause) = (error.path().to_string(), error.inner());
+    let message = cause.to_string();
+    if let Some((unknown, known)) =
+        message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
+    {
+        let nearest = crate::text::nearest(unknown, known.split('`').skip(1).step_by(2));
+        let (line, column) = (cause.line(), cause.column());
+        return anyhow!(
+            "unknown key `{field}` at line {line} column {column}; did you mean `{nearest}`?"
+        );
+    }
+    if matches!(field.as_str(), "." | "?") {
+        anyhow!(message)
+    } else {
+        anyhow!("`{field}`: {message}")
+    }
+}
+
+/// Writes beside `path` and renames, so that a reader sees the whole file or none.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = path.with_file_name(format!(".draft-{}", std::process::id()));
+    let written = File::create(&draft)
+        .and_then(|mut file| file.write_all(bytes))
+        .and_then(|()| fs::rename(&draft, path));
+    if written.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    written.with_context(|| format!("{}: cannot write it", path.display()))
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_whole(path, (serde_json::to_string_pretty(value)? + "\n").as_bytes())
+}

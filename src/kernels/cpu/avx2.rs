@@ -1,0 +1,153 @@
+//! The inner loops in AVX2, FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::gemm::{Element, PANEL, Product, TILE};
+use crate::precision::Precision;
+
+pub fn available() -> bool {
+    is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("f16c")
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn run<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+/// One column of a panel. For bf16 the outputs come in the order that `reorder` undoes.
+///
+/// # Safety
+/// `from` must point to 16 elements.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+unsafe fn column<E: Element>(from: *const E) -> [__m256; 2] {
+    // SAFETY: each arm reads the caller's 16 elements, with unaligned loads.
+    unsafe {
+        match E::TYPE {
+            Precision::Fp32 => [_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(8).cast())],
+            Precision::Fp16 => [
+                _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                _mm256_cvtph_ps(_mm_loadu_si128(from.add(8).cast())),
+            ],
+            Precision::Bf16 => {
+                let (zero, words) = (_mm256_setzero_si256(), _mm256_loadu_si256(from.cast()));
+                [
+                    _mm256_castsi256_ps(_mm256_unpacklo_epi16(zero, words)),
+                    _mm256_castsi256_ps(_mm256_unpackhi_epi16(zero, words)),
+                ]
+            }
+        }
+    }
+}
+
+/// Swaps between output order and the order of `column`; it is its own inverse.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn reorder<E: Element>([low, high]: [__m256; 2]) -> [__m256; 2] {
+    if E::TYPE != Precision::Bf16 {
+        return [low, high];
+    }
+    [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+}
+
+/// `M` rows by `P` panels, with all their sums in registers.
+///
+/// # Safety
+/// Those rows and panels must lie within the product's slices.
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+#[expect(clippy::needless_range_loop, reason = "the indices also address raw operands")]
+unsafe fn tile<E: Element, const M: usize, const P: usize>(
+    p: &mut Product<E>,
+    row: usize,
+    panel: usize,
+) {
+    // SAFETY: every offset is inside the rows and panels that the caller vouches for. The
+    // prefetch may point past them, and never faults.
+    unsafe {
+        let (a_stride, b_stride, c_stride) = (p.a_stride, p.b_stride, p.c_stride);
+        let a = p.a.as_ptr().add(row * a_stride);
+        let b = p.b.as_ptr().add(panel * b_stride);
+        let c = p.c.as_mut_ptr().add(row * c_stride + panel * PANEL);
+        let mut sums = [[[_mm256_setzero_ps(); 2]; P]; M];
+        if p.resume {
+            for m in 0..M {
+                for n in 0..P {
+                    sums[m][n] = reorder::<E>(column::<f32>(c.add(m * c_stride + n * PANEL)));
+                }
+            }
+        }
+        for k in 0..p.depth {
+            for n in 0..P {
+                let at = b.add(n * b_stride + k * PANEL);
+                _mm_prefetch::<_MM_HINT_T0>(at.cast::<i8>().wrapping_add(1024));
+                let [low, high] = column(at);
+                for m in 0..M {
+                    let x = _mm256_set1_ps(*a.add(m * a_stride + k));
+                    sums[m][n][0] = _mm256_fmadd_ps(x, low, sums[m][n][0]);
+                    sums[m][n][1] = _mm256_fmadd_ps(x, high, sums[m][n][1]);
+                }
+            }
+        }
+        for m in 0..M {
+            for n in 0..P {
+                let ([low, high], to) = (reorder::<E>(sums[m][n]), c.add(m * c_stride + n * PANEL));
+                _mm256_storeu_ps(to, low);
+                _mm256_storeu_ps(to.add(8), high);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The product's rows, panels and depth must lie within its slices.
+#[target_feature(enable = "avx2,fma,f16c")]
+pub unsafe fn product<E: Element>(mut p: Product<E>) {
+    for row in (0..p.rows).step_by(TILE) {
+        let mut panel = 0;
+        while panel < p.panels {
+            // Few rows take several panels at once, to keep enough independent sums in flight.
+            type Tile<E> = unsafe fn(&mut Product<E>, usize, usize);
+            let (run, taken): (Tile<E>, usize) = match (p.rows - row, p.panels - panel) {
+                (1, 4..) => (tile::<E, 1, 4>, 4),
+                (1, _) => (tile::<E, 1, 1>, 1),
+                (2, 2..) => (tile::<E, 2, 2>, 2),
+                (2, _) => (tile::<E, 2, 1>, 1),
+                (3, _) => (tile::<E, 3, 1>, 1),
+                (4, _) => (tile::<E, 4, 1>, 1),
+                (5, _) => (tile::<E, 5, 1>, 1),
+                _ => (tile::<E, TILE, 1>, 1),
+            };
+            // SAFETY: the match takes no more rows or panels than are left.
+            unsafe { run(&mut p, row, panel) };
+            panel += taken;
+        }
+    }
+}
+
+/// Transposes 16 rows into a panel, eight columns at a time. Returns the columns done.
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn transpose(rows: &[u16], panel: &mut [u16]) -> usize {
+    let cols = rows.len() / PANEL;
+    for (group, out) in panel.as_chunks_mut::<{ 8 * PANEL }>().0.iter_mut().enumerate() {
+        let eight = |row: usize| -> __m128i {
+            bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rows[row * cols + group * 8..][..8]))
+        };
+        let mut lines = [_mm256_setzero_si256(); 8];
+        for (row, line) in lines.iter_mut().enumerate() {
+            *line = _mm256_set_m128i(eight(row + 8), eight(row));
+        }
+        // Three perfect shuffles transpose an 8 × 8 block, here one in each half of a register.
+        for _ in 0..3 {
+            let before = lines;
+            for i in 0..4 {
+                lines[2 * i] = _mm256_unpacklo_epi16(before[i], before[i + 4]);
+                lines[2 * i + 1] = _mm256_unpackhi_epi16(before[i], before[i + 4]);
+            }
+        }
+        *out = bytemuck::cast(lines);
+    }
+    cols / 8 * 8
+}

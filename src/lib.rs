@@ -1,0 +1,20 @@
+mod audit;
+mod checkpoint;
+mod comm;
+mod digest;
+mod evidence;
+mod exit;
+mod files;
+mod ids;
+mod kernels;
+mod manifest;
+mod model;
+mod plan;
+mod precision;
+mod progress;
+mod seeded;
+#[cfg(test)]
+mod testing;
+mod text;
+mod verdict;
+mod weight;

@@ -1,0 +1,248 @@
+//! Manifests: which model to run, on which prompts, against which oracles.
+
+mod case;
+mod family_notes;
+pub mod golden;
+mod thresholds;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+pub use case::{Case, Oracle, Tier};
+pub use family_notes::FamilyNotes;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{files, precision::Precision};
+
+pub const DEFAULT_CHUNK: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Task {
+    #[default]
+    TextGeneration,
+    /// The same run as `text_generation`; the name says that the prompt is text to carry on.
+    TextContinuation,
+    Embedding,
+}
+
+/// A model and the cases to run on it.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    /// The format's version, which is 1.
+    schema: Option<u32>,
+    #[serde(rename = "$schema")]
+    _editor_hint: Option<String>,
+    #[serde(default)]
+    pub name: String,
+    /// A hub id, or a folder.
+    pub hf_id: Option<String>,
+    pub hf_revision: Option<String>,
+    pub family: Option<String>,
+    #[serde(default)]
+    pub task: Task,
+    /// Absent: as the checkpoint is stored.
+    pub precision: Option<Precision>,
+    pub quantization: Option<Value>,
+    /// The cache's capacity. Absent: the model's limit.
+    pub max_sequence_length: Option<usize>,
+    /// The expected world size. Absent: any.
+    pub tensor_parallel_size: Option<usize>,
+    pub prefill_chunk: Option<usize>,
+    pub testcases: Vec<Case>,
+    // These four only steer the build of another engine.
+    bundle: Option<Value>,
+    fp32_layers: Option<Value>,
+    trust_remote_code: Option<Value>,
+    reference_mode: Option<Value>,
+    /// `None` for the built-in suite and for `--prompt`.
+    #[serde(skip)]
+    pub path: Option<PathBuf>,
+    /// Keys that were given and have no effect here.
+    #[serde(skip)]
+    pub ignored: Vec<String>,
+}
+
+impl Manifest {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut manifest: Self = files::parse_json(text)?;
+        manifest.validate()?;
+        let steering = [
+            ("bundle", &manifest.bundle),
+            ("fp32_layers", &manifest.fp32_layers),
+            ("trust_remote_code", &manifest.trust_remote_code),
+            ("reference_mode", &manifest.reference_mode),
+        ];
+        manifest.ignored = steering
+            .iter()
+            .filter(|(_, value)| value.is_some())
+            .map(|(key, _)| key.to_string())
+            .collect();
+        Ok(manifest)
+    }
+
+    pub fn of_one(case: Case) -> Result<Self> {
+        let manifest = Self { name: case.name.clone(), testcases: vec![case], ..Self::default() };
+        manifest.validate().map(|()| manifest)
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(matches!(self.schema, None | Some(1)), "`schema` is not 1; upgrade tpgate");
+        ensure!(!self.testcases.is_empty(), "`testcases` is empty; add a case");
+        for (key, value) in [
+            ("max_sequence_length", self.max_sequence_length),
+            ("tensor_parallel_size", self.tensor_parallel_size),
+            ("prefill_chunk", self.prefill_chunk),
+        ] {
+            ensure!(value != Some(0), "`{key}` is 0; leave it out or make it at least 1");
+        }
+        ensure!(
+            self.tensor_parallel_size <= Some(crate::evidence::MOST_RANKS),
+            "`tensor_parallel_size` is beyond any model's heads"
+        );
+        let validate = |(index, case): (usize, &Case)| {
+            case.validate(self.task).with_context(|| format!("`testcases[{index}]`"))
+        };
+        self.testcases.iter().enumerate().try_for_each(validate)
+    }
+
+    /// Reads a manifest with the thresholds and goldens that lie beside it.
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut manifest =
+            Self::parse(&files::read_text(path)?).with_context(|| path.display().to_string())?;
+        if manifest.name.is_empty() {
+            manifest.name = path.file_stem().unwrap_or_default().to_string_lossy().into();
+        }
+        manifest.path = Some(path.to_owned());
+        for case in &mut manifest.testcases {
+            if let Some(file) = beside(path, "thresholds", &case.name) {
+                case.thresholds = thresholds::read(&file, &mut manifest.ignored)?;
+            }
+            case.golden = beside(path, "goldens", &case.name)
+                .map(|file| golden::Golden::read(&file))
+                .transpose()?;
+        }
+        Ok(manifest)
+    }
+
+    pub fn label(&self) -> String {
+        self.path.as_ref().map_or_else(|| self.name.clone(), |path| path.display().to_string())
+    }
+
+    /// `hf_id`, where a folder may be named from the manifest's own.
+    pub fn model(&self) -> Option<String> {
+        let id = self.hf_id.as_ref()?;
+        let nearby =
+            self.path.as_ref().map(|path| path.with_file_name(id)).filter(|folder| folder.is_dir());
+        Some(nearby.map_or_else(|| id.clone(), |folder| folder.display().to_string()))
+    }
+
+    /// Whether the manifest asks for quantised weights.
+    pub fn quantized(&self) -> Option<String> {
+        let asked = self.quantization.as_ref()?;
+        let asked = asked.as_str().map_or_else(|| asked.to_string(), str::to_lowercase);
+        (!matches!(asked.as_str(), "" | "none" | "false")).then_some(asked)
+    }
+}
+
+/// A case's file in a folder that is inside the manifest's folder, or next to it.
+fn beside(manifest: &Path, kind: &str, case: &str) -> Option<PathBuf> {
+    let plain = (!case.contains('/')).then(|| case.to_owned());
+    let names: Vec<String> = plain.into_iter().chain([crate::text::word(case)]).collect();
+    let folders = [manifest.with_file_name(kind), manifest.with_file_name(format!("../{kind}"))];
+    let mut files = folders
+        .iter()
+        .flat_map(|folder| names.iter().map(move |name| folder.join(format!("{name}.json"))));
+    files.find(|file| file.symlink_metadata().is_ok())
+}
+
+/// The files that `paths` stand for: a folder means the manifests under it, in order of name.
+pub fn find(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
+        ensure!(
+            depth < 16,
+            "{}: folders nest too deeply; is there a loop of links?",
+            folder.display()
+        );
+        let entries = fs::read_dir(folder)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let mut entries: Vec<PathBuf> =
+            entries.with_context(|| format!("{}: cannot list it", folder.display()))?;
+        entries.sort();
+        for path in entries {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+            if name.starts_with('.')
+                || ["goldens", "thresholds", family_notes::FILE].contains(&&*name)
+            {
+                continue;
+            }
+            // A checkpoint or a run folder may be kept among the manifests.
+            let foreign = ["config.json", "run.json"].iter().any(|file| path.join(file).exists());
+            if path.is_dir() && !foreign {
+                walk(&path, depth + 1, found)?;
+            } else if name.ends_with(".json") {
+                found.push(path);
+            }
+        }
+        Ok(())
+    }
+    let mut found = Vec::new();
+    for path in paths {
+        let before = found.len();
+        if path.is_dir() {
+            walk(path, 0, &mut found)?
+        } else {
+            found.push(path.clone())
+        }
+        ensure!(found.len() > before, "{}: holds no manifests (*.json)", path.display());
+    }
+    let mut seen = std::collections::HashSet::new();
+    found.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
+    Ok(found)
+}
+
+pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Manifest>> {
+    find(paths)?.iter().map(|path| Manifest::load(path)).collect()
+}
+
+/// Keeps the cases that the names and the tier select, and the manifests that still have one.
+pub fn select(
+    mut manifests: Vec<Manifest>,
+    names: &[String],
+    tier: Option<Tier>,
+) -> Result<Vec<Manifest>> {
+    let known =
+        || manifests.iter().flat_map(|manifest| &manifest.testcases).map(|case| case.name.as_str());
+    if let Some(name) = names.iter().find(|name| !known().any(|case| case == *name)) {
+        bail!(
+            "--case {name:?} selects nothing; did you mean {:?}?",
+            crate::text::nearest(name, known())
+        );
+    }
+    let mut homes = BTreeMap::new();
+    for manifest in &mut manifests {
+        manifest.testcases.retain(|case| {
+            (names.is_empty() || names.contains(&case.name))
+                && (case.premerge || tier != Some(Tier::Premerge))
+        });
+        for case in &manifest.testcases {
+            if let Some(first) = homes.insert(case.name.clone(), manifest.label()) {
+                bail!(
+                    "{}: case `name` {:?} is also used in {first}; rename one",
+                    manifest.label(),
+                    case.name
+                );
+            }
+        }
+    }
+    manifests.retain(|manifest| !manifest.testcases.is_empty());
+    ensure!(!manifests.is_empty(), "--tier premerge selects no case; set `premerge` on one");
+    Ok(manifests)
+}

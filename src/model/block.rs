@@ -1,0 +1,106 @@
+//! One half of a layer: a norm and a mixer, then the projection whose results the ranks sum.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::{
+    attention::Attention,
+    deltanet::{DeltaNet, State},
+    mlp::Mlp,
+    shelf::{Norm, Parts},
+};
+use crate::{
+    checkpoint::{Config, layout},
+    ids::{Op, Site},
+    kernels::{Cache, Kernels, Matrix, Tensor},
+    plan::Share,
+};
+
+/// The positions of the rows being fed.
+pub struct Span {
+    pub start: usize,
+    pub turns: Tensor,
+}
+
+impl Span {
+    pub fn new(k: &dyn Kernels, config: &Config, positions: Range<usize>) -> Result<Self> {
+        let (start, rows, cols) =
+            (positions.start, positions.len(), 2 * config.rope.frequencies.len());
+        Ok(Self { start, turns: k.tensor(rows, cols, config.rope.turns(positions))? })
+    }
+}
+
+/// What a block remembers of earlier tokens. It is kept apart from the weights, so that a new
+/// case cannot inherit it.
+#[derive(Default)]
+pub struct Memory {
+    cache: Option<Cache>,
+    recurrent: Option<State>,
+}
+
+enum Mixer {
+    Attention(Box<Attention>),
+    DeltaNet(Box<DeltaNet>),
+    Mlp(Box<Mlp>),
+}
+
+pub struct Block {
+    norm: Norm,
+    mixer: Mixer,
+}
+
+impl Block {
+    pub fn new(parts: &Parts, site: Site, share: &Share) -> Result<Self> {
+        let mixer = match (site.op, parts.config.deltanet) {
+            (Op::Attention, _) => Mixer::Attention(Attention::new(parts, &share.attention)?.into()),
+            (Op::Deltanet, Some(sizes)) => {
+                Mixer::DeltaNet(DeltaNet::new(parts, sizes, &share.deltanet)?.into())
+            }
+            _ => Mixer::Mlp(Mlp::new(parts)?.into()),
+        };
+        Ok(Self { norm: parts.norm(layout::NORM)?, mixer })
+    }
+
+    /// The input of the closing projection: this share's heads or MLP rows, side by side.
+    pub fn forward(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        span: &Span,
+        memory: &mut Memory,
+    ) -> Result<Tensor> {
+        let x = self.norm.apply(k, x)?;
+        match &self.mixer {
+            Mixer::Attention(attention) => attention.forward(k, &x, span, &mut memory.cache),
+            Mixer::DeltaNet(deltanet) => deltanet.forward(k, &x, &mut memory.recurrent),
+            Mixer::Mlp(mlp) => mlp.forward(k, &x),
+        }
+    }
+}
+
+pub struct RowParallel {
+    pub weight: Matrix,
+    pub bias: Option<Tensor>,
+    /// Columns that no split ever divides.
+    pub block: usize,
+}
+
+impl RowParallel {
+    pub fn new(parts: &Parts, site: Site) -> Result<Self> {
+        let (weight, bias) = (parts.matrix(layout::OUT)?, parts.optional(layout::OUT_BIAS)?);
+        Ok(Self { weight, bias, block: Self::block(parts.config, site) })
+    }
+
+    pub fn block(config: &Config, site: Site) -> usize {
+        match (site.op, config.deltanet) {
+            (Op::Attention, _) => config.head_dim,
+            (Op::Deltanet, Some(sizes)) => sizes.value_dim,
+            _ => config.mlp_block(),
+        }
+    }
+
+    pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        k.partial(x, &self.weight, self.bias.as_ref(), self.block)
+    }
+}

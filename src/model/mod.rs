@@ -1,0 +1,110 @@
+//! The decoder, for one share of the heads and rows. It does not know which device runs it, which
+//! transport sums its partials, or that anyone is checking.
+
+mod attention;
+mod block;
+mod deltanet;
+mod mlp;
+mod shelf;
+mod stage;
+
+use anyhow::Result;
+pub use block::{Block, Memory, RowParallel, Span};
+pub use shelf::{Shelf, Stored, Weights};
+pub use stage::Stage;
+
+use crate::{
+    checkpoint::{Checkpoint, Config},
+    comm::{Collective, Reduction},
+    evidence::Tap,
+    ids::{Site, TokenId},
+    kernels::{Kernels, Tensor},
+    plan::Share,
+};
+
+pub struct Model {
+    config: Config,
+    embed: stage::Embed,
+    layers: Vec<(Site, stage::Half)>,
+    head: stage::Head,
+}
+
+/// What one pass runs on.
+pub struct Pass<'a> {
+    pub kernels: &'a dyn Kernels,
+    pub collective: &'a dyn Collective,
+    pub tap: &'a mut dyn Tap,
+}
+
+impl Pass<'_> {
+    fn sum(
+        &mut self,
+        site: Site,
+        start: usize,
+        partial: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        crate::progress::update(|progress| progress.site = Some(site));
+        self.tap.entering(site, start);
+        let partial = partial()?;
+        let call = Reduction { site, start, elements: partial.len() };
+        let sum = self.collective.all_reduce(self.kernels, call, &partial)?;
+        self.tap.summed(site, partial, &sum);
+        Ok(sum)
+    }
+}
+
+impl Model {
+    pub fn new(
+        k: &dyn Kernels,
+        checkpoint: &Checkpoint,
+        share: &Share,
+        shelf: &Shelf,
+    ) -> Result<Self> {
+        let config = &checkpoint.config;
+        let parts = |site| shelf.parts(k, config, checkpoint.layout.at(config, site));
+        let half = |&site: &Site| Ok((site, stage::Half::new(&parts(site), site, share)?));
+        Ok(Self {
+            config: config.clone(),
+            embed: stage::Embed::new(&parts(Site::EMBED), share)?,
+            layers: config.sites(false)[1..].iter().map(half).collect::<Result<_>>()?,
+            head: stage::Head::new(&parts(Site::LOGITS), share)?,
+        })
+    }
+
+    /// Fresh state for one run of one case.
+    pub fn memory(&self) -> Vec<Memory> {
+        self.layers.iter().map(|_| Memory::default()).collect()
+    }
+
+    /// Feeds the tokens at `start` and on, and gives the last one's hidden state.
+    pub fn forward(
+        &self,
+        pass: &mut Pass,
+        memory: &mut [Memory],
+        tokens: &[TokenId],
+        start: usize,
+    ) -> Result<Tensor> {
+        let k = pass.kernels;
+        pass.tap.fed(tokens);
+        let mut x = pass.sum(Site::EMBED, start, || self.embed.partial(k, tokens))?;
+        let span = Span::new(k, &self.config, start..start + tokens.len())?;
+        for ((site, half), memory) in self.layers.iter().zip(memory) {
+            let sum = pass.sum(*site, start, || half.partial(k, &x, &span, memory))?;
+            x = k.add(&x, &sum)?;
+        }
+        k.take_rows(&x, x.rows - 1..x.rows)
+    }
+
+    /// The whole vocabulary's logits for the token at `position`.
+    pub fn logits(&self, pass: &mut Pass, hidden: &Tensor, position: usize) -> Result<Tensor> {
+        let k = pass.kernels;
+        pass.sum(Site::LOGITS, position, || self.head.partial(k, hidden))
+    }
+
+    /// The last token's normalised state, at length 1.
+    pub fn embedding(&self, k: &dyn Kernels, hidden: &Tensor) -> Result<Vec<f32>> {
+        let pooled = k.read(&self.head.norm.apply(k, hidden)?)?;
+        let length = pooled.iter().map(|value| value * value).sum::<f32>().sqrt();
+        Ok(pooled.iter().map(|value| value / length).collect())
+    }
+}

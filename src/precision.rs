@@ -1,0 +1,120 @@
+//! The floating-point types that weights are stored in and activations are rounded to.
+
+use std::{fmt, str::FromStr};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(try_from = "String", into = "String")]
+#[schemars(description = "fp32, bf16 or fp16; float32, bfloat16, half and the like also work")]
+pub enum Precision {
+    // Declared from finest to coarsest, so that `max` gives the coarser of two.
+    Fp32,
+    Fp16,
+    Bf16,
+}
+
+impl Precision {
+    pub fn bytes(self) -> usize {
+        if self == Self::Fp32 { 4 } else { 2 }
+    }
+
+    /// Rounds to the nearest value of this type, ties to even.
+    #[inline(always)]
+    pub fn round_all(self, values: &mut [f32]) {
+        match self {
+            Self::Fp32 => {}
+            Self::Fp16 => values.iter_mut().for_each(|value| *value = round_fp16(*value)),
+            Self::Bf16 => values.iter_mut().for_each(|value| *value = round_bf16(*value)),
+        }
+    }
+}
+
+// `half` gives the same results, but its branches keep these loops from being vectorised.
+#[inline(always)]
+fn round_bf16(value: f32) -> f32 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) & 0xffff_0000;
+    if value.is_nan() { f32::NAN } else { f32::from_bits(rounded) }
+}
+
+#[inline(always)]
+fn round_fp16(value: f32) -> f32 {
+    // Adding 2^13 times the value's own power of two pushes out the 13 bits that fp16 lacks.
+    let exponent = (value.to_bits() & 0x7f80_0000).clamp(0x3880_0000, 0x4780_0000);
+    let shifter = f32::from_bits(exponent + (13 << 23));
+    let rounded = (value.abs() + shifter) - shifter;
+    (if rounded > 65504.0 { f32::INFINITY } else { rounded }).copysign(value)
+}
+
+impl FromStr for Precision {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_lowercase().trim_start_matches("torch.") {
+            "fp32" | "f32" | "float32" | "float" => Ok(Self::Fp32),
+            "fp16" | "f16" | "float16" | "half" => Ok(Self::Fp16),
+            "bf16" | "bfloat16" => Ok(Self::Bf16),
+            _ => Err(format!("{text:?} is not a precision; use fp32, bf16 or fp16")),
+        }
+    }
+}
+
+impl TryFrom<String> for Precision {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Precision> for String {
+    fn from(precision: Precision) -> String {
+        precision.to_string()
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// How a run does its arithmetic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Numerics {
+    pub precision: Precision,
+    /// Partials are fixed-point, so that the logits do not depend on the split.
+    pub exact: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use half::{bf16, f16};
+
+    use super::*;
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate_on_ties_subnormals_and_overflow() {
+        let ties = (0..=u32::MAX).step_by(1 << 12);
+        for bits in ties.chain((0..=u32::MAX).step_by(10_007)) {
+            let value = f32::from_bits(bits);
+            for (ours, theirs) in [
+                (round_bf16(value), bf16::from_f32(value).to_f32()),
+                (round_fp16(value), f16::from_f32(value).to_f32()),
+            ] {
+                assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());
+            }
+        }
+    }
+
+    #[test]
+    fn the_usual_spellings_are_understood() {
+        assert_eq!("torch.BFloat16".parse(), Ok(Precision::Bf16));
+        assert_eq!("half".parse(), Ok(Precision::Fp16));
+        assert!("int8".parse::<Precision>().is_err());
+    }
+}

@@ -1,0 +1,54 @@
+//! What this process is doing right now, for its heartbeat to report from another thread.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::Site;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Grows with every piece of work, however small.
+    pub ticks: u64,
+    /// Collective calls begun plus calls finished: odd while the rank waits inside one.
+    pub calls: u64,
+    pub case: Option<String>,
+    /// The prefill chunk, and how many there are.
+    pub chunk: Option<(usize, usize)>,
+    pub site: Option<Site>,
+}
+
+impl Progress {
+    pub fn waiting(&self) -> bool {
+        self.calls % 2 == 1
+    }
+}
+
+static CURRENT: Mutex<Progress> =
+    Mutex::new(Progress { ticks: 0, calls: 0, case: None, chunk: None, site: None });
+
+fn current() -> MutexGuard<'static, Progress> {
+    CURRENT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn snapshot() -> Progress {
+    current().clone()
+}
+
+pub fn update(change: impl FnOnce(&mut Progress)) {
+    let mut progress = current();
+    progress.ticks += 1;
+    change(&mut progress);
+}
+
+pub fn tick() {
+    update(|_| ());
+}
+
+/// Runs a call that waits for other ranks, so that the wait is not held against this one.
+pub fn waiting<T>(call: impl FnOnce() -> T) -> T {
+    update(|progress| progress.calls += 1);
+    let result = call();
+    update(|progress| progress.calls += 1);
+    result
+}

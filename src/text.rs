@@ -1,0 +1,113 @@
+//! Users' text on its way out: safe in a terminal, a file name and a receipt.
+
+use std::{fmt::Write, io};
+
+use crate::ids::Rank;
+
+/// Writes lines to stdout. A reader that has gone away is no reason to lose the exit code.
+pub fn say(lines: &str) {
+    let _ = io::Write::write_all(&mut io::stdout(), format!("{lines}\n").as_bytes());
+}
+
+/// Writes lines to stderr in a single write, so that ranks' lines cannot mix.
+pub fn complain(lines: &str) {
+    let _ = io::Write::write_all(&mut io::stderr(), format!("{lines}\n").as_bytes());
+}
+
+/// Spells out control and direction-changing characters, so that text stays on its own line.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let invisible = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
+        if c.is_control() || invisible {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// Percent-encodes a name into one word that is also a harmless file name.
+pub fn word(name: &str) -> String {
+    let mut encoded = String::with_capacity(name.len());
+    for (at, byte) in name.bytes().enumerate() {
+        if byte.is_ascii_alphanumeric() || byte == b'_' || (at > 0 && b".-".contains(&byte)) {
+            encoded.push(byte as char);
+        } else {
+            let _ = write!(encoded, "%{byte:02X}");
+        }
+    }
+    encoded
+}
+
+/// Quotes one argument for a POSIX shell, on one line.
+pub fn shell_word(argument: &str) -> String {
+    if printable(argument) == argument {
+        return shlex::try_quote(argument).unwrap_or_default().into_owned();
+    }
+    let octal: String = argument.bytes().map(|byte| format!("\\{byte:03o}")).collect();
+    format!("$'{octal}'")
+}
+
+pub fn shell_line<S: AsRef<str>>(arguments: impl IntoIterator<Item = S>) -> String {
+    arguments.into_iter().map(|part| shell_word(part.as_ref())).collect::<Vec<_>>().join(" ")
+}
+
+pub fn shorten(text: &str, characters: usize) -> String {
+    match text.char_indices().nth(characters) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// "rank 2", "ranks 0, 1 and 3" or "ranks 0-511 and 513": short for any world size.
+pub fn ranks(ranks: &[Rank]) -> String {
+    const MOST_PARTS: usize = 8;
+    let mut parts = Vec::new();
+    for run in ranks.chunk_by(|a, b| a.0 + 1 == b.0) {
+        match run {
+            [first, _, _, .., last] => parts.push(format!("{first}-{last}")),
+            _ => parts.extend(run.iter().map(Rank::to_string)),
+        }
+    }
+    if parts.len() > MOST_PARTS {
+        parts.truncate(MOST_PARTS);
+        parts.push(format!("others ({} in all)", ranks.len()));
+    }
+    match (ranks, parts.split_last()) {
+        (_, None) => "no rank".to_owned(),
+        ([only], _) => format!("rank {only}"),
+        (_, Some((last, []))) => format!("ranks {last}"),
+        (_, Some((last, rest))) => format!("ranks {} and {last}", rest.join(", ")),
+    }
+}
+
+pub fn bytes(count: usize) -> String {
+    indicatif::HumanBytes(count as u64).to_string()
+}
+
+/// The known name that `unknown` most resembles.
+pub fn nearest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let distance = |name: &&str| strsim::damerau_levenshtein(&unknown.to_lowercase(), name);
+    known.into_iter().min_by_key(distance).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hostile_name_becomes_one_harmless_word() {
+        assert_eq!(word("../a b\n=é"), "%2E.%2Fa%20b%0A%3D%C3%A9");
+        assert_eq!(word("qwen3-0.6b_x"), "qwen3-0.6b_x");
+        assert_eq!(printable("a\n\u{1b}[2J é"), "a\\n\\u{1b}[2J é");
+    }
+
+    #[test]
+    fn rank_lists_stay_short() {
+        assert_eq!(ranks(&[Rank(0), Rank(1), Rank(3)]), "ranks 0, 1 and 3");
+        assert_eq!(ranks(&Rank::all(1024).collect::<Vec<_>>()), "ranks 0-1023");
+        assert!(ranks(&Rank::all(1024).step_by(2).collect::<Vec<_>>()).len() < 70);
+    }
+}
