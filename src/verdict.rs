@@ -46,6 +46,8 @@ pub struct Verdict {
     pub ranks: Vec<Seat>,
     /// The `--inject` that the run was given. It is added after the judge has ruled.
     pub injected: Option<String>,
+    /// The shell command that takes a failure further.
+    pub reproduce: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
