@@ -24,6 +24,18 @@ impl Progress {
     }
 }
 
+impl std::fmt::Display for Progress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Some(case) = &self.case else { return f.write_str("setting up") };
+        write!(f, "case {}", crate::text::printable(case))?;
+        match self.chunk {
+            Some((chunk, chunks)) => write!(f, ", chunk {chunk} of {chunks}")?,
+            None => f.write_str(", past the prefill")?,
+        }
+        self.site.map_or(Ok(()), |site| write!(f, ", {site}"))
+    }
+}
+
 static CURRENT: Mutex<Progress> =
     Mutex::new(Progress { ticks: 0, calls: 0, case: None, chunk: None, site: None });
 

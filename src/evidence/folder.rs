@@ -1,7 +1,7 @@
 //! The run folder: `run.json`, and one sealed journal of JSON lines for each rank.
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     fs::{self, File},
     io::{BufRead, BufReader, Read, Write},
     path::{Path, PathBuf},
@@ -26,6 +26,8 @@ pub struct Header {
     pub arguments: Vec<String>,
     /// Kept here and not in the evidence, so that the judge cannot see it.
     pub injected: Option<String>,
+    /// The faults that `controls` injected and the judge got wrong.
+    pub controls: Vec<crate::verdict::Finding>,
     pub incident: Option<Incident>,
 }
 
@@ -49,6 +51,7 @@ pub struct Folder {
     pub path: PathBuf,
     pub header: Header,
     journals: BTreeMap<Rank, (File, Seal)>,
+    attached: BTreeSet<String>,
 }
 
 /// Makes a folder for results: `wanted`, or else one named for the time under `parent`.
@@ -93,7 +96,7 @@ impl Folder {
             progress: Vec::new(),
         });
         files::write_json(&path.join(HEADER), &header)?;
-        Ok(Self { path, header, journals: BTreeMap::new() })
+        Ok(Self { path, header, journals: BTreeMap::new(), attached: BTreeSet::new() })
     }
 
     pub fn append(&mut self, rank: Rank, event: &Event) -> Result<()> {
@@ -111,12 +114,13 @@ impl Folder {
     }
 
     /// Adds bytes to a file. A name that could lead elsewhere or replace a record is refused.
-    pub fn attach(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    pub fn attach(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         let plain =
             !name.contains('/') && (name.ends_with(".safetensors") || name.ends_with(".log"));
         ensure!(plain, "a rank sent a file named {name:?}");
         let path = self.path.join(name);
-        let file = File::options().create(true).append(true).open(&path);
+        let first = self.attached.insert(name.to_owned());
+        let file = if first { File::create(&path) } else { File::options().append(true).open(&path) };
         file.and_then(|mut file| file.write_all(bytes))
             .with_context(|| format!("{}: cannot write it", path.display()))
     }
@@ -133,9 +137,10 @@ impl Folder {
     }
 
     /// Takes back what a run wrote before it was refused, so that the same `--out` works again.
-    pub fn discard(self) {
+    pub fn discard(&self) {
         let journals = self.journals.keys().map(|&rank| journal_path(&self.path, rank));
-        journals.chain([self.path.join(HEADER)]).for_each(|file| drop(fs::remove_file(file)));
+        let attached = self.attached.iter().map(|name| self.path.join(name));
+        journals.chain(attached).chain([self.path.join(HEADER)]).for_each(|file| drop(fs::remove_file(file)));
         let _ = fs::remove_dir(&self.path);
     }
 }

@@ -87,6 +87,8 @@ pub enum IncidentKind {
     NeverStarted(String),
     /// This signal arrived; at the supervisor if no rank is named.
     Signalled(String),
+    /// `mpirun` or `srun` ended in this way while its ranks still ran.
+    LauncherEnded(String),
     /// The keeper of the run folder did not live to finish it.
     Unfinished,
 }

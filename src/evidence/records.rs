@@ -35,6 +35,9 @@ impl std::fmt::Display for Check {
     }
 }
 
+/// The device of a rank that found no GPU while others did.
+pub const NO_GPU: &str = "none";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Hello {
     pub schema: u32,
@@ -114,6 +117,14 @@ pub struct DisputedRow {
     /// Whether the copies of the file differ, and not only a loaded shard.
     pub on_disk: bool,
     pub values: Vec<Real>,
+}
+
+impl DisputedRow {
+    /// The first column in which another reading differs, with this value and that one.
+    pub fn first_difference(&self, other: &[Real]) -> Option<(usize, f32, f32)> {
+        let pairs = (self.first_column..).zip(self.values.iter().zip(other));
+        pairs.map(|(column, (a, b))| (column, a.0, b.0)).find(|(_, a, b)| a.to_bits() != b.to_bits())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,0 +1,70 @@
+//! Facts about the machine and the process, for telling ranks apart when one fails.
+
+use std::{collections::BTreeMap, env, fs};
+
+/// Variables that steer the libraries we run on, by the start of their names.
+const RELEVANT: &[&str] = &[
+    "CUBLAS_",
+    "CUDA_",
+    "FI_",
+    "HF_HOME",
+    "HF_HUB_",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "MPIR_CVAR_",
+    "NCCL_",
+    "NVIDIA_",
+    "OMPI_MCA_btl",
+    "OMPI_MCA_coll",
+    "OMPI_MCA_pml",
+    "OMP_",
+    "TPGATE_THREADS",
+    "UCX_",
+];
+const SECRET: &[&str] = &["AUTH", "COOKIE", "CRED", "KEY", "PASS", "SECRET", "TOKEN"];
+
+pub fn name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn may_be_shown(name: &str, value: &str) -> bool {
+    let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']));
+    RELEVANT.iter().any(|start| name.starts_with(start))
+        && !SECRET.iter().any(|word| name.to_uppercase().contains(word))
+        && !has_login
+}
+
+pub fn facts() -> BTreeMap<String, String> {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let cpus = read("/proc/cpuinfo");
+    let cpu = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let own = [
+        ("tpgate", env!("CARGO_PKG_VERSION").to_owned()),
+        ("cpu", cpu.map_or(env::consts::ARCH, |(_, name)| name.trim()).to_owned()),
+        ("linux", read("/proc/sys/kernel/osrelease").trim().to_owned()),
+        ("folder", env::current_dir().unwrap_or_default().display().to_string()),
+    ];
+    let variables = env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
+        .filter(|(name, value): &(String, String)| may_be_shown(name, value));
+    own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(variables).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_are_shown_and_secrets_are_not() {
+        assert!(may_be_shown("NCCL_ALGO", "Ring"));
+        for (name, value) in [
+            ("HF_TOKEN", "x"),
+            ("NCCL_auth_x", "x"),
+            ("NVIDIA_API_KEY", "x"),
+            ("HF_HUB_MIRROR", "https://me:x@example.org"),
+            ("DATABASE", "x"),
+        ] {
+            assert!(!may_be_shown(name, value), "{name}");
+        }
+    }
+}
