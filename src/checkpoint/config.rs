@@ -172,6 +172,11 @@ impl Config {
         [Site::EMBED].into_iter().chain(blocks).chain(with_head.then_some(Site::LOGITS)).collect()
     }
 
+    pub fn parameters(&self) -> usize {
+        let specs = super::layout::Layout::usual(self).all(self);
+        specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum()
+    }
+
     pub fn hybrid(&self) -> bool {
         self.deltanet.is_some()
     }

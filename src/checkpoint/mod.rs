@@ -48,6 +48,16 @@ pub fn read_config(source: &Source) -> Result<(Config, Value)> {
     Ok((Config::parse(&json).context(file.label)?, json))
 }
 
+/// The config that a user means by a file, a checkpoint's folder or a hub id.
+pub fn find_config(model: &str) -> Result<(Config, Value)> {
+    let path = std::path::Path::new(model);
+    if path.is_dir() || !(path.exists() || model.ends_with(".json")) {
+        return read_config(&Source::locate(model, None)?);
+    }
+    let json = crate::files::read_json(path)?;
+    Ok((Config::parse(&json).context(model.to_owned())?, json))
+}
+
 impl Checkpoint {
     /// Reads headers only. A model that only embeds needs no head.
     pub fn open(source: Source, with_head: bool) -> Result<Self> {

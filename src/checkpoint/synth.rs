@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Config, Source,
-    layout::{Layout, Spec},
+    layout::{Layout, OUT_BIAS, Spec},
 };
 use crate::{digest::Digest, ids::Op, precision::Precision, seeded::Seeded, weight::Weight};
 
@@ -34,6 +34,8 @@ impl Synthetic<'_> {
         match role {
             "q_norm.weight" => (one + 1.0, 0.2),
             "A_log" => (-2.0, 1.0),
+            // These reach the residual whatever the prompt, and larger ones would drown it.
+            "v_proj.bias" | OUT_BIAS => (0.0, 0.05),
             _ if role.contains("norm") => (one, 0.2),
             _ if role.contains("bias") => (0.0, 0.2),
             _ if self.spec.site.op == Op::Embed => (0.0, 2.0 * by_width),
@@ -157,14 +159,24 @@ impl Synth {
     pub fn write(&self, folder: &Path) -> Result<()> {
         let cannot = || format!("{}: cannot write there", folder.display());
         fs::create_dir_all(folder).with_context(cannot)?;
-        let weights = folder.join("model.safetensors");
-        for taken in [&weights, &folder.join("model.safetensors.index.json")] {
+        let (weights, mut small) = (folder.join("model.safetensors"), self.small_files().to_vec());
+        // The folder may be the one that holds the config.
+        let own_config = crate::files::read_json::<Value>(&folder.join("config.json"));
+        if own_config.is_ok_and(|json| json == self.json) {
+            small.retain(|(name, _)| *name != "config.json");
+        }
+        let names = small.iter().map(|(name, _)| *name);
+        for name in ["model.safetensors", "model.safetensors.index.json"].into_iter().chain(names) {
+            let taken = folder.join(name);
             ensure!(!taken.exists(), "{}: already there; choose another --to", taken.display());
         }
         safetensors::serialize_to_file(self.tensors(), Self::header(), &weights)
             .with_context(cannot)?;
-        self.small_files().iter().try_for_each(|(name, text)| {
+        small.iter().try_for_each(|(name, text)| {
             crate::files::write_whole(&folder.join(name), text.as_bytes())
-        })
+        })?;
+        // The library leaves its file readable by its owner alone, whatever the umask.
+        let usual = fs::metadata(folder.join("tokenizer.json")).with_context(cannot)?.permissions();
+        fs::set_permissions(&weights, usual).with_context(cannot)
     }
 }

@@ -2,21 +2,24 @@
 
 mod case;
 mod family_notes;
+mod find;
 pub mod golden;
 mod thresholds;
+mod weakness;
 
 use std::{
     collections::BTreeMap,
-    fs,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 pub use case::{Case, Oracle, Tier};
 pub use family_notes::FamilyNotes;
+pub use find::{find, find_notes};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+pub use weakness::weaknesses;
 
 use crate::{files, precision::Precision};
 
@@ -161,51 +164,6 @@ fn beside(manifest: &Path, kind: &str, case: &str) -> Option<PathBuf> {
         .iter()
         .flat_map(|folder| names.iter().map(move |name| folder.join(format!("{name}.json"))));
     files.find(|file| file.symlink_metadata().is_ok())
-}
-
-/// The files that `paths` stand for: a folder means the manifests under it, in order of name.
-pub fn find(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
-        ensure!(
-            depth < 16,
-            "{}: folders nest too deeply; is there a loop of links?",
-            folder.display()
-        );
-        let entries = fs::read_dir(folder)
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut entries: Vec<PathBuf> =
-            entries.with_context(|| format!("{}: cannot list it", folder.display()))?;
-        entries.sort();
-        for path in entries {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-            if name.starts_with('.')
-                || ["goldens", "thresholds", family_notes::FILE].contains(&&*name)
-            {
-                continue;
-            }
-            // A checkpoint or a run folder may be kept among the manifests.
-            let foreign = ["config.json", "run.json"].iter().any(|file| path.join(file).exists());
-            if path.is_dir() && !foreign {
-                walk(&path, depth + 1, found)?;
-            } else if name.ends_with(".json") {
-                found.push(path);
-            }
-        }
-        Ok(())
-    }
-    let mut found = Vec::new();
-    for path in paths {
-        let before = found.len();
-        if path.is_dir() {
-            walk(path, 0, &mut found)?
-        } else {
-            found.push(path.clone())
-        }
-        ensure!(found.len() > before, "{}: holds no manifests (*.json)", path.display());
-    }
-    let mut seen = std::collections::HashSet::new();
-    found.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
-    Ok(found)
 }
 
 pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Manifest>> {

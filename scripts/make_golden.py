@@ -1,0 +1,250 @@
+#!/usr/bin/env python3
+"""Records what transformers makes of each case, as goldens/<case>.json beside its manifest.
+
+Nothing of tpgate runs here, which is what makes a golden an outside oracle.
+Needs: pip install torch transformers accelerate xxhash
+"""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+
+Json = dict[str, Any]
+
+TOP = 8
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+SPELLINGS = {
+    "fp32": ["f32", "float32", "float"],
+    "fp16": ["f16", "float16", "half"],
+    "bf16": ["bfloat16"],
+}
+NOT_THE_TEXT_MODEL = re.compile(r"^(model\.)?(visual|vision_tower|mtp)\.|rotary_emb\.inv_freq$")
+
+
+def read_json(path: Path) -> Json:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path}: not a JSON object")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def precision_of(case: Json) -> str:
+    asked = str(case.get("reference_precision", "fp32")).strip().lower().removeprefix("torch.")
+    for name, others in SPELLINGS.items():
+        if asked == name or asked in others:
+            return name
+    raise ValueError(f"`reference_precision` is {asked!r}; use fp32, bf16 or fp16")
+
+
+def samples(case: Json) -> bool:
+    return bool(
+        case.get("do_sample")
+        or case.get("temperature", 1) not in (0, 1)
+        or case.get("top_k", 0) > 1
+        or case.get("top_p", 1) < 1
+        or case.get("min_p", 0) > 0
+    )
+
+
+def text_of(case: Json) -> str:
+    if "prompt_repeat" not in case:
+        return str(case["prompt"])
+    repeat = case["prompt_repeat"]
+    copies = repeat.get("separator", "").join([repeat["text"]] * repeat["count"])
+    return str(copies + repeat.get("suffix", ""))
+
+
+def file_name(case: str) -> str:
+    """Percent-encoded as tpgate does it, so that no name can leave the folder."""
+    unsafe = rb"^[.-]|[^A-Za-z0-9_.-]"
+    return re.sub(unsafe, lambda byte: b"%%%02X" % byte[0][0], case.encode()).decode() + ".json"
+
+
+def short(value: torch.Tensor) -> float:
+    """The fewest digits that give the same f32."""
+    return float(str(value.float().numpy()))
+
+
+def locate(path: Path, manifest: Json, override: str | None) -> Path:
+    model = override or manifest.get("hf_id")
+    if not model:
+        raise ValueError("`hf_id` is missing; add it or pass --model")
+    for folder in [Path(model)] if override else [path.parent / model, Path(model)]:
+        if folder.is_dir():
+            return folder
+    name, _, revision = model.partition("@")
+    if not revision and name == manifest.get("hf_id"):
+        revision = manifest.get("hf_revision")
+    wanted = ["*.json", "*.jinja", "*.safetensors", "*.txt"]
+    return Path(
+        snapshot_download(
+            name, revision=revision or None, allow_patterns=wanted, ignore_patterns=["*/*"]
+        )
+    )
+
+
+def stored_digests(folder: Path) -> Iterator[tuple[str, str]]:
+    files = {"model.safetensors"}
+    if not (folder / "model.safetensors").exists():
+        files = set(read_json(folder / "model.safetensors.index.json")["weight_map"].values())
+    for file in files:
+        with safe_open(folder / file, "pt") as tensors:
+            for name in tensors.keys():  # noqa: SIM118 (it is not iterable)
+                if not NOT_THE_TEXT_MODEL.search(name):
+                    stored = tensors.get_tensor(name).flatten().view(torch.uint8)
+                    yield name, xxhash.xxh3_64_hexdigest(stored.numpy().data)
+
+
+class Reference:
+    """One checkpoint in transformers, in one precision."""
+
+    def __init__(self, folder: Path, precision: str, embeds: bool) -> None:
+        self.precision, self.embeds = precision, embeds
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        config = read_json(folder / "config.json")
+        options: Json = {"dtype": DTYPES[precision], "output_loading_info": True}
+        if "quantization_config" in config:
+            options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+        self.model: Any = model
+        # transformers would fill these with random numbers.
+        missing = [key for key in loading["missing_keys"] if not (embeds and "lm_head" in key)]
+        if missing:
+            raise ValueError(f"{folder}: tensor `{min(missing)}` is missing")
+
+        generation = folder / "generation_config.json"
+        settings = [read_json(generation)] if generation.exists() else []
+        settings += [config, config.get("text_config", {})]
+        eos = next((one["eos_token_id"] for one in settings if "eos_token_id" in one), [])
+        self.eos = eos if isinstance(eos, list) else [eos]
+
+        self.digests = dict(sorted(stored_digests(folder)))
+        tied = self.model.get_output_embeddings().weight is self.model.get_input_embeddings().weight
+        if embeds or tied:
+            self.digests = {k: v for k, v in self.digests.items() if "lm_head." not in k}
+
+    def prompt(self, case: Json) -> list[int]:
+        text, chat = text_of(case), case.get("use_chat_template", False)
+        if chat:
+            options = {key: case[key] for key in ["enable_thinking"] if key in case}
+            message = {"role": "user", "content": text}
+            rendered = self.tokenizer.apply_chat_template(
+                [message], add_generation_prompt=True, tokenize=False, **options
+            )
+            text = str(rendered)
+        ids = list(self.tokenizer(text, add_special_tokens=not chat)["input_ids"])
+        if not ids:
+            raise ValueError("the prompt is empty")
+        return ids
+
+    def continuation(self, case: Json, prompt: list[int]) -> Iterator[Json]:
+        """Not `generate`, which would add the checkpoint's own sampling defaults."""
+        penalty = float(case.get("repetition_penalty", 1))
+        penalize: Any = transformers.RepetitionPenaltyLogitsProcessor(penalty)
+        seen = fed = torch.tensor([prompt])
+        state: Json = {}
+        for _ in range(case.get("max_new_tokens", 20)):
+            out = self.model(fed, use_cache=True, logits_to_keep=1, **state)
+            logits = penalize(seen, out.logits[:, -1].float())[0]
+            if not logits.isfinite().all():
+                raise ValueError("the logits are not finite; set `reference_precision` to fp32")
+            values, ids = logits.sort(descending=True, stable=True)
+            top = [[int(ids[at]), short(values[at])] for at in range(min(TOP, len(ids)))]
+            yield {"token": int(ids[0]), "top": top, "rms": short(logits.square().mean().sqrt())}
+            if int(ids[0]) in self.eos:
+                return
+            # The cache comes back under the name that this release of transformers takes it by.
+            fed, state = ids[None, :1], {key: out[key] for key in out if key != "logits"}
+            seen = torch.cat([seen, fed], dim=1)
+
+    def embedding(self, prompt: list[int]) -> list[float]:
+        last = self.model.base_model(torch.tensor([prompt])).last_hidden_state[0, -1].float()
+        return [short(value) for value in last / last.norm()]
+
+    @torch.no_grad()
+    def golden(self, case: Json) -> Json:
+        prompt = self.prompt(case)
+        steps = [] if self.embeds or samples(case) else list(self.continuation(case, prompt))
+        tokens = [step["token"] for step in steps]
+        return {
+            "schema": 1,
+            "made_by": f"transformers {transformers.__version__}, torch {torch.__version__}",
+            "precision": self.precision,
+            "prompt_token_ids": prompt,
+            "steps": steps,
+            "text": self.tokenizer.decode(
+                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ),
+            "embedding": self.embedding(prompt) if self.embeds else None,
+            "digests": self.digests,
+        }
+
+
+def write(path: Path, golden: Json) -> None:
+    """A line for each key, and by rename, so that no rank reads half a file."""
+    compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+    lines = [f'  "{key}": {compact(value)}' for key, value in golden.items()]
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{path.name}")
+    draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    draft.replace(path)
+
+
+def record(path: Path, names: Sequence[str], override: str | None) -> Iterator[str]:
+    manifest = read_json(path)
+    cases = [{k: v for k, v in case.items() if v is not None} for case in manifest["testcases"]]
+    cases = [case for case in cases if not names or case["name"] in names]
+    for precision in sorted({precision_of(case) for case in cases}):
+        folder = locate(path, manifest, override)
+        reference = Reference(folder, precision, manifest.get("task") == "embedding")
+        for case in (case for case in cases if precision_of(case) == precision):
+            target = path.parent / "goldens" / file_name(case["name"])
+            write(target, reference.golden(case))
+            print(target)
+            yield case["name"]
+        del reference
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("manifests", nargs="+", type=Path, metavar="MANIFEST")
+    parser.add_argument("--case", action="append", default=[], metavar="NAME", help="only this")
+    parser.add_argument("--model", metavar="DIR|ID", help="in place of the manifest's `hf_id`")
+    args = parser.parse_args(arguments)
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+
+    made: set[str] = set()
+    for path in args.manifests:
+        try:
+            made.update(record(path, args.case, args.model))
+        except Exception as error:  # Each library that a checkpoint passes through has its own.
+            cause = f"`{error.args[0]}` is missing" if type(error) is KeyError else str(error)
+            cause = " ".join(cause.removeprefix(f"{path}: ").split())
+            print(f"error: {path}: {cause}", file=sys.stderr)
+            return 2
+    unknown = [name for name in args.case if name not in made]
+    if unknown or not made:
+        print(f"error: the manifests have no case {(unknown or [''])[0]!r}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,33 @@
+//! `tpgate synth`: a seeded checkpoint, for gating real shapes without the real weights.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    checkpoint::{self, synth::Synth},
+    exit::Exit,
+    text,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The shapes: a config.json, a checkpoint's folder or a hub id
+    #[arg(long, value_name = "CONFIG")]
+    like: String,
+    /// The folder to write; files that are there are never replaced
+    #[arg(long, value_name = "DIR")]
+    to: PathBuf,
+    /// The same seed gives the same bytes on every machine
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let (config, json) = checkpoint::find_config(&args.like)?;
+    Synth::like(json, args.seed).context(args.like)?.write(&args.to)?;
+    let (folder, parameters) =
+        (args.to.display(), indicatif::HumanCount(config.parameters() as u64));
+    text::say(&text::printable(&format!("{folder}: {}, {parameters} parameters", config.family)));
+    Ok(Exit::Passed)
+}
