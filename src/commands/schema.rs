@@ -1,0 +1,25 @@
+//! `tpgate schema`: JSON Schemas, made from the types that read and write the files.
+
+use anyhow::Result;
+
+use crate::{exit::Exit, manifest::Manifest, text, verdict::Verdict};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Manifest,
+    Verdict,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    format: Format,
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let schema = match args.format {
+        Format::Manifest => schemars::schema_for!(Manifest),
+        Format::Verdict => schemars::schema_for!(Verdict),
+    };
+    text::say(&serde_json::to_string_pretty(&schema)?);
+    Ok(Exit::Passed)
+}
