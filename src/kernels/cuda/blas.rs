@@ -1,0 +1,82 @@
+//! Matrix products by cuBLAS, summed in f32.
+
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cudarc::{
+    cublas::{
+        result::{self as cublas, CublasError},
+        sys::{self, cublasComputeType_t::*, cublasOperation_t::*, cudaDataType},
+    },
+    driver::sys::CUstream,
+};
+
+use super::array::{Array, Kind};
+
+pub struct Blas(Mutex<sys::cublasHandle_t>);
+
+fn failed(call: &'static str) -> impl Fn(CublasError) -> anyhow::Error {
+    move |error| anyhow!("{call} failed: {:?}", error.0)
+}
+
+fn data_type(array: &Array) -> cudaDataType {
+    match array.kind {
+        Kind::Fp32 => cudaDataType::CUDA_R_32F,
+        Kind::Fp16 => cudaDataType::CUDA_R_16F,
+        Kind::Bf16 => cudaDataType::CUDA_R_16BF,
+        Kind::Fixed => unreachable!("exact mode does not use cuBLAS"),
+    }
+}
+
+impl Blas {
+    /// The stream's context must be current, here and in `multiply`.
+    pub fn new(stream: CUstream) -> Result<Self> {
+        let handle = cublas::create_handle().map_err(failed("cublasCreate"))?;
+        // Without this, a product that is split along its depth may be summed in 16 bits.
+        let mode = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        // SAFETY: the handle is new, and the stream is never destroyed.
+        unsafe {
+            cublas::set_stream(handle, stream.cast()).map_err(failed("cublasSetStream"))?;
+            sys::cublasSetMathMode(handle, mode).result().map_err(failed("cublasSetMathMode"))?;
+        }
+        Ok(Self(Mutex::new(handle)))
+    }
+
+    /// `out = x·wᵀ`, all row-major. cuBLAS reads each as its transpose, and so is asked for `wᵀ·x`.
+    pub(super) fn multiply(&self, out: &Array, x: &Array, w: &Array, shape: [usize; 3]) -> Result<()> {
+        let [tokens, rows, cols] = shape;
+        ensure!([out.len(), x.len(), w.len()] == [tokens * rows, tokens * cols, rows * cols]);
+        let int = |size: usize| i32::try_from(size).context("a matrix is too large for cuBLAS");
+        let (tokens, rows, cols) = (int(tokens)?, int(rows)?, int(cols)?);
+        // Pedantic rules out TF32 and emulated f32, whatever the environment asks for.
+        let compute = if w.kind == Kind::Fp32 { CUBLAS_COMPUTE_32F_PEDANTIC } else { CUBLAS_COMPUTE_32F };
+        let (one, zero) = (1f32, 0f32);
+        let handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the extents were checked above. The two factors are f32, as the compute type
+        // asks, and are read from the host before the call returns.
+        unsafe {
+            cublas::gemm_ex(
+                *handle,
+                CUBLAS_OP_T,
+                CUBLAS_OP_N,
+                rows,
+                tokens,
+                cols,
+                (&raw const one).cast(),
+                w.address() as _,
+                data_type(w),
+                cols,
+                x.address() as _,
+                data_type(x),
+                cols,
+                (&raw const zero).cast(),
+                out.address() as _,
+                data_type(out),
+                rows,
+                compute,
+                sys::cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
+            )
+        }
+        .map_err(failed("cublasGemmEx"))
+    }
+}

@@ -1,0 +1,64 @@
+//! What NVML knows of a card's health: memory errors, and the driver's Xid reports.
+
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use nvml_wrapper::{
+    Device, EventSet, Nvml,
+    bitmasks::event::EventTypes,
+    enum_wrappers::device::{EccCounter, MemoryError},
+    enums::event::XidError,
+    error::NvmlError,
+};
+
+static NVML: LazyLock<Result<Nvml, NvmlError>> = LazyLock::new(Nvml::init);
+
+/// A failing card can report without end.
+const MOST_XIDS: usize = 64;
+
+pub struct Health {
+    card: Result<Device<'static>, String>,
+    /// NVML keeps no history of Xids, so they are collected from the start of the run.
+    xids: Mutex<Result<(EventSet<'static>, Vec<String>), String>>,
+}
+
+impl Health {
+    pub fn watch(uuid: &str) -> Self {
+        let card = NVML.as_ref().map_err(ToString::to_string);
+        let card = card.and_then(|nvml| nvml.device_by_uuid(uuid).map_err(|e| e.to_string()));
+        let xids = card.as_ref().map_err(Clone::clone).and_then(|card| {
+            let set = card.nvml().create_event_set().map_err(|error| error.to_string())?;
+            let set = card.register_events(EventTypes::CRITICAL_XID_ERROR, set);
+            Ok((set.map_err(|failed| failed.error.to_string())?, Vec::new()))
+        });
+        Self { card, xids: Mutex::new(xids) }
+    }
+
+    pub fn report(&self) -> String {
+        let card = match &self.card {
+            Ok(card) => card,
+            Err(why) => return format!("ECC and Xid state: NVML does not give it ({why})\n"),
+        };
+        let ecc = |kind| match card.total_ecc_errors(kind, EccCounter::Volatile) {
+            Ok(count) => count.to_string(),
+            Err(why) => format!("unknown ({why})"),
+        };
+        let xids = match &mut *self.xids.lock().unwrap_or_else(PoisonError::into_inner) {
+            Ok((set, seen)) => {
+                let events = std::iter::from_fn(|| set.wait(0).ok()).take(MOST_XIDS);
+                seen.extend(events.map(|event| match event.event_data {
+                    Some(XidError::Value(xid)) => xid.to_string(),
+                    _ => "unnumbered".into(),
+                }));
+                if seen.is_empty() { "none".into() } else { seen.join(", ") }
+            }
+            Err(why) => format!("unknown ({why})"),
+        };
+        format!(
+            "Corrected ECC errors since the driver loaded: {}\n\
+             Uncorrected ECC errors since the driver loaded: {}\n\
+             Xid errors during this run: {xids}\n",
+            ecc(MemoryError::Corrected),
+            ecc(MemoryError::Uncorrected)
+        )
+    }
+}

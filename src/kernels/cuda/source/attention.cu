@@ -1,0 +1,122 @@
+// Causal attention with a running softmax.
+//
+// Keys are cut into segments, and those into tiles of 32, at fixed positions. A token therefore
+// gets the same bits in any chunk, and a long history keeps the whole card busy for one token.
+
+// The cache holds [position][head][dim].
+struct Attention {
+  Array out, queries, keys, values;
+  const int* kv_of;
+  // For each token, head and segment: `dim` weighted sums, the top score and the total weight.
+  // Null when there is one segment, whose result goes straight to `out`.
+  float* pieces;
+  int tokens, start, heads, kv_heads, dim;
+  float scale;
+};
+
+// A block takes QUERIES tokens of one head through one segment, and a warp four of those tokens.
+// A lane scores one key of the tile, and then sums every 32nd column of the values.
+template <int COLUMNS> HELPER void attend(const Attention& a) {
+  int quads = (a.dim + 3) / 4, pitch = quads | 1, lane = lane_index();
+  float4 *queries = shared, *tile = queries + QUERIES * pitch;
+  float4* weights = tile + 32 * pitch + warp_index() * 32;
+  int first = blockIdx.x * QUERIES, head = blockIdx.y, segment = blockIdx.z;
+  int count = min(QUERIES, a.tokens - first), own = warp_index() * 4;
+  int begin = segment * SEGMENT, end = min(begin + SEGMENT, a.start + first + count);
+  if (begin >= end) return;
+  int position = a.start + first + own;
+  i64 width = (i64)a.heads * a.dim, kv_width = (i64)a.kv_heads * a.dim;
+  stage(queries, pitch, a.queries, first * width + head * a.dim, width, count, a.dim);
+
+  float top[4], total[4] = {}, sums[4][COLUMNS] = {};
+#pragma unroll
+  for (int i = 0; i < 4; i++) top[i] = minus_infinity();
+  for (int key = begin; key < end; key += 32) {
+    int keys = min(32, end - key);
+    i64 from = key * kv_width + a.kv_of[head] * a.dim;
+    __syncthreads();
+    stage(tile, pitch, a.keys, from, kv_width, keys, a.dim);
+    __syncthreads();
+    if (own < count) {
+      float score[4] = {};
+      for (int quad = 0; quad < quads; quad++) {
+        float4 part = tile[min(lane, keys - 1) * pitch + quad];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          score[i] = dot4(queries[min(own + i, count - 1) * pitch + quad], part, score[i]);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        score[i] = key + lane <= position + i ? score[i] * a.scale : minus_infinity();
+        float higher = fmaxf(top[i], across_lanes(score[i], Larger()));
+        float fade = expf(top[i] - higher);
+        top[i] = higher;
+        score[i] = expf(score[i] - higher);
+        total[i] = fmaf(total[i], fade, score[i]);
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++) sums[i][c] *= fade;
+      }
+      weights[lane] = make_float4(score[0], score[1], score[2], score[3]);
+    }
+    __syncthreads();
+    stage(tile, pitch, a.values, from, kv_width, keys, a.dim);
+    __syncthreads();
+    if (own >= count) continue;
+    for (int k = 0; k < keys; k++) {
+      float4 packed = weights[k];
+      float weight[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+      for (int c = 0; c < COLUMNS; c++) {
+        float value = lane + 32 * c < a.dim ? ((float*)(tile + k * pitch))[lane + 32 * c] : 0.0f;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          // A weight of zero would not keep a later token's NaN out.
+          if (key + k <= position + i) sums[i][c] = fmaf(weight[i], value, sums[i][c]);
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    if (own + i >= count) continue;
+    float all = across_lanes(total[i], Plus());
+    i64 row = (i64)(first + own + i) * a.heads + head;
+    i64 piece = (row * gridDim.z + segment) * (a.dim + 2);
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+      int col = lane + 32 * c;
+      if (col >= a.dim) continue;
+      if (a.pieces) a.pieces[piece + col] = sums[i][c];
+      else put(a.out, row * a.dim + col, sums[i][c] / all);
+    }
+    if (a.pieces && lane < 2) a.pieces[piece + a.dim + lane] = lane == 0 ? top[i] : all;
+  }
+}
+
+#define ATTEND(name, dim_limit)                                                                  \
+  KERNEL __launch_bounds__(QUERIES * 8) name(                                                    \
+      Array out, Array queries, Array keys, Array values, const int* kv_of, float* pieces,       \
+      int tokens, int start, int heads, int kv_heads, int dim, float scale) {                    \
+    attend<dim_limit / 32>(                                                                      \
+        {out, queries, keys, values, kv_of, pieces, tokens, start, heads, kv_heads, dim, scale}); \
+  }
+ATTEND(attend_128, 128)
+ATTEND(attend_512, 512)
+
+// Joins the segments that a token can see. For one segment this changes no bit.
+KERNEL join_segments(
+    int count, Array out, const float* pieces, int start, int heads, int dim, int segments) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  int row = at / dim, seen = (start + row / heads) / SEGMENT + 1;
+  const float* own = pieces + (i64)row * segments * (dim + 2);
+  float top = minus_infinity(), sum = -0.0f, total = 0.0f;
+  for (int s = 0; s < seen; s++) top = fmaxf(top, own[s * (dim + 2) + dim]);
+  for (int s = 0; s < seen; s++, own += dim + 2) {
+    float fade = expf(own[dim] - top);
+    sum = fmaf(own[at % dim], fade, sum);
+    total = fmaf(own[dim + 1], fade, total);
+  }
+  put(out, at, sum / total);
+}

@@ -1,0 +1,69 @@
+// Kernels with a thread for each of `count` results, and the norm.
+
+// `width` columns of `x` from `first` on. Columns outside `x` read as zero.
+KERNEL window(int count, Array out, Array x, int cols, int first, int width) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  int col = first + (int)(at % width);
+  put(out, at, col >= 0 && col < cols ? get(x, (i64)(at / width) * cols + col) : 0.0f);
+}
+
+// A negative row gives zeros.
+KERNEL pick_rows(int count, Array out, Array matrix, const int* rows, int cols) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  int row = rows[at / cols];
+  put(out, at, row < 0 ? 0.0f : get(matrix, (i64)row * cols + at % cols));
+}
+
+// `y` repeats after `period` elements, as a bias does.
+KERNEL add(int count, Array out, Array x, Array y, int period) {
+  unsigned at = thread_index();
+  if (at < count) put(out, at, get(x, at) + get(y, at % period));
+}
+
+KERNEL gate(int count, Array out, Array x, Array gates, int silu) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  float raw = get(gates, at);
+  put(out, at, get(x, at) * (silu ? raw * sigmoid(raw) : sigmoid(raw)));
+}
+
+KERNEL rope(int count, Array out, Array x, Array turns, int cols, int head_dim, int pairs) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  int place = at % head_dim;
+  float value = get(x, at);
+  if (place < 2 * pairs) {
+    i64 turn = (i64)(at / cols) * 2 * pairs + place % pairs;
+    float partner = place < pairs ? -get(x, at + pairs) : get(x, at - pairs);
+    value = value * get(turns, turn) + partner * get(turns, turn + pairs);
+  }
+  put(out, at, value);
+}
+
+KERNEL convolve(int count, Array out, Array x, Array weights, int cols, int taps) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  float sum = 0.0f;
+  for (int tap = 0; tap < taps; tap++) {
+    sum += get(x, at + (i64)tap * cols) * get(weights, at % cols * taps + tap);
+  }
+  put(out, at, sum * sigmoid(sum));
+}
+
+// A block for each row.
+KERNEL rms_norm(Array out, Array x, Array weight, int cols, float offset, float eps) {
+  i64 row = (i64)blockIdx.x * cols;
+  float squares = 0.0f;
+  typed(x, [&](auto* elements) {
+    for (int col = threadIdx.x; col < cols; col += blockDim.x) {
+      float value = widen(elements[row + col]);
+      squares = fmaf(value, value, squares);
+    }
+  });
+  float scale = 1.0f / sqrtf(across_block(squares, Plus()) / cols + eps);
+  for (int col = threadIdx.x; col < cols; col += blockDim.x) {
+    put(out, row + col, get(x, row + col) * scale * (offset + get(weight, col)));
+  }
+}
