@@ -1,20 +1,38 @@
+//! The two programs of tpgate. This library has no other public items; see the README for the
+//! commands, and ARCHITECTURE.md for the modules.
+
 mod audit;
 mod checkpoint;
+mod cli;
 mod comm;
+mod commands;
 mod digest;
 mod evidence;
 mod exit;
+mod fault;
 mod files;
+mod host;
 mod ids;
+mod judge;
 mod kernels;
 mod manifest;
 mod model;
+mod monitor;
 mod plan;
 mod precision;
 mod progress;
+mod report;
+mod run;
 mod seeded;
 #[cfg(test)]
 mod testing;
 mod text;
 mod verdict;
 mod weight;
+
+#[doc(hidden)]
+pub use cli::main;
+
+// The system's allocator gives large blocks back at once, and each launch would fault them in again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -135,8 +135,4 @@ impl Audit<'_> {
             .attach(&capture::file_name(self.case, rank), &capture::encode(&named, Some(&place))?);
         Ok(())
     }
-
-    pub fn disputed(&self) -> bool {
-        !self.on && self.start > 0
-    }
 }

@@ -242,13 +242,17 @@ impl Tensors {
         Ok(converted)
     }
 
+    /// The scale of each block of an FP8 tensor.
+    pub fn scales(&self, name: &str) -> Result<Weight> {
+        let scales = self.entry(&scale_name(name))?;
+        let rows = std::iter::once(0..scales.shape[0]).collect();
+        self.stored(scales, &Cut { rows, cols: 0..scales.shape[1] })
+    }
+
     /// Scales are looked up by an element's place in the whole tensor, so a cut may split a block.
     fn dequantize(&self, spec: &Spec, cut: &Cut, precision: Precision) -> Result<Weight> {
         let [tall, wide] = self.block.context("FP8 without a block size")?;
-        let scales = self.entry(&scale_name(&spec.name))?;
-        let all =
-            Cut { rows: std::iter::once(0..scales.shape[0]).collect(), cols: 0..scales.shape[1] };
-        let scales = self.stored(scales, &all)?;
+        let scales = self.scales(&spec.name)?;
         let mut bytes = vec![0; cut.row_count() * cut.cols.len()];
         self.copy(self.entry(&spec.name)?, cut, &mut bytes)?;
         let table: Vec<f32> = (0..=255).map(e4m3).collect();

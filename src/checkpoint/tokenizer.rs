@@ -44,6 +44,10 @@ impl Tokenizer {
         Ok(Self { inner, label: file.label, template, special: special.collect() })
     }
 
+    pub fn can_chat(&self) -> bool {
+        self.template.is_some()
+    }
+
     /// The text of one user message, ready for the assistant's turn.
     pub fn chat(&self, message: &str, thinking: Option<bool>) -> Result<String> {
         let (label, text) = self.template.as_ref().context(

@@ -82,6 +82,10 @@ impl<'a> Peers<'a> {
         }
     }
 
+    pub fn staged(&self) -> super::Staged<'a> {
+        super::Staged(self.transport)
+    }
+
     /// How long this rank has waited for others so far.
     pub fn waited(&self) -> std::time::Duration {
         self.waited.get()

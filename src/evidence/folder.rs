@@ -120,7 +120,8 @@ impl Folder {
         ensure!(plain, "a rank sent a file named {name:?}");
         let path = self.path.join(name);
         let first = self.attached.insert(name.to_owned());
-        let file = if first { File::create(&path) } else { File::options().append(true).open(&path) };
+        let file =
+            if first { File::create(&path) } else { File::options().append(true).open(&path) };
         file.and_then(|mut file| file.write_all(bytes))
             .with_context(|| format!("{}: cannot write it", path.display()))
     }
@@ -140,7 +141,10 @@ impl Folder {
     pub fn discard(&self) {
         let journals = self.journals.keys().map(|&rank| journal_path(&self.path, rank));
         let attached = self.attached.iter().map(|name| self.path.join(name));
-        journals.chain(attached).chain([self.path.join(HEADER)]).for_each(|file| drop(fs::remove_file(file)));
+        journals
+            .chain(attached)
+            .chain([self.path.join(HEADER)])
+            .for_each(|file| drop(fs::remove_file(file)));
         let _ = fs::remove_dir(&self.path);
     }
 }

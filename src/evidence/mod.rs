@@ -60,7 +60,7 @@ pub trait Sink {
 /// Sees what passes through the model, and changes nothing.
 pub trait Tap {
     fn fed(&mut self, _tokens: &[TokenId]) {}
-    fn entering(&mut self, _site: Site, _start: usize) {}
+    fn entering(&mut self, _site: Site, _launch: std::ops::Range<usize>) {}
     fn summed(&mut self, _site: Site, _partial: Tensor, _sum: &Tensor) {}
 }
 

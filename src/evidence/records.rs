@@ -123,7 +123,9 @@ impl DisputedRow {
     /// The first column in which another reading differs, with this value and that one.
     pub fn first_difference(&self, other: &[Real]) -> Option<(usize, f32, f32)> {
         let pairs = (self.first_column..).zip(self.values.iter().zip(other));
-        pairs.map(|(column, (a, b))| (column, a.0, b.0)).find(|(_, a, b)| a.to_bits() != b.to_bits())
+        pairs
+            .map(|(column, (a, b))| (column, a.0, b.0))
+            .find(|(_, a, b)| a.to_bits() != b.to_bits())
     }
 }
 

@@ -44,7 +44,8 @@ impl<'a> Hearing<'a> {
 
     /// The ranks that did not open the case.
     pub fn absent(&self) -> Vec<Rank> {
-        let opened = |rank: &Rank| self.files.binary_search_by_key(rank, |(own, _)| own.rank).is_ok();
+        let opened =
+            |rank: &Rank| self.files.binary_search_by_key(rank, |(own, _)| own.rank).is_ok();
         Rank::all(self.roll.world).filter(|rank| !opened(rank)).collect()
     }
 
@@ -133,7 +134,8 @@ impl Judged {
 
     fn hear(&mut self, hearing: &Hearing) {
         let roll = hearing.roll;
-        self.finished = hearing.absent().is_empty() && hearing.files.iter().all(|(_, file)| file.ended);
+        self.finished =
+            hearing.absent().is_empty() && hearing.files.iter().all(|(_, file)| file.ended);
         let prompt = prompt::check(hearing);
         let output = match &prompt {
             Ruling::Ran(findings) if !findings.is_empty() => {
@@ -142,12 +144,15 @@ impl Judged {
             _ => output::check(hearing),
         };
         let errors = hearing.files.iter().flat_map(|(own, file)| {
-            let loading = own.model(hearing.planned.suite).into_iter().flat_map(|model| &model.errors);
+            let loading =
+                own.model(hearing.planned.suite).into_iter().flat_map(|model| &model.errors);
             loading.chain(&file.errors).map(|error| (own.rank, *error))
         });
         // Once one value is wrong, others go wrong because of it, so only the first is reported.
         let (doubt, bad_sum) = (parity::first_doubt(hearing), collective::first_bad_sum(hearing));
-        let sum_first = bad_sum.as_ref().is_some_and(|sum| doubt.as_ref().is_none_or(|doubt| sum.0 < doubt.moment));
+        let sum_first = bad_sum
+            .as_ref()
+            .is_some_and(|sum| doubt.as_ref().is_none_or(|doubt| sum.0 < doubt.moment));
         let (doubt, bad_sum) = if sum_first { (None, bad_sum) } else { (doubt, None) };
         let mut rulings = vec![
             (Check::RollCall, roll_call::check(hearing)),
@@ -155,12 +160,18 @@ impl Judged {
             (Check::Chunks, chunks::check(hearing)),
             (Check::Weights, weights::check(hearing)),
             (Check::Parity, parity::check(hearing, doubt.as_ref())),
-            (Check::Collective, collective::check(hearing, bad_sum.map(|sum| sum.1), doubt.is_some())),
+            (
+                Check::Collective,
+                collective::check(hearing, bad_sum.map(|sum| sum.1), doubt.is_some()),
+            ),
             (Check::Runtime, Ruling::Ran(super::runtime(roll, errors))),
             (Check::Output, output),
         ];
-        let found = |(_, ruling): &(Check, Ruling)| matches!(ruling, Ruling::Ran(all) if !all.is_empty());
-        let mut explained = roll.cut_short && !self.finished || !roll.findings.is_empty() || rulings.iter().any(found);
+        let found =
+            |(_, ruling): &(Check, Ruling)| matches!(ruling, Ruling::Ran(all) if !all.is_empty());
+        let mut explained = roll.cut_short && !self.finished
+            || !roll.findings.is_empty()
+            || rulings.iter().any(found);
         for (check, ruling) in rulings.drain(..) {
             let why = match ruling {
                 Ruling::Ran(findings) => {
@@ -171,7 +182,11 @@ impl Judged {
                 Ruling::NotRun(why) => why,
                 Ruling::Lacking(ranks, what) if !explained => {
                     explained = true;
-                    self.findings.extend(hearing.blame(Check::RollCall, &ranks, &format!("gave no {what}")));
+                    self.findings.extend(hearing.blame(
+                        Check::RollCall,
+                        &ranks,
+                        &format!("gave no {what}"),
+                    ));
                     self.missing.extend(&ranks);
                     format!("no {what} from {}", text::ranks(&ranks))
                 }
@@ -193,13 +208,15 @@ impl Judged {
         case.precision = Some(hearing.setup.numerics.precision);
         case.prompt_token_ids.clone_from(&hearing.record.prompt);
         case.error_over_bound = parity::heat(hearing);
-        let outputs: Vec<_> = hearing.run(0).filter_map(|(rank, run)| Some((rank, run.output?))).collect();
+        let outputs: Vec<_> =
+            hearing.run(0).filter_map(|(rank, run)| Some((rank, run.output?))).collect();
         if let Some((_, output)) = outputs.first() {
             (case.token_ids, case.text) = (output.tokens(), output.text.clone());
             (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
         }
         let model = hearing.files[0].0.model(hearing.planned.suite);
-        self.notes.extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));
+        self.notes
+            .extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));
 
         let mut busy: Vec<f64> = outputs.iter().map(|(_, output)| output.busy_ms).collect();
         busy.sort_by(f64::total_cmp);

@@ -9,18 +9,27 @@ use crate::{
 
 pub fn check(hearing: &Hearing) -> Ruling {
     let mut findings = Vec::new();
-    let sizes = Vote::of(hearing.files.iter().map(|(own, file)| (own.rank, file.record.settings.chunk)));
+    let sizes =
+        Vote::of(hearing.files.iter().map(|(own, file)| (own.rank, file.record.settings.chunk)));
     if let Some(dissent) = sizes.dissent() {
-        let what = format!("cuts chunks of {} tokens and not {}{}", dissent.odd, dissent.usual, dissent.caveat());
+        let what = format!(
+            "cuts chunks of {} tokens and not {}{}",
+            dissent.odd,
+            dissent.usual,
+            dissent.caveat()
+        );
         findings.extend(hearing.blame(Check::Chunks, &dissent.blamed, &what));
     }
     let faults = hearing.files.iter().filter_map(|(own, file)| {
         Some((own.rank, file.runs.iter().find_map(|run| fault(file.record, run.receipt?))?))
     });
     for ((what, chunk), ranks) in Vote::of(faults).groups {
-        findings.extend(hearing.blame(Check::Chunks, &ranks, &what).map(|found| Finding { chunk, ..found }));
+        findings.extend(
+            hearing.blame(Check::Chunks, &ranks, &what).map(|found| Finding { chunk, ..found }),
+        );
     }
-    let owing = hearing.files.iter().filter(|(_, file)| file.runs.iter().all(|run| run.receipt.is_none()));
+    let owing =
+        hearing.files.iter().filter(|(_, file)| file.runs.iter().all(|run| run.receipt.is_none()));
     Ruling::or(findings, Ruling::lacking(owing.map(|(own, _)| own.rank), "receipt"))
 }
 
@@ -30,8 +39,12 @@ fn fault(case: &CaseRecord, receipt: &Receipt) -> Option<(String, Option<usize>)
     let limit = oracle.prefill_chunk_limit.unwrap_or(usize::MAX).min(case.settings.chunk);
     for (chunk, &(start, length)) in receipt.chunks.iter().enumerate() {
         let what = match length {
-            _ if start != next => format!("fed chunk {chunk} at position {start} and not at {next}"),
-            length if !(1..=limit).contains(&length) => format!("fed {length} tokens in chunk {chunk}, where the limit is {limit}"),
+            _ if start != next => {
+                format!("fed chunk {chunk} at position {start} and not at {next}")
+            }
+            length if !(1..=limit).contains(&length) => {
+                format!("fed {length} tokens in chunk {chunk}, where the limit is {limit}")
+            }
             _ => {
                 next = next.saturating_add(length);
                 continue;

@@ -8,26 +8,41 @@ use crate::{
 };
 
 pub fn finding(roll: &Roll, incident: &Incident) -> Finding {
-    let who = if incident.ranks.is_empty() { "the job".to_owned() } else { roll.name(&incident.ranks) };
+    let who =
+        if incident.ranks.is_empty() { "the job".to_owned() } else { roll.name(&incident.ranks) };
     let mut message = match &incident.kind {
         IncidentKind::Died => format!("{who} died"),
         IncidentKind::Silent(seconds) => {
-            format!("{who} sent no heartbeat for {seconds} s: it is stopped, or its host or link is down")
+            format!(
+                "{who} sent no heartbeat for {seconds} s: it is stopped, or its host or link is down"
+            )
         }
         IncidentKind::Stalled(seconds) => {
-            format!("{who} is alive but made no progress for {seconds} s, and is waiting for nobody")
+            format!(
+                "{who} is alive but made no progress for {seconds} s, and is waiting for nobody"
+            )
         }
-        IncidentKind::Deadlock(seconds) => format!("{who} has been inside one collective call for {seconds} s"),
+        IncidentKind::Deadlock(seconds) => {
+            format!("{who} has been inside one collective call for {seconds} s")
+        }
         IncidentKind::NeverStarted(why) => format!("{who} never started: {}", printable(why)),
         IncidentKind::Signalled(signal) => format!("{who} was ended by {}", printable(signal)),
-        IncidentKind::LauncherEnded(how) => format!("the launcher ended with {} before its ranks did", printable(how)),
-        IncidentKind::Unfinished => "the run is unfinished: it is still going, or rank 0 or the launcher died".to_owned(),
+        IncidentKind::LauncherEnded(how) => {
+            format!("the launcher ended with {} before its ranks did", printable(how))
+        }
+        IncidentKind::Unfinished => {
+            "the run is unfinished: it is still going, or rank 0 or the launcher died".to_owned()
+        }
     };
     let first = incident.ranks.first().map_or(0, |rank| rank.0);
     let last = incident.progress.get(first).cloned().flatten();
     message.extend(last.as_ref().map(|progress| format!("\nlast known: {progress}")));
     let last = last.unwrap_or_default();
-    let check = if matches!(incident.kind, IncidentKind::Deadlock(_)) { Check::Collective } else { Check::RollCall };
+    let check = if matches!(incident.kind, IncidentKind::Deadlock(_)) {
+        Check::Collective
+    } else {
+        Check::RollCall
+    };
     Finding {
         case: last.case,
         chunk: last.chunk.map(|(chunk, _)| chunk),

@@ -72,7 +72,8 @@ pub fn judge(evidence: &Evidence) -> Verdict {
         verdict.cases.push(case.verdict);
     }
     verdict.findings.extend(incident);
-    let stray = roll.present.iter().flat_map(|own| own.errors.iter().map(|error| (own.rank, *error)));
+    let stray =
+        roll.present.iter().flat_map(|own| own.errors.iter().map(|error| (own.rank, *error)));
     verdict.findings.extend(runtime(&roll, stray));
     if verdict.findings.is_empty() && !verdict.cases.iter().any(|c| c.verdict == Outcome::Pass) {
         let message = "no case ran, so nothing was checked".to_owned();
@@ -87,7 +88,13 @@ fn opening(roll: &Roll) -> Verdict {
     let seat = |own: &&Dossier| {
         let hello = own.hello?;
         let (host, device, facts) = (hello.host.clone(), hello.device.clone(), hello.facts.clone());
-        Some(Seat { rank: own.rank, host, device, facts, link: own.link.unwrap_or_default().into() })
+        Some(Seat {
+            rank: own.rank,
+            host,
+            device,
+            facts,
+            link: own.link.unwrap_or_default().into(),
+        })
     };
     let hellos = || roll.present.iter().filter_map(|own| Some((own.rank, own.hello?)));
     let usual = vote::Vote::of(hellos().map(|(rank, h)| (rank, (&h.backend, &h.collective))));

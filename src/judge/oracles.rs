@@ -20,10 +20,17 @@ pub fn quoted(text: &str) -> String {
 /// One message for each of the manifest's oracles that the output misses.
 pub fn text_misses(oracle: &Oracle, tokens: Option<&[TokenId]>, text: Option<&str>) -> Vec<String> {
     let mut misses = Vec::new();
-    if let Some((ids, wanted)) = tokens.zip(oracle.continuation_token_ids.as_deref()).filter(|(a, b)| a != b) {
+    if let Some((ids, wanted)) =
+        tokens.zip(oracle.continuation_token_ids.as_deref()).filter(|(a, b)| a != b)
+    {
         let at = ids.iter().zip(wanted).take_while(|(a, b)| a == b).count();
-        let token = |ids: &[TokenId]| ids.get(at).map_or("nothing".to_owned(), |id| format!("id {id}"));
-        misses.push(format!("generated token {at} is {} where `expected_continuation_token_ids` has {}", token(ids), token(wanted)));
+        let token =
+            |ids: &[TokenId]| ids.get(at).map_or("nothing".to_owned(), |id| format!("id {id}"));
+        misses.push(format!(
+            "generated token {at} is {} where `expected_continuation_token_ids` has {}",
+            token(ids),
+            token(wanted)
+        ));
     }
     let Some(text) = text else { return misses };
     if let Some(wanted) = &oracle.continuation_text {
@@ -38,7 +45,11 @@ pub fn text_misses(oracle: &Oracle, tokens: Option<&[TokenId]>, text: Option<&st
     }
     let has = |answer: &String| folded(text).contains(&folded(answer));
     if let Some(answers) = oracle.answers.as_ref().filter(|answers| !answers.iter().any(has)) {
-        misses.push(format!("the text has none of `expected_answers`\ngot {}\nexpected {}", quoted(text), quoted(&answers.join("\" or \""))));
+        misses.push(format!(
+            "the text has none of `expected_answers`\ngot {}\nexpected {}",
+            quoted(text),
+            quoted(&answers.join("\" or \""))
+        ));
     }
     misses
 }

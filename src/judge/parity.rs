@@ -43,7 +43,10 @@ pub fn first_doubt(hearing: &Hearing) -> Option<Doubt> {
         .collect();
     let moment = charges.iter().map(|((moment, _), ..)| *moment).min()?;
     let earliest = charges.into_iter().filter(|((when, _), ..)| *when == moment);
-    Some(Doubt { moment, charges: earliest.map(|((_, breach), by, of)| (by, of, breach)).collect() })
+    Some(Doubt {
+        moment,
+        charges: earliest.map(|((_, breach), by, of)| (by, of, breach)).collect(),
+    })
 }
 
 pub fn check(hearing: &Hearing, doubt: Option<&Doubt>) -> Ruling {
@@ -52,10 +55,13 @@ pub fn check(hearing: &Hearing, doubt: Option<&Doubt>) -> Ruling {
         gaps(hearing, |windows, site, rows| {
             let mut covered = vec![false; world];
             for (checker, window) in windows {
-                let whole = window.parity.iter().filter(|it| it.site == site && it.error.rows == rows);
+                let whole =
+                    window.parity.iter().filter(|it| it.site == site && it.error.rows == rows);
                 // No rank vouches for itself, unless it is alone.
                 let vouched = whole.filter(|it| it.subject != *checker || world == 1);
-                vouched.for_each(|it| covered.get_mut(it.subject.0).into_iter().for_each(|seen| *seen = true));
+                vouched.for_each(|it| {
+                    covered.get_mut(it.subject.0).into_iter().for_each(|seen| *seen = true)
+                });
             }
             Rank::all(world).filter(|rank| !covered[rank.0]).collect()
         })
@@ -76,17 +82,32 @@ pub fn gaps(
         let whole: Vec<_> = hearing
             .run(run)
             .filter(|(_, file)| {
-                let end = file.windows.iter().try_fold(0, |next, it| (it.positions.start == next).then_some(it.positions.end));
-                end.is_some() && end == file.output.map(|output| schedule.prompt + output.picks.len().saturating_sub(1))
+                let end = file.windows.iter().try_fold(0, |next, it| {
+                    (it.positions.start == next).then_some(it.positions.end)
+                });
+                end.is_some()
+                    && end
+                        == file
+                            .output
+                            .map(|output| schedule.prompt + output.picks.len().saturating_sub(1))
             })
             .collect();
         let owes = |rank: &Rank| whole.binary_search_by_key(rank, |(rank, _)| *rank).is_err();
         Ruling::lacking(Rank::all(hearing.roll.world).filter(owes), WHAT).or_else(|| {
             whole.first()?.1.windows.iter().enumerate().find_map(|(index, first)| {
-                let alike = whole.iter().filter_map(|(rank, file)| Some((*rank, *file.windows.get(index)?)));
-                let windows: Vec<_> = alike.filter(|(_, it)| it.positions == first.positions).collect();
-                let sites = hearing.setup.sites.iter().map(|&site| (site, schedule.at(site, first.positions.clone()).len()));
-                sites.filter(|&(_, rows)| rows > 0).find_map(|(site, rows)| Ruling::lacking(uncovered(&windows, site, rows), WHAT))
+                let alike = whole
+                    .iter()
+                    .filter_map(|(rank, file)| Some((*rank, *file.windows.get(index)?)));
+                let windows: Vec<_> =
+                    alike.filter(|(_, it)| it.positions == first.positions).collect();
+                let sites = hearing
+                    .setup
+                    .sites
+                    .iter()
+                    .map(|&site| (site, schedule.at(site, first.positions.clone()).len()));
+                sites
+                    .filter(|&(_, rows)| rows > 0)
+                    .find_map(|(site, rows)| Ruling::lacking(uncovered(&windows, site, rows), WHAT))
             })
         })
     })
@@ -95,34 +116,52 @@ pub fn gaps(
 /// Every rank reviews a doubted site, because the checker may be the faulty one.
 fn resolve(hearing: &Hearing, doubt: &Doubt) -> Option<Finding> {
     let (run, _, site) = doubt.moment;
-    let reviews: Vec<_> = hearing.run(run).filter_map(|(by, file)| Some((by, file.review?))).collect();
-    let reviews = reviews.iter().filter(|(_, review)| review.parity.first().is_some_and(|it| it.site == site));
+    let reviews: Vec<_> =
+        hearing.run(run).filter_map(|(by, file)| Some((by, file.review?))).collect();
+    let reviews = reviews
+        .iter()
+        .filter(|(_, review)| review.parity.first().is_some_and(|it| it.site == site));
     let mut accusers: BTreeMap<Rank, Vec<(Rank, Breach)>> = BTreeMap::new();
     for (by, review) in reviews.clone() {
         for measured in &review.parity {
-            if let Some((_, breach)) = breach(hearing, run, measured).filter(|(when, _)| *when <= doubt.moment) {
+            if let Some((_, breach)) =
+                breach(hearing, run, measured).filter(|(when, _)| *when <= doubt.moment)
+            {
                 accusers.entry(measured.subject).or_default().push((*by, breach));
             }
         }
     }
     let voters = reviews.count();
     if voters == 0 {
-        doubt.charges.iter().for_each(|&(by, of, breach)| accusers.entry(of).or_default().push((by, breach)));
+        doubt
+            .charges
+            .iter()
+            .for_each(|&(by, of, breach)| accusers.entry(of).or_default().push((by, breach)));
     }
-    let with = |wanted: fn(usize, usize) -> bool| -> Vec<_> { accusers.iter().filter(|(_, by)| wanted(2 * by.len(), voters)).collect() };
-    let (guilty, tied) = (with(|twice, voters| twice > voters), with(|twice, voters| twice == voters));
+    let with = |wanted: fn(usize, usize) -> bool| -> Vec<_> {
+        accusers.iter().filter(|(_, by)| wanted(2 * by.len(), voters)).collect()
+    };
+    let (guilty, tied) =
+        (with(|twice, voters| twice > voters), with(|twice, voters| twice == voters));
     let (checker, subject, first) = *doubt.charges.first()?;
     let (mut ranks, breach, what): (Vec<Rank>, _, _) = if let Some((_, by)) = guilty.first() {
         let ranks: Vec<Rank> = guilty.iter().map(|(rank, _)| **rank).collect();
-        let within: Vec<Rank> = Rank::all(hearing.roll.world).filter(|rank| !accusers.contains_key(rank)).collect();
-        let rest = if within.is_empty() { String::new() } else { format!("; within it: {}", text::ranks(&within)) };
+        let within: Vec<Rank> =
+            Rank::all(hearing.roll.world).filter(|rank| !accusers.contains_key(rank)).collect();
+        let rest = if within.is_empty() {
+            String::new()
+        } else {
+            format!("; within it: {}", text::ranks(&within))
+        };
         (ranks, by[0].1, format!("{}{rest}", evidence(site, "its", by[0].1)))
     } else if let Some((_, by)) = tied.first() {
         let sides = tied.iter().flat_map(|(rank, by)| by.iter().map(|(by, _)| *by).chain([**rank]));
         (sides.collect(), by[0].1, format!("{}{TIE}", evidence(site, "one side's", by[0].1)))
     } else {
         let charge = evidence(site, &format!("rank {subject}'s"), first);
-        let what = format!("as a checker, rank {checker} found that {charge}\nthe other ranks did not, so its own reference is at fault");
+        let what = format!(
+            "as a checker, rank {checker} found that {charge}\nthe other ranks did not, so its own reference is at fault"
+        );
         (doubt.charges.iter().map(|(by, ..)| *by).collect(), first, what)
     };
     ranks.sort();
@@ -133,10 +172,16 @@ fn resolve(hearing: &Hearing, doubt: &Doubt) -> Option<Finding> {
 
 fn evidence(site: Site, whose: &str, breach: Breach) -> String {
     let (error, bound) = (breach.error, Real(breach.bound));
-    let hint = if site.op == Op::Embed { " (an embedding is a copy, so other tokens were fed or other rows read)" } else { "" };
+    let hint = if site.op == Op::Embed {
+        " (an embedding is a copy, so other tokens were fed or other rows read)"
+    } else {
+        ""
+    };
     match breach.of_median {
         _ if !error.0.is_finite() => format!("{whose} partial is not finite"),
-        true => format!("{whose} partial is off by {error} on the median token; the bound for that is {bound}"),
+        true => format!(
+            "{whose} partial is off by {error} on the median token; the bound for that is {bound}"
+        ),
         false => format!("{whose} partial is off by {error}; the bound here is {bound}{hint}"),
     }
 }

@@ -14,18 +14,24 @@ use crate::{
 const CONTEXT: usize = 8;
 
 pub fn check(hearing: &Hearing) -> Ruling {
-    let prompts = Vote::of(hearing.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..])));
+    let prompts =
+        Vote::of(hearing.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..])));
     let oracle = &hearing.record.oracle;
     let expected = |ids: &[TokenId]| {
-        oracle.prompts().all(|(_, known)| known == ids) && oracle.prompt_tokens.is_none_or(|count| count == ids.len())
+        oracle.prompts().all(|(_, known)| known == ids)
+            && oracle.prompt_tokens.is_none_or(|count| count == ids.len())
     };
     // The oracle outranks any majority, and decides a tie.
-    let (right, wrong): (Vec<_>, Vec<_>) = prompts.groups.into_iter().partition(|(ids, _)| expected(ids));
+    let (right, wrong): (Vec<_>, Vec<_>) =
+        prompts.groups.into_iter().partition(|(ids, _)| expected(ids));
     let right = Vote { groups: right };
     let mut findings: Vec<Finding> = Vec::new();
     for (ids, ranks) in &wrong {
         let peers = right.groups.first().map(|(ids, ranks)| (text::ranks(ranks), *ids));
-        let known = oracle.prompts().find(|(_, known)| known != ids).map(|(source, known)| (source.to_owned(), known));
+        let known = oracle
+            .prompts()
+            .find(|(_, known)| known != ids)
+            .map(|(source, known)| (source.to_owned(), known));
         findings.extend(match known.or(peers) {
             Some((source, known)) => difference(hearing, ranks, ids, &source, known, ""),
             None => {
@@ -38,8 +44,16 @@ pub fn check(hearing: &Hearing) -> Ruling {
     }
     if let Some(dissent) = right.dissent() {
         let others = text::ranks(dissent.majority);
-        let finding = difference(hearing, dissent.minority, dissent.odd, &others, dissent.usual, dissent.caveat());
-        findings.extend(finding.map(|finding| Finding { ranks: dissent.blamed.clone(), ..finding }));
+        let finding = difference(
+            hearing,
+            dissent.minority,
+            dissent.odd,
+            &others,
+            dissent.usual,
+            dissent.caveat(),
+        );
+        findings
+            .extend(finding.map(|finding| Finding { ranks: dissent.blamed.clone(), ..finding }));
     }
     // Ranks that went wrong in different ways are all part of the cause.
     let mut all: Vec<Rank> = findings.iter().flat_map(|finding| finding.ranks.clone()).collect();
@@ -49,13 +63,21 @@ pub fn check(hearing: &Hearing) -> Ruling {
 
     let make = hearing.record.make_golden.as_deref();
     if !oracle.knows_prompt() && hearing.roll.agenda.is_some_and(|agenda| agenda.tiered) {
-        let advice = make.map_or("put the case in a manifest, and make a golden for it".to_owned(), |make| format!("make one with: {make}"));
-        let message = format!("nothing outside tpgate vouches for this prompt, which --tier requires\n{}", text::printable(&advice));
+        let advice = make
+            .map_or("put the case in a manifest, and make a golden for it".to_owned(), |make| {
+                format!("make one with: {make}")
+            });
+        let message = format!(
+            "nothing outside tpgate vouches for this prompt, which --tier requires\n{}",
+            text::printable(&advice)
+        );
         findings.push(Finding::new(Check::Prompt, [], message));
     }
     let unproven = (!oracle.knows_prompt()).then(|| {
         let agree = if hearing.roll.world > 1 { "the ranks agree, but " } else { "" };
-        Ruling::NotRun(format!("{agree}no golden or expected prompt vouches for the template and tokenizer"))
+        Ruling::NotRun(format!(
+            "{agree}no golden or expected prompt vouches for the template and tokenizer"
+        ))
     });
     Ruling::or(findings, Ruling::lacking(hearing.absent(), "prompt").or(unproven))
 }
@@ -67,8 +89,12 @@ fn other_terms(hearing: &Hearing) -> Option<Finding> {
     }));
     let dissent = terms.dissent()?;
     let what = match (&dissent.odd.0, &dissent.usual.0) {
-        (odd, usual) if odd == usual => "has other oracles or another golden for this case".to_owned(),
-        (odd, usual) => format!("has other settings for this case\nit has {odd:?}\nthe rest have {usual:?}"),
+        (odd, usual) if odd == usual => {
+            "has other oracles or another golden for this case".to_owned()
+        }
+        (odd, usual) => {
+            format!("has other settings for this case\nit has {odd:?}\nthe rest have {usual:?}")
+        }
     };
     hearing.blame(Check::Prompt, &dissent.blamed, &(what + dissent.caveat()))
 }
@@ -94,7 +120,11 @@ fn difference(
         side(known)
     );
     let finding = hearing.blame(Check::Prompt, ranks, &what)?;
-    Some(Finding { token_index: Some(at), chunk: Some(at / hearing.record.schedule().chunk), ..finding })
+    Some(Finding {
+        token_index: Some(at),
+        chunk: Some(at / hearing.record.schedule().chunk),
+        ..finding
+    })
 }
 
 /// The text of some tokens, in quotes.

@@ -51,12 +51,17 @@ impl<'a> Roll<'a> {
         if incident.is_none_or(|incident| incident.kind != IncidentKind::Unfinished) {
             let flaws = dossiers.iter().filter_map(|own| Some((own.rank, own.flaw.as_ref()?)));
             for (flaw, ranks) in Vote::of(flaws).groups {
-                roll.blame(ranks, &format!("has a journal that cannot be trusted: {}", printable(flaw)));
+                roll.blame(
+                    ranks,
+                    &format!("has a journal that cannot be trusted: {}", printable(flaw)),
+                );
             }
         }
         let unfinished = roll.ranks(|own| !(cut_short || own.done && own.agenda.is_some()));
         roll.lose(unfinished, "did not report to the end of the run");
-        if let Some((finding, missing)) = roll.size(agenda.and_then(|it| it.expected_world), "--world") {
+        if let Some((finding, missing)) =
+            roll.size(agenda.and_then(|it| it.expected_world), "--world")
+        {
             roll.findings.push(finding);
             roll.missing.extend(missing);
         }
@@ -102,14 +107,20 @@ impl<'a> Roll<'a> {
     /// A finding and the missing ranks, if the world is not the one that `source` expects.
     pub fn size(&self, expected: Option<usize>, source: &str) -> Option<(Finding, Vec<Rank>)> {
         let (expected, world) = (expected.filter(|&size| size != self.world)?, self.world);
-        let odd: Vec<Rank> = (expected.min(world)..expected.max(world).min(MOST_RANKS)).map(Rank).collect();
-        let (state, missing) = if expected > world { ("missing", odd.clone()) } else { ("one too many", Vec::new()) };
-        let message = format!("{} is {state}: {source} expects {expected} ranks and {world} were started", self.name(&odd));
+        let odd: Vec<Rank> =
+            (expected.min(world)..expected.max(world).min(MOST_RANKS)).map(Rank).collect();
+        let (state, missing) =
+            if expected > world { ("missing", odd.clone()) } else { ("one too many", Vec::new()) };
+        let message = format!(
+            "{} is {state}: {source} expects {expected} ranks and {world} were started",
+            self.name(&odd)
+        );
         Some((Finding::new(Check::RollCall, odd, message), missing))
     }
 
     fn devices(&mut self) {
-        let hellos: Vec<_> = self.present.iter().filter_map(|own| Some((own.rank, own.hello?))).collect();
+        let hellos: Vec<_> =
+            self.present.iter().filter_map(|own| Some((own.rank, own.hello?))).collect();
         let without = self.ranks(|own| own.hello.is_some_and(|hello| hello.device == NO_GPU));
         if !without.is_empty() {
             return self.blame(without, "found no GPU although other ranks did; a dead card must not turn this into a CPU run");
@@ -124,7 +135,10 @@ impl<'a> Roll<'a> {
         let cards = hellos.iter().filter(|(_, hello)| hello.device != "cpu");
         for (card, ranks) in Vote::of(cards.map(|(rank, hello)| (*rank, &hello.device))).groups {
             if ranks.len() > 1 {
-                self.blame(ranks, &format!("is on {}; give each its own, or pass --share-gpu", printable(card)));
+                self.blame(
+                    ranks,
+                    &format!("is on {}; give each its own, or pass --share-gpu", printable(card)),
+                );
             }
         }
     }
@@ -134,19 +148,23 @@ impl<'a> Roll<'a> {
 pub fn check(hearing: &Hearing) -> Ruling {
     let (mut forged, mut owing) = (BTreeSet::new(), hearing.absent());
     for (own, file) in &hearing.files {
-        let receipts = file.runs.iter().enumerate().filter_map(|(run, it)| Some((run, it.receipt?)));
+        let receipts =
+            file.runs.iter().enumerate().filter_map(|(run, it)| Some((run, it.receipt?)));
         if receipts.clone().count() != file.record.settings.runs.max(1) || !file.ended {
             owing.push(own.rank);
         }
         for (run, receipt) in receipts {
             let signed = (receipt.rank, receipt.world, receipt.run, &receipt.case);
-            let seated = own.hello.is_some_and(|hello| (&hello.host, &hello.device) == (&receipt.host, &receipt.device));
+            let seated = own.hello.is_some_and(|hello| {
+                (&hello.host, &hello.device) == (&receipt.host, &receipt.device)
+            });
             if signed != (own.rank, hearing.roll.world, run, &file.record.name) || !seated {
                 forged.insert(own.rank);
             }
         }
     }
     let forged: Vec<Rank> = forged.into_iter().collect();
-    let finding = hearing.blame(Check::RollCall, &forged, "gave a receipt for another rank, case or run");
+    let finding =
+        hearing.blame(Check::RollCall, &forged, "gave a receipt for another rank, case or run");
     Ruling::or(finding.into_iter().collect(), Ruling::lacking(owing, "receipt"))
 }

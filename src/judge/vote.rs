@@ -45,7 +45,8 @@ pub struct Dissent<'a, T> {
     tie: bool,
 }
 
-pub const TIE: &str = "\nthe ranks are tied, so both sides are blamed; another rank would decide it";
+pub const TIE: &str =
+    "\nthe ranks are tied, so both sides are blamed; another rank would decide it";
 
 impl<T> Dissent<'_, T> {
     /// A line to end a message with.

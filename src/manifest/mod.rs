@@ -135,6 +135,24 @@ impl Manifest {
         Ok(manifest)
     }
 
+    /// The built-in cases without what only holds for the built-in model.
+    pub fn for_any_model(self) -> Self {
+        let bare = |case: Case| Case {
+            golden: None,
+            expected_prompt_tokens: None,
+            expected_prompt_token_ids: None,
+            expected_continuation_token_ids: None,
+            expected_continuation_text: None,
+            expected_answers: None,
+            expected_prefill_chunks: None,
+            expected_prefill_chunk_limit: None,
+            expected_kv_cache_rows: None,
+            ..case
+        };
+        let testcases = self.testcases.into_iter().map(bare).collect();
+        Self { name: self.name, testcases, ..Self::default() }
+    }
+
     pub fn label(&self) -> String {
         self.path.as_ref().map_or_else(|| self.name.clone(), |path| path.display().to_string())
     }

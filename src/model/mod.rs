@@ -40,11 +40,12 @@ impl Pass<'_> {
     fn sum(
         &mut self,
         site: Site,
-        start: usize,
+        launch: std::ops::Range<usize>,
         partial: impl FnOnce() -> Result<Tensor>,
     ) -> Result<Tensor> {
         crate::progress::update(|progress| progress.site = Some(site));
-        self.tap.entering(site, start);
+        let start = launch.start;
+        self.tap.entering(site, launch);
         let partial = partial()?;
         let call = Reduction { site, start, elements: partial.len() };
         let sum = self.collective.all_reduce(self.kernels, call, &partial)?;
@@ -85,11 +86,12 @@ impl Model {
         start: usize,
     ) -> Result<Tensor> {
         let k = pass.kernels;
+        let launch = start..start + tokens.len();
         pass.tap.fed(tokens);
-        let mut x = pass.sum(Site::EMBED, start, || self.embed.partial(k, tokens))?;
-        let span = Span::new(k, &self.config, start..start + tokens.len())?;
+        let mut x = pass.sum(Site::EMBED, launch.clone(), || self.embed.partial(k, tokens))?;
+        let span = Span::new(k, &self.config, launch.clone())?;
         for ((site, half), memory) in self.layers.iter().zip(memory) {
-            let sum = pass.sum(*site, start, || half.partial(k, &x, &span, memory))?;
+            let sum = pass.sum(*site, launch.clone(), || half.partial(k, &x, &span, memory))?;
             x = k.add(&x, &sum)?;
         }
         k.take_rows(&x, x.rows - 1..x.rows)
@@ -98,7 +100,7 @@ impl Model {
     /// The whole vocabulary's logits for the token at `position`.
     pub fn logits(&self, pass: &mut Pass, hidden: &Tensor, position: usize) -> Result<Tensor> {
         let k = pass.kernels;
-        pass.sum(Site::LOGITS, position, || self.head.partial(k, hidden))
+        pass.sum(Site::LOGITS, position..position + 1, || self.head.partial(k, hidden))
     }
 
     /// The last token's normalised state, at length 1.

@@ -176,7 +176,11 @@ impl Keeper {
     fn job_is_gone(&self, now: Instant) -> Option<Incident> {
         let (_, how) = self.job_ended.as_ref().filter(|(when, _)| now - *when > 3 * BEAT)?;
         let ended = || self.watch.report(IncidentKind::LauncherEnded(how.clone()), Vec::new());
-        Some(self.watch.never_started(format!("the launcher ended with {how}")).unwrap_or_else(ended))
+        Some(
+            self.watch
+                .never_started(format!("the launcher ended with {how}"))
+                .unwrap_or_else(ended),
+        )
     }
 
     fn take(&mut self, news: News) -> Result<Option<Ending>> {

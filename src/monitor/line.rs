@@ -102,7 +102,7 @@ impl Line {
     }
 
     /// Waits for the verdict, and gives its exit code.
-    pub fn leave(self, refusal: Option<String>) -> Exit {
+    pub fn leave(&self, refusal: Option<String>) -> Exit {
         self.shared.send(&Up::Leave(refusal));
         progress::waiting(|| self.finished.recv()).unwrap_or(Exit::Failed)
     }
@@ -131,7 +131,12 @@ impl Shared {
         bytes.chunks(PIECE).for_each(|piece| self.send(&Up::Attach(name.into(), piece.into())));
     }
 
-    fn obey(self: Arc<Self>, mut stream: TcpStream, timeout: Duration, finish: &mpsc::Sender<Exit>) {
+    fn obey(
+        self: Arc<Self>,
+        mut stream: TcpStream,
+        timeout: Duration,
+        finish: &mpsc::Sender<Exit>,
+    ) {
         while let Some(order) = next_order(&mut stream, timeout + 10 * BEAT) {
             match order {
                 Down::Welcome(_) | Down::Beat => {}
@@ -165,7 +170,8 @@ fn next_order(stream: &mut TcpStream, patience: Duration) -> Option<Down> {
     stream.set_read_timeout(Some(5 * BEAT)).ok()?;
     for _ in 0..=patience.div_duration_f64(5 * BEAT) as u64 {
         match stream.peek(&mut [0]) {
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             _ => return wire::receive(stream, wire::MOST_STRANGER_BYTES).ok(),
         }
     }

@@ -47,7 +47,10 @@ pub enum Down {
     Beat,
     Failed,
     /// `abrupt` if MPI cannot be shut down, because some rank will never get there.
-    Finish { exit: Exit, abrupt: bool },
+    Finish {
+        exit: Exit,
+        abrupt: bool,
+    },
 }
 
 pub fn send(to: &mut impl Write, message: &impl Serialize) -> Result<()> {

@@ -1,0 +1,118 @@
+//! One rank's life: it starts MPI, joins the keeper, does its work and waits for the verdict. It
+//! does not know how that is reached.
+
+mod builtin;
+pub mod cores;
+pub mod device;
+mod generate;
+pub mod job;
+pub mod options;
+mod prompt;
+pub mod suite;
+
+use std::{env, path::PathBuf, thread};
+
+use anyhow::{Result, anyhow};
+use job::Job;
+pub use options::Options;
+
+use crate::{
+    comm::{
+        OutOfStep, Peers,
+        mpi::{self, Mpi},
+    },
+    exit::Exit,
+    ids::Rank,
+    monitor::{self, Invitation, Keeper, Line},
+    progress,
+};
+
+/// What a command does after the cases have run.
+pub type Sequel = fn(&Job, &Line) -> Result<()>;
+
+/// The message with which a rank refuses the run. A rank that only saw another give up has none.
+fn refusal(error: anyhow::Error) -> Option<String> {
+    (!error.is::<OutOfStep>()).then(|| format!("{error:#}"))
+}
+
+pub fn rank(manifests: &[PathBuf], options: &Options, sequel: Option<Sequel>) -> Exit {
+    let launched = mpi::launched().map_or(Rank(0), |launched| launched.rank);
+    // A launcher's keeper is there before MPI, and so sees a rank that dies while MPI starts.
+    let early = Invitation::from_environment().map(|it| Line::join(&it, launched, options.timeout));
+    let early = match early.transpose() {
+        Ok(line) => line,
+        Err(error) => return Exit::refuse(&error),
+    };
+    let mpi = match (progress::waiting(Mpi::start), &early) {
+        (Ok(mpi), _) => mpi,
+        (Err(error), Some(line)) => return line.leave(refusal(error)),
+        (Err(error), None) => return refuse_once(launched, &error),
+    };
+    let peers = Peers::new(&mpi);
+    let line = match early.map_or_else(|| host_keeper(&peers, options), Ok) {
+        Ok(line) => line,
+        Err(exit) => return exit,
+    };
+    let work = || {
+        let job = Job::open(&peers, &line, manifests, options)?;
+        job.run(&line)?;
+        sequel.map_or(Ok(()), |sequel| peers.together(|| sequel(&job, &line), |_| ()))
+    };
+    line.leave(work().err().and_then(refusal))
+}
+
+/// A launcher ends the job at the first exit, which must not come before rank 0's message.
+pub fn let_the_first_rank_speak() {
+    thread::sleep(std::time::Duration::from_millis(500));
+}
+
+fn refuse_once(rank: Rank, error: &anyhow::Error) -> Exit {
+    if rank != Rank(0) {
+        let_the_first_rank_speak();
+        return Exit::Refused;
+    }
+    Exit::refuse(error)
+}
+
+/// Starts the keeper on a thread of rank 0, and connects every rank to it.
+fn host_keeper(peers: &Peers, options: &Options) -> Result<Line, Exit> {
+    let mut hosted = None;
+    let mut connect = || {
+        let local = peers.agree("place", &monitor::place())?;
+        let mut offer = Err(String::new());
+        if peers.rank == Rank(0) {
+            let arguments =
+                env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
+            offer = open_keeper(options, peers.world, local, arguments)
+                .map_err(|error| format!("{error:#}"))
+                .map(|keeper| {
+                    let (invitation, remote) = (keeper.invitation.clone(), keeper.remote.clone());
+                    hosted = Some((remote, thread::spawn(|| keeper.keep())));
+                    invitation
+                });
+        }
+        let invitation =
+            peers.gather("invitation", &offer)?.swap_remove(0).map_err(|why| anyhow!(why))?;
+        let line = Line::join(&invitation, peers.rank, options.timeout);
+        let failures =
+            peers.gather("joined", &line.as_ref().err().map(|error| format!("{error:#}")))?;
+        failures.into_iter().flatten().next().map_or(line, |why| Err(anyhow!(why)))
+    };
+    connect().map_err(|error| match hosted {
+        Some((remote, thread)) => {
+            remote.abandon(format!("{error:#}"));
+            thread.join().unwrap_or(Exit::Refused)
+        }
+        None => refuse_once(peers.rank, &error),
+    })
+}
+
+pub fn open_keeper(
+    options: &Options,
+    world: usize,
+    local: bool,
+    arguments: Vec<String>,
+) -> Result<Keeper> {
+    let injected = options.inject.as_ref().map(|fault| fault.spec.clone());
+    Keeper::open(options.out.as_deref(), world, local, options.timeout, arguments, injected)
+}
