@@ -28,7 +28,11 @@ impl Fields {
     pub fn positive(&mut self, key: &str, default: Option<f64>) -> Result<f64> {
         let value =
             self.optional(key)?.or(default).with_context(|| format!("`{key}` is missing"))?;
-        ensure!(value > 0.0, "`{key}` is {value}; it must be above 0");
+        // The maths is in f32, where a number far beyond these would be zero or infinite.
+        ensure!(
+            (1e-15..=1e15).contains(&value),
+            "`{key}` is {value:?}; it must be from 1e-15 to 1e15"
+        );
         Ok(value)
     }
 

@@ -4,7 +4,10 @@ use std::{
     env,
     fs::{self, File},
     path::PathBuf,
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -22,6 +25,7 @@ pub struct Hub {
     lock: PathBuf,
     /// The commit that the first file came from, so that a moving branch cannot mix two.
     commit: OnceLock<String>,
+    reached: AtomicBool,
 }
 
 fn is_name(part: &str) -> bool {
@@ -56,6 +60,7 @@ impl Hub {
             asked,
             client: HFClientSync::from_inner(client)?,
             commit: OnceLock::new(),
+            reached: false.into(),
         }))
     }
 
@@ -79,28 +84,37 @@ impl Hub {
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         let (owner, model) = hf_hub::split_id(&self.id);
         let revision = self.commit().unwrap_or(&self.asked);
+        // For an unchanged file the library keeps the cache's commit, though the branch has moved.
+        let is_commit = revision.len() == 40 && revision.chars().all(|c| c.is_ascii_hexdigit());
         let request = |cached_only: bool| {
             let repository = self.client.model(owner, model);
             let request = repository.download_file().filename(name).revision(revision);
+            let request = request.force_download(!is_commit && !cached_only);
             request.local_files_only(cached_only).progress(Bar::new(name)).send()
         };
-        let turn = self.wait_for_turn();
-        let found = request(self.offline);
-        drop(turn);
-        let found = match found {
-            // Without a network, a cache that already gave us files has to be complete.
-            Err(error @ HFError::Request { .. }) => match request(true) {
-                Err(_) if self.commit().is_none() => Err(error),
-                cached => cached,
+        let _turn = self.wait_for_turn();
+        let found = match request(true) {
+            cached if self.offline => cached,
+            cached @ (Ok(_) | Err(HFError::EntryNotFound { .. })) if is_commit => cached,
+            cached => match request(false) {
+                answer @ (Ok(_) | Err(HFError::EntryNotFound { .. })) => {
+                    self.reached.store(true, Relaxed);
+                    answer
+                }
+                Err(_) if cached.is_ok() => cached,
+                // With no hub at all, a cache that gave us files is taken as complete. Once the
+                // hub has answered, a failure must not pass for a file that the model lacks.
+                Err(_) if self.commit().is_some() && !self.reached.load(Relaxed) => cached,
+                failure => failure,
             },
-            found => found,
         };
         match found {
             Ok(path) => {
                 let snapshot =
                     path.ancestors().nth(name.split('/').count()).and_then(|at| at.file_name());
                 self.commit.get_or_init(|| snapshot.unwrap_or_default().to_string_lossy().into());
-                Ok(Some(path))
+                // The next rank's request removes the snapshot's link for a moment.
+                Ok(Some(path.canonicalize().unwrap_or(path)))
             }
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
             Err(error) => Err(anyhow!("{error}")).with_context(|| {

@@ -10,6 +10,9 @@ mod source;
 pub mod synth;
 mod template;
 mod tensors;
+#[cfg(test)]
+pub mod tests;
+mod tojson;
 mod tokenizer;
 
 use std::collections::BTreeSet;

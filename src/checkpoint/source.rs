@@ -83,6 +83,9 @@ impl Source {
             Self::Hub(hub) if hub.offline => {
                 "not in the hub cache; unset HF_HUB_OFFLINE to download it"
             }
+            Self::Hub(_) => {
+                "no such folder, and not on the hub or in its cache; check the id and the revision"
+            }
             _ => "missing; copy or download the whole checkpoint again",
         };
         self.optional(name)?.with_context(|| format!("{}: {advice}", self.label(name)))

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::HashMap, fs, path::Path, sync::Arc};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, View};
 use serde_json::{Map, Value, json};
 
@@ -12,6 +12,8 @@ use super::{
 };
 use crate::{digest::Digest, ids::Op, precision::Precision, seeded::Seeded, weight::Weight};
 
+/// In one tensor, which is made in memory. Llama 405B's embedding has half as many.
+const MOST_ELEMENTS: usize = 1 << 32;
 const SPECIAL: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 const TEMPLATE: &str = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n\
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n\
@@ -111,6 +113,15 @@ impl Synth {
             config.vocab_size >= least,
             "`vocab_size` must be at least {least} to hold every byte"
         );
+        let elements = |spec: &Spec| spec.shape.iter().product::<usize>();
+        let specs = Layout::usual(&config).all(&config);
+        if let Some(spec) = specs.iter().find(|spec| elements(spec) > MOST_ELEMENTS) {
+            bail!(
+                "`{}` would be {:?}, beyond the limit of 2^32 elements; shrink it",
+                spec.name,
+                spec.shape
+            );
+        }
         // The weights are written in full precision.
         json.as_object_mut().map(|top| top.shift_remove("quantization_config"));
         let mut layout = Layout::usual(&config);

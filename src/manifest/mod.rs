@@ -4,6 +4,8 @@ mod case;
 mod family_notes;
 mod find;
 pub mod golden;
+#[cfg(test)]
+mod tests;
 mod thresholds;
 mod weakness;
 

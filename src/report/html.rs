@@ -124,3 +124,35 @@ fn cell(heat: &Heat, band: Range<usize>) -> Value {
     };
     json!([shade, format!("rank {}, {}: {said}", worst.0, heat.site)])
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::{Op, Site};
+
+    #[test]
+    fn among_1024_ranks_the_wrong_one_has_its_own_row_and_a_gap_still_shows() {
+        let ratio = |layer, rank| match (layer, rank) {
+            (14, 777) => Some(Real(f32::NAN)),
+            (3, 40) => None,
+            _ => Some(Real(0.02)),
+        };
+        let heat = |layer| Heat {
+            site: Site::at(layer, Op::Mlp),
+            ranks: (0..1024).map(|rank| ratio(layer, rank)).collect(),
+        };
+        let case =
+            CaseVerdict { error_over_bound: (0..128).map(heat).collect(), ..Default::default() };
+        let page = render(&Verdict { world_size: 1024, cases: vec![case], ..Default::default() });
+        for expected in [
+            ">ranks 768-776</th>",
+            ">rank 777</th>",
+            r#""over" title="rank 777, layer 14 mlp: NaN"#,
+            r#""none" title="rank 40, layer 3 mlp: not measured"#,
+        ] {
+            assert!(page.contains(expected), "{expected}");
+        }
+        assert_eq!(page.matches("<td class=\"over\"").count(), 1);
+        assert!(page.matches("<tr>").count() < 40 && page.len() < 400_000);
+    }
+}

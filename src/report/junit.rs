@@ -90,3 +90,39 @@ fn test(verdict: &Verdict, case: &CaseVerdict) -> TestCase {
     test.set_system_out(lines(said.iter().map(String::as_str)));
     test
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::evidence::Check;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+        #[test]
+        fn ci_shows_red_exactly_when_the_gate_failed(
+            cases in prop::collection::vec((0..3usize, any::<bool>()), 0..4),
+            finding in prop::option::weighted(0.3, prop::option::of(0..5usize)),
+        ) {
+            let case = |(name, &(outcome, excused)): (usize, &(usize, bool))| CaseVerdict {
+                name: name.to_string(),
+                verdict: [Outcome::Pass, Outcome::NotRun, Outcome::Fail][outcome],
+                excused,
+                ..Default::default()
+            };
+            let findings = finding.map(|case| Finding {
+                case: case.map(|name| name.to_string()),
+                ..Finding::new(Check::RollCall, [], "the cause".into())
+            });
+            let (cases, findings) = (cases.iter().enumerate().map(case).collect(), Vec::from_iter(findings));
+            let verdict = Verdict { cases, findings, ..Default::default() }.conclude();
+            let xml = render(&verdict).unwrap();
+            let red = xml.contains("<failure") || xml.contains("<error");
+            prop_assert_eq!(red, verdict.verdict == Outcome::Fail);
+            prop_assert_eq!(xml.contains("the cause"), finding.is_some());
+            let unrun = verdict.cases.iter().filter(|case| case.verdict == Outcome::NotRun);
+            prop_assert_eq!(xml.matches("type=\"not_run\"").count(), unrun.count());
+        }
+    }
+}
