@@ -118,8 +118,8 @@ class Reference:
         options: Json = {"dtype": DTYPES[precision], "output_loading_info": True}
         if "quantization_config" in config:
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-        self.model: Any = model
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+        self.model, loading = loaded
         # transformers would fill these with random numbers.
         missing = [key for key in loading["missing_keys"] if not (embeds and "lm_head" in key)]
         if missing:
@@ -128,7 +128,7 @@ class Reference:
         generation = folder / "generation_config.json"
         settings = [read_json(generation)] if generation.exists() else []
         settings += [config, config.get("text_config", {})]
-        eos = next((one["eos_token_id"] for one in settings if "eos_token_id" in one), [])
+        eos: Any = next((one["eos_token_id"] for one in settings if "eos_token_id" in one), [])
         self.eos = eos if isinstance(eos, list) else [eos]
 
         self.digests = dict(sorted(stored_digests(folder)))
