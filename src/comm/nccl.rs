@@ -1,7 +1,7 @@
 //! NCCL's all-reduce, on the stream that computes the partials.
 //!
-//! cudarc gives the types. The library is opened here, because cudarc does not look for
-//! `libnccl.so.2`, the only name that NVIDIA's run-time packages install.
+//! The library is opened here, because cudarc's binding does not look for `libnccl.so.2`, the only
+//! name that NVIDIA's run-time packages install.
 
 use std::{
     cell::Cell,
@@ -16,10 +16,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cudarc::{
-    driver::sys::CUstream,
-    nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId},
-};
+use cudarc::driver::sys::CUstream;
 use libloading::Library;
 
 use super::{Lane, Reducer};
@@ -34,16 +31,33 @@ use crate::{
 
 /// `ncclResult_t`, as an integer because new releases add values.
 type Status = c_int;
+type Communicator = *mut c_void;
+/// `ncclInt64`, `ncclFloat32` and `ncclSum`.
+const INT64: c_int = 4;
+const FLOAT32: c_int = 7;
+const SUM: c_int = 0;
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
 const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
 
 struct Api {
-    unique_id: unsafe extern "C" fn(*mut ncclUniqueId) -> Status,
-    init_rank: unsafe extern "C" fn(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status,
-    all_reduce: unsafe extern "C" fn(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> Status,
-    async_error: unsafe extern "C" fn(ncclComm_t, *mut Status) -> Status,
-    abort: unsafe extern "C" fn(ncclComm_t) -> Status,
+    unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
+    init_rank: unsafe extern "C" fn(*mut Communicator, c_int, UniqueId, c_int) -> Status,
+    all_reduce: unsafe extern "C" fn(
+        *const c_void,
+        *mut c_void,
+        usize,
+        c_int,
+        c_int,
+        Communicator,
+        CUstream,
+    ) -> Status,
+    async_error: unsafe extern "C" fn(Communicator, *mut Status) -> Status,
+    abort: unsafe extern "C" fn(Communicator) -> Status,
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
-    last_error: unsafe extern "C" fn(ncclComm_t) -> *const c_char,
+    last_error: unsafe extern "C" fn(Communicator) -> *const c_char,
     version: c_int,
     _library: Library,
 }
@@ -146,25 +160,31 @@ pub fn log() -> String {
 
 /// What one rank makes and all must be given before they can join.
 pub fn unique_id() -> Result<Vec<u8>> {
-    let (api, mut id) = (api()?, ncclUniqueId { internal: [0; _] });
+    let (api, mut id) = (api()?, UniqueId([0; _]));
     // SAFETY: the pointer is to an id.
     api.check("ncclGetUniqueId", unsafe { (api.unique_id)(&mut id) })?;
-    Ok(bytemuck::cast_slice(&id.internal).to_vec())
+    Ok(id.0.to_vec())
 }
 
 pub struct Nccl {
     api: &'static Api,
     gpu: Arc<Gpu>,
     /// `None` once aborted.
-    communicator: Cell<Option<ncclComm_t>>,
+    communicator: Cell<Option<Communicator>>,
     world: usize,
     timeout: Duration,
 }
 
 impl Nccl {
     /// Every rank calls this together.
-    pub fn join(gpu: Arc<Gpu>, id: &[u8], rank: Rank, world: usize, timeout: Duration) -> Result<Self> {
-        let (api, id) = (api()?, ncclUniqueId { internal: bytemuck::cast_slice(id).try_into()? });
+    pub fn join(
+        gpu: Arc<Gpu>,
+        id: &[u8],
+        rank: Rank,
+        world: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (api, id) = (api()?, UniqueId(id.try_into()?));
         let ((sender, receiver), card) = (mpsc::channel(), gpu.clone());
         // The call blocks for as long as any rank stays away, so it gets a thread to be left in.
         // NCCL's topology search needs more stack than a thread has by default.
@@ -172,7 +192,8 @@ impl Nccl {
             sender.send(card.stream().and_then(|_| {
                 let mut made = ptr::null_mut();
                 // SAFETY: this thread is bound to the card, and the pointer is to a handle.
-                let status = unsafe { (api.init_rank)(&mut made, world as c_int, id, rank.0 as c_int) };
+                let status =
+                    unsafe { (api.init_rank)(&mut made, world as c_int, id, rank.0 as c_int) };
                 api.check("ncclCommInitRank", status).map(|()| made.expose_provenance())
             }))
         })?;
@@ -182,14 +203,22 @@ impl Nccl {
         Ok(Self { api, gpu, communicator, world, timeout })
     }
 
-    fn reduce(&self, communicator: ncclComm_t, own: &Tensor, from: &Array, to: &Array) -> Result<()> {
+    fn reduce(
+        &self,
+        communicator: Communicator,
+        own: &Tensor,
+        from: &Array,
+        to: &Array,
+    ) -> Result<()> {
         let (api, stream) = (self.api, self.gpu.stream()?);
-        let kind = if own.fixed { ncclDataType_t::ncclInt64 } else { ncclDataType_t::ncclFloat32 };
+        let kind = if own.fixed { INT64 } else { FLOAT32 };
         let start = || {
-            let (from, to, op) = (from.address() as _, to.address() as _, ncclRedOp_t::ncclSum);
+            let (from, to) = (from.address() as _, to.address() as _);
             // SAFETY: both arrays hold this many elements of this type, and are freed in the
             // stream's order.
-            api.check("ncclAllReduce", unsafe { (api.all_reduce)(from, to, own.len(), kind, op, communicator, stream) })
+            api.check("ncclAllReduce", unsafe {
+                (api.all_reduce)(from, to, own.len(), kind, SUM, communicator, stream)
+            })
         };
         if self.world == 1 {
             return start();
@@ -203,7 +232,12 @@ impl Nccl {
         progress::waiting(|| self.poll(communicator, "ncclAllReduce", || self.gpu.idle()))
     }
 
-    fn poll(&self, communicator: ncclComm_t, what: &str, done: impl Fn() -> Result<bool>) -> Result<()> {
+    fn poll(
+        &self,
+        communicator: Communicator,
+        what: &str,
+        done: impl Fn() -> Result<bool>,
+    ) -> Result<()> {
         let began = Instant::now();
         loop {
             // Errors are asked for second, so that one raised as the work ends is not missed.
@@ -214,7 +248,13 @@ impl Nccl {
             self.api.check("ncclAllReduce", state)?;
             match began.elapsed() {
                 _ if done => return Ok(()),
-                waited if waited > self.timeout => bail!("{what} did not finish within {:?}", self.timeout),
+                waited if waited > self.timeout => {
+                    self.abort();
+                    // Every rank times out together. Standing still a little longer lets the
+                    // watchdog, which sees them all, name the one that held the others up.
+                    thread::sleep(Duration::from_secs(1));
+                    bail!("{what} did not finish within {:?}", self.timeout);
+                }
                 waited if waited < Duration::from_millis(2) => thread::yield_now(),
                 waited => thread::sleep((waited / 32).min(Duration::from_millis(2))),
             }
@@ -245,7 +285,8 @@ impl Reducer for Nccl {
     /// Both lanes use one communicator, so the link check tries the links that the model will use.
     /// Each call is awaited, so that an error or a hang is pinned on the all-reduce that had it.
     fn sum(&self, _: &dyn Kernels, _: Lane, own: &Tensor) -> Result<Tensor> {
-        let communicator = self.communicator.get().context("NCCL was aborted by an earlier failure")?;
+        let communicator =
+            self.communicator.get().context("NCCL was aborted by an earlier failure")?;
         let (from, to) = Array::for_sum(own)?;
         if let Err(error) = self.reduce(communicator, own, &from, &to) {
             self.abort();

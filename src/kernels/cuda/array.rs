@@ -60,7 +60,8 @@ impl Buffer {
     pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let buffer = Self::new(gpu, bytes)?;
         // SAFETY: the buffer has this many bytes.
-        unsafe { driver::memset_d8_async(buffer.at, 0, bytes, gpu.stream()?) }.named("cuMemsetD8Async")?;
+        unsafe { driver::memset_d8_async(buffer.at, 0, bytes, gpu.stream()?) }
+            .named("cuMemsetD8Async")?;
         Ok(buffer)
     }
 
@@ -69,7 +70,8 @@ impl Buffer {
         if !values.is_empty() {
             // SAFETY: the sizes are equal. The driver has staged pageable memory by the time it
             // returns, so `values` need not outlive the call.
-            unsafe { driver::memcpy_htod_async(buffer.at, values, gpu.stream()?) }.named("copying to the GPU")?;
+            unsafe { driver::memcpy_htod_async(buffer.at, values, gpu.stream()?) }
+                .named("copying to the GPU")?;
         }
         Ok(buffer)
     }
@@ -78,7 +80,8 @@ impl Buffer {
         let mut values = vec![T::zeroed(); self.bytes / size_of::<T>()];
         if !values.is_empty() {
             // SAFETY: `values` is no larger than the buffer, and outlives the wait.
-            unsafe { driver::memcpy_dtoh_async(&mut values, self.at, self.gpu.stream()?) }.named("copying from the GPU")?;
+            unsafe { driver::memcpy_dtoh_async(&mut values, self.at, self.gpu.stream()?) }
+                .named("copying from the GPU")?;
         }
         self.gpu.finish()?;
         Ok(values)

@@ -43,13 +43,20 @@ impl Blas {
     }
 
     /// `out = x·wᵀ`, all row-major. cuBLAS reads each as its transpose, and so is asked for `wᵀ·x`.
-    pub(super) fn multiply(&self, out: &Array, x: &Array, w: &Array, shape: [usize; 3]) -> Result<()> {
+    pub(super) fn multiply(
+        &self,
+        out: &Array,
+        x: &Array,
+        w: &Array,
+        shape: [usize; 3],
+    ) -> Result<()> {
         let [tokens, rows, cols] = shape;
         ensure!([out.len(), x.len(), w.len()] == [tokens * rows, tokens * cols, rows * cols]);
         let int = |size: usize| i32::try_from(size).context("a matrix is too large for cuBLAS");
         let (tokens, rows, cols) = (int(tokens)?, int(rows)?, int(cols)?);
         // Pedantic rules out TF32 and emulated f32, whatever the environment asks for.
-        let compute = if w.kind == Kind::Fp32 { CUBLAS_COMPUTE_32F_PEDANTIC } else { CUBLAS_COMPUTE_32F };
+        let compute =
+            if w.kind == Kind::Fp32 { CUBLAS_COMPUTE_32F_PEDANTIC } else { CUBLAS_COMPUTE_32F };
         let (one, zero) = (1f32, 0f32);
         let handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the extents were checked above. The two factors are f32, as the compute type

@@ -14,19 +14,21 @@ pub const DEPTH: usize = 128;
 /// Tokens and keys that one block of `attend` covers.
 pub const QUERIES: usize = 16;
 pub const SEGMENT: usize = 256;
-/// Lanes that share one column of DeltaNet's state.
-pub const DELTA_LANES: usize = 8;
+/// Cells of one column of DeltaNet's state that a lane holds.
+pub const CELLS: usize = 16;
 /// Columns that `summarize` holds at a time.
 pub const STRETCH: usize = 2048;
 /// Shared memory for a fold over a block: a word for each of 32 warps.
 pub const FOLD_BYTES: usize = 256;
 
-pub const KERNELS: [&str; 17] = [
+pub const KERNELS: [&str; 19] = [
     "add",
     "attend_128",
+    "attend_256",
     "attend_512",
     "convolve",
     "delta_128",
+    "delta_256",
     "delta_512",
     "delta_steps",
     "gate",
@@ -47,15 +49,24 @@ fn source() -> String {
             concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("source/", $name))),*)
         };
     }
-    let [fp32, fp16, bf16, fixed] = [Kind::Fp32, Kind::Fp16, Kind::Bf16, Kind::Fixed].map(|k| k as u8);
+    let [fp32, fp16, bf16, fixed] =
+        [Kind::Fp32, Kind::Fp16, Kind::Bf16, Kind::Fixed].map(|k| k as u8);
     format!(
         "constexpr int FP32 = {fp32}, FP16 = {fp16}, BF16 = {bf16}, FIXED = {fixed};\n\
          constexpr int TILE = {TILE}, DEPTH = {DEPTH}, QUERIES = {QUERIES}, SEGMENT = {SEGMENT};\n\
-         constexpr int DELTA_LANES = {DELTA_LANES}, STRETCH = {STRETCH}, SKETCH = {SKETCH};\n\
+         constexpr int CELLS = {CELLS}, STRETCH = {STRETCH}, SKETCH = {SKETCH};\n\
          constexpr int FOLD_BYTES = {FOLD_BYTES};\n\
          constexpr double FIXED_ONE = {FIXED_ONE:?};\n\
          constexpr float FIXED_LIMIT = {FIXED_LIMIT:?}f;\n{}",
-        files!("common.cu", "pointwise.cu", "product.cu", "attention.cu", "delta.cu", "summary.cu", "sample.cu")
+        files!(
+            "common.cu",
+            "pointwise.cu",
+            "product.cu",
+            "attention.cu",
+            "delta.cu",
+            "summary.cu",
+            "sample.cu"
+        )
     )
 }
 
@@ -96,7 +107,11 @@ pub fn image(architecture: i32) -> Result<Vec<u8>> {
         if let Err(error) = nvrtc::compile_program(program.0, &options) {
             let log = nvrtc::get_program_log(program.0)?;
             let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default();
-            bail!("NVRTC cannot compile for sm_{architecture} ({:?}): {}", error.0, log.to_string_lossy());
+            bail!(
+                "NVRTC cannot compile for sm_{architecture} ({:?}): {}",
+                error.0,
+                log.to_string_lossy()
+            );
         }
         if !native {
             return Ok(bytemuck::cast_slice(&nvrtc::get_ptx(program.0)?).to_vec());

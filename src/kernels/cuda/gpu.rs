@@ -52,7 +52,9 @@ impl Gpu {
         let (nvrtc, cublas) = (libraries::nvrtc()?, libraries::cublas()?);
         let device = driver::device::get(ordinal as i32).named("cuDeviceGet")?;
         // SAFETY: the driver gave this device.
-        let ask = |what| unsafe { driver::device::get_attribute(device, what) }.named("cuDeviceGetAttribute");
+        let ask = |what| {
+            unsafe { driver::device::get_attribute(device, what) }.named("cuDeviceGetAttribute")
+        };
         let architecture = 10 * ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let shared_limit = ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
@@ -66,8 +68,10 @@ impl Gpu {
         if pooled {
             keep_freed_memory(device).named("setting up the memory pool")?;
         }
-        let stream = driver::stream::create(driver::stream::StreamKind::NonBlocking).named("cuStreamCreate")?;
-        let mark = driver::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).named("cuEventCreate")?;
+        let stream = driver::stream::create(driver::stream::StreamKind::NonBlocking)
+            .named("cuStreamCreate")?;
+        let mark = driver::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+            .named("cuEventCreate")?;
         let kernels = load(&compile::image(architecture)?, shared_limit)?;
         crate::progress::tick();
         let name = driver::device::get_name(device).named("cuDeviceGetName")?;
@@ -101,7 +105,11 @@ impl Gpu {
         let (stream, bytes) = (self.stream()?, bytes.max(1));
         // SAFETY: the stream is alive, and the host never reads through the pointer.
         let got = unsafe {
-            if self.pooled { driver::malloc_async(stream, bytes) } else { driver::malloc_sync(bytes) }
+            if self.pooled {
+                driver::malloc_async(stream, bytes)
+            } else {
+                driver::malloc_sync(bytes)
+            }
         };
         if got == Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) {
             let (free, total) = driver::mem_get_info().named("cuMemGetInfo")?;
@@ -135,16 +143,23 @@ impl Gpu {
             "`{name}` needs {shared} bytes of shared memory for this model, and the GPU has {}",
             self.shared_limit
         );
-        let mut slots: Vec<[u64; 2]> = arguments.iter().map(|each| each.slot()).collect::<Result<_>>()?;
+        let mut slots: Vec<[u64; 2]> =
+            arguments.iter().map(|each| each.slot()).collect::<Result<_>>()?;
         // The null makes a missing argument a plain failure and not a read of other memory.
-        let mut pointers: Vec<*mut c_void> =
-            slots.iter_mut().map(|slot| slot.as_mut_ptr().cast()).chain([ptr::null_mut()]).collect();
+        let mut pointers: Vec<*mut c_void> = slots
+            .iter_mut()
+            .map(|slot| slot.as_mut_ptr().cast())
+            .chain([ptr::null_mut()])
+            .collect();
         let blocks = (blocks[0].try_into()?, blocks[1].try_into()?, blocks[2].try_into()?);
-        let (kernel, threads, stream) = (self.kernels[name], (threads as u32, 1, 1), self.stream()?);
+        let (kernel, threads, stream) =
+            (self.kernels[name], (threads as u32, 1, 1), self.stream()?);
         // SAFETY: no parameter is larger than a slot, and the driver copies them before it
         // returns. Kernels are given device memory only.
-        unsafe { driver::launch_kernel(kernel, blocks, threads, shared as u32, stream, &mut pointers) }
-            .named(name)
+        unsafe {
+            driver::launch_kernel(kernel, blocks, threads, shared as u32, stream, &mut pointers)
+        }
+        .named(name)
     }
 
     /// Launches a kernel that has a thread for each of `count` results, and takes that count first.
@@ -188,7 +203,8 @@ fn done(status: CUresult) -> Result<bool> {
 
 /// By default the pool hands its memory back at every wait, and has to map it again after.
 fn keep_freed_memory(device: sys::CUdevice) -> Result<(), DriverError> {
-    let (threshold, mut all) = (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+    let (threshold, mut all) =
+        (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
     // SAFETY: the driver gave the device and its pool, and this attribute is a `u64`.
     unsafe {
         let pool = driver::device::get_default_mem_pool(device)?;
@@ -199,7 +215,8 @@ fn keep_freed_memory(device: sys::CUdevice) -> Result<(), DriverError> {
 fn load(image: &[u8], shared_limit: i32) -> Result<HashMap<&'static str, sys::CUfunction>> {
     let shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
     // SAFETY: NVRTC made the image, and ends PTX with a zero.
-    let module = unsafe { driver::module::load_data(image.as_ptr().cast()) }.named("loading the kernels")?;
+    let module =
+        unsafe { driver::module::load_data(image.as_ptr().cast()) }.named("loading the kernels")?;
     let find = |name| {
         // SAFETY: the module is never unloaded. No kernel has static shared memory, so each may
         // ask for all there is.

@@ -40,7 +40,8 @@ impl<T> Named<T> for Result<T, DriverError> {
 pub fn driver() -> Option<Version> {
     let mut code = 0;
     // SAFETY: the library is asked for first, and this call needs no `cuInit`.
-    let found = unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut code).result().is_ok() };
+    let found =
+        unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut code).result().is_ok() };
     found.then_some(Version(code / 1000, code % 1000 / 10))
 }
 

@@ -29,7 +29,9 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub use health::Health;
 pub use libraries::{Cards, driver};
 
-use super::{Activation, Cache, Delta, Kernels, Matrix, OVERFLOW, Sampling, Summary, Tensor, Values};
+use super::{
+    Activation, Cache, Delta, Kernels, Matrix, OVERFLOW, Sampling, Summary, Tensor, Values,
+};
 use crate::{ids::TokenId, precision::Numerics, weight::Weight};
 
 pub struct Cuda {
@@ -56,14 +58,27 @@ impl Cuda {
     }
 
     /// The result of a kernel that has a thread for each element, and takes its output first.
-    fn map(&self, name: &str, kind: Kind, [rows, cols]: [usize; 2], inputs: &[&dyn Argument]) -> Result<Tensor> {
+    fn map(
+        &self,
+        name: &str,
+        kind: Kind,
+        [rows, cols]: [usize; 2],
+        inputs: &[&dyn Argument],
+    ) -> Result<Tensor> {
         let out = Array::new(&self.gpu, kind, rows * cols)?;
         self.gpu.each(name, rows * cols, &[&[&out as &dyn Argument], inputs].concat())?;
         Ok(out.into_tensor(rows, cols))
     }
 
     /// `x·wᵀ + bias` as `kind`. A fixed-point result is summed `span` columns at a time.
-    fn product(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>, kind: Kind, span: usize) -> Result<Tensor> {
+    fn product(
+        &self,
+        x: &Tensor,
+        w: &Matrix,
+        bias: Option<&Tensor>,
+        kind: Kind,
+        span: usize,
+    ) -> Result<Tensor> {
         let (gpu, weights, shape) = (&self.gpu, w.data::<Array>(), [x.rows, w.rows, w.cols]);
         ensure!(x.cols == w.cols && bias.is_none_or(|bias| bias.len() == w.rows));
         // cuBLAS wants both factors in one type, and has no bf16 before Ampere.
@@ -81,7 +96,8 @@ impl Cuda {
             };
         }
         let out = Array::new(gpu, kind, x.rows * w.rows)?;
-        let overflow = (kind == Kind::Fixed).then(|| Buffer::zeroed(gpu, size_of::<i32>())).transpose()?;
+        let overflow =
+            (kind == Kind::Fixed).then(|| Buffer::zeroed(gpu, size_of::<i32>())).transpose()?;
         let blocks = x.rows.div_ceil(TILE) * w.rows.div_ceil(TILE);
         gpu.launch(
             "product",
@@ -176,7 +192,13 @@ impl Kernels for Cuda {
         self.product(x, w, None, Kind::Fp32, w.cols)
     }
 
-    fn partial(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>, block: usize) -> Result<Tensor> {
+    fn partial(
+        &self,
+        x: &Tensor,
+        w: &Matrix,
+        bias: Option<&Tensor>,
+        block: usize,
+    ) -> Result<Tensor> {
         match self.numerics.exact {
             true => self.product(x, w, bias, Kind::Fixed, block),
             false => self.product(x, w, bias, Kind::Fp32, w.cols),
@@ -204,7 +226,12 @@ impl Kernels for Cuda {
 
     fn rope(&self, x: &Tensor, turns: &Tensor, head_dim: usize) -> Result<Tensor> {
         ensure!(x.rows == turns.rows && x.cols.is_multiple_of(head_dim) && turns.cols <= head_dim);
-        self.map("rope", self.kind, [x.rows, x.cols], &[x, turns, &x.cols, &head_dim, &(turns.cols / 2)])
+        self.map(
+            "rope",
+            self.kind,
+            [x.rows, x.cols],
+            &[x, turns, &x.cols, &head_dim, &(turns.cols / 2)],
+        )
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize) -> Cache {
@@ -221,7 +248,12 @@ impl Kernels for Cuda {
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
         ensure!(x.cols == taps.rows && x.rows + 1 >= taps.cols);
-        self.map("convolve", self.kind, [x.rows + 1 - taps.cols, x.cols], &[x, taps, &x.cols, &taps.cols])
+        self.map(
+            "convolve",
+            self.kind,
+            [x.rows + 1 - taps.cols, x.cols],
+            &[x, taps, &x.cols, &taps.cols],
+        )
     }
 
     fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
@@ -239,15 +271,27 @@ impl Kernels for Cuda {
     fn sample(&self, logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId> {
         let (gpu, count) = (&self.gpu, logits.len());
         ensure!(count > 0);
-        let (token, logits) = (Buffer::new(gpu, size_of::<u32>())?, logits.data::<Array>().to(Kind::Fp32)?);
+        let (token, logits) =
+            (Buffer::new(gpu, size_of::<u32>())?, logits.data::<Array>().to(Kind::Fp32)?);
         let weights = sampling.map(|_| Buffer::new(gpu, count * size_of::<f64>())).transpose()?;
         let Sampling { temperature, top_k, top_p, min_p } =
             *sampling.unwrap_or(&Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0 });
-        let (top_k, threads) = (if top_k < count { top_k } else { 0 }, 32 * count.div_ceil(512).min(32));
+        let (top_k, threads) =
+            (if top_k < count { top_k } else { 0 }, 32 * count.div_ceil(512).min(32));
         gpu.launch(
             "sample",
             Grid([1; 3], threads, FOLD_BYTES + threads * size_of::<f64>()),
-            &[&token, &logits, &weights.as_ref(), &count, &temperature, &top_k, &top_p, &min_p, &draw],
+            &[
+                &token,
+                &logits,
+                &weights.as_ref(),
+                &count,
+                &temperature,
+                &top_k,
+                &top_p,
+                &min_p,
+                &draw,
+            ],
         )?;
         Ok(TokenId(token.read()?[0]))
     }

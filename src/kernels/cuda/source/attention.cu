@@ -39,6 +39,7 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
     __syncthreads();
     if (own < count) {
       float score[4] = {};
+#pragma unroll 2
       for (int quad = 0; quad < quads; quad++) {
         float4 part = tile[min(lane, keys - 1) * pitch + quad];
 #pragma unroll
@@ -63,6 +64,7 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
     stage(tile, pitch, a.values, from, kv_width, keys, a.dim);
     __syncthreads();
     if (own >= count) continue;
+#pragma unroll 1
     for (int k = 0; k < keys; k++) {
       float4 packed = weights[k];
       float weight[4] = {packed.x, packed.y, packed.z, packed.w};
@@ -77,18 +79,23 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
       }
     }
   }
+  __syncthreads();
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     if (own + i >= count) continue;
     float all = across_lanes(total[i], Plus());
     i64 row = (i64)(first + own + i) * a.heads + head;
     i64 piece = (row * gridDim.z + segment) * (a.dim + 2);
+    // Through shared memory, so that the loop that divides and rounds need not be unrolled.
+    float* own_sums = (float*)(tile + own / 4 * pitch);
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
-      int col = lane + 32 * c;
-      if (col >= a.dim) continue;
-      if (a.pieces) a.pieces[piece + col] = sums[i][c];
-      else put(a.out, row * a.dim + col, sums[i][c] / all);
+      if (lane + 32 * c < a.dim) own_sums[lane + 32 * c] = sums[i][c];
+    }
+#pragma unroll 1
+    for (int col = lane; col < a.dim; col += 32) {
+      if (a.pieces) a.pieces[piece + col] = own_sums[col];
+      else put(a.out, row * a.dim + col, own_sums[col] / all);
     }
     if (a.pieces && lane < 2) a.pieces[piece + a.dim + lane] = lane == 0 ? top[i] : all;
   }
@@ -102,6 +109,7 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
         {out, queries, keys, values, kv_of, pieces, tokens, start, heads, kv_heads, dim, scale}); \
   }
 ATTEND(attend_128, 128)
+ATTEND(attend_256, 256)
 ATTEND(attend_512, 512)
 
 // Joins the segments that a token can see. For one segment this changes no bit.

@@ -106,18 +106,51 @@ template <class T, class Fold> HELPER T across_block(T value, Fold fold) {
   if (lane_index() == 0) warps[warp_index()] = value;
   __syncthreads();
   value = warps[0];
+#pragma unroll 1
   for (unsigned warp = 1; warp < blockDim.x / 32; warp++) value = fold(value, warps[warp]);
   return value;
 }
 
+template <class T> struct alignas(4 * sizeof(T)) Quad { T x, y, z, w; };
+
+// A lane starts all the loads of a batch before it needs any, so that their latencies overlap.
+template <class T>
+HELPER void stage_quads(float4* tile, int pitch, const T* from, int stride, int rows, int quads) {
+  constexpr int BATCH = 16 / sizeof(T);
+#pragma unroll 1
+  for (int first = warp_index() * BATCH; first < rows; first += blockDim.x / 32 * BATCH) {
+#pragma unroll 1
+    for (int quad = lane_index(); quad < quads; quad += 32) {
+      Quad<T> batch[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        batch[i] = ((const Quad<T>*)(from + min(first + i, rows - 1) * stride))[quad];
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        Quad<T> q = batch[i];
+        float4 wide = make_float4(widen(q.x), widen(q.y), widen(q.z), widen(q.w));
+        if (first + i < rows) tile[(first + i) * pitch + quad] = wide;
+      }
+    }
+  }
+}
+
 // The block copies `rows` by `cols` elements into shared memory as f32, and pads each row with
 // zeros to whole float4s. `pitch` counts float4s, and is odd so that rows fall in different banks.
-HELPER void stage(float4* tile, int pitch, Array from, i64 first, i64 stride, int rows, int cols) {
+// It is not inlined, because its copies would make compiling several times slower.
+static __device__ __noinline__ void stage(
+    float4* tile, int pitch, Array from, i64 first, int stride, int rows, int cols) {
   typed(from, [&](auto* elements) {
-    for (int col = lane_index(); col < (cols + 3) / 4 * 4; col += 32) {
-#pragma unroll 4
-      for (int row = warp_index(); row < rows; row += blockDim.x / 32) {
-        float value = col < cols ? widen(elements[first + row * stride + col]) : 0.0f;
+    elements += first;
+    if ((cols | stride) % 4 == 0 && (u64)elements % (4 * sizeof(*elements)) == 0) {
+      return stage_quads(tile, pitch, elements, stride, rows, cols / 4);
+    }
+#pragma unroll 1
+    for (int row = warp_index(); row < rows; row += blockDim.x / 32) {
+#pragma unroll 1
+      for (int col = lane_index(); col < (cols + 3) / 4 * 4; col += 32) {
+        float value = col < cols ? widen(elements[row * stride + col]) : 0.0f;
         ((float*)(tile + row * pitch))[col] = value;
       }
     }

@@ -26,18 +26,18 @@ KERNEL delta_steps(
   step[2 * key_dim + 1] = sigmoid(get(b, blockIdx.x));
 }
 
-// Columns of the state do not interact. DELTA_LANES lanes keep one in registers for the whole chunk.
-template <int CELLS> HELPER void delta(
+// Columns of the state do not interact. Some lanes keep one in registers for the whole chunk.
+template <int LANES> HELPER void delta(
     Array out, float* next, Array state, const float* __restrict__ steps, Array qkv, int tokens,
     int cols, int key_dim, int value_dim) {
-  int head = blockIdx.y, heads = gridDim.y, lane = threadIdx.x % DELTA_LANES;
+  int head = blockIdx.y, heads = gridDim.y, lane = threadIdx.x % LANES;
   // Lanes beyond the last column repeat it, since all must take part in the shuffles.
-  int wanted = thread_index() / DELTA_LANES, col = min(wanted, value_dim - 1);
+  int wanted = thread_index() / LANES, col = min(wanted, value_dim - 1);
   i64 corner = (i64)head * key_dim * value_dim + col;
   float cells[CELLS], keys[CELLS];
 #pragma unroll
   for (int c = 0; c < CELLS; c++) {
-    int i = lane + c * DELTA_LANES;
+    int i = lane + c * LANES;
     cells[c] = i < key_dim ? get(state, corner + i * value_dim) : 0.0f;
   }
   for (int token = 0; token < tokens; token++) {
@@ -46,25 +46,25 @@ template <int CELLS> HELPER void delta(
     float decay = step[2 * key_dim], recalled = 0.0f, read = 0.0f;
 #pragma unroll
     for (int c = 0; c < CELLS; c++) {
-      int i = lane + c * DELTA_LANES;
+      int i = lane + c * LANES;
       keys[c] = i < key_dim ? step[key_dim + i] : 0.0f;
       cells[c] *= decay;
       recalled = fmaf(cells[c], keys[c], recalled);
     }
-    float change = (value - across_lanes<DELTA_LANES>(recalled, Plus())) * step[2 * key_dim + 1];
+    float change = (value - across_lanes<LANES>(recalled, Plus())) * step[2 * key_dim + 1];
 #pragma unroll
     for (int c = 0; c < CELLS; c++) {
-      int i = lane + c * DELTA_LANES;
+      int i = lane + c * LANES;
       if (i >= key_dim) continue;
       cells[c] = fmaf(keys[c], change, cells[c]);
       read = fmaf(cells[c], step[i], read);
     }
-    read = across_lanes<DELTA_LANES>(read, Plus());
+    read = across_lanes<LANES>(read, Plus());
     if (lane == 0 && wanted == col) put(out, ((i64)token * heads + head) * value_dim + col, read);
   }
 #pragma unroll
   for (int c = 0; c < CELLS; c++) {
-    int i = lane + c * DELTA_LANES;
+    int i = lane + c * LANES;
     if (i < key_dim && wanted == col) next[corner + i * value_dim] = cells[c];
   }
 }
@@ -73,7 +73,8 @@ template <int CELLS> HELPER void delta(
   KERNEL name(                                                                                   \
       Array out, float* next, Array state, const float* steps, Array qkv, int tokens, int cols,  \
       int key_dim, int value_dim) {                                                              \
-    delta<dim_limit / DELTA_LANES>(out, next, state, steps, qkv, tokens, cols, key_dim, value_dim); \
+    delta<dim_limit / CELLS>(out, next, state, steps, qkv, tokens, cols, key_dim, value_dim); \
   }
 DELTA(delta_128, 128)
+DELTA(delta_256, 256)
 DELTA(delta_512, 512)

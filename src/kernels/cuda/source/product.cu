@@ -9,7 +9,7 @@ HELPER i64 to_fixed(float value, int* overflow) {
 
 // A block makes TILE by TILE results, and a thread two tokens by two rows of `w`. If `out` is
 // FIXED, the chain starts afresh every `span` columns and the chains are added as integers.
-KERNEL __launch_bounds__(TILE * TILE / 4) product(
+KERNEL __launch_bounds__(TILE * TILE / 4, 2) product(
     Array out, Array x, Array w, Array bias, int tokens, int rows, int cols, int span,
     int* overflow) {
   constexpr int PITCH = DEPTH / 4 + 1, HALF = TILE / 2;

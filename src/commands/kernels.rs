@@ -1,0 +1,76 @@
+//! `tpgate kernels`: every kernel of a back end against its plain twin, in every mode.
+
+use anyhow::Result;
+
+use crate::{
+    exit::Exit,
+    kernels::{
+        cpu::{Cores, Path},
+        twins::{self, Comparison},
+    },
+    precision::{Numerics, Precision},
+    run::device::{Backend, Device},
+    text::say,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Whose kernels to compare; `cuda` takes the first GPU that it sees
+    #[arg(long, value_enum, default_value_t)]
+    backend: Backend,
+    /// Only this precision: fp32, bf16 or fp16
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// A line for every shape, and not just for each kernel's worst
+    #[arg(long)]
+    all: bool,
+}
+
+/// For each kernel in order of appearance, a failure if it has one, or else its largest error.
+fn worst(comparisons: Vec<Comparison>) -> Vec<Comparison> {
+    let name = |row: &Comparison| row.kernel.split(char::is_numeric).next().map(str::to_owned);
+    let mut kept: Vec<Comparison> = Vec::new();
+    for row in comparisons {
+        match kept.iter_mut().find(|old| name(old) == name(&row)) {
+            Some(old) if old.passed() && (!row.passed() || row.error > old.error) => *old = row,
+            Some(_) => {}
+            None => kept.push(row),
+        }
+    }
+    kept
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let device = Device::alone(Cores::new(Path::detect(), 1)?, args.backend)?;
+    say(&format!("{} kernels on {}", device.backend, device.name));
+    device.why.iter().for_each(|why| say(&format!("  chosen because {why}")));
+    device.facts.iter().for_each(|(key, value)| say(&format!("  {key}: {value}")));
+    say(&format!("\n     {:<11} {:<20} {:>8} {:>8}", "mode", "kernel", "error", "bound"));
+    let every = vec![Precision::Fp32, Precision::Fp16, Precision::Bf16];
+    let (mut made, mut failed) = (0, 0);
+    for precision in args.precision.map_or(every, |only| vec![only]) {
+        for exact in [false, true] {
+            let mode = format!("{precision}{}", if exact { " exact" } else { "" });
+            let rows = match twins::compare(&*device.kernels(Numerics { precision, exact })?) {
+                Ok(rows) => rows,
+                Err(error) => {
+                    say(&format!("FAIL {mode:<11} {error:#}\n\n{}", device.post_mortem()().trim()));
+                    return Ok(Exit::Failed);
+                }
+            };
+            made += rows.len();
+            failed += rows.iter().filter(|row| !row.passed()).count();
+            for row in if args.all { rows } else { worst(rows) } {
+                let mark = if row.passed() { "ok" } else { "FAIL" };
+                let Comparison { kernel, error, bound } = row;
+                say(&format!("{mark:<4} {mode:<11} {kernel:<20} {error:>8.1e} {bound:>8.1e}"));
+            }
+        }
+    }
+    if failed > 0 {
+        say(&format!("\nFAIL {failed} of {made} comparisons are beyond their bounds"));
+        return Ok(Exit::Failed);
+    }
+    say(&format!("\nPASS all {made} comparisons are within their bounds"));
+    Ok(Exit::Passed)
+}
