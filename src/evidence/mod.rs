@@ -60,7 +60,7 @@ pub trait Sink {
 /// Sees what passes through the model, and changes nothing.
 pub trait Tap {
     fn fed(&mut self, _tokens: &[TokenId]) {}
-    fn entering(&mut self, _site: Site, _start: usize) {}
+    fn entering(&mut self, _site: Site, _launch: std::ops::Range<usize>) {}
     fn summed(&mut self, _site: Site, _partial: Tensor, _sum: &Tensor) {}
 }
 
@@ -87,6 +87,8 @@ pub enum IncidentKind {
     NeverStarted(String),
     /// This signal arrived; at the supervisor if no rank is named.
     Signalled(String),
+    /// `mpirun` or `srun` ended in this way while its ranks still ran.
+    LauncherEnded(String),
     /// The keeper of the run folder did not live to finish it.
     Unfinished,
 }
