@@ -1,0 +1,30 @@
+"""The few numbers that stand for one token's row."""
+
+import base64
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+LANES = 16
+
+
+@lru_cache
+def signs(width: int) -> torch.Tensor:
+    """-1 for each column whose key has its top bit set, else 1."""
+    key = np.arange(1, width + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    key = (key ^ (key >> 15)) * np.uint32(0x85EBCA6B)
+    return torch.from_numpy(np.where(key >> 31, -1, 1).astype(np.float32))
+
+
+def encode(values: torch.Tensor) -> str:
+    return base64.b64encode(values.cpu().numpy().astype("<f4").tobytes()).decode()
+
+
+def sketch(rows: torch.Tensor) -> str:
+    """For each row, its 16 signed sums and then its norm."""
+    rows = rows.float()
+    count, width = rows.shape
+    signed = torch.nn.functional.pad(rows * signs(width).to(rows.device), (0, -width % LANES))
+    lanes = signed.reshape(count, -1, LANES).sum(1)
+    return encode(torch.cat([lanes, rows.norm(dim=1, keepdim=True)], dim=1))
