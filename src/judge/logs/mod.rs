@@ -141,7 +141,7 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
             skip(&mut case, check, "a log holds no tensors");
         }
         match alone {
-            true => found.extend(output::check(log, &receipts, expected, &mut case)),
+            true => found.extend(output::check(log, expected, &mut case)),
             false => skip(&mut case, Check::Output, "the log has several cases; pass --case"),
         }
         case.checks_run.push(Check::Runtime);

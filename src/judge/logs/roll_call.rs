@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Expected, Receipts, commonest, complaints, statements};
 use crate::{
     evidence::{
-        Check,
+        Check, NO_GPU,
         log::{Flaw, Log},
     },
     ids::Rank,
@@ -45,7 +45,7 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
     }));
 
     let mut users = BTreeMap::<&str, BTreeSet<Rank>>::new();
-    for said in statements(&log.seats, expected.world).filter(|said| said.what.1 != "cpu") {
+    for said in statements(&log.seats, expected.world).filter(|said| !["cpu", NO_GPU].contains(&&*said.what.1)) {
         users.entry(&said.what.1).or_default().extend(said.rank);
     }
     for (device, users) in users.into_iter().filter(|(_, users)| users.len() > 1) {

@@ -1,0 +1,167 @@
+//! `tpgate check`: judge a run folder again, or judge an engine's logs.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::RangedU64ValueParser as Ranged;
+
+use crate::{
+    checkpoint::{Source, Tokenizer},
+    evidence::{MOST_RANKS, folder},
+    exit::Exit,
+    ids::TokenId,
+    import,
+    judge::{
+        self,
+        logs::{Expected, Generation},
+    },
+    manifest::{self, Case, Manifest},
+    precision::Precision,
+    report, text,
+    verdict::{Outcome, Verdict},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run folders, or the logs of one job; `-` is stdin
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Write verdict.json and the reports to this new folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "For logs")]
+    logs: LogFlags,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+struct LogFlags {
+    /// How many ranks ran [default: the manifest's, else what tpgate's own receipts say]
+    #[arg(long, value_name = "N", value_parser = Ranged::<usize>::new().range(1..=MOST_RANKS as u64))]
+    world: Option<usize>,
+    /// The prompt's length, which every rank must report
+    #[arg(long, value_name = "T", value_parser = Ranged::<usize>::new().range(1..))]
+    expect_tokens: Option<usize>,
+    /// Take the expected prompt, chunks, cache and answer from this manifest
+    #[arg(long, value_name = "FILE")]
+    manifest: Option<PathBuf>,
+    /// The case that the logs are of
+    #[arg(long, value_name = "NAME")]
+    case: Option<String>,
+    /// The tokenizer to count the prompt with, in place of the manifest's
+    #[arg(long, value_name = "DIR|HUB_ID", requires = "manifest")]
+    model: Option<String>,
+    /// Do not look for the engine's JSON result
+    #[arg(long)]
+    prefill_only: bool,
+    /// Allow ranks to share a GPU
+    #[arg(long)]
+    share_gpu: bool,
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let (folders, files): (Vec<_>, Vec<_>) = args.paths.iter().partition(|path| path.is_dir());
+    let Some(folder) = folders.first() else {
+        return deliver(&logs(&args.paths, &args.logs)?, args.out.as_deref());
+    };
+    if let Some(file) = files.first() {
+        ensure!(file.exists(), "{}: no such file or folder", file.display());
+        bail!("{}: a log among run folders; check them separately", file.display());
+    }
+    ensure!(
+        args.logs == LogFlags::default(),
+        "{}: a run folder says for itself what was expected; leave out the flags for logs, or name the log files",
+        folder.display()
+    );
+    ensure!(args.out.is_none() || folders.len() == 1, "--out holds one verdict; check one run folder at a time");
+    let verdicts = folders.iter().map(|folder| stored(folder)).collect::<Result<Vec<_>>>()?;
+    for (folder, verdict) in folders.iter().zip(&verdicts) {
+        if folders.len() > 1 {
+            text::say(&format!("{}:", text::printable(&folder.to_string_lossy())));
+        }
+        deliver(verdict, args.out.as_deref())?;
+    }
+    Ok(Exit::of(verdicts.iter().all(|verdict| verdict.verdict == Outcome::Pass)))
+}
+
+/// Prints first, so that a folder that cannot be written does not lose the result.
+pub fn deliver(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
+    text::say(report::terminal::render(verdict, report::terminal::colour()).trim_end());
+    if out.is_some() {
+        report::publish(&folder::create(out, "runs")?, verdict)?;
+    }
+    Ok(Exit::of(verdict.verdict == Outcome::Pass))
+}
+
+fn stored(path: &Path) -> Result<Verdict> {
+    ensure!(
+        !crate::diff::is_tapped(path),
+        "{}: a tapped run is judged against another; use `tpgate diff`",
+        path.display()
+    );
+    let (header, evidence) = folder::read(path)?;
+    let mut verdict = judge::judge(&evidence);
+    verdict.injected = header.injected;
+    verdict.reproduce = report::reproduce(&verdict, path);
+    Ok(verdict)
+}
+
+fn logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
+    let (share_gpu, prefill_only) = (flags.share_gpu, flags.prefill_only);
+    let mut expected = Expected { case: flags.case.clone(), share_gpu, prefill_only, ..Expected::default() };
+    let mut world = flags.world;
+    if let Some(path) = &flags.manifest {
+        let manifest = one_case(path, flags.case.as_slice())?;
+        expect(&mut expected, &manifest, flags)?;
+        world = world.or(manifest.tensor_parallel_size);
+    }
+    expected.oracle.prompt_tokens = flags.expect_tokens.or(expected.oracle.prompt_tokens);
+
+    let log = import::read(paths)?;
+    ensure!(
+        world.is_some() || !log.needs_world(),
+        "the receipts have ranks but no world size, so a missing rank would not show; pass --world N"
+    );
+    expected.world = world.or(log.stated_world()).unwrap_or(1);
+    Ok(judge::logs::judge(&log, &expected))
+}
+
+fn one_case(path: &PathBuf, names: &[String]) -> Result<Manifest> {
+    let mut manifests = manifest::select(manifest::load_all(std::slice::from_ref(path))?, names, None)?;
+    let cases: Vec<_> = manifests.iter().flat_map(|it| &it.testcases).map(|case| &case.name).collect();
+    if let [first, _, ..] = cases[..] {
+        bail!("{}: has {} cases; pick one, as in --case {first:?}", path.display(), cases.len());
+    }
+    Ok(manifests.remove(0))
+}
+
+fn expect(expected: &mut Expected, manifest: &Manifest, flags: &LogFlags) -> Result<()> {
+    let case = &manifest.testcases[0];
+    expected.case = Some(case.name.clone());
+    expected.oracle = case.oracle();
+    expected.capacity = manifest.max_sequence_length;
+    expected.generation = Some(Generation {
+        max_new_tokens: case.new_tokens(manifest.task),
+        repeatable: case.sampling().is_none() || case.seed.is_some(),
+        runs: case.determinism_reruns + 1,
+        precision: manifest.quantized().is_none().then(|| manifest.precision.unwrap_or(Precision::Bf16)),
+    });
+    if flags.model.is_some() || !(expected.oracle.knows_prompt() || flags.expect_tokens.is_some()) {
+        let ids = tokenise(manifest, case, flags.model.as_deref()).with_context(|| {
+            format!("{}: cannot count the prompt (--model or --expect-tokens would)", manifest.label())
+        })?;
+        expected.prompt = Some(ids);
+    }
+    Ok(())
+}
+
+fn tokenise(manifest: &Manifest, case: &Case, model: Option<&str>) -> Result<Vec<TokenId>> {
+    let source = match model {
+        Some(model) if manifest.hf_id.as_deref() != Some(model) => Source::locate(model, None)?,
+        _ => Source::locate(&manifest.model().context("no `hf_id`")?, manifest.hf_revision.as_deref())?,
+    };
+    let tokenizer = Tokenizer::open(&source)?;
+    match case.use_chat_template {
+        true => tokenizer.encode(&tokenizer.chat(&case.text(), case.enable_thinking)?, false),
+        false => tokenizer.encode(&case.text(), true),
+    }
+}
