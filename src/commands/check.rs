@@ -99,10 +99,7 @@ fn stored(path: &Path) -> Result<Verdict> {
         path.display()
     );
     let (header, evidence) = folder::read(path)?;
-    let mut verdict = judge::judge(&evidence);
-    verdict.injected = header.injected;
-    verdict.reproduce = report::reproduce(&verdict, path);
-    Ok(verdict)
+    Ok(report::verdict(path, &header, &evidence))
 }
 
 fn logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
