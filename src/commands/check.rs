@@ -72,7 +72,10 @@ pub fn run(args: Args) -> Result<Exit> {
         "{}: a run folder says for itself what was expected; leave out the flags for logs, or name the log files",
         folder.display()
     );
-    ensure!(args.out.is_none() || folders.len() == 1, "--out holds one verdict; check one run folder at a time");
+    ensure!(
+        args.out.is_none() || folders.len() == 1,
+        "--out holds one verdict; check one run folder at a time"
+    );
     let verdicts = folders.iter().map(|folder| stored(folder)).collect::<Result<Vec<_>>>()?;
     for (folder, verdict) in folders.iter().zip(&verdicts) {
         if folders.len() > 1 {
@@ -104,7 +107,8 @@ fn stored(path: &Path) -> Result<Verdict> {
 
 fn logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
     let (share_gpu, prefill_only) = (flags.share_gpu, flags.prefill_only);
-    let mut expected = Expected { case: flags.case.clone(), share_gpu, prefill_only, ..Expected::default() };
+    let mut expected =
+        Expected { case: flags.case.clone(), share_gpu, prefill_only, ..Expected::default() };
     let mut world = flags.world;
     if let Some(path) = &flags.manifest {
         let manifest = one_case(path, flags.case.as_slice())?;
@@ -123,8 +127,10 @@ fn logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
 }
 
 fn one_case(path: &PathBuf, names: &[String]) -> Result<Manifest> {
-    let mut manifests = manifest::select(manifest::load_all(std::slice::from_ref(path))?, names, None)?;
-    let cases: Vec<_> = manifests.iter().flat_map(|it| &it.testcases).map(|case| &case.name).collect();
+    let mut manifests =
+        manifest::select(manifest::load_all(std::slice::from_ref(path))?, names, None)?;
+    let cases: Vec<_> =
+        manifests.iter().flat_map(|it| &it.testcases).map(|case| &case.name).collect();
     if let [first, _, ..] = cases[..] {
         bail!("{}: has {} cases; pick one, as in --case {first:?}", path.display(), cases.len());
     }
@@ -140,11 +146,17 @@ fn expect(expected: &mut Expected, manifest: &Manifest, flags: &LogFlags) -> Res
         max_new_tokens: case.new_tokens(manifest.task),
         repeatable: case.sampling().is_none() || case.seed.is_some(),
         runs: case.determinism_reruns + 1,
-        precision: manifest.quantized().is_none().then(|| manifest.precision.unwrap_or(Precision::Bf16)),
+        precision: manifest
+            .quantized()
+            .is_none()
+            .then(|| manifest.precision.unwrap_or(Precision::Bf16)),
     });
     if flags.model.is_some() || !(expected.oracle.knows_prompt() || flags.expect_tokens.is_some()) {
         let ids = tokenise(manifest, case, flags.model.as_deref()).with_context(|| {
-            format!("{}: cannot count the prompt (--model or --expect-tokens would)", manifest.label())
+            format!(
+                "{}: cannot count the prompt (--model or --expect-tokens would)",
+                manifest.label()
+            )
         })?;
         expected.prompt = Some(ids);
     }
@@ -154,7 +166,10 @@ fn expect(expected: &mut Expected, manifest: &Manifest, flags: &LogFlags) -> Res
 fn tokenise(manifest: &Manifest, case: &Case, model: Option<&str>) -> Result<Vec<TokenId>> {
     let source = match model {
         Some(model) if manifest.hf_id.as_deref() != Some(model) => Source::locate(model, None)?,
-        _ => Source::locate(&manifest.model().context("no `hf_id`")?, manifest.hf_revision.as_deref())?,
+        _ => Source::locate(
+            &manifest.model().context("no `hf_id`")?,
+            manifest.hf_revision.as_deref(),
+        )?,
     };
     let tokenizer = Tokenizer::open(&source)?;
     match case.use_chat_template {

@@ -127,8 +127,16 @@ impl Journal {
         self.errors.extend(line.runtime);
         self.run = line.run.unwrap_or(self.run);
         if let Some(Case { name, prompt: tokens }) = line.case {
-            ensure!(self.sequences.iter().all(|it| it.name != name), "a second case named {name:?}");
-            self.sequences.push(Sequence { name, prompt: tokens.len(), tokens, ..Sequence::default() });
+            ensure!(
+                self.sequences.iter().all(|it| it.name != name),
+                "a second case named {name:?}"
+            );
+            self.sequences.push(Sequence {
+                name,
+                prompt: tokens.len(),
+                tokens,
+                ..Sequence::default()
+            });
             (self.run, self.likeliest) = (0, None);
         }
         if self.run > 0 || (line.fed.is_none() && line.output.is_none() && line.trace.is_none()) {
@@ -166,14 +174,27 @@ impl Traced {
         if columns.is_empty() && trace.pieces.is_none() {
             return Ok(());
         }
-        ensure!(columns.len() > 1 && columns.is_sorted(), "`columns` needs two or more rising edges");
-        ensure!(self.columns.is_empty() || self.columns == columns, "`columns` changed within a case");
+        ensure!(
+            columns.len() > 1 && columns.is_sorted(),
+            "`columns` needs two or more rising edges"
+        );
+        ensure!(
+            self.columns.is_empty() || self.columns == columns,
+            "`columns` changed within a case"
+        );
         self.columns = columns;
-        fill(&mut self.pieces, start, trace.pieces, self.columns.len() - 1, <[f32]>::to_vec).context("`pieces`")
+        fill(&mut self.pieces, start, trace.pieces, self.columns.len() - 1, <[f32]>::to_vec)
+            .context("`pieces`")
     }
 }
 
-fn fill<T>(rows: &mut Rows<T>, start: usize, values: Option<Floats>, width: usize, make: impl Fn(&[f32]) -> T) -> Result<()> {
+fn fill<T>(
+    rows: &mut Rows<T>,
+    start: usize,
+    values: Option<Floats>,
+    width: usize,
+    make: impl Fn(&[f32]) -> T,
+) -> Result<()> {
     let Some(Floats(values)) = values else { return Ok(()) };
     ensure!(values.len() % width == 0, "{} floats are not rows of {width}", values.len());
     ensure!(start <= crate::checkpoint::MOST_POSITIONS, "`start` is beyond any model's positions");
@@ -196,11 +217,14 @@ mod tests {
     fn written(count: usize, chunk: usize) -> String {
         let mut lines = vec![json!({"case": {"name": "a"}})];
         for positions in Vec::from_iter(0..count).chunks(chunk) {
-            let result = Floats(positions.iter().flat_map(|&at| [at as f32; Floats::ROW]).collect());
+            let result =
+                Floats(positions.iter().flat_map(|&at| [at as f32; Floats::ROW]).collect());
             lines.push(json!({"fed": positions}));
             lines.push(json!({"trace": {"module": "layers.3.mlp", "start": positions[0], "result": result}}));
         }
-        let seal = lines.iter().fold(Digest(0), |seal, line| seal.then(Digest::of(line.to_string().as_bytes()).0));
+        let seal = lines
+            .iter()
+            .fold(Digest(0), |seal, line| seal.then(Digest::of(line.to_string().as_bytes()).0));
         lines.iter().chain([&json!({"sealed": seal})]).map(|line| format!("{line}\n")).collect()
     }
 

@@ -29,7 +29,11 @@ fn suspect(runs: [&Run; 2]) -> usize {
     usize::from(runs[1].world >= runs[0].world)
 }
 
-pub fn compare(runs: [&Run; 2], only: Option<&str>, precision: Option<Precision>) -> Result<Verdict> {
+pub fn compare(
+    runs: [&Run; 2],
+    only: Option<&str>,
+    precision: Option<Precision>,
+) -> Result<Verdict> {
     let ours = runs[suspect(runs)];
     let hellos = || ours.journals.values().filter_map(|journal| journal.hello.as_ref());
     let seat = |hello: &crate::evidence::Hello| {
@@ -51,20 +55,33 @@ pub fn compare(runs: [&Run; 2], only: Option<&str>, precision: Option<Precision>
     if broken.is_empty() {
         compared?;
     } else {
-        verdict.cases.iter_mut().filter(|case| case.verdict == Outcome::Pass).for_each(|case| case.verdict = Outcome::Fail);
+        verdict
+            .cases
+            .iter_mut()
+            .filter(|case| case.verdict == Outcome::Pass)
+            .for_each(|case| case.verdict = Outcome::Fail);
     }
     verdict.findings.splice(..0, broken);
     Ok(verdict.conclude())
 }
 
-fn cases(runs: [&Run; 2], only: Option<&str>, precision: Option<Precision>, verdict: &mut Verdict) -> Result<()> {
+fn cases(
+    runs: [&Run; 2],
+    only: Option<&str>,
+    precision: Option<Precision>,
+    verdict: &mut Verdict,
+) -> Result<()> {
     let [a, b] = runs.map(Run::cases);
     for (run, cases) in runs.iter().zip([&a, &b]) {
         ensure!(!cases.is_empty(), "{}: it ran no case, so there is nothing to compare", run.label);
     }
     let (mut pairs, mut unpaired) = pair(a, b);
     if let Some(name) = only {
-        let known = pairs.iter().flatten().chain(unpaired.iter().map(|it| &it.1)).map(|case| case.name.as_str());
+        let known = pairs
+            .iter()
+            .flatten()
+            .chain(unpaired.iter().map(|it| &it.1))
+            .map(|case| case.name.as_str());
         let near = nearest(name, known);
         ensure!(near == name, "--case {name:?} selects nothing; did you mean {near:?}?");
         pairs.retain(|pair| pair.iter().any(|case| case.name == name));
@@ -81,7 +98,12 @@ fn cases(runs: [&Run; 2], only: Option<&str>, precision: Option<Precision>, verd
         let finding = Finding::new(Check::RollCall, [], why.clone());
         verdict.findings.push(Finding { case: Some(name.clone()), ..finding });
         let name = name.clone();
-        verdict.cases.push(CaseVerdict { name, verdict: Outcome::NotRun, why: Some(why), ..CaseVerdict::default() });
+        verdict.cases.push(CaseVerdict {
+            name,
+            verdict: Outcome::NotRun,
+            why: Some(why),
+            ..CaseVerdict::default()
+        });
     }
     Ok(())
 }
@@ -149,15 +171,20 @@ fn noise_of(sides: &[Side; 2], asked: Option<Precision>) -> Result<Precision> {
         side.numerics().with_context(|| format!("{label}: no `model` line gives the precision"))
     };
     let (a, b) = (numerics(&sides[0])?, numerics(&sides[1])?);
-    ensure!(sides.iter().all(|side| !side.sequence.tokens.is_empty()), "no `fed` line gives the tokens");
-    let backend = |side: &Side| Some(side.run.journals.values().next()?.hello.as_ref()?.backend.clone());
+    ensure!(
+        sides.iter().all(|side| !side.sequence.tokens.is_empty()),
+        "no `fed` line gives the tokens"
+    );
+    let backend =
+        |side: &Side| Some(side.run.journals.values().next()?.hello.as_ref()?.backend.clone());
     let exact = a == b && a.exact && backend(&sides[0]) == backend(&sides[1]);
     Ok(asked.unwrap_or(if exact { Precision::Fp32 } else { a.precision.max(b.precision) }))
 }
 
 fn other_token(sides: &[Side; 2], check: Check, position: usize, evidence: &str) -> Finding {
     let [a, b] = sides.each_ref().map(|Side { run, sequence, .. }| {
-        let token = sequence.tokens.get(position).map_or("nothing".to_owned(), |id| format!("id {id}"));
+        let token =
+            sequence.tokens.get(position).map_or("nothing".to_owned(), |id| format!("id {id}"));
         format!("{} has {token}, with a prompt of {} tokens", run.label, sequence.prompt)
     });
     let what = if check == Check::Prompt { "prompts" } else { "continuations" };
@@ -165,7 +192,12 @@ fn other_token(sides: &[Side; 2], check: Check, position: usize, evidence: &str)
     Finding { token_index: Some(position), ..Finding::new(check, [], message) }
 }
 
-fn continuation(sides: &[Side; 2], shared: usize, walk: &Walk, case: &mut CaseVerdict) -> Option<Finding> {
+fn continuation(
+    sides: &[Side; 2],
+    shared: usize,
+    walk: &Walk,
+    case: &mut CaseVerdict,
+) -> Option<Finding> {
     let all = |test: &dyn Fn(&Sequence) -> bool| sides.iter().all(|side| test(side.sequence));
     let mut skip = |why: String| case.checks_not_run.push(NotRun { check: Check::Output, why });
     if all(&|it| it.tokens.len() > shared) {
@@ -185,7 +217,9 @@ fn continuation(sides: &[Side; 2], shared: usize, walk: &Walk, case: &mut CaseVe
 }
 
 fn coverage(walk: &Walk, shared: usize, case: &CaseVerdict) -> String {
-    let unseen = [Site::EMBED, Site::LOGITS].into_iter().filter(|site| walk.heat.iter().all(|heat| heat.site != *site));
+    let unseen = [Site::EMBED, Site::LOGITS]
+        .into_iter()
+        .filter(|site| walk.heat.iter().all(|heat| heat.site != *site));
     format!(
         "{}: {} sites agree on {} of {shared} tokens, with noise of {}{}",
         printable(&case.name),

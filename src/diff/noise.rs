@@ -40,7 +40,9 @@ impl Gap {
         let mut seen = BTreeSet::new();
         Self {
             errors: both().map(|(at, a, b)| (at, a.error(b))).collect(),
-            norms: both().map(|(at, a, b)| (at, a.norm().max(b.norm()).max(f32::MIN_POSITIVE))).collect(),
+            norms: both()
+                .map(|(at, a, b)| (at, a.norm().max(b.norm()).max(f32::MIN_POSITIVE)))
+                .collect(),
             distinct: both().map(|(at, ..)| at).filter(|&at| seen.insert(tokens[at])).collect(),
         }
     }
@@ -105,7 +107,11 @@ impl Noise {
 
     pub fn breach(&self, site: Site, gap: &Gap) -> Option<Breach> {
         let beyond = |bound: &dyn Fn(usize) -> f32| -> Vec<usize> {
-            gap.errors.iter().filter(|(at, error)| Real(**error).exceeds(bound(**at))).map(|(at, _)| *at).collect()
+            gap.errors
+                .iter()
+                .filter(|(at, error)| Real(**error).exceeds(bound(**at)))
+                .map(|(at, _)| *at)
+                .collect()
         };
         let bound = self.median_bound();
         if let Some(error) = gap.median().map(Real).filter(|median| median.exceeds(bound)) {
@@ -113,7 +119,12 @@ impl Noise {
         }
         let positions = beyond(&|at| self.token_bound(site, at));
         let first = *positions.first()?;
-        Some(Breach { error: Real(gap.errors[&first]), bound: self.token_bound(site, first), positions, steady: false })
+        Some(Breach {
+            error: Real(gap.errors[&first]),
+            bound: self.token_bound(site, first),
+            positions,
+            steady: false,
+        })
     }
 
     /// Takes in a site that is within its bounds.

@@ -35,9 +35,18 @@ pub struct Run {
 
 fn header(folder: &Path) -> Result<Header> {
     let path = folder.join(folder::HEADER);
-    ensure!(path.exists(), "{}: not a run folder, since it has no {}", folder.display(), folder::HEADER);
+    ensure!(
+        path.exists(),
+        "{}: not a run folder, since it has no {}",
+        folder.display(),
+        folder::HEADER
+    );
     let header: Header = files::read_versioned(&path, SCHEMA)?;
-    ensure!((1..=MOST_RANKS).contains(&header.world), "{}: `world` must be from 1 to {MOST_RANKS}", path.display());
+    ensure!(
+        (1..=MOST_RANKS).contains(&header.world),
+        "{}: `world` must be from 1 to {MOST_RANKS}",
+        path.display()
+    );
     Ok(header)
 }
 
@@ -51,15 +60,22 @@ impl Run {
         let Header { id, world, injected, incident } = header(path)?;
         let label = printable(&path.to_string_lossy());
         let mut run = Self { label: label.clone(), world, injected, ..Self::default() };
-        let mut fail = |check, who: &[Rank], message| run.findings.push(Finding::new(check, who.to_vec(), message));
+        let mut fail = |check, who: &[Rank], message| {
+            run.findings.push(Finding::new(check, who.to_vec(), message))
+        };
         if let Some(incident) = incident {
-            fail(Check::RollCall, &incident.ranks, format!("{label} ended early; `tpgate check` says why"));
+            fail(
+                Check::RollCall,
+                &incident.ranks,
+                format!("{label} ended early; `tpgate check` says why"),
+            );
         }
         let present = folder::ranks_in(path)?;
         for &rank in &present {
             let file = folder::journal_path(path, rank);
             let journal = Journal::read(&file).and_then(|journal| {
-                let claim = journal.hello.as_ref().map(|hello| (&hello.run_id, hello.rank, hello.world));
+                let claim =
+                    journal.hello.as_ref().map(|hello| (&hello.run_id, hello.rank, hello.world));
                 let belongs = claim == Some((&id, rank, world)) && rank.0 < world;
                 ensure!(belongs, "its `hello` is not that of rank {rank} of this run");
                 Ok(journal)
@@ -67,17 +83,30 @@ impl Run {
             match journal {
                 Ok(journal) => {
                     if let Some(error) = journal.errors.first() {
-                        fail(Check::Runtime, &[rank], format!("rank {rank} of {label} met an error: {}", printable(error)));
+                        fail(
+                            Check::Runtime,
+                            &[rank],
+                            format!("rank {rank} of {label} met an error: {}", printable(error)),
+                        );
                     }
                     run.journals.insert(rank, journal);
                 }
-                Err(error) => fail(Check::RollCall, &[rank], printable(&format!("{}: {error:#}", file.display()))),
+                Err(error) => fail(
+                    Check::RollCall,
+                    &[rank],
+                    printable(&format!("{}: {error:#}", file.display())),
+                ),
             }
         }
-        run.missing = Rank::all(world).filter(|rank| present.binary_search(rank).is_err()).collect();
+        run.missing =
+            Rank::all(world).filter(|rank| present.binary_search(rank).is_err()).collect();
         if !run.missing.is_empty() {
             let advice = "if the hosts share no file system, copy their journals into one folder";
-            fail(Check::RollCall, &run.missing, format!("{} of {label} left no journal\n{advice}", ranks(&run.missing)));
+            fail(
+                Check::RollCall,
+                &run.missing,
+                format!("{} of {label} left no journal\n{advice}", ranks(&run.missing)),
+            );
         }
         Ok(run)
     }

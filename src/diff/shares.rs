@@ -42,11 +42,18 @@ fn pieces(side: &Side, site: Site, sent: bool) -> Option<Vec<Piece>> {
             // Without columns, a rank can only be set against the same rank of an equal world.
             let edges = traced.columns.first().zip(traced.columns.last());
             let columns = edges.map_or(rank.0..rank.0 + 1, |(&first, &last)| first..last);
-            all.push(piece(columns, traced.partial.iter().map(|(&at, row)| (at, row.total())).collect()));
+            all.push(piece(
+                columns,
+                traced.partial.iter().map(|(&at, row)| (at, row.total())).collect(),
+            ));
             continue;
         }
-        for (index, edges) in traced.columns.windows(2).enumerate().filter(|(_, it)| it[0] < it[1]) {
-            all.push(piece(edges[0]..edges[1], traced.pieces.iter().map(|(&at, row)| (at, row[index])).collect()));
+        for (index, edges) in traced.columns.windows(2).enumerate().filter(|(_, it)| it[0] < it[1])
+        {
+            all.push(piece(
+                edges[0]..edges[1],
+                traced.pieces.iter().map(|(&at, row)| (at, row[index])).collect(),
+            ));
         }
     }
     all.sort_by_key(|piece| piece.columns.start);
@@ -70,15 +77,18 @@ pub fn segments(sides: &[Side; 2], site: Site, gap: &Gap) -> Vec<Segment> {
 }
 
 fn line_up(both: &[Vec<Piece>; 2], gap: &Gap) -> Option<Vec<Segment>> {
-    let ends = both.each_ref().map(|side| BTreeSet::from_iter(side.iter().map(|it| it.columns.end)));
+    let ends =
+        both.each_ref().map(|side| BTreeSet::from_iter(side.iter().map(|it| it.columns.end)));
     if ends[0].last() != ends[1].last() {
         return None;
     }
     let within = |span: &Range<usize>| {
-        both.each_ref().map(|side| Vec::from_iter(side.iter().filter(|it| span.contains(&it.columns.start))))
+        both.each_ref()
+            .map(|side| Vec::from_iter(side.iter().filter(|it| span.contains(&it.columns.start))))
     };
     let owners = |span: &Range<usize>| {
-        within(span).map(|pieces| BTreeSet::from_iter(pieces.iter().flat_map(|it| it.owners.clone())))
+        within(span)
+            .map(|pieces| BTreeSet::from_iter(pieces.iter().flat_map(|it| it.owners.clone())))
     };
     let mut spans = Vec::<Range<usize>>::new();
     for &end in ends[0].intersection(&ends[1]) {
@@ -90,8 +100,11 @@ fn line_up(both: &[Vec<Piece>; 2], gap: &Gap) -> Option<Vec<Segment>> {
     }
     let segment = |span: &Range<usize>| {
         let pieces = within(span);
-        let total = |side: usize, at: &usize| pieces[side].iter().map(|it| it.values.get(at)).sum::<Option<f32>>();
-        let pair = |(at, norm): (&usize, &f32)| Some((*at, [total(0, at)? / norm, total(1, at)? / norm]));
+        let total = |side: usize, at: &usize| {
+            pieces[side].iter().map(|it| it.values.get(at)).sum::<Option<f32>>()
+        };
+        let pair =
+            |(at, norm): (&usize, &f32)| Some((*at, [total(0, at)? / norm, total(1, at)? / norm]));
         Segment { owners: owners(span), values: gap.norms.iter().filter_map(pair).collect() }
     };
     Some(spans.iter().map(segment).collect())

@@ -96,8 +96,10 @@ impl<'a> Side<'a> {
         let vote = Vote::of(self.ranks.iter().map(|(rank, own)| (*rank, &own.tokens)));
         let dissent = vote.dissent()?;
         let at = dissent.odd.iter().zip(*dissent.usual).take_while(|(a, b)| a == b).count();
-        let (odd, usual, caveat) = (ranks(dissent.minority), ranks(dissent.majority), dissent.caveat());
-        let message = format!("{odd} of {label} had other tokens than {usual}, from token {at} on{caveat}");
+        let (odd, usual, caveat) =
+            (ranks(dissent.minority), ranks(dissent.majority), dissent.caveat());
+        let message =
+            format!("{odd} of {label} had other tokens than {usual}, from token {at} on{caveat}");
         let check = if at < self.sequence.prompt { Check::Prompt } else { Check::Output };
         Some(Finding { token_index: Some(at), ..Finding::new(check, dissent.blamed, message) })
     }

@@ -32,12 +32,21 @@ pub struct Walk<'a> {
 impl<'a> Walk<'a> {
     pub fn new(sides: &'a [Side<'a>; 2], tokens: &'a [TokenId], precision: Precision) -> Self {
         let traced = sides.iter().map(Side::traced).fold(tokens.len(), usize::min);
-        Self { sides, tokens, noise: Noise::new(precision), heat: Vec::new(), scored: BTreeSet::new(), traced }
+        Self {
+            sides,
+            tokens,
+            noise: Noise::new(precision),
+            heat: Vec::new(),
+            scored: BTreeSet::new(),
+            traced,
+        }
     }
 
     pub fn first_difference(&mut self) -> Option<Finding> {
         let sites = &self.sides[0].sites() | &self.sides[1].sites();
-        sites.into_iter().find_map(|site| [Part::Input, Part::Result].into_iter().find_map(|part| self.step(site, part)))
+        sites.into_iter().find_map(|site| {
+            [Part::Input, Part::Result].into_iter().find_map(|part| self.step(site, part))
+        })
     }
 
     fn step(&mut self, site: Site, part: Part) -> Option<Finding> {
@@ -55,8 +64,13 @@ impl<'a> Walk<'a> {
             && let Some(position) = (0..self.traced).find(|at| !gap.errors.contains_key(at))
         {
             let label = &self.sides[usize::from(rows[0].contains_key(&position))].run.label;
-            let message = format!("{label} has no result for {site}, token {position}; is it the same model?");
-            return Some(Finding { token_index: Some(position), ..Finding::new(Check::Parity, [], message).at(site) });
+            let message = format!(
+                "{label} has no result for {site}, token {position}; is it the same model?"
+            );
+            return Some(Finding {
+                token_index: Some(position),
+                ..Finding::new(Check::Parity, [], message).at(site)
+            });
         }
         if gap.errors.is_empty() {
             return None;
@@ -66,18 +80,38 @@ impl<'a> Walk<'a> {
         }
 
         let segments = shares::segments(self.sides, site, &gap);
-        let gains: Vec<f32> = segments.iter().map(|it| noise::gain(&it.pairs(&gap.distinct)).unwrap_or(0.0).abs()).collect();
-        let (gain, gain_bound) = (gains.iter().copied().fold(0.0, f32::max), self.noise.gain_bound());
+        let gains: Vec<f32> = segments
+            .iter()
+            .map(|it| noise::gain(&it.pairs(&gap.distinct)).unwrap_or(0.0).abs())
+            .collect();
+        let (gain, gain_bound) =
+            (gains.iter().copied().fold(0.0, f32::max), self.noise.gain_bound());
         let ratio = self.noise.ratio(site, &gap).worse(Real(gain / gain_bound));
         let (found, blamed) = if let Some(breach) = self.noise.breach(site, &gap) {
             let (guilty, hint) = self.blame(&segments, &breach);
             let found = self.finding(site, &breach, part, &guilty, hint);
             (Some(found.clone()), found.ranks)
         } else if gain > gain_bound {
-            let guilty: Vec<_> = segments.iter().zip(&gains).filter(|(_, own)| **own > gain / 2.0).map(|it| it.0).collect();
+            let guilty: Vec<_> = segments
+                .iter()
+                .zip(&gains)
+                .filter(|(_, own)| **own > gain / 2.0)
+                .map(|it| it.0)
+                .collect();
             let guilty = if guilty.len() < segments.len() { guilty } else { Vec::new() };
-            let breach = Breach { positions: gap.distinct.clone(), error: Real(gain), bound: gain_bound, steady: true };
-            let found = self.finding(site, &breach, part, &guilty, "that is a steady factor on one share of the result");
+            let breach = Breach {
+                positions: gap.distinct.clone(),
+                error: Real(gain),
+                bound: gain_bound,
+                steady: true,
+            };
+            let found = self.finding(
+                site,
+                &breach,
+                part,
+                &guilty,
+                "that is a steady factor on one share of the result",
+            );
             (Some(found.clone()), found.ranks)
         } else {
             self.noise.absorb(&gap);
@@ -90,11 +124,16 @@ impl<'a> Walk<'a> {
     }
 
     /// The segments that account for a breach, and a line on what that means.
-    fn blame<'s>(&self, segments: &'s [Segment], breach: &Breach) -> (Vec<&'s Segment>, &'static str) {
+    fn blame<'s>(
+        &self,
+        segments: &'s [Segment],
+        breach: &Breach,
+    ) -> (Vec<&'s Segment>, &'static str) {
         let errors: Vec<f32> = segments.iter().map(|it| it.error(&breach.positions)).collect();
         let largest = errors.iter().copied().fold(0.0, f32::max);
         let least = (largest / 2.5).min(10.0 * self.noise.level);
-        let guilty: Vec<_> = segments.iter().zip(errors).filter(|(_, own)| *own >= least).map(|it| it.0).collect();
+        let guilty: Vec<_> =
+            segments.iter().zip(errors).filter(|(_, own)| *own >= least).map(|it| it.0).collect();
         if segments.len() < 2 || segments.iter().any(|it| it.pairs(&breach.positions).is_empty()) {
             (Vec::new(), "the traces do not split this result by rank")
         } else if largest < breach.error.0.min(1.0) / 8.0 {
@@ -106,9 +145,20 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn finding(&self, site: Site, breach: &Breach, part: Part, guilty: &[&Segment], hint: &str) -> Finding {
+    fn finding(
+        &self,
+        site: Site,
+        breach: &Breach,
+        part: Part,
+        guilty: &[&Segment],
+        hint: &str,
+    ) -> Finding {
         let runs = self.sides.each_ref().map(|side| side.run);
-        let owners = |side: usize| Vec::from_iter(BTreeSet::from_iter(guilty.iter().flat_map(|it| it.owners[side].clone())));
+        let owners = |side: usize| {
+            Vec::from_iter(BTreeSet::from_iter(
+                guilty.iter().flat_map(|it| it.owners[side].clone()),
+            ))
+        };
         let name = |side: usize| match guilty.is_empty() || runs[side].world == 1 {
             true => runs[side].label.clone(),
             false => format!("{} of {}", ranks(&owners(side)), runs[side].label),
@@ -123,6 +173,9 @@ impl<'a> Walk<'a> {
             if breach.steady { " over most tokens" } else { "" },
             Real(breach.bound),
         );
-        Finding { token_index: Some(position), ..Finding::new(Check::Parity, owners(side), message).at(site) }
+        Finding {
+            token_index: Some(position),
+            ..Finding::new(Check::Parity, owners(side), message).at(site)
+        }
     }
 }

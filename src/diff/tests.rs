@@ -22,7 +22,9 @@ fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) 
         let mut row = Row([0.0; 17]);
         for column in columns {
             let mut seeded = Seeded(((layer * TOKENS + token) * COLUMNS + column) as u64);
-            row.0.iter_mut().for_each(|lane| *lane += seeded.centred() * factor(layer, token, column));
+            row.0
+                .iter_mut()
+                .for_each(|lane| *lane += seeded.centred() * factor(layer, token, column));
         }
         row.0[16] = row.0[..16].iter().map(|lane| lane * lane).sum::<f32>().sqrt();
         row
@@ -38,7 +40,11 @@ fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) 
         let edge = |rank: usize| rank * COLUMNS / world;
         for layer in 0..12 {
             let traced = sequence.sites.entry(Site::at(layer, Op::Mlp)).or_default();
-            traced.columns = if world == 1 { (0..=COLUMNS).collect() } else { vec![edge(rank.0), edge(rank.0 + 1)] };
+            traced.columns = if world == 1 {
+                (0..=COLUMNS).collect()
+            } else {
+                vec![edge(rank.0), edge(rank.0 + 1)]
+            };
             for token in 0..TOKENS {
                 traced.result.insert(token, row(layer, token, 0..COLUMNS));
                 let piece = |edges: &[usize]| row(layer, token, edges[0]..edges[1]).total();
@@ -49,7 +55,12 @@ fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) 
         journal.sequences.push(sequence);
         (rank, journal)
     };
-    Run { label: format!("tp{world}"), world, journals: Rank::all(world).map(journal).collect(), ..Run::default() }
+    Run {
+        label: format!("tp{world}"),
+        world,
+        journals: Rank::all(world).map(journal).collect(),
+        ..Run::default()
+    }
 }
 
 fn clean(world: usize) -> Run {
@@ -68,7 +79,12 @@ fn cause(a: &Run, b: &Run) -> Option<Cause> {
     let verdict = compare([a, b], None, None).unwrap();
     assert_eq!(verdict.verdict == Outcome::Pass, verdict.findings.is_empty());
     let found = verdict.findings.first()?;
-    Some((found.check, found.ranks.iter().map(|rank| rank.0).collect(), found.layer.map(|it| it.0), found.token_index))
+    Some((
+        found.check,
+        found.ranks.iter().map(|rank| rank.0).collect(),
+        found.layer.map(|it| it.0),
+        found.token_index,
+    ))
 }
 
 proptest! {
@@ -98,7 +114,11 @@ fn shardings_with_few_common_edges_blame_every_rank_that_might_be_it() {
 
 #[test]
 fn a_steady_factor_within_the_noise_of_bf16_is_seen() {
-    let spoiled = run(12, Precision::Bf16, |layer, _, column| if (layer, column) == (3, 7) { 1.04 } else { 1.0 });
+    let spoiled = run(
+        12,
+        Precision::Bf16,
+        |layer, _, column| if (layer, column) == (3, 7) { 1.04 } else { 1.0 },
+    );
     assert_eq!(cause(&clean(1), &spoiled), Some((Check::Parity, vec![7], Some(3), Some(0))));
 }
 
@@ -147,7 +167,10 @@ fn another_token_fails_unless_both_runs_took_the_largest_of_equal_logits() {
     let other = |at: usize| edited(clean(2), |_, own| own.tokens[at] = TokenId(99));
     assert_eq!(cause(&clean(1), &other(7)), Some((Check::Prompt, vec![], None, Some(7))));
     assert_eq!(cause(&clean(1), &other(35)), Some((Check::Output, vec![], None, Some(35))));
-    assert_eq!(cause(&edited(clean(1), |_, own| tie(own)), &edited(other(35), |_, own| tie(own))), None);
+    assert_eq!(
+        cause(&edited(clean(1), |_, own| tie(own)), &edited(other(35), |_, own| tie(own))),
+        None
+    );
 }
 
 #[test]

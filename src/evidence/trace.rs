@@ -90,7 +90,9 @@ impl Trace {
     /// The site that `module` names, under whatever prefix.
     pub fn site(&self) -> Result<Site> {
         let layer = self.module.rsplit('.').nth(1).and_then(|word| word.parse().ok());
-        let blocks = layer.into_iter().flat_map(|layer| [Op::Attention, Op::Deltanet, Op::Mlp].map(|op| Site::at(layer, op)));
+        let blocks = layer
+            .into_iter()
+            .flat_map(|layer| [Op::Attention, Op::Deltanet, Op::Mlp].map(|op| Site::at(layer, op)));
         let named = |site: &Site| format!(".{}", self.module).ends_with(&site.module("."));
         let head = self.module.rsplit('.').next() == Some("lm_head");
         blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(|| {
@@ -109,7 +111,10 @@ mod tests {
     use super::*;
 
     fn site(module: String) -> Option<Site> {
-        crate::files::from_value::<Trace>(&serde_json::json!({"module": module, "start": 0})).ok()?.site().ok()
+        crate::files::from_value::<Trace>(&serde_json::json!({"module": module, "start": 0}))
+            .ok()?
+            .site()
+            .ok()
     }
 
     proptest! {

@@ -31,7 +31,8 @@ pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()>
     let mut reader = BufReader::with_capacity(1 << 16, decoded);
     let (mut bytes, mut number, mut at_start) = (Vec::new(), 1, true);
     while reader.by_ref().take(MOST_LINE_BYTES as u64).read_until(b'\n', &mut bytes)? > 0 {
-        let text = str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
+        let text =
+            str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
         // Joined files have a byte-order mark where each begins.
         let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);
         each(Line { number, text, at_start });

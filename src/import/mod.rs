@@ -30,7 +30,7 @@ const ERRORS: &str = concat!(
     r"(?i-u:\[trt\] +(?:internal_)?error:|trt_log\[(?:internal_)?error\]|\[trt\] \[[ef]\]",
     r"|\[e\] \[trt\]|\[tensorrt(?:-llm)?\] ?\[error\]|error code [0-9]+:|internal error:",
     r"|illegal memory access|cuda (?:error:|failure|out of memory|runtime \(|runtime error)",
-    r"|cudaerror[a-z]{4}|cublas_status_[^s]|nccl (?:error|failure)|nccl[a-z]+error:)",
+    r"|cudaerror[a-z]{4}|cublas_status_[a-rt-z]|nccl (?:error|failure)|nccl[a-z]+error:)",
 );
 const DEATHS: &str = concat!(
     r"Segmentation fault|terminate called|exited on signal|exited with non-zero status",

@@ -29,10 +29,9 @@ static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
 static STAMPS: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?x) ^
         (?: [^\t\[]+ \t [^\t]+ \t [0-9]{4}-\S+Z \x20 )?       # gh run view: job, step and time
-        (?: \s* \[?
-            (?: [0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T\x20] | (?:[A-Z][a-z]{2}\x20+){1,2} [0-9]{1,2}\x20 )?
-            [0-9]{2}:[0-9]{2}:[0-9]{2} (?:[.,][0-9]+)? (?: Z | [+-][0-9]{2}:?[0-9]{2} )?
-            (?: \x20 [0-9]{4} \b )? \]?
+        (?: \s* \[? (?:[A-Z][a-z]{2}\x20+){2} [0-9]{1,2} \x20 [0-9:]{8} \x20 [0-9]{4} \]?   # Open MPI
+          | \s* \[? (?: [0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T\x20] | [A-Z][a-z]{2} \x20+ [0-9]{1,2}\x20 )?
+            [0-9]{2}:[0-9]{2}:[0-9]{2} (?:[.,][0-9]+)? (?: Z | [+-][0-9]{2}:?[0-9]{2} )? \]?
             (?: \x20 [0-9a-f]{2}[OE][\x20+] | \x20 std(?:out|err) \x20 [FP] )?   # GitLab, Kubernetes
         )* \s*";
     Regex::new(pattern).unwrap()
@@ -64,7 +63,8 @@ pub fn split(line: &str) -> (Option<Tag>, Cow<'_, str>) {
     let Some((launcher, rank, (tag, body))) = tagged else { return (None, rest.into()) };
     // These two repeat the tag at each write. MPICH's is too plain to cut out of free text.
     let repeats = launcher == OpenMpi || (launcher == Mpich && body.starts_with("[t"));
-    let body = if repeats && body.contains(tag) { body.replace(tag, "").into() } else { body.into() };
+    let body =
+        if repeats && body.contains(tag) { body.replace(tag, "").into() } else { body.into() };
     (Some(Tag { launcher, rank, on_stdout: tag.contains("<stdout>") }), body)
 }
 

@@ -38,9 +38,11 @@ pub fn read(text: &str) -> Option<Reading> {
     if markers.iter().any(|marker| cut(marker) && (begun(marker) || text[1..].contains('['))) {
         return Some(parse(text).unwrap_or(Reading::Torn));
     }
-    let (before, rest) = text.split_at(markers.iter().filter_map(|marker| text.rfind(marker)).max()?);
-    let set_apart =
-        before.ends_with([' ', '\t', '"', '\'', '`', '=']) && !before.ends_with(">: ") && !before.ends_with("] ");
+    let (before, rest) =
+        text.split_at(markers.iter().filter_map(|marker| text.rfind(marker)).max()?);
+    let set_apart = before.ends_with([' ', '\t', '"', '\'', '`', '='])
+        && !before.ends_with(">: ")
+        && !before.ends_with("] ");
     Some(if set_apart || parse(rest).is_none() { Reading::Quoted } else { Reading::Glued })
 }
 
@@ -62,14 +64,16 @@ fn parse(text: &str) -> Option<Reading> {
         let digest = word("digest").filter(|digits| digits.len() == 16)?;
         own = Some(Own {
             case: word("case")?.to_owned(),
-            world: number("world").filter(|world| (1..=crate::evidence::MOST_RANKS).contains(world))?,
+            world: number("world")
+                .filter(|world| (1..=crate::evidence::MOST_RANKS).contains(world))?,
             kv_rows: number("kv_rows")?,
             digest: Digest::try_from(digest.to_owned()).ok()?,
         });
         let seat = (word("host")?.to_owned(), word("device")?.to_owned());
         signature = Some(Signature { rank: Rank(number("rank")?), run: number("run")?, seat });
     }
-    let (tokens, launches, max_chunk) = (number("tokens")?, number("launches")?, number("max_chunk")?);
+    let (tokens, launches, max_chunk) =
+        (number("tokens")?, number("launches")?, number("max_chunk")?);
     Some(Reading::Whole(Prefill { tokens, launches, max_chunk, own }, signature))
 }
 

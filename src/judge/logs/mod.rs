@@ -161,11 +161,15 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         check => Some(check),
     });
     for case in &mut verdict.cases {
-        let clear = |finding: &Finding| finding.case.as_ref().is_some_and(|name| *name != case.name);
-        case.verdict = if verdict.findings.iter().all(clear) { Outcome::Pass } else { Outcome::Fail };
+        let clear =
+            |finding: &Finding| finding.case.as_ref().is_some_and(|name| *name != case.name);
+        case.verdict =
+            if verdict.findings.iter().all(clear) { Outcome::Pass } else { Outcome::Fail };
     }
     let echo = log.echo.as_ref();
-    verdict.notes.extend(echo.map(|at| format!("{at}: a receipt on stdout or within other text is not counted")));
+    verdict.notes.extend(
+        echo.map(|at| format!("{at}: a receipt on stdout or within other text is not counted")),
+    );
     verdict.conclude()
 }
 
@@ -186,7 +190,8 @@ fn runtime(log: &Log, world: usize) -> impl Iterator<Item = Finding> {
     [Flaw::Error, Flaw::Death].into_iter().flat_map(move |flaw| {
         log.flaws.iter().filter(move |flawed| flawed.flaw == flaw).take(8).map(move |flawed| {
             let ranks = Vec::from_iter(flawed.rank.or((world == 1).then_some(Rank(0))));
-            let message = format!("{} reported an error ({})\n{}", who(&ranks), flawed.at, flawed.text);
+            let message =
+                format!("{} reported an error ({})\n{}", who(&ranks), flawed.at, flawed.text);
             Finding::new(Check::Runtime, ranks, message)
         })
     })

@@ -35,9 +35,13 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Find
     let finding = |ranks: Option<Rank>, message| Finding::new(Check::Output, ranks, message);
     let torn = log.flaws.iter().find(|flawed| flawed.flaw == Flaw::TornAnswer);
     let mut found = Vec::from_iter(torn.map(|torn| {
-        finding(torn.rank, format!("a JSON result is torn or malformed ({})\n{}", torn.at, torn.text))
+        finding(
+            torn.rank,
+            format!("a JSON result is torn or malformed ({})\n{}", torn.at, torn.text),
+        )
     }));
-    let vouched = wants_text(oracle) || oracle.continuation_token_ids.is_some() || golden(oracle).is_some();
+    let vouched =
+        wants_text(oracle) || oracle.continuation_token_ids.is_some() || golden(oracle).is_some();
     let answers: Vec<Said<Answer>> = statements(&log.answers, expected.world).collect();
     match answers.iter().min_by_key(|said| said.rank) {
         Some(Said { what, .. }) => {
@@ -54,7 +58,11 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Find
     let missed = complaints(Check::Output, &answers, |answer| {
         Some(format!("gave a wrong result: {}", miss(answer, oracle, generation?)?))
     });
-    found.extend(if missed.is_empty() { Vec::from_iter(disagreement(&answers, generation)) } else { missed });
+    found.extend(if missed.is_empty() {
+        Vec::from_iter(disagreement(&answers, generation))
+    } else {
+        missed
+    });
 
     if vouched || !found.is_empty() {
         case.checks_run.push(Check::Output);
@@ -64,8 +72,13 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Find
         skip(case, Check::Output, "no golden or expected continuation vouches for the answer");
     }
     let runs = answers.iter().map(|said| said.seen.count).max();
-    if let Some((runs, wanted)) = runs.zip(generation).filter(|(runs, wanted)| *runs < wanted.runs) {
-        skip(case, Check::Output, &format!("the log has {runs} of the case's {} runs", wanted.runs));
+    if let Some((runs, wanted)) = runs.zip(generation).filter(|(runs, wanted)| *runs < wanted.runs)
+    {
+        skip(
+            case,
+            Check::Output,
+            &format!("the log has {runs} of the case's {} runs", wanted.runs),
+        );
     }
     found
 }
@@ -79,9 +92,12 @@ fn golden(oracle: &Oracle) -> Option<&Golden> {
 }
 
 fn miss(answer: &Answer, oracle: &Oracle, generation: &Generation) -> Option<String> {
-    let (tokens, text, most) = (answer.token_ids.as_deref(), answer.text.as_deref(), generation.max_new_tokens);
+    let (tokens, text, most) =
+        (answer.token_ids.as_deref(), answer.text.as_deref(), generation.max_new_tokens);
     match tokens {
-        None if oracle.continuation_token_ids.is_some() => return Some("it has no `token_ids`".to_owned()),
+        None if oracle.continuation_token_ids.is_some() => {
+            return Some("it has no `token_ids`".to_owned());
+        }
         Some(ids) if !(most.min(1)..=most).contains(&ids.len()) => {
             return Some(format!("it has {} tokens, and `max_new_tokens` is {most}", ids.len()));
         }
@@ -96,11 +112,17 @@ fn miss(answer: &Answer, oracle: &Oracle, generation: &Generation) -> Option<Str
         let (text, bound) = (text.unwrap_or_default(), oracle.thresholds.ned);
         let distance = ned(text, &golden.text);
         return (distance > bound).then(|| {
-            format!("{} is {distance:.2} from the golden's {}; the bound is {bound}", quoted(text), quoted(&golden.text))
+            format!(
+                "{} is {distance:.2} from the golden's {}; the bound is {bound}",
+                quoted(text),
+                quoted(&golden.text)
+            )
         });
     };
     // After a near tie the engine is on a path that the golden says nothing of.
-    if let Some((index, (&id, step))) = ids.iter().zip(&golden.steps).enumerate().find(|(_, (id, step))| **id != step.token) {
+    if let Some((index, (&id, step))) =
+        ids.iter().zip(&golden.steps).enumerate().find(|(_, (id, step))| **id != step.token)
+    {
         return (!golden.nearly_ties(step, id, precision)).then(|| {
             format!("generated token {index} is id {id} where the golden has id {}, and they are no near tie", step.token)
         });
@@ -120,10 +142,18 @@ fn disagreement(answers: &[Said<Answer>], generation: Option<&Generation>) -> Op
     if let Some(dissent) = Vote::of(given).dissent() {
         let odd = answers.iter().filter(|said| said.rank == dissent.minority.first().copied());
         let at = &odd.min_by_key(|said| dissent.usual.contains(said.what))?.seen.first;
-        let message = format!("{} gave another result than {} ({at}){}", ranks(dissent.minority), ranks(dissent.majority), dissent.caveat());
+        let message = format!(
+            "{} gave another result than {} ({at}){}",
+            ranks(dissent.minority),
+            ranks(dissent.majority),
+            dissent.caveat()
+        );
         return Some(Finding::new(Check::Output, dissent.blamed, message));
     }
     let other = answers.iter().find(|said| said.what != answers[0].what)?;
-    let message = format!("repeats gave different results ({} and {})", answers[0].seen.first, other.seen.first);
+    let message = format!(
+        "repeats gave different results ({} and {})",
+        answers[0].seen.first, other.seen.first
+    );
     generation?.repeatable.then(|| Finding::new(Check::Output, [], message))
 }

@@ -35,22 +35,39 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
         let all: Vec<_> = log.flaws.iter().filter(|flawed| flawed.flaw == flaw).collect();
         if let Some(first) = all.first() {
             let whose = first.rank.map_or_else(String::new, |rank| format!(" of rank {rank}"));
-            let message = format!("a receipt{whose} {cause} ({})\n{}\n{advice}", first.at, first.text);
+            let message =
+                format!("a receipt{whose} {cause} ({})\n{}\n{advice}", first.at, first.text);
             found.push(finding(all.iter().filter_map(|flawed| flawed.rank), message));
         }
     }
-    let full = [&log.receipts.overflow, &log.seats.overflow, &log.cache_rows.overflow, &log.answers.overflow];
+    let full = [
+        &log.receipts.overflow,
+        &log.seats.overflow,
+        &log.cache_rows.overflow,
+        &log.answers.overflow,
+    ];
     found.extend(full.into_iter().flatten().next().map(|at| {
-        finding([], format!("too many different receipts or results to judge ({at}); split the log by case"))
+        finding(
+            [],
+            format!(
+                "too many different receipts or results to judge ({at}); split the log by case"
+            ),
+        )
     }));
 
     let mut users = BTreeMap::<&str, BTreeSet<Rank>>::new();
-    for said in statements(&log.seats, expected.world).filter(|said| !["cpu", NO_GPU].contains(&&*said.what.1)) {
+    for said in statements(&log.seats, expected.world)
+        .filter(|said| !["cpu", NO_GPU].contains(&&*said.what.1))
+    {
         users.entry(&said.what.1).or_default().extend(said.rank);
     }
     for (device, users) in users.into_iter().filter(|(_, users)| users.len() > 1) {
         let users = Vec::from_iter(users);
-        let message = format!("{} share {}; pass --share-gpu if that is meant", ranks(&users), printable(device));
+        let message = format!(
+            "{} share {}; pass --share-gpu if that is meant",
+            ranks(&users),
+            printable(device)
+        );
         found.extend((!expected.share_gpu).then(|| finding(users, message)));
     }
     found
@@ -62,7 +79,8 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
         (stated != world).then(|| format!("ran in a world of {stated}, not the expected {world}"))
     });
     if let Some(said) = receipts.iter().find(|said| said.rank.is_none()) {
-        let advice = "launch with mpirun --tag-output, mpiexec -l, srun --label or torchrun --tee 3";
+        let advice =
+            "launch with mpirun --tag-output, mpiexec -l, srun --label or torchrun --tee 3";
         found.push(finding([], format!("a receipt has no rank ({})\n{advice}", said.seen.first)));
     }
     // For each rank, how many receipts it wrote and the last `run` among them.
@@ -82,7 +100,9 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
         let mut message = format!("{} of {world} wrote no receipt", ranks(&silent));
         if receipts.is_empty() {
             message += match log.receipts.entries.is_empty() {
-                true => "\nno line starts with [trtmc.prefill] or [tpgate.prefill]; is stderr in the log?",
+                true => {
+                    "\nno line starts with [trtmc.prefill] or [tpgate.prefill]; is stderr in the log?"
+                }
                 false => "\nthe log's receipts are all of other cases",
             };
         }
@@ -99,7 +119,10 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
     for ((count, last), odd) in odd {
         let how = match count == usual.0 {
             true => format!("ended with run {last}, where the others ended with run {}", usual.1),
-            false => format!("wrote receipts for {count} of the runs, where the others did for {}", usual.0),
+            false => format!(
+                "wrote receipts for {count} of the runs, where the others did for {}",
+                usual.0
+            ),
         };
         missing.extend(odd.iter().filter(|_| count < usual.0));
         found.push(finding(odd.clone(), format!("{} {how}", ranks(&odd))));
