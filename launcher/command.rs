@@ -41,20 +41,29 @@ pub struct Start {
 }
 
 /// Variables that ranks on other hosts need too. MPICH and Slurm pass on all by themselves.
-const SHARED: [&str; 6] = ["HF_", "LD_LIBRARY_PATH", "NCCL_", "RUST_LOG", "TPGATE_THREADS", "TRANSFORMERS_OFFLINE"];
+const SHARED: [&str; 6] =
+    ["HF_", "LD_LIBRARY_PATH", "NCCL_", "RUST_LOG", "TPGATE_THREADS", "TRANSFORMERS_OFFLINE"];
 
 /// The first of these programs whose version has `mark`. Debian lets either MPI own `mpirun`.
 fn find(names: &[&'static str], mark: &[&str], package: &str) -> Result<&'static str> {
     let is_it = |name: &&&str| {
         let version = Command::new(name).arg("--version").stdin(Stdio::null()).output();
-        version.is_ok_and(|version| mark.iter().any(|mark| String::from_utf8_lossy(&version.stdout).contains(mark)))
+        version.is_ok_and(|version| {
+            mark.iter().any(|mark| String::from_utf8_lossy(&version.stdout).contains(mark))
+        })
     };
-    names.iter().find(is_it).copied().with_context(|| format!("no `{}` of {} is on the PATH; install {package}", names[0], mark[0]))
+    names.iter().find(is_it).copied().with_context(|| {
+        format!("no `{}` of {} is on the PATH; install {package}", names[0], mark[0])
+    })
 }
 
 /// `a:2,b:2`.
 fn counted(seats: &[String]) -> String {
-    seats.chunk_by(|a, b| a == b).map(|same| format!("{}:{}", same[0], same.len())).collect::<Vec<_>>().join(",")
+    seats
+        .chunk_by(|a, b| a == b)
+        .map(|same| format!("{}:{}", same[0], same.len()))
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 impl Start {
@@ -67,18 +76,31 @@ impl Start {
             Some(path) => std::path::absolute(path)?,
             None => env::current_exe()?.with_file_name("tpgate"),
         };
-        ensure!(program.is_file(), "{}: no such program; name tpgate with --tpgate", program.display());
+        ensure!(
+            program.is_file(),
+            "{}: no such program; name tpgate with --tpgate",
+            program.display()
+        );
         Ok(program)
     }
 
     /// Whether every rank is sure to start on this host.
     pub fn is_local(&self, seats: &[String]) -> bool {
-        let here = |name: &String| ["localhost", "127.0.0.1", &crate::host::name()].contains(&name.as_str());
+        let here = |name: &String| {
+            ["localhost", "127.0.0.1", &crate::host::name()].contains(&name.as_str())
+        };
         let allocated = match env::var("SLURM_JOB_NODELIST") {
             Ok(nodes) => !here(&nodes),
-            Err(_) => self.launcher == Some(Launcher::Slurm) || ["PBS_NODEFILE", "LSB_HOSTS", "PE_HOSTFILE"].iter().any(|name| env::var_os(name).is_some()),
+            Err(_) => {
+                self.launcher == Some(Launcher::Slurm)
+                    || ["PBS_NODEFILE", "LSB_HOSTS", "PE_HOSTFILE"]
+                        .iter()
+                        .any(|name| env::var_os(name).is_some())
+            }
         };
-        let placed_by_hand = self.launcher_arg.iter().any(|word| word.contains("host") || word.contains("file") || ["-H", "-f"].contains(&&**word));
+        let placed_by_hand = self.launcher_arg.iter().any(|word| {
+            word.contains("host") || word.contains("file") || ["-H", "-f"].contains(&&**word)
+        });
         seats.iter().all(here) && !allocated && !placed_by_hand
     }
 
@@ -90,10 +112,17 @@ impl Start {
         let mut add = |more: &[&str]| words.extend(more.iter().map(|word| (*word).to_owned()));
         match self.launcher.unwrap_or(own) {
             Launcher::Openmpi => {
-                let program = find(&["mpirun", "mpirun.openmpi", "mpiexec"], &["Open MPI", "OpenRTE"], "openmpi-bin")?;
+                let program = find(
+                    &["mpirun", "mpirun.openmpi", "mpiexec"],
+                    &["Open MPI", "OpenRTE"],
+                    "openmpi-bin",
+                )?;
                 // Open MPI would hold each of two ranks to one core; tpgate divides the cores itself.
                 add(&[program, "-n", &count, "--oversubscribe", "--bind-to", "none"]);
-                if Path::new("/proc/self").metadata().is_ok_and(|own| std::os::unix::fs::MetadataExt::uid(&own) == 0) {
+                if Path::new("/proc/self")
+                    .metadata()
+                    .is_ok_and(|own| std::os::unix::fs::MetadataExt::uid(&own) == 0)
+                {
                     add(&["--allow-run-as-root"]);
                 }
                 if !seats.is_empty() {
@@ -101,12 +130,18 @@ impl Start {
                     add(&["--host", &seats.join(","), "--map-by", "seq"]);
                 }
                 let set = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-                let shared: Vec<String> = set.filter(|name| SHARED.iter().any(|start| name.starts_with(start))).collect();
-                let names = Invitation::VARIABLES.iter().chain(variables).copied().chain(shared.iter().map(String::as_str));
+                let shared: Vec<String> =
+                    set.filter(|name| SHARED.iter().any(|start| name.starts_with(start))).collect();
+                let names = Invitation::VARIABLES
+                    .iter()
+                    .chain(variables)
+                    .copied()
+                    .chain(shared.iter().map(String::as_str));
                 names.for_each(|name| add(&["-x", name]));
             }
             Launcher::Mpich => {
-                let program = find(&["mpiexec", "mpiexec.mpich", "mpiexec.hydra"], &["HYDRA"], "mpich")?;
+                let program =
+                    find(&["mpiexec", "mpiexec.mpich", "mpiexec.hydra"], &["HYDRA"], "mpich")?;
                 // Hydra would kill every rank the moment one dies, which hides the first.
                 add(&[program, "-n", &count, "-disable-auto-cleanup"]);
                 if !seats.is_empty() {
@@ -115,7 +150,14 @@ impl Start {
             }
             Launcher::Slurm => {
                 let plugin = if built_for_open_mpi { "--mpi=pmix" } else { "--mpi=pmi2" };
-                add(&[find(&["srun"], &["slurm"], "slurm-client")?, "-n", &count, plugin, "--kill-on-bad-exit=0", "--export=ALL"]);
+                add(&[
+                    find(&["srun"], &["slurm"], "slurm-client")?,
+                    "-n",
+                    &count,
+                    plugin,
+                    "--kill-on-bad-exit=0",
+                    "--export=ALL",
+                ]);
                 if !seats.is_empty() {
                     add(&["--distribution=arbitrary", &format!("--nodelist={}", seats.join(","))]);
                 }

@@ -14,18 +14,27 @@ fn entry(line: &str) -> Result<(String, usize)> {
     let spaced = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut words = spaced.split_whitespace();
     let first = words.next().unwrap_or_default();
-    let (name, mut slots) = first.split_once(':').map_or((first, None), |(name, slots)| (name, Some(slots)));
+    let (name, mut slots) =
+        first.split_once(':').map_or((first, None), |(name, slots)| (name, Some(slots)));
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c);
-    ensure!(name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed), "{name:?} is not a host name");
+    ensure!(
+        name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed),
+        "{name:?} is not a host name"
+    );
     for word in words {
-        match word.split_once('=').map(|(key, value)| (key.to_lowercase().replace('-', "_"), value)) {
+        match word.split_once('=').map(|(key, value)| (key.to_lowercase().replace('-', "_"), value))
+        {
             Some((key, value)) if key == "slots" && slots.is_none() => slots = Some(value),
             Some((key, _)) if key == "max_slots" => {}
             _ => bail!("cannot use {word:?}; write `name slots=N` or `name:N`"),
         }
     }
-    let slots = slots.map_or(Some(1), |text| text.parse().ok().filter(|count| (1..=MOST_RANKS).contains(count)));
-    Ok((name.to_owned(), slots.with_context(|| format!("`slots` must be a number from 1 to {MOST_RANKS}"))?))
+    let slots = slots
+        .map_or(Some(1), |text| text.parse().ok().filter(|count| (1..=MOST_RANKS).contains(count)));
+    Ok((
+        name.to_owned(),
+        slots.with_context(|| format!("`slots` must be a number from 1 to {MOST_RANKS}"))?,
+    ))
 }
 
 impl Hosts {
@@ -41,27 +50,39 @@ impl Hosts {
                 continue;
             }
             let column = line.len() - line.trim_start().len() + 1;
-            let (name, slots) = entry(line).with_context(|| format!("line {number} column {column}"))?;
+            let (name, slots) =
+                entry(line).with_context(|| format!("line {number} column {column}"))?;
             match hosts.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
                 Some((_, earlier)) => *earlier += slots,
                 None => hosts.push((name, slots)),
             }
-            ensure!(hosts.len() <= MOST_RANKS / 8, "more hosts than the limit of {}", MOST_RANKS / 8);
+            ensure!(
+                hosts.len() <= MOST_RANKS / 8,
+                "more hosts than the limit of {}",
+                MOST_RANKS / 8
+            );
         }
         ensure!(!hosts.is_empty(), "it names no host; add a line such as `node01 slots=4`");
         Ok(Self(hosts))
     }
 
     pub fn slots(&self) -> Option<usize> {
-        (!self.0.is_empty()).then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MOST_RANKS))
+        (!self.0.is_empty())
+            .then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MOST_RANKS))
     }
 
     /// Each rank's host, starting `turn` hosts down the list. Hosts fill in order, and ranks beyond
     /// the slots are spread in proportion.
     pub fn seats(&self, world: usize, turn: usize) -> Vec<String> {
         let hosts = self.0.iter().cycle().skip(turn).take(self.0.len());
-        let slots: Vec<&String> = hosts.flat_map(|(name, slots)| std::iter::repeat_n(name, *slots)).take(MOST_RANKS).collect();
-        (0..world).filter_map(|rank| slots.get(rank * slots.len().min(world) / world)).map(|name| (*name).clone()).collect()
+        let slots: Vec<&String> = hosts
+            .flat_map(|(name, slots)| std::iter::repeat_n(name, *slots))
+            .take(MOST_RANKS)
+            .collect();
+        (0..world)
+            .filter_map(|rank| slots.get(rank * slots.len().min(world) / world))
+            .map(|name| (*name).clone())
+            .collect()
     }
 }
 
@@ -77,7 +98,9 @@ mod tests {
         assert_eq!(hosts.seats(3, 0), ["a", "a", "b"]);
         assert_eq!(hosts.seats(3, 1), ["b", "b", "a"]);
         assert_eq!(hosts.seats(6, 0), ["a", "a", "a", "b", "b", "b"]);
-        assert!(format!("{:#}", Hosts::parse("a\n -oX=y").unwrap_err()).starts_with("line 2 column 2"));
+        assert!(
+            format!("{:#}", Hosts::parse("a\n -oX=y").unwrap_err()).starts_with("line 2 column 2")
+        );
     }
 
     proptest! {

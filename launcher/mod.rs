@@ -64,7 +64,13 @@ fn forwarded(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
             continue;
         }
         match flag.get_action().takes_values() {
-            true => words.extend(matches.get_raw(id).into_iter().flatten().map(|value| format!("--{long}={}", value.to_string_lossy()))),
+            true => words.extend(
+                matches
+                    .get_raw(id)
+                    .into_iter()
+                    .flatten()
+                    .map(|value| format!("--{long}={}", value.to_string_lossy())),
+            ),
             false => words.push(format!("--{long}")),
         }
     }
@@ -80,7 +86,9 @@ fn argument(path: &std::path::Path) -> String {
 fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
     let mut words: &[PathBuf] = &cli.cases.manifests;
     // People who are used to mpirun name the program.
-    if let Some((program, rest)) = words.split_first().filter(|(word, _)| word.ends_with("tpgate") && !word.is_dir()) {
+    if let Some((program, rest)) =
+        words.split_first().filter(|(word, _)| word.ends_with("tpgate") && !word.is_dir())
+    {
         cli.start.tpgate = cli.start.tpgate.or(program.is_file().then(|| program.clone()));
         words = rest;
     }
@@ -89,11 +97,20 @@ fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
         arguments.insert(0, "run".to_owned());
     }
     arguments.extend(forwarded(matches, &["out"]));
+    // Only the baseline of `controls` is recorded, and that is clean.
+    cli.cases.options.inject.take_if(|_| arguments[0] == "controls");
     let (options, hosts) = (&cli.cases.options, cli.start.hosts()?);
     let tasks = || env::var("SLURM_NTASKS").ok()?.parse().ok().filter(|&count| count > 0);
     let world = cli.ranks.or(options.world).or_else(|| hosts.slots()).or_else(tasks);
     let world = world.context("say how many ranks to start, with -n N or a --hostfile")?;
-    let job = Job { start: &cli.start, seats: hosts.seats(world, 0), world, arguments, options, environment: Vec::new() };
+    let job = Job {
+        start: &cli.start,
+        seats: hosts.seats(world, 0),
+        world,
+        arguments,
+        options,
+        environment: Vec::new(),
+    };
     if cli.start.dry_run {
         text::say(&job.command_line()?);
         return Ok(Exit::Passed);
@@ -107,13 +124,17 @@ pub fn main() -> ExitCode {
     if let Some(at) = words.windows(2).position(|pair| pair[1] == "--" && pair[0] != "--prompt") {
         words.remove(at + 1);
     }
-    let parsed = Cli::command().try_get_matches_from(words).and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let parsed = Cli::command()
+        .try_get_matches_from(words)
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
     let (mut cli, matches) = match parsed {
         Ok(parsed) => parsed,
         Err(error) => return cli::usage(&error).into(),
     };
     let done = match (cli.command.take(), matches.subcommand()) {
-        (Some(Command::Nightly(args)), Some((_, own))) => nightly::run(&args, forwarded(own, &["out", "case", "tier", "precision"])),
+        (Some(Command::Nightly(args)), Some((_, own))) => {
+            nightly::run(&args, forwarded(own, &["out", "case", "tier", "precision"]))
+        }
         (Some(Command::Completions { shell }), _) => Ok(cli::completions(shell, Cli::command())),
         _ => once(cli, &matches),
     };

@@ -23,7 +23,8 @@ fn descendants() -> Vec<(Pid, bool)> {
         let stopped = fields.next()? == "T";
         Some((pid, stopped, Pid::from_raw(fields.next()?.parse().ok()?)))
     };
-    let all: Vec<_> = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(entry).collect();
+    let all: Vec<_> =
+        fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(entry).collect();
     let (mut found, mut parents) = (Vec::new(), vec![Pid::this()]);
     while let Some(parent) = parents.pop() {
         for &(pid, stopped, _) in all.iter().filter(|(.., of)| *of == parent) {
@@ -59,7 +60,10 @@ pub fn end(launcher: Pid, has_ended: impl Fn() -> bool) {
         let left = descendants();
         left.iter().for_each(|(pid, _)| _ = kill(*pid, Signal::SIGKILL));
         // The launcher's own status belongs to the thread that waits for it.
-        while has_ended() && waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok_and(|status| status != WaitStatus::StillAlive) {}
+        while has_ended()
+            && waitpid(None, Some(WaitPidFlag::WNOHANG))
+                .is_ok_and(|status| status != WaitStatus::StillAlive)
+        {}
         left.is_empty()
     });
 }

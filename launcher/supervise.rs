@@ -34,7 +34,8 @@ pub struct Job<'a> {
 impl Job<'_> {
     fn words(&self) -> Result<Vec<String>> {
         let variables: Vec<&str> = self.environment.iter().map(|(name, _)| *name).collect();
-        Ok([self.start.words(self.world, &self.seats, &variables)?, self.arguments.clone()].concat())
+        Ok([self.start.words(self.world, &self.seats, &variables)?, self.arguments.clone()]
+            .concat())
     }
 
     pub fn command_line(&self) -> Result<String> {
@@ -51,7 +52,9 @@ impl Supervisor {
         nix::sys::prctl::set_child_subreaper(true).context("cannot adopt the job's processes")?;
         let (mut signals, signal) = (Signals::new(monitor::SIGNALS)?, Arc::new(OnceLock::new()));
         let noted = signal.clone();
-        thread::spawn(move || signals.forever().for_each(|number| drop(noted.set(monitor::signal_name(number)))));
+        thread::spawn(move || {
+            signals.forever().for_each(|number| drop(noted.set(monitor::signal_name(number))))
+        });
         Ok(Self { signal })
     }
 
@@ -64,9 +67,13 @@ impl Supervisor {
         let (words, local) = (job.words()?, job.start.is_local(&job.seats));
         let keeper = run::open_keeper(job.options, out, job.world, local, job.arguments.clone())?;
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).envs(keeper.invitation.to_environment()).envs(job.environment.clone());
+        command
+            .args(&words[1..])
+            .envs(keeper.invitation.to_environment())
+            .envs(job.environment.clone());
         // In a group of its own, so that Ctrl-C reaches only the one who writes the verdict.
-        let (child, remote) = (command.stdin(Stdio::null()).process_group(0).spawn(), keeper.remote.clone());
+        let (child, remote) =
+            (command.stdin(Stdio::null()).process_group(0).spawn(), keeper.remote.clone());
         let mut child = match child {
             Ok(child) => child,
             Err(error) => {
@@ -75,11 +82,17 @@ impl Supervisor {
             }
         };
         let (launcher, told) = (Pid::from_raw(child.id() as i32), remote.clone());
-        let waiting = thread::spawn(move || told.job_ended(child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())));
+        let waiting = thread::spawn(move || {
+            told.job_ended(
+                child.wait().map_or_else(|error| error.to_string(), |status| status.to_string()),
+            )
+        });
         let kept = thread::scope(|scope| {
             let keeping = scope.spawn(|| keeper.keep());
             while !keeping.is_finished() {
-                let late = deadline.filter(|&deadline| Instant::now() > deadline).map(|_| "the deadline".to_owned());
+                let late = deadline
+                    .filter(|&deadline| Instant::now() > deadline)
+                    .map(|_| "the deadline".to_owned());
                 self.signal().cloned().or(late).into_iter().for_each(|why| remote.interrupted(why));
                 thread::sleep(Duration::from_millis(10));
             }

@@ -7,9 +7,10 @@ use tracing_subscriber::EnvFilter;
 
 use crate::{
     comm::mpi,
-    commands,
+    commands, controls,
     exit::Exit,
     ids::Rank,
+    replay,
     run::{self, Options},
     text,
 };
@@ -50,6 +51,16 @@ pub struct Cases {
 enum Command {
     /// Run cases and judge them
     Run(Cases),
+    /// Judge a run folder again, or another engine's logs
+    Check(commands::check::Args),
+    /// Redo one rank's work in one process, and name the first value that differs
+    Replay(replay::Args),
+    /// Find the first place where two runs, or two tapped engines, part
+    Diff(commands::diff::Args),
+    /// Inject every known fault in turn, and fail if one is missed or wrongly blamed
+    Controls(Cases),
+    /// Compare a back end's kernels with their plain twins
+    Kernels(commands::kernels::Args),
     /// Show who holds which heads, rows and bytes
     Plan(commands::plan::Args),
     /// Write a seeded checkpoint with the shapes of a config
@@ -103,8 +114,21 @@ pub fn main() -> ExitCode {
             text::say(&version());
             Ok(Exit::Passed)
         }
-        None => Ok(run::rank(&[], &cli.options, None)),
-        Some(Command::Run(cases)) => Ok(run::rank(&cases.manifests, &cases.options, None)),
+        None => Ok(run::rank(&[], &cli.options, &|_, _| Ok(()))),
+        Some(Command::Run(cases)) => {
+            Ok(run::rank(&cases.manifests, &cases.options, &|_, _| Ok(())))
+        }
+        Some(Command::Controls(Cases { manifests, mut options })) => {
+            // The baseline is clean, and a fault that is named is the only control.
+            let only = options.inject.take();
+            Ok(run::rank(&manifests, &options, &|job, line| {
+                controls::run(job, line, only.as_ref())
+            }))
+        }
+        Some(Command::Check(args)) => commands::check::run(args),
+        Some(Command::Replay(args)) => replay::run(args),
+        Some(Command::Diff(args)) => commands::diff::run(args),
+        Some(Command::Kernels(args)) => commands::kernels::run(args),
         Some(Command::Plan(args)) => commands::plan::run(args),
         Some(Command::Synth(args)) => commands::synth::run(args),
         Some(Command::Coverage(args)) => commands::coverage::run(args),

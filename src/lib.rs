@@ -6,6 +6,8 @@ mod checkpoint;
 mod cli;
 mod comm;
 mod commands;
+mod controls;
+mod diff;
 mod digest;
 mod evidence;
 mod exit;
@@ -13,17 +15,22 @@ mod fault;
 mod files;
 mod host;
 mod ids;
+mod import;
 mod judge;
 mod kernels;
+#[path = "../launcher/mod.rs"]
+mod launcher;
 mod manifest;
 mod model;
 mod monitor;
 mod plan;
 mod precision;
 mod progress;
+mod replay;
 mod report;
 mod run;
 mod seeded;
+mod table;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -31,7 +38,7 @@ mod verdict;
 mod weight;
 
 #[doc(hidden)]
-pub use cli::main;
+pub use {cli::main, launcher::main as launch};
 
 // The system's allocator gives large blocks back at once, and each launch would fault them in again.
 #[global_allocator]

@@ -27,7 +27,9 @@ impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::FollowsRank => "follows the rank (code or data)",
-            Self::FollowsRankUnmoved => "follows the rank, but there was no other device or host to try it on",
+            Self::FollowsRankUnmoved => {
+                "follows the rank, but there was no other device or host to try it on"
+            }
             Self::FollowsDevice => "follows the device (its hardware, or that host's files)",
             Self::Flaky => "flaky: it did not fail in the same way again",
         })
@@ -36,7 +38,10 @@ impl fmt::Display for Diagnosis {
 
 /// Whether the only thing wrong with a run is that the whole job was ended.
 pub fn was_cut_off(verdict: &Verdict) -> bool {
-    verdict.findings.first().is_some_and(|cause| cause.check == Check::RollCall && cause.ranks.is_empty())
+    verdict
+        .findings
+        .first()
+        .is_some_and(|cause| cause.check == Check::RollCall && cause.ranks.is_empty())
 }
 
 /// The setting that moves each rank on to the next card of its host.
@@ -62,13 +67,17 @@ fn seats<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<(&'a str, &'a str)
 }
 
 /// `rerun(moved)` runs the job again; it gives `None` if that could not be done.
-pub fn diagnose(first: &Verdict, mut rerun: impl FnMut(bool) -> Result<Option<Verdict>>) -> Result<Option<Diagnosis>> {
+pub fn diagnose(
+    first: &Verdict,
+    mut rerun: impl FnMut(bool) -> Result<Option<Verdict>>,
+) -> Result<Option<Diagnosis>> {
     let check = |verdict: &Verdict| verdict.findings.first().map(|cause| cause.check);
     let alike = |other: &Verdict| other.verdict == Outcome::Fail && check(other) == check(first);
     let same = |other: &Verdict| alike(other) && other.blamed_ranks == first.blamed_ranks;
     let Some(second) = rerun(true)? else { return Ok(None) };
     // A fault that names no rank or every rank points at no device.
-    let general = first.blamed_ranks.is_empty() || (first.blamed_ranks.len() == first.world_size && first.world_size > 1);
+    let general = first.blamed_ranks.is_empty()
+        || (first.blamed_ranks.len() == first.world_size && first.world_size > 1);
     let moved = seats(&second, first) != seats(first, first);
     Ok(Some(if same(&second) {
         if moved || general { Diagnosis::FollowsRank } else { Diagnosis::FollowsRankUnmoved }
@@ -92,11 +101,18 @@ mod tests {
     };
 
     fn run(cards: &str, blamed: Option<usize>) -> Verdict {
-        let seat = |(rank, card): (usize, char)| Seat { rank: Rank(rank), device: card.into(), ..Seat::default() };
+        let seat = |(rank, card): (usize, char)| Seat {
+            rank: Rank(rank),
+            device: card.into(),
+            ..Seat::default()
+        };
         Verdict {
             world_size: cards.len(),
             ranks: cards.chars().enumerate().map(seat).collect(),
-            findings: blamed.map(|rank| Finding::new(Check::Parity, [Rank(rank)], String::new())).into_iter().collect(),
+            findings: blamed
+                .map(|rank| Finding::new(Check::Parity, [Rank(rank)], String::new()))
+                .into_iter()
+                .collect(),
             cases: vec![CaseVerdict { verdict: Outcome::Pass, ..CaseVerdict::default() }],
             ..Verdict::default()
         }

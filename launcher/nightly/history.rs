@@ -17,17 +17,19 @@ use crate::{files, text, verdict::Outcome};
 const RECENT: usize = 7;
 
 /// Oldest first. A night that cannot be read is passed over aloud, so that it cannot stop this one.
-pub fn read(root: &Path) -> Result<Vec<Earlier>> {
+pub fn read(root: &Path) -> Vec<Earlier> {
     let folders = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut nights = Vec::new();
     for folder in folders.filter(|folder| folder.join(night::FILE).exists()) {
         match files::read_versioned::<Night>(&folder.join(night::FILE), night::SCHEMA) {
             Ok(night) => nights.push((folder, night)),
-            Err(error) => text::complain(&text::printable(&format!("warning: left out of the comparison: {error:#}"))),
+            Err(error) => text::complain(&text::printable(&format!(
+                "warning: left out of the comparison: {error:#}"
+            ))),
         }
     }
     nights.sort_by(|(_, a), (_, b)| a.started.cmp(&b.started));
-    Ok(nights)
+    nights
 }
 
 fn median(mut values: Vec<f64>) -> Option<f64> {
@@ -58,15 +60,22 @@ fn change(now: &Score, before: &[&Score], tracked: bool) -> Vec<String> {
     changes
 }
 
-pub fn changes<'a>(night: &Night, earlier: impl DoubleEndedIterator<Item = &'a Night>) -> Vec<String> {
+pub fn changes<'a>(
+    night: &Night,
+    earlier: impl DoubleEndedIterator<Item = &'a Night>,
+) -> Vec<String> {
     let jobs = earlier.rev().filter(|old| old.backend == night.backend).flat_map(|old| &old.jobs);
     let scores = jobs.flat_map(|job| job.cases.iter().map(|score| (job.key(&score.name), score)));
     let scores: Vec<_> = scores.filter(|(_, score)| score.verdict != Outcome::NotRun).collect();
     let mut changes = Vec::new();
-    for (job, now) in night.jobs.iter().flat_map(|job| job.cases.iter().map(move |now| (job, now))) {
+    for (job, now) in night.jobs.iter().flat_map(|job| job.cases.iter().map(move |now| (job, now)))
+    {
         let key = job.key(&now.name);
-        let before: Vec<&Score> = scores.iter().filter(|(old, _)| *old == key).map(|(_, score)| *score).collect();
-        changes.extend(change(now, &before, job.tracked).into_iter().map(|what| format!("{key}: {what}")));
+        let before: Vec<&Score> =
+            scores.iter().filter(|(old, _)| *old == key).map(|(_, score)| *score).collect();
+        changes.extend(
+            change(now, &before, job.tracked).into_iter().map(|what| format!("{key}: {what}")),
+        );
     }
     changes
 }
@@ -74,9 +83,19 @@ pub fn changes<'a>(night: &Night, earlier: impl DoubleEndedIterator<Item = &'a N
 /// Removes only the run folders that these nights made.
 pub fn prune(nights: &[Earlier]) -> Result<()> {
     for (folder, night) in nights {
-        let inside = |name: &&String| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
-        for run in night.jobs.iter().flat_map(|job| &job.runs).filter(inside).map(|name| folder.join(name)).filter(|run| run.exists()) {
-            fs::remove_dir_all(&run).with_context(|| format!("{}: cannot remove it", run.display()))?;
+        let inside = |name: &&String| {
+            matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)])
+        };
+        for run in night
+            .jobs
+            .iter()
+            .flat_map(|job| &job.runs)
+            .filter(inside)
+            .map(|name| folder.join(name))
+            .filter(|run| run.exists())
+        {
+            fs::remove_dir_all(&run)
+                .with_context(|| format!("{}: cannot remove it", run.display()))?;
         }
     }
     Ok(())

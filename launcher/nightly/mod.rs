@@ -56,8 +56,13 @@ pub struct Args {
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
     let units = [("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
-    let seconds = units.iter().find_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
-    seconds.filter(|seconds| (0.0..1e9).contains(seconds)).map(Duration::from_secs_f64).ok_or("write it as 90s, 45m or 6h")
+    let seconds = units
+        .iter()
+        .find_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
+    seconds
+        .filter(|seconds| (0.0..1e9).contains(seconds))
+        .map(Duration::from_secs_f64)
+        .ok_or("write it as 90s, 45m or 6h")
 }
 
 struct Shift<'a> {
@@ -70,10 +75,16 @@ struct Shift<'a> {
 
 fn entries(args: &Args, manifest: &Manifest, hosts: &Hosts) -> Result<Vec<Entry>> {
     let (path, options) = (manifest.path.clone().unwrap_or_default(), &args.cases.options);
-    let mut worlds = manifest.tensor_parallel_size.map_or_else(|| args.worlds.clone(), |own| vec![own]);
+    let mut worlds =
+        manifest.tensor_parallel_size.map_or_else(|| args.worlds.clone(), |own| vec![own]);
     worlds.extend(hosts.slots().filter(|_| worlds.is_empty()));
-    ensure!(!worlds.is_empty(), "{}: it asks for no world size; give --worlds, such as 1,4", path.display());
-    let mut precisions: Vec<_> = args.precisions.iter().chain(&options.precision).copied().map(Some).collect();
+    ensure!(
+        !worlds.is_empty(),
+        "{}: it asks for no world size; give --worlds, such as 1,4",
+        path.display()
+    );
+    let mut precisions: Vec<_> =
+        args.precisions.iter().chain(&options.precision).copied().map(Some).collect();
     precisions.extend(precisions.is_empty().then_some(None));
     let family = FamilyNotes::beside(&path)?;
     let cases: Vec<String> = manifest.testcases.iter().map(|case| case.name.clone()).collect();
@@ -86,37 +97,53 @@ fn entries(args: &Args, manifest: &Manifest, hosts: &Hosts) -> Result<Vec<Entry>
         selected: cases.clone(),
         ..Entry::default()
     };
-    let pairs = worlds.iter().flat_map(|&world| precisions.iter().map(move |&precision| (world, precision)));
+    let pairs = worlds
+        .iter()
+        .flat_map(|&world| precisions.iter().map(move |&precision| (world, precision)));
     Ok(pairs.map(|(world, precision)| Entry { world, precision, ..entry.clone() }).collect())
 }
 
 pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let options = &args.cases.options;
-    ensure!(options.backend != Backend::Auto, "name the back end with --backend cuda or --backend cpu, so that a night without drivers cannot pass on CPUs");
+    ensure!(
+        options.backend != Backend::Auto,
+        "name the back end with --backend cuda or --backend cpu, so that a night without drivers cannot pass on CPUs"
+    );
     ensure!(!args.cases.manifests.is_empty(), "name the manifests to run, or their folder");
-    ensure!(options.world.is_none(), "a night has several world sizes; use --worlds in place of --world");
+    ensure!(
+        options.world.is_none(),
+        "a night has several world sizes; use --worlds in place of --world"
+    );
     let tier = options.tier.unwrap_or(Tier::Nightly);
     flags.push(format!("--tier={}", if tier == Tier::Nightly { "nightly" } else { "premerge" }));
-    let manifests = manifest::select(manifest::load_all(&args.cases.manifests)?, &options.case, Some(tier))?;
+    let manifests =
+        manifest::select(manifest::load_all(&args.cases.manifests)?, &options.case, Some(tier))?;
     let hosts = args.start.hosts()?;
-    let jobs = manifests.iter().map(|manifest| entries(args, manifest, &hosts)).collect::<Result<Vec<_>>>()?.concat();
+    let jobs = manifests
+        .iter()
+        .map(|manifest| entries(args, manifest, &hosts))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     // Results may only be carried over from the same program, manifests, goldens and flags.
     let program = Digest::of(&files::read_bytes(&args.start.program()?, 1 << 31)?);
     let plan = Digest::of(format!("{manifests:?}{jobs:?}{flags:?}").as_bytes()).then(program.0);
     let deadline = args.deadline.map(|time| Instant::now() + time);
     let shift = Shift { args, flags, hosts, supervisor: Supervisor::new()?, deadline };
     if args.start.dry_run {
-        jobs.iter().try_for_each(|entry| shift.job(entry, None).command_line().map(|line| text::say(&line)))?;
+        jobs.iter().try_for_each(|entry| {
+            shift.job(entry, None).command_line().map(|line| text::say(&line))
+        })?;
         return Ok(Exit::Passed);
     }
 
     let root = options.out.as_deref().unwrap_or(Path::new("nights"));
-    let mut earlier = history::read(root)?;
+    let mut earlier = history::read(root);
     let backend = format!("{:?}", options.backend).to_lowercase();
-    let (folder, mut night) = match earlier.pop_if(|(_, last)| args.resume && !last.finished && last.plan == plan) {
-        Some(resumed) => resumed,
-        None => (crate::evidence::folder::create(None, root)?, Night::new(backend, plan, jobs)),
-    };
+    let (folder, mut night) =
+        match earlier.pop_if(|(_, last)| args.resume && !last.finished && last.plan == plan) {
+            Some(resumed) => resumed,
+            None => (crate::evidence::folder::create(None, root)?, Night::new(backend, plan, jobs)),
+        };
     let finished = shift.work(&folder, &mut night)?;
     night.changes = history::changes(&night, earlier.iter().map(|(_, night)| night));
     let verdict = night.close(&folder, finished)?;
@@ -132,8 +159,16 @@ impl Shift<'_> {
     /// With `moved`, ranks go to other hosts and cards than they had in that verdict.
     fn job(&self, entry: &Entry, moved: Option<&Verdict>) -> Job<'_> {
         let mut arguments = vec!["run".to_owned(), super::argument(&entry.manifest)];
-        arguments.extend(self.flags.iter().cloned().chain(entry.precision.map(|it| format!("--precision={it}"))));
-        arguments.extend(entry.selected.iter().filter(|_| !self.args.cases.options.case.is_empty()).map(|name| format!("--case={name}")));
+        arguments.extend(
+            self.flags.iter().cloned().chain(entry.precision.map(|it| format!("--precision={it}"))),
+        );
+        arguments.extend(
+            entry
+                .selected
+                .iter()
+                .filter(|_| !self.args.cases.options.case.is_empty())
+                .map(|name| format!("--case={name}")),
+        );
         Job {
             start: &self.args.start,
             world: entry.world,
@@ -146,19 +181,40 @@ impl Shift<'_> {
 
     fn stopped(&self) -> Option<String> {
         let late = self.deadline.is_some_and(|deadline| Instant::now() > deadline);
-        self.supervisor.signal().map(|signal| format!("the night was ended by {signal}")).or(late.then(|| "the deadline passed".to_owned()))
+        self.supervisor
+            .signal()
+            .map(|signal| format!("the night was ended by {signal}"))
+            .or(late.then(|| "the deadline passed".to_owned()))
     }
 
     /// One attempt at a job: its verdict, or why nothing was judged.
-    fn attempt(&self, night: &Path, entry: &mut Entry, moved: Option<&Verdict>) -> Result<Result<Verdict, String>> {
-        let stem = text::word(&entry.label().replace(' ', "-"));
-        let name = (1..).map(|count| format!("{stem}.{count}")).find(|name| !night.join(name).exists()).unwrap_or(stem);
-        text::say(&format!("== {}{}", printable(&entry.label()), if entry.runs.is_empty() { "" } else { ", again" }));
-        let kept = self.supervisor.run(&self.job(entry, moved), Some(&night.join(&name)), self.deadline)?;
+    fn attempt(
+        &self,
+        night: &Path,
+        entry: &mut Entry,
+        moved: Option<&Verdict>,
+    ) -> Result<Result<Verdict, String>> {
+        let mut stem = text::word(&entry.label().replace(' ', "-"));
+        stem.truncate(200);
+        let name = (1..)
+            .map(|count| format!("{stem}.{count}"))
+            .find(|name| !night.join(name).exists())
+            .unwrap_or(stem);
+        text::say(&format!(
+            "== {}{}",
+            printable(&entry.label()),
+            if entry.runs.is_empty() { "" } else { ", again" }
+        ));
+        let kept = self.supervisor.run(
+            &self.job(entry, moved),
+            Some(&night.join(&name)),
+            self.deadline,
+        )?;
         if let Some(why) = kept.trouble {
             return Ok(Err(why));
         }
-        let verdict = files::read_versioned(&night.join(&name).join(verdict::FILE), verdict::SCHEMA)?;
+        let verdict =
+            files::read_versioned(&night.join(&name).join(verdict::FILE), verdict::SCHEMA)?;
         entry.runs.push(name);
         Ok(Ok(verdict))
     }
@@ -171,10 +227,16 @@ impl Shift<'_> {
             if entry.state != State::Pending {
                 continue;
             }
-            let attempt = if self.stopped().is_none() { Some(self.attempt(folder, &mut entry, None)?) } else { None };
+            let attempt = if self.stopped().is_none() {
+                Some(self.attempt(folder, &mut entry, None)?)
+            } else {
+                None
+            };
             match attempt {
                 Some(Err(why)) => (entry.state, entry.why) = (State::NotRun, Some(why)),
-                Some(Ok(verdict)) if !diagnose::was_cut_off(&verdict) || self.stopped().is_none() => {
+                Some(Ok(verdict))
+                    if !diagnose::was_cut_off(&verdict) || self.stopped().is_none() =>
+                {
                     entry.record(&verdict);
                     if entry.state == State::Fail {
                         // The failure is on disk before any rerun, so that resuming cannot lose it.
@@ -193,7 +255,11 @@ impl Shift<'_> {
 
     fn diagnose(&self, folder: &Path, entry: &mut Entry, first: &Verdict) -> Result<()> {
         let rerun = |moved: bool| {
-            let attempt = if self.stopped().is_none() { self.attempt(folder, entry, moved.then_some(first))?.ok() } else { None };
+            let attempt = if self.stopped().is_none() {
+                self.attempt(folder, entry, moved.then_some(first))?.ok()
+            } else {
+                None
+            };
             Ok(attempt.filter(|_| self.stopped().is_none()))
         };
         entry.diagnosis = diagnose::diagnose(first, rerun)?;

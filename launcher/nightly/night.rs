@@ -11,7 +11,7 @@ use crate::{
     evidence::{Real, Timing},
     files,
     precision::Precision,
-    text::{self, printable},
+    text::printable,
     verdict::{CaseVerdict, Finding, Outcome, Verdict},
 };
 
@@ -79,7 +79,7 @@ impl Entry {
     }
 
     pub fn label(&self) -> String {
-        format!("{} {}", text::shorten(&self.name, 16), self.setting())
+        format!("{} {}", self.name, self.setting())
     }
 
     /// A case's name among all the cases of all nights.
@@ -91,7 +91,12 @@ impl Entry {
         self.state = if verdict.verdict == Outcome::Pass { State::Pass } else { State::Fail };
         self.why = verdict.findings.first().map(|cause| cause.cause().to_owned());
         self.findings.clone_from(&verdict.findings);
-        let score = |case: &CaseVerdict| Score { name: case.name.clone(), verdict: case.verdict, error_over_bound: case.worst_ratio(), timing: case.timing };
+        let score = |case: &CaseVerdict| Score {
+            name: case.name.clone(),
+            verdict: case.verdict,
+            error_over_bound: case.worst_ratio(),
+            timing: case.timing,
+        };
         self.cases = verdict.cases.iter().map(score).collect();
     }
 }
@@ -99,7 +104,16 @@ impl Entry {
 impl Night {
     pub fn new(backend: String, plan: Digest, jobs: Vec<Entry>) -> Self {
         let started = format!("{:.6}", jiff::Timestamp::now());
-        Self { schema: SCHEMA, started, backend, plan, finished: false, verdict: Outcome::Fail, jobs, changes: Vec::new() }
+        Self {
+            schema: SCHEMA,
+            started,
+            backend,
+            plan,
+            finished: false,
+            verdict: Outcome::Fail,
+            jobs,
+            changes: Vec::new(),
+        }
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {
@@ -108,7 +122,12 @@ impl Night {
 
     /// Saves the night, and gives all its cases as one verdict for the reports.
     pub fn close(&mut self, folder: &Path, finished: bool) -> Result<Verdict> {
-        let mut all = Verdict { backend: self.backend.clone(), collective: "(see each run)".into(), notes: self.changes.clone(), ..Verdict::default() };
+        let mut all = Verdict {
+            backend: self.backend.clone(),
+            collective: "(see each run)".into(),
+            notes: self.changes.clone(),
+            ..Verdict::default()
+        };
         for entry in &self.jobs {
             all.world_size = all.world_size.max(entry.world);
             all.cases.extend(entry.selected.iter().map(|name| {
@@ -123,10 +142,15 @@ impl Night {
                     ..CaseVerdict::default()
                 }
             }));
-            let follow_up = entry.diagnosis.map(|it| format!("\non a rerun: {it}")).unwrap_or_default();
+            let follow_up =
+                entry.diagnosis.map(|it| format!("\non a rerun: {it}")).unwrap_or_default();
             all.findings.extend(entry.findings.iter().map(|finding| Finding {
                 case: finding.case.as_ref().map(|case| entry.key(case)),
-                message: format!("{}{follow_up}\nrun folder: {}", finding.message, entry.runs.join(", ")),
+                message: format!(
+                    "{}{follow_up}\nrun folder: {}",
+                    finding.message,
+                    entry.runs.join(", ")
+                ),
                 ..finding.clone()
             }));
         }
@@ -146,10 +170,20 @@ impl Night {
                 State::NotRun | State::Pending => "NOT RUN",
             };
             let parts = entry.why.iter().cloned().chain(entry.diagnosis.map(|it| it.to_string()));
-            lines.push(printable(&format!("{state:7} {} {}  {}", entry.name, entry.setting(), parts.collect::<Vec<_>>().join("; "))).trim_end().to_owned());
+            lines.push(
+                printable(&format!(
+                    "{state:7} {}  {}",
+                    entry.label(),
+                    parts.collect::<Vec<_>>().join("; ")
+                ))
+                .trim_end()
+                .to_owned(),
+            );
         }
         lines.extend(self.changes.iter().map(|change| printable(change)));
-        lines.extend((!self.finished).then(|| "the night is unfinished; the same command with --resume goes on with it".to_owned()));
+        lines.extend((!self.finished).then(|| {
+            "the night is unfinished; the same command with --resume goes on with it".to_owned()
+        }));
         let verdict = if self.verdict == Outcome::Pass { "PASS" } else { "FAIL" };
         lines.push(format!("{verdict}: reports are in {}", printable(&folder.to_string_lossy())));
         lines.join("\n")

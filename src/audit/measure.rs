@@ -20,7 +20,7 @@ fn relative(distance: f64, size: f64) -> f32 {
 }
 
 /// Under a bound of zero, a difference too small for the sketches still shows in the digests.
-pub fn parity_error(bounds: Bounds, got: &Summary, expected: &Summary) -> f32 {
+fn parity_error(bounds: Bounds, got: &Summary, expected: &Summary) -> f32 {
     match relative(got.distance(expected), expected.norm) {
         0.0 if bounds.token == 0.0 && got.digest != expected.digest => f32::MIN_POSITIVE,
         error => error,

@@ -13,7 +13,6 @@ pub mod weights;
 use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::Result;
-pub use measure::parity_error;
 pub use reference::Reference;
 use serde::{Deserialize, Serialize};
 use shares::Duty;

@@ -177,6 +177,13 @@ impl Config {
         specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum()
     }
 
+    /// Each field as text, for comparing what ranks read.
+    pub fn fields(&self) -> Result<std::collections::BTreeMap<String, String>> {
+        let json = serde_json::to_value(self)?;
+        let fields = json.as_object().into_iter().flatten();
+        Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
+    }
+
     pub fn hybrid(&self) -> bool {
         self.deltanet.is_some()
     }

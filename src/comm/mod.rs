@@ -2,6 +2,7 @@
 
 pub mod link;
 pub mod mpi;
+pub mod nccl;
 mod peers;
 #[cfg(test)]
 pub mod threads;

@@ -152,3 +152,23 @@ impl<'a> Peers<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::comm::threads;
+
+    #[test]
+    fn one_rank_s_error_reaches_all_and_leaves_them_in_step() {
+        let outcomes = threads::world(3, |transport| {
+            let peers = Peers::new(transport);
+            let work = || {
+                anyhow::ensure!(peers.rank != Rank(1), "broken");
+                peers.gather("numbers", &7)
+            };
+            let error = peers.together(work, |_| ()).unwrap_err();
+            (error.is::<OutOfStep>(), peers.gather("ranks", &peers.rank.0).unwrap())
+        });
+        assert_eq!(outcomes, [true, false, true].map(|other| (other, vec![0, 1, 2])));
+    }
+}

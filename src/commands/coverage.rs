@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use indicatif::HumanCount;
 
-use super::table;
+use crate::table;
 use crate::{
     checkpoint,
     exit::Exit,

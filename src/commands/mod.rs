@@ -1,7 +1,9 @@
-//! A file for each command other than `run`.
+//! The commands that need no ranks, other than `replay`.
 
+pub mod check;
 pub mod coverage;
+pub mod diff;
+pub mod kernels;
 pub mod plan;
 pub mod schema;
 pub mod synth;
-pub mod table;

@@ -85,5 +85,5 @@ fn table(config: &Config, ranks: &[Holding]) -> String {
         let bytes = text::bytes(holding.weight_bytes);
         [holding.rank.to_string()].into_iter().chain(spans).chain([bytes]).collect()
     };
-    super::table::render([titles].into_iter().chain(ranks.iter().map(row)))
+    crate::table::render([titles].into_iter().chain(ranks.iter().map(row)))
 }

@@ -97,9 +97,18 @@ impl Control {
     }
 
     /// Why the fault cannot be tried here.
-    pub fn obstacle(&self, fault: &Fault, config: &Config, numerics: Numerics, agenda: &Agenda, world: usize) -> Option<String> {
+    pub fn obstacle(
+        &self,
+        fault: &Fault,
+        config: &Config,
+        numerics: Numerics,
+        agenda: &Agenda,
+        world: usize,
+    ) -> Option<String> {
         let why = match fault.kind {
-            kind if check(kind, numerics).is_none() => "a trial cannot outlive it; use `tpgate --inject`",
+            kind if check(kind, numerics).is_none() => {
+                "a trial cannot outlive it; use `tpgate --inject`"
+            }
             Kind::Ulp if !numerics.exact => "only --exact can see it",
             Kind::Nan if numerics.exact => "fixed point has no NaN",
             Kind::SharedGpu if agenda.share_gpu => "--share-gpu allows it",
@@ -110,10 +119,18 @@ impl Control {
     }
 
     /// What is wrong with the judge's verdict on a fault, as a finding against that check.
-    pub fn mistake(&self, fault: &Fault, verdict: &Verdict, config: &Config, numerics: Numerics) -> Option<Finding> {
+    pub fn mistake(
+        &self,
+        fault: &Fault,
+        verdict: &Verdict,
+        config: &Config,
+        numerics: Numerics,
+    ) -> Option<Finding> {
         let (check, world) = (check(fault.kind, numerics)?, verdict.world_size);
         let mut ranks: Vec<Rank> = Rank::all(world).filter(|&rank| fault.strikes(rank)).collect();
-        ranks.extend(fault.rank.filter(|_| fault.kind == Kind::SharedGpu).map(|rank| rank.next(world)));
+        ranks.extend(
+            fault.rank.filter(|_| fault.kind == Kind::SharedGpu).map(|rank| rank.next(world)),
+        );
         ranks.sort();
         let placed = matches!(check, Check::Weights | Check::Collective | Check::Parity);
         let site = fault.site(config).ok().filter(|_| placed);
@@ -121,9 +138,16 @@ impl Control {
             return Some(Finding::new(check, [], format!("control {} was missed", fault.spec)));
         };
         // Two ranks can only be tied, and a check that is a vote then names both.
-        let blamed = cause.ranks == ranks || (world == 2 && cause.ranks.len() == 2) || (world == 1 && cause.ranks.is_empty());
+        let blamed = cause.ranks == ranks
+            || (world == 2 && cause.ranks.len() == 2)
+            || (world == 1 && cause.ranks.is_empty());
         // A tied head is loaded once, as the embedding.
-        let at_site = site.is_none_or(|site| cause.site().is_some_and(|found| found == site || check == Check::Weights && found.layer.is_none() && site.layer.is_none()));
+        let at_site = site.is_none_or(|site| {
+            cause.site().is_some_and(|found| {
+                found == site
+                    || check == Check::Weights && found.layer.is_none() && site.layer.is_none()
+            })
+        });
         let place = site.map(|site| format!(" at {site}")).unwrap_or_default();
         let message = format!(
             "control {} was judged wrongly\nexpected: {check}, {}{place}\nfound: {}, {}",
@@ -145,7 +169,8 @@ mod tests {
 
     #[test]
     fn every_kind_that_a_live_rank_can_commit_is_a_control() {
-        let tried: Vec<Kind> = all().iter().map(|control| control.faults(1).unwrap()[0].kind).collect();
+        let tried: Vec<Kind> =
+            all().iter().map(|control| control.faults(1).unwrap()[0].kind).collect();
         let numerics = Numerics { precision: Precision::Fp32, exact: false };
         for &kind in Kind::value_variants() {
             assert_eq!(tried.contains(&kind), check(kind, numerics).is_some(), "{kind}");

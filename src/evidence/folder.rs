@@ -55,7 +55,8 @@ pub struct Folder {
 }
 
 /// Makes a folder for results: `wanted`, or else one named for the time under `parent`.
-pub fn create(wanted: Option<&Path>, parent: &str) -> Result<PathBuf> {
+pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<PathBuf> {
+    let parent = parent.as_ref();
     let cannot = |path: &Path| {
         format!("{}: cannot create it; pass --out with a writable place", path.display())
     };
@@ -69,9 +70,9 @@ pub fn create(wanted: Option<&Path>, parent: &str) -> Result<PathBuf> {
         );
         return Ok(path.to_owned());
     }
-    fs::create_dir_all(parent).with_context(|| cannot(Path::new(parent)))?;
+    fs::create_dir_all(parent).with_context(|| cannot(parent))?;
     let stamp = jiff::Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
-    let mut path = Path::new(parent).join(&stamp);
+    let mut path = parent.join(&stamp);
     for attempt in 2.. {
         match fs::create_dir(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {

@@ -3,6 +3,7 @@
 pub mod bounds;
 pub mod capture;
 pub mod folder;
+pub mod log;
 mod measure;
 mod number;
 mod receipt;

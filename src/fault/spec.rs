@@ -62,6 +62,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn strikes_weights(self) -> bool {
+        use Kind::*;
+        matches!(self, ZeroRow | FlipBit | WrongHeads | Slab | SplitBlock)
+    }
+
     /// The one operation that this kind can strike, if it is tied to one.
     fn op(self) -> Option<Op> {
         use Kind::*;

@@ -6,6 +6,7 @@ mod chunks;
 mod collective;
 mod dossier;
 mod incident;
+pub mod logs;
 mod oracles;
 mod output;
 mod parity;
@@ -19,9 +20,10 @@ mod weights;
 use dossier::Dossier;
 pub use oracles::{ned, text_misses};
 use roll_call::Roll;
+pub use vote::Vote;
 
 use crate::{
-    evidence::{Check, Evidence},
+    evidence::{Check, Evidence, NO_GPU},
     ids::Rank,
     text,
     verdict::{Finding, Outcome, Seat, Verdict},
@@ -102,7 +104,7 @@ fn opening(roll: &Roll) -> Verdict {
         Some((backend, collective)) => (backend.to_string(), collective.to_string()),
         None => ("unknown".to_owned(), "none".to_owned()),
     };
-    let why = hellos().find_map(|(_, hello)| hello.why.as_deref());
+    let why = hellos().next().and_then(|(_, it)| it.why.as_deref().filter(|_| it.device != NO_GPU));
     let why = why.map(|why| format!("--backend auto chose {backend}: {}", text::printable(why)));
     Verdict {
         world_size: roll.world,

@@ -122,8 +122,10 @@ impl<'a> Roll<'a> {
         let hellos: Vec<_> =
             self.present.iter().filter_map(|own| Some((own.rank, own.hello?))).collect();
         let without = self.ranks(|own| own.hello.is_some_and(|hello| hello.device == NO_GPU));
-        if !without.is_empty() {
-            return self.blame(without, "found no GPU although other ranks did; a dead card must not turn this into a CPU run");
+        if let Some(first) = without.first().and_then(|&rank| self.find(rank)?.hello) {
+            let why = printable(first.why.as_deref().unwrap_or_default());
+            let what = "found no GPU although other ranks did, and a dead card must not make this a CPU run";
+            return self.blame(without, &format!("{what}\n{why}"));
         }
         let kinds = Vote::of(hellos.iter().map(|(rank, h)| (*rank, (&h.backend, &h.collective))));
         if let Some(dissent) = kinds.dissent() {

@@ -127,7 +127,7 @@ fn files(hearing: &Hearing, records: &Records) -> Option<Finding> {
 
 /// Each shard as its owner's device holds it, against other ranks' readings of the files.
 fn shards(hearing: &Hearing, records: &Records) -> Vec<Finding> {
-    let mut readings: BTreeMap<Rank, Vec<(Rank, &BTreeMap<String, Digest>)>> = BTreeMap::new();
+    let mut readings: BTreeMap<Rank, Vec<_>> = BTreeMap::new();
     for (&reader, record) in records {
         record
             .shards

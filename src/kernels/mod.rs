@@ -5,6 +5,7 @@
 //! left unrounded.
 
 pub mod cpu;
+pub mod cuda;
 pub mod plain;
 mod sampling;
 mod summary;
@@ -16,7 +17,7 @@ pub mod twins;
 use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
-pub use sampling::{Sampling, Standing};
+pub use sampling::Sampling;
 pub use summary::{SKETCH, Summary};
 pub use tensor::{Cache, FIXED_LIMIT, FIXED_ONE, Matrix, OVERFLOW, Tensor, Values};
 

@@ -72,6 +72,19 @@ pub struct Keeper {
     job_ended: Option<(Instant, String)>,
 }
 
+/// How a run ended.
+pub struct Kept {
+    pub exit: Exit,
+    /// Why there is no verdict in the run folder, if there is none.
+    pub trouble: Option<String>,
+}
+
+impl Kept {
+    fn troubled(error: &anyhow::Error) -> Self {
+        Self { exit: Exit::refuse(error), trouble: Some(format!("{error:#}")) }
+    }
+}
+
 enum Ending {
     AllLeft,
     Incident(Incident),
@@ -115,27 +128,27 @@ impl Keeper {
     }
 
     /// Runs to the end, prints the result, and tells the ranks how to exit.
-    pub fn keep(mut self) -> Exit {
+    pub fn keep(mut self) -> Kept {
         let ending = self.listen();
         let abrupt = !matches!(ending, Ok(Ending::AllLeft));
         let refusal = match &ending {
             Ok(Ending::Abandoned(why)) => Some(why.clone()),
             _ => self.refusal(),
         };
-        let exit = match (refusal, ending) {
+        let kept = match (refusal, ending) {
             (Some(why), _) => {
                 self.folder.discard();
-                Exit::refuse(&anyhow!(why))
+                Kept::troubled(&anyhow!(why))
             }
-            (_, Err(error)) => Exit::refuse(&error),
+            (_, Err(error)) => Kept::troubled(&error),
             (_, Ok(Ending::Incident(incident))) => self.conclude(Some(incident)),
             _ => self.conclude(None),
         };
         // Rank 0 goes last, since this may be its thread.
         for line in self.lines.values_mut().rev() {
-            let _ = wire::send(line, &Down::Finish { exit, abrupt });
+            let _ = wire::send(line, &Down::Finish { exit: kept.exit, abrupt });
         }
-        exit
+        kept
     }
 
     fn tell_all(&mut self, message: &Down) {
@@ -240,7 +253,7 @@ impl Keeper {
         })
     }
 
-    fn conclude(&mut self, incident: Option<Incident>) -> Exit {
+    fn conclude(&mut self, incident: Option<Incident>) -> Kept {
         // After a death, mpirun leaves the survivors one second.
         let patience = if incident.is_some() { 3 * BEAT } else { 50 * BEAT };
         self.folder.header.controls = std::mem::take(&mut self.postscript.findings);
@@ -259,14 +272,14 @@ impl Keeper {
             text::say(&report::terminal::render(&verdict, report::terminal::colour()));
         }
         if let Err(error) = written {
-            let refused = Exit::refuse(&error);
-            return if passed { refused } else { Exit::Failed };
+            let refused = Kept::troubled(&error);
+            return if passed { refused } else { Kept { exit: Exit::Failed, ..refused } };
         }
         text::say(&format!("run folder: {}", text::printable(&self.folder.path.to_string_lossy())));
         if !passed {
             self.collect_device_logs(patience);
         }
-        Exit::of(passed)
+        Kept { exit: Exit::of(passed), trouble: None }
     }
 
     fn collect_device_logs(&mut self, patience: Duration) {

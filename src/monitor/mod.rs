@@ -10,7 +10,7 @@ mod wire;
 use std::time::Duration;
 
 pub use door::{Invitation, place};
-pub use keeper::{Keeper, Remote};
+pub use keeper::{Keeper, Kept};
 pub use line::Line;
 pub use wire::Postscript;
 

@@ -26,7 +26,11 @@ pub struct Difference {
 
 impl Rows {
     pub fn new(start: usize, cols: usize, values: &crate::kernels::Values) -> Self {
-        let steps = if let crate::kernels::Values::Fixed(steps) = values { steps.clone() } else { Vec::new() };
+        let steps = if let crate::kernels::Values::Fixed(steps) = values {
+            steps.clone()
+        } else {
+            Vec::new()
+        };
         Self { start, cols, values: values.real().into_owned(), steps }
     }
 
@@ -56,11 +60,14 @@ impl Rows {
     }
 
     fn exactly(&self, at: usize) -> f64 {
-        self.steps.get(at).map_or(self.values[at].into(), |&steps| steps as f64 / crate::kernels::FIXED_ONE)
+        self.steps
+            .get(at)
+            .map_or(self.values[at].into(), |&steps| steps as f64 / crate::kernels::FIXED_ONE)
     }
 
     pub fn norms(&self) -> Vec<f64> {
-        let norm = |row: &[f32]| row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+        let norm =
+            |row: &[f32]| row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
         self.values.chunks(self.cols).map(norm).collect()
     }
 }
@@ -74,11 +81,13 @@ pub fn first_difference(got: &Rows, expected: &Rows, bound: f32) -> Option<Diffe
 pub fn first_beyond(got: &Rows, expected: &Rows, sizes: &[f64], bound: f32) -> Option<Difference> {
     let rows = got.values.len().min(expected.values.len()) / got.cols;
     sizes.iter().take(rows).enumerate().find_map(|(row, &size)| {
-        let mut gaps = (row * got.cols..(row + 1) * got.cols).map(|at| (got.exactly(at) - expected.exactly(at)).abs());
+        let mut gaps = (row * got.cols..(row + 1) * got.cols)
+            .map(|at| (got.exactly(at) - expected.exactly(at)).abs());
         let distance = gaps.clone().map(|gap| gap * gap).sum::<f64>().sqrt();
         let error = Real(if distance == 0.0 { 0.0 } else { (distance / size) as f32 });
         let share = f64::from(bound) * size / (got.cols as f64).sqrt();
-        let column = error.exceeds(bound).then(|| gaps.position(|gap| gap.is_nan() || gap > share))?;
+        let column =
+            error.exceeds(bound).then(|| gaps.position(|gap| gap.is_nan() || gap > share))?;
         Some(Difference { position: got.start + row, column: column.unwrap_or(0), error })
     })
 }

@@ -40,26 +40,43 @@ fn by_model(events: &[Event]) -> impl Iterator<Item = (&ModelRecord, &[Event])> 
 impl Recorded {
     pub fn read(path: &Path, rank: Rank, case: Option<&str>) -> Result<Self> {
         let (header, evidence) = folder::read(path)?;
-        ensure!(rank.0 < header.world, "--rank {rank}: the run had ranks 0 to {}", header.world - 1);
+        ensure!(
+            rank.0 < header.world,
+            "--rank {rank}: the run had ranks 0 to {}",
+            header.world - 1
+        );
         let verdict = judge::judge(&evidence);
         let names = || verdict.cases.iter().map(|case| case.name.as_str());
         let failed = verdict.findings.iter().find_map(|finding| finding.case.as_deref());
-        let name = case.or(failed).or(names().next()).with_context(|| format!("{}: the run has no case to replay", path.display()))?;
-        ensure!(names().any(|known| known == name), "--case {name:?} is not in the run; did you mean {:?}?", text::nearest(name, names()));
+        let name = case
+            .or(failed)
+            .or(names().next())
+            .with_context(|| format!("{}: the run has no case to replay", path.display()))?;
+        ensure!(
+            names().any(|known| known == name),
+            "--case {name:?} is not in the run; did you mean {:?}?",
+            text::nearest(name, names())
+        );
 
         // A rank that died may not have recorded the case, and any other rank's record will do.
         let mut journals: Vec<_> = evidence.journals.iter().collect();
         journals.sort_by_key(|journal| journal.rank != rank);
-        let found = journals.iter().flat_map(|journal| by_model(&journal.events)).find_map(|(model, events)| {
-            events.iter().enumerate().find_map(|(at, event)| match event {
-                Event::Case(case) if case.name == name => Some((model, case, &events[at + 1..])),
-                _ => None,
-            })
-        });
-        let (model, case, rest) = found.with_context(|| format!("{}: no rank got as far as case {name:?}", path.display()))?;
+        let found = journals.iter().flat_map(|journal| by_model(&journal.events)).find_map(
+            |(model, events)| {
+                events.iter().enumerate().find_map(|(at, event)| match event {
+                    Event::Case(case) if case.name == name => {
+                        Some((model, case, &events[at + 1..]))
+                    }
+                    _ => None,
+                })
+            },
+        );
+        let (model, case, rest) = found
+            .with_context(|| format!("{}: no rank got as far as case {name:?}", path.display()))?;
         ensure!(!case.prompt.is_empty(), "{}: case {name:?} has no prompt", path.display());
         let disputed = |journal: &&crate::evidence::Journal| {
-            let (_, events) = by_model(&journal.events).find(|(other, _)| other.suite == model.suite)?;
+            let (_, events) =
+                by_model(&journal.events).find(|(other, _)| other.suite == model.suite)?;
             let Event::Weights(weights) = events.first()? else { return None };
             Some((journal.rank, weights.disputed.clone()?))
         };
@@ -69,14 +86,23 @@ impl Recorded {
             case: (**case).clone(),
             tokens: case.prompt.clone(),
             folder: path.to_owned(),
-            findings: verdict.findings.iter().filter(|it| it.case.as_deref().is_none_or(|case| case == name)).cloned().collect(),
+            findings: verdict
+                .findings
+                .iter()
+                .filter(|it| it.case.as_deref().is_none_or(|case| case == name))
+                .cloned()
+                .collect(),
             rows: journals.iter().filter_map(disputed).collect(),
             header,
         };
         let run = recorded.capture(Some(rank))?.map_or(0, |capture| capture.place.run);
         let own = rest.iter().take_while(|event| !matches!(event, Event::CaseEnd {}));
-        let mut outputs = own.filter_map(|event| if let Event::Output(output) = event { Some(output.tokens()) } else { None });
-        recorded.tokens.extend(outputs.nth(run).iter().flat_map(|ids| &ids[..ids.len().saturating_sub(1)]));
+        let mut outputs = own.filter_map(|event| {
+            if let Event::Output(output) = event { Some(output.tokens()) } else { None }
+        });
+        recorded
+            .tokens
+            .extend(outputs.nth(run).iter().flat_map(|ids| &ids[..ids.len().saturating_sub(1)]));
         Ok(recorded)
     }
 
@@ -96,29 +122,51 @@ impl Recorded {
 
     /// This rank's reading of a weight row, and one that differs from it.
     pub fn disputed_row(&self) -> Option<(&DisputedRow, &DisputedRow)> {
-        let (_, own) = self.rows.iter().find(|(rank, _)| *rank == self.rank && self.blamed(Check::Weights))?;
-        Some((own, &self.rows.iter().find(|(_, other)| own.first_difference(&other.values).is_some())?.1))
+        let (_, own) =
+            self.rows.iter().find(|(rank, _)| *rank == self.rank && self.blamed(Check::Weights))?;
+        Some((
+            own,
+            &self.rows.iter().find(|(_, other)| own.first_difference(&other.values).is_some())?.1,
+        ))
     }
 
     fn rows_of(&self, rank: Rank, name: &str) -> Result<Rows> {
         let capture = self.capture(Some(rank))?;
-        Rows::of(&capture.with_context(|| format!("{}: rank {rank}'s capture is missing", self.folder.display()))?, name)
+        Rows::of(
+            &capture.with_context(|| {
+                format!("{}: rank {rank}'s capture is missing", self.folder.display())
+            })?,
+            name,
+        )
     }
 
     /// The sum of all ranks' partials, and for each row the sum of their sizes.
     pub fn sum_of_partials(&self, own: &Rows) -> Result<(Rows, Vec<f64>)> {
-        let (mut total, mut sizes) = (vec![0f64; own.values.len()], vec![0.0; own.positions().len()]);
+        let (mut total, mut sizes) =
+            (vec![0f64; own.values.len()], vec![0.0; own.positions().len()]);
         for rank in Rank::all(self.header.world) {
             let partial = self.rows_of(rank, "partial")?;
             total.iter_mut().zip(&partial.values).for_each(|(sum, &part)| *sum += f64::from(part));
             sizes.iter_mut().zip(partial.norms()).for_each(|(sum, part)| *sum += part);
         }
-        Ok((Rows { values: total.into_iter().map(|sum| sum as f32).collect(), steps: Vec::new(), ..*own }, sizes))
+        Ok((
+            Rows {
+                values: total.into_iter().map(|sum| sum as f32).collect(),
+                steps: Vec::new(),
+                ..*own
+            },
+            sizes,
+        ))
     }
 
     /// The all-reduce's result as another rank holds it; one that is not blamed, if there is one.
     pub fn usual_result(&self) -> Result<Option<Rows>> {
-        let blamed = |rank: &Rank| (*rank == self.rank, self.cause().is_some_and(|cause| cause.ranks.contains(rank)));
-        Rank::all(self.header.world).min_by_key(blamed).map(|rank| self.rows_of(rank, "result")).transpose()
+        let blamed = |rank: &Rank| {
+            (*rank == self.rank, self.cause().is_some_and(|cause| cause.ranks.contains(rank)))
+        };
+        Rank::all(self.header.world)
+            .min_by_key(blamed)
+            .map(|rank| self.rows_of(rank, "result"))
+            .transpose()
     }
 }

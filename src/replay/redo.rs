@@ -25,8 +25,14 @@ pub struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(recorded: &'a Recorded, checkpoint: &'a Checkpoint, k: &'a dyn Kernels, saboteur: &'a Saboteur<'a>) -> Result<Self> {
-        let share = Plan::new(&checkpoint.config, recorded.header.world)?.share(recorded.rank).clone();
+    pub fn new(
+        recorded: &'a Recorded,
+        checkpoint: &'a Checkpoint,
+        k: &'a dyn Kernels,
+        saboteur: &'a Saboteur<'a>,
+    ) -> Result<Self> {
+        let share =
+            Plan::new(&checkpoint.config, recorded.header.world)?.share(recorded.rank).clone();
         let weights = Stored(checkpoint, recorded.model.setup.numerics.precision);
         Ok(Self { recorded, checkpoint, k, saboteur, weights, share })
     }
@@ -39,13 +45,32 @@ impl<'a> Bench<'a> {
     /// A disputed row, read again in the way that the rank read it.
     pub fn reload(&self, row: &DisputedRow) -> Result<Vec<Real>> {
         let config = &self.checkpoint.config;
-        let spec = self.checkpoint.layout.all(config).into_iter().find(|spec| spec.name == row.tensor && row.row < spec.shape[0]);
-        let spec = spec.with_context(|| format!("the checkpoint has no row {} of `{}`", row.row, row.tensor))?;
-        let index = self.share.cut(config, &spec).and_then(|cut| cut.rows.into_iter().flatten().position(|own| own == row.row));
-        let values = match index.filter(|_| !row.on_disk) {
-            Some(index) => self.k.read(&self.k.rows(&self.shelf(std::slice::from_ref(&spec))?.0[&spec.name], &[Some(index)])?)?,
-            None => self.checkpoint.tensors.read(&spec, &spec.some_rows(row.row..row.row + 1), Precision::Fp32)?.row(0).split_off(row.first_column.min(spec.width())),
-        };
+        let spec = self
+            .checkpoint
+            .layout
+            .all(config)
+            .into_iter()
+            .find(|spec| spec.name == row.tensor && row.row < spec.shape[0]);
+        let spec = spec.with_context(|| {
+            format!("the checkpoint has no row {} of `{}`", row.row, row.tensor)
+        })?;
+        let index = self
+            .share
+            .cut(config, &spec)
+            .and_then(|cut| cut.rows.into_iter().flatten().position(|own| own == row.row));
+        let values =
+            match index.filter(|_| !row.on_disk) {
+                Some(index) => self.k.read(&self.k.rows(
+                    &self.shelf(std::slice::from_ref(&spec))?.0[&spec.name],
+                    &[Some(index)],
+                )?)?,
+                None => self
+                    .checkpoint
+                    .tensors
+                    .read(&spec, &spec.some_rows(row.row..row.row + 1), Precision::Fp32)?
+                    .row(0)
+                    .split_off(row.first_column.min(spec.width())),
+            };
         Ok(Real::all(&values))
     }
 
@@ -59,23 +84,49 @@ impl<'a> Bench<'a> {
         let (k, config, recorded) = (self.k, &self.checkpoint.config, self.recorded);
         let (schedule, world) = (recorded.case.schedule(), recorded.header.world);
         let fits = |input: &Rows| input.cols == config.hidden_size && input.positions().end >= end;
-        ensure!(end <= recorded.tokens.len() && input.map_or(site == Site::EMBED, fits), "the run folder lacks the input or the tokens of {site}");
+        ensure!(
+            end <= recorded.tokens.len() && input.map_or(site == Site::EMBED, fits),
+            "the run folder lacks the input or the tokens of {site}"
+        );
         let specs = self.checkpoint.layout.at(config, site);
         let shelf = self.shelf(&specs)?;
         let stage = Stage::new(&shelf.parts(k, config, specs), site, &self.share)?;
-        let reference = Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
+        let reference =
+            Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
         let reference = reference.load(site, 0..world)?;
 
-        let (mut own_memory, mut memory, mut gathered) = (Memory::default(), Memory::default(), Vec::<Rows>::new());
+        let (mut own_memory, mut memory, mut gathered) =
+            (Memory::default(), Memory::default(), Vec::<Rows>::new());
         let first = input.map_or(0, |input| input.start);
         self.saboteur.begin(schedule);
-        for step in schedule.steps(end).map(|step| schedule.at(site, step)).filter(|step| !step.is_empty() && step.start >= first) {
-            let rows = |input: &Rows| input.values[(step.start - first) * input.cols..][..step.len() * input.cols].to_vec();
-            let x = self.activation(step.len(), config.hidden_size, input.map_or_else(|| vec![0.0; step.len() * config.hidden_size], rows))?;
+        for step in schedule
+            .steps(end)
+            .map(|step| schedule.at(site, step))
+            .filter(|step| !step.is_empty() && step.start >= first)
+        {
+            let rows = |input: &Rows| {
+                input.values[(step.start - first) * input.cols..][..step.len() * input.cols]
+                    .to_vec()
+            };
+            let x = self.activation(
+                step.len(),
+                config.hidden_size,
+                input.map_or_else(|| vec![0.0; step.len() * config.hidden_size], rows),
+            )?;
             let tokens = &recorded.tokens[step.clone()];
-            let fed = if step.end <= schedule.prompt { self.saboteur.chunk(&recorded.tokens, schedule, step.clone()).0 } else { tokens };
+            let fed = if step.end <= schedule.prompt {
+                self.saboteur.chunk(&recorded.tokens, schedule, step.clone()).0
+            } else {
+                tokens
+            };
             self.saboteur.enter(site, step.clone());
-            let own = stage.partial(&Faulty((k, Side::Model), self.saboteur), fed, &x, &Span::new(k, config, step.clone())?, &mut own_memory)?;
+            let own = stage.partial(
+                &Faulty((k, Side::Model), self.saboteur),
+                fed,
+                &x,
+                &Span::new(k, config, step.clone())?,
+                &mut own_memory,
+            )?;
             let expected = reference.partials(k, tokens, Some(&x), step.start, &mut memory)?;
             for (index, partial) in expected.iter().chain([&own]).enumerate() {
                 let rows = Rows::new(step.start, partial.cols, &*k.download(partial)?);
@@ -92,7 +143,8 @@ impl<'a> Bench<'a> {
     pub fn next_input(&self, input: Option<&Rows>, partials: &[Rows]) -> Result<Rows> {
         let Rows { cols, ref values, .. } = partials[0];
         let total = |at: usize| partials.iter().chain(input).map(|rows| rows.values[at]).sum();
-        let x = self.activation(values.len() / cols, cols, (0..values.len()).map(total).collect())?;
+        let x =
+            self.activation(values.len() / cols, cols, (0..values.len()).map(total).collect())?;
         Ok(Rows::new(0, cols, &*self.k.download(&x)?))
     }
 }

@@ -33,19 +33,15 @@ fn reproduce(verdict: &Verdict, folder: &Path, header: &Header) -> Option<String
         cause.check,
         Check::Weights | Check::Collective | Check::Parity | Check::Runtime | Check::Output
     );
-    if let Some((rank, case)) = cause.ranks.first().zip(cause.case.as_ref()).filter(|_| replayable)
-    {
+    if let Some(rank) = cause.ranks.first().filter(|_| replayable && cause.case.is_some()) {
         let folder = if folder.to_string_lossy().starts_with('-') {
             Path::new(".").join(folder)
         } else {
             folder.into()
         };
-        let mut words =
-            ["tpgate", "replay", &folder.to_string_lossy(), "--rank", &rank.to_string()]
-                .map(str::to_owned)
-                .to_vec();
-        // `replay` takes the first failed case unless it is told another.
-        words.extend((verdict.cases.len() > 1).then(|| format!("--case={case}")));
+        let words = ["tpgate", "replay", &folder.to_string_lossy(), "--rank", &rank.to_string()]
+            .map(str::to_owned)
+            .to_vec();
         return Some(text::shell_line(words));
     }
     let mut words =

@@ -8,7 +8,8 @@ use crate::{
     verdict::{CaseVerdict, Finding, Outcome, Verdict},
 };
 
-const MOST_FINDINGS: usize = 6;
+const MOST_IN_FULL: usize = 6;
+const MOST_ENTRIES: usize = 16;
 const MOST_FACTS: usize = 6;
 const MOST_VALUES: usize = 3;
 
@@ -52,34 +53,30 @@ impl Page {
         self.lines.push(format!("{:1$}{line}", "", self.width + 7));
     }
 
-    /// A finding that an earlier case had too takes one line.
+    /// A case's first finding in full, and a line for each of the next few. A case that fails as
+    /// an earlier one did takes one line.
     fn findings(&mut self, findings: &[Finding]) {
-        let mut shown = 0;
-        for (index, finding) in findings.iter().enumerate() {
-            let name = finding.case.as_deref().unwrap_or("(run)");
-            let alike = |other: &&Finding| {
-                (other.check, &other.ranks, other.site())
-                    == (finding.check, &finding.ranks, finding.site())
-            };
-            match findings[..index]
-                .iter()
-                .filter(alike)
-                .find(|other| other.case != finding.case && !other.ranks.is_empty())
+        let mut causes: Vec<&Finding> = Vec::new();
+        let groups = findings.chunk_by(|a, b| a.case.is_some() && a.case == b.case);
+        for (index, group) in groups.clone().take(MOST_ENTRIES).enumerate() {
+            let (cause, name) = (&group[0], group[0].case.as_deref().unwrap_or("(run)"));
+            let kind = |it: &Finding| (it.check, it.site(), it.ranks.clone());
+            if causes.iter().any(|it| !it.ranks.is_empty() && kind(it) == kind(cause))
+                || index >= MOST_IN_FULL
             {
-                Some(_) if index < 3 * MOST_FINDINGS => {
-                    self.entry(Outcome::Fail, name, finding.cause())
-                }
-                None if shown < MOST_FINDINGS => {
-                    shown += 1;
-                    self.entry(Outcome::Fail, name, &finding.message);
-                }
-                _ => {
-                    return self.detail(&format!(
-                        "and {} more findings, in verdict.json",
-                        findings.len() - index
-                    ));
-                }
+                self.entry(Outcome::Fail, name, cause.cause());
+                continue;
             }
+            causes.push(cause);
+            self.entry(Outcome::Fail, name, &cause.message);
+            group
+                .iter()
+                .skip(1)
+                .take(2)
+                .for_each(|next| self.detail(&format!("also: {}", printable(next.cause()))));
+        }
+        if let Some(more @ 1..) = groups.count().checked_sub(MOST_ENTRIES) {
+            self.detail(&format!("and {more} more, in verdict.json"));
         }
     }
 

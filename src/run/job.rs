@@ -191,19 +191,13 @@ impl<'a> Job<'a> {
             _ => None,
         };
         let with_head = suite.cases.iter().any(|case| case.settings.task != Task::Embedding);
-        let config = serde_json::to_value(&checkpoint.config)?;
-        let config = config
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(key, value)| (key.clone(), value.to_string()));
         let sites = checkpoint.config.sites(with_head);
         let record = ModelRecord {
             suite: suite.index,
             model: suite.model.clone(),
             revision: checkpoint.revision().map(str::to_owned),
             setup: Setup {
-                config: config.collect(),
+                config: checkpoint.config.fields()?,
                 numerics,
                 same_kernels: witness.is_none(),
                 sites,

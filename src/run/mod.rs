@@ -28,14 +28,16 @@ use crate::{
 };
 
 /// What a command does after the cases have run.
-pub type Sequel = fn(&Job, &Line) -> Result<()>;
+type Sequel<'a> = &'a dyn Fn(&Job, &Line) -> Result<()>;
 
 /// The message with which a rank refuses the run. A rank that only saw another give up has none.
 fn refusal(error: anyhow::Error) -> Option<String> {
     (!error.is::<OutOfStep>()).then(|| format!("{error:#}"))
 }
 
-pub fn rank(manifests: &[PathBuf], options: &Options, sequel: Option<Sequel>) -> Exit {
+pub fn rank(manifests: &[PathBuf], options: &Options, sequel: Sequel) -> Exit {
+    // SAFETY: this is the first thing that a rank does, so it has no other thread yet.
+    unsafe { crate::comm::nccl::prepare(options.share_gpu) };
     let launched = mpi::launched().map_or(Rank(0), |launched| launched.rank);
     // A launcher's keeper is there before MPI, and so sees a rank that dies while MPI starts.
     let early = Invitation::from_environment().map(|it| Line::join(&it, launched, options.timeout));
@@ -56,7 +58,7 @@ pub fn rank(manifests: &[PathBuf], options: &Options, sequel: Option<Sequel>) ->
     let work = || {
         let job = Job::open(&peers, &line, manifests, options)?;
         job.run(&line)?;
-        sequel.map_or(Ok(()), |sequel| peers.together(|| sequel(&job, &line), |_| ()))
+        peers.together(|| sequel(&job, &line), |_| ())
     };
     line.leave(work().err().and_then(refusal))
 }
@@ -83,7 +85,7 @@ fn host_keeper(peers: &Peers, options: &Options) -> Result<Line, Exit> {
         if peers.rank == Rank(0) {
             let arguments =
                 env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
-            offer = open_keeper(options, peers.world, local, arguments)
+            offer = open_keeper(options, options.out.as_deref(), peers.world, local, arguments)
                 .map_err(|error| format!("{error:#}"))
                 .map(|keeper| {
                     let (invitation, remote) = (keeper.invitation.clone(), keeper.remote.clone());
@@ -101,7 +103,7 @@ fn host_keeper(peers: &Peers, options: &Options) -> Result<Line, Exit> {
     connect().map_err(|error| match hosted {
         Some((remote, thread)) => {
             remote.abandon(format!("{error:#}"));
-            thread.join().unwrap_or(Exit::Refused)
+            thread.join().map_or(Exit::Refused, |kept| kept.exit)
         }
         None => refuse_once(peers.rank, &error),
     })
@@ -109,10 +111,11 @@ fn host_keeper(peers: &Peers, options: &Options) -> Result<Line, Exit> {
 
 pub fn open_keeper(
     options: &Options,
+    out: Option<&std::path::Path>,
     world: usize,
     local: bool,
     arguments: Vec<String>,
 ) -> Result<Keeper> {
     let injected = options.inject.as_ref().map(|fault| fault.spec.clone());
-    Keeper::open(options.out.as_deref(), world, local, options.timeout, arguments, injected)
+    Keeper::open(out, world, local, options.timeout, arguments, injected)
 }
