@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from gate import SMOLLM2, SMOLLM2_REVISION, Gate
+from gate import ROOT, SMOLLM2, SMOLLM2_REVISION, Gate
 
 
 @pytest.fixture
@@ -20,3 +20,19 @@ def smollm2():
             SMOLLM2, revision=SMOLLM2_REVISION, allow_patterns=wanted, ignore_patterns=["*/*"]
         )
     )
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """The built-in suite's model, as files."""
+    folder = tmp_path_factory.mktemp("small")
+    Gate(folder)("synth", "--like", ROOT / "src/run/builtin/config.json", "--to", "model").exits(0)
+    return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def hybrid_model(tmp_path_factory):
+    """A small Qwen3.5 with 4 key and 12 value heads."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    Gate(folder)("synth", "--like", ROOT / "tests/hybrid.json", "--to", "model").exits(0)
+    return folder / "model"

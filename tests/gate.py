@@ -11,6 +11,11 @@ RELEASE = ROOT / "target" / "release"
 TPGATE = RELEASE / "tpgate"
 LAUNCH = RELEASE / "tpgate-launch"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
+AS_ANYONE = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+}
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
@@ -72,6 +77,11 @@ class Gate:
             timeout=timeout,
         )
         return Done(done.returncode, done.stdout, done.stderr, folder)
+
+    def shell(self, line, **how):
+        """A command line as it is printed or documented."""
+        path = {"PATH": f"{RELEASE}:{os.environ['PATH']}"}
+        return self.command(["bash", "-euo", "pipefail", "-c", line], env=path | AS_ANYONE, **how)
 
     def __call__(self, *args, **how):
         """One process, with no launcher and no `--out`."""

@@ -112,8 +112,8 @@ fn unlawful(hearing: &Hearing, output: &Output) -> Option<Finding> {
         Some(sampling) if pick.mass_above.exceeds(sampling.top_p + ROUNDING) => {
             Some("is one that `top_p` rules out")
         }
-        Some(sampling) => Real(sampling.min_p * (1.0 - ROUNDING))
-            .exceeds(pick.relative.0)
+        Some(sampling) => Real(sampling.min_p - pick.relative.0)
+            .exceeds(sampling.min_p * ROUNDING)
             .then_some("is one that `min_p` rules out"),
     };
     if let Some((index, what)) =

@@ -12,7 +12,13 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 LAUNCHERS = {
     "open-mpi": [*MPIRUN, "--tag-output", "--timestamp-output", "-n", 4],
     "mpich": ["mpiexec.mpich", "-prepend-rank", "-n", 4],
-    "torchrun": [*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=4", "--tee=3", "--no-python"],
+    "torchrun": [
+        *TORCHRUN,
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=4",
+        "--tee=3",
+        "--no-python",
+    ],
 }
 FOUR = ["--world", 4, "--expect-tokens", 20]
 
@@ -165,7 +171,9 @@ def test_the_count_is_worked_out_from_the_checkpoints_template(gate, check, mani
     from transformers import AutoTokenizer
 
     chat = [{"role": "user", "content": "Hi"}]
-    ids = AutoTokenizer.from_pretrained(smollm2).apply_chat_template(chat, add_generation_prompt=True)
+    ids = AutoTokenizer.from_pretrained(smollm2).apply_chat_template(
+        chat, add_generation_prompt=True
+    )
     count, flags = len(ids["input_ids"]), manifest(use_chat_template=True)
     check(receipts(tokens=count), *flags, "--model", smollm2).exits(0)
     check(receipts(tokens=count + 4), *flags, "--model", smollm2).blames("prompt", [0, 1, 2, 3])

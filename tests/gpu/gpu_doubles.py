@@ -97,7 +97,9 @@ def compile_kernels(source, target):
     inputs = ["-x", "c++", "-", "-x", "none", target.parent / "threads.o", *linked(target.parent)]
     with building(target) as draft:
         if draft:
-            compile_cpp("-fvisibility=hidden", *CHECKED, *relaxed, *inputs, "-o", draft, source=whole)
+            compile_cpp(
+                "-fvisibility=hidden", *CHECKED, *relaxed, *inputs, "-o", draft, source=whole
+            )
 
 
 if __name__ == "__main__":

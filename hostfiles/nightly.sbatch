@@ -1,0 +1,13 @@
+#!/bin/bash
+# A night on one Slurm node: sbatch hostfiles/nightly.sbatch [MANIFESTS [BACKEND]]
+#SBATCH --job-name=tpgate
+#SBATCH --nodes=1
+#SBATCH --ntasks=4
+#SBATCH --gpus-per-node=4
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+set -euo pipefail
+
+# The deadline leaves time to write the reports. Only a requeued job takes up its own night again.
+exec tpgate-launch nightly "${1:-manifests}" --backend "${2:-cuda}" --launcher slurm \
+    --worlds "1,$SLURM_NTASKS" --deadline 3.9h --keep 14 ${SLURM_RESTART_COUNT:+--resume}

@@ -1,0 +1,96 @@
+"""`tpgate-launch nightly`."""
+
+import json
+import shutil
+import xml.etree.ElementTree as xml
+
+import pytest
+from gate import LAUNCH, ROOT, TPGATE
+from jobs import Job, wait_for
+
+
+@pytest.fixture
+def night(gate, small_model):
+    """Runs a night over two manifests, of which `b` asks for three ranks."""
+    folder = gate.home / "manifests"
+    shutil.copytree(ROOT / "src/run/builtin/goldens", folder / "goldens")
+    suite = json.loads((ROOT / "src/run/builtin/suite.json").read_text())
+    for name, case, more in [("a", 0, {}), ("b", 3, {"tensor_parallel_size": 3})]:
+        own = {"name": name, "hf_id": str(small_model), "testcases": [suite["testcases"][case]]}
+        (folder / f"{name}.json").write_text(json.dumps(suite | own | more))
+
+    def run(*flags):
+        done = gate.command([*NIGHT, *flags])
+        done.folder = max((gate.home / "nights").glob("*/night.json"), default=gate.home).parent
+        return done
+
+    return run
+
+
+NIGHT = [LAUNCH, "nightly", "manifests", "--backend", "cpu", "--worlds", "2"]
+
+
+def jobs(folder):
+    return json.loads((folder / "night.json").read_text())["jobs"]
+
+
+def wrapper(gate, line):
+    """A tpgate that first runs this line of shell."""
+    script = gate.home / "wrapped"
+    script.write_text(f'#!/bin/sh\n{line}\nexec {TPGATE} "$@"\n')
+    script.chmod(0o755)
+    return ["--tpgate", script]
+
+
+def test_each_manifest_runs_at_its_own_world_in_each_precision(night):
+    done = night("--worlds", "1", "--precisions", "fp32,half").exits(0)
+    ran = [(job["name"], job["world"], job["precision"]) for job in jobs(done.folder)]
+    worlds = [("a", 2), ("a", 1), ("b", 3)]
+    assert ran == [(*it, precision) for it in worlds for precision in ("fp32", "fp16")]
+    assert len(xml.parse(done.folder / "junit.xml").findall(".//testcase")) >= 6
+
+
+def test_the_back_end_must_be_named_and_cuda_never_passes_on_cpus(gate, night):
+    gate.command([LAUNCH, "nightly", "manifests", "--worlds", 2]).refuses("--backend")
+    done = gate.command([LAUNCH, "nightly", "manifests", "--worlds", 2, "--backend", "cuda"])
+    assert done.exits(1).stdout.count("NOT RUN") == 2
+
+
+def test_a_failure_stops_nothing_is_rerun_and_is_compared_with_earlier_nights(gate, night):
+    first = night().exits(0)
+    flags = wrapper(gate, 'case "$*" in *a.json*) set -- "$@" --inject drop:rank=1;; esac')
+    failed = night(*flags).exits(1)
+    a, b = jobs(failed.folder)
+    assert (a["state"], a["diagnosis"], b["state"]) == ("fail", "follows_rank_unmoved", "pass")
+    assert "chat n2: new failure" in failed.stdout
+    assert (first.folder / jobs(first.folder)[0]["runs"][0]).exists()
+    assert "chat n2: fixed" in night("--keep", 2).exits(0).stdout
+    assert not (first.folder / jobs(first.folder)[0]["runs"][0]).exists()
+    assert (failed.folder / a["runs"][0]).exists()
+
+
+def test_a_flaky_case_is_never_green(gate, night):
+    once = '[ "$OMPI_COMM_WORLD_RANK" = 1 ] && mkdir once 2>&- && set -- "$@" --inject drop:rank=1'
+    done = night(*wrapper(gate, once)).exits(1)
+    assert jobs(done.folder)[0]["diagnosis"] == "flaky" and "FLAKY" in done.stdout
+    assert done.verdict["verdict"] == "fail"
+
+
+def test_a_deadline_marks_the_rest_as_not_run(night):
+    done = night("--deadline", "0s").exits(1)
+    assert [(it["verdict"], it["why"]) for it in done.verdict["cases"]] == [
+        ("not_run", "the deadline passed")
+    ] * 2
+
+
+def test_an_interrupted_night_resumes_where_it_stopped(gate, night):
+    flags = wrapper(gate, 'case "$*" in *b.json*) [ -e go ] || { touch at-b; sleep 600; };; esac')
+    job = Job(gate, [*NIGHT, *flags])
+    wait_for((gate.home / "at-b").exists)
+    job.process.terminate()
+    assert "--resume" in job.end().exits(1).stdout
+    (gate.home / "go").touch()
+    resumed = night(*flags, "--resume", "--out", job.folder).exits(0)
+    assert "== b n3" in resumed.stdout and "== a n2" not in resumed.stdout
+    (folder,) = job.folder.iterdir()
+    assert [it["state"] for it in jobs(folder)] == ["pass", "pass"]

@@ -1,0 +1,38 @@
+"""`--exact`: one digest for a model, however it is split."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [("small_model", "bf16"), ("small_model", "fp32"), ("hybrid_model", "fp16")],
+)
+def test_logits_have_the_same_bits_at_every_world_and_chunk_size(gate, request, model, precision):
+    flags = [
+        "--model",
+        request.getfixturevalue(model),
+        "--precision",
+        precision,
+        "--case",
+        "long-a",
+    ]
+
+    def digest(world, chunk, *more):
+        done = gate.judged(*flags, "--chunk", chunk, *more, ranks=world).exits(0)
+        return done.case["logits_digest"]
+
+    splits = [(1, 64), (2, 1), (3, 7), (4, 64), (8, 64)]
+    assert len({digest(world, chunk, "--exact") for world, chunk in splits}) == 1
+    assert digest(1, 64) != digest(3, 64)
+
+
+def test_one_ulp_in_a_partial_is_caught_and_replayed_only_in_exact_mode(gate):
+    flags = ["--case", "chat", "--inject", "ulp:rank=1,layer=2"]
+    gate.judged(*flags, ranks=3).exits(0)
+    done = gate.judged(*flags, "--exact", ranks=3).blames("parity", [1], layer=2, token_index=26)
+    assert "token 26, element 42" in gate("replay", done.folder, "--rank", 1).exits(1).stdout
+
+
+def test_overflow_is_an_error_and_never_a_wrap(gate):
+    done = gate.judged("--case", "chat", "--exact", "--inject", "overflow:rank=2", ranks=3)
+    assert "fixed point" in done.blames("runtime", [2]).cause["message"]
