@@ -96,7 +96,7 @@ def locate(path: Path, manifest: Json, override: str | None) -> Path:
     )
 
 
-def stored_digests(folder: Path) -> Iterator[tuple[str, str]]:
+def stored(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     files = {"model.safetensors"}
     if not (folder / "model.safetensors").exists():
         files = set(read_json(folder / "model.safetensors.index.json")["weight_map"].values())
@@ -104,8 +104,22 @@ def stored_digests(folder: Path) -> Iterator[tuple[str, str]]:
         with safe_open(folder / file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118 (it is not iterable)
                 if not NOT_THE_TEXT_MODEL.search(name):
-                    stored = tensors.get_tensor(name).flatten().view(torch.uint8)
-                    yield name, xxhash.xxh3_64_hexdigest(stored.numpy().data)
+                    yield name, tensors.get_tensor(name)
+
+
+def digest(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
+
+
+def refuse_ragged_blocks(folder: Path, block: list[int]) -> None:
+    """transformers divides a matrix evenly among its scales, whatever the config says."""
+    for name, tensor in stored(folder):
+        sizes = zip(tensor.shape, block, strict=False)
+        if tensor.element_size() == 1 and any(size > step and size % step for size, step in sizes):
+            raise ValueError(
+                f"{folder}: `{name}` ends in a partial FP8 block, which transformers dequantises "
+                "wrongly; give this case `expected_*` oracles in place of a golden"
+            )
 
 
 class Reference:
@@ -117,6 +131,7 @@ class Reference:
         config = read_json(folder / "config.json")
         options: Json = {"dtype": DTYPES[precision], "output_loading_info": True}
         if "quantization_config" in config:
+            refuse_ragged_blocks(folder, config["quantization_config"]["weight_block_size"])
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
         self.model, loading = loaded
@@ -131,7 +146,7 @@ class Reference:
         eos: Any = next((one["eos_token_id"] for one in settings if "eos_token_id" in one), [])
         self.eos = eos if isinstance(eos, list) else [eos]
 
-        self.digests = dict(sorted(stored_digests(folder)))
+        self.digests = dict(sorted((name, digest(tensor)) for name, tensor in stored(folder)))
         tied = self.model.get_output_embeddings().weight is self.model.get_input_embeddings().weight
         if embeds or tied:
             self.digests = {k: v for k, v in self.digests.items() if "lm_head." not in k}

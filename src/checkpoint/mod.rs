@@ -5,6 +5,7 @@ pub mod family;
 mod fields;
 mod hub;
 pub mod layout;
+mod python;
 mod rope;
 mod source;
 pub mod synth;
@@ -12,7 +13,6 @@ mod template;
 mod tensors;
 #[cfg(test)]
 pub mod tests;
-mod tojson;
 mod tokenizer;
 
 use std::collections::BTreeSet;

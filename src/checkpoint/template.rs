@@ -1,20 +1,17 @@
 //! Chat templates, rendered as transformers' Jinja environment renders them.
 
-use std::{
-    io,
-    sync::{LazyLock, mpsc},
-    time::Duration,
-};
+use std::{io, sync::LazyLock};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow};
 use minijinja::{Environment, Error, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use regex::Regex;
 use serde_json::{Map, Value as Json, json};
 
-/// Far more than any real template needs for one message.
-const MOST_STEPS: u64 = 2_000_000;
-const MOST_MEMORY: usize = 256 << 20;
-const MOST_SECONDS: u32 = 5;
+use super::python::{self, invalid};
+
+/// The engine also counts a step for each 64 bytes that it makes, so this bounds memory as well
+/// as time. It lets a template copy the longest prompt 30 times.
+const MOST_STEPS: u64 = 4_000_000;
 
 pub fn render(
     source: &str,
@@ -32,48 +29,23 @@ pub fn render(
     static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a fixed pattern")
     });
-    let source = GENERATION.replace_all(source, "${1}${2}with${3}").into_owned();
-    watched(move || evaluate(&source, &context))
-}
+    let source = GENERATION.replace_all(source, "${1}${2}with${3}");
+    // Jinja does this even to a template that came from a JSON string.
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
 
-/// Steps bound neither memory nor time: forty of them can double a string to a terabyte. Nothing
-/// can stop the engine in mid-step, so it is left behind, and the error ends the process.
-fn watched(work: impl FnOnce() -> Result<String> + Send + 'static) -> Result<String> {
-    let resident = || -> Option<usize> {
-        let status = std::fs::read_to_string("/proc/self/status").ok()?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
-        Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
-    };
-    let (sender, receiver) = mpsc::channel();
-    let most = resident().map(|bytes| bytes + MOST_MEMORY);
-    std::thread::Builder::new().stack_size(16 << 20).spawn(move || sender.send(work()))?;
-    for _ in 0..MOST_SECONDS * 1000 {
-        match receiver.recv_timeout(Duration::from_millis(1)) {
-            Ok(rendered) => return rendered,
-            Err(mpsc::RecvTimeoutError::Disconnected) => bail!("the template cannot be rendered"),
-            Err(mpsc::RecvTimeoutError::Timeout) => ensure!(
-                resident() <= most,
-                "the template needs more than the limit of {}",
-                crate::text::bytes(MOST_MEMORY)
-            ),
-        }
-    }
-    bail!("the template runs past the limit of {MOST_SECONDS} seconds")
-}
-
-fn evaluate(source: &str, context: &Map<String, Json>) -> Result<String> {
     let mut out = Capped(Vec::new());
     let mut run = || -> Result<(), Error> {
         let mut env = Environment::new();
         env.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         env.set_fuel(Some(MOST_STEPS));
-        env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        env.add_filter("tojson", super::tojson::tojson);
+        env.set_unknown_method_callback(python::method);
+        env.add_filter("tojson", python::tojson);
+        env.add_filter("trim", python::trim);
         env.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         env.add_function("strftime_now", |format: String| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
         });
-        env.template_from_str(source)?.render_captured_to(Serde(context), &mut out).map(drop)
+        env.template_from_str(&source)?.render_captured_to(Serde(&context), &mut out).map(drop)
     };
     run().map_err(|error| match error.kind() {
         ErrorKind::OutOfFuel => anyhow!("the template runs past the limit of {MOST_STEPS} steps"),
@@ -96,8 +68,4 @@ impl io::Write for Capped {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-pub fn invalid(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }

@@ -63,7 +63,7 @@ CHECKPOINTS = {
     "no weights": (remove(WEIGHTS), WEIGHTS, "missing"),
     "no tokenizer": (remove("tokenizer.json"), "tokenizer.json", "missing"),
     "no template": (untemplated, "chat_template", "plain prompt"),
-    "short config": (truncate("config.json", 40), "config.json", "line 3 column"),
+    "short config": (truncate("config.json", 40), "config.json", "line 2 column"),
     "short weights": (truncate(WEIGHTS, 50_000), WEIGHTS, "truncated"),
     "short tokenizer": (truncate("tokenizer.json", 99), "tokenizer.json", "column"),
     "lfs pointer": (replace(WEIGHTS, LFS), WEIGHTS, "Git LFS"),

@@ -128,6 +128,6 @@ def test_a_gated_model_needs_the_token_and_never_shows_it(gate, hub):
     assert hub.token.encode() not in b"".join(written) + (done.stdout + done.stderr).encode()
 
 
-@pytest.mark.parametrize("model", ["some/other", "some/model@nowhere"])
-def test_an_unknown_id_or_revision_is_refused(gate, hub, model):
-    run(gate, hub, model).refuses(model.partition("@")[0], "check the id")
+@pytest.mark.parametrize("name", ["some/other", "some/model@nowhere"])
+def test_an_unknown_id_or_revision_is_refused(gate, hub, name):
+    run(gate, hub, name).refuses(name.partition("@")[0], "check the id")

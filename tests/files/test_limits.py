@@ -44,7 +44,7 @@ def test_deep_nesting_does_not_overflow_the_stack(gate, model, name):
     capped(gate, "run", path, "--out", gate.fresh()).refuses(name.strip("./"), "recursion limit")
 
 
-@pytest.mark.parametrize("count, word", [(10**18, "limit"), (10**9, "limit"), (4 * 10**6, "40960")])
+@pytest.mark.parametrize("count, word", [(10**18, "limit"), (10**9, "limit"), (10**5, "40960")])
 def test_a_huge_repeat_is_refused(gate, model, count, word):
     repeat = {"text": "a", "separator": " ", "count": count}
     path = spoil.manifest(model.parent, model, case={"prompt": None, "prompt_repeat": repeat})
@@ -54,12 +54,12 @@ def test_a_huge_repeat_is_refused(gate, model, count, word):
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
 TEMPLATES = {
     "spins": (LOOP.replace("BODY", ""), "steps"),
-    "prints": (LOOP.replace("BODY", "x" * 9999), "limit on a prompt"),
+    "prints": (LOOP.replace("BODY", "x" * 9999), "limit"),
     "doubles": (
         "{% set n = namespace(s='a') %}" + LOOP.replace("BODY", "{% set n.s = n.s ~ n.s %}"),
-        "MiB",
+        "steps",
     ),
-    "plods": (LOOP.replace("BODY", "{% set s = ('é' * 999999) | upper %}"), "seconds"),
+    "plods": (LOOP.replace("BODY", "{% set s = ('é' * 999999) | upper %}"), "steps"),
     "recurses": ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
     "nests": ("{{ " + "(" * 99999 + " }}", "recursion"),
 }

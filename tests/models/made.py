@@ -159,22 +159,28 @@ def qwen3_8(folder):
     qwen3_5_with_vision(folder, output_gate_type="swish")
 
 
-def qwen3_fp8(folder):
+def qwen3_fp8(folder, tall=128, wide=128):
     """An MLP 200 wide under 128-wide scales. Its dequantised self is in `plain` inside it."""
     create(folder, dense("qwen3", 12, 4, hidden_size=136))
     plain = shutil.copytree(folder, folder / "plain")
     tensors, restored = load_file(folder / "model.safetensors"), {}
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         rows, cols = tensors[name].shape
-        scales = torch.rand(-(-rows // 128), -(-cols // 128)) * 4e-3 + 1e-3
-        spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :cols]
+        scales = torch.rand(-(-rows // tall), -(-cols // wide)) * 4e-3 + 1e-3
+        spread = scales.repeat_interleave(tall, 0).repeat_interleave(wide, 1)[:rows, :cols]
         tensors[name] = (tensors[name] / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_inv"], restored[name] = scales, tensors[name].float() * spread
     edit_tensors(folder, lambda stored: stored.update(tensors))
     edit_tensors(plain, lambda stored: stored.update(restored))
     fp8 = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic")
-    fp8.update(weight_block_size=[128, 128])
+    fp8.update(weight_block_size=[tall, wide])
     edit_json(folder / "config.json", lambda config: config.update(quantization_config=fp8))
+
+
+def qwen3_fp8_whole_blocks(folder):
+    """transformers can dequantise this one itself."""
+    qwen3_fp8(folder, 8, 4)
+    shutil.rmtree(folder / "plain")
 
 
 def qwen3_embedder(folder):

@@ -114,3 +114,10 @@ def test_the_script_refuses_in_one_line_and_invents_no_tensor(model, tmp_path, c
     assert make_golden.main([str(path)]) == 2
     assert "`model.norm.weight` is missing" in capsys.readouterr().err
     assert not (tmp_path / "goldens").exists()
+
+
+def test_no_golden_is_made_from_fp8_blocks_that_transformers_misreads(tmp_path, capsys):
+    made.qwen3_fp8(tmp_path / "model")
+    path = made.manifest(tmp_path, "case", tmp_path / "model", CASE, golden=False)
+    assert make_golden.main([str(path)]) == 2
+    assert "partial FP8 block" in capsys.readouterr().err

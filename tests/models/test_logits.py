@@ -20,9 +20,10 @@ MODELS = {
     made.qwen3_biased_yarn: ("qwen3", DENSE),
     made.qwen3_negative_logits: ("qwen3", DENSE),
     made.qwen3_fp8: ("qwen3", DENSE),
+    made.qwen3_fp8_whole_blocks: ("qwen3", [64]),
     made.qwen3_5_text: ("qwen3_5", HYBRID),
     made.qwen3_5_with_vision: ("qwen3_5", HYBRID),
-    made.qwen3_8: ("qwen3_8", HYBRID),
+    made.qwen3_8: ("qwen3_8", [7, 64]),
 }
 WORLDS = [1, 2, 3, 4]
 
@@ -40,9 +41,11 @@ def run(tmp_path_factory):
         for chunk in chunks:
             # The second case would inherit any state that the first left behind.
             first = dict(prompt=PROMPT, max_new_tokens=5)
-            second = dict(name=f"next-{chunk}", prompt="Hi", use_chat_template=True)
+            second = dict(
+                name=f"next-{chunk}", prompt="Hi", max_new_tokens=2, use_chat_template=True
+            )
             fields = dict(family=family, precision="fp32", prefill_chunk=chunk)
-            second.update(max_new_tokens=2)
+            fields.update(golden=maker is not made.qwen3_fp8)
             made.manifest(home, f"first-{chunk}", home / "model", first, second, **fields)
         return home
 
@@ -62,7 +65,7 @@ def assert_close(model, done, chunks):
             assert made.distance(made.saved(done, name), wanted) <= 1e-4, name
             case = made.case_of(done, name)
             assert case["token_ids"] == wanted.argmax(-1).tolist()
-            assert {"prompt", "output"} <= set(case["checks_run"])
+            assert ("output" in case["checks_run"]) == (reference == model)
 
 
 @pytest.mark.parametrize("world", WORLDS)

@@ -43,7 +43,7 @@ TEMPLATES = {
     "values": """
 {{ none }} {{ true }} {{ enable_thinking }} {{ 1.0 }} {{ 7 // 2 }} {{ 7 / 2 }} {{ -7 % 3 }}
 {{ [1, 'a', none, false] }} {{ {'k': "it's"} }} {{ (1, 2) }} {{ tools }} {{ 1 ~ none ~ false }}
-{{ messages }} {{ messages[0] | string }} {{ nothing | default('d') }}
+{{ [{'a': 'é\\n'}] }} {{ {'b': 1} | string }} {{ nothing | default('d') }}
 {{ '%s-%03d' | format('a', 7) }}
 """,
     "strings": """
@@ -51,7 +51,7 @@ TEMPLATES = {
 {{ s | length }} {{ s[1:7] }} {{ s[-3:] }} [{{ s.strip() }}] [{{ s | trim }}] [{{ s.rstrip() }}]
 [{{ s.lstrip() }}] {{ s.split() | length }} {{ s.splitlines() | length }} {{ s.find('東') }}
 {{ s.replace('e', '3', 1) }} {{ s.count('e') }} {{ s.lower() }} {{ 'a b'.title() }} {{ 'hm' in s }}
-{{ ', '.join(messages | map(attribute='role')) }} {{ '{} {n}'.format(1, n=2) }} {{ s | indent(2) }}
+{{ ', '.join(messages | map(attribute='role')) }} {{ '{} {n}'.format(1, n=2) }} {{ 'a\\nb' | indent }}
 {{ messages | selectattr('role', 'equalto', 'user') | list | length }} {{ s.split('e', 1)[0] }}
 {% for key, value in messages[0].items() %}{{ key }}={{ messages[0].get('x', value) }};{% endfor %}
 """,

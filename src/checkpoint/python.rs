@@ -1,19 +1,49 @@
-//! The `tojson` filter of chat templates.
+//! The filters and string methods in which the template engine differs from Python.
 
 use std::fmt::Write as _;
 
-use minijinja::{Error, Value, value::Kwargs};
+use minijinja::{Error, ErrorKind, State, Value, value::Kwargs};
 use serde_json::Value as Json;
 
-use super::template::invalid;
+pub fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// Python also counts the four separator controls.
+fn is_space(c: char) -> bool {
+    c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
+}
+
+pub fn trim(text: String, characters: Option<String>) -> String {
+    text.trim_matches(|c| characters.as_ref().map_or(is_space(c), |own| own.contains(c))).into()
+}
+
+pub fn method(
+    state: &mut State,
+    value: &Value,
+    name: &str,
+    args: &[Value],
+) -> Result<Value, Error> {
+    const BREAKS: &str = "\n\r\x0b\x0c\x1c\x1d\x1e\u{85}\u{2028}\u{2029}";
+    Ok(match (value.as_str(), name, args) {
+        (Some(text), "strip", []) => text.trim_matches(is_space).into(),
+        (Some(text), "lstrip", []) => text.trim_start_matches(is_space).into(),
+        (Some(text), "rstrip", []) => text.trim_end_matches(is_space).into(),
+        (Some(text), "split", []) => text.split(is_space).filter(|it| !it.is_empty()).collect(),
+        (Some(text), "splitlines", []) => {
+            text.replace("\r\n", "\n").split_terminator(|c| BREAKS.contains(c)).collect()
+        }
+        _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),
+    })
+}
 
 /// Python's `json.dumps`: keys in their order, spaces after separators, no HTML escapes.
-pub fn tojson(value: Value, options: Kwargs) -> Result<String, Error> {
+pub fn tojson(value: Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(64));
     let usual = vec![if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()];
     let separators = options.get::<Option<Vec<String>>>("separators")?.unwrap_or(usual);
     let [comma, colon] = separators.try_into().map_err(|_| invalid("separators must be a pair"))?;
-    let ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ascii).unwrap_or(false);
     let mut json = serde_json::to_value(&value).map_err(invalid)?;
     if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
         json.sort_all_objects();
