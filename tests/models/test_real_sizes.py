@@ -47,6 +47,6 @@ def test_32769_tokens_pass_in_513_chunks(gate):
 
 
 def test_32769_tokens_fail_when_the_third_chunk_is_replayed(gate):
-    fault = ["--inject", "replay_chunk:rank=all,chunk=2", "--skip", "parity,collective"]
-    cause = gate.judged("run", LONG, *fault, ranks=2).exits(1).cause
-    assert (cause["check"], cause["chunk"]) == ("chunks", 2)
+    done = gate.judged("run", LONG, "--inject", "replay_chunk:rank=all,chunk=2", ranks=2)
+    done.blames("parity", [0, 1], op="embed", chunk=2)
+    assert "output" in [finding["check"] for finding in done.verdict["findings"]]
