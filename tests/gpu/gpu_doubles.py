@@ -95,9 +95,10 @@ def compile_kernels(source, target):
     whole = f'#include "device.h"\n{source}\n{exports}'
     relaxed = ["-Wno-unknown-pragmas", "-Wno-sign-compare", "-Wno-maybe-uninitialized"]
     inputs = ["-x", "c++", "-", "-x", "none", target.parent / "threads.o", *linked(target.parent)]
+    checks = ["-O3"] if source.startswith("// unchecked") else CHECKED
     with building(target) as draft:
         if draft:
-            compile_cpp("-fvisibility=hidden", *CHECKED, *relaxed, *inputs, "-o", draft, source=whole)
+            compile_cpp("-fvisibility=hidden", *checks, *relaxed, *inputs, "-o", draft, source=whole)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
     REQUIRE(at != std::string::npos, "the source has no `%s`", right);
     program->source.replace(at, strlen(right), getenv("DOUBLE_WITH"));
   }
+  if (!card::setting("DOUBLE_CHECKED", 1)) program->source.insert(0, "// unchecked\n");
   std::filesystem::path folder = getenv("DOUBLE_FOLDER");
   program->library = folder / (std::to_string(std::hash<std::string>()(program->source)) + ".so");
   if (std::filesystem::exists(program->library)) return NVRTC_SUCCESS;

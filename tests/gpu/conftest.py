@@ -1,0 +1,78 @@
+import json
+
+import gpu_doubles
+import pytest
+from gate import ROOT, Gate
+
+TINY = {
+    "model_type": "qwen3",
+    "dtype": "bfloat16",
+    "vocab_size": 263,
+    "hidden_size": 40,
+    "intermediate_size": 67,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 6,
+    "attention_bias": True,
+    "max_position_embeddings": 4096,
+    "rope_theta": 10000,
+}
+HYBRID = {
+    **TINY,
+    "model_type": "qwen3_5_text",
+    "attention_bias": False,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 6,
+}
+# Between them, these two reach the wider builds of both kernels and a row of several stretches.
+WIDE = {**HYBRID, "num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+CONFIGS = {
+    "tiny": TINY,
+    "hybrid": HYBRID,
+    "wide": {**WIDE, "head_dim": 256, "linear_key_head_dim": 512, "vocab_size": 4211},
+    "wider": {**WIDE, "head_dim": 512, "linear_key_head_dim": 130},
+}
+
+
+@pytest.fixture(scope="session")
+def doubles():
+    return gpu_doubles.build(ROOT / "target" / "gpu-doubles")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    home = tmp_path_factory.mktemp("models")
+    for name, config in CONFIGS.items():
+        (home / f"{name}.json").write_text(json.dumps(config))
+        Gate(home)("synth", "--like", f"{name}.json", "--to", name).exits(0)
+    return home
+
+
+class Host:
+    """A pretend GPU host. Keyword arguments become DOUBLE_* variables."""
+
+    def __init__(self, doubles, home):
+        self.doubles, self.home, self.uses = doubles, home, 0
+
+    def __call__(self, *, without=(), **settings):
+        self.uses += 1
+        self.log = self.home / f"calls-{self.uses}"
+        self.log.mkdir()
+        found = gpu_doubles.environment(self.doubles, self.home / f"lib-{self.uses}", without)
+        settings["log"] = self.log
+        return found | {f"DOUBLE_{name.upper()}": str(value) for name, value in settings.items()}
+
+    def calls(self, *kinds):
+        """For each process of the latest run, its calls of these kinds."""
+        logs = [path.read_text().splitlines() for path in self.log.iterdir()]
+        return [[line for line in lines if line.startswith(kinds)] for lines in logs]
+
+
+@pytest.fixture
+def host(doubles, tmp_path):
+    return Host(doubles, tmp_path)

@@ -1,0 +1,67 @@
+"""The kernels' own source: compiled by the real NVRTC, and run on the host against the twins."""
+
+import re
+import struct
+
+import pytest
+from gpu_doubles import NVIDIA
+
+REAL_NVRTC = {12: NVIDIA / "cuda_nvrtc" / "lib", 13: NVIDIA / "cu13" / "lib"}
+
+
+def test_every_kernel_matches_its_twin_in_every_mode(gate, host):
+    done = gate("kernels", "--backend", "cuda", env=host()).exits(0)
+    rows = re.findall(r"^ok +(\w+(?: exact)?) .* (\S+) +(\S+)$", done.stdout, re.MULTILINE)
+    assert len({mode for mode, _, _ in rows}) == 6
+    assert all(float(error) <= float(bound) for _, error, bound in rows)
+    assert {call.split()[-1] for call in host.calls("gemm")[0]} == {"16", "32"}
+
+
+@pytest.mark.parametrize("card", [{"architecture": 75}, {"pools": 0}])
+def test_a_card_without_bf16_or_memory_pools_gets_the_same_answers(gate, host, card):
+    gate("kernels", "--backend", "cuda", "--precision", "bf16", env=host(**card)).exits(0)
+
+
+def test_the_cpu_kernels_can_be_compared_too(gate):
+    assert "PASS all" in gate("kernels", "--backend", "cpu", "--all").exits(0).stdout
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("? -get(x, at + pairs)", "? get(x, at + pairs)", "FAIL fp32        rope"),
+        ("if (at < count) put", "if (at <= count) put", "add: a load outside any allocation"),
+        ("      __syncthreads();\n      if (!busy)", "if (!busy)", "product: a race in shared"),
+    ],
+    ids=["sign", "bounds", "barrier"],
+)
+def test_a_bug_planted_in_a_kernel_is_found(gate, host, right, wrong, complaint):
+    env = host(replace=right, **{"with": wrong})
+    done = gate("kernels", "--backend", "cuda", "--precision", "fp32", env=env)
+    assert done.code != 0
+    assert complaint in done.stdout + done.stderr
+
+
+def compile_with_real_nvrtc(gate, host, toolkit, architecture):
+    """What tpgate hands to the driver. The double can load it, but not run it."""
+    image = gate.home / "image"
+    env = host(without=["nvrtc"], architecture=architecture, toolkit=toolkit, image=image)
+    env["LD_LIBRARY_PATH"] += f":{REAL_NVRTC[toolkit]}"
+    done = gate("kernels", "--backend", "cuda", env=env | {"DOUBLE_DRIVER": f"{toolkit}000"})
+    assert "CUDA_ERROR_NOT_SUPPORTED" in done.exits(1).stdout
+    assert f"nvrtc: {toolkit}." in done.stdout
+    return image.read_bytes(), {call.split()[1] for call in host.calls("kernel")[0]}
+
+
+@pytest.mark.parametrize(("toolkit", "architecture"), [(13, 80), (13, 90), (12, 80), (12, 90)])
+def test_the_real_nvrtc_compiles_every_kernel(gate, host, toolkit, architecture):
+    cubin, wanted = compile_with_real_nvrtc(gate, host, toolkit, architecture)
+    (machine,), (flags,) = struct.unpack_from("<H", cubin, 18), struct.unpack_from("<I", cubin, 48)
+    # EM_CUDA. The architecture moved to the second byte of the flags with version 8 of the ABI.
+    assert (machine, flags >> 8 * (cubin[8] >= 8) & 0xFF) == (190, architecture)
+    assert {name.decode() for name in re.findall(rb"\.text\.([a-z]\w+)", cubin)} == wanted
+
+
+def test_a_card_newer_than_nvrtc_is_given_ptx(gate, host):
+    ptx, wanted = compile_with_real_nvrtc(gate, host, 12, 150)
+    assert set(re.findall(r"\.entry (\w+)", ptx.decode())) == wanted
