@@ -40,6 +40,8 @@ const SUM: c_int = 0;
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
+/// The watchdog ends the job at the timeout, and the abort must come before that.
+const HEAD_START: Duration = Duration::from_millis(250);
 const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
 
 struct Api {
@@ -140,11 +142,10 @@ pub unsafe fn prepare(share_gpu: bool) {
     if !(unset("NCCL_DEBUG") && unset("NCCL_DEBUG_FILE")) {
         return;
     }
-    let process = std::process::id();
-    let name = env::temp_dir().join(format!("tpgate-nccl-{process}"));
+    let name = env::temp_dir().join(format!("tpgate-nccl-{}", std::process::id()));
     if let Ok(file) = File::create_new(&name) {
         let _ = fs::remove_file(name);
-        let path = format!("/proc/{process}/fd/{}", file.as_raw_fd());
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         set("NCCL_DEBUG", "WARN");
         set("NCCL_DEBUG_FILE", &LOG.get_or_init(|| (file, path)).1);
     }
@@ -197,7 +198,7 @@ impl Nccl {
                 api.check("ncclCommInitRank", status).map(|()| made.expose_provenance())
             }))
         })?;
-        let made = progress::waiting(|| receiver.recv_timeout(timeout))
+        let made = progress::waiting(|| receiver.recv_timeout(timeout.saturating_sub(HEAD_START)))
             .map_err(|_| anyhow!("ncclCommInitRank did not return within {timeout:?}"))??;
         let communicator = Cell::new(Some(ptr::with_exposed_provenance_mut(made)));
         Ok(Self { api, gpu, communicator, world, timeout })
@@ -248,11 +249,11 @@ impl Nccl {
             self.api.check("ncclAllReduce", state)?;
             match began.elapsed() {
                 _ if done => return Ok(()),
-                waited if waited > self.timeout => {
+                waited if waited + HEAD_START > self.timeout => {
                     self.abort();
                     // Every rank times out together. Standing still a little longer lets the
                     // watchdog, which sees them all, name the one that held the others up.
-                    thread::sleep(Duration::from_secs(1));
+                    thread::sleep(6 * HEAD_START);
                     bail!("{what} did not finish within {:?}", self.timeout);
                 }
                 waited if waited < Duration::from_millis(2) => thread::yield_now(),

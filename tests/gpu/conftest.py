@@ -40,8 +40,14 @@ CONFIGS = {
 
 
 @pytest.fixture(scope="session")
-def doubles():
-    return gpu_doubles.build(ROOT / "target" / "gpu-doubles")
+def doubles(tmp_path_factory):
+    folder = gpu_doubles.build(ROOT / "target" / "gpu-doubles")
+    # The kernels are compiled now, so that no test's --timeout has to cover that.
+    home = tmp_path_factory.mktemp("doubles")
+    host = Host(folder, home)
+    for checked in (0, 1):
+        Gate(home)("kernels", "--precision", "fp16", env=host(checked=checked))
+    return folder
 
 
 @pytest.fixture(scope="session")

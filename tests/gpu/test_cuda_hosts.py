@@ -62,12 +62,7 @@ def test_the_real_nccl_and_cublas_have_the_entry_points_that_are_asked_for(gate,
     gate("kernels", "--backend", "cuda", env=env).refuses("cuBLAS 13.", "too new")
 
 
-def test_running_out_of_memory_says_how_much_was_needed(gate, host, case):
-    done = gate.judged(*case, "--backend", "cuda", ranks=2, env=host(memory=1 << 20))
-    done.refuses("out of memory", "524288 more bytes")
-
-
-def test_a_model_that_does_not_fit_is_refused(gate, host, models):
+def test_a_model_that_does_not_fit_is_refused_with_the_bytes_it_needed(gate, host, models):
     config = (models / "tiny.json").read_text().replace('"vocab_size": 263', '"vocab_size": 200000')
     (gate.home / "big.json").write_text(config)
     gate("synth", "--like", "big.json", "--to", "big").exits(0)

@@ -84,7 +84,7 @@ def test_only_summaries_come_back_from_the_card(gate, host, models):
         ("tiny", "scale:rank=2,layer=1,op=mlp,by=1.05", [], "parity", {"layer": 1, "op": "mlp"}),
         ("tiny", "scale:rank=2,layer=0,op=mlp", ["--reference", "cpu"], "parity", {"layer": 0}),
         ("tiny", "ulp:rank=2,layer=1,op=attention", ["--exact"], "parity", {"op": "attention"}),
-        ("tiny", "nan:rank=2,layer=0,op=mlp,token=9", [], "parity", {"token_index": 9}),
+        ("tiny", "nan:rank=2,layer=0,op=mlp,chunk=2", [], "parity", {"chunk": 2}),
         ("tiny", "zero_kv:rank=2,layer=1,chunk=1", [], "parity", {"chunk": 1}),
         ("tiny", "flip_bit:rank=2", [], "weights", {}),
         ("tiny", "wrong_element:rank=2", [], "collective", {}),

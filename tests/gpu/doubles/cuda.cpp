@@ -157,6 +157,9 @@ CUresult cuInit(unsigned) {
   return visible().empty() ? CUDA_ERROR_NO_DEVICE : (CUresult)card::setting("DOUBLE_INIT_ERROR", 0);
 }
 
+// The real NVRTC asks for this, to reach the driver's cache of compiled code.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 CUresult cuGetErrorName(CUresult error, const char** name) {
   *name = error == CUDA_ERROR_NOT_SUPPORTED ? "CUDA_ERROR_NOT_SUPPORTED" : "CUDA_ERROR_OTHER";
   return CUDA_SUCCESS;
