@@ -6,6 +6,7 @@ use crate::{
     exit::Exit,
     kernels::{
         cpu::{Cores, Path},
+        cuda::Cards,
         twins::{self, Comparison},
     },
     precision::{Numerics, Precision},
@@ -45,6 +46,11 @@ pub fn run(args: Args) -> Result<Exit> {
     say(&format!("{} kernels on {}", device.backend, device.name));
     device.why.iter().for_each(|why| say(&format!("  chosen because {why}")));
     device.facts.iter().for_each(|(key, value)| say(&format!("  {key}: {value}")));
+    if device.backend == "cuda"
+        && let Cards::Seen(all) = Cards::find()
+    {
+        say(&format!("  visible GPUs: {}", all.len()));
+    }
     say(&format!("\n     {:<11} {:<20} {:>8} {:>8}", "mode", "kernel", "error", "bound"));
     let every = vec![Precision::Fp32, Precision::Fp16, Precision::Bf16];
     let (mut made, mut failed) = (0, 0);

@@ -104,3 +104,27 @@ def test_a_sum_beyond_fixed_point_is_an_error(gate, host, models, tmp_path):
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
     done = gate.judged(*case(tmp_path, "loud"), "--exact", env=host(checked=0)).exits(1)
     assert done.cause["check"] == "runtime" and "fixed point" in done.cause["message"]
+
+
+@pytest.mark.parametrize(("model", "op"), [("tiny", "attention"), ("hybrid", "deltanet")])
+def test_replay_on_the_card_finds_the_injected_fault_again(gate, host, models, model, op):
+    words = [*case(models, model), "--chunk", 7, "--inject", f"scale:rank=1,op={op},chunk=1"]
+    run = gate.judged(*words, ranks=3, env=host(checked=0)).blames("parity", [1], op=op)
+    again = gate("replay", run.folder, "--rank", 1, env=host()).exits(1)
+    assert "on GPU-a0" in again.stdout and "the fault reproduces" in again.stdout
+    assert "no difference" in gate("replay", run.folder, "--rank", 0, env=host()).exits(0).stdout
+
+
+def test_a_card_that_computes_wrongly_is_caught_and_replay_clears_the_code(gate, host, models):
+    words = [*case(models), "--precision", "bf16"]
+    ranks = [(["-x", f"DOUBLE_GEMM_SKEW={5 * (rank == 1)}"], words) for rank in range(3)]
+    run = gate.apart(*ranks, env=host(checked=0)).blames("parity", [1], layer=0, op="attention")
+    again = gate("replay", run.folder, "--rank", 1, env=host(checked=0)).exits(1)
+    assert "does not reproduce" in again.stdout
+
+
+def test_only_the_cpu_can_vouch_when_every_card_is_wrong_alike(gate, host, models):
+    words = [*case(models), "--precision", "bf16"]
+    gate.judged(*words, ranks=2, env=host(checked=0, gemm_skew=5)).exits(0)
+    done = gate.judged(*words, "--reference", "cpu", ranks=2, env=host(checked=0, gemm_skew=5))
+    done.blames("parity", [0, 1], layer=0)

@@ -65,6 +65,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   check("C", c, c_type, m, n, ldc);
   card::note("gemm %d %d %d %zu", m, n, k, 8 * size_of(a_type));
   float alpha = *(const float*)alpha_at, beta = *(const float*)beta_at;
+  alpha *= 1 + card::setting("DOUBLE_GEMM_SKEW", 0) / 100.0f;
   card::enqueue(handle->stream, [=] {
     std::vector<float> row(k), cols((size_t)n * k);
     for (size_t j = 0; j < (size_t)n; j++)

@@ -1,0 +1,63 @@
+"""The one command for a GPU host, from its bundle."""
+
+import re
+import shutil
+import sys
+import tarfile
+
+import pytest
+from gate import ROOT
+
+SCRIPTS = ROOT / "scripts"
+
+
+def quick(gate, models):
+    shapes = gate.home / "my shapes" / "tiny"
+    shapes.mkdir(parents=True)
+    shutil.copy(models / "tiny.json", shapes / "config.json")
+    flags = ["--case", "sampled", "--inject", "scale:rank=1", "--tokens", 9]
+    return [*flags, "--shapes", shapes.parent, "--out", "my logs"]
+
+
+def test_the_bundle_passes_on_its_own_mpi_and_says_what_it_could_not_test(gate, host, models):
+    gate.command([SCRIPTS / "gpu-bundle", "packed.tar.gz"]).exits(0)
+    assert (gate.home / "packed.tar.gz").stat().st_size < 64 << 20
+    with tarfile.open(gate.home / "packed.tar.gz") as archive:
+        archive.extractall(gate.home, filter="data")
+    bundle = gate.home / "tpgate-gpu"
+    env = host(gpus=2, checked=0) | {"PYTHON": "no-python", "LD_DEBUG": "files"}
+    env["LD_DEBUG_OUTPUT"] = str(gate.home / "loaded")
+    done = gate.command([bundle / "scripts" / "gpu-check", *quick(gate, models)], env=env).exits(0)
+
+    steps = dict(re.findall(r"^PASS (\S+) *(.*)$", done.stdout, re.MULTILINE))
+    assert {"kernels", "exact-digests", "cpu-witness", "controls", "tiny"} < steps.keys()
+    assert (steps["suite-2"], steps["suite-4"]) == ("over nccl", "over nccl, sharing GPUs")
+    assert re.search(r"tiny: tpgate [\d.]+ ms", done.stdout)
+    untested = done.stdout.split("Not tested here:")[1]
+    assert "4 ranks on 4 GPUs" in untested and "PyTorch" in untested
+
+    logs = "".join(path.read_text() for path in gate.home.glob("loaded.*"))
+    mpi = set(re.findall(r"calling init: (\S*(?:mpi|open-|pmix|hwloc|event)[^\s]*)", logs))
+    assert any("mca_" in path for path in mpi)
+    assert [path for path in mpi if not path.startswith(str(bundle))] == []
+
+
+def test_a_step_that_fails_fails_the_check(gate, host, models):
+    env = host(checked=0, memory=2 << 20) | {"PYTHON": "no-python"}
+    done = gate.command([SCRIPTS / "gpu-check", *quick(gate, models)], env=env).exits(1)
+    assert "FAIL suite-4" in done.stdout and "PASS kernels" in done.stdout
+
+
+def test_a_host_without_a_gpu_is_refused(gate, host):
+    gate.command([SCRIPTS / "gpu-check"], env=host(gpus=0)).refuses("shows no GPU")
+    assert not (gate.home / "runs").exists()
+
+
+@pytest.mark.parametrize("flags", [["--tokens", "0"], ["--shapes", "."], ["--out"], ["--out", "."]])
+def test_bad_flags_are_refused(gate, flags):
+    gate.command([SCRIPTS / "gpu-check", *flags]).refuses()
+
+
+def test_transformers_can_be_timed_on_a_synthetic_checkpoint(gate, models):
+    words = [sys.executable, SCRIPTS / "gpu_prefill.py", models / "hybrid", 9, "--device", "cpu"]
+    assert float(gate.command(words).exits(0).stdout) > 0
