@@ -30,7 +30,10 @@ fn every_cpu_kernel_matches_its_plain_twin() {
 fn neither_the_vector_path_nor_threads_change_a_bit() {
     for (precision, exact) in every_mode() {
         let run = |path, threads| twins::exercise(&*cpu(path, threads, precision, exact)).unwrap();
-        assert!(run(Path::detect(), 3) == run(Path::PORTABLE, 1), "{precision}, exact {exact}");
+        let portable = run(Path::PORTABLE, 1);
+        for path in Path::available() {
+            assert!(run(path, 3) == portable, "{path:?}, {precision}, exact {exact}");
+        }
     }
 }
 

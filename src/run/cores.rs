@@ -10,6 +10,7 @@ use crate::{
     kernels::cpu::{Cores, Path},
 };
 
+const INSTRUCTIONS: &str = "TPGATE_INSTRUCTIONS";
 const THREADS: &str = "TPGATE_THREADS";
 
 fn allowed() -> Vec<usize> {
@@ -33,7 +34,15 @@ fn cores(share: usize) -> Result<Cores> {
             .with_context(|| format!("{THREADS} must be from 1 to 4096"))?,
         Err(_) => share.max(1),
     };
-    Cores::new(Path::detect(), threads)
+    let paths = Path::available();
+    let path = match env::var(INSTRUCTIONS) {
+        Ok(name) => paths.iter().copied().find(|path| path.name() == name).with_context(|| {
+            let names: Vec<_> = paths.iter().map(|path| path.name()).collect();
+            format!("{INSTRUCTIONS} must be one that this processor has: {}", names.join(", "))
+        })?,
+        Err(_) => Path::detect(),
+    };
+    Cores::new(path, threads)
 }
 
 /// This counts a container's quota as well as the affinity mask.

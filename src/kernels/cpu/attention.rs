@@ -5,8 +5,8 @@
 
 use super::{
     Cores, Path,
-    gemm::{Element, PANEL, Product, TILE, with_element},
     pointwise::{exp, lanes},
+    product::{Element, PANEL, Product, TILE},
 };
 use crate::{kernels::Tensor, precision::Precision};
 
@@ -14,6 +14,29 @@ use crate::{kernels::Tensor, precision::Precision};
 const BLOCK: usize = 256;
 /// Queries that one task carries through all the blocks.
 const QUERIES: usize = 96;
+
+/// Runs `$body` with `$element` as the type that the cache holds, and `$narrow` to make one.
+macro_rules! with_element {
+    ($precision:expr, $element:ident, $narrow:pat => $body:expr) => {
+        match $precision {
+            Precision::Fp32 => {
+                type $element = f32;
+                let $narrow = <f32 as From<f32>>::from;
+                $body
+            }
+            Precision::Fp16 => {
+                type $element = half::f16;
+                let $narrow = half::f16::from_f32;
+                $body
+            }
+            Precision::Bf16 => {
+                type $element = half::bf16;
+                let $narrow = half::bf16::from_f32;
+                $body
+            }
+        }
+    };
+}
 
 struct Block {
     /// Panels of 16 positions.
@@ -43,10 +66,16 @@ impl Blocks {
     }
 
     pub fn store(&mut self, start: usize, k: &Tensor, v: &Tensor) {
-        with_element!(self.precision, E => self.store_as::<E>(start, &k.host(), &v.host()));
+        with_element!(self.precision, E, narrow => self.store_as::<E>(start, &k.host(), &v.host(), narrow));
     }
 
-    fn store_as<E: Element>(&mut self, start: usize, k: &[f32], v: &[f32]) {
+    fn store_as<E: Element>(
+        &mut self,
+        start: usize,
+        k: &[f32],
+        v: &[f32],
+        narrow: impl Fn(f32) -> E,
+    ) {
         let (dim, heads) = (self.dim, self.heads.len());
         let words = BLOCK * dim.next_multiple_of(PANEL) * size_of::<E>() / 4;
         for (index, (key, value)) in k.chunks_exact(dim).zip(v.chunks_exact(dim)).enumerate() {
@@ -58,8 +87,8 @@ impl Blocks {
             let keys: &mut [E] = bytemuck::cast_slice_mut(&mut block.keys);
             let values: &mut [E] = bytemuck::cast_slice_mut(&mut block.values);
             for d in 0..dim {
-                keys[(at / PANEL * dim + d) * PANEL + at % PANEL] = E::narrow(key[d]);
-                values[(d / PANEL * BLOCK + at) * PANEL + d % PANEL] = E::narrow(value[d]);
+                keys[(at / PANEL * dim + d) * PANEL + at % PANEL] = narrow(key[d]);
+                values[(d / PANEL * BLOCK + at) * PANEL + d % PANEL] = narrow(value[d]);
             }
         }
     }
@@ -77,7 +106,7 @@ impl Blocks {
         let results = cores.map(tasks.len(), |task| {
             let (blocks, queries) = tasks[task];
             crate::progress::tick();
-            with_element!(self.precision, E => cores.path.run(#[inline(always)] || {
+            with_element!(self.precision, E, _ => cores.path.run(#[inline(always)] || {
                 sweep::<E>(cores.path, blocks, queries, &input, dim)
             }))
         });

@@ -2,14 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::gemm::{Element, PANEL, Product, TILE};
-use crate::precision::Precision;
-
-pub fn available() -> bool {
-    is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("fma")
-        && is_x86_feature_detected!("f16c")
-}
+use super::product::{Element, Form, PANEL, Product, TILE};
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn run<T>(work: impl FnOnce() -> T) -> T {
@@ -22,16 +15,25 @@ pub fn run<T>(work: impl FnOnce() -> T) -> T {
 /// `from` must point to 16 elements.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn column<E: Element>(from: *const E) -> [__m256; 2] {
+unsafe fn column<E: Element>(from: *const E, step: usize) -> [__m256; 2] {
     // SAFETY: each arm reads the caller's 16 elements, with unaligned loads.
     unsafe {
-        match E::TYPE {
-            Precision::Fp32 => [_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(8).cast())],
-            Precision::Fp16 => [
+        match E::FORM {
+            Form::F32 | Form::Dot => {
+                [_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(8).cast())]
+            }
+            Form::F16 => [
                 _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
                 _mm256_cvtph_ps(_mm_loadu_si128(from.add(8).cast())),
             ],
-            Precision::Bf16 => {
+            Form::Pair => {
+                let half = |from: *const E| match (_mm256_loadu_si256(from.cast()), step) {
+                    (words, 0) => _mm256_and_si256(words, _mm256_set1_epi32(-0x10000)),
+                    (words, _) => _mm256_slli_epi32::<16>(words),
+                };
+                [_mm256_castsi256_ps(half(from)), _mm256_castsi256_ps(half(from.add(8)))]
+            }
+            Form::Bf16 => {
                 let (zero, words) = (_mm256_setzero_si256(), _mm256_loadu_si256(from.cast()));
                 [
                     _mm256_castsi256_ps(_mm256_unpacklo_epi16(zero, words)),
@@ -46,7 +48,7 @@ unsafe fn column<E: Element>(from: *const E) -> [__m256; 2] {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn reorder<E: Element>([low, high]: [__m256; 2]) -> [__m256; 2] {
-    if E::TYPE != Precision::Bf16 {
+    if E::FORM != Form::Bf16 {
         return [low, high];
     }
     [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
@@ -75,7 +77,7 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
         if p.resume {
             for m in 0..M {
                 for n in 0..P {
-                    sums[m][n] = reorder::<E>(column::<f32>(c.add(m * c_stride + n * PANEL)));
+                    sums[m][n] = reorder::<E>(column::<f32>(c.add(m * c_stride + n * PANEL), 0));
                 }
             }
         }
@@ -83,11 +85,13 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
             for n in 0..P {
                 let at = b.add(n * b_stride + k * PANEL);
                 _mm_prefetch::<_MM_HINT_T0>(at.cast::<i8>().wrapping_add(1024));
-                let [low, high] = column(at);
-                for m in 0..M {
-                    let x = _mm256_set1_ps(*a.add(m * a_stride + k));
-                    sums[m][n][0] = _mm256_fmadd_ps(x, low, sums[m][n][0]);
-                    sums[m][n][1] = _mm256_fmadd_ps(x, high, sums[m][n][1]);
+                for step in 0..E::STEPS {
+                    let [low, high] = column(at, step);
+                    for m in 0..M {
+                        let x = _mm256_set1_ps(*a.add(m * a_stride + k * E::STEPS + step));
+                        sums[m][n][0] = _mm256_fmadd_ps(x, low, sums[m][n][0]);
+                        sums[m][n][1] = _mm256_fmadd_ps(x, high, sums[m][n][1]);
+                    }
                 }
             }
         }
@@ -127,27 +131,39 @@ pub unsafe fn product<E: Element>(mut p: Product<E>) {
     }
 }
 
-/// Transposes 16 rows into a panel, eight columns at a time. Returns the columns done.
+/// Transposes 16 rows of 16-bit or 32-bit elements into a panel. Returns the columns done.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn transpose(rows: &[u16], panel: &mut [u16]) -> usize {
-    let cols = rows.len() / PANEL;
-    for (group, out) in panel.as_chunks_mut::<{ 8 * PANEL }>().0.iter_mut().enumerate() {
-        let eight = |row: usize| -> __m128i {
-            bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rows[row * cols + group * 8..][..8]))
+pub fn transpose<T: bytemuck::Pod>(rows: &[T], panel: &mut [T]) -> usize {
+    // Half a register holds a square block of this side.
+    let (cols, side) = (rows.len() / PANEL, 16 / size_of::<T>());
+    for (group, out) in panel.chunks_exact_mut(side * PANEL).enumerate() {
+        let part = |row: usize| -> __m128i {
+            bytemuck::pod_read_unaligned(bytemuck::cast_slice(
+                &rows[row * cols + group * side..][..side],
+            ))
         };
-        let mut lines = [_mm256_setzero_si256(); 8];
-        for (row, line) in lines.iter_mut().enumerate() {
-            *line = _mm256_set_m128i(eight(row + 8), eight(row));
-        }
-        // Three perfect shuffles transpose an 8 × 8 block, here one in each half of a register.
-        for _ in 0..3 {
-            let before = lines;
-            for i in 0..4 {
-                lines[2 * i] = _mm256_unpacklo_epi16(before[i], before[i + 4]);
-                lines[2 * i + 1] = _mm256_unpackhi_epi16(before[i], before[i + 4]);
+        for first in (0..PANEL).step_by(2 * side) {
+            let mut lines = [_mm256_setzero_si256(); 8];
+            for (row, line) in lines[..side].iter_mut().enumerate() {
+                *line = _mm256_set_m128i(part(first + side + row), part(first + row));
+            }
+            // So many perfect shuffles transpose a block.
+            for _ in 0..side.ilog2() {
+                let before = lines;
+                for i in 0..side / 2 {
+                    let (a, b) = (before[i], before[i + side / 2]);
+                    (lines[2 * i], lines[2 * i + 1]) = match size_of::<T>() {
+                        2 => (_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)),
+                        _ => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
+                    };
+                }
+            }
+            for (col, line) in lines[..side].iter().enumerate() {
+                let line: [u8; 32] = bytemuck::cast(*line);
+                bytemuck::cast_slice_mut(&mut out[col * PANEL + first..][..2 * side])
+                    .copy_from_slice(&line);
             }
         }
-        *out = bytemuck::cast(lines);
     }
-    cols / 8 * 8
+    cols / side * side
 }

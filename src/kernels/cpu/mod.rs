@@ -6,9 +6,12 @@
 mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod delta;
 mod gemm;
 mod pointwise;
+mod product;
 
 use std::{borrow::Cow, ops::Range, sync::Arc};
 
@@ -19,33 +22,60 @@ use rayon::prelude::*;
 use super::{Activation, Cache, Delta, Kernels, Matrix, Sampling, Summary, Tensor, Values};
 use crate::{ids::TokenId, precision::Numerics, weight::Weight};
 
-/// The instruction set in use. Only `detect` turns AVX2 on, which makes using it sound.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Path {
-    avx2: bool,
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+enum Level {
+    Portable,
+    Avx2,
+    Avx512,
+    Avx512Bf16,
 }
 
+/// The instruction set in use. Only `available` makes one, which is why using it is sound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Path(Level);
+
 impl Path {
-    pub const PORTABLE: Path = Path { avx2: false };
+    pub const PORTABLE: Path = Path(Level::Portable);
+
+    /// The paths that this processor can take, slowest first.
+    pub fn available() -> Vec<Path> {
+        let levels = [
+            (Level::Portable, true),
+            #[cfg(target_arch = "x86_64")]
+            (
+                Level::Avx2,
+                is_x86_feature_detected!("avx2")
+                    && is_x86_feature_detected!("fma")
+                    && is_x86_feature_detected!("f16c"),
+            ),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx512, is_x86_feature_detected!("avx512f")),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx512Bf16, is_x86_feature_detected!("avx512bf16")),
+        ];
+        levels.into_iter().map_while(|(level, has)| has.then_some(Path(level))).collect()
+    }
 
     pub fn detect() -> Path {
-        #[cfg(target_arch = "x86_64")]
-        if avx2::available() {
-            return Path { avx2: true };
-        }
-        Path::PORTABLE
+        Self::available().pop().unwrap_or(Path::PORTABLE)
     }
 
     pub fn name(self) -> &'static str {
-        if self.avx2 { "avx2+fma+f16c" } else { "portable" }
+        match self.0 {
+            Level::Portable => "portable",
+            Level::Avx2 => "avx2",
+            Level::Avx512 => "avx512",
+            Level::Avx512Bf16 => "avx512-bf16",
+        }
     }
 
     /// Compiles `work`, which must be `#[inline(always)]`, for this instruction set.
     #[inline(always)]
     fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
-        if self.avx2 {
-            // SAFETY: `detect` found the features.
+        if self != Path::PORTABLE {
+            // SAFETY: `available` found the features.
             return unsafe { avx2::run(work) };
         }
         work()
@@ -61,8 +91,15 @@ pub struct Cores {
 
 impl Cores {
     pub fn new(path: Path, threads: usize) -> Result<Self> {
-        let pool =
-            (threads > 1).then(|| rayon::ThreadPoolBuilder::new().num_threads(threads).build());
+        // The caller works as one of the pool, since handing over would cost a wake-up on every
+        // product. A thread can only do that for one pool.
+        let builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
+        let builder = if rayon::current_thread_index().is_none() {
+            builder.use_current_thread()
+        } else {
+            builder
+        };
+        let pool = (threads > 1).then(|| builder.build());
         Ok(Self { path, pool: pool.transpose()?.map(Arc::new) })
     }
 
@@ -105,14 +142,14 @@ impl Cpu {
         self.upload(rows, cols, Values::Real(values))
     }
 
-    fn product(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Vec<f32> {
-        let mut out = w.data::<Packed>().multiply(&self.cores, &x.host());
+    fn product(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Vec<f32>> {
+        let mut out = w.data::<Packed>().multiply(&self.cores, &x.host())?;
         if let Some(bias) = bias.map(Tensor::host) {
             for row in out.chunks_exact_mut(w.rows) {
                 row.iter_mut().zip(bias.iter()).for_each(|(value, bias)| *value += bias);
             }
         }
-        out
+        Ok(out)
     }
 }
 
@@ -152,11 +189,12 @@ impl Kernels for Cpu {
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
-        rounded!(self, x.rows, w.rows, self.product(x, w, bias))
+        let product = self.product(x, w, bias)?;
+        rounded!(self, x.rows, w.rows, product)
     }
 
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
-        self.upload(x.rows, w.rows, Values::Real(self.product(x, w, None)))
+        self.upload(x.rows, w.rows, Values::Real(self.product(x, w, None)?))
     }
 
     fn partial(
@@ -167,7 +205,7 @@ impl Kernels for Cpu {
         block: usize,
     ) -> Result<Tensor> {
         if !self.numerics.exact {
-            return self.upload(x.rows, w.rows, Values::Real(self.product(x, w, bias)));
+            return self.upload(x.rows, w.rows, Values::Real(self.product(x, w, bias)?));
         }
         let mut totals = w.data::<Packed>().multiply_fixed(&self.cores, &x.host(), block)?;
         if let Some(bias) = bias.map(Tensor::host) {

@@ -1,0 +1,116 @@
+//! The inner matrix product, over weights packed in panels.
+//!
+//! A panel is 16 rows of a matrix, stored column by column, so that one load gives the weights of
+//! 16 outputs. Each output is one chain of fused multiply-adds from the first column to the last,
+//! on every path and for every element type.
+
+use half::{bf16, f16};
+
+use super::{Level, Path};
+
+pub const PANEL: usize = 16;
+/// Rows of the left operand that one pass over a panel serves.
+pub const TILE: usize = 6;
+
+#[derive(PartialEq)]
+pub enum Form {
+    F32,
+    F16,
+    Bf16,
+    /// Two columns of bf16 in a word, the earlier in the high half.
+    Pair,
+    /// A `Pair`, against a left operand that is packed in the same way.
+    Dot,
+}
+
+pub trait Element: bytemuck::Pod + Send + Sync {
+    const FORM: Form;
+    /// How many columns of the left operand one element meets.
+    const STEPS: usize = if matches!(Self::FORM, Form::Pair) { 2 } else { 1 };
+    fn widen(self, step: usize) -> f32;
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
+pub struct Pair(u32);
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
+pub struct Dot(u32);
+
+macro_rules! element {
+    ($type:ty, $form:ident, |$value:ident, $step:pat_param| $widen:expr) => {
+        impl Element for $type {
+            const FORM: Form = Form::$form;
+            #[inline(always)]
+            fn widen(self, $step: usize) -> f32 {
+                let $value = self;
+                $widen
+            }
+        }
+    };
+}
+element!(f32, F32, |value, _| value);
+element!(f16, F16, |value, _| value.to_f32());
+element!(bf16, Bf16, |value, _| f32::from_bits(u32::from(value.to_bits()) << 16));
+element!(Pair, Pair, |value, step| f32::from_bits(value.0 << (16 * step) & 0xffff_0000));
+element!(Dot, Dot, |value, step| Pair(value.0).widen(step));
+
+/// `c[rows][panels × 16] = a[rows][depth] · b`, each operand with its own stride.
+pub struct Product<'a, E> {
+    pub a: &'a [f32],
+    pub a_stride: usize,
+    pub b: &'a [E],
+    pub b_stride: usize,
+    pub c: &'a mut [f32],
+    pub c_stride: usize,
+    pub rows: usize,
+    pub panels: usize,
+    /// Counted in columns of `b`.
+    pub depth: usize,
+    /// Continue the sums already in `c`.
+    pub resume: bool,
+}
+
+impl<E: Element> Product<'_, E> {
+    pub fn run(self, path: Path) {
+        if self.rows == 0 || self.panels == 0 || self.depth == 0 {
+            return;
+        }
+        assert!((self.rows - 1) * self.a_stride + self.depth * E::STEPS <= self.a.len());
+        assert!((self.panels - 1) * self.b_stride + self.depth * PANEL <= self.b.len());
+        assert!((self.rows - 1) * self.c_stride + self.panels * PANEL <= self.c.len());
+        assert!(E::FORM != Form::Dot || path.0 == Level::Avx512Bf16);
+        match path.0 {
+            // SAFETY: `path` vouches for the features, and the extents were checked above.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 | Level::Avx512Bf16 => unsafe { super::avx512::product(self) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => unsafe { super::avx2::product(self) },
+            _ => self.portable(),
+        }
+    }
+
+    /// Written so that the compiler keeps a panel's sums in vector registers, as it does with NEON.
+    fn portable(self) {
+        for panel in 0..self.panels {
+            let columns = self.b[panel * self.b_stride..].as_chunks::<PANEL>().0;
+            for row in 0..self.rows {
+                let out = &mut self.c[row * self.c_stride + panel * PANEL..][..PANEL];
+                let mut sums: [f32; PANEL] =
+                    std::array::from_fn(|lane| if self.resume { out[lane] } else { 0.0 });
+                let left =
+                    self.a[row * self.a_stride..][..self.depth * E::STEPS].chunks_exact(E::STEPS);
+                for (xs, column) in left.zip(columns) {
+                    for (step, x) in xs.iter().enumerate() {
+                        for (sum, weight) in sums.iter_mut().zip(column) {
+                            *sum = x.mul_add(weight.widen(step), *sum);
+                        }
+                    }
+                }
+                out.copy_from_slice(&sums);
+            }
+        }
+    }
+}
