@@ -13,14 +13,12 @@ use crate::{
     precision::Precision,
 };
 
-/// Multiples of the noise, for one token, a site's median, and one share's steady gain.
+/// How many times its inherited error one token may show.
 const TOKEN: f32 = 40.0;
-const MEDIAN: f32 = 3.0;
-const GAIN: f32 = 3.0;
 /// An error that creeps up by a little at each site may not raise the noise for ever.
 const MOST_GROWTH: f32 = 16.0;
 /// So that a lost row, whose error is 1, shows even in bf16.
-const MOST_JUMP: f32 = 0.6;
+const MOST_JUMP: f32 = 0.7;
 /// Fewer different tokens than these have no meaningful median, or gain.
 const MEDIAN_TOKENS: usize = 8;
 const GAIN_TOKENS: usize = 16;
@@ -32,6 +30,8 @@ pub struct Gap {
     pub norms: Rows<f32>,
     /// Where each token id first occurs. Repeats of one token err together, and count as one.
     pub distinct: Vec<usize>,
+    /// Tokens that equal the one before. In a run of them, half precision can send one anywhere.
+    echoes: BTreeSet<usize>,
 }
 
 impl Gap {
@@ -44,6 +44,7 @@ impl Gap {
                 .map(|(at, a, b)| (at, a.norm().max(b.norm()).max(f32::MIN_POSITIVE)))
                 .collect(),
             distinct: both().map(|(at, ..)| at).filter(|&at| seen.insert(tokens[at])).collect(),
+            echoes: (1..tokens.len()).filter(|&at| tokens[at] == tokens[at - 1]).collect(),
         }
     }
 
@@ -80,15 +81,16 @@ impl Noise {
         Self { unit, level: unit, inherited: BTreeMap::new() }
     }
 
-    pub fn median_bound(&self) -> f32 {
-        MEDIAN * self.level
+    fn median_bound(&self, site: Site) -> f32 {
+        self.level * if site.has_history() { 4.0 } else { 3.0 }
     }
 
-    pub fn gain_bound(&self) -> f32 {
-        GAIN * self.level
+    /// All tokens attend to the first, so its rounding shifts them alike. An MLP has no such bias.
+    pub fn gain_bound(&self, site: Site) -> f32 {
+        self.level * if site.has_history() { 4.0 } else { 0.7 }
     }
 
-    fn token_bound(&self, site: Site, position: usize) -> f32 {
+    fn token_bound(&self, site: Site, gap: &Gap, position: usize) -> f32 {
         let inherited = self.inherited.get(&position).map_or(self.level, |own| own.max(self.level));
         // An embedding is a copy and the head is one product: neither magnifies a difference.
         let multiple = match site.op {
@@ -96,13 +98,16 @@ impl Noise {
             Op::Logits => 5.0,
             _ => TOKEN,
         };
-        (multiple * inherited).min(MOST_JUMP + 2.0 * inherited)
+        let most =
+            if gap.echoes.contains(&position) { f32::MAX } else { MOST_JUMP + 2.0 * inherited };
+        (multiple * inherited).min(most)
     }
 
     /// Error over bound: above 1 exactly when there is a breach.
     pub fn ratio(&self, site: Site, gap: &Gap) -> Real {
-        let each = gap.errors.iter().map(|(&at, error)| Real(error / self.token_bound(site, at)));
-        each.fold(Real(gap.median().unwrap_or(0.0) / self.median_bound()), Real::worse)
+        let each =
+            gap.errors.iter().map(|(&at, error)| Real(error / self.token_bound(site, gap, at)));
+        each.fold(Real(gap.median().unwrap_or(0.0) / self.median_bound(site)), Real::worse)
     }
 
     pub fn breach(&self, site: Site, gap: &Gap) -> Option<Breach> {
@@ -113,15 +118,15 @@ impl Noise {
                 .map(|(at, _)| *at)
                 .collect()
         };
-        let bound = self.median_bound();
+        let bound = self.median_bound(site);
         if let Some(error) = gap.median().map(Real).filter(|median| median.exceeds(bound)) {
             return Some(Breach { positions: beyond(&|_| bound), error, bound, steady: true });
         }
-        let positions = beyond(&|at| self.token_bound(site, at));
+        let positions = beyond(&|at| self.token_bound(site, gap, at));
         let first = *positions.first()?;
         Some(Breach {
             error: Real(gap.errors[&first]),
-            bound: self.token_bound(site, first),
+            bound: self.token_bound(site, gap, first),
             positions,
             steady: false,
         })
@@ -132,19 +137,19 @@ impl Noise {
         self.level = gap.median().unwrap_or(0.0).clamp(self.level, MOST_GROWTH * self.unit);
         for (&position, &error) in &gap.errors {
             let own = self.inherited.entry(position).or_default();
-            // In a long run of one token, half precision can send a single token anywhere.
             *own = own.max(error.min(TOKEN * MOST_GROWTH * self.unit));
         }
     }
 }
 
-/// By what share `b` is steadily larger than `a`, if chance cannot explain it. Noise averages out
-/// over tokens and a wrong scale does not, so this sees faults that are within any token's noise.
+/// The size of the error that a steady factor between the two values explains, if chance cannot.
+/// Noise averages out over tokens and a wrong scale does not, so this sees below a token's noise.
 pub fn gain(pairs: &[[f32; 2]]) -> Option<f32> {
     const STANDARD_ERRORS: f32 = 6.0;
     let sum = |term: &dyn Fn(f32, f32) -> f32| pairs.iter().map(|&[a, b]| term(a, b)).sum::<f32>();
     let power = sum(&|a, _| a * a);
     let slope = sum(&|a, b| a * (b - a)) / power;
     let doubt = sum(&|a, b| (a * (b - a - slope * a)).powi(2)).sqrt() / power;
-    (pairs.len() >= GAIN_TOKENS && slope.abs() > STANDARD_ERRORS * doubt).then_some(slope)
+    let size = slope.abs() * (power / pairs.len() as f32).sqrt();
+    (pairs.len() >= GAIN_TOKENS && slope.abs() > STANDARD_ERRORS * doubt).then_some(size)
 }

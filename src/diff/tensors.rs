@@ -82,10 +82,10 @@ impl<'a> Walk<'a> {
         let segments = shares::segments(self.sides, site, &gap);
         let gains: Vec<f32> = segments
             .iter()
-            .map(|it| noise::gain(&it.pairs(&gap.distinct)).unwrap_or(0.0).abs())
+            .map(|it| noise::gain(&it.pairs(&gap.distinct)).unwrap_or(0.0))
             .collect();
         let (gain, gain_bound) =
-            (gains.iter().copied().fold(0.0, f32::max), self.noise.gain_bound());
+            (gains.iter().copied().fold(0.0, f32::max), self.noise.gain_bound(site));
         let ratio = self.noise.ratio(site, &gap).worse(Real(gain / gain_bound));
         let (found, blamed) = if let Some(breach) = self.noise.breach(site, &gap) {
             let (guilty, hint) = self.blame(&segments, &breach);

@@ -117,7 +117,7 @@ fn a_steady_factor_within_the_noise_of_bf16_is_seen() {
     let spoiled = run(
         12,
         Precision::Bf16,
-        |layer, _, column| if (layer, column) == (3, 7) { 1.04 } else { 1.0 },
+        |layer, _, column| if (layer, column) == (3, 7) { 1.03 } else { 1.0 },
     );
     assert_eq!(cause(&clean(1), &spoiled), Some((Check::Parity, vec![7], Some(3), Some(0))));
 }

@@ -39,15 +39,16 @@ def main(source, home):
         if RANK == 0:
             (home / name / "text.txt").write_text(tokenizer.decode(out[0]))
 
-    for name, dtype, by in [("fp32", torch.float32, 1.01), ("bf16", torch.bfloat16, 1.25)]:
+    plan = [("fp32", torch.float32, 1.001, 1.001), ("bf16", torch.bfloat16, 1.05, 1.25)]
+    for name, dtype, mlp, attention in plan:
         model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **sharded)
         run(f"{name}-{WORLD}")
         if WORLD == 1:
             run(f"{name}-chunked", prefill_chunk_size=16)
             continue
-        with spoiled(model, 1, "model.layers.14.mlp.down_proj.weight", by):
+        with spoiled(model, 1, "model.layers.14.mlp.down_proj.weight", mlp):
             run(f"{name}-mlp")
-        with spoiled(model, 2, "model.layers.7.self_attn.v_proj.weight", by):
+        with spoiled(model, 2, "model.layers.7.self_attn.v_proj.weight", attention):
             run(f"{name}-attention")
 
 
