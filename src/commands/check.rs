@@ -61,7 +61,8 @@ struct LogFlags {
 pub fn run(args: Args) -> Result<Exit> {
     let (folders, files): (Vec<_>, Vec<_>) = args.paths.iter().partition(|path| path.is_dir());
     let Some(folder) = folders.first() else {
-        return deliver(&logs(&args.paths, &args.logs)?, args.out.as_deref());
+        let out = reserve(args.out.as_deref())?;
+        return deliver(&logs(&args.paths, &args.logs)?, out.as_deref());
     };
     if let Some(file) = files.first() {
         ensure!(file.exists(), "{}: no such file or folder", file.display());
@@ -77,20 +78,26 @@ pub fn run(args: Args) -> Result<Exit> {
         "--out holds one verdict; check one run folder at a time"
     );
     let verdicts = folders.iter().map(|folder| stored(folder)).collect::<Result<Vec<_>>>()?;
+    let out = reserve(args.out.as_deref())?;
     for (folder, verdict) in folders.iter().zip(&verdicts) {
         if folders.len() > 1 {
             text::say(&format!("{}:", text::printable(&folder.to_string_lossy())));
         }
-        deliver(verdict, args.out.as_deref())?;
+        deliver(verdict, out.as_deref())?;
     }
     Ok(Exit::of(verdicts.iter().all(|verdict| verdict.verdict == Outcome::Pass)))
+}
+
+/// Makes the folder for `--out`. Logs are read after this, since stdin cannot be read twice.
+pub fn reserve(out: Option<&Path>) -> Result<Option<PathBuf>> {
+    out.map(|out| folder::create(Some(out), "runs")).transpose()
 }
 
 /// Prints first, so that a folder that cannot be written does not lose the result.
 pub fn deliver(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
     text::say(report::terminal::render(verdict, report::terminal::colour()).trim_end());
-    if out.is_some() {
-        report::publish(&folder::create(out, "runs")?, verdict)?;
+    if let Some(out) = out {
+        report::publish(out, verdict)?;
     }
     Ok(Exit::of(verdict.verdict == Outcome::Pass))
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::check::{deliver, reserve};
 use crate::{diff, exit::Exit, precision::Precision};
 
 #[derive(clap::Args)]
@@ -26,5 +27,5 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Exit> {
     let (a, b) = (diff::Run::read(&args.a)?, diff::Run::read(&args.b)?);
     let verdict = diff::compare([&a, &b], args.case.as_deref(), args.precision)?;
-    super::check::deliver(&verdict, args.out.as_deref())
+    deliver(&verdict, reserve(args.out.as_deref())?.as_deref())
 }

@@ -202,7 +202,9 @@ fn continuation(
     let mut skip = |why: String| case.checks_not_run.push(NotRun { check: Check::Output, why });
     if all(&|it| it.tokens.len() > shared) {
         // If each took its largest logit and the logits agree, the two tokens nearly tie.
-        if !(all(&|it| it.greedy.contains(&shared)) && walk.scored.contains(&(shared - 1))) {
+        if !(all(&|it| it.greedy.contains(&shared))
+            && walk.scored.contains(&shared.saturating_sub(1)))
+        {
             case.checks_run.push(Check::Output);
             let evidence = "\nwhat was traced before it agrees, and nothing shows a near tie; is either run sampled?";
             return Some(other_token(sides, Check::Output, shared, evidence));

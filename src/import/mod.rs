@@ -4,6 +4,7 @@ mod answer;
 mod lines;
 mod prefix;
 mod receipt;
+mod weave;
 
 use std::{
     fs::File,
@@ -18,6 +19,7 @@ use lines::Line;
 use prefix::{Launcher, Tag};
 use receipt::Reading;
 use regex::Regex;
+use weave::Weave;
 
 use crate::{
     evidence::log::{Flaw, Flawed, Log, Spot},
@@ -63,9 +65,15 @@ pub fn read(paths: &[PathBuf]) -> Result<Log> {
 
 fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io::Result<()> {
     let at = Spot { file: printable(name).into(), line: 0 };
-    let mut scanner = Scanner { log, at, rank, launcher: None, indented: None };
+    let mut scanner =
+        Scanner { log, at, rank, launcher: None, indented: None, weave: Weave::default() };
     lines::each(source, |line| scanner.line(line))?;
     scanner.close_indented();
+    for (rank, text) in std::mem::take(&mut scanner.weave.0) {
+        if receipt::read(text.trim()).is_some() {
+            scanner.flaw(Flaw::TornReceipt, Some(rank), &text);
+        }
+    }
     Ok(())
 }
 
@@ -78,12 +86,13 @@ struct Scanner<'a> {
     launcher: Option<Option<Launcher>>,
     /// A JSON object that is spread over lines: its writer, and its text so far.
     indented: Option<(Option<Tag>, String)>,
+    weave: Weave,
 }
 
 impl Scanner<'_> {
     fn line(&mut self, line: Line) {
         let text = prefix::without_colour(line.text);
-        if self.indented.is_none() && !NOTABLE.is_match(&text) {
+        if self.indented.is_none() && self.weave.0.is_empty() && !NOTABLE.is_match(&text) {
             return;
         }
         self.at.line = line.number;
@@ -93,7 +102,15 @@ impl Scanner<'_> {
             }
             return self.errors(None, &text);
         }
-        let (tag, body) = prefix::split(&text);
+        let (tag, body) = match prefix::split(&text) {
+            (Some(tag), written, body) if tag.launcher != Launcher::Slurm => {
+                let (writer, body) = self.weave.finish(tag, body);
+                // Open MPI also repeats its tag in a long line, such as a JSON result.
+                let repeats = writer == tag && tag.launcher == Launcher::OpenMpi;
+                (Some(writer), if repeats { body.replace(written, "") } else { body })
+            }
+            (tag, _, body) => (tag, body.to_owned()),
+        };
         // A progress bar's carriage returns start new text, but launchers put no tag after them.
         for part in body.split('\r').map(str::trim) {
             if !self.gathers(tag, part) {

@@ -40,7 +40,7 @@ static STAMPS: LazyLock<Regex> = LazyLock::new(|| {
 
 static TAG: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?x) ^ (?:
-          \[ (?:[^\],\s]+,)? ([0-9]{1,9}) \] (?:\[[^\]]*\])? <std(?:out|err|diag)> :? \x20?
+          \[ (?:[^\],\s]+,)? ([0-9]{1,9}) \] (?:\[[^\]]*\])? <std(?:out|err|diag)> :?
         | \[ ([0-9]{1,9}) \] \x20
         | ([0-9]{1,9}) : \x20
         | \[ [A-Za-z_]+ ([0-9]{1,9}) \] : )";
@@ -51,22 +51,18 @@ pub fn without_colour(line: &str) -> Cow<'_, str> {
     if line.contains('\x1b') { ESCAPES.replace_all(line, "") } else { line.into() }
 }
 
-/// The line's tag and the rank's own text. Only the first tag counts: a later one may be part of
-/// a prompt.
-pub fn split(line: &str) -> (Option<Tag>, Cow<'_, str>) {
+/// The tag that starts a line, as read and as written, and the text after it.
+pub fn split(line: &str) -> (Option<Tag>, &str, &str) {
     use Launcher::*;
     let rest = &line[STAMPS.find(line).map_or(0, |stamps| stamps.end())..];
     let tagged = TAG.captures(rest).and_then(|found| {
         let mut groups = [OpenMpi, Mpich, Slurm, Torchrun].into_iter().zip(found.iter().skip(1));
         let (launcher, rank) = groups.find_map(|(launcher, rank)| Some((launcher, rank?)))?;
-        Some((launcher, Rank(rank.as_str().parse().ok()?), rest.split_at(found[0].len())))
+        let (rank, (written, body)) =
+            (Rank(rank.as_str().parse().ok()?), rest.split_at(found[0].len()));
+        Some((Some(Tag { launcher, rank, on_stdout: written.contains("<stdout>") }), written, body))
     });
-    let Some((launcher, rank, (tag, body))) = tagged else { return (None, rest.into()) };
-    // These two repeat the tag at each write. MPICH's is too plain to cut out of free text.
-    let repeats = launcher == OpenMpi || (launcher == Mpich && body.starts_with("[t"));
-    let body =
-        if repeats && body.contains(tag) { body.replace(tag, "").into() } else { body.into() };
-    (Some(Tag { launcher, rank, on_stdout: tag.contains("<stdout>") }), body)
+    tagged.unwrap_or((None, "", rest))
 }
 
 /// The rank that a file is named for: `rank-2.log`, or `rank.2/stderr`.
@@ -121,8 +117,8 @@ pub mod tests {
             let body = later.trim_start().replace('R', "7777") + &words;
             let line = format!("{stamp}{}{body}\x1b[0m", tag.replace('R', &rank.to_string()));
             let line = without_colour(&line);
-            let (found, text) = split(&line);
-            prop_assert_eq!((found.map(|tag| tag.rank), &*text), (Some(Rank(rank)), &*body));
+            let (found, _, text) = split(&line);
+            prop_assert_eq!((found.map(|tag| tag.rank), text.trim_start()), (Some(Rank(rank)), &*body));
         }
 
         #[test]

@@ -35,6 +35,23 @@ proptest! {
     }
 
     #[test]
+    fn ranks_that_write_in_pieces_are_read_in_any_interleaving(
+        order in Just([0, 1, 2].repeat(10)).prop_shuffle(),
+        tag in select(&["[1,R]<stderr>:", "Fri Dec 25 03:00:00 2026[1,R]<stderr>:", "[R] ", "[defaultR]:"][..]),
+    ) {
+        let (mut text, mut written) = (String::new(), [0; 3]);
+        for rank in order {
+            let line = format!("[trtmc] KV cache rows=|256|\n|[trtmc.prefill] tokens=|2{rank}| launches=|1| max_chunk=|30|\n");
+            text += &(tag.replace('R', &rank.to_string()) + line.split('|').nth(written[rank]).unwrap());
+            written[rank] += 1;
+        }
+        let log = scanned(text);
+        prop_assert!(log.flaws.is_empty() && log.cache_rows.entries[&256].len() == 3);
+        prop_assert!(log.receipts.entries.keys().map(|said| said.tokens).eq([20, 21, 22]));
+        prop_assert_eq!(reporters(&log), [0, 1, 2]);
+    }
+
+    #[test]
     fn a_damaged_receipt_is_never_read_as_more_than_one(
         edits in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..6),
     ) {
@@ -54,10 +71,16 @@ fn a_receipt_on_stdout_or_in_a_result_is_the_models_text() {
 }
 
 #[test]
-fn one_ranks_line_in_several_writes_is_whole_and_two_ranks_mixed_are_torn() {
-    let line = |second| format!("[1,2]<stderr>:{}", RECEIPT.replace('=', &format!("={second}")));
-    assert_eq!(reporters(&scanned(line("[1,2]<stderr>:"))), [2]);
-    assert_eq!(flaws(&line("[1,3]<stderr>:")), [Flaw::TornReceipt]);
+fn a_receipt_that_is_never_finished_is_torn() {
+    for begun in [&RECEIPT[..23], RECEIPT] {
+        let log = scanned(format!("[1,2]<stderr>:{begun}[1,3]<stderr>:{RECEIPT}\n"));
+        assert_eq!((log.flaws[0].flaw, log.flaws[0].rank), (Flaw::TornReceipt, Some(Rank(2))));
+    }
+}
+
+#[test]
+fn a_long_result_is_whole_although_its_tag_is_repeated_in_it() {
+    assert_eq!(flaws(r#"[1,0]<stdout>:{"token_ids": [1, [1,0]<stdout>:2]}"#), []);
 }
 
 #[test]

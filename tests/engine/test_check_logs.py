@@ -199,10 +199,10 @@ def test_our_own_receipts_show_the_world_the_ids_and_the_devices(check):
     check(shared, "--share-gpu").exits(0)
 
 
-def test_the_log_of_a_tpgate_run_passes_and_shows_a_replayed_chunk(gate, check):
+def test_the_log_of_a_tpgate_run_passes_and_shows_a_misfed_chunk(gate, check):
     check(gate.judged(ranks=3).exits(0).stderr).exits(0)
-    replayed = gate.judged("--chunk", 4, "--inject", "replay_chunk:rank=1,chunk=2", ranks=3)
-    check(replayed.exits(1).stderr).blames("prompt", [1])
+    misfed = gate.judged("--chunk", 4, "--inject", "misfeed:rank=1,chunk=2", ranks=3)
+    check(misfed.exits(1).stderr).blames("prompt", [1])
 
 
 def test_a_gigabyte_is_read_in_bounded_memory(tmp_path):

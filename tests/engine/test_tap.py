@@ -17,7 +17,8 @@ SCRIPT = Path(__file__).with_name("tapped_transformers.py")
 def runs(tmp_path_factory, smollm2):
     """Tapped transformers on one and three ranks, from a pip-installed tap, and tpgate."""
     home = tmp_path_factory.mktemp("tapped")
-    gate, source = Gate(home), shutil.copytree(ROOT / "tap", home / "source")
+    gate, source = Gate(home), home / "source"
+    shutil.copytree(ROOT / "tap", source, ignore=shutil.ignore_patterns("build"))
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     gate.command([*pip, "--no-index", "--target", "site", source]).exits(0)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

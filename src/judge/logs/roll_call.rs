@@ -24,7 +24,7 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
         (
             Flaw::TornReceipt,
             "is torn",
-            "write each receipt in one write, or give each rank a log of its own",
+            "it is cut short or mixed with other output; a log for each rank avoids the mixing",
         ),
         (
             Flaw::StrayReceipt,
@@ -98,7 +98,7 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
     let silent: Vec<Rank> = Rank::all(world).filter(|rank| !counts.contains_key(rank)).collect();
     if !silent.is_empty() {
         let mut message = format!("{} of {world} wrote no receipt", ranks(&silent));
-        if receipts.is_empty() {
+        if receipts.is_empty() && log.flaws.is_empty() {
             message += match log.receipts.entries.is_empty() {
                 true => {
                     "\nno line starts with [trtmc.prefill] or [tpgate.prefill]; is stderr in the log?"
