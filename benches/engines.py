@@ -1,0 +1,101 @@
+"""One timed run of each engine."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TPGATE = ROOT / "target/release/tpgate"
+CORES = len(os.sched_getaffinity(0))
+UNCHECKED = ("--skip", "weights,collective,parity")
+NEW_TOKENS = 16
+
+Figures = dict[str, float]
+
+
+@dataclass
+class Model:
+    name: str
+    folder: Path
+    prompt: str
+    ids: Path
+    gguf: Path
+
+
+def timed(words: list[Any], **env: str) -> tuple[subprocess.CompletedProcess[str], float]:
+    began = time.monotonic()
+    done = subprocess.run(
+        list(map(str, words)), env=os.environ | env, capture_output=True, text=True, check=True
+    )
+    return done, time.monotonic() - began
+
+
+def peak(stderr: str) -> float:
+    """In MB, from the lines of GNU time. It counts shared libraries too."""
+    return (
+        max(int(line.split()[1]) for line in stderr.splitlines() if line.startswith("KB ")) / 1024
+    )
+
+
+def judged(ranks: int, flags: list[Any], **env: str) -> tuple[dict[str, Any], Figures]:
+    """The first case's verdict, with the time from launch to exit and the largest rank's memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out, sizes = Path(scratch) / "run", Path(scratch) / "sizes"
+        launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        measured = ["time", "-a", "-o", sizes, "-f", "KB %M", TPGATE, "run", "--backend", "cpu"]
+        _, seconds = timed([*launcher, "-n", ranks, *measured, *flags, "--out", out], **env)
+        case = json.loads((out / "verdict.json").read_text())["cases"][0]
+        stored = sum(path.stat().st_size for path in out.iterdir()) / 2**20
+        return case, {"total s": seconds, "MB": peak(sizes.read_text()), "folder MB": stored}
+
+
+def tpgate(model: Model, ranks: int, *flags: Any, threads: int = 0) -> Figures:
+    own = ["--model", model.folder, "--prompt", model.prompt, "--max-new-tokens", NEW_TOKENS]
+    case, figures = judged(
+        ranks, [*own, *flags], **{"TPGATE_THREADS": str(threads)} if threads else {}
+    )
+    timing, decoded = case["timing"], len(case["token_ids"]) - 1
+    return figures | {
+        "prefill tok/s": 1e3 * len(case["prompt_token_ids"]) / timing["prefill_ms"],
+        "decode tok/s": 1e3 * decoded / timing["decode_ms"],
+        "work s": sum(timing.values()) / 1e3,
+    }
+
+
+def work(model: Model, ranks: int, prompt: str, new_tokens: int, *flags: str) -> Figures:
+    """The time in prefill, decode and the checks on them."""
+    own = ["--model", model.folder, "--prompt", prompt, "--max-new-tokens", new_tokens]
+    case, figures = judged(ranks, [*own, *flags])
+    return figures | {"work s": sum(case["timing"].values()) / 1e3}
+
+
+def llama(model: Model, program: str, flash: int) -> Figures:
+    tokens = len(json.loads(model.ids.read_text()))
+    common = ["time", "-f", "KB %M", program, "-m", model.gguf, "-t", CORES, "-fa", flash]
+    common += ["-r", 1, "-o", "json"]
+    prefill, _ = timed([*common, "-p", tokens, "-n", 0])
+    decode, _ = timed([*common, "-p", 0, "-n", NEW_TOKENS - 1, "-d", tokens])
+    rates = [json.loads(done.stdout)[0]["avg_ts"] for done in (prefill, decode)]
+    return {"prefill tok/s": rates[0], "decode tok/s": rates[1], "MB": peak(prefill.stderr)}
+
+
+def transformers(model: Model, ranks: int, dtype: str) -> Figures:
+    sharded = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    script = [Path(__file__).with_name("answer.py"), model.folder, model.ids, NEW_TOKENS, dtype]
+    threads = str(max(1, CORES // ranks))
+    done, seconds = timed(
+        [sys.executable, *(sharded if ranks > 1 else []), *script], OMP_NUM_THREADS=threads
+    )
+    prefill, decode, memory = json.loads(done.stdout.splitlines()[-1])
+    return {
+        "total s": seconds,
+        "prefill tok/s": len(json.loads(model.ids.read_text())) / prefill,
+        "decode tok/s": (NEW_TOKENS - 1) / decode,
+        "MB": memory,
+    }
