@@ -1,0 +1,48 @@
+"""The commands in the docs work as they are written, and the links lead somewhere."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from gate import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda it: it.name)
+def test_the_commands_on_a_page_run_in_order(gate, page):
+    for name in ["manifests", "scripts", "hostfiles", "tap", "target"]:
+        (gate.home / name).symlink_to(ROOT / name)
+    script = "".join(blocks(page))
+    script = re.sub(r"\s+# exits 1$", ' && exit 9 || test "$?" = 1', script, flags=re.M)
+    gate.shell(f"PATH={Path(sys.executable).parent}:$PATH\nset -x\n{script}").exits(0)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_failure_in_the_readme_is_what_the_program_prints(gate):
+    readme = ROOT / "README.md"
+    printed = gate.shell(re.sub(r"\s+# exits 1$", " || true", blocks(readme)[0], flags=re.M)).stdout
+    shown = re.search(r"^```text\n(.*?)^```", readme.read_text(), re.M | re.S)[1].splitlines()
+    printed = re.sub(r"\(\S+, cpu\)", "(node07, cpu)", printed)
+    assert [line for line in shown if line.rstrip(" …") not in printed] == []
+
+
+def test_every_kind_of_fault_is_documented(gate):
+    kinds = gate("--inject", "x").stderr.split("The kinds are: ")[1].splitlines()[0].split(", ")
+    page = (ROOT / "docs/faults.md").read_text()
+    assert len(kinds) > 30 and [kind for kind in kinds if f"`{kind}`" not in page] == []
+
+
+def test_the_quickstart_ends_in_a_pass(gate):
+    done = gate.command([ROOT / "scripts/quickstart", "--out", gate.home / "run"]).exits(0)
+    assert "tpgate: 4 ranks" in done.stdout and "PASS: 5 of 5" in done.stdout
