@@ -33,7 +33,7 @@ pub struct Step {
 }
 
 impl Golden {
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path, asked: Option<Precision>) -> Result<Self> {
         let golden: Self = crate::files::read_versioned(path, 1)?;
         let whole = |step: &Step| step.top.iter().any(|(token, _)| *token == step.token);
         ensure!(
@@ -41,11 +41,17 @@ impl Golden {
             "{}: a step's `top` lacks its `token`; make it again",
             path.display()
         );
+        ensure!(
+            asked.is_none_or(|asked| asked == golden.precision),
+            "{}: made in {}, which is not the case's `reference_precision`; make it again",
+            path.display(),
+            golden.precision
+        );
         Ok(golden)
     }
 
     /// How far one of a step's logits may be from ours, given the coarser of the two precisions.
-    /// `docs/figures.md` has the clean runs that these come from.
+    /// `docs/manifests.md` has the clean runs that these come from.
     pub fn slack(&self, step: &Step, ours: Precision) -> f32 {
         let share = match ours.max(self.precision) {
             Precision::Fp32 => 2e-4,

@@ -131,7 +131,7 @@ impl Manifest {
                 case.thresholds = thresholds::read(&file, &mut manifest.ignored)?;
             }
             case.golden = beside(path, "goldens", &case.name)
-                .map(|file| golden::Golden::read(&file))
+                .map(|file| golden::Golden::read(&file, case.reference_precision))
                 .transpose()?;
         }
         Ok(manifest)

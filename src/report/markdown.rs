@@ -3,7 +3,7 @@
 use super::triage;
 use crate::{
     text::{self, printable, shorten},
-    verdict::{CaseVerdict, Outcome, Verdict},
+    verdict::{CaseVerdict, Finding, Outcome, Verdict},
 };
 
 // These keep the page well under the 1 MiB that GitHub shows of a summary.
@@ -46,6 +46,11 @@ fn more(count: usize, shown: usize) -> Option<String> {
     (count > shown).then(|| format!("And {} more, in `verdict.json`.", count - shown))
 }
 
+fn finding(finding: &Finding) -> String {
+    let case = finding.case.as_ref().map(|case| format!(" in {}", code(case)));
+    format!("### {}{}\n\n{}", finding.check, case.unwrap_or_default(), block(&finding.message))
+}
+
 fn row(case: &CaseVerdict) -> [String; 6] {
     let outcome = match (case.verdict, case.excused) {
         (Outcome::Pass, _) => "pass",
@@ -82,12 +87,7 @@ pub fn render(verdict: &Verdict) -> String {
     for (label, ranks) in [("Missing", &verdict.missing_ranks), ("Blamed", &verdict.blamed_ranks)] {
         parts.extend((!ranks.is_empty()).then(|| format!("**{label}:** {}", text::ranks(ranks))));
     }
-    for finding in verdict.findings.iter().take(MOST_FINDINGS) {
-        let case = finding.case.as_ref().map(|case| format!(" in {}", code(case)));
-        parts.push(format!("### {}{}", finding.check, case.unwrap_or_default()));
-        parts.push(block(&finding.message));
-    }
-    parts.extend(more(verdict.findings.len(), MOST_FINDINGS));
+    parts.extend(verdict.findings.first().map(finding));
     if let Some(command) = &verdict.reproduce {
         parts.extend(["### Reproduce".to_owned(), block(command)]);
     }
@@ -104,6 +104,8 @@ pub fn render(verdict: &Verdict) -> String {
         ];
         parts.extend(["### Cases".to_owned(), table(titles, cases.into_iter().map(row).collect())]);
     }
+    parts.extend(verdict.findings.iter().take(MOST_FINDINGS).skip(1).map(finding));
+    parts.extend(more(verdict.findings.len(), MOST_FINDINGS));
     let differences = triage(verdict).into_iter().flat_map(|(fact, values)| {
         let rest = more(values.len(), MOST_VALUES).map(|more| [code(&fact), more, String::new()]);
         let shown = values.into_iter().take(MOST_VALUES);

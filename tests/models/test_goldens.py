@@ -121,3 +121,10 @@ def test_no_golden_is_made_from_fp8_blocks_that_transformers_misreads(tmp_path, 
     path = made.manifest(tmp_path, "case", tmp_path / "model", CASE, golden=False)
     assert make_golden.main([str(path)]) == 2
     assert "partial FP8 block" in capsys.readouterr().err
+
+
+def test_a_golden_in_another_precision_than_its_case_asks_for_is_refused(gate, model, tmp_path):
+    path = made.manifest(tmp_path, "case", model, dict(CASE, reference_precision="BFloat16"))
+    gate.judged("run", path).exits(0)
+    made.manifest(tmp_path, "case", model, dict(CASE, reference_precision="fp32"), golden=False)
+    gate.judged("run", path).refuses("goldens/case.json", "bf16", "reference_precision")
