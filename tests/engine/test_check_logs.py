@@ -12,7 +12,13 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 LAUNCHERS = {
     "open-mpi": [*MPIRUN, "--tag-output", "--timestamp-output", "-n", 4],
     "mpich": ["mpiexec.mpich", "-prepend-rank", "-n", 4],
-    "torchrun": [*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=4", "--tee=3", "--no-python"],
+    "torchrun": [
+        *TORCHRUN,
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=4",
+        "--tee=3",
+        "--no-python",
+    ],
 }
 FOUR = ["--world", 4, "--expect-tokens", 20]
 
@@ -165,7 +171,9 @@ def test_the_count_is_worked_out_from_the_checkpoints_template(gate, check, mani
     from transformers import AutoTokenizer
 
     chat = [{"role": "user", "content": "Hi"}]
-    ids = AutoTokenizer.from_pretrained(smollm2).apply_chat_template(chat, add_generation_prompt=True)
+    ids = AutoTokenizer.from_pretrained(smollm2).apply_chat_template(
+        chat, add_generation_prompt=True
+    )
     count, flags = len(ids["input_ids"]), manifest(use_chat_template=True)
     check(receipts(tokens=count), *flags, "--model", smollm2).exits(0)
     check(receipts(tokens=count + 4), *flags, "--model", smollm2).blames("prompt", [0, 1, 2, 3])
@@ -191,10 +199,10 @@ def test_our_own_receipts_show_the_world_the_ids_and_the_devices(check):
     check(shared, "--share-gpu").exits(0)
 
 
-def test_the_log_of_a_tpgate_run_passes_and_shows_a_replayed_chunk(gate, check):
+def test_the_log_of_a_tpgate_run_passes_and_shows_a_misfed_chunk(gate, check):
     check(gate.judged(ranks=3).exits(0).stderr).exits(0)
-    replayed = gate.judged("--chunk", 4, "--inject", "replay_chunk:rank=1,chunk=2", ranks=3)
-    check(replayed.exits(1).stderr).blames("prompt", [1])
+    misfed = gate.judged("--chunk", 4, "--inject", "misfeed:rank=1,chunk=2", ranks=3)
+    check(misfed.exits(1).stderr).blames("prompt", [1])
 
 
 def test_a_gigabyte_is_read_in_bounded_memory(tmp_path):
