@@ -72,7 +72,7 @@ def build(cache):
 
 
 def environment(folder, links, without=()):
-    """Fills `links` with the doubles under their real names, and gives the variables to find them."""
+    """Links the doubles under their real names, and gives the variables that lead to them."""
     links.mkdir(parents=True, exist_ok=True)
     for name in LIBRARIES.keys() - without:
         for alias in LIBRARIES[name]:
@@ -98,7 +98,9 @@ def compile_kernels(source, target):
     checks = ["-O3"] if source.startswith("// unchecked") else CHECKED
     with building(target) as draft:
         if draft:
-            compile_cpp("-fvisibility=hidden", *checks, *relaxed, *inputs, "-o", draft, source=whole)
+            compile_cpp(
+                "-fvisibility=hidden", *checks, *relaxed, *inputs, "-o", draft, source=whole
+            )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,16 @@ PROMPT = "Nineteen tokens: 19"
 
 
 def case(models, name="tiny", prompt=PROMPT, backend="cuda"):
-    return ["--backend", backend, "--model", models / name, "--prompt", prompt, "--max-new-tokens", 3]
+    return [
+        "--backend",
+        backend,
+        "--model",
+        models / name,
+        "--prompt",
+        prompt,
+        "--max-new-tokens",
+        3,
+    ]
 
 
 def logits(done):
@@ -43,7 +52,9 @@ def test_the_cpu_vouches_for_every_partial_and_gets_the_same_logits(
     gate, host, models, model, precision, ranks, chunk
 ):
     flags = ["--precision", precision, "--chunk", chunk, "--save-logits"]
-    on_gpu = gate.judged(*case(models, model), *flags, "--reference", "cpu", ranks=ranks, env=host())
+    on_gpu = gate.judged(
+        *case(models, model), *flags, "--reference", "cpu", ranks=ranks, env=host()
+    )
     ours, theirs = logits(on_gpu), logits(gate.judged(*case(models, model, backend="cpu"), *flags))
     assert "parity" in on_gpu.case["checks_run"]
     bound = {"fp32": 1e-5, "fp16": 5e-3, "bf16": 3e-2}[precision]
@@ -51,9 +62,16 @@ def test_the_cpu_vouches_for_every_partial_and_gets_the_same_logits(
 
 
 @pytest.mark.parametrize(("model", "precision"), [("tiny", "bf16"), ("hybrid", "fp32")])
-def test_exact_logits_depend_on_neither_the_world_nor_the_chunk(gate, host, models, model, precision):
+def test_exact_logits_depend_on_neither_the_world_nor_the_chunk(
+    gate, host, models, model, precision
+):
     # Long enough for two segments of keys, and for a chunk that attention takes in two slabs.
-    flags = [*case(models, model, " ".join(map(str, range(100)))), "--exact", "--precision", precision]
+    flags = [
+        *case(models, model, " ".join(map(str, range(100)))),
+        "--exact",
+        "--precision",
+        precision,
+    ]
     digests = set()
     for ranks, chunk in [(1, 300), (2, 1), (3, 7), (4, 64)]:
         done = gate.judged(*flags, "--chunk", chunk, ranks=ranks, env=host(checked=int(ranks == 1)))
@@ -91,7 +109,9 @@ def test_only_summaries_come_back_from_the_card(gate, host, models):
         ("hybrid", "drop_state:rank=2,chunk=1", [], "parity", {"op": "deltanet"}),
     ],
 )
-def test_a_fault_is_blamed_as_it_is_on_the_cpu(gate, host, models, model, fault, flags, check, place):
+def test_a_fault_is_blamed_as_it_is_on_the_cpu(
+    gate, host, models, model, fault, flags, check, place
+):
     words = [*case(models, model), "--chunk", 7, "--inject", fault, *flags]
     gate.judged(*words, ranks=4, env=host(checked=0)).blames(check, [2], **place)
 
@@ -100,7 +120,9 @@ def test_a_sum_beyond_fixed_point_is_an_error(gate, host, models, tmp_path):
     shutil.copytree(models / "tiny", tmp_path / "loud")
     (path,) = (tmp_path / "loud").glob("*.safetensors")
     tensors = load_file(path)
-    tensors["model.layers.1.mlp.down_proj.weight"] = tensors["model.layers.1.mlp.down_proj.weight"] * 1e9
+    tensors["model.layers.1.mlp.down_proj.weight"] = (
+        tensors["model.layers.1.mlp.down_proj.weight"] * 1e9
+    )
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
     done = gate.judged(*case(tmp_path, "loud"), "--exact", env=host(checked=0)).exits(1)
     assert done.cause["check"] == "runtime" and "fixed point" in done.cause["message"]

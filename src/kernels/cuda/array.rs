@@ -38,7 +38,7 @@ impl Kind {
     }
 }
 
-/// It is allocated and freed in the stream's order, so it may be dropped while work on it is pending.
+/// It is freed in the stream's order, so it may be dropped while work on it is pending.
 pub(super) struct Buffer {
     gpu: Arc<Gpu>,
     at: u64,

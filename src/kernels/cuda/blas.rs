@@ -42,7 +42,7 @@ impl Blas {
         Ok(Self(Mutex::new(handle)))
     }
 
-    /// `out = x·wᵀ`, all row-major. cuBLAS reads each as its transpose, and so is asked for `wᵀ·x`.
+    /// `out = x·wᵀ`, all row-major. cuBLAS is column-major, so it is asked for `outᵀ = w·xᵀ`.
     pub(super) fn multiply(
         &self,
         out: &Array,

@@ -19,13 +19,18 @@ static float get(const void* all, cudaDataType type, size_t at) {
 }
 
 static void put(void* all, cudaDataType type, size_t at, float value) {
-  if (type == CUDA_R_32F) ((float*)all)[at] = value;
-  else if (type == CUDA_R_16F) ((_Float16*)all)[at] = value;
-  else ((__nv_bfloat16*)all)[at] = value;
+  if (type == CUDA_R_32F)
+    ((float*)all)[at] = value;
+  else if (type == CUDA_R_16F)
+    ((_Float16*)all)[at] = value;
+  else
+    ((__nv_bfloat16*)all)[at] = value;
 }
 
-static void check(const char* name, const void* at, cudaDataType type, int rows, int cols, int lead) {
-  REQUIRE(rows > 0 && cols > 0 && lead >= rows, "%s is %d by %d, with a stride of %d", name, rows, cols, lead);
+static void check(const char* name, const void* at, cudaDataType type, int rows, int cols,
+                  int lead) {
+  REQUIRE(rows > 0 && cols > 0 && lead >= rows, "%s is %d by %d, with a stride of %d", name, rows,
+          cols, lead);
   card::check_span(at, ((size_t)(cols - 1) * lead + rows) * size_of(type), name);
 }
 
@@ -49,11 +54,12 @@ cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
 
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b,
                             int m, int n, int k, const void* alpha_at, const void* a,
-                            cudaDataType a_type, int lda, const void* b, cudaDataType b_type, int ldb,
-                            const void* beta_at, void* c, cudaDataType c_type, int ldc,
+                            cudaDataType a_type, int lda, const void* b, cudaDataType b_type,
+                            int ldb, const void* beta_at, void* c, cudaDataType c_type, int ldc,
                             cublasComputeType_t compute, cublasGemmAlgo_t) {
   bool old = card::setting("DOUBLE_ARCHITECTURE", 86) < 80;
-  if (a_type != b_type || (c_type != a_type && c_type != CUDA_R_32F) || (old && a_type == CUDA_R_16BF)) {
+  if (a_type != b_type || (c_type != a_type && c_type != CUDA_R_32F) ||
+      (old && a_type == CUDA_R_16BF)) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
   REQUIRE(compute == (a_type == CUDA_R_32F ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F) &&
@@ -69,11 +75,13 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   card::enqueue(handle->stream, [=] {
     std::vector<float> row(k), cols((size_t)n * k);
     for (size_t j = 0; j < (size_t)n; j++)
-      for (size_t l = 0; l < (size_t)k; l++) cols[j * k + l] = get(b, b_type, flip_b ? j + l * ldb : l + j * ldb);
+      for (size_t l = 0; l < (size_t)k; l++)
+        cols[j * k + l] = get(b, b_type, flip_b ? j + l * ldb : l + j * ldb);
     // Like the real one, it picks its order of summation by the shape.
     int ways = 8 + (m + n) % 5;
     for (size_t i = 0; i < (size_t)m; i++) {
-      for (size_t l = 0; l < (size_t)k; l++) row[l] = get(a, a_type, flip_a ? l + i * lda : i + l * lda);
+      for (size_t l = 0; l < (size_t)k; l++)
+        row[l] = get(a, a_type, flip_a ? l + i * lda : i + l * lda);
       for (size_t j = 0; j < (size_t)n; j++) {
         float sum = 0;
         for (int way = 0; way < ways; way++) {

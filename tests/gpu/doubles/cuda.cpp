@@ -17,11 +17,22 @@
 
 #include "card.h"
 
-struct CUctx_st { int gpu; };
+struct CUctx_st {
+  int gpu;
+};
 struct CUstream_st {};
-struct CUevent_st { long recorded = 0, reached = 0; };
-struct CUmod_st { void* library; std::string real_image; };
-struct CUfunc_st { std::string name; card::Bind* bind; int shared_limit = 48 << 10; };
+struct CUevent_st {
+  long recorded = 0, reached = 0;
+};
+struct CUmod_st {
+  void* library;
+  std::string real_image;
+};
+struct CUfunc_st {
+  std::string name;
+  card::Bind* bind;
+  int shared_limit = 48 << 10;
+};
 
 namespace {
 
@@ -42,7 +53,8 @@ std::vector<int> visible() {
   int count = card::setting("DOUBLE_GPUS", 4);
   if (const char* list = getenv("CUDA_VISIBLE_DEVICES")) {
     std::istringstream words(list);
-    for (std::string word; getline(words, word, ',') && stoi(word) < count;) gpus.push_back(stoi(word));
+    for (std::string word; getline(words, word, ',') && stoi(word) < count;)
+      gpus.push_back(stoi(word));
   } else {
     for (int gpu = 0; gpu < count; gpu++) gpus.push_back(gpu);
   }
@@ -141,7 +153,8 @@ void enqueue(const void* stream, std::function<bool()> work) {
 
 void check_span(const void* at, size_t bytes, const char* what) {
   auto after = live.upper_bound((CUdeviceptr)at);
-  bool within = after != live.begin() && (CUdeviceptr)at + bytes <= prev(after)->first + prev(after)->second;
+  bool within =
+      after != live.begin() && (CUdeviceptr)at + bytes <= prev(after)->first + prev(after)->second;
   REQUIRE(within, "%s: %zu bytes are not within one allocation", what, bytes);
 }
 
@@ -194,11 +207,20 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   int architecture = card::setting("DOUBLE_ARCHITECTURE", 86);
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture / 10; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture % 10; break;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = shared_limit(); break;
-    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: *value = card::setting("DOUBLE_POOLS", 1); break;
-    default: card::misuse("attribute %d is unknown to the double", attribute);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      *value = architecture / 10;
+      break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      *value = architecture % 10;
+      break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      *value = shared_limit();
+      break;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+      *value = card::setting("DOUBLE_POOLS", 1);
+      break;
+    default:
+      card::misuse("attribute %d is unknown to the double", attribute);
   }
   return CUDA_SUCCESS;
 }
@@ -307,10 +329,12 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  void* bind = module->library ? dlsym(module->library, (std::string("bind_") + name).c_str()) : nullptr;
+  void* bind =
+      module->library ? dlsym(module->library, (std::string("bind_") + name).c_str()) : nullptr;
   card::note("kernel %s", name);
   *function = new CUfunc_st{name, (card::Bind*)bind};
-  return bind || module->real_image.find(name) != std::string::npos ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+  return bind || module->real_image.find(name) != std::string::npos ? CUDA_SUCCESS
+                                                                    : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
@@ -324,11 +348,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
                         void** arguments, void**) {
   const char* name = function->name.c_str();
   if (!function->bind) return CUDA_ERROR_NOT_SUPPORTED;
-  REQUIRE(x && y && z && x < 1u << 31 && y < 65536 && z < 65536, "%s: a grid of %u,%u,%u", name, x, y, z);
-  REQUIRE(threads && threads % 32 == 0 && threads <= 1024 && tall * deep == 1, "%s: %u threads", name, threads);
+  REQUIRE(x && y && z && x < 1u << 31 && y < 65536 && z < 65536, "%s: a grid of %u,%u,%u", name, x,
+          y, z);
+  REQUIRE(threads && threads % 32 == 0 && threads <= 1024 && tall * deep == 1, "%s: %u threads",
+          name, threads);
   REQUIRE((int)shared <= function->shared_limit, "%s: %u bytes of shared memory", name, shared);
   card::note("launch %s", name);
   if (card::strikes("DOUBLE_KERNEL_HANG", ++launches)) card::enqueue(stream, [] { return false; });
-  if (card::strikes("DOUBLE_KERNEL_ERROR", launches)) later(stream, [] { sticky = CUDA_ERROR_ECC_UNCORRECTABLE; });
+  if (card::strikes("DOUBLE_KERNEL_ERROR", launches))
+    later(stream, [] { sticky = CUDA_ERROR_ECC_UNCORRECTABLE; });
   return later(stream, function->bind({{x, y, z}, threads, shared}, arguments));
 }

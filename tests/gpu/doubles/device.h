@@ -15,8 +15,12 @@
 #define __noinline__
 #define __launch_bounds__(...)
 
-struct alignas(16) float4 { float x, y, z, w; };
-struct Index { unsigned x, y, z; };
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct Index {
+  unsigned x, y, z;
+};
 
 #pragma GCC visibility push(hidden)
 extern Index threadIdx, blockIdx, blockDim, gridDim;
@@ -27,16 +31,26 @@ void run_grid(const char* name, const card::Launch& launch, unsigned most_thread
               const std::function<void()>& thread);
 #pragma GCC visibility pop
 
-template <class T> T __shfl_xor_sync(unsigned lanes, T value, int gap) {
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int gap) {
   REQUIRE(lanes == ~0u, "a shuffle over part of a warp");
-  union { uint64_t bits; T value; } word{0};
+  union {
+    uint64_t bits;
+    T value;
+  } word{0};
   word.value = value;
   word.bits = exchange_in_warp(word.bits, gap);
   return word.value;
 }
 
-template <class T> inline T min(T a, T b) { return a < b ? a : b; }
-template <class T> inline T max(T a, T b) { return a > b ? a : b; }
+template <class T>
+inline T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+inline T max(T a, T b) {
+  return a > b ? a : b;
+}
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -44,7 +58,8 @@ inline long long __double2ll_rn(double value) { return llrint(value); }
 inline void atomicOr(int* at, int bits) { *at |= bits; }
 
 // The host passes each argument in 16 zero-padded bytes, and ends the list with a null.
-template <class T> T take(const char* name, void**& next) {
+template <class T>
+T take(const char* name, void**& next) {
   auto* slot = (uint64_t*)*next++;
   REQUIRE(slot, "%s: too few arguments", name);
   REQUIRE(sizeof(T) > 4 || (slot[0] >> 32 == 0 && slot[1] == 0), "%s: memory for a number", name);
@@ -61,8 +76,8 @@ std::function<void()> bind_kernel(const char* name, void (*kernel)(Parameters...
   return [=] { run_grid(name, launch, most_threads, [&] { std::apply(kernel, arguments); }); };
 }
 
-#define EXPORT(name, most_threads)                                                       \
-  extern "C" __attribute__((visibility("default"))) std::function<void()> bind_##name(   \
-      const card::Launch& launch, void** arguments) {                                    \
-    return bind_kernel(#name, name, most_threads, launch, arguments);                    \
+#define EXPORT(name, most_threads)                                                     \
+  extern "C" __attribute__((visibility("default"))) std::function<void()> bind_##name( \
+      const card::Launch& launch, void** arguments) {                                  \
+    return bind_kernel(#name, name, most_threads, launch, arguments);                  \
   }

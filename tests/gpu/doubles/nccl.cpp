@@ -32,7 +32,8 @@ const char* last_warning = "";
 ncclResult_t warn(ncclResult_t result, const char* words) {
   last_warning = words;
   const char* path = getenv("NCCL_DEBUG") ? getenv("NCCL_DEBUG_FILE") : nullptr;
-  if (FILE* log = path ? fopen(path, "w") : nullptr) fprintf(log, "NCCL WARN %s\n", words), fclose(log);
+  if (FILE* log = path ? fopen(path, "w") : nullptr)
+    fprintf(log, "NCCL WARN %s\n", words), fclose(log);
   return result;
 }
 
@@ -45,7 +46,8 @@ struct ncclComm {
   bool aborted = false;
   ncclResult_t error = ncclSuccess;
 
-  template <class T> void sum(long call, T* out, size_t count) const {
+  template <class T>
+  void sum(long call, T* out, size_t count) const {
     for (size_t i = 0; i < count; i++) {
       out[i] = 0;
       // As in a ring, each element's sum starts at another rank.
@@ -56,11 +58,14 @@ struct ncclComm {
   }
 };
 
-ncclResult_t ncclGetVersion(int* version) { return *version = card::setting("DOUBLE_NCCL", 23007), ncclSuccess; }
+ncclResult_t ncclGetVersion(int* version) {
+  return *version = card::setting("DOUBLE_NCCL", 23007), ncclSuccess;
+}
 const char* ncclGetLastError(ncclComm_t) { return last_warning; }
 
 const char* ncclGetErrorString(ncclResult_t result) {
-  return result == ncclRemoteError ? "remote process exited or there was a network error" : "invalid usage";
+  return result == ncclRemoteError ? "remote process exited or there was a network error"
+                                   : "invalid usage";
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
@@ -72,8 +77,10 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int world, ncclUniqueId id, int rank) {
   int file = open(id.internal + 100, O_RDWR), gpu = card::current_gpu();
-  REQUIRE(file >= 0 && !ftruncate(file, world * sizeof(Seat)), "an id that ncclGetUniqueId did not make");
-  auto* seats = (Seat*)mmap(nullptr, world * sizeof(Seat), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  REQUIRE(file >= 0 && !ftruncate(file, world * sizeof(Seat)),
+          "an id that ncclGetUniqueId did not make");
+  auto* seats =
+      (Seat*)mmap(nullptr, world * sizeof(Seat), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   REQUIRE(rank < world && !seats[rank].joined, "rank %d cannot join", rank);
   seats[rank].gpu = gpu, seats[rank].joined = 1;
   for (int other = 0; other < world; other++) {
@@ -81,7 +88,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int world, ncclUniqueId id, int 
   }
   unlink(id.internal + 100);
   while (card::setting("DOUBLE_JOIN_HANG", 0)) sleep(1);
-  bool sharing = card::setting("DOUBLE_NCCL", 23007) >= 23000 && card::setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
+  bool sharing = card::setting("DOUBLE_NCCL", 23007) >= 23000 &&
+                 card::setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
   for (int a = 0; a < world; a++) {
     for (int b = 0; b < a; b++) {
       if (seats[a].gpu == seats[b].gpu && (!sharing || card::setting("DOUBLE_NO_SHARING", 0))) {
@@ -104,7 +112,8 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
   card::note("all-reduce %zu %s", count, type == ncclInt64 ? "i64" : "f32");
   card::enqueue(stream, [=, call = ++comm->calls] {
     if (comm->aborted) return true;
-    if (card::strikes("DOUBLE_NCCL_ERROR", call)) comm->error = warn(ncclRemoteError, "the cable is cut");
+    if (card::strikes("DOUBLE_NCCL_ERROR", call))
+      comm->error = warn(ncclRemoteError, "the cable is cut");
     if (comm->error || card::strikes("DOUBLE_NCCL_HANG", call)) return false;
     if (Seat& own = comm->seats[comm->rank]; own.sent < call) {
       own.messages[call % 2].count = count, own.messages[call % 2].type = type;
@@ -116,8 +125,10 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
       Message& theirs = seat->messages[call % 2];
       REQUIRE(theirs.count == count && theirs.type == type, "ranks differ on all-reduce %ld", call);
     }
-    if (type == ncclInt64) comm->sum(call, (int64_t*)to, count);
-    else comm->sum(call, (float*)to, count);
+    if (type == ncclInt64)
+      comm->sum(call, (int64_t*)to, count);
+    else
+      comm->sum(call, (float*)to, count);
     if (card::strikes("DOUBLE_NCCL_CORRUPT", call)) ((char*)to)[bytes - 4] ^= 1;
     return true;
   });

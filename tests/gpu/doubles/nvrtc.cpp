@@ -1,5 +1,5 @@
-// NVRTC: compiles the source that it is given for the host, by running gpu_doubles.py. The "cubin" is
-// the path of the resulting library.
+// NVRTC: compiles the source that it is given for the host, by running gpu_doubles.py. The "cubin"
+// is the path of the resulting library.
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -10,7 +10,9 @@
 
 #include "card.h"
 
-struct _nvrtcProgram { std::string source, library; };
+struct _nvrtcProgram {
+  std::string source, library;
+};
 
 static const int ARCHITECTURES[] = {75, 80, 86, 89, 90};
 
@@ -19,7 +21,9 @@ nvrtcResult nvrtcVersion(int* major, int* minor) {
   return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcGetNumSupportedArchs(int* count) { return *count = std::size(ARCHITECTURES), NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  return *count = std::size(ARCHITECTURES), NVRTC_SUCCESS;
+}
 
 nvrtcResult nvrtcGetSupportedArchs(int* all) {
   return std::copy(std::begin(ARCHITECTURES), std::end(ARCHITECTURES), all), NVRTC_SUCCESS;

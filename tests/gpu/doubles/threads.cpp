@@ -20,7 +20,9 @@ namespace {
 
 enum State { FRESH, READY, AT_SHUFFLE, AT_BARRIER, DONE };
 
-struct Fiber { jmp_buf context; };
+struct Fiber {
+  jmp_buf context;
+};
 
 struct Thread {
   State state;
@@ -87,7 +89,8 @@ void run_warp(unsigned first) {
     }
     if (!shuffling) return;
     for (unsigned lane = 0; lane < 32; lane++) {
-      REQUIRE(shuffling == 32 && lanes[lane].gap == lanes[0].gap, "%s: lanes missed a shuffle", kernel);
+      REQUIRE(shuffling == 32 && lanes[lane].gap == lanes[0].gap, "%s: lanes missed a shuffle",
+              kernel);
       lanes[lane].given = lanes[lane ^ lanes[0].gap].offered;
       lanes[lane].state = READY;
     }
@@ -109,17 +112,22 @@ void run_block() {
   }
 }
 
-template <size_t BYTES, bool STORE> inline void access(uintptr_t at) {
+template <size_t BYTES, bool STORE>
+inline void access(uintptr_t at) {
   if (size_t offset = at - (uintptr_t)shared; offset < SHARED_BYTES) {
-    REQUIRE(offset + BYTES <= shared_bytes, "%s: byte %zu of %zu of shared memory", kernel, offset, shared_bytes);
+    REQUIRE(offset + BYTES <= shared_bytes, "%s: byte %zu of %zu of shared memory", kernel, offset,
+            shared_bytes);
     for (size_t word = offset / 4; word < (offset + BYTES + 3) / 4; word++) {
       Touch& touch = touches[word];
       unsigned short self = threadIdx.x;
       if (touch.epoch != epoch) touch = {epoch, NOBODY, NOBODY};
       auto other = [&](unsigned short who) { return who != NOBODY && who != self; };
-      REQUIRE(!other(touch.writer) && !(STORE && other(touch.reader)), "%s: a race in shared memory", kernel);
-      if (STORE) touch.writer = self;
-      else touch.reader = other(touch.reader) ? MANY : self;
+      REQUIRE(!other(touch.writer) && !(STORE && other(touch.reader)),
+              "%s: a race in shared memory", kernel);
+      if (STORE)
+        touch.writer = self;
+      else
+        touch.reader = other(touch.reader) ? MANY : self;
     }
   } else if (size_t offset = at - (uintptr_t)card::arena; offset < card::ARENA_BYTES) {
     REQUIRE(card::allocated[offset / 2] && card::allocated[(offset + BYTES - 1) / 2],
@@ -143,7 +151,8 @@ void run_grid(const char* name, const card::Launch& launch, unsigned most_thread
               const std::function<void()>& thread) {
   REQUIRE(launch.threads <= most_threads, "%s: more threads than its launch bounds", name);
   kernel = name, body = &thread, shared_bytes = launch.shared_bytes;
-  gridDim = {launch.blocks[0], launch.blocks[1], launch.blocks[2]}, blockDim = {launch.threads, 1, 1};
+  gridDim = {launch.blocks[0], launch.blocks[1], launch.blocks[2]},
+  blockDim = {launch.threads, 1, 1};
   // Backwards, since a kernel that relies on the order of blocks would expect forwards.
   for (unsigned z = gridDim.z; z--;)
     for (unsigned y = gridDim.y; y--;)
@@ -153,9 +162,10 @@ void run_grid(const char* name, const card::Launch& launch, unsigned most_thread
 #define HOOKS(bytes)                                                                       \
   extern "C" void __asan_load##bytes##_noabort(uintptr_t at) { access<bytes, false>(at); } \
   extern "C" void __asan_store##bytes##_noabort(uintptr_t at) { access<bytes, true>(at); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(1)
+HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 
-extern "C" void __asan_loadN_noabort(uintptr_t at, size_t bytes) {
+    extern "C" void __asan_loadN_noabort(uintptr_t at, size_t bytes) {
   for (size_t i = 0; i < bytes; i += 2) access<2, false>(at + i);
 }
 
