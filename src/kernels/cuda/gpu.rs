@@ -51,8 +51,8 @@ impl Gpu {
         let cuda = libraries::driver().context("no NVIDIA driver is found")?;
         let (nvrtc, cublas) = (libraries::nvrtc()?, libraries::cublas()?);
         let device = driver::device::get(ordinal as i32).named("cuDeviceGet")?;
-        // SAFETY: the driver gave this device.
         let ask = |what| {
+            // SAFETY: the driver gave this device.
             unsafe { driver::device::get_attribute(device, what) }.named("cuDeviceGetAttribute")
         };
         let architecture = 10 * ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
