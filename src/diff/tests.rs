@@ -124,7 +124,9 @@ fn a_steady_factor_within_the_noise_of_bf16_is_seen() {
 
 #[test]
 fn an_error_that_doubles_at_each_layer_is_not_taken_for_noise() {
-    let creeping = run(2, Precision::Fp32, |layer, _, _| 1.0 + 2e-5 * 2f32.powi(layer as i32));
+    let creeping = run(2, Precision::Fp32, |layer, token, _| {
+        1.0 + [2e-5, -2e-5][token % 2] * 2f32.powi(layer as i32)
+    });
     assert_eq!(cause(&clean(1), &creeping), Some((Check::Parity, vec![], Some(6), Some(0))));
 }
 

@@ -6,7 +6,7 @@ import sys
 import torch
 from tpgate_tap import Tap
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 source, folder = sys.argv[1:]
 plan = DistributedConfig(tp_plan="auto") if "RANK" in os.environ else None

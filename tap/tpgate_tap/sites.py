@@ -54,7 +54,8 @@ def starts_afresh(decoder: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Whether this call feeds position 0. False for a decoder that keeps count by itself."""
     known = inspect.signature(decoder.forward).parameters
     given = {**dict(zip(known, args, strict=False)), **kwargs}
-    if hasattr(cache := given.get("past_key_values"), "get_seq_length"):
+    cache = given.get("past_key_values")
+    if cache is not None and hasattr(cache, "get_seq_length"):
         return bool(cache.get_seq_length() == 0)
     for name in POSITIONS:
         if given.get(name) is not None:

@@ -180,7 +180,9 @@ class Tap:
                 if (result := self._rows(first_tensor(output))) is not None:
                     self._note_precision(result.dtype)
                     fields = {"input": seen["input"], "result": sketch(result)}
-                    self._trace(path, self._start, fields | self._share(path, closing, seen, result))
+                    self._trace(
+                        path, self._start, fields | self._share(path, closing, seen, result)
+                    )
             seen.clear()
 
         self._hooks.append(block.register_forward_pre_hook(entering, with_kwargs=True))
