@@ -107,7 +107,8 @@ impl Scanner<'_> {
                 let (writer, body) = self.weave.finish(tag, body);
                 // Open MPI also repeats its tag in a long line, such as a JSON result.
                 let repeats = writer == tag && tag.launcher == Launcher::OpenMpi;
-                (Some(writer), if repeats { body.replace(written, "") } else { body })
+                let written = written.to_owned() + if body.starts_with(' ') { " " } else { "" };
+                (Some(writer), if repeats { body.replace(&written, "") } else { body })
             }
             (tag, _, body) => (tag, body.to_owned()),
         };

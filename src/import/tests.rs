@@ -37,7 +37,7 @@ proptest! {
     #[test]
     fn ranks_that_write_in_pieces_are_read_in_any_interleaving(
         order in Just([0, 1, 2].repeat(10)).prop_shuffle(),
-        tag in select(&["[1,R]<stderr>:", "Fri Dec 25 03:00:00 2026[1,R]<stderr>:", "[R] ", "[defaultR]:"][..]),
+        tag in select(&["[1,R]<stderr>:", "Fri Dec 25 03:00:00 2026[1,R]<stderr>:", "[1,R]<stderr>: ", "[R] ", "[defaultR]:"][..]),
     ) {
         let (mut text, mut written) = (String::new(), [0; 3]);
         for rank in order {

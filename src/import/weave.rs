@@ -28,6 +28,8 @@ impl Weave {
     pub fn finish(&mut self, mut tag: Tag, mut body: &str) -> (Tag, String) {
         while !tag.on_stdout {
             let begun = self.0.remove(&tag.rank).unwrap_or_default();
+            // Open MPI 5 puts a space after each tag, which the report's first piece shows.
+            body = body.strip_prefix(' ').filter(|_| begun.starts_with(' ')).unwrap_or(body);
             let piece = next(tag.launcher, body)
                 .map(|(end, tag, rest)| (begun.clone() + &body[..end], tag, rest));
             match piece {
