@@ -17,11 +17,11 @@ use crate::{
 
 const EXAMPLES: &str = "\
 Examples:
-  mpirun -n 4 tpgate                                    the built-in suite
-  mpirun -n 4 tpgate run manifests/llama                a real model against its goldens
-  mpirun -n 4 tpgate --model DIR --chat --prompt Hello  one prompt on your checkpoint
-  mpirun -n 4 tpgate controls                           show that the checks can fail
-  tpgate replay runs/NAME --rank 2                      redo a blamed rank's work
+  mpirun -n 4 tpgate                                      the built-in suite
+  mpirun -n 4 tpgate run manifests/llama --tier premerge  a real model against its goldens
+  mpirun -n 4 tpgate --model DIR --chat --prompt Hello    one prompt on your checkpoint
+  mpirun -n 4 tpgate controls                             show that the checks can fail
+  tpgate replay runs/NAME --rank 2                        redo a blamed rank's work
 
 Exit codes: 0 passed, 1 the gate failed, 2 bad input or set-up.";
 

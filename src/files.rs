@@ -104,6 +104,22 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
             "unknown key `{field}` at line {line} column {column}; did you mean `{nearest}`?"
         );
     }
+    let types = [
+        ("usize", "a whole number from 0"),
+        ("u32", "a whole number from 0"),
+        ("u64", "a whole number from 0"),
+        ("f32", "a number"),
+        ("f64", "a number"),
+    ];
+    let plainly = |message: String, (name, words)| {
+        message.replace(&format!("expected {name}"), &format!("expected {words}"))
+    };
+    let message = types.into_iter().fold(message, plainly);
+    let message = if cause.is_syntax() || cause.is_eof() {
+        format!("not valid JSON: {message}")
+    } else {
+        message
+    };
     if matches!(field.as_str(), "." | "?") {
         anyhow!(message)
     } else {

@@ -32,6 +32,8 @@ fn may_be_shown(name: &str, value: &str) -> bool {
     RELEVANT.iter().any(|start| name.starts_with(start))
         && !SECRET.iter().any(|word| name.to_uppercase().contains(word))
         && !has_login
+        // Each rank points this at a file of its own.
+        && name != "NCCL_DEBUG_FILE"
 }
 
 pub fn facts() -> BTreeMap<String, String> {

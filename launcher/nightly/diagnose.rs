@@ -74,7 +74,9 @@ pub fn diagnose(
     let check = |verdict: &Verdict| verdict.findings.first().map(|cause| cause.check);
     let alike = |other: &Verdict| other.verdict == Outcome::Fail && check(other) == check(first);
     let same = |other: &Verdict| alike(other) && other.blamed_ranks == first.blamed_ranks;
-    let Some(second) = rerun(true)? else { return Ok(None) };
+    // A job that never started says nothing about code or cards.
+    let second = if first.ranks.is_empty() { None } else { rerun(true)? };
+    let Some(second) = second else { return Ok(None) };
     // A fault that names no rank or every rank points at no device.
     let general = first.blamed_ranks.is_empty()
         || (first.blamed_ranks.len() == first.world_size && first.world_size > 1);

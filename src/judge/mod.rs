@@ -61,7 +61,11 @@ pub fn judge(evidence: &Evidence) -> Verdict {
     for planned in roll.agenda.iter().flat_map(|agenda| &agenda.cases) {
         let case = case::judge(&roll, planned);
         // What is wrong with a case that was cut short follows from whatever cut it.
-        if !case.finished {
+        // But ranks that wait in an all-reduce for one that met an error follow from that error.
+        let met_error = roll.present.iter().any(|own| !own.errors.is_empty())
+            || case.findings.iter().any(|finding| finding.check == Check::Runtime);
+        let waited = incident.as_ref().is_some_and(|it| it.check == Check::Collective);
+        if !(case.finished || waited && met_error) {
             verdict.findings.extend(incident.take());
         }
         verdict.findings.extend(case.findings);
@@ -73,10 +77,11 @@ pub fn judge(evidence: &Evidence) -> Verdict {
         }
         verdict.cases.push(case.verdict);
     }
-    verdict.findings.extend(incident);
+    verdict.findings.extend(incident.take_if(|it| it.check != Check::Collective));
     let stray =
         roll.present.iter().flat_map(|own| own.errors.iter().map(|error| (own.rank, *error)));
     verdict.findings.extend(runtime(&roll, stray));
+    verdict.findings.extend(incident);
     if verdict.findings.is_empty() && !verdict.cases.iter().any(|c| c.verdict == Outcome::Pass) {
         let message = "no case ran, so nothing was checked".to_owned();
         verdict.findings.push(Finding::new(Check::RollCall, [], message));

@@ -36,7 +36,10 @@ impl<'a> Roll<'a> {
         present.dedup_by_key(|own| own.rank);
         let agendas = Vote::of(present.iter().filter_map(|own| Some((own.rank, own.agenda?))));
         let (agenda, cut_short) = (agendas.leader().copied(), incident.is_some());
-        let missing = incident.map(|incident| incident.ranks.clone()).unwrap_or_default();
+        // Ranks that are all stuck in one call are all there.
+        let lost = incident
+            .filter(|it| !matches!(it.kind, IncidentKind::Deadlock(_)) || it.ranks.len() < world);
+        let missing = lost.map(|incident| incident.ranks.clone()).unwrap_or_default();
         let mut roll = Self { world, present, agenda, missing, findings: Vec::new(), cut_short };
 
         let absent = Rank::all(world).filter(|&rank| roll.find(rank).is_none() && !cut_short);

@@ -62,6 +62,7 @@ pub(super) fn exercise(k: &dyn Kernels) -> Result<Vec<Outcome>> {
     bench.attention(24, &[1, 7, 255, 1, 10], 1.0)?;
     // Scores far beyond the largest fp16.
     bench.attention(160, &[5, 1], 300.0)?;
+    bench.causality()?;
     bench.recurrence()?;
     bench.sampling()?;
     Ok(bench.outcomes)
@@ -149,6 +150,16 @@ impl Bench<'_> {
             start += tokens;
         }
         self.keep("attend", false, &k.stack(&outputs)?)
+    }
+
+    /// A NaN must not reach earlier tokens, or a fault would be blamed on the wrong one.
+    fn causality(&mut self) -> Result<()> {
+        let (k, mut cache) = (self.k, self.k.new_cache(1, 4));
+        let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat())?;
+        k.store(&mut cache, 0, &x, &x)?;
+        let out = k.read(&k.attend(&x, &cache, 0, &[0])?)?;
+        self.note("attend past a NaN", true, out.iter().map(|value| u8::from(value.is_nan())));
+        Ok(())
     }
 
     fn recurrence(&mut self) -> Result<()> {

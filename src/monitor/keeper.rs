@@ -133,7 +133,7 @@ impl Keeper {
         let abrupt = !matches!(ending, Ok(Ending::AllLeft));
         let refusal = match &ending {
             Ok(Ending::Abandoned(why)) => Some(why.clone()),
-            _ => self.refusal(),
+            _ => self.refusal().filter(|_| !self.has_failed()),
         };
         let kept = match (refusal, ending) {
             (Some(why), _) => {
@@ -242,6 +242,25 @@ impl Keeper {
         Ok(())
     }
 
+    fn evidence(&self, incident: Option<Incident>) -> Evidence {
+        let journal = |(rank, events)| Journal { rank, events, damage: None };
+        let Header { id, world, .. } = self.folder.header.clone();
+        Evidence {
+            id,
+            world,
+            incident,
+            journals: self.events.clone().into_iter().map(journal).collect(),
+        }
+    }
+
+    /// Whether the cases ran to their end and failed. No later refusal may take that away.
+    fn has_failed(&self) -> bool {
+        let done = |events: &Vec<Event>| matches!(events.last(), Some(Event::Done {}));
+        let verdict =
+            || report::verdict(&self.folder.path, &self.folder.header, &self.evidence(None));
+        self.events.values().any(done) && verdict().verdict != Outcome::Pass
+    }
+
     /// One message, which names the ranks unless they all gave it.
     fn refusal(&self) -> Option<String> {
         let (&first, why) = self.refusals.first_key_value()?;
@@ -258,10 +277,7 @@ impl Keeper {
         let patience = if incident.is_some() { 3 * BEAT } else { 50 * BEAT };
         self.folder.header.controls = std::mem::take(&mut self.postscript.findings);
         let closed = self.folder.close(incident.clone());
-        let journal = |(rank, events)| Journal { rank, events, damage: None };
-        let Header { id, world, .. } = self.folder.header.clone();
-        let journals = std::mem::take(&mut self.events).into_iter().map(journal).collect();
-        let evidence = Evidence { id, world, incident, journals };
+        let evidence = self.evidence(incident);
         let verdict = report::verdict(&self.folder.path, &self.folder.header, &evidence);
         let written = closed.and_then(|()| report::publish(&self.folder.path, &verdict));
         let passed = verdict.verdict == Outcome::Pass;

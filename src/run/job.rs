@@ -139,11 +139,11 @@ impl<'a> Job<'a> {
             }
             fired |= saboteur.fired();
         }
-        sink.record(Event::Done {});
         if let Some(error) = obstacle.filter(|_| !loaded) {
             return Err(error);
         }
-        let fired = peers.gather("fired", &(fired || fault.is_none() && !linked))?.contains(&true);
+        sink.record(Event::Done {});
+        let fired = peers.gather("fired", &fired)?.contains(&true);
         match fault.filter(|_| !fired && linked) {
             Some(fault) => Err(anyhow!(
                 "--inject {} changed nothing in these cases, so a pass would mean nothing; check \

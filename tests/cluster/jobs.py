@@ -52,7 +52,12 @@ class Job:
 
     def wait_until_running(self, world):
         journals = [self.folder / f"rank-{rank}.jsonl" for rank in range(world)]
-        wait_for(lambda: all(it.exists() and '{"run":0}' in it.read_text() for it in journals))
+
+        def running():
+            assert self.process.poll() is None, self.output.read_text()
+            return all(it.exists() and '{"run":0}' in it.read_text() for it in journals)
+
+        wait_for(running)
         return self
 
     def end(self):

@@ -38,7 +38,7 @@ def test_the_launcher_of_another_mpi_is_refused(gate):
 
 
 @pytest.fixture
-def two_hosts(gate):
+def two_hosts(gate, tmp_path_factory):
     """Two network namespaces on a veth pair. The far one cannot see the near one's folder.
 
     Gives the launcher's command, and a function that runs a command on the far host.
@@ -60,7 +60,7 @@ def two_hosts(gate):
         on(near, f"ip link add wire type veth peer name wire netns {far.pid}")
         for host, address in [(near, NEAR), (far, FAR)]:
             on(host, f"ip address add {address}/24 dev wire; ip link set wire up")
-        agent = gate.home / "agent"
+        agent = tmp_path_factory.mktemp("agent") / "remote-shell"
         agent.write_text(f'#!/bin/sh\nshift\nexec nsenter -t{far.pid} -n -m -u sh -c "$*"\n')
         agent.chmod(0o755)
         (gate.home / "hosts").write_text(f"{NEAR} slots=2\n{FAR} slots=2\n")
@@ -87,7 +87,7 @@ def test_cutting_the_link_names_the_far_ranks(gate, two_hosts):
 
 @pytest.mark.parametrize(
     ("when", "diagnosis"),
-    [('"$(hostname)" = far', "follows the device"), ('"$OMPI_COMM_WORLD_RANK" = 2', "the rank (")],
+    [('"$(hostname)" = far', "follows the device"), ('"$OMPI_COMM_WORLD_RANK" = 2', "the rank (code")],
 )
 def test_a_rerun_on_other_hosts_tells_hardware_from_code(
     gate, two_hosts, tmp_path_factory, when, diagnosis
@@ -100,7 +100,7 @@ def test_a_rerun_on_other_hosts_tells_hardware_from_code(
     cases = [ROOT / "src/run/builtin/suite.json", "--case", "chat", "--model", seen / "model"]
     flags = ["--hostfile", "hosts", "--backend", "cpu", "--tpgate", seen / "start"]
     done = Job(gate, [*two_hosts[0], "nightly", *cases, *flags]).end().exits(1)
-    assert diagnosis in done.stdout
+    assert diagnosis in done.stdout and "is wrong at layer" in done.stdout
 
 
 @pytest.fixture(scope="module")

@@ -57,8 +57,9 @@ fn losing_or_doubling_any_one_record_fails_the_run_and_names_its_rank() {
         let (mut short, mut long) = (clean(3), clean(3));
         let event = short.journals[rank].events.remove(at);
         long.journals[rank].events.insert(at, event);
-        fails(&short, Check::RollCall, &[rank], "");
-        assert_eq!(judge(&long).blamed_ranks, [Rank(rank)], "record {at}");
+        for spoiled in [short, long] {
+            assert_eq!(judge(&spoiled).blamed_ranks, [Rank(rank)], "record {at}");
+        }
     }
 }
 
@@ -150,6 +151,12 @@ fn a_death_names_only_the_dead_and_keeps_the_cases_already_judged() {
         &[2],
         "inside one collective call",
     );
+    let mut stuck = died(clean(4), IncidentKind::Deadlock(1.0), 9);
+    assert_eq!(judge(&stuck).missing_ranks, [Rank(2)]);
+    stuck.incident.as_mut().unwrap().ranks = Rank::all(4).collect();
+    stuck.journals[1].events.push(Event::Runtime("its card is gone".into()));
+    fails(&stuck, Check::Runtime, &[1], "its card is gone");
+    assert!(judge(&stuck).missing_ranks.is_empty());
     let mut wrong = clean(4);
     accuse(&mut wrong, 1, MLP, &errors(0..1, 1.0));
     fails(&died(wrong, IncidentKind::Died, 17), Check::Parity, &[1], "");
