@@ -51,6 +51,19 @@ pub fn library() -> String {
     name.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// Has Open MPI give up its core while it waits. By itself it only does so when its own launcher
+/// knows that ranks outnumber cores, which is not so under Slurm or in a container.
+///
+/// # Safety
+/// No other thread may be running, since it could be reading the environment.
+pub unsafe fn prepare() {
+    const YIELD: &str = "OMPI_MCA_mpi_yield_when_idle";
+    if env::var_os(YIELD).is_none() {
+        // SAFETY: the caller's promise.
+        unsafe { env::set_var(YIELD, "1") };
+    }
+}
+
 pub struct Mpi {
     // Fields drop in this order, and the universe must go last.
     bookkeeping: SimpleCommunicator,

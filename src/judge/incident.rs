@@ -3,9 +3,18 @@
 use super::roll_call::Roll;
 use crate::{
     evidence::{Check, Incident, IncidentKind},
+    progress::Progress,
     text::printable,
     verdict::Finding,
 };
+
+/// A heartbeat can be a tenth of a second old. Ranks move in step, so if the others have got through
+/// a call since the casualty's last one, it got as far as they did.
+fn last_known(incident: &Incident) -> Option<&Progress> {
+    let own = incident.progress.get(incident.ranks.first().map_or(0, |rank| rank.0))?.as_ref()?;
+    let ahead = incident.progress.iter().flatten().filter(|other| other.calls > own.calls + 1);
+    ahead.max_by_key(|other| other.calls).or(Some(own))
+}
 
 pub fn finding(roll: &Roll, incident: &Incident) -> Finding {
     let who =
@@ -34,8 +43,7 @@ pub fn finding(roll: &Roll, incident: &Incident) -> Finding {
             "the run is unfinished: it is still going, or rank 0 or the launcher died".to_owned()
         }
     };
-    let first = incident.ranks.first().map_or(0, |rank| rank.0);
-    let last = incident.progress.get(first).cloned().flatten();
+    let last = last_known(incident).cloned();
     message.extend(last.as_ref().map(|progress| format!("\nlast known: {progress}")));
     let last = last.unwrap_or_default();
     let check = if matches!(incident.kind, IncidentKind::Deadlock(_)) {

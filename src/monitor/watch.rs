@@ -8,8 +8,9 @@ use crate::{
     progress::Progress,
 };
 
-/// How long to wait, after a death or a signal, for others with the same cause.
-const GRACE: Duration = Duration::from_millis(100);
+/// How long to wait, after a death or a signal, for others with the same cause and for one more
+/// heartbeat from the rest.
+const GRACE: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 struct Seat {

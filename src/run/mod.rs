@@ -37,7 +37,10 @@ fn refusal(error: anyhow::Error) -> Option<String> {
 
 pub fn rank(manifests: &[PathBuf], options: &Options, sequel: Sequel) -> Exit {
     // SAFETY: this is the first thing that a rank does, so it has no other thread yet.
-    unsafe { crate::comm::nccl::prepare(options.share_gpu) };
+    unsafe {
+        mpi::prepare();
+        crate::comm::nccl::prepare(options.share_gpu);
+    }
     let launched = mpi::launched().map_or(Rank(0), |launched| launched.rank);
     // A launcher's keeper is there before MPI, and so sees a rank that dies while MPI starts.
     let early = Invitation::from_environment().map(|it| Line::join(&it, launched, options.timeout));

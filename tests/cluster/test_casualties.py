@@ -30,6 +30,12 @@ def test_a_killed_or_stopped_rank_is_named(gate, how, rank, blow, words):
     assert done.code == 1 or how is PLAIN
 
 
+def test_a_death_is_placed_where_it_happened(gate):
+    flags = ["--case", "long-a", "--inject", "kill:rank=1,layer=2,chunk=3"]
+    done = Job(gate, [*LAUNCHED, *flags]).end()
+    done.blames("roll_call", [1], case="long-a", chunk=3, layer=2, op="mlp")
+
+
 def test_a_spinning_rank_is_named_with_its_place_and_earlier_cases_are_kept(gate):
     done = gate.judged("--timeout", 3, "--inject", "hang:rank=2,layer=1,chunk=3", ranks=4)
     lost(done.blames("roll_call", [2], case="long-a", chunk=3, layer=1), [2], "no progress")

@@ -87,7 +87,10 @@ def test_cutting_the_link_names_the_far_ranks(gate, two_hosts):
 
 @pytest.mark.parametrize(
     ("when", "diagnosis"),
-    [('"$(hostname)" = far', "follows the device"), ('"$OMPI_COMM_WORLD_RANK" = 2', "the rank (code")],
+    [
+        ('"$(hostname)" = far', "follows the device"),
+        ('"$OMPI_COMM_WORLD_RANK" = 2', "the rank (code"),
+    ],
 )
 def test_a_rerun_on_other_hosts_tells_hardware_from_code(
     gate, two_hosts, tmp_path_factory, when, diagnosis

@@ -151,6 +151,12 @@ fn a_death_names_only_the_dead_and_keeps_the_cases_already_judged() {
         &[2],
         "inside one collective call",
     );
+    for (calls, site) in [(1, MLP), (2, ATTENTION)] {
+        let mut evidence = died(clean(4), IncidentKind::Died, 9);
+        let waiting = Progress { calls, site: Some(ATTENTION), ..Progress::default() };
+        evidence.incident.as_mut().unwrap().progress[0] = Some(waiting);
+        assert_eq!(fails(&evidence, Check::RollCall, &[2], "died").site(), Some(site));
+    }
     let mut stuck = died(clean(4), IncidentKind::Deadlock(1.0), 9);
     assert_eq!(judge(&stuck).missing_ranks, [Rank(2)]);
     stuck.incident.as_mut().unwrap().ranks = Rank::all(4).collect();
