@@ -109,7 +109,7 @@ impl Watch {
         }
         if let Some((_, host)) = death.filter(|(when, _)| *when == first) {
             // Ranks elsewhere that go down at once do so because their peer has.
-            let with_it = |seat: &Seat| seat.closed.is_some_and(|when| when < first + GRACE);
+            let with_it = |seat: &Seat| seat.closed.is_some_and(|when| when < first + GRACE / 4);
             let dead = self.ranks(|seat| with_it(seat) && seat.host == *host);
             return Some(self.report(IncidentKind::Died, dead));
         }
