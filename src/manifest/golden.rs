@@ -50,14 +50,15 @@ impl Golden {
         Ok(golden)
     }
 
-    /// How far one of a step's logits may be from ours, given the coarser of the two precisions.
-    /// `docs/manifests.md` has the clean runs that these come from.
+    /// How far one of a step's logits may be from ours. The two sides round independently, so
+    /// their errors add in squares. `docs/manifests.md` has the clean runs that these come from.
     pub fn slack(&self, step: &Step, ours: Precision) -> f32 {
-        let share = match ours.max(self.precision) {
-            Precision::Fp32 => 2e-4,
+        let noise = |precision| match precision {
+            Precision::Fp32 => 1e-4f32,
             Precision::Fp16 => 1.5e-2,
             Precision::Bf16 => 1e-1,
         };
+        let share = noise(ours).hypot(noise(self.precision));
         share * step.top.iter().map(|(_, logit)| logit.abs()).fold(step.rms, f32::max)
     }
 

@@ -53,7 +53,9 @@ proptest! {
         let case = &manifest.testcases[0];
         prop_assert!(!case.text().is_empty() && case.new_tokens(manifest.task) > 0);
         prop_assert!(case.sampling().is_none_or(|it| it.temperature > 0.0 && it.top_p > 0.0));
-        prop_assert!(case.thresholds.ned < 1.0 && weaknesses(&manifest, case).len() < 5);
+        prop_assert!(case.thresholds.ned < 1.0);
+        let flagged = weaknesses(&manifest, case).concat().contains("no oracle for its prompt");
+        prop_assert_eq!(flagged, case.golden.is_none());
         for (golden, step) in case.golden.iter().flat_map(|it| it.steps.iter().map(move |step| (it, step))) {
             prop_assert!(golden.slack(step, Precision::Fp32).is_finite());
         }
