@@ -14,6 +14,8 @@ sys.path.insert(0, str(ROOT / "scripts"))
 import make_golden
 
 torch.set_grad_enabled(False)
+# On small models and a busy machine, more threads spend their time waiting for each other.
+torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
 VOCAB = 263  # A prime.

@@ -51,7 +51,8 @@ TEMPLATES = {
 {{ s | length }} {{ s[1:7] }} {{ s[-3:] }} [{{ s.strip() }}] [{{ s | trim }}] [{{ s.rstrip() }}]
 [{{ s.lstrip() }}] {{ s.split() | length }} {{ s.splitlines() | length }} {{ s.find('東') }}
 {{ s.replace('e', '3', 1) }} {{ s.count('e') }} {{ s.lower() }} {{ 'a b'.title() }} {{ 'hm' in s }}
-{{ ', '.join(messages | map(attribute='role')) }} {{ '{} {n}'.format(1, n=2) }} {{ 'a\\nb' | indent }}
+{{ ', '.join(messages | map(attribute='role')) }} {{ '{} {n}'.format(1, n=2) }}
+{{ 'a\\nb' | indent }}
 {{ messages | selectattr('role', 'equalto', 'user') | list | length }} {{ s.split('e', 1)[0] }}
 {% for key, value in messages[0].items() %}{{ key }}={{ messages[0].get('x', value) }};{% endfor %}
 """,
