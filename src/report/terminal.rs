@@ -80,25 +80,23 @@ impl Page {
         }
     }
 
-    /// Checks that did not run, once for all the cases that share the reason.
+    /// Checks that did not run: a line for each reason, with all the cases that it holds for.
     fn not_run(&mut self, cases: &[CaseVerdict]) {
         let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
-        for (case, entry) in
-            cases.iter().flat_map(|case| case.checks_not_run.iter().map(move |it| (case, it)))
-        {
-            let what = format!("{} ({})", entry.check, printable(&entry.why));
-            match groups.iter_mut().find(|(known, _)| *known == what) {
-                Some((_, names)) => names.push(&case.name),
-                None => groups.push((what, vec![&case.name])),
+        for case in cases {
+            for alike in case.checks_not_run.chunk_by(|a, b| a.why == b.why) {
+                let checks: Vec<String> = alike.iter().map(|it| it.check.to_string()).collect();
+                let what = format!("{} ({})", checks.join(", "), printable(&alike[0].why));
+                match groups.iter_mut().find(|(known, _)| *known == what) {
+                    Some((_, names)) => names.push(&case.name),
+                    None => groups.push((what, vec![&case.name])),
+                }
             }
         }
         for (what, names) in groups {
-            let names = if names.len() == cases.len() {
-                String::new()
-            } else {
-                format!(" in {}", text::shorten(&printable(&names.join(", ")), 80))
-            };
-            self.lines.push(format!("not checked{names}: {what}"));
+            let listed = format!(" in {}", text::shorten(&printable(&names.join(", ")), 80));
+            let listed = if names.len() == cases.len() { "" } else { &listed };
+            self.lines.push(format!("not checked{listed}: {what}"));
         }
     }
 

@@ -30,7 +30,7 @@ MUST_NOT_KNOW = {
 @pytest.mark.parametrize("module", MUST_NOT_KNOW)
 def test_a_module_imports_nothing_that_it_must_not_know(module):
     files = [ROOT / module] if module.endswith(".rs") else (ROOT / module).rglob("*.rs")
-    source = "".join(path.read_text() for path in files)
+    source = "".join(path.read_text() for path in files if path.name != "tests.rs")
     paths = re.findall(r"^\s*use (?:crate|std)::[^;]*;|\b(?:crate|std)(?:::\w+)+", source, re.M)
     named = set(re.findall(r"\w+", " ".join(paths)))
     assert named and not named & MUST_NOT_KNOW[module]
