@@ -2,7 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::product::{Element, Form, PANEL, Product, TILE};
+use super::{
+    delta::{Pass, STRIP, Strip},
+    product::{Element, Form, PANEL, Product, TILE},
+};
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn run<T>(work: impl FnOnce() -> T) -> T {
@@ -166,4 +169,25 @@ pub fn transpose<T: bytemuck::Pod>(rows: &[T], panel: &mut [T]) -> usize {
         }
     }
     cols / side * side
+}
+
+/// The compiler does not keep these sums in registers by itself.
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn delta(pass: &Pass, strip: &mut [Strip]) -> [Strip; 2] {
+    type Vectors = [__m256; STRIP / 8];
+    let (decay, change) = (_mm256_set1_ps(pass.decay), bytemuck::cast::<_, Vectors>(pass.change));
+    let [mut read, mut recalled]: [Vectors; 2] = bytemuck::Zeroable::zeroed();
+    let factors = pass.key.iter().zip(pass.query).zip(pass.next_key);
+    for (row, ((&key, &query), &next_key)) in strip.iter_mut().zip(factors) {
+        let (key, query, next_key) =
+            (_mm256_set1_ps(key), _mm256_set1_ps(query), _mm256_set1_ps(next_key));
+        for (at, eight) in row.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            let cells =
+                _mm256_fmadd_ps(key, change[at], _mm256_mul_ps(bytemuck::cast(*eight), decay));
+            read[at] = _mm256_fmadd_ps(cells, query, read[at]);
+            recalled[at] = _mm256_fmadd_ps(cells, next_key, recalled[at]);
+            *eight = bytemuck::cast(cells);
+        }
+    }
+    bytemuck::cast([read, recalled])
 }

@@ -4,12 +4,13 @@
 //! through the whole chunk before the next is touched.
 
 use super::{
-    Cores,
+    Cores, Path,
     pointwise::{exp, sigmoid, sum_of_squares},
 };
 use crate::kernels::Delta;
 
-const STRIP: usize = 32;
+pub const STRIP: usize = 32;
+pub type Strip = [f32; STRIP];
 
 /// What one token asks of one head.
 struct Step<'a> {
@@ -25,7 +26,7 @@ pub fn run(cores: &Cores, inputs: &Delta, state: &[f32]) -> (Vec<f32>, Vec<f32>)
     let heads = cores.map(inputs.key_of.len(), |head| {
         cores.path.run(
             #[inline(always)]
-            || one_head(inputs, head, &state[head * cells..][..cells]),
+            || one_head(cores.path, inputs, head, &state[head * cells..][..cells]),
         )
     });
     let mut out = Vec::with_capacity(inputs.qkv.rows * heads.len() * dv);
@@ -40,11 +41,13 @@ pub fn run(cores: &Cores, inputs: &Delta, state: &[f32]) -> (Vec<f32>, Vec<f32>)
 #[inline(always)]
 fn unit(values: &[f32], length: f32) -> Vec<f32> {
     let scale = length / (sum_of_squares(values) + 1e-6).sqrt();
-    values.iter().map(|value| value * scale).collect()
+    let mut scaled = values.to_vec();
+    scaled.iter_mut().for_each(|value| *value *= scale);
+    scaled
 }
 
 #[inline(always)]
-fn one_head(inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
+fn one_head(path: Path, inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
     let (dk, dv, keys) = (inputs.key_dim, inputs.value_dim, inputs.key_heads());
     let (qkv, a, b) = (inputs.qkv.host(), inputs.a.host(), inputs.b.host());
     let (speed, bias) = (exp(inputs.a_log.host()[head]), inputs.dt_bias.host()[head]);
@@ -67,10 +70,26 @@ fn one_head(inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>, Vec<f32>) 
         for (to, from) in strip.iter_mut().zip(state.chunks_exact(dv)) {
             to[..width].copy_from_slice(&from[first..][..width]);
         }
-        for (step, out) in steps.iter().zip(out.chunks_exact_mut(dv)) {
-            let mut value = [0.0; STRIP];
-            value[..width].copy_from_slice(&step.value[first..][..width]);
-            out[first..][..width].copy_from_slice(&advance(&mut strip, step, value)[..width]);
+        // A pass that changes nothing gives what the first token recalls.
+        let mut pass = Pass {
+            decay: 1.0,
+            change: [0.0; STRIP],
+            key: &steps[0].key,
+            query: &steps[0].key,
+            next_key: &steps[0].key,
+        };
+        let [_, mut recalled] = pass.run(path, &mut strip);
+        for (token, (step, out)) in steps.iter().zip(out.chunks_exact_mut(dv)).enumerate() {
+            let next_key = &steps.get(token + 1).unwrap_or(step).key;
+            pass = Pass { decay: step.decay, key: &step.key, query: &step.query, next_key, ..pass };
+            for ((change, value), recalled) in
+                pass.change.iter_mut().zip(&step.value[first..]).zip(recalled)
+            {
+                *change = (value - recalled * step.decay) * step.strength;
+            }
+            let read;
+            [read, recalled] = pass.run(path, &mut strip);
+            out[first..][..width].copy_from_slice(&read[..width]);
         }
         for (to, from) in next.chunks_exact_mut(dv).zip(&strip) {
             to[first..][..width].copy_from_slice(&from[..width]);
@@ -79,25 +98,33 @@ fn one_head(inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>, Vec<f32>) 
     (out, next)
 }
 
-#[inline(always)]
-fn advance(strip: &mut [[f32; STRIP]], step: &Step, value: [f32; STRIP]) -> [f32; STRIP] {
-    let mut change = [0.0f32; STRIP];
-    for (row, key) in strip.iter().zip(&step.key) {
-        for (recalled, cell) in change.iter_mut().zip(row) {
-            *recalled = cell.mul_add(*key, *recalled);
+/// One token's update of a strip. On the way it reads the strip with that token's query, and with
+/// the next token's key.
+pub struct Pass<'a> {
+    pub decay: f32,
+    pub change: Strip,
+    pub key: &'a [f32],
+    pub query: &'a [f32],
+    pub next_key: &'a [f32],
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    fn run(&self, path: Path, strip: &mut [Strip]) -> [Strip; 2] {
+        #[cfg(target_arch = "x86_64")]
+        if path != Path::PORTABLE {
+            // SAFETY: `path` vouches for the features.
+            return unsafe { super::avx2::delta(self, strip) };
         }
-    }
-    for (change, value) in change.iter_mut().zip(value) {
-        *change = (value - *change * step.decay) * step.strength;
-    }
-    let mut read = [0.0f32; STRIP];
-    for ((row, &key), &query) in strip.iter_mut().zip(&step.key).zip(&step.query) {
-        let mut cells = *row;
-        for lane in 0..STRIP {
-            cells[lane] = key.mul_add(change[lane], cells[lane] * step.decay);
-            read[lane] = cells[lane].mul_add(query, read[lane]);
+        let _ = path;
+        let [mut read, mut recalled] = [[0.0; STRIP]; 2];
+        for (at, row) in strip.iter_mut().enumerate() {
+            for (lane, cell) in row.iter_mut().enumerate() {
+                *cell = self.key[at].mul_add(self.change[lane], *cell * self.decay);
+                read[lane] = cell.mul_add(self.query[at], read[lane]);
+                recalled[lane] = cell.mul_add(self.next_key[at], recalled[lane]);
+            }
         }
-        *row = cells;
+        [read, recalled]
     }
-    read
 }

@@ -159,14 +159,14 @@ impl Packed {
         if path.0 != Level::Avx512Bf16 || !self.paired() {
             return None;
         }
-        let (mut pairs, mut lost) = (vec![0.0; x.len() / 2], 0);
-        path.run(
+        let mut pairs = vec![0.0; x.len() / 2];
+        let lost = path.run(
             #[inline(always)]
             || {
                 for (pair, [first, second]) in pairs.iter_mut().zip(x.as_chunks().0) {
-                    lost |= (first.to_bits() | second.to_bits()) & 0xffff;
                     *pair = f32::from_bits(first.to_bits() | second.to_bits() >> 16);
                 }
+                x.iter().fold(0, |all, value| all | value.to_bits()) & 0xffff
             },
         );
         (lost == 0).then_some(pairs)
