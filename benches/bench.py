@@ -28,10 +28,13 @@ def prepare(name: str) -> Model:
     folder = STORE / name
     if name == "smollm2-135m":
         manifest = json.loads((ROOT / f"manifests/llama/{name}.json").read_text())
-        wanted = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
-        folder = Path(
-            snapshot_download(manifest["hf_id"], revision=manifest["hf_revision"], **wanted)
-        )  # type: ignore[call-overload]
+        cached = snapshot_download(
+            manifest["hf_id"],
+            revision=manifest["hf_revision"],
+            allow_patterns=["*.json", "*.safetensors"],
+            ignore_patterns="*/*",
+        )
+        folder = Path(cached)
     elif not folder.exists():
         like = ROOT / f"manifests/synthetic/shapes/{name}/config.json"
         engines.timed([TPGATE, "synth", "--like", like, "--to", folder])
@@ -140,9 +143,7 @@ def machine() -> None:
         running = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(count)]
         each = [map(float, it.communicate()[0].split()) for it in running]
         fma, dot, memory = map(sum, zip(*each, strict=True))
-        print(
-            f"- {count} cores: f32 FMA {fma:.0f} GFLOP/s, bf16 dot {dot:.0f} GFLOP/s, memory {memory:.0f} GB/s"
-        )
+        print(f"- {count} cores: {fma:.0f} GFLOP/s in f32, {dot:.0f} in bf16; {memory:.0f} GB/s")
 
 
 def main() -> None:

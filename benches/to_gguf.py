@@ -46,7 +46,7 @@ def arrange(name: str, tensor: torch.Tensor, config: dict[str, Any], hybrid: boo
     """The same weights, in the conventions of llama.cpp."""
     if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
         dim = config["hidden_size"] // config["num_attention_heads"]
-        return tensor.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
+        return tensor.reshape(-1, 2, dim // 2, tensor.shape[1]).transpose(1, 2).flatten(0, 2)
     if name.endswith("A_log"):
         return -tensor.float().exp()
     if hybrid and name.endswith("norm.weight") and "linear_attn" not in name:

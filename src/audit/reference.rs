@@ -28,6 +28,7 @@ pub struct Reference<'a> {
 /// One site of the reference, for some ranks.
 pub struct Loaded<'a> {
     of: &'a Reference<'a>,
+    site: Site,
     work: Work,
 }
 
@@ -83,7 +84,7 @@ impl Reference<'_> {
                 Work::Block(Block::new(&parts, site, &together)?, projections)
             }
         };
-        Ok(Loaded { of: self, work })
+        Ok(Loaded { of: self, site, work })
     }
 }
 
@@ -113,7 +114,9 @@ impl Loaded<'_> {
                 parts.iter().map(|own| self.logits(head, own, &x)).collect()
             }
             Work::Block(block, projections) => {
-                let span = Span::new(k, &checkpoint.config, start..start + tokens.len())?;
+                // Only attention reads the angles, which take a while for a whole window.
+                let rows = if self.site.op == Op::Attention { tokens.len() } else { 1 };
+                let span = Span::new(k, &checkpoint.config, start..start + rows)?;
                 let whole = block.forward(k, &input()?, &span, memory)?;
                 projections
                     .iter()

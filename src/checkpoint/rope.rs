@@ -106,13 +106,15 @@ impl Rope {
         Ok(())
     }
 
-    /// For each position, the cosines and then the sines.
+    /// For each position, the cosines and then the sines. They are rounded from f64, so that
+    /// hosts with different maths libraries get the same bits.
     pub fn turns(&self, positions: std::ops::Range<usize>) -> Vec<f32> {
         let mut table = Vec::with_capacity(positions.len() * self.frequencies.len() * 2);
         for position in positions {
-            let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
-            table.extend(angles.clone().map(|angle| angle.cos() * self.gain));
-            table.extend(angles.map(|angle| angle.sin() * self.gain));
+            let angles =
+                self.frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));
+            table.extend(angles.clone().map(|angle| angle.cos() as f32 * self.gain));
+            table.extend(angles.map(|angle| angle.sin() as f32 * self.gain));
         }
         table
     }

@@ -10,6 +10,7 @@ use crate::{
 
 /// For an all-reduce's result against the sum of its inputs: the rounding of f32 sketches.
 pub const SUM: f32 = 2e-5;
+const FINEST: (f32, f32) = (2e-4, 2e-5);
 /// Fewer tokens than this have no meaningful median.
 const MEDIAN_ROWS: usize = 8;
 
@@ -34,7 +35,9 @@ impl Bounds {
         // An embedding is a copy, and exact mode leaves nothing to the order of summation.
         let (token, median) = match setup.numerics.precision {
             _ if site.op == Op::Embed || (setup.numerics.exact && setup.same_kernels) => (0.0, 0.0),
-            Precision::Fp32 => (2e-4, 2e-5),
+            // The CPU kernels give the same bits for any split, so no rounding ever falls the other way.
+            _ if setup.backend == "cpu" && setup.same_kernels => FINEST,
+            Precision::Fp32 => FINEST,
             Precision::Fp16 => (2e-2, 1.5e-3),
             Precision::Bf16 => (1e-1, 5e-3),
         };

@@ -93,6 +93,7 @@ pub struct Setup {
     /// The fields of the config that decide the maths.
     pub config: BTreeMap<String, String>,
     pub numerics: Numerics,
+    pub backend: String,
     /// Whether the reference runs on the ranks' own kernels, and not on another back end.
     pub same_kernels: bool,
     pub sites: Vec<Site>,

@@ -199,6 +199,7 @@ impl<'a> Job<'a> {
             setup: Setup {
                 config: checkpoint.config.fields()?,
                 numerics,
+                backend: self.device.backend.to_owned(),
                 same_kernels: witness.is_none(),
                 sites,
             },

@@ -15,7 +15,10 @@ def tried(done):
     return dict(re.findall(r"^(\S+) +(\d+) .* caught$", done.stdout, re.M))
 
 
-@pytest.mark.parametrize("flags", [["--precision", "fp32"], ["--precision", "bf16"], ["--exact"]])
+@pytest.mark.parametrize(
+    "flags",
+    [["--precision", "fp32"], ["--precision", "bf16", "--reference", "plain"], ["--exact"]],
+)
 def test_controls_catch_every_fault_on_every_rank(gate, flags):
     done = gate.judged("controls", "--case", "chat", *flags, ranks=4).exits(0)
     table = tried(done)
@@ -79,6 +82,11 @@ def test_a_fault_replays_with_its_cause_and_not_without_it(gate, fault, place):
     without = gate("replay", done.folder, "--rank", 2, "--no-inject").exits(1)
     assert "does not reproduce" in without.stdout
     assert "no difference" in gate("replay", done.folder, "--rank", 1).stdout or "nan" in fault
+
+
+def test_a_small_fault_late_in_a_bf16_run_is_caught(gate):
+    flags = ["--case", "long-a", "--precision", "bf16", "--inject", "scale:rank=1,by=1.01,chunk=4"]
+    gate.judged(*flags, ranks=3).blames("parity", [1], chunk=4, token_index=256)
 
 
 def test_a_clean_run_replays_with_no_difference(gate, hybrid_model):

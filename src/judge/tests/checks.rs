@@ -437,3 +437,45 @@ fn an_embedding_is_judged_by_its_cosine() {
     fails(&embedded(&[3.0, f32::NAN]), Output, &[], "not finite");
     fails(&embedded(&[]), Output, &[], "not finite");
 }
+
+#[test]
+fn the_bounds_depend_on_what_can_differ_in_a_clean_run() {
+    let passes_with = |site, size, change: fn(&mut crate::evidence::Setup)| {
+        let mut evidence = with!(ALL, Model(it) => {
+            it.setup.numerics.precision = crate::precision::Precision::Bf16;
+            change(&mut it.setup)
+        });
+        accuse(&mut evidence, 1, site, &errors(3..4, size));
+        passes(&evidence)
+    };
+    assert!(passes_with(MLP, 1e-4, |_| ()) && !passes_with(MLP, 1e-2, |_| ()));
+    assert!(passes_with(MLP, 1e-2, |it| it.same_kernels = false));
+    assert!(passes_with(MLP, 1e-2, |it| it.backend = "cuda".into()));
+    assert!(!passes_with(Site::EMBED, 1e-9, |_| ()));
+    assert!(!passes_with(MLP, 1e-9, |it| it.numerics.exact = true));
+    assert!(passes_with(MLP, 1e-2, |it| (it.numerics.exact, it.same_kernels) = (true, false)));
+    let mut steady = clean(4);
+    accuse(&mut steady, 1, MLP, &errors(0..16, 1e-5));
+    assert_eq!(judge(&steady).cases[0].worst_ratio(), Some(Real(0.5)));
+}
+
+#[test]
+fn a_sampled_case_needs_no_top_k_and_no_steps_in_its_golden() {
+    let sampling = Some(Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0 });
+    assert!(passes(&with!(ALL, Case(it) => {
+        it.settings.sampling = sampling;
+        it.oracle.golden.as_mut().unwrap().steps.clear()
+    })));
+}
+
+#[test]
+fn one_rank_and_one_run_are_not_said_to_agree() {
+    let mut evidence = clean(1);
+    edit!(evidence, [0], Case(it) => (it.oracle.golden, it.settings.runs) = (None, 1));
+    evidence.journals[0].events.drain(11..16);
+    let case = judge(&evidence).cases.remove(0);
+    assert!(
+        case.checks_not_run.len() == 3
+            && case.checks_not_run.iter().all(|it| !it.why.contains("agree"))
+    );
+}

@@ -190,6 +190,7 @@ fn a_straggler_is_reported_and_fails_nothing() {
     let notes = |busy_ms| {
         let mut evidence = clean(4);
         edit!(evidence, [3], Output(it) => it.busy_ms = busy_ms);
+        edit!(evidence, [0], Output(it) => it.busy_ms = 1.0);
         assert_eq!(judge(&evidence).verdict, Outcome::Pass);
         judge(&evidence).notes.join("\n")
     };
@@ -248,5 +249,59 @@ proptest! {
             }
         }
         prop_assert_eq!(judge(&evidence).verdict, Outcome::Fail);
+    }
+}
+
+#[test]
+fn a_rank_that_leaves_out_a_case_is_named_once_and_no_check_claims_to_have_run() {
+    let mut evidence = clean(3);
+    evidence.journals[1].events.drain(5..17);
+    fails(&evidence, Check::RollCall, &[1], "gave no receipt");
+    let verdict = judge(&evidence);
+    assert_eq!(verdict.findings.len(), 1);
+    assert_eq!(
+        verdict.cases[0].checks_run,
+        [Check::RollCall, Check::Chunks, Check::Weights, Check::Runtime]
+    );
+    evidence.journals.remove(1);
+    assert!(fails(&evidence, Check::RollCall, &[1], "").message.starts_with("rank 1 never"));
+    assert_eq!(judge(&evidence).findings.len(), 1);
+}
+
+#[test]
+fn runs_must_be_numbered_in_order_and_traces_may_come_between() {
+    let mut evidence = clean(3);
+    let (input, partial, result, pieces) = (None, None, None, None);
+    let trace = crate::evidence::trace::Trace {
+        module: "mlp".into(),
+        start: 0,
+        input,
+        partial,
+        result,
+        columns: Vec::new(),
+        pieces,
+    };
+    evidence.journals[1].events.insert(8, Event::Trace(trace));
+    assert_eq!(judge(&evidence).verdict, Outcome::Pass);
+    edit!(evidence, [1], Run(it) => *it = 0);
+    fails(&evidence, Check::RollCall, &[1], "out of place");
+}
+
+#[test]
+fn an_incident_comes_after_finished_cases_and_after_the_error_that_stalled_the_rest() {
+    let mut second = clean(4);
+    accuse(&mut second, 1, MLP, &errors(0..1, 1.0));
+    let skipped =
+        Planned { name: "b".into(), cannot_run: Some("no model".into()), ..Planned::default() };
+    edit!(second, 0..4, Agenda(it) => it.cases.insert(0, skipped.clone()));
+    fails(&died(second, IncidentKind::Died, 17), Check::Parity, &[1], "");
+    for (kind, check, rank) in
+        [(IncidentKind::Deadlock(1.0), Check::Runtime, 1), (IncidentKind::Died, Check::RollCall, 2)]
+    {
+        for kept in [2, 17] {
+            let mut evidence = died(clean(4), kind.clone(), kept);
+            evidence.journals[1].events.push(Event::Runtime("its card is gone".into()));
+            fails(&evidence, check, &[rank], "");
+        }
     }
 }

@@ -101,6 +101,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
     let setup = Setup {
         config: [("head_dim".into(), "8".into())].into(),
         numerics,
+        backend: "cpu".into(),
         same_kernels: true,
         sites: SITES.into(),
     };

@@ -59,7 +59,9 @@ fn one_head(path: Path, inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>
             query: unit(&row[key * dk..][..dk], 1.0 / (dk as f32).sqrt()),
             key: unit(&row[(keys + key) * dk..][..dk], 1.0),
             value: &row[2 * keys * dk + head * dv..][..dv],
-            decay: exp(-speed * if rate > 20.0 { rate } else { exp(rate).ln_1p() }),
+            decay: exp(
+                -speed * if rate > 20.0 { rate } else { f64::from(exp(rate)).ln_1p() as f32 }
+            ),
             strength: sigmoid(b[at]),
         });
     }
