@@ -30,7 +30,10 @@ pub fn check(hearing: &Hearing) -> Ruling {
     }
     let owing =
         hearing.files.iter().filter(|(_, file)| file.runs.iter().all(|run| run.receipt.is_none()));
-    Ruling::or(findings, Ruling::lacking(owing.map(|(own, _)| own.rank), "receipt"))
+    Ruling::or(
+        findings,
+        Ruling::lacking(owing.map(|(own, _)| own.rank).chain(hearing.absent()), "receipt"),
+    )
 }
 
 /// What is wrong with a receipt, and in which chunk.

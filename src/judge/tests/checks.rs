@@ -479,3 +479,16 @@ fn one_rank_and_one_run_are_not_said_to_agree() {
             && case.checks_not_run.iter().all(|it| !it.why.contains("agree"))
     );
 }
+
+#[test]
+fn bad_shards_are_grouped_by_site_and_a_lone_rank_is_tied_with_nobody() {
+    let spoiled = |world, tensors: &[(usize, &str)]| {
+        let mut evidence = clean(world);
+        for &(owner, name) in tensors {
+            edit!(evidence, [owner], Weights(it) => it.shards[0].1.insert(name.into(), Digest(99)));
+        }
+        evidence
+    };
+    fails(&spoiled(6, &[(1, "o"), (3, "o"), (5, "down")]), Weights, &ALL, "attention");
+    assert!(!fails(&spoiled(1, &[(0, "o")]), Weights, &[0], "its shard").message.contains("tied"));
+}

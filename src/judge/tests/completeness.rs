@@ -259,10 +259,7 @@ fn a_rank_that_leaves_out_a_case_is_named_once_and_no_check_claims_to_have_run()
     fails(&evidence, Check::RollCall, &[1], "gave no receipt");
     let verdict = judge(&evidence);
     assert_eq!(verdict.findings.len(), 1);
-    assert_eq!(
-        verdict.cases[0].checks_run,
-        [Check::RollCall, Check::Chunks, Check::Weights, Check::Runtime]
-    );
+    assert_eq!(verdict.cases[0].checks_run, [Check::RollCall, Check::Runtime]);
     evidence.journals.remove(1);
     assert!(fails(&evidence, Check::RollCall, &[1], "").message.starts_with("rank 1 never"));
     assert_eq!(judge(&evidence).findings.len(), 1);
