@@ -66,6 +66,8 @@ impl Line {
         let writer = Mutex::new(stream.try_clone()?);
         let shared = Arc::new(Shared { rank, writer, post_mortem: OnceLock::new() });
         let mut signals = Signals::new(super::SIGNALS)?;
+        // MPICH's launcher tells of a rank's death with this signal, which would kill the survivors.
+        signal_hook::flag::register(signal_hook::consts::SIGUSR1, Arc::default())?;
         let (finish, finished) = mpsc::channel();
         let [beating, listening, signalled, panicking] = [(); 4].map(|()| shared.clone());
         thread::spawn(move || {

@@ -108,8 +108,11 @@ impl Watch {
             return None;
         }
         if let Some((_, host)) = death.filter(|(when, _)| *when == first) {
-            // Ranks elsewhere that go down at once do so because their peer has.
-            let with_it = |seat: &Seat| seat.closed.is_some_and(|when| when < first + GRACE / 4);
+            // Ranks elsewhere that go down at once do so because their peer has. When none on its
+            // host is left, the launcher has cleared them away after the first.
+            let swept = self.seats.iter().all(|seat| seat.host != *host || seat.closed.is_some());
+            let last = if swept { first } else { first + GRACE / 4 };
+            let with_it = |seat: &Seat| seat.closed.is_some_and(|when| when <= last);
             let dead = self.ranks(|seat| with_it(seat) && seat.host == *host);
             return Some(self.report(IncidentKind::Died, dead));
         }
@@ -201,6 +204,7 @@ mod tests {
             |watch, tenth, now| {
                 if tenth == 3 {
                     watch.closed(Rank(3), now);
+                    watch.closed(Rank(2), now + Duration::from_millis(2));
                     watch.closed(Rank(0), now + Duration::from_millis(5));
                     watch.signalled(Rank(1), "SIGTERM".into(), now + Duration::from_millis(9));
                 }

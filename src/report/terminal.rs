@@ -10,6 +10,7 @@ use crate::{
 
 const MOST_IN_FULL: usize = 6;
 const MOST_ENTRIES: usize = 16;
+const MOST_COMMAND_BYTES: usize = 1000;
 const MOST_FACTS: usize = 6;
 const MOST_VALUES: usize = 3;
 
@@ -163,9 +164,10 @@ pub fn render(verdict: &Verdict, colour: bool) -> String {
     if verdict.verdict != Outcome::Pass {
         page.triage(verdict);
     }
-    page.lines.extend(
-        verdict.reproduce.iter().map(|command| format!("reproduce: {}", printable(command))),
-    );
+    page.lines.extend(verdict.reproduce.iter().map(|command| match command.len() {
+        0..=MOST_COMMAND_BYTES => format!("reproduce: {}", printable(command)),
+        _ => "reproduce: the command is long, and is in verdict.json".to_owned(),
+    }));
     let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
     let mut last = format!(
         "{}: {passed} of {} cases passed",

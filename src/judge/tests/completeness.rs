@@ -188,7 +188,7 @@ fn a_damaged_journal_or_an_error_beside_a_pass_fails() {
 #[test]
 fn a_straggler_is_reported_and_fails_nothing() {
     let notes = |busy_ms| {
-        let mut evidence = clean(4);
+        let mut evidence = clean(5);
         edit!(evidence, [3], Output(it) => it.busy_ms = busy_ms);
         edit!(evidence, [0], Output(it) => it.busy_ms = 1.0);
         assert_eq!(judge(&evidence).verdict, Outcome::Pass);
@@ -286,6 +286,9 @@ fn runs_must_be_numbered_in_order_and_traces_may_come_between() {
 
 #[test]
 fn an_incident_comes_after_finished_cases_and_after_the_error_that_stalled_the_rest() {
+    let mut unfinished = clean(4);
+    accuse(&mut unfinished, 1, MLP, &errors(0..1, 1.0));
+    fails(&died(unfinished, IncidentKind::Deadlock(1.0), 9), Check::Collective, &[2], "");
     let mut second = clean(4);
     accuse(&mut second, 1, MLP, &errors(0..1, 1.0));
     let skipped =
