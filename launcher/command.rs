@@ -44,6 +44,10 @@ pub struct Start {
 const SHARED: [&str; 6] =
     ["HF_", "LD_LIBRARY_PATH", "NCCL_", "RUST_LOG", "TPGATE_THREADS", "TRANSFORMERS_OFFLINE"];
 
+/// Hydra can itself crash on a rank's death, and take the rest along at once. This shell holds a
+/// dead rank's line to Hydra open until the keeper has seen who was first.
+const LINGER: &str = r#""$0" "$@"; code=$?; [ $code -le 2 ] || sleep 1; exit $code"#;
+
 /// The first of these programs whose version has `mark`. Debian lets either MPI own `mpirun`.
 fn find(names: &[&'static str], mark: &[&str], package: &str) -> Result<&'static str> {
     let is_it = |name: &&&str| {
@@ -110,7 +114,8 @@ impl Start {
         let own = if built_for_open_mpi { Launcher::Openmpi } else { Launcher::Mpich };
         let (count, mut words) = (world.to_string(), Vec::new());
         let mut add = |more: &[&str]| words.extend(more.iter().map(|word| (*word).to_owned()));
-        match self.launcher.unwrap_or(own) {
+        let launcher = self.launcher.unwrap_or(own);
+        match launcher {
             Launcher::Openmpi => {
                 let program = find(
                     &["mpirun", "mpirun.openmpi", "mpiexec"],
@@ -164,6 +169,9 @@ impl Start {
             }
         }
         words.extend(self.launcher_arg.iter().cloned());
+        if launcher == Launcher::Mpich {
+            words.extend(["sh", "-c", LINGER].map(str::to_owned));
+        }
         words.push(self.program()?.to_string_lossy().into());
         Ok(words)
     }
