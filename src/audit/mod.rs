@@ -32,7 +32,7 @@ use crate::{
 
 const MOST_WINDOW_TOKENS: usize = 1024;
 
-/// What stays the same over all the cases of one model.
+/// What stays the same over all the runs of one case.
 pub struct Auditor<'a> {
     pub peers: &'a Peers<'a>,
     pub sink: &'a dyn Sink,
@@ -44,6 +44,8 @@ pub struct Auditor<'a> {
     pub skipped: &'a [Check],
     /// Positions below this are traced for `diff`.
     pub trace_tokens: usize,
+    /// Whether a run of this case has kept tensors. `replay` wants the first that went wrong.
+    pub captured: std::cell::Cell<bool>,
 }
 
 /// One site's tensors, a piece for each launch.

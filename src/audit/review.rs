@@ -75,6 +75,9 @@ impl Audit<'_> {
             by.sink.record(Event::Review(Review { parity: parity.collect() }));
         }
 
+        if by.captured.replace(true) {
+            return Ok(());
+        }
         let step = self.schedule.at(site, step);
         let held = &self.held[&site];
         let mut start = rows.start;

@@ -258,6 +258,7 @@ impl<'a> Job<'a> {
                 },
                 setup: &engine.record.setup,
                 skipped: &self.agenda.skipped,
+                captured: false.into(),
                 trace_tokens: if public { self.options.trace_tokens } else { 0 },
             };
             let rig = Rig {

@@ -89,6 +89,12 @@ def test_a_small_fault_late_in_a_bf16_run_is_caught(gate):
     gate.judged(*flags, ranks=3).blames("parity", [1], chunk=4, token_index=256)
 
 
+def test_a_fault_in_every_repeat_replays_from_the_first(gate):
+    done = gate.judged("--case", "sampled", "--inject", "drop:rank=1,token=20", ranks=3)
+    done.blames("parity", [1], token_index=20)
+    assert "token 20" in gate("replay", done.folder, "--rank", 1).exits(1).stdout
+
+
 def test_a_clean_run_replays_with_no_difference(gate, hybrid_model):
     done = gate.judged("--model", hybrid_model, "--case", "long-a", ranks=3).exits(0)
     assert "redid 10 sites" in gate("replay", done.folder, "--rank", 1).exits(0).stdout
