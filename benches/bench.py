@@ -56,9 +56,9 @@ def trials(model: Model, llama: str) -> Trials:
     kv_heads = config.get("text_config", config)["num_key_value_heads"]
     sharded = next(ranks for ranks in range(2, kv_heads + 1) if kv_heads % ranks == 0)
     every: Trials = {"1 rank on 1 core, unchecked": partial(ours, 1, *UNCHECKED, threads=1)}
-    for ranks in (1, 2, 4):
-        every[f"{ranks} ranks, unchecked"] = partial(ours, ranks, *UNCHECKED)
-        every[f"{ranks} ranks"] = partial(ours, ranks)
+    for ranks, name in [(1, "1 rank"), (2, "2 ranks"), (4, "4 ranks")]:
+        every[f"{name}, unchecked"] = partial(ours, ranks, *UNCHECKED)
+        every[name] = partial(ours, ranks)
     every["2 ranks, exact"] = partial(ours, 2, "--exact")
     for phase, prompt, new in [("prefill", model.prompt, 1), ("decode", model.prompt[:8], 64)]:
         every[f"{phase} on 4 ranks, unchecked"] = partial(work, 4, prompt, new, *UNCHECKED)
@@ -155,9 +155,9 @@ def main() -> None:
     STORE.mkdir(parents=True, exist_ok=True)
     models = [prepare(name) for name in args.models]
     machine()
+    measure("tiny-qwen3", long_prompts(), args.rounds)
     for model in models:
         ratios(measure(model.name, trials(model, args.llama_bench), args.rounds))
-    measure("tiny-qwen3", long_prompts(), args.rounds)
 
 
 if __name__ == "__main__":

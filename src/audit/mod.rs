@@ -77,6 +77,7 @@ pub struct Audit<'a> {
     start: usize,
     held: BTreeMap<Site, Held>,
     held_bytes: usize,
+    budget: usize,
     history: BTreeMap<Site, Memory>,
     /// Off when the checks are skipped, and after a dispute: what follows one is its consequence.
     on: bool,
@@ -102,6 +103,15 @@ impl<'a> Auditor<'a> {
         !self.skipped.contains(&check)
     }
 
+    /// The bytes of tensors that fill a window; the same on every rank. Each window loads the
+    /// reference again, which is cheap for a small model, so that is not given all the memory.
+    fn budget(&self) -> usize {
+        let (checkpoint, most) = (self.reference.checkpoint, self.kernels.audit_budget());
+        let specs = checkpoint.layout.all(&checkpoint.config);
+        let weights: usize = specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum();
+        (weights / self.peers.world / 2).clamp(most / 3, most)
+    }
+
     pub fn begin(
         &'a self,
         case: &'a str,
@@ -119,6 +129,7 @@ impl<'a> Auditor<'a> {
             start: 0,
             held: BTreeMap::new(),
             held_bytes: 0,
+            budget: self.budget(),
             history: BTreeMap::new(),
             on: self.checks(Check::Parity) || self.checks(Check::Collective),
         }
@@ -158,8 +169,7 @@ impl Audit<'_> {
 
     /// Called between launches. Closes the window if it is full, or if `last`.
     pub fn settle(&mut self, last: bool) -> Result<()> {
-        let full = self.held_bytes >= self.by.kernels.audit_budget()
-            || self.fed.len() >= MOST_WINDOW_TOKENS;
+        let full = self.held_bytes >= self.budget || self.fed.len() >= MOST_WINDOW_TOKENS;
         if self.held.is_empty() || !(full || last) {
             return Ok(());
         }
