@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use indicatif::HumanCount;
 
-use crate::table;
 use crate::{
     checkpoint,
     exit::Exit,
     manifest::{self, Case, FamilyNotes, Manifest},
-    text,
+    table, text,
 };
 
 #[derive(clap::Args)]
@@ -60,8 +59,7 @@ pub fn run(args: Args) -> Result<Exit> {
 
     text::say(&format!("{}\n\n{}", table::render(rows), costs(&manifests)));
     for (label, lines) in [("WEAK", &flags), ("FAIL", &failures)] {
-        let lines = lines.iter().map(|line| format!("\n{label} {}", text::printable(line)));
-        Some(lines.collect::<String>()).filter(|all| !all.is_empty()).inspect(|all| text::say(all));
+        lines.iter().for_each(|line| text::say(&format!("{label} {}", text::printable(line))));
     }
     Ok(Exit::of(failures.is_empty()))
 }

@@ -7,8 +7,7 @@ use serde::Deserialize;
 
 use super::journal::{Journal, Sequence};
 use crate::{
-    evidence::{Check, Incident, MOST_RANKS, SCHEMA, folder},
-    files,
+    evidence::{Check, Incident, folder},
     ids::Rank,
     text::{printable, ranks},
     verdict::Finding,
@@ -34,20 +33,7 @@ pub struct Run {
 }
 
 fn header(folder: &Path) -> Result<Header> {
-    let path = folder.join(folder::HEADER);
-    ensure!(
-        path.exists(),
-        "{}: not a run folder, since it has no {}",
-        folder.display(),
-        folder::HEADER
-    );
-    let header: Header = files::read_versioned(&path, SCHEMA)?;
-    ensure!(
-        (1..=MOST_RANKS).contains(&header.world),
-        "{}: `world` must be from 1 to {MOST_RANKS}",
-        path.display()
-    );
-    Ok(header)
+    folder::read_header(folder, |header: &Header| header.world)
 }
 
 /// Whether another engine wrote this run folder.

@@ -202,15 +202,24 @@ pub fn ranks_in(folder: &Path) -> Result<Vec<Rank>> {
     Ok(ranks)
 }
 
-pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
+/// As much of `run.json` as `T` asks for. Another engine writes less of it than we do.
+pub fn read_header<T: serde::de::DeserializeOwned>(
+    folder: &Path,
+    world: impl Fn(&T) -> usize,
+) -> Result<T> {
     let path = folder.join(HEADER);
     ensure!(path.exists(), "{}: not a run folder, since it has no {HEADER}", folder.display());
-    let header: Header = files::read_versioned(&path, SCHEMA)?;
+    let header = files::read_versioned(&path, SCHEMA)?;
     ensure!(
-        (1..=MOST_RANKS).contains(&header.world),
+        (1..=MOST_RANKS).contains(&world(&header)),
         "{}: `world` must be from 1 to {MOST_RANKS}",
         path.display()
     );
+    Ok(header)
+}
+
+pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
+    let header = read_header(folder, |header: &Header| header.world)?;
     let journals = ranks_in(folder)?
         .into_iter()
         .map(|rank| read_journal(&journal_path(folder, rank), rank))
