@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use crate::precision::Precision;
@@ -62,29 +63,56 @@ impl Weight {
         widen(self.precision, &self.bytes()[row * width..][..width])
     }
 
-    pub fn columns(&self, cols: Range<usize>) -> Self {
+    /// Fills the rows from `first_row` on with those of `from`, starting at its `first_col`.
+    pub fn fill(&mut self, first_row: usize, from: &Weight, first_col: usize) {
         let size = self.precision.bytes();
-        let mut cut = Self::zeros(self.rows, cols.len(), self.precision);
-        let rows = self.bytes().chunks_exact(self.cols * size);
-        for (to, from) in cut.bytes_mut().chunks_exact_mut(cols.len() * size).zip(rows) {
-            to.copy_from_slice(&from[cols.start * size..cols.end * size]);
+        let width = self.cols * size;
+        let rows = self.bytes_mut()[first_row * width..].chunks_exact_mut(width);
+        for (to, from) in rows.zip(from.bytes().chunks_exact(from.cols * size)) {
+            to.copy_from_slice(&from[first_col * size..][..width]);
         }
-        cut
     }
 
     /// One number for each row, which any change to a single element alters. It is a sum, so a
     /// back end gets the same number from its own layout and in its own order.
+    #[inline(always)]
     pub fn row_digests(&self) -> Vec<u32> {
+        #[inline(always)]
         fn digests<T: Copy>(all: &[T], keys: &[u32], word: impl Fn(T) -> u32) -> Vec<u32> {
-            let term = |(&element, &key): (&T, &u32)| word(element).wrapping_mul(key);
-            let digest = |row: &[T]| row.iter().zip(keys).map(term).fold(0, u32::wrapping_add);
-            all.chunks_exact(keys.len()).map(digest).collect()
+            let mut digests = vec![0u32; all.len() / keys.len()];
+            for (digest, row) in digests.iter_mut().zip(all.chunks_exact(keys.len())) {
+                for (&element, &key) in row.iter().zip(keys) {
+                    *digest = digest.wrapping_add(word(element).wrapping_mul(key));
+                }
+            }
+            digests
         }
         let keys: Vec<u32> = (0..self.cols).map(column_key).collect();
         match self.precision {
             Precision::Fp32 => digests(bytemuck::cast_slice(self.bytes()), &keys, fold_word),
             _ => digests::<u16>(bytemuck::cast_slice(self.bytes()), &keys, u32::from),
         }
+    }
+}
+
+/// A matrix that is still in its file.
+pub struct Unread {
+    pub rows: usize,
+    pub cols: usize,
+    reader: Box<dyn Fn(Range<usize>) -> Result<Weight> + Send + Sync>,
+}
+
+impl Unread {
+    pub fn new(
+        rows: usize,
+        cols: usize,
+        reader: impl Fn(Range<usize>) -> Result<Weight> + Send + Sync + 'static,
+    ) -> Self {
+        Self { rows, cols, reader: Box::new(reader) }
+    }
+
+    pub fn read(&self, rows: Range<usize>) -> Result<Weight> {
+        (self.reader)(rows)
     }
 }
 

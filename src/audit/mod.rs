@@ -106,9 +106,8 @@ impl<'a> Auditor<'a> {
     /// The bytes of tensors that fill a window; the same on every rank. Each window loads the
     /// reference again, which is cheap for a small model, so that is not given all the memory.
     fn budget(&self) -> usize {
-        let (checkpoint, most) = (self.reference.checkpoint, self.kernels.audit_budget());
-        let specs = checkpoint.layout.all(&checkpoint.config);
-        let weights: usize = specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum();
+        let weights = self.reference.checkpoint.config.parameters();
+        let most = self.kernels.audit_budget();
         (weights / self.peers.world / 2).clamp(most / 3, most)
     }
 
@@ -225,7 +224,7 @@ impl Audit<'_> {
         };
         let received: Vec<BTreeMap<Site, Notes>> = by.peers.scatter("notes", wanted)?;
 
-        let mut stream = Stream::default();
+        let (mut stream, span) = (Stream::default(), by.reference.span(positions.clone()));
         for (&site, held) in &self.held {
             crate::progress::update(|progress| progress.site = Some(site));
             let rows = self.schedule.at(site, positions.clone());
@@ -242,7 +241,7 @@ impl Audit<'_> {
                         k,
                         tokens,
                         input.as_ref(),
-                        rows.start,
+                        &span,
                         memory,
                     )?;
                     for (subject, expected) in subjects.zip(expected) {

@@ -1,6 +1,6 @@
 //! The reference: a block run unsharded, and then each rank's part of its closing projection.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::{Context, Result};
 
@@ -8,11 +8,13 @@ use super::shares;
 use crate::{
     checkpoint::{
         Checkpoint,
-        layout::{self, Spec},
+        layout::{self, Cut, Spec},
     },
     ids::{Op, Rank, Site, TokenId},
     kernels::{Kernels, Summary, Tensor},
-    model::{Block, Memory, RowParallel, Shelf, Span, Weights},
+    model::{Block, Memory, Norm, RowParallel, Shelf, Span, Stored, Weights},
+    plan::Share,
+    weight::Weight,
 };
 
 /// Rows of the head that are loaded at a time.
@@ -21,21 +23,20 @@ const HEAD_SLAB: usize = 2048;
 pub struct Reference<'a> {
     pub kernels: &'a dyn Kernels,
     pub checkpoint: &'a Checkpoint,
-    pub weights: &'a dyn Weights,
+    pub weights: &'a Stored<'a>,
     pub world: usize,
 }
 
 /// One site of the reference, for some ranks.
 pub struct Loaded<'a> {
     of: &'a Reference<'a>,
-    site: Site,
     work: Work,
 }
 
 enum Work {
     /// The table, and each rank's part of the vocabulary.
     Embed(Spec, Vec<Range<usize>>),
-    Head(Shelf, Spec, Vec<Range<usize>>),
+    Head(Norm, Spec, Vec<Range<usize>>),
     /// For each rank, its columns of the block's output and of the projection.
     Block(Block, Vec<(Range<usize>, RowParallel)>),
 }
@@ -44,6 +45,10 @@ impl Reference<'_> {
     pub fn columns(&self, site: Site, rank: Rank) -> Option<Range<usize>> {
         let config = &self.checkpoint.config;
         shares::columns(config, site, &shares::share(config, rank.0..rank.0 + 1, self.world))
+    }
+
+    pub fn span(&self, positions: Range<usize>) -> Span<'_> {
+        Span::new(&self.checkpoint.config, positions)
     }
 
     pub fn load(&self, site: Site, subjects: Range<usize>) -> Result<Loaded<'_>> {
@@ -59,65 +64,86 @@ impl Reference<'_> {
             true => Some(spec.whole()),
             false => together.cut(config, spec),
         };
-        let shelf = Shelf::load(k, self.weights, &specs, |spec| {
-            cut(spec).filter(|_| spec.role != layout::OUT)
-        })?;
+        let mut shelf = Shelf(BTreeMap::new());
+        for spec in specs.iter().filter(|spec| spec.role != layout::OUT) {
+            if let Some(cut) = cut(spec) {
+                shelf.0.insert(spec.name.clone(), self.weights.lazily(k, spec, cut)?);
+            }
+        }
+        let parts = shelf.parts(k, config, specs);
         let each = subjects.clone().map(|rank| shares::share(config, rank..rank + 1, self.world));
         let work = match site.op {
             Op::Embed => Work::Embed(out, each.map(|share| share.vocab).collect()),
-            Op::Logits => Work::Head(shelf, out, each.map(|share| share.vocab).collect()),
+            Op::Logits => {
+                Work::Head(parts.norm(layout::NORM)?, out, each.map(|share| share.vocab).collect())
+            }
             _ => {
-                let parts = shelf.parts(k, config, specs.clone());
                 let all = cut(&out).context("an empty projection")?;
-                let weight = self.weights.read(&out, &all)?;
+                let within = |share: &Share| {
+                    let columns = shares::columns(config, site, share).unwrap_or_default();
+                    columns.start - all.cols.start..columns.end - all.cols.start
+                };
+                let columns: Vec<_> = each.clone().map(|share| within(&share)).collect();
+                let weights = self.split(&out, &all, &columns)?;
                 let mut projections = Vec::new();
-                for share in each {
-                    let columns = shares::columns(config, site, &share).unwrap_or_default();
-                    let columns = columns.start - all.cols.start..columns.end - all.cols.start;
+                for ((share, columns), weight) in each.zip(columns).zip(weights) {
                     let bias = parts.optional(layout::OUT_BIAS)?.filter(|_| share.adds_bias);
-                    let (weight, block) = (
-                        k.load(weight.columns(columns.clone()))?,
-                        RowParallel::block(config, site),
-                    );
+                    let (weight, block) = (k.load(weight)?, RowParallel::block(config, site));
                     projections.push((columns, RowParallel { weight, bias, block }));
                 }
                 Work::Block(Block::new(&parts, site, &together)?, projections)
             }
         };
-        Ok(Loaded { of: self, site, work })
+        Ok(Loaded { of: self, work })
+    }
+
+    /// Reads a cut once, and gives each of these runs of its columns as a matrix.
+    fn split(&self, spec: &Spec, cut: &Cut, columns: &[Range<usize>]) -> Result<Vec<Weight>> {
+        let (rows, precision) =
+            (cut.row_count(), self.weights.read(spec, &cut.part(0..0))?.precision);
+        let mut parts: Vec<_> =
+            columns.iter().map(|columns| Weight::zeros(rows, columns.len(), precision)).collect();
+        for (first, slab) in cut.slabs() {
+            let slab = self.weights.read(spec, &slab)?;
+            for (part, columns) in parts.iter_mut().zip(columns) {
+                part.fill(first, &slab, columns.start);
+            }
+        }
+        Ok(parts)
     }
 }
 
 impl Loaded<'_> {
-    /// What each rank's partial should be for the tokens from `start` on. `input` is held by
+    /// What each rank's partial should be for the tokens of `span`. `input` is held by
     /// `from`, and is `None` at the embedding.
     pub fn partials(
         &self,
         from: &dyn Kernels,
         tokens: &[TokenId],
         input: Option<&Tensor>,
-        start: usize,
+        span: &Span,
         memory: &mut Memory,
     ) -> Result<Vec<Tensor>> {
-        let (k, checkpoint) = (self.of.kernels, self.of.checkpoint);
+        let k = self.of.kernels;
         let input = || k.fetch(from, input.context("a block needs its input")?);
         match &self.work {
             Work::Embed(table, parts) => {
                 parts.iter().map(|own| self.embed(table, own, tokens)).collect()
             }
-            Work::Head(shelf, head, parts) => {
-                let specs = checkpoint.layout.at(&checkpoint.config, Site::LOGITS);
-                let x = shelf
-                    .parts(k, &checkpoint.config, specs)
-                    .norm(layout::NORM)?
-                    .apply(k, &input()?)?;
-                parts.iter().map(|own| self.logits(head, own, &x)).collect()
+            Work::Head(norm, head, parts) => {
+                let x = norm.apply(k, &input()?)?;
+                let padded = |own: &Range<usize>| {
+                    k.view(
+                        &self.logits(head, own, &x)?,
+                        0..x.rows,
+                        -(own.start as isize),
+                        head.shape[0],
+                    )
+                };
+                parts.iter().map(padded).collect()
             }
             Work::Block(block, projections) => {
-                // Only attention reads the angles, which take a while for a whole window.
-                let rows = if self.site.op == Op::Attention { tokens.len() } else { 1 };
-                let span = Span::new(k, &checkpoint.config, start..start + rows)?;
-                let whole = block.forward(k, &input()?, &span, memory)?;
+                let whole = block.forward(k, &input()?, span, memory)?;
                 projections
                     .iter()
                     .map(|(columns, out)| out.partial(k, &k.take_cols(&whole, columns.clone())?))
@@ -131,11 +157,25 @@ impl Loaded<'_> {
         from: &dyn Kernels,
         tokens: &[TokenId],
         input: Option<&Tensor>,
-        start: usize,
+        span: &Span,
         memory: &mut Memory,
     ) -> Result<Vec<Vec<Summary>>> {
-        let partials = self.partials(from, tokens, input, start, memory)?;
-        partials.iter().map(|partial| self.of.kernels.summarize(partial)).collect()
+        let k = self.of.kernels;
+        let (Work::Head(norm, head, parts), Some(input)) = (&self.work, input) else {
+            let partials = self.partials(from, tokens, input, span, memory)?;
+            return partials.iter().map(|partial| k.summarize(partial)).collect();
+        };
+        // Rows as wide as the vocabulary are only made one at a time.
+        let x = norm.apply(k, &k.fetch(from, input)?)?;
+        let summarize = |own: &Range<usize>| {
+            let (logits, mut rows) = (self.logits(head, own, &x)?, Vec::new());
+            for row in 0..x.rows {
+                let padded = k.view(&logits, row..row + 1, -(own.start as isize), head.shape[0])?;
+                rows.extend(k.summarize(&padded)?);
+            }
+            Ok(rows)
+        };
+        parts.iter().map(summarize).collect()
     }
 
     fn embed(&self, table: &Spec, own: &Range<usize>, tokens: &[TokenId]) -> Result<Tensor> {
@@ -149,19 +189,18 @@ impl Loaded<'_> {
         self.of.kernels.tensor(tokens.len(), table.width(), rows)
     }
 
+    /// The logits of one part of the vocabulary.
     fn logits(&self, head: &Spec, own: &Range<usize>, x: &Tensor) -> Result<Tensor> {
-        let (k, vocab) = (self.of.kernels, head.shape[0]);
-        let mut rows = vec![0.0; x.rows * vocab];
+        let (k, mut rows) = (self.of.kernels, vec![0.0; x.rows * own.len()]);
         for first in own.clone().step_by(HEAD_SLAB) {
             let slab = first..own.end.min(first + HEAD_SLAB);
-            let logits = k.read(&k.logits(
-                x,
-                &k.load(self.of.weights.read(head, &head.some_rows(slab.clone()))?)?,
-            )?)?;
-            for (row, part) in rows.chunks_exact_mut(vocab).zip(logits.chunks_exact(slab.len())) {
-                row[slab.clone()].copy_from_slice(part);
+            let weight = self.of.weights.lazily(k, head, head.some_rows(slab.clone()))?;
+            let logits = k.read(&k.logits(x, &weight)?)?;
+            for (row, part) in rows.chunks_exact_mut(own.len()).zip(logits.chunks_exact(slab.len()))
+            {
+                row[first - own.start..][..part.len()].copy_from_slice(part);
             }
         }
-        k.tensor(x.rows, vocab, rows)
+        k.tensor(x.rows, own.len(), rows)
     }
 }

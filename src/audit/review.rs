@@ -54,14 +54,19 @@ impl Audit<'_> {
                     k,
                     &self.tokens[start..start + x.rows],
                     Some(&x),
-                    start,
+                    &by.reference.span(start..start + x.rows),
                     &mut memory,
                 )?;
                 start += x.rows;
             }
             let (tokens, bounds) = (&self.tokens[rows.clone()], Bounds::at(by.setup, site));
-            let expected =
-                reference.summaries(k, tokens, input.as_ref(), rows.start, &mut memory)?;
+            let expected = reference.summaries(
+                k,
+                tokens,
+                input.as_ref(),
+                &by.reference.span(rows.clone()),
+                &mut memory,
+            )?;
             let parity = Rank::all(all.len()).map(|subject| {
                 let error = measure::parity(
                     bounds,

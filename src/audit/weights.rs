@@ -11,13 +11,10 @@ use crate::{
     digest::Digest,
     evidence::{DisputedRow, Real, WeightsRecord},
     ids::Rank,
-    kernels::Kernels,
-    model::Shelf,
+    kernels::{Kernels, cpu::Path},
+    model::{Shelf, Weights},
     precision::Precision,
 };
-
-/// Rows that a witness holds at a time.
-const SLAB: usize = 512;
 
 type Shard = BTreeMap<String, Digest>;
 
@@ -100,13 +97,13 @@ impl Witness<'_> {
         cut: &Cut,
         read: impl Fn(&Cut) -> Result<crate::weight::Weight>,
     ) -> Result<Vec<u32>> {
-        let mut digests = Vec::new();
-        for rows in &cut.rows {
-            for first in rows.clone().step_by(SLAB) {
-                let slab = first..rows.end.min(first + SLAB);
-                digests
-                    .extend(read(&Cut { rows: vec![slab], cols: cut.cols.clone() })?.row_digests());
-            }
+        let (mut digests, path) = (Vec::new(), Path::detect());
+        for (_, slab) in cut.slabs() {
+            let slab = read(&slab)?;
+            digests.extend(path.run(
+                #[inline(always)]
+                || slab.row_digests(),
+            ));
         }
         Ok(digests)
     }

@@ -172,6 +172,8 @@ impl Axis {
     }
 }
 
+const SLAB_ELEMENTS: usize = 1 << 16;
+
 /// Some rows, in order, and one run of columns.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cut {
@@ -182,6 +184,25 @@ pub struct Cut {
 impl Cut {
     pub fn row_count(&self) -> usize {
         self.rows.iter().map(|rows| rows.len()).sum()
+    }
+
+    /// Some of its rows, counted within the cut.
+    pub fn part(&self, wanted: std::ops::Range<usize>) -> Cut {
+        let (mut rows, mut before) = (Vec::new(), 0);
+        for run in &self.rows {
+            let place = |row: usize| run.start + row.saturating_sub(before).min(run.len());
+            rows.push(place(wanted.start)..place(wanted.end));
+            before += run.len();
+        }
+        Cut { rows, cols: self.cols.clone() }
+    }
+
+    /// Parts that fit a core's cache, each with the number of rows before it.
+    pub fn slabs(&self) -> impl Iterator<Item = (usize, Cut)> {
+        let each = (SLAB_ELEMENTS / self.cols.len().max(1)).max(16);
+        (0..self.row_count())
+            .step_by(each)
+            .map(move |first| (first, self.part(first..first + each)))
     }
 }
 

@@ -15,7 +15,7 @@ mod tensors;
 pub mod tests;
 mod tokenizer;
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 pub use config::{Config, DeltaConfig, MOST_POSITIONS};
@@ -31,7 +31,7 @@ pub struct Checkpoint {
     pub source: Source,
     pub config: Config,
     pub layout: Layout,
-    pub tensors: Tensors,
+    pub tensors: Arc<Tensors>,
     /// Generation ends after any of these.
     pub eos: Vec<TokenId>,
     /// The tensors that the model reads, scales included.
@@ -65,7 +65,7 @@ impl Checkpoint {
     /// Reads headers only. A model that only embeds needs no head.
     pub fn open(source: Source, with_head: bool) -> Result<Self> {
         let (config, json) = read_config(&source)?;
-        let tensors = Tensors::open(&source, config.weight_block_size)?;
+        let tensors = Arc::new(Tensors::open(&source, config.weight_block_size)?);
         let prefixes =
             ["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
         let embedding = |prefix: &str| format!("{prefix}embed_tokens.weight");

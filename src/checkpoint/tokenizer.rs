@@ -2,6 +2,10 @@
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Map, Value};
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    models::bpe::BPE,
+};
 
 use super::{Source, template};
 use crate::ids::TokenId;
@@ -19,7 +23,7 @@ impl Tokenizer {
     pub fn open(source: &Source) -> Result<Self> {
         let file = source.required("tokenizer.json")?;
         let broken = |error| anyhow!("{}: {error}; copy or download it again", file.label);
-        let mut inner = tokenizers::Tokenizer::from_bytes(file.text()?).map_err(broken)?;
+        let mut inner = parse(&file.text()?).map_err(broken)?;
         // Settings left over from training would quietly cut or pad the prompt.
         inner.with_padding(None).with_truncation(None).map_err(broken)?;
 
@@ -69,6 +73,18 @@ impl Tokenizer {
             .decode(&ids, skip_special_tokens)
             .map_err(|error| anyhow!("{}: {error}", self.label))
     }
+}
+
+/// The library copies a model of unknown type twice before it reads it, so BPE is tried first.
+fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    type Bpe = TokenizerImpl<
+        BPE,
+        NormalizerWrapper,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >;
+    serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| json.parse())
 }
 
 /// `chat_template` is one template, or a list of named ones.

@@ -12,7 +12,7 @@ use crate::{
         Activation, Cache, Delta, FIXED_ONE, Kernels, Matrix, Sampling, Summary, Tensor, Values,
     },
     precision::{Numerics, Precision},
-    weight::Weight,
+    weight::{Unread, Weight},
 };
 
 /// What a rank's kernels are being used for.
@@ -97,6 +97,7 @@ impl Kernels for Wrapped<'_> {
         fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
         fn stack(parts: &[Tensor]) -> Result<Tensor>;
         fn load(weight: Weight) -> Result<Matrix>;
+        fn load_lazily(weight: Unread) -> Result<Matrix>;
         fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
         fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
         fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;

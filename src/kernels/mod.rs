@@ -21,7 +21,11 @@ pub use sampling::Sampling;
 pub use summary::{SKETCH, Summary};
 pub use tensor::{Cache, FIXED_LIMIT, FIXED_ONE, Matrix, OVERFLOW, Tensor, Values};
 
-use crate::{ids::TokenId, precision::Numerics, weight::Weight};
+use crate::{
+    ids::TokenId,
+    precision::Numerics,
+    weight::{Unread, Weight},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -63,6 +67,10 @@ pub trait Kernels: Send + Sync {
     fn stack(&self, parts: &[Tensor]) -> Result<Tensor>;
 
     fn load(&self, weight: Weight) -> Result<Matrix>;
+    /// A matrix for `linear` or `logits` alone, which a back end may read anew for each product.
+    fn load_lazily(&self, weight: Unread) -> Result<Matrix> {
+        self.load(weight.read(0..weight.rows)?)
+    }
     /// [`Weight::row_digests`] of the matrix as the device holds it.
     fn row_digests(&self, matrix: &Matrix) -> Result<Vec<u32>>;
     /// The chosen rows of a matrix; zeros for `None`.

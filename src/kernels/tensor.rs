@@ -133,6 +133,10 @@ impl Matrix {
     pub(super) fn data<T: Any>(&self) -> &T {
         self.data.downcast_ref().expect(FOREIGN)
     }
+
+    pub(super) fn unread(&self) -> Option<&crate::weight::Unread> {
+        self.data.downcast_ref()
+    }
 }
 
 /// One layer's keys and values, in the run's precision. It grows as rows are stored.

@@ -53,11 +53,11 @@ impl Attention {
         if let Some((q_norm, k_norm)) = &self.qk_norm {
             (queries, keys) = (q_norm.apply(k, &queries)?, k_norm.apply(k, &keys)?);
         }
-        let (queries, keys) =
-            (k.rope(&queries, &span.turns, dim)?, k.rope(&keys, &span.turns, dim)?);
+        let (start, turns) = (span.positions.start, span.turns(k)?);
+        let (queries, keys) = (k.rope(&queries, turns, dim)?, k.rope(&keys, turns, dim)?);
         let cache = cache.get_or_insert_with(|| k.new_cache(self.heads.shared.len(), dim));
-        k.store(cache, span.start, &keys, &self.v_proj.apply(k, x)?)?;
-        let heard = k.attend(&queries, cache, span.start, &self.heads.shared_of)?;
+        k.store(cache, start, &keys, &self.v_proj.apply(k, x)?)?;
+        let heard = k.attend(&queries, cache, start, &self.heads.shared_of)?;
         match gate {
             Some(gate) => k.gate(&heard, &gate, Activation::Sigmoid),
             None => Ok(heard),

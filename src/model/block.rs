@@ -1,6 +1,6 @@
 //! One half of a layer: a norm and a mixer, then the projection whose results the ranks sum.
 
-use std::ops::Range;
+use std::{cell::OnceCell, ops::Range};
 
 use anyhow::Result;
 
@@ -18,16 +18,26 @@ use crate::{
 };
 
 /// The positions of the rows being fed.
-pub struct Span {
-    pub start: usize,
-    pub turns: Tensor,
+pub struct Span<'a> {
+    pub positions: Range<usize>,
+    config: &'a Config,
+    turns: OnceCell<Tensor>,
 }
 
-impl Span {
-    pub fn new(k: &dyn Kernels, config: &Config, positions: Range<usize>) -> Result<Self> {
-        let (start, rows, cols) =
-            (positions.start, positions.len(), 2 * config.rope.frequencies.len());
-        Ok(Self { start, turns: k.tensor(rows, cols, config.rope.turns(positions))? })
+impl<'a> Span<'a> {
+    pub fn new(config: &'a Config, positions: Range<usize>) -> Self {
+        Self { positions, config, turns: OnceCell::new() }
+    }
+
+    /// The rotary angles, worked out for the first site that asks. All must ask of one back end.
+    pub fn turns(&self, k: &dyn Kernels) -> Result<&Tensor> {
+        if let Some(turns) = self.turns.get() {
+            return Ok(turns);
+        }
+        let (rope, rows) = (&self.config.rope, self.positions.len());
+        let turns =
+            k.tensor(rows, 2 * rope.frequencies.len(), rope.turns(self.positions.clone()))?;
+        Ok(self.turns.get_or_init(|| turns))
     }
 }
 

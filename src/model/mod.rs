@@ -10,7 +10,7 @@ mod stage;
 
 use anyhow::Result;
 pub use block::{Block, Memory, RowParallel, Span};
-pub use shelf::{Shelf, Stored, Weights};
+pub use shelf::{Norm, Shelf, Stored, Weights};
 pub use stage::Stage;
 
 use crate::{
@@ -89,7 +89,7 @@ impl Model {
         let launch = start..start + tokens.len();
         pass.tap.fed(tokens);
         let mut x = pass.sum(Site::EMBED, launch.clone(), || self.embed.partial(k, tokens))?;
-        let span = Span::new(k, &self.config, launch.clone())?;
+        let span = Span::new(&self.config, launch.clone());
         for ((site, half), memory) in self.layers.iter().zip(memory) {
             let sum = pass.sum(*site, launch.clone(), || half.partial(k, &x, &span, memory))?;
             x = k.add(&x, &sum)?;

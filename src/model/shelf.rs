@@ -11,7 +11,7 @@ use crate::{
     },
     kernels::{Kernels, Matrix, Tensor},
     precision::Precision,
-    weight::Weight,
+    weight::{Unread, Weight},
 };
 
 pub trait Weights {
@@ -20,6 +20,19 @@ pub trait Weights {
 
 /// A checkpoint's weights, in a run's precision.
 pub struct Stored<'a>(pub &'a Checkpoint, pub Precision);
+
+impl Stored<'_> {
+    /// Loads a cut for one product.
+    pub fn lazily(&self, k: &dyn Kernels, spec: &Spec, cut: Cut) -> Result<Matrix> {
+        if !spec.is_matrix() {
+            return k.load(self.read(spec, &cut)?);
+        }
+        let (tensors, precision, spec) = (self.0.tensors.clone(), self.1, spec.clone());
+        k.load_lazily(Unread::new(cut.row_count(), cut.cols.len(), move |rows| {
+            tensors.read(&spec, &cut.part(rows), precision)
+        }))
+    }
+}
 
 impl Weights for Stored<'_> {
     fn read(&self, spec: &Spec, cut: &Cut) -> Result<Weight> {

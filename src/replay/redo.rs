@@ -93,7 +93,7 @@ impl<'a> Bench<'a> {
         let stage = Stage::new(&shelf.parts(k, config, specs), site, &self.share)?;
         let reference =
             Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
-        let reference = reference.load(site, 0..world)?;
+        let loaded = reference.load(site, 0..world)?;
 
         let (mut own_memory, mut memory, mut gathered) =
             (Memory::default(), Memory::default(), Vec::<Rows>::new());
@@ -124,10 +124,11 @@ impl<'a> Bench<'a> {
                 &Faulty((k, Side::Model), self.saboteur),
                 fed,
                 &x,
-                &Span::new(k, config, step.clone())?,
+                &Span::new(config, step.clone()),
                 &mut own_memory,
             )?;
-            let expected = reference.partials(k, tokens, Some(&x), step.start, &mut memory)?;
+            let expected =
+                loaded.partials(k, tokens, Some(&x), &reference.span(step.clone()), &mut memory)?;
             for (index, partial) in expected.iter().chain([&own]).enumerate() {
                 let rows = Rows::new(step.start, partial.cols, &*k.download(partial)?);
                 match gathered.get_mut(index) {

@@ -57,7 +57,7 @@ fn reorder<E: Element>([low, high]: [__m256; 2]) -> [__m256; 2] {
     [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
 }
 
-/// `M` rows by `P` panels, with all their sums in registers.
+/// `M` rows by `P` panels that are `gap` apart, with all their sums in registers.
 ///
 /// # Safety
 /// Those rows and panels must lie within the product's slices.
@@ -68,6 +68,7 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
     p: &mut Product<E>,
     row: usize,
     panel: usize,
+    gap: usize,
 ) {
     // SAFETY: every offset is inside the rows and panels that the caller vouches for. The
     // prefetch may point past them, and never faults.
@@ -80,14 +81,17 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
         if p.resume {
             for m in 0..M {
                 for n in 0..P {
-                    sums[m][n] = reorder::<E>(column::<f32>(c.add(m * c_stride + n * PANEL), 0));
+                    sums[m][n] =
+                        reorder::<E>(column::<f32>(c.add(m * c_stride + n * gap * PANEL), 0));
                 }
             }
         }
         for k in 0..p.depth {
             for n in 0..P {
-                let at = b.add(n * b_stride + k * PANEL);
-                _mm_prefetch::<_MM_HINT_T0>(at.cast::<i8>().wrapping_add(1024));
+                let at = b.add(n * gap * b_stride + k * PANEL);
+                if M == TILE {
+                    _mm_prefetch::<_MM_HINT_T0>(at.cast::<i8>().wrapping_add(1024));
+                }
                 for step in 0..E::STEPS {
                     let [low, high] = column(at, step);
                     for m in 0..M {
@@ -100,7 +104,8 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
         }
         for m in 0..M {
             for n in 0..P {
-                let ([low, high], to) = (reorder::<E>(sums[m][n]), c.add(m * c_stride + n * PANEL));
+                let ([low, high], to) =
+                    (reorder::<E>(sums[m][n]), c.add(m * c_stride + n * gap * PANEL));
                 _mm256_storeu_ps(to, low);
                 _mm256_storeu_ps(to.add(8), high);
             }
@@ -112,25 +117,17 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
 /// The product's rows, panels and depth must lie within its slices.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn product<E: Element>(mut p: Product<E>) {
-    for row in (0..p.rows).step_by(TILE) {
-        let mut panel = 0;
-        while panel < p.panels {
+    // SAFETY: the caller's promise, and each tile comes with its own number of panels.
+    unsafe {
+        p.sweep(|rows| match rows {
             // Few rows take several panels at once, to keep enough independent sums in flight.
-            type Tile<E> = unsafe fn(&mut Product<E>, usize, usize);
-            let (run, taken): (Tile<E>, usize) = match (p.rows - row, p.panels - panel) {
-                (1, 4..) => (tile::<E, 1, 4>, 4),
-                (1, _) => (tile::<E, 1, 1>, 1),
-                (2, 2..) => (tile::<E, 2, 2>, 2),
-                (2, _) => (tile::<E, 2, 1>, 1),
-                (3, _) => (tile::<E, 3, 1>, 1),
-                (4, _) => (tile::<E, 4, 1>, 1),
-                (5, _) => (tile::<E, 5, 1>, 1),
-                _ => (tile::<E, TILE, 1>, 1),
-            };
-            // SAFETY: the match takes no more rows or panels than are left.
-            unsafe { run(&mut p, row, panel) };
-            panel += taken;
-        }
+            1 => [(tile::<E, 1, 4>, 4), (tile::<E, 1, 1>, 1)],
+            2 => [(tile::<E, 2, 2>, 2), (tile::<E, 2, 1>, 1)],
+            3 => [(tile::<E, 3, 1>, 1); 2],
+            4 => [(tile::<E, 4, 1>, 1); 2],
+            5 => [(tile::<E, 5, 1>, 1); 2],
+            _ => [(tile::<E, TILE, 1>, 1); 2],
+        });
     }
 }
 

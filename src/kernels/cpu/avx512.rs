@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::*;
 
-use super::product::{Element, Form, PANEL, Product, TILE};
+use super::product::{Element, Form, PANEL, Product, TILE, Tile};
 
 /// Panels that one tile takes at most: with `TILE` rows, 24 of the 32 registers hold sums.
 const WIDE: usize = 4;
@@ -51,7 +51,7 @@ unsafe fn multiply_add<E: Element>(x: __m512, weights: __m512, mut sum: __m512) 
     sum
 }
 
-/// `M` rows by `P` panels, with all their sums in registers.
+/// `M` rows by `P` panels that are `gap` apart, with all their sums in registers.
 ///
 /// # Safety
 /// As for `product`, with these rows and panels within it.
@@ -62,6 +62,7 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
     p: &mut Product<E>,
     row: usize,
     panel: usize,
+    gap: usize,
 ) {
     // SAFETY: every offset is inside the rows and panels that the caller vouches for. Prefetches
     // may point past them, and never fault.
@@ -71,12 +72,12 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
         let b = p.b.as_ptr().add(panel * b_stride);
         let c = p.c.as_mut_ptr().add(row * c_stride + panel * PANEL);
         // The next product's panels follow these in memory. Each of the first passes fetches one.
-        let next = b.wrapping_add((p.panels + (row / TILE).min(WIDE - 1)) * b_stride);
+        let next = b.wrapping_add((p.panels + (row / TILE).min(WIDE - 1) * gap) * b_stride);
         let mut sums = [[_mm512_setzero_ps(); P]; M];
         if p.resume {
             for m in 0..M {
                 for n in 0..P {
-                    sums[m][n] = _mm512_loadu_ps(c.add(m * c_stride + n * PANEL));
+                    sums[m][n] = _mm512_loadu_ps(c.add(m * c_stride + n * gap * PANEL));
                 }
             }
         }
@@ -87,11 +88,7 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
             for step in 0..E::STEPS {
                 let mut columns = [_mm512_setzero_ps(); P];
                 for n in 0..P {
-                    let at = b.add(n * b_stride + k * PANEL);
-                    if M < TILE && step == 0 {
-                        _mm_prefetch::<_MM_HINT_T0>(at.cast::<i8>().wrapping_add(1024));
-                    }
-                    columns[n] = column(at, step);
+                    columns[n] = column(b.add(n * gap * b_stride + k * PANEL), step);
                 }
                 for m in 0..M {
                     let x = _mm512_set1_ps(*a.add(m * a_stride + k * E::STEPS + step));
@@ -103,13 +100,11 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
         }
         for m in 0..M {
             for n in 0..P {
-                _mm512_storeu_ps(c.add(m * c_stride + n * PANEL), sums[m][n]);
+                _mm512_storeu_ps(c.add(m * c_stride + n * gap * PANEL), sums[m][n]);
             }
         }
     }
 }
-
-type Tile<E> = unsafe fn(&mut Product<E>, usize, usize);
 
 fn of_rows<E: Element, const P: usize>(rows: usize) -> Tile<E> {
     match rows {
@@ -127,17 +122,14 @@ fn of_rows<E: Element, const P: usize>(rows: usize) -> Tile<E> {
 /// have AVX-512 BF16.
 #[target_feature(enable = "avx512f")]
 pub unsafe fn product<E: Element>(mut p: Product<E>) {
-    for row in (0..p.rows).step_by(TILE) {
-        let mut panel = 0;
-        while panel < p.panels {
-            let (run, taken) = match p.panels - panel {
-                1 => (of_rows::<E, 1>(p.rows - row), 1),
-                2 | 3 => (of_rows::<E, 2>(p.rows - row), 2),
-                _ => (of_rows::<E, WIDE>(p.rows - row), WIDE),
-            };
-            // SAFETY: no more rows or panels are taken than are left.
-            unsafe { run(&mut p, row, panel) };
-            panel += taken;
-        }
+    // SAFETY: the caller's promises, and each tile comes with its own number of panels.
+    unsafe {
+        p.sweep(|rows| {
+            [
+                (of_rows::<E, WIDE>(rows), WIDE),
+                (of_rows::<E, 2>(rows), 2),
+                (of_rows::<E, 1>(rows), 1),
+            ]
+        });
     }
 }

@@ -10,17 +10,22 @@ mod avx2;
 mod avx512;
 mod delta;
 mod gemm;
+mod packed;
 mod pointwise;
 mod product;
 
 use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use anyhow::Result;
-use gemm::Packed;
+use packed::Packed;
 use rayon::prelude::*;
 
 use super::{Activation, Cache, Delta, Kernels, Matrix, Sampling, Summary, Tensor, Values};
-use crate::{ids::TokenId, precision::Numerics, weight::Weight};
+use crate::{
+    ids::TokenId,
+    precision::Numerics,
+    weight::{Unread, Weight},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
@@ -72,7 +77,7 @@ impl Path {
 
     /// Compiles `work`, which must be `#[inline(always)]`, for this instruction set.
     #[inline(always)]
-    fn run<T>(self, work: impl FnOnce() -> T) -> T {
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
         if self != Path::PORTABLE {
             // SAFETY: `available` found the features.
@@ -143,7 +148,10 @@ impl Cpu {
     }
 
     fn product(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Vec<f32>> {
-        let mut out = w.data::<Packed>().multiply(&self.cores, &x.host())?;
+        let mut out = match w.unread() {
+            Some(w) => gemm::multiply_unread(&self.cores, w, &x.host()),
+            None => w.data::<Packed>().multiply(&self.cores, &x.host()),
+        }?;
         if let Some(bias) = bias.map(Tensor::host) {
             for row in out.chunks_exact_mut(w.rows) {
                 row.iter_mut().zip(bias.iter()).for_each(|(value, bias)| *value += bias);
@@ -174,6 +182,10 @@ impl Kernels for Cpu {
 
     fn load(&self, weight: Weight) -> Result<Matrix> {
         Ok(Matrix::new(weight.rows, weight.cols, Packed::new(self.cores.path, weight)))
+    }
+
+    fn load_lazily(&self, weight: Unread) -> Result<Matrix> {
+        Ok(Matrix::new(weight.rows, weight.cols, weight))
     }
 
     fn row_digests(&self, matrix: &Matrix) -> Result<Vec<u32>> {

@@ -72,7 +72,34 @@ pub struct Product<'a, E> {
     pub resume: bool,
 }
 
+/// Works out some rows and panels, given the first of each and the gap between the panels.
+#[cfg(target_arch = "x86_64")]
+pub type Tile<E> = unsafe fn(&mut Product<E>, usize, usize, usize);
+
 impl<E: Element> Product<'_, E> {
+    /// Covers the product with tiles. A tile's panels lie far apart and the next tile's follow
+    /// them, so memory is read in a few long runs, which the processor fetches ahead by itself.
+    ///
+    /// # Safety
+    /// `tiles` is given the number of rows that are left. It must answer with tiles that this
+    /// processor can run and that take so many rows, or `TILE` if there are more. Each comes with
+    /// its number of panels, which falls to 1.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub unsafe fn sweep<const N: usize>(&mut self, tiles: impl Fn(usize) -> [(Tile<E>, usize); N]) {
+        for row in (0..self.rows).step_by(TILE) {
+            let mut first = 0;
+            for (tile, taken) in tiles(self.rows - row) {
+                let gap = (self.panels - first) / taken;
+                for panel in first..first + gap {
+                    // SAFETY: the last panel that this takes is below `first + gap * taken`.
+                    unsafe { tile(self, row, panel, gap) };
+                }
+                first += gap * taken;
+            }
+        }
+    }
+
     pub fn run(self, path: Path) {
         if self.rows == 0 || self.panels == 0 || self.depth == 0 {
             return;
