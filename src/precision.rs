@@ -35,7 +35,7 @@ impl Precision {
 
 // `half` gives the same results, but its branches keep these loops from being vectorised.
 #[inline(always)]
-fn round_bf16(value: f32) -> f32 {
+pub fn round_bf16(value: f32) -> f32 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) & 0xffff_0000;
     if value.is_nan() { f32::NAN } else { f32::from_bits(rounded) }

@@ -3,40 +3,20 @@
 //! Blocks start at fixed positions, so a token's result does not depend on its chunk. Keys and
 //! values are stored as panels, which makes both products the ordinary matrix kernel.
 
+use bytemuck::Pod;
+use half::{bf16, f16, slice::HalfFloatSliceExt};
+
 use super::{
     Cores, Path,
     pointwise::{exp, lanes},
-    product::{Element, PANEL, Product, TILE},
+    product::{self, Dot, Element, PANEL, Pair, Product, TILE},
 };
-use crate::{kernels::Tensor, precision::Precision};
+use crate::{kernels::Tensor, precision::{Precision, round_bf16}};
 
 /// Positions in a block.
 const BLOCK: usize = 256;
 /// Queries that one task carries through all the blocks.
 const QUERIES: usize = 96;
-
-/// Runs `$body` with `$element` as the type that the cache holds, and `$narrow` to make one.
-macro_rules! with_element {
-    ($precision:expr, $element:ident, $narrow:pat => $body:expr) => {
-        match $precision {
-            Precision::Fp32 => {
-                type $element = f32;
-                let $narrow = <f32 as From<f32>>::from;
-                $body
-            }
-            Precision::Fp16 => {
-                type $element = half::f16;
-                let $narrow = half::f16::from_f32;
-                $body
-            }
-            Precision::Bf16 => {
-                type $element = half::bf16;
-                let $narrow = half::bf16::from_f32;
-                $body
-            }
-        }
-    };
-}
 
 struct Block {
     /// Panels of 16 positions.
@@ -60,35 +40,68 @@ struct Query {
     seen: usize,
 }
 
+fn narrow_fp16(values: &[f32]) -> Vec<f16> {
+    let mut halves = vec![f16::ZERO; values.len()];
+    halves.convert_from_f32_slice(values);
+    halves
+}
+
+#[inline(always)]
+fn narrow_bf16(values: &[f32]) -> Vec<u16> {
+    let mut halves = vec![0; values.len()];
+    for (half, value) in halves.iter_mut().zip(values) {
+        *half = (round_bf16(*value).to_bits() >> 16) as u16;
+    }
+    halves
+}
+
 impl Blocks {
     pub fn new(heads: usize, dim: usize, precision: Precision) -> Self {
         Self { precision, dim, heads: (0..heads).map(|_| Vec::new()).collect() }
     }
 
-    pub fn store(&mut self, start: usize, k: &Tensor, v: &Tensor) {
-        with_element!(self.precision, E, narrow => self.store_as::<E>(start, &k.host(), &v.host(), narrow));
+    /// Whether a key's neighbouring dimensions share a word, as a matrix's columns do.
+    fn paired(&self) -> bool {
+        self.precision == Precision::Bf16 && self.dim.is_multiple_of(2)
     }
 
-    fn store_as<E: Element>(
-        &mut self,
-        start: usize,
-        k: &[f32],
-        v: &[f32],
-        narrow: impl Fn(f32) -> E,
-    ) {
+    #[inline(always)]
+    pub fn store(&mut self, start: usize, k: &Tensor, v: &Tensor) {
+        let (k, v) = (k.host(), v.host());
+        match self.precision {
+            Precision::Fp32 => self.put(start, &k, &v),
+            Precision::Fp16 => self.put(start, &narrow_fp16(&k), &narrow_fp16(&v)),
+            Precision::Bf16 if self.paired() => {
+                let mut keys = narrow_bf16(&k);
+                keys.as_chunks_mut::<2>().0.iter_mut().for_each(|pair| pair.reverse());
+                self.put(start, keys.as_chunks::<2>().0, &narrow_bf16(&v));
+            }
+            Precision::Bf16 => self.put(start, &narrow_bf16(&k), &narrow_bf16(&v)),
+        }
+    }
+
+    #[inline(always)]
+    fn put<K: Pod, V: Pod>(&mut self, start: usize, k: &[K], v: &[V]) {
         let (dim, heads) = (self.dim, self.heads.len());
-        let words = BLOCK * dim.next_multiple_of(PANEL) * size_of::<E>() / 4;
-        for (index, (key, value)) in k.chunks_exact(dim).zip(v.chunks_exact(dim)).enumerate() {
+        let words = BLOCK * dim.next_multiple_of(PANEL) * size_of::<V>() / 4;
+        let depth = dim * size_of::<V>() / size_of::<K>();
+        for (index, (key, value)) in k.chunks_exact(depth).zip(v.chunks_exact(dim)).enumerate() {
             let (position, blocks) = (start + index / heads, &mut self.heads[index % heads]);
             while blocks.len() <= position / BLOCK {
                 blocks.push(Block { keys: vec![0; words], values: vec![0; words] });
             }
             let (block, at) = (&mut blocks[position / BLOCK], position % BLOCK);
-            let keys: &mut [E] = bytemuck::cast_slice_mut(&mut block.keys);
-            let values: &mut [E] = bytemuck::cast_slice_mut(&mut block.values);
-            for d in 0..dim {
-                keys[(at / PANEL * dim + d) * PANEL + at % PANEL] = narrow(key[d]);
-                values[(d / PANEL * BLOCK + at) * PANEL + d % PANEL] = narrow(value[d]);
+            let keys = bytemuck::cast_slice_mut::<_, K>(&mut block.keys).as_chunks_mut::<PANEL>().0;
+            for (column, element) in keys[at / PANEL * depth..].iter_mut().zip(key) {
+                column[at % PANEL] = *element;
+            }
+            let values: &mut [V] = bytemuck::cast_slice_mut(&mut block.values);
+            let (whole, rest) = value.as_chunks::<PANEL>();
+            for (panel, part) in whole.iter().enumerate() {
+                values[(panel * BLOCK + at) * PANEL..][..PANEL].copy_from_slice(part);
+            }
+            if !rest.is_empty() {
+                values[(whole.len() * BLOCK + at) * PANEL..][..rest.len()].copy_from_slice(rest);
             }
         }
     }
@@ -103,12 +116,18 @@ impl Blocks {
             .flat_map(|(blocks, all)| all.chunks(QUERIES).map(|queries| (&blocks[..], queries)))
             .collect();
         let (input, dim) = (q.host(), self.dim);
+        let pairs = self.paired().then(|| product::pairs(cores.path, &input)).flatten();
         let results = cores.map(tasks.len(), |task| {
             let (blocks, queries) = tasks[task];
             crate::progress::tick();
-            with_element!(self.precision, E, _ => cores.path.run(#[inline(always)] || {
-                sweep::<E>(cores.path, blocks, queries, &input, dim)
-            }))
+            let path = cores.path;
+            match (self.precision, &pairs) {
+                (Precision::Fp32, _) => sweep::<f32, f32>(path, blocks, queries, &input, dim),
+                (Precision::Fp16, _) => sweep::<f16, f16>(path, blocks, queries, &input, dim),
+                (_, Some(pairs)) => sweep::<Dot, bf16>(path, blocks, queries, pairs, dim),
+                _ if self.paired() => sweep::<Pair, bf16>(path, blocks, queries, &input, dim),
+                _ => sweep::<bf16, bf16>(path, blocks, queries, &input, dim),
+            }
         });
         let mut out = vec![0.0; q.len()];
         for ((_, queries), result) in tasks.iter().zip(&results) {
@@ -121,8 +140,18 @@ impl Blocks {
 }
 
 /// Attends `queries`, which are in token order, to one head's blocks. Rows are padded to panels.
+fn sweep<K: Element, V: Element>(
+    path: Path,
+    blocks: &[Block],
+    queries: &[Query],
+    input: &[f32],
+    dim: usize,
+) -> Vec<f32> {
+    path.run(#[inline(always)] || sweep_inlined::<K, V>(path, blocks, queries, input, dim))
+}
+
 #[inline(always)]
-fn sweep<E: Element>(
+fn sweep_inlined<K: Element, V: Element>(
     path: Path,
     blocks: &[Block],
     queries: &[Query],
@@ -130,26 +159,28 @@ fn sweep<E: Element>(
     dim: usize,
 ) -> Vec<f32> {
     let (width, scale) = (dim.next_multiple_of(PANEL), 1.0 / (dim as f32).sqrt());
-    let mut q = Vec::with_capacity(queries.len() * dim);
-    queries.iter().for_each(|query| q.extend_from_slice(&input[query.slot * dim..][..dim]));
+    let depth = dim * size_of::<V>() / size_of::<K>();
+    let length = depth * K::STEPS;
+    let mut q = Vec::with_capacity(queries.len() * length);
+    queries.iter().for_each(|query| q.extend_from_slice(&input[query.slot * length..][..length]));
     let mut out = vec![0.0; queries.len() * width];
     let mut running = vec![(f32::NEG_INFINITY, 0.0); queries.len()];
     let mut scores = [0.0; TILE * BLOCK];
     for (index, block) in blocks.iter().enumerate() {
         let visible = |query: &Query| query.seen.saturating_sub(index * BLOCK).min(BLOCK);
-        let values: &[E] = bytemuck::cast_slice(&block.values);
+        let values: &[V] = bytemuck::cast_slice(&block.values);
         for (tile, queries) in queries.chunks(TILE).enumerate() {
             let (first, rows) = (tile * TILE, queries.len());
-            Product::<E> {
-                a: &q[first * dim..],
-                a_stride: dim,
+            Product::<K> {
+                a: &q[first * length..],
+                a_stride: length,
                 b: bytemuck::cast_slice(&block.keys),
-                b_stride: dim * PANEL,
+                b_stride: depth * PANEL,
                 c: &mut scores,
                 c_stride: BLOCK,
                 rows,
                 panels: visible(&queries[rows - 1]).div_ceil(PANEL),
-                depth: dim,
+                depth,
                 resume: false,
             }
             .run(path);

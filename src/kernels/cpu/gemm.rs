@@ -5,9 +5,9 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::{
-    Cores, Level, Path,
+    Cores, Path,
     packed::{Packed, with_element},
-    product::{Dot, Element, PANEL, Product, TILE},
+    product::{self, Dot, Element, PANEL, Product, TILE},
 };
 use crate::{
     kernels::Values,
@@ -24,7 +24,6 @@ const ROWS: usize = 16 * TILE;
 struct Left<'a> {
     rows: usize,
     values: &'a [f32],
-    /// The same as pairs of bf16, if that loses nothing and the processor can use them.
     pairs: Option<Vec<f32>>,
 }
 
@@ -82,24 +81,8 @@ pub fn multiply_unread(cores: &Cores, w: &Unread, x: &[f32]) -> Result<Vec<f32>>
 
 impl Packed {
     fn left<'a>(&self, path: Path, values: &'a [f32]) -> Left<'a> {
-        Left { rows: values.len() / self.cols, values, pairs: self.pairs(path, values) }
-    }
-
-    fn pairs(&self, path: Path, x: &[f32]) -> Option<Vec<f32>> {
-        if path.0 != Level::Avx512Bf16 || !self.paired() {
-            return None;
-        }
-        let mut pairs = vec![0.0; x.len() / 2];
-        let lost = path.run(
-            #[inline(always)]
-            || {
-                for (pair, [first, second]) in pairs.iter_mut().zip(x.as_chunks().0) {
-                    *pair = f32::from_bits(first.to_bits() | second.to_bits() >> 16);
-                }
-                x.iter().fold(0, |all, value| all | value.to_bits()) & 0xffff
-            },
-        );
-        (lost == 0).then_some(pairs)
+        let pairs = self.paired().then(|| product::pairs(path, values)).flatten();
+        Left { rows: values.len() / self.cols, values, pairs }
     }
 
     /// Writes the product of some rows and columns of `x` and some panels to `c`.

@@ -251,7 +251,8 @@ impl Kernels for Cpu {
     }
 
     fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        cache.data_mut::<attention::Blocks>().store(start, k, v);
+        let blocks = cache.data_mut::<attention::Blocks>();
+        self.cores.path.run(#[inline(always)] || blocks.store(start, k, v));
         Ok(())
     }
 

@@ -56,6 +56,26 @@ element!(bf16, Bf16, |value, _| f32::from_bits(u32::from(value.to_bits()) << 16)
 element!(Pair, Pair, |value, step| f32::from_bits(value.0 << (16 * step) & 0xffff_0000));
 element!(Dot, Dot, |value, step| Pair(value.0).widen(step));
 
+/// A left operand for `Dot`, if that loses nothing and the processor can use it.
+pub fn pairs(path: Path, x: &[f32]) -> Option<Vec<f32>> {
+    if path.0 != Level::Avx512Bf16 {
+        return None;
+    }
+    let mut pairs = vec![0.0; x.len() / 2];
+    let all = path.run(
+        #[inline(always)]
+        || {
+            let mut all = 0;
+            for (pair, [first, second]) in pairs.iter_mut().zip(x.as_chunks().0) {
+                *pair = f32::from_bits(first.to_bits() | second.to_bits() >> 16);
+                all |= first.to_bits() | second.to_bits();
+            }
+            all
+        },
+    );
+    (all & 0xffff == 0).then_some(pairs)
+}
+
 /// `c[rows][panels × 16] = a[rows][depth] · b`, each operand with its own stride.
 pub struct Product<'a, E> {
     pub a: &'a [f32],
