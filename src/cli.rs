@@ -96,6 +96,7 @@ pub fn usage(error: &clap::Error) -> Exit {
 }
 
 pub fn main() -> ExitCode {
+    crate::heap::tune();
     let filter =
         EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
     tracing_subscriber::fmt()

@@ -13,6 +13,7 @@ mod evidence;
 mod exit;
 mod fault;
 mod files;
+mod heap;
 mod host;
 mod ids;
 mod import;
@@ -39,7 +40,3 @@ mod weight;
 
 #[doc(hidden)]
 pub use {cli::main, launcher::main as launch};
-
-// The system's allocator gives large blocks back at once, and each launch would fault them in again.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

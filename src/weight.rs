@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use crate::precision::Precision;
+use crate::{heap::Words, precision::Precision};
 
 /// Row-major elements. A vector of `n` values is a matrix of `n` rows and one column.
 #[derive(Clone, Debug)]
@@ -13,14 +13,14 @@ pub struct Weight {
     pub rows: usize,
     pub cols: usize,
     pub precision: Precision,
-    /// Words rather than bytes, so that every element type is aligned.
-    words: Vec<u32>,
+    words: Words,
 }
 
 impl Weight {
     pub fn zeros(rows: usize, cols: usize, precision: Precision) -> Self {
         // Spare rows let a back end pad the matrix without moving it.
-        let words = vec![0; (rows.next_multiple_of(16) * cols * precision.bytes()).div_ceil(4)];
+        let words =
+            Words::zeros((rows.next_multiple_of(16) * cols * precision.bytes()).div_ceil(4));
         Self { rows, cols, precision, words }
     }
 
@@ -40,7 +40,7 @@ impl Weight {
     }
 
     /// The elements, followed by zero rows up to a multiple of 16.
-    pub fn into_padded_words(self) -> Vec<u32> {
+    pub fn into_padded_words(self) -> Words {
         self.words
     }
 

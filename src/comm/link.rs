@@ -35,13 +35,14 @@ pub fn check(peers: &Peers, reducer: &dyn Reducer, k: &dyn Kernels) -> Result<Ve
         let sum = reducer.sum(k, Lane::Bookkeeping, &own)?;
         k.download(&k.take_cols(&sum, 0..1)?)?;
         let (seconds, sum) = (began.elapsed().as_secs_f64(), k.read(&sum)?);
-        let wrong = (0..elements)
-            .filter(|&at| sum[at] != (base(at) * world + world * (world - 1) / 2) as f32);
+        let wrong: Vec<usize> = (0..elements)
+            .filter(|&at| sum[at] != (base(at) * world + world * (world - 1) / 2) as f32)
+            .collect();
         let moved = (8 * elements * (world - 1)) as f64 / world as f64;
         Ok(Probe {
             elements,
-            first_wrong: wrong.clone().next(),
-            wrong: wrong.count(),
+            first_wrong: wrong.first().copied(),
+            wrong: wrong.len(),
             bus_bandwidth: (moved / seconds) as u64,
         })
     };

@@ -11,7 +11,11 @@ use super::{
     pointwise::{exp, lanes},
     product::{self, Dot, Element, PANEL, Pair, Product, TILE},
 };
-use crate::{kernels::Tensor, precision::{Precision, round_bf16}};
+use crate::{
+    heap::Words,
+    kernels::Tensor,
+    precision::{Precision, round_bf16},
+};
 
 /// Positions in a block.
 const BLOCK: usize = 256;
@@ -20,9 +24,9 @@ const QUERIES: usize = 96;
 
 struct Block {
     /// Panels of 16 positions.
-    keys: Vec<u32>,
+    keys: Words,
     /// Panels of 16 dimensions.
-    values: Vec<u32>,
+    values: Words,
 }
 
 pub struct Blocks {
@@ -88,7 +92,7 @@ impl Blocks {
         for (index, (key, value)) in k.chunks_exact(depth).zip(v.chunks_exact(dim)).enumerate() {
             let (position, blocks) = (start + index / heads, &mut self.heads[index % heads]);
             while blocks.len() <= position / BLOCK {
-                blocks.push(Block { keys: vec![0; words], values: vec![0; words] });
+                blocks.push(Block { keys: Words::zeros(words), values: Words::zeros(words) });
             }
             let (block, at) = (&mut blocks[position / BLOCK], position % BLOCK);
             let keys = bytemuck::cast_slice_mut::<_, K>(&mut block.keys).as_chunks_mut::<PANEL>().0;
@@ -147,7 +151,10 @@ fn sweep<K: Element, V: Element>(
     input: &[f32],
     dim: usize,
 ) -> Vec<f32> {
-    path.run(#[inline(always)] || sweep_inlined::<K, V>(path, blocks, queries, input, dim))
+    path.run(
+        #[inline(always)]
+        || sweep_inlined::<K, V>(path, blocks, queries, input, dim),
+    )
 }
 
 #[inline(always)]

@@ -252,7 +252,10 @@ impl Kernels for Cpu {
 
     fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
         let blocks = cache.data_mut::<attention::Blocks>();
-        self.cores.path.run(#[inline(always)] || blocks.store(start, k, v));
+        self.cores.path.run(
+            #[inline(always)]
+            || blocks.store(start, k, v),
+        );
         Ok(())
     }
 

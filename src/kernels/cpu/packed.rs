@@ -5,6 +5,7 @@ use super::{
     product::{Element, PANEL},
 };
 use crate::{
+    heap::Words,
     precision::Precision,
     weight::{Weight, column_key, fold_word},
 };
@@ -13,7 +14,7 @@ pub struct Packed {
     pub rows: usize,
     pub cols: usize,
     pub precision: Precision,
-    words: Vec<u32>,
+    words: Words,
 }
 
 /// Runs `$body` with `$element` as the type of a matrix's elements.
