@@ -5,6 +5,7 @@
 //! runs the reference for the sites dealt to it, one at a time and over the whole window.
 
 mod measure;
+mod pace;
 mod reference;
 mod review;
 mod shares;
@@ -13,6 +14,7 @@ pub mod weights;
 use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::Result;
+use pace::Pace;
 pub use reference::Reference;
 use serde::{Deserialize, Serialize};
 use shares::Duty;
@@ -21,7 +23,7 @@ use crate::{
     comm::{Collective, Peers},
     digest::Digest,
     evidence::{
-        Check, Event, Parity, Schedule, Setup, Sink, Tap, Window,
+        CaseRecord, Check, Event, Parity, Schedule, Setup, Sink, Tap, Window,
         bounds::{self, Bounds},
         trace::{Floats, Trace},
     },
@@ -29,8 +31,6 @@ use crate::{
     kernels::{Kernels, Summary, Tensor},
     model::{Memory, Model},
 };
-
-const MOST_WINDOW_TOKENS: usize = 1024;
 
 /// What stays the same over all the runs of one case.
 pub struct Auditor<'a> {
@@ -76,8 +76,7 @@ pub struct Audit<'a> {
     /// The first position of the open window.
     start: usize,
     held: BTreeMap<Site, Held>,
-    held_bytes: usize,
-    budget: usize,
+    pace: Pace,
     history: BTreeMap<Site, Memory>,
     /// Off when the checks are skipped, and after a dispute: what follows one is its consequence.
     on: bool,
@@ -90,7 +89,6 @@ impl Tap for Audit<'_> {
 
     fn summed(&mut self, site: Site, partial: Tensor, sum: &Tensor) {
         if self.on {
-            self.held_bytes += partial.bytes() + sum.bytes();
             let held = self.held.entry(site).or_default();
             held.partials.push(partial);
             held.results.push(sum.clone());
@@ -103,32 +101,31 @@ impl<'a> Auditor<'a> {
         !self.skipped.contains(&check)
     }
 
-    /// The bytes of tensors that fill a window; the same on every rank. Each window loads the
-    /// reference again, which is cheap for a small model, so that is not given all the memory.
-    fn budget(&self) -> usize {
-        let weights = self.reference.checkpoint.config.parameters();
-        let most = self.kernels.audit_budget();
-        (weights / self.peers.world / 2).clamp(most / 3, most)
+    fn pace(&self, case: &CaseRecord) -> Pace {
+        let config = &self.reference.checkpoint.config;
+        // A partial and a result for each element. Only the layers' are fixed-point.
+        let (real, fixed) = (2 * size_of::<f32>(), 2 * size_of::<i64>());
+        let element = if self.setup.numerics.exact { fixed } else { real };
+        Pace {
+            schedule: case.schedule(),
+            end: case.prompt.len().saturating_add(case.settings.max_new_tokens.saturating_sub(1)),
+            token_bytes: config.sites(false).len() * config.hidden_size * element,
+            head_bytes: config.vocab_size * real,
+            budget: self.kernels.audit_budget(),
+        }
     }
 
-    pub fn begin(
-        &'a self,
-        case: &'a str,
-        run: usize,
-        prompt: &[TokenId],
-        schedule: Schedule,
-    ) -> Audit<'a> {
+    pub fn begin(&'a self, case: &'a CaseRecord, run: usize) -> Audit<'a> {
         Audit {
             by: self,
-            case,
+            case: &case.name,
             run,
-            schedule,
-            tokens: prompt.to_vec(),
+            schedule: case.schedule(),
+            tokens: case.prompt.clone(),
             fed: Vec::new(),
             start: 0,
             held: BTreeMap::new(),
-            held_bytes: 0,
-            budget: self.budget(),
+            pace: self.pace(case),
             history: BTreeMap::new(),
             on: self.checks(Check::Parity) || self.checks(Check::Collective),
         }
@@ -168,11 +165,10 @@ impl Audit<'_> {
 
     /// Called between launches. Closes the window if it is full, or if `last`.
     pub fn settle(&mut self, last: bool) -> Result<()> {
-        let full = self.held_bytes >= self.budget || self.fed.len() >= MOST_WINDOW_TOKENS;
-        if self.held.is_empty() || !(full || last) {
+        let positions = self.start..self.start + self.fed.len();
+        if self.held.is_empty() || !(last || self.pace.closes(positions.start, positions.end)) {
             return Ok(());
         }
-        let positions = self.start..self.start + self.fed.len();
         tracing::debug!(case = self.case, ?positions, "auditing");
         let (window, notes) = self.measure(positions.clone())?;
         let doubt = self.first_doubt(&window);
@@ -184,7 +180,7 @@ impl Audit<'_> {
             self.history.clear();
             self.review(site, self.schedule.step(step), positions.clone(), &notes[&site])?;
         }
-        (self.start, self.held_bytes) = (positions.end, 0);
+        self.start = positions.end;
         self.held.clear();
         self.fed.clear();
         Ok(())

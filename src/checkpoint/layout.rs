@@ -224,3 +224,35 @@ impl Spec {
         self.shape.len() == 2
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn listed(cut: &Cut) -> Vec<usize> {
+        cut.rows.iter().cloned().flatten().collect()
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+        #[test]
+        fn parts_and_slabs_keep_a_cut_s_rows_in_order(
+            runs in prop::collection::vec((0..99usize, 0..40usize), 1..4),
+            first in 0..99usize,
+            count in 0..99usize,
+        ) {
+            let rows = runs.iter().map(|&(start, length)| start..start + length).collect();
+            let cut = Cut { rows, cols: 5..3000 };
+            let wanted: Vec<_> = listed(&cut).into_iter().skip(first).take(count).collect();
+            prop_assert_eq!(listed(&cut.part(first..first + count)), wanted);
+            let mut seen = Vec::new();
+            for (before, slab) in cut.slabs() {
+                prop_assert_eq!(before, seen.len());
+                seen.extend(listed(&slab));
+            }
+            prop_assert_eq!(seen, listed(&cut));
+        }
+    }
+}

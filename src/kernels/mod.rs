@@ -148,7 +148,7 @@ impl dyn Kernels + '_ {
 macro_rules! host_methods {
     () => {
         fn audit_budget(&self) -> usize {
-            96 << 20
+            64 << 20
         }
 
         fn upload(&self, rows: usize, cols: usize, values: Values) -> Result<Tensor> {

@@ -72,10 +72,6 @@ impl Tensor {
         self.rows * self.cols
     }
 
-    pub fn bytes(&self) -> usize {
-        self.len() * if self.fixed { 8 } else { 4 }
-    }
-
     /// The same elements in rows of `cols`.
     pub fn reshape(&self, cols: usize) -> Self {
         assert_eq!(self.len() % cols, 0);

@@ -38,6 +38,68 @@ fn neither_the_vector_path_nor_threads_change_a_bit() {
 }
 
 #[test]
+fn a_matrix_read_in_pieces_gives_the_bits_of_a_loaded_one() {
+    // Several groups of panels, a ragged last panel, and both even and odd widths.
+    for (tokens, rows, cols) in [(1, 300, 1030), (7, 301, 1031), (100, 150, 1024)] {
+        for precision in [Precision::Fp32, Precision::Fp16, Precision::Bf16] {
+            let mut random = crate::seeded::Seeded(3);
+            let mut values = |count| {
+                let mut values: Vec<f32> = (0..count).map(|_| random.centred()).collect();
+                precision.round_all(&mut values);
+                values
+            };
+            let (weights, x) = (values(rows * cols), values(tokens * cols));
+            let unread = || {
+                let weights = weights.clone();
+                Unread::new(rows, cols, move |part| {
+                    let values = &weights[part.start * cols..part.end * cols];
+                    Ok(Weight::from_f32(part.len(), cols, precision, values))
+                })
+            };
+            let product = |k: &dyn Kernels, w: Result<Matrix>| {
+                let x = k.tensor(tokens, cols, x.clone()).unwrap();
+                k.read(&k.logits(&x, &w.unwrap()).unwrap()).unwrap()
+            };
+            let k = cpu(Path::PORTABLE, 1, precision, false);
+            let loaded = product(&*k, k.load(unread().read(0..rows).unwrap()));
+            for (path, threads) in Path::available().into_iter().zip([2, 1].into_iter().cycle()) {
+                let k = cpu(path, threads, precision, false);
+                assert!(product(&*k, k.load_lazily(unread())) == loaded, "{path:?}, {precision}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_piece_that_cannot_be_read_fails_the_product() {
+    let k = cpu(Path::detect(), 1, Precision::Fp32, false);
+    let unread = Unread::new(500, 1024, |part| {
+        anyhow::ensure!(part.end < 400, "truncated");
+        Ok(Weight::zeros(part.len(), 1024, Precision::Fp32))
+    });
+    let product = k.logits(&k.zeros(1, 1024).unwrap(), &k.load_lazily(unread).unwrap());
+    assert_eq!(product.err().unwrap().to_string(), "truncated");
+}
+
+#[test]
+fn keys_that_cannot_be_paired_and_queries_that_are_not_rounded_lose_nothing() {
+    let numerics = Numerics { precision: Precision::Bf16, exact: false };
+    for dim in [5, 6] {
+        let attend = |k: &dyn Kernels| {
+            let mut random = crate::seeded::Seeded(5);
+            let query: Vec<f32> = (0..20 * dim).map(|_| random.centred() * 4.0).collect();
+            let mut keys = query.clone();
+            numerics.precision.round_all(&mut keys);
+            let (keys, mut cache) = (k.tensor(20, dim, keys).unwrap(), k.new_cache(1, dim));
+            k.store(&mut cache, 0, &keys, &keys).unwrap();
+            k.read(&k.attend(&k.tensor(20, dim, query).unwrap(), &cache, 0, &[0]).unwrap()).unwrap()
+        };
+        let ours = attend(&*cpu(Path::detect(), 1, numerics.precision, false));
+        assert_eq!(ours, attend(&plain::Plain(numerics)), "{dim} dimensions");
+    }
+}
+
+#[test]
 fn a_nan_does_not_reach_earlier_tokens() {
     let k = cpu(Path::detect(), 1, Precision::Bf16, false);
     let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat()).unwrap();

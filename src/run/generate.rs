@@ -54,7 +54,7 @@ impl Rig<'_> {
         let Auditor { peers, sink, kernels, model, .. } = *self.auditor;
         sink.record(Event::Run(index));
         self.saboteur.begin(case.schedule());
-        let audit = self.auditor.begin(&case.name, index, &case.prompt, case.schedule());
+        let audit = self.auditor.begin(case, index);
         let (auditing, audit_waits) = Default::default();
         let mut run = Run { rig: self, case, audit, memory: model.memory(), auditing, audit_waits };
         let (began, waited) = (Instant::now(), peers.waited());

@@ -124,10 +124,12 @@ impl<'a> Job<'a> {
     pub fn run(&self, sink: &dyn Sink) -> Result<()> {
         let (peers, fault) = (self.peers, self.options.inject.as_ref());
         let sink = FaultySink::new(sink, fault, peers.rank, peers.world);
-        let failed = |error: &anyhow::Error| sink.record(Event::Runtime(format!("{error:#}")));
         let linked = !self.prepared.suites.is_empty()
             && peers
-                .together(|| self.link().map(|probes| sink.record(Event::Link(probes))), failed)
+                .together(
+                    || self.link().map(|probes| sink.record(Event::Link(probes))),
+                    noted(&sink),
+                )
                 .is_ok();
         let (mut fired, mut loaded, mut obstacle) = (sink.fired(), false, None);
         for suite in self.prepared.suites.iter().filter(|_| linked) {
@@ -156,7 +158,7 @@ impl<'a> Job<'a> {
 
     /// An error means that the model could not be loaded.
     fn run_suite(&self, suite: &Suite, sink: &FaultySink, saboteur: &Saboteur) -> Result<()> {
-        let failed = |error: &anyhow::Error| sink.record(Event::Runtime(format!("{error:#}")));
+        let failed = noted(sink);
         let engine = self.peers.together(|| self.engine(suite), failed)?;
         sink.record(Event::Model(engine.record.clone().into()));
         let load = || {
@@ -271,7 +273,7 @@ impl<'a> Job<'a> {
             };
             (0..case.settings.runs).try_for_each(|run| rig.run(&case, run))
         };
-        let ended = peers.together(work, |error| sink.record(Event::Runtime(format!("{error:#}"))));
+        let ended = peers.together(work, noted(sink));
         if let Some(OutOfStep(calls)) = ended.err().and_then(|error| error.downcast().ok()) {
             sink.record(Event::OutOfStep(calls));
         }
@@ -296,6 +298,11 @@ impl Engine<'_> {
             share.cut(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
         })
     }
+}
+
+/// Records a rank's own error as evidence.
+fn noted(sink: &dyn Sink) -> impl Fn(&anyhow::Error) + Copy {
+    move |error| sink.record(Event::Runtime(format!("{error:#}")))
 }
 
 /// A model that one rank cannot open is run by none.
