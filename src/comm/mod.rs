@@ -6,6 +6,7 @@ pub mod nccl;
 mod peers;
 #[cfg(test)]
 pub mod threads;
+mod turns;
 
 use anyhow::Result;
 pub use peers::{Call, OutOfStep, Peers, Reduction};
@@ -31,6 +32,8 @@ pub trait Transport {
     /// Sends `parcels[r]` to rank `r`, and gives what each rank sent here.
     fn all_to_all(&self, parcels: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>>;
     fn sum(&self, lane: Lane, own: &Values) -> Result<Values>;
+    /// Says that this host has more ranks than cores, so no wait may keep a core to itself.
+    fn crowded(&self) {}
 }
 
 pub type Header = [u8; 48];

@@ -1,6 +1,7 @@
 //! The MPI transport. Only the main thread calls it.
 
 use std::{
+    cell::OnceCell,
     env,
     ffi::{CStr, c_int},
     thread,
@@ -18,7 +19,7 @@ use mpi::{
     traits::{Communicator, CommunicatorCollectives},
 };
 
-use super::{Header, Lane, Transport};
+use super::{Header, Lane, Transport, turns::Turns};
 use crate::{ids::Rank, kernels::Values};
 
 /// The variables in which launchers give a process its rank and the world size. The nearest
@@ -65,6 +66,7 @@ pub unsafe fn prepare() {
 }
 
 pub struct Mpi {
+    turns: OnceCell<Turns>,
     // Fields drop in this order, and the universe must go last.
     bookkeeping: SimpleCommunicator,
     model: SimpleCommunicator,
@@ -80,7 +82,7 @@ impl Mpi {
         // SAFETY: MPI is initialised and both handles are its own. The crate has no safe way to
         // ask for errors to be returned, and by default they abort the job without a verdict.
         unsafe { ffi::MPI_Comm_set_errhandler(model.as_raw(), ffi::RSMPI_ERRORS_RETURN) };
-        let mpi = Self { bookkeeping, model, _universe: universe };
+        let mpi = Self { turns: OnceCell::new(), bookkeeping, model, _universe: universe };
         if let Some(Launched { world, variable, .. }) = launched() {
             ensure!(
                 world == mpi.world(),
@@ -91,6 +93,13 @@ impl Mpi {
             );
         }
         Ok(mpi)
+    }
+
+    fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
+        match self.turns.get() {
+            Some(turns) => turns.during(call),
+            None => call(),
+        }
     }
 
     fn all_reduce<T: Equivalence + Default + Clone>(
@@ -104,7 +113,7 @@ impl Mpi {
         let (mut sum, datatype) = (vec![T::default(); own.len()], T::equivalent_datatype());
         // SAFETY: both buffers hold `count` elements of `datatype`. The crate's own wrapper
         // discards the return code, which we need.
-        let code = unsafe {
+        let code = self.blocking(|| unsafe {
             let (from, to) = (own.as_ptr().cast(), sum.as_mut_ptr().cast());
             ffi::MPI_Allreduce(
                 from,
@@ -114,7 +123,7 @@ impl Mpi {
                 ffi::RSMPI_SUM,
                 communicator.as_raw(),
             )
-        };
+        });
         if code != 0 {
             let (mut text, mut length) = ([0u8; 1024], 0);
             // SAFETY: the buffer is larger than MPI_MAX_ERROR_STRING in Open MPI and in MPICH.
@@ -167,13 +176,15 @@ impl Transport for Mpi {
         let sending: Vec<c_int> =
             parcels.iter().map(|parcel| parcel.len().try_into()).collect::<Result<_, _>>()?;
         let mut coming = vec![0; self.world()];
-        self.bookkeeping.all_to_all_into(&sending[..], &mut coming[..]);
+        self.blocking(|| self.bookkeeping.all_to_all_into(&sending[..], &mut coming[..]));
         let (from, to, world) = (starts(&sending)?, starts(&coming)?, self.world());
         let (sent, mut received) = (parcels.concat(), vec![0u8; to[world] as usize]);
-        self.bookkeeping.all_to_all_varcount_into(
-            &Partition::new(&sent[..], &sending[..], &from[..world]),
-            &mut PartitionMut::new(&mut received[..], &coming[..], &to[..world]),
-        );
+        self.blocking(|| {
+            self.bookkeeping.all_to_all_varcount_into(
+                &Partition::new(&sent[..], &sending[..], &from[..world]),
+                &mut PartitionMut::new(&mut received[..], &coming[..], &to[..world]),
+            )
+        });
         Ok(to
             .windows(2)
             .map(|ends| received[ends[0] as usize..ends[1] as usize].to_vec())
@@ -185,5 +196,15 @@ impl Transport for Mpi {
             Values::Real(own) => Values::Real(self.all_reduce(lane, own)?),
             Values::Fixed(own) => Values::Fixed(self.all_reduce(lane, own)?),
         })
+    }
+
+    fn crowded(&self) {
+        // Open MPI yields by itself; see `prepare`.
+        if !library().starts_with("Open MPI") {
+            match Turns::new() {
+                Ok(turns) => drop(self.turns.set(turns)),
+                Err(error) => tracing::warn!("{error:#}; waits inside MPI will keep their core"),
+            }
+        }
     }
 }

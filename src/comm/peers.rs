@@ -86,6 +86,10 @@ impl<'a> Peers<'a> {
         super::Staged(self.transport)
     }
 
+    pub fn crowded(&self) {
+        self.transport.crowded();
+    }
+
     /// How long this rank has waited for others so far.
     pub fn waited(&self) -> std::time::Duration {
         self.waited.get()

@@ -61,7 +61,11 @@ pub fn among(peers: &Peers) -> Result<Cores> {
     let neighbours: Vec<_> =
         all.into_iter().filter(|(other, _)| *other == host).map(|it| it.1).collect();
     let quota = if available() < own.len() { available() / neighbours.len() } else { usize::MAX };
-    cores(fair_share(&own, &neighbours).min(quota))
+    let share = fair_share(&own, &neighbours).min(quota);
+    if share == 0 {
+        peers.crowded();
+    }
+    cores(share)
 }
 
 #[cfg(test)]

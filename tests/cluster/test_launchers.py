@@ -118,6 +118,15 @@ def test_a_build_against_mpich_passes_there_and_refuses_open_mpi(gate, mpich):
     gate.command([mpich, "-n", 2, "--launcher", "openmpi"]).refuses("built against MPICH")
 
 
+def test_ranks_that_share_a_core_yield_it_inside_mpich(gate, mpich, tmp_path):
+    shim, source = tmp_path / "shim.so", ROOT / "tests/cluster/await_yield.c"
+    subprocess.run(["mpicc.mpich", "-shared", "-fPIC", "-o", shim, source], check=True)
+    one_core = ["taskset", "-c", min(os.sched_getaffinity(0))]
+    rank = ["env", f"LD_PRELOAD={shim}", mpich.with_name("tpgate"), "--case", "chat"]
+    done = gate.command([*one_core, "mpiexec.mpich", "-n", 2, *rank, "--timeout", 10]).exits(0)
+    assert done.stderr.count("gave way") == 2
+
+
 @pytest.mark.parametrize(("rank", "blow"), [(0, signal.SIGKILL), (2, signal.SIGSTOP)])
 def test_a_casualty_is_named_under_mpich(gate, mpich, rank, blow):
     job = Job(gate, [mpich, "-n", 4, *ENDLESS, "--timeout", 3]).wait_until_running(4)

@@ -1,0 +1,70 @@
+//! Taking turns at a core inside a library that spins.
+//!
+//! MPICH never gives up its core while it waits, and has no setting for that. When ranks outnumber
+//! cores, each call would last until the scheduler has preempted every rank. So during a call, a
+//! timer's signal makes the thread yield.
+
+use std::{
+    io, mem, ptr,
+    sync::atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
+};
+
+use anyhow::{Context, Result};
+use nix::libc;
+
+/// It is ignored by default, and no launcher passes it on.
+const SIGNAL: libc::c_int = libc::SIGURG;
+const TURN_NANOSECONDS: libc::c_long = 30_000;
+
+static TIMER: AtomicPtr<libc::c_void> = AtomicPtr::new(ptr::null_mut());
+static INSIDE: AtomicBool = AtomicBool::new(false);
+
+/// There is one in a process, and it stays on the thread that made it.
+pub struct Turns(std::marker::PhantomData<*const ()>);
+
+fn set_timer(nanoseconds: libc::c_long) {
+    // SAFETY: all zeros is a stopped timer's setting. `timer_settime` only reads it, checks the
+    // timer's id, and is allowed in a signal handler.
+    unsafe {
+        let mut once: libc::itimerspec = mem::zeroed();
+        once.it_value.tv_nsec = nanoseconds;
+        libc::timer_settime(TIMER.load(SeqCst), 0, &once, ptr::null_mut());
+    }
+}
+
+impl Turns {
+    pub fn new() -> Result<Self> {
+        // A turn starts when the core comes back. With a periodic timer it could be over by then.
+        let give_way = || {
+            if INSIDE.load(SeqCst) {
+                std::thread::yield_now();
+                set_timer(TURN_NANOSECONDS);
+            }
+        };
+        let mut timer = ptr::null_mut();
+        // SAFETY: the handler makes two system calls, and neither locks nor allocates. All zeros is
+        // a valid `sigevent`, and `timer_create` is given two live pointers.
+        let failed = unsafe {
+            signal_hook::low_level::register(SIGNAL, give_way)?;
+            let mut event: libc::sigevent = mem::zeroed();
+            event.sigev_notify = libc::SIGEV_THREAD_ID;
+            event.sigev_signo = SIGNAL;
+            event.sigev_notify_thread_id = libc::gettid();
+            libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer) != 0
+        };
+        if failed {
+            return Err(io::Error::last_os_error()).context("cannot make a timer");
+        }
+        TIMER.store(timer, SeqCst);
+        Ok(Self(std::marker::PhantomData))
+    }
+
+    pub fn during<T>(&self, call: impl FnOnce() -> T) -> T {
+        INSIDE.store(true, SeqCst);
+        set_timer(TURN_NANOSECONDS);
+        let result = call();
+        INSIDE.store(false, SeqCst);
+        set_timer(0);
+        result
+    }
+}
