@@ -1,11 +1,12 @@
 """tpgate beside llama.cpp and transformers, interleaved in one run on the same cores.
 
-Prints Markdown: each figure's median, and its spread (half the range, over the median).
+Prints Markdown: each figure's median, and its spread (half the range, over the median). A ratio is
+taken within each round.
 """
 
 import argparse
 import json
-import statistics
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -13,14 +14,19 @@ from functools import partial
 from pathlib import Path
 
 import engines
-from engines import CORES, ROOT, TPGATE, UNCHECKED, Figures, Model
+import memory
+import ratios
+import samples
+from engines import CORES, PROMPT_TOKENS, ROOT, TPGATE, UNCHECKED, Figures, Model
 from huggingface_hub import snapshot_download
+from ratios import Round
+from tables import cell, table
 from to_gguf import convert
 from tokenizers import Tokenizer
 
-PROMPT_TOKENS = 512
 STORE = ROOT / "target/bench"
 COLUMNS = ["total s", "work s", "prefill tok/s", "decode tok/s", "MB", "folder MB"]
+LIMITS = ["f32 GFLOP/s", "bf16 GFLOP/s", "fresh pages GB/s", "reading GB/s"]
 Trials = dict[str, Callable[[], Figures]]
 
 
@@ -52,15 +58,14 @@ def prepare(name: str) -> Model:
 
 def trials(model: Model, llama: str) -> Trials:
     ours, work = partial(engines.tpgate, model), partial(engines.work, model)
-    config = json.loads((model.folder / "config.json").read_text())
-    kv_heads = config.get("text_config", config)["num_key_value_heads"]
+    kv_heads = memory.config_of(model.folder)["num_key_value_heads"]
     sharded = next(ranks for ranks in range(2, kv_heads + 1) if kv_heads % ranks == 0)
     every: Trials = {"1 rank on 1 core, unchecked": partial(ours, 1, *UNCHECKED, threads=1)}
     for ranks, name in [(1, "1 rank"), (2, "2 ranks"), (4, "4 ranks")]:
         every[f"{name}, unchecked"] = partial(ours, ranks, *UNCHECKED)
         every[name] = partial(ours, ranks)
     every["2 ranks, exact"] = partial(ours, 2, "--exact")
-    for phase, prompt, new in [("prefill", model.prompt, 1), ("decode", model.prompt[:8], 64)]:
+    for phase, (prompt, new) in engines.phases(model).items():
         every[f"{phase} on 4 ranks, unchecked"] = partial(work, 4, prompt, new, *UNCHECKED)
         every[f"{phase} on 4 ranks"] = partial(work, 4, prompt, new)
     return every | {
@@ -83,81 +88,66 @@ def long_prompts() -> Trials:
     return {f"{tokens} tokens, 2 ranks": partial(run, tokens) for tokens in (3277, 32769)}
 
 
-def measure(title: str, every: Trials, rounds: int) -> dict[str, Figures]:
-    seen: dict[str, list[Figures]] = {name: [] for name in every}
-    for _ in range(rounds):
+def measure(title: str, every: Trials, count: int, columns: list[str] = COLUMNS) -> list[Round]:
+    rounds: list[Round] = [{} for _ in range(count)]
+    for figures in rounds:
         for name in list(every):
             try:
-                seen[name].append(every[name]())
+                figures[name] = every[name]()
             except subprocess.CalledProcessError as failure:
                 if not name.startswith(("llama", "transformers")):
                     sys.exit(f"{name} failed:\n{failure.stdout}{failure.stderr}")
                 print(f"{name} cannot run {title}:\n{failure.stderr[-2000:]}", file=sys.stderr)
-                del every[name], seen[name]
-    medians = {
-        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        for name, runs in seen.items()
-    }
-
-    def cell(name: str, key: str) -> str:
-        if key not in medians[name]:
-            return ""
-        values, median = [run[key] for run in seen[name]], medians[name][key]
-        spread = (max(values) - min(values)) / 2 / median
-        return f"{median:.{0 if median >= 100 else 1 if median >= 10 else 2}f} ±{spread:.0%}"
-
-    print(f"\n| {title} | {' | '.join(COLUMNS)} |\n|{'---|' * (len(COLUMNS) + 1)}")
-    for name in seen:
-        print(f"| {name} | {' | '.join(cell(name, key) for key in COLUMNS)} |")
-    return medians
+                del every[name]
+    rows = {name: [figures[name] for figures in rounds] for name in every}
+    cells = ([name, *(cell(runs, key) for key in columns)] for name, runs in rows.items())
+    table([title, *columns], cells)
+    return rounds
 
 
-def ratios(got: dict[str, Figures]) -> None:
-    def peers(engine: str, key: str) -> list[float]:
-        return [it[key] for name, it in got.items() if name.startswith(engine)] or [float("nan")]
-
-    def cost(of: str, against: str) -> float:
-        return got[of]["work s"] / got[against]["work s"]
-
-    two, one = got["2 ranks, unchecked"], got["1 rank on 1 core, unchecked"]
-    lines = {
-        "verdict over transformers' answer": got["2 ranks"]["total s"]
-        / min(peers("transformers", "total s"))
-    }
-    for phase in ("prefill", "decode"):
-        rate, on_four = f"{phase} tok/s", f"{phase} on 4 ranks"
-        lines[f"{phase} over llama.cpp's best"] = two[rate] / max(peers("llama.cpp", rate))
-        lines[f"{phase}, 2 ranks over 1 on 1 core"] = two[rate] / one[rate]
-        lines[f"cost of the checks in {phase}"] = cost(on_four, f"{on_four}, unchecked")
-    lines["cost of the checks, launch to verdict on 4 ranks"] = (
-        got["4 ranks"]["total s"] / got["4 ranks, unchecked"]["total s"]
-    )
-    lines["cost of exact"] = cost("2 ranks, exact", "2 ranks")
-    print("", *(f"- {name}: {ratio:.2f}" for name, ratio in lines.items()), sep="\n", flush=True)
+def compare(columns: dict[str, list[Figures]]) -> None:
+    names = dict.fromkeys(name for rounds in columns.values() for name in rounds[0])
+    rows = ([name, *(cell(rounds, name) for rounds in columns.values())] for name in names)
+    table(["ratio", *columns], rows)
 
 
-def machine() -> None:
+def machine(rounds: int) -> None:
     program, source = STORE / "machine", Path(__file__).with_name("machine.c")
-    engines.timed(["cc", "-O2", "-march=native", "-funroll-loops", "-o", program, source])
-    for count in sorted({1, CORES}):
-        running = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(count)]
-        each = [map(float, it.communicate()[0].split()) for it in running]
-        fma, dot, memory = map(sum, zip(*each, strict=True))
-        print(f"- {count} cores: {fma:.0f} GFLOP/s in f32, {dot:.0f} in bf16; {memory:.0f} GB/s")
+    flags = ["-O2", "-march=native", "-funroll-loops", "-fopenmp"]
+    engines.timed(["cc", *flags, "-o", program, source])
+
+    def limits(cores: int) -> Figures:
+        done, _ = engines.timed([program], OMP_NUM_THREADS=str(cores))
+        return dict(zip(LIMITS, map(float, done.stdout.split()), strict=True))
+
+    measure("cores", {str(cores): partial(limits, cores) for cores in (1, CORES)}, rounds, LIMITS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-bench", default="llama-bench")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="sample tpgate with perf instead")
     parser.add_argument("models", nargs="*", default=["smollm2-135m", "qwen3-0.6b", "qwen35-0.8b"])
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if args.profile and not shutil.which("perf"):
+        parser.error("--profile needs perf, which Debian has in linux-perf")
     STORE.mkdir(parents=True, exist_ok=True)
     models = [prepare(name) for name in args.models]
-    machine()
-    measure("tiny-qwen3", long_prompts(), args.rounds)
+    if args.profile:
+        for model in models:
+            measure(f"{model.name}, ms", samples.trials(model), args.rounds, list(samples.KINDS))
+        return
+    machine(args.rounds)
+    rounds = measure("tiny-qwen3", long_prompts(), args.rounds)
+    compare({"tiny-qwen3": list(map(ratios.of_long_prompts, rounds))})
+    columns = {}
     for model in models:
-        ratios(measure(model.name, trials(model, args.llama_bench), args.rounds))
+        rounds = measure(model.name, trials(model, args.llama_bench), args.rounds)
+        columns[model.name] = [ratios.of_model(model, figures) for figures in rounds]
+    compare(columns)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TPGATE = ROOT / "target/release/tpgate"
+MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+RUN = (TPGATE, "run", "--backend", "cpu")
 CORES = len(os.sched_getaffinity(0))
 UNCHECKED = ("--skip", "weights,collective,parity")
-NEW_TOKENS = 16
+PROMPT_TOKENS, NEW_TOKENS = 512, 16
 
 Figures = dict[str, float]
 
@@ -47,16 +49,24 @@ def judged(ranks: int, flags: list[Any], **env: str) -> tuple[dict[str, Any], Fi
     """The first case's verdict, with the time from launch to exit and the largest rank's memory."""
     with tempfile.TemporaryDirectory() as scratch:
         out, sizes = Path(scratch) / "run", Path(scratch) / "sizes"
-        launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-        measured = ["time", "-a", "-o", sizes, "-f", "KB %M", TPGATE, "run", "--backend", "cpu"]
-        _, seconds = timed([*launcher, "-n", ranks, *measured, *flags, "--out", out], **env)
+        measured = ["time", "-a", "-o", sizes, "-f", "KB %M", *RUN]
+        _, seconds = timed([*MPIRUN, "-n", ranks, *measured, *flags, "--out", out], **env)
         case = json.loads((out / "verdict.json").read_text())["cases"][0]
         stored = sum(path.stat().st_size for path in out.iterdir()) / 2**20
         return case, {"total s": seconds, "MB": peak(sizes.read_text()), "folder MB": stored}
 
 
+def request(model: Model, prompt: str, new_tokens: int) -> list[Any]:
+    return ["--model", model.folder, "--prompt", prompt, "--max-new-tokens", new_tokens]
+
+
+def phases(model: Model) -> dict[str, tuple[str, int]]:
+    """A prompt and a number of new tokens that make a run nearly all of one phase."""
+    return {"prefill": (model.prompt, 1), "decode": (model.prompt[:8], 64)}
+
+
 def tpgate(model: Model, ranks: int, *flags: Any, threads: int = 0) -> Figures:
-    own = ["--model", model.folder, "--prompt", model.prompt, "--max-new-tokens", NEW_TOKENS]
+    own = request(model, model.prompt, NEW_TOKENS)
     case, figures = judged(
         ranks, [*own, *flags], **{"TPGATE_THREADS": str(threads)} if threads else {}
     )
@@ -70,8 +80,7 @@ def tpgate(model: Model, ranks: int, *flags: Any, threads: int = 0) -> Figures:
 
 def work(model: Model, ranks: int, prompt: str, new_tokens: int, *flags: str) -> Figures:
     """The time in prefill, decode and the checks on them."""
-    own = ["--model", model.folder, "--prompt", prompt, "--max-new-tokens", new_tokens]
-    case, figures = judged(ranks, [*own, *flags])
+    case, figures = judged(ranks, [*request(model, prompt, new_tokens), *flags])
     return figures | {"work s": sum(case["timing"].values()) / 1e3}
 
 
