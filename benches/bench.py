@@ -56,11 +56,16 @@ def prepare(name: str) -> Model:
     return model
 
 
+def warm(trial: Callable[[], Figures]) -> Callable[[], Figures]:
+    """Runs an engine's first trial twice, so that its code and weights are in the page cache."""
+    return lambda: [trial(), trial()][1]
+
+
 def trials(model: Model, llama: str) -> Trials:
     ours, work = partial(engines.tpgate, model), partial(engines.work, model)
     kv_heads = memory.config_of(model.folder)["num_key_value_heads"]
     sharded = next(ranks for ranks in range(2, kv_heads + 1) if kv_heads % ranks == 0)
-    every: Trials = {"1 rank on 1 core, unchecked": partial(ours, 1, *UNCHECKED, threads=1)}
+    every: Trials = {"1 rank on 1 core, unchecked": warm(partial(ours, 1, *UNCHECKED, threads=1))}
     for ranks, name in [(1, "1 rank"), (2, "2 ranks"), (4, "4 ranks")]:
         every[f"{name}, unchecked"] = partial(ours, ranks, *UNCHECKED)
         every[name] = partial(ours, ranks)
@@ -71,7 +76,7 @@ def trials(model: Model, llama: str) -> Trials:
     return every | {
         "llama.cpp": partial(engines.llama, model, llama, 0),
         "llama.cpp, flash attention": partial(engines.llama, model, llama, 1),
-        "transformers": partial(engines.transformers, model, 1, "bfloat16"),
+        "transformers": warm(partial(engines.transformers, model, 1, "bfloat16")),
         f"transformers, tp_plan on {sharded}": partial(
             engines.transformers, model, sharded, "bfloat16"
         ),

@@ -97,10 +97,9 @@ def llama(model: Model, program: str, flash: int) -> Figures:
 def transformers(model: Model, ranks: int, dtype: str) -> Figures:
     sharded = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     script = [Path(__file__).with_name("answer.py"), model.folder, model.ids, NEW_TOKENS, dtype]
-    threads = str(max(1, CORES // ranks))
-    done, seconds = timed(
-        [sys.executable, *(sharded if ranks > 1 else []), *script], OMP_NUM_THREADS=threads
-    )
+    # Without its cache of bytecode, Python would compile torch and transformers at every launch.
+    env = {"OMP_NUM_THREADS": str(max(1, CORES // ranks)), "PYTHONDONTWRITEBYTECODE": ""}
+    done, seconds = timed([sys.executable, *(sharded if ranks > 1 else []), *script], **env)
     prefill, decode, memory = json.loads(done.stdout.splitlines()[-1])
     return {
         "total s": seconds,
