@@ -1,6 +1,6 @@
 //! The reference: a block run unsharded, and then each rank's part of its closing projection.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::ops::Range;
 
 use anyhow::{Context, Result};
 
@@ -64,12 +64,11 @@ impl Reference<'_> {
             true => Some(spec.whole()),
             false => together.cut(config, spec),
         };
-        let mut shelf = Shelf(BTreeMap::new());
-        for spec in specs.iter().filter(|spec| spec.role != layout::OUT) {
-            if let Some(cut) = cut(spec) {
-                shelf.0.insert(spec.name.clone(), self.weights.lazily(k, spec, cut)?);
-            }
-        }
+        let shelf = Shelf::load_with(
+            &specs,
+            |spec| cut(spec).filter(|_| spec.role != layout::OUT),
+            |spec, cut| self.weights.lazily(k, spec, cut),
+        )?;
         let parts = shelf.parts(k, config, specs);
         let each = subjects.clone().map(|rank| shares::share(config, rank..rank + 1, self.world));
         let work = match site.op {
@@ -99,6 +98,7 @@ impl Reference<'_> {
 
     /// Reads a cut once, and gives each of these runs of its columns as a matrix.
     fn split(&self, spec: &Spec, cut: &Cut, columns: &[Range<usize>]) -> Result<Vec<Weight>> {
+        // In an fp32 run a matrix keeps its stored type, which an empty read tells.
         let (rows, precision) =
             (cut.row_count(), self.weights.read(spec, &cut.part(0..0))?.precision);
         let mut parts: Vec<_> =
@@ -132,14 +132,7 @@ impl Loaded<'_> {
             }
             Work::Head(norm, head, parts) => {
                 let x = norm.apply(k, &input()?)?;
-                let padded = |own: &Range<usize>| {
-                    k.view(
-                        &self.logits(head, own, &x)?,
-                        0..x.rows,
-                        -(own.start as isize),
-                        head.shape[0],
-                    )
-                };
+                let padded = |own| self.padded(head, own, &self.logits(head, own, &x)?, 0..x.rows);
                 parts.iter().map(padded).collect()
             }
             Work::Block(block, projections) => {
@@ -170,8 +163,7 @@ impl Loaded<'_> {
         let summarize = |own: &Range<usize>| {
             let (logits, mut rows) = (self.logits(head, own, &x)?, Vec::new());
             for row in 0..x.rows {
-                let padded = k.view(&logits, row..row + 1, -(own.start as isize), head.shape[0])?;
-                rows.extend(k.summarize(&padded)?);
+                rows.extend(k.summarize(&self.padded(head, own, &logits, row..row + 1)?)?);
             }
             Ok(rows)
         };
@@ -187,6 +179,17 @@ impl Loaded<'_> {
             }
         }
         self.of.kernels.tensor(tokens.len(), table.width(), rows)
+    }
+
+    /// Some rows of one part's logits, with zeros for the rest of the vocabulary.
+    fn padded(
+        &self,
+        head: &Spec,
+        own: &Range<usize>,
+        logits: &Tensor,
+        rows: Range<usize>,
+    ) -> Result<Tensor> {
+        self.of.kernels.view(logits, rows, -(own.start as isize), head.shape[0])
     }
 
     /// The logits of one part of the vocabulary.

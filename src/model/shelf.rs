@@ -50,9 +50,17 @@ impl Shelf {
         specs: &[Spec],
         cut: impl Fn(&Spec) -> Option<Cut>,
     ) -> Result<Self> {
+        Self::load_with(specs, cut, |spec, cut| k.load(weights.read(spec, &cut)?))
+    }
+
+    pub fn load_with(
+        specs: &[Spec],
+        cut: impl Fn(&Spec) -> Option<Cut>,
+        load: impl Fn(&Spec, Cut) -> Result<Matrix>,
+    ) -> Result<Self> {
         let mut loaded = BTreeMap::new();
         for (spec, cut) in specs.iter().filter_map(|spec| Some((spec, cut(spec)?))) {
-            loaded.insert(spec.name.clone(), k.load(weights.read(spec, &cut)?)?);
+            loaded.insert(spec.name.clone(), load(spec, cut)?);
         }
         Ok(Self(loaded))
     }
