@@ -5,7 +5,6 @@ Under torchrun it is sharded by its own `tp_plan`, over gloo.
 
 import json
 import os
-import resource
 import sys
 import time
 from pathlib import Path
@@ -24,8 +23,7 @@ def main(folder: str, prompt: str, new_tokens: str, dtype: str) -> None:
             ids, cache = result.logits.argmax(-1), result.past_key_values
             times.append(time.time())
     if os.environ.get("RANK", "0") == "0":
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(json.dumps([times[1] - times[0], times[-1] - times[1], peak]))
+        print(json.dumps([times[1] - times[0], times[-1] - times[1]]))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 TPGATE = ROOT / "target/release/tpgate"
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
 RUN = (TPGATE, "run", "--backend", "cpu")
+# A process's own count starts at its parent's peak, so GNU time stands between as a small parent.
+MEASURED = ("time", "-f", "KB %M")
 CORES = len(os.sched_getaffinity(0))
 UNCHECKED = ("--skip", "weights,collective,parity")
 PROMPT_TOKENS, NEW_TOKENS = 512, 16
@@ -49,7 +51,7 @@ def judged(ranks: int, flags: list[Any], **env: str) -> tuple[dict[str, Any], Fi
     """The first case's verdict, with the time from launch to exit and the largest rank's memory."""
     with tempfile.TemporaryDirectory() as scratch:
         out, sizes = Path(scratch) / "run", Path(scratch) / "sizes"
-        measured = ["time", "-a", "-o", sizes, "-f", "KB %M", *RUN]
+        measured = [*MEASURED, "-a", "-o", sizes, *RUN]
         _, seconds = timed([*MPIRUN, "-n", ranks, *measured, *flags, "--out", out], **env)
         case = json.loads((out / "verdict.json").read_text())["cases"][0]
         stored = sum(path.stat().st_size for path in out.iterdir()) / 2**20
@@ -86,7 +88,7 @@ def work(model: Model, ranks: int, prompt: str, new_tokens: int, *flags: str) ->
 
 def llama(model: Model, program: str, flash: int) -> Figures:
     tokens = len(json.loads(model.ids.read_text()))
-    common = ["time", "-f", "KB %M", program, "-m", model.gguf, "-t", CORES, "-fa", flash]
+    common = [*MEASURED, program, "-m", model.gguf, "-t", CORES, "-fa", flash]
     common += ["-r", 1, "-o", "json"]
     prefill, _ = timed([*common, "-p", tokens, "-n", 0])
     decode, _ = timed([*common, "-p", 0, "-n", NEW_TOKENS - 1, "-d", tokens])
@@ -99,11 +101,12 @@ def transformers(model: Model, ranks: int, dtype: str) -> Figures:
     script = [Path(__file__).with_name("answer.py"), model.folder, model.ids, NEW_TOKENS, dtype]
     # Without its cache of bytecode, Python would compile torch and transformers at every launch.
     env = {"OMP_NUM_THREADS": str(max(1, CORES // ranks)), "PYTHONDONTWRITEBYTECODE": ""}
-    done, seconds = timed([sys.executable, *(sharded if ranks > 1 else []), *script], **env)
-    prefill, decode, memory = json.loads(done.stdout.splitlines()[-1])
+    python = [*MEASURED, sys.executable, *(sharded if ranks > 1 else [])]
+    done, seconds = timed([*python, *script], **env)
+    prefill, decode = json.loads(done.stdout.splitlines()[-1])
     return {
         "total s": seconds,
         "prefill tok/s": len(json.loads(model.ids.read_text())) / prefill,
         "decode tok/s": (NEW_TOKENS - 1) / decode,
-        "MB": memory,
+        "MB": peak(done.stderr),
     }
