@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from engines import MPIRUN, RUN, UNCHECKED, Figures, Model, phases, request, timed
+from engines import MPIRUN, NEW_TOKENS, RUN, UNCHECKED, Figures, Model, phases, request, timed
 
 HERTZ = 1000
 # The first pattern that is found in a sample's library and symbol gives its kind.
@@ -46,4 +46,7 @@ def trials(model: Model) -> dict[str, Callable[[], Figures]]:
         every[f"{phase}, 2 ranks"] = partial(sampled, 2, unchecked)
         every[f"{phase}, 4 ranks"] = partial(sampled, 4, unchecked)
         every[f"{phase}, 4 ranks, checked"] = partial(sampled, 4, [*flags, "--skip", "weights"])
+    whole = [*request(model, model.prompt, NEW_TOKENS), "--skip", "weights"]
+    every["both, 2 ranks, checked"] = partial(sampled, 2, whole)
+    every["both, 2 ranks, exact"] = partial(sampled, 2, [*whole, "--exact"])
     return every
