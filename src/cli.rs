@@ -1,19 +1,17 @@
 //! The command line of `tpgate`.
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
+use tpgate_base::{
+    command_line::{completions, usage},
+    exit::Exit,
+    launch, text,
+};
+use tpgate_manifest::options::{Cases, Options};
 use tracing_subscriber::EnvFilter;
 
-use crate::{
-    comm::mpi,
-    commands, controls,
-    exit::Exit,
-    ids::Rank,
-    replay,
-    run::{self, Options},
-    text,
-};
+use crate::commands;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -38,15 +36,6 @@ struct Cli {
     version: bool,
 }
 
-#[derive(clap::Args)]
-pub struct Cases {
-    /// Manifests, or folders of them [default: the built-in suite]
-    #[arg(value_name = "MANIFEST")]
-    pub manifests: Vec<PathBuf>,
-    #[command(flatten)]
-    pub options: Options,
-}
-
 #[derive(Subcommand)]
 enum Command {
     /// Run cases and judge them
@@ -54,7 +43,7 @@ enum Command {
     /// Judge a run folder again, or another engine's logs
     Check(commands::check::Args),
     /// Redo one rank's work in one process, and name the first value that differs
-    Replay(replay::Args),
+    Replay(tpgate_replay::Args),
     /// Find the first place where two runs, or two tapped engines, part
     Diff(commands::diff::Args),
     /// Inject every known fault in turn, and fail if one is missed or wrongly blamed
@@ -74,29 +63,16 @@ enum Command {
 }
 
 pub fn version() -> String {
-    format!("tpgate {}\n{}\n{}", env!("CARGO_PKG_VERSION"), mpi::library(), run::device::versions())
-}
-
-pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Exit {
-    let (name, mut script) = (command.get_name().to_owned(), Vec::new());
-    clap_complete::generate(shell, &mut command, name, &mut script);
-    text::say(&String::from_utf8_lossy(&script));
-    Exit::Passed
-}
-
-/// Every rank has the same arguments, so only the first says what is wrong with them.
-pub fn usage(error: &clap::Error) -> Exit {
-    let message = error.to_string().lines().map(text::printable).collect::<Vec<_>>().join("\n");
-    match (mpi::launched().is_none_or(|own| own.rank == Rank(0)), error.use_stderr()) {
-        (true, true) => text::complain(&message),
-        (true, false) => drop(error.print()),
-        (false, _) => run::let_the_first_rank_speak(),
-    }
-    if error.use_stderr() { Exit::Refused } else { Exit::Passed }
+    format!(
+        "tpgate {}\n{}\n{}",
+        env!("CARGO_PKG_VERSION"),
+        tpgate_mpi::library(),
+        tpgate_runtime::device::versions()
+    )
 }
 
 pub fn main() -> ExitCode {
-    crate::heap::tune();
+    tpgate_numerics::heap::tune();
     let filter =
         EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
     tracing_subscriber::fmt()
@@ -104,7 +80,7 @@ pub fn main() -> ExitCode {
         .with_ansi(false)
         .with_writer(io::stderr)
         .init();
-    let rank = mpi::launched().map_or(0, |own| own.rank.0);
+    let rank = launch::launched().map_or(0, |own| own.rank.0);
     let _span = tracing::error_span!("tpgate", rank).entered();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
@@ -115,19 +91,22 @@ pub fn main() -> ExitCode {
             text::say(&version());
             Ok(Exit::Passed)
         }
-        None => Ok(run::rank(&[], &cli.options, &|_, _| Ok(()))),
-        Some(Command::Run(cases)) => {
-            Ok(run::rank(&cases.manifests, &cases.options, &|_, _| Ok(())))
-        }
+        None => Ok(tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &[], &cli.options, &|_, _| Ok(()))),
+        Some(Command::Run(cases)) => Ok(tpgate_runtime::rank(
+            &tpgate_mpi::LIBRARY,
+            &cases.manifests,
+            &cases.options,
+            &|_, _| Ok(()),
+        )),
         Some(Command::Controls(Cases { manifests, mut options })) => {
             // The baseline is clean, and a fault that is named is the only control.
             let only = options.inject.take();
-            Ok(run::rank(&manifests, &options, &|job, line| {
-                controls::run(job, line, only.as_ref())
+            Ok(tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &manifests, &options, &|job, line| {
+                tpgate_controls::run(job, line, only.as_ref())
             }))
         }
         Some(Command::Check(args)) => commands::check::run(args),
-        Some(Command::Replay(args)) => replay::run(args),
+        Some(Command::Replay(args)) => tpgate_replay::run(args),
         Some(Command::Diff(args)) => commands::diff::run(args),
         Some(Command::Kernels(args)) => commands::kernels::run(args),
         Some(Command::Plan(args)) => commands::plan::run(args),

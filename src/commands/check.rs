@@ -4,22 +4,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser as Ranged;
-
-use crate::{
-    checkpoint::{Source, Tokenizer},
-    evidence::{MOST_RANKS, folder},
+use tpgate_base::{
     exit::Exit,
-    ids::TokenId,
-    import,
-    judge::{
-        self,
-        logs::{Expected, Generation},
-    },
-    manifest::{self, Case, Manifest},
-    precision::Precision,
-    report, text,
+    ids::{MOST_RANKS, TokenId},
+    text,
+};
+use tpgate_checkpoint::{Source, Tokenizer};
+use tpgate_evidence::{folder, import};
+use tpgate_judge::{
+    logs::{Expected, Generation},
+    report,
     verdict::{Outcome, Verdict},
 };
+use tpgate_manifest::{Case, Manifest};
+use tpgate_numerics::precision::Precision;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -104,7 +102,7 @@ pub fn deliver(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
 
 fn stored(path: &Path) -> Result<Verdict> {
     ensure!(
-        !crate::diff::is_tapped(path),
+        !tpgate_judge::diff::is_tapped(path),
         "{}: a tapped run is judged against another; use `tpgate diff`",
         path.display()
     );
@@ -130,12 +128,15 @@ fn logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
         "the receipts have ranks but no world size, so a missing rank would not show; pass --world N"
     );
     expected.world = world.or(log.stated_world()).unwrap_or(1);
-    Ok(judge::logs::judge(&log, &expected))
+    Ok(tpgate_judge::logs::judge(&log, &expected))
 }
 
 fn one_case(path: &PathBuf, names: &[String]) -> Result<Manifest> {
-    let mut manifests =
-        manifest::select(manifest::load_all(std::slice::from_ref(path))?, names, None)?;
+    let mut manifests = tpgate_manifest::select(
+        tpgate_manifest::load_all(std::slice::from_ref(path))?,
+        names,
+        None,
+    )?;
     let cases: Vec<_> =
         manifests.iter().flat_map(|it| &it.testcases).map(|case| &case.name).collect();
     if let [first, _, ..] = cases[..] {

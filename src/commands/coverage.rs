@@ -4,13 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use indicatif::HumanCount;
-
-use crate::{
-    checkpoint,
-    exit::Exit,
-    manifest::{self, Case, FamilyNotes, Manifest},
-    table, text,
-};
+use tpgate_base::{exit::Exit, table, text};
+use tpgate_manifest::{Case, FamilyNotes, Manifest};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,8 +17,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Exit> {
     let Args { folder } = args;
     ensure!(folder.is_dir(), "{}: not a folder; name one that holds manifests", folder.display());
-    let manifests = manifest::load_all(std::slice::from_ref(&folder))?;
-    let manifests = manifest::select(manifests, &[], None)?;
+    let manifests = tpgate_manifest::load_all(std::slice::from_ref(&folder))?;
+    let manifests = tpgate_manifest::select(manifests, &[], None)?;
 
     let (mut failures, mut flags) = (Vec::new(), Vec::new());
     let mut rows =
@@ -49,11 +44,11 @@ pub fn run(args: Args) -> Result<Exit> {
         let tier = if premerge { "premerge" } else { "nightly" };
         rows.push(vec![name.clone(), tier.into(), manifest.testcases.len().to_string(), standing]);
         for case in &manifest.testcases {
-            let weaknesses = manifest::weaknesses(manifest, case);
+            let weaknesses = tpgate_manifest::weaknesses(manifest, case);
             flags.extend(weaknesses.iter().map(|why| format!("{}: {why}", case.name)));
         }
     }
-    for file in manifest::find_notes(&folder)? {
+    for file in tpgate_manifest::find_notes(&folder)? {
         failures.extend(stale(&file, &manifests)?);
     }
 
@@ -100,7 +95,7 @@ fn tokens(manifest: &Manifest, case: &Case) -> usize {
     let oracle = case.oracle();
     let counted = oracle.prompts().next().map(|(_, ids)| ids.len()).or(oracle.prompt_tokens);
     let prompt = counted.unwrap_or_else(|| case.text().len().div_ceil(4));
-    (prompt.min(checkpoint::MOST_POSITIONS) + case.new_tokens(manifest.task))
+    (prompt.min(tpgate_base::ids::MOST_POSITIONS) + case.new_tokens(manifest.task))
         * (1 + case.determinism_reruns)
 }
 

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use tpgate_base::exit::Exit;
+use tpgate_judge::diff;
+use tpgate_numerics::precision::Precision;
 
 use super::check::{deliver, reserve};
-use crate::{diff, exit::Exit, precision::Precision};
 
 #[derive(clap::Args)]
 pub struct Args {

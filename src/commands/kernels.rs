@@ -1,18 +1,15 @@
 //! `tpgate kernels`: every kernel of a back end against its plain twin, in every mode.
 
 use anyhow::Result;
-
-use crate::{
-    exit::Exit,
-    kernels::{
-        cpu::{Cores, Path},
-        cuda::Cards,
-        twins::{self, Comparison},
-    },
-    precision::{Numerics, Precision},
-    run::device::{Backend, Device},
-    text::say,
+use tpgate_base::{exit::Exit, text::say};
+use tpgate_kernels::{
+    cpu::{Cores, Path},
+    cuda::Cards,
+    twins::{self, Comparison},
 };
+use tpgate_manifest::options::Backend;
+use tpgate_numerics::precision::{Numerics, Precision};
+use tpgate_runtime::device::Device;
 
 #[derive(clap::Args)]
 pub struct Args {

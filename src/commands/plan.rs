@@ -4,15 +4,13 @@ use std::{num::NonZeroUsize, ops::Range};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-
-use crate::{
-    checkpoint::{self, Config, layout::Layout},
-    exit::Exit,
-    ids::Rank,
+use tpgate_base::{exit::Exit, ids::Rank, text};
+use tpgate_checkpoint::{
+    Config,
+    layout::Layout,
     plan::{Plan, Share},
-    precision::Precision,
-    text,
 };
+use tpgate_numerics::precision::Precision;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +34,7 @@ struct Holding<'a> {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let (config, _) = checkpoint::find_config(&args.model)?;
+    let (config, _) = tpgate_checkpoint::find_config(&args.model)?;
     let world = args.world.get();
     let plan = Plan::new(&config, world).context(args.model)?;
     let precision = config.dtype.unwrap_or(Precision::Bf16);
@@ -85,5 +83,5 @@ fn table(config: &Config, ranks: &[Holding]) -> String {
         let bytes = text::bytes(holding.weight_bytes);
         [holding.rank.to_string()].into_iter().chain(spans).chain([bytes]).collect()
     };
-    crate::table::render([titles].into_iter().chain(ranks.iter().map(row)))
+    tpgate_base::table::render([titles].into_iter().chain(ranks.iter().map(row)))
 }

@@ -1,8 +1,9 @@
 //! `tpgate schema`: JSON Schemas, made from the types that read and write the files.
 
 use anyhow::Result;
-
-use crate::{exit::Exit, manifest::Manifest, text, verdict::Verdict};
+use tpgate_base::{exit::Exit, text};
+use tpgate_judge::verdict::Verdict;
+use tpgate_manifest::Manifest;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {

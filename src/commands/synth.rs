@@ -3,12 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-
-use crate::{
-    checkpoint::{self, synth::Synth},
-    exit::Exit,
-    text,
-};
+use tpgate_base::{exit::Exit, text};
+use tpgate_checkpoint::synth::Synth;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +20,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let (config, json) = checkpoint::find_config(&args.like)?;
+    let (config, json) = tpgate_checkpoint::find_config(&args.like)?;
     Synth::like(json, args.seed).context(args.like)?.write(&args.to)?;
     let (folder, parameters) =
         (args.to.display(), indicatif::HumanCount(config.parameters() as u64));

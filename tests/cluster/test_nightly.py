@@ -13,8 +13,8 @@ from jobs import Job, wait_for
 def night(gate, small_model):
     """Runs a night over two manifests, of which `b` asks for three ranks."""
     folder = gate.home / "manifests"
-    shutil.copytree(ROOT / "src/run/builtin/goldens", folder / "goldens")
-    suite = json.loads((ROOT / "src/run/builtin/suite.json").read_text())
+    shutil.copytree(ROOT / "crates/runtime/src/builtin/goldens", folder / "goldens")
+    suite = json.loads((ROOT / "crates/runtime/src/builtin/suite.json").read_text())
     for name, case, more in [("a", 0, {}), ("b", 3, {"tensor_parallel_size": 3})]:
         own = {"name": name, "hf_id": str(small_model), "testcases": [suite["testcases"][case]]}
         (folder / f"{name}.json").write_text(json.dumps(suite | own | more))

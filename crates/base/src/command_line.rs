@@ -1,0 +1,21 @@
+//! What both programs print about their own command line: completions, help and usage errors.
+
+use crate::{exit::Exit, ids::Rank, launch, text};
+
+pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Exit {
+    let (name, mut script) = (command.get_name().to_owned(), Vec::new());
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    text::say(&String::from_utf8_lossy(&script));
+    Exit::Passed
+}
+
+/// Every rank has the same arguments, so only the first says what is wrong with them.
+pub fn usage(error: &clap::Error) -> Exit {
+    let message = error.to_string().lines().map(text::printable).collect::<Vec<_>>().join("\n");
+    match (launch::launched().is_none_or(|own| own.rank == Rank(0)), error.use_stderr()) {
+        (true, true) => text::complain(&message),
+        (true, false) => drop(error.print()),
+        (false, _) => launch::let_the_first_rank_speak(),
+    }
+    if error.use_stderr() { Exit::Refused } else { Exit::Passed }
+}

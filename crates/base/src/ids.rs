@@ -1,0 +1,141 @@
+//! The names that every other module uses for ranks, tokens and places in the model.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The largest world size that any command or stored run may have.
+pub const MOST_RANKS: usize = 1 << 16;
+/// The longest sequence, in tokens, that a config or a trace may describe.
+pub const MOST_POSITIONS: usize = 1 << 24;
+
+macro_rules! index {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize, JsonSchema)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+index!(
+    /// One process of the job, counted from 0.
+    Rank(usize)
+);
+index!(
+    /// One decoder layer, counted from 0.
+    Layer(usize)
+);
+index!(
+    /// One entry of the vocabulary.
+    TokenId(u32)
+);
+
+impl Rank {
+    pub fn all(world: usize) -> impl Iterator<Item = Rank> + Clone {
+        (0..world).map(Rank)
+    }
+
+    pub fn next(self, world: usize) -> Rank {
+        Rank((self.0 + 1) % world)
+    }
+}
+
+impl TokenId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The operations that end in an all-reduce, in the order they run.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    Embed,
+    Attention,
+    Deltanet,
+    Mlp,
+    Logits,
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A place in the model where the ranks' partial results are summed. Sites sort in running order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Site {
+    pub layer: Option<Layer>,
+    pub op: Op,
+}
+
+impl Site {
+    pub const EMBED: Site = Site { layer: None, op: Op::Embed };
+    pub const LOGITS: Site = Site { layer: None, op: Op::Logits };
+
+    pub fn at(layer: usize, op: Op) -> Site {
+        Site { layer: Some(Layer(layer)), op }
+    }
+
+    /// Whether this site's result depends on earlier tokens.
+    pub fn has_history(self) -> bool {
+        matches!(self.op, Op::Attention | Op::Deltanet)
+    }
+
+    /// The checkpoint's module path, under a prefix such as `model.`.
+    pub fn module(self, prefix: &str) -> String {
+        let layer = self.layer.unwrap_or_default();
+        match self.op {
+            Op::Embed => format!("{prefix}embed_tokens"),
+            Op::Attention => format!("{prefix}layers.{layer}.self_attn"),
+            Op::Deltanet => format!("{prefix}layers.{layer}.linear_attn"),
+            Op::Mlp => format!("{prefix}layers.{layer}.mlp"),
+            Op::Logits => "lm_head".to_owned(),
+        }
+    }
+}
+
+impl Ord for Site {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        let key = |site: &Site| (site.op == Op::Logits, site.layer, site.op);
+        key(self).cmp(&key(other))
+    }
+}
+
+impl PartialOrd for Site {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.layer {
+            Some(layer) => write!(f, "layer {layer} {}", self.op),
+            None => self.op.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! What every other crate uses: ids, digests, files, terminal text and exit codes.
+
+pub mod command_line;
+pub mod digest;
+pub mod exit;
+pub mod files;
+pub mod host;
+pub mod ids;
+pub mod launch;
+pub mod progress;
+pub mod table;
+pub mod text;

@@ -1,0 +1,250 @@
+//! `config.json`, reduced to what decides the maths.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use tpgate_base::ids::{MOST_POSITIONS, Op, Site};
+use tpgate_numerics::precision::Precision;
+
+use super::{
+    family::{self, Biases},
+    fields::Fields,
+    rope::Rope,
+};
+
+const MOST_WIDTH: usize = 1 << 17;
+const MOST_HEADS: usize = 4096;
+
+/// The whole model's shape. Sharding never divides it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Config {
+    pub family: &'static str,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    /// Attention or DeltaNet, for each layer.
+    pub layer_types: Vec<Op>,
+    pub num_attention_heads: usize,
+    pub num_key_value_heads: usize,
+    pub head_dim: usize,
+    pub max_position_embeddings: usize,
+    pub rms_norm_eps: f32,
+    pub tie_word_embeddings: bool,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    pub qk_norm: bool,
+    pub rope: Rope,
+    /// Present in hybrid families, which also gate attention and centre their norms on zero.
+    pub deltanet: Option<DeltaConfig>,
+    /// The rows and columns that share one scale in an FP8 checkpoint.
+    pub weight_block_size: Option<[usize; 2]>,
+    pub dtype: Option<Precision>,
+    /// Keys that neither we nor transformers' model of this family read.
+    #[serde(skip)]
+    pub unread: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct DeltaConfig {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub taps: usize,
+}
+
+/// Options of related architectures that would change the result if they were switched on.
+const UNIMPLEMENTED: &[&str] = &[
+    "alibi",
+    "attention_chunk_size",
+    "attention_multiplier",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "embedding_multiplier",
+    "final_logit_softcapping",
+    "logit_scale",
+    "logits_scaling",
+    "no_rope_layers",
+    "per_layer_config",
+    "query_pre_attn_scalar",
+    "residual_multiplier",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+    "use_mrope",
+];
+
+/// Keys that are known to have no bearing on inference, by their start or end.
+fn is_bookkeeping(key: &str) -> bool {
+    let starts = ["_", "mtp_", "transformers", "is_llama", "architectures", "initializer_range"];
+    let ends = ["_token_id", "_dropout", "use_cache", "pretraining_tp", "model_type", "dtype"];
+    starts.iter().any(|start| key.starts_with(start)) || ends.iter().any(|end| key.ends_with(end))
+}
+
+impl Config {
+    pub fn parse(json: &Value) -> Result<Self> {
+        let top = json.as_object().context("a model's config must be a JSON object")?;
+        let model_type =
+            top.get("model_type").and_then(Value::as_str).context("`model_type` is missing")?;
+        let text = top.get("text_config").filter(|text| text.is_object()).unwrap_or(json);
+        let experts = ["num_experts", "num_local_experts", "n_routed_experts"];
+        ensure!(
+            !model_type.contains("moe") && !experts.iter().any(|key| text[key].as_u64() > Some(0)),
+            "`model_type` {model_type:?} is a mixture of experts (MoE); use a dense model"
+        );
+        let family = family::route(model_type, text).with_context(|| {
+            let vision = top.contains_key("vision_config") || top.contains_key("patch_size");
+            if vision { "a vision model" } else { "an unsupported model" }
+        })?;
+
+        let mut fields = Fields(text.as_object().cloned().unwrap_or_default());
+        for key in ["tie_word_embeddings", "quantization_config", "dtype", "torch_dtype"] {
+            if let Some(value) = top.get(key).filter(|value| !value.is_null()) {
+                fields.0.insert(key.to_owned(), value.clone());
+            }
+        }
+        let silu = [json!("silu"), json!("swish")];
+        fields.only("hidden_act", &silu)?;
+        fields.only("is_causal", &[json!(true)])?;
+        UNIMPLEMENTED.iter().try_for_each(|key| fields.only(key, &[json!(false)]))?;
+        fields.only("attn_output_gate", &[json!(family.hybrid)])?;
+        fields.only("mlp_only_layers", &[json!([])])?;
+        fields.only("mamba_ssm_dtype", &[json!("float32")])?;
+        // transformers always gates with SiLU, so it can vouch for no other choice.
+        fields
+            .only("output_gate_type", &silu)
+            .with_context(|| format!("family {}", family.name))?;
+
+        let hidden_size = fields.size("hidden_size", None, MOST_WIDTH)?;
+        let heads = fields.size("num_attention_heads", None, MOST_HEADS)?;
+        let kv_heads = fields.size("num_key_value_heads", Some(heads), heads)?;
+        ensure!(heads % kv_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
+        let head_dim =
+            fields.size("head_dim", family.head_dim.or(Some(hidden_size / heads)), 512)?;
+        let usual_limit = if family.name == "llama" { 2048 } else { 32768 };
+        let limit = fields.size("max_position_embeddings", Some(usual_limit), MOST_POSITIONS)?;
+        let (attention_bias, mlp_bias) =
+            (fields.or("attention_bias", false)?, fields.or("mlp_bias", false)?);
+        ensure!(
+            !mlp_bias || family.biases == Biases::AttentionAndMlp,
+            "`mlp_bias` is not implemented for family {}",
+            family.name
+        );
+        let old_dtype = fields.optional("torch_dtype").unwrap_or(None);
+        Ok(Self {
+            family: family.name,
+            vocab_size: fields.size("vocab_size", None, 1 << 22)?,
+            hidden_size,
+            intermediate_size: fields.size("intermediate_size", None, MOST_WIDTH)?,
+            layer_types: layer_types(&mut fields, family.hybrid)?,
+            num_attention_heads: heads,
+            num_key_value_heads: kv_heads,
+            head_dim,
+            max_position_embeddings: limit,
+            rms_norm_eps: fields.positive("rms_norm_eps", Some(1e-6))? as f32,
+            tie_word_embeddings: fields.or("tie_word_embeddings", false)?,
+            qkv_bias: attention_bias || family.biases == Biases::Qkv,
+            output_bias: attention_bias && family.biases != Biases::Qkv,
+            mlp_bias,
+            qk_norm: family.qk_norm,
+            rope: Rope::read(&mut fields, head_dim, limit, family.hybrid)?,
+            deltanet: family.hybrid.then(|| DeltaConfig::read(&mut fields)).transpose()?,
+            weight_block_size: block_size(&mut fields).context("`quantization_config`")?,
+            dtype: fields.optional("dtype").unwrap_or(None).or(old_dtype),
+            unread: fields
+                .0
+                .into_iter()
+                .map(|(key, _)| key)
+                .filter(|key| !is_bookkeeping(key))
+                .collect(),
+        })
+    }
+
+    /// Every site in running order. An embedding model has no head.
+    pub fn sites(&self, with_head: bool) -> Vec<Site> {
+        let blocks = self.layer_types.iter().enumerate();
+        let blocks =
+            blocks.flat_map(|(layer, &op)| [Site::at(layer, op), Site::at(layer, Op::Mlp)]);
+        [Site::EMBED].into_iter().chain(blocks).chain(with_head.then_some(Site::LOGITS)).collect()
+    }
+
+    pub fn parameters(&self) -> usize {
+        let specs = super::layout::Layout::usual(self).all(self);
+        specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum()
+    }
+
+    /// Each field as text, for comparing what ranks read.
+    pub fn fields(&self) -> Result<std::collections::BTreeMap<String, String>> {
+        let json = serde_json::to_value(self)?;
+        let fields = json.as_object().into_iter().flatten();
+        Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
+    }
+
+    pub fn hybrid(&self) -> bool {
+        self.deltanet.is_some()
+    }
+
+    /// The MLP is dealt out, and summed in exact mode, in blocks of this many rows. The size
+    /// depends on the model alone, and leaves a block for each rank that the heads allow.
+    pub fn mlp_block(&self) -> usize {
+        1 << (self.intermediate_size / self.num_attention_heads).clamp(1, 128).ilog2()
+    }
+}
+
+impl DeltaConfig {
+    fn read(fields: &mut Fields) -> Result<Self> {
+        let config = Self {
+            key_heads: fields.size("linear_num_key_heads", Some(16), MOST_HEADS)?,
+            value_heads: fields.size("linear_num_value_heads", Some(32), MOST_HEADS)?,
+            key_dim: fields.size("linear_key_head_dim", Some(128), 512)?,
+            value_dim: fields.size("linear_value_head_dim", Some(128), 512)?,
+            taps: fields.size("linear_conv_kernel_dim", Some(4), 64)?,
+        };
+        ensure!(
+            config.value_heads.is_multiple_of(config.key_heads),
+            "`linear_num_key_heads` must divide `linear_num_value_heads`"
+        );
+        Ok(config)
+    }
+}
+
+fn layer_types(fields: &mut Fields, hybrid: bool) -> Result<Vec<Op>> {
+    let layers = fields.size("num_hidden_layers", None, 1024)?;
+    let window: Option<usize> = fields.optional("sliding_window")?;
+    let switch: Option<bool> = fields.optional("use_sliding_window")?;
+    let full_layers = fields.or("max_window_layers", 0)?;
+    ensure!(
+        !switch.unwrap_or(window.is_some()) || full_layers >= layers,
+        "`use_sliding_window` or `sliding_window` is set, and sliding attention is not implemented"
+    );
+    let interval = if hybrid { fields.size("full_attention_interval", Some(4), 1024)? } else { 1 };
+    let Some(names) = fields.optional::<Vec<String>>("layer_types")? else {
+        let op = |layer| if layer % interval == 0 { Op::Attention } else { Op::Deltanet };
+        return Ok((1..=layers).map(op).collect());
+    };
+    ensure!(
+        names.len() == layers,
+        "`layer_types` must have `num_hidden_layers` ({layers}) entries"
+    );
+    let op = |name: &String| match name.as_str() {
+        "full_attention" => Ok(Op::Attention),
+        "linear_attention" if hybrid => Ok(Op::Deltanet),
+        _ => bail!("`layer_types` has {name:?}, which is not implemented for this family"),
+    };
+    names.iter().map(op).collect()
+}
+
+fn block_size(fields: &mut Fields) -> Result<Option<[usize; 2]>> {
+    let Some(own) = fields.optional::<Map<_, _>>("quantization_config")? else { return Ok(None) };
+    let mut own = Fields(own);
+    own.only("quant_method", &[json!("fp8")])?;
+    own.only("fmt", &[json!("e4m3")])?;
+    own.only("activation_scheme", &[json!("dynamic")])?;
+    let size: Option<[usize; 2]> = own.optional("weight_block_size")?;
+    ensure!(
+        size.is_some_and(|size| !size.contains(&0)),
+        "only FP8 with a `weight_block_size` is implemented"
+    );
+    Ok(size)
+}

@@ -1,0 +1,144 @@
+//! A checkpoint's files, checked against each other. Nothing here knows about ranks.
+
+mod config;
+pub mod family;
+mod fields;
+mod hub;
+pub mod layout;
+pub mod plan;
+mod python;
+mod rope;
+mod source;
+pub mod synth;
+mod template;
+mod tensors;
+#[cfg(test)]
+pub mod tests;
+mod tokenizer;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use anyhow::{Context, Result, bail};
+pub use config::{Config, DeltaConfig};
+use layout::Layout;
+use serde_json::Value;
+pub use source::Source;
+pub use tensors::Tensors;
+pub use tokenizer::Tokenizer;
+use tpgate_base::ids::TokenId;
+use tpgate_numerics::precision::Precision;
+
+pub struct Checkpoint {
+    pub source: Source,
+    pub config: Config,
+    pub layout: Layout,
+    pub tensors: Arc<Tensors>,
+    /// Generation ends after any of these.
+    pub eos: Vec<TokenId>,
+    /// The tensors that the model reads, scales included.
+    pub used: BTreeSet<String>,
+}
+
+/// Tensors of a vision tower or of multi-token prediction, and tables that we compute.
+fn is_knowingly_skipped(name: &str) -> bool {
+    let within = name.strip_prefix("model.").unwrap_or(name);
+    ["visual.", "vision_tower.", "mtp."].iter().any(|part| within.starts_with(part))
+        || name.ends_with("rotary_emb.inv_freq")
+}
+
+pub fn read_config(source: &Source) -> Result<(Config, Value)> {
+    let file = source.required("config.json")?;
+    let json = file.json()?;
+    Ok((Config::parse(&json).context(file.label)?, json))
+}
+
+/// The config that a user means by a file, a checkpoint's folder or a hub id.
+pub fn find_config(model: &str) -> Result<(Config, Value)> {
+    let path = std::path::Path::new(model);
+    if path.is_dir() || !(path.exists() || model.ends_with(".json")) {
+        return read_config(&Source::locate(model, None)?);
+    }
+    let json = tpgate_base::files::read_json(path)?;
+    Ok((Config::parse(&json).context(model.to_owned())?, json))
+}
+
+impl Checkpoint {
+    /// Reads headers only. A model that only embeds needs no head.
+    pub fn open(source: Source, with_head: bool) -> Result<Self> {
+        let (config, json) = read_config(&source)?;
+        let tensors = Arc::new(Tensors::open(&source, config.weight_block_size)?);
+        let prefixes =
+            ["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
+        let embedding = |prefix: &str| format!("{prefix}embed_tokens.weight");
+        let prefix =
+            prefixes.into_iter().find(|at| tensors.has(&embedding(at))).unwrap_or("model.");
+
+        let own_head = ["lm_head.weight", "language_model.lm_head.weight"]
+            .into_iter()
+            .find(|name| tensors.has(name));
+        let head = match own_head {
+            _ if !with_head => None,
+            None if config.tie_word_embeddings => Some(embedding(prefix)),
+            // As in transformers, a stored head that differs from the embedding wins over the tie.
+            Some(own)
+                if config.tie_word_embeddings
+                    && tensors.digest(own)? == tensors.digest(&embedding(prefix))? =>
+            {
+                Some(embedding(prefix))
+            }
+            own => Some(own.unwrap_or("lm_head.weight").to_owned()),
+        };
+        let layout = Layout { prefix: prefix.to_owned(), head };
+
+        let mut used = BTreeSet::new();
+        for spec in layout.all(&config) {
+            tensors.validate(&spec.name, &spec.shape)?;
+            if tensors.stored_as(&spec.name)?.is_none() {
+                used.insert(tensors::scale_name(&spec.name));
+            }
+            used.insert(spec.name);
+        }
+        let stray = |name: &&str| {
+            !used.contains(*name) && Some(*name) != own_head && !is_knowingly_skipped(name)
+        };
+        if let Some(name) = tensors.names().find(stray) {
+            bail!(
+                "{}: tensor `{name}` has no place in the model that config.json describes; \
+                 check that both are from one checkpoint",
+                tensors.label
+            );
+        }
+        Ok(Self { eos: end_tokens(&source, &json)?, source, config, layout, tensors, used })
+    }
+
+    /// The precision that the checkpoint is stored in.
+    pub fn precision(&self) -> Result<Precision> {
+        let stored =
+            self.tensors.stored_as(&format!("{}embed_tokens.weight", self.layout.prefix))?;
+        Ok(stored.or(self.config.dtype).unwrap_or(Precision::Bf16))
+    }
+
+    /// The hub commit that the files came from.
+    pub fn revision(&self) -> Option<&str> {
+        if let Source::Hub(hub) = &self.source { hub.commit() } else { None }
+    }
+}
+
+fn end_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
+    const GENERATION: &str = "generation_config.json";
+    let generation: Value =
+        source.optional(GENERATION)?.map(|file| file.json()).transpose()?.unwrap_or_default();
+    for (file, json) in [
+        (GENERATION, &generation),
+        ("config.json", config),
+        ("config.json", &config["text_config"]),
+    ] {
+        let ids = match &json["eos_token_id"] {
+            Value::Null => continue,
+            list @ Value::Array(_) => tpgate_base::files::from_value(list),
+            one => tpgate_base::files::from_value(one).map(|id| vec![id]),
+        };
+        return ids.with_context(|| format!("{}: `eos_token_id`", source.label(file)));
+    }
+    Ok(Vec::new())
+}

@@ -1,0 +1,125 @@
+//! Where a checkpoint's files come from: a folder, the hub's cache, or memory.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use tpgate_base::files;
+
+use super::hub::Hub;
+
+pub enum Source {
+    Folder(PathBuf),
+    Hub(Hub),
+    Memory(BTreeMap<&'static str, Arc<[u8]>>),
+}
+
+/// One open file. Reading by position, not by mapping, keeps other ranks' shards out of this
+/// process, and makes a file that shrinks an error where a mapping would crash.
+pub struct Blob {
+    pub label: String,
+    pub size: usize,
+    backing: Backing,
+}
+
+enum Backing {
+    File(File),
+    Memory(Arc<[u8]>),
+}
+
+impl Source {
+    /// A folder if there is one of that name, else a hub id.
+    pub fn locate(model: &str, revision: Option<&str>) -> Result<Self> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            return Ok(Self::Folder(path.to_owned()));
+        }
+        ensure!(!path.exists(), "{model}: not a folder; name the folder that holds config.json");
+        match Hub::new(model, revision)? {
+            Some(hub) => Ok(Self::Hub(hub)),
+            None => bail!("{model}: no such folder, and not a hub id such as Qwen/Qwen3-0.6B"),
+        }
+    }
+
+    pub fn label(&self, name: &str) -> String {
+        match self {
+            Self::Folder(folder) => folder.join(name).display().to_string(),
+            Self::Hub(hub) => format!("{}/{name}", hub.id),
+            Self::Memory(_) => format!("built-in {name}"),
+        }
+    }
+
+    pub fn optional(&self, name: &str) -> Result<Option<Blob>> {
+        let label = self.label(name);
+        let path = match self {
+            // A link whose target is gone is a broken checkpoint, not an absent file.
+            Self::Folder(folder) => {
+                Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())
+            }
+            Self::Hub(hub) => hub.fetch(name)?,
+            Self::Memory(files) => {
+                let blob = |bytes: &Arc<[u8]>| Blob {
+                    label,
+                    size: bytes.len(),
+                    backing: Backing::Memory(bytes.clone()),
+                };
+                return Ok(files.get(name).map(blob));
+            }
+        };
+        let Some(path) = path else { return Ok(None) };
+        let facts = path.metadata().with_context(|| format!("{label}: cannot read it"))?;
+        ensure!(facts.is_file(), "{label}: not a regular file");
+        let file = File::open(path).with_context(|| format!("{label}: cannot read it"))?;
+        Ok(Some(Blob { label, size: facts.len() as usize, backing: Backing::File(file) }))
+    }
+
+    pub fn required(&self, name: &str) -> Result<Blob> {
+        let advice = match self {
+            Self::Hub(hub) if hub.offline => {
+                "not in the hub cache; unset HF_HUB_OFFLINE to download it"
+            }
+            Self::Hub(_) => {
+                "no such folder, and not on the hub or in its cache; check the id and the revision"
+            }
+            _ => "missing; copy or download the whole checkpoint again",
+        };
+        self.optional(name)?.with_context(|| format!("{}: {advice}", self.label(name)))
+    }
+}
+
+impl Blob {
+    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        tpgate_base::progress::tick();
+        match &self.backing {
+            Backing::File(file) => file.read_exact_at(into, offset as u64).with_context(|| {
+                format!("{}: cannot read at byte {offset}; is it truncated?", self.label)
+            }),
+            Backing::Memory(bytes) => {
+                into.copy_from_slice(bytes.get(offset..offset + into.len()).context("truncated")?);
+                Ok(())
+            }
+        }
+    }
+
+    pub fn text(&self) -> Result<String> {
+        let most = files::MOST_TEXT_BYTES;
+        ensure!(
+            self.size <= most,
+            "{}: larger than the limit of {}",
+            self.label,
+            tpgate_base::text::bytes(most)
+        );
+        let mut bytes = vec![0; self.size];
+        self.read_at(0, &mut bytes)?;
+        files::decode(&bytes).context(self.label.clone())
+    }
+
+    pub fn json<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
+        files::parse_json(&self.text()?).context(self.label.clone())
+    }
+}

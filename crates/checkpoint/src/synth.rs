@@ -1,0 +1,194 @@
+//! Seeded checkpoints with the shapes of a config and a byte-level tokenizer.
+
+use std::{borrow::Cow, collections::HashMap, fs, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::{Dtype, View};
+use serde_json::{Map, Value, json};
+use tpgate_base::{digest::Digest, ids::Op};
+use tpgate_numerics::{precision::Precision, seeded::Seeded, weight::Weight};
+
+use super::{
+    Config, Source,
+    layout::{Layout, OUT_BIAS, Spec},
+};
+
+/// In one tensor, which is made in memory. Llama 405B's embedding has half as many.
+const MOST_ELEMENTS: usize = 1 << 32;
+const SPECIAL: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
+const TEMPLATE: &str = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n\
+    {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n\
+    {% if enable_thinking is false %}<think></think>\n{% endif %}{% endif %}";
+
+struct Synthetic<'a> {
+    config: &'a Config,
+    spec: Spec,
+    precision: Precision,
+    seed: u64,
+}
+
+impl Synthetic<'_> {
+    /// Mean and deviation. Norms and biases are far from their neutral values, so that misusing
+    /// one shows; attention is sharp, so that the answer depends on the whole prompt.
+    fn distribution(&self) -> (f32, f32) {
+        let (role, zero_centred) = (self.spec.role.as_str(), self.config.hybrid());
+        let one = if zero_centred && role != "norm.weight" { 0.0 } else { 1.0 };
+        let by_width = 1.0 / (self.spec.width() as f32).sqrt();
+        match role {
+            "q_norm.weight" => (one + 1.0, 0.2),
+            "A_log" => (-2.0, 1.0),
+            // These reach the residual whatever the prompt, and larger ones would drown it.
+            "v_proj.bias" | OUT_BIAS => (0.0, 0.05),
+            _ if role.contains("norm") => (one, 0.2),
+            _ if role.contains("bias") => (0.0, 0.2),
+            _ if self.spec.site.op == Op::Embed => (0.0, 2.0 * by_width),
+            _ => (0.0, by_width),
+        }
+    }
+}
+
+impl View for Synthetic<'_> {
+    fn dtype(&self) -> Dtype {
+        match self.precision {
+            Precision::Fp32 => Dtype::F32,
+            Precision::Fp16 => Dtype::F16,
+            Precision::Bf16 => Dtype::BF16,
+        }
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.spec.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        let mut random = Seeded(Digest::of(self.spec.name.as_bytes()).then(self.seed).0);
+        let ((mean, deviation), width) = (self.distribution(), self.spec.width());
+        let mut weight = Weight::zeros(self.spec.shape[0], width, self.precision);
+        for row in 0..weight.rows {
+            let values: Vec<f32> =
+                (0..width).map(|_| mean + deviation * random.centred()).collect();
+            weight.set(row * width, &values);
+        }
+        Cow::Owned(weight.bytes().to_vec())
+    }
+
+    fn data_len(&self) -> usize {
+        self.spec.shape.iter().product::<usize>() * self.precision.bytes()
+    }
+}
+
+/// One token for each byte, scattered so that every rank's part of the vocabulary is used.
+fn tokenizer(vocab_size: usize) -> Value {
+    let mut alphabet: Vec<char> =
+        tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet().into_iter().collect();
+    alphabet.sort_by_key(|&c| Seeded(c.into()).bits());
+    let plain = vocab_size - SPECIAL.len();
+    let mut names: Vec<String> = (0..plain).map(|id| format!("[{id}]")).collect();
+    for (index, c) in alphabet.iter().enumerate() {
+        names[index * plain / alphabet.len()] = c.to_string();
+    }
+    names.extend(SPECIAL.map(String::from));
+    let added = SPECIAL.iter().zip(plain..).map(|(content, id)| {
+        json!({"id": id, "content": content, "special": true, "normalized": false,
+               "single_word": false, "lstrip": false, "rstrip": false})
+    });
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true});
+    let vocab: Map<String, Value> = names.into_iter().zip((0..).map(|id: u32| id.into())).collect();
+    json!({"version": "1.0", "added_tokens": added.collect::<Vec<_>>(), "pre_tokenizer": bytes,
+           "decoder": bytes, "model": {"type": "BPE", "vocab": vocab, "merges": []}})
+}
+
+/// A checkpoint that is yet to be written.
+pub struct Synth {
+    json: Value,
+    config: Config,
+    layout: Layout,
+    seed: u64,
+}
+
+impl Synth {
+    pub fn like(mut json: Value, seed: u64) -> Result<Self> {
+        let config = Config::parse(&json)?;
+        let least = 256 + SPECIAL.len();
+        ensure!(
+            config.vocab_size >= least,
+            "`vocab_size` must be at least {least} to hold every byte"
+        );
+        let elements = |spec: &Spec| spec.shape.iter().product::<usize>();
+        let specs = Layout::usual(&config).all(&config);
+        if let Some(spec) = specs.iter().find(|spec| elements(spec) > MOST_ELEMENTS) {
+            bail!(
+                "`{}` would be {:?}, beyond the limit of 2^32 elements; shrink it",
+                spec.name,
+                spec.shape
+            );
+        }
+        // The weights are written in full precision.
+        json.as_object_mut().map(|top| top.shift_remove("quantization_config"));
+        let mut layout = Layout::usual(&config);
+        if json.get("text_config").is_some() {
+            layout.prefix.push_str("language_model.");
+            layout.head = layout.head.map(|head| head.replace("model.", &layout.prefix));
+        }
+        Ok(Self { json, config, layout, seed })
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = (String, Synthetic<'_>)> {
+        let (config, seed) = (&self.config, self.seed);
+        let precision = config.dtype.unwrap_or(Precision::Bf16);
+        let view =
+            move |spec: Spec| (spec.name.clone(), Synthetic { config, spec, precision, seed });
+        self.layout.all(config).into_iter().map(view)
+    }
+
+    fn small_files(&self) -> [(&'static str, String); 5] {
+        let end = self.config.vocab_size - 1;
+        let settings =
+            json!({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[2]});
+        [
+            ("config.json", format!("{:#}\n", self.json)),
+            ("generation_config.json", json!({"eos_token_id": end}).to_string()),
+            ("tokenizer.json", tokenizer(self.config.vocab_size).to_string()),
+            ("tokenizer_config.json", settings.to_string()),
+            ("chat_template.jinja", TEMPLATE.to_owned()),
+        ]
+    }
+
+    fn header() -> Option<HashMap<String, String>> {
+        Some(HashMap::from([("format".to_owned(), "pt".to_owned())]))
+    }
+
+    pub fn in_memory(&self) -> Result<Source> {
+        let weights = (
+            "model.safetensors",
+            Arc::from(safetensors::serialize(self.tensors(), Self::header())?),
+        );
+        let small = self.small_files().map(|(name, text)| (name, Arc::from(text.into_bytes())));
+        Ok(Source::Memory(small.into_iter().chain([weights]).collect()))
+    }
+
+    /// Writes one tensor at a time, so the model need not fit in memory.
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let cannot = || format!("{}: cannot write there", folder.display());
+        fs::create_dir_all(folder).with_context(cannot)?;
+        let (weights, mut small) = (folder.join("model.safetensors"), self.small_files().to_vec());
+        // The folder may be the one that holds the config.
+        let own_config = tpgate_base::files::read_json::<Value>(&folder.join("config.json"));
+        if own_config.is_ok_and(|json| json == self.json) {
+            small.retain(|(name, _)| *name != "config.json");
+        }
+        let names = small.iter().map(|(name, _)| *name);
+        for name in ["model.safetensors", "model.safetensors.index.json"].into_iter().chain(names) {
+            let taken = folder.join(name);
+            ensure!(!taken.exists(), "{}: already there; choose another --to", taken.display());
+        }
+        safetensors::serialize_to_file(self.tensors(), Self::header(), &weights)
+            .with_context(cannot)?;
+        small.iter().try_for_each(|(name, text)| {
+            tpgate_base::files::write_whole(&folder.join(name), text.as_bytes())
+        })?;
+        // The library leaves its file readable by its owner alone, whatever the umask.
+        let usual = fs::metadata(folder.join("tokenizer.json")).with_context(cannot)?.permissions();
+        fs::set_permissions(&weights, usual).with_context(cannot)
+    }
+}

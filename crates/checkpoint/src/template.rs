@@ -1,0 +1,71 @@
+//! Chat templates, rendered as transformers' Jinja environment renders them.
+
+use std::{io, sync::LazyLock};
+
+use anyhow::{Result, anyhow};
+use minijinja::{Environment, Error, ErrorKind, syntax::SyntaxConfig, value::Serde};
+use regex::Regex;
+use serde_json::{Map, Value as Json, json};
+
+use super::python::{self, invalid};
+
+/// The engine also counts a step for each 64 bytes that it makes, so this bounds memory as well
+/// as time. It lets a template copy the longest prompt 30 times.
+const MOST_STEPS: u64 = 4_000_000;
+
+pub fn render(
+    source: &str,
+    special: &Map<String, Json>,
+    message: &str,
+    thinking: Option<bool>,
+) -> Result<String> {
+    let mut context = special.clone();
+    context.insert("messages".into(), json!([{"role": "user", "content": message}]));
+    context.insert("add_generation_prompt".into(), true.into());
+    context.extend(["tools", "documents"].map(|key| (key.to_owned(), Json::Null)));
+    context.extend(thinking.map(|on| ("enable_thinking".to_owned(), on.into())));
+
+    // transformers' own tag, which marks the assistant's words and prints its body.
+    static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a fixed pattern")
+    });
+    let source = GENERATION.replace_all(source, "${1}${2}with${3}");
+    // Jinja does this even to a template that came from a JSON string.
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+
+    let mut out = Capped(Vec::new());
+    let mut run = || -> Result<(), Error> {
+        let mut env = Environment::new();
+        env.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        env.set_fuel(Some(MOST_STEPS));
+        env.set_unknown_method_callback(python::method);
+        env.add_filter("tojson", python::tojson);
+        env.add_filter("trim", python::trim);
+        env.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+        env.add_function("strftime_now", |format: String| {
+            jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
+        });
+        env.template_from_str(&source)?.render_captured_to(Serde(&context), &mut out).map(drop)
+    };
+    run().map_err(|error| match error.kind() {
+        ErrorKind::OutOfFuel => anyhow!("the template runs past the limit of {MOST_STEPS} steps"),
+        ErrorKind::WriteFailure => anyhow!("the template prints more than the limit on a prompt"),
+        _ => anyhow!("the template cannot be rendered: {error}"),
+    })?;
+    Ok(String::from_utf8(out.0)?)
+}
+
+struct Capped(Vec<u8>);
+
+impl io::Write for Capped {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > tpgate_base::files::MOST_PROMPT_BYTES + (1 << 20) {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

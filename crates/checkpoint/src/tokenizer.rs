@@ -1,0 +1,95 @@
+//! Text to token ids and back, with the checkpoint's own chat template.
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Map, Value};
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    models::bpe::BPE,
+};
+use tpgate_base::ids::TokenId;
+
+use super::{Source, template};
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    label: String,
+    /// The template's file and text.
+    template: Option<(String, String)>,
+    /// `bos_token` and its kin, which templates may print.
+    special: Map<String, Value>,
+}
+
+impl Tokenizer {
+    pub fn open(source: &Source) -> Result<Self> {
+        let file = source.required("tokenizer.json")?;
+        let broken = |error| anyhow!("{}: {error}; copy or download it again", file.label);
+        let mut inner = parse(&file.text()?).map_err(broken)?;
+        // Settings left over from training would quietly cut or pad the prompt.
+        inner.with_padding(None).with_truncation(None).map_err(broken)?;
+
+        let json = |name| -> Result<Map<String, Value>> {
+            Ok(source.optional(name)?.map(|file| file.json()).transpose()?.unwrap_or_default())
+        };
+        let settings = json("tokenizer_config.json")?;
+        let template = match source.optional("chat_template.jinja")? {
+            Some(file) => Some((file.label.clone(), file.text()?)),
+            None => settings.get("chat_template").and_then(default_template).map(|text| {
+                (
+                    format!("{}: `chat_template`", source.label("tokenizer_config.json")),
+                    text.to_owned(),
+                )
+            }),
+        };
+        let special = json("special_tokens_map.json")?.into_iter().chain(settings);
+        let special =
+            special.filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, token)| {
+                Some((key, token.get("content").unwrap_or(&token).as_str()?.into()))
+            });
+        Ok(Self { inner, label: file.label, template, special: special.collect() })
+    }
+
+    pub fn can_chat(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// The text of one user message, ready for the assistant's turn.
+    pub fn chat(&self, message: &str, thinking: Option<bool>) -> Result<String> {
+        let (label, text) = self.template.as_ref().context(
+            "the checkpoint has no chat_template.jinja and no `chat_template` in \
+             tokenizer_config.json; use a plain prompt",
+        )?;
+        template::render(text, &self.special, message, thinking).context(label.clone())
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+        let encoding = self.inner.encode_fast(text, add_special_tokens);
+        let encoding = encoding.map_err(|error| anyhow!("{}: {error}", self.label))?;
+        Ok(encoding.get_ids().iter().copied().map(TokenId).collect())
+    }
+
+    pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> Result<String> {
+        let ids: Vec<u32> = tokens.iter().map(|token| token.0).collect();
+        self.inner
+            .decode(&ids, skip_special_tokens)
+            .map_err(|error| anyhow!("{}: {error}", self.label))
+    }
+}
+
+/// The library copies a model of unknown type twice before it reads it, so BPE is tried first.
+fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    type Bpe = TokenizerImpl<
+        BPE,
+        NormalizerWrapper,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >;
+    serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| json.parse())
+}
+
+/// `chat_template` is one template, or a list of named ones.
+fn default_template(entry: &Value) -> Option<&str> {
+    let named =
+        || entry.as_array()?.iter().find(|one| one["name"] == "default")?["template"].as_str();
+    entry.as_str().or_else(named)
+}

@@ -1,0 +1,178 @@
+//! A rank's end of the side channel. Its threads keep going while the main one is stuck in MPI.
+
+use std::{
+    io::ErrorKind,
+    net::{SocketAddr, TcpStream},
+    sync::{Arc, Mutex, OnceLock, PoisonError, mpsc},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use signal_hook::{iterator::Signals, low_level};
+use tpgate_base::{exit::Exit, ids::Rank, progress, text};
+use tpgate_evidence::{Event, Sink};
+
+use super::{
+    BEAT, Invitation, Postscript,
+    wire::{self, Down, Join, Up},
+};
+
+/// Files go in pieces of this size, so that heartbeats get through between them.
+const PIECE: usize = 1 << 20;
+/// How long MPI may take to shut down once the verdict is written.
+const SHUTDOWN: Duration = Duration::from_secs(5);
+
+type PostMortem = Box<dyn Fn() -> String + Send + Sync>;
+
+struct Shared {
+    rank: Rank,
+    writer: Mutex<TcpStream>,
+    post_mortem: OnceLock<PostMortem>,
+}
+
+pub struct Line {
+    pub run_id: String,
+    shared: Arc<Shared>,
+    finished: mpsc::Receiver<Exit>,
+}
+
+fn knock(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(TcpStream, String)> {
+    let mut stream = TcpStream::connect_timeout(address, Duration::from_secs(3))?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(timeout))?;
+    wire::send(&mut stream, join)?;
+    match wire::receive(&mut stream, wire::MOST_STRANGER_BYTES)? {
+        Down::Welcome(run_id) => Ok((stream, run_id)),
+        _ => bail!("no welcome"),
+    }
+}
+
+impl Line {
+    pub fn join(invitation: &Invitation, rank: Rank, timeout: Duration) -> Result<Self> {
+        let join =
+            Join { secret: invitation.secret.clone(), rank, host: tpgate_base::host::name() };
+        let mut attempts = invitation.addresses.iter().map(|to| knock(to, &join, timeout));
+        let (stream, run_id) = attempts.find_map(Result::ok).with_context(|| {
+            format!(
+                "rank {rank} on {} cannot reach the run's keeper at {:?}; open that port, or set \
+                 TPGATE_ADDRESS to an address that it can reach",
+                join.host, invitation.addresses
+            )
+        })?;
+        let writer = Mutex::new(stream.try_clone()?);
+        let shared = Arc::new(Shared { rank, writer, post_mortem: OnceLock::new() });
+        let mut signals = Signals::new(super::SIGNALS)?;
+        // MPICH's launcher tells of a rank's death with this signal, which would kill the survivors.
+        signal_hook::flag::register(signal_hook::consts::SIGUSR1, Arc::default())?;
+        let (finish, finished) = mpsc::channel();
+        let [beating, listening, signalled, panicking] = [(); 4].map(|()| shared.clone());
+        thread::spawn(move || {
+            loop {
+                beating.send(&Up::Beat(progress::snapshot()));
+                thread::sleep(BEAT);
+            }
+        });
+        thread::spawn(move || listening.obey(stream, timeout, &finish));
+        thread::spawn(move || {
+            if let Some(signal) = signals.forever().next() {
+                signalled.send(&Up::Signal(super::signal_name(signal)));
+                thread::sleep(SHUTDOWN);
+                low_level::exit(Exit::Failed as i32);
+            }
+        });
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            usual(panic);
+            panicking.send(&Up::Event(Event::Runtime(format!("a bug in tpgate: {panic}"))));
+            // Unwinding would wait in MPI_Finalize for ranks that never come.
+            low_level::exit(Exit::Failed as i32);
+        }));
+        Ok(Self { run_id, shared, finished })
+    }
+
+    /// Sets what is added to the run folder, as this rank's device log, if the gate fails.
+    pub fn on_failure(&self, post_mortem: PostMortem) {
+        let _ = self.shared.post_mortem.set(post_mortem);
+    }
+
+    pub fn postscript(&self, postscript: Postscript) {
+        self.shared.send(&Up::Postscript(postscript));
+    }
+
+    /// Waits for the verdict, and gives its exit code.
+    pub fn leave(&self, refusal: Option<String>) -> Exit {
+        self.shared.send(&Up::Leave(refusal));
+        progress::waiting(|| self.finished.recv()).unwrap_or(Exit::Failed)
+    }
+}
+
+impl Sink for Line {
+    fn record(&self, event: Event) {
+        self.shared.send(&Up::Event(event));
+    }
+
+    fn attach(&self, name: &str, bytes: &[u8]) {
+        self.shared.attach(name, bytes);
+    }
+}
+
+impl Shared {
+    /// A broken line is noticed by the listening thread, and lost evidence by the judge.
+    fn send(&self, message: &Up) {
+        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Err(error) = wire::send(&mut *writer, message) {
+            tracing::debug!(rank = self.rank.0, %error, "not sent to the keeper");
+        }
+    }
+
+    fn attach(&self, name: &str, bytes: &[u8]) {
+        bytes.chunks(PIECE).for_each(|piece| self.send(&Up::Attach(name.into(), piece.into())));
+    }
+
+    fn obey(
+        self: Arc<Self>,
+        mut stream: TcpStream,
+        timeout: Duration,
+        finish: &mpsc::Sender<Exit>,
+    ) {
+        while let Some(order) = next_order(&mut stream, timeout + 10 * BEAT) {
+            match order {
+                Down::Welcome(_) | Down::Beat => {}
+                Down::Failed => {
+                    // A driver that has lost its card may never answer.
+                    let shared = self.clone();
+                    thread::spawn(move || {
+                        let log = shared.post_mortem.get().map(|take| take()).unwrap_or_default();
+                        shared.attach(&format!("rank-{}.device.log", shared.rank), log.as_bytes());
+                        shared.send(&Up::Examined);
+                    });
+                }
+                Down::Finish { exit, abrupt } => {
+                    if !abrupt && finish.send(exit).is_ok() {
+                        thread::sleep(SHUTDOWN);
+                    }
+                    low_level::exit(exit as i32);
+                }
+            }
+        }
+        text::complain(&format!(
+            "tpgate: rank {} has lost the run's keeper (rank 0, or tpgate-launch), so the run fails",
+            self.rank
+        ));
+        low_level::exit(Exit::Failed as i32);
+    }
+}
+
+/// Counts short waits and not the clock, so that a job which was suspended as a whole goes on.
+fn next_order(stream: &mut TcpStream, patience: Duration) -> Option<Down> {
+    stream.set_read_timeout(Some(5 * BEAT)).ok()?;
+    for _ in 0..=patience.div_duration_f64(5 * BEAT) as u64 {
+        match stream.peek(&mut [0]) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            _ => return wire::receive(stream, wire::MOST_STRANGER_BYTES).ok(),
+        }
+    }
+    None
+}

@@ -1,0 +1,176 @@
+//! The faults that `controls` commits, and what the judge must make of each.
+
+use anyhow::Result;
+use tpgate_base::{ids::Rank, text};
+use tpgate_checkpoint::Config;
+use tpgate_evidence::{Agenda, Check, Finding};
+use tpgate_judge::verdict::Verdict;
+use tpgate_manifest::fault::{Fault, Kind};
+use tpgate_numerics::precision::Numerics;
+use tpgate_runtime::fault::site_of;
+
+/// As for `--inject`. One that names no rank is committed on each in turn.
+const CATALOGUE: &[&str] = &[
+    "drop",
+    "scale:by=1.05",
+    "scale:by=1.01",
+    "scale:by=2,op=attention",
+    "scale:by=1.05,op=deltanet",
+    "scale:by=1.05,op=embed",
+    "scale:by=1.05,op=logits",
+    "nan:chunk=1",
+    "ulp:chunk=1",
+    "stale:chunk=1",
+    "double_bias",
+    "vocab_edge",
+    "swap_heads",
+    "zero_kv:chunk=1",
+    "restart_positions:chunk=1",
+    "rope_base",
+    "norm_span",
+    "overflow",
+    "stale_state",
+    "drop_state:chunk=1",
+    "zero_row",
+    "flip_bit",
+    "wrong_heads",
+    "slab",
+    "split_block",
+    "wrong_prompt",
+    "long_prompt",
+    "replay_chunk:chunk=2",
+    "replay_chunk:chunk=2,rank=all",
+    "misfeed:chunk=2",
+    "wrong_token",
+    "zero_buffer",
+    "wrong_element:chunk=1",
+    "wrong_element:chunk=1,rank=all",
+    "partial_sum",
+    "skip_collective",
+    "wrong_size",
+    "bad_reference",
+    "device_error",
+    "silent",
+    "shared_gpu",
+];
+
+pub struct Control {
+    pub spec: String,
+}
+
+pub fn all() -> Vec<Control> {
+    CATALOGUE.iter().map(|spec| Control { spec: (*spec).to_owned() }).collect()
+}
+
+/// The check that must find a kind; `None` for one that ends the run or is no fault.
+fn check(kind: Kind, numerics: Numerics) -> Option<Check> {
+    use Kind::*;
+    Some(match kind {
+        Slow | Hang | Stop | Kill => return None,
+        _ if kind.strikes_weights() => Check::Weights,
+        Silent | SharedGpu => Check::RollCall,
+        WrongPrompt | LongPrompt => Check::Prompt,
+        Misfeed => Check::Chunks,
+        WrongToken => Check::Output,
+        ZeroBuffer | WrongElement | PartialSum | SkipCollective | WrongSize => Check::Collective,
+        DeviceError => Check::Runtime,
+        // Fixed point refuses what it cannot hold.
+        Overflow if numerics.exact => Check::Runtime,
+        _ => Check::Parity,
+    })
+}
+
+impl Control {
+    pub fn only(fault: &Fault) -> Self {
+        Self { spec: fault.spec.clone() }
+    }
+
+    pub fn faults(&self, world: usize) -> Result<Vec<Fault>> {
+        if self.spec.contains("rank") {
+            return Ok(vec![self.spec.parse()?]);
+        }
+        let joint = if self.spec.contains(':') { ',' } else { ':' };
+        Rank::all(world).map(|rank| format!("{}{joint}rank={rank}", self.spec).parse()).collect()
+    }
+
+    /// Why the fault cannot be tried here.
+    pub fn obstacle(
+        &self,
+        fault: &Fault,
+        config: &Config,
+        numerics: Numerics,
+        agenda: &Agenda,
+        world: usize,
+    ) -> Option<String> {
+        let why = match fault.kind {
+            kind if check(kind, numerics).is_none() => {
+                "a trial cannot outlive it; use `tpgate --inject`"
+            }
+            Kind::Ulp if !numerics.exact => "only --exact can see it",
+            Kind::Nan if numerics.exact => "fixed point has no NaN",
+            Kind::SharedGpu if agenda.share_gpu => "--share-gpu allows it",
+            Kind::WrongPrompt | Kind::LongPrompt if world == 1 => "there is no second rank",
+            _ => return site_of(fault, config).err().map(|error| error.to_string()),
+        };
+        Some(why.to_owned())
+    }
+
+    /// What is wrong with the judge's verdict on a fault, as a finding against that check.
+    pub fn mistake(
+        &self,
+        fault: &Fault,
+        verdict: &Verdict,
+        config: &Config,
+        numerics: Numerics,
+    ) -> Option<Finding> {
+        let (check, world) = (check(fault.kind, numerics)?, verdict.world_size);
+        let mut ranks: Vec<Rank> = Rank::all(world).filter(|&rank| fault.strikes(rank)).collect();
+        ranks.extend(
+            fault.rank.filter(|_| fault.kind == Kind::SharedGpu).map(|rank| rank.next(world)),
+        );
+        ranks.sort();
+        let placed = matches!(check, Check::Weights | Check::Collective | Check::Parity);
+        let site = site_of(fault, config).ok().filter(|_| placed);
+        let Some(cause) = verdict.findings.first() else {
+            return Some(Finding::new(check, [], format!("control {} was missed", fault.spec)));
+        };
+        // Two ranks can only be tied, and a check that is a vote then names both.
+        let blamed = cause.ranks == ranks
+            || (world == 2 && cause.ranks.len() == 2)
+            || (world == 1 && cause.ranks.is_empty());
+        // A tied head is loaded once, as the embedding.
+        let at_site = site.is_none_or(|site| {
+            cause.site().is_some_and(|found| {
+                found == site
+                    || check == Check::Weights && found.layer.is_none() && site.layer.is_none()
+            })
+        });
+        let place = site.map(|site| format!(" at {site}")).unwrap_or_default();
+        let message = format!(
+            "control {} was judged wrongly\nexpected: {check}, {}{place}\nfound: {}, {}",
+            fault.spec,
+            text::ranks(&ranks),
+            cause.check,
+            cause.cause()
+        );
+        (cause.check != check || !blamed || !at_site).then(|| Finding::new(check, [], message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::*;
+    use tpgate_numerics::precision::Precision;
+
+    #[test]
+    fn every_kind_that_a_live_rank_can_commit_is_a_control() {
+        let tried: Vec<Kind> =
+            all().iter().map(|control| control.faults(1).unwrap()[0].kind).collect();
+        let numerics = Numerics { precision: Precision::Fp32, exact: false };
+        for &kind in Kind::value_variants() {
+            assert_eq!(tried.contains(&kind), check(kind, numerics).is_some(), "{kind}");
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! `tpgate controls`: after a clean baseline, every fault on every rank in turn. Each trial's
+//! evidence goes to the same judge as a real run's, which is not told what was done.
+
+mod catalogue;
+mod table;
+
+use std::cell::RefCell;
+
+use anyhow::{Result, ensure};
+use catalogue::Control;
+use table::Row;
+use tpgate_base::ids::{Rank, TokenId};
+use tpgate_collector::{Line, Postscript};
+use tpgate_evidence::{
+    Agenda, CaseRecord, Check, Event, Evidence, Finding, Hello, Journal, Oracle, Planned, Settings,
+    Sink, WeightsRecord,
+};
+use tpgate_judge::verdict::{Outcome, Verdict};
+use tpgate_manifest::fault::Fault;
+use tpgate_model::Shelf;
+use tpgate_runtime::{
+    fault::{FaultySink, Saboteur, site_of},
+    job::{Engine, Job},
+    suite::Suite,
+};
+
+const PROMPT: &str = "The night shift loaded nine crates, logged the tide at four metres, swapped two \
+    batteries, and left a note under the blue kettle asking who had moved the harbour key. Nobody \
+    knew, so the morning crew wrote back:";
+const PROMPT_TOKENS: usize = 48;
+const NEW_TOKENS: usize = 8;
+
+#[derive(Default)]
+struct Notebook(RefCell<Vec<Event>>);
+
+impl Sink for Notebook {
+    fn record(&self, event: Event) {
+        self.0.borrow_mut().push(event);
+    }
+
+    fn attach(&self, _: &str, _: &[u8]) {}
+}
+
+/// One model, loaded once for all its trials.
+struct Bench<'a> {
+    job: &'a Job<'a>,
+    suite: &'a Suite,
+    engine: Engine<'a>,
+    shelf: Shelf,
+    weights: Option<WeightsRecord>,
+    link: Event,
+    case: CaseRecord,
+}
+
+pub fn run(job: &Job, line: &Line, only: Option<&Fault>) -> Result<()> {
+    let mut postscript = Postscript::default();
+    for suite in &job.prepared.suites {
+        let Some(bench) = Bench::new(job, suite)? else { continue };
+        let (text, findings) = bench.controls(only)?;
+        postscript.text += &text;
+        postscript.findings.extend(findings);
+    }
+    if job.peers.rank == Rank(0) {
+        line.postscript(postscript);
+    }
+    Ok(())
+}
+
+/// A prompt of four different chunks, with a token from every rank's part of the vocabulary.
+fn trial_case(job: &Job, suite: &Suite) -> Result<CaseRecord> {
+    let tokenizer = job.prepared.tokenizers.of(&suite.checkpoint)?;
+    let parts =
+        Rank::all(job.peers.world).map(|rank| TokenId(suite.plan.share(rank).vocab.start as u32));
+    let text = tokenizer.encode(PROMPT, false)?;
+    let prompt: Vec<TokenId> =
+        parts.chain(text[text.len().saturating_sub(PROMPT_TOKENS)..].iter().copied()).collect();
+    let own = &suite.cases[0].settings;
+    let settings = Settings {
+        chunk: prompt.len().div_ceil(4),
+        kv_rows: prompt.len() + 4 + NEW_TOKENS,
+        max_new_tokens: if own.max_new_tokens == 0 { 0 } else { NEW_TOKENS },
+        sampling: None,
+        repetition_penalty: 1.0,
+        runs: 1,
+        eos: Vec::new(),
+        ..own.clone()
+    };
+    let name = "control".to_owned();
+    Ok(CaseRecord {
+        name,
+        prompt,
+        settings,
+        oracle: Oracle::default(),
+        pieces: Vec::new(),
+        make_golden: None,
+    })
+}
+
+impl<'a> Bench<'a> {
+    /// `None` if the ranks cannot run this model together, for which the baseline has failed.
+    fn new(job: &'a Job<'a>, suite: &'a Suite) -> Result<Option<Self>> {
+        let (engine, peers) = (job.engine(suite)?, job.peers);
+        if !peers.agree("setup", &engine.record.setup)? {
+            return Ok(None);
+        }
+        let shelf = engine.load(
+            peers.rank,
+            &Saboteur::new(None, &suite.checkpoint, peers.rank, peers.world)?,
+            |_| true,
+        )?;
+        let (weights, link) = (job.weigh(&engine, &shelf)?, Event::Link(job.link()?));
+        Ok(Some(Self { job, suite, engine, shelf, weights, link, case: trial_case(job, suite)? }))
+    }
+
+    /// The verdict on one short run; `None` if the fault changed nothing.
+    fn trial(&self, fault: Option<&Fault>) -> Result<Option<Verdict>> {
+        let (job, peers, checkpoint) = (self.job, self.job.peers, &self.suite.checkpoint);
+        let (saboteur, notebook) =
+            (Saboteur::new(fault, checkpoint, peers.rank, peers.world)?, Notebook::default());
+        let sink = FaultySink::new(&notebook, fault, peers.rank, peers.world);
+        let (mut shelf, mut weights) = (Shelf(self.shelf.0.clone()), self.weights.clone());
+        if let Some(fault) = fault.filter(|fault| fault.kind.strikes_weights()) {
+            let struck =
+                checkpoint.layout.at(&checkpoint.config, site_of(fault, &checkpoint.config)?);
+            shelf.0.extend(
+                self.engine
+                    .load(peers.rank, &saboteur, |name| {
+                        struck.iter().any(|spec| spec.name == name)
+                    })?
+                    .0,
+            );
+            weights = job.weigh(&self.engine, &shelf)?;
+        }
+        let planned =
+            Planned { name: self.case.name.clone(), suite: self.suite.index, ..Planned::default() };
+        let opening = [
+            Event::Hello(Hello { device: sink.device(&job.hello.device), ..job.hello.clone() }),
+            Event::Agenda(Agenda {
+                cases: vec![planned],
+                expected_world: None,
+                tiered: false,
+                ..job.agenda.clone()
+            }),
+            self.link.clone(),
+            Event::Model(self.engine.record.clone().into()),
+        ];
+        opening.into_iter().chain(weights.map(Event::Weights)).for_each(|event| sink.record(event));
+        job.run_case(&self.engine, Some(&shelf), &self.case, &sink, &saboteur, false);
+        sink.record(Event::Done {});
+
+        let all = peers.gather("trial", &(saboteur.fired() || sink.fired(), notebook.0.take()))?;
+        let fired = fault.is_none() || all.iter().any(|(fired, _)| *fired);
+        let journals = Rank::all(peers.world).zip(all).map(|(rank, (_, events))| Journal {
+            rank,
+            events,
+            damage: None,
+        });
+        let evidence = Evidence {
+            id: job.hello.run_id.clone(),
+            world: peers.world,
+            incident: None,
+            journals: journals.collect(),
+        };
+        Ok(fired.then(|| tpgate_judge::judge(&evidence)))
+    }
+
+    fn row(&self, control: &Control, clean: &Verdict) -> Result<Row> {
+        let (config, world) = (&self.suite.checkpoint.config, self.job.peers.world);
+        let mut row = Row::new(control);
+        for fault in control.faults(world)? {
+            if let Some(why) =
+                control.obstacle(&fault, config, self.suite.numerics, &self.job.agenda, world)
+            {
+                row.idle = why;
+                break;
+            }
+            if let Some(verdict) = self.trial(Some(&fault))? {
+                row.add(
+                    &verdict,
+                    clean,
+                    control.mistake(&fault, &verdict, config, self.suite.numerics),
+                );
+            }
+        }
+        Ok(row)
+    }
+
+    /// The smallest of a ladder of scale errors that is still pinned on the last rank.
+    fn smallest_scale(&self) -> Result<Option<f64>> {
+        let (last, mut smallest) = (Rank(self.job.peers.world - 1), None);
+        for error in
+            (2..8).flat_map(|power| [10.0, 5.0, 2.0].map(|digit| digit / 10f64.powi(power + 1)))
+        {
+            let fault = format!("scale:rank={last},by={}", 1.0 + error).parse()?;
+            if self.trial(Some(&fault))?.is_none_or(|verdict| verdict.blamed_ranks != [last]) {
+                break;
+            }
+            smallest = Some(error);
+        }
+        Ok(smallest)
+    }
+
+    fn controls(&self, only: Option<&Fault>) -> Result<(String, Vec<Finding>)> {
+        let clean = self.trial(None)?.unwrap_or_default();
+        if clean.verdict != Outcome::Pass {
+            return Ok((
+                "controls: the clean trial failed, so no fault was tried\n".to_owned(),
+                clean.findings,
+            ));
+        }
+        let controls = only.map_or_else(catalogue::all, |fault| vec![Control::only(fault)]);
+        let rows =
+            controls.iter().map(|control| self.row(control, &clean)).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            rows.iter().any(|row| row.trials > 0),
+            "no fault could be committed here: {}",
+            rows[0].idle
+        );
+        let sweep = only.is_none() && !self.job.agenda.skipped.contains(&Check::Parity);
+        let smallest = if sweep { self.smallest_scale()? } else { None };
+        let model = self.suite.model.as_deref().unwrap_or("the built-in model");
+        let text = table::render(model, self.suite.numerics.precision, &rows, smallest);
+        Ok((text, rows.into_iter().flat_map(|row| row.mistakes).collect()))
+    }
+}

@@ -1,0 +1,93 @@
+//! The table of fault against check.
+
+use tpgate_base::text;
+use tpgate_evidence::{Check, Finding, Oracle};
+use tpgate_judge::verdict::Verdict;
+use tpgate_numerics::precision::Precision;
+
+use super::catalogue::Control;
+
+const CHECKS: [Check; 8] = {
+    use Check::*;
+    [RollCall, Prompt, Chunks, Weights, Collective, Parity, Output, Runtime]
+};
+
+#[derive(Default)]
+pub struct Row {
+    spec: String,
+    pub trials: usize,
+    /// For each check, the trials in which it had a finding.
+    found: [usize; CHECKS.len()],
+    /// The trials whose text the usual check would have refused.
+    by_text: usize,
+    pub mistakes: Vec<Finding>,
+    /// Why there was no trial, if there was none.
+    pub idle: String,
+}
+
+impl Row {
+    pub fn new(control: &Control) -> Self {
+        let idle = "it changes nothing in this model at this world size".to_owned();
+        Self { spec: control.spec.clone(), idle, ..Self::default() }
+    }
+
+    pub fn add(&mut self, verdict: &Verdict, clean: &Verdict, mistake: Option<Finding>) {
+        self.trials += 1;
+        for (count, check) in self.found.iter_mut().zip(CHECKS) {
+            *count += usize::from(verdict.findings.iter().any(|finding| finding.check == check));
+        }
+        let answered = verdict.cases.first().filter(|case| !case.token_ids.is_empty());
+        let strays = |text: &str| {
+            tpgate_judge::ned(text, &clean.cases[0].text) > Oracle::default().thresholds.ned
+        };
+        self.by_text += usize::from(answered.is_some_and(|case| strays(&case.text)));
+        self.mistakes.extend(mistake);
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let count = |count: usize| if count == 0 { "·".to_owned() } else { count.to_string() };
+        let result = if self.mistakes.is_empty() { "caught" } else { "WRONG" };
+        let counts = self.found.into_iter().chain([self.by_text]).map(count);
+        [text::printable(&self.spec), self.trials.to_string()]
+            .into_iter()
+            .chain(counts)
+            .chain([result.to_owned()])
+            .collect()
+    }
+}
+
+pub fn render(
+    model: &str,
+    precision: Precision,
+    rows: &[Row],
+    smallest_scale: Option<f64>,
+) -> String {
+    let (tried, idle): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.trials > 0);
+    let names = ["fault", "trials"]
+        .map(String::from)
+        .into_iter()
+        .chain(CHECKS.map(|check| check.to_string()));
+    let heading = names.chain(["output-only", "result"].map(String::from)).collect();
+    let total = |count: fn(&Row) -> usize| rows.iter().map(count).sum::<usize>();
+    let (trials, by_text, mistakes) =
+        (total(|row| row.trials), total(|row| row.by_text), total(|row| row.mistakes.len()));
+    let mut lines = vec![
+        format!(
+            "controls on {}, {precision}: the trials in which each check had a finding",
+            text::printable(model)
+        ),
+        tpgate_base::table::render(
+            [heading].into_iter().chain(tried.iter().map(|row| row.cells())),
+        ),
+    ];
+    lines.extend(idle.iter().map(|row| format!("not tried: {} ({})", row.spec, row.idle)));
+    lines.push(format!(
+        "{} of {trials} faults were caught and blamed rightly; comparing the output text alone shows {by_text} and names no rank",
+        trials - mistakes
+    ));
+    lines.extend(
+        smallest_scale
+            .map(|error| format!("smallest scale error caught in {precision}: {error:.0e}")),
+    );
+    lines.join("\n") + "\n"
+}

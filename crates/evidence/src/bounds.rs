@@ -1,0 +1,73 @@
+//! The largest errors that clean runs may show. `docs/figures.md` has the runs they come from.
+//!
+//! The judge applies them. Ranks read them only to know when to gather more evidence.
+
+use tpgate_base::ids::{Op, Site};
+use tpgate_numerics::precision::Precision;
+
+use super::{Real, Series, Setup, Sum};
+
+/// For an all-reduce's result against the sum of its inputs: the rounding of f32 sketches.
+pub const SUM: f32 = 2e-5;
+const FINEST: (f32, f32) = (2e-4, 2e-5);
+/// Fewer tokens than this have no meaningful median.
+const MEDIAN_ROWS: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    /// For any one token.
+    pub token: f32,
+    /// For a site's median over tokens, which shows a small, steady fault.
+    pub median: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Breach {
+    pub position: usize,
+    pub error: Real,
+    pub bound: f32,
+    pub of_median: bool,
+}
+
+impl Bounds {
+    pub fn at(setup: &Setup, site: Site) -> Self {
+        // An embedding is a copy, and exact mode leaves nothing to the order of summation.
+        let (token, median) = match setup.numerics.precision {
+            _ if site.op == Op::Embed || (setup.numerics.exact && setup.same_kernels) => (0.0, 0.0),
+            // The CPU kernels give the same bits for any split, so no rounding ever falls the other way.
+            _ if setup.backend == "cpu" && setup.same_kernels => FINEST,
+            Precision::Fp32 => FINEST,
+            Precision::Fp16 => (2e-2, 1.5e-3),
+            Precision::Bf16 => (1e-1, 5e-3),
+        };
+        // The head is one product, with no chain of roundings to magnify a difference.
+        Self { token: if site.op == Op::Logits { median } else { token }, median }
+    }
+
+    pub fn breach(self, series: &Series) -> Option<Breach> {
+        if let Some((position, error)) = series.first_beyond(self.token) {
+            return Some(Breach { position, error, bound: self.token, of_median: false });
+        }
+        let (position, _) = series.first_beyond(self.median)?;
+        (series.rows >= MEDIAN_ROWS && series.median.exceeds(self.median)).then_some(Breach {
+            position,
+            error: series.median,
+            bound: self.median,
+            of_median: true,
+        })
+    }
+
+    /// Error over bound: above 1 exactly when there is a breach.
+    pub fn ratio(self, series: &Series) -> Real {
+        let over =
+            |error: Real, bound: f32| Real(if error.0 == 0.0 { 0.0 } else { error.0 / bound });
+        let median = if series.rows >= MEDIAN_ROWS { series.median } else { Real(0.0) };
+        over(series.worst(), self.token).worse(over(median, self.median))
+    }
+}
+
+/// The first position at which an all-reduce went wrong.
+pub fn sum_breach(sum: &Sum) -> Option<usize> {
+    let beyond = sum.error.first_beyond(SUM).map(|peak| peak.0);
+    beyond.into_iter().chain(sum.split.as_ref().map(|split| split.position)).min()
+}

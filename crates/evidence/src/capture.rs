@@ -1,0 +1,104 @@
+//! The tensors that a failed run keeps for `tpgate replay`, as safetensors.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde::{Deserialize, Serialize};
+use tpgate_base::{
+    ids::{Rank, Site},
+    text::word,
+};
+use tpgate_numerics::Values;
+
+/// Where a capture was taken.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    pub schema: u32,
+    pub run: usize,
+    pub site: Site,
+    /// The position of the first row of each tensor in the file.
+    pub start: usize,
+}
+
+/// Rows of `cols` values.
+pub struct Table {
+    pub cols: usize,
+    pub values: Values,
+}
+
+pub struct Capture {
+    pub place: Place,
+    pub tables: BTreeMap<String, Table>,
+}
+
+/// The file with a rank's `partial` and `result`, or for `None` the one with the site's `input`.
+pub fn file_name(case: &str, rank: Option<Rank>) -> String {
+    let part = rank.map_or_else(|| "input".to_owned(), |rank| format!("rank-{rank}"));
+    format!("{}.{part}.safetensors", word(case))
+}
+
+pub fn encode(tables: &[(&str, &Table)], place: Option<&Place>) -> Result<Vec<u8>> {
+    let mut views = Vec::new();
+    for (name, table) in tables {
+        let (dtype, bytes) = match &table.values {
+            Values::Real(values) => (Dtype::F32, bytemuck::cast_slice(values)),
+            Values::Fixed(values) => (Dtype::I64, bytemuck::cast_slice(values)),
+        };
+        views.push((
+            *name,
+            TensorView::new(dtype, vec![table.values.len() / table.cols, table.cols], bytes)?,
+        ));
+    }
+    let note = place.map(serde_json::to_string).transpose()?;
+    Ok(safetensors::serialize(
+        views,
+        note.map(|note| HashMap::from([("tpgate".to_owned(), note)])),
+    )?)
+}
+
+impl Capture {
+    /// `None` if the run kept no such file.
+    pub fn read(path: &Path) -> Result<Option<Self>> {
+        if !path.exists() {
+            return Ok(None);
+        }
+        let bytes = tpgate_base::files::read_bytes(path, 64 << 30)?;
+        Self::decode(&bytes)
+            .map(Some)
+            .with_context(|| format!("{}: a broken capture", path.display()))
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let (_, header) = SafeTensors::read_metadata(bytes)?;
+        let note = header
+            .metadata()
+            .as_ref()
+            .and_then(|notes| notes.get("tpgate"))
+            .context("it has no place")?;
+        let place: Place = tpgate_base::files::parse_json(note)?;
+        ensure!(place.schema == super::SCHEMA, "`schema` is {}; upgrade tpgate", place.schema);
+        let mut tables = BTreeMap::new();
+        for (name, view) in SafeTensors::deserialize(bytes)?.iter() {
+            let values = match view.dtype() {
+                Dtype::I64 => Values::Fixed(
+                    view.data().as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
+                ),
+                _ => Values::Real(
+                    view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+                ),
+            };
+            let cols =
+                view.shape().last().copied().filter(|&cols| cols > 0).context("an empty tensor")?;
+            tables.insert(name.to_owned(), Table { cols, values });
+        }
+        Ok(Self { place, tables })
+    }
+
+    pub fn table(&self, name: &str) -> Result<&Table> {
+        self.tables.get(name).with_context(|| format!("a capture lacks `{name}`"))
+    }
+}

@@ -1,0 +1,238 @@
+//! The run folder: `run.json`, and one sealed journal of JSON lines for each rank.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    fs::{self, File},
+    io::{BufRead, BufReader, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tpgate_base::{
+    digest::Digest,
+    files,
+    ids::{MOST_RANKS, Rank},
+};
+
+use super::{Event, Evidence, Incident, IncidentKind, Journal, SCHEMA};
+
+pub const HEADER: &str = "run.json";
+const MOST_LINE_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Header {
+    pub schema: u32,
+    pub id: String,
+    pub version: String,
+    pub world: usize,
+    /// The arguments that the ranks were given.
+    pub arguments: Vec<String>,
+    /// Kept here and not in the evidence, so that the judge cannot see it.
+    pub injected: Option<String>,
+    /// The faults that `controls` injected and the judge got wrong.
+    pub controls: Vec<crate::Finding>,
+    pub incident: Option<Incident>,
+}
+
+/// A journal's last line. A journal that was cut or edited no longer matches it.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct Seal {
+    sealed: Digest,
+}
+
+impl Seal {
+    fn add(&mut self, line: &[u8]) {
+        self.sealed = self.sealed.then(Digest::of(line.trim_ascii()).0);
+    }
+}
+
+pub fn journal_path(folder: &Path, rank: Rank) -> PathBuf {
+    folder.join(format!("rank-{rank}.jsonl"))
+}
+
+pub struct Folder {
+    pub path: PathBuf,
+    pub header: Header,
+    journals: BTreeMap<Rank, (File, Seal)>,
+    attached: BTreeSet<String>,
+}
+
+/// Makes a folder for results: `wanted`, or else one named for the time under `parent`.
+pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<PathBuf> {
+    let parent = parent.as_ref();
+    let cannot = |path: &Path| {
+        format!("{}: cannot create it; pass --out with a writable place", path.display())
+    };
+    if let Some(path) = wanted {
+        fs::create_dir_all(path).with_context(|| cannot(path))?;
+        let used = [HEADER, "verdict.json"].iter().any(|file| path.join(file).exists());
+        ensure!(
+            !used,
+            "{}: holds an earlier run, which is never overwritten; choose another --out",
+            path.display()
+        );
+        return Ok(path.to_owned());
+    }
+    fs::create_dir_all(parent).with_context(|| cannot(parent))?;
+    let stamp = jiff::Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
+    let mut path = parent.join(&stamp);
+    for attempt in 2.. {
+        match fs::create_dir(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
+                path.set_file_name(format!("{stamp}-{attempt}"))
+            }
+            made => return made.with_context(|| cannot(&path)).map(|()| path),
+        }
+    }
+    Ok(path)
+}
+
+impl Folder {
+    pub fn create(wanted: Option<&Path>, mut header: Header) -> Result<Self> {
+        let path = create(wanted, "runs")?;
+        // Of two runs that were given one folder at the same moment, only one gets past this.
+        File::create_new(path.join(HEADER)).with_context(|| {
+            format!("{}: cannot write there; choose another --out", path.display())
+        })?;
+        header.incident = Some(Incident {
+            kind: IncidentKind::Unfinished,
+            ranks: Vec::new(),
+            progress: Vec::new(),
+        });
+        files::write_json(&path.join(HEADER), &header)?;
+        Ok(Self { path, header, journals: BTreeMap::new(), attached: BTreeSet::new() })
+    }
+
+    pub fn append(&mut self, rank: Rank, event: &Event) -> Result<()> {
+        let path = journal_path(&self.path, rank);
+        let cannot = || format!("{}: cannot write it", path.display());
+        let (file, seal) = match self.journals.entry(rank) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(slot) => {
+                slot.insert((File::create(&path).with_context(cannot)?, Seal::default()))
+            }
+        };
+        let line = serde_json::to_string(event)? + "\n";
+        seal.add(line.as_bytes());
+        file.write_all(line.as_bytes()).with_context(cannot)
+    }
+
+    /// Adds bytes to a file. A name that could lead elsewhere or replace a record is refused.
+    pub fn attach(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        let plain =
+            !name.contains('/') && (name.ends_with(".safetensors") || name.ends_with(".log"));
+        ensure!(plain, "a rank sent a file named {name:?}");
+        let path = self.path.join(name);
+        let first = self.attached.insert(name.to_owned());
+        let file =
+            if first { File::create(&path) } else { File::options().append(true).open(&path) };
+        file.and_then(|mut file| file.write_all(bytes))
+            .with_context(|| format!("{}: cannot write it", path.display()))
+    }
+
+    pub fn close(&mut self, incident: Option<Incident>) -> Result<()> {
+        for (rank, (mut file, seal)) in std::mem::take(&mut self.journals) {
+            let written = writeln!(file, "{}", serde_json::to_string(&seal)?);
+            written.with_context(|| {
+                format!("{}: cannot write it", journal_path(&self.path, rank).display())
+            })?;
+        }
+        self.header.incident = incident;
+        files::write_json(&self.path.join(HEADER), &self.header)
+    }
+
+    /// Takes back what a run wrote before it was refused, so that the same `--out` works again.
+    pub fn discard(&self) {
+        let journals = self.journals.keys().map(|&rank| journal_path(&self.path, rank));
+        let attached = self.attached.iter().map(|name| self.path.join(name));
+        journals
+            .chain(attached)
+            .chain([self.path.join(HEADER)])
+            .for_each(|file| drop(fs::remove_file(file)));
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// Calls `each` with every line that is not blank, and its number.
+pub fn each_line(path: &Path, mut each: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    let mut reader = BufReader::new(File::open(path)?);
+    let mut line = Vec::new();
+    for number in 1.. {
+        line.clear();
+        if reader.by_ref().take(MOST_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        if !line.is_empty() {
+            each(number, line)?;
+        }
+    }
+    Ok(())
+}
+
+fn read_journal(path: &Path, rank: Rank) -> Journal {
+    let (mut events, mut seal, mut found) = (Vec::new(), Seal::default(), None);
+    let read = each_line(path, |number, line| {
+        ensure!(found.is_none(), "line {number} comes after its seal");
+        if line.starts_with(br#"{"sealed""#) {
+            found = Some(serde_json::from_slice::<Seal>(line).context("its seal is torn")?);
+            return Ok(());
+        }
+        seal.add(line);
+        events.push(
+            serde_json::from_slice(line).with_context(|| format!("line {number} is broken"))?,
+        );
+        Ok(())
+    });
+    let damage = match (read, found) {
+        (Err(error), _) => Some(format!("{error:#}")),
+        (_, None) => Some("it has no seal, so it was cut short".to_owned()),
+        (_, Some(found)) => (found != seal).then(|| "it was changed after the run".to_owned()),
+    };
+    Journal { rank, events, damage }
+}
+
+/// The ranks that have a journal in the folder.
+pub fn ranks_in(folder: &Path) -> Result<Vec<Rank>> {
+    let entries =
+        fs::read_dir(folder).with_context(|| format!("{}: cannot list it", folder.display()))?;
+    let rank =
+        |name: &str| name.strip_prefix("rank-")?.strip_suffix(".jsonl")?.parse().ok().map(Rank);
+    let mut ranks: Vec<Rank> =
+        entries.flatten().filter_map(|entry| rank(entry.file_name().to_str()?)).collect();
+    ranks.sort();
+    ranks.dedup();
+    Ok(ranks)
+}
+
+/// As much of `run.json` as `T` asks for. Another engine writes less of it than we do.
+pub fn read_header<T: serde::de::DeserializeOwned>(
+    folder: &Path,
+    world: impl Fn(&T) -> usize,
+) -> Result<T> {
+    let path = folder.join(HEADER);
+    ensure!(path.exists(), "{}: not a run folder, since it has no {HEADER}", folder.display());
+    let header = files::read_versioned(&path, SCHEMA)?;
+    ensure!(
+        (1..=MOST_RANKS).contains(&world(&header)),
+        "{}: `world` must be from 1 to {MOST_RANKS}",
+        path.display()
+    );
+    Ok(header)
+}
+
+pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
+    let header = read_header(folder, |header: &Header| header.world)?;
+    let journals = ranks_in(folder)?
+        .into_iter()
+        .map(|rank| read_journal(&journal_path(folder, rank), rank))
+        .collect();
+    let evidence = Evidence {
+        id: header.id.clone(),
+        world: header.world,
+        incident: header.incident.clone(),
+        journals,
+    };
+    Ok((header, evidence))
+}

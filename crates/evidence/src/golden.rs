@@ -1,0 +1,73 @@
+//! What transformers made of a case, as `scripts/make_golden.py` records it.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use tpgate_base::{digest::Digest, ids::TokenId};
+use tpgate_numerics::precision::Precision;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Golden {
+    pub schema: u32,
+    pub made_by: String,
+    pub precision: Precision,
+    pub prompt_token_ids: Vec<TokenId>,
+    /// The greedy continuation. Empty for a sampled case and for an embedding.
+    pub steps: Vec<Step>,
+    pub text: String,
+    pub embedding: Option<Vec<f32>>,
+    /// Each tensor's digest, as stored.
+    pub digests: BTreeMap<String, Digest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Step {
+    pub token: TokenId,
+    /// The largest logits after any repetition penalty, largest first.
+    pub top: Vec<(TokenId, f32)>,
+    /// The root mean square of all the logits.
+    pub rms: f32,
+}
+
+impl Golden {
+    pub fn read(path: &Path, asked: Option<Precision>) -> Result<Self> {
+        let golden: Self = tpgate_base::files::read_versioned(path, 1)?;
+        let whole = |step: &Step| step.top.iter().any(|(token, _)| *token == step.token);
+        ensure!(
+            golden.steps.iter().all(whole),
+            "{}: a step's `top` lacks its `token`; make it again",
+            path.display()
+        );
+        ensure!(
+            asked.is_none_or(|asked| asked == golden.precision),
+            "{}: made in {}, which is not the case's `reference_precision`; make it again",
+            path.display(),
+            golden.precision
+        );
+        Ok(golden)
+    }
+
+    /// How far one of a step's logits may be from ours. The two sides round independently, so
+    /// their errors add in squares. `docs/manifests.md` has the clean runs that these come from.
+    pub fn slack(&self, step: &Step, ours: Precision) -> f32 {
+        let noise = |precision| match precision {
+            Precision::Fp32 => 1e-4f32,
+            Precision::Fp16 => 1.5e-2,
+            Precision::Bf16 => 1e-1,
+        };
+        let share = noise(ours).hypot(noise(self.precision));
+        share * step.top.iter().map(|(_, logit)| logit.abs()).fold(step.rms, f32::max)
+    }
+
+    /// Whether the golden itself had `picked` so close behind its token that either is right.
+    pub fn nearly_ties(&self, step: &Step, picked: TokenId, ours: Precision) -> bool {
+        let logit =
+            |wanted| step.top.iter().find(|(token, _)| *token == wanted).map(|(_, logit)| *logit);
+        logit(step.token)
+            .zip(logit(picked))
+            .is_some_and(|(best, other)| best - other <= self.slack(step, ours))
+    }
+}

@@ -1,0 +1,81 @@
+//! A log's lines, in any usual encoding and in bounded memory.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use tpgate_base::files;
+
+/// Room for a JSON result that repeats the longest prompt.
+pub const MOST_LINE_BYTES: usize = files::MOST_PROMPT_BYTES + (1 << 20);
+/// The pieces of a longer line overlap by this much, so that no phrase falls between two.
+const OVERLAP: usize = 256;
+
+pub struct Line<'a> {
+    pub number: usize,
+    pub text: &'a str,
+    /// False for the later pieces of a line that is too long to hold.
+    pub at_start: bool,
+}
+
+/// Bytes that are not text become U+FFFD: a log may hold anything beside the lines that matter.
+pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()> {
+    let mut start = Vec::new();
+    source.by_ref().take(3).read_to_end(&mut start)?;
+    let encoding = Some(files::sniff(&start)).filter(|&found| found != encoding_rs::UTF_8);
+    let decoded = DecodeReaderBytesBuilder::new()
+        .encoding(encoding)
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(start.as_slice().chain(source));
+    let mut reader = BufReader::with_capacity(1 << 16, decoded);
+    let (mut bytes, mut number, mut at_start) = (Vec::new(), 1, true);
+    while reader.by_ref().take(MOST_LINE_BYTES as u64).read_until(b'\n', &mut bytes)? > 0 {
+        let text =
+            str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
+        // Joined files have a byte-order mark where each begins.
+        let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);
+        each(Line { number, text, at_start });
+        at_start = bytes.ends_with(b"\n");
+        number += usize::from(at_start);
+        bytes.drain(..bytes.len().saturating_sub(if at_start { 0 } else { OVERLAP }));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn lines(bytes: &[u8]) -> Vec<(usize, String)> {
+        let mut all = Vec::new();
+        each(bytes, |line| all.push((line.number, line.text.to_owned()))).unwrap();
+        all
+    }
+
+    proptest! {
+        #![proptest_config(tpgate_testing::seeded())]
+        #[test]
+        fn every_encoding_and_line_ending_gives_the_same_lines(
+            written in prop::collection::vec("[a-z\\[][ -~é中🦀]{0,20}", 1..6),
+            mark in prop::sample::select(&["", "\u{feff}"][..]),
+            ending in prop::sample::select(&["\n", "\r\n", "\r\r\n"][..]),
+        ) {
+            let text = mark.to_owned() + &written.join(ending);
+            let wide = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
+            let expected: Vec<_> = (1..).zip(written).collect();
+            for bytes in [text.clone().into_bytes(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
+                prop_assert_eq!(&lines(&bytes), &expected);
+            }
+        }
+    }
+
+    #[test]
+    fn a_phrase_across_the_cut_in_a_long_line_is_still_seen_whole() {
+        let long = "x".repeat(MOST_LINE_BYTES - 3) + "needle\nnext";
+        let all = lines(long.as_bytes());
+        assert!(all[1].0 == 1 && all[1].1.ends_with("xneedle"));
+        assert_eq!(all[2], (2, "next".to_owned()));
+    }
+}

@@ -1,0 +1,215 @@
+//! Another engine's logs in, evidence out. Nothing here decides whether it is good.
+
+mod answer;
+mod lines;
+mod prefix;
+mod receipt;
+mod weave;
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use answer::Json;
+use anyhow::{Context, Result};
+use lines::Line;
+use prefix::{Launcher, Tag};
+use receipt::Reading;
+use regex::Regex;
+use tpgate_base::{
+    ids::Rank,
+    text::{printable, shorten},
+};
+use weave::Weave;
+
+use crate::log::{Flaw, Flawed, Log, Spot};
+
+const MOST_FLAWS_OF_A_KIND: usize = 64;
+const ERRORS: &str = concat!(
+    r"(?i-u:\[trt\] +(?:internal_)?error:|trt_log\[(?:internal_)?error\]|\[trt\] \[[ef]\]",
+    r"|\[e\] \[trt\]|\[tensorrt(?:-llm)?\] ?\[error\]|error code [0-9]+:|internal error:",
+    r"|illegal memory access|cuda (?:error:|failure|out of memory|runtime \(|runtime error)",
+    r"|cudaerror[a-z]{4}|cublas_status_[a-rt-z]|nccl (?:error|failure)|nccl[a-z]+error:)",
+);
+const DEATHS: &str = concat!(
+    r"Segmentation fault|terminate called|exited on signal|exited with non-zero status",
+    r"|BAD TERMINATION OF ONE|MPI_ABORT was invoked|srun: error:|ChildFailedError",
+);
+
+static ERROR: LazyLock<Regex> = LazyLock::new(|| Regex::new(ERRORS).unwrap());
+static DEATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(DEATHS).unwrap());
+static ROWS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^(?:\[[a-z.]+\] )?KV cache rows=([0-9]+)(?: |$)").unwrap());
+/// Most lines match none of this, and are not taken apart.
+static NOTABLE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(&format!(r"\[trtmc\.pre|\[tpgate\.pr|KV cache rows=|\{{|{ERRORS}|{DEATHS}")).unwrap()
+});
+
+/// Reads the files in order; `-` is stdin.
+pub fn read(paths: &[PathBuf]) -> Result<Log> {
+    let mut log = Log::default();
+    for path in paths {
+        let read = if path == Path::new("-") {
+            scan(&mut log, "stdin", None, io::stdin().lock())
+        } else {
+            let rank = prefix::rank_of_file(path).filter(|_| paths.len() > 1);
+            File::open(path).and_then(|file| scan(&mut log, &path.to_string_lossy(), rank, file))
+        };
+        read.with_context(|| format!("{}: cannot read it", path.display()))?;
+    }
+    Ok(log)
+}
+
+fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io::Result<()> {
+    let at = Spot { file: printable(name).into(), line: 0 };
+    let mut scanner =
+        Scanner { log, at, rank, launcher: None, indented: None, weave: Weave::default() };
+    lines::each(source, |line| scanner.line(line))?;
+    scanner.close_indented();
+    for (rank, text) in std::mem::take(&mut scanner.weave.0) {
+        if receipt::read(text.trim()).is_some() {
+            scanner.flaw(Flaw::TornReceipt, Some(rank), &text);
+        }
+    }
+    Ok(())
+}
+
+struct Scanner<'a> {
+    log: &'a mut Log,
+    at: Spot,
+    /// The rank of untagged lines.
+    rank: Option<Rank>,
+    /// Whose tag, if any, the file's first receipt had.
+    launcher: Option<Option<Launcher>>,
+    /// A JSON object that is spread over lines: its writer, and its text so far.
+    indented: Option<(Option<Tag>, String)>,
+    weave: Weave,
+}
+
+impl Scanner<'_> {
+    fn line(&mut self, line: Line) {
+        let text = prefix::without_colour(line.text);
+        if self.indented.is_none() && self.weave.0.is_empty() && !NOTABLE.is_match(&text) {
+            return;
+        }
+        self.at.line = line.number;
+        if !line.at_start {
+            if receipt::read(&text).is_some_and(|reading| reading != Reading::Quoted) {
+                self.flaw(Flaw::TornReceipt, None, &text);
+            }
+            return self.errors(None, &text);
+        }
+        let (tag, body) = match prefix::split(&text) {
+            (Some(tag), written, body) if tag.launcher != Launcher::Slurm => {
+                let (writer, body) = self.weave.finish(tag, body);
+                // Open MPI also repeats its tag in a long line, such as a JSON result.
+                let repeats = writer == tag && tag.launcher == Launcher::OpenMpi;
+                let written = written.to_owned() + if body.starts_with(' ') { " " } else { "" };
+                (Some(writer), if repeats { body.replace(&written, "") } else { body })
+            }
+            (tag, _, body) => (tag, body.to_owned()),
+        };
+        // A progress bar's carriage returns start new text, but launchers put no tag after them.
+        for part in body.split('\r').map(str::trim) {
+            if !self.gathers(tag, part) {
+                self.part(tag, part);
+            }
+        }
+    }
+
+    fn rank(&self, tag: Option<Tag>) -> Option<Rank> {
+        tag.map(|tag| tag.rank).or(self.rank)
+    }
+
+    /// Whether the text is a line of an indented JSON object.
+    fn gathers(&mut self, tag: Option<Tag>, text: &str) -> bool {
+        match &mut self.indented {
+            Some((writer, json)) if *writer == tag && json.len() < lines::MOST_LINE_BYTES => {
+                let member = text.starts_with(['"', '{', '}', ']', '-'])
+                    || text.trim_end_matches(',').parse::<f64>().is_ok()
+                    || ["[", "null", "null,"].contains(&text);
+                if member {
+                    json.push_str(text);
+                    if text == "}" && json.matches('{').count() <= json.matches('}').count() {
+                        self.close_indented();
+                    }
+                }
+                member
+            }
+            _ if text == "{" => {
+                self.close_indented();
+                self.indented = Some((tag, text.to_owned()));
+                true
+            }
+            _ => false,
+        }
+    }
+
+    fn close_indented(&mut self) {
+        if let Some((tag, json)) = self.indented.take() {
+            self.part(tag, &json);
+        }
+    }
+
+    fn part(&mut self, tag: Option<Tag>, text: &str) {
+        let rank = self.rank(tag);
+        match answer::read(text) {
+            // The model's words may be anything, so they are not searched.
+            Some(Json::Answer(answer)) => {
+                return self.log.answers.add(answer, 2 * text.len(), rank, 0, &self.at);
+            }
+            Some(Json::Torn) => self.flaw(Flaw::TornAnswer, rank, text),
+            None => {}
+        }
+        self.errors(rank, text);
+        // Engines report on stderr. What looks like a report on stdout is a prompt or an answer.
+        let on_stdout = tag.is_some_and(|tag| tag.on_stdout);
+        let rows = ROWS.captures(text).filter(|_| !on_stdout);
+        if let Some(rows) = rows.and_then(|found| found[1].parse().ok()) {
+            self.log.cache_rows.add(rows, 0, rank, 0, &self.at);
+        }
+        match receipt::read(text) {
+            None => {}
+            Some(Reading::Glued) => self.flaw(Flaw::TornReceipt, None, text),
+            Some(Reading::Torn) if !on_stdout => self.flaw(Flaw::TornReceipt, rank, text),
+            Some(Reading::Whole(said, signature)) if !on_stdout => {
+                let launcher = tag.map(|tag| tag.launcher);
+                let signer = signature.as_ref().map(|signature| signature.rank);
+                if *self.launcher.get_or_insert(launcher) != launcher
+                    || rank.zip(signer).is_some_and(|(rank, signer)| rank != signer)
+                {
+                    return self.flaw(Flaw::StrayReceipt, rank, text);
+                }
+                let run = signature.as_ref().map_or(0, |signature| signature.run);
+                self.log.receipts.add(said, text.len(), signer.or(rank), run, &self.at);
+                if let Some(signature) = signature {
+                    self.log.seats.add(signature.seat, text.len(), signer, 0, &self.at);
+                }
+            }
+            Some(_) => drop(self.log.echo.get_or_insert_with(|| self.at.clone())),
+        }
+    }
+
+    fn errors(&mut self, rank: Option<Rank>, text: &str) {
+        let found = [(Flaw::Error, &ERROR), (Flaw::Death, &DEATH)]
+            .into_iter()
+            .find_map(|(flaw, pattern)| Some((flaw, pattern.find(text)?.start())));
+        if let Some((flaw, start)) = found {
+            self.flaw(flaw, rank, &text[text.floor_char_boundary(start.saturating_sub(100))..]);
+        }
+    }
+
+    fn flaw(&mut self, flaw: Flaw, rank: Option<Rank>, text: &str) {
+        let kept = || self.log.flaws.iter().filter(|kept| kept.flaw == flaw);
+        if kept().all(|kept| kept.rank != rank) && kept().count() < MOST_FLAWS_OF_A_KIND {
+            let text = printable(&shorten(text, 240));
+            self.log.flaws.push(Flawed { flaw, rank, at: self.at.clone(), text });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

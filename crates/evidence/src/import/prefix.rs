@@ -1,0 +1,137 @@
+//! What CI systems and launchers put in front of a rank's line.
+
+use std::{borrow::Cow, path::Path, sync::LazyLock};
+
+use regex::Regex;
+use tpgate_base::ids::Rank;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Launcher {
+    OpenMpi,
+    Mpich,
+    Slurm,
+    Torchrun,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tag {
+    pub launcher: Launcher,
+    pub rank: Rank,
+    /// Only Open MPI says which stream a line came from.
+    pub on_stdout: bool,
+}
+
+static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]_][^\x07\x1b]*(?:\x07|\x1b\\)|\([A-Z0-9])").unwrap()
+});
+
+static STAMPS: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r"(?x) ^
+        (?: [^\t\[]+ \t [^\t]+ \t [0-9]{4}-\S+Z \x20 )?       # gh run view: job, step and time
+        (?: \s* \[? (?:[A-Z][a-z]{2}\x20+){2} [0-9]{1,2} \x20 [0-9:]{8} \x20 [0-9]{4} \]?   # Open MPI
+            (?: <std[a-z]+>: )?
+          | \s* \[? (?: [0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T\x20] | [A-Z][a-z]{2} \x20+ [0-9]{1,2}\x20 )?
+            [0-9]{2}:[0-9]{2}:[0-9]{2} (?:[.,][0-9]+)? (?: Z | [+-][0-9]{2}:?[0-9]{2} )? \]?
+            (?: \x20 [0-9a-f]{2}[OE][\x20+] | \x20 std(?:out|err) \x20 [FP] )?   # GitLab, Kubernetes
+        )* \s*";
+    Regex::new(pattern).unwrap()
+});
+
+static TAG: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r"(?x) ^ (?:
+          \[ (?:[^\],\s]+,)? ([0-9]{1,9}) \] (?:\[[^\]]*\])? <std(?:out|err|diag)> :?
+        | \[ ([0-9]{1,9}) \] \x20
+        | ([0-9]{1,9}) : \x20
+        | \[ [A-Za-z_]+ ([0-9]{1,9}) \] : )";
+    Regex::new(pattern).unwrap()
+});
+
+pub fn without_colour(line: &str) -> Cow<'_, str> {
+    if line.contains('\x1b') { ESCAPES.replace_all(line, "") } else { line.into() }
+}
+
+/// The tag that starts a line, as read and as written, and the text after it.
+pub fn split(line: &str) -> (Option<Tag>, &str, &str) {
+    use Launcher::*;
+    let rest = &line[STAMPS.find(line).map_or(0, |stamps| stamps.end())..];
+    let tagged = TAG.captures(rest).and_then(|found| {
+        let mut groups = [OpenMpi, Mpich, Slurm, Torchrun].into_iter().zip(found.iter().skip(1));
+        let (launcher, rank) = groups.find_map(|(launcher, rank)| Some((launcher, rank?)))?;
+        let (rank, (written, body)) =
+            (Rank(rank.as_str().parse().ok()?), rest.split_at(found[0].len()));
+        Some((Some(Tag { launcher, rank, on_stdout: written.contains("<stdout>") }), written, body))
+    });
+    tagged.unwrap_or((None, "", rest))
+}
+
+/// The rank that a file is named for: `rank-2.log`, or `rank.2/stderr`.
+pub fn rank_of_file(path: &Path) -> Option<Rank> {
+    static NAMED: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?:^|[/._-])rank[._-]?([0-9]{1,9})(?:\.[^/]*|/std(?:out|err)[^/]*)?$").unwrap()
+    });
+    NAMED.captures(path.to_str()?)?[1].parse().ok().map(Rank)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+
+    pub const STAMPED: &[&str] = &[
+        "",
+        "2026-12-25T03:00:00.1234567Z ",
+        "nightly (4)\tRun the engine\t2026-12-25T03:00:00.1234567Z ",
+        "2026-12-25T03:00:00.123456Z 01E ",
+        "2026-12-25T03:00:00.123+01:00 stderr F ",
+        "[2026-12-25T03:00:00.123Z] ",
+        "2026-12-25 03:00:00,123 ",
+        "03:00:00  ",
+        "[03:00:00] Fri Dec  5 03:00:00 2026",
+        "[Fri Dec 25 03:00:00 2026]<stderr>: ",
+        "Dec 25 03:00:00 ",
+        "\x1b[0K\x1b[32;1m",
+        "\x1b_bk;t=1798167600000\x07",
+    ];
+    pub const TAGGED: &[&str] = &[
+        "[1,R]<stderr>:",
+        "[1,R]<stderr>: ",
+        "[prterun-node07-4242@1,R]<stderr>: ",
+        "[1,R][node07:4242]<stderr>: ",
+        "[R]<stderr>: ",
+        "[R] ",
+        "R: ",
+        "  R: ",
+        "[defaultR]:",
+        "[rankR]:",
+    ];
+
+    proptest! {
+        #![proptest_config(tpgate_testing::seeded())]
+        #[test]
+        fn the_first_tag_gives_the_rank_under_any_stamp(
+            stamp in select(STAMPED), tag in select(TAGGED), rank in 0..5000usize,
+            later in select(TAGGED), words in "[a-z][a-z =]{0,20}",
+        ) {
+            let body = later.trim_start().replace('R', "7777") + &words;
+            let line = format!("{stamp}{}{body}\x1b[0m", tag.replace('R', &rank.to_string()));
+            let line = without_colour(&line);
+            let (found, _, text) = split(&line);
+            prop_assert_eq!((found.map(|tag| tag.rank), text.trim_start()), (Some(Rank(rank)), &*body));
+        }
+
+        #[test]
+        fn a_tag_after_other_words_is_not_a_tag(words in "[a-z]{1,9}[ :\"]", tag in select(TAGGED)) {
+            prop_assert_eq!(split(&(words + &tag.replace('R', "3"))).0, None);
+        }
+    }
+
+    #[test]
+    fn a_file_gives_a_rank_only_by_its_own_name() {
+        let rank = |path| rank_of_file(Path::new(path)).map(|rank| rank.0);
+        assert_eq!(rank("logs/1/rank.02/stderr"), Some(2));
+        assert_eq!(rank("engine-rank3.err.log"), Some(3));
+        assert_eq!(rank("rank1/engine.log"), None);
+        assert_eq!(rank("frank2.log"), None);
+    }
+}

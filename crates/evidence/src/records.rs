@@ -1,0 +1,203 @@
+//! The records that describe a rank, its model, its cases and its results.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tpgate_base::{
+    digest::Digest,
+    ids::{Rank, Site, TokenId},
+};
+use tpgate_numerics::{Sampling, precision::Numerics};
+
+use super::{Real, Schedule};
+use crate::{Oracle, Task};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Check {
+    RollCall,
+    Prompt,
+    Chunks,
+    Weights,
+    Collective,
+    Parity,
+    Output,
+    Runtime,
+}
+
+impl std::fmt::Display for Check {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase().replace("rollcall", "roll_call"))
+    }
+}
+
+/// The device of a rank that found no GPU while others did.
+pub const NO_GPU: &str = "none";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Hello {
+    pub schema: u32,
+    pub run_id: String,
+    pub rank: Rank,
+    pub world: usize,
+    pub host: String,
+    /// `cpu`, or the GPU's UUID.
+    pub device: String,
+    pub backend: String,
+    pub collective: String,
+    /// Why this back end was chosen, if the choice was ours.
+    pub why: Option<String>,
+    /// Versions and settings, for triage.
+    pub facts: BTreeMap<String, String>,
+}
+
+/// What a rank set out to do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Agenda {
+    pub cases: Vec<Planned>,
+    pub expected_world: Option<usize>,
+    /// Under `--tier`, a prompt needs an oracle.
+    pub tiered: bool,
+    pub share_gpu: bool,
+    pub skipped: Vec<Check>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Planned {
+    pub name: String,
+    /// Which of the run's manifests it is from.
+    pub suite: usize,
+    pub expected_world: Option<usize>,
+    pub cannot_run: Option<String>,
+    /// The reason its family gives for allowing that.
+    pub excuse: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelRecord {
+    pub suite: usize,
+    /// A folder or hub id as this rank resolved it; `None` for the built-in model.
+    pub model: Option<String>,
+    pub revision: Option<String>,
+    pub setup: Setup,
+    pub notes: Vec<String>,
+}
+
+/// What ranks must agree on before they can run a model together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    /// The fields of the config that decide the maths.
+    pub config: BTreeMap<String, String>,
+    pub numerics: Numerics,
+    pub backend: String,
+    /// Whether the reference runs on the ranks' own kernels, and not on another back end.
+    pub same_kernels: bool,
+    pub sites: Vec<Site>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct WeightsRecord {
+    /// Every tensor of this rank's copy of the checkpoint.
+    pub files: BTreeMap<String, (Site, Digest)>,
+    /// Shards by owner: this rank's as its device holds it, others' as read from this rank's copy.
+    pub shards: Vec<(Rank, BTreeMap<String, Digest>)>,
+    /// The first row that the ranks read differently, as this rank has it.
+    pub disputed: Option<DisputedRow>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DisputedRow {
+    pub tensor: String,
+    /// Where `values` lie in the whole tensor.
+    pub row: usize,
+    pub first_column: usize,
+    /// Whether the copies of the file differ, and not only a loaded shard.
+    pub on_disk: bool,
+    pub values: Vec<Real>,
+}
+
+impl DisputedRow {
+    /// The first column in which another reading differs, with this value and that one.
+    pub fn first_difference(&self, other: &[Real]) -> Option<(usize, f32, f32)> {
+        let pairs = (self.first_column..).zip(self.values.iter().zip(other));
+        pairs
+            .map(|(column, (a, b))| (column, a.0, b.0))
+            .find(|(_, a, b)| a.to_bits() != b.to_bits())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub task: Task,
+    pub chunk: usize,
+    pub kv_rows: usize,
+    pub max_new_tokens: usize,
+    pub sampling: Option<Sampling>,
+    pub repetition_penalty: f32,
+    pub seed: u64,
+    pub runs: usize,
+    pub eos: Vec<TokenId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CaseRecord {
+    pub name: String,
+    pub prompt: Vec<TokenId>,
+    pub settings: Settings,
+    pub oracle: Oracle,
+    /// The text of each token of the prompt and the oracle, so that the judge needs no tokenizer.
+    pub pieces: Vec<(TokenId, String)>,
+    /// The command that makes a golden for this case.
+    pub make_golden: Option<String>,
+}
+
+impl CaseRecord {
+    pub fn schedule(&self) -> Schedule {
+        Schedule { prompt: self.prompt.len(), chunk: self.settings.chunk.max(1) }
+    }
+}
+
+/// One generated token.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Pick {
+    /// What this rank's sampler chose.
+    pub own: TokenId,
+    /// What the ranks went on with: the majority's choice, or the golden's at a near tie.
+    pub taken: TokenId,
+    pub finite: bool,
+    /// How many tokens had a larger logit than `own`.
+    pub above: usize,
+    /// For a sampled case: their share of the probability, and `own`'s over the likeliest's.
+    pub mass_above: Real,
+    pub relative: Real,
+    /// Our logits for the golden's top tokens, while we are on the golden's path.
+    pub golden_logits: Vec<Real>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Timing {
+    pub prefill_ms: f64,
+    pub decode_ms: f64,
+    /// Time in the `collective` and `parity` checks, which is not part of the other two.
+    pub checks_ms: f64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Output {
+    pub picks: Vec<Pick>,
+    pub text: String,
+    pub embedding: Vec<Real>,
+    pub logits_digest: Digest,
+    pub timing: Timing,
+    /// Time in prefill and decode that was not spent waiting for other ranks.
+    pub busy_ms: f64,
+}
+
+impl Output {
+    pub fn tokens(&self) -> Vec<TokenId> {
+        self.picks.iter().map(|pick| pick.taken).collect()
+    }
+}

@@ -1,0 +1,134 @@
+//! Per-token sketches by module path, which `tpgate diff` aligns. Other engines write these too;
+//! `docs/own-engine.md` has the format.
+
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde::{Deserialize, Serialize};
+use tpgate_base::ids::{Op, Site};
+use tpgate_numerics::{SKETCH, Summary};
+
+/// One token's sketch, and then its norm.
+#[derive(Clone, Copy, Debug)]
+pub struct Row(pub [f32; Floats::ROW]);
+
+impl Row {
+    pub fn norm(&self) -> f32 {
+        self.0[SKETCH]
+    }
+
+    /// The sum of the sketch, which is what `Trace::pieces` add up to.
+    pub fn total(&self) -> f32 {
+        self.0[..SKETCH].iter().sum()
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.0.iter().all(|value| value.is_finite())
+    }
+
+    /// An estimate of the distance between two rows, over the larger. NaN unless both are finite.
+    pub fn error(&self, other: &Row) -> f32 {
+        if !(self.is_finite() && other.is_finite()) {
+            return f32::NAN;
+        }
+        let gap = |at: usize| f64::from(self.0[at]) - f64::from(other.0[at]);
+        let sketched = (0..SKETCH).map(|at| gap(at).powi(2)).sum::<f64>().sqrt();
+        let size = self.norm().max(other.norm()).max(f32::MIN_POSITIVE);
+        (sketched.max(gap(SKETCH).abs()) / f64::from(size)) as f32
+    }
+}
+
+/// Little-endian f32s, in base64.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Floats(pub Vec<f32>);
+
+impl Floats {
+    pub const ROW: usize = SKETCH + 1;
+
+    pub fn of(rows: &[Summary]) -> Self {
+        Self(rows.iter().flat_map(|row| row.sketch.into_iter().chain([row.norm as f32])).collect())
+    }
+}
+
+impl From<Floats> for String {
+    fn from(floats: Floats) -> String {
+        STANDARD.encode(floats.0.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())
+    }
+}
+
+impl TryFrom<String> for Floats {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let bytes = STANDARD.decode(text)?;
+        let (floats, rest) = bytes.as_chunks();
+        ensure!(rest.is_empty(), "{} bytes are not a whole number of floats", bytes.len());
+        Ok(Self(floats.iter().copied().map(f32::from_le_bytes).collect()))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trace {
+    pub module: String,
+    /// The position of the first row.
+    pub start: usize,
+    pub input: Option<Floats>,
+    pub partial: Option<Floats>,
+    pub result: Option<Floats>,
+    /// Edges of runs of the closing projection's input columns, counted in the whole model.
+    #[serde(default)]
+    pub columns: Vec<usize>,
+    /// For each token and run, the sum of the sketch of what that run adds to the result. These
+    /// add up across any sharding, which is how a rank is named against an unsharded run.
+    pub pieces: Option<Floats>,
+}
+
+impl Trace {
+    /// The site that `module` names, under whatever prefix.
+    pub fn site(&self) -> Result<Site> {
+        let layer = self.module.rsplit('.').nth(1).and_then(|word| word.parse().ok());
+        let blocks = layer
+            .into_iter()
+            .flat_map(|layer| [Op::Attention, Op::Deltanet, Op::Mlp].map(|op| Site::at(layer, op)));
+        let named = |site: &Site| format!(".{}", self.module).ends_with(&site.module("."));
+        let head = self.module.rsplit('.').next() == Some("lm_head");
+        blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(|| {
+            format!(
+                "`module` is {:?}; it must end in embed_tokens, lm_head, or layers.N. and self_attn, linear_attn or mlp",
+                self.module
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn site(module: String) -> Option<Site> {
+        tpgate_base::files::from_value::<Trace>(&serde_json::json!({"module": module, "start": 0}))
+            .ok()?
+            .site()
+            .ok()
+    }
+
+    proptest! {
+        #![proptest_config(tpgate_testing::seeded())]
+        #[test]
+        fn a_module_path_names_its_site_under_any_prefix(prefix in "([a-z_]{1,9}\\.){0,3}", layer in 0..999usize) {
+            let blocks = [Op::Attention, Op::Deltanet, Op::Mlp].map(|op| Site::at(layer, op));
+            for wanted in blocks.into_iter().chain([Site::EMBED, Site::LOGITS]) {
+                prop_assert_eq!(site(wanted.module(&prefix)), Some(wanted));
+                prop_assert_eq!(site(wanted.module(&prefix) + ".weight"), None);
+            }
+        }
+
+        #[test]
+        fn floats_keep_their_bits(bits in prop::collection::vec(any::<u32>(), 0..40)) {
+            let text = String::from(Floats(bits.iter().copied().map(f32::from_bits).collect()));
+            prop_assert!(Floats::try_from(text).unwrap().0.into_iter().map(f32::to_bits).eq(bits));
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The part of a journal that `diff` reads, which is all that another engine has to write.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use tpgate_base::{
+    digest::Digest,
+    files,
+    ids::{Site, TokenId},
+};
+use tpgate_evidence::{
+    Hello, folder,
+    trace::{Floats, Row, Trace},
+};
+use tpgate_numerics::precision::Numerics;
+
+/// Values by position.
+pub type Rows<T = Row> = BTreeMap<usize, T>;
+
+/// What one rank recorded at one site.
+#[derive(Clone, Default)]
+pub struct Traced {
+    pub input: Rows,
+    pub partial: Rows,
+    pub result: Rows,
+    pub columns: Vec<usize>,
+    pub pieces: Rows<Vec<f32>>,
+}
+
+/// One rank's first run of one case.
+#[derive(Clone, Default)]
+pub struct Sequence {
+    pub name: String,
+    pub numerics: Option<Numerics>,
+    /// The prompt, and then what was generated.
+    pub tokens: Vec<TokenId>,
+    pub prompt: usize,
+    /// The positions whose token was picked for having the largest logit.
+    pub greedy: BTreeSet<usize>,
+    pub sites: BTreeMap<Site, Traced>,
+}
+
+#[derive(Clone, Default)]
+pub struct Journal {
+    pub hello: Option<Hello>,
+    pub sequences: Vec<Sequence>,
+    pub errors: Vec<String>,
+    numerics: Option<Numerics>,
+    likeliest: Option<TokenId>,
+    run: usize,
+}
+
+/// Each line has one key. Those that are not here are for the judge.
+#[derive(Deserialize)]
+struct Line {
+    hello: Option<Hello>,
+    model: Option<Model>,
+    case: Option<Case>,
+    run: Option<usize>,
+    fed: Option<Vec<TokenId>>,
+    likeliest: Option<TokenId>,
+    trace: Option<Trace>,
+    output: Option<Output>,
+    runtime: Option<String>,
+    sealed: Option<Digest>,
+}
+
+#[derive(Deserialize)]
+struct Model {
+    setup: Setup,
+}
+
+#[derive(Deserialize)]
+struct Setup {
+    numerics: Numerics,
+}
+
+#[derive(Deserialize)]
+struct Case {
+    name: String,
+    #[serde(default)]
+    prompt: Vec<TokenId>,
+}
+
+#[derive(Deserialize)]
+struct Output {
+    picks: Vec<Pick>,
+}
+
+#[derive(Deserialize)]
+struct Pick {
+    taken: TokenId,
+    above: usize,
+}
+
+impl Journal {
+    /// An error means that the file cannot be trusted.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (mut journal, mut seal, mut found) = (Self::default(), Digest::default(), None);
+        folder::each_line(path, |number, bytes| {
+            ensure!(found.is_none(), "line {number} comes after its seal");
+            let mut take = || {
+                let line: Line = files::parse_json(str::from_utf8(bytes)?)?;
+                found = line.sealed;
+                journal.take(line)
+            };
+            take().with_context(|| format!("line {number}"))?;
+            if found.is_none() {
+                seal = seal.then(Digest::of(bytes).0);
+            }
+            Ok(())
+        })?;
+        let found = found.context("it has no seal, so it was cut short")?;
+        ensure!(found == seal, "it was changed after the run");
+        Ok(journal)
+    }
+
+    fn take(&mut self, line: Line) -> Result<()> {
+        self.hello = self.hello.take().or(line.hello);
+        self.numerics = line.model.map(|model| model.setup.numerics).or(self.numerics);
+        self.likeliest = line.likeliest.or(self.likeliest);
+        self.errors.extend(line.runtime);
+        self.run = line.run.unwrap_or(self.run);
+        if let Some(Case { name, prompt: tokens }) = line.case {
+            ensure!(
+                self.sequences.iter().all(|it| it.name != name),
+                "a second case named {name:?}"
+            );
+            self.sequences.push(Sequence {
+                name,
+                prompt: tokens.len(),
+                tokens,
+                ..Sequence::default()
+            });
+            (self.run, self.likeliest) = (0, None);
+        }
+        if self.run > 0 || (line.fed.is_none() && line.output.is_none() && line.trace.is_none()) {
+            return Ok(());
+        }
+        let sequence = self.sequences.last_mut().context("no `case` comes before it")?;
+        if let Some(fed) = line.fed {
+            let start = sequence.tokens.len();
+            if self.likeliest.take().is_some_and(|likeliest| fed == [likeliest]) {
+                sequence.greedy.insert(start);
+            }
+            // Generated tokens are fed one at a time.
+            if fed.len() > 1 || start == 0 {
+                sequence.prompt = start + fed.len();
+            }
+            sequence.tokens.extend(fed);
+        }
+        for pick in line.output.into_iter().flat_map(|output| output.picks) {
+            sequence.greedy.extend((pick.above == 0).then_some(sequence.tokens.len()));
+            sequence.tokens.push(pick.taken);
+        }
+        let Some(trace) = line.trace else { return Ok(()) };
+        sequence.numerics = self.numerics;
+        sequence.sites.entry(trace.site()?).or_default().add(trace)
+    }
+}
+
+impl Traced {
+    fn add(&mut self, trace: Trace) -> Result<()> {
+        let Trace { start, columns, .. } = trace;
+        let row = |values: &[f32]| Row(std::array::from_fn(|at| values[at]));
+        fill(&mut self.input, start, trace.input, Floats::ROW, row).context("`input`")?;
+        fill(&mut self.partial, start, trace.partial, Floats::ROW, row).context("`partial`")?;
+        fill(&mut self.result, start, trace.result, Floats::ROW, row).context("`result`")?;
+        if columns.is_empty() && trace.pieces.is_none() {
+            return Ok(());
+        }
+        ensure!(
+            columns.len() > 1 && columns.is_sorted(),
+            "`columns` needs two or more rising edges"
+        );
+        ensure!(
+            self.columns.is_empty() || self.columns == columns,
+            "`columns` changed within a case"
+        );
+        self.columns = columns;
+        fill(&mut self.pieces, start, trace.pieces, self.columns.len() - 1, <[f32]>::to_vec)
+            .context("`pieces`")
+    }
+}
+
+fn fill<T>(
+    rows: &mut Rows<T>,
+    start: usize,
+    values: Option<Floats>,
+    width: usize,
+    make: impl Fn(&[f32]) -> T,
+) -> Result<()> {
+    let Some(Floats(values)) = values else { return Ok(()) };
+    ensure!(values.len() % width == 0, "{} floats are not rows of {width}", values.len());
+    ensure!(start <= tpgate_base::ids::MOST_POSITIONS, "`start` is beyond any model's positions");
+    for (position, row) in (start..).zip(values.chunks(width)) {
+        if rows.insert(position, make(row)).is_some() {
+            bail!("position {position} is traced twice");
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    /// A journal of `count` tokens that are fed `chunk` at a time.
+    fn written(count: usize, chunk: usize) -> String {
+        let mut lines = vec![json!({"case": {"name": "a"}})];
+        for positions in Vec::from_iter(0..count).chunks(chunk) {
+            let result =
+                Floats(positions.iter().flat_map(|&at| [at as f32; Floats::ROW]).collect());
+            lines.push(json!({"fed": positions}));
+            lines.push(json!({"trace": {"module": "layers.3.mlp", "start": positions[0], "result": result}}));
+        }
+        let seal = lines
+            .iter()
+            .fold(Digest(0), |seal, line| seal.then(Digest::of(line.to_string().as_bytes()).0));
+        lines.iter().chain([&json!({"sealed": seal})]).map(|line| format!("{line}\n")).collect()
+    }
+
+    fn read(bytes: &[u8]) -> Result<Journal> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, bytes)?;
+        Journal::read(file.path())
+    }
+
+    proptest! {
+        #![proptest_config(tpgate_testing::seeded())]
+        #[test]
+        fn rows_land_on_their_positions_at_any_chunk_size(count in 1..20usize, chunk in 1..20usize) {
+            let sequence = read(written(count, chunk).as_bytes()).unwrap().sequences.remove(0);
+            let rows = &sequence.sites[&Site::at(3, tpgate_base::ids::Op::Mlp)].result;
+            prop_assert!(rows.iter().map(|(&at, row)| (at, row.norm())).eq((0..count).map(|at| (at, at as f32))));
+            prop_assert_eq!(sequence.tokens.len(), count);
+        }
+
+        #[test]
+        fn a_journal_that_is_cut_or_changed_anywhere_is_not_trusted(at in any::<prop::sample::Index>(), flip in 1..32u8) {
+            let mut bytes = written(5, 2).into_bytes();
+            let at = at.index(bytes.len() - 1);
+            prop_assert!(read(&bytes[..at]).is_err());
+            bytes[at] ^= flip;
+            prop_assert!(read(&bytes).is_err());
+        }
+    }
+}

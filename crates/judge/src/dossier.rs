@@ -1,0 +1,107 @@
+//! One rank's journal, sorted into models, cases and runs.
+
+use std::collections::BTreeMap;
+
+use tpgate_base::ids::Rank;
+use tpgate_evidence::{
+    Agenda, Call, CaseRecord, Event, Hello, Journal, ModelRecord, Output, Probe, Receipt, Review,
+    WeightsRecord, Window,
+};
+
+#[derive(Default)]
+pub struct Dossier<'a> {
+    pub rank: Rank,
+    pub hello: Option<&'a Hello>,
+    pub agenda: Option<&'a Agenda>,
+    pub link: Option<&'a [Probe]>,
+    pub models: Vec<ModelFile<'a>>,
+    pub cases: BTreeMap<&'a str, CaseFile<'a>>,
+    /// Errors that belong to no model or case.
+    pub errors: Vec<&'a str>,
+    pub done: bool,
+    /// Why the journal cannot be taken at its word.
+    pub flaw: Option<String>,
+}
+
+pub struct ModelFile<'a> {
+    pub record: &'a ModelRecord,
+    pub weights: Option<&'a WeightsRecord>,
+    pub errors: Vec<&'a str>,
+}
+
+pub struct CaseFile<'a> {
+    pub record: &'a CaseRecord,
+    pub runs: Vec<RunFile<'a>>,
+    pub out_of_step: Option<&'a [Call]>,
+    pub errors: Vec<&'a str>,
+    pub ended: bool,
+}
+
+#[derive(Default)]
+pub struct RunFile<'a> {
+    pub receipt: Option<&'a Receipt>,
+    pub windows: Vec<&'a Window>,
+    pub review: Option<&'a Review>,
+    pub output: Option<&'a Output>,
+}
+
+/// Fills a slot that may be filled once.
+fn once<T>(slot: &mut Option<T>, value: T) -> Option<()> {
+    slot.replace(value).is_none().then_some(())
+}
+
+impl<'a> Dossier<'a> {
+    pub fn of(journal: &'a Journal) -> Self {
+        let mut dossier = Self { rank: journal.rank, ..Self::default() };
+        let mut open = None;
+        let misplaced = journal.events.iter().position(|e| dossier.file(e, &mut open).is_none());
+        let misplaced = misplaced.map(|at| format!("record {} is doubled or out of place", at + 1));
+        Self { flaw: journal.damage.clone().or(misplaced), ..dossier }
+    }
+
+    pub fn model(&self, suite: usize) -> Option<&ModelFile<'a>> {
+        self.models.iter().find(|model| model.record.suite == suite)
+    }
+
+    /// `None` if the event cannot stand here. `open` is the name of the case in progress.
+    fn file(&mut self, event: &'a Event, open: &mut Option<&'a str>) -> Option<()> {
+        let case = open.and_then(|name| self.cases.get_mut(name));
+        match (event, case) {
+            (Event::Runtime(error), Some(case)) => case.errors.push(error),
+            (Event::Runtime(error), None) => match self.models.last_mut() {
+                Some(model) if model.weights.is_none() && !self.done => model.errors.push(error),
+                _ => self.errors.push(error),
+            },
+            _ if self.done => return None,
+            (Event::Hello(hello), None) => once(&mut self.hello, hello)?,
+            (Event::Agenda(agenda), None) => once(&mut self.agenda, agenda)?,
+            (Event::Link(probes), None) => once(&mut self.link, probes)?,
+            (Event::Model(record), None) => {
+                self.model(record.suite).is_none().then_some(())?;
+                self.models.push(ModelFile { record, weights: None, errors: Vec::new() });
+            }
+            (Event::Weights(record), None) => once(&mut self.models.last_mut()?.weights, record)?,
+            (Event::Case(record), None) => {
+                let (runs, errors) = (Vec::new(), Vec::new());
+                let file = CaseFile { record, runs, out_of_step: None, errors, ended: false };
+                self.cases.insert(&record.name, file).is_none().then_some(())?;
+                *open = Some(&record.name);
+            }
+            (Event::Done {}, None) => self.done = true,
+            (Event::CaseEnd {}, Some(case)) => (case.ended, *open) = (true, None),
+            (Event::OutOfStep(calls), Some(case)) => once(&mut case.out_of_step, calls)?,
+            (Event::Run(run), Some(case)) if *run == case.runs.len() => {
+                case.runs.push(RunFile::default());
+            }
+            (Event::Receipt(receipt), Some(case)) => {
+                once(&mut case.runs.last_mut()?.receipt, receipt)?;
+            }
+            (Event::Window(window), Some(case)) => case.runs.last_mut()?.windows.push(window),
+            (Event::Review(review), Some(case)) => once(&mut case.runs.last_mut()?.review, review)?,
+            (Event::Output(output), Some(case)) => once(&mut case.runs.last_mut()?.output, output)?,
+            (Event::Trace(_), Some(_)) => {}
+            _ => return None,
+        }
+        Some(())
+    }
+}

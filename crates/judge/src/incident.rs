@@ -1,0 +1,58 @@
+//! The finding for a run that ended early.
+
+use tpgate_base::{progress::Progress, text::printable};
+use tpgate_evidence::{Check, Finding, Incident, IncidentKind};
+
+use super::roll_call::Roll;
+
+/// A heartbeat can be a tenth of a second old. Ranks move in step, so if the others have got through
+/// a call since the casualty's last one, it got as far as they did.
+fn last_known(incident: &Incident) -> Option<&Progress> {
+    let own = incident.progress.get(incident.ranks.first().map_or(0, |rank| rank.0))?.as_ref()?;
+    let ahead = incident.progress.iter().flatten().filter(|other| other.calls > own.calls + 1);
+    ahead.max_by_key(|other| other.calls).or(Some(own))
+}
+
+pub fn finding(roll: &Roll, incident: &Incident) -> Finding {
+    let who =
+        if incident.ranks.is_empty() { "the job".to_owned() } else { roll.name(&incident.ranks) };
+    let mut message = match &incident.kind {
+        IncidentKind::Died => format!("{who} died"),
+        IncidentKind::Silent(seconds) => {
+            format!(
+                "{who} sent no heartbeat for {seconds} s: it is stopped, or its host or link is down"
+            )
+        }
+        IncidentKind::Stalled(seconds) => {
+            format!(
+                "{who} is alive but made no progress for {seconds} s, and is waiting for nobody"
+            )
+        }
+        IncidentKind::Deadlock(seconds) => {
+            format!("{who} has been inside one collective call for {seconds} s")
+        }
+        IncidentKind::NeverStarted(why) => format!("{who} never started: {}", printable(why)),
+        IncidentKind::Signalled(signal) => format!("{who} was ended by {}", printable(signal)),
+        IncidentKind::LauncherEnded(how) => {
+            format!("the launcher ended with {} before its ranks did", printable(how))
+        }
+        IncidentKind::Unfinished => {
+            "the run is unfinished: it is still going, or rank 0 or the launcher died".to_owned()
+        }
+    };
+    let last = last_known(incident).cloned();
+    message.extend(last.as_ref().map(|progress| format!("\nlast known: {progress}")));
+    let last = last.unwrap_or_default();
+    let check = if matches!(incident.kind, IncidentKind::Deadlock(_)) {
+        Check::Collective
+    } else {
+        Check::RollCall
+    };
+    Finding {
+        case: last.case,
+        chunk: last.chunk.map(|(chunk, _)| chunk),
+        layer: last.site.and_then(|site| site.layer),
+        op: last.site.map(|site| site.op),
+        ..Finding::new(check, incident.ranks.clone(), message)
+    }
+}

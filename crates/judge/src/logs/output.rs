@@ -1,0 +1,156 @@
+//! The engine's JSON results against each other and against the case's oracles.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tpgate_base::{ids::Rank, text::ranks};
+use tpgate_evidence::{
+    Check, Finding, Oracle,
+    golden::Golden,
+    log::{Answer, Flaw, Log},
+};
+use tpgate_numerics::precision::Precision;
+
+use super::{Expected, Said, complaints, skip, statements};
+use crate::{Vote, ned, oracles::quoted, text_misses, verdict::CaseVerdict};
+
+/// What a manifest says of how its case generates.
+pub struct Generation {
+    pub max_new_tokens: usize,
+    /// Greedy or seeded, so that repeats must agree.
+    pub repeatable: bool,
+    pub runs: usize,
+    /// `None` for quantised weights, whose tokens may leave the golden's without a near tie.
+    pub precision: Option<Precision>,
+}
+
+pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Finding> {
+    if expected.prefill_only {
+        skip(case, Check::Output, "--prefill-only was given");
+        return Vec::new();
+    }
+    let (oracle, generation) = (&expected.oracle, expected.generation.as_ref());
+    let finding = |ranks: Option<Rank>, message| Finding::new(Check::Output, ranks, message);
+    let torn = log.flaws.iter().find(|flawed| flawed.flaw == Flaw::TornAnswer);
+    let mut found = Vec::from_iter(torn.map(|torn| {
+        finding(
+            torn.rank,
+            format!("a JSON result is torn or malformed ({})\n{}", torn.at, torn.text),
+        )
+    }));
+    let vouched =
+        wants_text(oracle) || oracle.continuation_token_ids.is_some() || golden(oracle).is_some();
+    let answers: Vec<Said<Answer>> = statements(&log.answers, expected.world).collect();
+    match answers.iter().min_by_key(|said| said.rank) {
+        Some(Said { what, .. }) => {
+            case.token_ids = what.token_ids.clone().unwrap_or_default();
+            case.text = what.text.clone().unwrap_or_default();
+        }
+        None if vouched && found.is_empty() => {
+            let message = "the case expects an answer, and the log has no JSON result\n\
+                           add the engine's stdout, or pass --prefill-only";
+            found.push(finding(None, message.to_owned()));
+        }
+        None => {}
+    }
+    let missed = complaints(Check::Output, &answers, |answer| {
+        Some(format!("gave a wrong result: {}", miss(answer, oracle, generation?)?))
+    });
+    found.extend(if missed.is_empty() {
+        Vec::from_iter(disagreement(&answers, generation))
+    } else {
+        missed
+    });
+
+    if vouched || !found.is_empty() {
+        case.checks_run.push(Check::Output);
+    } else if answers.is_empty() {
+        skip(case, Check::Output, "the log has no JSON result");
+    } else {
+        skip(case, Check::Output, "no golden or expected continuation vouches for the answer");
+    }
+    let runs = answers.iter().map(|said| said.seen.count).max();
+    if let Some((runs, wanted)) = runs.zip(generation).filter(|(runs, wanted)| *runs < wanted.runs)
+    {
+        skip(
+            case,
+            Check::Output,
+            &format!("the log has {runs} of the case's {} runs", wanted.runs),
+        );
+    }
+    found
+}
+
+fn wants_text(oracle: &Oracle) -> bool {
+    oracle.continuation_text.is_some() || oracle.answers.is_some()
+}
+
+fn golden(oracle: &Oracle) -> Option<&Golden> {
+    oracle.golden.as_ref().filter(|golden| !golden.steps.is_empty())
+}
+
+fn miss(answer: &Answer, oracle: &Oracle, generation: &Generation) -> Option<String> {
+    let (tokens, text, most) =
+        (answer.token_ids.as_deref(), answer.text.as_deref(), generation.max_new_tokens);
+    match tokens {
+        None if oracle.continuation_token_ids.is_some() => {
+            return Some("it has no `token_ids`".to_owned());
+        }
+        Some(ids) if !(most.min(1)..=most).contains(&ids.len()) => {
+            return Some(format!("it has {} tokens, and `max_new_tokens` is {most}", ids.len()));
+        }
+        _ if text.is_none() && wants_text(oracle) => return Some("it has no `text`".to_owned()),
+        _ => {}
+    }
+    if let Some(first) = text_misses(oracle, tokens, text).into_iter().next() {
+        return Some(first);
+    }
+    let golden = golden(oracle)?;
+    let Some((ids, precision)) = tokens.zip(generation.precision) else {
+        let (text, bound) = (text.unwrap_or_default(), oracle.thresholds.ned);
+        let distance = ned(text, &golden.text);
+        return (distance > bound).then(|| {
+            format!(
+                "{} is {distance:.2} from the golden's {}; the bound is {bound}",
+                quoted(text),
+                quoted(&golden.text)
+            )
+        });
+    };
+    // After a near tie the engine is on a path that the golden says nothing of.
+    if let Some((index, (&id, step))) =
+        ids.iter().zip(&golden.steps).enumerate().find(|(_, (id, step))| **id != step.token)
+    {
+        return (!golden.nearly_ties(step, id, precision)).then(|| {
+            format!("generated token {index} is id {id} where the golden has id {}, and they are no near tie", step.token)
+        });
+    }
+    // A golden that is short of the limit ends in the end token, which an engine may leave out.
+    let wanted = golden.steps.len();
+    let whole = ids.len() == wanted || (wanted < most && ids.len() + 1 == wanted);
+    (!whole).then(|| format!("it has {} tokens, and the golden has {wanted}", ids.len()))
+}
+
+/// Only ranks that print a result are compared: many engines leave that to rank 0.
+fn disagreement(answers: &[Said<Answer>], generation: Option<&Generation>) -> Option<Finding> {
+    let mut given = BTreeMap::<Rank, BTreeSet<&Answer>>::new();
+    for (rank, answer) in answers.iter().filter_map(|said| Some((said.rank?, said.what))) {
+        given.entry(rank).or_default().insert(answer);
+    }
+    if let Some(dissent) = Vote::of(given).dissent() {
+        let odd = answers.iter().filter(|said| said.rank == dissent.minority.first().copied());
+        let at = &odd.min_by_key(|said| dissent.usual.contains(said.what))?.seen.first;
+        let message = format!(
+            "{} gave another result than {} ({at}){}",
+            ranks(dissent.minority),
+            ranks(dissent.majority),
+            dissent.caveat()
+        );
+        return Some(Finding::new(Check::Output, dissent.blamed, message));
+    }
+    let other = answers.iter().find(|said| said.what != answers[0].what)?;
+    let message = format!(
+        "repeats gave different results ({} and {})",
+        answers[0].seen.first, other.seen.first
+    );
+    generation?.repeatable.then(|| Finding::new(Check::Output, [], message))
+}

@@ -1,0 +1,131 @@
+//! Every rank wrote a whole receipt for every run, and no one else did.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tpgate_base::{
+    ids::Rank,
+    text::{printable, ranks},
+};
+use tpgate_evidence::{
+    Check, Finding, NO_GPU,
+    log::{Flaw, Log},
+};
+
+use super::{Expected, Receipts, commonest, complaints, statements};
+
+fn finding(ranks: impl IntoIterator<Item = Rank>, message: String) -> Finding {
+    Finding::new(Check::RollCall, ranks, message)
+}
+
+/// What is wrong whichever the case.
+pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
+    let mut found = Vec::new();
+    for (flaw, cause, advice) in [
+        (
+            Flaw::TornReceipt,
+            "is torn",
+            "it is cut short or mixed with other output; a log for each rank avoids the mixing",
+        ),
+        (
+            Flaw::StrayReceipt,
+            "has a rank prefix that does not fit",
+            "a file's receipts need one launcher's prefix, and `rank=` must agree with it",
+        ),
+    ] {
+        let all: Vec<_> = log.flaws.iter().filter(|flawed| flawed.flaw == flaw).collect();
+        if let Some(first) = all.first() {
+            let whose = first.rank.map_or_else(String::new, |rank| format!(" of rank {rank}"));
+            let message =
+                format!("a receipt{whose} {cause} ({})\n{}\n{advice}", first.at, first.text);
+            found.push(finding(all.iter().filter_map(|flawed| flawed.rank), message));
+        }
+    }
+    let full = [
+        &log.receipts.overflow,
+        &log.seats.overflow,
+        &log.cache_rows.overflow,
+        &log.answers.overflow,
+    ];
+    found.extend(full.into_iter().flatten().next().map(|at| {
+        finding(
+            [],
+            format!(
+                "too many different receipts or results to judge ({at}); split the log by case"
+            ),
+        )
+    }));
+
+    let mut users = BTreeMap::<&str, BTreeSet<Rank>>::new();
+    for said in statements(&log.seats, expected.world)
+        .filter(|said| !["cpu", NO_GPU].contains(&&*said.what.1))
+    {
+        users.entry(&said.what.1).or_default().extend(said.rank);
+    }
+    for (device, users) in users.into_iter().filter(|(_, users)| users.len() > 1) {
+        let users = Vec::from_iter(users);
+        let message = format!(
+            "{} share {}; pass --share-gpu if that is meant",
+            ranks(&users),
+            printable(device)
+        );
+        found.extend((!expected.share_gpu).then(|| finding(users, message)));
+    }
+    found
+}
+
+pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank>) -> Vec<Finding> {
+    let mut found = complaints(Check::RollCall, receipts, |said| {
+        let stated = said.own.as_ref()?.world;
+        (stated != world).then(|| format!("ran in a world of {stated}, not the expected {world}"))
+    });
+    if let Some(said) = receipts.iter().find(|said| said.rank.is_none()) {
+        let advice =
+            "launch with mpirun --tag-output, mpiexec -l, srun --label or torchrun --tee 3";
+        found.push(finding([], format!("a receipt has no rank ({})\n{advice}", said.seen.first)));
+    }
+    // For each rank, how many receipts it wrote and the last `run` among them.
+    let mut counts = BTreeMap::<Rank, (usize, usize)>::new();
+    for (rank, seen) in receipts.iter().filter_map(|said| Some((said.rank?, said.seen))) {
+        let (count, last) = counts.entry(rank).or_default();
+        (*count, *last) = (*count + seen.count, seen.last_run.max(*last));
+    }
+    let beyond: Vec<Rank> = counts.split_off(&Rank(world)).into_keys().collect();
+    if !beyond.is_empty() {
+        let message = format!("{} reported, in a world of {world}", ranks(&beyond));
+        found.push(finding(beyond, message));
+    }
+
+    let silent: Vec<Rank> = Rank::all(world).filter(|rank| !counts.contains_key(rank)).collect();
+    if !silent.is_empty() {
+        let mut message = format!("{} of {world} wrote no receipt", ranks(&silent));
+        if receipts.is_empty() && log.flaws.is_empty() {
+            message += match log.receipts.entries.is_empty() {
+                true => {
+                    "\nno line starts with [trtmc.prefill] or [tpgate.prefill]; is stderr in the log?"
+                }
+                false => "\nthe log's receipts are all of other cases",
+            };
+        }
+        missing.extend(&silent);
+        found.push(finding(silent, message));
+    }
+    // Without a majority, a run that some ranks missed is likelier than a doubled one.
+    let usual = commonest(counts.values().map(|&count| (count, 1)));
+    let Some(usual) = usual.or(counts.values().copied().max()) else { return found };
+    let mut odd = BTreeMap::<(usize, usize), Vec<Rank>>::new();
+    for (rank, count) in counts.into_iter().filter(|(_, count)| *count != usual) {
+        odd.entry(count).or_default().push(rank);
+    }
+    for ((count, last), odd) in odd {
+        let how = match count == usual.0 {
+            true => format!("ended with run {last}, where the others ended with run {}", usual.1),
+            false => format!(
+                "wrote receipts for {count} of the runs, where the others did for {}",
+                usual.0
+            ),
+        };
+        missing.extend(odd.iter().filter(|_| count < usual.0));
+        found.push(finding(odd.clone(), format!("{} {how}", ranks(&odd))));
+    }
+    found
+}

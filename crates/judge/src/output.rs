@@ -1,0 +1,208 @@
+//! `output`: the ranks agree on the continuation, it obeys its settings, and it meets its oracles.
+
+use tpgate_base::{
+    ids::{Rank, Site},
+    text,
+};
+use tpgate_evidence::{Check, Finding, Output, Pick, Real, Task, golden::Golden};
+use tpgate_numerics::precision::Precision;
+
+use super::{Ruling, case::Hearing, oracles, prompt::excerpt, vote::Vote};
+
+/// For sums of probabilities, which the sampler and its checker take in different orders.
+const ROUNDING: f32 = 1e-4;
+
+/// A fault that all ranks share, so that none is named.
+fn common(message: String) -> Finding {
+    Finding::new(Check::Output, [], message)
+}
+
+fn at_token(finding: Finding, index: usize) -> Finding {
+    Finding { token_index: Some(index), ..finding }
+}
+
+pub fn check(hearing: &Hearing) -> Ruling {
+    let (oracle, settings) = (&hearing.record.oracle, &hearing.record.settings);
+    let outputs = |run| -> Vec<(Rank, &Output)> {
+        hearing.run(run).filter_map(|(rank, file)| Some((rank, file.output?))).collect()
+    };
+    let runs: Vec<_> = hearing.runs().map(outputs).collect();
+    let mut findings: Vec<Finding> =
+        runs.iter().find_map(|run| disagreement(hearing, run)).into_iter().collect();
+    let firsts: Vec<&Output> = runs.iter().filter_map(|run| Some(run.first()?.1)).collect();
+    findings.extend(firsts.iter().find_map(|output| unlawful(hearing, output)));
+    if let Some(first) = firsts.first() {
+        findings.extend(
+            firsts.iter().enumerate().find_map(|(run, repeat)| differs(first, run, repeat)),
+        );
+        findings.extend(
+            oracle.golden.as_ref().and_then(|golden| against_golden(hearing, golden, first)),
+        );
+        let misses = oracles::text_misses(oracle, Some(&first.tokens()), Some(&first.text));
+        findings.extend(misses.into_iter().map(common));
+    }
+    let owing = hearing.files.iter().filter(|(_, file)| {
+        file.runs.iter().filter(|run| run.output.is_some()).count() != settings.runs.max(1)
+    });
+    let golden =
+        oracle.golden.as_ref().is_some_and(|it| !it.steps.is_empty() || it.embedding.is_some());
+    let listed = oracle.continuation_token_ids.is_some()
+        || oracle.continuation_text.is_some()
+        || oracle.answers.is_some();
+    let unproven = (!golden && !listed && settings.sampling.is_none()).then(|| {
+        let repeats = if settings.runs > 1 { "the repeats agree, but " } else { "" };
+        Ruling::NotRun(format!(
+            "{repeats}no golden or expected continuation vouches for the answer"
+        ))
+    });
+    let lacking = Ruling::lacking(owing.map(|(own, _)| own.rank).chain(hearing.absent()), "output");
+    Ruling::or(findings, lacking.or(unproven))
+}
+
+fn disagreement(hearing: &Hearing, outputs: &[(Rank, &Output)]) -> Option<Finding> {
+    let longest = outputs.iter().map(|(_, output)| output.picks.len()).max()?;
+    let by_token = (0..longest).find_map(|index| {
+        let vote = Vote::of(
+            outputs
+                .iter()
+                .map(|(rank, it)| (*rank, it.picks.get(index).map(|pick| (pick.own, pick.taken)))),
+        );
+        let dissent = vote.dissent()?;
+        let shown = |pick: &Option<(_, _)>| {
+            pick.map_or("nothing".to_owned(), |(own, _)| format!("id {own}"))
+        };
+        let what = format!(
+            "picked {} as generated token {index}, and {} picked {}{}",
+            shown(dissent.odd),
+            text::ranks(dissent.majority),
+            shown(dissent.usual),
+            dissent.caveat()
+        );
+        Some(at_token(
+            hearing.blame(Check::Output, &dissent.blamed, &what)?.at(Site::LOGITS),
+            index,
+        ))
+    });
+    by_token.or_else(|| {
+        let vote = Vote::of(outputs.iter().map(|(rank, it)| (*rank, (it.logits_digest, &it.text))));
+        let dissent = vote.dissent()?;
+        let what = if dissent.odd.0 == dissent.usual.0 {
+            "decodes the same tokens to other text"
+        } else {
+            "ends with other logits"
+        };
+        hearing.blame(
+            Check::Output,
+            &dissent.blamed,
+            &format!("{what} than the rest{}", dissent.caveat()),
+        )
+    })
+}
+
+/// A continuation that its own settings rule out.
+fn unlawful(hearing: &Hearing, output: &Output) -> Option<Finding> {
+    let settings = &hearing.record.settings;
+    let fault = |pick: &Pick| match settings.sampling {
+        _ if !pick.finite => Some("comes from logits that are not finite"),
+        None => (pick.above > 0).then_some("is not the likeliest one, in a greedy case"),
+        Some(sampling) if sampling.top_k > 0 && pick.above >= sampling.top_k => {
+            Some("is one that `top_k` rules out")
+        }
+        Some(sampling) if pick.mass_above.exceeds(sampling.top_p + ROUNDING) => {
+            Some("is one that `top_p` rules out")
+        }
+        Some(sampling) => Real(sampling.min_p - pick.relative.0)
+            .exceeds(sampling.min_p * ROUNDING)
+            .then_some("is one that `min_p` rules out"),
+    };
+    if let Some((index, what)) =
+        output.picks.iter().enumerate().find_map(|(index, pick)| Some((index, fault(pick)?)))
+    {
+        return Some(at_token(common(format!("generated token {index} {what}")), index));
+    }
+    let length = output
+        .picks
+        .iter()
+        .position(|pick| settings.eos.contains(&pick.taken))
+        .map_or(usize::MAX, |end| end + 1);
+    let (length, count) = (length.min(settings.max_new_tokens), output.picks.len());
+    if count != length {
+        return Some(common(format!(
+            "{count} tokens were generated where the settings call for {length}"
+        )));
+    }
+    let finite =
+        !output.embedding.is_empty() && output.embedding.iter().all(|value| value.0.is_finite());
+    (settings.task == Task::Embedding && !finite)
+        .then(|| common("the embedding is not finite".to_owned()))
+}
+
+fn differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding> {
+    if first.tokens() != repeat.tokens() {
+        let index =
+            first.picks.iter().zip(&repeat.picks).take_while(|(a, b)| a.taken == b.taken).count();
+        let (first, repeat) = (oracles::quoted(&first.text), oracles::quoted(&repeat.text));
+        let message = format!(
+            "run {run} differs from run 0 at generated token {index}\nrun 0: {first}\nrun {run}: {repeat}"
+        );
+        return Some(at_token(common(message), index));
+    }
+    (first.logits_digest != repeat.logits_digest)
+        .then(|| common(format!("run {run} has the tokens of run 0 but other logits")))
+}
+
+fn against_golden(hearing: &Hearing, golden: &Golden, output: &Output) -> Option<Finding> {
+    let precision = hearing.setup.numerics.precision;
+    if let Some(wanted) = &golden.embedding {
+        let least = hearing.record.oracle.thresholds.cosine.unwrap_or(
+            match precision.max(golden.precision) {
+                Precision::Fp32 => 0.999_999,
+                Precision::Fp16 => 0.999_9,
+                Precision::Bf16 => 0.995,
+            },
+        );
+        let ours: Vec<f32> = output.embedding.iter().map(|value| value.0).collect();
+        let dot = |a: &[f32], b: &[f32]| {
+            a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>()
+        };
+        let cosine = dot(&ours, wanted) / (dot(&ours, &ours) * dot(wanted, wanted)).sqrt();
+        let close = ours.len() == wanted.len() && cosine >= least;
+        return (!close).then(|| common(format!("the embedding's cosine with the golden's is {cosine:.7}; it must be at least {least}")));
+    }
+    for (index, (pick, step)) in output.picks.iter().zip(&golden.steps).enumerate() {
+        if pick.taken != step.token
+            || (pick.own != step.token && !golden.nearly_ties(step, pick.own, precision))
+        {
+            let wanted: Vec<_> = golden.steps.iter().map(|step| step.token).collect();
+            let message = format!(
+                "generated token {index} is id {} where the golden has id {}, and they are no near tie\ngot {}\nexpected {}",
+                pick.own,
+                step.token,
+                oracles::quoted(&output.text),
+                excerpt(hearing, &wanted, 0..wanted.len().min(index + 16))
+            );
+            return Some(at_token(common(message), index));
+        }
+        let error = |(at, (_, wanted)): (usize, &(_, f32))| {
+            Real(pick.golden_logits.get(at).map_or(f32::NAN, |ours| (ours.0 - wanted).abs()))
+        };
+        let (error, slack) = (
+            step.top.iter().enumerate().map(error).fold(Real(0.0), Real::worse),
+            golden.slack(step, precision),
+        );
+        if error.exceeds(slack) {
+            let message = format!(
+                "the top logits for generated token {index} are off the golden's by {error}; the bound is {}",
+                Real(slack)
+            );
+            return Some(at_token(common(message), index));
+        }
+    }
+    let (count, wanted) = (output.picks.len(), golden.steps.len());
+    let stale = || {
+        common(format!(
+            "{count} tokens were generated and the golden has {wanted}; if `max_new_tokens` changed, make the golden again"
+        ))
+    };
+    (wanted > 0 && count != wanted).then(stale)
+}

@@ -1,0 +1,137 @@
+//! `prompt`: every rank has the same token ids, and they are the expected ones.
+
+use std::collections::HashMap;
+
+use tpgate_base::{
+    ids::{Rank, TokenId},
+    text,
+};
+use tpgate_evidence::{Check, Finding, Settings};
+
+use super::{Ruling, case::Hearing, vote::Vote};
+
+/// Tokens shown before and after a difference.
+const CONTEXT: usize = 8;
+
+pub fn check(hearing: &Hearing) -> Ruling {
+    let prompts =
+        Vote::of(hearing.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..])));
+    let oracle = &hearing.record.oracle;
+    let expected = |ids: &[TokenId]| {
+        oracle.prompts().all(|(_, known)| known == ids)
+            && oracle.prompt_tokens.is_none_or(|count| count == ids.len())
+    };
+    // The oracle outranks any majority, and decides a tie.
+    let (right, wrong): (Vec<_>, Vec<_>) =
+        prompts.groups.into_iter().partition(|(ids, _)| expected(ids));
+    let right = Vote { groups: right };
+    let mut findings: Vec<Finding> = Vec::new();
+    for (ids, ranks) in &wrong {
+        let peers = right.groups.first().map(|(ids, ranks)| (text::ranks(ranks), *ids));
+        let known = oracle
+            .prompts()
+            .find(|(_, known)| known != ids)
+            .map(|(source, known)| (source.to_owned(), known));
+        findings.extend(match known.or(peers) {
+            Some((source, known)) => difference(hearing, ranks, ids, &source, known, ""),
+            None => {
+                let (count, wanted) = (ids.len(), oracle.prompt_tokens.unwrap_or_default());
+                let end = excerpt(hearing, ids, count.saturating_sub(3 * CONTEXT)..count);
+                let what = format!("has {count} prompt tokens where `expected_prompt_tokens` is {wanted}\nits prompt ends {end}");
+                hearing.blame(Check::Prompt, ranks, &what)
+            }
+        });
+    }
+    if let Some(dissent) = right.dissent() {
+        let others = text::ranks(dissent.majority);
+        let finding = difference(
+            hearing,
+            dissent.minority,
+            dissent.odd,
+            &others,
+            dissent.usual,
+            dissent.caveat(),
+        );
+        findings
+            .extend(finding.map(|finding| Finding { ranks: dissent.blamed.clone(), ..finding }));
+    }
+    // Ranks that went wrong in different ways are all part of the cause.
+    let mut all: Vec<Rank> = findings.iter().flat_map(|finding| finding.ranks.clone()).collect();
+    all.sort();
+    findings.first_mut().into_iter().for_each(|first| first.ranks.clone_from(&all));
+    findings.extend(other_terms(hearing));
+
+    let make = hearing.record.make_golden.as_deref();
+    if !oracle.knows_prompt() && hearing.roll.agenda.is_some_and(|agenda| agenda.tiered) {
+        let advice = make
+            .map_or("put the case in a manifest, and make a golden for it".to_owned(), |make| {
+                format!("make one with: {make}")
+            });
+        let message = format!(
+            "nothing outside tpgate vouches for this prompt, which --tier requires\n{}",
+            text::printable(&advice)
+        );
+        findings.push(Finding::new(Check::Prompt, [], message));
+    }
+    let unproven = (!oracle.knows_prompt()).then(|| {
+        let agree = if hearing.roll.world > 1 { "the ranks agree, but " } else { "" };
+        Ruling::NotRun(format!(
+            "{agree}no golden or expected prompt vouches for the template and tokenizer"
+        ))
+    });
+    Ruling::or(findings, Ruling::lacking(hearing.absent(), "prompt").or(unproven))
+}
+
+/// The ranks must also have read the same settings and oracles. `chunks` compares chunk sizes.
+fn other_terms(hearing: &Hearing) -> Option<Finding> {
+    let terms = Vote::of(hearing.files.iter().map(|(own, file)| {
+        (own.rank, (Settings { chunk: 0, ..file.record.settings.clone() }, &file.record.oracle))
+    }));
+    let dissent = terms.dissent()?;
+    let what = match (&dissent.odd.0, &dissent.usual.0) {
+        (odd, usual) if odd == usual => {
+            "has other oracles or another golden for this case".to_owned()
+        }
+        (odd, usual) => {
+            format!("has other settings for this case\nit has {odd:?}\nthe rest have {usual:?}")
+        }
+    };
+    hearing.blame(Check::Prompt, &dissent.blamed, &(what + dissent.caveat()))
+}
+
+fn difference(
+    hearing: &Hearing,
+    ranks: &[Rank],
+    ids: &[TokenId],
+    source: &str,
+    known: &[TokenId],
+    caveat: &str,
+) -> Option<Finding> {
+    let at = ids.iter().zip(known).take_while(|(a, b)| a == b).count();
+    let side = |ids: &[TokenId]| {
+        let token = ids.get(at).map_or("nothing".to_owned(), |id| format!("id {id}"));
+        let around = excerpt(hearing, ids, at.saturating_sub(CONTEXT)..ids.len().min(at + CONTEXT));
+        format!("{} tokens, {token} at {at}: {around}", ids.len())
+    };
+    let what = format!(
+        "has another prompt than {source}, from token {at} on\n{}: {}\n{source}: {}{caveat}",
+        text::ranks(ranks),
+        side(ids),
+        side(known)
+    );
+    let finding = hearing.blame(Check::Prompt, ranks, &what)?;
+    Some(Finding {
+        token_index: Some(at),
+        chunk: Some(at / hearing.record.schedule().chunk),
+        ..finding
+    })
+}
+
+/// The text of some tokens, in quotes.
+pub fn excerpt(hearing: &Hearing, ids: &[TokenId], part: std::ops::Range<usize>) -> String {
+    let shown = &ids[part];
+    let known = hearing.files.iter().flat_map(|(_, file)| &file.record.pieces);
+    let pieces: HashMap<_, _> = known.filter(|(id, _)| shown.contains(id)).cloned().collect();
+    let piece = |id: &TokenId| pieces.get(id).cloned().unwrap_or_else(|| format!("[{id}]"));
+    format!("\"{}\"", text::printable(&shown.iter().map(piece).collect::<String>()))
+}

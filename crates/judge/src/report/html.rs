@@ -1,0 +1,158 @@
+//! One page that needs no network and runs no script.
+
+use std::{collections::BTreeSet, ops::Range};
+
+use minijinja::{AutoEscape, Environment, value::Serde};
+use serde_json::{Value, json};
+use tpgate_base::{
+    ids::Rank,
+    text::{self, printable},
+};
+use tpgate_evidence::Real;
+
+use super::triage;
+use crate::verdict::{CaseVerdict, Heat, Outcome, Verdict};
+
+const MOST_FINDINGS: usize = 100;
+const MOST_VALUES: usize = 16;
+/// A larger world is shown in about this many bands of ranks.
+const MOST_BANDS: usize = 32;
+/// Ranks that keep a row of their own however large the world.
+const MOST_SUSPECTS: usize = 8;
+
+pub fn render(verdict: &Verdict) -> String {
+    let mut env = Environment::new();
+    env.set_auto_escape_callback(|_| AutoEscape::Html);
+    // The template is fixed and every test renders it, so no verdict can make this fail.
+    env.render_str(include_str!("page.html"), Serde(&page(verdict))).expect("a fixed template")
+}
+
+fn page(verdict: &Verdict) -> Value {
+    let listed = |ranks: &[Rank]| (!ranks.is_empty()).then(|| text::ranks(ranks));
+    let findings = verdict.findings.iter().take(MOST_FINDINGS).map(|finding| {
+        let evidence: Vec<String> = finding.message.lines().skip(1).map(printable).collect();
+        json!({"check": finding.check, "case": finding.case.as_deref().map(printable),
+               "cause": printable(finding.cause()), "evidence": evidence.join("\n")})
+    });
+    let differences = triage(verdict).into_iter().map(|(fact, values)| {
+        let shown = values.iter().take(MOST_VALUES);
+        let shown: Vec<_> =
+            shown.map(|(value, ranks)| [printable(value), text::ranks(ranks)]).collect();
+        json!({"fact": printable(&fact), "more": values.len() - shown.len(), "shown": shown})
+    });
+    let mut cases: Vec<&CaseVerdict> = verdict.cases.iter().collect();
+    cases.sort_by_key(|case| (case.verdict != Outcome::Fail, case.verdict == Outcome::Pass));
+    json!({
+        "verdict": verdict.verdict,
+        "world": verdict.world_size,
+        "backend": printable(&verdict.backend),
+        "collective": printable(&verdict.collective),
+        "injected": verdict.injected.as_deref().map(printable),
+        "reproduce": verdict.reproduce.as_deref().map(printable),
+        "missing": listed(&verdict.missing_ranks),
+        "blamed": listed(&verdict.blamed_ranks),
+        "findings": findings.collect::<Vec<_>>(),
+        "more_findings": verdict.findings.len().saturating_sub(MOST_FINDINGS),
+        "cases": cases.into_iter().map(|one| case(verdict, one)).collect::<Vec<_>>(),
+        "differences": differences.collect::<Vec<_>>(),
+        "notes": verdict.notes.iter().map(|note| printable(note)).collect::<Vec<_>>(),
+    })
+}
+
+fn case(verdict: &Verdict, case: &CaseVerdict) -> Value {
+    let sites = &case.error_over_bound;
+    let layers = sites.chunk_by(|a, b| a.site.layer.is_some() && a.site.layer == b.site.layer);
+    let layers = layers.map(|own| {
+        let label = own[0].site.layer.map_or(own[0].site.op.to_string(), |layer| layer.to_string());
+        json!({"label": label, "width": own.len()})
+    });
+    let rows = bands(verdict, sites).into_iter().map(|band| {
+        let ranks: Vec<Rank> = band.clone().map(Rank).collect();
+        let blamed = ranks.iter().all(|rank| verdict.blamed_ranks.contains(rank));
+        let cells: Vec<Value> = sites.iter().map(|heat| cell(heat, band.clone())).collect();
+        json!({"label": text::ranks(&ranks), "blamed": blamed, "cells": cells})
+    });
+    let unchecked = case.checks_not_run.iter().map(|one| json!([one.check, printable(&one.why)]));
+    let timing = case.timing;
+    json!({
+        "name": printable(&case.name),
+        "verdict": case.verdict,
+        "excused": case.excused,
+        "why": case.why.as_deref().map(printable),
+        "precision": case.precision,
+        "tokens": [case.prompt_token_ids.len(), case.token_ids.len()],
+        "ms": ([timing.prefill_ms, timing.decode_ms, timing.checks_ms].map(|ms| format!("{ms:.0}"))),
+        "text": printable(&text::shorten(&case.text, 4000)),
+        "checked": case.checks_run,
+        "unchecked": unchecked.collect::<Vec<_>>(),
+        "worst": case.worst_ratio().map(|ratio| ratio.to_string()),
+        "layers": layers.collect::<Vec<_>>(),
+        "rows": rows.collect::<Vec<_>>(),
+    })
+}
+
+/// The rows of a heat map. The ranks that are blamed, missing or first beyond a bound stand alone.
+fn bands(verdict: &Verdict, sites: &[Heat]) -> Vec<Range<usize>> {
+    let world = sites.iter().map(|heat| heat.ranks.len()).max().unwrap_or(0);
+    let beyond = sites.iter().flat_map(|heat| heat.ranks.iter().enumerate());
+    let beyond = beyond.filter(|(_, ratio)| ratio.is_some_and(|ratio| ratio.exceeds(1.0)));
+    let named = verdict.blamed_ranks.iter().chain(&verdict.missing_ranks).map(|rank| rank.0);
+    let mut seen = BTreeSet::new();
+    let suspects = named.chain(beyond.map(|(rank, _)| rank));
+    let suspects = suspects.filter(|&rank| rank < world && seen.insert(rank)).take(MOST_SUSPECTS);
+    let even = (0..world).step_by(world.div_ceil(MOST_BANDS).max(1)).chain([world]);
+    let edges: BTreeSet<usize> = even.chain(suspects.flat_map(|rank| [rank, rank + 1])).collect();
+    edges.iter().zip(edges.iter().skip(1)).map(|(&start, &end)| start..end).collect()
+}
+
+/// A band shows its worst rank: one beyond the bound, else one not measured, else the largest.
+fn cell(heat: &Heat, band: Range<usize>) -> Value {
+    let ratios = band.map(|rank| (rank, heat.ranks.get(rank).copied().flatten()));
+    let badness = |ratio: Option<Real>| match ratio {
+        Some(ratio) if ratio.0.is_nan() => f32::INFINITY,
+        Some(ratio) => ratio.0.min(f32::MAX),
+        None => 1.0,
+    };
+    let worst = ratios.max_by(|a, b| badness(a.1).total_cmp(&badness(b.1))).unwrap_or_default();
+    let (shade, said) = match worst.1 {
+        None => ("none", "not measured".to_owned()),
+        Some(ratio) => {
+            let steps = [(1.0, "over"), (0.5, "s4"), (0.1, "s3"), (0.01, "s2"), (0.001, "s1")];
+            let step = steps.into_iter().find(|(floor, _)| ratio.exceeds(*floor));
+            (step.map_or("s0", |(_, shade)| shade), format!("{ratio} of the bound"))
+        }
+    };
+    json!([shade, format!("rank {}, {}: {said}", worst.0, heat.site)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tpgate_base::ids::{Op, Site};
+
+    #[test]
+    fn among_1024_ranks_the_wrong_one_has_its_own_row_and_a_gap_still_shows() {
+        let ratio = |layer, rank| match (layer, rank) {
+            (14, 777) => Some(Real(f32::NAN)),
+            (3, 40) => None,
+            _ => Some(Real(0.02)),
+        };
+        let heat = |layer| Heat {
+            site: Site::at(layer, Op::Mlp),
+            ranks: (0..1024).map(|rank| ratio(layer, rank)).collect(),
+        };
+        let case =
+            CaseVerdict { error_over_bound: (0..128).map(heat).collect(), ..Default::default() };
+        let page = render(&Verdict { world_size: 1024, cases: vec![case], ..Default::default() });
+        for expected in [
+            ">ranks 768-776</th>",
+            ">rank 777</th>",
+            r#""over" title="rank 777, layer 14 mlp: NaN"#,
+            r#""none" title="rank 40, layer 3 mlp: not measured"#,
+        ] {
+            assert!(page.contains(expected), "{expected}");
+        }
+        assert_eq!(page.matches("<td class=\"over\"").count(), 1);
+        assert!(page.matches("<tr>").count() < 40 && page.len() < 400_000);
+    }
+}

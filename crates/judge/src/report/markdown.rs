@@ -1,0 +1,125 @@
+//! A CI job's summary. Users' text is only ever shown as code, where nothing is a link or a tag.
+
+use tpgate_base::text::{self, printable, shorten};
+use tpgate_evidence::Finding;
+
+use super::triage;
+use crate::verdict::{CaseVerdict, Outcome, Verdict};
+
+// These keep the page well under the 1 MiB that GitHub shows of a summary.
+const MOST_FINDINGS: usize = 10;
+const MOST_ROWS: usize = 200;
+const MOST_VALUES: usize = 6;
+const MOST_CHARACTERS: usize = 400;
+
+/// More backticks than any run of them in `text`.
+fn fence(text: &str, least: usize) -> String {
+    "`".repeat(text.split(|c| c != '`').map(|run| run.len() + 1).fold(least, usize::max))
+}
+
+fn code(text: &str) -> String {
+    let text = printable(&shorten(text, MOST_CHARACTERS));
+    match fence(&text, 1) {
+        _ if text.is_empty() => text,
+        fence if fence.len() == 1 && text.trim() == text => format!("`{text}`"),
+        fence => format!("{fence} {text} {fence}"),
+    }
+}
+
+fn block(text: &str) -> String {
+    let lines = text.lines().take(40).map(|line| printable(&shorten(line, 5 * MOST_CHARACTERS)));
+    let body = lines.collect::<Vec<_>>().join("\n");
+    format!("{0}text\n{body}\n{0}", fence(&body, 3))
+}
+
+fn table<const N: usize>(titles: [&str; N], rows: Vec<[String; N]>) -> String {
+    let line = |cells: [String; N]| {
+        format!("| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | "))
+    };
+    let more = more(rows.len(), MOST_ROWS).map(|more| format!("\n{more}"));
+    let head = [titles, ["---"; N]].map(|cells| cells.map(String::from));
+    let lines = head.into_iter().chain(rows.into_iter().take(MOST_ROWS)).map(line);
+    lines.chain(more).collect::<Vec<_>>().join("\n")
+}
+
+fn more(count: usize, shown: usize) -> Option<String> {
+    (count > shown).then(|| format!("And {} more, in `verdict.json`.", count - shown))
+}
+
+fn finding(finding: &Finding) -> String {
+    let case = finding.case.as_ref().map(|case| format!(" in {}", code(case)));
+    format!("### {}{}\n\n{}", finding.check, case.unwrap_or_default(), block(&finding.message))
+}
+
+fn row(case: &CaseVerdict) -> [String; 6] {
+    let outcome = match (case.verdict, case.excused) {
+        (Outcome::Pass, _) => "pass",
+        (Outcome::Fail, _) => "**FAIL**",
+        (Outcome::NotRun, true) => "not run, excused",
+        (Outcome::NotRun, false) => "**NOT RUN**",
+    };
+    let unchecked =
+        case.checks_not_run.iter().map(|one| format!("{}: {}", one.check, code(&one.why)));
+    [
+        code(&case.name),
+        outcome.to_owned(),
+        format!("{} + {}", case.prompt_token_ids.len(), case.token_ids.len()),
+        format!("{:.0} + {:.0}", case.timing.prefill_ms, case.timing.decode_ms),
+        case.worst_ratio().map(|ratio| ratio.to_string()).unwrap_or_default(),
+        case.why.as_deref().map_or_else(|| unchecked.collect::<Vec<_>>().join("; "), code),
+    ]
+}
+
+pub fn render(verdict: &Verdict) -> String {
+    let outcome = if verdict.verdict == Outcome::Pass { "PASS" } else { "FAIL" };
+    let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
+    let mut parts = vec![
+        format!("## tpgate: {outcome}"),
+        format!(
+            "{passed} of {} cases passed. World size {}, back end {}, all-reduce {}.",
+            verdict.cases.len(),
+            verdict.world_size,
+            code(&verdict.backend),
+            code(&verdict.collective)
+        ),
+    ];
+    parts.extend(verdict.injected.iter().map(|spec| format!("**Injected fault:** {}", code(spec))));
+    for (label, ranks) in [("Missing", &verdict.missing_ranks), ("Blamed", &verdict.blamed_ranks)] {
+        parts.extend((!ranks.is_empty()).then(|| format!("**{label}:** {}", text::ranks(ranks))));
+    }
+    parts.extend(verdict.findings.first().map(finding));
+    if let Some(command) = &verdict.reproduce {
+        parts.extend(["### Reproduce".to_owned(), block(command)]);
+    }
+    if !verdict.cases.is_empty() {
+        let mut cases: Vec<&CaseVerdict> = verdict.cases.iter().collect();
+        cases.sort_by_key(|case| (case.verdict != Outcome::Fail, case.verdict == Outcome::Pass));
+        let titles = [
+            "case",
+            "verdict",
+            "prompt + new tokens",
+            "prefill + decode, ms",
+            "error over bound",
+            "not run",
+        ];
+        parts.extend(["### Cases".to_owned(), table(titles, cases.into_iter().map(row).collect())]);
+    }
+    parts.extend(verdict.findings.iter().take(MOST_FINDINGS).skip(1).map(finding));
+    parts.extend(more(verdict.findings.len(), MOST_FINDINGS));
+    let differences = triage(verdict).into_iter().flat_map(|(fact, values)| {
+        let rest = more(values.len(), MOST_VALUES).map(|more| [code(&fact), more, String::new()]);
+        let shown = values.into_iter().take(MOST_VALUES);
+        shown
+            .map(move |(value, ranks)| [code(&fact), code(&value), text::ranks(&ranks)])
+            .chain(rest)
+    });
+    let differences: Vec<_> = differences.collect();
+    if !differences.is_empty() {
+        parts.push("### What differs between ranks".to_owned());
+        parts.push(table(["fact", "value", "ranks"], differences));
+    }
+    if !verdict.notes.is_empty() {
+        parts.push(table(["notes"], verdict.notes.iter().map(|note| [code(note)]).collect()));
+    }
+    parts.join("\n\n") + "\n"
+}

@@ -1,0 +1,94 @@
+//! One verdict, in every form that people and CI read. Nothing here knows what a model is.
+
+mod html;
+mod junit;
+mod markdown;
+pub mod terminal;
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::Result;
+use tpgate_base::{files, ids::Rank, text};
+use tpgate_evidence::{Check, Evidence, folder::Header};
+
+use crate::verdict::{self, Outcome, Seat, Verdict};
+
+/// The judge's verdict on a run, with what the judge may not see added afterwards.
+pub fn verdict(folder: &Path, header: &Header, evidence: &Evidence) -> Verdict {
+    let mut verdict = crate::judge(evidence);
+    verdict.reproduce = reproduce(&verdict, folder, header);
+    verdict.injected.clone_from(&header.injected);
+    verdict.findings.extend(header.controls.iter().cloned());
+    verdict.conclude()
+}
+
+/// `replay` where there are values to redo, and otherwise the run's own command.
+fn reproduce(verdict: &Verdict, folder: &Path, header: &Header) -> Option<String> {
+    let cause = verdict.findings.first().filter(|_| verdict.verdict != Outcome::Pass)?;
+    let replayable = matches!(
+        cause.check,
+        Check::Weights | Check::Collective | Check::Parity | Check::Runtime | Check::Output
+    );
+    if let Some(rank) = cause.ranks.first().filter(|_| replayable && cause.case.is_some()) {
+        let folder = if folder.to_string_lossy().starts_with('-') {
+            Path::new(".").join(folder)
+        } else {
+            folder.into()
+        };
+        let words = ["tpgate", "replay", &folder.to_string_lossy(), "--rank", &rank.to_string()]
+            .map(str::to_owned)
+            .to_vec();
+        return Some(text::shell_line(words));
+    }
+    let mut words =
+        ["mpirun", "-n", &header.world.to_string(), "tpgate"].map(str::to_owned).to_vec();
+    let mut arguments = header.arguments.iter();
+    while let Some(word) = arguments.next() {
+        match word.as_str() {
+            "--out" => drop(arguments.next()),
+            word if word.starts_with("--out=") => {}
+            word => words.push(word.to_owned()),
+        }
+    }
+    Some(text::shell_line(words))
+}
+
+/// Writes the reports and then, last, `verdict.json`.
+pub fn publish(folder: &Path, verdict: &Verdict) -> Result<()> {
+    for (name, text) in [
+        ("junit.xml", junit::render(verdict)?),
+        ("summary.md", markdown::render(verdict)),
+        ("report.html", html::render(verdict)),
+    ] {
+        files::write_whole(&folder.join(name), text.as_bytes())?;
+    }
+    files::write_json(&folder.join(verdict::FILE), verdict)
+}
+
+/// Each value of a fact, with the ranks that have it; those of blamed ranks first.
+type Values = Vec<(String, Vec<Rank>)>;
+
+/// The facts on which ranks differ.
+pub fn triage(verdict: &Verdict) -> Vec<(String, Values)> {
+    let value = |seat: &Seat, fact: &str| match fact {
+        "host" => seat.host.clone(),
+        "device" => seat.device.clone(),
+        _ => seat.facts.get(fact).map_or("(unset)", String::as_str).to_owned(),
+    };
+    let known: BTreeSet<&str> =
+        verdict.ranks.iter().flat_map(|seat| seat.facts.keys()).map(String::as_str).collect();
+    let differing = ["host", "device"].into_iter().chain(known).filter_map(|fact| {
+        let mut groups = std::collections::BTreeMap::<String, Vec<Rank>>::new();
+        verdict
+            .ranks
+            .iter()
+            .for_each(|seat| groups.entry(value(seat, fact)).or_default().push(seat.rank));
+        let mut values: Values = groups.into_iter().collect();
+        let innocent = |ranks: &[Rank]| {
+            !ranks.iter().any(|rank| verdict.blamed_ranks.binary_search(rank).is_ok())
+        };
+        values.sort_by_cached_key(|(_, ranks)| (innocent(ranks), ranks.len(), ranks[0]));
+        (values.len() > 1).then(|| (fact.to_owned(), values))
+    });
+    differing.collect()
+}

@@ -1,0 +1,184 @@
+//! The report on the terminal: cause, evidence, next step, in about a screen at any world size.
+
+use std::{env, fs, io::IsTerminal};
+
+use tpgate_base::{
+    launch,
+    text::{self, printable},
+};
+use tpgate_evidence::Finding;
+
+use crate::verdict::{CaseVerdict, Outcome, Verdict};
+
+const MOST_IN_FULL: usize = 6;
+const MOST_ENTRIES: usize = 16;
+const MOST_COMMAND_BYTES: usize = 1000;
+const MOST_FACTS: usize = 6;
+const MOST_VALUES: usize = 3;
+
+/// Open MPI gives every rank a pseudo-terminal, so under it the launcher's output is what counts.
+pub fn colour() -> bool {
+    let parent = || fs::File::open(format!("/proc/{}/fd/1", std::os::unix::process::parent_id()));
+    let link = || fs::read_link(format!("/proc/{}/fd/1", std::os::unix::process::parent_id()));
+    let seen = || {
+        link().is_ok_and(|to| to.starts_with("/dev")) && parent().is_ok_and(|out| out.is_terminal())
+    };
+    let unwanted = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+        || env::var_os("TERM").is_some_and(|term| term == "dumb");
+    !unwanted && std::io::stdout().is_terminal() && (launch::launched().is_none() || seen())
+}
+
+struct Page {
+    lines: Vec<String>,
+    colour: bool,
+    /// Of the column of case names.
+    width: usize,
+}
+
+impl Page {
+    fn label(&self, outcome: Outcome) -> String {
+        let (word, code) = match outcome {
+            Outcome::Pass => ("PASS", 32),
+            Outcome::Fail => ("FAIL", 31),
+            Outcome::NotRun => ("NOT RUN", 33),
+        };
+        if self.colour { format!("\u{1b}[1;{code}m{word}\u{1b}[0m") } else { word.to_owned() }
+    }
+
+    fn entry(&mut self, outcome: Outcome, name: &str, message: &str) {
+        let (mut lines, width) = (message.lines().map(printable), self.width);
+        let first = lines.next().unwrap_or_default();
+        self.lines.push(format!("{} {:width$}  {first}", self.label(outcome), printable(name)));
+        lines.for_each(|line| self.detail(&line));
+    }
+
+    fn detail(&mut self, line: &str) {
+        self.lines.push(format!("{:1$}{line}", "", self.width + 7));
+    }
+
+    /// A case's first finding in full, and a line for each of the next few. A case that fails as
+    /// an earlier one did takes one line.
+    fn findings(&mut self, findings: &[Finding]) {
+        let mut causes: Vec<&Finding> = Vec::new();
+        let groups = findings.chunk_by(|a, b| a.case.is_some() && a.case == b.case);
+        for (index, group) in groups.clone().take(MOST_ENTRIES).enumerate() {
+            let (cause, name) = (&group[0], group[0].case.as_deref().unwrap_or("(run)"));
+            let kind = |it: &Finding| (it.check, it.site(), it.ranks.clone());
+            if causes.iter().any(|it| !it.ranks.is_empty() && kind(it) == kind(cause))
+                || index >= MOST_IN_FULL
+            {
+                self.entry(Outcome::Fail, name, cause.cause());
+                continue;
+            }
+            causes.push(cause);
+            self.entry(Outcome::Fail, name, &cause.message);
+            group
+                .iter()
+                .skip(1)
+                .take(2)
+                .for_each(|next| self.detail(&format!("also: {}", printable(next.cause()))));
+        }
+        if let Some(more @ 1..) = groups.count().checked_sub(MOST_ENTRIES) {
+            self.detail(&format!("and {more} more, in verdict.json"));
+        }
+    }
+
+    /// Checks that did not run: a line for each reason, with all the cases that it holds for.
+    fn not_run(&mut self, cases: &[CaseVerdict]) {
+        let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
+        for case in cases {
+            for alike in case.checks_not_run.chunk_by(|a, b| a.why == b.why) {
+                let checks: Vec<String> = alike.iter().map(|it| it.check.to_string()).collect();
+                let what = format!("{} ({})", checks.join(", "), printable(&alike[0].why));
+                match groups.iter_mut().find(|(known, _)| *known == what) {
+                    Some((_, names)) => names.push(&case.name),
+                    None => groups.push((what, vec![&case.name])),
+                }
+            }
+        }
+        for (what, names) in groups {
+            let listed = format!(" in {}", text::shorten(&printable(&names.join(", ")), 80));
+            let listed = if names.len() == cases.len() { "" } else { &listed };
+            self.lines.push(format!("not checked{listed}: {what}"));
+        }
+    }
+
+    fn triage(&mut self, verdict: &Verdict) {
+        for (fact, values) in super::triage(verdict).iter().take(MOST_FACTS) {
+            let shown = values.iter().take(MOST_VALUES);
+            let mut parts: Vec<String> = shown
+                .map(|(value, ranks)| {
+                    format!("{} on {}", printable(&text::shorten(value, 60)), text::ranks(ranks))
+                })
+                .collect();
+            parts.extend(
+                (values.len() > MOST_VALUES)
+                    .then(|| format!("{} more", values.len() - MOST_VALUES)),
+            );
+            self.lines.push(format!("ranks differ in {}: {}", printable(fact), parts.join("; ")));
+        }
+    }
+}
+
+fn summary(case: &CaseVerdict) -> String {
+    let mut parts =
+        vec![format!("{} + {} tokens", case.prompt_token_ids.len(), case.token_ids.len())];
+    parts.retain(|_| !case.prompt_token_ids.is_empty());
+    parts.extend(case.precision.map(|precision| precision.to_string()));
+    parts.extend(
+        case.worst_ratio().map(|ratio| format!("error at most {:.2} of its bound", ratio.0)),
+    );
+    parts.extend(
+        (!case.text.is_empty())
+            .then(|| format!("\"{}\"", printable(&text::shorten(&case.text, 40)))),
+    );
+    parts.join(", ")
+}
+
+pub fn render(verdict: &Verdict, colour: bool) -> String {
+    let names = verdict.cases.iter().map(|case| printable(&case.name).chars().count());
+    let mut page = Page { lines: Vec::new(), colour, width: names.max().unwrap_or(0).min(32) };
+    let ranks = if verdict.world_size == 1 {
+        "1 rank".to_owned()
+    } else {
+        format!("{} ranks", verdict.world_size)
+    };
+    page.lines.push(printable(&format!(
+        "tpgate: {ranks}, back end {}, all-reduce {}",
+        verdict.backend, verdict.collective
+    )));
+    page.lines.extend(verdict.injected.iter().map(|spec| format!("injected: {}", printable(spec))));
+    page.lines.extend(verdict.notes.iter().map(|note| format!("note: {}", printable(note))));
+    for case in &verdict.cases {
+        let found =
+            || verdict.findings.iter().any(|finding| finding.case.as_ref() == Some(&case.name));
+        match case.verdict {
+            Outcome::Pass => page.entry(Outcome::Pass, &case.name, &summary(case)),
+            Outcome::NotRun => {
+                page.entry(Outcome::NotRun, &case.name, case.why.as_deref().unwrap_or_default())
+            }
+            Outcome::Fail if !found() => page.entry(Outcome::Fail, &case.name, "with the run"),
+            Outcome::Fail => {}
+        }
+    }
+    page.not_run(&verdict.cases);
+    page.findings(&verdict.findings);
+    if verdict.verdict != Outcome::Pass {
+        page.triage(verdict);
+    }
+    page.lines.extend(verdict.reproduce.iter().map(|command| match command.len() {
+        0..=MOST_COMMAND_BYTES => format!("reproduce: {}", printable(command)),
+        _ => "reproduce: the command is long, and is in verdict.json".to_owned(),
+    }));
+    let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
+    let mut last = format!(
+        "{}: {passed} of {} cases passed",
+        page.label(verdict.verdict),
+        verdict.cases.len()
+    );
+    for (what, ranks) in [("blamed", &verdict.blamed_ranks), ("missing", &verdict.missing_ranks)] {
+        last.extend((!ranks.is_empty()).then(|| format!("; {what}: {}", text::ranks(ranks))));
+    }
+    page.lines.push(last);
+    page.lines.join("\n")
+}

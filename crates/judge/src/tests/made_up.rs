@@ -1,0 +1,235 @@
+//! The evidence of a clean run, and ways to spoil it.
+
+use std::collections::BTreeMap;
+
+use tpgate_base::{
+    digest::Digest,
+    ids::{Op, Rank, Site, TokenId},
+};
+use tpgate_evidence::{
+    Finding, Oracle, Probe, Task,
+    golden::{Golden, Step},
+    *,
+};
+use tpgate_numerics::precision::{Numerics, Precision};
+
+use crate::verdict::Verdict;
+
+pub const ATTENTION: Site = Site { layer: Some(tpgate_base::ids::Layer(0)), op: Op::Attention };
+pub const MLP: Site = Site { layer: Some(tpgate_base::ids::Layer(0)), op: Op::Mlp };
+const SITES: [Site; 4] = [Site::EMBED, ATTENTION, MLP, Site::LOGITS];
+pub const PROMPT: usize = 20;
+
+pub fn ids(ids: impl IntoIterator<Item = u32>) -> Vec<TokenId> {
+    ids.into_iter().map(TokenId).collect()
+}
+
+fn case() -> CaseRecord {
+    let prompt = ids(100..100 + PROMPT as u32);
+    let step = |id| Step {
+        token: TokenId(id),
+        top: vec![(TokenId(id), 5.0), (TokenId(9), 1.0)],
+        rms: 1.0,
+    };
+    let golden = Golden {
+        schema: 1,
+        made_by: String::new(),
+        precision: Precision::Fp32,
+        prompt_token_ids: prompt.clone(),
+        steps: vec![step(1), step(2)],
+        text: String::new(),
+        embedding: None,
+        digests: BTreeMap::new(),
+    };
+    CaseRecord {
+        name: "france".into(),
+        pieces: prompt.iter().map(|&id| (id, format!("<{id}>"))).collect(),
+        prompt,
+        settings: Settings {
+            task: Task::TextGeneration,
+            chunk: 8,
+            kv_rows: 64,
+            max_new_tokens: 2,
+            sampling: None,
+            repetition_penalty: 1.0,
+            seed: 0,
+            runs: 2,
+            eos: ids([7]),
+        },
+        oracle: Oracle { golden: Some(golden), ..Oracle::default() },
+        make_golden: Some("make it".into()),
+    }
+}
+
+/// Rank 0 checks every rank and the sums, and rank 1 checks rank 0.
+fn window(rank: Rank, world: usize, positions: std::ops::Range<usize>) -> Event {
+    let subjects = match rank.0 {
+        0 => 0..world,
+        1 => 0..1,
+        _ => 0..0,
+    };
+    let mut window = Window { positions: positions.clone(), calls: 3, ..Window::default() };
+    for site in SITES {
+        let rows = case().schedule().at(site, positions.clone());
+        let error = Series::of(rows.start, vec![0.0; rows.len()]);
+        if !rows.is_empty() {
+            window.parity.extend(subjects.clone().map(|subject| Parity {
+                site,
+                subject: Rank(subject),
+                error: error.clone(),
+            }));
+            window.sums.extend((rank.0 == 0).then_some(Sum { site, error, split: None }));
+        }
+    }
+    Event::Window(window)
+}
+
+fn journal(rank: Rank, world: usize) -> Journal {
+    let (host, device, case) = (format!("node{rank}"), "cpu".to_owned(), case());
+    let hello = Hello {
+        schema: SCHEMA,
+        run_id: "run".into(),
+        rank,
+        world,
+        host: host.clone(),
+        device: device.clone(),
+        backend: "cpu".into(),
+        collective: "mpi".into(),
+        ..Hello::default()
+    };
+    let numerics = Numerics { precision: Precision::Fp32, exact: false };
+    let setup = Setup {
+        config: [("head_dim".into(), "8".into())].into(),
+        numerics,
+        backend: "cpu".into(),
+        same_kernels: true,
+        sites: SITES.into(),
+    };
+    let shard = |owner: Rank| {
+        (owner, [("o".to_owned(), Digest(owner.0 as u64)), ("down".to_owned(), Digest(1))].into())
+    };
+    let files = [("o".into(), (ATTENTION, Digest(1))), ("down".into(), (MLP, Digest(2)))].into();
+    let mut events = vec![
+        Event::Hello(hello),
+        Event::Agenda(Agenda {
+            cases: vec![Planned { name: case.name.clone(), ..Planned::default() }],
+            ..Agenda::default()
+        }),
+        Event::Link(vec![Probe { elements: 1, wrong: 0, first_wrong: None, bus_bandwidth: 1 }]),
+        Event::Model(
+            ModelRecord {
+                suite: 0,
+                model: None,
+                revision: None,
+                setup,
+                notes: vec!["a note".into()],
+            }
+            .into(),
+        ),
+        Event::Weights(WeightsRecord {
+            files,
+            shards: vec![shard(rank), shard(rank.next(world))],
+            disputed: None,
+        }),
+        Event::Case(case.clone().into()),
+    ];
+    let pick = |id| Pick {
+        own: TokenId(id),
+        taken: TokenId(id),
+        finite: true,
+        relative: Real(1.0),
+        golden_logits: Real::all(&[5.0, 1.0]),
+        ..Pick::default()
+    };
+    for run in 0..case.settings.runs {
+        let (digest, chunks) = (Digest::of_tokens(&case.prompt), vec![(0, 8), (8, 8), (16, 4)]);
+        events.extend([
+            Event::Run(run),
+            window(rank, world, 0..16),
+            Event::Receipt(Receipt {
+                rank,
+                world,
+                host: host.clone(),
+                device: device.clone(),
+                case: case.name.clone(),
+                run,
+                kv_rows: 64,
+                digest,
+                chunks,
+            }),
+            window(rank, world, 16..PROMPT + 1),
+            Event::Output(Output {
+                picks: vec![pick(1), pick(2)],
+                text: "Paris, France".into(),
+                busy_ms: 1000.0,
+                ..Output::default()
+            }),
+        ]);
+    }
+    events.extend([Event::CaseEnd {}, Event::Done {}]);
+    Journal { rank, events, damage: None }
+}
+
+pub fn clean(world: usize) -> Evidence {
+    let journals = Rank::all(world).map(|rank| journal(rank, world)).collect();
+    Evidence { id: "run".into(), world, incident: None, journals }
+}
+
+/// `edit!(evidence, ranks, Variant(it) => change)` changes every such event of those ranks.
+macro_rules! edit {
+    ($evidence:expr, $ranks:expr, $variant:ident($it:ident) => $change:expr) => {
+        for rank in $ranks {
+            for event in &mut $evidence.journals[rank].events {
+                if let tpgate_evidence::Event::$variant($it) = event {
+                    $change;
+                }
+            }
+        }
+    };
+}
+pub(super) use edit;
+
+/// Errors of `size` for these positions, and none for the others of the first window.
+pub fn errors(positions: std::ops::Range<usize>, size: f32) -> Series {
+    Series::of(0, (0..16).map(|at| if positions.contains(&at) { size } else { 0.0 }).collect())
+}
+
+/// Rank 0's first measurement of `subject`, in the first window.
+pub fn accuse(evidence: &mut Evidence, subject: usize, site: Site, error: &Series) {
+    edit!(evidence, [0], Window(it) => for measured in &mut it.parity {
+        if it.positions.start == 0 && (measured.site, measured.subject.0) == (site, subject) {
+            measured.error = error.clone();
+        }
+    });
+}
+
+/// A second opinion from every rank. `wrong(reviewer, subject)` says whom it finds so wrong.
+pub fn review(
+    evidence: &mut Evidence,
+    site: Site,
+    error: &Series,
+    wrong: impl Fn(usize, usize) -> bool,
+) {
+    for (by, journal) in evidence.journals.iter_mut().enumerate() {
+        let measured = |of: Rank| Parity {
+            site,
+            subject: of,
+            error: if wrong(by, of.0) { error.clone() } else { errors(0..0, 0.0) },
+        };
+        journal.events.insert(
+            8,
+            Event::Review(Review { parity: Rank::all(evidence.world).map(measured).collect() }),
+        );
+    }
+}
+
+/// Judges evidence that must fail by this check with these ranks blamed, and gives the cause.
+#[track_caller]
+pub fn fails(evidence: &Evidence, check: Check, ranks: &[usize], words: &str) -> Finding {
+    let Verdict { verdict, blamed_ranks, findings, .. } = crate::judge(evidence);
+    assert_eq!(verdict, crate::verdict::Outcome::Fail);
+    let blamed: Vec<usize> = blamed_ranks.iter().map(|rank| rank.0).collect();
+    assert_eq!((findings[0].check, &blamed[..]), (check, ranks), "{findings:#?}");
+    assert!(findings[0].message.contains(words), "{findings:#?}");
+    findings[0].clone()
+}

@@ -1,0 +1,124 @@
+//! `verdict.json`: the one result that every report is made from.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tpgate_base::{
+    digest::Digest,
+    ids::{Rank, Site, TokenId},
+};
+use tpgate_evidence::{Check, Finding, Probe, Real, Timing};
+use tpgate_numerics::precision::Precision;
+
+pub const FILE: &str = "verdict.json";
+pub const SCHEMA: u32 = 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Pass,
+    #[default]
+    Fail,
+    /// Only a case can have this, and it is never a pass.
+    NotRun,
+}
+
+/// What the gate found in one run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Verdict {
+    pub schema: u32,
+    pub verdict: Outcome,
+    pub world_size: usize,
+    pub backend: String,
+    /// The library whose all-reduce really ran.
+    pub collective: String,
+    pub missing_ranks: Vec<Rank>,
+    /// The ranks of the earliest cause.
+    pub blamed_ranks: Vec<Rank>,
+    /// Cause first.
+    pub findings: Vec<Finding>,
+    pub cases: Vec<CaseVerdict>,
+    /// Things to know that fail nothing.
+    pub notes: Vec<String>,
+    pub ranks: Vec<Seat>,
+    /// The `--inject` that the run was given. It is added after the judge has ruled.
+    pub injected: Option<String>,
+    /// The shell command that takes a failure further.
+    pub reproduce: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct CaseVerdict {
+    pub name: String,
+    pub verdict: Outcome,
+    /// Why a case is `not_run`.
+    pub why: Option<String>,
+    /// Whether its family allows it not to run.
+    pub excused: bool,
+    pub precision: Option<Precision>,
+    pub prompt_token_ids: Vec<TokenId>,
+    pub token_ids: Vec<TokenId>,
+    pub text: String,
+    pub logits_digest: Option<Digest>,
+    pub timing: Timing,
+    pub checks_run: Vec<Check>,
+    pub checks_not_run: Vec<NotRun>,
+    /// Parity's error over its bound, in running order. Above 1 fails.
+    pub error_over_bound: Vec<Heat>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct NotRun {
+    pub check: Check,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Heat")]
+pub struct Heat {
+    #[serde(flatten)]
+    pub site: Site,
+    /// By rank; null where nothing was measured.
+    pub ranks: Vec<Option<Real>>,
+}
+
+/// Where a rank ran.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Seat")]
+pub struct Seat {
+    pub rank: Rank,
+    pub host: String,
+    pub device: String,
+    /// Library versions and settings.
+    pub facts: BTreeMap<String, String>,
+    pub link: Vec<Probe>,
+}
+
+impl Verdict {
+    /// Works out the verdict and the blame from the findings and the cases.
+    pub fn conclude(mut self) -> Self {
+        let passed = |case: &CaseVerdict| case.verdict == Outcome::Pass;
+        let excused = |case: &CaseVerdict| case.verdict == Outcome::NotRun && case.excused;
+        let clean = self.findings.is_empty()
+            && self.missing_ranks.is_empty()
+            && self.cases.iter().any(passed)
+            && self.cases.iter().all(|case| passed(case) || excused(case));
+        self.schema = SCHEMA;
+        self.verdict = if clean { Outcome::Pass } else { Outcome::Fail };
+        self.blamed_ranks =
+            self.findings.first().map(|first| first.ranks.clone()).unwrap_or_default();
+        self
+    }
+}
+
+impl CaseVerdict {
+    pub fn worst_ratio(&self) -> Option<Real> {
+        self.error_over_bound
+            .iter()
+            .flat_map(|heat| &heat.ranks)
+            .flatten()
+            .copied()
+            .reduce(Real::worse)
+    }
+}

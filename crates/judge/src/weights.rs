@@ -1,0 +1,188 @@
+//! `weights`: every rank read the same config and files, and holds the shard that they give.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tpgate_base::{
+    digest::Digest,
+    ids::{Rank, Site},
+    text::{self, printable},
+};
+use tpgate_evidence::{Check, Finding, Setup, WeightsRecord};
+
+use super::{Ruling, case::Hearing, vote::Vote};
+
+type Records<'a> = BTreeMap<Rank, &'a WeightsRecord>;
+
+pub fn check(hearing: &Hearing) -> Ruling {
+    let models = || {
+        hearing
+            .files
+            .iter()
+            .filter_map(|(own, _)| Some((own.rank, own.model(hearing.planned.suite)?)))
+    };
+    let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
+    if let Some(dissent) = setups.dissent() {
+        let what = setup_difference(dissent.odd, dissent.usual) + dissent.caveat();
+        return Ruling::Ran(
+            hearing.blame(Check::Weights, &dissent.blamed, &what).into_iter().collect(),
+        );
+    }
+    if let Some(skipped) = hearing.skips(Check::Weights) {
+        return skipped;
+    }
+    let records: Records =
+        models().filter_map(|(rank, model)| Some((rank, model.weights?))).collect();
+    let findings = match files(hearing, &records) {
+        Some(finding) => vec![finding],
+        None => shards(hearing, &records),
+    };
+    let world = hearing.roll.world;
+    let whole = |rank: &Rank| {
+        records.get(rank).is_some_and(|record| {
+            let owners = record
+                .shards
+                .iter()
+                .filter(|(_, shard)| !shard.is_empty())
+                .map(|(owner, _)| *owner);
+            !record.files.is_empty() && owners.take(2).eq([*rank, rank.next(world)])
+        })
+    };
+    Ruling::or(
+        findings,
+        Ruling::lacking(Rank::all(world).filter(|rank| !whole(rank)), "digests of its weights"),
+    )
+}
+
+fn setup_difference(odd: &Setup, usual: &Setup) -> String {
+    let shown = |setup: &Setup, key: &str| {
+        printable(&text::shorten(setup.config.get(key).map_or("absent", |value| value), 60))
+    };
+    match odd
+        .config
+        .keys()
+        .chain(usual.config.keys())
+        .find(|key| odd.config.get(*key) != usual.config.get(*key))
+    {
+        Some(key) => format!(
+            "read another config: `{}` is {} and not {}",
+            printable(key),
+            shown(odd, key),
+            shown(usual, key)
+        ),
+        None => format!(
+            "was set up with {:?} and the rest with {:?}, or with another --reference",
+            odd.numerics, usual.numerics
+        ),
+    }
+}
+
+/// The copies of the checkpoint, against the golden's digests if there are any, else each other.
+fn files(hearing: &Hearing, records: &Records) -> Option<Finding> {
+    let copies = Vote::of(records.iter().map(|(rank, record)| (*rank, &record.files)));
+    let golden = hearing
+        .record
+        .oracle
+        .golden
+        .as_ref()
+        .map(|golden| &golden.digests)
+        .filter(|pins| !pins.is_empty());
+    let digests = |copy: &BTreeMap<String, (Site, Digest)>| {
+        copy.iter().map(|(name, (_, digest))| (name.clone(), *digest)).collect()
+    };
+    let first_difference = |copy: &BTreeMap<String, (Site, Digest)>,
+                            right: &BTreeMap<String, Digest>| {
+        let differing = copy.iter().filter(|(name, (_, digest))| right.get(*name) != Some(digest));
+        differing.map(|(name, (site, _))| (*site, name.clone())).min()
+    };
+    let against_golden = golden.and_then(|pins| {
+        let wrong = || {
+            copies
+                .groups
+                .iter()
+                .filter_map(|(copy, ranks)| Some((first_difference(copy, pins)?, ranks)))
+        };
+        let mut ranks: Vec<Rank> = wrong().flat_map(|(_, ranks)| ranks).copied().collect();
+        ranks.sort();
+        Some((wrong().next()?.0, ranks, "the one that the golden was made from".to_owned(), ""))
+    });
+    let ((site, name), ranks, other, caveat) = against_golden.or_else(|| {
+        let dissent = copies.dissent()?;
+        let tensor = first_difference(dissent.odd, &digests(dissent.usual))
+            .or_else(|| first_difference(dissent.usual, &digests(dissent.odd)));
+        let tensor = tensor.unwrap_or((Site::EMBED, "the list of tensors".to_owned()));
+        Some((
+            tensor,
+            dissent.blamed.clone(),
+            format!("that of {}", text::ranks(dissent.majority)),
+            dissent.caveat(),
+        ))
+    })?;
+    let what = format!(
+        "has a checkpoint that differs at {site}\n`{}` in its copy is not {other}{}{caveat}",
+        printable(&name),
+        element(records, ranks[0], &name)
+    );
+    Some(hearing.blame(Check::Weights, &ranks, &what)?.at(site))
+}
+
+/// Each shard as its owner's device holds it, against other ranks' readings of the files.
+fn shards(hearing: &Hearing, records: &Records) -> Vec<Finding> {
+    let mut readings: BTreeMap<Rank, Vec<_>> = BTreeMap::new();
+    for (&reader, record) in records {
+        record
+            .shards
+            .iter()
+            .for_each(|(owner, shard)| readings.entry(*owner).or_default().push((reader, shard)));
+    }
+    let (mut faults, world) = (Vec::new(), hearing.roll.world);
+    for (&owner, all) in
+        readings.iter().filter(|(_, all)| all.iter().any(|(_, shard)| *shard != all[0].1))
+    {
+        let site = |name: &String| records.get(&all[0].0)?.files.get(name).map(|(site, _)| *site);
+        let names: BTreeSet<_> =
+            all.iter().flat_map(|(_, shard)| shard.keys()).map(|name| (site(name), name)).collect();
+        faults.extend(names.into_iter().find_map(|(site, name)| {
+            // The owner and its neighbour read every tensor, and the others only disputed ones.
+            let asked = all.iter().filter(|(reader, shard)| {
+                *reader == owner || reader.next(world) == owner || shard.contains_key(name)
+            });
+            let vote = Vote::of(asked.map(|(reader, shard)| (*reader, shard.get(name))));
+            let mut dissent = vote.dissent()?;
+            dissent.blamed.dedup();
+            let whose = if dissent.blamed == [owner] {
+                "its shard".to_owned()
+            } else {
+                format!("rank {owner}'s shard")
+            };
+            let caveat = if world > 1 { dissent.caveat() } else { "" };
+            let detail = format!(
+                "{whose} of `{}` is not what the checkpoint gives{}{caveat}",
+                printable(name),
+                element(records, dissent.blamed[0], name)
+            );
+            Some((site.unwrap_or(Site::EMBED), dissent.blamed, detail))
+        }));
+    }
+    faults.sort();
+    let finding = |same_site: &[(Site, Vec<Rank>, String)]| {
+        let ranks: BTreeSet<Rank> =
+            same_site.iter().flat_map(|(_, ranks, _)| ranks).copied().collect();
+        let (site, _, detail) = &same_site[0];
+        let what = format!("holds wrong weights at {site}\n{detail}");
+        Some(hearing.blame(Check::Weights, &Vec::from_iter(ranks), &what)?.at(*site))
+    };
+    faults.chunk_by(|a, b| a.0 == b.0).filter_map(finding).collect()
+}
+
+/// A line that names the first wrong element, if the ranks kept its row.
+fn element(records: &Records, rank: Rank, name: &str) -> String {
+    let row = |record: &&'_ WeightsRecord| record.disputed.clone().filter(|row| row.tensor == name);
+    let line = || {
+        let own = row(records.get(&rank)?)?;
+        records.values().filter_map(row).find_map(|other| {
+            let (column, ours, theirs) = own.first_difference(&other.values)?;
+            Some(format!("\nrow {}, column {column} is {ours:e} and not {theirs:e}", own.row))
+        })
+    };
+    line().unwrap_or_default()
+}

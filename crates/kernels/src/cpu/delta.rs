@@ -1,0 +1,132 @@
+//! The gated delta rule, a strip of the state at a time.
+//!
+//! Columns of the state do not interact, so a strip that fits the first-level cache is carried
+//! through the whole chunk before the next is touched.
+
+use super::{
+    Cores, Path,
+    pointwise::{exp, sigmoid, sum_of_squares},
+};
+use crate::Delta;
+
+pub const STRIP: usize = 32;
+pub type Strip = [f32; STRIP];
+
+/// What one token asks of one head.
+struct Step<'a> {
+    query: Vec<f32>,
+    key: Vec<f32>,
+    value: &'a [f32],
+    decay: f32,
+    strength: f32,
+}
+
+pub fn run(cores: &Cores, inputs: &Delta, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
+    let (dv, cells) = (inputs.value_dim, inputs.key_dim * inputs.value_dim);
+    let heads = cores.map(inputs.key_of.len(), |head| {
+        cores.path.run(
+            #[inline(always)]
+            || one_head(cores.path, inputs, head, &state[head * cells..][..cells]),
+        )
+    });
+    let mut out = Vec::with_capacity(inputs.qkv.rows * heads.len() * dv);
+    for token in 0..inputs.qkv.rows {
+        heads.iter().for_each(|(rows, _)| out.extend_from_slice(&rows[token * dv..][..dv]));
+    }
+    let mut next = Vec::with_capacity(state.len());
+    heads.iter().for_each(|(_, state)| next.extend_from_slice(state));
+    (out, next)
+}
+
+#[inline(always)]
+fn unit(values: &[f32], length: f32) -> Vec<f32> {
+    let scale = length / (sum_of_squares(values) + 1e-6).sqrt();
+    let mut scaled = values.to_vec();
+    scaled.iter_mut().for_each(|value| *value *= scale);
+    scaled
+}
+
+#[inline(always)]
+fn one_head(path: Path, inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
+    let (dk, dv, keys) = (inputs.key_dim, inputs.value_dim, inputs.key_heads());
+    let (qkv, a, b) = (inputs.qkv.host(), inputs.a.host(), inputs.b.host());
+    let (speed, bias) = (exp(inputs.a_log.host()[head]), inputs.dt_bias.host()[head]);
+    let mut steps = Vec::with_capacity(inputs.qkv.rows);
+    for (token, row) in qkv.chunks_exact(inputs.qkv.cols).enumerate() {
+        let (key, at) = (inputs.key_of[head], token * inputs.key_of.len() + head);
+        let rate = a[at] + bias;
+        steps.push(Step {
+            query: unit(&row[key * dk..][..dk], 1.0 / (dk as f32).sqrt()),
+            key: unit(&row[(keys + key) * dk..][..dk], 1.0),
+            value: &row[2 * keys * dk + head * dv..][..dv],
+            decay: exp(
+                -speed * if rate > 20.0 { rate } else { f64::from(exp(rate)).ln_1p() as f32 }
+            ),
+            strength: sigmoid(b[at]),
+        });
+    }
+    let (mut out, mut next) = (vec![0.0; steps.len() * dv], vec![0.0; dk * dv]);
+    let mut strip = vec![[0.0f32; STRIP]; dk];
+    for first in (0..dv).step_by(STRIP) {
+        let width = STRIP.min(dv - first);
+        for (to, from) in strip.iter_mut().zip(state.chunks_exact(dv)) {
+            to[..width].copy_from_slice(&from[first..][..width]);
+        }
+        // A pass that changes nothing gives what the first token recalls.
+        let mut pass = Pass {
+            decay: 1.0,
+            change: [0.0; STRIP],
+            key: &steps[0].key,
+            query: &steps[0].key,
+            next_key: &steps[0].key,
+        };
+        let [_, mut recalled] = pass.run(path, &mut strip);
+        for (token, (step, out)) in steps.iter().zip(out.chunks_exact_mut(dv)).enumerate() {
+            let next_key = &steps.get(token + 1).unwrap_or(step).key;
+            pass = Pass { decay: step.decay, key: &step.key, query: &step.query, next_key, ..pass };
+            for ((change, value), recalled) in
+                pass.change.iter_mut().zip(&step.value[first..]).zip(recalled)
+            {
+                *change = (value - recalled * step.decay) * step.strength;
+            }
+            let read;
+            [read, recalled] = pass.run(path, &mut strip);
+            out[first..][..width].copy_from_slice(&read[..width]);
+        }
+        for (to, from) in next.chunks_exact_mut(dv).zip(&strip) {
+            to[first..][..width].copy_from_slice(&from[..width]);
+        }
+    }
+    (out, next)
+}
+
+/// One token's update of a strip. On the way it reads the strip with that token's query, and with
+/// the next token's key.
+pub struct Pass<'a> {
+    pub decay: f32,
+    pub change: Strip,
+    pub key: &'a [f32],
+    pub query: &'a [f32],
+    pub next_key: &'a [f32],
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    fn run(&self, path: Path, strip: &mut [Strip]) -> [Strip; 2] {
+        #[cfg(target_arch = "x86_64")]
+        if path != Path::PORTABLE {
+            // SAFETY: `path` vouches for the features.
+            return unsafe { super::avx2::delta(self, strip) };
+        }
+        let _ = path;
+        let [mut read, mut recalled] = [[0.0; STRIP]; 2];
+        for (at, row) in strip.iter_mut().enumerate() {
+            for (lane, cell) in row.iter_mut().enumerate() {
+                *cell = self.key[at].mul_add(self.change[lane], *cell * self.decay);
+                read[lane] = cell.mul_add(self.query[at], read[lane]);
+                recalled[lane] = cell.mul_add(self.next_key[at], recalled[lane]);
+            }
+        }
+        [read, recalled]
+    }
+}

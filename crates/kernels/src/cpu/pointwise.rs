@@ -1,0 +1,127 @@
+//! Row-by-row kernels, written so that the compiler vectorises them for the caller's path.
+
+use crate::{Activation, Tensor};
+
+const LANES: usize = 16;
+
+/// Folds into fixed lanes, which gives one order of operations on every path.
+#[inline(always)]
+pub fn lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
+    let mut lanes = [start; LANES];
+    let (whole, rest) = values.as_chunks::<LANES>();
+    for group in whole {
+        for (lane, value) in lanes.iter_mut().zip(group) {
+            *lane = fold(*lane, *value);
+        }
+    }
+    for (lane, value) in lanes.iter_mut().zip(rest) {
+        *lane = fold(*lane, *value);
+    }
+    lanes
+}
+
+#[inline(always)]
+pub fn sum_of_squares(values: &[f32]) -> f32 {
+    lanes(values, 0.0, |sum, value| sum + value * value).iter().sum()
+}
+
+/// `e^x` to about two ulps, 0 below -87 and at most `e^88`. NaN stays NaN.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    const SHIFTER: f32 = 1.5 * (1 << 23) as f32;
+    // ln 2 in two parts, the first short enough that its product with `power` is exact.
+    const LN2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    let capped = x.clamp(-87.0, 88.0);
+    let shifted = capped.mul_add(std::f32::consts::LOG2_E, SHIFTER);
+    let power = shifted - SHIFTER;
+    let rest = power.mul_add(-LN2.1, power.mul_add(-LN2.0, capped));
+    let mut series = 1.0f32 / 720.0;
+    for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series.mul_add(rest, term);
+    }
+    let scale = f32::from_bits((shifted.to_bits() << 23).wrapping_add(127 << 23));
+    if x < -87.0 { 0.0 } else { series * scale }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+fn combine(a: &[f32], b: &[f32], each: impl Fn(f32, f32) -> f32) -> Vec<f32> {
+    let mut out = a.to_vec();
+    for (a, b) in out.iter_mut().zip(b) {
+        *a = each(*a, *b);
+    }
+    out
+}
+
+#[inline(always)]
+pub fn add(x: &[f32], sum: &[f32]) -> Vec<f32> {
+    combine(x, sum, |x, sum| x + sum)
+}
+
+#[inline(always)]
+pub fn gate(x: &[f32], gate: &[f32], activation: Activation) -> Vec<f32> {
+    match activation {
+        Activation::Silu => combine(
+            x,
+            gate,
+            #[inline(always)]
+            |x, gate| x * (gate * sigmoid(gate)),
+        ),
+        Activation::Sigmoid => combine(
+            x,
+            gate,
+            #[inline(always)]
+            |x, gate| x * sigmoid(gate),
+        ),
+    }
+}
+
+#[inline(always)]
+pub fn rms_norm(x: &[f32], weight: &[f32], offset: f32, eps: f32) -> Vec<f32> {
+    let mut out = x.to_vec();
+    for row in out.chunks_exact_mut(weight.len()) {
+        let scale = 1.0 / (sum_of_squares(row) / row.len() as f32 + eps).sqrt();
+        for (value, weight) in row.iter_mut().zip(weight) {
+            *value = *value * scale * (offset + weight);
+        }
+    }
+    out
+}
+
+#[inline(always)]
+pub fn rope(x: &Tensor, turns: &Tensor, head_dim: usize) -> Vec<f32> {
+    let (mut out, pairs) = (x.host().into_owned(), turns.cols / 2);
+    for (row, turns) in out.chunks_exact_mut(x.cols).zip(turns.host().chunks_exact(turns.cols)) {
+        let (cos, sin) = turns.split_at(pairs);
+        for head in row.chunks_exact_mut(head_dim) {
+            let (first, second) = head.split_at_mut(pairs);
+            for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
+                (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+            }
+        }
+    }
+    out
+}
+
+#[inline(always)]
+pub fn convolve(x: &Tensor, taps: &Tensor) -> Vec<f32> {
+    let (input, weights) = (x.host(), taps.host());
+    let by_tap = |tap: usize| weights[tap..].iter().step_by(taps.cols).copied().collect();
+    let by_tap: Vec<Vec<f32>> = (0..taps.cols).map(by_tap).collect();
+    let mut out = vec![0.0; (x.rows + 1 - taps.cols) * x.cols];
+    for (token, row) in out.chunks_exact_mut(x.cols).enumerate() {
+        for (past, weights) in input[token * x.cols..].chunks_exact(x.cols).zip(&by_tap) {
+            for ((sum, value), weight) in row.iter_mut().zip(past).zip(weights) {
+                *sum += value * weight;
+            }
+        }
+        for sum in row {
+            *sum *= sigmoid(*sum);
+        }
+    }
+    out
+}

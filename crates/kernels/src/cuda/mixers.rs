@@ -1,0 +1,141 @@
+//! Launching the kernels that carry something from token to token: attention and the delta rule.
+
+use anyhow::{Context, Result, ensure};
+
+use super::{
+    Cuda,
+    array::{Array, Buffer, Kind},
+    compile::{CELLS, QUERIES, SEGMENT},
+    gpu::Grid,
+};
+use crate::{Cache, Delta, Tensor};
+
+/// The most room that attention's per-segment results may take at a time.
+const PIECES_BYTES: usize = 128 << 20;
+
+/// Keys and values, each `[position][head][dim]`. `None` until the first rows are stored.
+pub type Stored = Option<[Array; 2]>;
+
+/// A head is kept in registers, so its kernel is compiled for up to 128, 256 and 512.
+fn widened(dim: usize) -> Result<usize> {
+    ensure!(dim <= 512, "heads of {dim} are wider than the 512 that the CUDA kernels take");
+    Ok(dim.next_power_of_two().max(128))
+}
+
+impl Cuda {
+    pub(super) fn store_rows(
+        &self,
+        cache: &mut Cache,
+        start: usize,
+        new: [&Tensor; 2],
+    ) -> Result<()> {
+        let (width, end) = (cache.heads * cache.head_dim, start + new[0].rows);
+        let stored = cache.data_mut::<Stored>();
+        let capacity = stored.as_ref().map_or(0, |[keys, _]| keys.len() / width);
+        if end > capacity {
+            let rows = end.max(capacity + capacity / 4).next_multiple_of(SEGMENT);
+            let grow = |which: usize| {
+                let buffer = Buffer::zeroed(&self.gpu, rows * width * self.kind.bytes())?;
+                let grown = Array::of(buffer, self.kind);
+                stored.iter().try_for_each(|old| grown.write(&old[which]))?;
+                anyhow::Ok(grown)
+            };
+            *stored = Some([grow(0)?, grow(1)?]);
+        }
+        let mut pairs = stored.iter().flatten().zip(new);
+        pairs.try_for_each(|(all, new)| all.skip(start * width).write(new.data()))
+    }
+
+    pub(super) fn attention(
+        &self,
+        q: &Tensor,
+        cache: &Cache,
+        start: usize,
+        kv_of: &[usize],
+    ) -> Result<Tensor> {
+        let [keys, values] = cache.data::<Stored>().as_ref().context("the cache is empty")?;
+        let (gpu, heads, dim, end) = (&self.gpu, kv_of.len(), cache.head_dim, start + q.rows);
+        ensure!(q.cols == heads * dim && end * cache.heads * dim <= keys.len());
+        ensure!(kv_of.iter().all(|&head| head < cache.heads));
+        let (kernel, kv_of) = (format!("attend_{}", widened(dim)?), self.table(kv_of)?);
+        let shared = 16 * ((QUERIES + 32) * (dim.div_ceil(4) | 1) + QUERIES / 4 * 32);
+        let (all, scale) = (Array::new(gpu, self.kind, q.len())?, 1.0 / (dim as f32).sqrt());
+        let per_segment = heads * (dim + 2) * size_of::<f32>();
+        let slab =
+            (PIECES_BYTES / (per_segment * end.div_ceil(SEGMENT).max(1))).clamp(QUERIES, 256);
+        for first in (0..q.rows).step_by(slab) {
+            let (tokens, start) = (slab.min(q.rows - first), start + first);
+            let (out, queries) = (all.skip(first * q.cols), q.data::<Array>().skip(first * q.cols));
+            let segments = (start + tokens).div_ceil(SEGMENT);
+            let pieces = (segments > 1)
+                .then(|| Buffer::new(gpu, tokens * segments * per_segment))
+                .transpose()?;
+            gpu.launch(
+                &kernel,
+                Grid([tokens.div_ceil(QUERIES), heads, segments], QUERIES * 8, shared),
+                &[
+                    &out,
+                    &queries,
+                    keys,
+                    values,
+                    &*kv_of,
+                    &pieces.as_ref(),
+                    &tokens,
+                    &start,
+                    &heads,
+                    &cache.heads,
+                    &dim,
+                    &scale,
+                ],
+            )?;
+            if let Some(pieces) = &pieces {
+                gpu.each(
+                    "join_segments",
+                    tokens * q.cols,
+                    &[&out, pieces, &start, &heads, &dim, &segments],
+                )?;
+            }
+        }
+        Ok(all.into_tensor(q.rows, q.cols))
+    }
+
+    pub(super) fn recurrence(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
+        let &Delta { qkv, a, b, a_log, dt_bias, key_of, key_dim, value_dim } = inputs;
+        let (gpu, tokens, heads, key_heads) =
+            (&self.gpu, qkv.rows, key_of.len(), inputs.key_heads());
+        ensure!(
+            state.len() == heads * key_dim * value_dim && key_of.iter().all(|&key| key < key_heads)
+        );
+        ensure!(
+            [a, b, a_log, dt_bias].map(Tensor::len)
+                == [tokens * heads, tokens * heads, heads, heads]
+        );
+        let steps = Buffer::new(gpu, tokens * heads * (2 * key_dim + 2) * size_of::<f32>())?;
+        gpu.launch(
+            "delta_steps",
+            Grid([tokens * heads, 1, 1], 32, 0),
+            &[
+                &steps,
+                qkv,
+                a,
+                b,
+                a_log,
+                dt_bias,
+                &*self.table(key_of)?,
+                &qkv.cols,
+                &heads,
+                &key_heads,
+                &key_dim,
+            ],
+        )?;
+        let out = Array::new(gpu, self.kind, tokens * heads * value_dim)?;
+        let wide = widened(key_dim)?;
+        let next = Array::new(gpu, Kind::Fp32, state.len())?;
+        gpu.launch(
+            &format!("delta_{wide}"),
+            Grid([(value_dim * wide / CELLS).div_ceil(64), heads, 1], 64, 0),
+            &[&out, &next, state, &steps, qkv, &tokens, &qkv.cols, &key_dim, &value_dim],
+        )?;
+        Ok((out.into_tensor(tokens, heads * value_dim), next.into_tensor(state.rows, state.cols)))
+    }
+}

@@ -1,0 +1,110 @@
+//! Handles to data on a device. Only the back end that made one can look inside it.
+
+use std::{any::Any, borrow::Cow, ops::Range, sync::Arc};
+
+use tpgate_numerics::Values;
+
+type Held = dyn Any + Send + Sync;
+const FOREIGN: &str = "a handle is only given to the back end that made it";
+
+/// Immutable rows of f32, or of fixed-point numbers. Cloning shares the data.
+#[derive(Clone)]
+pub struct Tensor {
+    pub rows: usize,
+    pub cols: usize,
+    pub fixed: bool,
+    data: Arc<Held>,
+}
+
+impl Tensor {
+    pub(super) fn new(rows: usize, cols: usize, fixed: bool, data: impl Any + Send + Sync) -> Self {
+        Self { rows, cols, fixed, data: Arc::new(data) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows * self.cols
+    }
+
+    /// The same elements in rows of `cols`.
+    pub fn reshape(&self, cols: usize) -> Self {
+        assert_eq!(self.len() % cols, 0);
+        Self { rows: self.len() / cols, cols, ..self.clone() }
+    }
+
+    pub(super) fn data<T: Any>(&self) -> &T {
+        self.data.downcast_ref().expect(FOREIGN)
+    }
+
+    pub(super) fn on_host(rows: usize, cols: usize, values: Values) -> Self {
+        assert_eq!(rows * cols, values.len());
+        Self::new(rows, cols, matches!(values, Values::Fixed(_)), values)
+    }
+
+    pub(super) fn host(&self) -> Cow<'_, [f32]> {
+        self.data::<Values>().real()
+    }
+
+    pub(super) fn host_view(&self, rows: Range<usize>, first: isize, width: usize) -> Self {
+        let mut out = vec![0.0; rows.len() * width];
+        let (skipped, padding) = (first.max(0) as usize, (-first).max(0) as usize);
+        let kept = (self.cols - skipped).min(width - padding);
+        let source = self.host();
+        for (to, row) in out.chunks_exact_mut(width).zip(rows.clone()) {
+            to[padding..][..kept].copy_from_slice(&source[row * self.cols + skipped..][..kept]);
+        }
+        Self::on_host(rows.len(), width, Values::Real(out))
+    }
+
+    pub(super) fn host_stack(parts: &[Tensor]) -> Self {
+        if let [only] = parts {
+            return only.clone();
+        }
+        let (rows, cols) = (parts.iter().map(|part| part.rows).sum(), parts[0].cols);
+        let mut all = Vec::with_capacity(rows * cols);
+        parts.iter().for_each(|part| all.extend_from_slice(&part.host()));
+        Self::on_host(rows, cols, Values::Real(all))
+    }
+}
+
+/// A weight in the device's own layout.
+#[derive(Clone)]
+pub struct Matrix {
+    pub rows: usize,
+    pub cols: usize,
+    data: Arc<Held>,
+}
+
+impl Matrix {
+    pub(super) fn new(rows: usize, cols: usize, data: impl Any + Send + Sync) -> Self {
+        Self { rows, cols, data: Arc::new(data) }
+    }
+
+    pub(super) fn data<T: Any>(&self) -> &T {
+        self.data.downcast_ref().expect(FOREIGN)
+    }
+
+    pub(super) fn unread(&self) -> Option<&tpgate_numerics::weight::Unread> {
+        self.data.downcast_ref()
+    }
+}
+
+/// One layer's keys and values, in the run's precision. It grows as rows are stored.
+pub struct Cache {
+    pub heads: usize,
+    pub head_dim: usize,
+    data: Box<Held>,
+}
+
+impl Cache {
+    pub(super) fn new(heads: usize, head_dim: usize, data: impl Any + Send + Sync) -> Self {
+        Self { heads, head_dim, data: Box::new(data) }
+    }
+
+    pub(super) fn data<T: Any>(&self) -> &T {
+        self.data.downcast_ref().expect(FOREIGN)
+    }
+
+    pub(super) fn data_mut<T: Any>(&mut self) -> &mut T {
+        self.data.downcast_mut().expect(FOREIGN)
+    }
+}

@@ -1,0 +1,142 @@
+use tpgate_numerics::precision::Precision;
+
+use super::{
+    cpu::{Cores, Cpu, Path},
+    *,
+};
+
+fn cpu(path: Path, threads: usize, precision: Precision, exact: bool) -> Box<dyn Kernels> {
+    Box::new(Cpu {
+        cores: Cores::new(path, threads).unwrap(),
+        numerics: Numerics { precision, exact },
+    })
+}
+
+fn every_mode() -> impl Iterator<Item = (Precision, bool)> {
+    [Precision::Fp32, Precision::Fp16, Precision::Bf16]
+        .into_iter()
+        .flat_map(|p| [(p, false), (p, true)])
+}
+
+#[test]
+fn every_cpu_kernel_matches_its_plain_twin() {
+    for (precision, exact) in every_mode() {
+        for row in twins::compare(&*cpu(Path::detect(), 1, precision, exact)).unwrap() {
+            assert!(row.passed(), "{} in {precision}: {} > {}", row.kernel, row.error, row.bound);
+        }
+    }
+}
+
+#[test]
+fn neither_the_vector_path_nor_threads_change_a_bit() {
+    for (precision, exact) in every_mode() {
+        let run = |path, threads| twins::exercise(&*cpu(path, threads, precision, exact)).unwrap();
+        let portable = run(Path::PORTABLE, 1);
+        for path in Path::available() {
+            assert!(run(path, 3) == portable, "{path:?}, {precision}, exact {exact}");
+        }
+    }
+}
+
+#[test]
+fn a_matrix_read_in_pieces_gives_the_bits_of_a_loaded_one() {
+    // Several groups of panels, a ragged last panel, and both even and odd widths.
+    for (tokens, rows, cols) in [(1, 300, 1030), (7, 301, 1031), (100, 150, 1024)] {
+        for precision in [Precision::Fp32, Precision::Fp16, Precision::Bf16] {
+            let mut random = tpgate_numerics::seeded::Seeded(3);
+            let mut values = |count| {
+                let mut values: Vec<f32> = (0..count).map(|_| random.centred()).collect();
+                precision.round_all(&mut values);
+                values
+            };
+            let (weights, x) = (values(rows * cols), values(tokens * cols));
+            let unread = || {
+                let weights = weights.clone();
+                Unread::new(rows, cols, move |part| {
+                    let values = &weights[part.start * cols..part.end * cols];
+                    Ok(Weight::from_f32(part.len(), cols, precision, values))
+                })
+            };
+            let product = |k: &dyn Kernels, w: Result<Matrix>| {
+                let x = k.tensor(tokens, cols, x.clone()).unwrap();
+                k.read(&k.logits(&x, &w.unwrap()).unwrap()).unwrap()
+            };
+            let k = cpu(Path::PORTABLE, 1, precision, false);
+            let loaded = product(&*k, k.load(unread().read(0..rows).unwrap()));
+            for (path, threads) in Path::available().into_iter().zip([2, 1].into_iter().cycle()) {
+                let k = cpu(path, threads, precision, false);
+                assert!(product(&*k, k.load_lazily(unread())) == loaded, "{path:?}, {precision}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_piece_that_cannot_be_read_fails_the_product() {
+    let k = cpu(Path::detect(), 1, Precision::Fp32, false);
+    let unread = Unread::new(500, 1024, |part| {
+        anyhow::ensure!(part.end < 400, "truncated");
+        Ok(Weight::zeros(part.len(), 1024, Precision::Fp32))
+    });
+    let product = k.logits(&k.zeros(1, 1024).unwrap(), &k.load_lazily(unread).unwrap());
+    assert_eq!(product.err().unwrap().to_string(), "truncated");
+}
+
+#[test]
+fn keys_that_cannot_be_paired_and_queries_that_are_not_rounded_lose_nothing() {
+    let numerics = Numerics { precision: Precision::Bf16, exact: false };
+    for dim in [5, 6] {
+        let attend = |k: &dyn Kernels| {
+            let mut random = tpgate_numerics::seeded::Seeded(5);
+            let query: Vec<f32> = (0..20 * dim).map(|_| random.centred() * 4.0).collect();
+            let mut keys = query.clone();
+            numerics.precision.round_all(&mut keys);
+            let (keys, mut cache) = (k.tensor(20, dim, keys).unwrap(), k.new_cache(1, dim));
+            k.store(&mut cache, 0, &keys, &keys).unwrap();
+            k.read(&k.attend(&k.tensor(20, dim, query).unwrap(), &cache, 0, &[0]).unwrap()).unwrap()
+        };
+        let ours = attend(&*cpu(Path::detect(), 1, numerics.precision, false));
+        assert_eq!(ours, attend(&plain::Plain(numerics)), "{dim} dimensions");
+    }
+}
+
+#[test]
+fn a_nan_does_not_reach_earlier_tokens() {
+    let k = cpu(Path::detect(), 1, Precision::Bf16, false);
+    let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat()).unwrap();
+    let mut cache = k.new_cache(1, 4);
+    k.store(&mut cache, 0, &x, &x).unwrap();
+    let out = k.read(&k.attend(&x, &cache, 0, &[0]).unwrap()).unwrap();
+    assert!(out[..8].iter().all(|v| v.is_finite()) && out[8..].iter().all(|v| v.is_nan()));
+}
+
+#[test]
+fn fixed_point_overflow_is_an_error() {
+    let k = cpu(Path::detect(), 1, Precision::Fp32, true);
+    let w = k.load(Weight::from_f32(1, 1, Precision::Fp32, &[1.0])).unwrap();
+    let partial = |value| k.partial(&k.tensor(1, 1, vec![value]).unwrap(), &w, None, 1);
+    assert_eq!(k.read(&partial(-1_000_000.5).unwrap()).unwrap(), [-1_000_000.5]);
+    assert!(partial(2e6).is_err() && partial(f32::NAN).is_err());
+}
+
+#[test]
+fn the_sampler_draws_in_proportion_from_what_the_filters_leave() {
+    let logits = [0.05f32, 0.5, 0.15, 0.3].map(f32::ln);
+    let counts = |top_k, top_p, min_p| {
+        let sampling = Sampling { temperature: 1.0, top_k, top_p, min_p };
+        let mut counts = [0; 4];
+        for draw in 0..80 {
+            counts[tpgate_numerics::sampling::pick(
+                &logits,
+                Some(&sampling),
+                (draw as f32 + 0.5) / 80.0,
+            )
+            .index()] += 1;
+        }
+        counts
+    };
+    assert_eq!(counts(0, 1.0, 0.0), [4, 40, 12, 24]);
+    for filtered in [counts(2, 1.0, 0.0), counts(0, 0.7, 0.0), counts(0, 1.0, 0.4)] {
+        assert_eq!(filtered, [0, 50, 0, 30]);
+    }
+}

@@ -1,0 +1,195 @@
+//! Every kernel on awkward shapes, so that a back end can be compared with the plain twins.
+
+use anyhow::Result;
+use tpgate_numerics::{Sampling, precision::Precision, seeded::Seeded, weight::Weight};
+
+use super::{Activation, Delta, Kernels, Tensor, plain::Plain};
+
+pub struct Comparison {
+    pub kernel: String,
+    /// Relative L2 distance from the twin.
+    pub error: f64,
+    pub bound: f64,
+}
+
+impl Comparison {
+    pub fn passed(&self) -> bool {
+        self.error <= self.bound
+    }
+}
+
+pub fn compare(kernels: &dyn Kernels) -> Result<Vec<Comparison>> {
+    // A different order of summation moves a few results to the neighbouring 16-bit value.
+    let rounding = match kernels.numerics().precision {
+        Precision::Fp32 => 2e-6,
+        Precision::Fp16 => 1e-4,
+        Precision::Bf16 => 6e-4,
+    };
+    let twins = exercise(&Plain(kernels.numerics()))?;
+    let compare = |(ours, twin): (Outcome, Outcome)| {
+        let gap: f64 = ours.values.iter().zip(&twin.values).map(|(a, b)| (a - b).powi(2)).sum();
+        let size: f64 = twin.values.iter().map(|value| value.powi(2)).sum();
+        let same_shape = ours.values.len() == twin.values.len();
+        Comparison {
+            kernel: ours.kernel,
+            error: if same_shape { (gap / size).sqrt() } else { f64::INFINITY },
+            bound: if ours.discrete { 0.0 } else { rounding },
+        }
+    };
+    Ok(exercise(kernels)?.into_iter().zip(twins).map(compare).collect())
+}
+
+#[derive(PartialEq)]
+pub(super) struct Outcome {
+    kernel: String,
+    values: Vec<f64>,
+    /// Copies, digests and choices, which must match exactly.
+    discrete: bool,
+}
+
+struct Bench<'a> {
+    k: &'a dyn Kernels,
+    random: Seeded,
+    outcomes: Vec<Outcome>,
+}
+
+pub(super) fn exercise(k: &dyn Kernels) -> Result<Vec<Outcome>> {
+    let mut bench = Bench { k, random: Seeded(7), outcomes: Vec::new() };
+    for shape in [(1, 77, 45), (2, 33, 130), (9, 16, 8), (23, 50, 201), (70, 130, 64)] {
+        bench.products(shape)?;
+    }
+    bench.pointwise()?;
+    bench.attention(24, &[1, 7, 255, 1, 10], 1.0)?;
+    // Scores far beyond the largest fp16.
+    bench.attention(160, &[5, 1], 300.0)?;
+    bench.causality()?;
+    bench.recurrence()?;
+    bench.sampling()?;
+    Ok(bench.outcomes)
+}
+
+impl Bench<'_> {
+    fn values(&mut self, count: usize, scale: f32) -> Vec<f32> {
+        let mut values: Vec<f32> = (0..count).map(|_| self.random.centred() * scale).collect();
+        self.k.numerics().precision.round_all(&mut values);
+        values
+    }
+
+    fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+        self.k.tensor(rows, cols, self.values(rows * cols, 1.0))
+    }
+
+    fn note(
+        &mut self,
+        kernel: &str,
+        discrete: bool,
+        values: impl IntoIterator<Item = impl Into<f64>>,
+    ) {
+        let values = values.into_iter().map(Into::into).collect();
+        self.outcomes.push(Outcome { kernel: kernel.to_owned(), values, discrete });
+    }
+
+    fn keep(&mut self, kernel: &str, discrete: bool, x: &Tensor) -> Result<()> {
+        self.note(&format!("{kernel} {}x{}", x.rows, x.cols), discrete, self.k.read(x)?);
+        Ok(())
+    }
+
+    fn products(&mut self, (tokens, rows, cols): (usize, usize, usize)) -> Result<()> {
+        let k = self.k;
+        let stored: &[Precision] = match k.numerics().precision {
+            Precision::Fp32 => &[Precision::Fp32, Precision::Fp16, Precision::Bf16],
+            precision => &[precision],
+        };
+        for &stored in stored {
+            let w = k.load(Weight::from_f32(rows, cols, stored, &self.values(rows * cols, 0.1)))?;
+            let (x, bias) = (self.tensor(tokens, cols)?, self.tensor(1, rows)?);
+            self.note("row_digests", true, k.row_digests(&w)?);
+            self.keep("rows", true, &k.rows(&w, &[Some(rows - 1), None, Some(0)])?)?;
+            self.keep("linear", false, &k.linear(&x, &w, Some(&bias))?)?;
+            self.keep("logits", false, &k.logits(&x, &w)?)?;
+            let (partial, stream) =
+                (k.partial(&x, &w, Some(&bias), 16)?, self.tensor(tokens, rows)?);
+            self.keep("partial", false, &partial)?;
+            self.keep("add", false, &k.add(&stream, &partial)?)?;
+        }
+        Ok(())
+    }
+
+    fn pointwise(&mut self) -> Result<()> {
+        let k = self.k;
+        let (x, y, weight) = (self.tensor(11, 300)?, self.tensor(11, 300)?, self.tensor(1, 300)?);
+        self.keep("view", true, &k.view(&x, 2..5, -3, 310)?)?;
+        self.keep("view", true, &k.view(&x, 0..11, 7, 9)?)?;
+        self.keep("stack", true, &k.stack(&[x.clone(), weight.clone(), y.clone()])?)?;
+        self.keep("rms_norm", false, &k.rms_norm(&x, &weight, 1.0, 0.01)?)?;
+        self.keep("silu", false, &k.gate(&x, &y, Activation::Silu)?)?;
+        self.keep("sigmoid", false, &k.gate(&x, &y, Activation::Sigmoid)?)?;
+        let (turns, taps) = (self.tensor(11, 14)?, self.tensor(300, 4)?);
+        self.keep("rope", false, &k.rope(&x, &turns, 20)?)?;
+        self.keep("convolve", false, &k.convolve(&x, &taps)?)?;
+        let fixed = (0..90).map(|_| self.random.bits() as i64 >> 30).collect();
+        for x in [x, k.upload(2, 45, super::Values::Fixed(fixed))?] {
+            let summaries = k.summarize(&x)?;
+            self.note("sketch", false, summaries.iter().flat_map(|row| row.sketch));
+            self.note("norm", false, summaries.iter().map(|row| row.norm));
+            let halves =
+                summaries.iter().flat_map(|row| [row.digest as u32, (row.digest >> 32) as u32]);
+            self.note("digest", true, halves);
+        }
+        Ok(())
+    }
+
+    fn attention(&mut self, dim: usize, chunks: &[usize], scale: f32) -> Result<()> {
+        let (k, kv_of) = (self.k, [0, 1, 1]);
+        let (mut cache, mut start, mut outputs) = (k.new_cache(2, dim), 0, Vec::new());
+        for &tokens in chunks {
+            let q = k.tensor(tokens, 3 * dim, self.values(tokens * 3 * dim, scale))?;
+            let keys = k.tensor(tokens, 2 * dim, self.values(tokens * 2 * dim, scale))?;
+            k.store(&mut cache, start, &keys, &self.tensor(tokens, 2 * dim)?)?;
+            outputs.push(k.attend(&q, &cache, start, &kv_of)?);
+            start += tokens;
+        }
+        self.keep("attend", false, &k.stack(&outputs)?)
+    }
+
+    /// A NaN must not reach earlier tokens, or a fault would be blamed on the wrong one.
+    fn causality(&mut self) -> Result<()> {
+        let (k, mut cache) = (self.k, self.k.new_cache(1, 4));
+        let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat())?;
+        k.store(&mut cache, 0, &x, &x)?;
+        let out = k.read(&k.attend(&x, &cache, 0, &[0])?)?;
+        self.note("attend past a NaN", true, out.iter().map(|value| u8::from(value.is_nan())));
+        Ok(())
+    }
+
+    fn recurrence(&mut self) -> Result<()> {
+        let (key_dim, value_dim) = (12, 37);
+        let inputs = Delta {
+            qkv: &self.tensor(9, 4 * key_dim + 3 * value_dim)?,
+            a: &self.tensor(9, 3)?,
+            b: &self.tensor(9, 3)?,
+            a_log: &self.tensor(1, 3)?,
+            dt_bias: &self.tensor(1, 3)?,
+            key_of: &[0, 0, 1],
+            key_dim,
+            value_dim,
+        };
+        let (out, state) = self.k.delta(&inputs, &self.tensor(3 * key_dim, value_dim)?)?;
+        self.keep("delta", false, &out)?;
+        self.keep("delta state", false, &state)
+    }
+
+    fn sampling(&mut self) -> Result<()> {
+        let negative = self.values(1009, 2.0).iter().map(|logit| logit - 8.0).collect();
+        let logits = self.k.tensor(1, 1009, negative)?;
+        let mut picks = vec![self.k.sample(&logits, None, 0.0)?.0];
+        for (top_k, top_p, min_p) in [(0, 1.0, 0.0), (5, 1.0, 0.0), (50, 0.6, 0.0), (0, 0.9, 0.5)] {
+            let sampling = Sampling { temperature: 0.7, top_k, top_p, min_p };
+            for draw in [0.0, 0.31, 0.77, 0.999] {
+                picks.push(self.k.sample(&logits, Some(&sampling), draw)?.0);
+            }
+        }
+        self.note("sample", true, picks);
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! One prompt, how to continue it, and what is known of the right answer.
+
+use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tpgate_base::{files::MOST_PROMPT_BYTES, ids::TokenId};
+use tpgate_evidence::{Oracle, Task, Thresholds, golden::Golden};
+use tpgate_numerics::{Sampling, precision::Precision};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Tier {
+    /// The cases marked `premerge`.
+    Premerge,
+    /// Every case.
+    Nightly,
+}
+
+/// `text`, `count` times with `separator` between, then `suffix`.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Repeat {
+    text: String,
+    #[serde(default)]
+    separator: String,
+    count: usize,
+    #[serde(default)]
+    suffix: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Case {
+    pub name: String,
+    #[serde(default)]
+    pub premerge: bool,
+    pub prompt: Option<String>,
+    pub prompt_repeat: Option<Repeat>,
+    pub max_new_tokens: Option<usize>,
+    #[serde(default)]
+    pub use_chat_template: bool,
+    pub enable_thinking: Option<bool>,
+    #[serde(default)]
+    pub do_sample: bool,
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub seed: Option<u64>,
+    #[serde(default)]
+    pub determinism_reruns: usize,
+    /// The precision that the golden is made in.
+    pub reference_precision: Option<Precision>,
+    pub expected_prompt_tokens: Option<usize>,
+    pub expected_prompt_token_ids: Option<Vec<TokenId>>,
+    pub expected_continuation_token_ids: Option<Vec<TokenId>>,
+    pub expected_continuation_text: Option<String>,
+    pub expected_answers: Option<Vec<String>>,
+    pub expected_prefill_chunks: Option<usize>,
+    pub expected_prefill_chunk_limit: Option<usize>,
+    pub expected_kv_cache_rows: Option<usize>,
+    #[serde(skip)]
+    pub thresholds: Thresholds,
+    #[serde(skip)]
+    pub golden: Option<Golden>,
+}
+
+impl Case {
+    pub(super) fn validate(&self, task: Task) -> Result<()> {
+        let name_length = tpgate_base::text::word(&self.name).len();
+        ensure!(
+            (1..=200).contains(&name_length),
+            "`name` must have 1 to 200 letters; others count three a byte"
+        );
+        let bytes = match (&self.prompt, &self.prompt_repeat) {
+            (Some(prompt), None) => prompt.len(),
+            (None, Some(Repeat { text, separator, count, suffix })) => {
+                ensure!(
+                    *count > 0 && !text.is_empty(),
+                    "`prompt_repeat` is empty; give it a `text` and a `count`"
+                );
+                (text.len() + separator.len()).saturating_mul(*count).saturating_add(suffix.len())
+            }
+            _ => bail!("give exactly one of `prompt` and `prompt_repeat`"),
+        };
+        ensure!(bytes > 0, "`prompt` is empty; give it some text");
+        ensure!(
+            bytes <= MOST_PROMPT_BYTES,
+            "the prompt is over the limit of {}; shorten `prompt` or lower `prompt_repeat.count`",
+            tpgate_base::text::bytes(MOST_PROMPT_BYTES)
+        );
+        let within = |key: &str, value: Option<f32>, low: f32, high: f32| {
+            ensure!(
+                value.is_none_or(|value| (low..=high).contains(&value)),
+                "`{key}` must be from {low} to {high}"
+            );
+            Ok(())
+        };
+        within("temperature", self.temperature, 0.0, 100.0)?;
+        within("top_p", self.top_p, 1e-6, 1.0)?;
+        within("min_p", self.min_p, 0.0, 1.0)?;
+        within("repetition_penalty", self.repetition_penalty, 0.01, 100.0)?;
+        within(
+            "max_new_tokens",
+            self.max_new_tokens.map(|count| count as f32),
+            (task != Task::Embedding).into(),
+            1e6,
+        )?;
+        within("determinism_reruns", Some(self.determinism_reruns as f32), 0.0, 1000.0)?;
+        let blank = |answers: &Vec<String>| {
+            answers.is_empty() || answers.iter().any(|answer| answer.trim().is_empty())
+        };
+        ensure!(
+            !self.expected_answers.as_ref().is_some_and(blank),
+            "`expected_answers` is or has a blank, which checks nothing; fill it in"
+        );
+        let about_text = self.expected_answers.is_some()
+            || self.expected_continuation_text.is_some()
+            || self.expected_continuation_token_ids.is_some();
+        ensure!(
+            task != Task::Embedding || !about_text,
+            "an embedding has no text; remove `expected_answers` and `expected_continuation_*`"
+        );
+        Ok(())
+    }
+
+    pub fn text(&self) -> String {
+        match &self.prompt_repeat {
+            Some(repeat) => {
+                vec![repeat.text.as_str(); repeat.count].join(&repeat.separator) + &repeat.suffix
+            }
+            None => self.prompt.clone().unwrap_or_default(),
+        }
+    }
+
+    pub fn new_tokens(&self, task: Task) -> usize {
+        if task == Task::Embedding { 0 } else { self.max_new_tokens.unwrap_or(20) }
+    }
+
+    /// `None` for greedy decoding.
+    pub fn sampling(&self) -> Option<Sampling> {
+        let (temperature, top_k) = (self.temperature.unwrap_or(1.0), self.top_k.unwrap_or(0));
+        let (top_p, min_p) = (self.top_p.unwrap_or(1.0), self.min_p.unwrap_or(0.0));
+        let heated = temperature != 0.0 && temperature != 1.0;
+        (self.do_sample || heated || top_k > 1 || top_p < 1.0 || min_p > 0.0).then_some(
+            match temperature {
+                // At zero only the likeliest token is left to draw from.
+                0.0 => Sampling { temperature: 1.0, top_k: 1, top_p, min_p },
+                _ => Sampling { temperature, top_k, top_p, min_p },
+            },
+        )
+    }
+
+    pub fn oracle(&self) -> Oracle {
+        Oracle {
+            prompt_tokens: self.expected_prompt_tokens,
+            prompt_token_ids: self.expected_prompt_token_ids.clone(),
+            continuation_token_ids: self.expected_continuation_token_ids.clone(),
+            continuation_text: self.expected_continuation_text.clone(),
+            answers: self.expected_answers.clone(),
+            prefill_chunks: self.expected_prefill_chunks,
+            prefill_chunk_limit: self.expected_prefill_chunk_limit,
+            kv_cache_rows: self.expected_kv_cache_rows,
+            thresholds: self.thresholds,
+            golden: self.golden.clone(),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! The kinds of fault, and `--inject`'s way of writing one.
+
+use std::{fmt, str::FromStr};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use tpgate_base::{
+    ids::{Layer, Op, Rank},
+    text,
+};
+
+/// `docs/faults.md` says what each one does.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Kind {
+    // In a partial.
+    Drop,
+    Scale,
+    Nan,
+    Ulp,
+    Stale,
+    DoubleBias,
+    VocabEdge,
+    DeviceError,
+    // Inside a block.
+    SwapHeads,
+    ZeroKv,
+    RestartPositions,
+    RopeBase,
+    NormSpan,
+    Overflow,
+    StaleState,
+    DropState,
+    // In what is loaded.
+    ZeroRow,
+    FlipBit,
+    WrongHeads,
+    Slab,
+    SplitBlock,
+    // In what is fed or picked.
+    WrongPrompt,
+    LongPrompt,
+    ReplayChunk,
+    Misfeed,
+    WrongToken,
+    // In an all-reduce.
+    ZeroBuffer,
+    WrongElement,
+    PartialSum,
+    SkipCollective,
+    WrongSize,
+    // In the rank itself.
+    BadReference,
+    Silent,
+    SharedGpu,
+    Slow,
+    Hang,
+    Stop,
+    Kill,
+}
+
+impl Kind {
+    pub fn strikes_weights(self) -> bool {
+        use Kind::*;
+        matches!(self, ZeroRow | FlipBit | WrongHeads | Slab | SplitBlock)
+    }
+
+    /// The one operation that this kind can strike, if it is tied to one.
+    pub fn op(self) -> Option<Op> {
+        use Kind::*;
+        match self {
+            SwapHeads | ZeroKv | RestartPositions | RopeBase | NormSpan | Overflow | WrongHeads => {
+                Some(Op::Attention)
+            }
+            StaleState | DropState | Slab => Some(Op::Deltanet),
+            VocabEdge | BadReference | WrongToken => Some(Op::Logits),
+            ReplayChunk | Misfeed | WrongPrompt | LongPrompt | Silent | SharedGpu => {
+                Some(Op::Embed)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Fault {
+    /// As it was written.
+    pub spec: String,
+    pub kind: Kind,
+    /// `None` for every rank.
+    pub rank: Option<Rank>,
+    pub layer: Option<Layer>,
+    pub op: Option<Op>,
+    /// The fault starts at this chunk, or with this position.
+    pub chunk: Option<usize>,
+    pub token: Option<usize>,
+    pub by: Option<f64>,
+}
+
+const KEYS: [&str; 6] = ["rank", "layer", "op", "chunk", "token", "by"];
+
+impl FromStr for Fault {
+    type Err = anyhow::Error;
+
+    fn from_str(spec: &str) -> Result<Self> {
+        let (name, settings) = spec.split_once(':').unwrap_or((spec, ""));
+        let Ok(kind) = Kind::from_str(name.trim(), true) else {
+            let known: Vec<String> = Kind::value_variants().iter().map(Kind::to_string).collect();
+            let nearest = text::nearest(name, known.iter().map(String::as_str));
+            bail!("no such fault; did you mean `{nearest}`? The kinds are: {}", known.join(", "));
+        };
+        let (layer, op, chunk, token, by) = (None, None, None, None, None);
+        let mut fault =
+            Self { spec: spec.to_owned(), kind, rank: None, layer, op, chunk, token, by };
+        let mut given = Vec::new();
+        for setting in settings.split(',').filter(|setting| !setting.trim().is_empty()) {
+            let (key, value) = setting
+                .split_once('=')
+                .with_context(|| format!("write `{setting}` as key=value"))?;
+            let (key, value) = (key.trim(), value.trim());
+            let number = || {
+                value.parse().ok().with_context(|| format!("`{key}` must be a whole number from 0"))
+            };
+            ensure!(!given.contains(&key), "`{key}` is given twice");
+            given.push(key);
+            match key {
+                "rank" if value == "all" => {}
+                "rank" => fault.rank = Some(Rank(number()?)),
+                "layer" => fault.layer = Some(Layer(number()?)),
+                "chunk" => fault.chunk = Some(number()?),
+                "token" => fault.token = Some(number()?),
+                "op" => {
+                    fault.op = Some(
+                        Op::from_str(value, true)
+                            .ok()
+                            .context("`op` must be embed, attention, deltanet, mlp or logits")?,
+                    )
+                }
+                "by" => {
+                    fault.by = Some(
+                        value
+                            .parse()
+                            .ok()
+                            .filter(|by: &f64| by.is_finite())
+                            .context("`by` must be a number")?,
+                    )
+                }
+                _ => bail!("unknown key `{key}`; did you mean `{}`?", text::nearest(key, KEYS)),
+            }
+        }
+        ensure!(given.contains(&"rank"), "say where: `{kind}:rank=1` or `{kind}:rank=all`");
+        ensure!(
+            fault.chunk.is_none() || fault.token.is_none(),
+            "give `chunk` or `token`, not both"
+        );
+        if let Some((only, asked)) = kind.op().zip(fault.op) {
+            ensure!(only == asked, "`{kind}` can only strike op={only}");
+        }
+        Ok(fault)
+    }
+}
+
+impl Fault {
+    pub fn strikes(&self, rank: Rank) -> bool {
+        self.rank.is_none_or(|own| own == rank)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(tpgate_testing::seeded())]
+        #[test]
+        fn a_spec_is_taken_exactly_when_its_settings_are_sound(
+            rank in "[0-9]{1,3}|all|-1|x|",
+            key in "layer|chunk|token|by|lyer|rank",
+            value in "[0-9]{1,3}|nan|=|",
+        ) {
+            let sound = (rank == "all" || rank.parse::<usize>().is_ok())
+                && !["lyer", "rank"].contains(&&*key)
+                && value.parse::<usize>().is_ok();
+            let parsed = format!("scale:rank={rank},{key}={value}").parse::<Fault>();
+            prop_assert_eq!(parsed.as_ref().ok().map(|it| it.rank), sound.then(|| rank.parse().ok().map(Rank)));
+        }
+    }
+}

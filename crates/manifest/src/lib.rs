@@ -1,0 +1,218 @@
+//! Manifests: which model to run, on which prompts, against which oracles.
+
+mod case;
+mod family_notes;
+pub mod fault;
+mod find;
+pub mod options;
+#[cfg(test)]
+mod tests;
+mod thresholds;
+mod weakness;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+pub use case::{Case, Tier};
+pub use family_notes::FamilyNotes;
+pub use find::{find, find_notes};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+use tpgate_base::files;
+use tpgate_evidence::{Task, golden};
+use tpgate_numerics::precision::Precision;
+pub use weakness::weaknesses;
+
+pub const DEFAULT_CHUNK: usize = 64;
+
+/// A model and the cases to run on it.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    /// The format's version, which is 1.
+    schema: Option<u32>,
+    #[serde(rename = "$schema")]
+    _editor_hint: Option<String>,
+    #[serde(default)]
+    pub name: String,
+    /// A hub id, or a folder.
+    pub hf_id: Option<String>,
+    pub hf_revision: Option<String>,
+    pub family: Option<String>,
+    #[serde(default)]
+    pub task: Task,
+    /// Absent: as the checkpoint is stored.
+    pub precision: Option<Precision>,
+    pub quantization: Option<Value>,
+    /// The cache's capacity. Absent: the model's limit.
+    pub max_sequence_length: Option<usize>,
+    /// The expected world size. Absent: any.
+    pub tensor_parallel_size: Option<usize>,
+    pub prefill_chunk: Option<usize>,
+    pub testcases: Vec<Case>,
+    // These four only steer the build of another engine.
+    bundle: Option<Value>,
+    fp32_layers: Option<Value>,
+    trust_remote_code: Option<Value>,
+    reference_mode: Option<Value>,
+    /// `None` for the built-in suite and for `--prompt`.
+    #[serde(skip)]
+    pub path: Option<PathBuf>,
+    /// Keys that were given and have no effect here.
+    #[serde(skip)]
+    pub ignored: Vec<String>,
+}
+
+impl Manifest {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut manifest: Self = files::parse_json(text)?;
+        manifest.validate()?;
+        let steering = [
+            ("bundle", &manifest.bundle),
+            ("fp32_layers", &manifest.fp32_layers),
+            ("trust_remote_code", &manifest.trust_remote_code),
+            ("reference_mode", &manifest.reference_mode),
+        ];
+        manifest.ignored = steering
+            .iter()
+            .filter(|(_, value)| value.is_some())
+            .map(|(key, _)| key.to_string())
+            .collect();
+        Ok(manifest)
+    }
+
+    pub fn of_one(case: Case) -> Result<Self> {
+        let manifest = Self { name: case.name.clone(), testcases: vec![case], ..Self::default() };
+        manifest.validate().map(|()| manifest)
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(matches!(self.schema, None | Some(1)), "`schema` is not 1; upgrade tpgate");
+        ensure!(!self.testcases.is_empty(), "`testcases` is empty; add a case");
+        for (key, value) in [
+            ("max_sequence_length", self.max_sequence_length),
+            ("tensor_parallel_size", self.tensor_parallel_size),
+            ("prefill_chunk", self.prefill_chunk),
+        ] {
+            ensure!(value != Some(0), "`{key}` is 0; leave it out or make it at least 1");
+        }
+        ensure!(
+            self.tensor_parallel_size <= Some(tpgate_base::ids::MOST_RANKS),
+            "`tensor_parallel_size` is beyond any model's heads"
+        );
+        let validate = |(index, case): (usize, &Case)| {
+            case.validate(self.task).with_context(|| format!("`testcases[{index}]`"))
+        };
+        self.testcases.iter().enumerate().try_for_each(validate)
+    }
+
+    /// Reads a manifest with the thresholds and goldens that lie beside it.
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut manifest =
+            Self::parse(&files::read_text(path)?).with_context(|| path.display().to_string())?;
+        if manifest.name.is_empty() {
+            manifest.name = path.file_stem().unwrap_or_default().to_string_lossy().into();
+        }
+        manifest.path = Some(path.to_owned());
+        for case in &mut manifest.testcases {
+            if let Some(file) = beside(path, "thresholds", &case.name) {
+                case.thresholds = thresholds::read(&file, &mut manifest.ignored)?;
+            }
+            case.golden = beside(path, "goldens", &case.name)
+                .map(|file| golden::Golden::read(&file, case.reference_precision))
+                .transpose()?;
+        }
+        Ok(manifest)
+    }
+
+    /// The built-in cases without what only holds for the built-in model.
+    pub fn for_any_model(self) -> Self {
+        let bare = |case: Case| Case {
+            golden: None,
+            expected_prompt_tokens: None,
+            expected_prompt_token_ids: None,
+            expected_continuation_token_ids: None,
+            expected_continuation_text: None,
+            expected_answers: None,
+            expected_prefill_chunks: None,
+            expected_prefill_chunk_limit: None,
+            expected_kv_cache_rows: None,
+            ..case
+        };
+        let testcases = self.testcases.into_iter().map(bare).collect();
+        Self { name: self.name, testcases, ..Self::default() }
+    }
+
+    pub fn label(&self) -> String {
+        self.path.as_ref().map_or_else(|| self.name.clone(), |path| path.display().to_string())
+    }
+
+    /// `hf_id`, where a folder may be named from the manifest's own.
+    pub fn model(&self) -> Option<String> {
+        let id = self.hf_id.as_ref()?;
+        let nearby =
+            self.path.as_ref().map(|path| path.with_file_name(id)).filter(|folder| folder.is_dir());
+        Some(nearby.map_or_else(|| id.clone(), |folder| folder.display().to_string()))
+    }
+
+    /// Whether the manifest asks for quantised weights.
+    pub fn quantized(&self) -> Option<String> {
+        let asked = self.quantization.as_ref()?;
+        let asked = asked.as_str().map_or_else(|| asked.to_string(), str::to_lowercase);
+        (!matches!(asked.as_str(), "" | "none" | "false")).then_some(asked)
+    }
+}
+
+/// A case's file in a folder that is inside the manifest's folder, or next to it.
+fn beside(manifest: &Path, kind: &str, case: &str) -> Option<PathBuf> {
+    let plain = (!case.contains('/')).then(|| case.to_owned());
+    let names: Vec<String> = plain.into_iter().chain([tpgate_base::text::word(case)]).collect();
+    let folders = [manifest.with_file_name(kind), manifest.with_file_name(format!("../{kind}"))];
+    let mut files = folders
+        .iter()
+        .flat_map(|folder| names.iter().map(move |name| folder.join(format!("{name}.json"))));
+    files.find(|file| file.symlink_metadata().is_ok())
+}
+
+pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Manifest>> {
+    find(paths)?.iter().map(|path| Manifest::load(path)).collect()
+}
+
+/// Keeps the cases that the names and the tier select, and the manifests that still have one.
+pub fn select(
+    mut manifests: Vec<Manifest>,
+    names: &[String],
+    tier: Option<Tier>,
+) -> Result<Vec<Manifest>> {
+    let known =
+        || manifests.iter().flat_map(|manifest| &manifest.testcases).map(|case| case.name.as_str());
+    if let Some(name) = names.iter().find(|name| !known().any(|case| case == *name)) {
+        bail!(
+            "--case {name:?} selects nothing; did you mean {:?}?",
+            tpgate_base::text::nearest(name, known())
+        );
+    }
+    let mut homes = BTreeMap::new();
+    for manifest in &mut manifests {
+        manifest.testcases.retain(|case| {
+            (names.is_empty() || names.contains(&case.name))
+                && (case.premerge || tier != Some(Tier::Premerge))
+        });
+        for case in &manifest.testcases {
+            if let Some(first) = homes.insert(case.name.clone(), manifest.label()) {
+                bail!(
+                    "{}: case `name` {:?} is also used in {first}; rename one",
+                    manifest.label(),
+                    case.name
+                );
+            }
+        }
+    }
+    manifests.retain(|manifest| !manifest.testcases.is_empty());
+    ensure!(!manifests.is_empty(), "--tier premerge selects no case; set `premerge` on one");
+    Ok(manifests)
+}

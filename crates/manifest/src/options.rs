@@ -1,0 +1,118 @@
+//! The flags of `run`, which the built-in suite, `controls` and the launcher share.
+
+use std::{path::PathBuf, time::Duration};
+
+use tpgate_evidence::Check;
+use tpgate_numerics::precision::Precision;
+
+use crate::{Tier, fault::Fault};
+
+#[derive(Clone, Copy, Debug, PartialEq, Default, clap::ValueEnum)]
+pub enum Backend {
+    /// CUDA where every rank has a GPU of its own, and the CPU where there is no GPU
+    #[default]
+    Auto,
+    Cpu,
+    /// Never falls back to the CPU
+    Cuda,
+}
+
+/// Where the parity reference runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Witness {
+    /// On the rank's own device
+    #[default]
+    Device,
+    /// On the CPU, as an independent witness to a GPU
+    Cpu,
+    /// On the plain twins of the kernels, which are slow and share no code with the fast ones
+    Plain,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Options {
+    /// The checkpoint, in place of the manifest's. ID@REVISION pins a hub model
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    pub model: Option<String>,
+    /// Run one case, named `prompt`, without a manifest
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// Put --prompt through the checkpoint's chat template
+    #[arg(long, requires = "prompt")]
+    pub chat: bool,
+    /// The most tokens to generate [default: the case's, or 20]
+    #[arg(long, value_name = "N", value_parser = count(1_000_000))]
+    pub max_new_tokens: Option<usize>,
+    /// Run only this case; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub case: Vec<String>,
+    /// Run only this tier, and fail any case whose prompt has no outside oracle
+    #[arg(long, ignore_case = true)]
+    pub tier: Option<Tier>,
+    /// What to compute on; cuda never falls back
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    pub backend: Backend,
+    /// Let several ranks use one GPU
+    #[arg(long)]
+    pub share_gpu: bool,
+    /// fp32, bf16 or fp16, in place of the manifest's
+    #[arg(long)]
+    pub precision: Option<Precision>,
+    /// Tokens in one prefill launch, in place of the manifest's
+    #[arg(long, value_name = "N", value_parser = count(1 << 24))]
+    pub chunk: Option<usize>,
+    /// The world size to expect, in place of the manifest's
+    #[arg(long, value_name = "N", value_parser = count(tpgate_base::ids::MOST_RANKS))]
+    pub world: Option<usize>,
+    /// The longest that a rank may show no progress
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    pub timeout: Duration,
+    /// Give logits the same bits at every world size and chunk size
+    #[arg(long)]
+    pub exact: bool,
+    /// Commit a fault on purpose, such as scale:rank=2,layer=1,op=mlp,by=1.05
+    #[arg(long, value_name = "SPEC")]
+    pub inject: Option<Fault>,
+    /// The run folder [default: runs/<time>]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Also write <case>.logits.safetensors to the run folder
+    #[arg(long)]
+    pub save_logits: bool,
+    /// Where the parity reference runs
+    #[arg(long, ignore_case = true, default_value = "device")]
+    pub reference: Witness,
+    /// Turn off weights, collective or parity; the verdict says so
+    #[arg(long, value_name = "CHECK,…", value_delimiter = ',', value_parser = skippable)]
+    pub skip: Vec<Check>,
+    /// How many leading tokens of each case to record for `tpgate diff`
+    #[arg(long, value_name = "N", default_value = "512")]
+    pub trace_tokens: usize,
+}
+
+#[derive(clap::Args)]
+pub struct Cases {
+    /// Manifests, or folders of them [default: the built-in suite]
+    #[arg(value_name = "MANIFEST")]
+    pub manifests: Vec<PathBuf>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+pub fn count(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=most as u64).into()
+}
+
+/// Shorter than a few heartbeats, every rank would look dead.
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.5..=1e8).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds, at least 0.5")
+}
+
+fn skippable(name: &str) -> Result<Check, &'static str> {
+    let known = [Check::Weights, Check::Collective, Check::Parity];
+    known
+        .into_iter()
+        .find(|check| check.to_string() == name)
+        .ok_or("only weights, collective and parity can be skipped")
+}

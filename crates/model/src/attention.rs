@@ -1,0 +1,64 @@
+//! Grouped-query attention, up to its output projection.
+
+use anyhow::Result;
+use tpgate_checkpoint::plan::Heads;
+use tpgate_kernels::{Activation, Cache, Kernels, Tensor};
+
+use super::{
+    Span,
+    shelf::{ColumnParallel, Norm, Parts},
+};
+
+pub struct Attention {
+    q_proj: ColumnParallel,
+    k_proj: ColumnParallel,
+    v_proj: ColumnParallel,
+    qk_norm: Option<(Norm, Norm)>,
+    gated: bool,
+    heads: Heads,
+    head_dim: usize,
+}
+
+impl Attention {
+    pub fn new(parts: &Parts, heads: &Heads) -> Result<Self> {
+        let norms = || anyhow::Ok((parts.norm("q_norm.weight")?, parts.norm("k_norm.weight")?));
+        Ok(Self {
+            q_proj: parts.linear("q_proj")?,
+            k_proj: parts.linear("k_proj")?,
+            v_proj: parts.linear("v_proj")?,
+            qk_norm: parts.config.qk_norm.then(norms).transpose()?,
+            gated: parts.config.hybrid(),
+            heads: heads.clone(),
+            head_dim: parts.config.head_dim,
+        })
+    }
+
+    pub fn forward(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        span: &Span,
+        cache: &mut Option<Cache>,
+    ) -> Result<Tensor> {
+        let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
+        let (mut queries, mut keys) = (self.q_proj.apply(k, x)?, self.k_proj.apply(k, x)?);
+        let mut gate = None;
+        if self.gated {
+            let by_head = queries.reshape(2 * dim);
+            queries = k.take_cols(&by_head, 0..dim)?.reshape(width);
+            gate = Some(k.take_cols(&by_head, dim..2 * dim)?.reshape(width));
+        }
+        if let Some((q_norm, k_norm)) = &self.qk_norm {
+            (queries, keys) = (q_norm.apply(k, &queries)?, k_norm.apply(k, &keys)?);
+        }
+        let (start, turns) = (span.positions.start, span.turns(k)?);
+        let (queries, keys) = (k.rope(&queries, turns, dim)?, k.rope(&keys, turns, dim)?);
+        let cache = cache.get_or_insert_with(|| k.new_cache(self.heads.shared.len(), dim));
+        k.store(cache, start, &keys, &self.v_proj.apply(k, x)?)?;
+        let heard = k.attend(&queries, cache, start, &self.heads.shared_of)?;
+        match gate {
+            Some(gate) => k.gate(&heard, &gate, Activation::Sigmoid),
+            None => Ok(heard),
+        }
+    }
+}

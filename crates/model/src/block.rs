@@ -1,0 +1,113 @@
+//! One half of a layer: a norm and a mixer, then the projection whose results the ranks sum.
+
+use std::{cell::OnceCell, ops::Range};
+
+use anyhow::Result;
+use tpgate_base::ids::{Op, Site};
+use tpgate_checkpoint::{Config, layout, plan::Share};
+use tpgate_kernels::{Cache, Kernels, Matrix, Tensor};
+
+use super::{
+    attention::Attention,
+    deltanet::{DeltaNet, State},
+    mlp::Mlp,
+    shelf::{Norm, Parts},
+};
+
+/// The positions of the rows being fed.
+pub struct Span<'a> {
+    pub positions: Range<usize>,
+    config: &'a Config,
+    turns: OnceCell<Tensor>,
+}
+
+impl<'a> Span<'a> {
+    pub fn new(config: &'a Config, positions: Range<usize>) -> Self {
+        Self { positions, config, turns: OnceCell::new() }
+    }
+
+    /// The rotary angles, worked out for the first site that asks. All must ask of one back end.
+    pub fn turns(&self, k: &dyn Kernels) -> Result<&Tensor> {
+        if let Some(turns) = self.turns.get() {
+            return Ok(turns);
+        }
+        let (rope, rows) = (&self.config.rope, self.positions.len());
+        let turns =
+            k.tensor(rows, 2 * rope.frequencies.len(), rope.turns(self.positions.clone()))?;
+        Ok(self.turns.get_or_init(|| turns))
+    }
+}
+
+/// What a block remembers of earlier tokens. It is kept apart from the weights, so that a new
+/// case cannot inherit it.
+#[derive(Default)]
+pub struct Memory {
+    cache: Option<Cache>,
+    recurrent: Option<State>,
+}
+
+enum Mixer {
+    Attention(Box<Attention>),
+    DeltaNet(Box<DeltaNet>),
+    Mlp(Box<Mlp>),
+}
+
+pub struct Block {
+    norm: Norm,
+    mixer: Mixer,
+}
+
+impl Block {
+    pub fn new(parts: &Parts, site: Site, share: &Share) -> Result<Self> {
+        let mixer = match (site.op, parts.config.deltanet) {
+            (Op::Attention, _) => Mixer::Attention(Attention::new(parts, &share.attention)?.into()),
+            (Op::Deltanet, Some(sizes)) => {
+                Mixer::DeltaNet(DeltaNet::new(parts, sizes, &share.deltanet)?.into())
+            }
+            _ => Mixer::Mlp(Mlp::new(parts)?.into()),
+        };
+        Ok(Self { norm: parts.norm(layout::NORM)?, mixer })
+    }
+
+    /// The input of the closing projection: this share's heads or MLP rows, side by side.
+    pub fn forward(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        span: &Span,
+        memory: &mut Memory,
+    ) -> Result<Tensor> {
+        let x = self.norm.apply(k, x)?;
+        match &self.mixer {
+            Mixer::Attention(attention) => attention.forward(k, &x, span, &mut memory.cache),
+            Mixer::DeltaNet(deltanet) => deltanet.forward(k, &x, &mut memory.recurrent),
+            Mixer::Mlp(mlp) => mlp.forward(k, &x),
+        }
+    }
+}
+
+pub struct RowParallel {
+    pub weight: Matrix,
+    pub bias: Option<Tensor>,
+    /// Columns that no split ever divides.
+    pub block: usize,
+}
+
+impl RowParallel {
+    pub fn new(parts: &Parts, site: Site) -> Result<Self> {
+        let (weight, bias) = (parts.matrix(layout::OUT)?, parts.optional(layout::OUT_BIAS)?);
+        Ok(Self { weight, bias, block: Self::block(parts.config, site) })
+    }
+
+    pub fn block(config: &Config, site: Site) -> usize {
+        match (site.op, config.deltanet) {
+            (Op::Attention, _) => config.head_dim,
+            (Op::Deltanet, Some(sizes)) => sizes.value_dim,
+            _ => config.mlp_block(),
+        }
+    }
+
+    pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        k.partial(x, &self.weight, self.bias.as_ref(), self.block)
+    }
+}

@@ -1,0 +1,207 @@
+//! The MPI transport. Only the main thread calls it.
+
+mod turns;
+
+use std::{
+    cell::OnceCell,
+    env,
+    ffi::{CStr, c_int},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use mpi::{
+    Threading,
+    datatype::{Equivalence, Partition, PartitionMut},
+    environment::Universe,
+    ffi,
+    raw::AsRaw,
+    topology::SimpleCommunicator,
+    traits::{Communicator, CommunicatorCollectives},
+};
+use tpgate_base::{
+    ids::Rank,
+    launch::{Launched, MpiFlavor, launched},
+};
+use tpgate_numerics::Values;
+use tpgate_runtime::{
+    TransportLibrary,
+    comm::{Header, Lane, Transport},
+};
+use turns::Turns;
+
+/// The library's name and version. This does not start MPI.
+pub fn library() -> String {
+    let text = mpi::environment::library_version().unwrap_or_default();
+    let name = text.split([',', '\n', '\0']).next().unwrap_or_default();
+    name.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+pub fn flavor() -> MpiFlavor {
+    if library().contains("Open MPI") { MpiFlavor::OpenMpi } else { MpiFlavor::Mpich }
+}
+
+pub const LIBRARY: TransportLibrary =
+    TransportLibrary { prepare, start: || Ok(Box::new(Mpi::start()?)) };
+
+/// Has Open MPI give up its core while it waits. By itself it only does so when its own launcher
+/// knows that ranks outnumber cores, which is not so under Slurm or in a container.
+///
+/// # Safety
+/// No other thread may be running, since it could be reading the environment.
+unsafe fn prepare() {
+    const YIELD: &str = "OMPI_MCA_mpi_yield_when_idle";
+    if env::var_os(YIELD).is_none() {
+        // SAFETY: the caller's promise.
+        unsafe { env::set_var(YIELD, "1") };
+    }
+}
+
+struct Mpi {
+    turns: OnceCell<Turns>,
+    // Fields drop in this order, and the universe must go last.
+    bookkeeping: SimpleCommunicator,
+    model: SimpleCommunicator,
+    _universe: Universe,
+}
+
+impl Mpi {
+    fn start() -> Result<Self> {
+        let (universe, _) =
+            mpi::initialize_with_threading(Threading::Funneled).context("MPI cannot be started")?;
+        let model = universe.world();
+        let bookkeeping = model.duplicate();
+        // SAFETY: MPI is initialised and both handles are its own. The crate has no safe way to
+        // ask for errors to be returned, and by default they abort the job without a verdict.
+        unsafe { ffi::MPI_Comm_set_errhandler(model.as_raw(), ffi::RSMPI_ERRORS_RETURN) };
+        let mpi = Self { turns: OnceCell::new(), bookkeeping, model, _universe: universe };
+        if let Some(Launched { world, variable, .. }) = launched() {
+            ensure!(
+                world == mpi.world(),
+                "the launcher started {world} ranks ({variable}) but MPI sees {}; this tpgate is \
+                 built against {}, so start it with that MPI's launcher",
+                mpi.world(),
+                library()
+            );
+        }
+        Ok(mpi)
+    }
+
+    fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
+        match self.turns.get() {
+            Some(turns) => turns.during(call),
+            None => call(),
+        }
+    }
+
+    fn all_reduce<T: Equivalence + Default + Clone>(
+        &self,
+        lane: Lane,
+        own: &[T],
+    ) -> Result<Vec<T>> {
+        let communicator = if lane == Lane::Model { &self.model } else { &self.bookkeeping };
+        let count =
+            c_int::try_from(own.len()).context("too much for one all-reduce; lower --chunk")?;
+        let (mut sum, datatype) = (vec![T::default(); own.len()], T::equivalent_datatype());
+        // SAFETY: both buffers hold `count` elements of `datatype`. The crate's own wrapper
+        // discards the return code, which we need.
+        let code = self.blocking(|| unsafe {
+            let (from, to) = (own.as_ptr().cast(), sum.as_mut_ptr().cast());
+            ffi::MPI_Allreduce(
+                from,
+                to,
+                count,
+                datatype.as_raw(),
+                ffi::RSMPI_SUM,
+                communicator.as_raw(),
+            )
+        });
+        if code != 0 {
+            let (mut text, mut length) = ([0u8; 1024], 0);
+            // SAFETY: the buffer is larger than MPI_MAX_ERROR_STRING in Open MPI and in MPICH.
+            unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut length) };
+            bail!("MPI_Allreduce failed: {}", CStr::from_bytes_until_nul(&text)?.to_string_lossy());
+        }
+        Ok(sum)
+    }
+}
+
+impl Transport for Mpi {
+    fn library(&self) -> String {
+        library()
+    }
+
+    fn rank(&self) -> Rank {
+        Rank(self.model.rank() as usize)
+    }
+
+    fn world(&self) -> usize {
+        self.model.size() as usize
+    }
+
+    /// Polls and then sleeps, because MPI's own waiting spins on a core that a late rank may need.
+    fn headers(&self, own: &Header) -> Result<Vec<Header>> {
+        let mut all = vec![[0; _]; self.world()];
+        mpi::request::scope(|scope| {
+            let began = Instant::now();
+            let mut request =
+                self.bookkeeping.immediate_all_gather_into(scope, &own[..], all.as_flattened_mut());
+            while let Err(pending) = request.test() {
+                request = pending;
+                match began.elapsed() {
+                    waited if waited < Duration::from_micros(500) => thread::yield_now(),
+                    waited => thread::sleep((waited / 32).min(Duration::from_millis(2))),
+                }
+            }
+        });
+        Ok(all)
+    }
+
+    fn all_to_all(&self, parcels: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        fn starts(counts: &[c_int]) -> Result<Vec<c_int>> {
+            let mut starts = vec![0 as c_int];
+            for count in counts {
+                starts.push(
+                    starts[starts.len() - 1]
+                        .checked_add(*count)
+                        .context("over 2 GiB to exchange")?,
+                );
+            }
+            Ok(starts)
+        }
+        let sending: Vec<c_int> =
+            parcels.iter().map(|parcel| parcel.len().try_into()).collect::<Result<_, _>>()?;
+        let mut coming = vec![0; self.world()];
+        self.blocking(|| self.bookkeeping.all_to_all_into(&sending[..], &mut coming[..]));
+        let (from, to, world) = (starts(&sending)?, starts(&coming)?, self.world());
+        let (sent, mut received) = (parcels.concat(), vec![0u8; to[world] as usize]);
+        self.blocking(|| {
+            self.bookkeeping.all_to_all_varcount_into(
+                &Partition::new(&sent[..], &sending[..], &from[..world]),
+                &mut PartitionMut::new(&mut received[..], &coming[..], &to[..world]),
+            )
+        });
+        Ok(to
+            .windows(2)
+            .map(|ends| received[ends[0] as usize..ends[1] as usize].to_vec())
+            .collect())
+    }
+
+    fn sum(&self, lane: Lane, own: &Values) -> Result<Values> {
+        Ok(match own {
+            Values::Real(own) => Values::Real(self.all_reduce(lane, own)?),
+            Values::Fixed(own) => Values::Fixed(self.all_reduce(lane, own)?),
+        })
+    }
+
+    fn crowded(&self) {
+        // Open MPI yields by itself; see `prepare`.
+        if flavor() == MpiFlavor::Mpich {
+            match Turns::new() {
+                Ok(turns) => drop(self.turns.set(turns)),
+                Err(error) => tracing::warn!("{error:#}; waits inside MPI will keep their core"),
+            }
+        }
+    }
+}

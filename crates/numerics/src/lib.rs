@@ -1,0 +1,13 @@
+//! Numbers in host memory: precisions, weights, row summaries and sampling.
+
+pub mod heap;
+pub mod precision;
+pub mod sampling;
+pub mod seeded;
+mod summary;
+mod values;
+pub mod weight;
+
+pub use sampling::Sampling;
+pub use summary::{SKETCH, Summary};
+pub use values::{FIXED_LIMIT, FIXED_ONE, OVERFLOW, Values};

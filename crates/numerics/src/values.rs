@@ -1,0 +1,52 @@
+//! A tensor's elements in host memory, as floats or in the fixed point of exact mode.
+
+use std::borrow::Cow;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+/// The fixed-point value of 1.
+pub const FIXED_ONE: f64 = (1u64 << 30) as f64;
+/// No block's sum may reach this. It leaves 13 bits of an `i64` for adding blocks.
+pub const FIXED_LIMIT: f32 = (1 << 20) as f32;
+pub const OVERFLOW: &str = "a partial sum is not finite or is beyond ±1,048,576, which --exact \
+                            cannot hold in fixed point; run without --exact to locate it";
+
+/// A tensor's elements on the host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Values {
+    Real(Vec<f32>),
+    Fixed(Vec<i64>),
+}
+
+impl Values {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Real(values) => values.len(),
+            Self::Fixed(values) => values.len(),
+        }
+    }
+
+    pub fn real(&self) -> Cow<'_, [f32]> {
+        match self {
+            Self::Real(values) => Cow::Borrowed(values),
+            Self::Fixed(values) => values.iter().map(|&v| (v as f64 / FIXED_ONE) as f32).collect(),
+        }
+    }
+
+    /// Adds a block's sums to fixed-point totals, rounding to the nearest step.
+    #[inline(always)]
+    pub fn accumulate(totals: &mut [i64], block: &[f32]) -> Result<()> {
+        // At this magnitude one step of an f64 is one fixed-point step, so its low bits are the
+        // rounded integer. Unlike a cast, that vectorises.
+        const SHIFTER: f64 = 1.5 * (1u64 << 52) as f64 / FIXED_ONE;
+        let mut fits = true;
+        for (total, &value) in totals.iter_mut().zip(block) {
+            fits &= value.abs() < FIXED_LIMIT;
+            let steps = (f64::from(value) + SHIFTER).to_bits().wrapping_sub(SHIFTER.to_bits());
+            *total = total.wrapping_add(steps as i64);
+        }
+        ensure!(fits, OVERFLOW);
+        Ok(())
+    }
+}

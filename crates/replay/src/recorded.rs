@@ -1,0 +1,171 @@
+//! What a run folder holds about one rank in one case.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tpgate_base::{
+    ids::{Rank, TokenId},
+    text,
+};
+use tpgate_evidence::{
+    CaseRecord, Check, DisputedRow, Event, Finding, ModelRecord,
+    capture::{self, Capture},
+    folder::{self, Header},
+};
+
+use super::compare::Rows;
+
+pub struct Recorded {
+    pub header: Header,
+    pub rank: Rank,
+    pub model: ModelRecord,
+    pub case: CaseRecord,
+    /// The prompt, and the generated tokens that were fed back.
+    pub tokens: Vec<TokenId>,
+    folder: PathBuf,
+    findings: Vec<Finding>,
+    /// By rank.
+    rows: Vec<(Rank, DisputedRow)>,
+}
+
+/// A journal's records from one model's opening to the next one's.
+fn by_model(events: &[Event]) -> impl Iterator<Item = (&ModelRecord, &[Event])> {
+    events.chunk_by(|_, next| !matches!(next, Event::Model(_))).filter_map(|part| match part {
+        [Event::Model(model), rest @ ..] => Some((&**model, rest)),
+        _ => None,
+    })
+}
+
+impl Recorded {
+    pub fn read(path: &Path, rank: Rank, case: Option<&str>) -> Result<Self> {
+        let (header, evidence) = folder::read(path)?;
+        ensure!(
+            rank.0 < header.world,
+            "--rank {rank}: the run had ranks 0 to {}",
+            header.world - 1
+        );
+        let verdict = tpgate_judge::judge(&evidence);
+        let names = || verdict.cases.iter().map(|case| case.name.as_str());
+        let failed = verdict.findings.iter().find_map(|finding| finding.case.as_deref());
+        let name = case
+            .or(failed)
+            .or(names().next())
+            .with_context(|| format!("{}: the run has no case to replay", path.display()))?;
+        ensure!(
+            names().any(|known| known == name),
+            "--case {name:?} is not in the run; did you mean {:?}?",
+            text::nearest(name, names())
+        );
+
+        // A rank that died may not have recorded the case, and any other rank's record will do.
+        let mut journals: Vec<_> = evidence.journals.iter().collect();
+        journals.sort_by_key(|journal| journal.rank != rank);
+        let found = journals.iter().flat_map(|journal| by_model(&journal.events)).find_map(
+            |(model, events)| {
+                events.iter().enumerate().find_map(|(at, event)| match event {
+                    Event::Case(case) if case.name == name => {
+                        Some((model, case, &events[at + 1..]))
+                    }
+                    _ => None,
+                })
+            },
+        );
+        let (model, case, rest) = found
+            .with_context(|| format!("{}: no rank got as far as case {name:?}", path.display()))?;
+        ensure!(!case.prompt.is_empty(), "{}: case {name:?} has no prompt", path.display());
+        let disputed = |journal: &&tpgate_evidence::Journal| {
+            let (_, events) =
+                by_model(&journal.events).find(|(other, _)| other.suite == model.suite)?;
+            let Event::Weights(weights) = events.first()? else { return None };
+            Some((journal.rank, weights.disputed.clone()?))
+        };
+        let mut recorded = Self {
+            rank,
+            model: model.clone(),
+            case: (**case).clone(),
+            tokens: case.prompt.clone(),
+            folder: path.to_owned(),
+            findings: verdict
+                .findings
+                .iter()
+                .filter(|it| it.case.as_deref().is_none_or(|case| case == name))
+                .cloned()
+                .collect(),
+            rows: journals.iter().filter_map(disputed).collect(),
+            header,
+        };
+        let run = recorded.capture(Some(rank))?.map_or(0, |capture| capture.place.run);
+        let own = rest.iter().take_while(|event| !matches!(event, Event::CaseEnd {}));
+        let mut outputs = own.filter_map(|event| {
+            if let Event::Output(output) = event { Some(output.tokens()) } else { None }
+        });
+        recorded
+            .tokens
+            .extend(outputs.nth(run).iter().flat_map(|ids| &ids[..ids.len().saturating_sub(1)]));
+        Ok(recorded)
+    }
+
+    /// The first finding that names this rank.
+    pub fn cause(&self) -> Option<&Finding> {
+        self.findings.iter().find(|finding| finding.ranks.contains(&self.rank))
+    }
+
+    pub fn blamed(&self, check: Check) -> bool {
+        self.cause().is_some_and(|cause| cause.check == check)
+    }
+
+    /// A rank's partial and result, or for `None` the site's input.
+    pub fn capture(&self, rank: Option<Rank>) -> Result<Option<Capture>> {
+        Capture::read(&self.folder.join(capture::file_name(&self.case.name, rank)))
+    }
+
+    /// This rank's reading of a weight row, and one that differs from it.
+    pub fn disputed_row(&self) -> Option<(&DisputedRow, &DisputedRow)> {
+        let (_, own) =
+            self.rows.iter().find(|(rank, _)| *rank == self.rank && self.blamed(Check::Weights))?;
+        Some((
+            own,
+            &self.rows.iter().find(|(_, other)| own.first_difference(&other.values).is_some())?.1,
+        ))
+    }
+
+    fn rows_of(&self, rank: Rank, name: &str) -> Result<Rows> {
+        let capture = self.capture(Some(rank))?;
+        Rows::of(
+            &capture.with_context(|| {
+                format!("{}: rank {rank}'s capture is missing", self.folder.display())
+            })?,
+            name,
+        )
+    }
+
+    /// The sum of all ranks' partials, and for each row the sum of their sizes.
+    pub fn sum_of_partials(&self, own: &Rows) -> Result<(Rows, Vec<f64>)> {
+        let (mut total, mut sizes) =
+            (vec![0f64; own.values.len()], vec![0.0; own.positions().len()]);
+        for rank in Rank::all(self.header.world) {
+            let partial = self.rows_of(rank, "partial")?;
+            total.iter_mut().zip(&partial.values).for_each(|(sum, &part)| *sum += f64::from(part));
+            sizes.iter_mut().zip(partial.norms()).for_each(|(sum, part)| *sum += part);
+        }
+        Ok((
+            Rows {
+                values: total.into_iter().map(|sum| sum as f32).collect(),
+                steps: Vec::new(),
+                ..*own
+            },
+            sizes,
+        ))
+    }
+
+    /// The all-reduce's result as another rank holds it; one that is not blamed, if there is one.
+    pub fn usual_result(&self) -> Result<Option<Rows>> {
+        let blamed = |rank: &Rank| {
+            (*rank == self.rank, self.cause().is_some_and(|cause| cause.ranks.contains(rank)))
+        };
+        Rank::all(self.header.world)
+            .min_by_key(blamed)
+            .map(|rank| self.rows_of(rank, "result"))
+            .transpose()
+    }
+}

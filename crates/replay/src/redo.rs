@@ -1,0 +1,151 @@
+//! One site at a time: the rank's own code on its own shard, launch by launch, and the reference.
+
+use anyhow::{Context, Result, ensure};
+use tpgate_base::ids::Site;
+use tpgate_checkpoint::{
+    Checkpoint,
+    layout::Spec,
+    plan::{Plan, Share},
+};
+use tpgate_evidence::{DisputedRow, Real};
+use tpgate_kernels::{Kernels, Tensor};
+use tpgate_model::{Memory, Reference, Shelf, Span, Stage, Stored, Weights};
+use tpgate_numerics::precision::Precision;
+use tpgate_runtime::fault::{Faulty, Saboteur, Side};
+
+use super::{compare::Rows, recorded::Recorded};
+
+pub struct Bench<'a> {
+    pub recorded: &'a Recorded,
+    pub checkpoint: &'a Checkpoint,
+    k: &'a dyn Kernels,
+    saboteur: &'a Saboteur<'a>,
+    weights: Stored<'a>,
+    share: Share,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(
+        recorded: &'a Recorded,
+        checkpoint: &'a Checkpoint,
+        k: &'a dyn Kernels,
+        saboteur: &'a Saboteur<'a>,
+    ) -> Result<Self> {
+        let share =
+            Plan::new(&checkpoint.config, recorded.header.world)?.share(recorded.rank).clone();
+        let weights = Stored(checkpoint, recorded.model.setup.numerics.precision);
+        Ok(Self { recorded, checkpoint, k, saboteur, weights, share })
+    }
+
+    fn shelf(&self, specs: &[Spec]) -> Result<Shelf> {
+        let weights = Faulty(&self.weights as &dyn Weights, self.saboteur);
+        Shelf::load(self.k, &weights, specs, |spec| self.share.cut(&self.checkpoint.config, spec))
+    }
+
+    /// A disputed row, read again in the way that the rank read it.
+    pub fn reload(&self, row: &DisputedRow) -> Result<Vec<Real>> {
+        let config = &self.checkpoint.config;
+        let spec = self
+            .checkpoint
+            .layout
+            .all(config)
+            .into_iter()
+            .find(|spec| spec.name == row.tensor && row.row < spec.shape[0]);
+        let spec = spec.with_context(|| {
+            format!("the checkpoint has no row {} of `{}`", row.row, row.tensor)
+        })?;
+        let index = self
+            .share
+            .cut(config, &spec)
+            .and_then(|cut| cut.rows.into_iter().flatten().position(|own| own == row.row));
+        let values =
+            match index.filter(|_| !row.on_disk) {
+                Some(index) => self.k.read(&self.k.rows(
+                    &self.shelf(std::slice::from_ref(&spec))?.0[&spec.name],
+                    &[Some(index)],
+                )?)?,
+                None => self
+                    .checkpoint
+                    .tensors
+                    .read(&spec, &spec.some_rows(row.row..row.row + 1), Precision::Fp32)?
+                    .row(0)
+                    .split_off(row.first_column.min(spec.width())),
+            };
+        Ok(Real::all(&values))
+    }
+
+    /// Rounds as an activation is rounded.
+    fn activation(&self, rows: usize, cols: usize, values: Vec<f32>) -> Result<Tensor> {
+        self.k.add(&self.k.zeros(rows, cols)?, &self.k.tensor(rows, cols, values)?)
+    }
+
+    /// This rank's partials up to position `end`, and what every rank's should be.
+    pub fn site(&self, site: Site, input: Option<&Rows>, end: usize) -> Result<(Rows, Vec<Rows>)> {
+        let (k, config, recorded) = (self.k, &self.checkpoint.config, self.recorded);
+        let (schedule, world) = (recorded.case.schedule(), recorded.header.world);
+        let fits = |input: &Rows| input.cols == config.hidden_size && input.positions().end >= end;
+        ensure!(
+            end <= recorded.tokens.len() && input.map_or(site == Site::EMBED, fits),
+            "the run folder lacks the input or the tokens of {site}"
+        );
+        let specs = self.checkpoint.layout.at(config, site);
+        let shelf = self.shelf(&specs)?;
+        let stage = Stage::new(&shelf.parts(k, config, specs), site, &self.share)?;
+        let reference =
+            Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
+        let loaded = reference.load(site, 0..world)?;
+
+        let (mut own_memory, mut memory, mut gathered) =
+            (Memory::default(), Memory::default(), Vec::<Rows>::new());
+        let first = input.map_or(0, |input| input.start);
+        self.saboteur.begin(schedule);
+        for step in schedule
+            .steps(end)
+            .map(|step| schedule.at(site, step))
+            .filter(|step| !step.is_empty() && step.start >= first)
+        {
+            let rows = |input: &Rows| {
+                input.values[(step.start - first) * input.cols..][..step.len() * input.cols]
+                    .to_vec()
+            };
+            let x = self.activation(
+                step.len(),
+                config.hidden_size,
+                input.map_or_else(|| vec![0.0; step.len() * config.hidden_size], rows),
+            )?;
+            let tokens = &recorded.tokens[step.clone()];
+            let fed = if step.end <= schedule.prompt {
+                self.saboteur.chunk(&recorded.tokens, schedule, step.clone()).0
+            } else {
+                tokens
+            };
+            self.saboteur.enter(site, step.clone());
+            let own = stage.partial(
+                &Faulty((k, Side::Model), self.saboteur),
+                fed,
+                &x,
+                &Span::new(config, step.clone()),
+                &mut own_memory,
+            )?;
+            let expected =
+                loaded.partials(k, tokens, Some(&x), &reference.span(step.clone()), &mut memory)?;
+            for (index, partial) in expected.iter().chain([&own]).enumerate() {
+                let rows = Rows::new(step.start, partial.cols, &*k.download(partial)?);
+                match gathered.get_mut(index) {
+                    Some(earlier) => earlier.append(rows),
+                    None => gathered.push(rows),
+                }
+            }
+        }
+        Ok((gathered.pop().context("the run folder has no tokens for this site")?, gathered))
+    }
+
+    /// The residual stream after a site.
+    pub fn next_input(&self, input: Option<&Rows>, partials: &[Rows]) -> Result<Rows> {
+        let Rows { cols, ref values, .. } = partials[0];
+        let total = |at: usize| partials.iter().chain(input).map(|rows| rows.values[at]).sum();
+        let x =
+            self.activation(values.len() / cols, cols, (0..values.len()).map(total).collect())?;
+        Ok(Rows::new(0, cols, &*self.k.download(&x)?))
+    }
+}

@@ -1,0 +1,191 @@
+//! What differs, and whether it does so again.
+
+use anyhow::{Result, ensure};
+use tpgate_base::{ids::Site, text::printable};
+use tpgate_evidence::{
+    Check, Real,
+    bounds::{self, Bounds},
+    capture::Capture,
+};
+use tpgate_numerics::Values;
+
+use super::{
+    compare::{self, Difference, Rows},
+    redo::Bench,
+};
+
+const CODE_OR_DATA: &str = "the fault reproduces, so it is in the code or the data";
+const NOT_AGAIN: &str =
+    "the fault does not reproduce, so it came from the device, the transport or chance";
+
+/// What a replay found.
+#[derive(Default)]
+pub struct Story {
+    pub lines: Vec<String>,
+    /// `None` if nothing differs.
+    pub conclusion: Option<&'static str>,
+    pub tensors: Vec<(&'static str, Rows)>,
+}
+
+pub fn tell(bench: &Bench) -> Result<Story> {
+    match (weights(bench)?, bench.recorded.capture(Some(bench.recorded.rank))?) {
+        (Some(story), _) => Ok(story),
+        (None, Some(capture)) => captured(bench, &capture),
+        (None, None) => uncaptured(bench),
+    }
+}
+
+/// The weight row that this rank held differently from the rest, if there was one.
+fn weights(bench: &Bench) -> Result<Option<Story>> {
+    let Some((own, usual)) = bench.recorded.disputed_row() else { return Ok(None) };
+    let Some((column, held, right)) = own.first_difference(&usual.values) else { return Ok(None) };
+    let again = bench.reload(own)?;
+    let rows = |values: &[Real]| {
+        Rows::new(
+            own.row,
+            values.len(),
+            &Values::Real(values.iter().map(|value| value.0).collect()),
+        )
+    };
+    let now = again.get(column - own.first_column).map_or(f32::NAN, |value| value.0);
+    let lines = vec![
+        format!(
+            "first difference: weight {}, row {}, column {column}",
+            printable(&own.tensor),
+            own.row
+        ),
+        format!("  recorded {held:e}, other ranks {right:e}, loaded again {now:e}"),
+    ];
+    let conclusion =
+        if usual.first_difference(&again).is_some() { CODE_OR_DATA } else { NOT_AGAIN };
+    let tensors = vec![
+        ("recorded", rows(&own.values)),
+        ("expected", rows(&usual.values)),
+        ("replayed", rows(&again)),
+    ];
+    Ok(Some(Story { lines, conclusion: Some(conclusion), tensors }))
+}
+
+fn located(bench: &Bench, site: Site, tensor: &str, at: &Difference) -> String {
+    let module = site.module(&bench.checkpoint.layout.prefix);
+    format!(
+        "first difference: the {tensor} of {module} ({site}), token {}, element {}",
+        at.position, at.column
+    )
+}
+
+/// The launch that the run kept: its partial against the reference, then its sum against its inputs.
+fn captured(bench: &Bench, capture: &Capture) -> Result<Story> {
+    let (recorded, site) = (bench.recorded, capture.place.site);
+    let held = Rows::of(capture, "partial")?;
+    let input = recorded.capture(None)?.map(|input| Rows::of(&input, "input")).transpose()?;
+    let (again, mut all) = bench.site(site, input.as_ref(), held.positions().end)?;
+    let (again, expected) =
+        (again.from(held.start), all.swap_remove(recorded.rank.0).from(held.start));
+    ensure!(
+        expected.values.len() == held.values.len(),
+        "the run's captures do not fit this checkpoint"
+    );
+    let bounds = Bounds::at(&recorded.model.setup, site);
+    let redone = compare::first_difference(&again, &expected, bounds.median);
+    let mut story = Story::default();
+    if let Some(at) = compare::first_difference(&held, &expected, bounds.median).or(redone) {
+        story.lines = vec![
+            located(bench, site, "partial", &at),
+            format!(
+                "  recorded {:e}, reference {:e}, replayed {:e}",
+                held.at(&at),
+                expected.at(&at),
+                again.at(&at)
+            ),
+            format!(
+                "  that token is off by {}; the bounds are {} for a token and {} for the median",
+                at.error,
+                Real(bounds.token),
+                Real(bounds.median)
+            ),
+        ];
+        story.conclusion = Some(if redone.is_some() { CODE_OR_DATA } else { NOT_AGAIN });
+        if recorded.blamed(Check::Parity)
+            || compare::first_difference(&held, &expected, bounds.token).is_some()
+        {
+            story.tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
+            return Ok(story);
+        }
+    }
+    let (result, (sum, size)) = (Rows::of(capture, "result")?, recorded.sum_of_partials(&held)?);
+    let others = recorded.usual_result()?.filter(|_| recorded.blamed(Check::Collective));
+    let wrong = compare::first_beyond(&result, &sum, &size, bounds::SUM);
+    let (at, sum, source) = match (wrong, others) {
+        (Some(at), _) => (Some(at), sum, "the sum of the ranks' partials"),
+        (None, Some(others)) => {
+            (compare::first_difference(&result, &others, 0.0), others, "other ranks")
+        }
+        (None, None) => (None, sum, ""),
+    };
+    let Some(at) = at else {
+        let checker = recorded.blamed(Check::Parity).then_some(NOT_AGAIN);
+        let lines = vec![format!(
+            "its recorded and replayed partials at {site} match the reference, and its result is their sum"
+        )];
+        let tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
+        return Ok(Story { lines, conclusion: checker, tensors });
+    };
+    story.lines = vec![
+        located(bench, site, "all-reduce result", &at),
+        format!(
+            "  recorded {:e}, {source} {:e}; its own partial was right",
+            result.at(&at),
+            sum.at(&at)
+        ),
+    ];
+    (story.conclusion, story.tensors) =
+        (Some(NOT_AGAIN), vec![("recorded", result), ("expected", sum)]);
+    Ok(story)
+}
+
+/// With nothing kept, every site in turn. The reference stands in for the other ranks.
+fn uncaptured(bench: &Bench) -> Result<Story> {
+    let (recorded, mut input) = (bench.recorded, None);
+    let sites = &recorded.model.setup.sites;
+    for &site in sites {
+        let (again, all) = match bench.site(site, input.as_ref(), recorded.tokens.len()) {
+            Ok(partials) => partials,
+            Err(error) if recorded.blamed(Check::Runtime) => {
+                let lines = vec![format!("error at {site}: {}", printable(&format!("{error:#}")))];
+                return Ok(Story { lines, conclusion: Some(CODE_OR_DATA), ..Story::default() });
+            }
+            Err(error) => return Err(error),
+        };
+        let (expected, bound) =
+            (&all[recorded.rank.0], Bounds::at(&recorded.model.setup, site).token);
+        if let Some(at) = compare::first_difference(&again, expected, bound) {
+            let values = format!(
+                "  replayed {:e}, reference {:e}; that token is off by {}",
+                again.at(&at),
+                expected.at(&at),
+                at.error
+            );
+            let lines = vec![located(bench, site, "partial", &at), values];
+            let tensors = vec![("expected", expected.clone()), ("replayed", again)];
+            return Ok(Story { lines, conclusion: Some(CODE_OR_DATA), tensors });
+        }
+        if site != Site::LOGITS {
+            input = Some(bench.next_input(input.as_ref(), &all)?);
+        }
+    }
+    let mut lines = vec![format!(
+        "redid {} sites over {} tokens, and all match the reference",
+        sites.len(),
+        recorded.tokens.len()
+    )];
+    let Some(cause) = recorded.cause() else { return Ok(Story { lines, ..Story::default() }) };
+    lines.extend(format!("the run's finding was: {}", cause.message).lines().map(printable));
+    let conclusion = match cause.check {
+        Check::Prompt | Check::Chunks | Check::Weights => {
+            "that fault is in the data: in what the rank was given, and not in its arithmetic"
+        }
+        _ => NOT_AGAIN,
+    };
+    Ok(Story { lines, conclusion: Some(conclusion), ..Story::default() })
+}

@@ -1,0 +1,144 @@
+//! What follows a dispute: every rank gives a second opinion, and keeps what `replay` needs.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use anyhow::Result;
+use tpgate_base::ids::{Rank, Site};
+use tpgate_evidence::{
+    Event, Parity, Review, SCHEMA,
+    bounds::Bounds,
+    capture::{self, Place, Table},
+};
+use tpgate_kernels::Tensor;
+use tpgate_model::{Memory, Pass, Tap, measure};
+
+use super::{Audit, Check, Notes, Stream};
+
+/// Rows of earlier history that the reference takes at a time.
+const BATCH: usize = 512;
+
+struct Results(BTreeMap<Site, Tensor>);
+
+impl Tap for Results {
+    fn summed(&mut self, site: Site, _: Tensor, sum: &Tensor) {
+        self.0.insert(site, sum.clone());
+    }
+}
+
+impl Audit<'_> {
+    pub(super) fn review(
+        &self,
+        site: Site,
+        step: Range<usize>,
+        window: Range<usize>,
+        own: &Notes,
+    ) -> Result<()> {
+        let (by, k) = (self.by, self.by.kernels);
+        let rows = self.schedule.at(site, window.clone());
+        let mut stream = Stream::default();
+        self.held.range(..site).try_for_each(|(_, held)| stream.add(k, &held.results))?;
+        let input = stream.last(k, rows.len())?;
+        let earlier =
+            if site.has_history() { self.inputs_before(site, window.start)? } else { Vec::new() };
+
+        if by.checks(Check::Parity) {
+            let all = by.peers.gather("review", own)?;
+            let (reference, mut memory) =
+                (by.reference.load(site, 0..all.len())?, Memory::default());
+            let mut start = 0;
+            for steps in earlier.chunks(BATCH.div_ceil(self.schedule.chunk)) {
+                let x = k.stack(steps)?;
+                reference.partials(
+                    k,
+                    &self.tokens[start..start + x.rows],
+                    Some(&x),
+                    &by.reference.span(start..start + x.rows),
+                    &mut memory,
+                )?;
+                start += x.rows;
+            }
+            let (tokens, bounds) = (&self.tokens[rows.clone()], Bounds::at(by.setup, site));
+            let expected = reference.summaries(
+                k,
+                tokens,
+                input.as_ref(),
+                &by.reference.span(rows.clone()),
+                &mut memory,
+            )?;
+            let parity = Rank::all(all.len()).map(|subject| {
+                let error = measure::parity(
+                    bounds,
+                    rows.start,
+                    &all[subject.0],
+                    &expected[subject.0],
+                    tokens,
+                );
+                Parity { site, subject, error }
+            });
+            by.sink.record(Event::Review(Review { parity: parity.collect() }));
+        }
+
+        if by.captured.replace(true) {
+            return Ok(());
+        }
+        let step = self.schedule.at(site, step);
+        let held = &self.held[&site];
+        let mut start = rows.start;
+        for (partial, result) in held.partials.iter().zip(&held.results) {
+            if start == step.start {
+                self.keep(
+                    site,
+                    Some(by.peers.rank),
+                    start,
+                    &[("partial", partial), ("result", result)],
+                )?;
+            }
+            start += partial.rows;
+        }
+        if let (Rank(0), Some(input)) = (by.peers.rank, input) {
+            let first = if site.has_history() { rows.start } else { step.start };
+            let recent = k.take_rows(&input, first - rows.start..step.end - rows.start)?;
+            let input = k.stack(&[earlier, vec![recent]].concat())?;
+            self.keep(site, None, step.end - input.rows, &[("input", &input)])?;
+        }
+        Ok(())
+    }
+
+    /// A site's inputs in earlier windows, which were clean and were not kept. The ranks get them
+    /// back by running those tokens again.
+    fn inputs_before(&self, site: Site, end: usize) -> Result<Vec<Tensor>> {
+        let (by, mut memory, mut inputs) = (self.by, self.by.model.memory(), Vec::new());
+        for step in self.schedule.steps(end) {
+            let mut results = Results(BTreeMap::new());
+            let mut pass =
+                Pass { kernels: by.kernels, collective: by.collective, tap: &mut results };
+            by.model.forward(&mut pass, &mut memory, &self.tokens[step.clone()], step.start)?;
+            let mut stream = Stream::default();
+            results
+                .0
+                .range(..site)
+                .try_for_each(|(_, sum)| stream.add(by.kernels, std::slice::from_ref(sum)))?;
+            inputs.extend(stream.0);
+        }
+        Ok(inputs)
+    }
+
+    fn keep(
+        &self,
+        site: Site,
+        rank: Option<Rank>,
+        start: usize,
+        tensors: &[(&str, &Tensor)],
+    ) -> Result<()> {
+        let table = |x: &Tensor| {
+            anyhow::Ok(Table { cols: x.cols, values: self.by.kernels.download(x)?.into_owned() })
+        };
+        let tables: Vec<Table> = tensors.iter().map(|(_, x)| table(x)).collect::<Result<_>>()?;
+        let named: Vec<_> = tensors.iter().map(|(name, _)| *name).zip(&tables).collect();
+        let place = Place { schema: SCHEMA, run: self.run, site, start };
+        self.by
+            .sink
+            .attach(&capture::file_name(self.case, rank), &capture::encode(&named, Some(&place))?);
+        Ok(())
+    }
+}

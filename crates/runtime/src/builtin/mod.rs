@@ -1,0 +1,61 @@
+//! The built-in suite: a seeded small Qwen3, with goldens from transformers. To make them again:
+//!
+//! ```text
+//! tpgate synth --like crates/runtime/src/builtin/config.json --to /tmp/builtin
+//! scripts/make_golden.py crates/runtime/src/builtin/suite.json --model /tmp/builtin
+//! ```
+
+use anyhow::{Context, Result};
+use tpgate_base::files;
+use tpgate_checkpoint::{Source, synth::Synth};
+use tpgate_manifest::Manifest;
+
+/// `tpgate synth`'s default.
+const SEED: u64 = 0;
+
+macro_rules! goldens {
+    ($($case:literal),*) => { [$(($case, include_str!(concat!("goldens/", $case, ".json")))),*] };
+}
+
+const GOLDENS: [(&str, &str); 5] = goldens!("chat", "sampled", "repeated", "long-a", "long-b");
+
+pub fn manifest() -> Result<Manifest> {
+    let mut manifest = Manifest::parse(include_str!("suite.json"))?;
+    for case in &mut manifest.testcases {
+        let golden = GOLDENS.iter().find(|(name, _)| *name == case.name);
+        case.golden = Some(files::parse_json(golden.context("a built-in case has no golden")?.1)?);
+    }
+    Ok(manifest)
+}
+
+pub fn source() -> Result<Source> {
+    Synth::like(files::parse_json(include_str!("config.json"))?, SEED)?.in_memory()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use tpgate_manifest::DEFAULT_CHUNK;
+
+    #[test]
+    fn the_long_prompts_differ_in_the_third_chunk_alone_and_have_different_answers() {
+        let manifest = manifest().unwrap();
+        let [a, b] = ["long-a", "long-b"].map(|name| {
+            manifest
+                .testcases
+                .iter()
+                .find(|case| case.name == name)
+                .unwrap()
+                .golden
+                .clone()
+                .unwrap()
+        });
+        let [ours, theirs] = [&a, &b].map(|golden| golden.prompt_token_ids.chunks(DEFAULT_CHUNK));
+        let same: Vec<bool> = ours.clone().zip(theirs).map(|(x, y)| x == y).collect();
+        assert_eq!(same, [true, true, false, true, true]);
+        assert_eq!(ours.collect::<HashSet<_>>().len(), 5);
+        assert_ne!(a.steps[0].token, b.steps[0].token);
+    }
+}

@@ -1,0 +1,295 @@
+//! NCCL's all-reduce, on the stream that computes the partials.
+//!
+//! The library is opened here, because cudarc's binding does not look for `libnccl.so.2`, the only
+//! name that NVIDIA's run-time packages install.
+
+use std::{
+    cell::Cell,
+    env,
+    ffi::{CStr, c_char, c_int, c_void},
+    fs::{self, File},
+    os::fd::AsRawFd,
+    ptr,
+    sync::{Arc, LazyLock, OnceLock, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use cudarc::driver::sys::CUstream;
+use libloading::Library;
+use tpgate_base::{ids::Rank, progress};
+use tpgate_kernels::{
+    Kernels, Tensor,
+    cuda::{Array, Gpu},
+};
+
+use super::{Lane, Reducer};
+
+/// `ncclResult_t`, as an integer because new releases add values.
+type Status = c_int;
+type Communicator = *mut c_void;
+/// `ncclInt64`, `ncclFloat32` and `ncclSum`.
+const INT64: c_int = 4;
+const FLOAT32: c_int = 7;
+const SUM: c_int = 0;
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+/// The watchdog ends the job at the timeout, and the abort must come before that.
+const HEAD_START: Duration = Duration::from_millis(250);
+const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
+
+struct Api {
+    unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
+    init_rank: unsafe extern "C" fn(*mut Communicator, c_int, UniqueId, c_int) -> Status,
+    all_reduce: unsafe extern "C" fn(
+        *const c_void,
+        *mut c_void,
+        usize,
+        c_int,
+        c_int,
+        Communicator,
+        CUstream,
+    ) -> Status,
+    async_error: unsafe extern "C" fn(Communicator, *mut Status) -> Status,
+    abort: unsafe extern "C" fn(Communicator) -> Status,
+    error_string: unsafe extern "C" fn(Status) -> *const c_char,
+    last_error: unsafe extern "C" fn(Communicator) -> *const c_char,
+    version: c_int,
+    _library: Library,
+}
+
+static API: LazyLock<Result<Api>> = LazyLock::new(|| {
+    // SAFETY: each type is the one that nccl.h declares, and `Api` keeps the library open.
+    unsafe {
+        let library = Library::new("libnccl.so.2")?;
+        let mut version = 0;
+        library.get::<unsafe extern "C" fn(*mut c_int) -> Status>("ncclGetVersion")?(&mut version);
+        Ok(Api {
+            unique_id: *library.get("ncclGetUniqueId")?,
+            init_rank: *library.get("ncclCommInitRank")?,
+            all_reduce: *library.get("ncclAllReduce")?,
+            async_error: *library.get("ncclCommGetAsyncError")?,
+            abort: *library.get("ncclCommAbort")?,
+            error_string: *library.get("ncclGetErrorString")?,
+            last_error: *library.get("ncclGetLastError")?,
+            version,
+            _library: library,
+        })
+    }
+});
+
+fn api() -> Result<&'static Api> {
+    API.as_ref().map_err(|why| {
+        anyhow!(
+            "NCCL 2.13 or later is not found ({}); put the folder of libnccl.so.2 on \
+             LD_LIBRARY_PATH (it is in pip's nvidia-nccl-cu12 and nvidia-nccl-cu13)",
+            why.root_cause()
+        )
+    })
+}
+
+impl Api {
+    fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: both give static strings, and the second ignores its argument.
+        let [words, warning] = unsafe {
+            [(self.error_string)(status), (self.last_error)(ptr::null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        match warning.trim() {
+            "" => bail!("{call} failed: {words}"),
+            warning => bail!("{call} failed: {words}: {warning}"),
+        }
+    }
+}
+
+pub fn version() -> Result<String> {
+    let code = api()?.version;
+    Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
+}
+
+/// Whether NCCL can be asked to put this many ranks on one GPU. Its manual promises two, and warns
+/// of a hang beyond what the card can hold.
+pub fn allows_sharing(ranks: usize) -> Result<()> {
+    ensure!(api()?.version >= 23_000, "NCCL {} takes one rank to a GPU", version()?);
+    ensure!(ranks <= 2, "NCCL takes at most two ranks to a GPU");
+    ensure!(env::var(SHARING).is_ok_and(|value| value == "1"), "{SHARING} is not 1");
+    Ok(())
+}
+
+/// A file with no name, to which NCCL writes its warnings.
+static LOG: OnceLock<(File, String)> = OnceLock::new();
+
+/// Sets NCCL's variables, except those that the user has set.
+///
+/// # Safety
+/// No other thread may be running, since it could be reading the environment.
+pub unsafe fn prepare(share_gpu: bool) {
+    // SAFETY: the caller's promise.
+    let set = |name: &str, value: &str| unsafe { env::set_var(name, value) };
+    let unset = |name: &str| env::var_os(name).is_none();
+    if share_gpu && unset(SHARING) {
+        set(SHARING, "1");
+    }
+    if !(unset("NCCL_DEBUG") && unset("NCCL_DEBUG_FILE")) {
+        return;
+    }
+    let name = env::temp_dir().join(format!("tpgate-nccl-{}", std::process::id()));
+    if let Ok(file) = File::create_new(&name) {
+        let _ = fs::remove_file(name);
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        set("NCCL_DEBUG", "WARN");
+        set("NCCL_DEBUG_FILE", &LOG.get_or_init(|| (file, path)).1);
+    }
+}
+
+/// What NCCL has logged in this process.
+pub fn log() -> String {
+    match LOG.get().and_then(|(_, path)| fs::read(path).ok()) {
+        Some(text) => format!("NCCL's log:\n{}\n", String::from_utf8_lossy(&text).trim()),
+        None => "NCCL's log is where NCCL_DEBUG and NCCL_DEBUG_FILE sent it.\n".into(),
+    }
+}
+
+/// What one rank makes and all must be given before they can join.
+pub fn unique_id() -> Result<Vec<u8>> {
+    let (api, mut id) = (api()?, UniqueId([0; _]));
+    // SAFETY: the pointer is to an id.
+    api.check("ncclGetUniqueId", unsafe { (api.unique_id)(&mut id) })?;
+    Ok(id.0.to_vec())
+}
+
+pub struct Nccl {
+    api: &'static Api,
+    gpu: Arc<Gpu>,
+    /// `None` once aborted.
+    communicator: Cell<Option<Communicator>>,
+    world: usize,
+    timeout: Duration,
+}
+
+impl Nccl {
+    /// Every rank calls this together.
+    pub fn join(
+        gpu: Arc<Gpu>,
+        id: &[u8],
+        rank: Rank,
+        world: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (api, id) = (api()?, UniqueId(id.try_into()?));
+        let ((sender, receiver), card) = (mpsc::channel(), gpu.clone());
+        // The call blocks for as long as any rank stays away, so it gets a thread to be left in.
+        // NCCL's topology search needs more stack than a thread has by default.
+        thread::Builder::new().stack_size(16 << 20).spawn(move || {
+            sender.send(card.stream().and_then(|_| {
+                let mut made = ptr::null_mut();
+                // SAFETY: this thread is bound to the card, and the pointer is to a handle.
+                let status =
+                    unsafe { (api.init_rank)(&mut made, world as c_int, id, rank.0 as c_int) };
+                api.check("ncclCommInitRank", status).map(|()| made.expose_provenance())
+            }))
+        })?;
+        let made = progress::waiting(|| receiver.recv_timeout(timeout.saturating_sub(HEAD_START)))
+            .map_err(|_| anyhow!("ncclCommInitRank did not return within {timeout:?}"))??;
+        let communicator = Cell::new(Some(ptr::with_exposed_provenance_mut(made)));
+        Ok(Self { api, gpu, communicator, world, timeout })
+    }
+
+    fn reduce(
+        &self,
+        communicator: Communicator,
+        own: &Tensor,
+        from: &Array,
+        to: &Array,
+    ) -> Result<()> {
+        let (api, stream) = (self.api, self.gpu.stream()?);
+        let kind = if own.fixed { INT64 } else { FLOAT32 };
+        let start = || {
+            let (from, to) = (from.address() as _, to.address() as _);
+            // SAFETY: both arrays hold this many elements of this type, and are freed in the
+            // stream's order.
+            api.check("ncclAllReduce", unsafe {
+                (api.all_reduce)(from, to, own.len(), kind, SUM, communicator, stream)
+            })
+        };
+        if self.world == 1 {
+            return start();
+        }
+        self.gpu.mark()?;
+        // The first call connects to the other ranks, and so may wait for them.
+        progress::waiting(start)?;
+        // Until the mark, the card is at its own work. A card that sticks there is this rank's
+        // fault, and must not look like a rank that waits for others.
+        self.poll(communicator, "the work before an all-reduce", || self.gpu.reached_mark())?;
+        progress::waiting(|| self.poll(communicator, "ncclAllReduce", || self.gpu.idle()))
+    }
+
+    fn poll(
+        &self,
+        communicator: Communicator,
+        what: &str,
+        done: impl Fn() -> Result<bool>,
+    ) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            // Errors are asked for second, so that one raised as the work ends is not missed.
+            let (done, mut state) = (done()?, 0);
+            // SAFETY: the communicator has not been aborted.
+            let asked = unsafe { (self.api.async_error)(communicator, &mut state) };
+            self.api.check("ncclCommGetAsyncError", asked)?;
+            self.api.check("ncclAllReduce", state)?;
+            match began.elapsed() {
+                _ if done => return Ok(()),
+                waited if waited + HEAD_START > self.timeout => {
+                    self.abort();
+                    // Every rank times out together. Standing still a little longer lets the
+                    // watchdog, which sees them all, name the one that held the others up.
+                    thread::sleep(6 * HEAD_START);
+                    bail!("{what} did not finish within {:?}", self.timeout);
+                }
+                waited if waited < Duration::from_millis(2) => thread::yield_now(),
+                waited => thread::sleep((waited / 32).min(Duration::from_millis(2))),
+            }
+        }
+    }
+
+    /// Stops NCCL's kernels, which would otherwise spin on the card for ever.
+    fn abort(&self) {
+        if let Some(communicator) = self.communicator.take() {
+            // SAFETY: the communicator is live, and is not used again.
+            unsafe { (self.api.abort)(communicator) };
+        }
+    }
+}
+
+/// `ncclCommDestroy` would wait for the other ranks, which may be gone.
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}
+
+impl Reducer for Nccl {
+    fn name(&self) -> &'static str {
+        "nccl"
+    }
+
+    /// Both lanes use one communicator, so the link check tries the links that the model will use.
+    /// Each call is awaited, so that an error or a hang is pinned on the all-reduce that had it.
+    fn sum(&self, _: &dyn Kernels, _: Lane, own: &Tensor) -> Result<Tensor> {
+        let communicator =
+            self.communicator.get().context("NCCL was aborted by an earlier failure")?;
+        let (from, to) = Array::for_sum(own)?;
+        if let Err(error) = self.reduce(communicator, own, &from, &to) {
+            self.abort();
+            bail!("{error}; the communicator was aborted");
+        }
+        Ok(to.into_tensor(own.rows, own.cols))
+    }
+}

@@ -1,0 +1,72 @@
+//! Ranks as threads of one process, for tests.
+
+use std::sync::{Barrier, Mutex};
+
+use anyhow::Result;
+use tpgate_base::ids::Rank;
+use tpgate_numerics::Values;
+
+use super::{Header, Lane, Transport};
+
+struct Threads<'a> {
+    rank: Rank,
+    barrier: &'a Barrier,
+    outboxes: &'a [Mutex<Vec<Vec<u8>>>],
+}
+
+/// Runs `work` once for each rank, side by side.
+pub fn world<T: Send>(size: usize, work: impl Fn(&dyn Transport) -> T + Sync) -> Vec<T> {
+    let outboxes: Vec<_> = (0..size).map(|_| Mutex::default()).collect();
+    let (barrier, outboxes, work) = (&Barrier::new(size), &outboxes, &work);
+    std::thread::scope(|scope| {
+        let start = |rank| scope.spawn(move || work(&Threads { rank, barrier, outboxes }));
+        let threads: Vec<_> = Rank::all(size).map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+impl Threads<'_> {
+    fn total<T: bytemuck::Pod + std::iter::Sum>(&self, own: &[T]) -> Result<Vec<T>> {
+        let all = self.all_to_all(vec![bytemuck::cast_slice(own).to_vec(); self.world()])?;
+        let element = |bytes: &[u8], at: usize| {
+            bytemuck::pod_read_unaligned::<T>(&bytes[at * size_of::<T>()..][..size_of::<T>()])
+        };
+        Ok((0..own.len()).map(|at| all.iter().map(|bytes| element(bytes, at)).sum()).collect())
+    }
+}
+
+impl Transport for Threads<'_> {
+    fn library(&self) -> String {
+        "threads".to_owned()
+    }
+
+    fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    fn world(&self) -> usize {
+        self.outboxes.len()
+    }
+
+    fn headers(&self, own: &Header) -> Result<Vec<Header>> {
+        let all = self.all_to_all(vec![own.to_vec(); self.world()])?;
+        Ok(all.into_iter().map(|header| header.try_into().unwrap()).collect())
+    }
+
+    fn all_to_all(&self, parcels: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        *self.outboxes[self.rank.0].lock().unwrap() = parcels;
+        self.barrier.wait();
+        let take =
+            |outbox: &Mutex<Vec<Vec<u8>>>| std::mem::take(&mut outbox.lock().unwrap()[self.rank.0]);
+        let received = self.outboxes.iter().map(take).collect();
+        self.barrier.wait();
+        Ok(received)
+    }
+
+    fn sum(&self, _: Lane, own: &Values) -> Result<Values> {
+        Ok(match own {
+            Values::Real(own) => Values::Real(self.total(own)?),
+            Values::Fixed(own) => Values::Fixed(self.total(own)?),
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Which GPU each rank takes, from what all ranks see. Every rank works out the same answer.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, bail};
+use tpgate_base::{ids::Rank, text};
+use tpgate_kernels::cuda::Cards;
+use tpgate_manifest::options::Backend;
+
+#[derive(Debug, PartialEq)]
+pub struct Seat {
+    /// CUDA's number for the GPU, in the rank's own process.
+    pub ordinal: usize,
+    pub uuid: String,
+    /// How many earlier ranks took the same GPU.
+    pub earlier: usize,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Placement {
+    /// With the reason.
+    Cpu(String),
+    Cuda(Vec<Seat>),
+    /// Some ranks have a GPU. The others have the reason why they do not.
+    Uneven(Vec<Result<Seat, String>>),
+}
+
+/// Each rank in turn takes the least used GPU that it sees. UUIDs are unique across hosts, so this
+/// serves ranks that see all of a host's GPUs, some of them, or one each.
+fn seats(cards: &[Cards]) -> Vec<Result<Seat, String>> {
+    let mut taken = HashMap::<String, usize>::new();
+    let mut seat = |uuids: &[String]| {
+        let each = uuids.iter().enumerate().map(|(ordinal, uuid)| Seat {
+            ordinal,
+            uuid: uuid.clone(),
+            earlier: taken.get(uuid).copied().unwrap_or(0),
+        });
+        let seat = each.min_by_key(|seat| seat.earlier).ok_or("the driver shows no GPU")?;
+        taken.insert(seat.uuid.clone(), seat.earlier + 1);
+        Ok(seat)
+    };
+    let each = cards.iter().map(|cards| match cards {
+        Cards::Seen(uuids) => seat(uuids),
+        Cards::Absent(why) | Cards::Broken(why) => Err(why.clone()),
+    });
+    each.collect()
+}
+
+/// The first failure, with the ranks that had it.
+pub fn complaint<T>(outcomes: &[Result<T, String>]) -> Option<String> {
+    let first = outcomes.iter().find_map(|outcome| outcome.as_ref().err())?;
+    let alike = |rank: &Rank| outcomes[rank.0].as_ref().err() == Some(first);
+    let ranks: Vec<Rank> = Rank::all(outcomes.len()).filter(alike).collect();
+    Some(match ranks.len() == outcomes.len() {
+        true => first.clone(),
+        false => format!("on {}, {first}", text::ranks(&ranks)),
+    })
+}
+
+/// `auto` takes the CPU only where nothing suggests that a card has died.
+pub fn place(cards: &[Cards], backend: Backend, share_gpu: bool) -> Result<Placement> {
+    let seats = seats(cards);
+    match complaint(&seats) {
+        Some(why) if backend == Backend::Cuda => bail!("--backend cuda needs a GPU: {why}"),
+        Some(why) if cards.iter().all(|cards| matches!(cards, Cards::Absent(_))) => {
+            return Ok(Placement::Cpu(why));
+        }
+        Some(why) if seats.iter().all(Result::is_err) => {
+            bail!("no GPU works: {why}; to do without one, pass --backend cpu")
+        }
+        _ => {}
+    }
+    let own = seats.iter().flatten().filter(|seat| seat.earlier == 0).count();
+    if seats.iter().all(Result::is_ok) {
+        if own == seats.len() || share_gpu || backend == Backend::Cuda {
+            return Ok(Placement::Cuda(seats.into_iter().flatten().collect()));
+        }
+        if own == 1 && cards.iter().all(|cards| matches!(cards, Cards::Seen(all) if all.len() == 1))
+        {
+            let why = format!("{} ranks see one GPU; --share-gpu puts them all on it", seats.len());
+            return Ok(Placement::Cpu(why));
+        }
+    }
+    let unshared = |seat: Seat| match seat.earlier == 0 || share_gpu {
+        true => Ok(seat),
+        false => {
+            Err("earlier ranks took every GPU that it sees; --share-gpu would share them".into())
+        }
+    };
+    Ok(Placement::Uneven(seats.into_iter().map(|seat| seat.and_then(unshared)).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A word for each rank, with a letter for each GPU that it sees. `-` is none, `!` a fault.
+    fn placed(ranks: &str, backend: Backend, share_gpu: bool) -> String {
+        let cards = ranks.split(' ').map(|word| match word {
+            "-" => Cards::Absent("no driver".into()),
+            "!" => Cards::Broken("ECC".into()),
+            _ => Cards::Seen(word.chars().map(String::from).collect()),
+        });
+        let name = |seat: &Seat| format!("{}{}", seat.uuid, seat.ordinal);
+        match place(&cards.collect::<Vec<_>>(), backend, share_gpu) {
+            Ok(Placement::Cpu(_)) => "cpu".into(),
+            Ok(Placement::Cuda(seats)) => seats.iter().map(name).collect(),
+            Ok(Placement::Uneven(seats)) => {
+                seats.iter().map(|seat| seat.as_ref().map_or("-".into(), name)).collect()
+            }
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn each_rank_gets_its_own_gpu_however_the_launcher_shows_them() {
+        assert_eq!(placed("abc abc abc", Backend::Auto, false), "a0b1c2");
+        assert_eq!(placed("ab cd ab cd", Backend::Auto, false), "a0c0b1d1");
+        assert_eq!(placed("c a b", Backend::Auto, false), "c0a0b0");
+        assert_eq!(placed("ab ba", Backend::Auto, false), "a0b0");
+        assert_eq!(placed("ab ab ab ab", Backend::Auto, true), "a0b1a0b1");
+    }
+
+    #[test]
+    fn auto_takes_the_cpu_only_where_no_card_can_have_died() {
+        assert_eq!(placed("- -", Backend::Auto, false), "cpu");
+        assert_eq!(placed("a a a", Backend::Auto, false), "cpu");
+        assert_eq!(placed("a - b", Backend::Auto, false), "a0-b0");
+        assert_eq!(placed("a - a", Backend::Auto, true), "a0-a0");
+        assert_eq!(placed("abc abc abc abc", Backend::Auto, false), "a0b1c2-");
+        assert!(placed("! !", Backend::Auto, false).starts_with("no GPU works: ECC"));
+    }
+
+    #[test]
+    fn cuda_never_falls_back() {
+        assert_eq!(placed("a a", Backend::Cuda, false), "a0a0");
+        assert!(placed("a - b -", Backend::Cuda, false).ends_with("on ranks 1 and 3, no driver"));
+    }
+}

@@ -1,0 +1,208 @@
+//! Faults in a device's arithmetic.
+
+use std::{borrow::Cow, ops::Range};
+
+use anyhow::{Result, ensure};
+use tpgate_base::ids::TokenId;
+use tpgate_checkpoint::layout;
+use tpgate_kernels::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
+use tpgate_manifest::fault::Kind;
+use tpgate_numerics::{
+    FIXED_ONE, Sampling, Summary, Values,
+    precision::{Numerics, Precision},
+    weight::{Unread, Weight},
+};
+
+use super::Faulty;
+
+/// What a rank's kernels are being used for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Model,
+    Reference,
+}
+
+type Wrapped<'a> = Faulty<'a, (&'a dyn Kernels, Side)>;
+
+impl Wrapped<'_> {
+    fn due(&self) -> Option<Kind> {
+        self.1.due().filter(|_| self.0.1 == Side::Model)
+    }
+
+    fn spoil(&self, honest: Tensor) -> Result<Tensor> {
+        let (k, saboteur) = (self.0.0, self.1);
+        let stale = self.0.1 == Side::Model
+            && saboteur.kind() == Some(Kind::Stale)
+            && saboteur.at_its_site();
+        let previous = if stale { saboteur.state().previous.replace(honest.clone()) } else { None };
+        match self.due() {
+            Some(Kind::Drop) => saboteur.edit(k, &honest, |_, _| 0.0),
+            Some(Kind::Scale) => saboteur.edit(k, &honest, |_, value| value * saboteur.by(1.05)),
+            Some(Kind::Nan) => saboteur.edit_one(k, &honest, |_| f64::NAN),
+            Some(Kind::Ulp) if honest.fixed => {
+                saboteur.edit_one(k, &honest, |value| value + 1.0 / FIXED_ONE)
+            }
+            Some(Kind::Ulp) => {
+                saboteur.edit_one(k, &honest, |value| (value as f32).next_up().into())
+            }
+            Some(Kind::Stale) => {
+                let old = previous.map(|old| k.read(&old)).transpose()?.unwrap_or_default();
+                saboteur.edit(k, &honest, |at, value| old.get(at).map_or(value, |&old| old.into()))
+            }
+            Some(Kind::DoubleBias) => {
+                let bias = self.bias()?;
+                saboteur.edit(k, &honest, |at, value| {
+                    value + bias.get(at % honest.cols).map_or(0.0, |&bias| bias.into())
+                })
+            }
+            Some(Kind::VocabEdge) => {
+                saboteur.swap(k, &honest, k.view(&honest, 0..honest.rows, 1, honest.cols)?)
+            }
+            kind => {
+                let broken = kind == Some(Kind::DeviceError);
+                broken.then(|| saboteur.fire());
+                ensure!(!broken, "an illegal memory access was encountered");
+                Ok(honest)
+            }
+        }
+    }
+
+    /// The bias of the struck site's closing projection; empty if it has none.
+    fn bias(&self) -> Result<Vec<f32>> {
+        let checkpoint = self.1.checkpoint;
+        let specs = self.1.aim.map(|(_, site)| checkpoint.layout.at(&checkpoint.config, site));
+        let Some(spec) = specs.iter().flatten().find(|spec| spec.role == layout::OUT_BIAS) else {
+            return Ok(Vec::new());
+        };
+        let bias = checkpoint.tensors.read(spec, &spec.whole(), Precision::Fp32)?;
+        Ok((0..bias.rows).flat_map(|row| bias.row(row)).collect())
+    }
+}
+
+/// Methods that no fault touches.
+macro_rules! unchanged {
+    ($(fn $name:ident$(<$life:lifetime>)?($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $name$(<$life>)?(&self, $($argument: $type),*) -> $result {
+            self.0.0.$name($($argument),*)
+        })*
+    };
+}
+
+impl Kernels for Wrapped<'_> {
+    unchanged! {
+        fn numerics() -> Numerics;
+        fn audit_budget() -> usize;
+        fn upload(rows: usize, cols: usize, values: Values) -> Result<Tensor>;
+        fn download<'a>(x: &'a Tensor) -> Result<Cow<'a, Values>>;
+        fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
+        fn stack(parts: &[Tensor]) -> Result<Tensor>;
+        fn load(weight: Weight) -> Result<Matrix>;
+        fn load_lazily(weight: Unread) -> Result<Matrix>;
+        fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
+        fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
+        fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;
+        fn gate(x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
+        fn new_cache(heads: usize, head_dim: usize) -> Cache;
+        fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
+        fn summarize(x: &Tensor) -> Result<Vec<Summary>>;
+    }
+
+    fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor> {
+        self.spoil(self.0.0.rows(matrix, rows)?)
+    }
+
+    fn partial(
+        &self,
+        x: &Tensor,
+        w: &Matrix,
+        bias: Option<&Tensor>,
+        block: usize,
+    ) -> Result<Tensor> {
+        self.spoil(self.0.0.partial(x, w, bias, block)?)
+    }
+
+    fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
+        let ((k, side), honest) = (self.0, self.0.0.logits(x, w)?);
+        match (side, self.1.kind()) {
+            (Side::Reference, Some(Kind::BadReference)) => {
+                self.1.edit(k, &honest, |_, value| value * 1.5)
+            }
+            _ => self.spoil(honest),
+        }
+    }
+
+    fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
+        let (k, honest) = (self.0.0, self.0.0.rms_norm(x, weight, offset, eps)?);
+        if self.due() != Some(Kind::NormSpan) {
+            return Ok(honest);
+        }
+        let heads = x.rows / self.1.state().launch.len();
+        let weight = k.tensor(1, heads * x.cols, k.read(weight)?.repeat(heads))?;
+        self.1.swap(
+            k,
+            &honest,
+            k.rms_norm(&x.reshape(weight.cols), &weight, offset, eps)?.reshape(x.cols),
+        )
+    }
+
+    fn rope(&self, x: &Tensor, turns: &Tensor, head_dim: usize) -> Result<Tensor> {
+        let (k, honest) = (self.0.0, self.0.0.rope(x, turns, head_dim)?);
+        let rope = &self.1.checkpoint.config.rope;
+        let wrong = match self.due() {
+            Some(Kind::RestartPositions) => rope.turns(0..x.rows),
+            Some(Kind::RopeBase) => {
+                let (mut rope, pairs) = (rope.clone(), rope.frequencies.len() as f64);
+                for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+                    *frequency /= self.1.by(0.01).powf(pair as f64 / pairs) as f32;
+                }
+                rope.turns(self.1.state().launch.clone())
+            }
+            _ => return Ok(honest),
+        };
+        self.1.swap(k, &honest, k.rope(x, &k.tensor(turns.rows, turns.cols, wrong)?, head_dim)?)
+    }
+
+    fn store(&self, cache: &mut Cache, start: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
+        if self.due() != Some(Kind::ZeroKv) {
+            return self.0.0.store(cache, start, keys, values);
+        }
+        let zeros = self.1.edit(self.0.0, keys, |_, _| 0.0)?;
+        self.0.0.store(cache, start, &zeros, &zeros)
+    }
+
+    fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
+        let (k, honest, dim) = (self.0.0, self.0.0.attend(q, cache, start, kv_of)?, cache.head_dim);
+        match self.due() {
+            Some(Kind::Overflow) => self.1.edit_one(k, &honest, |_| f64::INFINITY),
+            Some(Kind::SwapHeads) if kv_of.len() > 1 => {
+                let all = k.read(&honest)?;
+                self.1.edit(k, &honest, |at, value| match at % honest.cols / dim {
+                    0 => all[at + dim].into(),
+                    1 => all[at - dim].into(),
+                    _ => value,
+                })
+            }
+            _ => Ok(honest),
+        }
+    }
+
+    fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
+        let k = self.0.0;
+        let wrong = match self.due() {
+            Some(Kind::DropState) => k.zeros(state.rows, state.cols)?,
+            // What an earlier case with the same start would have left behind.
+            Some(Kind::StaleState) if self.1.state().launch.start == 0 => k.delta(inputs, state)?.1,
+            _ => return k.delta(inputs, state),
+        };
+        k.delta(inputs, &self.1.swap(k, state, wrong)?)
+    }
+
+    fn sample(&self, logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId> {
+        let honest = self.0.0.sample(logits, sampling, draw)?;
+        if self.due() != Some(Kind::WrongToken) {
+            return Ok(honest);
+        }
+        self.1.fire();
+        Ok(TokenId((honest.0 + 1) % logits.cols as u32))
+    }
+}

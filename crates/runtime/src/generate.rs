@@ -1,0 +1,234 @@
+//! One run of one case: chunked prefill, the receipt, then decoding.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tpgate_base::{digest::Digest, ids::TokenId, progress, text};
+use tpgate_checkpoint::Tokenizer;
+use tpgate_evidence::{
+    CaseRecord, Event, Output, Pick, Real, Receipt, Task, Timing,
+    capture::{self, Table},
+    golden::Step,
+};
+use tpgate_kernels::{Kernels, Tensor};
+use tpgate_model::{Memory, Pass, Tap};
+use tpgate_numerics::{Values, seeded::Seeded};
+
+use crate::{
+    audit::{Audit, Auditor},
+    fault::{Faulty, Saboteur, Side},
+};
+
+pub struct Rig<'a> {
+    pub auditor: &'a Auditor<'a>,
+    pub saboteur: &'a Saboteur<'a>,
+    pub tokenizer: &'a Tokenizer,
+    /// This rank's host and device.
+    pub seat: (&'a str, &'a str),
+    pub print_receipts: bool,
+    pub save_logits: bool,
+}
+
+struct Run<'a> {
+    rig: &'a Rig<'a>,
+    case: &'a CaseRecord,
+    audit: Audit<'a>,
+    memory: Vec<Memory>,
+    /// Time in the audit, and the part of it spent waiting for other ranks.
+    auditing: Duration,
+    audit_waits: Duration,
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
+impl Rig<'_> {
+    pub fn run(&self, case: &CaseRecord, index: usize) -> Result<()> {
+        let Auditor { peers, sink, kernels, model, .. } = *self.auditor;
+        sink.record(Event::Run(index));
+        self.saboteur.begin(case.schedule());
+        let audit = self.auditor.begin(case, index);
+        let (auditing, audit_waits) = Default::default();
+        let mut run = Run { rig: self, case, audit, memory: model.memory(), auditing, audit_waits };
+        let (began, waited) = (Instant::now(), peers.waited());
+        let hidden = run.prefill(index)?;
+        // A device has not finished until something is read back.
+        kernels.download(&hidden)?;
+        let prefill = began.elapsed() - run.auditing;
+
+        let (mut output, mut kept) = (Output::default(), Vec::new());
+        let (name, cols) = if case.settings.task == Task::Embedding {
+            kept = model.embedding(kernels, &hidden)?;
+            (output.embedding, output.logits_digest) = (Real::all(&kept), Digest::of(&kept));
+            ("embedding", kept.len())
+        } else {
+            run.decode(hidden, &mut output, (self.save_logits && index == 0).then_some(&mut kept))?;
+            ("logits", self.auditor.reference.checkpoint.config.vocab_size)
+        };
+        run.settle(true)?;
+        let working = began.elapsed() - run.auditing;
+        output.busy_ms =
+            milliseconds(working.saturating_sub(peers.waited() - waited - run.audit_waits));
+        output.timing = Timing {
+            prefill_ms: milliseconds(prefill),
+            decode_ms: milliseconds(working - prefill),
+            checks_ms: milliseconds(run.auditing),
+        };
+        output.text = self.tokenizer.decode(&output.tokens(), true)?;
+        if self.save_logits && index == 0 {
+            let file =
+                capture::encode(&[(name, &Table { cols, values: Values::Real(kept) })], None)?;
+            sink.attach(&format!("{}.logits.safetensors", text::word(&case.name)), &file);
+        }
+        sink.record(Event::Output(output));
+        Ok(())
+    }
+}
+
+impl Run<'_> {
+    fn pass<T>(&mut self, work: impl FnOnce(&mut Pass, &mut [Memory]) -> Result<T>) -> Result<T> {
+        let (by, saboteur) = (self.rig.auditor, self.rig.saboteur);
+        let mut pass = Pass {
+            kernels: &Faulty((by.kernels, Side::Model), saboteur),
+            collective: &Faulty(by.collective, saboteur),
+            tap: &mut Faulty(&mut self.audit as &mut dyn Tap, saboteur),
+        };
+        work(&mut pass, &mut self.memory)
+    }
+
+    fn forward(&mut self, tokens: &[TokenId], start: usize) -> Result<Tensor> {
+        self.settle(false)?;
+        let model = self.rig.auditor.model;
+        self.pass(|pass, memory| model.forward(pass, memory, tokens, start))
+    }
+
+    fn settle(&mut self, last: bool) -> Result<()> {
+        let peers = self.rig.auditor.peers;
+        let (began, waited) = (Instant::now(), peers.waited());
+        self.audit.settle(last)?;
+        self.auditing += began.elapsed();
+        self.audit_waits += peers.waited() - waited;
+        Ok(())
+    }
+
+    fn prefill(&mut self, run: usize) -> Result<Tensor> {
+        let (rig, case, schedule) = (self.rig, self.case, self.case.schedule());
+        let (mut fed, mut chunks, mut hidden) = (Vec::new(), Vec::new(), None);
+        for (chunk, step) in schedule.steps(case.prompt.len()).enumerate() {
+            progress::update(|progress| progress.chunk = Some((chunk, schedule.chunks())));
+            let (tokens, owned_up) = rig.saboteur.chunk(&case.prompt, schedule, step.clone());
+            hidden = Some(self.forward(tokens, step.start)?);
+            fed.extend(owned_up);
+            chunks.push((step.start, tokens.len()));
+        }
+        progress::update(|progress| progress.chunk = None);
+        let receipt = Receipt {
+            rank: rig.auditor.peers.rank,
+            world: rig.auditor.peers.world,
+            host: rig.seat.0.to_owned(),
+            device: rig.seat.1.to_owned(),
+            case: case.name.clone(),
+            run,
+            kv_rows: case.settings.kv_rows,
+            digest: Digest::of_tokens(&fed),
+            chunks,
+        };
+        if rig.print_receipts {
+            text::complain(&receipt.to_string());
+        }
+        rig.auditor.sink.record(Event::Receipt(receipt));
+        hidden.ok_or_else(|| anyhow::anyhow!("the prompt is empty"))
+    }
+
+    fn decode(
+        &mut self,
+        mut hidden: Tensor,
+        output: &mut Output,
+        mut kept: Option<&mut Vec<f32>>,
+    ) -> Result<()> {
+        let (by, case, settings) = (self.rig.auditor, self.case, &self.case.settings);
+        let (mut random, mut seen) =
+            (Seeded(settings.seed), BTreeSet::from_iter(case.prompt.iter().copied()));
+        let mut golden = case.oracle.golden.as_ref().map_or(&[][..], |golden| &golden.steps);
+        for position in case.prompt.len() - 1.. {
+            let mut logits = self.pass(|pass, _| by.model.logits(pass, &hidden, position))?;
+            let mut values = by.kernels.read(&logits)?;
+            output.logits_digest = output.logits_digest.then(Digest::of(&values).0);
+            kept.iter_mut().for_each(|kept| kept.extend(&values));
+            if settings.repetition_penalty != 1.0 {
+                let penalty = settings.repetition_penalty;
+                for logit in seen.iter().map(|token| token.index()) {
+                    values[logit] = if values[logit] < 0.0 {
+                        values[logit] * penalty
+                    } else {
+                        values[logit] / penalty
+                    };
+                }
+                logits = by.kernels.tensor(1, values.len(), values.clone())?;
+            }
+            let pick = self.pick(&logits, &values, random.unit(), golden.first())?;
+            let taken = pick.taken;
+            golden = golden
+                .split_first()
+                .filter(|(step, _)| step.token == taken)
+                .map_or(&[], |(_, rest)| rest);
+            output.picks.push(pick);
+            if output.picks.len() >= settings.max_new_tokens || settings.eos.contains(&taken) {
+                break;
+            }
+            seen.insert(taken);
+            self.audit.generated(taken);
+            hidden = self.forward(&[taken], position + 1)?;
+        }
+        Ok(())
+    }
+
+    /// Every rank picks for itself, and all go on with what most of them want.
+    fn pick(
+        &self,
+        logits: &Tensor,
+        values: &[f32],
+        draw: f32,
+        step: Option<&Step>,
+    ) -> Result<Pick> {
+        let (by, sampling) = (self.rig.auditor, self.case.settings.sampling);
+        let own = Faulty((by.kernels, Side::Model), self.rig.saboteur).sample(
+            logits,
+            sampling.as_ref(),
+            draw,
+        )?;
+        let logit = |token: TokenId| values.get(token.index()).copied().unwrap_or(f32::NAN);
+        let tied = |step: &&Step| {
+            let golden = self.case.oracle.golden.as_ref();
+            golden.is_some_and(|golden| golden.nearly_ties(step, own, by.setup.numerics.precision))
+        };
+        let wish = step.filter(tied).map_or(own, |step| step.token);
+        let mut wishes = by.peers.gather("token", &wish.0.min(values.len() as u32 - 1))?;
+        wishes.sort_unstable();
+        let taken = wishes
+            .chunk_by(|a, b| a == b)
+            .max_by_key(|same| same.len())
+            .map_or(own, |same| TokenId(same[0]));
+        let standing =
+            sampling.filter(|_| own.index() < values.len()).map(|it| it.standing(values, own));
+        let own_logit = logit(own);
+        Ok(Pick {
+            own,
+            taken,
+            finite: own_logit.is_finite()
+                && values.iter().fold(true, |all, value| all & value.is_finite()),
+            above: values.iter().filter(|&&other| other > own_logit).count(),
+            mass_above: Real(standing.map_or(0.0, |it| it.mass_above)),
+            relative: Real(standing.map_or(1.0, |it| it.relative)),
+            golden_logits: step
+                .iter()
+                .flat_map(|step| &step.top)
+                .map(|(token, _)| Real(logit(*token)))
+                .collect(),
+        })
+    }
+}

@@ -1,0 +1,328 @@
+//! The steps that ranks take together: devices, agenda, link check, models and cases.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+use tpgate_base::{ids::Rank, progress, text};
+use tpgate_collector::Line;
+use tpgate_evidence::{
+    Agenda, CaseRecord, Check, Event, Hello, ModelRecord, NO_GPU, SCHEMA, Setup, Sink, Task,
+    WeightsRecord,
+};
+use tpgate_kernels::{Kernels, plain::Plain};
+use tpgate_manifest::options::{Options, Witness};
+use tpgate_model::{Model, Reference, Shelf, Stored, Weights};
+use tpgate_numerics::precision::{Numerics, Precision};
+
+use super::{
+    cores,
+    device::{Device, Wanted},
+    generate::Rig,
+    suite::{self, Prepared, Suite},
+};
+use crate::{
+    audit::{self, Auditor},
+    comm::{Guarded, OutOfStep, Peers, Reducer, Staged, link},
+    fault::{Faulty, FaultySink, Saboteur, Side},
+};
+
+pub struct Job<'a> {
+    pub peers: &'a Peers<'a>,
+    pub options: &'a Options,
+    pub hello: Hello,
+    pub agenda: Agenda,
+    pub prepared: Prepared,
+    device: Device,
+    staged: Staged<'a>,
+}
+
+/// A rank's back ends for one model.
+pub struct Engine<'a> {
+    suite: &'a Suite,
+    kernels: Box<dyn Kernels>,
+    witness: Option<Box<dyn Kernels>>,
+    weights: Stored<'a>,
+    pub record: ModelRecord,
+}
+
+impl<'a> Job<'a> {
+    pub fn open(
+        peers: &'a Peers<'a>,
+        line: &Line,
+        manifests: &[PathBuf],
+        options: &'a Options,
+    ) -> Result<Self> {
+        let (rank, world) = (peers.rank, peers.world);
+        let wanted = Wanted {
+            backend: options.backend,
+            share_gpu: options.share_gpu,
+            timeout: options.timeout,
+        };
+        let mut facts = tpgate_base::host::facts();
+        let open = || {
+            let named = options.inject.as_ref().and_then(|fault| fault.rank).unwrap_or_default();
+            ensure!(
+                named.0 < world,
+                "--inject names rank {named}, and the ranks are 0 to {}",
+                world - 1
+            );
+            let cores = cores::among(peers)?;
+            facts.extend([
+                ("threads".to_owned(), cores.threads().to_string()),
+                ("mpi".to_owned(), peers.library()),
+            ]);
+            Device::open(peers, cores, &wanted)
+        };
+        let device = peers.together(open, |_| ())?;
+        line.on_failure(device.post_mortem());
+        facts.extend(device.facts.clone());
+        let (staged, sink) =
+            (peers.staged(), FaultySink::new(line, options.inject.as_ref(), rank, world));
+        let hello = Hello {
+            schema: SCHEMA,
+            run_id: line.run_id.clone(),
+            rank,
+            world,
+            host: tpgate_base::host::name(),
+            device: sink.device(if device.without_gpu { NO_GPU } else { &device.name }),
+            backend: device.backend.to_owned(),
+            collective: device.reducer().unwrap_or(&staged).name().to_owned(),
+            why: device.why.clone(),
+            facts,
+        };
+        tracing::info!(host = hello.host, device = hello.device, "started");
+        sink.record(Event::Hello(hello.clone()));
+
+        let mut prepared = peers.together(|| suite::prepare(manifests, options, world), |_| ())?;
+        share_obstacles(peers, &mut prepared)?;
+        let agenda = Agenda {
+            cases: std::mem::take(&mut prepared.planned),
+            expected_world: options.world,
+            tiered: options.tier.is_some(),
+            share_gpu: options.share_gpu,
+            skipped: options.skip.clone(),
+        };
+        sink.record(Event::Agenda(agenda.clone()));
+        if !peers.agree("agenda", &(&agenda, device.without_gpu, &hello.backend))? {
+            prepared.suites.clear();
+        }
+        Ok(Self { peers, options, hello, agenda, prepared, device, staged })
+    }
+
+    fn reducer(&self) -> &dyn Reducer {
+        self.device.reducer().unwrap_or(&self.staged)
+    }
+
+    pub fn link(&self) -> Result<Vec<tpgate_evidence::Probe>> {
+        let kernels = self.device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
+        link::check(self.peers, self.reducer(), &*kernels)
+    }
+
+    /// Runs every case. An error refuses the run; the judge hears of all else through `sink`.
+    pub fn run(&self, sink: &dyn Sink) -> Result<()> {
+        let (peers, fault) = (self.peers, self.options.inject.as_ref());
+        let sink = FaultySink::new(sink, fault, peers.rank, peers.world);
+        let linked = !self.prepared.suites.is_empty()
+            && peers
+                .together(
+                    || self.link().map(|probes| sink.record(Event::Link(probes))),
+                    noted(&sink),
+                )
+                .is_ok();
+        let (mut fired, mut loaded, mut obstacle) = (sink.fired(), false, None);
+        for suite in self.prepared.suites.iter().filter(|_| linked) {
+            progress::update(|progress| progress.case = None);
+            let saboteur = Saboteur::new(fault, &suite.checkpoint, peers.rank, peers.world)?;
+            match self.run_suite(suite, &sink, &saboteur) {
+                Ok(()) => loaded = true,
+                Err(error) => obstacle = obstacle.or(Some(error)),
+            }
+            fired |= saboteur.fired();
+        }
+        if let Some(error) = obstacle.filter(|_| !loaded) {
+            return Err(error);
+        }
+        sink.record(Event::Done {});
+        let fired = peers.gather("fired", &fired)?.contains(&true);
+        match fault.filter(|_| !fired && linked) {
+            Some(fault) => Err(anyhow!(
+                "--inject {} changed nothing in these cases, so a pass would mean nothing; check \
+                 that the model has what it strikes and that the prompt reaches its chunk",
+                fault.spec
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// An error means that the model could not be loaded.
+    fn run_suite(&self, suite: &Suite, sink: &FaultySink, saboteur: &Saboteur) -> Result<()> {
+        let failed = noted(sink);
+        let engine = self.peers.together(|| self.engine(suite), failed)?;
+        sink.record(Event::Model(engine.record.clone().into()));
+        let load = || {
+            if !self.peers.agree("setup", &engine.record.setup)? {
+                return Ok(None);
+            }
+            let shelf = engine.load(self.peers.rank, saboteur, |_| true)?;
+            self.weigh(&engine, &shelf)?
+                .into_iter()
+                .for_each(|record| sink.record(Event::Weights(record)));
+            Ok(Some(shelf))
+        };
+        let shelf = self.peers.together(load, failed);
+        for case in &suite.cases {
+            self.run_case(
+                &engine,
+                shelf.as_ref().ok().and_then(Option::as_ref),
+                case,
+                sink,
+                saboteur,
+                true,
+            );
+        }
+        shelf.map(drop)
+    }
+
+    pub fn engine<'s>(&self, suite: &'s Suite) -> Result<Engine<'s>> {
+        let (checkpoint, numerics) = (&suite.checkpoint, suite.numerics);
+        let witness: Option<Box<dyn Kernels>> = match self.options.reference {
+            Witness::Cpu if self.device.backend != "cpu" => Some(self.device.cpu(numerics)),
+            Witness::Plain => Some(Box::new(Plain(numerics))),
+            _ => None,
+        };
+        let with_head = suite.cases.iter().any(|case| case.settings.task != Task::Embedding);
+        let sites = checkpoint.config.sites(with_head);
+        let record = ModelRecord {
+            suite: suite.index,
+            model: suite.model.clone(),
+            revision: checkpoint.revision().map(str::to_owned),
+            setup: Setup {
+                config: checkpoint.config.fields()?,
+                numerics,
+                backend: self.device.backend.to_owned(),
+                same_kernels: witness.is_none(),
+                sites,
+            },
+            notes: suite.notes.clone(),
+        };
+        let (kernels, weights) =
+            (self.device.kernels(numerics)?, Stored(checkpoint, numerics.precision));
+        Ok(Engine { suite, kernels, witness, weights, record })
+    }
+
+    /// The evidence for the `weights` check, unless that is skipped.
+    pub fn weigh(&self, engine: &Engine, shelf: &Shelf) -> Result<Option<WeightsRecord>> {
+        let (kernels, checkpoint) = (&*engine.kernels, &engine.suite.checkpoint);
+        let reference =
+            Reference { kernels, checkpoint, weights: &engine.weights, world: self.peers.world };
+        let wanted = !self.agenda.skipped.contains(&Check::Weights);
+        wanted.then(|| audit::weights::record(self.peers, kernels, &reference, shelf)).transpose()
+    }
+
+    /// Records a case and, given a shard, runs it. Only a `public` one prints receipts and keeps files.
+    pub fn run_case(
+        &self,
+        engine: &Engine,
+        shelf: Option<&Shelf>,
+        case: &CaseRecord,
+        sink: &FaultySink,
+        saboteur: &Saboteur,
+        public: bool,
+    ) {
+        let (peers, suite, mut case) = (self.peers, engine.suite, case.clone());
+        saboteur.prompt(&mut case.prompt);
+        progress::update(|progress| {
+            (progress.case, progress.site) = (Some(case.name.clone()), None)
+        });
+        tracing::info!(case = case.name, tokens = case.prompt.len(), "running");
+        sink.record(Event::Case(case.clone().into()));
+        let work = || {
+            // Unequal prompts would not even make the same all-reduces.
+            let alike = peers.agree("case", &(&case.prompt, &case.settings))?;
+            let Some(shelf) = shelf.filter(|_| alike) else { return Ok(()) };
+            let (kernels, checkpoint) = (&*engine.kernels, &suite.checkpoint);
+            let witness = engine.witness.as_deref().unwrap_or(kernels);
+            let doubtful = Faulty((witness, Side::Reference), saboteur);
+            let witness = if saboteur.spoils_reference() { &doubtful } else { witness };
+            let auditor = Auditor {
+                peers,
+                sink,
+                kernels,
+                collective: &Guarded { peers, reducer: self.reducer() },
+                model: &Model::new(kernels, checkpoint, suite.plan.share(peers.rank), shelf)?,
+                reference: Reference {
+                    kernels: witness,
+                    checkpoint,
+                    weights: &engine.weights,
+                    world: peers.world,
+                },
+                setup: &engine.record.setup,
+                skipped: &self.agenda.skipped,
+                captured: false.into(),
+                trace_tokens: if public { self.options.trace_tokens } else { 0 },
+            };
+            let rig = Rig {
+                auditor: &auditor,
+                saboteur,
+                tokenizer: &*self.prepared.tokenizers.of(checkpoint)?,
+                seat: (&self.hello.host, &sink.device(&self.hello.device)),
+                print_receipts: public && !sink.is_silent(),
+                save_logits: public && self.options.save_logits && peers.rank == Rank(0),
+            };
+            (0..case.settings.runs).try_for_each(|run| rig.run(&case, run))
+        };
+        let ended = peers.together(work, noted(sink));
+        if let Some(OutOfStep(calls)) = ended.err().and_then(|error| error.downcast().ok()) {
+            sink.record(Event::OutOfStep(calls));
+        }
+        sink.record(Event::CaseEnd {});
+    }
+}
+
+impl Engine<'_> {
+    /// Loads a rank's cuts of the tensors whose names are `wanted`.
+    pub fn load(
+        &self,
+        rank: Rank,
+        saboteur: &Saboteur,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Shelf> {
+        let (checkpoint, share) = (&self.suite.checkpoint, self.suite.plan.share(rank));
+        let (weights, specs) = (
+            Faulty(&self.weights as &dyn Weights, saboteur),
+            checkpoint.layout.all(&checkpoint.config),
+        );
+        Shelf::load(&*self.kernels, &weights, &specs, |spec| {
+            share.cut(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
+        })
+    }
+}
+
+/// Records a rank's own error as evidence.
+fn noted(sink: &dyn Sink) -> impl Fn(&anyhow::Error) + Copy {
+    move |error| sink.record(Event::Runtime(format!("{error:#}")))
+}
+
+/// A model that one rank cannot open is run by none.
+fn share_obstacles(peers: &Peers, prepared: &mut Prepared) -> Result<()> {
+    let own: Vec<_> = prepared.planned.iter().map(|case| case.cannot_run.clone()).collect();
+    let all = peers.gather("obstacles", &own)?;
+    for (index, case) in prepared.planned.iter_mut().enumerate() {
+        let met = Rank::all(peers.world)
+            .filter_map(|rank| Some((rank, all[rank.0].get(index)?.as_ref()?)));
+        let (ranks, reasons): (Vec<Rank>, Vec<&String>) = met.unzip();
+        let Some(&why) = reasons.first() else { continue };
+        prepared.suites.retain(|suite| suite.index != case.suite);
+        // What a family allows is a model that cannot be had, and not a broken host.
+        if ranks.len() < peers.world {
+            case.excuse = None;
+        }
+        case.cannot_run = Some(if ranks.len() < peers.world {
+            format!("{}: {why}", text::ranks(&ranks))
+        } else {
+            why.clone()
+        });
+    }
+    let obstacle = prepared.planned.iter().find_map(|case| case.cannot_run.clone());
+    obstacle.filter(|_| prepared.suites.is_empty()).map_or(Ok(()), |why| Err(anyhow!(why)))
+}

@@ -1,0 +1,105 @@
+//! One case, from its text to token ids, settings and oracles.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
+use tpgate_base::{ids::TokenId, text};
+use tpgate_checkpoint::{Checkpoint, Tokenizer};
+use tpgate_evidence::{CaseRecord, Oracle, Settings, Task};
+use tpgate_manifest::{Case, DEFAULT_CHUNK, Manifest, options::Options};
+
+pub fn record(
+    manifest: &Manifest,
+    case: &Case,
+    options: &Options,
+    checkpoint: &Checkpoint,
+    tokenizer: &Tokenizer,
+    notes: &mut Vec<String>,
+) -> Result<CaseRecord> {
+    // The built-in cases run on any model, with a chat template or without.
+    let borrowed = manifest.path.is_none() && options.prompt.is_none();
+    let prompt = match case.use_chat_template && (tokenizer.can_chat() || !borrowed) {
+        true => tokenizer.encode(&tokenizer.chat(&case.text(), case.enable_thinking)?, false)?,
+        false => tokenizer.encode(&case.text(), true)?,
+    };
+    let (config, usual) = (&checkpoint.config, case.new_tokens(manifest.task));
+    let settings = Settings {
+        task: manifest.task,
+        chunk: options.chunk.or(manifest.prefill_chunk).unwrap_or(DEFAULT_CHUNK),
+        kv_rows: manifest.max_sequence_length.unwrap_or(config.max_position_embeddings),
+        max_new_tokens: options
+            .max_new_tokens
+            .filter(|_| manifest.task != Task::Embedding)
+            .unwrap_or(usual),
+        sampling: case.sampling(),
+        repetition_penalty: case.repetition_penalty.unwrap_or(1.0),
+        seed: case.seed.unwrap_or(0),
+        runs: case.determinism_reruns + 1,
+        eos: checkpoint.eos.clone(),
+    };
+    ensure!(!prompt.is_empty(), "the prompt is empty once it is tokenised; give it some text");
+    let (count, new, rows) = (prompt.len(), settings.max_new_tokens, settings.kv_rows);
+    let limit = if manifest.max_sequence_length.is_some() {
+        "`max_sequence_length`"
+    } else {
+        "the model's `max_position_embeddings`"
+    };
+    ensure!(
+        count + new.saturating_sub(1) <= rows,
+        "the prompt is too long: {count} tokens and {new} new ones do not fit in {rows} cache rows \
+         ({limit}); shorten it or lower `max_new_tokens`"
+    );
+    if let Some(id) = prompt.iter().find(|id| id.index() >= config.vocab_size) {
+        let file = checkpoint.source.label("tokenizer.json");
+        bail!(
+            "{file} gives id {id}, and `vocab_size` is {}; check that it is this checkpoint's",
+            config.vocab_size
+        );
+    }
+    let mut oracle = case.oracle();
+    if new != usual && shorten(&mut oracle, new, &settings.eos) {
+        notes.push(format!(
+            "{}: --max-new-tokens sets aside the oracles that depend on the length",
+            case.name
+        ));
+    }
+    let make_golden = manifest.path.as_ref().map(|path| {
+        let own =
+            ["python3", "scripts/make_golden.py", &path.to_string_lossy(), "--case", &case.name]
+                .map(str::to_owned);
+        text::shell_line(
+            own.into_iter().chain(
+                options.model.iter().flat_map(|model| ["--model".to_owned(), model.clone()]),
+            ),
+        )
+    });
+    let pieces = pieces(tokenizer, &prompt, &oracle)?;
+    Ok(CaseRecord { name: case.name.clone(), prompt, settings, oracle, pieces, make_golden })
+}
+
+/// Fits the oracles to another number of new tokens, and tells whether any had to go.
+fn shorten(oracle: &mut Oracle, new: usize, eos: &[TokenId]) -> bool {
+    let mut lost = oracle.continuation_text.take().is_some();
+    let reaches = |length: usize, last: Option<&TokenId>| {
+        length >= new || last.is_none_or(|id| eos.contains(id))
+    };
+    lost |= oracle.continuation_token_ids.take_if(|ids| !reaches(ids.len(), ids.last())).is_some();
+    oracle.continuation_token_ids.iter_mut().for_each(|ids| ids.truncate(new));
+    if let Some(steps) = oracle.golden.as_mut().map(|golden| &mut golden.steps) {
+        let kept = reaches(steps.len(), steps.last().map(|step| &step.token));
+        steps.truncate(if kept { new } else { 0 });
+        lost |= !kept;
+    }
+    lost
+}
+
+fn pieces(
+    tokenizer: &Tokenizer,
+    prompt: &[TokenId],
+    oracle: &Oracle,
+) -> Result<Vec<(TokenId, String)>> {
+    let expected = oracle.prompts().flat_map(|(_, ids)| ids);
+    let steps = oracle.golden.iter().flat_map(|golden| &golden.steps).map(|step| &step.token);
+    let ids: BTreeSet<TokenId> = prompt.iter().chain(expected).chain(steps).copied().collect();
+    ids.into_iter().map(|id| Ok((id, tokenizer.decode(&[id], false)?))).collect()
+}

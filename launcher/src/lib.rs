@@ -1,0 +1,141 @@
+//! `tpgate-launch`: a supervisor outside the MPI job. It hosts the keeper, so there is a verdict
+//! whichever rank dies, and it leaves no process behind.
+
+mod command;
+mod hostfile;
+mod nightly;
+mod processes;
+mod supervise;
+
+use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
+use command::Start;
+use supervise::{Job, Supervisor};
+use tpgate_base::{command_line, exit::Exit, launch::MpiFlavor, text};
+use tpgate_manifest::options::{Cases, Options, count};
+
+const EXAMPLES: &str = "\
+Examples:
+  tpgate-launch -n 4                                      the built-in suite
+  tpgate-launch --hostfile hosts run manifests/qwen3      one rank for each slot
+  tpgate-launch -n 8 --launcher slurm controls            inside a Slurm allocation
+  tpgate-launch nightly manifests --backend cuda --worlds 1,4
+
+Exit codes: 0 passed, 1 the gate failed, 2 bad input or set-up.";
+
+/// Starts tpgate's ranks and watches them from outside. It takes `run` or `controls`, with their
+/// manifests and flags.
+#[derive(Parser)]
+#[command(name = "tpgate-launch", version, after_help = EXAMPLES)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// How many ranks to start [default: --world, else the hostfile's slots, else Slurm's tasks]
+    #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = count(tpgate_base::ids::MOST_RANKS))]
+    ranks: Option<usize>,
+    #[command(flatten)]
+    start: Start,
+    #[command(flatten)]
+    cases: Cases,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run a tier of manifests across world sizes and precisions, and compare with earlier nights
+    Nightly(Box<nightly::Args>),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// The flags of `run` as they were given, without those in `except`.
+fn forwarded(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
+    let (flags, mut words) = (Options::augment_args(clap::Command::new("run")), Vec::new());
+    for flag in flags.get_arguments() {
+        let (id, long) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
+        if matches.value_source(id) != Some(ValueSource::CommandLine) || except.contains(&long) {
+            continue;
+        }
+        match flag.get_action().takes_values() {
+            true => words.extend(
+                matches
+                    .get_raw(id)
+                    .into_iter()
+                    .flatten()
+                    .map(|value| format!("--{long}={}", value.to_string_lossy())),
+            ),
+            false => words.push(format!("--{long}")),
+        }
+    }
+    words
+}
+
+/// A path that cannot be taken for a flag.
+fn argument(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    if text.starts_with('-') { format!("./{text}") } else { text.into() }
+}
+
+fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
+    let mut words: &[PathBuf] = &cli.cases.manifests;
+    // People who are used to mpirun name the program.
+    if let Some((program, rest)) =
+        words.split_first().filter(|(word, _)| word.ends_with("tpgate") && !word.is_dir())
+    {
+        cli.start.tpgate = cli.start.tpgate.or(program.is_file().then(|| program.clone()));
+        words = rest;
+    }
+    let mut arguments: Vec<String> = words.iter().map(|word| argument(word)).collect();
+    if arguments.first().is_none_or(|word| word != "run" && word != "controls") {
+        arguments.insert(0, "run".to_owned());
+    }
+    arguments.extend(forwarded(matches, &["out"]));
+    // Only the baseline of `controls` is recorded, and that is clean.
+    cli.cases.options.inject.take_if(|_| arguments[0] == "controls");
+    let (options, hosts) = (&cli.cases.options, cli.start.hosts()?);
+    let tasks = || env::var("SLURM_NTASKS").ok()?.parse().ok().filter(|&count| count > 0);
+    let world = cli.ranks.or(options.world).or_else(|| hosts.slots()).or_else(tasks);
+    let world = world.context("say how many ranks to start, with -n N or a --hostfile")?;
+    let job = Job {
+        start: &cli.start,
+        seats: hosts.seats(world, 0),
+        world,
+        arguments,
+        options,
+        environment: Vec::new(),
+    };
+    if cli.start.dry_run {
+        text::say(&job.command_line()?);
+        return Ok(Exit::Passed);
+    }
+    Ok(Supervisor::new()?.run(&job, options.out.as_deref(), None)?.exit)
+}
+
+pub fn main(mpi: MpiFlavor) -> ExitCode {
+    let mut words: Vec<OsString> = env::args_os().collect();
+    // What follows `--` is for tpgate, whose flags are this program's too.
+    if let Some(at) = words.windows(2).position(|pair| pair[1] == "--" && pair[0] != "--prompt") {
+        words.remove(at + 1);
+    }
+    let parsed = Cli::command()
+        .try_get_matches_from(words)
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let (mut cli, matches) = match parsed {
+        Ok(parsed) => parsed,
+        Err(error) => return command_line::usage(&error).into(),
+    };
+    cli.start.mpi = mpi;
+    let done = match (cli.command.take(), matches.subcommand()) {
+        (Some(Command::Nightly(mut args)), Some((_, own))) => {
+            args.start.mpi = mpi;
+            nightly::run(&args, forwarded(own, &["out", "case", "tier", "precision"]))
+        }
+        (Some(Command::Completions { shell }), _) => {
+            Ok(command_line::completions(shell, Cli::command()))
+        }
+        _ => once(cli, &matches),
+    };
+    done.unwrap_or_else(|error| Exit::refuse(&error)).into()
+}

@@ -1,0 +1,126 @@
+//! Earlier nights: what has changed since them, and clearing out their run folders.
+
+use std::{
+    fs,
+    path::{Component, Path},
+};
+
+use anyhow::{Context, Result};
+use tpgate_base::{files, text};
+use tpgate_judge::verdict::Outcome;
+
+use super::{
+    Earlier,
+    night::{self, Night, Score},
+};
+
+/// How many earlier passes a case's error and time are compared with.
+const RECENT: usize = 7;
+
+/// Oldest first. A night that cannot be read is passed over aloud, so that it cannot stop this one.
+pub fn read(root: &Path) -> Vec<Earlier> {
+    let folders = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut nights = Vec::new();
+    for folder in folders.filter(|folder| folder.join(night::FILE).exists()) {
+        match files::read_versioned::<Night>(&folder.join(night::FILE), night::SCHEMA) {
+            Ok(night) => nights.push((folder, night)),
+            Err(error) => text::complain(&text::printable(&format!(
+                "warning: left out of the comparison: {error:#}"
+            ))),
+        }
+    }
+    nights.sort_by(|(_, a), (_, b)| a.started.cmp(&b.started));
+    nights
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
+/// `before` is newest first, and has only nights in which the case ran.
+fn change(now: &Score, before: &[&Score], tracked: bool) -> Vec<String> {
+    let passes = || before.iter().filter(|score| score.verdict == Outcome::Pass).take(RECENT);
+    let error = |score: &Score| score.error_over_bound.map(|ratio| f64::from(ratio.0));
+    let time = |score: &Score| score.timing.prefill_ms + score.timing.decode_ms;
+    let mut changes = Vec::new();
+    match (before.first().map(|last| last.verdict), now.verdict) {
+        (Some(Outcome::Pass), Outcome::Fail) => return vec!["new failure".to_owned()],
+        (Some(Outcome::Fail), Outcome::Pass) => changes.push("fixed".to_owned()),
+        (_, Outcome::Pass) => {}
+        _ => return changes,
+    }
+    let errors = error(now).zip(median(passes().filter_map(|score| error(score)).collect()));
+    if let Some((now, usual)) = errors.filter(|&(now, usual)| now > 2.0 * usual + 0.1) {
+        changes.push(format!("drifting error, at {now:.2} of its bound where {usual:.2} is usual"));
+    }
+    let usual = median(passes().map(|score| time(score)).collect());
+    if let Some(usual) = usual.filter(|usual| tracked && time(now) > 1.25 * usual + 50.0) {
+        changes.push(format!("slower, at {:.0} ms where {usual:.0} ms is usual", time(now)));
+    }
+    changes
+}
+
+pub fn changes<'a>(
+    night: &Night,
+    earlier: impl DoubleEndedIterator<Item = &'a Night>,
+) -> Vec<String> {
+    let jobs = earlier.rev().filter(|old| old.backend == night.backend).flat_map(|old| &old.jobs);
+    let scores = jobs.flat_map(|job| job.cases.iter().map(|score| (job.key(&score.name), score)));
+    let scores: Vec<_> = scores.filter(|(_, score)| score.verdict != Outcome::NotRun).collect();
+    let mut changes = Vec::new();
+    for (job, now) in night.jobs.iter().flat_map(|job| job.cases.iter().map(move |now| (job, now)))
+    {
+        let key = job.key(&now.name);
+        let before: Vec<&Score> =
+            scores.iter().filter(|(old, _)| *old == key).map(|(_, score)| *score).collect();
+        changes.extend(
+            change(now, &before, job.tracked).into_iter().map(|what| format!("{key}: {what}")),
+        );
+    }
+    changes
+}
+
+/// Removes only the run folders that these nights made.
+pub fn prune(nights: &[Earlier]) -> Result<()> {
+    for (folder, night) in nights {
+        let inside = |name: &&String| {
+            matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)])
+        };
+        for run in night
+            .jobs
+            .iter()
+            .flat_map(|job| &job.runs)
+            .filter(inside)
+            .map(|name| folder.join(name))
+            .filter(|run| run.exists())
+        {
+            fs::remove_dir_all(&run)
+                .with_context(|| format!("{}: cannot remove it", run.display()))?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tpgate_evidence::{Real, Timing};
+
+    fn score(verdict: Outcome, error: f32, prefill_ms: f64) -> Score {
+        let timing = Timing { prefill_ms, ..Timing::default() };
+        Score { name: "a".into(), verdict, error_over_bound: Some(Real(error)), timing }
+    }
+
+    #[test]
+    fn a_night_is_compared_with_the_usual_and_not_with_one_odd_night() {
+        let (usual, odd) = (score(Outcome::Pass, 0.1, 1000.0), score(Outcome::Pass, 0.9, 9000.0));
+        let since = |now: Score, tracked| change(&now, &[&odd, &usual, &usual], tracked).join("|");
+        assert_eq!(since(score(Outcome::Pass, 0.2, 1200.0), true), "");
+        assert_eq!(since(score(Outcome::Fail, 2.0, 1000.0), true), "new failure");
+        assert!(since(score(Outcome::Pass, 0.5, 1000.0), true).starts_with("drifting error"));
+        assert!(since(score(Outcome::Pass, 0.1, 1400.0), true).starts_with("slower"));
+        assert_eq!(since(score(Outcome::Pass, 0.1, 1400.0), false), "");
+        assert_eq!(change(&usual, &[&score(Outcome::Fail, 2.0, 0.0)], true), ["fixed"]);
+    }
+}

@@ -1,0 +1,276 @@
+//! `tpgate-launch nightly`: one job for each manifest, world size and precision.
+
+mod diagnose;
+mod history;
+mod night;
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use night::{Entry, Night, State};
+use tpgate_base::{
+    digest::Digest,
+    exit::Exit,
+    files,
+    text::{self, printable},
+};
+use tpgate_judge::{
+    report,
+    verdict::{self, Outcome, Verdict},
+};
+use tpgate_manifest::{
+    FamilyNotes, Manifest, Tier,
+    options::{Backend, Cases, count},
+};
+use tpgate_numerics::precision::Precision;
+
+use super::{
+    command::Start,
+    hostfile::Hosts,
+    supervise::{Job, Supervisor},
+};
+
+#[derive(clap::Args)]
+#[command(mut_arg("out", |flag| flag.help("The folder that holds every night [default: nights]")))]
+pub struct Args {
+    /// World sizes for manifests that ask for none [default: the hostfile's slots]
+    #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', value_parser = count(tpgate_base::ids::MOST_RANKS))]
+    worlds: Vec<usize>,
+    /// Precisions to run each manifest in [default: its own]
+    #[arg(long, value_name = "P,…", value_delimiter = ',')]
+    precisions: Vec<Precision>,
+    /// Go on with the latest night if it is unfinished and nothing has changed since
+    #[arg(long)]
+    resume: bool,
+    /// Stop after this long, such as 90s, 45m or 6h, and mark the rest as not run
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    deadline: Option<Duration>,
+    /// Delete the run folders of all but this many nights; their results stay
+    #[arg(long, value_name = "NIGHTS", value_parser = count(1 << 20))]
+    keep: Option<usize>,
+    #[command(flatten)]
+    cases: Cases,
+    #[command(flatten)]
+    pub start: Start,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let units = [("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds = units
+        .iter()
+        .find_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
+    seconds
+        .filter(|seconds| (0.0..1e9).contains(seconds))
+        .map(Duration::from_secs_f64)
+        .ok_or("write it as 90s, 45m or 6h")
+}
+
+struct Shift<'a> {
+    args: &'a Args,
+    flags: Vec<String>,
+    hosts: Hosts,
+    supervisor: Supervisor,
+    deadline: Option<Instant>,
+}
+
+fn entries(args: &Args, manifest: &Manifest, hosts: &Hosts) -> Result<Vec<Entry>> {
+    let (path, options) = (manifest.path.clone().unwrap_or_default(), &args.cases.options);
+    let mut worlds =
+        manifest.tensor_parallel_size.map_or_else(|| args.worlds.clone(), |own| vec![own]);
+    worlds.extend(hosts.slots().filter(|_| worlds.is_empty()));
+    ensure!(
+        !worlds.is_empty(),
+        "{}: it asks for no world size; give --worlds, such as 1,4",
+        path.display()
+    );
+    let mut precisions: Vec<_> =
+        args.precisions.iter().chain(&options.precision).copied().map(Some).collect();
+    precisions.extend(precisions.is_empty().then_some(None));
+    let family = FamilyNotes::beside(&path)?;
+    let cases: Vec<String> = manifest.testcases.iter().map(|case| case.name.clone()).collect();
+    let excused = |name| family.may_not_run.contains_key(name);
+    let entry = Entry {
+        manifest: path,
+        name: manifest.name.clone(),
+        tracked: family.performance.contains(&manifest.name),
+        may_not_run: excused(&manifest.name) || cases.iter().all(excused),
+        selected: cases.clone(),
+        ..Entry::default()
+    };
+    let pairs = worlds
+        .iter()
+        .flat_map(|&world| precisions.iter().map(move |&precision| (world, precision)));
+    Ok(pairs.map(|(world, precision)| Entry { world, precision, ..entry.clone() }).collect())
+}
+
+pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
+    let options = &args.cases.options;
+    ensure!(
+        options.backend != Backend::Auto,
+        "name the back end with --backend cuda or --backend cpu, so that a night without drivers cannot pass on CPUs"
+    );
+    ensure!(!args.cases.manifests.is_empty(), "name the manifests to run, or their folder");
+    ensure!(
+        options.world.is_none(),
+        "a night has several world sizes; use --worlds in place of --world"
+    );
+    let tier = options.tier.unwrap_or(Tier::Nightly);
+    flags.push(format!("--tier={}", if tier == Tier::Nightly { "nightly" } else { "premerge" }));
+    let manifests = tpgate_manifest::select(
+        tpgate_manifest::load_all(&args.cases.manifests)?,
+        &options.case,
+        Some(tier),
+    )?;
+    let hosts = args.start.hosts()?;
+    let jobs = manifests
+        .iter()
+        .map(|manifest| entries(args, manifest, &hosts))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
+    // Results may only be carried over from the same program, manifests, goldens and flags.
+    let program = Digest::of(&files::read_bytes(&args.start.program()?, 1 << 31)?);
+    let plan = Digest::of(format!("{manifests:?}{jobs:?}{flags:?}").as_bytes()).then(program.0);
+    let deadline = args.deadline.map(|time| Instant::now() + time);
+    let shift = Shift { args, flags, hosts, supervisor: Supervisor::new()?, deadline };
+    if args.start.dry_run {
+        jobs.iter().try_for_each(|entry| {
+            shift.job(entry, None).command_line().map(|line| text::say(&line))
+        })?;
+        return Ok(Exit::Passed);
+    }
+
+    let root = options.out.as_deref().unwrap_or(Path::new("nights"));
+    let mut earlier = history::read(root);
+    let backend = format!("{:?}", options.backend).to_lowercase();
+    let (folder, mut night) =
+        match earlier.pop_if(|(_, last)| args.resume && !last.finished && last.plan == plan) {
+            Some(resumed) => resumed,
+            None => (tpgate_evidence::folder::create(None, root)?, Night::new(backend, plan, jobs)),
+        };
+    let finished = shift.work(&folder, &mut night)?;
+    night.changes = history::changes(&night, earlier.iter().map(|(_, night)| night));
+    let verdict = night.close(&folder, finished)?;
+    report::publish(&folder, &verdict)?;
+    text::say(&night.table(&folder));
+    if let Some(keep) = args.keep {
+        history::prune(&earlier[..earlier.len().saturating_sub(keep - 1)])?;
+    }
+    Ok(Exit::of(verdict.verdict == Outcome::Pass))
+}
+
+impl Shift<'_> {
+    /// With `moved`, ranks go to other hosts and cards than they had in that verdict.
+    fn job(&self, entry: &Entry, moved: Option<&Verdict>) -> Job<'_> {
+        let mut arguments = vec!["run".to_owned(), super::argument(&entry.manifest)];
+        arguments.extend(
+            self.flags.iter().cloned().chain(entry.precision.map(|it| format!("--precision={it}"))),
+        );
+        arguments.extend(
+            entry
+                .selected
+                .iter()
+                .filter(|_| !self.args.cases.options.case.is_empty())
+                .map(|name| format!("--case={name}")),
+        );
+        Job {
+            start: &self.args.start,
+            world: entry.world,
+            seats: self.hosts.seats(entry.world, moved.is_some().into()),
+            arguments,
+            options: &self.args.cases.options,
+            environment: moved.and_then(diagnose::other_cards).into_iter().collect(),
+        }
+    }
+
+    fn stopped(&self) -> Option<String> {
+        let late = self.deadline.is_some_and(|deadline| Instant::now() > deadline);
+        self.supervisor
+            .signal()
+            .map(|signal| format!("the night was ended by {signal}"))
+            .or(late.then(|| "the deadline passed".to_owned()))
+    }
+
+    /// One attempt at a job: its verdict, or why nothing was judged.
+    fn attempt(
+        &self,
+        night: &Path,
+        entry: &mut Entry,
+        moved: Option<&Verdict>,
+    ) -> Result<Result<Verdict, String>> {
+        let mut stem = text::word(&entry.label().replace(' ', "-"));
+        stem.truncate(200);
+        let name = (1..)
+            .map(|count| format!("{stem}.{count}"))
+            .find(|name| !night.join(name).exists())
+            .unwrap_or(stem);
+        text::say(&format!(
+            "== {}{}",
+            printable(&entry.label()),
+            if entry.runs.is_empty() { "" } else { ", again" }
+        ));
+        let kept = self.supervisor.run(
+            &self.job(entry, moved),
+            Some(&night.join(&name)),
+            self.deadline,
+        )?;
+        if let Some(why) = kept.trouble {
+            return Ok(Err(why));
+        }
+        let verdict =
+            files::read_versioned(&night.join(&name).join(verdict::FILE), verdict::SCHEMA)?;
+        entry.runs.push(name);
+        Ok(Ok(verdict))
+    }
+
+    /// Runs what is still to do, saving after each step. Tells whether it got to the end.
+    fn work(&self, folder: &Path, night: &mut Night) -> Result<bool> {
+        night.save(folder)?;
+        for index in 0..night.jobs.len() {
+            let mut entry = night.jobs[index].clone();
+            if entry.state != State::Pending {
+                continue;
+            }
+            let attempt = if self.stopped().is_none() {
+                Some(self.attempt(folder, &mut entry, None)?)
+            } else {
+                None
+            };
+            match attempt {
+                Some(Err(why)) => (entry.state, entry.why) = (State::NotRun, Some(why)),
+                Some(Ok(verdict))
+                    if !diagnose::was_cut_off(&verdict) || self.stopped().is_none() =>
+                {
+                    entry.record(&verdict);
+                    if entry.state == State::Fail {
+                        // The failure is on disk before any rerun, so that resuming cannot lose it.
+                        night.jobs[index] = entry.clone();
+                        night.save(folder)?;
+                        self.diagnose(folder, &mut entry, &verdict)?;
+                    }
+                }
+                _ => entry.why = self.stopped(),
+            }
+            night.jobs[index] = entry;
+            night.save(folder)?;
+        }
+        Ok(night.jobs.iter().all(|entry| entry.state != State::Pending))
+    }
+
+    fn diagnose(&self, folder: &Path, entry: &mut Entry, first: &Verdict) -> Result<()> {
+        let rerun = |moved: bool| {
+            let attempt = if self.stopped().is_none() {
+                self.attempt(folder, entry, moved.then_some(first))?.ok()
+            } else {
+                None
+            };
+            Ok(attempt.filter(|_| self.stopped().is_none()))
+        };
+        entry.diagnosis = diagnose::diagnose(first, rerun)?;
+        Ok(())
+    }
+}
+
+type Earlier = (PathBuf, Night);

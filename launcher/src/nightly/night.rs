@@ -1,0 +1,187 @@
+//! `night.json`: the jobs of one night and what became of each.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tpgate_base::{digest::Digest, files, text::printable};
+use tpgate_evidence::{Finding, Real, Timing};
+use tpgate_judge::verdict::{CaseVerdict, Outcome, Verdict};
+use tpgate_numerics::precision::Precision;
+
+use super::diagnose::Diagnosis;
+
+pub const FILE: &str = "night.json";
+pub const SCHEMA: u32 = 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Not run yet. `--resume` takes these up.
+    #[default]
+    Pending,
+    Pass,
+    Fail,
+    /// Refused, so that nothing was judged.
+    NotRun,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Score {
+    pub name: String,
+    pub verdict: Outcome,
+    pub error_over_bound: Option<Real>,
+    pub timing: Timing,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Entry {
+    pub manifest: PathBuf,
+    pub name: String,
+    pub world: usize,
+    /// `None` for the manifest's own.
+    pub precision: Option<Precision>,
+    pub selected: Vec<String>,
+    /// Whether it is in the performance suite.
+    pub tracked: bool,
+    pub may_not_run: bool,
+    pub state: State,
+    pub why: Option<String>,
+    /// Run folders inside the night's: the first attempt, then reruns.
+    pub runs: Vec<String>,
+    /// Of the first attempt, since no rerun makes a failure green.
+    pub cases: Vec<Score>,
+    pub findings: Vec<Finding>,
+    pub diagnosis: Option<Diagnosis>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Night {
+    pub schema: u32,
+    pub started: String,
+    pub backend: String,
+    /// A digest of the program, the manifests and the flags.
+    pub plan: Digest,
+    pub finished: bool,
+    pub verdict: Outcome,
+    pub jobs: Vec<Entry>,
+    /// Against earlier nights.
+    pub changes: Vec<String>,
+}
+
+impl Entry {
+    fn setting(&self) -> String {
+        format!("n{}{}", self.world, self.precision.map(|it| format!(" {it}")).unwrap_or_default())
+    }
+
+    pub fn label(&self) -> String {
+        format!("{} {}", self.name, self.setting())
+    }
+
+    /// A case's name among all the cases of all nights.
+    pub fn key(&self, case: &str) -> String {
+        format!("{case} {}", self.setting())
+    }
+
+    pub fn record(&mut self, verdict: &Verdict) {
+        self.state = if verdict.verdict == Outcome::Pass { State::Pass } else { State::Fail };
+        self.why = verdict.findings.first().map(|cause| cause.cause().to_owned());
+        self.findings.clone_from(&verdict.findings);
+        let score = |case: &CaseVerdict| Score {
+            name: case.name.clone(),
+            verdict: case.verdict,
+            error_over_bound: case.worst_ratio(),
+            timing: case.timing,
+        };
+        self.cases = verdict.cases.iter().map(score).collect();
+    }
+}
+
+impl Night {
+    pub fn new(backend: String, plan: Digest, jobs: Vec<Entry>) -> Self {
+        let started = format!("{:.6}", jiff::Timestamp::now());
+        Self {
+            schema: SCHEMA,
+            started,
+            backend,
+            plan,
+            finished: false,
+            verdict: Outcome::Fail,
+            jobs,
+            changes: Vec::new(),
+        }
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        files::write_json(&folder.join(FILE), self)
+    }
+
+    /// Saves the night, and gives all its cases as one verdict for the reports.
+    pub fn close(&mut self, folder: &Path, finished: bool) -> Result<Verdict> {
+        let mut all = Verdict {
+            backend: self.backend.clone(),
+            collective: "(see each run)".into(),
+            notes: self.changes.clone(),
+            ..Verdict::default()
+        };
+        for entry in &self.jobs {
+            all.world_size = all.world_size.max(entry.world);
+            all.cases.extend(entry.selected.iter().map(|name| {
+                let score = entry.cases.iter().find(|score| score.name == *name);
+                let verdict = score.map_or(Outcome::NotRun, |score| score.verdict);
+                CaseVerdict {
+                    name: entry.key(name),
+                    verdict,
+                    why: entry.why.as_deref().filter(|_| verdict == Outcome::NotRun).map(printable),
+                    excused: entry.state == State::NotRun && entry.may_not_run,
+                    timing: score.map(|score| score.timing).unwrap_or_default(),
+                    ..CaseVerdict::default()
+                }
+            }));
+            let follow_up =
+                entry.diagnosis.map(|it| format!("\non a rerun: {it}")).unwrap_or_default();
+            all.findings.extend(entry.findings.iter().map(|finding| Finding {
+                case: finding.case.as_ref().map(|case| entry.key(case)),
+                message: format!(
+                    "{}{follow_up}\nrun folder: {}",
+                    finding.message,
+                    entry.runs.join(", ")
+                ),
+                ..finding.clone()
+            }));
+        }
+        let all = all.conclude();
+        (self.finished, self.verdict) = (finished, all.verdict);
+        self.save(folder).map(|()| all)
+    }
+
+    pub fn table(&self, folder: &Path) -> String {
+        let mut lines = vec![format!("\nnight on {}", self.backend)];
+        for entry in &self.jobs {
+            let state = match entry.state {
+                State::Pass => "PASS",
+                State::Fail if entry.diagnosis == Some(Diagnosis::Flaky) => "FLAKY",
+                State::Fail => "FAIL",
+                State::NotRun if entry.may_not_run => "EXCUSED",
+                State::NotRun | State::Pending => "NOT RUN",
+            };
+            let parts = entry.why.iter().cloned().chain(entry.diagnosis.map(|it| it.to_string()));
+            lines.push(
+                printable(&format!(
+                    "{state:7} {}  {}",
+                    entry.label(),
+                    parts.collect::<Vec<_>>().join("; ")
+                ))
+                .trim_end()
+                .to_owned(),
+            );
+        }
+        lines.extend(self.changes.iter().map(|change| printable(change)));
+        lines.extend((!self.finished).then(|| {
+            "the night is unfinished; the same command with --resume goes on with it".to_owned()
+        }));
+        let verdict = if self.verdict == Outcome::Pass { "PASS" } else { "FAIL" };
+        lines.push(format!("{verdict}: reports are in {}", printable(&folder.to_string_lossy())));
+        lines.join("\n")
+    }
+}
