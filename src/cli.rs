@@ -88,7 +88,7 @@ pub fn main() -> ExitCode {
     };
     let done = match cli.command {
         None if cli.version => {
-            text::say(&version());
+            text::print(&version());
             Ok(Exit::Passed)
         }
         None => Ok(tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &[], &cli.options, &|_, _| Ok(()))),

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tpgate_base::launch::MpiFlavor;
-use tpgate_collector::Invitation;
+use tpgate_collector::CollectorAddress;
 
 use super::hostfile::Hosts;
 
@@ -141,7 +141,7 @@ impl Start {
                 let set = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
                 let shared: Vec<String> =
                     set.filter(|name| SHARED.iter().any(|start| name.starts_with(start))).collect();
-                let names = Invitation::VARIABLES
+                let names = CollectorAddress::VARIABLES
                     .iter()
                     .chain(variables)
                     .copied()

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use tpgate_base::ids::MOST_RANKS;
+use tpgate_base::ids::MAX_RANKS;
 
 /// Names and slots, in order. Empty without a hostfile.
 #[derive(Debug, Default, PartialEq)]
@@ -29,10 +29,10 @@ fn entry(line: &str) -> Result<(String, usize)> {
         }
     }
     let slots = slots
-        .map_or(Some(1), |text| text.parse().ok().filter(|count| (1..=MOST_RANKS).contains(count)));
+        .map_or(Some(1), |text| text.parse().ok().filter(|count| (1..=MAX_RANKS).contains(count)));
     Ok((
         name.to_owned(),
-        slots.with_context(|| format!("`slots` must be a number from 1 to {MOST_RANKS}"))?,
+        slots.with_context(|| format!("`slots` must be a number from 1 to {MAX_RANKS}"))?,
     ))
 }
 
@@ -56,11 +56,7 @@ impl Hosts {
                 Some((_, earlier)) => *earlier += slots,
                 None => hosts.push((name, slots)),
             }
-            ensure!(
-                hosts.len() <= MOST_RANKS / 8,
-                "more hosts than the limit of {}",
-                MOST_RANKS / 8
-            );
+            ensure!(hosts.len() <= MAX_RANKS / 8, "more hosts than the limit of {}", MAX_RANKS / 8);
         }
         ensure!(!hosts.is_empty(), "it names no host; add a line such as `node01 slots=4`");
         Ok(Self(hosts))
@@ -68,7 +64,7 @@ impl Hosts {
 
     pub fn slots(&self) -> Option<usize> {
         (!self.0.is_empty())
-            .then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MOST_RANKS))
+            .then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MAX_RANKS))
     }
 
     /// Each rank's host, starting `turn` hosts down the list. Hosts fill in order, and ranks beyond
@@ -77,7 +73,7 @@ impl Hosts {
         let hosts = self.0.iter().cycle().skip(turn).take(self.0.len());
         let slots: Vec<&String> = hosts
             .flat_map(|(name, slots)| std::iter::repeat_n(name, *slots))
-            .take(MOST_RANKS)
+            .take(MAX_RANKS)
             .collect();
         (0..world)
             .filter_map(|rank| slots.get(rank * slots.len().min(world) / world))

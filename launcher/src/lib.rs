@@ -34,7 +34,7 @@ struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     /// How many ranks to start [default: --world, else the hostfile's slots, else Slurm's tasks]
-    #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = count(tpgate_base::ids::MOST_RANKS))]
+    #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = count(tpgate_base::ids::MAX_RANKS))]
     ranks: Option<usize>,
     #[command(flatten)]
     start: Start,
@@ -107,7 +107,7 @@ fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
         environment: Vec::new(),
     };
     if cli.start.dry_run {
-        text::say(&job.command_line()?);
+        text::print(&job.command_line()?);
         return Ok(Exit::Passed);
     }
     Ok(Supervisor::new()?.run(&job, options.out.as_deref(), None)?.exit)

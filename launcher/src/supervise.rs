@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use signal_hook::iterator::Signals;
 use tpgate_base::text;
-use tpgate_collector::Kept;
+use tpgate_collector::RunOutcome;
 use tpgate_manifest::options::Options;
 
 use super::{command::Start, processes};
@@ -64,9 +64,14 @@ impl Supervisor {
         self.signal.get()
     }
 
-    pub fn run(&self, job: &Job, out: Option<&Path>, deadline: Option<Instant>) -> Result<Kept> {
+    pub fn run(
+        &self,
+        job: &Job,
+        out: Option<&Path>,
+        deadline: Option<Instant>,
+    ) -> Result<RunOutcome> {
         let (words, local) = (job.words()?, job.start.is_local(&job.seats));
-        let keeper = tpgate_collector::open_keeper(
+        let collector = tpgate_collector::open_for_run(
             job.options,
             out,
             job.world,
@@ -76,31 +81,31 @@ impl Supervisor {
         let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
-            .envs(keeper.invitation.to_environment())
+            .envs(collector.address.to_environment())
             .envs(job.environment.clone());
         // In a group of its own, so that Ctrl-C reaches only the one who writes the verdict.
-        let (child, remote) =
-            (command.stdin(Stdio::null()).process_group(0).spawn(), keeper.remote.clone());
+        let (child, handle) =
+            (command.stdin(Stdio::null()).process_group(0).spawn(), collector.handle.clone());
         let mut child = match child {
             Ok(child) => child,
             Err(error) => {
-                remote.abandon(format!("cannot start {}: {error}", words[0]));
-                return Ok(keeper.keep());
+                handle.abandon(format!("cannot start {}: {error}", words[0]));
+                return Ok(collector.keep());
             }
         };
-        let (launcher, told) = (Pid::from_raw(child.id() as i32), remote.clone());
+        let (launcher, told) = (Pid::from_raw(child.id() as i32), handle.clone());
         let waiting = thread::spawn(move || {
             told.job_ended(
                 child.wait().map_or_else(|error| error.to_string(), |status| status.to_string()),
             )
         });
         let kept = thread::scope(|scope| {
-            let keeping = scope.spawn(|| keeper.keep());
+            let keeping = scope.spawn(|| collector.keep());
             while !keeping.is_finished() {
                 let late = deadline
                     .filter(|&deadline| Instant::now() > deadline)
                     .map(|_| "the deadline".to_owned());
-                self.signal().cloned().or(late).into_iter().for_each(|why| remote.interrupted(why));
+                self.signal().cloned().or(late).into_iter().for_each(|why| handle.interrupted(why));
                 thread::sleep(Duration::from_millis(10));
             }
             keeping.join()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser as Ranged;
 use tpgate_base::{
     exit::Exit,
-    ids::{MOST_RANKS, TokenId},
+    ids::{MAX_RANKS, TokenId},
     text,
 };
 use tpgate_checkpoint::{Source, Tokenizer};
@@ -34,7 +34,7 @@ pub struct Args {
 #[derive(clap::Args, Default, PartialEq)]
 struct LogFlags {
     /// How many ranks ran [default: the manifest's, else what tpgate's own receipts say]
-    #[arg(long, value_name = "N", value_parser = Ranged::<usize>::new().range(1..=MOST_RANKS as u64))]
+    #[arg(long, value_name = "N", value_parser = Ranged::<usize>::new().range(1..=MAX_RANKS as u64))]
     world: Option<usize>,
     /// The prompt's length, which every rank must report
     #[arg(long, value_name = "T", value_parser = Ranged::<usize>::new().range(1..))]
@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<Exit> {
     let out = reserve(args.out.as_deref())?;
     for (folder, verdict) in folders.iter().zip(&verdicts) {
         if folders.len() > 1 {
-            text::say(&format!("{}:", text::printable(&folder.to_string_lossy())));
+            text::print(&format!("{}:", text::printable(&folder.to_string_lossy())));
         }
         deliver(verdict, out.as_deref())?;
     }
@@ -93,7 +93,7 @@ pub fn reserve(out: Option<&Path>) -> Result<Option<PathBuf>> {
 
 /// Prints first, so that a folder that cannot be written does not lose the result.
 pub fn deliver(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
-    text::say(report::terminal::render(verdict, report::terminal::colour()).trim_end());
+    text::print(report::terminal::render(verdict, report::terminal::colour()).trim_end());
     if let Some(out) = out {
         report::publish(out, verdict)?;
     }

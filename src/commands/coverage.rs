@@ -52,9 +52,9 @@ pub fn run(args: Args) -> Result<Exit> {
         failures.extend(stale(&file, &manifests)?);
     }
 
-    text::say(&format!("{}\n\n{}", table::render(rows), costs(&manifests)));
+    text::print(&format!("{}\n\n{}", table::render(rows), costs(&manifests)));
     for (label, lines) in [("WEAK", &flags), ("FAIL", &failures)] {
-        lines.iter().for_each(|line| text::say(&format!("{label} {}", text::printable(line))));
+        lines.iter().for_each(|line| text::print(&format!("{label} {}", text::printable(line))));
     }
     Ok(Exit::of(failures.is_empty()))
 }
@@ -82,7 +82,7 @@ fn stale(file: &Path, manifests: &[Manifest]) -> Result<Vec<String>> {
 fn parameters(manifest: &Manifest) -> Option<f64> {
     let model = manifest.model()?;
     if Path::new(&model).is_dir() {
-        return Some(checkpoint::find_config(&model).ok()?.0.parameters() as f64);
+        return Some(tpgate_checkpoint::find_config(&model).ok()?.0.parameters() as f64);
     }
     model.to_uppercase().split(['-', '_', '/', '@']).find_map(|part| {
         let sized = |(unit, size)| Some(part.strip_suffix(unit)?.parse::<f64>().ok()? * size);
@@ -95,7 +95,7 @@ fn tokens(manifest: &Manifest, case: &Case) -> usize {
     let oracle = case.oracle();
     let counted = oracle.prompts().next().map(|(_, ids)| ids.len()).or(oracle.prompt_tokens);
     let prompt = counted.unwrap_or_else(|| case.text().len().div_ceil(4));
-    (prompt.min(tpgate_base::ids::MOST_POSITIONS) + case.new_tokens(manifest.task))
+    (prompt.min(tpgate_base::ids::MAX_POSITIONS) + case.new_tokens(manifest.task))
         * (1 + case.determinism_reruns)
 }
 

@@ -1,11 +1,11 @@
 //! `tpgate kernels`: every kernel of a back end against its plain twin, in every mode.
 
 use anyhow::Result;
-use tpgate_base::{exit::Exit, text::say};
+use tpgate_base::{exit::Exit, text::print};
 use tpgate_kernels::{
+    against_plain::{self, Comparison},
     cpu::{Cores, Path},
-    cuda::Cards,
-    twins::{self, Comparison},
+    cuda::VisibleGpus,
 };
 use tpgate_manifest::options::Backend;
 use tpgate_numerics::precision::{Numerics, Precision};
@@ -40,40 +40,44 @@ fn worst(comparisons: Vec<Comparison>) -> Vec<Comparison> {
 
 pub fn run(args: Args) -> Result<Exit> {
     let device = Device::alone(Cores::new(Path::detect(), 1)?, args.backend)?;
-    say(&format!("{} kernels on {}", device.backend, device.name));
-    device.why.iter().for_each(|why| say(&format!("  chosen because {why}")));
-    device.facts.iter().for_each(|(key, value)| say(&format!("  {key}: {value}")));
+    print(&format!("{} kernels on {}", device.backend, device.name));
+    device.why.iter().for_each(|why| print(&format!("  chosen because {why}")));
+    device.facts.iter().for_each(|(key, value)| print(&format!("  {key}: {value}")));
     if device.backend == "cuda"
-        && let Cards::Seen(all) = Cards::find()
+        && let VisibleGpus::Seen(all) = VisibleGpus::find()
     {
-        say(&format!("  visible GPUs: {}", all.len()));
+        print(&format!("  visible GPUs: {}", all.len()));
     }
-    say(&format!("\n     {:<11} {:<20} {:>8} {:>8}", "mode", "kernel", "error", "bound"));
+    print(&format!("\n     {:<11} {:<20} {:>8} {:>8}", "mode", "kernel", "error", "bound"));
     let every = vec![Precision::Fp32, Precision::Fp16, Precision::Bf16];
     let (mut made, mut failed) = (0, 0);
     for precision in args.precision.map_or(every, |only| vec![only]) {
         for exact in [false, true] {
             let mode = format!("{precision}{}", if exact { " exact" } else { "" });
-            let rows = match twins::compare(&*device.kernels(Numerics { precision, exact })?) {
-                Ok(rows) => rows,
-                Err(error) => {
-                    say(&format!("FAIL {mode:<11} {error:#}\n\n{}", device.post_mortem()().trim()));
-                    return Ok(Exit::Failed);
-                }
-            };
+            let rows =
+                match against_plain::compare(&*device.kernels(Numerics { precision, exact })?) {
+                    Ok(rows) => rows,
+                    Err(error) => {
+                        print(&format!(
+                            "FAIL {mode:<11} {error:#}\n\n{}",
+                            device.post_mortem()().trim()
+                        ));
+                        return Ok(Exit::Failed);
+                    }
+                };
             made += rows.len();
             failed += rows.iter().filter(|row| !row.passed()).count();
             for row in if args.all { rows } else { worst(rows) } {
                 let mark = if row.passed() { "ok" } else { "FAIL" };
                 let Comparison { kernel, error, bound } = row;
-                say(&format!("{mark:<4} {mode:<11} {kernel:<20} {error:>8.1e} {bound:>8.1e}"));
+                print(&format!("{mark:<4} {mode:<11} {kernel:<20} {error:>8.1e} {bound:>8.1e}"));
             }
         }
     }
     if failed > 0 {
-        say(&format!("\nFAIL {failed} of {made} comparisons are beyond their bounds"));
+        print(&format!("\nFAIL {failed} of {made} comparisons are beyond their bounds"));
         return Ok(Exit::Failed);
     }
-    say(&format!("\nPASS all {made} comparisons are within their bounds"));
+    print(&format!("\nPASS all {made} comparisons are within their bounds"));
     Ok(Exit::Passed)
 }

@@ -8,7 +8,7 @@ use tpgate_base::{exit::Exit, ids::Rank, text};
 use tpgate_checkpoint::{
     Config,
     layout::Layout,
-    plan::{Plan, Share},
+    plan::{Plan, ShardSpec},
 };
 use tpgate_numerics::precision::Precision;
 
@@ -29,7 +29,7 @@ pub struct Args {
 struct Holding<'a> {
     rank: Rank,
     #[serde(flatten)]
-    share: &'a Share,
+    share: &'a ShardSpec,
     weight_bytes: usize,
 }
 
@@ -52,17 +52,17 @@ pub fn run(args: Args) -> Result<Exit> {
             "schema": 1, "family": config.family, "world_size": world, "precision": precision,
             "weight_bytes": whole, "ranks": ranks,
         });
-        text::say(&format!("{json:#}"));
+        text::print(&format!("{json:#}"));
     } else {
         let (family, layers, whole) = (config.family, config.layer_types.len(), text::bytes(whole));
-        text::say(&format!("{family}, {layers} layers, {whole} of weights in {precision}"));
-        text::say(&table(&config, &ranks));
+        text::print(&format!("{family}, {layers} layers, {whole} of weights in {precision}"));
+        text::print(&table(&config, &ranks));
     }
     Ok(Exit::Passed)
 }
 
 fn table(config: &Config, ranks: &[Holding]) -> String {
-    type Column = (&'static str, fn(&Share) -> &Range<usize>);
+    type Column = (&'static str, fn(&ShardSpec) -> &Range<usize>);
     let mut columns: Vec<Column> = vec![
         ("query heads", |share| &share.attention.own),
         ("KV heads", |share| &share.attention.shared),

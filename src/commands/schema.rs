@@ -21,6 +21,6 @@ pub fn run(args: Args) -> Result<Exit> {
         Format::Manifest => schemars::schema_for!(Manifest),
         Format::Verdict => schemars::schema_for!(Verdict),
     };
-    text::say(&serde_json::to_string_pretty(&schema)?);
+    text::print(&serde_json::to_string_pretty(&schema)?);
     Ok(Exit::Passed)
 }

@@ -24,6 +24,6 @@ pub fn run(args: Args) -> Result<Exit> {
     Synth::like(json, args.seed).context(args.like)?.write(&args.to)?;
     let (folder, parameters) =
         (args.to.display(), indicatif::HumanCount(config.parameters() as u64));
-    text::say(&text::printable(&format!("{folder}: {}, {parameters} parameters", config.family)));
+    text::print(&text::printable(&format!("{folder}: {}, {parameters} parameters", config.family)));
     Ok(Exit::Passed)
 }

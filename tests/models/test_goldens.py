@@ -28,7 +28,7 @@ def tokens(golden):
 
 
 def test_the_built_in_goldens_are_what_transformers_makes_today(gate, tmp_path):
-    stored = ROOT / "src" / "run" / "builtin" / "suite.json"
+    stored = ROOT / "crates/runtime/src/builtin/suite.json"
     gate("synth", "--like", stored.with_name("config.json"), "--to", "model").exits(0)
     fresh = tmp_path / "suite.json"
     shutil.copy(stored, fresh)

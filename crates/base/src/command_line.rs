@@ -5,7 +5,7 @@ use crate::{exit::Exit, ids::Rank, launch, text};
 pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Exit {
     let (name, mut script) = (command.get_name().to_owned(), Vec::new());
     clap_complete::generate(shell, &mut command, name, &mut script);
-    text::say(&String::from_utf8_lossy(&script));
+    text::print(&String::from_utf8_lossy(&script));
     Exit::Passed
 }
 
@@ -13,7 +13,7 @@ pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> E
 pub fn usage(error: &clap::Error) -> Exit {
     let message = error.to_string().lines().map(text::printable).collect::<Vec<_>>().join("\n");
     match (launch::launched().is_none_or(|own| own.rank == Rank(0)), error.use_stderr()) {
-        (true, true) => text::complain(&message),
+        (true, true) => text::print_error(&message),
         (true, false) => drop(error.print()),
         (false, _) => launch::let_the_first_rank_speak(),
     }

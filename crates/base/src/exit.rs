@@ -18,7 +18,10 @@ impl Exit {
 
     /// Prints the one message of a refusal.
     pub fn refuse(error: &anyhow::Error) -> Self {
-        crate::text::complain(&format!("error: {}", crate::text::printable(&format!("{error:#}"))));
+        crate::text::print_error(&format!(
+            "error: {}",
+            crate::text::printable(&format!("{error:#}"))
+        ));
         Self::Refused
     }
 }

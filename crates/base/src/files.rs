@@ -11,9 +11,9 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::{Serialize, de::DeserializeOwned};
 
 /// The most that a manifest, config, golden, template or hostfile may hold.
-pub const MOST_TEXT_BYTES: usize = 64 << 20;
+pub const MAX_TEXT_BYTES: usize = 64 << 20;
 /// The most that a prompt may hold, which is over a million tokens of ordinary text.
-pub const MOST_PROMPT_BYTES: usize = 8 << 20;
+pub const MAX_PROMPT_BYTES: usize = 8 << 20;
 
 pub fn read_bytes(path: &Path, most: usize) -> Result<Vec<u8>> {
     let cannot = || format!("{}: cannot read it", path.display());
@@ -58,7 +58,7 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    decode(&read_bytes(path, MOST_TEXT_BYTES)?).with_context(|| path.display().to_string())
+    decode(&read_bytes(path, MAX_TEXT_BYTES)?).with_context(|| path.display().to_string())
 }
 
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {

@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The largest world size that any command or stored run may have.
-pub const MOST_RANKS: usize = 1 << 16;
+pub const MAX_RANKS: usize = 1 << 16;
 /// The longest sequence, in tokens, that a config or a trace may describe.
-pub const MOST_POSITIONS: usize = 1 << 24;
+pub const MAX_POSITIONS: usize = 1 << 24;
 
 macro_rules! index {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {

@@ -5,12 +5,12 @@ use std::{fmt::Write, io};
 use crate::ids::Rank;
 
 /// Writes lines to stdout. A reader that has gone away is no reason to lose the exit code.
-pub fn say(lines: &str) {
+pub fn print(lines: &str) {
     let _ = io::Write::write_all(&mut io::stdout(), format!("{lines}\n").as_bytes());
 }
 
 /// Writes lines to stderr in a single write, so that ranks' lines cannot mix.
-pub fn complain(lines: &str) {
+pub fn print_error(lines: &str) {
     let _ = io::Write::write_all(&mut io::stderr(), format!("{lines}\n").as_bytes());
 }
 
@@ -63,7 +63,7 @@ pub fn shorten(text: &str, characters: usize) -> String {
 
 /// "rank 2", "ranks 0, 1 and 3" or "ranks 0-511 and 513": short for any world size.
 pub fn ranks(ranks: &[Rank]) -> String {
-    const MOST_PARTS: usize = 8;
+    const MAX_PARTS: usize = 8;
     let mut parts = Vec::new();
     for run in ranks.chunk_by(|a, b| a.0 + 1 == b.0) {
         match run {
@@ -71,8 +71,8 @@ pub fn ranks(ranks: &[Rank]) -> String {
             _ => parts.extend(run.iter().map(Rank::to_string)),
         }
     }
-    if parts.len() > MOST_PARTS {
-        parts.truncate(MOST_PARTS);
+    if parts.len() > MAX_PARTS {
+        parts.truncate(MAX_PARTS);
         parts.push(format!("others ({} in all)", ranks.len()));
     }
     match (ranks, parts.split_last()) {

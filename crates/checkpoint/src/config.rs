@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use tpgate_base::ids::{MOST_POSITIONS, Op, Site};
+use tpgate_base::ids::{MAX_POSITIONS, Op, Site};
 use tpgate_numerics::precision::Precision;
 
 use super::{
@@ -12,8 +12,8 @@ use super::{
     rope::Rope,
 };
 
-const MOST_WIDTH: usize = 1 << 17;
-const MOST_HEADS: usize = 4096;
+const MAX_WIDTH: usize = 1 << 17;
+const MAX_HEADS: usize = 4096;
 
 /// The whole model's shape. Sharding never divides it.
 #[derive(Clone, Debug, Serialize)]
@@ -116,14 +116,14 @@ impl Config {
             .only("output_gate_type", &silu)
             .with_context(|| format!("family {}", family.name))?;
 
-        let hidden_size = fields.size("hidden_size", None, MOST_WIDTH)?;
-        let heads = fields.size("num_attention_heads", None, MOST_HEADS)?;
+        let hidden_size = fields.size("hidden_size", None, MAX_WIDTH)?;
+        let heads = fields.size("num_attention_heads", None, MAX_HEADS)?;
         let kv_heads = fields.size("num_key_value_heads", Some(heads), heads)?;
         ensure!(heads % kv_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
         let head_dim =
             fields.size("head_dim", family.head_dim.or(Some(hidden_size / heads)), 512)?;
         let usual_limit = if family.name == "llama" { 2048 } else { 32768 };
-        let limit = fields.size("max_position_embeddings", Some(usual_limit), MOST_POSITIONS)?;
+        let limit = fields.size("max_position_embeddings", Some(usual_limit), MAX_POSITIONS)?;
         let (attention_bias, mlp_bias) =
             (fields.or("attention_bias", false)?, fields.or("mlp_bias", false)?);
         ensure!(
@@ -136,7 +136,7 @@ impl Config {
             family: family.name,
             vocab_size: fields.size("vocab_size", None, 1 << 22)?,
             hidden_size,
-            intermediate_size: fields.size("intermediate_size", None, MOST_WIDTH)?,
+            intermediate_size: fields.size("intermediate_size", None, MAX_WIDTH)?,
             layer_types: layer_types(&mut fields, family.hybrid)?,
             num_attention_heads: heads,
             num_key_value_heads: kv_heads,
@@ -195,8 +195,8 @@ impl Config {
 impl DeltaConfig {
     fn read(fields: &mut Fields) -> Result<Self> {
         let config = Self {
-            key_heads: fields.size("linear_num_key_heads", Some(16), MOST_HEADS)?,
-            value_heads: fields.size("linear_num_value_heads", Some(32), MOST_HEADS)?,
+            key_heads: fields.size("linear_num_key_heads", Some(16), MAX_HEADS)?,
+            value_heads: fields.size("linear_num_value_heads", Some(32), MAX_HEADS)?,
             key_dim: fields.size("linear_key_head_dim", Some(128), 512)?,
             value_dim: fields.size("linear_value_head_dim", Some(128), 512)?,
             taps: fields.size("linear_conv_kernel_dim", Some(4), 64)?,

@@ -24,7 +24,7 @@ pub enum Axis {
 }
 
 #[derive(Clone, Debug)]
-pub struct Spec {
+pub struct TensorSpec {
     pub name: String,
     /// The name within its block, such as `q_proj.weight`. A block's leading norm is `NORM`, and
     /// the projection that ends it `OUT`.
@@ -58,13 +58,13 @@ impl Layout {
     }
 
     /// Every tensor, once.
-    pub fn all(&self, config: &Config) -> Vec<Spec> {
+    pub fn all(&self, config: &Config) -> Vec<TensorSpec> {
         let mut seen = std::collections::HashSet::new();
         let specs = config.sites(true).into_iter().flat_map(|site| self.at(config, site));
         specs.filter(|spec| seen.insert(spec.name.clone())).collect()
     }
 
-    pub fn at(&self, config: &Config, site: Site) -> Vec<Spec> {
+    pub fn at(&self, config: &Config, site: Site) -> Vec<TensorSpec> {
         let mut block =
             Block { config, site, module: site.module(&self.prefix), specs: Vec::new() };
         let hidden = Axis::Whole(config.hidden_size);
@@ -98,7 +98,7 @@ struct Block<'a> {
     config: &'a Config,
     site: Site,
     module: String,
-    specs: Vec<Spec>,
+    specs: Vec<TensorSpec>,
 }
 
 impl Block<'_> {
@@ -106,7 +106,14 @@ impl Block<'_> {
         let shape =
             [Some(rows), cols].into_iter().flatten().map(|axis| axis.size(self.config)).collect();
         let cols = cols.unwrap_or(Axis::Whole(1));
-        self.specs.push(Spec { name, role: role.to_owned(), site: self.site, rows, cols, shape });
+        self.specs.push(TensorSpec {
+            name,
+            role: role.to_owned(),
+            site: self.site,
+            rows,
+            cols,
+            shape,
+        });
     }
 
     fn own(&mut self, role: &str, rows: Axis, cols: Option<Axis>) {
@@ -177,29 +184,29 @@ const SLAB_ELEMENTS: usize = 1 << 16;
 
 /// Some rows, in order, and one run of columns.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cut {
+pub struct TensorSlice {
     pub rows: Vec<std::ops::Range<usize>>,
     pub cols: std::ops::Range<usize>,
 }
 
-impl Cut {
+impl TensorSlice {
     pub fn row_count(&self) -> usize {
         self.rows.iter().map(|rows| rows.len()).sum()
     }
 
     /// Some of its rows, counted within the cut.
-    pub fn part(&self, wanted: std::ops::Range<usize>) -> Cut {
+    pub fn part(&self, wanted: std::ops::Range<usize>) -> TensorSlice {
         let (mut rows, mut before) = (Vec::new(), 0);
         for run in &self.rows {
             let place = |row: usize| run.start + row.saturating_sub(before).min(run.len());
             rows.push(place(wanted.start)..place(wanted.end));
             before += run.len();
         }
-        Cut { rows, cols: self.cols.clone() }
+        TensorSlice { rows, cols: self.cols.clone() }
     }
 
     /// Parts that fit a core's cache, each with the number of rows before it.
-    pub fn slabs(&self) -> impl Iterator<Item = (usize, Cut)> {
+    pub fn slabs(&self) -> impl Iterator<Item = (usize, TensorSlice)> {
         let each = (SLAB_ELEMENTS / self.cols.len().max(1)).max(16);
         (0..self.row_count())
             .step_by(each)
@@ -207,16 +214,16 @@ impl Cut {
     }
 }
 
-impl Spec {
+impl TensorSpec {
     pub fn width(&self) -> usize {
         self.shape[1..].iter().product()
     }
 
-    pub fn some_rows(&self, rows: std::ops::Range<usize>) -> Cut {
-        Cut { rows: vec![rows], cols: 0..self.width() }
+    pub fn some_rows(&self, rows: std::ops::Range<usize>) -> TensorSlice {
+        TensorSlice { rows: vec![rows], cols: 0..self.width() }
     }
 
-    pub fn whole(&self) -> Cut {
+    pub fn whole(&self) -> TensorSlice {
         self.some_rows(0..self.shape[0])
     }
 
@@ -232,7 +239,7 @@ mod tests {
 
     use super::*;
 
-    fn listed(cut: &Cut) -> Vec<usize> {
+    fn listed(cut: &TensorSlice) -> Vec<usize> {
         cut.rows.iter().cloned().flatten().collect()
     }
 
@@ -245,7 +252,7 @@ mod tests {
             count in 0..99usize,
         ) {
             let rows = runs.iter().map(|&(start, length)| start..start + length).collect();
-            let cut = Cut { rows, cols: 5..3000 };
+            let cut = TensorSlice { rows, cols: 5..3000 };
             let wanted: Vec<_> = listed(&cut).into_iter().skip(first).take(count).collect();
             prop_assert_eq!(listed(&cut.part(first..first + count)), wanted);
             let mut seen = Vec::new();

@@ -8,7 +8,7 @@ use tpgate_base::ids::Rank;
 
 use crate::{
     Config,
-    layout::{Axis, Cut, Spec},
+    layout::{Axis, TensorSlice, TensorSpec},
 };
 
 /// A run of heads, and the shared heads that they read: KV heads for attention's queries, key
@@ -22,7 +22,7 @@ pub struct Heads {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Share {
+pub struct ShardSpec {
     pub attention: Heads,
     pub deltanet: Heads,
     pub mlp: Range<usize>,
@@ -32,7 +32,7 @@ pub struct Share {
 }
 
 pub struct Plan {
-    shares: Vec<Share>,
+    shares: Vec<ShardSpec>,
 }
 
 /// The first `count % world` ranks take one more than the rest.
@@ -66,7 +66,7 @@ impl Plan {
         let (queries, block) = (config.num_attention_heads, config.mlp_block());
         let share = |rank| {
             let blocks = part(config.intermediate_size.div_ceil(block), rank, world);
-            Share {
+            ShardSpec {
                 attention: heads(part(queries, rank, world), queries / config.num_key_value_heads),
                 deltanet: config.deltanet.map_or_else(Heads::default, |delta| {
                     heads(part(delta.value_heads, rank, world), delta.value_heads / delta.key_heads)
@@ -79,16 +79,17 @@ impl Plan {
         Ok(Self { shares: (0..world).map(share).collect() })
     }
 
-    pub fn share(&self, rank: Rank) -> &Share {
+    pub fn share(&self, rank: Rank) -> &ShardSpec {
         &self.shares[rank.0]
     }
 }
 
-impl Share {
+impl ShardSpec {
     /// This share's part of a tensor, if it has any.
-    pub fn cut(&self, config: &Config, spec: &Spec) -> Option<Cut> {
+    pub fn cut(&self, config: &Config, spec: &TensorSpec) -> Option<TensorSlice> {
         let cols = self.along(config, spec.cols).pop()?;
-        Some(Cut { rows: self.along(config, spec.rows), cols }).filter(|cut| cut.row_count() > 0)
+        Some(TensorSlice { rows: self.along(config, spec.rows), cols })
+            .filter(|cut| cut.row_count() > 0)
     }
 
     fn along(&self, config: &Config, axis: Axis) -> Vec<Range<usize>> {
@@ -139,7 +140,7 @@ mod tests {
                 prop_assert!(world > kv * group);
                 return Ok(());
             };
-            let owned = |pick: fn(&Share) -> &Range<usize>, count| {
+            let owned = |pick: fn(&ShardSpec) -> &Range<usize>, count| {
                 shares.iter().all(|share| !pick(share).is_empty())
                     && shares.iter().flat_map(|share| pick(share).clone()).eq(0..count)
             };

@@ -94,7 +94,7 @@ impl Rope {
         self.gain = own.positive("attention_factor", Some(usual))? as f32;
 
         let pairs = self.frequencies.len() as f64;
-        let pair_with_turns = |turns: f64| pairs * (trained / (turns * TAU)).ln() / theta.ln();
+        let pair_with_turns = |cos_sin: f64| pairs * (trained / (cos_sin * TAU)).ln() / theta.ln();
         let mut first = pair_with_turns(own.positive("beta_fast", Some(32.0))?);
         let mut last = pair_with_turns(own.positive("beta_slow", Some(1.0))?);
         if own.or("truncate", true)? {
@@ -108,7 +108,7 @@ impl Rope {
 
     /// For each position, the cosines and then the sines. They are rounded from f64, so that
     /// hosts with different maths libraries get the same bits.
-    pub fn turns(&self, positions: std::ops::Range<usize>) -> Vec<f32> {
+    pub fn cos_sin(&self, positions: std::ops::Range<usize>) -> Vec<f32> {
         let mut table = Vec::with_capacity(positions.len() * self.frequencies.len() * 2);
         for position in positions {
             let angles =

@@ -107,7 +107,7 @@ impl Blob {
     }
 
     pub fn text(&self) -> Result<String> {
-        let most = files::MOST_TEXT_BYTES;
+        let most = files::MAX_TEXT_BYTES;
         ensure!(
             self.size <= most,
             "{}: larger than the limit of {}",

@@ -10,11 +10,11 @@ use tpgate_numerics::{precision::Precision, seeded::Seeded, weight::Weight};
 
 use super::{
     Config, Source,
-    layout::{Layout, OUT_BIAS, Spec},
+    layout::{Layout, OUT_BIAS, TensorSpec},
 };
 
 /// In one tensor, which is made in memory. Llama 405B's embedding has half as many.
-const MOST_ELEMENTS: usize = 1 << 32;
+const MAX_ELEMENTS: usize = 1 << 32;
 const SPECIAL: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 const TEMPLATE: &str = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n\
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n\
@@ -22,7 +22,7 @@ const TEMPLATE: &str = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{
 
 struct Synthetic<'a> {
     config: &'a Config,
-    spec: Spec,
+    spec: TensorSpec,
     precision: Precision,
     seed: u64,
 }
@@ -114,9 +114,9 @@ impl Synth {
             config.vocab_size >= least,
             "`vocab_size` must be at least {least} to hold every byte"
         );
-        let elements = |spec: &Spec| spec.shape.iter().product::<usize>();
+        let elements = |spec: &TensorSpec| spec.shape.iter().product::<usize>();
         let specs = Layout::usual(&config).all(&config);
-        if let Some(spec) = specs.iter().find(|spec| elements(spec) > MOST_ELEMENTS) {
+        if let Some(spec) = specs.iter().find(|spec| elements(spec) > MAX_ELEMENTS) {
             bail!(
                 "`{}` would be {:?}, beyond the limit of 2^32 elements; shrink it",
                 spec.name,
@@ -136,8 +136,9 @@ impl Synth {
     fn tensors(&self) -> impl Iterator<Item = (String, Synthetic<'_>)> {
         let (config, seed) = (&self.config, self.seed);
         let precision = config.dtype.unwrap_or(Precision::Bf16);
-        let view =
-            move |spec: Spec| (spec.name.clone(), Synthetic { config, spec, precision, seed });
+        let view = move |spec: TensorSpec| {
+            (spec.name.clone(), Synthetic { config, spec, precision, seed })
+        };
         self.layout.all(config).into_iter().map(view)
     }
 

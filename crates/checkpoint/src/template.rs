@@ -11,7 +11,7 @@ use super::python::{self, invalid};
 
 /// The engine also counts a step for each 64 bytes that it makes, so this bounds memory as well
 /// as time. It lets a template copy the longest prompt 30 times.
-const MOST_STEPS: u64 = 4_000_000;
+const MAX_STEPS: u64 = 4_000_000;
 
 pub fn render(
     source: &str,
@@ -37,7 +37,7 @@ pub fn render(
     let mut run = || -> Result<(), Error> {
         let mut env = Environment::new();
         env.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        env.set_fuel(Some(MOST_STEPS));
+        env.set_fuel(Some(MAX_STEPS));
         env.set_unknown_method_callback(python::method);
         env.add_filter("tojson", python::tojson);
         env.add_filter("trim", python::trim);
@@ -48,7 +48,7 @@ pub fn render(
         env.template_from_str(&source)?.render_captured_to(Serde(&context), &mut out).map(drop)
     };
     run().map_err(|error| match error.kind() {
-        ErrorKind::OutOfFuel => anyhow!("the template runs past the limit of {MOST_STEPS} steps"),
+        ErrorKind::OutOfFuel => anyhow!("the template runs past the limit of {MAX_STEPS} steps"),
         ErrorKind::WriteFailure => anyhow!("the template prints more than the limit on a prompt"),
         _ => anyhow!("the template cannot be rendered: {error}"),
     })?;
@@ -59,7 +59,7 @@ struct Capped(Vec<u8>);
 
 impl io::Write for Capped {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > tpgate_base::files::MOST_PROMPT_BYTES + (1 << 20) {
+        if self.0.len() + bytes.len() > tpgate_base::files::MAX_PROMPT_BYTES + (1 << 20) {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         self.0.write(bytes)

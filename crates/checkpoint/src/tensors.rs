@@ -16,12 +16,12 @@ use tpgate_numerics::{
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
-    layout::{Cut, Spec},
+    layout::{TensorSlice, TensorSpec},
     source::{Blob, Source},
 };
 
 const INDEX: &str = "model.safetensors.index.json";
-const MOST_HEADER_BYTES: usize = 100_000_000;
+const MAX_HEADER_BYTES: usize = 100_000_000;
 /// Reads are cut to about this size, which stays in a core's cache.
 const SLAB_BYTES: usize = 256 << 10;
 
@@ -71,7 +71,7 @@ fn read_header(file: &Blob) -> Result<(usize, Metadata)> {
     file.read_at(0, &mut length)?;
     let length = u64::from_le_bytes(length) as usize;
     ensure!(
-        length <= MOST_HEADER_BYTES.min(file.size - 8),
+        length <= MAX_HEADER_BYTES.min(file.size - 8),
         "truncated, or not safetensors (a Git LFS pointer?): it claims a header of {length} bytes"
     );
     let mut header = vec![0; length];
@@ -191,7 +191,7 @@ impl Tensors {
     }
 
     /// Fills `out` with the stored bytes of a cut.
-    fn copy(&self, entry: &Entry, cut: &Cut, mut out: &mut [u8]) -> Result<()> {
+    fn copy(&self, entry: &Entry, cut: &TensorSlice, mut out: &mut [u8]) -> Result<()> {
         let (stride, size) = (entry.bytes.len() / entry.shape[0], entry.dtype.bitsize() / 8);
         let (skipped, kept) = (cut.cols.start * size, cut.cols.len() * size);
         // Stepping over a short gap costs more than reading it.
@@ -217,7 +217,7 @@ impl Tensors {
         Ok(())
     }
 
-    fn stored(&self, entry: &Entry, cut: &Cut) -> Result<Weight> {
+    fn stored(&self, entry: &Entry, cut: &TensorSlice) -> Result<Weight> {
         let precision = float_type(entry.dtype).context("a scale must be bf16, fp16 or f32")?;
         let mut weight = Weight::zeros(cut.row_count(), cut.cols.len(), precision);
         self.copy(entry, cut, weight.bytes_mut())?;
@@ -226,7 +226,12 @@ impl Tensors {
 
     /// A cut of a validated tensor. Matrices are rounded to `precision`, but are not widened for
     /// fp32, which they already hold exactly.
-    pub fn read(&self, spec: &Spec, cut: &Cut, precision: Precision) -> Result<Weight> {
+    pub fn read(
+        &self,
+        spec: &TensorSpec,
+        cut: &TensorSlice,
+        precision: Precision,
+    ) -> Result<Weight> {
         let entry = self.entry(&spec.name)?;
         let Some(stored) = float_type(entry.dtype) else {
             return self.dequantize(spec, cut, precision);
@@ -246,11 +251,16 @@ impl Tensors {
     pub fn scales(&self, name: &str) -> Result<Weight> {
         let scales = self.entry(&scale_name(name))?;
         let rows = std::iter::once(0..scales.shape[0]).collect();
-        self.stored(scales, &Cut { rows, cols: 0..scales.shape[1] })
+        self.stored(scales, &TensorSlice { rows, cols: 0..scales.shape[1] })
     }
 
     /// Scales are looked up by an element's place in the whole tensor, so a cut may split a block.
-    fn dequantize(&self, spec: &Spec, cut: &Cut, precision: Precision) -> Result<Weight> {
+    fn dequantize(
+        &self,
+        spec: &TensorSpec,
+        cut: &TensorSlice,
+        precision: Precision,
+    ) -> Result<Weight> {
         let [tall, wide] = self.block.context("FP8 without a block size")?;
         let scales = self.scales(&spec.name)?;
         let mut bytes = vec![0; cut.row_count() * cut.cols.len()];

@@ -38,7 +38,8 @@ fn read_all(weights: &[u8]) -> Result<()> {
     let mut files = files();
     files.insert("model.safetensors", weights.into());
     let Checkpoint { config, layout, tensors, .. } = Checkpoint::open(Source::Memory(files), true)?;
-    let read = |spec: &layout::Spec| tensors.read(spec, &spec.whole(), Precision::Bf16).map(drop);
+    let read =
+        |spec: &layout::TensorSpec| tensors.read(spec, &spec.whole(), Precision::Bf16).map(drop);
     layout.all(&config).iter().try_for_each(read)
 }
 
@@ -54,7 +55,7 @@ proptest! {
     #[test]
     fn a_config_that_is_accepted_has_finite_numbers_and_a_plan(json in damaged(hybrid())) {
         let Ok(config) = Config::parse(&json) else { return Ok(()) };
-        prop_assert!(config.rope.turns(0..3).iter().all(|turn| turn.is_finite()));
+        prop_assert!(config.rope.cos_sin(0..3).iter().all(|turn| turn.is_finite()));
         prop_assert!(config.rms_norm_eps.is_normal());
         let plan = Plan::new(&config, 1).unwrap();
         for spec in Layout::usual(&config).at(&config, config.sites(true)[1]) {

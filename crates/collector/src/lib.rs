@@ -1,19 +1,19 @@
-//! The side channel, which outlives a broken MPI job. Each rank holds a [`Line`] to one
-//! [`Keeper`], which writes the run folder, watches heartbeats and has the evidence judged.
+//! The side channel, which outlives a broken MPI job. Each rank holds a [`CollectorClient`] to one
+//! [`Collector`], which writes the run folder, watches heartbeats and has the evidence judged.
 
-mod door;
-mod keeper;
-mod line;
-mod watch;
+mod client;
+mod collector;
+mod listener;
+mod watchdog;
 mod wire;
 
 use std::time::Duration;
 
-pub use door::{Invitation, place};
-pub use keeper::{Keeper, Kept};
-pub use line::Line;
+pub use client::CollectorClient;
+pub use collector::{Collector, RunOutcome};
+pub use listener::{CollectorAddress, place};
 use tpgate_manifest::options::Options;
-pub use wire::Postscript;
+pub use wire::ControlsReport;
 
 const BEAT: Duration = Duration::from_millis(100);
 /// The signals with which schedulers, launchers and people end a job.
@@ -26,13 +26,13 @@ pub fn signal_name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).unwrap_or("a signal").to_owned()
 }
 
-pub fn open_keeper(
+pub fn open_for_run(
     options: &Options,
     out: Option<&std::path::Path>,
     world: usize,
     local: bool,
     arguments: Vec<String>,
-) -> anyhow::Result<Keeper> {
+) -> anyhow::Result<Collector> {
     let injected = options.inject.as_ref().map(|fault| fault.spec.clone());
-    Keeper::open(out, world, local, options.timeout, arguments, injected)
+    Collector::open(out, world, local, options.timeout, arguments, injected)
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tpgate_base::{exit::Exit, ids::Rank, progress::Progress};
 use tpgate_evidence::{Event, Finding};
 
-pub const MOST_BYTES: usize = 128 << 20;
+pub const MAX_BYTES: usize = 128 << 20;
 /// The most that is read from a peer before it has shown the secret.
-pub const MOST_STRANGER_BYTES: usize = 1024;
+pub const MAX_STRANGER_BYTES: usize = 1024;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Join {
@@ -20,20 +20,20 @@ pub struct Join {
 
 /// What `controls` adds to the verdict of its baseline.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Postscript {
+pub struct ControlsReport {
     pub text: String,
     pub findings: Vec<Finding>,
 }
 
 /// From a rank to the keeper.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Up {
+pub enum ToCollector {
     Beat(Progress),
     Event(Event),
     /// The next bytes of a file in the run folder.
     Attach(String, Vec<u8>),
     Signal(String),
-    Postscript(Postscript),
+    ControlsReport(ControlsReport),
     /// The rank has no more to do; with a message if it refuses the run.
     Leave(Option<String>),
     /// The answer to `Failed`, after any device log.
@@ -41,7 +41,7 @@ pub enum Up {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Down {
+pub enum ToRank {
     /// With the run's id.
     Welcome(String),
     Beat,
@@ -57,7 +57,7 @@ pub fn send(to: &mut impl Write, message: &impl Serialize) -> Result<()> {
     let mut frame = vec![0; 4];
     let length =
         bincode::serde::encode_into_std_write(message, &mut frame, bincode::config::standard())?;
-    ensure!(length <= MOST_BYTES, "a message of {length} bytes is over the limit");
+    ensure!(length <= MAX_BYTES, "a message of {length} bytes is over the limit");
     frame[..4].copy_from_slice(&(length as u32).to_le_bytes());
     Ok(to.write_all(&frame)?)
 }
@@ -70,7 +70,7 @@ pub fn receive<T: DeserializeOwned>(from: &mut impl Read, most: usize) -> Result
     let mut body = vec![0; length];
     from.read_exact(&mut body)?;
     // The limit counts decoded bytes, and a one-byte number decodes to eight.
-    let config = bincode::config::standard().with_limit::<{ 4 * MOST_BYTES }>();
+    let config = bincode::config::standard().with_limit::<{ 4 * MAX_BYTES }>();
     Ok(bincode::serde::borrow_decode_from_slice(&body, config)?.0)
 }
 
@@ -82,7 +82,7 @@ mod tests {
 
     #[test]
     fn a_length_over_the_cap_is_refused_before_it_is_read() {
-        let error = receive::<Join>(&mut &[255u8; 4][..], MOST_STRANGER_BYTES).unwrap_err();
+        let error = receive::<Join>(&mut &[255u8; 4][..], MAX_STRANGER_BYTES).unwrap_err();
         assert!(error.to_string().contains("over the limit"));
     }
 
@@ -91,16 +91,16 @@ mod tests {
         #[test]
         fn a_frame_reads_back_whole_or_not_at_all(name: String, bytes: Vec<u8>, cut: prop::sample::Index) {
             let mut frame = Vec::new();
-            send(&mut frame, &Up::Attach(name.clone(), bytes.clone())).unwrap();
-            let whole = receive(&mut &frame[..], MOST_BYTES).unwrap();
-            prop_assert!(matches!(whole, Up::Attach(n, b) if n == name && b == bytes));
-            prop_assert!(receive::<Up>(&mut &frame[..cut.index(frame.len())], MOST_BYTES).is_err());
+            send(&mut frame, &ToCollector::Attach(name.clone(), bytes.clone())).unwrap();
+            let whole = receive(&mut &frame[..], MAX_BYTES).unwrap();
+            prop_assert!(matches!(whole, ToCollector::Attach(n, b) if n == name && b == bytes));
+            prop_assert!(receive::<ToCollector>(&mut &frame[..cut.index(frame.len())], MAX_BYTES).is_err());
         }
 
         #[test]
         fn noise_never_passes_for_a_rank_with_the_secret(noise: Vec<u8>) {
             let frame = [&(noise.len() as u32).to_le_bytes()[..], &noise].concat();
-            let join = receive::<Join>(&mut &frame[..], MOST_STRANGER_BYTES);
+            let join = receive::<Join>(&mut &frame[..], MAX_STRANGER_BYTES);
             prop_assert!(!join.is_ok_and(|join| join.secret == "0".repeat(32)));
         }
     }

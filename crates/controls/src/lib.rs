@@ -10,16 +10,16 @@ use anyhow::{Result, ensure};
 use catalogue::Control;
 use table::Row;
 use tpgate_base::ids::{Rank, TokenId};
-use tpgate_collector::{Line, Postscript};
+use tpgate_collector::{CollectorClient, ControlsReport};
 use tpgate_evidence::{
     Agenda, CaseRecord, Check, Event, Evidence, Finding, Hello, Journal, Oracle, Planned, Settings,
     Sink, WeightsRecord,
 };
 use tpgate_judge::verdict::{Outcome, Verdict};
 use tpgate_manifest::fault::Fault;
-use tpgate_model::Shelf;
+use tpgate_model::LoadedWeights;
 use tpgate_runtime::{
-    fault::{FaultySink, Saboteur, site_of},
+    fault::{FaultInjector, FaultySink, site_of},
     job::{Engine, Job},
     suite::Suite,
 };
@@ -46,22 +46,22 @@ struct Bench<'a> {
     job: &'a Job<'a>,
     suite: &'a Suite,
     engine: Engine<'a>,
-    shelf: Shelf,
+    loaded: LoadedWeights,
     weights: Option<WeightsRecord>,
     link: Event,
     case: CaseRecord,
 }
 
-pub fn run(job: &Job, line: &Line, only: Option<&Fault>) -> Result<()> {
-    let mut postscript = Postscript::default();
+pub fn run(job: &Job, line: &CollectorClient, only: Option<&Fault>) -> Result<()> {
+    let mut controls_report = ControlsReport::default();
     for suite in &job.prepared.suites {
         let Some(bench) = Bench::new(job, suite)? else { continue };
         let (text, findings) = bench.controls(only)?;
-        postscript.text += &text;
-        postscript.findings.extend(findings);
+        controls_report.text += &text;
+        controls_report.findings.extend(findings);
     }
     if job.peers.rank == Rank(0) {
-        line.postscript(postscript);
+        line.controls_report(controls_report);
     }
     Ok(())
 }
@@ -103,33 +103,34 @@ impl<'a> Bench<'a> {
         if !peers.agree("setup", &engine.record.setup)? {
             return Ok(None);
         }
-        let shelf = engine.load(
+        let loaded = engine.load(
             peers.rank,
-            &Saboteur::new(None, &suite.checkpoint, peers.rank, peers.world)?,
+            &FaultInjector::new(None, &suite.checkpoint, peers.rank, peers.world)?,
             |_| true,
         )?;
-        let (weights, link) = (job.weigh(&engine, &shelf)?, Event::Link(job.link()?));
-        Ok(Some(Self { job, suite, engine, shelf, weights, link, case: trial_case(job, suite)? }))
+        let (weights, link) = (job.weigh(&engine, &loaded)?, Event::Link(job.link()?));
+        Ok(Some(Self { job, suite, engine, loaded, weights, link, case: trial_case(job, suite)? }))
     }
 
     /// The verdict on one short run; `None` if the fault changed nothing.
     fn trial(&self, fault: Option<&Fault>) -> Result<Option<Verdict>> {
         let (job, peers, checkpoint) = (self.job, self.job.peers, &self.suite.checkpoint);
-        let (saboteur, notebook) =
-            (Saboteur::new(fault, checkpoint, peers.rank, peers.world)?, Notebook::default());
+        let (injector, notebook) =
+            (FaultInjector::new(fault, checkpoint, peers.rank, peers.world)?, Notebook::default());
         let sink = FaultySink::new(&notebook, fault, peers.rank, peers.world);
-        let (mut shelf, mut weights) = (Shelf(self.shelf.0.clone()), self.weights.clone());
+        let (mut loaded, mut weights) =
+            (LoadedWeights(self.loaded.0.clone()), self.weights.clone());
         if let Some(fault) = fault.filter(|fault| fault.kind.strikes_weights()) {
             let struck =
                 checkpoint.layout.at(&checkpoint.config, site_of(fault, &checkpoint.config)?);
-            shelf.0.extend(
+            loaded.0.extend(
                 self.engine
-                    .load(peers.rank, &saboteur, |name| {
+                    .load(peers.rank, &injector, |name| {
                         struck.iter().any(|spec| spec.name == name)
                     })?
                     .0,
             );
-            weights = job.weigh(&self.engine, &shelf)?;
+            weights = job.weigh(&self.engine, &loaded)?;
         }
         let planned =
             Planned { name: self.case.name.clone(), suite: self.suite.index, ..Planned::default() };
@@ -145,10 +146,11 @@ impl<'a> Bench<'a> {
             Event::Model(self.engine.record.clone().into()),
         ];
         opening.into_iter().chain(weights.map(Event::Weights)).for_each(|event| sink.record(event));
-        job.run_case(&self.engine, Some(&shelf), &self.case, &sink, &saboteur, false);
+        job.run_case(&self.engine, Some(&loaded), &self.case, &sink, &injector, false);
         sink.record(Event::Done {});
 
-        let all = peers.gather("trial", &(saboteur.fired() || sink.fired(), notebook.0.take()))?;
+        let all =
+            peers.all_gather("trial", &(injector.fired() || sink.fired(), notebook.0.take()))?;
         let fired = fault.is_none() || all.iter().any(|(fired, _)| *fired);
         let journals = Rank::all(peers.world).zip(all).map(|(rank, (_, events))| Journal {
             rank,

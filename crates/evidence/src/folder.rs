@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 use tpgate_base::{
     digest::Digest,
     files,
-    ids::{MOST_RANKS, Rank},
+    ids::{MAX_RANKS, Rank},
 };
 
 use super::{Event, Evidence, Incident, IncidentKind, Journal, SCHEMA};
 
 pub const HEADER: &str = "run.json";
-const MOST_LINE_BYTES: u64 = 256 << 20;
+const MAX_LINE_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -160,7 +160,7 @@ pub fn each_line(path: &Path, mut each: impl FnMut(usize, &[u8]) -> Result<()>) 
     let mut line = Vec::new();
     for number in 1.. {
         line.clear();
-        if reader.by_ref().take(MOST_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+        if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
             break;
         }
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
@@ -215,8 +215,8 @@ pub fn read_header<T: serde::de::DeserializeOwned>(
     ensure!(path.exists(), "{}: not a run folder, since it has no {HEADER}", folder.display());
     let header = files::read_versioned(&path, SCHEMA)?;
     ensure!(
-        (1..=MOST_RANKS).contains(&world(&header)),
-        "{}: `world` must be from 1 to {MOST_RANKS}",
+        (1..=MAX_RANKS).contains(&world(&header)),
+        "{}: `world` must be from 1 to {MAX_RANKS}",
         path.display()
     );
     Ok(header)

@@ -17,7 +17,7 @@ pub mod trace;
 
 pub use collective::{Call, Probe, Reduction};
 pub use finding::Finding;
-pub use measure::{Parity, Review, Schedule, Series, Split, Sum, Window};
+pub use measure::{Parity, Recheck, Schedule, Series, Split, Sum, Window};
 pub use number::Real;
 pub use oracle::{Oracle, Task, Thresholds};
 pub use receipt::Receipt;
@@ -41,7 +41,8 @@ pub enum Event {
     Run(usize),
     Receipt(Receipt),
     Window(Window),
-    Review(Review),
+    #[serde(rename = "review")]
+    Recheck(Recheck),
     Trace(trace::Trace),
     Output(Output),
     /// Every rank's call, when they were not all the same.

@@ -43,7 +43,7 @@ impl<T> Default for Tally<T> {
 }
 
 impl<T: Ord> Tally<T> {
-    const MOST_BYTES: usize = 32 << 20;
+    const MAX_BYTES: usize = 32 << 20;
     /// A map's smallest node, and one more rank in it.
     const STATEMENT_BYTES: usize = 1024;
     const RANK_BYTES: usize = 96;
@@ -58,7 +58,7 @@ impl<T: Ord> Tally<T> {
             Some(None) => Self::RANK_BYTES,
             None => Self::STATEMENT_BYTES + size,
         };
-        if self.bytes + cost > Self::MOST_BYTES {
+        if self.bytes + cost > Self::MAX_BYTES {
             self.overflow.get_or_insert_with(|| at.clone());
             return;
         }

@@ -119,6 +119,6 @@ pub struct Window {
 
 /// A second opinion on a disputed site in the latest window.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Review {
+pub struct Recheck {
     pub parity: Vec<Parity>,
 }

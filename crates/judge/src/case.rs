@@ -7,9 +7,8 @@ use tpgate_base::{
 use tpgate_evidence::{CaseRecord, Check, Finding, Planned, Setup};
 
 use super::{
-    Ruling, chunks, collective,
-    dossier::{CaseFile, Dossier, RunFile},
-    output, parity, prompt,
+    CheckResult, chunks, collective, output, parity, prompt,
+    rank_log::{CaseFile, RankLog, RunFile},
     roll_call::{self, Roll},
     vote::Vote,
     weights,
@@ -17,19 +16,19 @@ use super::{
 use crate::verdict::{CaseVerdict, NotRun, Outcome};
 
 /// All the evidence on one case.
-pub struct Hearing<'a> {
+pub struct CaseEvidence<'a> {
     pub roll: &'a Roll<'a>,
     pub planned: &'a Planned,
     /// The ranks that opened the case, in order.
-    pub files: Vec<(&'a Dossier<'a>, &'a CaseFile<'a>)>,
+    pub files: Vec<(&'a RankLog<'a>, &'a CaseFile<'a>)>,
     /// The case and the model as most ranks have them.
     pub record: &'a CaseRecord,
     pub setup: &'a Setup,
 }
 
-impl<'a> Hearing<'a> {
+impl<'a> CaseEvidence<'a> {
     fn open(roll: &'a Roll<'a>, planned: &'a Planned) -> Option<Self> {
-        let file = |own: &&'a Dossier<'a>| Some((*own, own.cases.get(planned.name.as_str())?));
+        let file = |own: &&'a RankLog<'a>| Some((*own, own.cases.get(planned.name.as_str())?));
         let files: Vec<_> = roll.present.iter().filter_map(file).collect();
         let prompts = Vote::of(files.iter().map(|(own, file)| (own.rank, &file.record.prompt)));
         let usual = roll.find(prompts.groups.first()?.1[0])?;
@@ -38,9 +37,9 @@ impl<'a> Hearing<'a> {
         Some(Self { roll, planned, files, record, setup })
     }
 
-    pub fn skips(&self, check: Check) -> Option<Ruling> {
+    pub fn skips(&self, check: Check) -> Option<CheckResult> {
         let skipped = self.roll.agenda.is_some_and(|agenda| agenda.skipped.contains(&check));
-        skipped.then(|| Ruling::NotRun("turned off by --skip".to_owned()))
+        skipped.then(|| CheckResult::NotRun("turned off by --skip".to_owned()))
     }
 
     /// The ranks that did not open the case.
@@ -108,8 +107,8 @@ pub fn judge(roll: &Roll, planned: &Planned) -> Judged {
         judged.findings.push(finding);
         judged.missing = missing;
     }
-    match Hearing::open(roll, planned) {
-        Some(hearing) => judged.hear(&hearing),
+    match CaseEvidence::open(roll, planned) {
+        Some(evidence) => judged.hear(&evidence),
         None if roll.cut_short || !roll.findings.is_empty() => {
             judged.finished = false;
             return judged.not_run("the run ended before it");
@@ -133,57 +132,57 @@ impl Judged {
         self
     }
 
-    fn hear(&mut self, hearing: &Hearing) {
-        let roll = hearing.roll;
+    fn hear(&mut self, evidence: &CaseEvidence) {
+        let roll = evidence.roll;
         self.finished =
-            hearing.absent().is_empty() && hearing.files.iter().all(|(_, file)| file.ended);
-        let prompt = prompt::check(hearing);
+            evidence.absent().is_empty() && evidence.files.iter().all(|(_, file)| file.ended);
+        let prompt = prompt::check(evidence);
         let output = match &prompt {
-            Ruling::Ran(findings) if !findings.is_empty() => {
-                Ruling::NotRun("the prompt check failed, so the answer proves nothing".to_owned())
-            }
-            _ => output::check(hearing),
+            CheckResult::Ran(findings) if !findings.is_empty() => CheckResult::NotRun(
+                "the prompt check failed, so the answer proves nothing".to_owned(),
+            ),
+            _ => output::check(evidence),
         };
-        let errors = hearing.files.iter().flat_map(|(own, file)| {
+        let errors = evidence.files.iter().flat_map(|(own, file)| {
             let loading =
-                own.model(hearing.planned.suite).into_iter().flat_map(|model| &model.errors);
+                own.model(evidence.planned.suite).into_iter().flat_map(|model| &model.errors);
             loading.chain(&file.errors).map(|error| (own.rank, *error))
         });
         // Once one value is wrong, others go wrong because of it, so only the first is reported.
-        let (doubt, bad_sum) = (parity::first_doubt(hearing), collective::first_bad_sum(hearing));
+        let (mismatch, bad_sum) =
+            (parity::first_mismatch(evidence), collective::first_bad_sum(evidence));
         let sum_first = bad_sum
             .as_ref()
-            .is_some_and(|sum| doubt.as_ref().is_none_or(|doubt| sum.0 < doubt.moment));
-        let (doubt, bad_sum) = if sum_first { (None, bad_sum) } else { (doubt, None) };
+            .is_some_and(|sum| mismatch.as_ref().is_none_or(|mismatch| sum.0 < mismatch.moment));
+        let (mismatch, bad_sum) = if sum_first { (None, bad_sum) } else { (mismatch, None) };
         let mut rulings = vec![
-            (Check::RollCall, roll_call::check(hearing)),
+            (Check::RollCall, roll_call::check(evidence)),
             (Check::Prompt, prompt),
-            (Check::Chunks, chunks::check(hearing)),
-            (Check::Weights, weights::check(hearing)),
-            (Check::Parity, parity::check(hearing, doubt.as_ref())),
+            (Check::Chunks, chunks::check(evidence)),
+            (Check::Weights, weights::check(evidence)),
+            (Check::Parity, parity::check(evidence, mismatch.as_ref())),
             (
                 Check::Collective,
-                collective::check(hearing, bad_sum.map(|sum| sum.1), doubt.is_some()),
+                collective::check(evidence, bad_sum.map(|sum| sum.1), mismatch.is_some()),
             ),
-            (Check::Runtime, Ruling::Ran(super::runtime(roll, errors))),
+            (Check::Runtime, CheckResult::Ran(super::runtime(roll, errors))),
             (Check::Output, output),
         ];
-        let found =
-            |(_, ruling): &(Check, Ruling)| matches!(ruling, Ruling::Ran(all) if !all.is_empty());
+        let found = |(_, ruling): &(Check, CheckResult)| matches!(ruling, CheckResult::Ran(all) if !all.is_empty());
         let mut explained = roll.cut_short && !self.finished
             || !roll.findings.is_empty()
             || rulings.iter().any(found);
         for (check, ruling) in rulings.drain(..) {
             let why = match ruling {
-                Ruling::Ran(findings) => {
+                CheckResult::Ran(findings) => {
                     self.findings.extend(findings);
                     self.verdict.checks_run.push(check);
                     continue;
                 }
-                Ruling::NotRun(why) => why,
-                Ruling::Lacking(ranks, what) if !explained => {
+                CheckResult::NotRun(why) => why,
+                CheckResult::Lacking(ranks, what) if !explained => {
                     explained = true;
-                    self.findings.extend(hearing.blame(
+                    self.findings.extend(evidence.blame(
                         Check::RollCall,
                         &ranks,
                         &format!("gave no {what}"),
@@ -191,7 +190,7 @@ impl Judged {
                     self.missing.extend(&ranks);
                     format!("no {what} from {}", text::ranks(&ranks))
                 }
-                Ruling::Lacking(..) => "the failure left its evidence incomplete".to_owned(),
+                CheckResult::Lacking(..) => "the failure left its evidence incomplete".to_owned(),
             };
             // The roll is always called, and what it lacks is what it finds.
             match check {
@@ -201,21 +200,21 @@ impl Judged {
         }
         self.verdict.checks_run.sort();
         self.verdict.checks_not_run.sort_by_key(|entry| entry.check);
-        self.describe(hearing);
+        self.describe(evidence);
     }
 
-    fn describe(&mut self, hearing: &Hearing) {
+    fn describe(&mut self, evidence: &CaseEvidence) {
         let case = &mut self.verdict;
-        case.precision = Some(hearing.setup.numerics.precision);
-        case.prompt_token_ids.clone_from(&hearing.record.prompt);
-        case.error_over_bound = parity::heat(hearing);
+        case.precision = Some(evidence.setup.numerics.precision);
+        case.prompt_token_ids.clone_from(&evidence.record.prompt);
+        case.error_over_bound = parity::heat(evidence);
         let outputs: Vec<_> =
-            hearing.run(0).filter_map(|(rank, run)| Some((rank, run.output?))).collect();
+            evidence.run(0).filter_map(|(rank, run)| Some((rank, run.output?))).collect();
         if let Some((_, output)) = outputs.first() {
             (case.token_ids, case.text) = (output.tokens(), output.text.clone());
             (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
         }
-        let model = hearing.files[0].0.model(hearing.planned.suite);
+        let model = evidence.files[0].0.model(evidence.planned.suite);
         self.notes
             .extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));
 
@@ -225,7 +224,7 @@ impl Judged {
         let slow = outputs.iter().filter(|(_, output)| output.busy_ms > 2.0 * usual + 500.0);
         let slow: Vec<Rank> = slow.map(|(rank, _)| *rank).collect();
         if let Some(worst) = busy.last().filter(|_| !slow.is_empty()) {
-            let (who, case) = (hearing.roll.name(&slow), printable(&case.name));
+            let (who, case) = (evidence.roll.name(&slow), printable(&case.name));
             self.notes.push(format!("{who} is a straggler in {case}: busy for up to {worst:.0} ms, where {usual:.0} ms is usual"));
         }
     }

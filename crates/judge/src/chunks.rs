@@ -3,12 +3,12 @@
 use tpgate_base::digest::Digest;
 use tpgate_evidence::{CaseRecord, Check, Finding, Receipt};
 
-use super::{Ruling, case::Hearing, vote::Vote};
+use super::{CheckResult, case::CaseEvidence, vote::Vote};
 
-pub fn check(hearing: &Hearing) -> Ruling {
+pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let mut findings = Vec::new();
     let sizes =
-        Vote::of(hearing.files.iter().map(|(own, file)| (own.rank, file.record.settings.chunk)));
+        Vote::of(evidence.files.iter().map(|(own, file)| (own.rank, file.record.settings.chunk)));
     if let Some(dissent) = sizes.dissent() {
         let what = format!(
             "cuts chunks of {} tokens and not {}{}",
@@ -16,21 +16,21 @@ pub fn check(hearing: &Hearing) -> Ruling {
             dissent.usual,
             dissent.caveat()
         );
-        findings.extend(hearing.blame(Check::Chunks, &dissent.blamed, &what));
+        findings.extend(evidence.blame(Check::Chunks, &dissent.blamed, &what));
     }
-    let faults = hearing.files.iter().filter_map(|(own, file)| {
+    let faults = evidence.files.iter().filter_map(|(own, file)| {
         Some((own.rank, file.runs.iter().find_map(|run| fault(file.record, run.receipt?))?))
     });
     for ((what, chunk), ranks) in Vote::of(faults).groups {
         findings.extend(
-            hearing.blame(Check::Chunks, &ranks, &what).map(|found| Finding { chunk, ..found }),
+            evidence.blame(Check::Chunks, &ranks, &what).map(|found| Finding { chunk, ..found }),
         );
     }
     let owing =
-        hearing.files.iter().filter(|(_, file)| file.runs.iter().all(|run| run.receipt.is_none()));
-    Ruling::or(
+        evidence.files.iter().filter(|(_, file)| file.runs.iter().all(|run| run.receipt.is_none()));
+    CheckResult::or(
         findings,
-        Ruling::lacking(owing.map(|(own, _)| own.rank).chain(hearing.absent()), "receipt"),
+        CheckResult::lacking(owing.map(|(own, _)| own.rank).chain(evidence.absent()), "receipt"),
     )
 }
 

@@ -4,8 +4,8 @@ use tpgate_base::{ids::Rank, text};
 use tpgate_evidence::{Call, Check, Finding, Sum, bounds};
 
 use super::{
-    Ruling,
-    case::{Hearing, Moment},
+    CheckResult,
+    case::{CaseEvidence, Moment},
     parity,
     roll_call::Roll,
     vote::Vote,
@@ -29,25 +29,25 @@ pub fn link(roll: &Roll) -> Option<Finding> {
     Some(Finding::new(Check::Collective, ranks, message))
 }
 
-pub fn first_bad_sum(hearing: &Hearing) -> Option<(Moment, Finding)> {
-    let sums = hearing.runs().flat_map(|run| {
+pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<(Moment, Finding)> {
+    let sums = evidence.runs().flat_map(|run| {
         let sums =
-            hearing.run(run).flat_map(|(_, file)| &file.windows).flat_map(|window| &window.sums);
+            evidence.run(run).flat_map(|(_, file)| &file.windows).flat_map(|window| &window.sums);
         sums.filter_map(move |sum| Some((run, bounds::sum_breach(sum)?, sum)))
     });
     let (run, position, sum) =
-        sums.min_by_key(|&(run, position, sum)| hearing.moment(run, position, sum.site))?;
-    let (ranks, evidence) = culprits(hearing, sum, position);
+        sums.min_by_key(|&(run, position, sum)| evidence.moment(run, position, sum.site))?;
+    let (ranks, detail) = culprits(evidence, sum, position);
     let what = format!(
-        "holds a wrong all-reduce result at {}\n{evidence}",
-        hearing.place(sum.site, position)
+        "holds a wrong all-reduce result at {}\n{detail}",
+        evidence.place(sum.site, position)
     );
-    let finding = hearing.blame(Check::Collective, &ranks, &what)?;
-    Some((hearing.moment(run, position, sum.site), hearing.pin(finding, sum.site, position)))
+    let finding = evidence.blame(Check::Collective, &ranks, &what)?;
+    Some((evidence.moment(run, position, sum.site), evidence.pin(finding, sum.site, position)))
 }
 
-fn culprits(hearing: &Hearing, sum: &Sum, position: usize) -> (Vec<Rank>, String) {
-    let (everyone, bound) = (Rank::all(hearing.roll.world), bounds::SUM);
+fn culprits(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Rank>, String) {
+    let (everyone, bound) = (Rank::all(evidence.roll.world), bounds::SUM);
     let off =
         |error| format!("it is off the sum of the inputs by {error}; the bound is {bound:.1e}");
     let Some(split) = sum.split.as_ref().filter(|split| split.position == position) else {
@@ -68,20 +68,20 @@ fn culprits(hearing: &Hearing, sum: &Sum, position: usize) -> (Vec<Rank>, String
     }
     match Vote::of(results.map(|(rank, (digest, _))| (rank, digest))).dissent() {
         Some(dissent) => {
-            let evidence = format!(
+            let detail = format!(
                 "its bits differ from those of {}{}",
                 text::ranks(dissent.majority),
                 dissent.caveat()
             );
-            (dissent.blamed, evidence)
+            (dissent.blamed, detail)
         }
         None => (everyone.collect(), "the ranks' results differ".to_owned()),
     }
 }
 
 /// A rank that gave up has an error of its own, which the `runtime` check reports.
-fn out_of_step(hearing: &Hearing) -> Option<Finding> {
-    let calls = hearing.files.iter().find_map(|(_, file)| file.out_of_step)?;
+fn out_of_step(evidence: &CaseEvidence) -> Option<Finding> {
+    let calls = evidence.files.iter().find_map(|(_, file)| file.out_of_step)?;
     let vote =
         Vote::of(Rank::all(calls.len()).zip(calls).filter(|(_, call)| **call != Call::GaveUp));
     let dissent = vote.dissent()?;
@@ -93,23 +93,23 @@ fn out_of_step(hearing: &Hearing) -> Option<Finding> {
         dissent.usual,
         dissent.caveat()
     );
-    let finding = hearing.blame(Check::Collective, &dissent.blamed, &what)?;
+    let finding = evidence.blame(Check::Collective, &dissent.blamed, &what)?;
     let place = |call: &&Call| {
         if let Call::AllReduce(it) = call { Some((it.start, it.site)) } else { None }
     };
     Some(match [dissent.usual, dissent.odd].into_iter().filter_map(place).min() {
-        Some((start, site)) => hearing.pin(finding, site, start),
+        Some((start, site)) => evidence.pin(finding, site, start),
         None => finding,
     })
 }
 
 /// Each rank's own digest of all its results, which does not rest on whoever checked the sums.
-fn other_results(hearing: &Hearing) -> Option<Finding> {
-    hearing.runs().find_map(|run| {
-        let most = hearing.run(run).map(|(_, file)| file.windows.len()).max()?;
+fn other_results(evidence: &CaseEvidence) -> Option<Finding> {
+    evidence.runs().find_map(|run| {
+        let most = evidence.run(run).map(|(_, file)| file.windows.len()).max()?;
         (0..most).find_map(|index| {
             let windows =
-                hearing.run(run).filter_map(|(rank, file)| Some((rank, file.windows.get(index)?)));
+                evidence.run(run).filter_map(|(rank, file)| Some((rank, file.windows.get(index)?)));
             let vote =
                 Vote::of(windows.map(|(rank, it)| (rank, (&it.positions, it.calls, it.results))));
             let dissent = vote.dissent()?;
@@ -118,26 +118,30 @@ fn other_results(hearing: &Hearing) -> Option<Finding> {
                 dissent.usual.0,
                 dissent.caveat()
             );
-            hearing.blame(Check::Collective, &dissent.blamed, &what)
+            evidence.blame(Check::Collective, &dissent.blamed, &what)
         })
     })
 }
 
 /// `doubted` if parity found something earlier than any bad sum.
-pub fn check(hearing: &Hearing, bad_sum: Option<Finding>, doubted: bool) -> Ruling {
-    let first = if doubted { None } else { bad_sum.or_else(|| other_results(hearing)) };
-    let findings = first.into_iter().chain(out_of_step(hearing)).collect();
-    let alone =
-        (hearing.roll.world == 1).then(|| Ruling::NotRun("there is no second rank".to_owned()));
-    let unlinked = hearing.files.iter().filter(|(own, _)| own.link.is_none_or(<[_]>::is_empty));
+pub fn check(
+    evidence: &CaseEvidence,
+    bad_sum: Option<Finding>,
+    earlier_mismatch: bool,
+) -> CheckResult {
+    let first = if earlier_mismatch { None } else { bad_sum.or_else(|| other_results(evidence)) };
+    let findings = first.into_iter().chain(out_of_step(evidence)).collect();
+    let alone = (evidence.roll.world == 1)
+        .then(|| CheckResult::NotRun("there is no second rank".to_owned()));
+    let unlinked = evidence.files.iter().filter(|(own, _)| own.link.is_none_or(<[_]>::is_empty));
     let lacking = || {
-        Ruling::lacking(unlinked.map(|(own, _)| own.rank), "link check").or_else(|| {
-            parity::gaps(hearing, |windows, site, rows| {
+        CheckResult::lacking(unlinked.map(|(own, _)| own.rank), "link check").or_else(|| {
+            parity::gaps(evidence, |windows, site, rows| {
                 let mut sums = windows.iter().flat_map(|(_, window)| &window.sums);
                 let summed = sums.any(|sum| sum.site == site && sum.error.rows == rows);
-                if summed { Vec::new() } else { Rank::all(hearing.roll.world).collect() }
+                if summed { Vec::new() } else { Rank::all(evidence.roll.world).collect() }
             })
         })
     };
-    Ruling::or(findings, hearing.skips(Check::Collective).or(alone).or_else(lacking))
+    CheckResult::or(findings, evidence.skips(Check::Collective).or(alone).or_else(lacking))
 }

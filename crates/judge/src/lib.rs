@@ -5,13 +5,13 @@ mod case;
 mod chunks;
 mod collective;
 pub mod diff;
-mod dossier;
 mod incident;
 pub mod logs;
 mod oracles;
 mod output;
 mod parity;
 mod prompt;
+mod rank_log;
 pub mod report;
 mod roll_call;
 #[cfg(test)]
@@ -20,17 +20,17 @@ pub mod verdict;
 mod vote;
 mod weights;
 
-use dossier::Dossier;
 pub use oracles::{ned, text_misses};
+use rank_log::RankLog;
 use roll_call::Roll;
 use tpgate_base::{ids::Rank, text};
 use tpgate_evidence::{Check, Evidence, Finding, NO_GPU};
 pub use vote::Vote;
 
-use crate::verdict::{Outcome, Seat, Verdict};
+use crate::verdict::{Outcome, RankInfo, Verdict};
 
 /// What one check made of one case.
-enum Ruling {
+enum CheckResult {
     Ran(Vec<Finding>),
     /// It could not have failed, for this reason.
     NotRun(String),
@@ -38,23 +38,23 @@ enum Ruling {
     Lacking(Vec<Rank>, &'static str),
 }
 
-impl Ruling {
+impl CheckResult {
     /// Findings stand, whatever else is the matter.
-    fn or(findings: Vec<Finding>, otherwise: Option<Ruling>) -> Ruling {
-        otherwise.filter(|_| findings.is_empty()).unwrap_or(Ruling::Ran(findings))
+    fn or(findings: Vec<Finding>, otherwise: Option<CheckResult>) -> CheckResult {
+        otherwise.filter(|_| findings.is_empty()).unwrap_or(CheckResult::Ran(findings))
     }
 
-    fn lacking(ranks: impl IntoIterator<Item = Rank>, what: &'static str) -> Option<Ruling> {
+    fn lacking(ranks: impl IntoIterator<Item = Rank>, what: &'static str) -> Option<CheckResult> {
         let mut ranks: Vec<Rank> = ranks.into_iter().collect();
         ranks.sort();
         ranks.dedup();
-        (!ranks.is_empty()).then_some(Ruling::Lacking(ranks, what))
+        (!ranks.is_empty()).then_some(CheckResult::Lacking(ranks, what))
     }
 }
 
 pub fn judge(evidence: &Evidence) -> Verdict {
-    let dossiers: Vec<Dossier> = evidence.journals.iter().map(Dossier::of).collect();
-    let roll = Roll::call(evidence, &dossiers);
+    let logs: Vec<RankLog> = evidence.journals.iter().map(RankLog::of).collect();
+    let roll = Roll::call(evidence, &logs);
     let mut verdict = opening(&roll);
     let mut incident = evidence.incident.as_ref().map(|what| incident::finding(&roll, what));
     verdict.findings.extend(collective::link(&roll));
@@ -92,10 +92,10 @@ pub fn judge(evidence: &Evidence) -> Verdict {
 }
 
 fn opening(roll: &Roll) -> Verdict {
-    let seat = |own: &&Dossier| {
+    let seat = |own: &&RankLog| {
         let hello = own.hello?;
         let (host, device, facts) = (hello.host.clone(), hello.device.clone(), hello.facts.clone());
-        Some(Seat {
+        Some(RankInfo {
             rank: own.rank,
             host,
             device,

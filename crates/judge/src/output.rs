@@ -7,7 +7,7 @@ use tpgate_base::{
 use tpgate_evidence::{Check, Finding, Output, Pick, Real, Task, golden::Golden};
 use tpgate_numerics::precision::Precision;
 
-use super::{Ruling, case::Hearing, oracles, prompt::excerpt, vote::Vote};
+use super::{CheckResult, case::CaseEvidence, oracles, prompt::excerpt, vote::Vote};
 
 /// For sums of probabilities, which the sampler and its checker take in different orders.
 const ROUNDING: f32 = 1e-4;
@@ -21,27 +21,27 @@ fn at_token(finding: Finding, index: usize) -> Finding {
     Finding { token_index: Some(index), ..finding }
 }
 
-pub fn check(hearing: &Hearing) -> Ruling {
-    let (oracle, settings) = (&hearing.record.oracle, &hearing.record.settings);
+pub fn check(evidence: &CaseEvidence) -> CheckResult {
+    let (oracle, settings) = (&evidence.record.oracle, &evidence.record.settings);
     let outputs = |run| -> Vec<(Rank, &Output)> {
-        hearing.run(run).filter_map(|(rank, file)| Some((rank, file.output?))).collect()
+        evidence.run(run).filter_map(|(rank, file)| Some((rank, file.output?))).collect()
     };
-    let runs: Vec<_> = hearing.runs().map(outputs).collect();
+    let runs: Vec<_> = evidence.runs().map(outputs).collect();
     let mut findings: Vec<Finding> =
-        runs.iter().find_map(|run| disagreement(hearing, run)).into_iter().collect();
+        runs.iter().find_map(|run| disagreement(evidence, run)).into_iter().collect();
     let firsts: Vec<&Output> = runs.iter().filter_map(|run| Some(run.first()?.1)).collect();
-    findings.extend(firsts.iter().find_map(|output| unlawful(hearing, output)));
+    findings.extend(firsts.iter().find_map(|output| unlawful(evidence, output)));
     if let Some(first) = firsts.first() {
         findings.extend(
             firsts.iter().enumerate().find_map(|(run, repeat)| differs(first, run, repeat)),
         );
         findings.extend(
-            oracle.golden.as_ref().and_then(|golden| against_golden(hearing, golden, first)),
+            oracle.golden.as_ref().and_then(|golden| against_golden(evidence, golden, first)),
         );
         let misses = oracles::text_misses(oracle, Some(&first.tokens()), Some(&first.text));
         findings.extend(misses.into_iter().map(common));
     }
-    let owing = hearing.files.iter().filter(|(_, file)| {
+    let owing = evidence.files.iter().filter(|(_, file)| {
         file.runs.iter().filter(|run| run.output.is_some()).count() != settings.runs.max(1)
     });
     let golden =
@@ -51,15 +51,16 @@ pub fn check(hearing: &Hearing) -> Ruling {
         || oracle.answers.is_some();
     let unproven = (!golden && !listed && settings.sampling.is_none()).then(|| {
         let repeats = if settings.runs > 1 { "the repeats agree, but " } else { "" };
-        Ruling::NotRun(format!(
+        CheckResult::NotRun(format!(
             "{repeats}no golden or expected continuation vouches for the answer"
         ))
     });
-    let lacking = Ruling::lacking(owing.map(|(own, _)| own.rank).chain(hearing.absent()), "output");
-    Ruling::or(findings, lacking.or(unproven))
+    let lacking =
+        CheckResult::lacking(owing.map(|(own, _)| own.rank).chain(evidence.absent()), "output");
+    CheckResult::or(findings, lacking.or(unproven))
 }
 
-fn disagreement(hearing: &Hearing, outputs: &[(Rank, &Output)]) -> Option<Finding> {
+fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<Finding> {
     let longest = outputs.iter().map(|(_, output)| output.picks.len()).max()?;
     let by_token = (0..longest).find_map(|index| {
         let vote = Vote::of(
@@ -79,7 +80,7 @@ fn disagreement(hearing: &Hearing, outputs: &[(Rank, &Output)]) -> Option<Findin
             dissent.caveat()
         );
         Some(at_token(
-            hearing.blame(Check::Output, &dissent.blamed, &what)?.at(Site::LOGITS),
+            evidence.blame(Check::Output, &dissent.blamed, &what)?.at(Site::LOGITS),
             index,
         ))
     });
@@ -91,7 +92,7 @@ fn disagreement(hearing: &Hearing, outputs: &[(Rank, &Output)]) -> Option<Findin
         } else {
             "ends with other logits"
         };
-        hearing.blame(
+        evidence.blame(
             Check::Output,
             &dissent.blamed,
             &format!("{what} than the rest{}", dissent.caveat()),
@@ -100,8 +101,8 @@ fn disagreement(hearing: &Hearing, outputs: &[(Rank, &Output)]) -> Option<Findin
 }
 
 /// A continuation that its own settings rule out.
-fn unlawful(hearing: &Hearing, output: &Output) -> Option<Finding> {
-    let settings = &hearing.record.settings;
+fn unlawful(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
+    let settings = &evidence.record.settings;
     let fault = |pick: &Pick| match settings.sampling {
         _ if !pick.finite => Some("comes from logits that are not finite"),
         None => (pick.above > 0).then_some("is not the likeliest one, in a greedy case"),
@@ -151,10 +152,10 @@ fn differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding> {
         .then(|| common(format!("run {run} has the tokens of run 0 but other logits")))
 }
 
-fn against_golden(hearing: &Hearing, golden: &Golden, output: &Output) -> Option<Finding> {
-    let precision = hearing.setup.numerics.precision;
+fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> Option<Finding> {
+    let precision = evidence.setup.numerics.precision;
     if let Some(wanted) = &golden.embedding {
-        let least = hearing.record.oracle.thresholds.cosine.unwrap_or(
+        let least = evidence.record.oracle.thresholds.cosine.unwrap_or(
             match precision.max(golden.precision) {
                 Precision::Fp32 => 0.999_999,
                 Precision::Fp16 => 0.999_9,
@@ -179,7 +180,7 @@ fn against_golden(hearing: &Hearing, golden: &Golden, output: &Output) -> Option
                 pick.own,
                 step.token,
                 oracles::quoted(&output.text),
-                excerpt(hearing, &wanted, 0..wanted.len().min(index + 16))
+                excerpt(evidence, &wanted, 0..wanted.len().min(index + 16))
             );
             return Some(at_token(common(message), index));
         }

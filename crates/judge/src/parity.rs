@@ -12,48 +12,48 @@ use tpgate_evidence::{
 };
 
 use super::{
-    Ruling,
-    case::{Hearing, Moment},
+    CheckResult,
+    case::{CaseEvidence, Moment},
     vote::TIE,
 };
-use crate::verdict::Heat;
+use crate::verdict::SiteErrors;
 
 /// The earliest measurements that are out of bounds: by whom, of whom, and how far.
-pub struct Doubt {
+pub struct Mismatch {
     pub moment: Moment,
     charges: Vec<(Rank, Rank, Breach)>,
 }
 
-fn breach(hearing: &Hearing, run: usize, measured: &Parity) -> Option<(Moment, Breach)> {
-    let breach = Bounds::at(hearing.setup, measured.site).breach(&measured.error)?;
-    Some((hearing.moment(run, breach.position, measured.site), breach))
+fn breach(evidence: &CaseEvidence, run: usize, measured: &Parity) -> Option<(Moment, Breach)> {
+    let breach = Bounds::at(evidence.setup, measured.site).breach(&measured.error)?;
+    Some((evidence.moment(run, breach.position, measured.site), breach))
 }
 
 /// Every first measurement, with its run and its checker.
-fn measurements<'a>(hearing: &'a Hearing) -> impl Iterator<Item = (usize, Rank, &'a Parity)> {
-    hearing.runs().flat_map(move |run| {
-        hearing.run(run).flat_map(move |(checker, file)| {
+fn measurements<'a>(evidence: &'a CaseEvidence) -> impl Iterator<Item = (usize, Rank, &'a Parity)> {
+    evidence.runs().flat_map(move |run| {
+        evidence.run(run).flat_map(move |(checker, file)| {
             file.windows.iter().flat_map(|window| &window.parity).map(move |it| (run, checker, it))
         })
     })
 }
 
-pub fn first_doubt(hearing: &Hearing) -> Option<Doubt> {
-    let charges: Vec<_> = measurements(hearing)
-        .filter_map(|(run, checker, it)| Some((breach(hearing, run, it)?, checker, it.subject)))
+pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Mismatch> {
+    let charges: Vec<_> = measurements(evidence)
+        .filter_map(|(run, checker, it)| Some((breach(evidence, run, it)?, checker, it.subject)))
         .collect();
     let moment = charges.iter().map(|((moment, _), ..)| *moment).min()?;
     let earliest = charges.into_iter().filter(|((when, _), ..)| *when == moment);
-    Some(Doubt {
+    Some(Mismatch {
         moment,
         charges: earliest.map(|((_, breach), by, of)| (by, of, breach)).collect(),
     })
 }
 
-pub fn check(hearing: &Hearing, doubt: Option<&Doubt>) -> Ruling {
-    let world = hearing.roll.world;
+pub fn check(evidence: &CaseEvidence, mismatch: Option<&Mismatch>) -> CheckResult {
+    let world = evidence.roll.world;
     let lacking = || {
-        gaps(hearing, |windows, site, rows| {
+        gaps(evidence, |windows, site, rows| {
             let mut covered = vec![false; world];
             for (checker, window) in windows {
                 let whole =
@@ -67,20 +67,20 @@ pub fn check(hearing: &Hearing, doubt: Option<&Doubt>) -> Ruling {
             Rank::all(world).filter(|rank| !covered[rank.0]).collect()
         })
     };
-    let findings = doubt.and_then(|doubt| resolve(hearing, doubt)).into_iter().collect();
-    Ruling::or(findings, hearing.skips(Check::Parity).or_else(lacking))
+    let findings = mismatch.and_then(|mismatch| resolve(evidence, mismatch)).into_iter().collect();
+    CheckResult::or(findings, evidence.skips(Check::Parity).or_else(lacking))
 }
 
 /// Checks that every rank's windows cover every token of every run, and asks `uncovered` for the
 /// ranks that a window's measurements leave out at a site with so many rows.
 pub fn gaps(
-    hearing: &Hearing,
+    evidence: &CaseEvidence,
     uncovered: impl Fn(&[(Rank, &Window)], Site, usize) -> Vec<Rank>,
-) -> Option<Ruling> {
+) -> Option<CheckResult> {
     const WHAT: &str = "measurements for some of the tokens";
-    let schedule = hearing.record.schedule();
-    (0..hearing.record.settings.runs.max(1)).find_map(|run| {
-        let whole: Vec<_> = hearing
+    let schedule = evidence.record.schedule();
+    (0..evidence.record.settings.runs.max(1)).find_map(|run| {
+        let whole: Vec<_> = evidence
             .run(run)
             .filter(|(_, file)| {
                 let end = file.windows.iter().try_fold(0, |next, it| {
@@ -94,47 +94,47 @@ pub fn gaps(
             })
             .collect();
         let owes = |rank: &Rank| whole.binary_search_by_key(rank, |(rank, _)| *rank).is_err();
-        Ruling::lacking(Rank::all(hearing.roll.world).filter(owes), WHAT).or_else(|| {
+        CheckResult::lacking(Rank::all(evidence.roll.world).filter(owes), WHAT).or_else(|| {
             whole.first()?.1.windows.iter().enumerate().find_map(|(index, first)| {
                 let alike = whole
                     .iter()
                     .filter_map(|(rank, file)| Some((*rank, *file.windows.get(index)?)));
                 let windows: Vec<_> =
                     alike.filter(|(_, it)| it.positions == first.positions).collect();
-                let sites = hearing
+                let sites = evidence
                     .setup
                     .sites
                     .iter()
                     .map(|&site| (site, schedule.at(site, first.positions.clone()).len()));
-                sites
-                    .filter(|&(_, rows)| rows > 0)
-                    .find_map(|(site, rows)| Ruling::lacking(uncovered(&windows, site, rows), WHAT))
+                sites.filter(|&(_, rows)| rows > 0).find_map(|(site, rows)| {
+                    CheckResult::lacking(uncovered(&windows, site, rows), WHAT)
+                })
             })
         })
     })
 }
 
 /// Every rank reviews a doubted site, because the checker may be the faulty one.
-fn resolve(hearing: &Hearing, doubt: &Doubt) -> Option<Finding> {
-    let (run, _, site) = doubt.moment;
-    let reviews: Vec<_> =
-        hearing.run(run).filter_map(|(by, file)| Some((by, file.review?))).collect();
-    let reviews = reviews
+fn resolve(evidence: &CaseEvidence, mismatch: &Mismatch) -> Option<Finding> {
+    let (run, _, site) = mismatch.moment;
+    let rechecks: Vec<_> =
+        evidence.run(run).filter_map(|(by, file)| Some((by, file.recheck?))).collect();
+    let rechecks = rechecks
         .iter()
-        .filter(|(_, review)| review.parity.first().is_some_and(|it| it.site == site));
+        .filter(|(_, recheck)| recheck.parity.first().is_some_and(|it| it.site == site));
     let mut accusers: BTreeMap<Rank, Vec<(Rank, Breach)>> = BTreeMap::new();
-    for (by, review) in reviews.clone() {
-        for measured in &review.parity {
+    for (by, recheck) in rechecks.clone() {
+        for measured in &recheck.parity {
             if let Some((_, breach)) =
-                breach(hearing, run, measured).filter(|(when, _)| *when <= doubt.moment)
+                breach(evidence, run, measured).filter(|(when, _)| *when <= mismatch.moment)
             {
                 accusers.entry(measured.subject).or_default().push((*by, breach));
             }
         }
     }
-    let voters = reviews.count();
+    let voters = rechecks.count();
     if voters == 0 {
-        doubt
+        mismatch
             .charges
             .iter()
             .for_each(|&(by, of, breach)| accusers.entry(of).or_default().push((by, breach)));
@@ -144,34 +144,34 @@ fn resolve(hearing: &Hearing, doubt: &Doubt) -> Option<Finding> {
     };
     let (guilty, tied) =
         (with(|twice, voters| twice > voters), with(|twice, voters| twice == voters));
-    let (checker, subject, first) = *doubt.charges.first()?;
+    let (checker, subject, first) = *mismatch.charges.first()?;
     let (mut ranks, breach, what): (Vec<Rank>, _, _) = if let Some((_, by)) = guilty.first() {
         let ranks: Vec<Rank> = guilty.iter().map(|(rank, _)| **rank).collect();
         let within: Vec<Rank> =
-            Rank::all(hearing.roll.world).filter(|rank| !accusers.contains_key(rank)).collect();
+            Rank::all(evidence.roll.world).filter(|rank| !accusers.contains_key(rank)).collect();
         let rest = if within.is_empty() {
             String::new()
         } else {
             format!("; within it: {}", text::ranks(&within))
         };
-        (ranks, by[0].1, format!("{}{rest}", evidence(site, "its", by[0].1)))
+        (ranks, by[0].1, format!("{}{rest}", describe(site, "its", by[0].1)))
     } else if let Some((_, by)) = tied.first() {
         let sides = tied.iter().flat_map(|(rank, by)| by.iter().map(|(by, _)| *by).chain([**rank]));
-        (sides.collect(), by[0].1, format!("{}{TIE}", evidence(site, "one side's", by[0].1)))
+        (sides.collect(), by[0].1, format!("{}{TIE}", describe(site, "one side's", by[0].1)))
     } else {
-        let charge = evidence(site, &format!("rank {subject}'s"), first);
+        let charge = describe(site, &format!("rank {subject}'s"), first);
         let what = format!(
             "as a checker, rank {checker} found that {charge}\nthe other ranks did not, so its own reference is at fault"
         );
-        (doubt.charges.iter().map(|(by, ..)| *by).collect(), first, what)
+        (mismatch.charges.iter().map(|(by, ..)| *by).collect(), first, what)
     };
     ranks.sort();
     ranks.dedup();
-    let what = format!("is wrong at {}\n{what}", hearing.place(site, breach.position));
-    Some(hearing.pin(hearing.blame(Check::Parity, &ranks, &what)?, site, breach.position))
+    let what = format!("is wrong at {}\n{what}", evidence.place(site, breach.position));
+    Some(evidence.pin(evidence.blame(Check::Parity, &ranks, &what)?, site, breach.position))
 }
 
-fn evidence(site: Site, whose: &str, breach: Breach) -> String {
+fn describe(site: Site, whose: &str, breach: Breach) -> String {
     let (error, bound) = (breach.error, Real(breach.bound));
     let hint = if site.op == Op::Embed {
         " (an embedding is a copy, so other tokens were fed or other rows read)"
@@ -187,14 +187,14 @@ fn evidence(site: Site, whose: &str, breach: Breach) -> String {
     }
 }
 
-pub fn heat(hearing: &Hearing) -> Vec<Heat> {
+pub fn heat(evidence: &CaseEvidence) -> Vec<SiteErrors> {
     let mut sites: BTreeMap<Site, Vec<Option<Real>>> = BTreeMap::new();
-    for (_, _, Parity { site, subject, error }) in measurements(hearing) {
-        let ratio = Bounds::at(hearing.setup, *site).ratio(error);
-        let row = sites.entry(*site).or_insert_with(|| vec![None; hearing.roll.world]);
+    for (_, _, Parity { site, subject, error }) in measurements(evidence) {
+        let ratio = Bounds::at(evidence.setup, *site).ratio(error);
+        let row = sites.entry(*site).or_insert_with(|| vec![None; evidence.roll.world]);
         if let Some(cell) = row.get_mut(subject.0) {
             *cell = Some(cell.map_or(ratio, |earlier| earlier.worse(ratio)));
         }
     }
-    sites.into_iter().map(|(site, ranks)| Heat { site, ranks }).collect()
+    sites.into_iter().map(|(site, ranks)| SiteErrors { site, ranks }).collect()
 }

@@ -8,15 +8,15 @@ use tpgate_base::{
 };
 use tpgate_evidence::{Check, Finding, Settings};
 
-use super::{Ruling, case::Hearing, vote::Vote};
+use super::{CheckResult, case::CaseEvidence, vote::Vote};
 
 /// Tokens shown before and after a difference.
 const CONTEXT: usize = 8;
 
-pub fn check(hearing: &Hearing) -> Ruling {
+pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let prompts =
-        Vote::of(hearing.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..])));
-    let oracle = &hearing.record.oracle;
+        Vote::of(evidence.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..])));
+    let oracle = &evidence.record.oracle;
     let expected = |ids: &[TokenId]| {
         oracle.prompts().all(|(_, known)| known == ids)
             && oracle.prompt_tokens.is_none_or(|count| count == ids.len())
@@ -33,19 +33,19 @@ pub fn check(hearing: &Hearing) -> Ruling {
             .find(|(_, known)| known != ids)
             .map(|(source, known)| (source.to_owned(), known));
         findings.extend(match known.or(peers) {
-            Some((source, known)) => difference(hearing, ranks, ids, &source, known, ""),
+            Some((source, known)) => difference(evidence, ranks, ids, &source, known, ""),
             None => {
                 let (count, wanted) = (ids.len(), oracle.prompt_tokens.unwrap_or_default());
-                let end = excerpt(hearing, ids, count.saturating_sub(3 * CONTEXT)..count);
+                let end = excerpt(evidence, ids, count.saturating_sub(3 * CONTEXT)..count);
                 let what = format!("has {count} prompt tokens where `expected_prompt_tokens` is {wanted}\nits prompt ends {end}");
-                hearing.blame(Check::Prompt, ranks, &what)
+                evidence.blame(Check::Prompt, ranks, &what)
             }
         });
     }
     if let Some(dissent) = right.dissent() {
         let others = text::ranks(dissent.majority);
         let finding = difference(
-            hearing,
+            evidence,
             dissent.minority,
             dissent.odd,
             &others,
@@ -59,10 +59,10 @@ pub fn check(hearing: &Hearing) -> Ruling {
     let mut all: Vec<Rank> = findings.iter().flat_map(|finding| finding.ranks.clone()).collect();
     all.sort();
     findings.first_mut().into_iter().for_each(|first| first.ranks.clone_from(&all));
-    findings.extend(other_terms(hearing));
+    findings.extend(other_terms(evidence));
 
-    let make = hearing.record.make_golden.as_deref();
-    if !oracle.knows_prompt() && hearing.roll.agenda.is_some_and(|agenda| agenda.tiered) {
+    let make = evidence.record.make_golden.as_deref();
+    if !oracle.knows_prompt() && evidence.roll.agenda.is_some_and(|agenda| agenda.tiered) {
         let advice = make
             .map_or("put the case in a manifest, and make a golden for it".to_owned(), |make| {
                 format!("make one with: {make}")
@@ -74,17 +74,17 @@ pub fn check(hearing: &Hearing) -> Ruling {
         findings.push(Finding::new(Check::Prompt, [], message));
     }
     let unproven = (!oracle.knows_prompt()).then(|| {
-        let agree = if hearing.roll.world > 1 { "the ranks agree, but " } else { "" };
-        Ruling::NotRun(format!(
+        let agree = if evidence.roll.world > 1 { "the ranks agree, but " } else { "" };
+        CheckResult::NotRun(format!(
             "{agree}no golden or expected prompt vouches for the template and tokenizer"
         ))
     });
-    Ruling::or(findings, Ruling::lacking(hearing.absent(), "prompt").or(unproven))
+    CheckResult::or(findings, CheckResult::lacking(evidence.absent(), "prompt").or(unproven))
 }
 
 /// The ranks must also have read the same settings and oracles. `chunks` compares chunk sizes.
-fn other_terms(hearing: &Hearing) -> Option<Finding> {
-    let terms = Vote::of(hearing.files.iter().map(|(own, file)| {
+fn other_terms(evidence: &CaseEvidence) -> Option<Finding> {
+    let terms = Vote::of(evidence.files.iter().map(|(own, file)| {
         (own.rank, (Settings { chunk: 0, ..file.record.settings.clone() }, &file.record.oracle))
     }));
     let dissent = terms.dissent()?;
@@ -96,11 +96,11 @@ fn other_terms(hearing: &Hearing) -> Option<Finding> {
             format!("has other settings for this case\nit has {odd:?}\nthe rest have {usual:?}")
         }
     };
-    hearing.blame(Check::Prompt, &dissent.blamed, &(what + dissent.caveat()))
+    evidence.blame(Check::Prompt, &dissent.blamed, &(what + dissent.caveat()))
 }
 
 fn difference(
-    hearing: &Hearing,
+    evidence: &CaseEvidence,
     ranks: &[Rank],
     ids: &[TokenId],
     source: &str,
@@ -110,7 +110,8 @@ fn difference(
     let at = ids.iter().zip(known).take_while(|(a, b)| a == b).count();
     let side = |ids: &[TokenId]| {
         let token = ids.get(at).map_or("nothing".to_owned(), |id| format!("id {id}"));
-        let around = excerpt(hearing, ids, at.saturating_sub(CONTEXT)..ids.len().min(at + CONTEXT));
+        let around =
+            excerpt(evidence, ids, at.saturating_sub(CONTEXT)..ids.len().min(at + CONTEXT));
         format!("{} tokens, {token} at {at}: {around}", ids.len())
     };
     let what = format!(
@@ -119,18 +120,18 @@ fn difference(
         side(ids),
         side(known)
     );
-    let finding = hearing.blame(Check::Prompt, ranks, &what)?;
+    let finding = evidence.blame(Check::Prompt, ranks, &what)?;
     Some(Finding {
         token_index: Some(at),
-        chunk: Some(at / hearing.record.schedule().chunk),
+        chunk: Some(at / evidence.record.schedule().chunk),
         ..finding
     })
 }
 
 /// The text of some tokens, in quotes.
-pub fn excerpt(hearing: &Hearing, ids: &[TokenId], part: std::ops::Range<usize>) -> String {
+pub fn excerpt(evidence: &CaseEvidence, ids: &[TokenId], part: std::ops::Range<usize>) -> String {
     let shown = &ids[part];
-    let known = hearing.files.iter().flat_map(|(_, file)| &file.record.pieces);
+    let known = evidence.files.iter().flat_map(|(_, file)| &file.record.pieces);
     let pieces: HashMap<_, _> = known.filter(|(id, _)| shown.contains(id)).cloned().collect();
     let piece = |id: &TokenId| pieces.get(id).cloned().unwrap_or_else(|| format!("[{id}]"));
     format!("\"{}\"", text::printable(&shown.iter().map(piece).collect::<String>()))

@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use tpgate_base::{
-    ids::{MOST_RANKS, Rank},
+    ids::{MAX_RANKS, Rank},
     text::{self, printable},
 };
 use tpgate_evidence::{Agenda, Check, Evidence, Finding, IncidentKind, NO_GPU, SCHEMA};
 
-use super::{Ruling, case::Hearing, dossier::Dossier, vote::Vote};
+use super::{CheckResult, case::CaseEvidence, rank_log::RankLog, vote::Vote};
 
 pub struct Roll<'a> {
     pub world: usize,
     /// The ranks whose evidence is heard, in order.
-    pub present: Vec<&'a Dossier<'a>>,
+    pub present: Vec<&'a RankLog<'a>>,
     pub agenda: Option<&'a Agenda>,
     pub missing: Vec<Rank>,
     pub findings: Vec<Finding>,
@@ -22,16 +22,16 @@ pub struct Roll<'a> {
 }
 
 impl<'a> Roll<'a> {
-    pub fn call(evidence: &Evidence, dossiers: &'a [Dossier<'a>]) -> Self {
+    pub fn call(evidence: &Evidence, logs: &'a [RankLog<'a>]) -> Self {
         let (world, incident) = (evidence.world, evidence.incident.as_ref());
-        let belongs = |own: &&Dossier| {
+        let belongs = |own: &&RankLog| {
             own.hello.is_some_and(|hello| {
                 (hello.schema, hello.rank, hello.world) == (SCHEMA, own.rank, world)
                     && hello.run_id == evidence.id
                     && own.rank.0 < world
             })
         };
-        let mut present: Vec<&Dossier> = dossiers.iter().filter(belongs).collect();
+        let mut present: Vec<&RankLog> = logs.iter().filter(belongs).collect();
         present.sort_by_key(|own| own.rank);
         present.dedup_by_key(|own| own.rank);
         let agendas = Vote::of(present.iter().filter_map(|own| Some((own.rank, own.agenda?))));
@@ -44,15 +44,15 @@ impl<'a> Roll<'a> {
 
         let absent = Rank::all(world).filter(|&rank| roll.find(rank).is_none() && !cut_short);
         roll.lose(absent.collect(), "never reported");
-        let heard = |own: &Dossier| roll.find(own.rank).is_some_and(|it| std::ptr::eq(it, own));
-        let strangers = dossiers.iter().filter(|own| own.hello.is_some() && !heard(own));
+        let heard = |own: &RankLog| roll.find(own.rank).is_some_and(|it| std::ptr::eq(it, own));
+        let strangers = logs.iter().filter(|own| own.hello.is_some() && !heard(own));
         roll.blame(
             strangers.map(|own| own.rank).collect(),
             "has a journal that is doubled, or is another rank's or another run's",
         );
         // A keeper that dies seals nothing, and that is reported once.
         if incident.is_none_or(|incident| incident.kind != IncidentKind::Unfinished) {
-            let flaws = dossiers.iter().filter_map(|own| Some((own.rank, own.flaw.as_ref()?)));
+            let flaws = logs.iter().filter_map(|own| Some((own.rank, own.flaw.as_ref()?)));
             for (flaw, ranks) in Vote::of(flaws).groups {
                 roll.blame(
                     ranks,
@@ -76,11 +76,11 @@ impl<'a> Roll<'a> {
         roll
     }
 
-    pub fn find(&self, rank: Rank) -> Option<&'a Dossier<'a>> {
+    pub fn find(&self, rank: Rank) -> Option<&'a RankLog<'a>> {
         self.present.binary_search_by_key(&rank, |own| own.rank).ok().map(|at| self.present[at])
     }
 
-    fn ranks(&self, wanted: impl Fn(&Dossier) -> bool) -> Vec<Rank> {
+    fn ranks(&self, wanted: impl Fn(&RankLog) -> bool) -> Vec<Rank> {
         self.present.iter().filter(|own| wanted(own)).map(|own| own.rank).collect()
     }
 
@@ -111,7 +111,7 @@ impl<'a> Roll<'a> {
     pub fn size(&self, expected: Option<usize>, source: &str) -> Option<(Finding, Vec<Rank>)> {
         let (expected, world) = (expected.filter(|&size| size != self.world)?, self.world);
         let odd: Vec<Rank> =
-            (expected.min(world)..expected.max(world).min(MOST_RANKS)).map(Rank).collect();
+            (expected.min(world)..expected.max(world).min(MAX_RANKS)).map(Rank).collect();
         let (state, missing) =
             if expected > world { ("missing", odd.clone()) } else { ("one too many", Vec::new()) };
         let message = format!(
@@ -137,12 +137,12 @@ impl<'a> Roll<'a> {
         if self.agenda.is_some_and(|agenda| agenda.share_gpu) {
             return;
         }
-        let cards = hellos.iter().filter(|(_, hello)| hello.device != "cpu");
-        for (card, ranks) in Vote::of(cards.map(|(rank, hello)| (*rank, &hello.device))).groups {
+        let gpus = hellos.iter().filter(|(_, hello)| hello.device != "cpu");
+        for (gpu, ranks) in Vote::of(gpus.map(|(rank, hello)| (*rank, &hello.device))).groups {
             if ranks.len() > 1 {
                 self.blame(
                     ranks,
-                    &format!("is on {}; give each its own, or pass --share-gpu", printable(card)),
+                    &format!("is on {}; give each its own, or pass --share-gpu", printable(gpu)),
                 );
             }
         }
@@ -150,9 +150,9 @@ impl<'a> Roll<'a> {
 }
 
 /// For one case: each rank signed a receipt of its own for each run.
-pub fn check(hearing: &Hearing) -> Ruling {
-    let (mut forged, mut owing) = (BTreeSet::new(), hearing.absent());
-    for (own, file) in &hearing.files {
+pub fn check(evidence: &CaseEvidence) -> CheckResult {
+    let (mut forged, mut owing) = (BTreeSet::new(), evidence.absent());
+    for (own, file) in &evidence.files {
         let receipts =
             file.runs.iter().enumerate().filter_map(|(run, it)| Some((run, it.receipt?)));
         if receipts.clone().count() != file.record.settings.runs.max(1) || !file.ended {
@@ -163,13 +163,13 @@ pub fn check(hearing: &Hearing) -> Ruling {
             let seated = own.hello.is_some_and(|hello| {
                 (&hello.host, &hello.device) == (&receipt.host, &receipt.device)
             });
-            if signed != (own.rank, hearing.roll.world, run, &file.record.name) || !seated {
+            if signed != (own.rank, evidence.roll.world, run, &file.record.name) || !seated {
                 forged.insert(own.rank);
             }
         }
     }
     let forged: Vec<Rank> = forged.into_iter().collect();
     let finding =
-        hearing.blame(Check::RollCall, &forged, "gave a receipt for another rank, case or run");
-    Ruling::or(finding.into_iter().collect(), Ruling::lacking(owing, "receipt"))
+        evidence.blame(Check::RollCall, &forged, "gave a receipt for another rank, case or run");
+    CheckResult::or(finding.into_iter().collect(), CheckResult::lacking(owing, "receipt"))
 }

@@ -41,7 +41,7 @@ pub struct Verdict {
     pub cases: Vec<CaseVerdict>,
     /// Things to know that fail nothing.
     pub notes: Vec<String>,
-    pub ranks: Vec<Seat>,
+    pub ranks: Vec<RankInfo>,
     /// The `--inject` that the run was given. It is added after the judge has ruled.
     pub injected: Option<String>,
     /// The shell command that takes a failure further.
@@ -65,7 +65,7 @@ pub struct CaseVerdict {
     pub checks_run: Vec<Check>,
     pub checks_not_run: Vec<NotRun>,
     /// Parity's error over its bound, in running order. Above 1 fails.
-    pub error_over_bound: Vec<Heat>,
+    pub error_over_bound: Vec<SiteErrors>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -76,7 +76,7 @@ pub struct NotRun {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Heat")]
-pub struct Heat {
+pub struct SiteErrors {
     #[serde(flatten)]
     pub site: Site,
     /// By rank; null where nothing was measured.
@@ -86,7 +86,7 @@ pub struct Heat {
 /// Where a rank ran.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Seat")]
-pub struct Seat {
+pub struct RankInfo {
     pub rank: Rank,
     pub host: String,
     pub device: String,

@@ -9,34 +9,34 @@ use tpgate_base::{
 };
 use tpgate_evidence::{Check, Finding, Setup, WeightsRecord};
 
-use super::{Ruling, case::Hearing, vote::Vote};
+use super::{CheckResult, case::CaseEvidence, vote::Vote};
 
 type Records<'a> = BTreeMap<Rank, &'a WeightsRecord>;
 
-pub fn check(hearing: &Hearing) -> Ruling {
+pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let models = || {
-        hearing
+        evidence
             .files
             .iter()
-            .filter_map(|(own, _)| Some((own.rank, own.model(hearing.planned.suite)?)))
+            .filter_map(|(own, _)| Some((own.rank, own.model(evidence.planned.suite)?)))
     };
     let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
     if let Some(dissent) = setups.dissent() {
         let what = setup_difference(dissent.odd, dissent.usual) + dissent.caveat();
-        return Ruling::Ran(
-            hearing.blame(Check::Weights, &dissent.blamed, &what).into_iter().collect(),
+        return CheckResult::Ran(
+            evidence.blame(Check::Weights, &dissent.blamed, &what).into_iter().collect(),
         );
     }
-    if let Some(skipped) = hearing.skips(Check::Weights) {
+    if let Some(skipped) = evidence.skips(Check::Weights) {
         return skipped;
     }
     let records: Records =
         models().filter_map(|(rank, model)| Some((rank, model.weights?))).collect();
-    let findings = match files(hearing, &records) {
+    let findings = match files(evidence, &records) {
         Some(finding) => vec![finding],
-        None => shards(hearing, &records),
+        None => shards(evidence, &records),
     };
-    let world = hearing.roll.world;
+    let world = evidence.roll.world;
     let whole = |rank: &Rank| {
         records.get(rank).is_some_and(|record| {
             let owners = record
@@ -47,9 +47,12 @@ pub fn check(hearing: &Hearing) -> Ruling {
             !record.files.is_empty() && owners.take(2).eq([*rank, rank.next(world)])
         })
     };
-    Ruling::or(
+    CheckResult::or(
         findings,
-        Ruling::lacking(Rank::all(world).filter(|rank| !whole(rank)), "digests of its weights"),
+        CheckResult::lacking(
+            Rank::all(world).filter(|rank| !whole(rank)),
+            "digests of its weights",
+        ),
     )
 }
 
@@ -77,9 +80,9 @@ fn setup_difference(odd: &Setup, usual: &Setup) -> String {
 }
 
 /// The copies of the checkpoint, against the golden's digests if there are any, else each other.
-fn files(hearing: &Hearing, records: &Records) -> Option<Finding> {
+fn files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
     let copies = Vote::of(records.iter().map(|(rank, record)| (*rank, &record.files)));
-    let golden = hearing
+    let golden = evidence
         .record
         .oracle
         .golden
@@ -122,11 +125,11 @@ fn files(hearing: &Hearing, records: &Records) -> Option<Finding> {
         printable(&name),
         element(records, ranks[0], &name)
     );
-    Some(hearing.blame(Check::Weights, &ranks, &what)?.at(site))
+    Some(evidence.blame(Check::Weights, &ranks, &what)?.at(site))
 }
 
 /// Each shard as its owner's device holds it, against other ranks' readings of the files.
-fn shards(hearing: &Hearing, records: &Records) -> Vec<Finding> {
+fn shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
     let mut readings: BTreeMap<Rank, Vec<_>> = BTreeMap::new();
     for (&reader, record) in records {
         record
@@ -134,7 +137,7 @@ fn shards(hearing: &Hearing, records: &Records) -> Vec<Finding> {
             .iter()
             .for_each(|(owner, shard)| readings.entry(*owner).or_default().push((reader, shard)));
     }
-    let (mut faults, world) = (Vec::new(), hearing.roll.world);
+    let (mut faults, world) = (Vec::new(), evidence.roll.world);
     for (&owner, all) in
         readings.iter().filter(|(_, all)| all.iter().any(|(_, shard)| *shard != all[0].1))
     {
@@ -169,7 +172,7 @@ fn shards(hearing: &Hearing, records: &Records) -> Vec<Finding> {
             same_site.iter().flat_map(|(_, ranks, _)| ranks).copied().collect();
         let (site, _, detail) = &same_site[0];
         let what = format!("holds wrong weights at {site}\n{detail}");
-        Some(hearing.blame(Check::Weights, &Vec::from_iter(ranks), &what)?.at(*site))
+        Some(evidence.blame(Check::Weights, &Vec::from_iter(ranks), &what)?.at(*site))
     };
     faults.chunk_by(|a, b| a.0 == b.0).filter_map(finding).collect()
 }

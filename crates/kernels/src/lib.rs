@@ -4,13 +4,13 @@
 //! rounds its result once to the run's precision. Only `partial`, `logits` and recurrent state are
 //! left unrounded.
 
+pub mod against_plain;
 pub mod cpu;
 pub mod cuda;
 pub mod plain;
 mod tensor;
 #[cfg(test)]
 mod tests;
-pub mod twins;
 
 use std::{borrow::Cow, ops::Range};
 
@@ -92,7 +92,7 @@ pub trait Kernels: Send + Sync {
     /// `x` times the activation of `gate`.
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
     /// Turns the leading pairs of each head. A row of `turns` holds cosines, then sines.
-    fn rope(&self, x: &Tensor, turns: &Tensor, head_dim: usize) -> Result<Tensor>;
+    fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor>;
 
     fn new_cache(&self, heads: usize, head_dim: usize) -> Cache;
     /// Stores keys and values from position `start` on.

@@ -125,11 +125,11 @@ impl Kernels for Plain {
         })
     }
 
-    fn rope(&self, x: &Tensor, turns: &Tensor, head_dim: usize) -> Result<Tensor> {
-        let (input, table, pairs) = (x.host(), turns.host(), turns.cols / 2);
+    fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
+        let (input, table, pairs) = (x.host(), cos_sin.host(), cos_sin.cols / 2);
         self.each(x, |r, c| {
             let value = |c: usize| f64::from(input[r * x.cols + c]);
-            let turn = |i: usize| f64::from(table[r * turns.cols + i]);
+            let turn = |i: usize| f64::from(table[r * cos_sin.cols + i]);
             match c % head_dim {
                 i if i < pairs => value(c) * turn(i) - value(c + pairs) * turn(i + pairs),
                 i if i < 2 * pairs => value(c) * turn(i - pairs) + value(c - pairs) * turn(i),

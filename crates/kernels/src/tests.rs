@@ -21,7 +21,7 @@ fn every_mode() -> impl Iterator<Item = (Precision, bool)> {
 #[test]
 fn every_cpu_kernel_matches_its_plain_twin() {
     for (precision, exact) in every_mode() {
-        for row in twins::compare(&*cpu(Path::detect(), 1, precision, exact)).unwrap() {
+        for row in against_plain::compare(&*cpu(Path::detect(), 1, precision, exact)).unwrap() {
             assert!(row.passed(), "{} in {precision}: {} > {}", row.kernel, row.error, row.bound);
         }
     }
@@ -30,7 +30,9 @@ fn every_cpu_kernel_matches_its_plain_twin() {
 #[test]
 fn neither_the_vector_path_nor_threads_change_a_bit() {
     for (precision, exact) in every_mode() {
-        let run = |path, threads| twins::exercise(&*cpu(path, threads, precision, exact)).unwrap();
+        let run = |path, threads| {
+            against_plain::exercise(&*cpu(path, threads, precision, exact)).unwrap()
+        };
         let portable = run(Path::PORTABLE, 1);
         for path in Path::available() {
             assert!(run(path, 3) == portable, "{path:?}, {precision}, exact {exact}");

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tpgate_base::{files::MOST_PROMPT_BYTES, ids::TokenId};
+use tpgate_base::{files::MAX_PROMPT_BYTES, ids::TokenId};
 use tpgate_evidence::{Oracle, Task, Thresholds, golden::Golden};
 use tpgate_numerics::{Sampling, precision::Precision};
 
@@ -86,9 +86,9 @@ impl Case {
         };
         ensure!(bytes > 0, "`prompt` is empty; give it some text");
         ensure!(
-            bytes <= MOST_PROMPT_BYTES,
+            bytes <= MAX_PROMPT_BYTES,
             "the prompt is over the limit of {}; shorten `prompt` or lower `prompt_repeat.count`",
-            tpgate_base::text::bytes(MOST_PROMPT_BYTES)
+            tpgate_base::text::bytes(MAX_PROMPT_BYTES)
         );
         let within = |key: &str, value: Option<f32>, low: f32, high: f32| {
             ensure!(

@@ -101,7 +101,7 @@ impl Manifest {
             ensure!(value != Some(0), "`{key}` is 0; leave it out or make it at least 1");
         }
         ensure!(
-            self.tensor_parallel_size <= Some(tpgate_base::ids::MOST_RANKS),
+            self.tensor_parallel_size <= Some(tpgate_base::ids::MAX_RANKS),
             "`tensor_parallel_size` is beyond any model's heads"
         );
         let validate = |(index, case): (usize, &Case)| {

@@ -19,7 +19,7 @@ pub enum Backend {
 
 /// Where the parity reference runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub enum Witness {
+pub enum ReferenceDevice {
     /// On the rank's own device
     #[default]
     Device,
@@ -62,7 +62,7 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = count(1 << 24))]
     pub chunk: Option<usize>,
     /// The world size to expect, in place of the manifest's
-    #[arg(long, value_name = "N", value_parser = count(tpgate_base::ids::MOST_RANKS))]
+    #[arg(long, value_name = "N", value_parser = count(tpgate_base::ids::MAX_RANKS))]
     pub world: Option<usize>,
     /// The longest that a rank may show no progress
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
@@ -81,7 +81,7 @@ pub struct Options {
     pub save_logits: bool,
     /// Where the parity reference runs
     #[arg(long, ignore_case = true, default_value = "device")]
-    pub reference: Witness,
+    pub reference: ReferenceDevice,
     /// Turn off weights, collective or parity; the verdict says so
     #[arg(long, value_name = "CHECK,…", value_delimiter = ',', value_parser = skippable)]
     pub skip: Vec<Check>,

@@ -5,8 +5,8 @@ use tpgate_checkpoint::plan::Heads;
 use tpgate_kernels::{Activation, Cache, Kernels, Tensor};
 
 use super::{
-    Span,
-    shelf::{ColumnParallel, Norm, Parts},
+    Positions,
+    loaded::{ColumnParallel, Norm, Parts},
 };
 
 pub struct Attention {
@@ -37,7 +37,7 @@ impl Attention {
         &self,
         k: &dyn Kernels,
         x: &Tensor,
-        span: &Span,
+        span: &Positions,
         cache: &mut Option<Cache>,
     ) -> Result<Tensor> {
         let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
@@ -51,8 +51,8 @@ impl Attention {
         if let Some((q_norm, k_norm)) = &self.qk_norm {
             (queries, keys) = (q_norm.apply(k, &queries)?, k_norm.apply(k, &keys)?);
         }
-        let (start, turns) = (span.positions.start, span.turns(k)?);
-        let (queries, keys) = (k.rope(&queries, turns, dim)?, k.rope(&keys, turns, dim)?);
+        let (start, cos_sin) = (span.positions.start, span.cos_sin(k)?);
+        let (queries, keys) = (k.rope(&queries, cos_sin, dim)?, k.rope(&keys, cos_sin, dim)?);
         let cache = cache.get_or_insert_with(|| k.new_cache(self.heads.shared.len(), dim));
         k.store(cache, start, &keys, &self.v_proj.apply(k, x)?)?;
         let heard = k.attend(&queries, cache, start, &self.heads.shared_of)?;

@@ -4,44 +4,44 @@ use std::{cell::OnceCell, ops::Range};
 
 use anyhow::Result;
 use tpgate_base::ids::{Op, Site};
-use tpgate_checkpoint::{Config, layout, plan::Share};
+use tpgate_checkpoint::{Config, layout, plan::ShardSpec};
 use tpgate_kernels::{Cache, Kernels, Matrix, Tensor};
 
 use super::{
     attention::Attention,
     deltanet::{DeltaNet, State},
+    loaded::{Norm, Parts},
     mlp::Mlp,
-    shelf::{Norm, Parts},
 };
 
 /// The positions of the rows being fed.
-pub struct Span<'a> {
+pub struct Positions<'a> {
     pub positions: Range<usize>,
     config: &'a Config,
-    turns: OnceCell<Tensor>,
+    cos_sin: OnceCell<Tensor>,
 }
 
-impl<'a> Span<'a> {
+impl<'a> Positions<'a> {
     pub fn new(config: &'a Config, positions: Range<usize>) -> Self {
-        Self { positions, config, turns: OnceCell::new() }
+        Self { positions, config, cos_sin: OnceCell::new() }
     }
 
     /// The rotary angles, worked out for the first site that asks. All must ask of one back end.
-    pub fn turns(&self, k: &dyn Kernels) -> Result<&Tensor> {
-        if let Some(turns) = self.turns.get() {
-            return Ok(turns);
+    pub fn cos_sin(&self, k: &dyn Kernels) -> Result<&Tensor> {
+        if let Some(cos_sin) = self.cos_sin.get() {
+            return Ok(cos_sin);
         }
         let (rope, rows) = (&self.config.rope, self.positions.len());
-        let turns =
-            k.tensor(rows, 2 * rope.frequencies.len(), rope.turns(self.positions.clone()))?;
-        Ok(self.turns.get_or_init(|| turns))
+        let cos_sin =
+            k.tensor(rows, 2 * rope.frequencies.len(), rope.cos_sin(self.positions.clone()))?;
+        Ok(self.cos_sin.get_or_init(|| cos_sin))
     }
 }
 
 /// What a block remembers of earlier tokens. It is kept apart from the weights, so that a new
 /// case cannot inherit it.
 #[derive(Default)]
-pub struct Memory {
+pub struct LayerState {
     cache: Option<Cache>,
     recurrent: Option<State>,
 }
@@ -58,7 +58,7 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(parts: &Parts, site: Site, share: &Share) -> Result<Self> {
+    pub fn new(parts: &Parts, site: Site, share: &ShardSpec) -> Result<Self> {
         let mixer = match (site.op, parts.config.deltanet) {
             (Op::Attention, _) => Mixer::Attention(Attention::new(parts, &share.attention)?.into()),
             (Op::Deltanet, Some(sizes)) => {
@@ -74,13 +74,13 @@ impl Block {
         &self,
         k: &dyn Kernels,
         x: &Tensor,
-        span: &Span,
-        memory: &mut Memory,
+        span: &Positions,
+        state: &mut LayerState,
     ) -> Result<Tensor> {
         let x = self.norm.apply(k, x)?;
         match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(k, &x, span, &mut memory.cache),
-            Mixer::DeltaNet(deltanet) => deltanet.forward(k, &x, &mut memory.recurrent),
+            Mixer::Attention(attention) => attention.forward(k, &x, span, &mut state.cache),
+            Mixer::DeltaNet(deltanet) => deltanet.forward(k, &x, &mut state.recurrent),
             Mixer::Mlp(mlp) => mlp.forward(k, &x),
         }
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tpgate_checkpoint::{DeltaConfig, plan::Heads};
 use tpgate_kernels::{Activation, Delta, Kernels, Tensor};
 
-use super::shelf::{ColumnParallel, Norm, Parts};
+use super::loaded::{ColumnParallel, Norm, Parts};
 
 pub struct DeltaNet {
     in_proj_qkv: ColumnParallel,

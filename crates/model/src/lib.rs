@@ -5,28 +5,28 @@ mod attention;
 mod block;
 mod deltanet;
 mod hooks;
+mod loaded;
 pub mod measure;
 mod mlp;
 mod reference;
 pub mod shares;
-mod shelf;
 mod stage;
 
 use anyhow::Result;
-pub use block::{Block, Memory, RowParallel, Span};
+pub use block::{Block, LayerState, Positions, RowParallel};
 pub use hooks::{Collective, Tap};
+pub use loaded::{LoadedWeights, Norm, Stored, Weights};
 pub use reference::Reference;
-pub use shelf::{Norm, Shelf, Stored, Weights};
 pub use stage::Stage;
 use tpgate_base::ids::{Site, TokenId};
-use tpgate_checkpoint::{Checkpoint, Config, plan::Share};
+use tpgate_checkpoint::{Checkpoint, Config, plan::ShardSpec};
 use tpgate_evidence::Reduction;
 use tpgate_kernels::{Kernels, Tensor};
 
 pub struct Model {
     config: Config,
     embed: stage::Embed,
-    layers: Vec<(Site, stage::Half)>,
+    layers: Vec<(Site, stage::Sublayer)>,
     head: stage::Head,
 }
 
@@ -59,30 +59,30 @@ impl Model {
     pub fn new(
         k: &dyn Kernels,
         checkpoint: &Checkpoint,
-        share: &Share,
-        shelf: &Shelf,
+        share: &ShardSpec,
+        loaded: &LoadedWeights,
     ) -> Result<Self> {
         let config = &checkpoint.config;
-        let parts = |site| shelf.parts(k, config, checkpoint.layout.at(config, site));
-        let half = |&site: &Site| Ok((site, stage::Half::new(&parts(site), site, share)?));
+        let parts = |site| loaded.parts(k, config, checkpoint.layout.at(config, site));
+        let sublayer = |&site: &Site| Ok((site, stage::Sublayer::new(&parts(site), site, share)?));
         Ok(Self {
             config: config.clone(),
             embed: stage::Embed::new(&parts(Site::EMBED), share)?,
-            layers: config.sites(false)[1..].iter().map(half).collect::<Result<_>>()?,
+            layers: config.sites(false)[1..].iter().map(sublayer).collect::<Result<_>>()?,
             head: stage::Head::new(&parts(Site::LOGITS), share)?,
         })
     }
 
     /// Fresh state for one run of one case.
-    pub fn memory(&self) -> Vec<Memory> {
-        self.layers.iter().map(|_| Memory::default()).collect()
+    pub fn state(&self) -> Vec<LayerState> {
+        self.layers.iter().map(|_| LayerState::default()).collect()
     }
 
     /// Feeds the tokens at `start` and on, and gives the last one's hidden state.
     pub fn forward(
         &self,
         pass: &mut Pass,
-        memory: &mut [Memory],
+        state: &mut [LayerState],
         tokens: &[TokenId],
         start: usize,
     ) -> Result<Tensor> {
@@ -90,9 +90,9 @@ impl Model {
         let launch = start..start + tokens.len();
         pass.tap.fed(tokens);
         let mut x = pass.sum(Site::EMBED, launch.clone(), || self.embed.partial(k, tokens))?;
-        let span = Span::new(&self.config, launch.clone());
-        for ((site, half), memory) in self.layers.iter().zip(memory) {
-            let sum = pass.sum(*site, launch.clone(), || half.partial(k, &x, &span, memory))?;
+        let span = Positions::new(&self.config, launch.clone());
+        for ((site, sublayer), state) in self.layers.iter().zip(state) {
+            let sum = pass.sum(*site, launch.clone(), || sublayer.partial(k, &x, &span, state))?;
             x = k.add(&x, &sum)?;
         }
         k.take_rows(&x, x.rows - 1..x.rows)

@@ -10,7 +10,7 @@ use tpgate_numerics::Summary;
 
 /// One rank's summaries of one site, a row for each token.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Notes {
+pub struct SiteSummaries {
     pub partials: Vec<Summary>,
     pub results: Vec<Summary>,
     /// At the embedding: the tokens that reached it.
@@ -39,7 +39,7 @@ fn parity_error(bounds: Bounds, got: &Summary, expected: &Summary) -> f32 {
 pub fn parity(
     bounds: Bounds,
     start: usize,
-    got: &Notes,
+    got: &SiteSummaries,
     expected: &[Summary],
     tokens: &[TokenId],
 ) -> Series {
@@ -52,7 +52,7 @@ pub fn parity(
     Series::of(start, expected.iter().enumerate().map(error).collect())
 }
 
-pub fn sum(site: Site, start: usize, ranks: &[&Notes], fixed: bool) -> Sum {
+pub fn sum(site: Site, start: usize, ranks: &[&SiteSummaries], fixed: bool) -> Sum {
     let (mut errors, mut split) = (Vec::new(), None);
     for row in 0..ranks[0].results.len() {
         let mut total = Summary::default();

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tpgate_kernels::{Activation, Kernels, Tensor};
 
-use super::shelf::{ColumnParallel, Parts};
+use super::loaded::{ColumnParallel, Parts};
 
 pub struct Mlp {
     gate_proj: ColumnParallel,

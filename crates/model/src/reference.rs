@@ -6,14 +6,14 @@ use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Rank, Site, TokenId};
 use tpgate_checkpoint::{
     Checkpoint,
-    layout::{self, Cut, Spec},
-    plan::Share,
+    layout::{self, TensorSlice, TensorSpec},
+    plan::ShardSpec,
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::{Summary, weight::Weight};
 
 use super::shares;
-use crate::{Block, Memory, Norm, RowParallel, Shelf, Span, Stored, Weights};
+use crate::{Block, LayerState, LoadedWeights, Norm, Positions, RowParallel, Stored, Weights};
 
 /// Rows of the head that are loaded at a time.
 const HEAD_SLAB: usize = 2048;
@@ -33,8 +33,8 @@ pub struct Loaded<'a> {
 
 enum Work {
     /// The table, and each rank's part of the vocabulary.
-    Embed(Spec, Vec<Range<usize>>),
-    Head(Norm, Spec, Vec<Range<usize>>),
+    Embed(TensorSpec, Vec<Range<usize>>),
+    Head(Norm, TensorSpec, Vec<Range<usize>>),
     /// For each rank, its columns of the block's output and of the projection.
     Block(Block, Vec<(Range<usize>, RowParallel)>),
 }
@@ -45,8 +45,8 @@ impl Reference<'_> {
         shares::columns(config, site, &shares::share(config, rank.0..rank.0 + 1, self.world))
     }
 
-    pub fn span(&self, positions: Range<usize>) -> Span<'_> {
-        Span::new(&self.checkpoint.config, positions)
+    pub fn span(&self, positions: Range<usize>) -> Positions<'_> {
+        Positions::new(&self.checkpoint.config, positions)
     }
 
     pub fn load(&self, site: Site, subjects: Range<usize>) -> Result<Loaded<'_>> {
@@ -58,16 +58,16 @@ impl Reference<'_> {
             .context("the model has no head")?
             .clone();
         let together = shares::share(config, subjects.clone(), self.world);
-        let cut = |spec: &Spec| match subjects.len() == self.world {
+        let cut = |spec: &TensorSpec| match subjects.len() == self.world {
             true => Some(spec.whole()),
             false => together.cut(config, spec),
         };
-        let shelf = Shelf::load_with(
+        let loaded = LoadedWeights::load_with(
             &specs,
             |spec| cut(spec).filter(|_| spec.role != layout::OUT),
             |spec, cut| self.weights.lazily(k, spec, cut),
         )?;
-        let parts = shelf.parts(k, config, specs);
+        let parts = loaded.parts(k, config, specs);
         let each = subjects.clone().map(|rank| shares::share(config, rank..rank + 1, self.world));
         let work = match site.op {
             Op::Embed => Work::Embed(out, each.map(|share| share.vocab).collect()),
@@ -76,7 +76,7 @@ impl Reference<'_> {
             }
             _ => {
                 let all = cut(&out).context("an empty projection")?;
-                let within = |share: &Share| {
+                let within = |share: &ShardSpec| {
                     let columns = shares::columns(config, site, share).unwrap_or_default();
                     columns.start - all.cols.start..columns.end - all.cols.start
                 };
@@ -95,7 +95,12 @@ impl Reference<'_> {
     }
 
     /// Reads a cut once, and gives each of these runs of its columns as a matrix.
-    fn split(&self, spec: &Spec, cut: &Cut, columns: &[Range<usize>]) -> Result<Vec<Weight>> {
+    fn split(
+        &self,
+        spec: &TensorSpec,
+        cut: &TensorSlice,
+        columns: &[Range<usize>],
+    ) -> Result<Vec<Weight>> {
         // In an fp32 run a matrix keeps its stored type, which an empty read tells.
         let (rows, precision) =
             (cut.row_count(), self.weights.read(spec, &cut.part(0..0))?.precision);
@@ -119,8 +124,8 @@ impl Loaded<'_> {
         from: &dyn Kernels,
         tokens: &[TokenId],
         input: Option<&Tensor>,
-        span: &Span,
-        memory: &mut Memory,
+        span: &Positions,
+        state: &mut LayerState,
     ) -> Result<Vec<Tensor>> {
         let k = self.of.kernels;
         let input = || k.fetch(from, input.context("a block needs its input")?);
@@ -134,7 +139,7 @@ impl Loaded<'_> {
                 parts.iter().map(padded).collect()
             }
             Work::Block(block, projections) => {
-                let whole = block.forward(k, &input()?, span, memory)?;
+                let whole = block.forward(k, &input()?, span, state)?;
                 projections
                     .iter()
                     .map(|(columns, out)| out.partial(k, &k.take_cols(&whole, columns.clone())?))
@@ -148,12 +153,12 @@ impl Loaded<'_> {
         from: &dyn Kernels,
         tokens: &[TokenId],
         input: Option<&Tensor>,
-        span: &Span,
-        memory: &mut Memory,
+        span: &Positions,
+        state: &mut LayerState,
     ) -> Result<Vec<Vec<Summary>>> {
         let k = self.of.kernels;
         let (Work::Head(norm, head, parts), Some(input)) = (&self.work, input) else {
-            let partials = self.partials(from, tokens, input, span, memory)?;
+            let partials = self.partials(from, tokens, input, span, state)?;
             return partials.iter().map(|partial| k.summarize(partial)).collect();
         };
         // Rows as wide as the vocabulary are only made one at a time.
@@ -168,7 +173,7 @@ impl Loaded<'_> {
         parts.iter().map(summarize).collect()
     }
 
-    fn embed(&self, table: &Spec, own: &Range<usize>, tokens: &[TokenId]) -> Result<Tensor> {
+    fn embed(&self, table: &TensorSpec, own: &Range<usize>, tokens: &[TokenId]) -> Result<Tensor> {
         let mut rows = vec![0.0; tokens.len() * table.width()];
         for (row, token) in rows.chunks_exact_mut(table.width()).zip(tokens) {
             if own.contains(&token.index()) {
@@ -182,7 +187,7 @@ impl Loaded<'_> {
     /// Some rows of one part's logits, with zeros for the rest of the vocabulary.
     fn padded(
         &self,
-        head: &Spec,
+        head: &TensorSpec,
         own: &Range<usize>,
         logits: &Tensor,
         rows: Range<usize>,
@@ -191,7 +196,7 @@ impl Loaded<'_> {
     }
 
     /// The logits of one part of the vocabulary.
-    fn logits(&self, head: &Spec, own: &Range<usize>, x: &Tensor) -> Result<Tensor> {
+    fn logits(&self, head: &TensorSpec, own: &Range<usize>, x: &Tensor) -> Result<Tensor> {
         let (k, mut rows) = (self.of.kernels, vec![0.0; x.rows * own.len()]);
         for first in own.clone().step_by(HEAD_SLAB) {
             let slab = first..own.end.min(first + HEAD_SLAB);

@@ -8,31 +8,31 @@ use std::ops::Range;
 use tpgate_base::ids::{Op, Rank, Site};
 use tpgate_checkpoint::{
     Config,
-    plan::{Heads, Share},
+    plan::{Heads, ShardSpec},
 };
 
 #[derive(Clone, Debug)]
-pub struct Duty {
+pub struct CheckAssignment {
     /// The ranks whose partials are compared with the reference.
     pub subjects: Range<usize>,
     /// Whether this rank also checks the all-reduce.
     pub sums: bool,
 }
 
-impl Duty {
-    pub fn of(rank: Rank, site: Site, world: usize) -> Option<Duty> {
+impl CheckAssignment {
+    pub fn of(rank: Rank, site: Site, world: usize) -> Option<CheckAssignment> {
         let Some(layer) = site.layer else {
             // The vocabulary is too large to deal to one rank, so each checks its neighbour's part.
             let next = rank.next(world).0;
-            return Some(Duty { subjects: next..next + 1, sums: rank.0 == world - 1 });
+            return Some(CheckAssignment { subjects: next..next + 1, sums: rank.0 == world - 1 });
         };
         // The drift keeps a pattern of layer types from falling on the same ranks every time.
         let turn = layer.0 + layer.0 / world + if site.op == Op::Mlp { world / 2 } else { 0 };
         match Rank(turn % world) {
-            checker if checker == rank => Some(Duty { subjects: 0..world, sums: true }),
+            checker if checker == rank => Some(CheckAssignment { subjects: 0..world, sums: true }),
             // No rank vouches for itself alone.
             checker if checker.next(world) == rank => {
-                Some(Duty { subjects: checker.0..checker.0 + 1, sums: false })
+                Some(CheckAssignment { subjects: checker.0..checker.0 + 1, sums: false })
             }
             _ => None,
         }
@@ -53,10 +53,10 @@ fn heads(count: usize, shared_count: usize, ranks: &Range<usize>, world: usize) 
 }
 
 /// All that a run of ranks owns together.
-pub fn share(config: &Config, ranks: Range<usize>, world: usize) -> Share {
+pub fn share(config: &Config, ranks: Range<usize>, world: usize) -> ShardSpec {
     let (rows, block) = (config.intermediate_size, config.mlp_block());
     let blocks = dealt(rows.div_ceil(block), &ranks, world);
-    Share {
+    ShardSpec {
         attention: heads(config.num_attention_heads, config.num_key_value_heads, &ranks, world),
         deltanet: config
             .deltanet
@@ -69,7 +69,7 @@ pub fn share(config: &Config, ranks: Range<usize>, world: usize) -> Share {
 }
 
 /// A share's columns of the projection that ends a block.
-pub fn columns(config: &Config, site: Site, share: &Share) -> Option<Range<usize>> {
+pub fn columns(config: &Config, site: Site, share: &ShardSpec) -> Option<Range<usize>> {
     let widened = |heads: &Heads, dim: usize| Some(heads.own.start * dim..heads.own.end * dim);
     match site.op {
         Op::Attention => widened(&share.attention, config.head_dim),

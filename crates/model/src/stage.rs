@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Site, TokenId};
-use tpgate_checkpoint::{layout, plan::Share};
+use tpgate_checkpoint::{layout, plan::ShardSpec};
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 
 use super::{
-    Block, Memory, RowParallel, Span,
-    shelf::{Norm, Parts},
+    Block, LayerState, Positions, RowParallel,
+    loaded::{Norm, Parts},
 };
 
 pub struct Embed {
@@ -18,7 +18,7 @@ pub struct Embed {
 }
 
 impl Embed {
-    pub fn new(parts: &Parts, share: &Share) -> Result<Self> {
+    pub fn new(parts: &Parts, share: &ShardSpec) -> Result<Self> {
         Ok(Self { embed_tokens: parts.matrix(layout::OUT)?, vocab: share.vocab.clone() })
     }
 
@@ -32,13 +32,13 @@ impl Embed {
 }
 
 /// Half a layer.
-pub struct Half {
+pub struct Sublayer {
     block: Block,
     out: RowParallel,
 }
 
-impl Half {
-    pub fn new(parts: &Parts, site: Site, share: &Share) -> Result<Self> {
+impl Sublayer {
+    pub fn new(parts: &Parts, site: Site, share: &ShardSpec) -> Result<Self> {
         Ok(Self { block: Block::new(parts, site, share)?, out: RowParallel::new(parts, site)? })
     }
 
@@ -46,10 +46,10 @@ impl Half {
         &self,
         k: &dyn Kernels,
         x: &Tensor,
-        span: &Span,
-        memory: &mut Memory,
+        span: &Positions,
+        state: &mut LayerState,
     ) -> Result<Tensor> {
-        self.out.partial(k, &self.block.forward(k, x, span, memory)?)
+        self.out.partial(k, &self.block.forward(k, x, span, state)?)
     }
 }
 
@@ -61,7 +61,7 @@ pub struct Head {
 }
 
 impl Head {
-    pub fn new(parts: &Parts, share: &Share) -> Result<Self> {
+    pub fn new(parts: &Parts, share: &ShardSpec) -> Result<Self> {
         let (norm, lm_head) = (parts.norm(layout::NORM)?, parts.matrix(layout::OUT).ok());
         Ok(Self { norm, lm_head, first: share.vocab.start, vocab_size: parts.config.vocab_size })
     }
@@ -79,16 +79,16 @@ impl Head {
 /// Any one site, for running it outside a whole model.
 pub enum Stage {
     Embed(Embed),
-    Half(Half),
+    Sublayer(Sublayer),
     Head(Head),
 }
 
 impl Stage {
-    pub fn new(parts: &Parts, site: Site, share: &Share) -> Result<Self> {
+    pub fn new(parts: &Parts, site: Site, share: &ShardSpec) -> Result<Self> {
         Ok(match site.op {
             Op::Embed => Self::Embed(Embed::new(parts, share)?),
             Op::Logits => Self::Head(Head::new(parts, share)?),
-            _ => Self::Half(Half::new(parts, site, share)?),
+            _ => Self::Sublayer(Sublayer::new(parts, site, share)?),
         })
     }
 
@@ -97,12 +97,12 @@ impl Stage {
         k: &dyn Kernels,
         tokens: &[TokenId],
         x: &Tensor,
-        span: &Span,
-        memory: &mut Memory,
+        span: &Positions,
+        state: &mut LayerState,
     ) -> Result<Tensor> {
         match self {
             Self::Embed(embed) => embed.partial(k, tokens),
-            Self::Half(half) => half.partial(k, x, span, memory),
+            Self::Sublayer(sublayer) => sublayer.partial(k, x, span, state),
             Self::Head(head) => head.partial(k, x),
         }
     }

@@ -1,6 +1,6 @@
 //! The MPI transport. Only the main thread calls it.
 
-mod turns;
+mod yield_timer;
 
 use std::{
     cell::OnceCell,
@@ -29,7 +29,7 @@ use tpgate_runtime::{
     TransportLibrary,
     comm::{Header, Lane, Transport},
 };
-use turns::Turns;
+use yield_timer::YieldTimer;
 
 /// The library's name and version. This does not start MPI.
 pub fn library() -> String {
@@ -59,7 +59,7 @@ unsafe fn prepare() {
 }
 
 struct Mpi {
-    turns: OnceCell<Turns>,
+    yield_timer: OnceCell<YieldTimer>,
     // Fields drop in this order, and the universe must go last.
     bookkeeping: SimpleCommunicator,
     model: SimpleCommunicator,
@@ -75,7 +75,7 @@ impl Mpi {
         // SAFETY: MPI is initialised and both handles are its own. The crate has no safe way to
         // ask for errors to be returned, and by default they abort the job without a verdict.
         unsafe { ffi::MPI_Comm_set_errhandler(model.as_raw(), ffi::RSMPI_ERRORS_RETURN) };
-        let mpi = Self { turns: OnceCell::new(), bookkeeping, model, _universe: universe };
+        let mpi = Self { yield_timer: OnceCell::new(), bookkeeping, model, _universe: universe };
         if let Some(Launched { world, variable, .. }) = launched() {
             ensure!(
                 world == mpi.world(),
@@ -89,8 +89,8 @@ impl Mpi {
     }
 
     fn blocking<T>(&self, call: impl FnOnce() -> T) -> T {
-        match self.turns.get() {
-            Some(turns) => turns.during(call),
+        match self.yield_timer.get() {
+            Some(yield_timer) => yield_timer.during(call),
             None => call(),
         }
     }
@@ -198,8 +198,8 @@ impl Transport for Mpi {
     fn crowded(&self) {
         // Open MPI yields by itself; see `prepare`.
         if flavor() == MpiFlavor::Mpich {
-            match Turns::new() {
-                Ok(turns) => drop(self.turns.set(turns)),
+            match YieldTimer::new() {
+                Ok(yield_timer) => drop(self.yield_timer.set(yield_timer)),
                 Err(error) => tracing::warn!("{error:#}; waits inside MPI will keep their core"),
             }
         }

@@ -4,7 +4,7 @@
 mod compare;
 mod recorded;
 mod redo;
-mod story;
+mod report;
 
 use std::path::PathBuf;
 
@@ -19,7 +19,7 @@ use tpgate_base::{
 use tpgate_evidence::capture::{self, Table};
 use tpgate_manifest::{fault::Fault, options::Backend};
 use tpgate_numerics::Values;
-use tpgate_runtime::{cores, device::Device, fault::Saboteur, suite};
+use tpgate_runtime::{cores, device::Device, fault::FaultInjector, suite};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,31 +69,31 @@ pub fn run(args: Args) -> Result<Exit> {
     );
     let injected = recorded.header.injected.as_ref().filter(|_| !args.no_inject);
     let fault: Option<Fault> = injected.map(|spec| spec.parse()).transpose()?;
-    let saboteur =
-        Saboteur::new(fault.as_ref(), &checkpoint, recorded.rank, recorded.header.world)?;
+    let injector =
+        FaultInjector::new(fault.as_ref(), &checkpoint, recorded.rank, recorded.header.world)?;
     let kernels = device.kernels(setup.numerics)?;
-    let bench = Bench::new(&recorded, &checkpoint, &*kernels, &saboteur)?;
+    let bench = Bench::new(&recorded, &checkpoint, &*kernels, &injector)?;
 
     let (rank, case) = (recorded.rank, printable(&recorded.case.name));
-    text::say(&format!(
+    text::print(&format!(
         "replaying rank {rank} of {}, case {case}, {}, on {}",
         recorded.header.world, setup.numerics.precision, device.name
     ));
     if let Some(spec) = injected {
-        text::say(&format!(
+        text::print(&format!(
             "the run was given --inject {}, which is applied again; --no-inject leaves it out",
             printable(spec)
         ));
     }
-    let story = story::tell(&bench)?;
-    story.lines.iter().for_each(|line| text::say(line));
-    text::say(
-        story
+    let report = report::tell(&bench)?;
+    report.lines.iter().for_each(|line| text::print(line));
+    text::print(
+        report
             .conclusion
             .unwrap_or(&format!("no difference: rank {rank}'s work is within its bounds")),
     );
-    if let Some(path) = args.dump.filter(|_| !story.tensors.is_empty()) {
-        let tables: Vec<_> = story
+    if let Some(path) = args.dump.filter(|_| !report.tensors.is_empty()) {
+        let tables: Vec<_> = report
             .tensors
             .into_iter()
             .map(|(name, rows)| {
@@ -103,7 +103,11 @@ pub fn run(args: Args) -> Result<Exit> {
         let named: Vec<_> = tables.iter().map(|(name, table)| (*name, table)).collect();
         tpgate_base::files::write_whole(&path, &capture::encode(&named, None)?)?;
         let names: Vec<&str> = named.iter().map(|(name, _)| *name).collect();
-        text::say(&format!("wrote {} to {}", names.join(", "), printable(&path.to_string_lossy())));
+        text::print(&format!(
+            "wrote {} to {}",
+            names.join(", "),
+            printable(&path.to_string_lossy())
+        ));
     }
-    Ok(Exit::of(story.conclusion.is_none()))
+    Ok(Exit::of(report.conclusion.is_none()))
 }

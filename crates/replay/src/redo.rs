@@ -4,14 +4,14 @@ use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::Site;
 use tpgate_checkpoint::{
     Checkpoint,
-    layout::Spec,
-    plan::{Plan, Share},
+    layout::TensorSpec,
+    plan::{Plan, ShardSpec},
 };
 use tpgate_evidence::{DisputedRow, Real};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{Memory, Reference, Shelf, Span, Stage, Stored, Weights};
+use tpgate_model::{LayerState, LoadedWeights, Positions, Reference, Stage, Stored, Weights};
 use tpgate_numerics::precision::Precision;
-use tpgate_runtime::fault::{Faulty, Saboteur, Side};
+use tpgate_runtime::fault::{FaultInjector, Faulty, Side};
 
 use super::{compare::Rows, recorded::Recorded};
 
@@ -19,9 +19,9 @@ pub struct Bench<'a> {
     pub recorded: &'a Recorded,
     pub checkpoint: &'a Checkpoint,
     k: &'a dyn Kernels,
-    saboteur: &'a Saboteur<'a>,
+    injector: &'a FaultInjector<'a>,
     weights: Stored<'a>,
-    share: Share,
+    share: ShardSpec,
 }
 
 impl<'a> Bench<'a> {
@@ -29,17 +29,19 @@ impl<'a> Bench<'a> {
         recorded: &'a Recorded,
         checkpoint: &'a Checkpoint,
         k: &'a dyn Kernels,
-        saboteur: &'a Saboteur<'a>,
+        injector: &'a FaultInjector<'a>,
     ) -> Result<Self> {
         let share =
             Plan::new(&checkpoint.config, recorded.header.world)?.share(recorded.rank).clone();
         let weights = Stored(checkpoint, recorded.model.setup.numerics.precision);
-        Ok(Self { recorded, checkpoint, k, saboteur, weights, share })
+        Ok(Self { recorded, checkpoint, k, injector, weights, share })
     }
 
-    fn shelf(&self, specs: &[Spec]) -> Result<Shelf> {
-        let weights = Faulty(&self.weights as &dyn Weights, self.saboteur);
-        Shelf::load(self.k, &weights, specs, |spec| self.share.cut(&self.checkpoint.config, spec))
+    fn loaded(&self, specs: &[TensorSpec]) -> Result<LoadedWeights> {
+        let weights = Faulty(&self.weights as &dyn Weights, self.injector);
+        LoadedWeights::load(self.k, &weights, specs, |spec| {
+            self.share.cut(&self.checkpoint.config, spec)
+        })
     }
 
     /// A disputed row, read again in the way that the rank read it.
@@ -58,19 +60,18 @@ impl<'a> Bench<'a> {
             .share
             .cut(config, &spec)
             .and_then(|cut| cut.rows.into_iter().flatten().position(|own| own == row.row));
-        let values =
-            match index.filter(|_| !row.on_disk) {
-                Some(index) => self.k.read(&self.k.rows(
-                    &self.shelf(std::slice::from_ref(&spec))?.0[&spec.name],
-                    &[Some(index)],
-                )?)?,
-                None => self
-                    .checkpoint
-                    .tensors
-                    .read(&spec, &spec.some_rows(row.row..row.row + 1), Precision::Fp32)?
-                    .row(0)
-                    .split_off(row.first_column.min(spec.width())),
-            };
+        let values = match index.filter(|_| !row.on_disk) {
+            Some(index) => self.k.read(&self.k.rows(
+                &self.loaded(std::slice::from_ref(&spec))?.0[&spec.name],
+                &[Some(index)],
+            )?)?,
+            None => self
+                .checkpoint
+                .tensors
+                .read(&spec, &spec.some_rows(row.row..row.row + 1), Precision::Fp32)?
+                .row(0)
+                .split_off(row.first_column.min(spec.width())),
+        };
         Ok(Real::all(&values))
     }
 
@@ -89,16 +90,16 @@ impl<'a> Bench<'a> {
             "the run folder lacks the input or the tokens of {site}"
         );
         let specs = self.checkpoint.layout.at(config, site);
-        let shelf = self.shelf(&specs)?;
-        let stage = Stage::new(&shelf.parts(k, config, specs), site, &self.share)?;
+        let loaded = self.loaded(&specs)?;
+        let stage = Stage::new(&loaded.parts(k, config, specs), site, &self.share)?;
         let reference =
             Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
         let loaded = reference.load(site, 0..world)?;
 
-        let (mut own_memory, mut memory, mut gathered) =
-            (Memory::default(), Memory::default(), Vec::<Rows>::new());
+        let (mut own_state, mut state, mut gathered) =
+            (LayerState::default(), LayerState::default(), Vec::<Rows>::new());
         let first = input.map_or(0, |input| input.start);
-        self.saboteur.begin(schedule);
+        self.injector.begin(schedule);
         for step in schedule
             .steps(end)
             .map(|step| schedule.at(site, step))
@@ -115,20 +116,20 @@ impl<'a> Bench<'a> {
             )?;
             let tokens = &recorded.tokens[step.clone()];
             let fed = if step.end <= schedule.prompt {
-                self.saboteur.chunk(&recorded.tokens, schedule, step.clone()).0
+                self.injector.chunk(&recorded.tokens, schedule, step.clone()).0
             } else {
                 tokens
             };
-            self.saboteur.enter(site, step.clone());
+            self.injector.enter(site, step.clone());
             let own = stage.partial(
-                &Faulty((k, Side::Model), self.saboteur),
+                &Faulty((k, Side::Model), self.injector),
                 fed,
                 &x,
-                &Span::new(config, step.clone()),
-                &mut own_memory,
+                &Positions::new(config, step.clone()),
+                &mut own_state,
             )?;
             let expected =
-                loaded.partials(k, tokens, Some(&x), &reference.span(step.clone()), &mut memory)?;
+                loaded.partials(k, tokens, Some(&x), &reference.span(step.clone()), &mut state)?;
             for (index, partial) in expected.iter().chain([&own]).enumerate() {
                 let rows = Rows::new(step.start, partial.cols, &*k.download(partial)?);
                 match gathered.get_mut(index) {

@@ -55,7 +55,7 @@ pub fn alone() -> Result<Cores> {
 /// Every rank calls this together.
 pub fn among(peers: &Peers) -> Result<Cores> {
     let (host, own) = (tpgate_base::host::name(), allowed());
-    let all = peers.gather("cores", &(host.clone(), own.clone()))?;
+    let all = peers.all_gather("cores", &(host.clone(), own.clone()))?;
     let neighbours: Vec<_> =
         all.into_iter().filter(|(other, _)| *other == host).map(|it| it.1).collect();
     let quota = if available() < own.len() { available() / neighbours.len() } else { usize::MAX };

@@ -5,13 +5,13 @@ mod placement;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use placement::{Placement, Seat};
+use placement::{GpuAssignment, Placement};
 use serde::{Serialize, de::DeserializeOwned};
 use tpgate_base::ids::Rank;
 use tpgate_kernels::{
     Kernels,
     cpu::{Cores, Cpu},
-    cuda::{self, Cards, Cuda, Gpu, Health},
+    cuda::{self, Cuda, Gpu, Health, VisibleGpus},
 };
 use tpgate_manifest::options::Backend;
 use tpgate_numerics::precision::Numerics;
@@ -40,7 +40,7 @@ pub struct Device {
     pub without_gpu: bool,
     cores: Cores,
     nccl: Option<Nccl>,
-    card: Option<(Arc<Gpu>, Arc<Health>)>,
+    gpu: Option<(Arc<Gpu>, Arc<Health>)>,
 }
 
 /// Every rank's result, or on every rank the same error, which names those that failed.
@@ -49,7 +49,7 @@ fn all<T: Serialize + DeserializeOwned>(
     topic: &str,
     own: Result<T>,
 ) -> Result<Vec<T>> {
-    let outcomes = peers.gather(topic, &own.map_err(|error| format!("{error:#}")))?;
+    let outcomes = peers.all_gather(topic, &own.map_err(|error| format!("{error:#}")))?;
     match placement::complaint(&outcomes) {
         Some(complaint) => bail!(complaint),
         None => Ok(outcomes.into_iter().flatten().collect()),
@@ -80,8 +80,8 @@ impl Device {
         if wanted.backend == Backend::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
-        let cards = peers.gather("cards", &Cards::find())?;
-        let seats = match placement::place(&cards, wanted.backend, wanted.share_gpu)? {
+        let gpus = peers.all_gather("cards", &VisibleGpus::find())?;
+        let seats = match placement::place(&gpus, wanted.backend, wanted.share_gpu)? {
             Placement::Cpu(why) => return Ok(Self::on_cpu(cores, Some(why))),
             Placement::Uneven(mut seats) => {
                 return Ok(Self::idle(cores, seats.remove(peers.rank.0)));
@@ -114,7 +114,7 @@ impl Device {
         if backend == Backend::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
-        match placement::place(&[Cards::find()], backend, false)? {
+        match placement::place(&[VisibleGpus::find()], backend, false)? {
             Placement::Cpu(why) => Ok(Self::on_cpu(cores, Some(why))),
             Placement::Cuda(seats) => Self::on_gpu(cores, &seats[0], backend),
             Placement::Uneven(_) => unreachable!("one rank is even with itself"),
@@ -130,12 +130,12 @@ impl Device {
             without_gpu: false,
             cores,
             nccl: None,
-            card: None,
+            gpu: None,
         }
     }
 
     /// A rank of a job that will fail its roll call, and so opens nothing.
-    fn idle(cores: Cores, seat: Result<Seat, String>) -> Self {
+    fn idle(cores: Cores, seat: Result<GpuAssignment, String>) -> Self {
         let mut device = Self::on_cpu(cores, None);
         (device.backend, device.without_gpu) = ("cuda", seat.is_err());
         match seat {
@@ -145,7 +145,7 @@ impl Device {
         device
     }
 
-    fn on_gpu(cores: Cores, seat: &Seat, backend: Backend) -> Result<Self> {
+    fn on_gpu(cores: Cores, seat: &GpuAssignment, backend: Backend) -> Result<Self> {
         let health = Health::watch(&seat.uuid).into();
         let gpu = hinted(Gpu::open(seat.ordinal), backend)?;
         Ok(Self {
@@ -153,13 +153,13 @@ impl Device {
             name: seat.uuid.clone(),
             why: (backend == Backend::Auto).then(|| "every rank has a GPU of its own".into()),
             facts: gpu.facts.clone(),
-            card: Some((gpu, health)),
+            gpu: Some((gpu, health)),
             ..Self::on_cpu(cores, None)
         })
     }
 
     fn gpu(&self) -> Result<&Arc<Gpu>> {
-        Ok(&self.card.as_ref().context("some ranks have no GPU")?.0)
+        Ok(&self.gpu.as_ref().context("some ranks have no GPU")?.0)
     }
 
     pub fn kernels(&self, numerics: Numerics) -> Result<Box<dyn Kernels>> {
@@ -182,7 +182,7 @@ impl Device {
     /// What the libraries and the card have to say after a failure. Any thread may call it: it
     /// makes no CUDA call, which a stuck card could hold up.
     pub fn post_mortem(&self) -> Box<dyn Fn() -> String + Send + Sync> {
-        let Some(health) = self.card.as_ref().map(|(_, health)| health.clone()) else {
+        let Some(health) = self.gpu.as_ref().map(|(_, health)| health.clone()) else {
             return Box::new(String::new);
         };
         let facts = self.facts.iter().map(|(key, value)| format!("{key}: {value}\n"));

@@ -14,17 +14,17 @@ use tpgate_evidence::{
     golden::Step,
 };
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{Memory, Pass, Tap};
+use tpgate_model::{LayerState, Pass, Tap};
 use tpgate_numerics::{Values, seeded::Seeded};
 
 use crate::{
     audit::{Audit, Auditor},
-    fault::{Faulty, Saboteur, Side},
+    fault::{FaultInjector, Faulty, Side},
 };
 
-pub struct Rig<'a> {
+pub struct CaseRunner<'a> {
     pub auditor: &'a Auditor<'a>,
-    pub saboteur: &'a Saboteur<'a>,
+    pub injector: &'a FaultInjector<'a>,
     pub tokenizer: &'a Tokenizer,
     /// This rank's host and device.
     pub seat: (&'a str, &'a str),
@@ -33,10 +33,10 @@ pub struct Rig<'a> {
 }
 
 struct Run<'a> {
-    rig: &'a Rig<'a>,
+    runner: &'a CaseRunner<'a>,
     case: &'a CaseRecord,
     audit: Audit<'a>,
-    memory: Vec<Memory>,
+    state: Vec<LayerState>,
     /// Time in the audit, and the part of it spent waiting for other ranks.
     auditing: Duration,
     audit_waits: Duration,
@@ -46,14 +46,15 @@ fn milliseconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e3
 }
 
-impl Rig<'_> {
+impl CaseRunner<'_> {
     pub fn run(&self, case: &CaseRecord, index: usize) -> Result<()> {
         let Auditor { peers, sink, kernels, model, .. } = *self.auditor;
         sink.record(Event::Run(index));
-        self.saboteur.begin(case.schedule());
+        self.injector.begin(case.schedule());
         let audit = self.auditor.begin(case, index);
         let (auditing, audit_waits) = Default::default();
-        let mut run = Run { rig: self, case, audit, memory: model.memory(), auditing, audit_waits };
+        let mut run =
+            Run { runner: self, case, audit, state: model.state(), auditing, audit_waits };
         let (began, waited) = (Instant::now(), peers.waited());
         let hidden = run.prefill(index)?;
         // A device has not finished until something is read back.
@@ -69,7 +70,7 @@ impl Rig<'_> {
             run.decode(hidden, &mut output, (self.save_logits && index == 0).then_some(&mut kept))?;
             ("logits", self.auditor.reference.checkpoint.config.vocab_size)
         };
-        run.settle(true)?;
+        run.flush(true)?;
         let working = began.elapsed() - run.auditing;
         output.busy_ms =
             milliseconds(working.saturating_sub(peers.waited() - waited - run.audit_waits));
@@ -90,57 +91,60 @@ impl Rig<'_> {
 }
 
 impl Run<'_> {
-    fn pass<T>(&mut self, work: impl FnOnce(&mut Pass, &mut [Memory]) -> Result<T>) -> Result<T> {
-        let (by, saboteur) = (self.rig.auditor, self.rig.saboteur);
+    fn pass<T>(
+        &mut self,
+        work: impl FnOnce(&mut Pass, &mut [LayerState]) -> Result<T>,
+    ) -> Result<T> {
+        let (by, injector) = (self.runner.auditor, self.runner.injector);
         let mut pass = Pass {
-            kernels: &Faulty((by.kernels, Side::Model), saboteur),
-            collective: &Faulty(by.collective, saboteur),
-            tap: &mut Faulty(&mut self.audit as &mut dyn Tap, saboteur),
+            kernels: &Faulty((by.kernels, Side::Model), injector),
+            collective: &Faulty(by.collective, injector),
+            tap: &mut Faulty(&mut self.audit as &mut dyn Tap, injector),
         };
-        work(&mut pass, &mut self.memory)
+        work(&mut pass, &mut self.state)
     }
 
     fn forward(&mut self, tokens: &[TokenId], start: usize) -> Result<Tensor> {
-        self.settle(false)?;
-        let model = self.rig.auditor.model;
-        self.pass(|pass, memory| model.forward(pass, memory, tokens, start))
+        self.flush(false)?;
+        let model = self.runner.auditor.model;
+        self.pass(|pass, state| model.forward(pass, state, tokens, start))
     }
 
-    fn settle(&mut self, last: bool) -> Result<()> {
-        let peers = self.rig.auditor.peers;
+    fn flush(&mut self, last: bool) -> Result<()> {
+        let peers = self.runner.auditor.peers;
         let (began, waited) = (Instant::now(), peers.waited());
-        self.audit.settle(last)?;
+        self.audit.flush(last)?;
         self.auditing += began.elapsed();
         self.audit_waits += peers.waited() - waited;
         Ok(())
     }
 
     fn prefill(&mut self, run: usize) -> Result<Tensor> {
-        let (rig, case, schedule) = (self.rig, self.case, self.case.schedule());
+        let (runner, case, schedule) = (self.runner, self.case, self.case.schedule());
         let (mut fed, mut chunks, mut hidden) = (Vec::new(), Vec::new(), None);
         for (chunk, step) in schedule.steps(case.prompt.len()).enumerate() {
             progress::update(|progress| progress.chunk = Some((chunk, schedule.chunks())));
-            let (tokens, owned_up) = rig.saboteur.chunk(&case.prompt, schedule, step.clone());
+            let (tokens, owned_up) = runner.injector.chunk(&case.prompt, schedule, step.clone());
             hidden = Some(self.forward(tokens, step.start)?);
             fed.extend(owned_up);
             chunks.push((step.start, tokens.len()));
         }
         progress::update(|progress| progress.chunk = None);
         let receipt = Receipt {
-            rank: rig.auditor.peers.rank,
-            world: rig.auditor.peers.world,
-            host: rig.seat.0.to_owned(),
-            device: rig.seat.1.to_owned(),
+            rank: runner.auditor.peers.rank,
+            world: runner.auditor.peers.world,
+            host: runner.seat.0.to_owned(),
+            device: runner.seat.1.to_owned(),
             case: case.name.clone(),
             run,
             kv_rows: case.settings.kv_rows,
             digest: Digest::of_tokens(&fed),
             chunks,
         };
-        if rig.print_receipts {
-            text::complain(&receipt.to_string());
+        if runner.print_receipts {
+            text::print_error(&receipt.to_string());
         }
-        rig.auditor.sink.record(Event::Receipt(receipt));
+        runner.auditor.sink.record(Event::Receipt(receipt));
         hidden.ok_or_else(|| anyhow::anyhow!("the prompt is empty"))
     }
 
@@ -150,7 +154,7 @@ impl Run<'_> {
         output: &mut Output,
         mut kept: Option<&mut Vec<f32>>,
     ) -> Result<()> {
-        let (by, case, settings) = (self.rig.auditor, self.case, &self.case.settings);
+        let (by, case, settings) = (self.runner.auditor, self.case, &self.case.settings);
         let (mut random, mut seen) =
             (Seeded(settings.seed), BTreeSet::from_iter(case.prompt.iter().copied()));
         let mut golden = case.oracle.golden.as_ref().map_or(&[][..], |golden| &golden.steps);
@@ -195,8 +199,8 @@ impl Run<'_> {
         draw: f32,
         step: Option<&Step>,
     ) -> Result<Pick> {
-        let (by, sampling) = (self.rig.auditor, self.case.settings.sampling);
-        let own = Faulty((by.kernels, Side::Model), self.rig.saboteur).sample(
+        let (by, sampling) = (self.runner.auditor, self.case.settings.sampling);
+        let own = Faulty((by.kernels, Side::Model), self.runner.injector).sample(
             logits,
             sampling.as_ref(),
             draw,
@@ -207,7 +211,7 @@ impl Run<'_> {
             golden.is_some_and(|golden| golden.nearly_ties(step, own, by.setup.numerics.precision))
         };
         let wish = step.filter(tied).map_or(own, |step| step.token);
-        let mut wishes = by.peers.gather("token", &wish.0.min(values.len() as u32 - 1))?;
+        let mut wishes = by.peers.all_gather("token", &wish.0.min(values.len() as u32 - 1))?;
         wishes.sort_unstable();
         let taken = wishes
             .chunk_by(|a, b| a == b)

@@ -4,26 +4,26 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use tpgate_base::{ids::Rank, progress, text};
-use tpgate_collector::Line;
+use tpgate_collector::CollectorClient;
 use tpgate_evidence::{
     Agenda, CaseRecord, Check, Event, Hello, ModelRecord, NO_GPU, SCHEMA, Setup, Sink, Task,
     WeightsRecord,
 };
 use tpgate_kernels::{Kernels, plain::Plain};
-use tpgate_manifest::options::{Options, Witness};
-use tpgate_model::{Model, Reference, Shelf, Stored, Weights};
+use tpgate_manifest::options::{Options, ReferenceDevice};
+use tpgate_model::{LoadedWeights, Model, Reference, Stored, Weights};
 use tpgate_numerics::precision::{Numerics, Precision};
 
 use super::{
     cores,
     device::{Device, Wanted},
-    generate::Rig,
+    generate::CaseRunner,
     suite::{self, Prepared, Suite},
 };
 use crate::{
     audit::{self, Auditor},
     comm::{Guarded, OutOfStep, Peers, Reducer, Staged, link},
-    fault::{Faulty, FaultySink, Saboteur, Side},
+    fault::{FaultInjector, Faulty, FaultySink, Side},
 };
 
 pub struct Job<'a> {
@@ -48,7 +48,7 @@ pub struct Engine<'a> {
 impl<'a> Job<'a> {
     pub fn open(
         peers: &'a Peers<'a>,
-        line: &Line,
+        line: &CollectorClient,
         manifests: &[PathBuf],
         options: &'a Options,
     ) -> Result<Self> {
@@ -132,18 +132,18 @@ impl<'a> Job<'a> {
         let (mut fired, mut loaded, mut obstacle) = (sink.fired(), false, None);
         for suite in self.prepared.suites.iter().filter(|_| linked) {
             progress::update(|progress| progress.case = None);
-            let saboteur = Saboteur::new(fault, &suite.checkpoint, peers.rank, peers.world)?;
-            match self.run_suite(suite, &sink, &saboteur) {
+            let injector = FaultInjector::new(fault, &suite.checkpoint, peers.rank, peers.world)?;
+            match self.run_suite(suite, &sink, &injector) {
                 Ok(()) => loaded = true,
                 Err(error) => obstacle = obstacle.or(Some(error)),
             }
-            fired |= saboteur.fired();
+            fired |= injector.fired();
         }
         if let Some(error) = obstacle.filter(|_| !loaded) {
             return Err(error);
         }
         sink.record(Event::Done {});
-        let fired = peers.gather("fired", &fired)?.contains(&true);
+        let fired = peers.all_gather("fired", &fired)?.contains(&true);
         match fault.filter(|_| !fired && linked) {
             Some(fault) => Err(anyhow!(
                 "--inject {} changed nothing in these cases, so a pass would mean nothing; check \
@@ -155,7 +155,7 @@ impl<'a> Job<'a> {
     }
 
     /// An error means that the model could not be loaded.
-    fn run_suite(&self, suite: &Suite, sink: &FaultySink, saboteur: &Saboteur) -> Result<()> {
+    fn run_suite(&self, suite: &Suite, sink: &FaultySink, injector: &FaultInjector) -> Result<()> {
         let failed = noted(sink);
         let engine = self.peers.together(|| self.engine(suite), failed)?;
         sink.record(Event::Model(engine.record.clone().into()));
@@ -163,31 +163,31 @@ impl<'a> Job<'a> {
             if !self.peers.agree("setup", &engine.record.setup)? {
                 return Ok(None);
             }
-            let shelf = engine.load(self.peers.rank, saboteur, |_| true)?;
-            self.weigh(&engine, &shelf)?
+            let loaded = engine.load(self.peers.rank, injector, |_| true)?;
+            self.weigh(&engine, &loaded)?
                 .into_iter()
                 .for_each(|record| sink.record(Event::Weights(record)));
-            Ok(Some(shelf))
+            Ok(Some(loaded))
         };
-        let shelf = self.peers.together(load, failed);
+        let loaded = self.peers.together(load, failed);
         for case in &suite.cases {
             self.run_case(
                 &engine,
-                shelf.as_ref().ok().and_then(Option::as_ref),
+                loaded.as_ref().ok().and_then(Option::as_ref),
                 case,
                 sink,
-                saboteur,
+                injector,
                 true,
             );
         }
-        shelf.map(drop)
+        loaded.map(drop)
     }
 
     pub fn engine<'s>(&self, suite: &'s Suite) -> Result<Engine<'s>> {
         let (checkpoint, numerics) = (&suite.checkpoint, suite.numerics);
         let witness: Option<Box<dyn Kernels>> = match self.options.reference {
-            Witness::Cpu if self.device.backend != "cpu" => Some(self.device.cpu(numerics)),
-            Witness::Plain => Some(Box::new(Plain(numerics))),
+            ReferenceDevice::Cpu if self.device.backend != "cpu" => Some(self.device.cpu(numerics)),
+            ReferenceDevice::Plain => Some(Box::new(Plain(numerics))),
             _ => None,
         };
         let with_head = suite.cases.iter().any(|case| case.settings.task != Task::Embedding);
@@ -211,26 +211,26 @@ impl<'a> Job<'a> {
     }
 
     /// The evidence for the `weights` check, unless that is skipped.
-    pub fn weigh(&self, engine: &Engine, shelf: &Shelf) -> Result<Option<WeightsRecord>> {
+    pub fn weigh(&self, engine: &Engine, loaded: &LoadedWeights) -> Result<Option<WeightsRecord>> {
         let (kernels, checkpoint) = (&*engine.kernels, &engine.suite.checkpoint);
         let reference =
             Reference { kernels, checkpoint, weights: &engine.weights, world: self.peers.world };
         let wanted = !self.agenda.skipped.contains(&Check::Weights);
-        wanted.then(|| audit::weights::record(self.peers, kernels, &reference, shelf)).transpose()
+        wanted.then(|| audit::weights::record(self.peers, kernels, &reference, loaded)).transpose()
     }
 
     /// Records a case and, given a shard, runs it. Only a `public` one prints receipts and keeps files.
     pub fn run_case(
         &self,
         engine: &Engine,
-        shelf: Option<&Shelf>,
+        loaded: Option<&LoadedWeights>,
         case: &CaseRecord,
         sink: &FaultySink,
-        saboteur: &Saboteur,
+        injector: &FaultInjector,
         public: bool,
     ) {
         let (peers, suite, mut case) = (self.peers, engine.suite, case.clone());
-        saboteur.prompt(&mut case.prompt);
+        injector.prompt(&mut case.prompt);
         progress::update(|progress| {
             (progress.case, progress.site) = (Some(case.name.clone()), None)
         });
@@ -239,17 +239,17 @@ impl<'a> Job<'a> {
         let work = || {
             // Unequal prompts would not even make the same all-reduces.
             let alike = peers.agree("case", &(&case.prompt, &case.settings))?;
-            let Some(shelf) = shelf.filter(|_| alike) else { return Ok(()) };
+            let Some(loaded) = loaded.filter(|_| alike) else { return Ok(()) };
             let (kernels, checkpoint) = (&*engine.kernels, &suite.checkpoint);
             let witness = engine.witness.as_deref().unwrap_or(kernels);
-            let doubtful = Faulty((witness, Side::Reference), saboteur);
-            let witness = if saboteur.spoils_reference() { &doubtful } else { witness };
+            let doubtful = Faulty((witness, Side::Reference), injector);
+            let witness = if injector.spoils_reference() { &doubtful } else { witness };
             let auditor = Auditor {
                 peers,
                 sink,
                 kernels,
                 collective: &Guarded { peers, reducer: self.reducer() },
-                model: &Model::new(kernels, checkpoint, suite.plan.share(peers.rank), shelf)?,
+                model: &Model::new(kernels, checkpoint, suite.plan.share(peers.rank), loaded)?,
                 reference: Reference {
                     kernels: witness,
                     checkpoint,
@@ -261,15 +261,15 @@ impl<'a> Job<'a> {
                 captured: false.into(),
                 trace_tokens: if public { self.options.trace_tokens } else { 0 },
             };
-            let rig = Rig {
+            let runner = CaseRunner {
                 auditor: &auditor,
-                saboteur,
+                injector,
                 tokenizer: &*self.prepared.tokenizers.of(checkpoint)?,
                 seat: (&self.hello.host, &sink.device(&self.hello.device)),
                 print_receipts: public && !sink.is_silent(),
                 save_logits: public && self.options.save_logits && peers.rank == Rank(0),
             };
-            (0..case.settings.runs).try_for_each(|run| rig.run(&case, run))
+            (0..case.settings.runs).try_for_each(|run| runner.run(&case, run))
         };
         let ended = peers.together(work, noted(sink));
         if let Some(OutOfStep(calls)) = ended.err().and_then(|error| error.downcast().ok()) {
@@ -284,15 +284,15 @@ impl Engine<'_> {
     pub fn load(
         &self,
         rank: Rank,
-        saboteur: &Saboteur,
+        injector: &FaultInjector,
         wanted: impl Fn(&str) -> bool,
-    ) -> Result<Shelf> {
+    ) -> Result<LoadedWeights> {
         let (checkpoint, share) = (&self.suite.checkpoint, self.suite.plan.share(rank));
         let (weights, specs) = (
-            Faulty(&self.weights as &dyn Weights, saboteur),
+            Faulty(&self.weights as &dyn Weights, injector),
             checkpoint.layout.all(&checkpoint.config),
         );
-        Shelf::load(&*self.kernels, &weights, &specs, |spec| {
+        LoadedWeights::load(&*self.kernels, &weights, &specs, |spec| {
             share.cut(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
         })
     }
@@ -306,7 +306,7 @@ fn noted(sink: &dyn Sink) -> impl Fn(&anyhow::Error) + Copy {
 /// A model that one rank cannot open is run by none.
 fn share_obstacles(peers: &Peers, prepared: &mut Prepared) -> Result<()> {
     let own: Vec<_> = prepared.planned.iter().map(|case| case.cannot_run.clone()).collect();
-    let all = peers.gather("obstacles", &own)?;
+    let all = peers.all_gather("obstacles", &own)?;
     for (index, case) in prepared.planned.iter_mut().enumerate() {
         let met = Rank::all(peers.world)
             .filter_map(|rank| Some((rank, all[rank.0].get(index)?.as_ref()?)));

@@ -22,13 +22,13 @@ use tpgate_base::{
     launch::{launched, let_the_first_rank_speak},
     progress,
 };
-use tpgate_collector::{Invitation, Line};
+use tpgate_collector::{CollectorAddress, CollectorClient};
 use tpgate_manifest::options::Options;
 
 use crate::comm::{OutOfStep, Peers, Transport};
 
 /// What a command does after the cases have run.
-type Sequel<'a> = &'a dyn Fn(&Job, &Line) -> Result<()>;
+type Sequel<'a> = &'a dyn Fn(&Job, &CollectorClient) -> Result<()>;
 
 /// The message with which a rank refuses the run. A rank that only saw another give up has none.
 fn refusal(error: anyhow::Error) -> Option<String> {
@@ -55,7 +55,8 @@ pub fn rank(
     }
     let launched = launched().map_or(Rank(0), |launched| launched.rank);
     // A launcher's keeper is there before MPI, and so sees a rank that dies while MPI starts.
-    let early = Invitation::from_environment().map(|it| Line::join(&it, launched, options.timeout));
+    let early = CollectorAddress::from_environment()
+        .map(|it| CollectorClient::join(&it, launched, options.timeout));
     let early = match early.transpose() {
         Ok(line) => line,
         Err(error) => return Exit::refuse(&error),
@@ -66,7 +67,7 @@ pub fn rank(
         (Err(error), None) => return refuse_once(launched, &error),
     };
     let peers = Peers::new(&*mpi);
-    let line = match early.map_or_else(|| host_keeper(&peers, options), Ok) {
+    let line = match early.map_or_else(|| host_collector(&peers, options), Ok) {
         Ok(line) => line,
         Err(exit) => return exit,
     };
@@ -87,7 +88,7 @@ fn refuse_once(rank: Rank, error: &anyhow::Error) -> Exit {
 }
 
 /// Starts the keeper on a thread of rank 0, and connects every rank to it.
-fn host_keeper(peers: &Peers, options: &Options) -> Result<Line, Exit> {
+fn host_collector(peers: &Peers, options: &Options) -> Result<CollectorClient, Exit> {
     let mut hosted = None;
     let mut connect = || {
         let local = peers.agree("place", &tpgate_collector::place())?;
@@ -95,7 +96,7 @@ fn host_keeper(peers: &Peers, options: &Options) -> Result<Line, Exit> {
         if peers.rank == Rank(0) {
             let arguments =
                 env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
-            offer = tpgate_collector::open_keeper(
+            offer = tpgate_collector::open_for_run(
                 options,
                 options.out.as_deref(),
                 peers.world,
@@ -103,22 +104,22 @@ fn host_keeper(peers: &Peers, options: &Options) -> Result<Line, Exit> {
                 arguments,
             )
             .map_err(|error| format!("{error:#}"))
-            .map(|keeper| {
-                let (invitation, remote) = (keeper.invitation.clone(), keeper.remote.clone());
-                hosted = Some((remote, thread::spawn(|| keeper.keep())));
-                invitation
+            .map(|collector| {
+                let (address, handle) = (collector.address.clone(), collector.handle.clone());
+                hosted = Some((handle, thread::spawn(|| collector.keep())));
+                address
             });
         }
-        let invitation =
-            peers.gather("invitation", &offer)?.swap_remove(0).map_err(|why| anyhow!(why))?;
-        let line = Line::join(&invitation, peers.rank, options.timeout);
+        let address =
+            peers.all_gather("invitation", &offer)?.swap_remove(0).map_err(|why| anyhow!(why))?;
+        let line = CollectorClient::join(&address, peers.rank, options.timeout);
         let failures =
-            peers.gather("joined", &line.as_ref().err().map(|error| format!("{error:#}")))?;
+            peers.all_gather("joined", &line.as_ref().err().map(|error| format!("{error:#}")))?;
         failures.into_iter().flatten().next().map_or(line, |why| Err(anyhow!(why)))
     };
     connect().map_err(|error| match hosted {
-        Some((remote, thread)) => {
-            remote.abandon(format!("{error:#}"));
+        Some((handle, thread)) => {
+            handle.abandon(format!("{error:#}"));
             thread.join().map_or(Exit::Refused, |kept| kept.exit)
         }
         None => refuse_once(peers.rank, &error),

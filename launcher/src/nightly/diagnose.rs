@@ -42,19 +42,19 @@ pub fn was_cut_off(verdict: &Verdict) -> bool {
 }
 
 /// The setting that moves each rank on to the next card of its host.
-pub fn other_cards(verdict: &Verdict) -> Option<(&'static str, String)> {
+pub fn rotated_gpus(verdict: &Verdict) -> Option<(&'static str, String)> {
     const CARDS: &str = "CUDA_VISIBLE_DEVICES";
     let mut used: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
     for seat in verdict.ranks.iter().filter(|seat| seat.device != "cpu") {
         used.entry(&seat.host).or_default().insert(&seat.device);
     }
     let count = used.values().map(BTreeSet::len).max()?;
-    let mut cards: Vec<String> = match env::var(CARDS) {
+    let mut gpus: Vec<String> = match env::var(CARDS) {
         Ok(listed) => listed.split(',').map(str::to_owned).collect(),
-        Err(_) => (0..count).map(|card| card.to_string()).collect(),
+        Err(_) => (0..count).map(|gpu| gpu.to_string()).collect(),
     };
-    cards.rotate_left(1);
-    Some((CARDS, cards.join(",")))
+    gpus.rotate_left(1);
+    Some((CARDS, gpus.join(",")))
 }
 
 /// Where the ranks that `blaming` blames sat in `run`.
@@ -96,17 +96,17 @@ mod tests {
     use super::*;
     use tpgate_base::ids::Rank;
     use tpgate_evidence::Finding;
-    use tpgate_judge::verdict::{CaseVerdict, Seat};
+    use tpgate_judge::verdict::{CaseVerdict, RankInfo};
 
-    fn run(cards: &str, blamed: Option<usize>) -> Verdict {
-        let seat = |(rank, card): (usize, char)| Seat {
+    fn run(gpus: &str, blamed: Option<usize>) -> Verdict {
+        let seat = |(rank, gpu): (usize, char)| RankInfo {
             rank: Rank(rank),
-            device: card.into(),
-            ..Seat::default()
+            device: gpu.into(),
+            ..RankInfo::default()
         };
         Verdict {
-            world_size: cards.len(),
-            ranks: cards.chars().enumerate().map(seat).collect(),
+            world_size: gpus.len(),
+            ranks: gpus.chars().enumerate().map(seat).collect(),
             findings: blamed
                 .map(|rank| Finding::new(Check::Parity, [Rank(rank)], String::new()))
                 .into_iter()

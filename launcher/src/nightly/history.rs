@@ -24,7 +24,7 @@ pub fn read(root: &Path) -> Vec<Earlier> {
     for folder in folders.filter(|folder| folder.join(night::FILE).exists()) {
         match files::read_versioned::<Night>(&folder.join(night::FILE), night::SCHEMA) {
             Ok(night) => nights.push((folder, night)),
-            Err(error) => text::complain(&text::printable(&format!(
+            Err(error) => text::print_error(&text::printable(&format!(
                 "warning: left out of the comparison: {error:#}"
             ))),
         }

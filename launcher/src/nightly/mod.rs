@@ -37,7 +37,7 @@ use super::{
 #[command(mut_arg("out", |flag| flag.help("The folder that holds every night [default: nights]")))]
 pub struct Args {
     /// World sizes for manifests that ask for none [default: the hostfile's slots]
-    #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', value_parser = count(tpgate_base::ids::MOST_RANKS))]
+    #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', value_parser = count(tpgate_base::ids::MAX_RANKS))]
     worlds: Vec<usize>,
     /// Precisions to run each manifest in [default: its own]
     #[arg(long, value_name = "P,…", value_delimiter = ',')]
@@ -137,7 +137,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let shift = Shift { args, flags, hosts, supervisor: Supervisor::new()?, deadline };
     if args.start.dry_run {
         jobs.iter().try_for_each(|entry| {
-            shift.job(entry, None).command_line().map(|line| text::say(&line))
+            shift.job(entry, None).command_line().map(|line| text::print(&line))
         })?;
         return Ok(Exit::Passed);
     }
@@ -154,7 +154,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     night.changes = history::changes(&night, earlier.iter().map(|(_, night)| night));
     let verdict = night.close(&folder, finished)?;
     report::publish(&folder, &verdict)?;
-    text::say(&night.table(&folder));
+    text::print(&night.table(&folder));
     if let Some(keep) = args.keep {
         history::prune(&earlier[..earlier.len().saturating_sub(keep - 1)])?;
     }
@@ -181,7 +181,7 @@ impl Shift<'_> {
             seats: self.hosts.seats(entry.world, moved.is_some().into()),
             arguments,
             options: &self.args.cases.options,
-            environment: moved.and_then(diagnose::other_cards).into_iter().collect(),
+            environment: moved.and_then(diagnose::rotated_gpus).into_iter().collect(),
         }
     }
 
@@ -206,7 +206,7 @@ impl Shift<'_> {
             .map(|count| format!("{stem}.{count}"))
             .find(|name| !night.join(name).exists())
             .unwrap_or(stem);
-        text::say(&format!(
+        text::print(&format!(
             "== {}{}",
             printable(&entry.label()),
             if entry.runs.is_empty() { "" } else { ", again" }

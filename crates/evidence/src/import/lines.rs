@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use tpgate_base::files;
 
 /// Room for a JSON result that repeats the longest prompt.
-pub const MOST_LINE_BYTES: usize = files::MOST_PROMPT_BYTES + (1 << 20);
+pub const MAX_LINE_BYTES: usize = files::MAX_PROMPT_BYTES + (1 << 20);
 /// The pieces of a longer line overlap by this much, so that no phrase falls between two.
 const OVERLAP: usize = 256;
 
@@ -29,7 +29,7 @@ pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()>
         .build(start.as_slice().chain(source));
     let mut reader = BufReader::with_capacity(1 << 16, decoded);
     let (mut bytes, mut number, mut at_start) = (Vec::new(), 1, true);
-    while reader.by_ref().take(MOST_LINE_BYTES as u64).read_until(b'\n', &mut bytes)? > 0 {
+    while reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut bytes)? > 0 {
         let text =
             str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
         // Joined files have a byte-order mark where each begins.
@@ -73,7 +73,7 @@ mod tests {
 
     #[test]
     fn a_phrase_across_the_cut_in_a_long_line_is_still_seen_whole() {
-        let long = "x".repeat(MOST_LINE_BYTES - 3) + "needle\nnext";
+        let long = "x".repeat(MAX_LINE_BYTES - 3) + "needle\nnext";
         let all = lines(long.as_bytes());
         assert!(all[1].0 == 1 && all[1].1.ends_with("xneedle"));
         assert_eq!(all[2], (2, "next".to_owned()));

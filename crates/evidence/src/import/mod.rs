@@ -3,8 +3,8 @@
 mod answer;
 mod lines;
 mod prefix;
+mod reassembler;
 mod receipt;
-mod weave;
 
 use std::{
     fs::File,
@@ -17,17 +17,17 @@ use answer::Json;
 use anyhow::{Context, Result};
 use lines::Line;
 use prefix::{Launcher, Tag};
+use reassembler::LineReassembler;
 use receipt::Reading;
 use regex::Regex;
 use tpgate_base::{
     ids::Rank,
     text::{printable, shorten},
 };
-use weave::Weave;
 
 use crate::log::{Flaw, Flawed, Log, Spot};
 
-const MOST_FLAWS_OF_A_KIND: usize = 64;
+const MAX_FLAWS_OF_A_KIND: usize = 64;
 const ERRORS: &str = concat!(
     r"(?i-u:\[trt\] +(?:internal_)?error:|trt_log\[(?:internal_)?error\]|\[trt\] \[[ef]\]",
     r"|\[e\] \[trt\]|\[tensorrt(?:-llm)?\] ?\[error\]|error code [0-9]+:|internal error:",
@@ -65,11 +65,17 @@ pub fn read(paths: &[PathBuf]) -> Result<Log> {
 
 fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io::Result<()> {
     let at = Spot { file: printable(name).into(), line: 0 };
-    let mut scanner =
-        Scanner { log, at, rank, launcher: None, indented: None, weave: Weave::default() };
+    let mut scanner = Scanner {
+        log,
+        at,
+        rank,
+        launcher: None,
+        indented: None,
+        reassembler: LineReassembler::default(),
+    };
     lines::each(source, |line| scanner.line(line))?;
     scanner.close_indented();
-    for (rank, text) in std::mem::take(&mut scanner.weave.0) {
+    for (rank, text) in std::mem::take(&mut scanner.reassembler.0) {
         if receipt::read(text.trim()).is_some() {
             scanner.flaw(Flaw::TornReceipt, Some(rank), &text);
         }
@@ -86,13 +92,13 @@ struct Scanner<'a> {
     launcher: Option<Option<Launcher>>,
     /// A JSON object that is spread over lines: its writer, and its text so far.
     indented: Option<(Option<Tag>, String)>,
-    weave: Weave,
+    reassembler: LineReassembler,
 }
 
 impl Scanner<'_> {
     fn line(&mut self, line: Line) {
         let text = prefix::without_colour(line.text);
-        if self.indented.is_none() && self.weave.0.is_empty() && !NOTABLE.is_match(&text) {
+        if self.indented.is_none() && self.reassembler.0.is_empty() && !NOTABLE.is_match(&text) {
             return;
         }
         self.at.line = line.number;
@@ -104,7 +110,7 @@ impl Scanner<'_> {
         }
         let (tag, body) = match prefix::split(&text) {
             (Some(tag), written, body) if tag.launcher != Launcher::Slurm => {
-                let (writer, body) = self.weave.finish(tag, body);
+                let (writer, body) = self.reassembler.finish(tag, body);
                 // Open MPI also repeats its tag in a long line, such as a JSON result.
                 let repeats = writer == tag && tag.launcher == Launcher::OpenMpi;
                 let written = written.to_owned() + if body.starts_with(' ') { " " } else { "" };
@@ -127,7 +133,7 @@ impl Scanner<'_> {
     /// Whether the text is a line of an indented JSON object.
     fn gathers(&mut self, tag: Option<Tag>, text: &str) -> bool {
         match &mut self.indented {
-            Some((writer, json)) if *writer == tag && json.len() < lines::MOST_LINE_BYTES => {
+            Some((writer, json)) if *writer == tag && json.len() < lines::MAX_LINE_BYTES => {
                 let member = text.starts_with(['"', '{', '}', ']', '-'])
                     || text.trim_end_matches(',').parse::<f64>().is_ok()
                     || ["[", "null", "null,"].contains(&text);
@@ -204,7 +210,7 @@ impl Scanner<'_> {
 
     fn flaw(&mut self, flaw: Flaw, rank: Option<Rank>, text: &str) {
         let kept = || self.log.flaws.iter().filter(|kept| kept.flaw == flaw);
-        if kept().all(|kept| kept.rank != rank) && kept().count() < MOST_FLAWS_OF_A_KIND {
+        if kept().all(|kept| kept.rank != rank) && kept().count() < MAX_FLAWS_OF_A_KIND {
             let text = printable(&shorten(text, 240));
             self.log.flaws.push(Flawed { flaw, rank, at: self.at.clone(), text });
         }

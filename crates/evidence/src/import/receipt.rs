@@ -63,7 +63,7 @@ fn parse(text: &str) -> Option<Reading> {
         own = Some(Own {
             case: word("case")?.to_owned(),
             world: number("world")
-                .filter(|world| (1..=tpgate_base::ids::MOST_RANKS).contains(world))?,
+                .filter(|world| (1..=tpgate_base::ids::MAX_RANKS).contains(world))?,
             kv_rows: number("kv_rows")?,
             digest: Digest::try_from(digest.to_owned()).ok()?,
         });

@@ -196,7 +196,7 @@ fn fill<T>(
 ) -> Result<()> {
     let Some(Floats(values)) = values else { return Ok(()) };
     ensure!(values.len() % width == 0, "{} floats are not rows of {width}", values.len());
-    ensure!(start <= tpgate_base::ids::MOST_POSITIONS, "`start` is beyond any model's positions");
+    ensure!(start <= tpgate_base::ids::MAX_POSITIONS, "`start` is beyond any model's positions");
     for (position, row) in (start..).zip(values.chunks(width)) {
         if rows.insert(position, make(row)).is_some() {
             bail!("position {position} is traced twice");

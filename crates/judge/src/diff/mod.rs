@@ -22,7 +22,7 @@ use tpgate_base::{
 use tpgate_evidence::{Check, Finding, Real};
 use tpgate_numerics::precision::Precision;
 
-use crate::verdict::{CaseVerdict, NotRun, Outcome, Seat, Verdict};
+use crate::verdict::{CaseVerdict, NotRun, Outcome, RankInfo, Verdict};
 
 /// The run whose ranks the verdict speaks of: the more finely sharded, or else the second.
 fn suspect(runs: [&Run; 2]) -> usize {
@@ -38,7 +38,7 @@ pub fn compare(
     let hellos = || ours.journals.values().filter_map(|journal| journal.hello.as_ref());
     let seat = |hello: &tpgate_evidence::Hello| {
         let (host, device, facts) = (hello.host.clone(), hello.device.clone(), hello.facts.clone());
-        Seat { rank: hello.rank, host, device, facts, ..Seat::default() }
+        RankInfo { rank: hello.rank, host, device, facts, ..RankInfo::default() }
     };
     let mut verdict = Verdict {
         world_size: ours.world,

@@ -15,9 +15,9 @@ use super::journal::Rows;
 /// How many times its inherited error one token may show.
 const TOKEN: f32 = 40.0;
 /// An error that creeps up by a little at each site may not raise the noise for ever.
-const MOST_GROWTH: f32 = 16.0;
+const MAX_GROWTH: f32 = 16.0;
 /// So that a lost row, whose error is 1, shows even in bf16.
-const MOST_JUMP: f32 = 0.7;
+const MAX_JUMP: f32 = 0.7;
 /// Fewer different tokens than these have no meaningful median, or gain.
 const MEDIAN_TOKENS: usize = 8;
 const GAIN_TOKENS: usize = 16;
@@ -98,7 +98,7 @@ impl Noise {
             _ => TOKEN,
         };
         let most =
-            if gap.echoes.contains(&position) { f32::MAX } else { MOST_JUMP + 2.0 * inherited };
+            if gap.echoes.contains(&position) { f32::MAX } else { MAX_JUMP + 2.0 * inherited };
         (multiple * inherited).min(most)
     }
 
@@ -133,10 +133,10 @@ impl Noise {
 
     /// Takes in a site that is within its bounds.
     pub fn absorb(&mut self, gap: &Gap) {
-        self.level = gap.median().unwrap_or(0.0).clamp(self.level, MOST_GROWTH * self.unit);
+        self.level = gap.median().unwrap_or(0.0).clamp(self.level, MAX_GROWTH * self.unit);
         for (&position, &error) in &gap.errors {
             let own = self.inherited.entry(position).or_default();
-            *own = own.max(error.min(TOKEN * MOST_GROWTH * self.unit));
+            *own = own.max(error.min(TOKEN * MAX_GROWTH * self.unit));
         }
     }
 }
@@ -148,7 +148,7 @@ pub fn gain(pairs: &[[f32; 2]]) -> Option<f32> {
     let sum = |term: &dyn Fn(f32, f32) -> f32| pairs.iter().map(|&[a, b]| term(a, b)).sum::<f32>();
     let power = sum(&|a, _| a * a);
     let slope = sum(&|a, b| a * (b - a)) / power;
-    let doubt = sum(&|a, b| (a * (b - a - slope * a)).powi(2)).sqrt() / power;
+    let mismatch = sum(&|a, b| (a * (b - a - slope * a)).powi(2)).sqrt() / power;
     let size = slope.abs() * (power / pairs.len() as f32).sqrt();
-    (pairs.len() >= GAIN_TOKENS && slope.abs() > STANDARD_ERRORS * doubt).then_some(size)
+    (pairs.len() >= GAIN_TOKENS && slope.abs() > STANDARD_ERRORS * mismatch).then_some(size)
 }

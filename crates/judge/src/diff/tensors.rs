@@ -16,14 +16,14 @@ use super::{
     side::{Part, Side},
     suspect,
 };
-use crate::verdict::Heat;
+use crate::verdict::SiteErrors;
 
 pub struct Walk<'a> {
     sides: &'a [Side<'a>; 2],
     /// The tokens that both runs were fed.
     tokens: &'a [TokenId],
     pub noise: Noise,
-    pub heat: Vec<Heat>,
+    pub heat: Vec<SiteErrors>,
     /// The positions at which the logits were compared.
     pub scored: BTreeSet<usize>,
     /// Both runs traced the positions below this.
@@ -120,7 +120,7 @@ impl<'a> Walk<'a> {
         };
         let own = |rank| (blamed.is_empty() || blamed.contains(&rank)).then_some(ratio);
         let world = self.sides[suspect(self.sides.each_ref().map(|side| side.run))].run.world;
-        self.heat.push(Heat { site, ranks: Rank::all(world).map(own).collect() });
+        self.heat.push(SiteErrors { site, ranks: Rank::all(world).map(own).collect() });
         found
     }
 

@@ -16,7 +16,7 @@ use tpgate_evidence::{
     log::{Flaw, Log, Prefill, Seen, Tally},
 };
 
-use crate::verdict::{CaseVerdict, NotRun, Outcome, Seat, Verdict};
+use crate::verdict::{CaseVerdict, NotRun, Outcome, RankInfo, Verdict};
 
 /// What the logs ought to show.
 #[derive(Default)]
@@ -176,10 +176,10 @@ fn skip(case: &mut CaseVerdict, check: Check, why: &str) {
     case.checks_not_run.push(NotRun { check, why: why.to_owned() });
 }
 
-fn seats(log: &Log, world: usize) -> Vec<Seat> {
+fn seats(log: &Log, world: usize) -> Vec<RankInfo> {
     let seat = |Said { what: (host, device), rank, .. }: Said<(String, String)>| {
         let (rank, host, device) = (rank?, text::printable(host), text::printable(device));
-        (rank.0 < world).then(|| (rank, Seat { rank, host, device, ..Seat::default() }))
+        (rank.0 < world).then(|| (rank, RankInfo { rank, host, device, ..RankInfo::default() }))
     };
     BTreeMap::from_iter(statements(&log.seats, world).filter_map(seat)).into_values().collect()
 }

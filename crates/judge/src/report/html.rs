@@ -11,14 +11,14 @@ use tpgate_base::{
 use tpgate_evidence::Real;
 
 use super::triage;
-use crate::verdict::{CaseVerdict, Heat, Outcome, Verdict};
+use crate::verdict::{CaseVerdict, Outcome, SiteErrors, Verdict};
 
-const MOST_FINDINGS: usize = 100;
-const MOST_VALUES: usize = 16;
+const MAX_FINDINGS: usize = 100;
+const MAX_VALUES: usize = 16;
 /// A larger world is shown in about this many bands of ranks.
-const MOST_BANDS: usize = 32;
+const MAX_BANDS: usize = 32;
 /// Ranks that keep a row of their own however large the world.
-const MOST_SUSPECTS: usize = 8;
+const MAX_SUSPECTS: usize = 8;
 
 pub fn render(verdict: &Verdict) -> String {
     let mut env = Environment::new();
@@ -29,13 +29,13 @@ pub fn render(verdict: &Verdict) -> String {
 
 fn page(verdict: &Verdict) -> Value {
     let listed = |ranks: &[Rank]| (!ranks.is_empty()).then(|| text::ranks(ranks));
-    let findings = verdict.findings.iter().take(MOST_FINDINGS).map(|finding| {
+    let findings = verdict.findings.iter().take(MAX_FINDINGS).map(|finding| {
         let evidence: Vec<String> = finding.message.lines().skip(1).map(printable).collect();
         json!({"check": finding.check, "case": finding.case.as_deref().map(printable),
                "cause": printable(finding.cause()), "evidence": evidence.join("\n")})
     });
     let differences = triage(verdict).into_iter().map(|(fact, values)| {
-        let shown = values.iter().take(MOST_VALUES);
+        let shown = values.iter().take(MAX_VALUES);
         let shown: Vec<_> =
             shown.map(|(value, ranks)| [printable(value), text::ranks(ranks)]).collect();
         json!({"fact": printable(&fact), "more": values.len() - shown.len(), "shown": shown})
@@ -52,7 +52,7 @@ fn page(verdict: &Verdict) -> Value {
         "missing": listed(&verdict.missing_ranks),
         "blamed": listed(&verdict.blamed_ranks),
         "findings": findings.collect::<Vec<_>>(),
-        "more_findings": verdict.findings.len().saturating_sub(MOST_FINDINGS),
+        "more_findings": verdict.findings.len().saturating_sub(MAX_FINDINGS),
         "cases": cases.into_iter().map(|one| case(verdict, one)).collect::<Vec<_>>(),
         "differences": differences.collect::<Vec<_>>(),
         "notes": verdict.notes.iter().map(|note| printable(note)).collect::<Vec<_>>(),
@@ -92,21 +92,21 @@ fn case(verdict: &Verdict, case: &CaseVerdict) -> Value {
 }
 
 /// The rows of a heat map. The ranks that are blamed, missing or first beyond a bound stand alone.
-fn bands(verdict: &Verdict, sites: &[Heat]) -> Vec<Range<usize>> {
+fn bands(verdict: &Verdict, sites: &[SiteErrors]) -> Vec<Range<usize>> {
     let world = sites.iter().map(|heat| heat.ranks.len()).max().unwrap_or(0);
     let beyond = sites.iter().flat_map(|heat| heat.ranks.iter().enumerate());
     let beyond = beyond.filter(|(_, ratio)| ratio.is_some_and(|ratio| ratio.exceeds(1.0)));
     let named = verdict.blamed_ranks.iter().chain(&verdict.missing_ranks).map(|rank| rank.0);
     let mut seen = BTreeSet::new();
     let suspects = named.chain(beyond.map(|(rank, _)| rank));
-    let suspects = suspects.filter(|&rank| rank < world && seen.insert(rank)).take(MOST_SUSPECTS);
-    let even = (0..world).step_by(world.div_ceil(MOST_BANDS).max(1)).chain([world]);
+    let suspects = suspects.filter(|&rank| rank < world && seen.insert(rank)).take(MAX_SUSPECTS);
+    let even = (0..world).step_by(world.div_ceil(MAX_BANDS).max(1)).chain([world]);
     let edges: BTreeSet<usize> = even.chain(suspects.flat_map(|rank| [rank, rank + 1])).collect();
     edges.iter().zip(edges.iter().skip(1)).map(|(&start, &end)| start..end).collect()
 }
 
 /// A band shows its worst rank: one beyond the bound, else one not measured, else the largest.
-fn cell(heat: &Heat, band: Range<usize>) -> Value {
+fn cell(heat: &SiteErrors, band: Range<usize>) -> Value {
     let ratios = band.map(|rank| (rank, heat.ranks.get(rank).copied().flatten()));
     let badness = |ratio: Option<Real>| match ratio {
         Some(ratio) if ratio.0.is_nan() => f32::INFINITY,
@@ -137,7 +137,7 @@ mod tests {
             (3, 40) => None,
             _ => Some(Real(0.02)),
         };
-        let heat = |layer| Heat {
+        let heat = |layer| SiteErrors {
             site: Site::at(layer, Op::Mlp),
             ranks: (0..1024).map(|rank| ratio(layer, rank)).collect(),
         };

@@ -7,10 +7,10 @@ use super::triage;
 use crate::verdict::{CaseVerdict, Outcome, Verdict};
 
 // These keep the page well under the 1 MiB that GitHub shows of a summary.
-const MOST_FINDINGS: usize = 10;
-const MOST_ROWS: usize = 200;
-const MOST_VALUES: usize = 6;
-const MOST_CHARACTERS: usize = 400;
+const MAX_FINDINGS: usize = 10;
+const MAX_ROWS: usize = 200;
+const MAX_VALUES: usize = 6;
+const MAX_CHARACTERS: usize = 400;
 
 /// More backticks than any run of them in `text`.
 fn fence(text: &str, least: usize) -> String {
@@ -18,7 +18,7 @@ fn fence(text: &str, least: usize) -> String {
 }
 
 fn code(text: &str) -> String {
-    let text = printable(&shorten(text, MOST_CHARACTERS));
+    let text = printable(&shorten(text, MAX_CHARACTERS));
     match fence(&text, 1) {
         _ if text.is_empty() => text,
         fence if fence.len() == 1 && text.trim() == text => format!("`{text}`"),
@@ -27,7 +27,7 @@ fn code(text: &str) -> String {
 }
 
 fn block(text: &str) -> String {
-    let lines = text.lines().take(40).map(|line| printable(&shorten(line, 5 * MOST_CHARACTERS)));
+    let lines = text.lines().take(40).map(|line| printable(&shorten(line, 5 * MAX_CHARACTERS)));
     let body = lines.collect::<Vec<_>>().join("\n");
     format!("{0}text\n{body}\n{0}", fence(&body, 3))
 }
@@ -36,9 +36,9 @@ fn table<const N: usize>(titles: [&str; N], rows: Vec<[String; N]>) -> String {
     let line = |cells: [String; N]| {
         format!("| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | "))
     };
-    let more = more(rows.len(), MOST_ROWS).map(|more| format!("\n{more}"));
+    let more = more(rows.len(), MAX_ROWS).map(|more| format!("\n{more}"));
     let head = [titles, ["---"; N]].map(|cells| cells.map(String::from));
-    let lines = head.into_iter().chain(rows.into_iter().take(MOST_ROWS)).map(line);
+    let lines = head.into_iter().chain(rows.into_iter().take(MAX_ROWS)).map(line);
     lines.chain(more).collect::<Vec<_>>().join("\n")
 }
 
@@ -104,11 +104,11 @@ pub fn render(verdict: &Verdict) -> String {
         ];
         parts.extend(["### Cases".to_owned(), table(titles, cases.into_iter().map(row).collect())]);
     }
-    parts.extend(verdict.findings.iter().take(MOST_FINDINGS).skip(1).map(finding));
-    parts.extend(more(verdict.findings.len(), MOST_FINDINGS));
+    parts.extend(verdict.findings.iter().take(MAX_FINDINGS).skip(1).map(finding));
+    parts.extend(more(verdict.findings.len(), MAX_FINDINGS));
     let differences = triage(verdict).into_iter().flat_map(|(fact, values)| {
-        let rest = more(values.len(), MOST_VALUES).map(|more| [code(&fact), more, String::new()]);
-        let shown = values.into_iter().take(MOST_VALUES);
+        let rest = more(values.len(), MAX_VALUES).map(|more| [code(&fact), more, String::new()]);
+        let shown = values.into_iter().take(MAX_VALUES);
         shown
             .map(move |(value, ranks)| [code(&fact), code(&value), text::ranks(&ranks)])
             .chain(rest)

@@ -11,7 +11,7 @@ use anyhow::Result;
 use tpgate_base::{files, ids::Rank, text};
 use tpgate_evidence::{Check, Evidence, folder::Header};
 
-use crate::verdict::{self, Outcome, Seat, Verdict};
+use crate::verdict::{self, Outcome, RankInfo, Verdict};
 
 /// The judge's verdict on a run, with what the judge may not see added afterwards.
 pub fn verdict(folder: &Path, header: &Header, evidence: &Evidence) -> Verdict {
@@ -70,7 +70,7 @@ type Values = Vec<(String, Vec<Rank>)>;
 
 /// The facts on which ranks differ.
 pub fn triage(verdict: &Verdict) -> Vec<(String, Values)> {
-    let value = |seat: &Seat, fact: &str| match fact {
+    let value = |seat: &RankInfo, fact: &str| match fact {
         "host" => seat.host.clone(),
         "device" => seat.device.clone(),
         _ => seat.facts.get(fact).map_or("(unset)", String::as_str).to_owned(),

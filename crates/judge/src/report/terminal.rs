@@ -10,11 +10,11 @@ use tpgate_evidence::Finding;
 
 use crate::verdict::{CaseVerdict, Outcome, Verdict};
 
-const MOST_IN_FULL: usize = 6;
-const MOST_ENTRIES: usize = 16;
-const MOST_COMMAND_BYTES: usize = 1000;
-const MOST_FACTS: usize = 6;
-const MOST_VALUES: usize = 3;
+const MAX_IN_FULL: usize = 6;
+const MAX_ENTRIES: usize = 16;
+const MAX_COMMAND_BYTES: usize = 1000;
+const MAX_FACTS: usize = 6;
+const MAX_VALUES: usize = 3;
 
 /// Open MPI gives every rank a pseudo-terminal, so under it the launcher's output is what counts.
 pub fn colour() -> bool {
@@ -61,11 +61,11 @@ impl Page {
     fn findings(&mut self, findings: &[Finding]) {
         let mut causes: Vec<&Finding> = Vec::new();
         let groups = findings.chunk_by(|a, b| a.case.is_some() && a.case == b.case);
-        for (index, group) in groups.clone().take(MOST_ENTRIES).enumerate() {
+        for (index, group) in groups.clone().take(MAX_ENTRIES).enumerate() {
             let (cause, name) = (&group[0], group[0].case.as_deref().unwrap_or("(run)"));
             let kind = |it: &Finding| (it.check, it.site(), it.ranks.clone());
             if causes.iter().any(|it| !it.ranks.is_empty() && kind(it) == kind(cause))
-                || index >= MOST_IN_FULL
+                || index >= MAX_IN_FULL
             {
                 self.entry(Outcome::Fail, name, cause.cause());
                 continue;
@@ -78,7 +78,7 @@ impl Page {
                 .take(2)
                 .for_each(|next| self.detail(&format!("also: {}", printable(next.cause()))));
         }
-        if let Some(more @ 1..) = groups.count().checked_sub(MOST_ENTRIES) {
+        if let Some(more @ 1..) = groups.count().checked_sub(MAX_ENTRIES) {
             self.detail(&format!("and {more} more, in verdict.json"));
         }
     }
@@ -104,16 +104,15 @@ impl Page {
     }
 
     fn triage(&mut self, verdict: &Verdict) {
-        for (fact, values) in super::triage(verdict).iter().take(MOST_FACTS) {
-            let shown = values.iter().take(MOST_VALUES);
+        for (fact, values) in super::triage(verdict).iter().take(MAX_FACTS) {
+            let shown = values.iter().take(MAX_VALUES);
             let mut parts: Vec<String> = shown
                 .map(|(value, ranks)| {
                     format!("{} on {}", printable(&text::shorten(value, 60)), text::ranks(ranks))
                 })
                 .collect();
             parts.extend(
-                (values.len() > MOST_VALUES)
-                    .then(|| format!("{} more", values.len() - MOST_VALUES)),
+                (values.len() > MAX_VALUES).then(|| format!("{} more", values.len() - MAX_VALUES)),
             );
             self.lines.push(format!("ranks differ in {}: {}", printable(fact), parts.join("; ")));
         }
@@ -167,7 +166,7 @@ pub fn render(verdict: &Verdict, colour: bool) -> String {
         page.triage(verdict);
     }
     page.lines.extend(verdict.reproduce.iter().map(|command| match command.len() {
-        0..=MOST_COMMAND_BYTES => format!("reproduce: {}", printable(command)),
+        0..=MAX_COMMAND_BYTES => format!("reproduce: {}", printable(command)),
         _ => "reproduce: the command is long, and is in verdict.json".to_owned(),
     }));
     let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();

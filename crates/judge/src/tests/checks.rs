@@ -56,9 +56,9 @@ fn the_world_must_be_the_expected_one() {
 
 #[test]
 fn each_rank_needs_a_gpu_of_its_own_unless_sharing_was_asked_for() {
-    let on = |cards: [&str; 4]| {
-        let mut evidence = with!(ALL, Hello(it) => it.device = cards[it.rank.0].into());
-        edit!(evidence, ALL, Receipt(it) => it.device = cards[it.rank.0].into());
+    let on = |gpus: [&str; 4]| {
+        let mut evidence = with!(ALL, Hello(it) => it.device = gpus[it.rank.0].into());
+        edit!(evidence, ALL, Receipt(it) => it.device = gpus[it.rank.0].into());
         evidence
     };
     assert!(passes(&on(["a", "b", "c", "d"])));
@@ -266,14 +266,14 @@ fn a_rank_in_another_call_is_named_and_one_that_gave_up_is_left_to_its_error() {
 
 #[test]
 fn parity_goes_by_the_second_opinions() {
-    let doubted = |world, error: &_, wrong: fn(usize, usize) -> bool| {
+    let earlier_mismatch = |world, error: &_, wrong: fn(usize, usize) -> bool| {
         let mut evidence = clean(world);
         accuse(&mut evidence, 1, MLP, error);
-        review(&mut evidence, MLP, error, wrong);
+        recheck(&mut evidence, MLP, error, wrong);
         evidence
     };
     let error = errors(9..10, 0.3);
-    let guilty = doubted(4, &error, |by, of| of == 1 && by != 1);
+    let guilty = earlier_mismatch(4, &error, |by, of| of == 1 && by != 1);
     let cause = fails(
         &guilty,
         Parity,
@@ -285,11 +285,21 @@ fn parity_goes_by_the_second_opinions() {
     assert!(
         heat.site == MLP && heat.ranks[1].unwrap().exceeds(1.0) && heat.ranks[2] == Some(Real(0.0))
     );
-    fails(&doubted(4, &error, |_, _| true), Parity, &ALL, "off by");
-    fails(&doubted(4, &error, |by, of| (by, of) == (0, 1)), Parity, &[0], "its own reference");
-    fails(&doubted(2, &error, |by, of| (by, of) == (0, 1)), Parity, &[0, 1], "tied");
-    fails(&doubted(4, &errors(2..3, f32::NAN), |_, of| of == 1), Parity, &[1], "not finite");
-    fails(&doubted(4, &errors(0..16, 1e-4), |_, of| of == 1), Parity, &[1], "median");
+    fails(&earlier_mismatch(4, &error, |_, _| true), Parity, &ALL, "off by");
+    fails(
+        &earlier_mismatch(4, &error, |by, of| (by, of) == (0, 1)),
+        Parity,
+        &[0],
+        "its own reference",
+    );
+    fails(&earlier_mismatch(2, &error, |by, of| (by, of) == (0, 1)), Parity, &[0, 1], "tied");
+    fails(
+        &earlier_mismatch(4, &errors(2..3, f32::NAN), |_, of| of == 1),
+        Parity,
+        &[1],
+        "not finite",
+    );
+    fails(&earlier_mismatch(4, &errors(0..16, 1e-4), |_, of| of == 1), Parity, &[1], "median");
     let mut small = clean(4);
     accuse(&mut small, 1, MLP, &errors(0..7, 1e-4));
     assert!(passes(&small));

@@ -204,7 +204,7 @@ pub fn accuse(evidence: &mut Evidence, subject: usize, site: Site, error: &Serie
 }
 
 /// A second opinion from every rank. `wrong(reviewer, subject)` says whom it finds so wrong.
-pub fn review(
+pub fn recheck(
     evidence: &mut Evidence,
     site: Site,
     error: &Series,
@@ -218,7 +218,7 @@ pub fn review(
         };
         journal.events.insert(
             8,
-            Event::Review(Review { parity: Rank::all(evidence.world).map(measured).collect() }),
+            Event::Recheck(Recheck { parity: Rank::all(evidence.world).map(measured).collect() }),
         );
     }
 }

@@ -239,8 +239,8 @@ impl Kernels for Cpu {
         rounded!(self, x.rows, x.cols, pointwise::gate(&x.host(), &gate.host(), activation))
     }
 
-    fn rope(&self, x: &Tensor, turns: &Tensor, head_dim: usize) -> Result<Tensor> {
-        rounded!(self, x.rows, x.cols, pointwise::rope(x, turns, head_dim))
+    fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
+        rounded!(self, x.rows, x.cols, pointwise::rope(x, cos_sin, head_dim))
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize) -> Cache {

@@ -93,10 +93,12 @@ pub fn rms_norm(x: &[f32], weight: &[f32], offset: f32, eps: f32) -> Vec<f32> {
 }
 
 #[inline(always)]
-pub fn rope(x: &Tensor, turns: &Tensor, head_dim: usize) -> Vec<f32> {
-    let (mut out, pairs) = (x.host().into_owned(), turns.cols / 2);
-    for (row, turns) in out.chunks_exact_mut(x.cols).zip(turns.host().chunks_exact(turns.cols)) {
-        let (cos, sin) = turns.split_at(pairs);
+pub fn rope(x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Vec<f32> {
+    let (mut out, pairs) = (x.host().into_owned(), cos_sin.cols / 2);
+    for (row, cos_sin) in
+        out.chunks_exact_mut(x.cols).zip(cos_sin.host().chunks_exact(cos_sin.cols))
+    {
+        let (cos, sin) = cos_sin.split_at(pairs);
         for head in row.chunks_exact_mut(head_dim) {
             let (first, second) = head.split_at_mut(pairs);
             for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {

@@ -46,7 +46,7 @@ unsafe impl Sync for Gpu {}
 pub(super) struct Grid(pub [usize; 3], pub usize, pub usize);
 
 impl Gpu {
-    /// `ordinal` indexes what [`super::Cards::find`] saw.
+    /// `ordinal` indexes what [`super::VisibleGpus::find`] saw.
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
         let cuda = libraries::driver().context("no NVIDIA driver is found")?;
         let (nvrtc, cublas) = (libraries::nvrtc()?, libraries::cublas()?);

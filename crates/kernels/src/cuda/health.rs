@@ -13,38 +13,38 @@ use nvml_wrapper::{
 static NVML: LazyLock<Result<Nvml, NvmlError>> = LazyLock::new(Nvml::init);
 
 /// A failing card can report without end.
-const MOST_XIDS: usize = 64;
+const MAX_XIDS: usize = 64;
 
 pub struct Health {
-    card: Result<Device<'static>, String>,
+    gpu: Result<Device<'static>, String>,
     /// NVML keeps no history of Xids, so they are collected from the start of the run.
     xids: Mutex<Result<(EventSet<'static>, Vec<String>), String>>,
 }
 
 impl Health {
     pub fn watch(uuid: &str) -> Self {
-        let card = NVML.as_ref().map_err(ToString::to_string);
-        let card = card.and_then(|nvml| nvml.device_by_uuid(uuid).map_err(|e| e.to_string()));
-        let xids = card.as_ref().map_err(Clone::clone).and_then(|card| {
-            let set = card.nvml().create_event_set().map_err(|error| error.to_string())?;
-            let set = card.register_events(EventTypes::CRITICAL_XID_ERROR, set);
+        let gpu = NVML.as_ref().map_err(ToString::to_string);
+        let gpu = gpu.and_then(|nvml| nvml.device_by_uuid(uuid).map_err(|e| e.to_string()));
+        let xids = gpu.as_ref().map_err(Clone::clone).and_then(|gpu| {
+            let set = gpu.nvml().create_event_set().map_err(|error| error.to_string())?;
+            let set = gpu.register_events(EventTypes::CRITICAL_XID_ERROR, set);
             Ok((set.map_err(|failed| failed.error.to_string())?, Vec::new()))
         });
-        Self { card, xids: Mutex::new(xids) }
+        Self { gpu, xids: Mutex::new(xids) }
     }
 
     pub fn report(&self) -> String {
-        let card = match &self.card {
-            Ok(card) => card,
+        let gpu = match &self.gpu {
+            Ok(gpu) => gpu,
             Err(why) => return format!("ECC and Xid state: NVML does not give it ({why})\n"),
         };
-        let ecc = |kind| match card.total_ecc_errors(kind, EccCounter::Volatile) {
+        let ecc = |kind| match gpu.total_ecc_errors(kind, EccCounter::Volatile) {
             Ok(count) => count.to_string(),
             Err(why) => format!("unknown ({why})"),
         };
         let xids = match &mut *self.xids.lock().unwrap_or_else(PoisonError::into_inner) {
             Ok((set, seen)) => {
-                let events = std::iter::from_fn(|| set.wait(0).ok()).take(MOST_XIDS);
+                let events = std::iter::from_fn(|| set.wait(0).ok()).take(MAX_XIDS);
                 seen.extend(events.map(|event| match event.event_data {
                     Some(XidError::Value(xid)) => xid.to_string(),
                     _ => "unnumbered".into(),

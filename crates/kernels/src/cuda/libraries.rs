@@ -83,7 +83,7 @@ pub(super) fn cublas() -> Result<Version> {
 
 /// What a process sees of its host's GPUs.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub enum Cards {
+pub enum VisibleGpus {
     /// UUIDs, by CUDA's ordinal. The driver has applied `CUDA_VISIBLE_DEVICES`.
     Seen(Vec<String>),
     /// The host shows no sign of a GPU.
@@ -92,7 +92,7 @@ pub enum Cards {
     Broken(String),
 }
 
-impl Cards {
+impl VisibleGpus {
     pub fn find() -> Self {
         use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
         match driver() {

@@ -27,7 +27,7 @@ pub use gpu::Gpu;
 use gpu::Grid;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub use health::Health;
-pub use libraries::{Cards, driver};
+pub use libraries::{VisibleGpus, driver};
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{OVERFLOW, Sampling, Summary, Values, precision::Numerics, weight::Weight};
 
@@ -223,13 +223,15 @@ impl Kernels for Cuda {
         self.map("gate", self.kind, [x.rows, x.cols], &[x, gate, &silu])
     }
 
-    fn rope(&self, x: &Tensor, turns: &Tensor, head_dim: usize) -> Result<Tensor> {
-        ensure!(x.rows == turns.rows && x.cols.is_multiple_of(head_dim) && turns.cols <= head_dim);
+    fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
+        ensure!(
+            x.rows == cos_sin.rows && x.cols.is_multiple_of(head_dim) && cos_sin.cols <= head_dim
+        );
         self.map(
             "rope",
             self.kind,
             [x.rows, x.cols],
-            &[x, turns, &x.cols, &head_dim, &(turns.cols / 2)],
+            &[x, cos_sin, &x.cols, &head_dim, &(cos_sin.cols / 2)],
         )
     }
 

@@ -4,14 +4,13 @@
 //! Partials and results are held for a window of tokens. Then the ranks swap summaries, and each
 //! runs the reference for the sites dealt to it, one at a time and over the whole window.
 
-mod pace;
-mod review;
+mod recheck;
 pub mod weights;
+mod window_policy;
 
 use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::Result;
-use pace::Pace;
 use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
@@ -23,10 +22,11 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
-    Collective, Memory, Model, Reference, Tap,
-    measure::{self, Notes},
-    shares::Duty,
+    Collective, LayerState, Model, Reference, Tap,
+    measure::{self, SiteSummaries},
+    shares::CheckAssignment,
 };
+use window_policy::WindowPolicy;
 
 use crate::comm::Peers;
 
@@ -65,8 +65,8 @@ pub struct Audit<'a> {
     /// The first position of the open window.
     start: usize,
     held: BTreeMap<Site, Held>,
-    pace: Pace,
-    history: BTreeMap<Site, Memory>,
+    window_policy: WindowPolicy,
+    history: BTreeMap<Site, LayerState>,
     /// Off when the checks are skipped, and after a dispute: what follows one is its consequence.
     on: bool,
 }
@@ -90,12 +90,12 @@ impl<'a> Auditor<'a> {
         !self.skipped.contains(&check)
     }
 
-    fn pace(&self, case: &CaseRecord) -> Pace {
+    fn window_policy(&self, case: &CaseRecord) -> WindowPolicy {
         let config = &self.reference.checkpoint.config;
         // A partial and a result for each element. Only the layers' are fixed-point.
         let (real, fixed) = (2 * size_of::<f32>(), 2 * size_of::<i64>());
         let element = if self.setup.numerics.exact { fixed } else { real };
-        Pace {
+        WindowPolicy {
             schedule: case.schedule(),
             end: case.prompt.len().saturating_add(case.settings.max_new_tokens.saturating_sub(1)),
             token_bytes: config.sites(false).len() * config.hidden_size * element,
@@ -114,7 +114,7 @@ impl<'a> Auditor<'a> {
             fed: Vec::new(),
             start: 0,
             held: BTreeMap::new(),
-            pace: self.pace(case),
+            window_policy: self.window_policy(case),
             history: BTreeMap::new(),
             on: self.checks(Check::Parity) || self.checks(Check::Collective),
         }
@@ -124,9 +124,9 @@ impl<'a> Auditor<'a> {
 /// The residual stream, rebuilt from the all-reduces' results. The ranks' own additions are thus
 /// checked too, at the next site.
 #[derive(Default)]
-struct Stream(Vec<Tensor>);
+struct Residual(Vec<Tensor>);
 
-impl Stream {
+impl Residual {
     fn add(&mut self, k: &dyn Kernels, results: &[Tensor]) -> Result<()> {
         self.0 = match self.0.is_empty() {
             true => results.to_vec(),
@@ -153,21 +153,23 @@ impl Audit<'_> {
     }
 
     /// Called between launches. Closes the window if it is full, or if `last`.
-    pub fn settle(&mut self, last: bool) -> Result<()> {
+    pub fn flush(&mut self, last: bool) -> Result<()> {
         let positions = self.start..self.start + self.fed.len();
-        if self.held.is_empty() || !(last || self.pace.closes(positions.start, positions.end)) {
+        if self.held.is_empty()
+            || !(last || self.window_policy.closes(positions.start, positions.end))
+        {
             return Ok(());
         }
         tracing::debug!(case = self.case, ?positions, "auditing");
         let (window, notes) = self.measure(positions.clone())?;
-        let doubt = self.first_doubt(&window);
+        let mismatch = self.first_mismatch(&window);
         self.by.sink.record(Event::Window(window));
         if let Some((step, site)) =
-            self.by.peers.gather("doubts", &doubt)?.into_iter().flatten().min()
+            self.by.peers.all_gather("doubts", &mismatch)?.into_iter().flatten().min()
         {
             self.on = false;
             self.history.clear();
-            self.review(site, self.schedule.step(step), positions.clone(), &notes[&site])?;
+            self.recheck(site, self.schedule.step(step), positions.clone(), &notes[&site])?;
         }
         self.start = positions.end;
         self.held.clear();
@@ -175,10 +177,10 @@ impl Audit<'_> {
         Ok(())
     }
 
-    fn own_notes(&self, window: &mut Window) -> Result<BTreeMap<Site, Notes>> {
+    fn own_notes(&self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
         let mut all = BTreeMap::new();
         for (&site, held) in &self.held {
-            let mut notes = Notes::default();
+            let mut notes = SiteSummaries::default();
             for (partial, result) in held.partials.iter().zip(&held.results) {
                 notes.partials.extend(self.by.kernels.summarize(partial)?);
                 notes.results.extend(self.by.kernels.summarize(result)?);
@@ -195,39 +197,45 @@ impl Audit<'_> {
         Ok(all)
     }
 
-    fn measure(&mut self, positions: Range<usize>) -> Result<(Window, BTreeMap<Site, Notes>)> {
+    fn measure(
+        &mut self,
+        positions: Range<usize>,
+    ) -> Result<(Window, BTreeMap<Site, SiteSummaries>)> {
         let (by, k) = (self.by, self.by.kernels);
         let (rank, world) = (by.peers.rank, by.peers.world);
         let mut window = Window { positions: positions.clone(), ..Window::default() };
         let own = self.own_notes(&mut window)?;
-        let wanted = |to: Rank| -> BTreeMap<&Site, &Notes> {
+        let wanted = |to: Rank| -> BTreeMap<&Site, &SiteSummaries> {
             let needs = |site: Site| {
-                Duty::of(to, site, world)
-                    .is_some_and(|duty| duty.sums || duty.subjects.contains(&rank.0))
+                CheckAssignment::of(to, site, world).is_some_and(|assignment| {
+                    assignment.sums || assignment.subjects.contains(&rank.0)
+                })
             };
             own.iter().filter(|(site, _)| needs(**site)).collect()
         };
-        let received: Vec<BTreeMap<Site, Notes>> = by.peers.scatter("notes", wanted)?;
+        let received: Vec<BTreeMap<Site, SiteSummaries>> = by.peers.all_to_all("notes", wanted)?;
 
-        let (mut stream, span) = (Stream::default(), by.reference.span(positions.clone()));
+        let (mut residual, span) = (Residual::default(), by.reference.span(positions.clone()));
         for (&site, held) in &self.held {
             tpgate_base::progress::update(|progress| progress.site = Some(site));
             let rows = self.schedule.at(site, positions.clone());
-            let duty = Duty::of(rank, site, world);
-            let notes: Vec<&Notes> = received.iter().filter_map(|from| from.get(&site)).collect();
-            if let Some(Duty { subjects, sums }) = duty.clone() {
+            let assignment = CheckAssignment::of(rank, site, world);
+            let notes: Vec<&SiteSummaries> =
+                received.iter().filter_map(|from| from.get(&site)).collect();
+            if let Some(CheckAssignment { subjects, sums }) = assignment.clone() {
                 if sums && by.checks(Check::Collective) {
                     window.sums.push(measure::sum(site, rows.start, &notes, held.results[0].fixed));
                 }
                 if by.checks(Check::Parity) {
-                    let (input, tokens) = (stream.last(k, rows.len())?, &self.tokens[rows.clone()]);
-                    let memory = self.history.entry(site).or_default();
+                    let (input, tokens) =
+                        (residual.last(k, rows.len())?, &self.tokens[rows.clone()]);
+                    let state = self.history.entry(site).or_default();
                     let expected = by.reference.load(site, subjects.clone())?.summaries(
                         k,
                         tokens,
                         input.as_ref(),
                         &span,
-                        memory,
+                        state,
                     )?;
                     for (subject, expected) in subjects.zip(expected) {
                         let theirs = received[subject].get(&site).cloned().unwrap_or_default();
@@ -242,16 +250,21 @@ impl Audit<'_> {
                     }
                 }
             }
-            self.trace(site, rows, &own[&site], duty.is_some_and(|duty| duty.sums));
+            self.trace(
+                site,
+                rows,
+                &own[&site],
+                assignment.is_some_and(|assignment| assignment.sums),
+            );
             if site != Site::LOGITS {
-                stream.add(k, &held.results)?;
+                residual.add(k, &held.results)?;
             }
         }
         Ok((window, own))
     }
 
     /// The launch and site of the earliest measurement that is out of bounds.
-    fn first_doubt(&self, window: &Window) -> Option<(usize, Site)> {
+    fn first_mismatch(&self, window: &Window) -> Option<(usize, Site)> {
         let parity = window.parity.iter().filter_map(|measured| {
             Some((
                 Bounds::at(self.by.setup, measured.site).breach(&measured.error)?.position,
@@ -262,7 +275,7 @@ impl Audit<'_> {
         parity.chain(sums).map(|(position, site)| (self.schedule.step(position).start, site)).min()
     }
 
-    fn trace(&self, site: Site, rows: Range<usize>, own: &Notes, with_result: bool) {
+    fn trace(&self, site: Site, rows: Range<usize>, own: &SiteSummaries, with_result: bool) {
         let count = rows.end.min(self.by.trace_tokens).saturating_sub(rows.start);
         let columns = self.by.reference.columns(site, self.by.peers.rank);
         if self.run > 0 || count == 0 || (columns.is_none() && !with_result) {

@@ -4,46 +4,48 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use tpgate_base::{digest::Digest, ids::Rank};
-use tpgate_checkpoint::layout::{Cut, Spec};
+use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
 use tpgate_evidence::{DisputedRow, Real, WeightsRecord};
 use tpgate_kernels::{Kernels, cpu::Path};
-use tpgate_model::{Reference, Shelf, Weights, shares};
+use tpgate_model::{LoadedWeights, Reference, Weights, shares};
 use tpgate_numerics::precision::Precision;
 
 use crate::comm::Peers;
 
 type Shard = BTreeMap<String, Digest>;
 
-struct Witness<'a> {
+struct ReferenceDevice<'a> {
     peers: &'a Peers<'a>,
     kernels: &'a dyn Kernels,
     reference: &'a Reference<'a>,
-    shelf: &'a Shelf,
+    loaded: &'a LoadedWeights,
 }
 
 pub fn record(
     peers: &Peers,
     kernels: &dyn Kernels,
     reference: &Reference,
-    shelf: &Shelf,
+    loaded: &LoadedWeights,
 ) -> Result<WeightsRecord> {
     let (checkpoint, rank) = (reference.checkpoint, peers.rank);
-    let (witness, specs) =
-        (Witness { peers, kernels, reference, shelf }, checkpoint.layout.all(&checkpoint.config));
+    let (witness, specs) = (
+        ReferenceDevice { peers, kernels, reference, loaded },
+        checkpoint.layout.all(&checkpoint.config),
+    );
     let spec_of = |name: &str| specs.iter().find(|spec| name.starts_with(&spec.name));
     let mut record = WeightsRecord::default();
     for (name, spec) in checkpoint.used.iter().filter_map(|name| Some((name, spec_of(name)?))) {
         record.files.insert(name.clone(), (spec.site, checkpoint.tensors.digest(name)?));
     }
-    let loaded = |(name, matrix): (&String, _)| {
+    let digest = |(name, matrix): (&String, _)| {
         Ok((name.clone(), Digest::of(&kernels.row_digests(matrix)?)))
     };
-    let own: Shard = shelf.0.iter().map(loaded).collect::<Result<_>>()?;
+    let own: Shard = loaded.0.iter().map(digest).collect::<Result<_>>()?;
     let neighbour = witness.read_shard(rank.next(peers.world), &specs)?;
     record.shards = vec![(rank, own.clone()), (rank.next(peers.world), neighbour.clone())];
 
     if !peers.agree("files", &record.files)? {
-        let copies = peers.gather("files", &record.files)?;
+        let copies = peers.all_gather("files", &record.files)?;
         let differs =
             |name: &&String| copies.iter().any(|copy| copy.get(*name) != record.files.get(*name));
         if let Some(spec) = copies[0]
@@ -58,7 +60,7 @@ pub fn record(
     }
     // Each owner hears from its witness, and all hear of the tensors on which the two differ.
     let readings: Vec<Option<Shard>> =
-        peers.scatter("shards", |to| (to == rank.next(peers.world)).then_some(&neighbour))?;
+        peers.all_to_all("shards", |to| (to == rank.next(peers.world)).then_some(&neighbour))?;
     let reading = readings.into_iter().flatten().next().unwrap_or_default();
     let differing: Vec<&String> = specs
         .iter()
@@ -66,11 +68,11 @@ pub fn record(
         .filter(|name| own.get(*name) != reading.get(*name))
         .collect();
     let disputes: Vec<Vec<String>> =
-        peers.gather("disputes", &differing.into_iter().cloned().collect())?;
+        peers.all_gather("disputes", &differing.into_iter().cloned().collect())?;
     for (owner, names) in
         Rank::all(peers.world).zip(disputes).filter(|(_, names)| !names.is_empty())
     {
-        let disputed: Vec<Spec> =
+        let disputed: Vec<TensorSpec> =
             specs.iter().filter(|spec| names.contains(&spec.name)).cloned().collect();
         if owner != rank && owner != rank.next(peers.world) {
             record.shards.push((owner, witness.read_shard(owner, &disputed)?));
@@ -82,16 +84,16 @@ pub fn record(
     Ok(record)
 }
 
-impl Witness<'_> {
-    fn cut(&self, owner: Rank, spec: &Spec) -> Option<Cut> {
+impl ReferenceDevice<'_> {
+    fn cut(&self, owner: Rank, spec: &TensorSpec) -> Option<TensorSlice> {
         let config = &self.reference.checkpoint.config;
         shares::share(config, owner.0..owner.0 + 1, self.peers.world).cut(config, spec)
     }
 
     fn row_digests(
         &self,
-        cut: &Cut,
-        read: impl Fn(&Cut) -> Result<tpgate_numerics::weight::Weight>,
+        cut: &TensorSlice,
+        read: impl Fn(&TensorSlice) -> Result<tpgate_numerics::weight::Weight>,
     ) -> Result<Vec<u32>> {
         let (mut digests, path) = (Vec::new(), Path::detect());
         for (_, slab) in cut.slabs() {
@@ -104,10 +106,10 @@ impl Witness<'_> {
         Ok(digests)
     }
 
-    fn read_shard(&self, owner: Rank, specs: &[Spec]) -> Result<Shard> {
+    fn read_shard(&self, owner: Rank, specs: &[TensorSpec]) -> Result<Shard> {
         let config = &self.reference.checkpoint.config;
         let share = shares::share(config, owner.0..owner.0 + 1, self.peers.world);
-        let digest = |(spec, cut): (&Spec, Cut)| {
+        let digest = |(spec, cut): (&TensorSpec, TensorSlice)| {
             let rows = self.row_digests(&cut, |slab| self.reference.weights.read(spec, slab))?;
             Ok((spec.name.clone(), Digest::of(&rows)))
         };
@@ -118,20 +120,20 @@ impl Witness<'_> {
     /// what its device holds; without one, all speak for their files.
     fn disputed_row(
         &self,
-        spec: &Spec,
-        cut: Cut,
+        spec: &TensorSpec,
+        cut: TensorSlice,
         owner: Option<Rank>,
     ) -> Result<Option<DisputedRow>> {
-        let read = |cut: &Cut| match owner {
+        let read = |cut: &TensorSlice| match owner {
             Some(_) => self.reference.weights.read(spec, cut),
             None => self.reference.checkpoint.tensors.read(spec, cut, Precision::Fp32),
         };
-        let loaded = self.shelf.0.get(&spec.name).filter(|_| owner == Some(self.peers.rank));
+        let loaded = self.loaded.0.get(&spec.name).filter(|_| owner == Some(self.peers.rank));
         let own = match loaded {
             Some(matrix) => self.kernels.row_digests(matrix)?,
             None => self.row_digests(&cut, read)?,
         };
-        let all = self.peers.gather("rows", &own)?;
+        let all = self.peers.all_gather("rows", &own)?;
         let mut rows = cut.rows.iter().cloned().flatten().enumerate();
         let Some((index, row)) =
             rows.find(|&(index, _)| all.iter().any(|theirs| theirs.get(index) != own.get(index)))
@@ -142,7 +144,8 @@ impl Witness<'_> {
             Some(matrix) => self
                 .kernels
                 .read(&self.kernels.rows(matrix, &[(index < matrix.rows).then_some(index)])?)?,
-            None => read(&Cut { cols: cut.cols.clone(), ..spec.some_rows(row..row + 1) })?.row(0),
+            None => read(&TensorSlice { cols: cut.cols.clone(), ..spec.some_rows(row..row + 1) })?
+                .row(0),
         };
         let (tensor, first_column) = (spec.name.clone(), cut.cols.start);
         Ok(Some(DisputedRow {

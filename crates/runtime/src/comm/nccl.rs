@@ -183,11 +183,11 @@ impl Nccl {
         timeout: Duration,
     ) -> Result<Self> {
         let (api, id) = (api()?, UniqueId(id.try_into()?));
-        let ((sender, receiver), card) = (mpsc::channel(), gpu.clone());
+        let ((sender, receiver), own_gpu) = (mpsc::channel(), gpu.clone());
         // The call blocks for as long as any rank stays away, so it gets a thread to be left in.
         // NCCL's topology search needs more stack than a thread has by default.
         thread::Builder::new().stack_size(16 << 20).spawn(move || {
-            sender.send(card.stream().and_then(|_| {
+            sender.send(own_gpu.stream().and_then(|_| {
                 let mut made = ptr::null_mut();
                 // SAFETY: this thread is bound to the card, and the pointer is to a handle.
                 let status =

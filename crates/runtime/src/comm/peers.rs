@@ -87,12 +87,16 @@ impl<'a> Peers<'a> {
     }
 
     /// Every rank's value, in rank order.
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, topic: &str, own: &T) -> Result<Vec<T>> {
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        topic: &str,
+        own: &T,
+    ) -> Result<Vec<T>> {
         self.exchange(topic, vec![encode(own)?; self.world])
     }
 
     /// What each rank has for this one, given what this one has for each.
-    pub fn scatter<T: Serialize, U: DeserializeOwned>(
+    pub fn all_to_all<T: Serialize, U: DeserializeOwned>(
         &self,
         topic: &str,
         parcel: impl Fn(Rank) -> T,
@@ -106,7 +110,7 @@ impl<'a> Peers<'a> {
     /// Whether every rank holds this same value.
     pub fn agree(&self, topic: &str, own: &impl Serialize) -> Result<bool> {
         let own = tpgate_base::digest::Digest::of(&encode(own)?);
-        Ok(self.gather(topic, &own)?.iter().all(|other| *other == own))
+        Ok(self.all_gather(topic, &own)?.iter().all(|other| *other == own))
     }
 
     /// Runs work that makes collective calls. If any rank fails, every rank gets an error, and
@@ -140,10 +144,10 @@ mod tests {
             let peers = Peers::new(transport);
             let work = || {
                 anyhow::ensure!(peers.rank != Rank(1), "broken");
-                peers.gather("numbers", &7)
+                peers.all_gather("numbers", &7)
             };
             let error = peers.together(work, |_| ()).unwrap_err();
-            (error.is::<OutOfStep>(), peers.gather("ranks", &peers.rank.0).unwrap())
+            (error.is::<OutOfStep>(), peers.all_gather("ranks", &peers.rank.0).unwrap())
         });
         assert_eq!(outcomes, [true, false, true].map(|other| (other, vec![0, 1, 2])));
     }

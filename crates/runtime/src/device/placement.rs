@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 use tpgate_base::{ids::Rank, text};
-use tpgate_kernels::cuda::Cards;
+use tpgate_kernels::cuda::VisibleGpus;
 use tpgate_manifest::options::Backend;
 
 #[derive(Debug, PartialEq)]
-pub struct Seat {
+pub struct GpuAssignment {
     /// CUDA's number for the GPU, in the rank's own process.
     pub ordinal: usize,
     pub uuid: String,
@@ -20,17 +20,17 @@ pub struct Seat {
 pub enum Placement {
     /// With the reason.
     Cpu(String),
-    Cuda(Vec<Seat>),
+    Cuda(Vec<GpuAssignment>),
     /// Some ranks have a GPU. The others have the reason why they do not.
-    Uneven(Vec<Result<Seat, String>>),
+    Uneven(Vec<Result<GpuAssignment, String>>),
 }
 
 /// Each rank in turn takes the least used GPU that it sees. UUIDs are unique across hosts, so this
 /// serves ranks that see all of a host's GPUs, some of them, or one each.
-fn seats(cards: &[Cards]) -> Vec<Result<Seat, String>> {
+fn seats(gpus: &[VisibleGpus]) -> Vec<Result<GpuAssignment, String>> {
     let mut taken = HashMap::<String, usize>::new();
     let mut seat = |uuids: &[String]| {
-        let each = uuids.iter().enumerate().map(|(ordinal, uuid)| Seat {
+        let each = uuids.iter().enumerate().map(|(ordinal, uuid)| GpuAssignment {
             ordinal,
             uuid: uuid.clone(),
             earlier: taken.get(uuid).copied().unwrap_or(0),
@@ -39,9 +39,9 @@ fn seats(cards: &[Cards]) -> Vec<Result<Seat, String>> {
         taken.insert(seat.uuid.clone(), seat.earlier + 1);
         Ok(seat)
     };
-    let each = cards.iter().map(|cards| match cards {
-        Cards::Seen(uuids) => seat(uuids),
-        Cards::Absent(why) | Cards::Broken(why) => Err(why.clone()),
+    let each = gpus.iter().map(|gpus| match gpus {
+        VisibleGpus::Seen(uuids) => seat(uuids),
+        VisibleGpus::Absent(why) | VisibleGpus::Broken(why) => Err(why.clone()),
     });
     each.collect()
 }
@@ -58,11 +58,11 @@ pub fn complaint<T>(outcomes: &[Result<T, String>]) -> Option<String> {
 }
 
 /// `auto` takes the CPU only where nothing suggests that a card has died.
-pub fn place(cards: &[Cards], backend: Backend, share_gpu: bool) -> Result<Placement> {
-    let seats = seats(cards);
+pub fn place(gpus: &[VisibleGpus], backend: Backend, share_gpu: bool) -> Result<Placement> {
+    let seats = seats(gpus);
     match complaint(&seats) {
         Some(why) if backend == Backend::Cuda => bail!("--backend cuda needs a GPU: {why}"),
-        Some(why) if cards.iter().all(|cards| matches!(cards, Cards::Absent(_))) => {
+        Some(why) if gpus.iter().all(|gpus| matches!(gpus, VisibleGpus::Absent(_))) => {
             return Ok(Placement::Cpu(why));
         }
         Some(why) if seats.iter().all(Result::is_err) => {
@@ -75,13 +75,14 @@ pub fn place(cards: &[Cards], backend: Backend, share_gpu: bool) -> Result<Place
         if own == seats.len() || share_gpu || backend == Backend::Cuda {
             return Ok(Placement::Cuda(seats.into_iter().flatten().collect()));
         }
-        if own == 1 && cards.iter().all(|cards| matches!(cards, Cards::Seen(all) if all.len() == 1))
+        if own == 1
+            && gpus.iter().all(|gpus| matches!(gpus, VisibleGpus::Seen(all) if all.len() == 1))
         {
             let why = format!("{} ranks see one GPU; --share-gpu puts them all on it", seats.len());
             return Ok(Placement::Cpu(why));
         }
     }
-    let unshared = |seat: Seat| match seat.earlier == 0 || share_gpu {
+    let unshared = |seat: GpuAssignment| match seat.earlier == 0 || share_gpu {
         true => Ok(seat),
         false => {
             Err("earlier ranks took every GPU that it sees; --share-gpu would share them".into())
@@ -96,13 +97,13 @@ mod tests {
 
     /// A word for each rank, with a letter for each GPU that it sees. `-` is none, `!` a fault.
     fn placed(ranks: &str, backend: Backend, share_gpu: bool) -> String {
-        let cards = ranks.split(' ').map(|word| match word {
-            "-" => Cards::Absent("no driver".into()),
-            "!" => Cards::Broken("ECC".into()),
-            _ => Cards::Seen(word.chars().map(String::from).collect()),
+        let gpus = ranks.split(' ').map(|word| match word {
+            "-" => VisibleGpus::Absent("no driver".into()),
+            "!" => VisibleGpus::Broken("ECC".into()),
+            _ => VisibleGpus::Seen(word.chars().map(String::from).collect()),
         });
-        let name = |seat: &Seat| format!("{}{}", seat.uuid, seat.ordinal);
-        match place(&cards.collect::<Vec<_>>(), backend, share_gpu) {
+        let name = |seat: &GpuAssignment| format!("{}{}", seat.uuid, seat.ordinal);
+        match place(&gpus.collect::<Vec<_>>(), backend, share_gpu) {
             Ok(Placement::Cpu(_)) => "cpu".into(),
             Ok(Placement::Cuda(seats)) => seats.iter().map(name).collect(),
             Ok(Placement::Uneven(seats)) => {

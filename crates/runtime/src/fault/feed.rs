@@ -9,9 +9,9 @@ use tpgate_kernels::Tensor;
 use tpgate_manifest::fault::Kind;
 use tpgate_model::Tap;
 
-use super::{Faulty, Saboteur};
+use super::{FaultInjector, Faulty};
 
-impl Saboteur<'_> {
+impl FaultInjector<'_> {
     /// The prompt as this rank made it.
     pub fn prompt(&self, prompt: &mut Vec<TokenId>) {
         let last = prompt.len() - 1;
@@ -53,20 +53,20 @@ impl Tap for Faulty<'_, &mut dyn Tap> {
     }
 
     fn entering(&mut self, site: Site, launch: Range<usize>) {
-        let saboteur = self.1;
-        saboteur.enter(site, launch.clone());
-        match saboteur.due() {
+        let injector = self.1;
+        injector.enter(site, launch.clone());
+        match injector.due() {
             Some(Kind::Kill) => drop(low_level::raise(consts::SIGKILL)),
             Some(Kind::Stop) => drop(low_level::raise(consts::SIGSTOP)),
             Some(Kind::Hang) => loop {
                 thread::park();
             },
             Some(Kind::Slow) => {
-                thread::sleep(Duration::from_secs_f64(saboteur.by(0.2).clamp(0.0, 1e6)))
+                thread::sleep(Duration::from_secs_f64(injector.by(0.2).clamp(0.0, 1e6)))
             }
             _ => return self.0.entering(site, launch),
         }
-        saboteur.fire();
+        injector.fire();
     }
 
     fn summed(&mut self, site: Site, partial: Tensor, sum: &Tensor) {

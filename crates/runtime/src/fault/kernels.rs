@@ -30,37 +30,37 @@ impl Wrapped<'_> {
     }
 
     fn spoil(&self, honest: Tensor) -> Result<Tensor> {
-        let (k, saboteur) = (self.0.0, self.1);
+        let (k, injector) = (self.0.0, self.1);
         let stale = self.0.1 == Side::Model
-            && saboteur.kind() == Some(Kind::Stale)
-            && saboteur.at_its_site();
-        let previous = if stale { saboteur.state().previous.replace(honest.clone()) } else { None };
+            && injector.kind() == Some(Kind::Stale)
+            && injector.at_its_site();
+        let previous = if stale { injector.state().previous.replace(honest.clone()) } else { None };
         match self.due() {
-            Some(Kind::Drop) => saboteur.edit(k, &honest, |_, _| 0.0),
-            Some(Kind::Scale) => saboteur.edit(k, &honest, |_, value| value * saboteur.by(1.05)),
-            Some(Kind::Nan) => saboteur.edit_one(k, &honest, |_| f64::NAN),
+            Some(Kind::Drop) => injector.edit(k, &honest, |_, _| 0.0),
+            Some(Kind::Scale) => injector.edit(k, &honest, |_, value| value * injector.by(1.05)),
+            Some(Kind::Nan) => injector.edit_one(k, &honest, |_| f64::NAN),
             Some(Kind::Ulp) if honest.fixed => {
-                saboteur.edit_one(k, &honest, |value| value + 1.0 / FIXED_ONE)
+                injector.edit_one(k, &honest, |value| value + 1.0 / FIXED_ONE)
             }
             Some(Kind::Ulp) => {
-                saboteur.edit_one(k, &honest, |value| (value as f32).next_up().into())
+                injector.edit_one(k, &honest, |value| (value as f32).next_up().into())
             }
             Some(Kind::Stale) => {
                 let old = previous.map(|old| k.read(&old)).transpose()?.unwrap_or_default();
-                saboteur.edit(k, &honest, |at, value| old.get(at).map_or(value, |&old| old.into()))
+                injector.edit(k, &honest, |at, value| old.get(at).map_or(value, |&old| old.into()))
             }
             Some(Kind::DoubleBias) => {
                 let bias = self.bias()?;
-                saboteur.edit(k, &honest, |at, value| {
+                injector.edit(k, &honest, |at, value| {
                     value + bias.get(at % honest.cols).map_or(0.0, |&bias| bias.into())
                 })
             }
             Some(Kind::VocabEdge) => {
-                saboteur.swap(k, &honest, k.view(&honest, 0..honest.rows, 1, honest.cols)?)
+                injector.swap(k, &honest, k.view(&honest, 0..honest.rows, 1, honest.cols)?)
             }
             kind => {
                 let broken = kind == Some(Kind::DeviceError);
-                broken.then(|| saboteur.fire());
+                broken.then(|| injector.fire());
                 ensure!(!broken, "an illegal memory access was encountered");
                 Ok(honest)
             }
@@ -145,21 +145,21 @@ impl Kernels for Wrapped<'_> {
         )
     }
 
-    fn rope(&self, x: &Tensor, turns: &Tensor, head_dim: usize) -> Result<Tensor> {
-        let (k, honest) = (self.0.0, self.0.0.rope(x, turns, head_dim)?);
+    fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
+        let (k, honest) = (self.0.0, self.0.0.rope(x, cos_sin, head_dim)?);
         let rope = &self.1.checkpoint.config.rope;
         let wrong = match self.due() {
-            Some(Kind::RestartPositions) => rope.turns(0..x.rows),
+            Some(Kind::RestartPositions) => rope.cos_sin(0..x.rows),
             Some(Kind::RopeBase) => {
                 let (mut rope, pairs) = (rope.clone(), rope.frequencies.len() as f64);
                 for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
                     *frequency /= self.1.by(0.01).powf(pair as f64 / pairs) as f32;
                 }
-                rope.turns(self.1.state().launch.clone())
+                rope.cos_sin(self.1.state().launch.clone())
             }
             _ => return Ok(honest),
         };
-        self.1.swap(k, &honest, k.rope(x, &k.tensor(turns.rows, turns.cols, wrong)?, head_dim)?)
+        self.1.swap(k, &honest, k.rope(x, &k.tensor(cos_sin.rows, cos_sin.cols, wrong)?, head_dim)?)
     }
 
     fn store(&self, cache: &mut Cache, start: usize, keys: &Tensor, values: &Tensor) -> Result<()> {

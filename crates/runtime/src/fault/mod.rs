@@ -24,7 +24,7 @@ use tpgate_manifest::fault::{Fault, Kind};
 use tpgate_numerics::Values;
 
 /// Commits one fault on one rank; or, without one, nothing.
-pub struct Saboteur<'a> {
+pub struct FaultInjector<'a> {
     aim: Option<(&'a Fault, Site)>,
     checkpoint: &'a Checkpoint,
     rank: Rank,
@@ -46,9 +46,9 @@ struct State {
 }
 
 /// One of a rank's parts, with a saboteur in front of it.
-pub struct Faulty<'a, T>(pub T, pub &'a Saboteur<'a>);
+pub struct Faulty<'a, T>(pub T, pub &'a FaultInjector<'a>);
 
-impl<'a> Saboteur<'a> {
+impl<'a> FaultInjector<'a> {
     pub fn new(
         fault: Option<&'a Fault>,
         checkpoint: &'a Checkpoint,

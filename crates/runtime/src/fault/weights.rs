@@ -1,7 +1,7 @@
 //! Faults in loading a shard.
 
 use anyhow::Result;
-use tpgate_checkpoint::layout::{self, Axis, Cut, Spec};
+use tpgate_checkpoint::layout::{self, Axis, TensorSlice, TensorSpec};
 use tpgate_manifest::fault::Kind;
 use tpgate_model::Weights;
 use tpgate_numerics::weight::Weight;
@@ -9,10 +9,10 @@ use tpgate_numerics::weight::Weight;
 use super::Faulty;
 
 impl Weights for Faulty<'_, &dyn Weights> {
-    fn read(&self, spec: &Spec, cut: &Cut) -> Result<Weight> {
-        let Faulty(inner, saboteur) = self;
-        let (honest, checkpoint) = (inner.read(spec, cut)?, saboteur.checkpoint);
-        let Some((fault, site)) = saboteur.aim else { return Ok(honest) };
+    fn read(&self, spec: &TensorSpec, cut: &TensorSlice) -> Result<Weight> {
+        let Faulty(inner, injector) = self;
+        let (honest, checkpoint) = (inner.read(spec, cut)?, injector.checkpoint);
+        let Some((fault, site)) = injector.aim else { return Ok(honest) };
         // A tied head is loaded as the embedding, so tensors are matched by name.
         let specs = checkpoint.layout.at(&checkpoint.config, site);
         let Some(own) = specs.iter().find(|own| own.name == spec.name) else { return Ok(honest) };
@@ -30,11 +30,14 @@ impl Weights for Faulty<'_, &dyn Weights> {
                 let next = cut.rows[0].clone().step_by(dim).map(|first| (first + dim) % total);
                 spoiled = inner.read(
                     spec,
-                    &Cut { rows: next.map(|first| first..first + dim).collect(), ..cut.clone() },
+                    &TensorSlice {
+                        rows: next.map(|first| first..first + dim).collect(),
+                        ..cut.clone()
+                    },
                 )?;
             }
             Kind::Slab if own.rows == Axis::DeltaQkv => {
-                let first = (saboteur.rank.0 * total / saboteur.world).min(total - honest.rows);
+                let first = (injector.rank.0 * total / injector.world).min(total - honest.rows);
                 spoiled = inner.read(spec, &spec.some_rows(first..first + honest.rows))?;
             }
             Kind::SplitBlock if own.role == layout::OUT => {
@@ -43,7 +46,7 @@ impl Weights for Faulty<'_, &dyn Weights> {
             _ => {}
         }
         if spoiled.bytes() != honest.bytes() {
-            saboteur.fire();
+            injector.fire();
         }
         Ok(spoiled)
     }
@@ -51,7 +54,7 @@ impl Weights for Faulty<'_, &dyn Weights> {
 
 impl Faulty<'_, &dyn Weights> {
     /// Gives each column the FP8 scale that it would have if the shard began at a block's edge.
-    fn misscale(&self, spec: &Spec, cut: &Cut, weight: &mut Weight) -> Result<()> {
+    fn misscale(&self, spec: &TensorSpec, cut: &TensorSlice, weight: &mut Weight) -> Result<()> {
         let checkpoint = self.1.checkpoint;
         let (Some([tall, wide]), None) =
             (checkpoint.config.weight_block_size, checkpoint.tensors.stored_as(&spec.name)?)

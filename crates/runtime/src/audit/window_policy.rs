@@ -5,11 +5,11 @@
 
 use tpgate_evidence::Schedule;
 
-const MOST_WINDOW_TOKENS: usize = 1024;
+const MAX_WINDOW_TOKENS: usize = 1024;
 
 /// It depends only on what the ranks have agreed on, so all close their windows together.
 #[derive(Clone, Copy)]
-pub struct Pace {
+pub struct WindowPolicy {
     pub schedule: Schedule,
     /// The position before which the run ends at the latest.
     pub end: usize,
@@ -19,7 +19,7 @@ pub struct Pace {
     pub budget: usize,
 }
 
-impl Pace {
+impl WindowPolicy {
     fn bytes(&self, start: usize, end: usize) -> usize {
         let heads = end.saturating_sub(start.max(self.schedule.prompt.saturating_sub(1)));
         let layers = end.saturating_sub(start).saturating_mul(self.token_bytes);
@@ -31,7 +31,7 @@ impl Pace {
         let (held, left) = (self.bytes(start, next), self.bytes(start, self.end));
         let with_next = self.bytes(start, self.schedule.step(next).end);
         let even = left / left.div_ceil(self.budget).max(1);
-        next - start >= MOST_WINDOW_TOKENS || with_next > self.budget || held >= even
+        next - start >= MAX_WINDOW_TOKENS || with_next > self.budget || held >= even
     }
 }
 
@@ -41,27 +41,27 @@ mod tests {
 
     use super::*;
 
-    fn pace(prompt: usize, chunk: usize, new: usize, budget: usize) -> Pace {
+    fn window_policy(prompt: usize, chunk: usize, new: usize, budget: usize) -> WindowPolicy {
         let schedule = Schedule { prompt, chunk };
-        Pace { schedule, end: prompt + new - 1, token_bytes: 10, head_bytes: 30, budget }
+        WindowPolicy { schedule, end: prompt + new - 1, token_bytes: 10, head_bytes: 30, budget }
     }
 
-    fn windows(pace: Pace) -> Vec<std::ops::Range<usize>> {
+    fn windows(window_policy: WindowPolicy) -> Vec<std::ops::Range<usize>> {
         let mut edges = vec![0];
-        for step in pace.schedule.steps(pace.end).skip(1) {
-            if pace.closes(edges[edges.len() - 1], step.start) {
+        for step in window_policy.schedule.steps(window_policy.end).skip(1) {
+            if window_policy.closes(edges[edges.len() - 1], step.start) {
                 edges.push(step.start);
             }
         }
-        edges.push(pace.end);
+        edges.push(window_policy.end);
         edges.windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 
     #[test]
     fn a_run_that_fits_has_one_window_and_one_that_nearly_fits_has_two_halves() {
-        assert_eq!(windows(pace(512, 64, 16, 5750)).len(), 1);
-        assert_eq!(windows(pace(512, 64, 16, 5749)), [0..320, 320..527]);
-        assert_eq!(windows(pace(2100, 64, 1, 1 << 30)), [0..1024, 1024..2048, 2048..2100]);
+        assert_eq!(windows(window_policy(512, 64, 16, 5750)).len(), 1);
+        assert_eq!(windows(window_policy(512, 64, 16, 5749)), [0..320, 320..527]);
+        assert_eq!(windows(window_policy(2100, 64, 1, 1 << 30)), [0..1024, 1024..2048, 2048..2100]);
     }
 
     proptest! {
@@ -70,10 +70,10 @@ mod tests {
         fn only_a_single_launch_may_pass_the_budget(
             prompt in 1..900usize, chunk in 1..200usize, new in 1..90usize, budget in 1..9000usize,
         ) {
-            let pace = pace(prompt, chunk, new, budget);
-            for window in windows(pace) {
-                let single = pace.schedule.step(window.start) == window;
-                prop_assert!(single || pace.bytes(window.start, window.end) <= budget);
+            let window_policy = window_policy(prompt, chunk, new, budget);
+            for window in windows(window_policy) {
+                let single = window_policy.schedule.step(window.start) == window;
+                prop_assert!(single || window_policy.bytes(window.start, window.end) <= budget);
             }
         }
     }

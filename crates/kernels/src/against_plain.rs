@@ -25,7 +25,7 @@ pub fn compare(kernels: &dyn Kernels) -> Result<Vec<Comparison>> {
         Precision::Fp16 => 1e-4,
         Precision::Bf16 => 6e-4,
     };
-    let twins = exercise(&Plain(kernels.numerics()))?;
+    let against_plain = exercise(&Plain(kernels.numerics()))?;
     let compare = |(ours, twin): (Outcome, Outcome)| {
         let gap: f64 = ours.values.iter().zip(&twin.values).map(|(a, b)| (a - b).powi(2)).sum();
         let size: f64 = twin.values.iter().map(|value| value.powi(2)).sum();
@@ -36,7 +36,7 @@ pub fn compare(kernels: &dyn Kernels) -> Result<Vec<Comparison>> {
             bound: if ours.discrete { 0.0 } else { rounding },
         }
     };
-    Ok(exercise(kernels)?.into_iter().zip(twins).map(compare).collect())
+    Ok(exercise(kernels)?.into_iter().zip(against_plain).map(compare).collect())
 }
 
 #[derive(PartialEq)]
@@ -124,8 +124,8 @@ impl Bench<'_> {
         self.keep("rms_norm", false, &k.rms_norm(&x, &weight, 1.0, 0.01)?)?;
         self.keep("silu", false, &k.gate(&x, &y, Activation::Silu)?)?;
         self.keep("sigmoid", false, &k.gate(&x, &y, Activation::Sigmoid)?)?;
-        let (turns, taps) = (self.tensor(11, 14)?, self.tensor(300, 4)?);
-        self.keep("rope", false, &k.rope(&x, &turns, 20)?)?;
+        let (cos_sin, taps) = (self.tensor(11, 14)?, self.tensor(300, 4)?);
+        self.keep("rope", false, &k.rope(&x, &cos_sin, 20)?)?;
         self.keep("convolve", false, &k.convolve(&x, &taps)?)?;
         let fixed = (0..90).map(|_| self.random.bits() as i64 >> 30).collect();
         for x in [x, k.upload(2, 45, super::Values::Fixed(fixed))?] {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use tpgate_base::ids::Rank;
 use tpgate_evidence::{
-    Agenda, Call, CaseRecord, Event, Hello, Journal, ModelRecord, Output, Probe, Receipt, Review,
+    Agenda, Call, CaseRecord, Event, Hello, Journal, ModelRecord, Output, Probe, Receipt, Recheck,
     WeightsRecord, Window,
 };
 
 #[derive(Default)]
-pub struct Dossier<'a> {
+pub struct RankLog<'a> {
     pub rank: Rank,
     pub hello: Option<&'a Hello>,
     pub agenda: Option<&'a Agenda>,
@@ -41,7 +41,7 @@ pub struct CaseFile<'a> {
 pub struct RunFile<'a> {
     pub receipt: Option<&'a Receipt>,
     pub windows: Vec<&'a Window>,
-    pub review: Option<&'a Review>,
+    pub recheck: Option<&'a Recheck>,
     pub output: Option<&'a Output>,
 }
 
@@ -50,13 +50,13 @@ fn once<T>(slot: &mut Option<T>, value: T) -> Option<()> {
     slot.replace(value).is_none().then_some(())
 }
 
-impl<'a> Dossier<'a> {
+impl<'a> RankLog<'a> {
     pub fn of(journal: &'a Journal) -> Self {
-        let mut dossier = Self { rank: journal.rank, ..Self::default() };
+        let mut rank_log = Self { rank: journal.rank, ..Self::default() };
         let mut open = None;
-        let misplaced = journal.events.iter().position(|e| dossier.file(e, &mut open).is_none());
+        let misplaced = journal.events.iter().position(|e| rank_log.file(e, &mut open).is_none());
         let misplaced = misplaced.map(|at| format!("record {} is doubled or out of place", at + 1));
-        Self { flaw: journal.damage.clone().or(misplaced), ..dossier }
+        Self { flaw: journal.damage.clone().or(misplaced), ..rank_log }
     }
 
     pub fn model(&self, suite: usize) -> Option<&ModelFile<'a>> {
@@ -97,7 +97,9 @@ impl<'a> Dossier<'a> {
                 once(&mut case.runs.last_mut()?.receipt, receipt)?;
             }
             (Event::Window(window), Some(case)) => case.runs.last_mut()?.windows.push(window),
-            (Event::Review(review), Some(case)) => once(&mut case.runs.last_mut()?.review, review)?,
+            (Event::Recheck(recheck), Some(case)) => {
+                once(&mut case.runs.last_mut()?.recheck, recheck)?
+            }
             (Event::Output(output), Some(case)) => once(&mut case.runs.last_mut()?.output, output)?,
             (Event::Trace(_), Some(_)) => {}
             _ => return None,

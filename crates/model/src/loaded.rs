@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use tpgate_checkpoint::{
     Checkpoint, Config,
-    layout::{Cut, Spec},
+    layout::{TensorSlice, TensorSpec},
 };
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_numerics::{
@@ -14,7 +14,7 @@ use tpgate_numerics::{
 };
 
 pub trait Weights {
-    fn read(&self, spec: &Spec, cut: &Cut) -> Result<Weight>;
+    fn read(&self, spec: &TensorSpec, cut: &TensorSlice) -> Result<Weight>;
 }
 
 /// A checkpoint's weights, in a run's precision.
@@ -22,7 +22,7 @@ pub struct Stored<'a>(pub &'a Checkpoint, pub Precision);
 
 impl Stored<'_> {
     /// Loads a cut for one product.
-    pub fn lazily(&self, k: &dyn Kernels, spec: &Spec, cut: Cut) -> Result<Matrix> {
+    pub fn lazily(&self, k: &dyn Kernels, spec: &TensorSpec, cut: TensorSlice) -> Result<Matrix> {
         if !spec.is_matrix() {
             return k.load(self.read(spec, &cut)?);
         }
@@ -34,28 +34,28 @@ impl Stored<'_> {
 }
 
 impl Weights for Stored<'_> {
-    fn read(&self, spec: &Spec, cut: &Cut) -> Result<Weight> {
+    fn read(&self, spec: &TensorSpec, cut: &TensorSlice) -> Result<Weight> {
         self.0.tensors.read(spec, cut, self.1)
     }
 }
 
 /// Loaded cuts, by the checkpoint's names.
-pub struct Shelf(pub BTreeMap<String, Matrix>);
+pub struct LoadedWeights(pub BTreeMap<String, Matrix>);
 
-impl Shelf {
+impl LoadedWeights {
     pub fn load(
         k: &dyn Kernels,
         weights: &dyn Weights,
-        specs: &[Spec],
-        cut: impl Fn(&Spec) -> Option<Cut>,
+        specs: &[TensorSpec],
+        cut: impl Fn(&TensorSpec) -> Option<TensorSlice>,
     ) -> Result<Self> {
         Self::load_with(specs, cut, |spec, cut| k.load(weights.read(spec, &cut)?))
     }
 
     pub fn load_with(
-        specs: &[Spec],
-        cut: impl Fn(&Spec) -> Option<Cut>,
-        load: impl Fn(&Spec, Cut) -> Result<Matrix>,
+        specs: &[TensorSpec],
+        cut: impl Fn(&TensorSpec) -> Option<TensorSlice>,
+        load: impl Fn(&TensorSpec, TensorSlice) -> Result<Matrix>,
     ) -> Result<Self> {
         let mut loaded = BTreeMap::new();
         for (spec, cut) in specs.iter().filter_map(|spec| Some((spec, cut(spec)?))) {
@@ -68,9 +68,9 @@ impl Shelf {
         &'a self,
         k: &'a dyn Kernels,
         config: &'a Config,
-        specs: Vec<Spec>,
+        specs: Vec<TensorSpec>,
     ) -> Parts<'a> {
-        Parts { k, config, shelf: self, specs }
+        Parts { k, config, loaded: self, specs }
     }
 }
 
@@ -78,14 +78,14 @@ impl Shelf {
 pub struct Parts<'a> {
     k: &'a dyn Kernels,
     pub config: &'a Config,
-    shelf: &'a Shelf,
-    specs: Vec<Spec>,
+    loaded: &'a LoadedWeights,
+    specs: Vec<TensorSpec>,
 }
 
 impl Parts<'_> {
     pub fn matrix(&self, role: &str) -> Result<Matrix> {
         let spec = self.specs.iter().find(|spec| spec.role == role);
-        spec.and_then(|spec| self.shelf.0.get(&spec.name))
+        spec.and_then(|spec| self.loaded.0.get(&spec.name))
             .cloned()
             .with_context(|| format!("no `{role}` is loaded"))
     }

@@ -20,23 +20,23 @@ const NOT_AGAIN: &str =
 
 /// What a replay found.
 #[derive(Default)]
-pub struct Story {
+pub struct ReplayReport {
     pub lines: Vec<String>,
     /// `None` if nothing differs.
     pub conclusion: Option<&'static str>,
     pub tensors: Vec<(&'static str, Rows)>,
 }
 
-pub fn tell(bench: &Bench) -> Result<Story> {
+pub fn tell(bench: &Bench) -> Result<ReplayReport> {
     match (weights(bench)?, bench.recorded.capture(Some(bench.recorded.rank))?) {
-        (Some(story), _) => Ok(story),
+        (Some(report), _) => Ok(report),
         (None, Some(capture)) => captured(bench, &capture),
         (None, None) => uncaptured(bench),
     }
 }
 
 /// The weight row that this rank held differently from the rest, if there was one.
-fn weights(bench: &Bench) -> Result<Option<Story>> {
+fn weights(bench: &Bench) -> Result<Option<ReplayReport>> {
     let Some((own, usual)) = bench.recorded.disputed_row() else { return Ok(None) };
     let Some((column, held, right)) = own.first_difference(&usual.values) else { return Ok(None) };
     let again = bench.reload(own)?;
@@ -63,7 +63,7 @@ fn weights(bench: &Bench) -> Result<Option<Story>> {
         ("expected", rows(&usual.values)),
         ("replayed", rows(&again)),
     ];
-    Ok(Some(Story { lines, conclusion: Some(conclusion), tensors }))
+    Ok(Some(ReplayReport { lines, conclusion: Some(conclusion), tensors }))
 }
 
 fn located(bench: &Bench, site: Site, tensor: &str, at: &Difference) -> String {
@@ -75,7 +75,7 @@ fn located(bench: &Bench, site: Site, tensor: &str, at: &Difference) -> String {
 }
 
 /// The launch that the run kept: its partial against the reference, then its sum against its inputs.
-fn captured(bench: &Bench, capture: &Capture) -> Result<Story> {
+fn captured(bench: &Bench, capture: &Capture) -> Result<ReplayReport> {
     let (recorded, site) = (bench.recorded, capture.place.site);
     let held = Rows::of(capture, "partial")?;
     let input = recorded.capture(None)?.map(|input| Rows::of(&input, "input")).transpose()?;
@@ -88,9 +88,9 @@ fn captured(bench: &Bench, capture: &Capture) -> Result<Story> {
     );
     let bounds = Bounds::at(&recorded.model.setup, site);
     let redone = compare::first_difference(&again, &expected, bounds.median);
-    let mut story = Story::default();
+    let mut report = ReplayReport::default();
     if let Some(at) = compare::first_difference(&held, &expected, bounds.median).or(redone) {
-        story.lines = vec![
+        report.lines = vec![
             located(bench, site, "partial", &at),
             format!(
                 "  recorded {:e}, reference {:e}, replayed {:e}",
@@ -105,12 +105,12 @@ fn captured(bench: &Bench, capture: &Capture) -> Result<Story> {
                 Real(bounds.median)
             ),
         ];
-        story.conclusion = Some(if redone.is_some() { CODE_OR_DATA } else { NOT_AGAIN });
+        report.conclusion = Some(if redone.is_some() { CODE_OR_DATA } else { NOT_AGAIN });
         if recorded.blamed(Check::Parity)
             || compare::first_difference(&held, &expected, bounds.token).is_some()
         {
-            story.tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
-            return Ok(story);
+            report.tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
+            return Ok(report);
         }
     }
     let (result, (sum, size)) = (Rows::of(capture, "result")?, recorded.sum_of_partials(&held)?);
@@ -129,9 +129,9 @@ fn captured(bench: &Bench, capture: &Capture) -> Result<Story> {
             "its recorded and replayed partials at {site} match the reference, and its result is their sum"
         )];
         let tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
-        return Ok(Story { lines, conclusion: checker, tensors });
+        return Ok(ReplayReport { lines, conclusion: checker, tensors });
     };
-    story.lines = vec![
+    report.lines = vec![
         located(bench, site, "all-reduce result", &at),
         format!(
             "  recorded {:e}, {source} {:e}; its own partial was right",
@@ -139,13 +139,13 @@ fn captured(bench: &Bench, capture: &Capture) -> Result<Story> {
             sum.at(&at)
         ),
     ];
-    (story.conclusion, story.tensors) =
+    (report.conclusion, report.tensors) =
         (Some(NOT_AGAIN), vec![("recorded", result), ("expected", sum)]);
-    Ok(story)
+    Ok(report)
 }
 
 /// With nothing kept, every site in turn. The reference stands in for the other ranks.
-fn uncaptured(bench: &Bench) -> Result<Story> {
+fn uncaptured(bench: &Bench) -> Result<ReplayReport> {
     let (recorded, mut input) = (bench.recorded, None);
     let sites = &recorded.model.setup.sites;
     for &site in sites {
@@ -153,7 +153,11 @@ fn uncaptured(bench: &Bench) -> Result<Story> {
             Ok(partials) => partials,
             Err(error) if recorded.blamed(Check::Runtime) => {
                 let lines = vec![format!("error at {site}: {}", printable(&format!("{error:#}")))];
-                return Ok(Story { lines, conclusion: Some(CODE_OR_DATA), ..Story::default() });
+                return Ok(ReplayReport {
+                    lines,
+                    conclusion: Some(CODE_OR_DATA),
+                    ..ReplayReport::default()
+                });
             }
             Err(error) => return Err(error),
         };
@@ -168,7 +172,7 @@ fn uncaptured(bench: &Bench) -> Result<Story> {
             );
             let lines = vec![located(bench, site, "partial", &at), values];
             let tensors = vec![("expected", expected.clone()), ("replayed", again)];
-            return Ok(Story { lines, conclusion: Some(CODE_OR_DATA), tensors });
+            return Ok(ReplayReport { lines, conclusion: Some(CODE_OR_DATA), tensors });
         }
         if site != Site::LOGITS {
             input = Some(bench.next_input(input.as_ref(), &all)?);
@@ -179,7 +183,9 @@ fn uncaptured(bench: &Bench) -> Result<Story> {
         sites.len(),
         recorded.tokens.len()
     )];
-    let Some(cause) = recorded.cause() else { return Ok(Story { lines, ..Story::default() }) };
+    let Some(cause) = recorded.cause() else {
+        return Ok(ReplayReport { lines, ..ReplayReport::default() });
+    };
     lines.extend(format!("the run's finding was: {}", cause.message).lines().map(printable));
     let conclusion = match cause.check {
         Check::Prompt | Check::Chunks | Check::Weights => {
@@ -187,5 +193,5 @@ fn uncaptured(bench: &Bench) -> Result<Story> {
         }
         _ => NOT_AGAIN,
     };
-    Ok(Story { lines, conclusion: Some(conclusion), ..Story::default() })
+    Ok(ReplayReport { lines, conclusion: Some(conclusion), ..ReplayReport::default() })
 }

@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, ops::Range};
 use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
-    Event, Parity, Review, SCHEMA,
+    Event, Parity, Recheck, SCHEMA,
     bounds::Bounds,
     capture::{self, Place, Table},
 };
 use tpgate_kernels::Tensor;
-use tpgate_model::{Memory, Pass, Tap, measure};
+use tpgate_model::{LayerState, Pass, Tap, measure};
 
-use super::{Audit, Check, Notes, Stream};
+use super::{Audit, Check, Residual, SiteSummaries};
 
 /// Rows of earlier history that the reference takes at a time.
 const BATCH: usize = 512;
@@ -26,25 +26,25 @@ impl Tap for Results {
 }
 
 impl Audit<'_> {
-    pub(super) fn review(
+    pub(super) fn recheck(
         &self,
         site: Site,
         step: Range<usize>,
         window: Range<usize>,
-        own: &Notes,
+        own: &SiteSummaries,
     ) -> Result<()> {
         let (by, k) = (self.by, self.by.kernels);
         let rows = self.schedule.at(site, window.clone());
-        let mut stream = Stream::default();
-        self.held.range(..site).try_for_each(|(_, held)| stream.add(k, &held.results))?;
-        let input = stream.last(k, rows.len())?;
+        let mut residual = Residual::default();
+        self.held.range(..site).try_for_each(|(_, held)| residual.add(k, &held.results))?;
+        let input = residual.last(k, rows.len())?;
         let earlier =
             if site.has_history() { self.inputs_before(site, window.start)? } else { Vec::new() };
 
         if by.checks(Check::Parity) {
-            let all = by.peers.gather("review", own)?;
-            let (reference, mut memory) =
-                (by.reference.load(site, 0..all.len())?, Memory::default());
+            let all = by.peers.all_gather("review", own)?;
+            let (reference, mut state) =
+                (by.reference.load(site, 0..all.len())?, LayerState::default());
             let mut start = 0;
             for steps in earlier.chunks(BATCH.div_ceil(self.schedule.chunk)) {
                 let x = k.stack(steps)?;
@@ -53,7 +53,7 @@ impl Audit<'_> {
                     &self.tokens[start..start + x.rows],
                     Some(&x),
                     &by.reference.span(start..start + x.rows),
-                    &mut memory,
+                    &mut state,
                 )?;
                 start += x.rows;
             }
@@ -63,7 +63,7 @@ impl Audit<'_> {
                 tokens,
                 input.as_ref(),
                 &by.reference.span(rows.clone()),
-                &mut memory,
+                &mut state,
             )?;
             let parity = Rank::all(all.len()).map(|subject| {
                 let error = measure::parity(
@@ -75,7 +75,7 @@ impl Audit<'_> {
                 );
                 Parity { site, subject, error }
             });
-            by.sink.record(Event::Review(Review { parity: parity.collect() }));
+            by.sink.record(Event::Recheck(Recheck { parity: parity.collect() }));
         }
 
         if by.captured.replace(true) {
@@ -107,18 +107,18 @@ impl Audit<'_> {
     /// A site's inputs in earlier windows, which were clean and were not kept. The ranks get them
     /// back by running those tokens again.
     fn inputs_before(&self, site: Site, end: usize) -> Result<Vec<Tensor>> {
-        let (by, mut memory, mut inputs) = (self.by, self.by.model.memory(), Vec::new());
+        let (by, mut state, mut inputs) = (self.by, self.by.model.state(), Vec::new());
         for step in self.schedule.steps(end) {
             let mut results = Results(BTreeMap::new());
             let mut pass =
                 Pass { kernels: by.kernels, collective: by.collective, tap: &mut results };
-            by.model.forward(&mut pass, &mut memory, &self.tokens[step.clone()], step.start)?;
-            let mut stream = Stream::default();
+            by.model.forward(&mut pass, &mut state, &self.tokens[step.clone()], step.start)?;
+            let mut residual = Residual::default();
             results
                 .0
                 .range(..site)
-                .try_for_each(|(_, sum)| stream.add(by.kernels, std::slice::from_ref(sum)))?;
-            inputs.extend(stream.0);
+                .try_for_each(|(_, sum)| residual.add(by.kernels, std::slice::from_ref(sum)))?;
+            inputs.extend(residual.0);
         }
         Ok(inputs)
     }

@@ -20,7 +20,7 @@ static TIMER: AtomicPtr<libc::c_void> = AtomicPtr::new(ptr::null_mut());
 static INSIDE: AtomicBool = AtomicBool::new(false);
 
 /// There is one in a process, and it stays on the thread that made it.
-pub struct Turns(std::marker::PhantomData<*const ()>);
+pub struct YieldTimer(std::marker::PhantomData<*const ()>);
 
 fn set_timer(nanoseconds: libc::c_long) {
     // SAFETY: all zeros is a stopped timer's setting. `timer_settime` only reads it, checks the
@@ -32,7 +32,7 @@ fn set_timer(nanoseconds: libc::c_long) {
     }
 }
 
-impl Turns {
+impl YieldTimer {
     pub fn new() -> Result<Self> {
         // A turn starts when the core comes back. With a periodic timer it could be over by then.
         let give_way = || {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    keeper::News,
+    collector::Message,
     wire::{self, Join},
 };
 
@@ -22,12 +22,12 @@ const KEEPER: &str = "TPGATE_KEEPER";
 const SECRET: &str = "TPGATE_SECRET";
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Invitation {
+pub struct CollectorAddress {
     pub addresses: Vec<SocketAddr>,
     pub secret: String,
 }
 
-impl Invitation {
+impl CollectorAddress {
     /// The variables that carry it from a launcher to its ranks.
     pub const VARIABLES: [&str; 2] = [KEEPER, SECRET];
 
@@ -73,13 +73,13 @@ fn addresses(local: bool) -> Result<(IpAddr, Vec<IpAddr>)> {
 }
 
 /// Starts listening. Everything that ranks send goes to `news`.
-pub fn open(local: bool, world: usize, news: Sender<News>) -> Result<Invitation> {
+pub fn open(local: bool, world: usize, news: Sender<Message>) -> Result<CollectorAddress> {
     let (bound, given) = addresses(local)?;
     let listener = TcpListener::bind((bound, 0))
         .with_context(|| format!("cannot listen on {bound}; check {ADDRESS}"))?;
     let (port, secret) = (listener.local_addr()?.port(), random_word()?);
     let addresses = given.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
-    let invitation = Invitation { addresses, secret: secret.clone() };
+    let address = CollectorAddress { addresses, secret: secret.clone() };
     let (seats, taken) = (world, std::sync::Arc::new(std::sync::Mutex::new(Vec::new())));
     thread::spawn(move || {
         for stream in listener.incoming() {
@@ -98,7 +98,7 @@ pub fn open(local: bool, world: usize, news: Sender<News>) -> Result<Invitation>
             });
         }
     });
-    Ok(invitation)
+    Ok(address)
 }
 
 /// Takes as long wherever the two differ.
@@ -107,20 +107,24 @@ fn same(offered: &str, secret: &str) -> bool {
     offered.len() == secret.len() && difference == 0
 }
 
-fn serve(mut stream: TcpStream, admit: impl Fn(&Join) -> bool, news: &Sender<News>) -> Result<()> {
+fn serve(
+    mut stream: TcpStream,
+    admit: impl Fn(&Join) -> bool,
+    news: &Sender<Message>,
+) -> Result<()> {
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let join: Join = wire::receive(&mut stream, wire::MOST_STRANGER_BYTES)?;
+    let join: Join = wire::receive(&mut stream, wire::MAX_STRANGER_BYTES)?;
     ensure!(admit(&join), "a stranger");
     stream.set_read_timeout(None)?;
     stream.set_write_timeout(Some(super::BEAT))?;
     stream.set_nodelay(true)?;
     let rank = join.rank;
-    news.send(News::Joined(rank, join.host, stream.try_clone()?))?;
+    news.send(Message::Joined(rank, join.host, stream.try_clone()?))?;
     let mut reader = BufReader::new(stream);
-    while let Ok(message) = wire::receive(&mut reader, wire::MOST_BYTES) {
-        news.send(News::Heard(rank, Box::new(message)))?;
+    while let Ok(message) = wire::receive(&mut reader, wire::MAX_BYTES) {
+        news.send(Message::Heard(rank, Box::new(message)))?;
     }
-    Ok(news.send(News::Closed(rank, Instant::now()))?)
+    Ok(news.send(Message::Closed(rank, Instant::now()))?)
 }
 
 #[cfg(test)]
@@ -133,7 +137,7 @@ mod tests {
     #[test]
     fn only_a_rank_of_the_run_with_its_secret_is_let_in_and_only_once() {
         let (sender, news) = std::sync::mpsc::channel();
-        let Invitation { addresses, secret } = open(true, 2, sender).unwrap();
+        let CollectorAddress { addresses, secret } = open(true, 2, sender).unwrap();
         assert!(addresses[0].ip().is_loopback());
         let knock = |secret: &str, rank| {
             let mut stream = TcpStream::connect(addresses[0]).unwrap();
@@ -142,7 +146,7 @@ mod tests {
             stream
         };
         let _held = knock(&secret, 1);
-        assert!(matches!(news.recv().unwrap(), News::Joined(Rank(1), ..)));
+        assert!(matches!(news.recv().unwrap(), Message::Joined(Rank(1), ..)));
         for (secret, rank) in [("", 0), (&"0".repeat(32), 0), (&secret, 2), (&secret, 1)] {
             assert_eq!(knock(secret, rank).read(&mut [0]).unwrap(), 0);
         }

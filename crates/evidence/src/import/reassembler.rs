@@ -10,8 +10,8 @@ use tpgate_base::ids::Rank;
 
 use super::prefix::{self, Launcher, Tag};
 
-const MOST_REPORT_BYTES: usize = 1024;
-const MOST_OPEN: usize = 8192;
+const MAX_REPORT_BYTES: usize = 1024;
+const MAX_OPEN: usize = 8192;
 
 /// A tag in mid-line is believed only after one of these, since they never hold a user's text.
 static REPORT: LazyLock<Regex> = LazyLock::new(|| {
@@ -21,9 +21,9 @@ static REPORT: LazyLock<Regex> = LazyLock::new(|| {
 
 /// Each rank's unfinished report.
 #[derive(Default)]
-pub struct Weave(pub BTreeMap<Rank, String>);
+pub struct LineReassembler(pub BTreeMap<Rank, String>);
 
-impl Weave {
+impl LineReassembler {
     /// The line that this one finishes, and whose it is.
     pub fn finish(&mut self, mut tag: Tag, mut body: &str) -> (Tag, String) {
         while !tag.on_stdout {
@@ -44,13 +44,13 @@ impl Weave {
     }
 
     fn has_room(&self, text: &str) -> bool {
-        text.len() <= MOST_REPORT_BYTES && self.0.len() < MOST_OPEN
+        text.len() <= MAX_REPORT_BYTES && self.0.len() < MAX_OPEN
     }
 }
 
 /// Where this launcher's next tag, or the time stamp before it, starts; the tag; and what follows.
 fn next(launcher: Launcher, body: &str) -> Option<(usize, Tag, &str)> {
-    let near = &body[..body.floor_char_boundary(MOST_REPORT_BYTES)];
+    let near = &body[..body.floor_char_boundary(MAX_REPORT_BYTES)];
     near.match_indices(|c: char| c == '[' || c.is_ascii_uppercase()).find_map(|(at, _)| {
         let (tag, _, rest) = prefix::split(&near[at..]);
         let tag = tag.filter(|tag| tag.launcher == launcher)?;

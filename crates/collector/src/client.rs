@@ -14,8 +14,8 @@ use tpgate_base::{exit::Exit, ids::Rank, progress, text};
 use tpgate_evidence::{Event, Sink};
 
 use super::{
-    BEAT, Invitation, Postscript,
-    wire::{self, Down, Join, Up},
+    BEAT, CollectorAddress, ControlsReport,
+    wire::{self, Join, ToCollector, ToRank},
 };
 
 /// Files go in pieces of this size, so that heartbeats get through between them.
@@ -31,7 +31,7 @@ struct Shared {
     post_mortem: OnceLock<PostMortem>,
 }
 
-pub struct Line {
+pub struct CollectorClient {
     pub run_id: String,
     shared: Arc<Shared>,
     finished: mpsc::Receiver<Exit>,
@@ -42,22 +42,21 @@ fn knock(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(TcpStr
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(timeout))?;
     wire::send(&mut stream, join)?;
-    match wire::receive(&mut stream, wire::MOST_STRANGER_BYTES)? {
-        Down::Welcome(run_id) => Ok((stream, run_id)),
+    match wire::receive(&mut stream, wire::MAX_STRANGER_BYTES)? {
+        ToRank::Welcome(run_id) => Ok((stream, run_id)),
         _ => bail!("no welcome"),
     }
 }
 
-impl Line {
-    pub fn join(invitation: &Invitation, rank: Rank, timeout: Duration) -> Result<Self> {
-        let join =
-            Join { secret: invitation.secret.clone(), rank, host: tpgate_base::host::name() };
-        let mut attempts = invitation.addresses.iter().map(|to| knock(to, &join, timeout));
+impl CollectorClient {
+    pub fn join(address: &CollectorAddress, rank: Rank, timeout: Duration) -> Result<Self> {
+        let join = Join { secret: address.secret.clone(), rank, host: tpgate_base::host::name() };
+        let mut attempts = address.addresses.iter().map(|to| knock(to, &join, timeout));
         let (stream, run_id) = attempts.find_map(Result::ok).with_context(|| {
             format!(
                 "rank {rank} on {} cannot reach the run's keeper at {:?}; open that port, or set \
                  TPGATE_ADDRESS to an address that it can reach",
-                join.host, invitation.addresses
+                join.host, address.addresses
             )
         })?;
         let writer = Mutex::new(stream.try_clone()?);
@@ -69,14 +68,14 @@ impl Line {
         let [beating, listening, signalled, panicking] = [(); 4].map(|()| shared.clone());
         thread::spawn(move || {
             loop {
-                beating.send(&Up::Beat(progress::snapshot()));
+                beating.send(&ToCollector::Beat(progress::snapshot()));
                 thread::sleep(BEAT);
             }
         });
         thread::spawn(move || listening.obey(stream, timeout, &finish));
         thread::spawn(move || {
             if let Some(signal) = signals.forever().next() {
-                signalled.send(&Up::Signal(super::signal_name(signal)));
+                signalled.send(&ToCollector::Signal(super::signal_name(signal)));
                 thread::sleep(SHUTDOWN);
                 low_level::exit(Exit::Failed as i32);
             }
@@ -84,7 +83,8 @@ impl Line {
         let usual = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             usual(panic);
-            panicking.send(&Up::Event(Event::Runtime(format!("a bug in tpgate: {panic}"))));
+            panicking
+                .send(&ToCollector::Event(Event::Runtime(format!("a bug in tpgate: {panic}"))));
             // Unwinding would wait in MPI_Finalize for ranks that never come.
             low_level::exit(Exit::Failed as i32);
         }));
@@ -96,20 +96,20 @@ impl Line {
         let _ = self.shared.post_mortem.set(post_mortem);
     }
 
-    pub fn postscript(&self, postscript: Postscript) {
-        self.shared.send(&Up::Postscript(postscript));
+    pub fn controls_report(&self, controls_report: ControlsReport) {
+        self.shared.send(&ToCollector::ControlsReport(controls_report));
     }
 
     /// Waits for the verdict, and gives its exit code.
     pub fn leave(&self, refusal: Option<String>) -> Exit {
-        self.shared.send(&Up::Leave(refusal));
+        self.shared.send(&ToCollector::Leave(refusal));
         progress::waiting(|| self.finished.recv()).unwrap_or(Exit::Failed)
     }
 }
 
-impl Sink for Line {
+impl Sink for CollectorClient {
     fn record(&self, event: Event) {
-        self.shared.send(&Up::Event(event));
+        self.shared.send(&ToCollector::Event(event));
     }
 
     fn attach(&self, name: &str, bytes: &[u8]) {
@@ -119,7 +119,7 @@ impl Sink for Line {
 
 impl Shared {
     /// A broken line is noticed by the listening thread, and lost evidence by the judge.
-    fn send(&self, message: &Up) {
+    fn send(&self, message: &ToCollector) {
         let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
         if let Err(error) = wire::send(&mut *writer, message) {
             tracing::debug!(rank = self.rank.0, %error, "not sent to the keeper");
@@ -127,7 +127,9 @@ impl Shared {
     }
 
     fn attach(&self, name: &str, bytes: &[u8]) {
-        bytes.chunks(PIECE).for_each(|piece| self.send(&Up::Attach(name.into(), piece.into())));
+        bytes
+            .chunks(PIECE)
+            .for_each(|piece| self.send(&ToCollector::Attach(name.into(), piece.into())));
     }
 
     fn obey(
@@ -138,17 +140,17 @@ impl Shared {
     ) {
         while let Some(order) = next_order(&mut stream, timeout + 10 * BEAT) {
             match order {
-                Down::Welcome(_) | Down::Beat => {}
-                Down::Failed => {
+                ToRank::Welcome(_) | ToRank::Beat => {}
+                ToRank::Failed => {
                     // A driver that has lost its card may never answer.
                     let shared = self.clone();
                     thread::spawn(move || {
                         let log = shared.post_mortem.get().map(|take| take()).unwrap_or_default();
                         shared.attach(&format!("rank-{}.device.log", shared.rank), log.as_bytes());
-                        shared.send(&Up::Examined);
+                        shared.send(&ToCollector::Examined);
                     });
                 }
-                Down::Finish { exit, abrupt } => {
+                ToRank::Finish { exit, abrupt } => {
                     if !abrupt && finish.send(exit).is_ok() {
                         thread::sleep(SHUTDOWN);
                     }
@@ -156,7 +158,7 @@ impl Shared {
                 }
             }
         }
-        text::complain(&format!(
+        text::print_error(&format!(
             "tpgate: rank {} has lost the run's keeper (rank 0, or tpgate-launch), so the run fails",
             self.rank
         ));
@@ -165,13 +167,13 @@ impl Shared {
 }
 
 /// Counts short waits and not the clock, so that a job which was suspended as a whole goes on.
-fn next_order(stream: &mut TcpStream, patience: Duration) -> Option<Down> {
+fn next_order(stream: &mut TcpStream, patience: Duration) -> Option<ToRank> {
     stream.set_read_timeout(Some(5 * BEAT)).ok()?;
     for _ in 0..=patience.div_duration_f64(5 * BEAT) as u64 {
         match stream.peek(&mut [0]) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => return wire::receive(stream, wire::MOST_STRANGER_BYTES).ok(),
+            _ => return wire::receive(stream, wire::MAX_STRANGER_BYTES).ok(),
         }
     }
     None

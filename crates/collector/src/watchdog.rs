@@ -21,13 +21,13 @@ struct Seat {
     left: bool,
 }
 
-pub struct Watch {
+pub struct Watchdog {
     timeout: Duration,
     seats: Vec<Seat>,
     signal: Option<(Instant, String)>,
 }
 
-impl Watch {
+impl Watchdog {
     pub fn new(world: usize, timeout: Duration, now: Instant) -> Self {
         let (host, progress, closed) = (None, None, None);
         let seat =
@@ -158,20 +158,24 @@ mod tests {
     /// Four ranks on two hosts. `beat` gives a rank's ticks and calls at each tenth of a second.
     fn first_incident(
         beat: impl Fn(usize, u64) -> Option<(u64, u64)>,
-        happen: impl Fn(&mut Watch, u64, Instant),
+        happen: impl Fn(&mut Watchdog, u64, Instant),
     ) -> Option<(IncidentKind, Vec<usize>)> {
         let began = Instant::now();
-        let mut watch = Watch::new(4, Duration::from_secs(2), began);
-        Rank::all(4).for_each(|rank| watch.joined(rank, format!("h{}", rank.0 / 2), began));
+        let mut watchdog = Watchdog::new(4, Duration::from_secs(2), began);
+        Rank::all(4).for_each(|rank| watchdog.joined(rank, format!("h{}", rank.0 / 2), began));
         (1..100).find_map(|tenth| {
             let now = began + Duration::from_millis(100 * tenth);
             for rank in Rank::all(4) {
                 if let Some((ticks, calls)) = beat(rank.0, tenth) {
-                    watch.heard(rank, Some(Progress { ticks, calls, ..Progress::default() }), now);
+                    watchdog.heard(
+                        rank,
+                        Some(Progress { ticks, calls, ..Progress::default() }),
+                        now,
+                    );
                 }
             }
-            happen(&mut watch, tenth, now);
-            let incident = watch.incident(now)?;
+            happen(&mut watchdog, tenth, now);
+            let incident = watchdog.incident(now)?;
             Some((incident.kind, incident.ranks.iter().map(|rank| rank.0).collect()))
         })
     }
@@ -198,12 +202,12 @@ mod tests {
     fn the_first_death_is_named_and_not_what_follows_from_it() {
         let incident = first_incident(
             |_, _| WAITING,
-            |watch, tenth, now| {
+            |watchdog, tenth, now| {
                 if tenth == 3 {
-                    watch.closed(Rank(3), now);
-                    watch.closed(Rank(2), now + Duration::from_millis(2));
-                    watch.closed(Rank(0), now + Duration::from_millis(5));
-                    watch.signalled(Rank(1), "SIGTERM".into(), now + Duration::from_millis(9));
+                    watchdog.closed(Rank(3), now);
+                    watchdog.closed(Rank(2), now + Duration::from_millis(2));
+                    watchdog.closed(Rank(0), now + Duration::from_millis(5));
+                    watchdog.signalled(Rank(1), "SIGTERM".into(), now + Duration::from_millis(9));
                 }
             },
         );
@@ -213,8 +217,8 @@ mod tests {
     #[test]
     fn a_signal_to_the_whole_job_blames_no_rank() {
         let sent_to = |count| {
-            let send = |watch: &mut Watch, _, now| {
-                Rank::all(count).for_each(|rank| watch.signalled(rank, "SIGTERM".into(), now));
+            let send = |watchdog: &mut Watchdog, _, now| {
+                Rank::all(count).for_each(|rank| watchdog.signalled(rank, "SIGTERM".into(), now));
             };
             first_incident(|_, _| WAITING, send).unwrap().1
         };

@@ -18,16 +18,16 @@ use tpgate_judge::{report, verdict::Outcome};
 
 use super::{
     BEAT,
-    door::{self, Invitation},
-    watch::Watch,
-    wire::{self, Down, Postscript, Up},
+    listener::{self, CollectorAddress},
+    watchdog::Watchdog,
+    wire::{self, ControlsReport, ToCollector, ToRank},
 };
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
-pub enum News {
+pub enum Message {
     Joined(Rank, String, TcpStream),
-    Heard(Rank, Box<Up>),
+    Heard(Rank, Box<ToCollector>),
     Closed(Rank, Instant),
     /// The launcher itself was signalled.
     Interrupted(String),
@@ -38,44 +38,44 @@ pub enum News {
 
 /// Tells a running keeper what only its host can know.
 #[derive(Clone)]
-pub struct Remote(Sender<News>);
+pub struct CollectorHandle(Sender<Message>);
 
-impl Remote {
+impl CollectorHandle {
     pub fn interrupted(&self, signal: String) {
-        let _ = self.0.send(News::Interrupted(signal));
+        let _ = self.0.send(Message::Interrupted(signal));
     }
 
     pub fn job_ended(&self, how: String) {
-        let _ = self.0.send(News::JobEnded(how));
+        let _ = self.0.send(Message::JobEnded(how));
     }
 
     /// Ends the run as refused.
     pub fn abandon(&self, why: String) {
-        let _ = self.0.send(News::Abandoned(why));
+        let _ = self.0.send(Message::Abandoned(why));
     }
 }
 
-pub struct Keeper {
-    pub invitation: Invitation,
-    pub remote: Remote,
-    news: Receiver<News>,
+pub struct Collector {
+    pub address: CollectorAddress,
+    pub handle: CollectorHandle,
+    news: Receiver<Message>,
     folder: Folder,
-    watch: Watch,
+    watchdog: Watchdog,
     lines: BTreeMap<Rank, TcpStream>,
     events: BTreeMap<Rank, Vec<Event>>,
     refusals: BTreeMap<Rank, String>,
-    postscript: Postscript,
+    controls_report: ControlsReport,
     job_ended: Option<(Instant, String)>,
 }
 
 /// How a run ended.
-pub struct Kept {
+pub struct RunOutcome {
     pub exit: Exit,
     /// Why there is no verdict in the run folder, if there is none.
     pub trouble: Option<String>,
 }
 
-impl Kept {
+impl RunOutcome {
     fn troubled(error: &anyhow::Error) -> Self {
         Self { exit: Exit::refuse(error), trouble: Some(format!("{error:#}")) }
     }
@@ -87,7 +87,7 @@ enum Ending {
     Abandoned(String),
 }
 
-impl Keeper {
+impl Collector {
     /// Makes the run folder and starts listening; on loopback alone if the ranks are all `local`.
     pub fn open(
         out: Option<&Path>,
@@ -98,10 +98,10 @@ impl Keeper {
         injected: Option<String>,
     ) -> Result<Self> {
         let (sender, news) = mpsc::channel();
-        let invitation = door::open(local, world, sender.clone())?;
+        let address = listener::open(local, world, sender.clone())?;
         let header = Header {
             schema: SCHEMA,
-            id: door::random_word()?,
+            id: listener::random_word()?,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             world,
             arguments,
@@ -110,21 +110,21 @@ impl Keeper {
             incident: None,
         };
         Ok(Self {
-            invitation,
-            remote: Remote(sender),
+            address,
+            handle: CollectorHandle(sender),
             news,
             folder: Folder::create(out, header)?,
-            watch: Watch::new(world, timeout, Instant::now()),
+            watchdog: Watchdog::new(world, timeout, Instant::now()),
             lines: BTreeMap::new(),
             events: BTreeMap::new(),
             refusals: BTreeMap::new(),
-            postscript: Postscript::default(),
+            controls_report: ControlsReport::default(),
             job_ended: None,
         })
     }
 
     /// Runs to the end, prints the result, and tells the ranks how to exit.
-    pub fn keep(mut self) -> Kept {
+    pub fn keep(mut self) -> RunOutcome {
         let ending = self.listen();
         let abrupt = !matches!(ending, Ok(Ending::AllLeft));
         let refusal = match &ending {
@@ -134,20 +134,20 @@ impl Keeper {
         let kept = match (refusal, ending) {
             (Some(why), _) => {
                 self.folder.discard();
-                Kept::troubled(&anyhow!(why))
+                RunOutcome::troubled(&anyhow!(why))
             }
-            (_, Err(error)) => Kept::troubled(&error),
+            (_, Err(error)) => RunOutcome::troubled(&error),
             (_, Ok(Ending::Incident(incident))) => self.conclude(Some(incident)),
             _ => self.conclude(None),
         };
         // Rank 0 goes last, since this may be its thread.
         for line in self.lines.values_mut().rev() {
-            let _ = wire::send(line, &Down::Finish { exit: kept.exit, abrupt });
+            let _ = wire::send(line, &ToRank::Finish { exit: kept.exit, abrupt });
         }
         kept
     }
 
-    fn tell_all(&mut self, message: &Down) {
+    fn tell_all(&mut self, message: &ToRank) {
         self.lines.values_mut().for_each(|line| drop(wire::send(line, message)));
     }
 
@@ -165,18 +165,20 @@ impl Keeper {
             }
             let now = Instant::now();
             if now - std::mem::replace(&mut looked, now) > Duration::from_secs(1) {
-                self.watch.forgive(now);
+                self.watchdog.forgive(now);
             }
-            if let Some(incident) = self.watch.incident(now).or_else(|| self.job_is_gone(now)) {
+            if let Some(incident) = self.watchdog.incident(now).or_else(|| self.job_is_gone(now)) {
                 return Ok(Ending::Incident(incident));
             }
             if now - beaten > BEAT {
                 beaten = now;
-                self.tell_all(&Down::Beat);
+                self.tell_all(&ToRank::Beat);
             }
-            if let Some(progress) = self.watch.hindmost().filter(|_| now - shown > PROGRESS_EVERY) {
+            if let Some(progress) =
+                self.watchdog.hindmost().filter(|_| now - shown > PROGRESS_EVERY)
+            {
                 shown = now;
-                text::complain(&format!("tpgate: {} s, {progress}", (now - began).as_secs()));
+                text::print_error(&format!("tpgate: {} s, {progress}", (now - began).as_secs()));
             }
         }
     }
@@ -184,57 +186,57 @@ impl Keeper {
     /// Closed connections say more than the launcher's status does, so they get time to arrive.
     fn job_is_gone(&self, now: Instant) -> Option<Incident> {
         let (_, how) = self.job_ended.as_ref().filter(|(when, _)| now - *when > 3 * BEAT)?;
-        let ended = || self.watch.report(IncidentKind::LauncherEnded(how.clone()), Vec::new());
+        let ended = || self.watchdog.report(IncidentKind::LauncherEnded(how.clone()), Vec::new());
         Some(
-            self.watch
+            self.watchdog
                 .never_started(format!("the launcher ended with {how}"))
                 .unwrap_or_else(ended),
         )
     }
 
-    fn take(&mut self, news: News) -> Result<Option<Ending>> {
+    fn take(&mut self, news: Message) -> Result<Option<Ending>> {
         let now = Instant::now();
         match news {
-            News::Joined(rank, host, mut line) => {
-                let _ = wire::send(&mut line, &Down::Welcome(self.folder.header.id.clone()));
+            Message::Joined(rank, host, mut line) => {
+                let _ = wire::send(&mut line, &ToRank::Welcome(self.folder.header.id.clone()));
                 self.lines.insert(rank, line);
-                self.watch.joined(rank, host, now);
+                self.watchdog.joined(rank, host, now);
             }
-            News::Heard(rank, message) => self.hear(rank, *message, now)?,
-            News::Closed(rank, when) => {
+            Message::Heard(rank, message) => self.hear(rank, *message, now)?,
+            Message::Closed(rank, when) => {
                 self.lines.remove(&rank);
-                self.watch.closed(rank, when);
+                self.watchdog.closed(rank, when);
             }
-            News::JobEnded(how) => self.job_ended = Some((now, how)),
-            News::Abandoned(why) => return Ok(Some(Ending::Abandoned(why))),
-            News::Interrupted(signal) => {
-                let incident = self.watch.report(IncidentKind::Signalled(signal), Vec::new());
+            Message::JobEnded(how) => self.job_ended = Some((now, how)),
+            Message::Abandoned(why) => return Ok(Some(Ending::Abandoned(why))),
+            Message::Interrupted(signal) => {
+                let incident = self.watchdog.report(IncidentKind::Signalled(signal), Vec::new());
                 return Ok(Some(Ending::Incident(incident)));
             }
         }
-        Ok(self.watch.all_left().then_some(Ending::AllLeft))
+        Ok(self.watchdog.all_left().then_some(Ending::AllLeft))
     }
 
-    fn hear(&mut self, rank: Rank, message: Up, now: Instant) -> Result<()> {
+    fn hear(&mut self, rank: Rank, message: ToCollector, now: Instant) -> Result<()> {
         let mut progress = None;
         match message {
-            Up::Beat(latest) => progress = Some(latest),
-            Up::Event(event) => {
+            ToCollector::Beat(latest) => progress = Some(latest),
+            ToCollector::Event(event) => {
                 self.folder.append(rank, &event)?;
                 if !matches!(event, Event::Trace(_)) {
                     self.events.entry(rank).or_default().push(event);
                 }
             }
-            Up::Attach(name, bytes) => self.folder.attach(&name, &bytes)?,
-            Up::Signal(signal) => self.watch.signalled(rank, signal, now),
-            Up::Postscript(postscript) => self.postscript = postscript,
-            Up::Leave(refusal) => {
+            ToCollector::Attach(name, bytes) => self.folder.attach(&name, &bytes)?,
+            ToCollector::Signal(signal) => self.watchdog.signalled(rank, signal, now),
+            ToCollector::ControlsReport(controls_report) => self.controls_report = controls_report,
+            ToCollector::Leave(refusal) => {
                 self.refusals.extend(refusal.map(|why| (rank, why)));
-                self.watch.left(rank);
+                self.watchdog.left(rank);
             }
-            Up::Examined => {}
+            ToCollector::Examined => {}
         }
-        self.watch.heard(rank, progress, now);
+        self.watchdog.heard(rank, progress, now);
         Ok(())
     }
 
@@ -264,48 +266,51 @@ impl Keeper {
         let ranks: Vec<Rank> = alike.map(|(rank, _)| *rank).collect();
         Some(match ranks.len() == self.folder.header.world {
             true => why.clone(),
-            false => format!("{} on {}: {why}", text::ranks(&ranks), self.watch.host(first)),
+            false => format!("{} on {}: {why}", text::ranks(&ranks), self.watchdog.host(first)),
         })
     }
 
-    fn conclude(&mut self, incident: Option<Incident>) -> Kept {
+    fn conclude(&mut self, incident: Option<Incident>) -> RunOutcome {
         // After a death, mpirun leaves the survivors one second.
         let patience = if incident.is_some() { 3 * BEAT } else { 50 * BEAT };
-        self.folder.header.controls = std::mem::take(&mut self.postscript.findings);
+        self.folder.header.controls = std::mem::take(&mut self.controls_report.findings);
         let closed = self.folder.close(incident.clone());
         let evidence = self.evidence(incident);
         let verdict = report::verdict(&self.folder.path, &self.folder.header, &evidence);
         let written = closed.and_then(|()| report::publish(&self.folder.path, &verdict));
         let passed = verdict.verdict == Outcome::Pass;
         if written.is_ok() || !passed {
-            if !self.postscript.text.is_empty() {
-                text::say(&self.postscript.text);
+            if !self.controls_report.text.is_empty() {
+                text::print(&self.controls_report.text);
             }
-            text::say(&report::terminal::render(&verdict, report::terminal::colour()));
+            text::print(&report::terminal::render(&verdict, report::terminal::colour()));
         }
         if let Err(error) = written {
-            let refused = Kept::troubled(&error);
-            return if passed { refused } else { Kept { exit: Exit::Failed, ..refused } };
+            let refused = RunOutcome::troubled(&error);
+            return if passed { refused } else { RunOutcome { exit: Exit::Failed, ..refused } };
         }
-        text::say(&format!("run folder: {}", text::printable(&self.folder.path.to_string_lossy())));
+        text::print(&format!(
+            "run folder: {}",
+            text::printable(&self.folder.path.to_string_lossy())
+        ));
         if !passed {
             self.collect_device_logs(patience);
         }
-        Kept { exit: Exit::of(passed), trouble: None }
+        RunOutcome { exit: Exit::of(passed), trouble: None }
     }
 
     fn collect_device_logs(&mut self, patience: Duration) {
-        self.tell_all(&Down::Failed);
+        self.tell_all(&ToRank::Failed);
         let deadline = Instant::now() + patience;
         let mut awaited: BTreeSet<Rank> = self.lines.keys().copied().collect();
         while !awaited.is_empty() && Instant::now() < deadline {
             match self.news.recv_timeout(BEAT / 5) {
-                Ok(News::Heard(rank, message)) => match *message {
-                    Up::Attach(name, bytes) => drop(self.folder.attach(&name, &bytes)),
-                    Up::Examined => drop(awaited.remove(&rank)),
+                Ok(Message::Heard(rank, message)) => match *message {
+                    ToCollector::Attach(name, bytes) => drop(self.folder.attach(&name, &bytes)),
+                    ToCollector::Examined => drop(awaited.remove(&rank)),
                     _ => {}
                 },
-                Ok(News::Closed(rank, _)) => drop(awaited.remove(&rank)),
+                Ok(Message::Closed(rank, _)) => drop(awaited.remove(&rank)),
                 _ => {}
             }
         }
