@@ -1,6 +1,6 @@
 //! The command line of `tpgate`.
 
-use std::{io, process::ExitCode};
+use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tpgate_base::{
@@ -9,7 +9,6 @@ use tpgate_base::{
     launch, text,
 };
 use tpgate_manifest::options::{Cases, Options};
-use tracing_subscriber::EnvFilter;
 
 use crate::commands;
 
@@ -43,7 +42,7 @@ enum Command {
     /// Judge a run folder again, or another engine's logs
     Check(commands::check::Args),
     /// Redo one rank's work in one process, and name the first value that differs
-    Replay(tpgate_replay::Args),
+    Replay(commands::replay::Args),
     /// Find the first place where two runs, or two tapped engines, part
     Diff(commands::diff::Args),
     /// Inject every known fault in turn, and fail if one is missed or wrongly blamed
@@ -71,17 +70,20 @@ pub fn version() -> String {
     )
 }
 
+/// Prints the events that `RUST_LOG` selects, each with the rank that it comes from.
+fn start_logging() {
+    let rank = launch::launched().map_or(0, |own| own.rank.0);
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"))
+        .format(move |line, event| {
+            let (now, level) = (jiff::Timestamp::now(), event.level());
+            writeln!(line, "{now:.6} {level:>5} rank={rank} {}: {}", event.target(), event.args())
+        })
+        .init();
+}
+
 pub fn main() -> ExitCode {
     tpgate_numerics::heap::tune();
-    let filter =
-        EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_ansi(false)
-        .with_writer(io::stderr)
-        .init();
-    let rank = launch::launched().map_or(0, |own| own.rank.0);
-    let _span = tracing::error_span!("tpgate", rank).entered();
+    start_logging();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return usage(&error).into(),
@@ -91,22 +93,11 @@ pub fn main() -> ExitCode {
             text::print(&version());
             Ok(Exit::Passed)
         }
-        None => Ok(tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &[], &cli.options, &|_, _| Ok(()))),
-        Some(Command::Run(cases)) => Ok(tpgate_runtime::rank(
-            &tpgate_mpi::LIBRARY,
-            &cases.manifests,
-            &cases.options,
-            &|_, _| Ok(()),
-        )),
-        Some(Command::Controls(Cases { manifests, mut options })) => {
-            // The baseline is clean, and a fault that is named is the only control.
-            let only = options.inject.take();
-            Ok(tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &manifests, &options, &|job, line| {
-                tpgate_controls::run(job, line, only.as_ref())
-            }))
-        }
+        None => Ok(commands::run::run(Cases { manifests: Vec::new(), options: cli.options })),
+        Some(Command::Run(cases)) => Ok(commands::run::run(cases)),
+        Some(Command::Controls(cases)) => Ok(commands::controls::run(cases)),
         Some(Command::Check(args)) => commands::check::run(args),
-        Some(Command::Replay(args)) => tpgate_replay::run(args),
+        Some(Command::Replay(args)) => commands::replay::run(args),
         Some(Command::Diff(args)) => commands::diff::run(args),
         Some(Command::Kernels(args)) => commands::kernels::run(args),
         Some(Command::Plan(args)) => commands::plan::run(args),

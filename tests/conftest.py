@@ -26,7 +26,9 @@ def smollm2():
 def small_model(tmp_path_factory):
     """The built-in suite's model, as files."""
     folder = tmp_path_factory.mktemp("small")
-    Gate(folder)("synth", "--like", ROOT / "crates/runtime/src/builtin/config.json", "--to", "model").exits(0)
+    Gate(folder)(
+        "synth", "--like", ROOT / "crates/runtime/src/builtin/config.json", "--to", "model"
+    ).exits(0)
     return folder / "model"
 
 

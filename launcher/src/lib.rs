@@ -50,6 +50,14 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+/// The commands of `tpgate` that run on ranks.
+#[derive(Clone, Copy, PartialEq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+enum RankCommand {
+    Run,
+    Controls,
+}
+
 /// The flags of `run` as they were given, without those in `except`.
 fn forwarded(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
     let (flags, mut words) = (Options::augment_args(clap::Command::new("run")), Vec::new());
@@ -88,12 +96,13 @@ fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
         words = rest;
     }
     let mut arguments: Vec<String> = words.iter().map(|word| argument(word)).collect();
-    if arguments.first().is_none_or(|word| word != "run" && word != "controls") {
-        arguments.insert(0, "run".to_owned());
+    let named = arguments.first().and_then(|word| word.parse().ok());
+    if named.is_none() {
+        arguments.insert(0, RankCommand::Run.to_string());
     }
     arguments.extend(forwarded(matches, &["out"]));
     // Only the baseline of `controls` is recorded, and that is clean.
-    cli.cases.options.inject.take_if(|_| arguments[0] == "controls");
+    cli.cases.options.inject.take_if(|_| named == Some(RankCommand::Controls));
     let (options, hosts) = (&cli.cases.options, cli.start.hosts()?);
     let tasks = || env::var("SLURM_NTASKS").ok()?.parse().ok().filter(|&count| count > 0);
     let world = cli.ranks.or(options.world).or_else(|| hosts.slots()).or_else(tasks);

@@ -12,6 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use signal_hook::iterator::Signals;
+use tpgate_base::refusal::RefusalKind;
 use tpgate_base::text;
 use tpgate_collector::RunOutcome;
 use tpgate_manifest::options::Options;
@@ -89,7 +90,9 @@ impl Supervisor {
         let mut child = match child {
             Ok(child) => child,
             Err(error) => {
-                handle.abandon(format!("cannot start {}: {error}", words[0]));
+                handle.abandon(
+                    RefusalKind::Environment.because(format!("cannot start {}: {error}", words[0])),
+                );
                 return Ok(collector.keep());
             }
         };
@@ -111,6 +114,6 @@ impl Supervisor {
             keeping.join()
         });
         processes::end(launcher, || waiting.is_finished());
-        kept.ok().context("the keeper failed, which is a bug in tpgate")
+        kept.ok().context("the collector failed, which is a bug in tpgate")
     }
 }

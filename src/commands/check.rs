@@ -10,7 +10,11 @@ use tpgate_base::{
     text,
 };
 use tpgate_checkpoint::{Source, Tokenizer};
-use tpgate_evidence::{folder, import};
+use tpgate_evidence::{
+    RunId,
+    folder::{self, TraceHeader},
+    import,
+};
 use tpgate_judge::{
     logs::{Expected, Generation},
     report,
@@ -102,7 +106,7 @@ pub fn deliver(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
 
 fn stored(path: &Path) -> Result<Verdict> {
     ensure!(
-        !tpgate_judge::diff::is_tapped(path),
+        TraceHeader::read(path)?.id != RunId::Tap,
         "{}: a tapped run is judged against another; use `tpgate diff`",
         path.display()
     );

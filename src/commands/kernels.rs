@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use tpgate_base::{exit::Exit, text::print};
+use tpgate_evidence::Backend;
 use tpgate_kernels::{
     against_plain::{self, Comparison},
     cpu::{Cores, Path},
     cuda::VisibleGpus,
 };
-use tpgate_manifest::options::Backend;
+use tpgate_manifest::options::BackendChoice;
 use tpgate_numerics::precision::{Numerics, Precision};
 use tpgate_runtime::device::Device;
 
@@ -15,7 +16,7 @@ use tpgate_runtime::device::Device;
 pub struct Args {
     /// Whose kernels to compare; `cuda` takes the first GPU that it sees
     #[arg(long, value_enum, default_value_t)]
-    backend: Backend,
+    backend: BackendChoice,
     /// Only this precision: fp32, bf16 or fp16
     #[arg(long)]
     precision: Option<Precision>,
@@ -40,10 +41,10 @@ fn worst(comparisons: Vec<Comparison>) -> Vec<Comparison> {
 
 pub fn run(args: Args) -> Result<Exit> {
     let device = Device::alone(Cores::new(Path::detect(), 1)?, args.backend)?;
-    print(&format!("{} kernels on {}", device.backend, device.name));
+    print(&format!("{} kernels on {}", device.backend, device.id));
     device.why.iter().for_each(|why| print(&format!("  chosen because {why}")));
     device.facts.iter().for_each(|(key, value)| print(&format!("  {key}: {value}")));
-    if device.backend == "cuda"
+    if device.backend == Backend::Cuda
         && let VisibleGpus::Seen(all) = VisibleGpus::find()
     {
         print(&format!("  visible GPUs: {}", all.len()));

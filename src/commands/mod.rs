@@ -1,9 +1,12 @@
-//! The commands that need no ranks, other than `replay`.
+//! The commands of `tpgate`, one in each file. They read flags, call the crates and print.
 
 pub mod check;
+pub mod controls;
 pub mod coverage;
 pub mod diff;
 pub mod kernels;
 pub mod plan;
+pub mod replay;
+pub mod run;
 pub mod schema;
 pub mod synth;

@@ -66,12 +66,13 @@ fn table(config: &Config, ranks: &[Holding]) -> String {
     let mut columns: Vec<Column> = vec![
         ("query heads", |share| &share.attention.own),
         ("KV heads", |share| &share.attention.shared),
-        ("DeltaNet value heads", |share| &share.deltanet.own),
-        ("DeltaNet key heads", |share| &share.deltanet.shared),
-        ("MLP rows", |share| &share.mlp),
-        ("vocabulary", |share| &share.vocab),
     ];
-    columns.retain(|(title, _)| config.hybrid() || !title.starts_with("DeltaNet"));
+    if config.deltanet.is_some() {
+        columns.push(("DeltaNet value heads", |share| &share.deltanet.own));
+        columns.push(("DeltaNet key heads", |share| &share.deltanet.shared));
+    }
+    columns.push(("MLP rows", |share| &share.mlp));
+    columns.push(("vocabulary", |share| &share.vocab));
     let span = |range: &Range<usize>| match range.len() {
         1 => range.start.to_string(),
         _ => format!("{}-{}", range.start, range.end - 1),

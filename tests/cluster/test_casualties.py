@@ -61,7 +61,7 @@ def test_without_the_launcher_the_death_of_rank_0_leaves_a_folder_that_fails(gat
 def test_ranks_do_not_outlive_a_killed_launcher(gate):
     job = Job(gate, [*LAUNCHED, *ENDLESS]).wait_until_running(4)
     job.process.kill()
-    assert "lost the run's keeper" in job.end().stderr
+    assert "lost the run's collector" in job.end().stderr
 
 
 @pytest.mark.parametrize("fate", ["exit 3", "exit 0", "kill -9 $$", "exec sleep 600"])

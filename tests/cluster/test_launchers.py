@@ -99,8 +99,16 @@ def test_a_rerun_on_other_hosts_tells_hardware_from_code(
     fault = f'[ {when} ] && set -- "$@" --inject "drop:rank=$OMPI_COMM_WORLD_RANK"'
     (seen / "start").write_text(f'#!/bin/sh\n{fault}\nexec {LAUNCH.with_name("tpgate")} "$@"\n')
     (seen / "start").chmod(0o755)
-    gate("synth", "--like", ROOT / "crates/runtime/src/builtin/config.json", "--to", seen / "model").exits(0)
-    cases = [ROOT / "crates/runtime/src/builtin/suite.json", "--case", "chat", "--model", seen / "model"]
+    gate(
+        "synth", "--like", ROOT / "crates/runtime/src/builtin/config.json", "--to", seen / "model"
+    ).exits(0)
+    cases = [
+        ROOT / "crates/runtime/src/builtin/suite.json",
+        "--case",
+        "chat",
+        "--model",
+        seen / "model",
+    ]
     flags = ["--hostfile", "hosts", "--backend", "cpu", "--tpgate", seen / "start"]
     done = Job(gate, [*two_hosts[0], "nightly", *cases, *flags]).end().exits(1)
     assert diagnosis in done.stdout and "is wrong at layer" in done.stdout

@@ -1,8 +1,9 @@
 //! Text and JSON files, in as people save them and out without ever being torn.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{Read, Write},
+    os::unix::fs::PermissionsExt,
     path::Path,
 };
 
@@ -127,18 +128,38 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
     }
 }
 
-/// Writes beside `path` and renames, so that a reader sees the whole file or none.
+/// Writes and syncs a temporary file, and then renames it to `path`. A reader therefore sees the
+/// whole file or none of it, even after a power failure.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let draft = path.with_file_name(format!(".draft-{}", std::process::id()));
-    let written = File::create(&draft)
-        .and_then(|mut file| file.write_all(bytes))
-        .and_then(|()| fs::rename(&draft, path));
-    if written.is_err() {
-        let _ = fs::remove_file(&draft);
-    }
-    written.with_context(|| format!("{}: cannot write it", path.display()))
+    let write = || {
+        // The umask narrows these permissions, as it does for any new file.
+        let mut draft = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(path))?;
+        draft.write_all(bytes)?;
+        draft.as_file().sync_all()?;
+        draft.persist(path).map(drop).map_err(|failed| failed.error)
+    };
+    write().with_context(|| format!("{}: cannot write it", path.display()))
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write_whole(path, (serde_json::to_string_pretty(value)? + "\n").as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_whole_write_replaces_the_file_and_looks_like_any_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let (whole, plain) = (folder.path().join("whole"), folder.path().join("plain"));
+        write_whole(&whole, b"an older and longer text").unwrap();
+        write_whole(&whole, b"new").unwrap();
+        fs::write(&plain, b"new").unwrap();
+        let seen = |path| (fs::read(path).unwrap(), fs::metadata(path).unwrap().permissions());
+        assert_eq!(seen(&whole), seen(&plain));
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    }
 }

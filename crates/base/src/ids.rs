@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use clap::ValueEnum;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -68,8 +69,10 @@ impl TokenId {
     Serialize,
     Deserialize,
     JsonSchema,
-    clap::ValueEnum,
+    ValueEnum,
+    strum::Display,
 )]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub enum Op {
     Embed,
@@ -79,9 +82,13 @@ pub enum Op {
     Logits,
 }
 
-impl fmt::Display for Op {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+impl Op {
+    /// The operations inside a decoder layer.
+    pub fn in_layers() -> impl Iterator<Item = Op> {
+        Op::value_variants().iter().copied().filter(|op| match op {
+            Op::Attention | Op::Deltanet | Op::Mlp => true,
+            Op::Embed | Op::Logits => false,
+        })
     }
 }
 
@@ -102,7 +109,10 @@ impl Site {
 
     /// Whether this site's result depends on earlier tokens.
     pub fn has_history(self) -> bool {
-        matches!(self.op, Op::Attention | Op::Deltanet)
+        match self.op {
+            Op::Attention | Op::Deltanet => true,
+            Op::Embed | Op::Mlp | Op::Logits => false,
+        }
     }
 
     /// The checkpoint's module path, under a prefix such as `model.`.

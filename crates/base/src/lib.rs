@@ -2,11 +2,14 @@
 
 pub mod command_line;
 pub mod digest;
+pub mod duration;
 pub mod exit;
 pub mod files;
 pub mod host;
 pub mod ids;
 pub mod launch;
 pub mod progress;
+pub mod refusal;
 pub mod table;
 pub mod text;
+pub mod vote;

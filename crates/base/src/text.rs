@@ -1,6 +1,8 @@
 //! Users' text on its way out: safe in a terminal, a file name and a receipt.
 
-use std::{fmt::Write, io};
+use std::io;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use crate::ids::Rank;
 
@@ -30,15 +32,11 @@ pub fn printable(text: &str) -> String {
 
 /// Percent-encodes a name into one word that is also a harmless file name.
 pub fn word(name: &str) -> String {
-    let mut encoded = String::with_capacity(name.len());
-    for (at, byte) in name.bytes().enumerate() {
-        if byte.is_ascii_alphanumeric() || byte == b'_' || (at > 0 && b".-".contains(&byte)) {
-            encoded.push(byte as char);
-        } else {
-            let _ = write!(encoded, "%{byte:02X}");
-        }
-    }
-    encoded
+    const FIRST: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
+    // A name that began with one of these would be a hidden file, or would look like a flag.
+    const LATER: &AsciiSet = &FIRST.remove(b'.').remove(b'-');
+    let (first, later) = name.as_bytes().split_at(name.len().min(1));
+    percent_encode(first, FIRST).chain(percent_encode(later, LATER)).collect()
 }
 
 /// Quotes one argument for a POSIX shell, on one line.

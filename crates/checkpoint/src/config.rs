@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tpgate_base::ids::{MAX_POSITIONS, Op, Site};
+use tpgate_base::refusal::RefusalKind::Unsupported;
 use tpgate_numerics::precision::Precision;
 
 use super::{
@@ -35,7 +36,12 @@ pub struct Config {
     pub mlp_bias: bool,
     pub qk_norm: bool,
     pub rope: Rope,
-    /// Present in hybrid families, which also gate attention and centre their norms on zero.
+    /// These two follow from `family`, so [`Config::fields`] leaves them out.
+    #[serde(skip)]
+    pub gated_attention: bool,
+    #[serde(skip)]
+    pub zero_centred_norms: bool,
+    /// The sizes of the DeltaNet layers, in a family that has them.
     pub deltanet: Option<DeltaConfig>,
     /// The rows and columns that share one scale in an FP8 checkpoint.
     pub weight_block_size: Option<[usize; 2]>,
@@ -91,7 +97,9 @@ impl Config {
         let experts = ["num_experts", "num_local_experts", "n_routed_experts"];
         ensure!(
             !model_type.contains("moe") && !experts.iter().any(|key| text[key].as_u64() > Some(0)),
-            "`model_type` {model_type:?} is a mixture of experts (MoE); use a dense model"
+            Unsupported.because(format!(
+                "`model_type` {model_type:?} is a mixture of experts (MoE); use a dense model"
+            ))
         );
         let family = family::route(model_type, text).with_context(|| {
             let vision = top.contains_key("vision_config") || top.contains_key("patch_size");
@@ -108,7 +116,7 @@ impl Config {
         fields.only("hidden_act", &silu)?;
         fields.only("is_causal", &[json!(true)])?;
         UNIMPLEMENTED.iter().try_for_each(|key| fields.only(key, &[json!(false)]))?;
-        fields.only("attn_output_gate", &[json!(family.hybrid)])?;
+        fields.only("attn_output_gate", &[json!(family.gated_attention)])?;
         fields.only("mlp_only_layers", &[json!([])])?;
         fields.only("mamba_ssm_dtype", &[json!("float32")])?;
         // transformers always gates with SiLU, so it can vouch for no other choice.
@@ -122,14 +130,14 @@ impl Config {
         ensure!(heads % kv_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
         let head_dim =
             fields.size("head_dim", family.head_dim.or(Some(hidden_size / heads)), 512)?;
-        let usual_limit = if family.name == "llama" { 2048 } else { 32768 };
-        let limit = fields.size("max_position_embeddings", Some(usual_limit), MAX_POSITIONS)?;
+        let limit =
+            fields.size("max_position_embeddings", Some(family.max_positions), MAX_POSITIONS)?;
         let (attention_bias, mlp_bias) =
             (fields.or("attention_bias", false)?, fields.or("mlp_bias", false)?);
         ensure!(
             !mlp_bias || family.biases == Biases::AttentionAndMlp,
-            "`mlp_bias` is not implemented for family {}",
-            family.name
+            Unsupported
+                .because(format!("`mlp_bias` is not implemented for family {}", family.name))
         );
         let old_dtype = fields.optional("torch_dtype").unwrap_or(None);
         Ok(Self {
@@ -137,7 +145,7 @@ impl Config {
             vocab_size: fields.size("vocab_size", None, 1 << 22)?,
             hidden_size,
             intermediate_size: fields.size("intermediate_size", None, MAX_WIDTH)?,
-            layer_types: layer_types(&mut fields, family.hybrid)?,
+            layer_types: layer_types(&mut fields, family.deltanet)?,
             num_attention_heads: heads,
             num_key_value_heads: kv_heads,
             head_dim,
@@ -148,8 +156,10 @@ impl Config {
             output_bias: attention_bias && family.biases != Biases::Qkv,
             mlp_bias,
             qk_norm: family.qk_norm,
-            rope: Rope::read(&mut fields, head_dim, limit, family.hybrid)?,
-            deltanet: family.hybrid.then(|| DeltaConfig::read(&mut fields)).transpose()?,
+            rope: Rope::read(&mut fields, head_dim, limit, family.partial_rotary)?,
+            gated_attention: family.gated_attention,
+            zero_centred_norms: family.zero_centred_norms,
+            deltanet: family.deltanet.then(|| DeltaConfig::read(&mut fields)).transpose()?,
             weight_block_size: block_size(&mut fields).context("`quantization_config`")?,
             dtype: fields.optional("dtype").unwrap_or(None).or(old_dtype),
             unread: fields
@@ -181,10 +191,6 @@ impl Config {
         Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
     }
 
-    pub fn hybrid(&self) -> bool {
-        self.deltanet.is_some()
-    }
-
     /// The MLP is dealt out, and summed in exact mode, in blocks of this many rows. The size
     /// depends on the model alone, and leaves a block for each rank that the heads allow.
     pub fn mlp_block(&self) -> usize {
@@ -209,16 +215,17 @@ impl DeltaConfig {
     }
 }
 
-fn layer_types(fields: &mut Fields, hybrid: bool) -> Result<Vec<Op>> {
+fn layer_types(fields: &mut Fields, deltanet: bool) -> Result<Vec<Op>> {
     let layers = fields.size("num_hidden_layers", None, 1024)?;
     let window: Option<usize> = fields.optional("sliding_window")?;
     let switch: Option<bool> = fields.optional("use_sliding_window")?;
     let full_layers = fields.or("max_window_layers", 0)?;
     ensure!(
         !switch.unwrap_or(window.is_some()) || full_layers >= layers,
-        "`use_sliding_window` or `sliding_window` is set, and sliding attention is not implemented"
+        Unsupported.because("`use_sliding_window` or `sliding_window` is set, and sliding attention is not implemented")
     );
-    let interval = if hybrid { fields.size("full_attention_interval", Some(4), 1024)? } else { 1 };
+    let interval =
+        if deltanet { fields.size("full_attention_interval", Some(4), 1024)? } else { 1 };
     let Some(names) = fields.optional::<Vec<String>>("layer_types")? else {
         let op = |layer| if layer % interval == 0 { Op::Attention } else { Op::Deltanet };
         return Ok((1..=layers).map(op).collect());
@@ -229,8 +236,10 @@ fn layer_types(fields: &mut Fields, hybrid: bool) -> Result<Vec<Op>> {
     );
     let op = |name: &String| match name.as_str() {
         "full_attention" => Ok(Op::Attention),
-        "linear_attention" if hybrid => Ok(Op::Deltanet),
-        _ => bail!("`layer_types` has {name:?}, which is not implemented for this family"),
+        "linear_attention" if deltanet => Ok(Op::Deltanet),
+        _ => bail!(Unsupported.because(format!(
+            "`layer_types` has {name:?}, which is not implemented for this family"
+        ))),
     };
     names.iter().map(op).collect()
 }
@@ -244,7 +253,7 @@ fn block_size(fields: &mut Fields) -> Result<Option<[usize; 2]>> {
     let size: Option<[usize; 2]> = own.optional("weight_block_size")?;
     ensure!(
         size.is_some_and(|size| !size.contains(&0)),
-        "only FP8 with a `weight_block_size` is implemented"
+        Unsupported.because("only FP8 with a `weight_block_size` is implemented")
     );
     Ok(size)
 }

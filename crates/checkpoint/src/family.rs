@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde_json::Value;
+use tpgate_base::refusal::RefusalKind::Unsupported;
 
 /// Where a family's linear layers have biases.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,8 +23,16 @@ pub struct Family {
     claims: fn(&str, &Value) -> bool,
     pub biases: Biases,
     pub qk_norm: bool,
-    /// DeltaNet layers, gated attention, partial rotary and zero-centred norms.
-    pub hybrid: bool,
+    /// Whether most layers have a gated DeltaNet in place of attention.
+    pub deltanet: bool,
+    /// Whether `q_proj` also gives a gate for each head's output.
+    pub gated_attention: bool,
+    /// Whether a norm multiplies by one plus its weight.
+    pub zero_centred_norms: bool,
+    /// The usual `partial_rotary_factor`, in a family that may rotate only part of each head.
+    pub partial_rotary: Option<f64>,
+    /// What transformers assumes for a config without `max_position_embeddings`.
+    pub max_positions: usize,
     /// What transformers assumes for a config without `head_dim`; else hidden size over heads.
     pub head_dim: Option<usize>,
 }
@@ -42,8 +51,24 @@ const QWEN3: Family = Family {
     claims: |model_type, _| model_type == "qwen3",
     biases: Biases::Attention,
     qk_norm: true,
-    hybrid: false,
+    deltanet: false,
+    gated_attention: false,
+    zero_centred_norms: false,
+    partial_rotary: None,
+    max_positions: 32768,
     head_dim: Some(128),
+};
+
+const QWEN3_5: Family = Family {
+    name: "qwen3_5",
+    alias: None,
+    claims: |model_type, text| is_qwen3_5(model_type) && !is_qwen3_8(text),
+    deltanet: true,
+    gated_attention: true,
+    zero_centred_norms: true,
+    partial_rotary: Some(0.25),
+    head_dim: Some(256),
+    ..QWEN3
 };
 
 const FAMILIES: &[Family] = &[
@@ -52,6 +77,7 @@ const FAMILIES: &[Family] = &[
         alias: None,
         claims: |model_type, _| model_type == "llama",
         biases: Biases::AttentionAndMlp,
+        max_positions: 2048,
         qk_norm: false,
         head_dim: None,
         ..QWEN3
@@ -65,21 +91,11 @@ const FAMILIES: &[Family] = &[
         ..QWEN3
     },
     QWEN3,
-    Family {
-        name: "qwen3_5",
-        alias: None,
-        claims: |model_type, text| is_qwen3_5(model_type) && !is_qwen3_8(text),
-        hybrid: true,
-        head_dim: Some(256),
-        ..QWEN3
-    },
+    QWEN3_5,
     Family {
         name: "qwen3_8",
-        alias: None,
         claims: |model_type, text| is_qwen3_5(model_type) && is_qwen3_8(text),
-        hybrid: true,
-        head_dim: Some(256),
-        ..QWEN3
+        ..QWEN3_5
     },
 ];
 
@@ -93,10 +109,10 @@ fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Resul
     let claimants: Vec<&Family> = table.iter().filter(|f| (f.claims)(model_type, text)).collect();
     match claimants[..] {
         [family] => Ok(family),
-        [] => bail!(
+        [] => bail!(Unsupported.because(format!(
             "no family claims `model_type` {model_type:?}; use a text model of one of: {}",
             names(&table.iter().collect::<Vec<_>>())
-        ),
+        ))),
         _ => bail!(
             "`model_type` {model_type:?} is claimed by several families: {}",
             names(&claimants)

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use tpgate_base::refusal::RefusalKind::Unsupported;
 
 pub struct Fields(pub Map<String, Value>);
 
@@ -42,8 +43,10 @@ impl Fields {
         let same = |known: &Value| *known == value || known.as_f64().is_some_and(|n| value == n);
         ensure!(
             implemented.iter().any(same),
-            "`{key}` is {value}, which changes the maths and is not implemented; \
+            Unsupported.because(format!(
+                "`{key}` is {value}, which changes the maths and is not implemented; \
              use a checkpoint without it"
+            ))
         );
         Ok(())
     }

@@ -26,18 +26,47 @@ pub enum Axis {
 #[derive(Clone, Debug)]
 pub struct TensorSpec {
     pub name: String,
-    /// The name within its block, such as `q_proj.weight`. A block's leading norm is `NORM`, and
-    /// the projection that ends it `OUT`.
-    pub role: String,
+    pub role: Role,
     pub site: Site,
     pub rows: Axis,
     pub cols: Axis,
     pub shape: Vec<usize>,
 }
 
-pub const NORM: &str = "norm";
-pub const OUT: &str = "out.weight";
-pub const OUT_BIAS: &str = "out.bias";
+/// What a tensor is for, within its site.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// The norm on the site's input.
+    Norm,
+    /// The matrix that ends the site: a row-parallel projection, the embedding or the head.
+    Out,
+    OutBias,
+    Weight(Projection),
+    Bias(Projection),
+    QNorm,
+    KNorm,
+    /// DeltaNet's convolution.
+    Conv1d,
+    ALog,
+    DtBias,
+    /// The norm on each of DeltaNet's value heads.
+    HeadNorm,
+}
+
+/// The column-parallel projections, under the names that checkpoints give them.
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Projection {
+    QProj,
+    KProj,
+    VProj,
+    GateProj,
+    UpProj,
+    InProjQkv,
+    InProjZ,
+    InProjA,
+    InProjB,
+}
 
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -71,23 +100,32 @@ impl Layout {
         let layer = format!("{}layers.{}", self.prefix, site.layer.unwrap_or_default());
         match site.op {
             Op::Embed => {
-                block.add(format!("{}.weight", block.module), OUT, Axis::Vocab, Some(hidden))
+                block.add(format!("{}.weight", block.module), Role::Out, Axis::Vocab, Some(hidden))
             }
             Op::Logits => {
-                block.add(self.final_norm(), NORM, hidden, None);
+                block.add(self.final_norm(), Role::Norm, hidden, None);
                 self.head
                     .iter()
-                    .for_each(|head| block.add(head.clone(), OUT, Axis::Vocab, Some(hidden)));
+                    .for_each(|head| block.add(head.clone(), Role::Out, Axis::Vocab, Some(hidden)));
             }
             Op::Mlp => {
-                block.add(format!("{layer}.post_attention_layernorm.weight"), NORM, hidden, None);
-                block.column_parallel("gate_proj", Axis::Mlp, config.mlp_bias);
-                block.column_parallel("up_proj", Axis::Mlp, config.mlp_bias);
+                block.add(
+                    format!("{layer}.post_attention_layernorm.weight"),
+                    Role::Norm,
+                    hidden,
+                    None,
+                );
+                block.column_parallel(Projection::GateProj, Axis::Mlp, config.mlp_bias);
+                block.column_parallel(Projection::UpProj, Axis::Mlp, config.mlp_bias);
                 block.row_parallel("down_proj", Axis::Mlp, config.mlp_bias);
             }
-            Op::Attention | Op::Deltanet => {
-                block.add(format!("{layer}.input_layernorm.weight"), NORM, hidden, None);
-                if site.op == Op::Attention { block.attention() } else { block.deltanet() }
+            Op::Attention => {
+                block.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
+                block.attention();
+            }
+            Op::Deltanet => {
+                block.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
+                block.deltanet();
             }
         }
         block.specs
@@ -102,49 +140,51 @@ struct Block<'a> {
 }
 
 impl Block<'_> {
-    fn add(&mut self, name: String, role: &str, rows: Axis, cols: Option<Axis>) {
+    fn add(&mut self, name: String, role: Role, rows: Axis, cols: Option<Axis>) {
         let shape =
             [Some(rows), cols].into_iter().flatten().map(|axis| axis.size(self.config)).collect();
         let cols = cols.unwrap_or(Axis::Whole(1));
-        self.specs.push(TensorSpec {
-            name,
-            role: role.to_owned(),
-            site: self.site,
+        self.specs.push(TensorSpec { name, role, site: self.site, rows, cols, shape });
+    }
+
+    fn own(&mut self, name: &str, role: Role, rows: Axis, cols: Option<Axis>) {
+        self.add(format!("{}.{name}", self.module), role, rows, cols);
+    }
+
+    fn column_parallel(&mut self, name: Projection, rows: Axis, bias: bool) {
+        self.own(
+            &format!("{name}.weight"),
+            Role::Weight(name),
             rows,
-            cols,
-            shape,
-        });
-    }
-
-    fn own(&mut self, role: &str, rows: Axis, cols: Option<Axis>) {
-        self.add(format!("{}.{role}", self.module), role, rows, cols);
-    }
-
-    fn column_parallel(&mut self, name: &str, rows: Axis, bias: bool) {
-        self.own(&format!("{name}.weight"), rows, Some(Axis::Whole(self.config.hidden_size)));
+            Some(Axis::Whole(self.config.hidden_size)),
+        );
         if bias {
-            self.own(&format!("{name}.bias"), rows, None);
+            self.own(&format!("{name}.bias"), Role::Bias(name), rows, None);
         }
     }
 
     fn row_parallel(&mut self, name: &str, cols: Axis, bias: bool) {
         let (name, hidden) = (format!("{}.{name}", self.module), self.config.hidden_size);
-        self.add(format!("{name}.weight"), OUT, Axis::Whole(hidden), Some(cols));
+        self.add(format!("{name}.weight"), Role::Out, Axis::Whole(hidden), Some(cols));
         if bias {
-            self.add(format!("{name}.bias"), OUT_BIAS, Axis::Once(hidden), None);
+            self.add(format!("{name}.bias"), Role::OutBias, Axis::Once(hidden), None);
         }
     }
 
     fn attention(&mut self) {
         let (config, dim) = (self.config, self.config.head_dim);
         // A gated head's rows are its query and then its gate.
-        let query = Axis::Query(if config.hybrid() { 2 * dim } else { dim });
-        for (name, rows) in [("q_proj", query), ("k_proj", Axis::Kv), ("v_proj", Axis::Kv)] {
+        let query = Axis::Query(if config.gated_attention { 2 * dim } else { dim });
+        for (name, rows) in [
+            (Projection::QProj, query),
+            (Projection::KProj, Axis::Kv),
+            (Projection::VProj, Axis::Kv),
+        ] {
             self.column_parallel(name, rows, config.qkv_bias);
         }
         if config.qk_norm {
-            self.own("q_norm.weight", Axis::Whole(dim), None);
-            self.own("k_norm.weight", Axis::Whole(dim), None);
+            self.own("q_norm.weight", Role::QNorm, Axis::Whole(dim), None);
+            self.own("k_norm.weight", Role::KNorm, Axis::Whole(dim), None);
         }
         self.row_parallel("o_proj", Axis::Query(dim), config.output_bias);
     }
@@ -152,15 +192,15 @@ impl Block<'_> {
     fn deltanet(&mut self) {
         let Some(delta) = self.config.deltanet else { return };
         let (values, heads) = (Axis::DeltaValue(delta.value_dim), Axis::DeltaValue(1));
-        self.column_parallel("in_proj_qkv", Axis::DeltaQkv, false);
-        self.column_parallel("in_proj_z", values, false);
-        self.column_parallel("in_proj_a", heads, false);
-        self.column_parallel("in_proj_b", heads, false);
-        self.own("conv1d.weight", Axis::DeltaQkv, Some(Axis::Whole(delta.taps)));
+        self.column_parallel(Projection::InProjQkv, Axis::DeltaQkv, false);
+        self.column_parallel(Projection::InProjZ, values, false);
+        self.column_parallel(Projection::InProjA, heads, false);
+        self.column_parallel(Projection::InProjB, heads, false);
+        self.own("conv1d.weight", Role::Conv1d, Axis::DeltaQkv, Some(Axis::Whole(delta.taps)));
         self.specs.last_mut().into_iter().for_each(|conv| conv.shape.insert(1, 1));
-        self.own("A_log", heads, None);
-        self.own("dt_bias", heads, None);
-        self.own("norm.weight", Axis::Whole(delta.value_dim), None);
+        self.own("A_log", Role::ALog, heads, None);
+        self.own("dt_bias", Role::DtBias, heads, None);
+        self.own("norm.weight", Role::HeadNorm, Axis::Whole(delta.value_dim), None);
         self.row_parallel("out_proj", values, false);
     }
 }

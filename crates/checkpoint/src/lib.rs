@@ -13,7 +13,7 @@ pub mod synth;
 mod template;
 mod tensors;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 mod tokenizer;
 
 use std::{collections::BTreeSet, sync::Arc};

@@ -5,6 +5,7 @@ use std::f64::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::Map;
+use tpgate_base::refusal::RefusalKind::Unsupported;
 
 use super::fields::Fields;
 
@@ -20,25 +21,26 @@ impl Rope {
         config: &mut Fields,
         head_dim: usize,
         limit: usize,
-        hybrid: bool,
+        partial_rotary: Option<f64>,
     ) -> Result<Self> {
         // transformers 4 wrote `rope_scaling` and loose keys; 5 writes `rope_parameters`.
         let (old, new) = (config.optional("rope_scaling")?, config.optional("rope_parameters")?);
         let key = if old.is_some() { "`rope_scaling`" } else { "`rope_parameters`" };
         let mut own = Fields(old.or(new).unwrap_or_else(Map::new));
         let theta = own.positive("rope_theta", Some(config.positive("rope_theta", Some(1e4))?))?;
-        let part = config.or("partial_rotary_factor", if hybrid { 0.25 } else { 1.0 })?;
+        let part = config.or("partial_rotary_factor", partial_rotary.unwrap_or(1.0))?;
         let part: f64 = own.or("partial_rotary_factor", part)?;
         ensure!(
-            hybrid || part == 1.0,
-            "`partial_rotary_factor` {part} is only implemented for Qwen3.5"
+            partial_rotary.is_some() || part == 1.0,
+            Unsupported
+                .because(format!("`partial_rotary_factor` {part} is only implemented for Qwen3.5"))
         );
         let dim = (head_dim as f64 * part) as usize;
         ensure!(
             (2..=head_dim).contains(&dim) && dim.is_multiple_of(2),
             "`head_dim` {head_dim} with `partial_rotary_factor` {part} does not give whole pairs"
         );
-        if hybrid {
+        if partial_rotary.is_some() {
             // These spread positions over image axes; for text, all the axes are equal.
             own.0.retain(|key, _| !matches!(key.as_str(), "mrope_section" | "mrope_interleaved"));
         }
@@ -60,10 +62,14 @@ impl Rope {
             "linear" => self.slow_down(own.positive("factor", None)?, |_, _| 1.0),
             "llama3" => self.llama3(&mut own, trained)?,
             "yarn" => self.yarn(&mut own, theta, trained, limit)?,
-            other => bail!("`rope_type` {other:?} is not implemented; yarn, llama3 and linear are"),
+            other => bail!(Unsupported.because(format!(
+                "`rope_type` {other:?} is not implemented; yarn, llama3 and linear are"
+            ))),
         }
         match own.0.iter().find(|(_, value)| !value.is_null()) {
-            Some((key, _)) => bail!("`{key}` is not implemented for this `rope_type`"),
+            Some((key, _)) => bail!(
+                Unsupported.because(format!("`{key}` is not implemented for this `rope_type`"))
+            ),
             None => Ok(()),
         }
     }

@@ -9,7 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use tpgate_base::files;
+use tpgate_base::{
+    files,
+    refusal::{RefusalKind, RefuseAs},
+};
 
 use super::hub::Hub;
 
@@ -42,7 +45,9 @@ impl Source {
         ensure!(!path.exists(), "{model}: not a folder; name the folder that holds config.json");
         match Hub::new(model, revision)? {
             Some(hub) => Ok(Self::Hub(hub)),
-            None => bail!("{model}: no such folder, and not a hub id such as Qwen/Qwen3-0.6B"),
+            None => bail!(RefusalKind::ModelUnavailable.because(format!(
+                "{model}: no such folder, and not a hub id such as Qwen/Qwen3-0.6B"
+            ))),
         }
     }
 
@@ -88,7 +93,11 @@ impl Source {
             }
             _ => "missing; copy or download the whole checkpoint again",
         };
-        self.optional(name)?.with_context(|| format!("{}: {advice}", self.label(name)))
+        let found = self.optional(name)?.with_context(|| format!("{}: {advice}", self.label(name)));
+        match self {
+            Self::Hub(_) => found.refuse_as(RefusalKind::ModelUnavailable),
+            Self::Folder(_) | Self::Memory(_) => found,
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use tpgate_numerics::{precision::Precision, seeded::Seeded, weight::Weight};
 
 use super::{
     Config, Source,
-    layout::{Layout, OUT_BIAS, TensorSpec},
+    layout::{Layout, Projection, Role, TensorSpec},
 };
 
 /// In one tensor, which is made in memory. Llama 405B's embedding has half as many.
@@ -31,18 +31,18 @@ impl Synthetic<'_> {
     /// Mean and deviation. Norms and biases are far from their neutral values, so that misusing
     /// one shows; attention is sharp, so that the answer depends on the whole prompt.
     fn distribution(&self) -> (f32, f32) {
-        let (role, zero_centred) = (self.spec.role.as_str(), self.config.hybrid());
-        let one = if zero_centred && role != "norm.weight" { 0.0 } else { 1.0 };
+        let one = if self.config.zero_centred_norms { 0.0 } else { 1.0 };
         let by_width = 1.0 / (self.spec.width() as f32).sqrt();
-        match role {
-            "q_norm.weight" => (one + 1.0, 0.2),
-            "A_log" => (-2.0, 1.0),
+        match self.spec.role {
+            Role::QNorm => (one + 1.0, 0.2),
+            Role::Norm | Role::KNorm => (one, 0.2),
+            Role::HeadNorm => (1.0, 0.2),
+            Role::ALog => (-2.0, 1.0),
             // These reach the residual whatever the prompt, and larger ones would drown it.
-            "v_proj.bias" | OUT_BIAS => (0.0, 0.05),
-            _ if role.contains("norm") => (one, 0.2),
-            _ if role.contains("bias") => (0.0, 0.2),
-            _ if self.spec.site.op == Op::Embed => (0.0, 2.0 * by_width),
-            _ => (0.0, by_width),
+            Role::Bias(Projection::VProj) | Role::OutBias => (0.0, 0.05),
+            Role::Bias(_) | Role::DtBias => (0.0, 0.2),
+            Role::Out if self.spec.site.op == Op::Embed => (0.0, 2.0 * by_width),
+            Role::Out | Role::Weight(_) | Role::Conv1d => (0.0, by_width),
         }
     }
 }

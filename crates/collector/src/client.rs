@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use signal_hook::{iterator::Signals, low_level};
-use tpgate_base::{exit::Exit, ids::Rank, progress, text};
-use tpgate_evidence::{Event, Sink};
+use tpgate_base::{exit::Exit, ids::Rank, progress, refusal::Refusal, text};
+use tpgate_evidence::{Event, RunId, Sink};
 
 use super::{
     BEAT, CollectorAddress, ControlsReport,
@@ -32,12 +32,12 @@ struct Shared {
 }
 
 pub struct CollectorClient {
-    pub run_id: String,
+    pub run_id: RunId,
     shared: Arc<Shared>,
     finished: mpsc::Receiver<Exit>,
 }
 
-fn knock(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(TcpStream, String)> {
+fn knock(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(TcpStream, RunId)> {
     let mut stream = TcpStream::connect_timeout(address, Duration::from_secs(3))?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(timeout))?;
@@ -54,7 +54,7 @@ impl CollectorClient {
         let mut attempts = address.addresses.iter().map(|to| knock(to, &join, timeout));
         let (stream, run_id) = attempts.find_map(Result::ok).with_context(|| {
             format!(
-                "rank {rank} on {} cannot reach the run's keeper at {:?}; open that port, or set \
+                "rank {rank} on {} cannot reach the run's collector at {:?}; open that port, or set \
                  TPGATE_ADDRESS to an address that it can reach",
                 join.host, address.addresses
             )
@@ -101,7 +101,7 @@ impl CollectorClient {
     }
 
     /// Waits for the verdict, and gives its exit code.
-    pub fn leave(&self, refusal: Option<String>) -> Exit {
+    pub fn leave(&self, refusal: Option<Refusal>) -> Exit {
         self.shared.send(&ToCollector::Leave(refusal));
         progress::waiting(|| self.finished.recv()).unwrap_or(Exit::Failed)
     }
@@ -122,7 +122,7 @@ impl Shared {
     fn send(&self, message: &ToCollector) {
         let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
         if let Err(error) = wire::send(&mut *writer, message) {
-            tracing::debug!(rank = self.rank.0, %error, "not sent to the keeper");
+            log::debug!("a message was not sent to the collector: {error}");
         }
     }
 
@@ -159,7 +159,7 @@ impl Shared {
             }
         }
         text::print_error(&format!(
-            "tpgate: rank {} has lost the run's keeper (rank 0, or tpgate-launch), so the run fails",
+            "tpgate: rank {} has lost the run's collector (rank 0, or tpgate-launch), so the run fails",
             self.rank
         ));
         low_level::exit(Exit::Failed as i32);

@@ -8,13 +8,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
-use tpgate_base::{exit::Exit, ids::Rank, text};
+use anyhow::Result;
+use tpgate_base::{exit::Exit, ids::Rank, refusal::Refusal, text, vote::Vote};
 use tpgate_evidence::{
-    Event, Evidence, Incident, IncidentKind, Journal, SCHEMA,
+    Event, Evidence, Incident, IncidentKind, Journal, RunId, SCHEMA,
     folder::{Folder, Header},
 };
-use tpgate_judge::{report, verdict::Outcome};
+use tpgate_judge::{
+    report,
+    verdict::{Outcome, Verdict},
+};
 
 use super::{
     BEAT,
@@ -33,7 +36,7 @@ pub enum Message {
     Interrupted(String),
     /// The program that started the ranks has ended, in this way.
     JobEnded(String),
-    Abandoned(String),
+    Abandoned(Refusal),
 }
 
 /// Tells a running keeper what only its host can know.
@@ -50,7 +53,7 @@ impl CollectorHandle {
     }
 
     /// Ends the run as refused.
-    pub fn abandon(&self, why: String) {
+    pub fn abandon(&self, why: Refusal) {
         let _ = self.0.send(Message::Abandoned(why));
     }
 }
@@ -63,7 +66,7 @@ pub struct Collector {
     watchdog: Watchdog,
     lines: BTreeMap<Rank, TcpStream>,
     events: BTreeMap<Rank, Vec<Event>>,
-    refusals: BTreeMap<Rank, String>,
+    refusals: BTreeMap<Rank, Refusal>,
     controls_report: ControlsReport,
     job_ended: Option<(Instant, String)>,
 }
@@ -71,20 +74,20 @@ pub struct Collector {
 /// How a run ended.
 pub struct RunOutcome {
     pub exit: Exit,
-    /// Why there is no verdict in the run folder, if there is none.
-    pub trouble: Option<String>,
+    /// The verdict that is in the run folder, or why there is none.
+    pub verdict: Result<Verdict, Refusal>,
 }
 
 impl RunOutcome {
-    fn troubled(error: &anyhow::Error) -> Self {
-        Self { exit: Exit::refuse(error), trouble: Some(format!("{error:#}")) }
+    fn refused(error: &anyhow::Error) -> Self {
+        Self { exit: Exit::refuse(error), verdict: Err(Refusal::of(error)) }
     }
 }
 
 enum Ending {
     AllLeft,
     Incident(Incident),
-    Abandoned(String),
+    Abandoned(Refusal),
 }
 
 impl Collector {
@@ -101,7 +104,7 @@ impl Collector {
         let address = listener::open(local, world, sender.clone())?;
         let header = Header {
             schema: SCHEMA,
-            id: listener::random_word()?,
+            id: RunId::Random(listener::random_word()?),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             world,
             arguments,
@@ -134,9 +137,9 @@ impl Collector {
         let kept = match (refusal, ending) {
             (Some(why), _) => {
                 self.folder.discard();
-                RunOutcome::troubled(&anyhow!(why))
+                RunOutcome::refused(&why.into())
             }
-            (_, Err(error)) => RunOutcome::troubled(&error),
+            (_, Err(error)) => RunOutcome::refused(&error),
             (_, Ok(Ending::Incident(incident))) => self.conclude(Some(incident)),
             _ => self.conclude(None),
         };
@@ -260,13 +263,16 @@ impl Collector {
     }
 
     /// One message, which names the ranks unless they all gave it.
-    fn refusal(&self) -> Option<String> {
-        let (&first, why) = self.refusals.first_key_value()?;
-        let alike = self.refusals.iter().filter(|(_, other)| *other == why);
-        let ranks: Vec<Rank> = alike.map(|(rank, _)| *rank).collect();
+    fn refusal(&self) -> Option<Refusal> {
+        let vote = Vote::of(self.refusals.iter().map(|(rank, why)| (*rank, why)));
+        let (why, ranks) = vote.of_lowest_rank()?;
         Some(match ranks.len() == self.folder.header.world {
-            true => why.clone(),
-            false => format!("{} on {}: {why}", text::ranks(&ranks), self.watchdog.host(first)),
+            true => Refusal::clone(why),
+            false => why.prefixed(&format!(
+                "{} on {}: ",
+                text::ranks(ranks),
+                self.watchdog.host(ranks[0])
+            )),
         })
     }
 
@@ -280,13 +286,16 @@ impl Collector {
         let written = closed.and_then(|()| report::publish(&self.folder.path, &verdict));
         let passed = verdict.verdict == Outcome::Pass;
         if written.is_ok() || !passed {
-            if !self.controls_report.text.is_empty() {
+            let colour = report::terminal::colour();
+            if self.controls_report.text.is_empty() {
+                text::print(&report::terminal::render_for_newcomers(&verdict, colour));
+            } else {
                 text::print(&self.controls_report.text);
+                text::print(&report::terminal::render(&verdict, colour));
             }
-            text::print(&report::terminal::render(&verdict, report::terminal::colour()));
         }
         if let Err(error) = written {
-            let refused = RunOutcome::troubled(&error);
+            let refused = RunOutcome::refused(&error);
             return if passed { refused } else { RunOutcome { exit: Exit::Failed, ..refused } };
         }
         text::print(&format!(
@@ -296,7 +305,7 @@ impl Collector {
         if !passed {
             self.collect_device_logs(patience);
         }
-        RunOutcome { exit: Exit::of(passed), trouble: None }
+        RunOutcome { exit: Exit::of(passed), verdict: Ok(verdict) }
     }
 
     fn collect_device_logs(&mut self, patience: Duration) {

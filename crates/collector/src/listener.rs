@@ -18,7 +18,7 @@ use super::{
 };
 
 const ADDRESS: &str = "TPGATE_ADDRESS";
-const KEEPER: &str = "TPGATE_KEEPER";
+const KEEPER: &str = "TPGATE_COLLECTOR";
 const SECRET: &str = "TPGATE_SECRET";
 
 #[derive(Clone, Serialize, Deserialize)]

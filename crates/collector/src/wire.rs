@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tpgate_base::{exit::Exit, ids::Rank, progress::Progress};
-use tpgate_evidence::{Event, Finding};
+use tpgate_base::{exit::Exit, ids::Rank, progress::Progress, refusal::Refusal};
+use tpgate_evidence::{Event, Finding, RunId};
 
 pub const MAX_BYTES: usize = 128 << 20;
 /// The most that is read from a peer before it has shown the secret.
@@ -35,7 +35,7 @@ pub enum ToCollector {
     Signal(String),
     ControlsReport(ControlsReport),
     /// The rank has no more to do; with a message if it refuses the run.
-    Leave(Option<String>),
+    Leave(Option<Refusal>),
     /// The answer to `Failed`, after any device log.
     Examined,
 }
@@ -43,7 +43,7 @@ pub enum ToCollector {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToRank {
     /// With the run's id.
-    Welcome(String),
+    Welcome(RunId),
     Beat,
     Failed,
     /// `abrupt` if MPI cannot be shut down, because some rank will never get there.

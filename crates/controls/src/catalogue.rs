@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tpgate_base::{ids::Rank, text};
 use tpgate_checkpoint::Config;
-use tpgate_evidence::{Agenda, Check, Finding};
+use tpgate_evidence::{Agenda, Check, Finding, FindingKind};
 use tpgate_judge::verdict::Verdict;
 use tpgate_manifest::fault::{Fault, Kind};
 use tpgate_numerics::precision::Numerics;
@@ -86,8 +86,9 @@ impl Control {
     }
 
     pub fn faults(&self, world: usize) -> Result<Vec<Fault>> {
-        if self.spec.contains("rank") {
-            return Ok(vec![self.spec.parse()?]);
+        // A spec is only complete once it says which ranks it strikes.
+        if let Ok(fault) = self.spec.parse() {
+            return Ok(vec![fault]);
         }
         let joint = if self.spec.contains(':') { ',' } else { ':' };
         Rank::all(world).map(|rank| format!("{}{joint}rank={rank}", self.spec).parse()).collect()
@@ -132,7 +133,11 @@ impl Control {
         let placed = matches!(check, Check::Weights | Check::Collective | Check::Parity);
         let site = site_of(fault, config).ok().filter(|_| placed);
         let Some(cause) = verdict.findings.first() else {
-            return Some(Finding::new(check, [], format!("control {} was missed", fault.spec)));
+            return Some(Finding::new(
+                FindingKind::ControlFailed(check),
+                [],
+                format!("control {} was missed", fault.spec),
+            ));
         };
         // Two ranks can only be tied, and a check that is a vote then names both.
         let blamed = cause.ranks == ranks
@@ -153,7 +158,8 @@ impl Control {
             cause.check,
             cause.cause()
         );
-        (cause.check != check || !blamed || !at_site).then(|| Finding::new(check, [], message))
+        (cause.check != check || !blamed || !at_site)
+            .then(|| Finding::new(FindingKind::ControlFailed(check), [], message))
     }
 }
 

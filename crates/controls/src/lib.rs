@@ -6,7 +6,7 @@ mod table;
 
 use std::cell::RefCell;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use catalogue::Control;
 use table::Row;
 use tpgate_base::ids::{Rank, TokenId};
@@ -203,7 +203,7 @@ impl<'a> Bench<'a> {
     }
 
     fn controls(&self, only: Option<&Fault>) -> Result<(String, Vec<Finding>)> {
-        let clean = self.trial(None)?.unwrap_or_default();
+        let clean = self.trial(None)?.context("the clean trial gave no verdict")?;
         if clean.verdict != Outcome::Pass {
             return Ok((
                 "controls: the clean trial failed, so no fault was tried\n".to_owned(),
@@ -215,7 +215,7 @@ impl<'a> Bench<'a> {
             controls.iter().map(|control| self.row(control, &clean)).collect::<Result<Vec<_>>>()?;
         ensure!(
             rows.iter().any(|row| row.trials > 0),
-            "no fault could be committed here: {}",
+            "no fault could be injected here: {}",
             rows[0].idle
         );
         let sweep = only.is_none() && !self.job.agenda.skipped.contains(&Check::Parity);

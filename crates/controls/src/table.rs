@@ -1,5 +1,6 @@
 //! The table of fault against check.
 
+use strum::VariantArray;
 use tpgate_base::text;
 use tpgate_evidence::{Check, Finding, Oracle};
 use tpgate_judge::verdict::Verdict;
@@ -7,10 +8,7 @@ use tpgate_numerics::precision::Precision;
 
 use super::catalogue::Control;
 
-const CHECKS: [Check; 8] = {
-    use Check::*;
-    [RollCall, Prompt, Chunks, Weights, Collective, Parity, Output, Runtime]
-};
+const CHECKS: &[Check] = Check::VARIANTS;
 
 #[derive(Default)]
 pub struct Row {
@@ -33,7 +31,7 @@ impl Row {
 
     pub fn add(&mut self, verdict: &Verdict, clean: &Verdict, mistake: Option<Finding>) {
         self.trials += 1;
-        for (count, check) in self.found.iter_mut().zip(CHECKS) {
+        for (count, &check) in self.found.iter_mut().zip(CHECKS) {
             *count += usize::from(verdict.findings.iter().any(|finding| finding.check == check));
         }
         let answered = verdict.cases.first().filter(|case| !case.token_ids.is_empty());
@@ -66,7 +64,7 @@ pub fn render(
     let names = ["fault", "trials"]
         .map(String::from)
         .into_iter()
-        .chain(CHECKS.map(|check| check.to_string()));
+        .chain(CHECKS.iter().map(|check| check.to_string()));
     let heading = names.chain(["output-only", "result"].map(String::from)).collect();
     let total = |count: fn(&Row) -> usize| rows.iter().map(count).sum::<usize>();
     let (trials, by_text, mistakes) =

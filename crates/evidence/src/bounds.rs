@@ -5,7 +5,7 @@
 use tpgate_base::ids::{Op, Site};
 use tpgate_numerics::precision::Precision;
 
-use super::{Real, Series, Setup, Sum};
+use super::{Backend, Real, Series, Setup, Sum};
 
 /// For an all-reduce's result against the sum of its inputs: the rounding of f32 sketches.
 pub const SUM: f32 = 2e-5;
@@ -35,7 +35,7 @@ impl Bounds {
         let (token, median) = match setup.numerics.precision {
             _ if site.op == Op::Embed || (setup.numerics.exact && setup.same_kernels) => (0.0, 0.0),
             // The CPU kernels give the same bits for any split, so no rounding ever falls the other way.
-            _ if setup.backend == "cpu" && setup.same_kernels => FINEST,
+            _ if setup.backend == Backend::Cpu && setup.same_kernels => FINEST,
             Precision::Fp32 => FINEST,
             Precision::Fp16 => (2e-2, 1.5e-3),
             Precision::Bf16 => (1e-1, 5e-3),

@@ -29,7 +29,7 @@ impl fmt::Display for Call {
             Self::AllReduce(Reduction { site, start, elements }) => {
                 write!(f, "the all-reduce of {elements} elements at {site}, token {start}")
             }
-            Self::Exchange(_) => f.write_str("an exchange of notes"),
+            Self::Exchange(_) => f.write_str("a bookkeeping exchange"),
             Self::GaveUp => f.write_str("no call, having met an error"),
         }
     }

@@ -3,27 +3,25 @@
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     fs::{self, File},
-    io::{BufRead, BufReader, Read, Write},
+    io::Write,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tpgate_base::{
-    digest::Digest,
     files,
     ids::{MAX_RANKS, Rank},
 };
 
-use super::{Event, Evidence, Incident, IncidentKind, Journal, SCHEMA};
+use super::{Event, Evidence, Incident, IncidentKind, Journal, RunId, SCHEMA, journal::Seal};
 
 pub const HEADER: &str = "run.json";
-const MAX_LINE_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
     pub schema: u32,
-    pub id: String,
+    pub id: RunId,
     pub version: String,
     pub world: usize,
     /// The arguments that the ranks were given.
@@ -33,18 +31,6 @@ pub struct Header {
     /// The faults that `controls` injected and the judge got wrong.
     pub controls: Vec<crate::Finding>,
     pub incident: Option<Incident>,
-}
-
-/// A journal's last line. A journal that was cut or edited no longer matches it.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-struct Seal {
-    sealed: Digest,
-}
-
-impl Seal {
-    fn add(&mut self, line: &[u8]) {
-        self.sealed = self.sealed.then(Digest::of(line.trim_ascii()).0);
-    }
 }
 
 pub fn journal_path(folder: &Path, rank: Rank) -> PathBuf {
@@ -154,45 +140,6 @@ impl Folder {
     }
 }
 
-/// Calls `each` with every line that is not blank, and its number.
-pub fn each_line(path: &Path, mut each: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-    let mut reader = BufReader::new(File::open(path)?);
-    let mut line = Vec::new();
-    for number in 1.. {
-        line.clear();
-        if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
-            break;
-        }
-        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-        if !line.is_empty() {
-            each(number, line)?;
-        }
-    }
-    Ok(())
-}
-
-fn read_journal(path: &Path, rank: Rank) -> Journal {
-    let (mut events, mut seal, mut found) = (Vec::new(), Seal::default(), None);
-    let read = each_line(path, |number, line| {
-        ensure!(found.is_none(), "line {number} comes after its seal");
-        if line.starts_with(br#"{"sealed""#) {
-            found = Some(serde_json::from_slice::<Seal>(line).context("its seal is torn")?);
-            return Ok(());
-        }
-        seal.add(line);
-        events.push(
-            serde_json::from_slice(line).with_context(|| format!("line {number} is broken"))?,
-        );
-        Ok(())
-    });
-    let damage = match (read, found) {
-        (Err(error), _) => Some(format!("{error:#}")),
-        (_, None) => Some("it has no seal, so it was cut short".to_owned()),
-        (_, Some(found)) => (found != seal).then(|| "it was changed after the run".to_owned()),
-    };
-    Journal { rank, events, damage }
-}
-
 /// The ranks that have a journal in the folder.
 pub fn ranks_in(folder: &Path) -> Result<Vec<Rank>> {
     let entries =
@@ -206,8 +153,23 @@ pub fn ranks_in(folder: &Path) -> Result<Vec<Rank>> {
     Ok(ranks)
 }
 
+/// The part of `run.json` that another engine writes too.
+#[derive(Deserialize)]
+pub struct TraceHeader {
+    pub id: RunId,
+    pub world: usize,
+    pub injected: Option<String>,
+    pub incident: Option<Incident>,
+}
+
+impl TraceHeader {
+    pub fn read(folder: &Path) -> Result<Self> {
+        read_header(folder, |header: &Self| header.world)
+    }
+}
+
 /// As much of `run.json` as `T` asks for. Another engine writes less of it than we do.
-pub fn read_header<T: serde::de::DeserializeOwned>(
+fn read_header<T: serde::de::DeserializeOwned>(
     folder: &Path,
     world: impl Fn(&T) -> usize,
 ) -> Result<T> {
@@ -226,7 +188,7 @@ pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
     let header = read_header(folder, |header: &Header| header.world)?;
     let journals = ranks_in(folder)?
         .into_iter()
-        .map(|rank| read_journal(&journal_path(folder, rank), rank))
+        .map(|rank| Journal::read(&journal_path(folder, rank), rank))
         .collect();
     let evidence = Evidence {
         id: header.id.clone(),

@@ -7,17 +7,23 @@ mod finding;
 pub mod folder;
 pub mod golden;
 pub mod import;
+mod journal;
 pub mod log;
 mod measure;
+mod names;
 mod number;
 mod oracle;
+pub mod rank_log;
 mod receipt;
 mod records;
 pub mod trace;
+pub mod trace_journal;
 
 pub use collective::{Call, Probe, Reduction};
-pub use finding::Finding;
+pub use finding::{Finding, FindingKind};
+pub use journal::Journal;
 pub use measure::{Parity, Recheck, Schedule, Series, Split, Sum, Window};
+pub use names::{Backend, DeviceId, RunId};
 pub use number::Real;
 pub use oracle::{Oracle, Task, Thresholds};
 pub use receipt::Receipt;
@@ -89,17 +95,9 @@ pub enum IncidentKind {
     Unfinished,
 }
 
-pub struct Journal {
-    /// The rank that the file is named for.
-    pub rank: Rank,
-    pub events: Vec<Event>,
-    /// Why the file cannot be trusted to be what was written.
-    pub damage: Option<String>,
-}
-
 /// All that the judge is given.
 pub struct Evidence {
-    pub id: String,
+    pub id: RunId,
     pub world: usize,
     pub incident: Option<Incident>,
     pub journals: Vec<Journal>,

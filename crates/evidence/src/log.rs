@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, fmt, rc::Rc};
 use tpgate_base::{
     digest::Digest,
     ids::{Rank, TokenId},
+    vote::Vote,
 };
+
+use crate::DeviceId;
 
 /// A line of a log.
 #[derive(Clone, Debug)]
@@ -115,9 +118,11 @@ pub struct Flawed {
 
 #[derive(Default)]
 pub struct Log {
+    /// How many lines were read, whatever they hold.
+    pub lines: usize,
     pub receipts: Tally<Prefill>,
     /// Hosts and devices.
-    pub seats: Tally<(String, String)>,
+    pub seats: Tally<(String, DeviceId)>,
     pub cache_rows: Tally<usize>,
     pub answers: Tally<Answer>,
     /// The first few of each kind, in the order of the log.
@@ -129,13 +134,10 @@ pub struct Log {
 impl Log {
     /// The world size that most of our own receipts give.
     pub fn stated_world(&self) -> Option<usize> {
-        let mut votes = BTreeMap::<usize, usize>::new();
-        for (said, ranks) in &self.receipts.entries {
-            if let Some(own) = &said.own {
-                *votes.entry(own.world).or_default() += ranks.len();
-            }
-        }
-        votes.into_iter().max_by_key(|&(_, votes)| votes).map(|(world, _)| world)
+        let stated = self.receipts.entries.iter();
+        let ballots =
+            stated.filter_map(|(said, ranks)| Some((said.own.as_ref()?.world, ranks.len())));
+        Vote::weighted(ballots).leader().copied()
     }
 
     /// Whether there are receipts that have a rank and do not say of how many.

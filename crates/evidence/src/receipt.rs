@@ -5,12 +5,14 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{digest::Digest, ids::Rank, text::word};
 
+use crate::DeviceId;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Receipt {
     pub rank: Rank,
     pub world: usize,
     pub host: String,
-    pub device: String,
+    pub device: DeviceId,
     pub case: String,
     pub run: usize,
     pub kv_rows: usize,
@@ -32,7 +34,8 @@ impl Receipt {
 impl fmt::Display for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, world, run, kv_rows, digest, .. } = self;
-        let (host, device, case) = (word(&self.host), word(&self.device), word(&self.case));
+        let (host, device, case) =
+            (word(&self.host), word(&self.device.to_string()), word(&self.case));
         let (tokens, launches, max_chunk) = (self.tokens(), self.chunks.len(), self.max_chunk());
         write!(
             f,

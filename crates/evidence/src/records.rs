@@ -10,12 +10,24 @@ use tpgate_base::{
 };
 use tpgate_numerics::{Sampling, precision::Numerics};
 
-use super::{Real, Schedule};
+use super::{Backend, DeviceId, Real, RunId, Schedule};
 use crate::{Oracle, Task};
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::VariantArray,
 )]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
     RollCall,
@@ -28,30 +40,27 @@ pub enum Check {
     Runtime,
 }
 
-impl std::fmt::Display for Check {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase().replace("rollcall", "roll_call"))
-    }
-}
-
-/// The device of a rank that found no GPU while others did.
-pub const NO_GPU: &str = "none";
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Hello {
     pub schema: u32,
-    pub run_id: String,
+    pub run_id: RunId,
     pub rank: Rank,
     pub world: usize,
     pub host: String,
-    /// `cpu`, or the GPU's UUID.
-    pub device: String,
-    pub backend: String,
+    pub device: DeviceId,
+    pub backend: Backend,
     pub collective: String,
     /// Why this back end was chosen, if the choice was ours.
     pub why: Option<String>,
     /// Versions and settings, for triage.
     pub facts: BTreeMap<String, String>,
+}
+
+impl Hello {
+    /// Whether this is the first record of that rank in that run, and not one from somewhere else.
+    pub fn belongs_to(&self, run: &RunId, rank: Rank, world: usize) -> bool {
+        (&self.run_id, self.rank, self.world) == (run, rank, world) && rank.0 < world
+    }
 }
 
 /// What a rank set out to do.
@@ -92,7 +101,7 @@ pub struct Setup {
     /// The fields of the config that decide the maths.
     pub config: BTreeMap<String, String>,
     pub numerics: Numerics,
-    pub backend: String,
+    pub backend: Backend,
     /// Whether the reference runs on the ranks' own kernels, and not on another back end.
     pub same_kernels: bool,
     pub sites: Vec<Site>,

@@ -87,9 +87,8 @@ impl Trace {
     /// The site that `module` names, under whatever prefix.
     pub fn site(&self) -> Result<Site> {
         let layer = self.module.rsplit('.').nth(1).and_then(|word| word.parse().ok());
-        let blocks = layer
-            .into_iter()
-            .flat_map(|layer| [Op::Attention, Op::Deltanet, Op::Mlp].map(|op| Site::at(layer, op)));
+        let blocks =
+            layer.into_iter().flat_map(|layer| Op::in_layers().map(move |op| Site::at(layer, op)));
         let named = |site: &Site| format!(".{}", self.module).ends_with(&site.module("."));
         let head = self.module.rsplit('.').next() == Some("lm_head");
         blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(|| {

@@ -7,7 +7,10 @@ use tpgate_base::{files::MAX_PROMPT_BYTES, ids::TokenId};
 use tpgate_evidence::{Oracle, Task, Thresholds, golden::Golden};
 use tpgate_numerics::{Sampling, precision::Precision};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, strum::Display,
+)]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
     /// The cases marked `premerge`.

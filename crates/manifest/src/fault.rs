@@ -1,6 +1,6 @@
 //! The kinds of fault, and `--inject`'s way of writing one.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
@@ -10,7 +10,8 @@ use tpgate_base::{
 };
 
 /// `docs/faults.md` says what each one does.
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 #[value(rename_all = "snake_case")]
 pub enum Kind {
     // In a partial.
@@ -79,12 +80,6 @@ impl Kind {
             }
             _ => None,
         }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
     }
 }
 
@@ -160,7 +155,7 @@ impl FromStr for Fault {
             "give `chunk` or `token`, not both"
         );
         if let Some((only, asked)) = kind.op().zip(fault.op) {
-            ensure!(only == asked, "`{kind}` can only strike op={only}");
+            ensure!(only == asked, "`{kind}` only applies to op={only}");
         }
         Ok(fault)
     }

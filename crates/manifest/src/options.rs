@@ -7,8 +7,9 @@ use tpgate_numerics::precision::Precision;
 
 use crate::{Tier, fault::Fault};
 
-#[derive(Clone, Copy, Debug, PartialEq, Default, clap::ValueEnum)]
-pub enum Backend {
+#[derive(Clone, Copy, Debug, PartialEq, Default, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum BackendChoice {
     /// CUDA where every rank has a GPU of its own, and the CPU where there is no GPU
     #[default]
     Auto,
@@ -51,7 +52,7 @@ pub struct Options {
     pub tier: Option<Tier>,
     /// What to compute on; cuda never falls back
     #[arg(long, ignore_case = true, default_value = "auto")]
-    pub backend: Backend,
+    pub backend: BackendChoice,
     /// Let several ranks use one GPU
     #[arg(long)]
     pub share_gpu: bool,
@@ -105,8 +106,8 @@ pub fn count(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
 
 /// Shorter than a few heartbeats, every rank would look dead.
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.5..=1e8).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds, at least 0.5")
+    let timeout = tpgate_base::duration::parse(text).filter(|time| time.as_millis() >= 500);
+    timeout.ok_or("give a number of seconds, at least 0.5")
 }
 
 fn skippable(name: &str) -> Result<Check, &'static str> {

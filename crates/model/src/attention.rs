@@ -1,6 +1,8 @@
 //! Grouped-query attention, up to its output projection.
 
 use anyhow::Result;
+use tpgate_checkpoint::layout::Projection;
+use tpgate_checkpoint::layout::Role;
 use tpgate_checkpoint::plan::Heads;
 use tpgate_kernels::{Activation, Cache, Kernels, Tensor};
 
@@ -21,13 +23,13 @@ pub struct Attention {
 
 impl Attention {
     pub fn new(parts: &Parts, heads: &Heads) -> Result<Self> {
-        let norms = || anyhow::Ok((parts.norm("q_norm.weight")?, parts.norm("k_norm.weight")?));
+        let norms = || anyhow::Ok((parts.norm(Role::QNorm)?, parts.norm(Role::KNorm)?));
         Ok(Self {
-            q_proj: parts.linear("q_proj")?,
-            k_proj: parts.linear("k_proj")?,
-            v_proj: parts.linear("v_proj")?,
+            q_proj: parts.linear(Projection::QProj)?,
+            k_proj: parts.linear(Projection::KProj)?,
+            v_proj: parts.linear(Projection::VProj)?,
             qk_norm: parts.config.qk_norm.then(norms).transpose()?,
-            gated: parts.config.hybrid(),
+            gated: parts.config.gated_attention,
             heads: heads.clone(),
             head_dim: parts.config.head_dim,
         })

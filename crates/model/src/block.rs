@@ -2,9 +2,10 @@
 
 use std::{cell::OnceCell, ops::Range};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Op, Site};
-use tpgate_checkpoint::{Config, layout, plan::ShardSpec};
+use tpgate_checkpoint::layout::Role;
+use tpgate_checkpoint::{Config, DeltaConfig, plan::ShardSpec};
 use tpgate_kernels::{Cache, Kernels, Matrix, Tensor};
 
 use super::{
@@ -57,16 +58,21 @@ pub struct Block {
     mixer: Mixer,
 }
 
+fn delta_sizes(config: &Config) -> Result<DeltaConfig> {
+    config.deltanet.context("the model has no DeltaNet layer")
+}
+
 impl Block {
     pub fn new(parts: &Parts, site: Site, share: &ShardSpec) -> Result<Self> {
-        let mixer = match (site.op, parts.config.deltanet) {
-            (Op::Attention, _) => Mixer::Attention(Attention::new(parts, &share.attention)?.into()),
-            (Op::Deltanet, Some(sizes)) => {
-                Mixer::DeltaNet(DeltaNet::new(parts, sizes, &share.deltanet)?.into())
-            }
-            _ => Mixer::Mlp(Mlp::new(parts)?.into()),
+        let mixer = match site.op {
+            Op::Attention => Mixer::Attention(Attention::new(parts, &share.attention)?.into()),
+            Op::Deltanet => Mixer::DeltaNet(
+                DeltaNet::new(parts, delta_sizes(parts.config)?, &share.deltanet)?.into(),
+            ),
+            Op::Mlp => Mixer::Mlp(Mlp::new(parts)?.into()),
+            Op::Embed | Op::Logits => bail!("{site} is not part of a layer"),
         };
-        Ok(Self { norm: parts.norm(layout::NORM)?, mixer })
+        Ok(Self { norm: parts.norm(Role::Norm)?, mixer })
     }
 
     /// The input of the closing projection: this share's heads or MLP rows, side by side.
@@ -95,16 +101,17 @@ pub struct RowParallel {
 
 impl RowParallel {
     pub fn new(parts: &Parts, site: Site) -> Result<Self> {
-        let (weight, bias) = (parts.matrix(layout::OUT)?, parts.optional(layout::OUT_BIAS)?);
-        Ok(Self { weight, bias, block: Self::block(parts.config, site) })
+        let (weight, bias) = (parts.matrix(Role::Out)?, parts.optional(Role::OutBias)?);
+        Ok(Self { weight, bias, block: Self::block(parts.config, site)? })
     }
 
-    pub fn block(config: &Config, site: Site) -> usize {
-        match (site.op, config.deltanet) {
-            (Op::Attention, _) => config.head_dim,
-            (Op::Deltanet, Some(sizes)) => sizes.value_dim,
-            _ => config.mlp_block(),
-        }
+    pub fn block(config: &Config, site: Site) -> Result<usize> {
+        Ok(match site.op {
+            Op::Attention => config.head_dim,
+            Op::Deltanet => delta_sizes(config)?.value_dim,
+            Op::Mlp => config.mlp_block(),
+            Op::Embed | Op::Logits => bail!("{site} has no row-parallel projection"),
+        })
     }
 
     pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {

@@ -1,6 +1,8 @@
 //! Gated DeltaNet, up to its output projection.
 
 use anyhow::Result;
+use tpgate_checkpoint::layout::Projection;
+use tpgate_checkpoint::layout::Role;
 use tpgate_checkpoint::{DeltaConfig, plan::Heads};
 use tpgate_kernels::{Activation, Delta, Kernels, Tensor};
 
@@ -28,16 +30,16 @@ pub struct State {
 impl DeltaNet {
     pub fn new(parts: &Parts, sizes: DeltaConfig, heads: &Heads) -> Result<Self> {
         // The one norm of the family that is not centred on zero.
-        let mut norm = parts.norm("norm.weight")?;
+        let mut norm = parts.norm(Role::HeadNorm)?;
         norm.offset = 0.0;
         Ok(Self {
-            in_proj_qkv: parts.linear("in_proj_qkv")?,
-            in_proj_z: parts.linear("in_proj_z")?,
-            in_proj_a: parts.linear("in_proj_a")?,
-            in_proj_b: parts.linear("in_proj_b")?,
-            conv1d: parts.tensor("conv1d.weight")?,
-            a_log: parts.tensor("A_log")?,
-            dt_bias: parts.tensor("dt_bias")?,
+            in_proj_qkv: parts.linear(Projection::InProjQkv)?,
+            in_proj_z: parts.linear(Projection::InProjZ)?,
+            in_proj_a: parts.linear(Projection::InProjA)?,
+            in_proj_b: parts.linear(Projection::InProjB)?,
+            conv1d: parts.tensor(Role::Conv1d)?,
+            a_log: parts.tensor(Role::ALog)?,
+            dt_bias: parts.tensor(Role::DtBias)?,
             norm,
             sizes,
             key_of: heads.shared_of.clone(),

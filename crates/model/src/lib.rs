@@ -2,6 +2,7 @@
 //! transport sums its partials, or that anyone is checking.
 
 mod attention;
+mod audit;
 mod block;
 mod deltanet;
 mod hooks;
@@ -9,14 +10,17 @@ mod loaded;
 pub mod measure;
 mod mlp;
 mod reference;
+mod rows;
 pub mod shares;
 mod stage;
 
 use anyhow::Result;
+pub use audit::{Partials, SiteAudit, SiteInputs, audit_site};
 pub use block::{Block, LayerState, Positions, RowParallel};
 pub use hooks::{Collective, Tap};
 pub use loaded::{LoadedWeights, Norm, Stored, Weights};
 pub use reference::Reference;
+pub use rows::{Difference, Rows};
 pub use stage::Stage;
 use tpgate_base::ids::{Site, TokenId};
 use tpgate_checkpoint::{Checkpoint, Config, plan::ShardSpec};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use tpgate_checkpoint::{
     Checkpoint, Config,
-    layout::{TensorSlice, TensorSpec},
+    layout::{Projection, Role, TensorSlice, TensorSpec},
 };
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_numerics::{
@@ -83,31 +83,31 @@ pub struct Parts<'a> {
 }
 
 impl Parts<'_> {
-    pub fn matrix(&self, role: &str) -> Result<Matrix> {
+    pub fn matrix(&self, role: Role) -> Result<Matrix> {
         let spec = self.specs.iter().find(|spec| spec.role == role);
         spec.and_then(|spec| self.loaded.0.get(&spec.name))
             .cloned()
-            .with_context(|| format!("no `{role}` is loaded"))
+            .with_context(|| format!("no {role:?} tensor is loaded"))
     }
 
-    pub fn tensor(&self, role: &str) -> Result<Tensor> {
+    pub fn tensor(&self, role: Role) -> Result<Tensor> {
         let matrix = self.matrix(role)?;
         self.k.rows(&matrix, &(0..matrix.rows).map(Some).collect::<Vec<_>>())
     }
 
-    pub fn optional(&self, role: &str) -> Result<Option<Tensor>> {
+    pub fn optional(&self, role: Role) -> Result<Option<Tensor>> {
         self.matrix(role).ok().map(|_| self.tensor(role)).transpose()
     }
 
-    pub fn norm(&self, role: &str) -> Result<Norm> {
-        let offset = if self.config.hybrid() { 1.0 } else { 0.0 };
+    pub fn norm(&self, role: Role) -> Result<Norm> {
+        let offset = if self.config.zero_centred_norms { 1.0 } else { 0.0 };
         Ok(Norm { weight: self.tensor(role)?, offset, eps: self.config.rms_norm_eps })
     }
 
-    pub fn linear(&self, name: &str) -> Result<ColumnParallel> {
+    pub fn linear(&self, projection: Projection) -> Result<ColumnParallel> {
         Ok(ColumnParallel {
-            weight: self.matrix(&format!("{name}.weight"))?,
-            bias: self.optional(&format!("{name}.bias"))?,
+            weight: self.matrix(Role::Weight(projection))?,
+            bias: self.optional(Role::Bias(projection))?,
         })
     }
 }

@@ -36,7 +36,7 @@ fn parity_error(bounds: Bounds, got: &Summary, expected: &Summary) -> f32 {
     }
 }
 
-pub fn parity(
+pub(crate) fn parity(
     bounds: Bounds,
     start: usize,
     got: &SiteSummaries,

@@ -1,6 +1,7 @@
 //! The gated MLP, up to its down projection.
 
 use anyhow::Result;
+use tpgate_checkpoint::layout::Projection;
 use tpgate_kernels::{Activation, Kernels, Tensor};
 
 use super::loaded::{ColumnParallel, Parts};
@@ -12,7 +13,10 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn new(parts: &Parts) -> Result<Self> {
-        Ok(Self { gate_proj: parts.linear("gate_proj")?, up_proj: parts.linear("up_proj")? })
+        Ok(Self {
+            gate_proj: parts.linear(Projection::GateProj)?,
+            up_proj: parts.linear(Projection::UpProj)?,
+        })
     }
 
     pub fn forward(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Rank, Site, TokenId};
+use tpgate_checkpoint::layout::Role;
 use tpgate_checkpoint::{
     Checkpoint,
-    layout::{self, TensorSlice, TensorSpec},
+    layout::{TensorSlice, TensorSpec},
     plan::ShardSpec,
 };
 use tpgate_kernels::{Kernels, Tensor};
@@ -26,8 +27,11 @@ pub struct Reference<'a> {
 }
 
 /// One site of the reference, for some ranks.
-pub struct Loaded<'a> {
+pub struct SiteReference<'a> {
     of: &'a Reference<'a>,
+    pub(crate) site: Site,
+    /// The ranks whose partials it gives, in this order.
+    pub(crate) subjects: Range<usize>,
     work: Work,
 }
 
@@ -45,16 +49,16 @@ impl Reference<'_> {
         shares::columns(config, site, &shares::share(config, rank.0..rank.0 + 1, self.world))
     }
 
-    pub fn span(&self, positions: Range<usize>) -> Positions<'_> {
+    pub fn positions(&self, positions: Range<usize>) -> Positions<'_> {
         Positions::new(&self.checkpoint.config, positions)
     }
 
-    pub fn load(&self, site: Site, subjects: Range<usize>) -> Result<Loaded<'_>> {
+    pub fn load(&self, site: Site, subjects: Range<usize>) -> Result<SiteReference<'_>> {
         let (k, config) = (self.kernels, &self.checkpoint.config);
         let specs = self.checkpoint.layout.at(config, site);
         let out = specs
             .iter()
-            .find(|spec| spec.role == layout::OUT)
+            .find(|spec| spec.role == Role::Out)
             .context("the model has no head")?
             .clone();
         let together = shares::share(config, subjects.clone(), self.world);
@@ -64,7 +68,7 @@ impl Reference<'_> {
         };
         let loaded = LoadedWeights::load_with(
             &specs,
-            |spec| cut(spec).filter(|_| spec.role != layout::OUT),
+            |spec| cut(spec).filter(|_| spec.role != Role::Out),
             |spec, cut| self.weights.lazily(k, spec, cut),
         )?;
         let parts = loaded.parts(k, config, specs);
@@ -72,9 +76,9 @@ impl Reference<'_> {
         let work = match site.op {
             Op::Embed => Work::Embed(out, each.map(|share| share.vocab).collect()),
             Op::Logits => {
-                Work::Head(parts.norm(layout::NORM)?, out, each.map(|share| share.vocab).collect())
+                Work::Head(parts.norm(Role::Norm)?, out, each.map(|share| share.vocab).collect())
             }
-            _ => {
+            Op::Attention | Op::Deltanet | Op::Mlp => {
                 let all = cut(&out).context("an empty projection")?;
                 let within = |share: &ShardSpec| {
                     let columns = shares::columns(config, site, share).unwrap_or_default();
@@ -84,14 +88,14 @@ impl Reference<'_> {
                 let weights = self.split(&out, &all, &columns)?;
                 let mut projections = Vec::new();
                 for ((share, columns), weight) in each.zip(columns).zip(weights) {
-                    let bias = parts.optional(layout::OUT_BIAS)?.filter(|_| share.adds_bias);
-                    let (weight, block) = (k.load(weight)?, RowParallel::block(config, site));
+                    let bias = parts.optional(Role::OutBias)?.filter(|_| share.adds_bias);
+                    let (weight, block) = (k.load(weight)?, RowParallel::block(config, site)?);
                     projections.push((columns, RowParallel { weight, bias, block }));
                 }
                 Work::Block(Block::new(&parts, site, &together)?, projections)
             }
         };
-        Ok(Loaded { of: self, work })
+        Ok(SiteReference { of: self, site, subjects, work })
     }
 
     /// Reads a cut once, and gives each of these runs of its columns as a matrix.
@@ -116,10 +120,14 @@ impl Reference<'_> {
     }
 }
 
-impl Loaded<'_> {
+impl SiteReference<'_> {
+    pub(crate) fn kernels(&self) -> &dyn Kernels {
+        self.of.kernels
+    }
+
     /// What each rank's partial should be for the tokens of `span`. `input` is held by
     /// `from`, and is `None` at the embedding.
-    pub fn partials(
+    pub(crate) fn partials(
         &self,
         from: &dyn Kernels,
         tokens: &[TokenId],
@@ -148,7 +156,7 @@ impl Loaded<'_> {
         }
     }
 
-    pub fn summaries(
+    pub(crate) fn summaries(
         &self,
         from: &dyn Kernels,
         tokens: &[TokenId],

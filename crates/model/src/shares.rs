@@ -27,7 +27,11 @@ impl CheckAssignment {
             return Some(CheckAssignment { subjects: next..next + 1, sums: rank.0 == world - 1 });
         };
         // The drift keeps a pattern of layer types from falling on the same ranks every time.
-        let turn = layer.0 + layer.0 / world + if site.op == Op::Mlp { world / 2 } else { 0 };
+        let offset = match site.op {
+            Op::Mlp => world / 2,
+            Op::Embed | Op::Attention | Op::Deltanet | Op::Logits => 0,
+        };
+        let turn = layer.0 + layer.0 / world + offset;
         match Rank(turn % world) {
             checker if checker == rank => Some(CheckAssignment { subjects: 0..world, sums: true }),
             // No rank vouches for itself alone.

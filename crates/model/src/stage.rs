@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Site, TokenId};
-use tpgate_checkpoint::{layout, plan::ShardSpec};
+use tpgate_checkpoint::layout::Role;
+use tpgate_checkpoint::plan::ShardSpec;
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 
 use super::{
@@ -19,7 +20,7 @@ pub struct Embed {
 
 impl Embed {
     pub fn new(parts: &Parts, share: &ShardSpec) -> Result<Self> {
-        Ok(Self { embed_tokens: parts.matrix(layout::OUT)?, vocab: share.vocab.clone() })
+        Ok(Self { embed_tokens: parts.matrix(Role::Out)?, vocab: share.vocab.clone() })
     }
 
     /// Zeros for the tokens of other shares.
@@ -62,7 +63,7 @@ pub struct Head {
 
 impl Head {
     pub fn new(parts: &Parts, share: &ShardSpec) -> Result<Self> {
-        let (norm, lm_head) = (parts.norm(layout::NORM)?, parts.matrix(layout::OUT).ok());
+        let (norm, lm_head) = (parts.norm(Role::Norm)?, parts.matrix(Role::Out).ok());
         Ok(Self { norm, lm_head, first: share.vocab.start, vocab_size: parts.config.vocab_size })
     }
 
@@ -88,7 +89,9 @@ impl Stage {
         Ok(match site.op {
             Op::Embed => Self::Embed(Embed::new(parts, share)?),
             Op::Logits => Self::Head(Head::new(parts, share)?),
-            _ => Self::Sublayer(Sublayer::new(parts, site, share)?),
+            Op::Attention | Op::Deltanet | Op::Mlp => {
+                Self::Sublayer(Sublayer::new(parts, site, share)?)
+            }
         })
     }
 

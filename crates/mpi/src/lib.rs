@@ -200,7 +200,7 @@ impl Transport for Mpi {
         if flavor() == MpiFlavor::Mpich {
             match YieldTimer::new() {
                 Ok(yield_timer) => drop(self.yield_timer.set(yield_timer)),
-                Err(error) => tracing::warn!("{error:#}; waits inside MPI will keep their core"),
+                Err(error) => log::warn!("{error:#}; waits inside MPI will keep their core"),
             }
         }
     }

@@ -1,13 +1,24 @@
 //! The floating-point types that weights are stored in and activations are rounded to.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
 )]
+#[strum(serialize_all = "lowercase")]
 #[serde(try_from = "String", into = "String")]
 #[schemars(description = "fp32, bf16 or fp16; float32, bfloat16, half and the like also work")]
 pub enum Precision {
@@ -74,12 +85,6 @@ impl TryFrom<String> for Precision {
 impl From<Precision> for String {
     fn from(precision: Precision) -> String {
         precision.to_string()
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
     }
 }
 

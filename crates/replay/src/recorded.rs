@@ -8,12 +8,12 @@ use tpgate_base::{
     text,
 };
 use tpgate_evidence::{
-    CaseRecord, Check, DisputedRow, Event, Finding, ModelRecord,
+    CaseRecord, Check, DisputedRow, Finding, ModelRecord,
     capture::{self, Capture},
     folder::{self, Header},
+    rank_log::RankLog,
 };
-
-use super::compare::Rows;
+use tpgate_model::Rows;
 
 pub struct Recorded {
     pub header: Header,
@@ -26,14 +26,6 @@ pub struct Recorded {
     findings: Vec<Finding>,
     /// By rank.
     rows: Vec<(Rank, DisputedRow)>,
-}
-
-/// A journal's records from one model's opening to the next one's.
-fn by_model(events: &[Event]) -> impl Iterator<Item = (&ModelRecord, &[Event])> {
-    events.chunk_by(|_, next| !matches!(next, Event::Model(_))).filter_map(|part| match part {
-        [Event::Model(model), rest @ ..] => Some((&**model, rest)),
-        _ => None,
-    })
 }
 
 impl Recorded {
@@ -58,31 +50,22 @@ impl Recorded {
         );
 
         // A rank that died may not have recorded the case, and any other rank's record will do.
-        let mut journals: Vec<_> = evidence.journals.iter().collect();
-        journals.sort_by_key(|journal| journal.rank != rank);
-        let found = journals.iter().flat_map(|journal| by_model(&journal.events)).find_map(
-            |(model, events)| {
-                events.iter().enumerate().find_map(|(at, event)| match event {
-                    Event::Case(case) if case.name == name => {
-                        Some((model, case, &events[at + 1..]))
-                    }
-                    _ => None,
-                })
-            },
-        );
-        let (model, case, rest) = found
+        let mut logs: Vec<RankLog> = evidence.journals.iter().map(RankLog::of).collect();
+        logs.sort_by_key(|log| log.rank != rank);
+        let found = logs
+            .iter()
+            .filter_map(|log| log.cases.get(name))
+            .find_map(|case| Some((case.model?, case)));
+        let (model, case_log) = found
             .with_context(|| format!("{}: no rank got as far as case {name:?}", path.display()))?;
+        let case = case_log.record;
         ensure!(!case.prompt.is_empty(), "{}: case {name:?} has no prompt", path.display());
-        let disputed = |journal: &&tpgate_evidence::Journal| {
-            let (_, events) =
-                by_model(&journal.events).find(|(other, _)| other.suite == model.suite)?;
-            let Event::Weights(weights) = events.first()? else { return None };
-            Some((journal.rank, weights.disputed.clone()?))
-        };
+        let disputed =
+            |log: &RankLog| Some((log.rank, log.model(model.suite)?.weights?.disputed.clone()?));
         let mut recorded = Self {
             rank,
             model: model.clone(),
-            case: (**case).clone(),
+            case: case.clone(),
             tokens: case.prompt.clone(),
             folder: path.to_owned(),
             findings: verdict
@@ -91,17 +74,14 @@ impl Recorded {
                 .filter(|it| it.case.as_deref().is_none_or(|case| case == name))
                 .cloned()
                 .collect(),
-            rows: journals.iter().filter_map(disputed).collect(),
+            rows: logs.iter().filter_map(disputed).collect(),
             header,
         };
         let run = recorded.capture(Some(rank))?.map_or(0, |capture| capture.place.run);
-        let own = rest.iter().take_while(|event| !matches!(event, Event::CaseEnd {}));
-        let mut outputs = own.filter_map(|event| {
-            if let Event::Output(output) = event { Some(output.tokens()) } else { None }
-        });
-        recorded
-            .tokens
-            .extend(outputs.nth(run).iter().flat_map(|ids| &ids[..ids.len().saturating_sub(1)]));
+        if let Some(output) = case_log.runs.get(run).and_then(|run| run.output) {
+            // The last generated token was never fed.
+            recorded.tokens.extend(output.tokens().split_last().map_or(&[][..], |(_, fed)| fed));
+        }
         Ok(recorded)
     }
 

@@ -7,15 +7,28 @@ use tpgate_checkpoint::{
     layout::TensorSpec,
     plan::{Plan, ShardSpec},
 };
-use tpgate_evidence::{DisputedRow, Real};
+use tpgate_evidence::{DisputedRow, Real, Series};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{LayerState, LoadedWeights, Positions, Reference, Stage, Stored, Weights};
+use tpgate_model::{
+    LayerState, LoadedWeights, Partials, Positions, Reference, Rows, SiteInputs, Stage, Stored,
+    Weights, audit_site,
+};
 use tpgate_numerics::precision::Precision;
 use tpgate_runtime::fault::{FaultInjector, Faulty, Side};
 
-use super::{compare::Rows, recorded::Recorded};
+use super::recorded::Recorded;
 
-pub struct Bench<'a> {
+/// One site, computed again and audited.
+pub struct Redone {
+    /// The rank's partial, as its own code gives it now.
+    pub replayed: Rows,
+    /// What each rank's partial should be.
+    pub expected: Vec<Rows>,
+    /// The errors of `replayed`, and then those of the recorded partial if one was given.
+    pub errors: Vec<Series>,
+}
+
+pub struct Replayer<'a> {
     pub recorded: &'a Recorded,
     pub checkpoint: &'a Checkpoint,
     k: &'a dyn Kernels,
@@ -24,7 +37,7 @@ pub struct Bench<'a> {
     share: ShardSpec,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Replayer<'a> {
     pub fn new(
         recorded: &'a Recorded,
         checkpoint: &'a Checkpoint,
@@ -80,8 +93,10 @@ impl<'a> Bench<'a> {
         self.k.add(&self.k.zeros(rows, cols)?, &self.k.tensor(rows, cols, values)?)
     }
 
-    /// This rank's partials up to position `end`, and what every rank's should be.
-    pub fn site(&self, site: Site, input: Option<&Rows>, end: usize) -> Result<(Rows, Vec<Rows>)> {
+    /// Redoes this rank's work at one site and audits it: over the rows of `held`, which is the
+    /// partial that the run recorded, or else over all the tokens.
+    pub fn site(&self, site: Site, input: Option<&Rows>, held: Option<&Rows>) -> Result<Redone> {
+        let end = held.map_or(self.recorded.tokens.len(), |held| held.positions().end);
         let (k, config, recorded) = (self.k, &self.checkpoint.config, self.recorded);
         let (schedule, world) = (recorded.case.schedule(), recorded.header.world);
         let fits = |input: &Rows| input.cols == config.hidden_size && input.positions().end >= end;
@@ -92,12 +107,8 @@ impl<'a> Bench<'a> {
         let specs = self.checkpoint.layout.at(config, site);
         let loaded = self.loaded(&specs)?;
         let stage = Stage::new(&loaded.parts(k, config, specs), site, &self.share)?;
-        let reference =
-            Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
-        let loaded = reference.load(site, 0..world)?;
-
-        let (mut own_state, mut state, mut gathered) =
-            (LayerState::default(), LayerState::default(), Vec::<Rows>::new());
+        let (mut own_state, mut batches, mut replayed) =
+            (LayerState::default(), Vec::new(), None::<Rows>);
         let first = input.map_or(0, |input| input.start);
         self.injector.begin(schedule);
         for step in schedule
@@ -128,17 +139,32 @@ impl<'a> Bench<'a> {
                 &Positions::new(config, step.clone()),
                 &mut own_state,
             )?;
-            let expected =
-                loaded.partials(k, tokens, Some(&x), &reference.span(step.clone()), &mut state)?;
-            for (index, partial) in expected.iter().chain([&own]).enumerate() {
-                let rows = Rows::new(step.start, partial.cols, &*k.download(partial)?);
-                match gathered.get_mut(index) {
-                    Some(earlier) => earlier.append(rows),
-                    None => gathered.push(rows),
-                }
+            let rows = Rows::new(step.start, own.cols, &*k.download(&own)?);
+            match &mut replayed {
+                Some(earlier) => earlier.append(rows),
+                None => replayed = Some(rows),
             }
+            batches.push((Positions::new(config, step), x));
         }
-        Ok((gathered.pop().context("the run folder has no tokens for this site")?, gathered))
+        let replayed = replayed.context("the run folder has no tokens for this site")?;
+        let start = held.map_or(replayed.start, |held| held.start);
+        let replayed = replayed.from(start);
+
+        let reference =
+            Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
+        let batches: Vec<_> = batches.iter().map(|(positions, x)| (positions, Some(x))).collect();
+        let inputs = SiteInputs { tokens: &recorded.tokens, batches: &batches, held_by: k, start };
+        let partials: Vec<_> =
+            [&replayed].into_iter().chain(held).map(|rows| (recorded.rank, rows)).collect();
+        let (setup, mut state) = (&recorded.model.setup, LayerState::default());
+        let audit = audit_site(
+            &reference.load(site, 0..world)?,
+            setup,
+            &inputs,
+            &mut state,
+            Partials::Rows(&partials),
+        )?;
+        Ok(Redone { replayed, expected: audit.expected, errors: audit.errors })
     }
 
     /// The residual stream after a site.

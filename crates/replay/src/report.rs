@@ -1,6 +1,6 @@
 //! What differs, and whether it does so again.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tpgate_base::{ids::Site, text::printable};
 use tpgate_evidence::{
     Check, Real,
@@ -9,10 +9,9 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::Values;
 
-use super::{
-    compare::{self, Difference, Rows},
-    redo::Bench,
-};
+use tpgate_model::{Difference, Rows};
+
+use super::redo::{Redone, Replayer};
 
 const CODE_OR_DATA: &str = "the fault reproduces, so it is in the code or the data";
 const NOT_AGAIN: &str =
@@ -27,19 +26,19 @@ pub struct ReplayReport {
     pub tensors: Vec<(&'static str, Rows)>,
 }
 
-pub fn tell(bench: &Bench) -> Result<ReplayReport> {
-    match (weights(bench)?, bench.recorded.capture(Some(bench.recorded.rank))?) {
+pub fn explain(replayer: &Replayer) -> Result<ReplayReport> {
+    match (weights(replayer)?, replayer.recorded.capture(Some(replayer.recorded.rank))?) {
         (Some(report), _) => Ok(report),
-        (None, Some(capture)) => captured(bench, &capture),
-        (None, None) => uncaptured(bench),
+        (None, Some(capture)) => captured(replayer, &capture),
+        (None, None) => uncaptured(replayer),
     }
 }
 
 /// The weight row that this rank held differently from the rest, if there was one.
-fn weights(bench: &Bench) -> Result<Option<ReplayReport>> {
-    let Some((own, usual)) = bench.recorded.disputed_row() else { return Ok(None) };
+fn weights(replayer: &Replayer) -> Result<Option<ReplayReport>> {
+    let Some((own, usual)) = replayer.recorded.disputed_row() else { return Ok(None) };
     let Some((column, held, right)) = own.first_difference(&usual.values) else { return Ok(None) };
-    let again = bench.reload(own)?;
+    let again = replayer.reload(own)?;
     let rows = |values: &[Real]| {
         Rows::new(
             own.row,
@@ -66,32 +65,33 @@ fn weights(bench: &Bench) -> Result<Option<ReplayReport>> {
     Ok(Some(ReplayReport { lines, conclusion: Some(conclusion), tensors }))
 }
 
-fn located(bench: &Bench, site: Site, tensor: &str, at: &Difference) -> String {
-    let module = site.module(&bench.checkpoint.layout.prefix);
+fn located(replayer: &Replayer, site: Site, tensor: &str, at: &Difference) -> String {
+    let module = site.module(&replayer.checkpoint.layout.prefix);
     format!(
         "first difference: the {tensor} of {module} ({site}), token {}, element {}",
         at.position, at.column
     )
 }
 
+/// The first element in which an all-reduce's result is too far from what it should be.
+fn first_beyond(result: &Rows, expected: &Rows, sizes: &[f64], bound: f32) -> Option<Difference> {
+    result.locate(expected, sizes, &result.errors(expected, sizes), bound)
+}
+
 /// The launch that the run kept: its partial against the reference, then its sum against its inputs.
-fn captured(bench: &Bench, capture: &Capture) -> Result<ReplayReport> {
-    let (recorded, site) = (bench.recorded, capture.place.site);
+fn captured(replayer: &Replayer, capture: &Capture) -> Result<ReplayReport> {
+    let (recorded, site) = (replayer.recorded, capture.place.site);
     let held = Rows::of(capture, "partial")?;
     let input = recorded.capture(None)?.map(|input| Rows::of(&input, "input")).transpose()?;
-    let (again, mut all) = bench.site(site, input.as_ref(), held.positions().end)?;
-    let (again, expected) =
-        (again.from(held.start), all.swap_remove(recorded.rank.0).from(held.start));
-    ensure!(
-        expected.values.len() == held.values.len(),
-        "the run's captures do not fit this checkpoint"
-    );
-    let bounds = Bounds::at(&recorded.model.setup, site);
-    let redone = compare::first_difference(&again, &expected, bounds.median);
+    let Redone { replayed: again, mut expected, errors } =
+        replayer.site(site, input.as_ref(), Some(&held))?;
+    let expected = expected.swap_remove(recorded.rank.0);
+    let (bounds, norms) = (Bounds::at(&recorded.model.setup, site), expected.norms());
+    let redone = again.locate(&expected, &norms, &errors[0], bounds.median);
     let mut report = ReplayReport::default();
-    if let Some(at) = compare::first_difference(&held, &expected, bounds.median).or(redone) {
+    if let Some(at) = held.locate(&expected, &norms, &errors[1], bounds.median).or(redone) {
         report.lines = vec![
-            located(bench, site, "partial", &at),
+            located(replayer, site, "partial", &at),
             format!(
                 "  recorded {:e}, reference {:e}, replayed {:e}",
                 held.at(&at),
@@ -106,20 +106,18 @@ fn captured(bench: &Bench, capture: &Capture) -> Result<ReplayReport> {
             ),
         ];
         report.conclusion = Some(if redone.is_some() { CODE_OR_DATA } else { NOT_AGAIN });
-        if recorded.blamed(Check::Parity)
-            || compare::first_difference(&held, &expected, bounds.token).is_some()
-        {
+        if recorded.blamed(Check::Parity) || errors[1].first_beyond(bounds.token).is_some() {
             report.tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
             return Ok(report);
         }
     }
     let (result, (sum, size)) = (Rows::of(capture, "result")?, recorded.sum_of_partials(&held)?);
     let others = recorded.usual_result()?.filter(|_| recorded.blamed(Check::Collective));
-    let wrong = compare::first_beyond(&result, &sum, &size, bounds::SUM);
+    let wrong = first_beyond(&result, &sum, &size, bounds::SUM);
     let (at, sum, source) = match (wrong, others) {
         (Some(at), _) => (Some(at), sum, "the sum of the ranks' partials"),
         (None, Some(others)) => {
-            (compare::first_difference(&result, &others, 0.0), others, "other ranks")
+            (first_beyond(&result, &others, &others.norms(), 0.0), others, "other ranks")
         }
         (None, None) => (None, sum, ""),
     };
@@ -132,7 +130,7 @@ fn captured(bench: &Bench, capture: &Capture) -> Result<ReplayReport> {
         return Ok(ReplayReport { lines, conclusion: checker, tensors });
     };
     report.lines = vec![
-        located(bench, site, "all-reduce result", &at),
+        located(replayer, site, "all-reduce result", &at),
         format!(
             "  recorded {:e}, {source} {:e}; its own partial was right",
             result.at(&at),
@@ -145,37 +143,39 @@ fn captured(bench: &Bench, capture: &Capture) -> Result<ReplayReport> {
 }
 
 /// With nothing kept, every site in turn. The reference stands in for the other ranks.
-fn uncaptured(bench: &Bench) -> Result<ReplayReport> {
-    let (recorded, mut input) = (bench.recorded, None);
+fn uncaptured(replayer: &Replayer) -> Result<ReplayReport> {
+    let (recorded, mut input) = (replayer.recorded, None);
     let sites = &recorded.model.setup.sites;
     for &site in sites {
-        let (again, all) = match bench.site(site, input.as_ref(), recorded.tokens.len()) {
-            Ok(partials) => partials,
-            Err(error) if recorded.blamed(Check::Runtime) => {
-                let lines = vec![format!("error at {site}: {}", printable(&format!("{error:#}")))];
-                return Ok(ReplayReport {
-                    lines,
-                    conclusion: Some(CODE_OR_DATA),
-                    ..ReplayReport::default()
-                });
-            }
-            Err(error) => return Err(error),
-        };
+        let Redone { replayed: again, expected: all, errors } =
+            match replayer.site(site, input.as_ref(), None) {
+                Ok(partials) => partials,
+                Err(error) if recorded.blamed(Check::Runtime) => {
+                    let lines =
+                        vec![format!("error at {site}: {}", printable(&format!("{error:#}")))];
+                    return Ok(ReplayReport {
+                        lines,
+                        conclusion: Some(CODE_OR_DATA),
+                        ..ReplayReport::default()
+                    });
+                }
+                Err(error) => return Err(error),
+            };
         let (expected, bound) =
             (&all[recorded.rank.0], Bounds::at(&recorded.model.setup, site).token);
-        if let Some(at) = compare::first_difference(&again, expected, bound) {
+        if let Some(at) = again.locate(expected, &expected.norms(), &errors[0], bound) {
             let values = format!(
                 "  replayed {:e}, reference {:e}; that token is off by {}",
                 again.at(&at),
                 expected.at(&at),
                 at.error
             );
-            let lines = vec![located(bench, site, "partial", &at), values];
+            let lines = vec![located(replayer, site, "partial", &at), values];
             let tensors = vec![("expected", expected.clone()), ("replayed", again)];
             return Ok(ReplayReport { lines, conclusion: Some(CODE_OR_DATA), tensors });
         }
         if site != Site::LOGITS {
-            input = Some(bench.next_input(input.as_ref(), &all)?);
+            input = Some(replayer.next_input(input.as_ref(), &all)?);
         }
     }
     let mut lines = vec![format!(

@@ -8,12 +8,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use placement::{GpuAssignment, Placement};
 use serde::{Serialize, de::DeserializeOwned};
 use tpgate_base::ids::Rank;
+use tpgate_evidence::{Backend, DeviceId};
 use tpgate_kernels::{
     Kernels,
     cpu::{Cores, Cpu},
     cuda::{self, Cuda, Gpu, Health, VisibleGpus},
 };
-use tpgate_manifest::options::Backend;
+use tpgate_manifest::options::BackendChoice;
 use tpgate_numerics::precision::Numerics;
 
 use crate::comm::{
@@ -22,22 +23,18 @@ use crate::comm::{
 };
 
 pub struct Wanted {
-    pub backend: Backend,
+    pub backend: BackendChoice,
     pub share_gpu: bool,
     pub timeout: Duration,
 }
 
 pub struct Device {
-    /// `cpu` or `cuda`.
-    pub backend: &'static str,
-    /// `cpu`, or the GPU's UUID.
-    pub name: String,
+    pub backend: Backend,
+    pub id: DeviceId,
     /// Why `auto` chose this back end.
     pub why: Option<String>,
     /// Library versions and the card's name.
     pub facts: BTreeMap<String, String>,
-    /// Under `auto`, other ranks found a GPU and this one did not. Nothing may be run.
-    pub without_gpu: bool,
     cores: Cores,
     nccl: Option<Nccl>,
     gpu: Option<(Arc<Gpu>, Arc<Health>)>,
@@ -77,10 +74,10 @@ impl Device {
                 "the ranks were given different --backend or --share-gpu flags; give all the same"
             );
         }
-        if wanted.backend == Backend::Cpu {
+        if wanted.backend == BackendChoice::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
-        let gpus = peers.all_gather("cards", &VisibleGpus::find())?;
+        let gpus = peers.all_gather("gpus", &VisibleGpus::find())?;
         let seats = match placement::place(&gpus, wanted.backend, wanted.share_gpu)? {
             Placement::Cpu(why) => return Ok(Self::on_cpu(cores, Some(why))),
             Placement::Uneven(mut seats) => {
@@ -110,8 +107,8 @@ impl Device {
         Ok(device)
     }
 
-    pub fn alone(cores: Cores, backend: Backend) -> Result<Device> {
-        if backend == Backend::Cpu {
+    pub fn alone(cores: Cores, backend: BackendChoice) -> Result<Device> {
+        if backend == BackendChoice::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
         match placement::place(&[VisibleGpus::find()], backend, false)? {
@@ -123,11 +120,10 @@ impl Device {
 
     fn on_cpu(cores: Cores, why: Option<String>) -> Self {
         Self {
-            backend: "cpu",
-            name: "cpu".into(),
+            backend: Backend::Cpu,
+            id: DeviceId::Cpu,
             why,
             facts: BTreeMap::from([("instructions".into(), cores.path.name().into())]),
-            without_gpu: false,
             cores,
             nccl: None,
             gpu: None,
@@ -137,21 +133,21 @@ impl Device {
     /// A rank of a job that will fail its roll call, and so opens nothing.
     fn idle(cores: Cores, seat: Result<GpuAssignment, String>) -> Self {
         let mut device = Self::on_cpu(cores, None);
-        (device.backend, device.without_gpu) = ("cuda", seat.is_err());
+        device.backend = Backend::Cuda;
         match seat {
-            Ok(seat) => device.name = seat.uuid,
-            Err(why) => device.why = Some(why),
+            Ok(seat) => device.id = DeviceId::Gpu(seat.uuid),
+            Err(why) => (device.id, device.why) = (DeviceId::NoGpu, Some(why)),
         }
         device
     }
 
-    fn on_gpu(cores: Cores, seat: &GpuAssignment, backend: Backend) -> Result<Self> {
+    fn on_gpu(cores: Cores, seat: &GpuAssignment, backend: BackendChoice) -> Result<Self> {
         let health = Health::watch(&seat.uuid).into();
         let gpu = hinted(Gpu::open(seat.ordinal), backend)?;
         Ok(Self {
-            backend: "cuda",
-            name: seat.uuid.clone(),
-            why: (backend == Backend::Auto).then(|| "every rank has a GPU of its own".into()),
+            backend: Backend::Cuda,
+            id: DeviceId::Gpu(seat.uuid.clone()),
+            why: (backend == BackendChoice::Auto).then(|| "every rank has a GPU of its own".into()),
             facts: gpu.facts.clone(),
             gpu: Some((gpu, health)),
             ..Self::on_cpu(cores, None)
@@ -163,10 +159,10 @@ impl Device {
     }
 
     pub fn kernels(&self, numerics: Numerics) -> Result<Box<dyn Kernels>> {
-        match self.backend {
-            "cpu" => Ok(self.cpu(numerics)),
-            _ => Ok(Box::new(Cuda::new(self.gpu()?.clone(), numerics))),
+        if self.backend == Backend::Cpu {
+            return Ok(self.cpu(numerics));
         }
+        Ok(Box::new(Cuda::new(self.gpu()?.clone(), numerics)))
     }
 
     /// The independent witness.
@@ -187,7 +183,7 @@ impl Device {
         };
         let facts = self.facts.iter().map(|(key, value)| format!("{key}: {value}\n"));
         let (head, with_nccl) =
-            (format!("{}\n{}", self.name, facts.collect::<String>()), self.nccl.is_some());
+            (format!("{}\n{}", self.id, facts.collect::<String>()), self.nccl.is_some());
         Box::new(move || {
             let log = if with_nccl { nccl::log() } else { String::new() };
             format!("{head}\n{}\n{log}", health.report())
@@ -196,9 +192,9 @@ impl Device {
 }
 
 /// Someone who did not ask for CUDA is told how to do without it.
-fn hinted<T>(result: Result<T>, backend: Backend) -> Result<T> {
+fn hinted<T>(result: Result<T>, backend: BackendChoice) -> Result<T> {
     result.map_err(|error| match backend {
-        Backend::Auto => anyhow!("{error:#}; to leave the GPU unused, pass --backend cpu"),
+        BackendChoice::Auto => anyhow!("{error:#}; to leave the GPU unused, pass --backend cpu"),
         _ => error,
     })
 }

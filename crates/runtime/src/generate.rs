@@ -6,10 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use tpgate_base::{digest::Digest, ids::TokenId, progress, text};
+use tpgate_base::{digest::Digest, ids::TokenId, progress, text, vote::Vote};
 use tpgate_checkpoint::Tokenizer;
 use tpgate_evidence::{
-    CaseRecord, Event, Output, Pick, Real, Receipt, Task, Timing,
+    CaseRecord, DeviceId, Event, Output, Pick, Real, Receipt, Task, Timing,
     capture::{self, Table},
     golden::Step,
 };
@@ -27,7 +27,7 @@ pub struct CaseRunner<'a> {
     pub injector: &'a FaultInjector<'a>,
     pub tokenizer: &'a Tokenizer,
     /// This rank's host and device.
-    pub seat: (&'a str, &'a str),
+    pub seat: (&'a str, &'a DeviceId),
     pub print_receipts: bool,
     pub save_logits: bool,
 }
@@ -211,12 +211,9 @@ impl Run<'_> {
             golden.is_some_and(|golden| golden.nearly_ties(step, own, by.setup.numerics.precision))
         };
         let wish = step.filter(tied).map_or(own, |step| step.token);
-        let mut wishes = by.peers.all_gather("token", &wish.0.min(values.len() as u32 - 1))?;
-        wishes.sort_unstable();
-        let taken = wishes
-            .chunk_by(|a, b| a == b)
-            .max_by_key(|same| same.len())
-            .map_or(own, |same| TokenId(same[0]));
+        let wishes = by.peers.all_gather("token", &wish.0.min(values.len() as u32 - 1))?;
+        let vote = Vote::weighted(wishes.into_iter().map(|id| (TokenId(id), 1)));
+        let taken = vote.leader().copied().unwrap_or(own);
         let standing =
             sampling.filter(|_| own.index() < values.len()).map(|it| it.standing(values, own));
         let own_logit = logit(own);

@@ -3,11 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
-use tpgate_base::{ids::Rank, progress, text};
+use tpgate_base::{
+    ids::Rank,
+    progress,
+    refusal::{Refusal, RefusalKind, RefuseAs},
+    text,
+};
 use tpgate_collector::CollectorClient;
 use tpgate_evidence::{
-    Agenda, CaseRecord, Check, Event, Hello, ModelRecord, NO_GPU, SCHEMA, Setup, Sink, Task,
-    WeightsRecord,
+    Agenda, Backend, CaseRecord, Check, DeviceId, Event, Hello, ModelRecord, SCHEMA, Setup, Sink,
+    Task, WeightsRecord,
 };
 use tpgate_kernels::{Kernels, plain::Plain};
 use tpgate_manifest::options::{Options, ReferenceDevice};
@@ -71,7 +76,7 @@ impl<'a> Job<'a> {
                 ("threads".to_owned(), cores.threads().to_string()),
                 ("mpi".to_owned(), peers.library()),
             ]);
-            Device::open(peers, cores, &wanted)
+            Device::open(peers, cores, &wanted).refuse_as(RefusalKind::Environment)
         };
         let device = peers.together(open, |_| ())?;
         line.on_failure(device.post_mortem());
@@ -84,13 +89,13 @@ impl<'a> Job<'a> {
             rank,
             world,
             host: tpgate_base::host::name(),
-            device: sink.device(if device.without_gpu { NO_GPU } else { &device.name }),
-            backend: device.backend.to_owned(),
+            device: sink.device(&device.id),
+            backend: device.backend.clone(),
             collective: device.reducer().unwrap_or(&staged).name().to_owned(),
             why: device.why.clone(),
             facts,
         };
-        tracing::info!(host = hello.host, device = hello.device, "started");
+        log::info!("started host={:?} device={}", hello.host, hello.device);
         sink.record(Event::Hello(hello.clone()));
 
         let mut prepared = peers.together(|| suite::prepare(manifests, options, world), |_| ())?;
@@ -103,7 +108,7 @@ impl<'a> Job<'a> {
             skipped: options.skip.clone(),
         };
         sink.record(Event::Agenda(agenda.clone()));
-        if !peers.agree("agenda", &(&agenda, device.without_gpu, &hello.backend))? {
+        if !peers.agree("agenda", &(&agenda, device.id == DeviceId::NoGpu, &hello.backend))? {
             prepared.suites.clear();
         }
         Ok(Self { peers, options, hello, agenda, prepared, device, staged })
@@ -147,7 +152,7 @@ impl<'a> Job<'a> {
         match fault.filter(|_| !fired && linked) {
             Some(fault) => Err(anyhow!(
                 "--inject {} changed nothing in these cases, so a pass would mean nothing; check \
-                 that the model has what it strikes and that the prompt reaches its chunk",
+                 that the model has what it applies to and that the prompt reaches its chunk",
                 fault.spec
             )),
             None => Ok(()),
@@ -186,7 +191,9 @@ impl<'a> Job<'a> {
     pub fn engine<'s>(&self, suite: &'s Suite) -> Result<Engine<'s>> {
         let (checkpoint, numerics) = (&suite.checkpoint, suite.numerics);
         let witness: Option<Box<dyn Kernels>> = match self.options.reference {
-            ReferenceDevice::Cpu if self.device.backend != "cpu" => Some(self.device.cpu(numerics)),
+            ReferenceDevice::Cpu if self.device.backend != Backend::Cpu => {
+                Some(self.device.cpu(numerics))
+            }
             ReferenceDevice::Plain => Some(Box::new(Plain(numerics))),
             _ => None,
         };
@@ -199,7 +206,7 @@ impl<'a> Job<'a> {
             setup: Setup {
                 config: checkpoint.config.fields()?,
                 numerics,
-                backend: self.device.backend.to_owned(),
+                backend: self.device.backend.clone(),
                 same_kernels: witness.is_none(),
                 sites,
             },
@@ -234,7 +241,7 @@ impl<'a> Job<'a> {
         progress::update(|progress| {
             (progress.case, progress.site) = (Some(case.name.clone()), None)
         });
-        tracing::info!(case = case.name, tokens = case.prompt.len(), "running");
+        log::info!("running case={:?} tokens={}", case.name, case.prompt.len());
         sink.record(Event::Case(case.clone().into()));
         let work = || {
             // Unequal prompts would not even make the same all-reduces.
@@ -305,24 +312,24 @@ fn noted(sink: &dyn Sink) -> impl Fn(&anyhow::Error) + Copy {
 
 /// A model that one rank cannot open is run by none.
 fn share_obstacles(peers: &Peers, prepared: &mut Prepared) -> Result<()> {
-    let own: Vec<_> = prepared.planned.iter().map(|case| case.cannot_run.clone()).collect();
-    let all = peers.all_gather("obstacles", &own)?;
+    let all = peers.all_gather("obstacles", &prepared.obstacles)?;
+    let mut first = None;
     for (index, case) in prepared.planned.iter_mut().enumerate() {
         let met = Rank::all(peers.world)
             .filter_map(|rank| Some((rank, all[rank.0].get(index)?.as_ref()?)));
-        let (ranks, reasons): (Vec<Rank>, Vec<&String>) = met.unzip();
+        let (ranks, reasons): (Vec<Rank>, Vec<&Refusal>) = met.unzip();
         let Some(&why) = reasons.first() else { continue };
         prepared.suites.retain(|suite| suite.index != case.suite);
         // What a family allows is a model that cannot be had, and not a broken host.
         if ranks.len() < peers.world {
             case.excuse = None;
         }
-        case.cannot_run = Some(if ranks.len() < peers.world {
-            format!("{}: {why}", text::ranks(&ranks))
-        } else {
-            why.clone()
-        });
+        let why = match ranks.len() < peers.world {
+            true => why.prefixed(&format!("{}: ", text::ranks(&ranks))),
+            false => why.clone(),
+        };
+        case.cannot_run = Some(why.message.clone());
+        first.get_or_insert(why);
     }
-    let obstacle = prepared.planned.iter().find_map(|case| case.cannot_run.clone());
-    obstacle.filter(|_| prepared.suites.is_empty()).map_or(Ok(()), |why| Err(anyhow!(why)))
+    first.filter(|_| prepared.suites.is_empty()).map_or(Ok(()), |why| Err(why.into()))
 }

@@ -16,6 +16,7 @@ use std::{env, path::PathBuf, thread};
 
 use anyhow::{Result, anyhow};
 use job::Job;
+use tpgate_base::refusal::{Refusal, RefusalKind, RefuseAs};
 use tpgate_base::{
     exit::Exit,
     ids::Rank,
@@ -31,8 +32,8 @@ use crate::comm::{OutOfStep, Peers, Transport};
 type Sequel<'a> = &'a dyn Fn(&Job, &CollectorClient) -> Result<()>;
 
 /// The message with which a rank refuses the run. A rank that only saw another give up has none.
-fn refusal(error: anyhow::Error) -> Option<String> {
-    (!error.is::<OutOfStep>()).then(|| format!("{error:#}"))
+fn refusal(error: anyhow::Error) -> Option<Refusal> {
+    (!error.is::<OutOfStep>()).then(|| Refusal::of(&error))
 }
 
 /// The library that connects the ranks. The program supplies it, so that this crate needs no MPI.
@@ -61,7 +62,7 @@ pub fn rank(
         Ok(line) => line,
         Err(error) => return Exit::refuse(&error),
     };
-    let mpi = match (progress::waiting(library.start), &early) {
+    let mpi = match (progress::waiting(library.start).refuse_as(RefusalKind::Environment), &early) {
         (Ok(mpi), _) => mpi,
         (Err(error), Some(line)) => return line.leave(refusal(error)),
         (Err(error), None) => return refuse_once(launched, &error),
@@ -119,7 +120,7 @@ fn host_collector(peers: &Peers, options: &Options) -> Result<CollectorClient, E
     };
     connect().map_err(|error| match hosted {
         Some((handle, thread)) => {
-            handle.abandon(format!("{error:#}"));
+            handle.abandon(RefusalKind::Environment.because(&error));
             thread.join().map_or(Exit::Refused, |kept| kept.exit)
         }
         None => refuse_once(peers.rank, &error),

@@ -4,6 +4,7 @@
 use std::{cell::RefCell, path::PathBuf, rc::Rc};
 
 use anyhow::{Context, Result, bail, ensure};
+use tpgate_base::refusal::{Refusal, RefusalKind::Unsupported};
 use tpgate_checkpoint::{Checkpoint, Source, Tokenizer, family, plan::Plan};
 use tpgate_evidence::{CaseRecord, Planned, Task};
 use tpgate_manifest::{Case, FamilyNotes, Manifest, options::Options};
@@ -41,6 +42,8 @@ impl Tokenizers {
 #[derive(Default)]
 pub struct Prepared {
     pub planned: Vec<Planned>,
+    /// For each planned case, why this rank cannot run it.
+    pub obstacles: Vec<Option<Refusal>>,
     pub suites: Vec<Suite>,
     pub tokenizers: Tokenizers,
 }
@@ -78,11 +81,12 @@ pub fn prepare(paths: &[PathBuf], options: &Options, world: usize) -> Result<Pre
         match Suite::open(index, manifest, options, world, &prepared.tokenizers) {
             Ok(mut suite) => {
                 let filled = suite.fill(manifest, options, &prepared.tokenizers);
-                filled.map_err(|error| anyhow::anyhow!("{}{error:#}", within()))?;
+                filled.map_err(|error| Refusal::of(&error).prefixed(&within()))?;
                 prepared.suites.push(suite);
             }
-            Err(error) => cannot_run = Some(format!("{}{error:#}", within())),
+            Err(error) => cannot_run = Some(Refusal::of(&error).prefixed(&within())),
         }
+        prepared.obstacles.extend(manifest.testcases.iter().map(|_| cannot_run.clone()));
         let family =
             manifest.path.as_deref().map(FamilyNotes::beside).transpose()?.unwrap_or_default();
         prepared.planned.extend(manifest.testcases.iter().map(|case| {
@@ -90,15 +94,15 @@ pub fn prepare(paths: &[PathBuf], options: &Options, world: usize) -> Result<Pre
                 name: case.name.clone(),
                 suite: index,
                 expected_world: manifest.tensor_parallel_size.filter(|_| options.world.is_none()),
-                cannot_run: cannot_run.clone(),
+                cannot_run: cannot_run.as_ref().map(Refusal::to_string),
                 excuse: [&case.name, &manifest.name]
                     .iter()
                     .find_map(|name| family.may_not_run.get(*name).cloned()),
             }
         }));
     }
-    match prepared.planned.first().and_then(|first| first.cannot_run.as_ref()) {
-        Some(why) if prepared.suites.is_empty() => bail!("{why}"),
+    match prepared.obstacles.first().cloned().flatten() {
+        Some(why) if prepared.suites.is_empty() => bail!(why),
         _ => Ok(prepared),
     }
 }
@@ -129,8 +133,8 @@ impl Suite {
                 opened
                     .as_ref()
                     .is_ok_and(|it| asked == "fp8" && it.config.weight_block_size.is_some()),
-                "`quantization` {asked} asks for another engine's own calibration, which tpgate \
-                 cannot repeat; use a checkpoint that is stored as block-scaled FP8"
+                Unsupported.because(format!("`quantization` {asked} asks for another engine's own calibration, which tpgate \
+                 cannot repeat; use a checkpoint that is stored as block-scaled FP8"))
             );
         }
         let checkpoint = opened?;

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tpgate_evidence::Check;
+use tpgate_evidence::{DeviceId, FindingKind};
 use tpgate_judge::verdict::{Outcome, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,14 +38,14 @@ pub fn was_cut_off(verdict: &Verdict) -> bool {
     verdict
         .findings
         .first()
-        .is_some_and(|cause| cause.check == Check::RollCall && cause.ranks.is_empty())
+        .is_some_and(|cause| cause.kind == Some(FindingKind::Interrupted) && cause.ranks.is_empty())
 }
 
 /// The setting that moves each rank on to the next card of its host.
 pub fn rotated_gpus(verdict: &Verdict) -> Option<(&'static str, String)> {
     const CARDS: &str = "CUDA_VISIBLE_DEVICES";
-    let mut used: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
-    for seat in verdict.ranks.iter().filter(|seat| seat.device != "cpu") {
+    let mut used: BTreeMap<&str, BTreeSet<&DeviceId>> = BTreeMap::new();
+    for seat in verdict.ranks.iter().filter(|seat| seat.device != DeviceId::Cpu) {
         used.entry(&seat.host).or_default().insert(&seat.device);
     }
     let count = used.values().map(BTreeSet::len).max()?;
@@ -58,9 +58,9 @@ pub fn rotated_gpus(verdict: &Verdict) -> Option<(&'static str, String)> {
 }
 
 /// Where the ranks that `blaming` blames sat in `run`.
-fn seats<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<(&'a str, &'a str)> {
+fn seats<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<(&'a str, &'a DeviceId)> {
     let blamed = run.ranks.iter().filter(|seat| blaming.blamed_ranks.contains(&seat.rank));
-    blamed.map(|seat| (seat.host.as_str(), seat.device.as_str())).collect()
+    blamed.map(|seat| (seat.host.as_str(), &seat.device)).collect()
 }
 
 /// `rerun(moved)` runs the job again; it gives `None` if that could not be done.
@@ -96,25 +96,21 @@ mod tests {
     use super::*;
     use tpgate_base::ids::Rank;
     use tpgate_evidence::Finding;
-    use tpgate_judge::verdict::{CaseVerdict, RankInfo};
+    use tpgate_judge::verdict::{CaseVerdict, RankInfo, RunInfo};
 
     fn run(gpus: &str, blamed: Option<usize>) -> Verdict {
         let seat = |(rank, gpu): (usize, char)| RankInfo {
             rank: Rank(rank),
-            device: gpu.into(),
+            device: DeviceId::Gpu(gpu.into()),
             ..RankInfo::default()
         };
-        Verdict {
-            world_size: gpus.len(),
-            ranks: gpus.chars().enumerate().map(seat).collect(),
-            findings: blamed
-                .map(|rank| Finding::new(Check::Parity, [Rank(rank)], String::new()))
-                .into_iter()
-                .collect(),
-            cases: vec![CaseVerdict { verdict: Outcome::Pass, ..CaseVerdict::default() }],
-            ..Verdict::default()
-        }
-        .conclude()
+        let ranks = gpus.chars().enumerate().map(seat).collect();
+        let finding = |rank| Finding::new(FindingKind::WrongPartial, [Rank(rank)], String::new());
+        Verdict::combine(
+            RunInfo { world_size: gpus.len(), ranks, ..RunInfo::default() },
+            vec![CaseVerdict { verdict: Outcome::Pass, ..CaseVerdict::default() }],
+            blamed.map(finding).into_iter().collect(),
+        )
     }
 
     #[test]

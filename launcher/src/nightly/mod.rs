@@ -15,15 +15,16 @@ use tpgate_base::{
     digest::Digest,
     exit::Exit,
     files,
+    refusal::Refusal,
     text::{self, printable},
 };
 use tpgate_judge::{
     report,
-    verdict::{self, Outcome, Verdict},
+    verdict::{Outcome, Verdict},
 };
 use tpgate_manifest::{
     FamilyNotes, Manifest, Tier,
-    options::{Backend, Cases, count},
+    options::{BackendChoice, Cases, count},
 };
 use tpgate_numerics::precision::Precision;
 
@@ -58,14 +59,7 @@ pub struct Args {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let units = [("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
-    let seconds = units
-        .iter()
-        .find_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
-    seconds
-        .filter(|seconds| (0.0..1e9).contains(seconds))
-        .map(Duration::from_secs_f64)
-        .ok_or("write it as 90s, 45m or 6h")
+    tpgate_base::duration::parse(text).ok_or("write it as 90s, 45m or 6h")
 }
 
 struct Shift<'a> {
@@ -109,7 +103,7 @@ fn entries(args: &Args, manifest: &Manifest, hosts: &Hosts) -> Result<Vec<Entry>
 pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let options = &args.cases.options;
     ensure!(
-        options.backend != Backend::Auto,
+        options.backend != BackendChoice::Auto,
         "name the back end with --backend cuda or --backend cpu, so that a night without drivers cannot pass on CPUs"
     );
     ensure!(!args.cases.manifests.is_empty(), "name the manifests to run, or their folder");
@@ -118,7 +112,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
         "a night has several world sizes; use --worlds in place of --world"
     );
     let tier = options.tier.unwrap_or(Tier::Nightly);
-    flags.push(format!("--tier={}", if tier == Tier::Nightly { "nightly" } else { "premerge" }));
+    flags.push(format!("--tier={tier}"));
     let manifests = tpgate_manifest::select(
         tpgate_manifest::load_all(&args.cases.manifests)?,
         &options.case,
@@ -144,7 +138,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
 
     let root = options.out.as_deref().unwrap_or(Path::new("nights"));
     let mut earlier = history::read(root);
-    let backend = format!("{:?}", options.backend).to_lowercase();
+    let backend = options.backend.to_string();
     let (folder, mut night) =
         match earlier.pop_if(|(_, last)| args.resume && !last.finished && last.plan == plan) {
             Some(resumed) => resumed,
@@ -199,7 +193,7 @@ impl Shift<'_> {
         night: &Path,
         entry: &mut Entry,
         moved: Option<&Verdict>,
-    ) -> Result<Result<Verdict, String>> {
+    ) -> Result<Result<Verdict, Refusal>> {
         let mut stem = text::word(&entry.label().replace(' ', "-"));
         stem.truncate(200);
         let name = (1..)
@@ -216,13 +210,8 @@ impl Shift<'_> {
             Some(&night.join(&name)),
             self.deadline,
         )?;
-        if let Some(why) = kept.trouble {
-            return Ok(Err(why));
-        }
-        let verdict =
-            files::read_versioned(&night.join(&name).join(verdict::FILE), verdict::SCHEMA)?;
-        entry.runs.push(name);
-        Ok(Ok(verdict))
+        entry.runs.extend(kept.verdict.is_ok().then_some(name));
+        Ok(kept.verdict)
     }
 
     /// Runs what is still to do, saving after each step. Tells whether it got to the end.
@@ -239,7 +228,7 @@ impl Shift<'_> {
                 None
             };
             match attempt {
-                Some(Err(why)) => (entry.state, entry.why) = (State::NotRun, Some(why)),
+                Some(Err(why)) => (entry.state, entry.why) = (State::NotRun, Some(why.message)),
                 Some(Ok(verdict))
                     if !diagnose::was_cut_off(&verdict) || self.stopped().is_none() =>
                 {

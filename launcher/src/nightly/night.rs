@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{digest::Digest, files, text::printable};
 use tpgate_evidence::{Finding, Real, Timing};
-use tpgate_judge::verdict::{CaseVerdict, Outcome, Verdict};
+use tpgate_judge::verdict::{CaseVerdict, Outcome, RunInfo, Verdict};
 use tpgate_numerics::precision::Precision;
 
 use super::diagnose::Diagnosis;
@@ -118,15 +118,9 @@ impl Night {
 
     /// Saves the night, and gives all its cases as one verdict for the reports.
     pub fn close(&mut self, folder: &Path, finished: bool) -> Result<Verdict> {
-        let mut all = Verdict {
-            backend: self.backend.clone(),
-            collective: "(see each run)".into(),
-            notes: self.changes.clone(),
-            ..Verdict::default()
-        };
+        let (mut cases, mut findings) = (Vec::new(), Vec::new());
         for entry in &self.jobs {
-            all.world_size = all.world_size.max(entry.world);
-            all.cases.extend(entry.selected.iter().map(|name| {
+            cases.extend(entry.selected.iter().map(|name| {
                 let score = entry.cases.iter().find(|score| score.name == *name);
                 let verdict = score.map_or(Outcome::NotRun, |score| score.verdict);
                 CaseVerdict {
@@ -140,7 +134,7 @@ impl Night {
             }));
             let follow_up =
                 entry.diagnosis.map(|it| format!("\non a rerun: {it}")).unwrap_or_default();
-            all.findings.extend(entry.findings.iter().map(|finding| Finding {
+            findings.extend(entry.findings.iter().map(|finding| Finding {
                 case: finding.case.as_ref().map(|case| entry.key(case)),
                 message: format!(
                     "{}{follow_up}\nrun folder: {}",
@@ -150,7 +144,14 @@ impl Night {
                 ..finding.clone()
             }));
         }
-        let all = all.conclude();
+        let run = RunInfo {
+            world_size: self.jobs.iter().map(|entry| entry.world).max().unwrap_or(0),
+            backend: self.backend.clone(),
+            collective: "(see each run)".into(),
+            ranks: Vec::new(),
+        };
+        let mut all = Verdict::combine(run, cases, findings);
+        all.notes.clone_from(&self.changes);
         (self.finished, self.verdict) = (finished, all.verdict);
         self.save(folder).map(|()| all)
     }

@@ -102,6 +102,7 @@ impl Scanner<'_> {
             return;
         }
         self.at.line = line.number;
+        self.log.lines += 1;
         if !line.at_start {
             if receipt::read(&text).is_some_and(|reading| reading != Reading::Quoted) {
                 self.flaw(Flaw::TornReceipt, None, &text);

@@ -14,7 +14,7 @@ const OURS: &str = "[tpgate.prefill]";
 pub struct Signature {
     pub rank: Rank,
     pub run: usize,
-    pub seat: (String, String),
+    pub seat: (String, crate::DeviceId),
 }
 
 #[derive(Debug, PartialEq)]
@@ -67,7 +67,7 @@ fn parse(text: &str) -> Option<Reading> {
             kv_rows: number("kv_rows")?,
             digest: Digest::try_from(digest.to_owned()).ok()?,
         });
-        let seat = (word("host")?.to_owned(), word("device")?.to_owned());
+        let seat = (word("host")?.to_owned(), word("device")?.into());
         signature = Some(Signature { rank: Rank(number("rank")?), run: number("run")?, seat });
     }
     let (tokens, launches, max_chunk) =
@@ -89,7 +89,17 @@ mod tests {
         (names, 0..64usize, 0..9usize, any::<u64>(), chunks).prop_map(
             |((host, device, case), rank, run, digest, chunks)| {
                 let (rank, digest) = (Rank(rank), Digest(digest));
-                Receipt { rank, world: 64, host, device, case, run, kv_rows: 256, digest, chunks }
+                Receipt {
+                    rank,
+                    world: 64,
+                    host,
+                    device: device.into(),
+                    case,
+                    run,
+                    kv_rows: 256,
+                    digest,
+                    chunks,
+                }
             },
         )
     }
@@ -100,7 +110,7 @@ mod tests {
         fn our_receipt_reads_back_as_it_was_written(r in ours()) {
             let own = Some(Own { case: word(&r.case), world: 64, kv_rows: 256, digest: r.digest });
             let said = Prefill { tokens: r.tokens(), launches: r.chunks.len(), max_chunk: r.max_chunk(), own };
-            let signature = Signature { rank: r.rank, run: r.run, seat: (word(&r.host), word(&r.device)) };
+            let signature = Signature { rank: r.rank, run: r.run, seat: (word(&r.host), word(&r.device.to_string()).into()) };
             prop_assert_eq!(read(&r.to_string()), Some(Reading::Whole(said, Some(signature))));
         }
 

@@ -1,7 +1,6 @@
 //! The first place where two runs part, whatever their sharding and chunking. It reads journals,
 //! and knows nothing of the engines that wrote them.
 
-mod journal;
 mod noise;
 mod run;
 mod shares;
@@ -11,18 +10,22 @@ mod tensors;
 mod tests;
 
 use anyhow::{Context, Result, bail, ensure};
-use journal::Sequence;
-pub use run::{Run, is_tapped};
+pub use run::Run;
 use side::Side;
 use tensors::Walk;
 use tpgate_base::{
     ids::Site,
     text::{nearest, printable},
 };
-use tpgate_evidence::{Check, Finding, Real};
+use tpgate_evidence::{Check, Finding, FindingKind, Real, trace_journal::Sequence};
 use tpgate_numerics::precision::Precision;
 
-use crate::verdict::{CaseVerdict, NotRun, Outcome, RankInfo, Verdict};
+use crate::verdict::{
+    CaseBuilder, CheckResult, Examined, RankInfo, RunInfo, Verdict, VerdictBuilder,
+};
+
+/// The checks that every compared case must report.
+const CHECKS: &[Check] = &[Check::RollCall, Check::Prompt, Check::Parity, Check::Output];
 
 /// The run whose ranks the verdict speaks of: the more finely sharded, or else the second.
 fn suspect(runs: [&Run; 2]) -> usize {
@@ -36,40 +39,30 @@ pub fn compare(
 ) -> Result<Verdict> {
     let ours = runs[suspect(runs)];
     let hellos = || ours.journals.values().filter_map(|journal| journal.hello.as_ref());
-    let seat = |hello: &tpgate_evidence::Hello| {
-        let (host, device, facts) = (hello.host.clone(), hello.device.clone(), hello.facts.clone());
-        RankInfo { rank: hello.rank, host, device, facts, ..RankInfo::default() }
-    };
-    let mut verdict = Verdict {
+    let first = hellos().next();
+    let mut verdict = VerdictBuilder::new(RunInfo {
         world_size: ours.world,
-        backend: hellos().next().map_or("unknown", |hello| &hello.backend).to_owned(),
-        collective: hellos().next().map_or("unknown", |hello| &hello.collective).to_owned(),
-        missing_ranks: ours.missing.clone(),
-        ranks: hellos().map(seat).collect(),
-        injected: runs.iter().find_map(|run| run.injected.clone()),
-        ..Verdict::default()
-    };
-    let broken: Vec<Finding> = runs.iter().flat_map(|run| run.findings.clone()).collect();
-    // A broken run explains why there is nothing to compare, and fails the gate for it.
+        backend: first.map_or("unknown".to_owned(), |hello| hello.backend.to_string()),
+        collective: first.map_or("unknown", |hello| &hello.collective).to_owned(),
+        ranks: hellos().map(RankInfo::of).collect(),
+    });
+    verdict.missing_ranks(ours.missing.clone());
+    verdict.invalidate(runs.iter().flat_map(|run| run.findings.clone()));
     let compared = cases(runs, only, precision, &mut verdict);
-    if broken.is_empty() {
+    // A broken run explains why there is nothing to compare, and fails the gate for it.
+    if runs.iter().all(|run| run.findings.is_empty()) {
         compared?;
-    } else {
-        verdict
-            .cases
-            .iter_mut()
-            .filter(|case| case.verdict == Outcome::Pass)
-            .for_each(|case| case.verdict = Outcome::Fail);
     }
-    verdict.findings.splice(..0, broken);
-    Ok(verdict.conclude())
+    let mut verdict = verdict.finish();
+    verdict.injected = runs.iter().find_map(|run| run.injected.clone());
+    Ok(verdict)
 }
 
 fn cases(
     runs: [&Run; 2],
     only: Option<&str>,
     precision: Option<Precision>,
-    verdict: &mut Verdict,
+    verdict: &mut VerdictBuilder,
 ) -> Result<()> {
     let [a, b] = runs.map(Run::cases);
     for (run, cases) in runs.iter().zip([&a, &b]) {
@@ -91,19 +84,15 @@ fn cases(
         bail!("{} and {} have no case with the same name or prompt", runs[0].label, runs[1].label);
     }
     for [a, b] in pairs {
-        case(&[Side::new(runs[0], a), Side::new(runs[1], b)], precision, verdict)?;
+        let (case, note) = case(&[Side::new(runs[0], a), Side::new(runs[1], b)], precision)?;
+        verdict.case(case);
+        verdict.notes(note);
     }
     for (side, Sequence { name, .. }) in unpaired {
         let why = format!("only {} has this case; --case compares one alone", runs[side].label);
-        let finding = Finding::new(Check::RollCall, [], why.clone());
-        verdict.findings.push(Finding { case: Some(name.clone()), ..finding });
-        let name = name.clone();
-        verdict.cases.push(CaseVerdict {
-            name,
-            verdict: Outcome::NotRun,
-            why: Some(why),
-            ..CaseVerdict::default()
-        });
+        let mut case = CaseBuilder::new(name, CHECKS);
+        case.finding(Finding::new(FindingKind::MissingEvidence, [], why.clone()));
+        verdict.case_not_run(case, &why, false);
     }
     Ok(())
 }
@@ -126,38 +115,38 @@ fn pair<'a>(mut a: Vec<&'a Sequence>, mut b: Vec<&'a Sequence>) -> Paired<'a> {
     (pairs, a.into_iter().map(|x| (0, x)).chain(b.into_iter().map(|y| (1, y))).collect())
 }
 
-fn case(sides: &[Side; 2], precision: Option<Precision>, verdict: &mut Verdict) -> Result<()> {
-    let ours = sides[suspect(sides.each_ref().map(|side| side.run))].sequence;
+/// Compares one case. If the runs agree, it also gives a note on how much was compared.
+fn case(sides: &[Side; 2], precision: Option<Precision>) -> Result<(CaseBuilder, Option<String>)> {
+    let ours = &sides[suspect(sides.each_ref().map(|side| side.run))];
     let [a, b] = sides.each_ref().map(|side| side.sequence);
-    let (prompt, generated) = ours.tokens.split_at(ours.prompt);
-    let mut case = CaseVerdict {
-        name: ours.name.clone(),
-        prompt_token_ids: prompt.to_vec(),
-        token_ids: generated.to_vec(),
-        checks_run: vec![Check::RollCall, Check::Prompt],
-        ..CaseVerdict::default()
-    };
+    let mut case = CaseBuilder::new(&ours.sequence.name, CHECKS);
+    let (prompt, generated) = ours.sequence.tokens.split_at(ours.sequence.prompt);
+    (case.details.prompt_token_ids, case.details.token_ids) = (prompt.into(), generated.into());
+
     let shared = a.tokens.iter().zip(&b.tokens).take_while(|(a, b)| a == b).count();
-    let astray = sides.iter().find_map(Side::astray);
-    let found = match astray {
-        Some(astray) if astray.check != Check::Output => Some(astray),
-        _ if shared < a.prompt.max(b.prompt) => Some(other_token(sides, Check::Prompt, shared, "")),
-        _ => {
-            let precision = noise_of(sides, precision)?;
-            case.precision = Some(precision);
-            let mut walk = Walk::new(sides, &a.tokens[..shared], precision);
-            let found = walk.first_difference().or(astray);
-            let found = found.or_else(|| continuation(sides, shared, &walk, &mut case));
-            verdict.notes.extend(found.is_none().then(|| coverage(&walk, shared, &case)));
-            case.checks_run.push(Check::Parity);
-            case.error_over_bound = walk.heat;
-            found
-        }
-    };
-    case.verdict = if found.is_none() { Outcome::Pass } else { Outcome::Fail };
-    verdict.findings.extend(found.map(|found| Finding { case: Some(case.name.clone()), ..found }));
-    verdict.cases.push(case);
-    Ok(())
+    let mut astray = sides.iter().find_map(Side::astray);
+    let absent = astray.take_if(|finding| finding.check == Check::RollCall);
+    let other_prompt = astray.take_if(|finding| finding.check == Check::Prompt).or_else(|| {
+        let differs = absent.is_none() && shared < a.prompt.max(b.prompt);
+        differs.then(|| other_token(sides, FindingKind::WrongPrompt, shared, ""))
+    });
+    case.check(Check::RollCall, CheckResult::ran(ours.journals(), absent));
+    case.check(Check::Prompt, CheckResult::ran(Examined::records("prompt", shared), other_prompt));
+    if case.failed(Check::RollCall) || case.failed(Check::Prompt) {
+        return Ok((case, None));
+    }
+
+    let precision = noise_of(sides, precision)?;
+    let mut walk = Walk::new(sides, &a.tokens[..shared], precision);
+    let found = walk.first_difference().or(astray);
+    case.check(Check::Parity, CheckResult::ran(Examined::records("trace", walk.heat.len()), found));
+    if !case.failed(Check::Parity) {
+        case.check(Check::Output, continuation(sides, shared, &walk));
+    }
+    let agree = !(case.failed(Check::Parity) || case.failed(Check::Output));
+    let note = agree.then(|| coverage(&walk, shared, &ours.sequence.name));
+    (case.details.precision, case.details.error_over_bound) = (Some(precision), walk.heat);
+    Ok((case, note))
 }
 
 /// The precision whose rounding the two runs may differ by.
@@ -181,50 +170,44 @@ fn noise_of(sides: &[Side; 2], asked: Option<Precision>) -> Result<Precision> {
     Ok(asked.unwrap_or(if exact { Precision::Fp32 } else { a.precision.max(b.precision) }))
 }
 
-fn other_token(sides: &[Side; 2], check: Check, position: usize, evidence: &str) -> Finding {
+fn other_token(sides: &[Side; 2], kind: FindingKind, position: usize, evidence: &str) -> Finding {
     let [a, b] = sides.each_ref().map(|Side { run, sequence, .. }| {
         let token =
             sequence.tokens.get(position).map_or("nothing".to_owned(), |id| format!("id {id}"));
         format!("{} has {token}, with a prompt of {} tokens", run.label, sequence.prompt)
     });
-    let what = if check == Check::Prompt { "prompts" } else { "continuations" };
+    let what = if kind == FindingKind::WrongPrompt { "prompts" } else { "continuations" };
     let message = format!("the {what} differ at token {position}\n{a}\n{b}{evidence}");
-    Finding { token_index: Some(position), ..Finding::new(check, [], message) }
+    Finding { token_index: Some(position), ..Finding::new(kind, [], message) }
 }
 
-fn continuation(
-    sides: &[Side; 2],
-    shared: usize,
-    walk: &Walk,
-    case: &mut CaseVerdict,
-) -> Option<Finding> {
+fn continuation(sides: &[Side; 2], shared: usize, walk: &Walk) -> CheckResult {
     let all = |test: &dyn Fn(&Sequence) -> bool| sides.iter().all(|side| test(side.sequence));
-    let mut skip = |why: String| case.checks_not_run.push(NotRun { check: Check::Output, why });
-    if all(&|it| it.tokens.len() > shared) {
-        // If each took its largest logit and the logits agree, the two tokens nearly tie.
-        if !(all(&|it| it.greedy.contains(&shared))
-            && walk.scored.contains(&shared.saturating_sub(1)))
-        {
-            case.checks_run.push(Check::Output);
-            let evidence = "\nwhat was traced before it agrees, and nothing shows a near tie; is either run sampled?";
-            return Some(other_token(sides, Check::Output, shared, evidence));
-        }
-        skip(format!("the runs take different sides of a near tie at token {shared}"));
-    } else if all(&|it| it.prompt < shared) {
-        case.checks_run.push(Check::Output);
-    } else {
-        skip("the runs do not both go on past the prompt".to_owned());
+    let prompt = sides.iter().map(|side| side.sequence.prompt).fold(0, usize::max);
+    let generated = Examined::records("generated token", shared.saturating_sub(prompt));
+    if !all(&|it| it.tokens.len() > shared) {
+        let why =
+            (shared <= prompt).then(|| "the runs do not both go on past the prompt".to_owned());
+        return CheckResult::ran(generated, []).unless_skipped(why);
     }
-    None
+    // If each took its largest logit and the logits agree, the two tokens nearly tie.
+    if all(&|it| it.greedy.contains(&shared)) && walk.scored.contains(&shared.saturating_sub(1)) {
+        return CheckResult::not_run(format!(
+            "the runs take different sides of a near tie at token {shared}"
+        ));
+    }
+    let evidence =
+        "\nwhat was traced before it agrees, and nothing shows a near tie; is either run sampled?";
+    CheckResult::ran(generated, [other_token(sides, FindingKind::OutputDiffers, shared, evidence)])
 }
 
-fn coverage(walk: &Walk, shared: usize, case: &CaseVerdict) -> String {
+fn coverage(walk: &Walk, shared: usize, case: &str) -> String {
     let unseen = [Site::EMBED, Site::LOGITS]
         .into_iter()
         .filter(|site| walk.heat.iter().all(|heat| heat.site != *site));
     format!(
         "{}: {} sites agree on {} of {shared} tokens, with noise of {}{}",
-        printable(&case.name),
+        printable(case),
         walk.heat.len(),
         walk.traced,
         Real(walk.noise.level),

@@ -10,7 +10,7 @@ use tpgate_base::ids::{Op, Site, TokenId};
 use tpgate_evidence::{Real, trace::Row};
 use tpgate_numerics::precision::Precision;
 
-use super::journal::Rows;
+use tpgate_evidence::trace_journal::Rows;
 
 /// How many times its inherited error one token may show.
 const TOKEN: f32 = 40.0;
@@ -95,7 +95,7 @@ impl Noise {
         let multiple = match site.op {
             Op::Embed => 1.0,
             Op::Logits => 5.0,
-            _ => TOKEN,
+            Op::Attention | Op::Deltanet | Op::Mlp => TOKEN,
         };
         let most =
             if gap.echoes.contains(&position) { f32::MAX } else { MAX_JUMP + 2.0 * inherited };

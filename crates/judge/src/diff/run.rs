@@ -3,22 +3,15 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
 use tpgate_base::{
     ids::Rank,
     text::{printable, ranks},
 };
-use tpgate_evidence::{Check, Finding, Incident, folder};
-
-use super::journal::{Journal, Sequence};
-
-#[derive(Deserialize)]
-struct Header {
-    id: String,
-    world: usize,
-    injected: Option<String>,
-    incident: Option<Incident>,
-}
+use tpgate_evidence::{
+    Finding, FindingKind,
+    folder::{self, TraceHeader},
+    trace_journal::{Sequence, TraceJournal},
+};
 
 #[derive(Clone, Default)]
 pub struct Run {
@@ -26,31 +19,22 @@ pub struct Run {
     pub world: usize,
     pub injected: Option<String>,
     /// The journals that can be trusted.
-    pub journals: BTreeMap<Rank, Journal>,
+    pub journals: BTreeMap<Rank, TraceJournal>,
     pub missing: Vec<Rank>,
     pub findings: Vec<Finding>,
 }
 
-fn header(folder: &Path) -> Result<Header> {
-    folder::read_header(folder, |header: &Header| header.world)
-}
-
-/// Whether another engine wrote this run folder.
-pub fn is_tapped(folder: &Path) -> bool {
-    header(folder).is_ok_and(|header| header.id == "tap")
-}
-
 impl Run {
     pub fn read(path: &Path) -> Result<Self> {
-        let Header { id, world, injected, incident } = header(path)?;
+        let TraceHeader { id, world, injected, incident } = TraceHeader::read(path)?;
         let label = printable(&path.to_string_lossy());
         let mut run = Self { label: label.clone(), world, injected, ..Self::default() };
-        let mut fail = |check, who: &[Rank], message| {
-            run.findings.push(Finding::new(check, who.to_vec(), message))
+        let mut fail = |kind, who: &[Rank], message| {
+            run.findings.push(Finding::new(kind, who.to_vec(), message))
         };
         if let Some(incident) = incident {
             fail(
-                Check::RollCall,
+                FindingKind::Interrupted,
                 &incident.ranks,
                 format!("{label} ended early; `tpgate check` says why"),
             );
@@ -58,10 +42,9 @@ impl Run {
         let present = folder::ranks_in(path)?;
         for &rank in &present {
             let file = folder::journal_path(path, rank);
-            let journal = Journal::read(&file).and_then(|journal| {
-                let claim =
-                    journal.hello.as_ref().map(|hello| (&hello.run_id, hello.rank, hello.world));
-                let belongs = claim == Some((&id, rank, world)) && rank.0 < world;
+            let journal = TraceJournal::read(&file).and_then(|journal| {
+                let belongs =
+                    journal.hello.as_ref().is_some_and(|it| it.belongs_to(&id, rank, world));
                 ensure!(belongs, "its `hello` is not that of rank {rank} of this run");
                 Ok(journal)
             });
@@ -69,7 +52,7 @@ impl Run {
                 Ok(journal) => {
                     if let Some(error) = journal.errors.first() {
                         fail(
-                            Check::Runtime,
+                            FindingKind::RuntimeError,
                             &[rank],
                             format!("rank {rank} of {label} met an error: {}", printable(error)),
                         );
@@ -77,7 +60,7 @@ impl Run {
                     run.journals.insert(rank, journal);
                 }
                 Err(error) => fail(
-                    Check::RollCall,
+                    FindingKind::UntrustedEvidence,
                     &[rank],
                     printable(&format!("{}: {error:#}", file.display())),
                 ),
@@ -88,7 +71,7 @@ impl Run {
         if !run.missing.is_empty() {
             let advice = "if the hosts share no file system, copy their journals into one folder";
             fail(
-                Check::RollCall,
+                FindingKind::RankMissing,
                 &run.missing,
                 format!("{} of {label} left no journal\n{advice}", ranks(&run.missing)),
             );

@@ -3,8 +3,9 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use tpgate_base::ids::{Rank, Site};
+use tpgate_evidence::trace_journal::Rows;
 
-use super::{journal::Rows, noise::Gap, side::Side};
+use super::{noise::Gap, side::Side};
 
 /// What one run of columns adds to each token's result, and the ranks that hold it.
 struct Piece {

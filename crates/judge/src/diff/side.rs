@@ -5,17 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use tpgate_base::{
     ids::{Rank, Site},
     text::ranks,
+    vote::Vote,
 };
-use tpgate_evidence::{Check, Finding, trace::Row};
+use tpgate_evidence::{
+    Finding, FindingKind,
+    trace::Row,
+    trace_journal::{Rows, Sequence, TraceJournal, Traced},
+};
 use tpgate_numerics::precision::Numerics;
 
-use super::{
-    Run,
-    journal::{Rows, Sequence, Traced},
-};
-use crate::Vote;
+use super::Run;
+use crate::verdict::Examined;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum Part {
     Input,
     Result,
@@ -24,10 +27,6 @@ pub enum Part {
 impl Part {
     fn of(self, traced: &Traced) -> &Rows {
         if self == Part::Input { &traced.input } else { &traced.result }
-    }
-
-    pub fn name(self) -> &'static str {
-        if self == Part::Input { "input" } else { "result" }
     }
 }
 
@@ -50,10 +49,15 @@ impl PartialEq for Replica<'_> {
 
 impl<'a> Side<'a> {
     pub fn new(run: &'a Run, sequence: &'a Sequence) -> Self {
-        let own = |(&rank, journal): (&Rank, &'a super::journal::Journal)| {
+        let own = |(&rank, journal): (&Rank, &'a TraceJournal)| {
             Some((rank, journal.sequences.iter().find(|it| it.name == sequence.name)?))
         };
         Self { run, sequence, ranks: run.journals.iter().filter_map(own).collect() }
+    }
+
+    /// The ranks whose journals have the case.
+    pub fn journals(&self) -> Examined {
+        Examined::by_rank("journal", self.run.world, self.ranks.iter().map(|(rank, _)| *rank))
     }
 
     pub fn numerics(&self) -> Option<Numerics> {
@@ -91,7 +95,7 @@ impl<'a> Side<'a> {
         absent.retain(|rank| self.ranks.iter().all(|(ran, _)| ran != rank));
         if !absent.is_empty() {
             let message = format!("{} of {label} did not run the case", ranks(&absent));
-            return Some(Finding::new(Check::RollCall, absent, message));
+            return Some(Finding::new(FindingKind::RankMissing, absent, message));
         }
         let vote = Vote::of(self.ranks.iter().map(|(rank, own)| (*rank, &own.tokens)));
         let dissent = vote.dissent()?;
@@ -100,8 +104,12 @@ impl<'a> Side<'a> {
             (ranks(dissent.minority), ranks(dissent.majority), dissent.caveat());
         let message =
             format!("{odd} of {label} had other tokens than {usual}, from token {at} on{caveat}");
-        let check = if at < self.sequence.prompt { Check::Prompt } else { Check::Output };
-        Some(Finding { token_index: Some(at), ..Finding::new(check, dissent.blamed, message) })
+        let kind = if at < self.sequence.prompt {
+            FindingKind::WrongPrompt
+        } else {
+            FindingKind::OutputDiffers
+        };
+        Some(Finding { token_index: Some(at), ..Finding::new(kind, dissent.blamed, message) })
     }
 
     /// The first token at which the ranks' copies of a tensor differ.
@@ -114,13 +122,13 @@ impl<'a> Side<'a> {
                 "{} of {} had another {} than {} at {site}, token {position}\nthey differ by {:.1e}{}",
                 ranks(dissent.minority),
                 self.run.label,
-                part.name(),
+                part,
                 ranks(dissent.majority),
                 dissent.odd.0.error(dissent.usual.0),
                 dissent.caveat()
             );
-            let check = if part == Part::Result { Check::Collective } else { Check::Parity };
-            Some(Finding { token_index: Some(position), ..Finding::new(check, dissent.blamed, message).at(site) })
+            let kind = if part == Part::Result { FindingKind::WrongSum } else { FindingKind::TraceDiffers };
+            Some(Finding { token_index: Some(position), ..Finding::new(kind, dissent.blamed, message).at(site) })
         })
     }
 }

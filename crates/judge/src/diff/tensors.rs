@@ -7,7 +7,7 @@ use tpgate_base::{
     ids::{Rank, Site, TokenId},
     text::ranks,
 };
-use tpgate_evidence::{Check, Finding, Real};
+use tpgate_evidence::{Finding, FindingKind, Real};
 use tpgate_numerics::precision::Precision;
 
 use super::{
@@ -70,7 +70,7 @@ impl<'a> Walk<'a> {
             );
             return Some(Finding {
                 token_index: Some(position),
-                ..Finding::new(Check::Parity, [], message).at(site)
+                ..Finding::new(FindingKind::TraceDiffers, [], message).at(site)
             });
         }
         if gap.errors.is_empty() {
@@ -169,14 +169,14 @@ impl<'a> Walk<'a> {
             "{} and {} part at {site}, token {position}\nthe {} is off by {}{}; the bound here is {}\n{hint}",
             name(side),
             name(1 - side),
-            part.name(),
+            part,
             breach.error,
             if breach.steady { " over most tokens" } else { "" },
             Real(breach.bound),
         );
         Finding {
             token_index: Some(position),
-            ..Finding::new(Check::Parity, owners(side), message).at(site)
+            ..Finding::new(FindingKind::TraceDiffers, owners(side), message).at(site)
         }
     }
 }

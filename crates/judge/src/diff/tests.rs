@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use proptest::prelude::*;
 use tpgate_base::ids::{Op, Rank, TokenId};
-use tpgate_evidence::trace::Row;
+use tpgate_evidence::{trace::Row, trace_journal::TraceJournal};
 use tpgate_numerics::{precision::Numerics, seeded::Seeded};
 
-use super::{journal::Journal, *};
+use super::*;
+use crate::verdict::Outcome;
 
 const TOKENS: usize = 40;
 const COLUMNS: usize = 12;
@@ -48,7 +49,7 @@ fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) 
                 traced.pieces.insert(token, traced.columns.windows(2).map(piece).collect());
             }
         }
-        let mut journal = Journal::default();
+        let mut journal = TraceJournal::default();
         journal.sequences.push(sequence);
         (rank, journal)
     };

@@ -7,16 +7,20 @@ mod roll_call;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use output::Generation;
+use strum::VariantArray;
 use tpgate_base::{
     ids::{Rank, TokenId},
     text::{self, word},
+    vote::Vote,
 };
 use tpgate_evidence::{
-    Check, Finding, Oracle,
+    Check, DeviceId, Finding, FindingKind, Oracle,
     log::{Flaw, Log, Prefill, Seen, Tally},
 };
 
-use crate::verdict::{CaseVerdict, NotRun, Outcome, RankInfo, Verdict};
+use crate::verdict::{
+    CaseBuilder, CheckResult, Examined, RankInfo, RunInfo, Verdict, VerdictBuilder,
+};
 
 /// What the logs ought to show.
 #[derive(Default)]
@@ -52,7 +56,7 @@ fn statements<T>(tally: &Tally<T>, world: usize) -> impl Iterator<Item = Said<'_
 
 /// One finding for all the ranks of which `complaint` says the same.
 fn complaints<T>(
-    check: Check,
+    kind: FindingKind,
     all: &[Said<T>],
     complaint: impl Fn(&T) -> Option<String>,
 ) -> Vec<Finding> {
@@ -72,33 +76,22 @@ fn complaints<T>(
     let mut lines: Vec<String> = groups.iter().take(MOST).map(line).collect();
     lines.extend((groups.len() > MOST).then(|| format!("and {} more", groups.len() - MOST)));
     let blamed = groups.values().flat_map(|group| ranks(group));
-    Vec::from_iter((!lines.is_empty()).then(|| Finding::new(check, blamed, lines.join("\n"))))
+    Vec::from_iter((!lines.is_empty()).then(|| Finding::new(kind, blamed, lines.join("\n"))))
 }
 
 fn who(ranks: &[Rank]) -> String {
     if ranks.is_empty() { "the engine".to_owned() } else { text::ranks(ranks) }
 }
 
-/// The value that more of the votes have than any other. `None` for a tie.
-fn commonest<K: Ord>(votes: impl IntoIterator<Item = (K, usize)>) -> Option<K> {
-    let mut counts = BTreeMap::<K, usize>::new();
-    for (key, weight) in votes {
-        *counts.entry(key).or_default() += weight;
-    }
-    let most = counts.values().copied().max()?;
-    counts.retain(|_, count| *count == most);
-    counts.pop_first().filter(|_| counts.is_empty()).map(|(key, _)| key)
-}
-
 /// A complaint about each statement whose `key` is not the commonest; in a tie, about all.
 fn dissent<T, K: Ord>(
-    check: Check,
+    kind: FindingKind,
     all: &[Said<T>],
     key: impl Fn(&T) -> K,
     show: impl Fn(&K) -> String,
 ) -> Vec<Finding> {
-    let usual = commonest(all.iter().map(|said| (key(said.what), said.seen.count)));
-    complaints(check, all, |what| match (&usual, key(what)) {
+    let vote = Vote::weighted(all.iter().map(|said| (key(said.what), said.seen.count)));
+    complaints(kind, all, |what| match (vote.winner(), key(what)) {
         (Some(usual), own) if *usual == own => None,
         (Some(usual), own) => Some(format!("had {}, where most had {}", show(&own), show(usual))),
         (None, own) => Some(format!("had {}; they differ, with no majority", show(&own))),
@@ -121,64 +114,59 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         cases.insert(unnamed.to_owned(), Vec::new());
     }
 
-    let mut verdict = Verdict {
+    let (backend, collective) = ("log".to_owned(), "unknown".to_owned());
+    let mut verdict = VerdictBuilder::new(RunInfo {
         world_size: world,
-        backend: "log".to_owned(),
-        collective: "unknown".to_owned(),
+        backend,
+        collective,
         ranks: seats(log, world),
-        findings: roll_call::whole_log(log, expected),
-        ..Verdict::default()
-    };
-    let alone = cases.len() == 1;
+    });
+    verdict.invalidate(roll_call::whole_log(log, expected));
+    verdict.invalidate(runtime(log, world));
+    let (alone, mut missing) = (cases.len() == 1, Vec::new());
     for (name, receipts) in cases {
-        let mut case = CaseVerdict { name, ..CaseVerdict::default() };
-        let mut found = roll_call::case(log, &receipts, world, &mut verdict.missing_ranks);
-        case.checks_run.push(Check::RollCall);
-        found.extend(prefill::prompt(&receipts, expected, &mut case));
-        found.extend(prefill::chunks(log, &receipts, expected, &mut case));
+        let mut case = CaseBuilder::new(&name, Check::VARIANTS);
+        let ranks =
+            Examined::by_rank("receipt", world, receipts.iter().filter_map(|said| said.rank));
+        let found = roll_call::case(log, &receipts, world, &mut missing);
+        case.check(Check::RollCall, CheckResult::ran(ranks, found));
+        prefill::prompt(&receipts, expected, &mut case);
+        case.check(Check::Chunks, prefill::chunks(log, &receipts, expected));
         for check in [Check::Weights, Check::Collective, Check::Parity] {
             skip(&mut case, check, "a log holds no tensors");
         }
         match alone {
-            true => found.extend(output::check(log, expected, &mut case)),
+            true => output::check(log, expected, &mut case),
             false => skip(&mut case, Check::Output, "the log has several cases; pass --case"),
         }
-        case.checks_run.push(Check::Runtime);
-        found.iter_mut().for_each(|finding| finding.case = Some(case.name.clone()));
-        verdict.findings.extend(found);
-        verdict.cases.push(case);
+        // An error line belongs to no case, so it has been reported for the whole run above.
+        case.check(Check::Runtime, CheckResult::ran(Examined::records("log", log.lines), []));
+        verdict.case(case);
     }
-    verdict.missing_ranks.sort();
-    verdict.missing_ranks.dedup();
-    verdict.findings.extend(runtime(log, world));
     // An error that kept ranks from reporting is the cause. Otherwise the prompt comes first.
     let erred = log.flaws.iter().any(|flawed| flawed.flaw == Flaw::Error);
-    let fatal = erred && !verdict.missing_ranks.is_empty();
-    verdict.findings.sort_by_key(|finding| match finding.check {
+    let fatal = erred && !missing.is_empty();
+    verdict.sort_findings(|finding| match finding.check {
         Check::Runtime if fatal => None,
         Check::Runtime => Some(Check::Parity),
         check => Some(check),
     });
-    for case in &mut verdict.cases {
-        let clear =
-            |finding: &Finding| finding.case.as_ref().is_some_and(|name| *name != case.name);
-        case.verdict =
-            if verdict.findings.iter().all(clear) { Outcome::Pass } else { Outcome::Fail };
-    }
+    verdict.missing_ranks(missing);
     let echo = log.echo.as_ref();
-    verdict.notes.extend(
+    verdict.notes(
         echo.map(|at| format!("{at}: a receipt on stdout or within other text is not counted")),
     );
-    verdict.conclude()
+    verdict.finish()
 }
 
-fn skip(case: &mut CaseVerdict, check: Check, why: &str) {
-    case.checks_not_run.push(NotRun { check, why: why.to_owned() });
+fn skip(case: &mut CaseBuilder, check: Check, why: &str) {
+    case.check(check, CheckResult::not_run(why));
 }
 
 fn seats(log: &Log, world: usize) -> Vec<RankInfo> {
-    let seat = |Said { what: (host, device), rank, .. }: Said<(String, String)>| {
-        let (rank, host, device) = (rank?, text::printable(host), text::printable(device));
+    let seat = |Said { what: (host, device), rank, .. }: Said<(String, DeviceId)>| {
+        let (rank, host, device) =
+            (rank?, text::printable(host), text::printable(&device.to_string()).into());
         (rank.0 < world).then(|| (rank, RankInfo { rank, host, device, ..RankInfo::default() }))
     };
     BTreeMap::from_iter(statements(&log.seats, world).filter_map(seat)).into_values().collect()
@@ -191,7 +179,7 @@ fn runtime(log: &Log, world: usize) -> impl Iterator<Item = Finding> {
             let ranks = Vec::from_iter(flawed.rank.or((world == 1).then_some(Rank(0))));
             let message =
                 format!("{} reported an error ({})\n{}", who(&ranks), flawed.at, flawed.text);
-            Finding::new(Check::Runtime, ranks, message)
+            Finding::new(FindingKind::RuntimeError, ranks, message)
         })
     })
 }

@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tpgate_base::{ids::Rank, text::ranks};
+use tpgate_base::{ids::Rank, text::ranks, vote::Vote};
 use tpgate_evidence::{
-    Check, Finding, Oracle,
+    Check, Finding, FindingKind, Oracle,
     golden::Golden,
     log::{Answer, Flaw, Log},
 };
 use tpgate_numerics::precision::Precision;
 
 use super::{Expected, Said, complaints, skip, statements};
-use crate::{Vote, ned, oracles::quoted, text_misses, verdict::CaseVerdict};
+use crate::{
+    oracles::{ned, quoted, text_misses},
+    verdict::{CaseBuilder, CheckResult, Examined},
+};
 
 /// What a manifest says of how its case generates.
 pub struct Generation {
@@ -23,13 +26,13 @@ pub struct Generation {
     pub precision: Option<Precision>,
 }
 
-pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Finding> {
+pub fn check(log: &Log, expected: &Expected, case: &mut CaseBuilder) {
     if expected.prefill_only {
-        skip(case, Check::Output, "--prefill-only was given");
-        return Vec::new();
+        return skip(case, Check::Output, "--prefill-only was given");
     }
     let (oracle, generation) = (&expected.oracle, expected.generation.as_ref());
-    let finding = |ranks: Option<Rank>, message| Finding::new(Check::Output, ranks, message);
+    let finding =
+        |ranks: Option<Rank>, message| Finding::new(FindingKind::InvalidOutput, ranks, message);
     let torn = log.flaws.iter().find(|flawed| flawed.flaw == Flaw::TornAnswer);
     let mut found = Vec::from_iter(torn.map(|torn| {
         finding(
@@ -42,8 +45,8 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Find
     let answers: Vec<Said<Answer>> = statements(&log.answers, expected.world).collect();
     match answers.iter().min_by_key(|said| said.rank) {
         Some(Said { what, .. }) => {
-            case.token_ids = what.token_ids.clone().unwrap_or_default();
-            case.text = what.text.clone().unwrap_or_default();
+            case.details.token_ids = what.token_ids.clone().unwrap_or_default();
+            case.details.text = what.text.clone().unwrap_or_default();
         }
         None if vouched && found.is_empty() => {
             let message = "the case expects an answer, and the log has no JSON result\n\
@@ -52,7 +55,7 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Find
         }
         None => {}
     }
-    let missed = complaints(Check::Output, &answers, |answer| {
+    let missed = complaints(FindingKind::WrongOutput, &answers, |answer| {
         Some(format!("gave a wrong result: {}", miss(answer, oracle, generation?)?))
     });
     found.extend(if missed.is_empty() {
@@ -62,7 +65,8 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Find
     });
 
     if vouched || !found.is_empty() {
-        case.checks_run.push(Check::Output);
+        let examined = Examined::records("JSON result", answers.len());
+        case.check(Check::Output, CheckResult::ran(examined, found));
     } else if answers.is_empty() {
         skip(case, Check::Output, "the log has no JSON result");
     } else {
@@ -77,7 +81,6 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseVerdict) -> Vec<Find
             &format!("the log has {runs} of the case's {} runs", wanted.runs),
         );
     }
-    found
 }
 
 fn wants_text(oracle: &Oracle) -> bool {
@@ -145,12 +148,12 @@ fn disagreement(answers: &[Said<Answer>], generation: Option<&Generation>) -> Op
             ranks(dissent.majority),
             dissent.caveat()
         );
-        return Some(Finding::new(Check::Output, dissent.blamed, message));
+        return Some(Finding::new(FindingKind::OutputDiffers, dissent.blamed, message));
     }
     let other = answers.iter().find(|said| said.what != answers[0].what)?;
     let message = format!(
         "repeats gave different results ({} and {})",
         answers[0].seen.first, other.seen.first
     );
-    generation?.repeatable.then(|| Finding::new(Check::Output, [], message))
+    generation?.repeatable.then(|| Finding::new(FindingKind::OutputDiffers, [], message))
 }

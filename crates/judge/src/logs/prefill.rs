@@ -6,19 +6,19 @@ use tpgate_base::{
     digest::Digest,
     ids::{Rank, TokenId},
     text::ranks,
+    vote::Vote,
 };
 use tpgate_evidence::{
-    Check, Finding,
+    Check, Finding, FindingKind,
     log::{Log, Prefill},
 };
 
-use super::{Expected, Receipts, Said, commonest, complaints, dissent, skip, statements};
-use crate::verdict::CaseVerdict;
+use super::{Expected, Receipts, Said, complaints, dissent, skip, statements};
+use crate::verdict::{CaseBuilder, CheckResult, Examined};
 
-pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseVerdict) -> Vec<Finding> {
+pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) {
     if receipts.is_empty() {
-        skip(case, Check::Prompt, "there is no receipt");
-        return Vec::new();
+        return skip(case, Check::Prompt, "there is no receipt");
     }
     let tokenised = expected.prompt.as_deref().map(|ids| ("the checkpoint's tokenizer", ids));
     let known: Vec<(&str, &[TokenId])> = expected.oracle.prompts().chain(tokenised).collect();
@@ -27,7 +27,7 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseVerdict) 
     let digests: Vec<_> =
         known.iter().map(|(source, ids)| (source, Digest::of_tokens(ids))).collect();
     let digest = |said: &Prefill| said.own.as_ref().map(|own| own.digest);
-    let mut found = complaints(Check::Prompt, receipts, |said| {
+    let mut found = complaints(FindingKind::WrongPrompt, receipts, |said| {
         if let Some(count) = counts().find(|&count| count != said.tokens) {
             return Some(format!("fed {} prompt tokens, not the expected {count}", said.tokens));
         }
@@ -37,7 +37,7 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseVerdict) 
     });
     if found.is_empty() {
         found = dissent(
-            Check::Prompt,
+            FindingKind::WrongPrompt,
             receipts,
             |said| (said.tokens, digest(said)),
             |(tokens, digest)| {
@@ -52,7 +52,10 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseVerdict) 
     let (counted, signed) =
         (counts().next().is_some(), receipts.iter().all(|said| said.what.own.is_some()));
     if counted || receipts.len() > 1 {
-        case.checks_run.push(Check::Prompt);
+        case.check(
+            Check::Prompt,
+            CheckResult::ran(Examined::records("receipt", receipts.len()), found),
+        );
     }
     if !counted {
         skip(case, Check::Prompt, "no count is expected; pass --expect-tokens or --manifest");
@@ -68,25 +71,19 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseVerdict) 
             Check::Prompt,
             "prompt identity was not checked against known ids, only between receipts",
         ),
-        (true, Some((_, ids))) if found.is_empty() => case.prompt_token_ids = ids.to_vec(),
+        (true, Some((_, ids))) if !case.failed(Check::Prompt) => {
+            case.details.prompt_token_ids = ids.to_vec()
+        }
         _ => {}
     }
-    found
 }
 
-pub fn chunks(
-    log: &Log,
-    receipts: &Receipts,
-    expected: &Expected,
-    case: &mut CaseVerdict,
-) -> Vec<Finding> {
+pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected) -> CheckResult {
     if receipts.is_empty() {
-        skip(case, Check::Chunks, "there is no receipt");
-        return Vec::new();
+        return CheckResult::not_run("there is no receipt");
     }
-    case.checks_run.push(Check::Chunks);
     let oracle = &expected.oracle;
-    let mut found = complaints(Check::Chunks, receipts, |said| {
+    let mut found = complaints(FindingKind::WrongChunks, receipts, |said| {
         let &Prefill { tokens, launches, max_chunk, .. } = said;
         // One launch is the largest, and each of the others has from one token up to as many.
         let possible = max_chunk.saturating_add(launches.saturating_sub(1))
@@ -107,7 +104,7 @@ pub fn chunks(
         found.extend(out_of_step(receipts));
     }
     found.extend(cache(log, receipts, expected));
-    found
+    CheckResult::ran(Examined::records("receipt", receipts.len()), found)
 }
 
 /// Repeats may be chunked differently, but the ranks of one run may not.
@@ -116,7 +113,7 @@ fn out_of_step(receipts: &Receipts) -> Option<Finding> {
     for said in receipts {
         ways.entry(said.rank?).or_default().insert((said.what.launches, said.what.max_chunk));
     }
-    let usual = commonest(ways.values().map(|way| (way, 1)));
+    let usual = Vote::weighted(ways.values().map(|way| (way, 1))).winner().copied();
     let odd: Vec<Rank> =
         ways.iter().filter(|(_, way)| Some(*way) != usual).map(|(rank, _)| *rank).collect();
     let way = |said: &&Said<Prefill>| (said.what.launches, said.what.max_chunk);
@@ -129,7 +126,7 @@ fn out_of_step(receipts: &Receipts) -> Option<Finding> {
         ranks(&odd),
         said.seen.first
     );
-    Some(Finding::new(Check::Chunks, odd, message))
+    Some(Finding::new(FindingKind::WrongChunks, odd, message))
 }
 
 fn cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
@@ -145,7 +142,7 @@ fn cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
         rows.extend(statements(&log.cache_rows, expected.world));
     }
     let tokens = receipts.iter().map(|said| said.what.tokens).min().unwrap_or(0);
-    let mut found = complaints(Check::Chunks, &rows, |&rows| {
+    let mut found = complaints(FindingKind::WrongKvCache, &rows, |&rows| {
         match expected.oracle.kv_cache_rows.or(expected.capacity) {
             Some(wanted) if wanted != rows => {
                 Some(format!("had a KV cache of {rows} rows, not the expected {wanted}"))
@@ -156,7 +153,7 @@ fn cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
     });
     if found.is_empty() {
         found = dissent(
-            Check::Chunks,
+            FindingKind::WrongKvCache,
             &rows,
             |&rows| rows,
             |rows| format!("a KV cache of {rows} rows"),
@@ -174,7 +171,7 @@ fn cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
             "{} wrote no `KV cache rows=` line, and {wanted} rows are expected",
             ranks(&mute)
         );
-        found.push(Finding::new(Check::Chunks, mute, message));
+        found.push(Finding::new(FindingKind::WrongKvCache, mute, message));
     }
     found
 }

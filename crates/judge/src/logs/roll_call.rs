@@ -5,17 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use tpgate_base::{
     ids::Rank,
     text::{printable, ranks},
+    vote::Vote,
 };
 use tpgate_evidence::{
-    Check, Finding, NO_GPU,
+    DeviceId, Finding, FindingKind,
     log::{Flaw, Log},
 };
 
-use super::{Expected, Receipts, commonest, complaints, statements};
-
-fn finding(ranks: impl IntoIterator<Item = Rank>, message: String) -> Finding {
-    Finding::new(Check::RollCall, ranks, message)
-}
+use super::{Expected, Receipts, complaints, statements};
 
 /// What is wrong whichever the case.
 pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
@@ -37,7 +34,11 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
             let whose = first.rank.map_or_else(String::new, |rank| format!(" of rank {rank}"));
             let message =
                 format!("a receipt{whose} {cause} ({})\n{}\n{advice}", first.at, first.text);
-            found.push(finding(all.iter().filter_map(|flawed| flawed.rank), message));
+            found.push(Finding::new(
+                FindingKind::UntrustedEvidence,
+                all.iter().filter_map(|flawed| flawed.rank),
+                message,
+            ));
         }
     }
     let full = [
@@ -47,7 +48,8 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
         &log.answers.overflow,
     ];
     found.extend(full.into_iter().flatten().next().map(|at| {
-        finding(
+        Finding::new(
+            FindingKind::UntrustedEvidence,
             [],
             format!(
                 "too many different receipts or results to judge ({at}); split the log by case"
@@ -56,10 +58,10 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
     }));
 
     let mut users = BTreeMap::<&str, BTreeSet<Rank>>::new();
-    for said in statements(&log.seats, expected.world)
-        .filter(|said| !["cpu", NO_GPU].contains(&&*said.what.1))
-    {
-        users.entry(&said.what.1).or_default().extend(said.rank);
+    for said in statements(&log.seats, expected.world) {
+        if let DeviceId::Gpu(uuid) = &said.what.1 {
+            users.entry(uuid).or_default().extend(said.rank);
+        }
     }
     for (device, users) in users.into_iter().filter(|(_, users)| users.len() > 1) {
         let users = Vec::from_iter(users);
@@ -68,20 +70,26 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
             ranks(&users),
             printable(device)
         );
-        found.extend((!expected.share_gpu).then(|| finding(users, message)));
+        found.extend(
+            (!expected.share_gpu).then(|| Finding::new(FindingKind::SharedGpu, users, message)),
+        );
     }
     found
 }
 
 pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank>) -> Vec<Finding> {
-    let mut found = complaints(Check::RollCall, receipts, |said| {
+    let mut found = complaints(FindingKind::WrongWorldSize, receipts, |said| {
         let stated = said.own.as_ref()?.world;
         (stated != world).then(|| format!("ran in a world of {stated}, not the expected {world}"))
     });
     if let Some(said) = receipts.iter().find(|said| said.rank.is_none()) {
         let advice =
             "launch with mpirun --tag-output, mpiexec -l, srun --label or torchrun --tee 3";
-        found.push(finding([], format!("a receipt has no rank ({})\n{advice}", said.seen.first)));
+        found.push(Finding::new(
+            FindingKind::WrongReceipt,
+            [],
+            format!("a receipt has no rank ({})\n{advice}", said.seen.first),
+        ));
     }
     // For each rank, how many receipts it wrote and the last `run` among them.
     let mut counts = BTreeMap::<Rank, (usize, usize)>::new();
@@ -92,7 +100,7 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
     let beyond: Vec<Rank> = counts.split_off(&Rank(world)).into_keys().collect();
     if !beyond.is_empty() {
         let message = format!("{} reported, in a world of {world}", ranks(&beyond));
-        found.push(finding(beyond, message));
+        found.push(Finding::new(FindingKind::WrongWorldSize, beyond, message));
     }
 
     let silent: Vec<Rank> = Rank::all(world).filter(|rank| !counts.contains_key(rank)).collect();
@@ -107,10 +115,10 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
             };
         }
         missing.extend(&silent);
-        found.push(finding(silent, message));
+        found.push(Finding::new(FindingKind::RankMissing, silent, message));
     }
     // Without a majority, a run that some ranks missed is likelier than a doubled one.
-    let usual = commonest(counts.values().map(|&count| (count, 1)));
+    let usual = Vote::weighted(counts.values().map(|&count| (count, 1))).winner().copied();
     let Some(usual) = usual.or(counts.values().copied().max()) else { return found };
     let mut odd = BTreeMap::<(usize, usize), Vec<Rank>>::new();
     for (rank, count) in counts.into_iter().filter(|(_, count)| *count != usual) {
@@ -124,8 +132,10 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
                 usual.0
             ),
         };
+        let kind =
+            if count < usual.0 { FindingKind::RankMissing } else { FindingKind::WrongReceipt };
         missing.extend(odd.iter().filter(|_| count < usual.0));
-        found.push(finding(odd.clone(), format!("{} {how}", ranks(&odd))));
+        found.push(Finding::new(kind, odd.clone(), format!("{} {how}", ranks(&odd))));
     }
     found
 }

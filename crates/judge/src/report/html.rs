@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use minijinja::{AutoEscape, Environment, value::Serde};
 use serde_json::{Value, json};
 use tpgate_base::{
     ids::Rank,
@@ -21,10 +20,7 @@ const MAX_BANDS: usize = 32;
 const MAX_SUSPECTS: usize = 8;
 
 pub fn render(verdict: &Verdict) -> String {
-    let mut env = Environment::new();
-    env.set_auto_escape_callback(|_| AutoEscape::Html);
-    // The template is fixed and every test renders it, so no verdict can make this fail.
-    env.render_str(include_str!("page.html"), Serde(&page(verdict))).expect("a fixed template")
+    super::fill(include_str!("page.html"), &page(verdict))
 }
 
 fn page(verdict: &Verdict) -> Value {
@@ -143,7 +139,8 @@ mod tests {
         };
         let case =
             CaseVerdict { error_over_bound: (0..128).map(heat).collect(), ..Default::default() };
-        let page = render(&Verdict { world_size: 1024, cases: vec![case], ..Default::default() });
+        let run = crate::verdict::RunInfo { world_size: 1024, ..Default::default() };
+        let page = render(&Verdict::combine(run, vec![case], Vec::new()));
         for expected in [
             ">ranks 768-776</th>",
             ">rank 777</th>",

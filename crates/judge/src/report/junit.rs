@@ -1,93 +1,118 @@
 //! JUnit XML: a test for each case, and one more for what went wrong outside any case.
 
-use std::time::Duration;
-
-use anyhow::Result;
-use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+use serde::Serialize;
+use serde_json::json;
 use tpgate_base::text::printable;
 use tpgate_evidence::Finding;
 
 use crate::verdict::{CaseVerdict, Outcome, Verdict};
 
-pub fn render(verdict: &Verdict) -> Result<String> {
-    let mut suite = TestSuite::new("tpgate");
-    let world = verdict.world_size.to_string();
-    let facts = [
-        ("world_size", &world),
-        ("backend", &verdict.backend),
-        ("collective", &verdict.collective),
-    ];
-    for (name, value) in
-        facts.into_iter().chain(verdict.injected.iter().map(|spec| ("injected", spec)))
-    {
-        suite.add_property((name, printable(value).as_str()));
-    }
-    let cases: Vec<TestCase> = verdict.cases.iter().map(|case| test(verdict, case)).collect();
+/// The element that marks a test which did not pass.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Element {
+    Failure,
+    Error,
+    Skipped,
+}
 
-    let is_homeless = |finding: &&Finding| {
+#[derive(Serialize)]
+struct Mark {
+    element: Element,
+    message: String,
+    r#type: Option<String>,
+    description: String,
+}
+
+#[derive(Serialize)]
+struct Test {
+    name: String,
+    /// In seconds, to three places.
+    time: Option<String>,
+    mark: Option<Mark>,
+    output: String,
+}
+
+pub fn render(verdict: &Verdict) -> String {
+    let mut tests: Vec<Test> = verdict.cases.iter().map(|case| test(verdict, case)).collect();
+    let count = |tests: &[Test], element| {
+        tests.iter().flat_map(|test| &test.mark).filter(|mark| mark.element == element).count()
+    };
+    let is_outside_cases = |finding: &&Finding| {
         let failed = |case: &&CaseVerdict| case.verdict == Outcome::Fail;
         !verdict.cases.iter().filter(failed).any(|case| finding.case.as_ref() == Some(&case.name))
     };
-    let homeless: Vec<&Finding> = verdict.findings.iter().filter(is_homeless).collect();
-    let red = cases.iter().any(|case| matches!(case.status, TestCaseStatus::NonSuccess { .. }));
-    if !homeless.is_empty() || (verdict.verdict != Outcome::Pass && !red) {
-        let mut run = TestCase::new("(run)", failure(verdict, &homeless));
-        run.set_classname("tpgate");
-        suite.add_test_case(run);
+    let outside: Vec<&Finding> = verdict.findings.iter().filter(is_outside_cases).collect();
+    let red = count(&tests, Element::Failure) + count(&tests, Element::Error) > 0;
+    if !outside.is_empty() || (verdict.verdict != Outcome::Pass && !red) {
+        let mark = Some(failure(verdict, &outside));
+        tests.insert(0, Test { name: "(run)".into(), time: None, mark, output: String::new() });
     }
-    suite.set_time(
-        cases.iter().filter_map(|case| case.time).fold(Duration::ZERO, Duration::saturating_add),
-    );
-    suite.add_test_cases(cases);
-    if !verdict.notes.is_empty() {
-        suite.set_system_out(lines(verdict.notes.iter().map(String::as_str)));
-    }
-    Ok(Report::new("tpgate").add_test_suite(suite).to_string()?)
+    let mut properties = vec![
+        ("world_size", verdict.world_size.to_string()),
+        ("backend", printable(&verdict.backend)),
+        ("collective", printable(&verdict.collective)),
+    ];
+    properties.extend(verdict.injected.iter().map(|spec| ("injected", printable(spec))));
+    let suite = json!({
+        "failures": count(&tests, Element::Failure),
+        "errors": count(&tests, Element::Error),
+        "skipped": count(&tests, Element::Skipped),
+        "time": format!("{:.3}", verdict.cases.iter().map(seconds).fold(0.0, |a, b| a + b)),
+        "properties": properties,
+        "tests": tests,
+        "notes": lines(verdict.notes.iter().map(String::as_str)),
+    });
+    super::fill(include_str!("junit.xml"), &suite) + "\n"
 }
 
 fn lines<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
     lines.into_iter().map(printable).collect::<Vec<_>>().join("\n")
 }
 
-fn failure(verdict: &Verdict, findings: &[&Finding]) -> TestCaseStatus {
-    let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
-    // A case may fail through a finding of the whole run.
-    match findings.first().copied().or(verdict.findings.first()) {
-        Some(cause) => {
-            status.set_type(cause.check.to_string()).set_message(printable(cause.cause()))
-        }
-        None => status.set_message("the gate failed; see verdict.json"),
-    };
-    let reproduce = verdict.reproduce.as_ref().map(|command| format!("reproduce: {command}"));
-    let evidence = findings.iter().flat_map(|finding| finding.message.lines());
-    status.set_description(lines(evidence.chain(reproduce.as_deref())));
-    status
+fn seconds(case: &CaseVerdict) -> f64 {
+    let seconds = (case.timing.prefill_ms + case.timing.decode_ms + case.timing.checks_ms) / 1e3;
+    if seconds.is_finite() { seconds.max(0.0) } else { 0.0 }
 }
 
-fn test(verdict: &Verdict, case: &CaseVerdict) -> TestCase {
+fn failure(verdict: &Verdict, findings: &[&Finding]) -> Mark {
+    // A case may fail through a finding of the whole run.
+    let cause = findings.first().copied().or(verdict.findings.first());
+    let reproduce = verdict.reproduce.as_ref().map(|command| format!("reproduce: {command}"));
+    let evidence = findings.iter().flat_map(|finding| finding.message.lines());
+    Mark {
+        element: Element::Failure,
+        message: printable(cause.map_or("the gate failed; see verdict.json", Finding::cause)),
+        r#type: cause.map(|cause| cause.check.to_string()),
+        description: lines(evidence.chain(reproduce.as_deref())),
+    }
+}
+
+fn test(verdict: &Verdict, case: &CaseVerdict) -> Test {
     let own = verdict.findings.iter().filter(|finding| finding.case.as_ref() == Some(&case.name));
-    let status = match case.verdict {
-        Outcome::Pass => TestCaseStatus::success(),
-        Outcome::Fail => failure(verdict, &own.collect::<Vec<_>>()),
-        Outcome::NotRun => {
+    let mark = match case.verdict {
+        Outcome::Pass => None,
+        Outcome::Fail => Some(failure(verdict, &own.collect::<Vec<_>>())),
+        Outcome::NotRun => Some(Mark {
             // CI shows a skip as green, which only an excused case may be.
-            let mut status = match case.excused {
-                true => TestCaseStatus::skipped(),
-                false => TestCaseStatus::non_success(NonSuccessKind::Error),
-            };
-            let why = printable(case.why.as_deref().unwrap_or("no reason was given"));
-            status.set_type("not_run").set_message(format!("not run: {why}"));
-            status
-        }
+            element: if case.excused { Element::Skipped } else { Element::Error },
+            message: format!(
+                "not run: {}",
+                printable(case.why.as_deref().unwrap_or("no reason was given"))
+            ),
+            r#type: Some("not_run".into()),
+            description: String::new(),
+        }),
     };
-    let mut test = TestCase::new(printable(&case.name), status);
-    let seconds = (case.timing.prefill_ms + case.timing.decode_ms + case.timing.checks_ms) / 1e3;
-    test.set_classname("tpgate").set_time(Duration::try_from_secs_f64(seconds).unwrap_or_default());
     let skipped =
         case.checks_not_run.iter().map(|one| format!("{} not checked: {}", one.check, one.why));
-    let said: Vec<String> = [format!("text: {}", case.text)].into_iter().chain(skipped).collect();
-    test.set_system_out(lines(said.iter().map(String::as_str)));
-    test
+    let output: Vec<String> = [format!("text: {}", case.text)].into_iter().chain(skipped).collect();
+    Test {
+        name: printable(&case.name),
+        time: Some(format!("{:.3}", seconds(case))),
+        mark,
+        output: lines(output.iter().map(String::as_str)),
+    }
 }
 
 #[cfg(test)]
@@ -95,7 +120,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use tpgate_evidence::Check;
+    use tpgate_evidence::FindingKind;
 
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
@@ -112,11 +137,11 @@ mod tests {
             };
             let findings = finding.map(|case| Finding {
                 case: case.map(|name| name.to_string()),
-                ..Finding::new(Check::RollCall, [], "the cause".into())
+                ..Finding::new(FindingKind::RankMissing, [], "the cause".into())
             });
             let (cases, findings) = (cases.iter().enumerate().map(case).collect(), Vec::from_iter(findings));
-            let verdict = Verdict { cases, findings, ..Default::default() }.conclude();
-            let xml = render(&verdict).unwrap();
+            let verdict = Verdict::combine(Default::default(), cases, findings);
+            let xml = render(&verdict);
             let red = xml.contains("<failure") || xml.contains("<error");
             prop_assert_eq!(red, verdict.verdict == Outcome::Fail);
             prop_assert_eq!(xml.contains("the cause"), finding.is_some());

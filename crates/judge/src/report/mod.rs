@@ -3,11 +3,13 @@
 mod html;
 mod junit;
 mod markdown;
+mod next_steps;
 pub mod terminal;
 
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
+use minijinja::{AutoEscape, Environment, value::Serde};
 use tpgate_base::{files, ids::Rank, text};
 use tpgate_evidence::{Check, Evidence, folder::Header};
 
@@ -18,8 +20,7 @@ pub fn verdict(folder: &Path, header: &Header, evidence: &Evidence) -> Verdict {
     let mut verdict = crate::judge(evidence);
     verdict.reproduce = reproduce(&verdict, folder, header);
     verdict.injected.clone_from(&header.injected);
-    verdict.findings.extend(header.controls.iter().cloned());
-    verdict.conclude()
+    verdict.with_findings(&header.controls)
 }
 
 /// `replay` where there are values to redo, and otherwise the run's own command.
@@ -53,10 +54,18 @@ fn reproduce(verdict: &Verdict, folder: &Path, header: &Header) -> Option<String
     Some(text::shell_line(words))
 }
 
+/// Fills a template. Every value is escaped, so users' text stays text in HTML and in XML.
+fn fill(template: &str, values: &impl serde::Serialize) -> String {
+    let mut env = Environment::new();
+    env.set_auto_escape_callback(|_| AutoEscape::Html);
+    // The templates are fixed and the tests render them, so no verdict can make this fail.
+    env.render_str(template, Serde(values)).expect("a fixed template")
+}
+
 /// Writes the reports and then, last, `verdict.json`.
 pub fn publish(folder: &Path, verdict: &Verdict) -> Result<()> {
     for (name, text) in [
-        ("junit.xml", junit::render(verdict)?),
+        ("junit.xml", junit::render(verdict)),
         ("summary.md", markdown::render(verdict)),
         ("report.html", html::render(verdict)),
     ] {
@@ -70,19 +79,22 @@ type Values = Vec<(String, Vec<Rank>)>;
 
 /// The facts on which ranks differ.
 pub fn triage(verdict: &Verdict) -> Vec<(String, Values)> {
-    let value = |seat: &RankInfo, fact: &str| match fact {
-        "host" => seat.host.clone(),
-        "device" => seat.device.clone(),
-        _ => seat.facts.get(fact).map_or("(unset)", String::as_str).to_owned(),
-    };
     let known: BTreeSet<&str> =
         verdict.ranks.iter().flat_map(|seat| seat.facts.keys()).map(String::as_str).collect();
-    let differing = ["host", "device"].into_iter().chain(known).filter_map(|fact| {
+    type Reader<'a> = Box<dyn Fn(&RankInfo) -> String + 'a>;
+    let fixed: [(&str, Reader); 2] = [
+        ("host", Box::new(|info| info.host.clone())),
+        ("device", Box::new(|info| info.device.to_string())),
+    ];
+    let recorded = known.into_iter().map(|fact| -> (&str, Reader) {
+        (fact, Box::new(move |info| info.facts.get(fact).map_or("(unset)", |it| it).to_owned()))
+    });
+    let differing = fixed.into_iter().chain(recorded).filter_map(|(fact, value)| {
         let mut groups = std::collections::BTreeMap::<String, Vec<Rank>>::new();
         verdict
             .ranks
             .iter()
-            .for_each(|seat| groups.entry(value(seat, fact)).or_default().push(seat.rank));
+            .for_each(|info| groups.entry(value(info)).or_default().push(info.rank));
         let mut values: Values = groups.into_iter().collect();
         let innocent = |ranks: &[Rank]| {
             !ranks.iter().any(|rank| verdict.blamed_ranks.binary_search(rank).is_ok())

@@ -124,17 +124,28 @@ fn summary(case: &CaseVerdict) -> String {
         vec![format!("{} + {} tokens", case.prompt_token_ids.len(), case.token_ids.len())];
     parts.retain(|_| !case.prompt_token_ids.is_empty());
     parts.extend(case.precision.map(|precision| precision.to_string()));
-    parts.extend(
-        case.worst_ratio().map(|ratio| format!("error at most {:.2} of its bound", ratio.0)),
-    );
-    parts.extend(
-        (!case.text.is_empty())
-            .then(|| format!("\"{}\"", printable(&text::shorten(&case.text, 40)))),
-    );
+    parts.extend(case.worst_ratio().map(|ratio| match ratio.0 * 100.0 {
+        0.0 => "no difference measured".to_owned(),
+        ..1.0 => "errors below 1% of their bounds".to_owned(),
+        percent => format!("errors up to {percent:.0}% of their bounds"),
+    }));
+    if !case.text.is_empty() && !case.builtin_model {
+        parts.push(format!("\"{}\"", printable(&text::shorten(&case.text, 40))));
+    }
     parts.join(", ")
 }
 
 pub fn render(verdict: &Verdict, colour: bool) -> String {
+    render_with(verdict, colour, Vec::new())
+}
+
+/// Like [`render`], but a pass of the built-in suite also says what it proved and what to run next.
+pub fn render_for_newcomers(verdict: &Verdict, colour: bool) -> String {
+    render_with(verdict, colour, super::next_steps::lines(verdict))
+}
+
+/// `extra` goes before the last line, which is the one that scripts look for.
+fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
     let names = verdict.cases.iter().map(|case| printable(&case.name).chars().count());
     let mut page = Page { lines: Vec::new(), colour, width: names.max().unwrap_or(0).min(32) };
     let ranks = if verdict.world_size == 1 {
@@ -169,6 +180,7 @@ pub fn render(verdict: &Verdict, colour: bool) -> String {
         0..=MAX_COMMAND_BYTES => format!("reproduce: {}", printable(command)),
         _ => "reproduce: the command is long, and is in verdict.json".to_owned(),
     }));
+    page.lines.extend(extra);
     let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
     let mut last = format!(
         "{}: {passed} of {} cases passed",

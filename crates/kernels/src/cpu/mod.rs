@@ -28,8 +28,9 @@ use tpgate_numerics::{
 
 use super::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+#[strum(serialize_all = "kebab-case")]
 enum Level {
     Portable,
     Avx2,
@@ -68,12 +69,7 @@ impl Path {
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
-            Level::Portable => "portable",
-            Level::Avx2 => "avx2",
-            Level::Avx512 => "avx512",
-            Level::Avx512Bf16 => "avx512-bf16",
-        }
+        self.0.into()
     }
 
     /// Compiles `work`, which must be `#[inline(always)]`, for this instruction set.

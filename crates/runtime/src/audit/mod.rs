@@ -22,7 +22,7 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
-    Collective, LayerState, Model, Reference, Tap,
+    Collective, LayerState, Model, Partials, Reference, SiteInputs, Tap, audit_site,
     measure::{self, SiteSummaries},
     shares::CheckAssignment,
 };
@@ -160,12 +160,12 @@ impl Audit<'_> {
         {
             return Ok(());
         }
-        tracing::debug!(case = self.case, ?positions, "auditing");
+        log::debug!("auditing case={:?} positions={positions:?}", self.case);
         let (window, notes) = self.measure(positions.clone())?;
         let mismatch = self.first_mismatch(&window);
         self.by.sink.record(Event::Window(window));
         if let Some((step, site)) =
-            self.by.peers.all_gather("doubts", &mismatch)?.into_iter().flatten().min()
+            self.by.peers.all_gather("mismatches", &mismatch)?.into_iter().flatten().min()
         {
             self.on = false;
             self.history.clear();
@@ -213,9 +213,11 @@ impl Audit<'_> {
             };
             own.iter().filter(|(site, _)| needs(**site)).collect()
         };
-        let received: Vec<BTreeMap<Site, SiteSummaries>> = by.peers.all_to_all("notes", wanted)?;
+        let received: Vec<BTreeMap<Site, SiteSummaries>> =
+            by.peers.all_to_all("summaries", wanted)?;
 
-        let (mut residual, span) = (Residual::default(), by.reference.span(positions.clone()));
+        let (mut residual, whole) =
+            (Residual::default(), by.reference.positions(positions.clone()));
         for (&site, held) in &self.held {
             tpgate_base::progress::update(|progress| progress.site = Some(site));
             let rows = self.schedule.at(site, positions.clone());
@@ -227,27 +229,35 @@ impl Audit<'_> {
                     window.sums.push(measure::sum(site, rows.start, &notes, held.results[0].fixed));
                 }
                 if by.checks(Check::Parity) {
-                    let (input, tokens) =
-                        (residual.last(k, rows.len())?, &self.tokens[rows.clone()]);
+                    let input = residual.last(k, rows.len())?;
+                    // Only the head leaves out rows. Every other site shares one set of angles.
+                    let own_positions = by.reference.positions(rows.clone());
+                    let positions = if rows == whole.positions { &whole } else { &own_positions };
+                    let inputs = SiteInputs {
+                        tokens: &self.tokens,
+                        batches: &[(positions, input.as_ref())],
+                        held_by: k,
+                        start: rows.start,
+                    };
+                    let nothing = SiteSummaries::default();
+                    let theirs =
+                        |rank: usize| (Rank(rank), received[rank].get(&site).unwrap_or(&nothing));
+                    let partials: Vec<_> = subjects.clone().map(theirs).collect();
+                    let reference = by.reference.load(site, subjects)?;
                     let state = self.history.entry(site).or_default();
-                    let expected = by.reference.load(site, subjects.clone())?.summaries(
-                        k,
-                        tokens,
-                        input.as_ref(),
-                        &span,
+                    let audit = audit_site(
+                        &reference,
+                        by.setup,
+                        &inputs,
                         state,
+                        Partials::Summaries(&partials),
                     )?;
-                    for (subject, expected) in subjects.zip(expected) {
-                        let theirs = received[subject].get(&site).cloned().unwrap_or_default();
-                        let error = measure::parity(
-                            Bounds::at(by.setup, site),
-                            rows.start,
-                            &theirs,
-                            &expected,
-                            tokens,
-                        );
-                        window.parity.push(Parity { site, subject: Rank(subject), error });
-                    }
+                    let each = partials.iter().zip(audit.errors);
+                    window.parity.extend(each.map(|(&(subject, _), error)| Parity {
+                        site,
+                        subject,
+                        error,
+                    }));
                 }
             }
             self.trace(

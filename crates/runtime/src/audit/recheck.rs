@@ -6,11 +6,10 @@ use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
     Event, Parity, Recheck, SCHEMA,
-    bounds::Bounds,
     capture::{self, Place, Table},
 };
 use tpgate_kernels::Tensor;
-use tpgate_model::{LayerState, Pass, Tap, measure};
+use tpgate_model::{LayerState, Partials, Pass, Positions, SiteInputs, Tap, audit_site};
 
 use super::{Audit, Check, Residual, SiteSummaries};
 
@@ -43,38 +42,32 @@ impl Audit<'_> {
 
         if by.checks(Check::Parity) {
             let all = by.peers.all_gather("review", own)?;
+            let mut positions = Vec::new();
+            for batch in &earlier {
+                let start = positions.last().map_or(0, |last: &Positions| last.positions.end);
+                positions.push(by.reference.positions(start..start + batch.rows));
+            }
+            positions.push(by.reference.positions(rows.clone()));
+            let tensors = earlier.iter().map(Some).chain([input.as_ref()]);
+            let batches: Vec<_> = positions.iter().zip(tensors).collect();
+            let inputs = SiteInputs {
+                tokens: &self.tokens,
+                batches: &batches,
+                held_by: k,
+                start: rows.start,
+            };
+            let partials: Vec<_> = Rank::all(all.len()).zip(&all).collect();
             let (reference, mut state) =
                 (by.reference.load(site, 0..all.len())?, LayerState::default());
-            let mut start = 0;
-            for steps in earlier.chunks(BATCH.div_ceil(self.schedule.chunk)) {
-                let x = k.stack(steps)?;
-                reference.partials(
-                    k,
-                    &self.tokens[start..start + x.rows],
-                    Some(&x),
-                    &by.reference.span(start..start + x.rows),
-                    &mut state,
-                )?;
-                start += x.rows;
-            }
-            let (tokens, bounds) = (&self.tokens[rows.clone()], Bounds::at(by.setup, site));
-            let expected = reference.summaries(
-                k,
-                tokens,
-                input.as_ref(),
-                &by.reference.span(rows.clone()),
+            let audit = audit_site(
+                &reference,
+                by.setup,
+                &inputs,
                 &mut state,
+                Partials::Summaries(&partials),
             )?;
-            let parity = Rank::all(all.len()).map(|subject| {
-                let error = measure::parity(
-                    bounds,
-                    rows.start,
-                    &all[subject.0],
-                    &expected[subject.0],
-                    tokens,
-                );
-                Parity { site, subject, error }
-            });
+            let each = Rank::all(all.len()).zip(audit.errors);
+            let parity = each.map(|(subject, error)| Parity { site, subject, error });
             by.sink.record(Event::Recheck(Recheck { parity: parity.collect() }));
         }
 
@@ -120,7 +113,10 @@ impl Audit<'_> {
                 .try_for_each(|(_, sum)| residual.add(by.kernels, std::slice::from_ref(sum)))?;
             inputs.extend(residual.0);
         }
-        Ok(inputs)
+        inputs
+            .chunks(BATCH.div_ceil(self.schedule.chunk))
+            .map(|steps| by.kernels.stack(steps))
+            .collect()
     }
 
     fn keep(

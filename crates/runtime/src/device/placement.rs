@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
-use tpgate_base::{ids::Rank, text};
+use tpgate_base::{ids::Rank, text, vote::Vote};
 use tpgate_kernels::cuda::VisibleGpus;
-use tpgate_manifest::options::Backend;
+use tpgate_manifest::options::BackendChoice;
 
 #[derive(Debug, PartialEq)]
 pub struct GpuAssignment {
@@ -48,20 +48,22 @@ fn seats(gpus: &[VisibleGpus]) -> Vec<Result<GpuAssignment, String>> {
 
 /// The first failure, with the ranks that had it.
 pub fn complaint<T>(outcomes: &[Result<T, String>]) -> Option<String> {
-    let first = outcomes.iter().find_map(|outcome| outcome.as_ref().err())?;
-    let alike = |rank: &Rank| outcomes[rank.0].as_ref().err() == Some(first);
-    let ranks: Vec<Rank> = Rank::all(outcomes.len()).filter(alike).collect();
+    let errors = Rank::all(outcomes.len())
+        .zip(outcomes)
+        .filter_map(|(rank, it)| Some((rank, it.as_ref().err()?)));
+    let vote = Vote::of(errors);
+    let (first, ranks) = vote.of_lowest_rank()?;
     Some(match ranks.len() == outcomes.len() {
-        true => first.clone(),
-        false => format!("on {}, {first}", text::ranks(&ranks)),
+        true => first.to_string(),
+        false => format!("on {}, {first}", text::ranks(ranks)),
     })
 }
 
 /// `auto` takes the CPU only where nothing suggests that a card has died.
-pub fn place(gpus: &[VisibleGpus], backend: Backend, share_gpu: bool) -> Result<Placement> {
+pub fn place(gpus: &[VisibleGpus], backend: BackendChoice, share_gpu: bool) -> Result<Placement> {
     let seats = seats(gpus);
     match complaint(&seats) {
-        Some(why) if backend == Backend::Cuda => bail!("--backend cuda needs a GPU: {why}"),
+        Some(why) if backend == BackendChoice::Cuda => bail!("--backend cuda needs a GPU: {why}"),
         Some(why) if gpus.iter().all(|gpus| matches!(gpus, VisibleGpus::Absent(_))) => {
             return Ok(Placement::Cpu(why));
         }
@@ -72,7 +74,7 @@ pub fn place(gpus: &[VisibleGpus], backend: Backend, share_gpu: bool) -> Result<
     }
     let own = seats.iter().flatten().filter(|seat| seat.earlier == 0).count();
     if seats.iter().all(Result::is_ok) {
-        if own == seats.len() || share_gpu || backend == Backend::Cuda {
+        if own == seats.len() || share_gpu || backend == BackendChoice::Cuda {
             return Ok(Placement::Cuda(seats.into_iter().flatten().collect()));
         }
         if own == 1
@@ -96,7 +98,7 @@ mod tests {
     use super::*;
 
     /// A word for each rank, with a letter for each GPU that it sees. `-` is none, `!` a fault.
-    fn placed(ranks: &str, backend: Backend, share_gpu: bool) -> String {
+    fn placed(ranks: &str, backend: BackendChoice, share_gpu: bool) -> String {
         let gpus = ranks.split(' ').map(|word| match word {
             "-" => VisibleGpus::Absent("no driver".into()),
             "!" => VisibleGpus::Broken("ECC".into()),
@@ -115,26 +117,28 @@ mod tests {
 
     #[test]
     fn each_rank_gets_its_own_gpu_however_the_launcher_shows_them() {
-        assert_eq!(placed("abc abc abc", Backend::Auto, false), "a0b1c2");
-        assert_eq!(placed("ab cd ab cd", Backend::Auto, false), "a0c0b1d1");
-        assert_eq!(placed("c a b", Backend::Auto, false), "c0a0b0");
-        assert_eq!(placed("ab ba", Backend::Auto, false), "a0b0");
-        assert_eq!(placed("ab ab ab ab", Backend::Auto, true), "a0b1a0b1");
+        assert_eq!(placed("abc abc abc", BackendChoice::Auto, false), "a0b1c2");
+        assert_eq!(placed("ab cd ab cd", BackendChoice::Auto, false), "a0c0b1d1");
+        assert_eq!(placed("c a b", BackendChoice::Auto, false), "c0a0b0");
+        assert_eq!(placed("ab ba", BackendChoice::Auto, false), "a0b0");
+        assert_eq!(placed("ab ab ab ab", BackendChoice::Auto, true), "a0b1a0b1");
     }
 
     #[test]
     fn auto_takes_the_cpu_only_where_no_card_can_have_died() {
-        assert_eq!(placed("- -", Backend::Auto, false), "cpu");
-        assert_eq!(placed("a a a", Backend::Auto, false), "cpu");
-        assert_eq!(placed("a - b", Backend::Auto, false), "a0-b0");
-        assert_eq!(placed("a - a", Backend::Auto, true), "a0-a0");
-        assert_eq!(placed("abc abc abc abc", Backend::Auto, false), "a0b1c2-");
-        assert!(placed("! !", Backend::Auto, false).starts_with("no GPU works: ECC"));
+        assert_eq!(placed("- -", BackendChoice::Auto, false), "cpu");
+        assert_eq!(placed("a a a", BackendChoice::Auto, false), "cpu");
+        assert_eq!(placed("a - b", BackendChoice::Auto, false), "a0-b0");
+        assert_eq!(placed("a - a", BackendChoice::Auto, true), "a0-a0");
+        assert_eq!(placed("abc abc abc abc", BackendChoice::Auto, false), "a0b1c2-");
+        assert!(placed("! !", BackendChoice::Auto, false).starts_with("no GPU works: ECC"));
     }
 
     #[test]
     fn cuda_never_falls_back() {
-        assert_eq!(placed("a a", Backend::Cuda, false), "a0a0");
-        assert!(placed("a - b -", Backend::Cuda, false).ends_with("on ranks 1 and 3, no driver"));
+        assert_eq!(placed("a a", BackendChoice::Cuda, false), "a0a0");
+        assert!(
+            placed("a - b -", BackendChoice::Cuda, false).ends_with("on ranks 1 and 3, no driver")
+        );
     }
 }

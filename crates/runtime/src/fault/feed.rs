@@ -4,7 +4,7 @@ use std::{ops::Range, thread, time::Duration};
 
 use signal_hook::{consts, low_level};
 use tpgate_base::ids::{Site, TokenId};
-use tpgate_evidence::{Event, Schedule, Sink};
+use tpgate_evidence::{DeviceId, Event, Schedule, Sink};
 use tpgate_kernels::Tensor;
 use tpgate_manifest::fault::Kind;
 use tpgate_model::Tap;
@@ -108,8 +108,11 @@ impl<'a> FaultySink<'a> {
     }
 
     /// The device that this rank says it is on.
-    pub fn device(&self, honest: &str) -> String {
-        if self.kind == Some(Kind::SharedGpu) { "GPU-shared" } else { honest }.to_owned()
+    pub fn device(&self, honest: &DeviceId) -> DeviceId {
+        match self.kind {
+            Some(Kind::SharedGpu) => DeviceId::Gpu("GPU-shared".to_owned()),
+            _ => honest.clone(),
+        }
     }
 }
 

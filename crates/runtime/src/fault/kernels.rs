@@ -4,7 +4,7 @@ use std::{borrow::Cow, ops::Range};
 
 use anyhow::{Result, ensure};
 use tpgate_base::ids::TokenId;
-use tpgate_checkpoint::layout;
+use tpgate_checkpoint::layout::Role;
 use tpgate_kernels::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
 use tpgate_manifest::fault::Kind;
 use tpgate_numerics::{
@@ -71,7 +71,7 @@ impl Wrapped<'_> {
     fn bias(&self) -> Result<Vec<f32>> {
         let checkpoint = self.1.checkpoint;
         let specs = self.1.aim.map(|(_, site)| checkpoint.layout.at(&checkpoint.config, site));
-        let Some(spec) = specs.iter().flatten().find(|spec| spec.role == layout::OUT_BIAS) else {
+        let Some(spec) = specs.iter().flatten().find(|spec| spec.role == Role::OutBias) else {
             return Ok(Vec::new());
         };
         let bias = checkpoint.tensors.read(spec, &spec.whole(), Precision::Fp32)?;

@@ -1,7 +1,8 @@
 //! Faults in loading a shard.
 
 use anyhow::Result;
-use tpgate_checkpoint::layout::{self, Axis, TensorSlice, TensorSpec};
+use tpgate_checkpoint::layout::Role;
+use tpgate_checkpoint::layout::{Axis, TensorSlice, TensorSpec};
 use tpgate_manifest::fault::Kind;
 use tpgate_model::Weights;
 use tpgate_numerics::weight::Weight;
@@ -18,10 +19,10 @@ impl Weights for Faulty<'_, &dyn Weights> {
         let Some(own) = specs.iter().find(|own| own.name == spec.name) else { return Ok(honest) };
         let (mut spoiled, row, total) = (honest.clone(), honest.rows / 2, spec.shape[0]);
         match fault.kind {
-            Kind::ZeroRow if own.role == layout::OUT => {
+            Kind::ZeroRow if own.role == Role::Out => {
                 spoiled.set(row * honest.cols, &vec![0.0; honest.cols])
             }
-            Kind::FlipBit if own.role == layout::OUT => {
+            Kind::FlipBit if own.role == Role::Out => {
                 spoiled.bytes_mut()
                     [(row * honest.cols + honest.cols / 3) * honest.precision.bytes()] ^= 1;
             }
@@ -40,9 +41,7 @@ impl Weights for Faulty<'_, &dyn Weights> {
                 let first = (injector.rank.0 * total / injector.world).min(total - honest.rows);
                 spoiled = inner.read(spec, &spec.some_rows(first..first + honest.rows))?;
             }
-            Kind::SplitBlock if own.role == layout::OUT => {
-                self.misscale(spec, cut, &mut spoiled)?
-            }
+            Kind::SplitBlock if own.role == Role::Out => self.misscale(spec, cut, &mut spoiled)?,
             _ => {}
         }
         if spoiled.bytes() != honest.bytes() {

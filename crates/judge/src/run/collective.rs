@@ -1,15 +1,14 @@
 //! `collective`: the ranks made the same calls, and each holds the sum of what went in.
 
-use tpgate_base::{ids::Rank, text};
-use tpgate_evidence::{Call, Check, Finding, Sum, bounds};
+use tpgate_base::{ids::Rank, text, vote::Vote};
+use tpgate_evidence::{Call, Check, Finding, FindingKind, Sum, bounds};
 
 use super::{
-    CheckResult,
     case::{CaseEvidence, Moment},
     parity,
     roll_call::Roll,
-    vote::Vote,
 };
+use crate::verdict::{CheckResult, Examined};
 
 /// The link check, which belongs to no case.
 pub fn link(roll: &Roll) -> Option<Finding> {
@@ -26,7 +25,7 @@ pub fn link(roll: &Roll) -> Option<Finding> {
         probe.elements,
         probe.first_wrong.unwrap_or_default()
     );
-    Some(Finding::new(Check::Collective, ranks, message))
+    Some(Finding::new(FindingKind::WrongSum, ranks, message))
 }
 
 pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<(Moment, Finding)> {
@@ -42,7 +41,7 @@ pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<(Moment, Finding)> {
         "holds a wrong all-reduce result at {}\n{detail}",
         evidence.place(sum.site, position)
     );
-    let finding = evidence.blame(Check::Collective, &ranks, &what)?;
+    let finding = evidence.blame(FindingKind::WrongSum, &ranks, &what)?;
     Some((evidence.moment(run, position, sum.site), evidence.pin(finding, sum.site, position)))
 }
 
@@ -93,7 +92,7 @@ fn out_of_step(evidence: &CaseEvidence) -> Option<Finding> {
         dissent.usual,
         dissent.caveat()
     );
-    let finding = evidence.blame(Check::Collective, &dissent.blamed, &what)?;
+    let finding = evidence.blame(FindingKind::OutOfStep, &dissent.blamed, &what)?;
     let place = |call: &&Call| {
         if let Call::AllReduce(it) = call { Some((it.start, it.site)) } else { None }
     };
@@ -118,7 +117,7 @@ fn other_results(evidence: &CaseEvidence) -> Option<Finding> {
                 dissent.usual.0,
                 dissent.caveat()
             );
-            evidence.blame(Check::Collective, &dissent.blamed, &what)
+            evidence.blame(FindingKind::WrongSum, &dissent.blamed, &what)
         })
     })
 }
@@ -130,18 +129,21 @@ pub fn check(
     earlier_mismatch: bool,
 ) -> CheckResult {
     let first = if earlier_mismatch { None } else { bad_sum.or_else(|| other_results(evidence)) };
-    let findings = first.into_iter().chain(out_of_step(evidence)).collect();
-    let alone = (evidence.roll.world == 1)
-        .then(|| CheckResult::NotRun("there is no second rank".to_owned()));
-    let unlinked = evidence.files.iter().filter(|(own, _)| own.link.is_none_or(<[_]>::is_empty));
-    let lacking = || {
-        CheckResult::lacking(unlinked.map(|(own, _)| own.rank), "link check").or_else(|| {
-            parity::gaps(evidence, |windows, site, rows| {
-                let mut sums = windows.iter().flat_map(|(_, window)| &window.sums);
-                let summed = sums.any(|sum| sum.site == site && sum.error.rows == rows);
-                if summed { Vec::new() } else { Rank::all(evidence.roll.world).collect() }
-            })
-        })
+    let world = evidence.roll.world;
+    // A rank that did not open the case is reported for its windows, and not for its link check.
+    let unlinked = |rank: &Rank| {
+        let log = evidence.files.binary_search_by_key(rank, |(own, _)| own.rank);
+        log.is_ok_and(|at| evidence.files[at].0.link.is_none_or(<[_]>::is_empty))
     };
-    CheckResult::or(findings, evidence.skips(Check::Collective).or(alone).or_else(lacking))
+    let links =
+        Examined::by_rank("link check", world, Rank::all(world).filter(|rank| !unlinked(rank)));
+    let sums = parity::coverage(evidence, |windows, site, rows| {
+        let mut sums = windows.iter().flat_map(|(_, window)| &window.sums);
+        let summed = sums.any(|sum| sum.site == site && sum.error.rows == rows);
+        if summed { Rank::all(world).collect() } else { Vec::new() }
+    });
+    let alone = (world == 1).then(|| "there is no second rank".to_owned());
+    let findings = first.into_iter().chain(out_of_step(evidence));
+    CheckResult::ran(Examined::all("all-reduce", [links, sums]), findings)
+        .unless_skipped(evidence.skips(Check::Collective).or(alone))
 }

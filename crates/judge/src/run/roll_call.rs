@@ -4,16 +4,22 @@ use std::collections::BTreeSet;
 
 use tpgate_base::{
     ids::{MAX_RANKS, Rank},
-    text::{self, printable},
+    text::printable,
+    vote::Vote,
 };
-use tpgate_evidence::{Agenda, Check, Evidence, Finding, IncidentKind, NO_GPU, SCHEMA};
+use tpgate_evidence::{
+    Agenda, DeviceId, Evidence, Finding, FindingKind, IncidentKind, SCHEMA, rank_log::RankLog,
+};
 
-use super::{CheckResult, case::CaseEvidence, rank_log::RankLog, vote::Vote};
+use super::case::CaseEvidence;
+use crate::verdict::{CheckResult, RankInfo};
 
 pub struct Roll<'a> {
     pub world: usize,
     /// The ranks whose evidence is heard, in order.
     pub present: Vec<&'a RankLog<'a>>,
+    /// Where those ranks ran.
+    pub ranks: Vec<RankInfo>,
     pub agenda: Option<&'a Agenda>,
     pub missing: Vec<Rank>,
     pub findings: Vec<Finding>,
@@ -26,9 +32,7 @@ impl<'a> Roll<'a> {
         let (world, incident) = (evidence.world, evidence.incident.as_ref());
         let belongs = |own: &&RankLog| {
             own.hello.is_some_and(|hello| {
-                (hello.schema, hello.rank, hello.world) == (SCHEMA, own.rank, world)
-                    && hello.run_id == evidence.id
-                    && own.rank.0 < world
+                hello.schema == SCHEMA && hello.belongs_to(&evidence.id, own.rank, world)
             })
         };
         let mut present: Vec<&RankLog> = logs.iter().filter(belongs).collect();
@@ -40,13 +44,19 @@ impl<'a> Roll<'a> {
         let lost = incident
             .filter(|it| !matches!(it.kind, IncidentKind::Deadlock(_)) || it.ranks.len() < world);
         let missing = lost.map(|incident| incident.ranks.clone()).unwrap_or_default();
-        let mut roll = Self { world, present, agenda, missing, findings: Vec::new(), cut_short };
+        let info = |own: &&RankLog| {
+            Some(RankInfo { link: own.link.unwrap_or_default().into(), ..RankInfo::of(own.hello?) })
+        };
+        let ranks = present.iter().filter_map(info).collect();
+        let mut roll =
+            Self { world, present, ranks, agenda, missing, findings: Vec::new(), cut_short };
 
         let absent = Rank::all(world).filter(|&rank| roll.find(rank).is_none() && !cut_short);
         roll.lose(absent.collect(), "never reported");
         let heard = |own: &RankLog| roll.find(own.rank).is_some_and(|it| std::ptr::eq(it, own));
         let strangers = logs.iter().filter(|own| own.hello.is_some() && !heard(own));
         roll.blame(
+            FindingKind::UntrustedEvidence,
             strangers.map(|own| own.rank).collect(),
             "has a journal that is doubled, or is another rank's or another run's",
         );
@@ -55,12 +65,13 @@ impl<'a> Roll<'a> {
             let flaws = logs.iter().filter_map(|own| Some((own.rank, own.flaw.as_ref()?)));
             for (flaw, ranks) in Vote::of(flaws).groups {
                 roll.blame(
+                    FindingKind::UntrustedEvidence,
                     ranks,
                     &format!("has a journal that cannot be trusted: {}", printable(flaw)),
                 );
             }
         }
-        let unfinished = roll.ranks(|own| !(cut_short || own.done && own.agenda.is_some()));
+        let unfinished = roll.ranks_where(|own| !(cut_short || own.done && own.agenda.is_some()));
         roll.lose(unfinished, "did not report to the end of the run");
         if let Some((finding, missing)) =
             roll.size(agenda.and_then(|it| it.expected_world), "--world")
@@ -70,7 +81,11 @@ impl<'a> Roll<'a> {
         }
         if let Some(dissent) = agendas.dissent() {
             let what = "was given other cases or flags than the rest; compare their arguments and manifests";
-            roll.blame(dissent.blamed.clone(), &format!("{what}{}", dissent.caveat()));
+            roll.blame(
+                FindingKind::SetupDiffers,
+                dissent.blamed.clone(),
+                &format!("{what}{}", dissent.caveat()),
+            );
         }
         roll.devices();
         roll
@@ -80,31 +95,25 @@ impl<'a> Roll<'a> {
         self.present.binary_search_by_key(&rank, |own| own.rank).ok().map(|at| self.present[at])
     }
 
-    fn ranks(&self, wanted: impl Fn(&RankLog) -> bool) -> Vec<Rank> {
+    fn ranks_where(&self, wanted: impl Fn(&RankLog) -> bool) -> Vec<Rank> {
         self.present.iter().filter(|own| wanted(own)).map(|own| own.rank).collect()
     }
 
-    /// "rank 2 (node07, cpu)" or "each of ranks 0 and 1", so that a verb in the singular follows.
+    /// The ranks as the subject of a finding's sentence.
     pub fn name(&self, ranks: &[Rank]) -> String {
-        match (ranks, ranks.first().and_then(|&rank| self.find(rank)?.hello)) {
-            ([rank], Some(hello)) => {
-                format!("rank {rank} ({}, {})", printable(&hello.host), printable(&hello.device))
-            }
-            ([] | [_], _) => text::ranks(ranks),
-            _ => format!("each of {}", text::ranks(ranks)),
-        }
+        RankInfo::describe(&self.ranks, ranks)
     }
 
-    fn blame(&mut self, ranks: Vec<Rank>, what: &str) {
+    fn blame(&mut self, kind: FindingKind, ranks: Vec<Rank>, what: &str) {
         if !ranks.is_empty() {
             let message = format!("{} {what}", self.name(&ranks));
-            self.findings.push(Finding::new(Check::RollCall, ranks, message));
+            self.findings.push(Finding::new(kind, ranks, message));
         }
     }
 
     fn lose(&mut self, ranks: Vec<Rank>, what: &str) {
         self.missing.extend(&ranks);
-        self.blame(ranks, what);
+        self.blame(FindingKind::RankMissing, ranks, what);
     }
 
     /// A finding and the missing ranks, if the world is not the one that `source` expects.
@@ -118,31 +127,40 @@ impl<'a> Roll<'a> {
             "{} is {state}: {source} expects {expected} ranks and {world} were started",
             self.name(&odd)
         );
-        Some((Finding::new(Check::RollCall, odd, message), missing))
+        Some((Finding::new(FindingKind::WrongWorldSize, odd, message), missing))
     }
 
     fn devices(&mut self) {
         let hellos: Vec<_> =
             self.present.iter().filter_map(|own| Some((own.rank, own.hello?))).collect();
-        let without = self.ranks(|own| own.hello.is_some_and(|hello| hello.device == NO_GPU));
+        let without =
+            self.ranks_where(|own| own.hello.is_some_and(|hello| hello.device == DeviceId::NoGpu));
         if let Some(first) = without.first().and_then(|&rank| self.find(rank)?.hello) {
             let why = printable(first.why.as_deref().unwrap_or_default());
-            let what = "found no GPU although other ranks did, and a dead card must not make this a CPU run";
-            return self.blame(without, &format!("{what}\n{why}"));
+            let what = "found no GPU although other ranks did, and a dead GPU must not make this a CPU run";
+            return self.blame(FindingKind::NoGpu, without, &format!("{what}\n{why}"));
         }
         let kinds = Vote::of(hellos.iter().map(|(rank, h)| (*rank, (&h.backend, &h.collective))));
         if let Some(dissent) = kinds.dissent() {
-            self.blame(dissent.blamed.clone(), "is on another back end than the rest");
+            self.blame(
+                FindingKind::SetupDiffers,
+                dissent.blamed.clone(),
+                "is on another back end than the rest",
+            );
         }
         if self.agenda.is_some_and(|agenda| agenda.share_gpu) {
             return;
         }
-        let gpus = hellos.iter().filter(|(_, hello)| hello.device != "cpu");
+        let gpus = hellos.iter().filter(|(_, hello)| hello.device != DeviceId::Cpu);
         for (gpu, ranks) in Vote::of(gpus.map(|(rank, hello)| (*rank, &hello.device))).groups {
             if ranks.len() > 1 {
                 self.blame(
+                    FindingKind::SharedGpu,
                     ranks,
-                    &format!("is on {}; give each its own, or pass --share-gpu", printable(gpu)),
+                    &format!(
+                        "is on {}; give each its own, or pass --share-gpu",
+                        printable(&gpu.to_string())
+                    ),
                 );
             }
         }
@@ -151,13 +169,10 @@ impl<'a> Roll<'a> {
 
 /// For one case: each rank signed a receipt of its own for each run.
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
-    let (mut forged, mut owing) = (BTreeSet::new(), evidence.absent());
+    let mut forged = BTreeSet::new();
     for (own, file) in &evidence.files {
         let receipts =
             file.runs.iter().enumerate().filter_map(|(run, it)| Some((run, it.receipt?)));
-        if receipts.clone().count() != file.record.settings.runs.max(1) || !file.ended {
-            owing.push(own.rank);
-        }
         for (run, receipt) in receipts {
             let signed = (receipt.rank, receipt.world, receipt.run, &receipt.case);
             let seated = own.hello.is_some_and(|hello| {
@@ -169,7 +184,14 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         }
     }
     let forged: Vec<Rank> = forged.into_iter().collect();
-    let finding =
-        evidence.blame(Check::RollCall, &forged, "gave a receipt for another rank, case or run");
-    CheckResult::or(finding.into_iter().collect(), CheckResult::lacking(owing, "receipt"))
+    let finding = evidence.blame(
+        FindingKind::WrongReceipt,
+        &forged,
+        "gave a receipt for another rank, case or run",
+    );
+    let receipts = evidence.on_each_rank("receipt", |_, file| {
+        let count = file.runs.iter().filter(|run| run.receipt.is_some()).count();
+        file.ended && count == file.record.settings.runs.max(1)
+    });
+    CheckResult::ran(receipts, finding)
 }

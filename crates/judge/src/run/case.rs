@@ -1,26 +1,29 @@
 //! One case: the checks in their order, and which of their findings is the cause.
 
+use strum::VariantArray;
 use tpgate_base::{
     ids::{Rank, Site},
-    text::{self, printable},
+    text::printable,
+    vote::Vote,
 };
-use tpgate_evidence::{CaseRecord, Check, Finding, Planned, Setup};
+use tpgate_evidence::{
+    CaseRecord, Check, Finding, FindingKind, Planned, Setup,
+    rank_log::{CaseLog, RankLog, RunLog},
+};
 
 use super::{
-    CheckResult, chunks, collective, output, parity, prompt,
-    rank_log::{CaseFile, RankLog, RunFile},
+    chunks, collective, output, parity, prompt,
     roll_call::{self, Roll},
-    vote::Vote,
     weights,
 };
-use crate::verdict::{CaseVerdict, NotRun, Outcome};
+use crate::verdict::{CaseBuilder, CheckResult, Examined, VerdictBuilder};
 
 /// All the evidence on one case.
 pub struct CaseEvidence<'a> {
     pub roll: &'a Roll<'a>,
     pub planned: &'a Planned,
     /// The ranks that opened the case, in order.
-    pub files: Vec<(&'a RankLog<'a>, &'a CaseFile<'a>)>,
+    pub files: Vec<(&'a RankLog<'a>, &'a CaseLog<'a>)>,
     /// The case and the model as most ranks have them.
     pub record: &'a CaseRecord,
     pub setup: &'a Setup,
@@ -37,16 +40,20 @@ impl<'a> CaseEvidence<'a> {
         Some(Self { roll, planned, files, record, setup })
     }
 
-    pub fn skips(&self, check: Check) -> Option<CheckResult> {
+    /// The reason to report, if the user turned this check off.
+    pub fn skips(&self, check: Check) -> Option<String> {
         let skipped = self.roll.agenda.is_some_and(|agenda| agenda.skipped.contains(&check));
-        skipped.then(|| CheckResult::NotRun("turned off by --skip".to_owned()))
+        skipped.then(|| "turned off by --skip".to_owned())
     }
 
-    /// The ranks that did not open the case.
-    pub fn absent(&self) -> Vec<Rank> {
-        let opened =
-            |rank: &Rank| self.files.binary_search_by_key(rank, |(own, _)| own.rank).is_ok();
-        Rank::all(self.roll.world).filter(|rank| !opened(rank)).collect()
+    /// Evidence that every rank has to give for this case. `given` says whether a rank did.
+    pub fn on_each_rank(
+        &self,
+        what: &'static str,
+        given: impl Fn(&RankLog, &CaseLog) -> bool,
+    ) -> Examined {
+        let ranks = self.files.iter().filter(|(own, file)| given(own, file));
+        Examined::by_rank(what, self.roll.world, ranks.map(|(own, _)| own.rank))
     }
 
     /// The numbers of the runs that any rank began.
@@ -54,14 +61,14 @@ impl<'a> CaseEvidence<'a> {
         0..self.files.iter().map(|(_, file)| file.runs.len()).max().unwrap_or(0)
     }
 
-    pub fn run(&self, run: usize) -> impl Iterator<Item = (Rank, &'a RunFile<'a>)> + Clone {
+    pub fn run(&self, run: usize) -> impl Iterator<Item = (Rank, &'a RunLog<'a>)> + Clone {
         self.files.iter().filter_map(move |(own, file)| Some((own.rank, file.runs.get(run)?)))
     }
 
     /// A finding that says `what` of the ranks, if there are any.
-    pub fn blame(&self, check: Check, ranks: &[Rank], what: &str) -> Option<Finding> {
+    pub fn blame(&self, kind: FindingKind, ranks: &[Rank], what: &str) -> Option<Finding> {
         let message = || format!("{} {what}", self.roll.name(ranks));
-        (!ranks.is_empty()).then(|| Finding::new(check, ranks.iter().copied(), message()))
+        (!ranks.is_empty()).then(|| Finding::new(kind, ranks.iter().copied(), message()))
     }
 
     /// "layer 14 mlp, chunk 0, token 7".
@@ -85,63 +92,74 @@ impl<'a> CaseEvidence<'a> {
 
 pub type Moment = (usize, usize, Site);
 
-#[derive(Default)]
-pub struct Judged {
-    pub verdict: CaseVerdict,
-    pub findings: Vec<Finding>,
-    pub missing: Vec<Rank>,
-    pub notes: Vec<String>,
+/// A case that is judged, and waits until any incident before it is in the verdict.
+pub struct JudgedCase {
+    pub builder: CaseBuilder,
     /// Whether the ranks got to its end.
     pub finished: bool,
+    /// Why it did not run, and whether its family allows that.
+    not_run: Option<(String, bool)>,
+    missing: Vec<Rank>,
+    notes: Vec<String>,
 }
 
-pub fn judge(roll: &Roll, planned: &Planned) -> Judged {
-    let verdict = CaseVerdict { name: planned.name.clone(), ..CaseVerdict::default() };
-    let mut judged = Judged { verdict, finished: true, ..Judged::default() };
+pub fn judge(roll: &Roll, planned: &Planned) -> JudgedCase {
+    let mut judged = JudgedCase {
+        builder: CaseBuilder::new(&planned.name, Check::VARIANTS),
+        finished: true,
+        not_run: None,
+        missing: Vec::new(),
+        notes: Vec::new(),
+    };
     if let Some(why) = &planned.cannot_run {
-        judged.verdict.excused = planned.excuse.is_some();
         let excuse = planned.excuse.as_ref().map(|excuse| format!(" (allowed: {excuse})"));
-        return judged.not_run(&format!("{why}{}", excuse.unwrap_or_default()));
+        let why = format!("{why}{}", excuse.unwrap_or_default());
+        return JudgedCase { not_run: Some((why, planned.excuse.is_some())), ..judged };
     }
     if let Some((finding, missing)) = roll.size(planned.expected_world, "`tensor_parallel_size`") {
-        judged.findings.push(finding);
+        judged.builder.finding(finding);
         judged.missing = missing;
     }
     match CaseEvidence::open(roll, planned) {
-        Some(evidence) => judged.hear(&evidence),
+        Some(evidence) => {
+            judged.run_checks(&evidence);
+            judged.describe(&evidence);
+        }
         None if roll.cut_short || !roll.findings.is_empty() => {
             judged.finished = false;
-            return judged.not_run("the run ended before it");
+            judged.not_run = Some(("the run ended before it".to_owned(), false));
         }
         None => {
-            let message = "no rank reported on this case".to_owned();
-            judged.findings.push(Finding::new(Check::RollCall, Rank::all(roll.world), message));
+            let (everyone, message) = (Rank::all(roll.world), "no rank reported on this case");
+            judged.builder.finding(Finding::new(
+                FindingKind::MissingEvidence,
+                everyone,
+                message.into(),
+            ));
         }
-    }
-    judged.findings.iter_mut().for_each(|finding| finding.case = Some(planned.name.clone()));
-    if judged.findings.is_empty() && judged.finished && roll.findings.is_empty() {
-        judged.verdict.verdict = Outcome::Pass;
     }
     judged
 }
 
-impl Judged {
-    fn not_run(mut self, why: &str) -> Self {
-        self.verdict.verdict = Outcome::NotRun;
-        self.verdict.why = Some(printable(why));
-        self
+impl JudgedCase {
+    pub fn add_to(self, verdict: &mut VerdictBuilder) {
+        verdict.missing_ranks(self.missing);
+        verdict.notes(self.notes);
+        match self.not_run {
+            Some((why, excused)) => verdict.case_not_run(self.builder, &why, excused),
+            None => verdict.case(self.builder),
+        }
     }
 
-    fn hear(&mut self, evidence: &CaseEvidence) {
+    fn run_checks(&mut self, evidence: &CaseEvidence) {
         let roll = evidence.roll;
         self.finished =
-            evidence.absent().is_empty() && evidence.files.iter().all(|(_, file)| file.ended);
+            evidence.files.len() == roll.world && evidence.files.iter().all(|(_, file)| file.ended);
+        self.builder.interrupted = roll.cut_short && !self.finished;
         let prompt = prompt::check(evidence);
-        let output = match &prompt {
-            CheckResult::Ran(findings) if !findings.is_empty() => CheckResult::NotRun(
-                "the prompt check failed, so the answer proves nothing".to_owned(),
-            ),
-            _ => output::check(evidence),
+        let output = match prompt.failed() {
+            true => CheckResult::not_run("the prompt check failed, so the answer proves nothing"),
+            false => output::check(evidence),
         };
         let errors = evidence.files.iter().flat_map(|(own, file)| {
             let loading =
@@ -155,7 +173,8 @@ impl Judged {
             .as_ref()
             .is_some_and(|sum| mismatch.as_ref().is_none_or(|mismatch| sum.0 < mismatch.moment));
         let (mismatch, bad_sum) = if sum_first { (None, bad_sum) } else { (mismatch, None) };
-        let mut rulings = vec![
+        let journals = Examined::records("journal", evidence.files.len());
+        let results = [
             (Check::RollCall, roll_call::check(evidence)),
             (Check::Prompt, prompt),
             (Check::Chunks, chunks::check(evidence)),
@@ -165,46 +184,14 @@ impl Judged {
                 Check::Collective,
                 collective::check(evidence, bad_sum.map(|sum| sum.1), mismatch.is_some()),
             ),
-            (Check::Runtime, CheckResult::Ran(super::runtime(roll, errors))),
+            (Check::Runtime, CheckResult::ran(journals, super::runtime(roll, errors))),
             (Check::Output, output),
         ];
-        let found = |(_, ruling): &(Check, CheckResult)| matches!(ruling, CheckResult::Ran(all) if !all.is_empty());
-        let mut explained = roll.cut_short && !self.finished
-            || !roll.findings.is_empty()
-            || rulings.iter().any(found);
-        for (check, ruling) in rulings.drain(..) {
-            let why = match ruling {
-                CheckResult::Ran(findings) => {
-                    self.findings.extend(findings);
-                    self.verdict.checks_run.push(check);
-                    continue;
-                }
-                CheckResult::NotRun(why) => why,
-                CheckResult::Lacking(ranks, what) if !explained => {
-                    explained = true;
-                    self.findings.extend(evidence.blame(
-                        Check::RollCall,
-                        &ranks,
-                        &format!("gave no {what}"),
-                    ));
-                    self.missing.extend(&ranks);
-                    format!("no {what} from {}", text::ranks(&ranks))
-                }
-                CheckResult::Lacking(..) => "the failure left its evidence incomplete".to_owned(),
-            };
-            // The roll is always called, and what it lacks is what it finds.
-            match check {
-                Check::RollCall => self.verdict.checks_run.push(check),
-                _ => self.verdict.checks_not_run.push(NotRun { check, why }),
-            }
-        }
-        self.verdict.checks_run.sort();
-        self.verdict.checks_not_run.sort_by_key(|entry| entry.check);
-        self.describe(evidence);
+        results.into_iter().for_each(|(check, result)| self.builder.check(check, result));
     }
 
     fn describe(&mut self, evidence: &CaseEvidence) {
-        let case = &mut self.verdict;
+        let case = &mut self.builder.details;
         case.precision = Some(evidence.setup.numerics.precision);
         case.prompt_token_ids.clone_from(&evidence.record.prompt);
         case.error_over_bound = parity::heat(evidence);
@@ -215,6 +202,7 @@ impl Judged {
             (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
         }
         let model = evidence.files[0].0.model(evidence.planned.suite);
+        case.builtin_model = model.is_some_and(|model| model.record.model.is_none());
         self.notes
             .extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));
 

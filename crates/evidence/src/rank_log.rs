@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use tpgate_base::ids::Rank;
-use tpgate_evidence::{
+
+use crate::{
     Agenda, Call, CaseRecord, Event, Hello, Journal, ModelRecord, Output, Probe, Receipt, Recheck,
     WeightsRecord, Window,
 };
@@ -14,8 +15,8 @@ pub struct RankLog<'a> {
     pub hello: Option<&'a Hello>,
     pub agenda: Option<&'a Agenda>,
     pub link: Option<&'a [Probe]>,
-    pub models: Vec<ModelFile<'a>>,
-    pub cases: BTreeMap<&'a str, CaseFile<'a>>,
+    pub models: Vec<ModelLog<'a>>,
+    pub cases: BTreeMap<&'a str, CaseLog<'a>>,
     /// Errors that belong to no model or case.
     pub errors: Vec<&'a str>,
     pub done: bool,
@@ -23,22 +24,24 @@ pub struct RankLog<'a> {
     pub flaw: Option<String>,
 }
 
-pub struct ModelFile<'a> {
+pub struct ModelLog<'a> {
     pub record: &'a ModelRecord,
     pub weights: Option<&'a WeightsRecord>,
     pub errors: Vec<&'a str>,
 }
 
-pub struct CaseFile<'a> {
+pub struct CaseLog<'a> {
     pub record: &'a CaseRecord,
-    pub runs: Vec<RunFile<'a>>,
+    /// The model that was opened last before the case.
+    pub model: Option<&'a ModelRecord>,
+    pub runs: Vec<RunLog<'a>>,
     pub out_of_step: Option<&'a [Call]>,
     pub errors: Vec<&'a str>,
     pub ended: bool,
 }
 
 #[derive(Default)]
-pub struct RunFile<'a> {
+pub struct RunLog<'a> {
     pub receipt: Option<&'a Receipt>,
     pub windows: Vec<&'a Window>,
     pub recheck: Option<&'a Recheck>,
@@ -59,7 +62,7 @@ impl<'a> RankLog<'a> {
         Self { flaw: journal.damage.clone().or(misplaced), ..rank_log }
     }
 
-    pub fn model(&self, suite: usize) -> Option<&ModelFile<'a>> {
+    pub fn model(&self, suite: usize) -> Option<&ModelLog<'a>> {
         self.models.iter().find(|model| model.record.suite == suite)
     }
 
@@ -78,12 +81,13 @@ impl<'a> RankLog<'a> {
             (Event::Link(probes), None) => once(&mut self.link, probes)?,
             (Event::Model(record), None) => {
                 self.model(record.suite).is_none().then_some(())?;
-                self.models.push(ModelFile { record, weights: None, errors: Vec::new() });
+                self.models.push(ModelLog { record, weights: None, errors: Vec::new() });
             }
             (Event::Weights(record), None) => once(&mut self.models.last_mut()?.weights, record)?,
             (Event::Case(record), None) => {
                 let (runs, errors) = (Vec::new(), Vec::new());
-                let file = CaseFile { record, runs, out_of_step: None, errors, ended: false };
+                let model = self.models.last().map(|model| model.record);
+                let file = CaseLog { record, model, runs, out_of_step: None, errors, ended: false };
                 self.cases.insert(&record.name, file).is_none().then_some(())?;
                 *open = Some(&record.name);
             }
@@ -91,7 +95,7 @@ impl<'a> RankLog<'a> {
             (Event::CaseEnd {}, Some(case)) => (case.ended, *open) = (true, None),
             (Event::OutOfStep(calls), Some(case)) => once(&mut case.out_of_step, calls)?,
             (Event::Run(run), Some(case)) if *run == case.runs.len() => {
-                case.runs.push(RunFile::default());
+                case.runs.push(RunLog::default());
             }
             (Event::Receipt(receipt), Some(case)) => {
                 once(&mut case.runs.last_mut()?.receipt, receipt)?;

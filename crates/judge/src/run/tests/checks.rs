@@ -4,7 +4,7 @@ use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
 };
-use tpgate_evidence::{Call, Check::*, Event, Evidence, NO_GPU, Real, Reduction, Split, Task};
+use tpgate_evidence::{Call, Check::*, Event, Evidence, Real, Reduction, Split, Task};
 use tpgate_numerics::Sampling;
 
 use super::made_up::*;
@@ -27,7 +27,7 @@ fn passes(evidence: &Evidence) -> bool {
 
 #[test]
 fn a_rank_from_another_run_or_seat_is_missing() {
-    fails(&with!([2], Hello(it) => it.run_id.clear()), RollCall, &[2], "never reported");
+    fails(&with!([2], Hello(it) => it.run_id = "another".into()), RollCall, &[2], "never reported");
     fails(&with!([2], Hello(it) => it.rank = Rank(1)), RollCall, &[2], "never reported");
     fails(&with!([2], Receipt(it) => it.run = 0), RollCall, &[2], "receipt for another");
     fails(&with!([2], Receipt(it) => it.host.clear()), RollCall, &[2], "receipt for another");
@@ -66,7 +66,7 @@ fn each_rank_needs_a_gpu_of_its_own_unless_sharing_was_asked_for() {
     fails(&shared, RollCall, &[1, 3], "--share-gpu");
     edit!(shared, ALL, Agenda(it) => it.share_gpu = true);
     assert!(passes(&shared));
-    fails(&on(["a", NO_GPU, "c", "d"]), RollCall, &[1], "no GPU");
+    fails(&on(["a", "none", "c", "d"]), RollCall, &[1], "no GPU");
     fails(
         &with!([3], Hello(it) => it.collective = "nccl".into()),
         RollCall,

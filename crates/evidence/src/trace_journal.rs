@@ -5,17 +5,14 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
-use tpgate_base::{
-    digest::Digest,
-    files,
-    ids::{Site, TokenId},
-};
-use tpgate_evidence::{
-    Hello, folder,
+use crate::{
+    Hello,
+    journal::read_records,
     trace::{Floats, Row, Trace},
 };
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use tpgate_base::ids::{Site, TokenId};
 use tpgate_numerics::precision::Numerics;
 
 /// Values by position.
@@ -45,7 +42,7 @@ pub struct Sequence {
 }
 
 #[derive(Clone, Default)]
-pub struct Journal {
+pub struct TraceJournal {
     pub hello: Option<Hello>,
     pub sequences: Vec<Sequence>,
     pub errors: Vec<String>,
@@ -66,7 +63,6 @@ struct Line {
     trace: Option<Trace>,
     output: Option<Output>,
     runtime: Option<String>,
-    sealed: Option<Digest>,
 }
 
 #[derive(Deserialize)]
@@ -97,25 +93,11 @@ struct Pick {
     above: usize,
 }
 
-impl Journal {
+impl TraceJournal {
     /// An error means that the file cannot be trusted.
     pub fn read(path: &Path) -> Result<Self> {
-        let (mut journal, mut seal, mut found) = (Self::default(), Digest::default(), None);
-        folder::each_line(path, |number, bytes| {
-            ensure!(found.is_none(), "line {number} comes after its seal");
-            let mut take = || {
-                let line: Line = files::parse_json(str::from_utf8(bytes)?)?;
-                found = line.sealed;
-                journal.take(line)
-            };
-            take().with_context(|| format!("line {number}"))?;
-            if found.is_none() {
-                seal = seal.then(Digest::of(bytes).0);
-            }
-            Ok(())
-        })?;
-        let found = found.context("it has no seal, so it was cut short")?;
-        ensure!(found == seal, "it was changed after the run");
+        let mut journal = Self::default();
+        read_records(path, |line| journal.take(line))?;
         Ok(journal)
     }
 
@@ -209,6 +191,7 @@ fn fill<T>(
 mod tests {
     use proptest::prelude::*;
     use serde_json::json;
+    use tpgate_base::digest::Digest;
 
     use super::*;
 
@@ -227,10 +210,10 @@ mod tests {
         lines.iter().chain([&json!({"sealed": seal})]).map(|line| format!("{line}\n")).collect()
     }
 
-    fn read(bytes: &[u8]) -> Result<Journal> {
+    fn read(bytes: &[u8]) -> Result<TraceJournal> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, bytes)?;
-        Journal::read(file.path())
+        TraceJournal::read(file.path())
     }
 
     proptest! {

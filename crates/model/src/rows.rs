@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_evidence::{Real, capture::Capture};
+use tpgate_evidence::{Real, Series, capture::Capture};
+use tpgate_numerics::{FIXED_ONE, Values};
 
 #[derive(Clone)]
 pub struct Rows {
@@ -24,12 +25,8 @@ pub struct Difference {
 }
 
 impl Rows {
-    pub fn new(start: usize, cols: usize, values: &tpgate_numerics::Values) -> Self {
-        let steps = if let tpgate_numerics::Values::Fixed(steps) = values {
-            steps.clone()
-        } else {
-            Vec::new()
-        };
+    pub fn new(start: usize, cols: usize, values: &Values) -> Self {
+        let steps = if let Values::Fixed(steps) = values { steps.clone() } else { Vec::new() };
         Self { start, cols, values: values.real().into_owned(), steps }
     }
 
@@ -59,9 +56,7 @@ impl Rows {
     }
 
     fn exactly(&self, at: usize) -> f64 {
-        self.steps
-            .get(at)
-            .map_or(self.values[at].into(), |&steps| steps as f64 / tpgate_numerics::FIXED_ONE)
+        self.steps.get(at).map_or(self.values[at].into(), |&steps| steps as f64 / FIXED_ONE)
     }
 
     pub fn norms(&self) -> Vec<f64> {
@@ -69,24 +64,35 @@ impl Rows {
             |row: &[f32]| row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
         self.values.chunks(self.cols).map(norm).collect()
     }
-}
 
-pub fn first_difference(got: &Rows, expected: &Rows, bound: f32) -> Option<Difference> {
-    first_beyond(got, expected, &expected.norms(), bound)
-}
+    /// Each row's distance from the expected one, over its entry in `sizes`.
+    pub fn errors(&self, expected: &Rows, sizes: &[f64]) -> Series {
+        let rows = self.values.len().min(expected.values.len()) / self.cols;
+        let error = |(row, &size): (usize, &f64)| {
+            let distance = self.gaps(expected, row).map(|gap| gap * gap).sum::<f64>().sqrt();
+            if distance == 0.0 { 0.0 } else { (distance / size) as f32 }
+        };
+        Series::of(self.start, sizes.iter().take(rows).enumerate().map(error).collect())
+    }
 
-/// The first row whose distance, over its entry in `sizes`, is beyond the bound; and in it the
-/// first element that has more than its share of what the bound allows.
-pub fn first_beyond(got: &Rows, expected: &Rows, sizes: &[f64], bound: f32) -> Option<Difference> {
-    let rows = got.values.len().min(expected.values.len()) / got.cols;
-    sizes.iter().take(rows).enumerate().find_map(|(row, &size)| {
-        let mut gaps = (row * got.cols..(row + 1) * got.cols)
-            .map(|at| (got.exactly(at) - expected.exactly(at)).abs());
-        let distance = gaps.clone().map(|gap| gap * gap).sum::<f64>().sqrt();
-        let error = Real(if distance == 0.0 { 0.0 } else { (distance / size) as f32 });
-        let share = f64::from(bound) * size / (got.cols as f64).sqrt();
-        let column =
-            error.exceeds(bound).then(|| gaps.position(|gap| gap.is_nan() || gap > share))?;
-        Some(Difference { position: got.start + row, column: column.unwrap_or(0), error })
-    })
+    /// The first row whose error is beyond the bound, and in it the first element that is off by
+    /// more than its share of what the bound allows. `errors` comes from [`Rows::errors`].
+    pub fn locate(
+        &self,
+        expected: &Rows,
+        sizes: &[f64],
+        errors: &Series,
+        bound: f32,
+    ) -> Option<Difference> {
+        let (position, error) = errors.first_beyond(bound)?;
+        let row = position - self.start;
+        let share = f64::from(bound) * sizes[row] / (self.cols as f64).sqrt();
+        let column = self.gaps(expected, row).position(|gap| gap.is_nan() || gap > share);
+        Some(Difference { position, column: column.unwrap_or(0), error })
+    }
+
+    fn gaps(&self, expected: &Rows, row: usize) -> impl Iterator<Item = f64> {
+        (row * self.cols..(row + 1) * self.cols)
+            .map(|at| (self.exactly(at) - expected.exactly(at)).abs())
+    }
 }

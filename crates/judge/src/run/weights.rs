@@ -6,10 +6,12 @@ use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site},
     text::{self, printable},
+    vote::Vote,
 };
-use tpgate_evidence::{Check, Finding, Setup, WeightsRecord};
+use tpgate_evidence::{Check, Finding, FindingKind, Setup, WeightsRecord};
 
-use super::{CheckResult, case::CaseEvidence, vote::Vote};
+use super::case::CaseEvidence;
+use crate::verdict::{CheckResult, Examined};
 
 type Records<'a> = BTreeMap<Rank, &'a WeightsRecord>;
 
@@ -23,12 +25,11 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
     if let Some(dissent) = setups.dissent() {
         let what = setup_difference(dissent.odd, dissent.usual) + dissent.caveat();
-        return CheckResult::Ran(
-            evidence.blame(Check::Weights, &dissent.blamed, &what).into_iter().collect(),
-        );
+        let finding = evidence.blame(FindingKind::ConfigDiffers, &dissent.blamed, &what);
+        return CheckResult::ran(Examined::records("config", models().count()), finding);
     }
-    if let Some(skipped) = evidence.skips(Check::Weights) {
-        return skipped;
+    if let Some(why) = evidence.skips(Check::Weights) {
+        return CheckResult::not_run(why);
     }
     let records: Records =
         models().filter_map(|(rank, model)| Some((rank, model.weights?))).collect();
@@ -47,13 +48,9 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             !record.files.is_empty() && owners.take(2).eq([*rank, rank.next(world)])
         })
     };
-    CheckResult::or(
-        findings,
-        CheckResult::lacking(
-            Rank::all(world).filter(|rank| !whole(rank)),
-            "digests of its weights",
-        ),
-    )
+    let digests =
+        Examined::by_rank("digests of its weights", world, Rank::all(world).filter(whole));
+    CheckResult::ran(digests, findings)
 }
 
 fn setup_difference(odd: &Setup, usual: &Setup) -> String {
@@ -125,7 +122,7 @@ fn files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
         printable(&name),
         element(records, ranks[0], &name)
     );
-    Some(evidence.blame(Check::Weights, &ranks, &what)?.at(site))
+    Some(evidence.blame(FindingKind::WrongCheckpoint, &ranks, &what)?.at(site))
 }
 
 /// Each shard as its owner's device holds it, against other ranks' readings of the files.
@@ -172,7 +169,7 @@ fn shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
             same_site.iter().flat_map(|(_, ranks, _)| ranks).copied().collect();
         let (site, _, detail) = &same_site[0];
         let what = format!("holds wrong weights at {site}\n{detail}");
-        Some(evidence.blame(Check::Weights, &Vec::from_iter(ranks), &what)?.at(*site))
+        Some(evidence.blame(FindingKind::WrongShard, &Vec::from_iter(ranks), &what)?.at(*site))
     };
     faults.chunk_by(|a, b| a.0 == b.0).filter_map(finding).collect()
 }

@@ -1,14 +1,23 @@
 //! `verdict.json`: the one result that every report is made from.
 
+mod builder;
+mod check;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
+pub use builder::RunInfo;
+pub(crate) use builder::{CaseBuilder, VerdictBuilder};
+pub(crate) use check::{CheckResult, Examined};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
+    text::{self, printable},
 };
-use tpgate_evidence::{Check, Finding, Probe, Real, Timing};
+use tpgate_evidence::{Check, DeviceId, Finding, Hello, Probe, Real, Timing};
 use tpgate_numerics::precision::Precision;
 
 pub const FILE: &str = "verdict.json";
@@ -25,7 +34,7 @@ pub enum Outcome {
 }
 
 /// What the gate found in one run.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Verdict {
     pub schema: u32,
     pub verdict: Outcome,
@@ -46,6 +55,9 @@ pub struct Verdict {
     pub injected: Option<String>,
     /// The shell command that takes a failure further.
     pub reproduce: Option<String>,
+    /// This field is private so that other modules can get a verdict only from the builder.
+    #[serde(skip)]
+    _built: (),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +78,9 @@ pub struct CaseVerdict {
     pub checks_not_run: Vec<NotRun>,
     /// Parity's error over its bound, in running order. Above 1 fails.
     pub error_over_bound: Vec<SiteErrors>,
+    /// Whether the case ran on the built-in model, whose seeded weights give meaningless text.
+    #[serde(skip)]
+    pub builtin_model: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -89,26 +104,77 @@ pub struct SiteErrors {
 pub struct RankInfo {
     pub rank: Rank,
     pub host: String,
-    pub device: String,
+    #[schemars(with = "String")]
+    pub device: DeviceId,
     /// Library versions and settings.
     pub facts: BTreeMap<String, String>,
     pub link: Vec<Probe>,
 }
 
 impl Verdict {
+    /// Puts cases that were judged earlier into one verdict, as the report of a night does.
+    pub fn combine(run: RunInfo, cases: Vec<CaseVerdict>, findings: Vec<Finding>) -> Self {
+        Self { cases, findings, ..Self::empty(run) }.conclude()
+    }
+
+    /// Adds findings that were made after the cases were judged. They can only make it fail.
+    pub fn with_findings(mut self, findings: &[Finding]) -> Self {
+        self.findings.extend_from_slice(findings);
+        self.conclude()
+    }
+
+    fn empty(run: RunInfo) -> Self {
+        let RunInfo { world_size, backend, collective, ranks } = run;
+        Self {
+            schema: SCHEMA,
+            verdict: Outcome::Fail,
+            world_size,
+            backend,
+            collective,
+            missing_ranks: Vec::new(),
+            blamed_ranks: Vec::new(),
+            findings: Vec::new(),
+            cases: Vec::new(),
+            notes: Vec::new(),
+            ranks,
+            injected: None,
+            reproduce: None,
+            _built: (),
+        }
+    }
+
     /// Works out the verdict and the blame from the findings and the cases.
-    pub fn conclude(mut self) -> Self {
+    fn conclude(mut self) -> Self {
         let passed = |case: &CaseVerdict| case.verdict == Outcome::Pass;
         let excused = |case: &CaseVerdict| case.verdict == Outcome::NotRun && case.excused;
         let clean = self.findings.is_empty()
             && self.missing_ranks.is_empty()
             && self.cases.iter().any(passed)
             && self.cases.iter().all(|case| passed(case) || excused(case));
-        self.schema = SCHEMA;
         self.verdict = if clean { Outcome::Pass } else { Outcome::Fail };
         self.blamed_ranks =
             self.findings.first().map(|first| first.ranks.clone()).unwrap_or_default();
         self
+    }
+}
+
+impl RankInfo {
+    pub(crate) fn of(hello: &Hello) -> Self {
+        let Hello { rank, host, device, facts, .. } = hello.clone();
+        Self { rank, host, device, facts, link: Vec::new() }
+    }
+
+    /// Gives "rank 2 (node07, cpu)" or "each of ranks 0 and 1", so that a verb in the singular can
+    /// follow. `known` must be in rank order.
+    pub(crate) fn describe(known: &[RankInfo], ranks: &[Rank]) -> String {
+        let [rank] = ranks else {
+            let each = if ranks.is_empty() { "" } else { "each of " };
+            return format!("{each}{}", text::ranks(ranks));
+        };
+        match known.binary_search_by_key(rank, |info| info.rank).map(|at| &known[at]) {
+            Ok(info) => printable(&format!("rank {rank} ({}, {})", info.host, info.device)),
+            Err(_) => text::ranks(ranks),
+        }
     }
 }
 

@@ -85,7 +85,7 @@ fn window(rank: Rank, world: usize, positions: std::ops::Range<usize>) -> Event 
 }
 
 fn journal(rank: Rank, world: usize) -> Journal {
-    let (host, device, case) = (format!("node{rank}"), "cpu".to_owned(), case());
+    let (host, device, case) = (format!("node{rank}"), DeviceId::Cpu, case());
     let hello = Hello {
         schema: SCHEMA,
         run_id: "run".into(),

@@ -3,18 +3,25 @@
 use tpgate_base::{
     ids::{Rank, Site},
     text,
+    vote::Vote,
 };
-use tpgate_evidence::{Check, Finding, Output, Pick, Real, Task, golden::Golden};
+use tpgate_evidence::{
+    Finding,
+    FindingKind::{self, InvalidOutput, OutputDiffers, WrongOutput},
+    Output, Pick, Real, Task,
+    golden::Golden,
+};
 use tpgate_numerics::precision::Precision;
 
-use super::{CheckResult, case::CaseEvidence, oracles, prompt::excerpt, vote::Vote};
+use super::{case::CaseEvidence, prompt::excerpt};
+use crate::{oracles, verdict::CheckResult};
 
 /// For sums of probabilities, which the sampler and its checker take in different orders.
 const ROUNDING: f32 = 1e-4;
 
 /// A fault that all ranks share, so that none is named.
-fn common(message: String) -> Finding {
-    Finding::new(Check::Output, [], message)
+fn common(kind: FindingKind, message: String) -> Finding {
+    Finding::new(kind, [], message)
 }
 
 fn at_token(finding: Finding, index: usize) -> Finding {
@@ -39,10 +46,10 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             oracle.golden.as_ref().and_then(|golden| against_golden(evidence, golden, first)),
         );
         let misses = oracles::text_misses(oracle, Some(&first.tokens()), Some(&first.text));
-        findings.extend(misses.into_iter().map(common));
+        findings.extend(misses.into_iter().map(|miss| common(WrongOutput, miss)));
     }
-    let owing = evidence.files.iter().filter(|(_, file)| {
-        file.runs.iter().filter(|run| run.output.is_some()).count() != settings.runs.max(1)
+    let examined = evidence.on_each_rank("output", |_, file| {
+        file.runs.iter().filter(|run| run.output.is_some()).count() == settings.runs.max(1)
     });
     let golden =
         oracle.golden.as_ref().is_some_and(|it| !it.steps.is_empty() || it.embedding.is_some());
@@ -51,13 +58,9 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         || oracle.answers.is_some();
     let unproven = (!golden && !listed && settings.sampling.is_none()).then(|| {
         let repeats = if settings.runs > 1 { "the repeats agree, but " } else { "" };
-        CheckResult::NotRun(format!(
-            "{repeats}no golden or expected continuation vouches for the answer"
-        ))
+        format!("{repeats}no golden or expected continuation vouches for the answer")
     });
-    let lacking =
-        CheckResult::lacking(owing.map(|(own, _)| own.rank).chain(evidence.absent()), "output");
-    CheckResult::or(findings, lacking.or(unproven))
+    CheckResult::ran(examined, findings).unless_vacuous(unproven)
 }
 
 fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<Finding> {
@@ -80,7 +83,7 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
             dissent.caveat()
         );
         Some(at_token(
-            evidence.blame(Check::Output, &dissent.blamed, &what)?.at(Site::LOGITS),
+            evidence.blame(OutputDiffers, &dissent.blamed, &what)?.at(Site::LOGITS),
             index,
         ))
     });
@@ -93,7 +96,7 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
             "ends with other logits"
         };
         evidence.blame(
-            Check::Output,
+            OutputDiffers,
             &dissent.blamed,
             &format!("{what} than the rest{}", dissent.caveat()),
         )
@@ -119,7 +122,10 @@ fn unlawful(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
     if let Some((index, what)) =
         output.picks.iter().enumerate().find_map(|(index, pick)| Some((index, fault(pick)?)))
     {
-        return Some(at_token(common(format!("generated token {index} {what}")), index));
+        return Some(at_token(
+            common(InvalidOutput, format!("generated token {index} {what}")),
+            index,
+        ));
     }
     let length = output
         .picks
@@ -128,14 +134,15 @@ fn unlawful(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
         .map_or(usize::MAX, |end| end + 1);
     let (length, count) = (length.min(settings.max_new_tokens), output.picks.len());
     if count != length {
-        return Some(common(format!(
-            "{count} tokens were generated where the settings call for {length}"
-        )));
+        return Some(common(
+            InvalidOutput,
+            format!("{count} tokens were generated where the settings call for {length}"),
+        ));
     }
     let finite =
         !output.embedding.is_empty() && output.embedding.iter().all(|value| value.0.is_finite());
     (settings.task == Task::Embedding && !finite)
-        .then(|| common("the embedding is not finite".to_owned()))
+        .then(|| common(InvalidOutput, "the embedding is not finite".to_owned()))
 }
 
 fn differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding> {
@@ -146,10 +153,11 @@ fn differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding> {
         let message = format!(
             "run {run} differs from run 0 at generated token {index}\nrun 0: {first}\nrun {run}: {repeat}"
         );
-        return Some(at_token(common(message), index));
+        return Some(at_token(common(OutputDiffers, message), index));
     }
-    (first.logits_digest != repeat.logits_digest)
-        .then(|| common(format!("run {run} has the tokens of run 0 but other logits")))
+    (first.logits_digest != repeat.logits_digest).then(|| {
+        common(OutputDiffers, format!("run {run} has the tokens of run 0 but other logits"))
+    })
 }
 
 fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> Option<Finding> {
@@ -168,7 +176,7 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
         };
         let cosine = dot(&ours, wanted) / (dot(&ours, &ours) * dot(wanted, wanted)).sqrt();
         let close = ours.len() == wanted.len() && cosine >= least;
-        return (!close).then(|| common(format!("the embedding's cosine with the golden's is {cosine:.7}; it must be at least {least}")));
+        return (!close).then(|| common(WrongOutput, format!("the embedding's cosine with the golden's is {cosine:.7}; it must be at least {least}")));
     }
     for (index, (pick, step)) in output.picks.iter().zip(&golden.steps).enumerate() {
         if pick.taken != step.token
@@ -182,7 +190,7 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
                 oracles::quoted(&output.text),
                 excerpt(evidence, &wanted, 0..wanted.len().min(index + 16))
             );
-            return Some(at_token(common(message), index));
+            return Some(at_token(common(WrongOutput, message), index));
         }
         let error = |(at, (_, wanted)): (usize, &(_, f32))| {
             Real(pick.golden_logits.get(at).map_or(f32::NAN, |ours| (ours.0 - wanted).abs()))
@@ -196,14 +204,17 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
                 "the top logits for generated token {index} are off the golden's by {error}; the bound is {}",
                 Real(slack)
             );
-            return Some(at_token(common(message), index));
+            return Some(at_token(common(WrongOutput, message), index));
         }
     }
     let (count, wanted) = (output.picks.len(), golden.steps.len());
     let stale = || {
-        common(format!(
-            "{count} tokens were generated and the golden has {wanted}; if `max_new_tokens` changed, make the golden again"
-        ))
+        common(
+            WrongOutput,
+            format!(
+                "{count} tokens were generated and the golden has {wanted}; if `max_new_tokens` changed, make the golden again"
+            ),
+        )
     };
     (wanted > 0 && count != wanted).then(stale)
 }

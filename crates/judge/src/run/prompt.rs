@@ -5,26 +5,26 @@ use std::collections::HashMap;
 use tpgate_base::{
     ids::{Rank, TokenId},
     text,
+    vote::Vote,
 };
-use tpgate_evidence::{Check, Finding, Settings};
+use tpgate_evidence::{Finding, FindingKind, Settings};
 
-use super::{CheckResult, case::CaseEvidence, vote::Vote};
+use super::case::CaseEvidence;
+use crate::verdict::CheckResult;
 
 /// Tokens shown before and after a difference.
 const CONTEXT: usize = 8;
 
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
-    let prompts =
-        Vote::of(evidence.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..])));
+    let prompts = evidence.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..]));
     let oracle = &evidence.record.oracle;
     let expected = |ids: &[TokenId]| {
         oracle.prompts().all(|(_, known)| known == ids)
             && oracle.prompt_tokens.is_none_or(|count| count == ids.len())
     };
     // The oracle outranks any majority, and decides a tie.
-    let (right, wrong): (Vec<_>, Vec<_>) =
-        prompts.groups.into_iter().partition(|(ids, _)| expected(ids));
-    let right = Vote { groups: right };
+    let (right, wrong): (Vec<_>, Vec<_>) = prompts.partition(|(_, ids)| expected(ids));
+    let (right, wrong) = (Vote::of(right), Vote::of(wrong).groups);
     let mut findings: Vec<Finding> = Vec::new();
     for (ids, ranks) in &wrong {
         let peers = right.groups.first().map(|(ids, ranks)| (text::ranks(ranks), *ids));
@@ -38,7 +38,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
                 let (count, wanted) = (ids.len(), oracle.prompt_tokens.unwrap_or_default());
                 let end = excerpt(evidence, ids, count.saturating_sub(3 * CONTEXT)..count);
                 let what = format!("has {count} prompt tokens where `expected_prompt_tokens` is {wanted}\nits prompt ends {end}");
-                evidence.blame(Check::Prompt, ranks, &what)
+                evidence.blame(FindingKind::WrongPrompt, ranks, &what)
             }
         });
     }
@@ -71,15 +71,14 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             "nothing outside tpgate vouches for this prompt, which --tier requires\n{}",
             text::printable(&advice)
         );
-        findings.push(Finding::new(Check::Prompt, [], message));
+        findings.push(Finding::new(FindingKind::NoPromptOracle, [], message));
     }
     let unproven = (!oracle.knows_prompt()).then(|| {
         let agree = if evidence.roll.world > 1 { "the ranks agree, but " } else { "" };
-        CheckResult::NotRun(format!(
-            "{agree}no golden or expected prompt vouches for the template and tokenizer"
-        ))
+        format!("{agree}no golden or expected prompt vouches for the template and tokenizer")
     });
-    CheckResult::or(findings, CheckResult::lacking(evidence.absent(), "prompt").or(unproven))
+    CheckResult::ran(evidence.on_each_rank("prompt", |_, _| true), findings)
+        .unless_vacuous(unproven)
 }
 
 /// The ranks must also have read the same settings and oracles. `chunks` compares chunk sizes.
@@ -96,7 +95,7 @@ fn other_terms(evidence: &CaseEvidence) -> Option<Finding> {
             format!("has other settings for this case\nit has {odd:?}\nthe rest have {usual:?}")
         }
     };
-    evidence.blame(Check::Prompt, &dissent.blamed, &(what + dissent.caveat()))
+    evidence.blame(FindingKind::SettingsDiffer, &dissent.blamed, &(what + dissent.caveat()))
 }
 
 fn difference(
@@ -120,7 +119,7 @@ fn difference(
         side(ids),
         side(known)
     );
-    let finding = evidence.blame(Check::Prompt, ranks, &what)?;
+    let finding = evidence.blame(FindingKind::WrongPrompt, ranks, &what)?;
     Some(Finding {
         token_index: Some(at),
         chunk: Some(at / evidence.record.schedule().chunk),

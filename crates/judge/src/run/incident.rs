@@ -1,7 +1,7 @@
 //! The finding for a run that ended early.
 
 use tpgate_base::{progress::Progress, text::printable};
-use tpgate_evidence::{Check, Finding, Incident, IncidentKind};
+use tpgate_evidence::{Finding, FindingKind, Incident, IncidentKind};
 
 use super::roll_call::Roll;
 
@@ -43,16 +43,20 @@ pub fn finding(roll: &Roll, incident: &Incident) -> Finding {
     let last = last_known(incident).cloned();
     message.extend(last.as_ref().map(|progress| format!("\nlast known: {progress}")));
     let last = last.unwrap_or_default();
-    let check = if matches!(incident.kind, IncidentKind::Deadlock(_)) {
-        Check::Collective
-    } else {
-        Check::RollCall
+    let kind = match incident.kind {
+        IncidentKind::Died => FindingKind::RankDied,
+        IncidentKind::Silent(_) | IncidentKind::Stalled(_) => FindingKind::RankHung,
+        IncidentKind::Deadlock(_) => FindingKind::Deadlock,
+        IncidentKind::NeverStarted(_) => FindingKind::RankMissing,
+        IncidentKind::Signalled(_) | IncidentKind::LauncherEnded(_) | IncidentKind::Unfinished => {
+            FindingKind::Interrupted
+        }
     };
     Finding {
         case: last.case,
         chunk: last.chunk.map(|(chunk, _)| chunk),
         layer: last.site.and_then(|site| site.layer),
         op: last.site.map(|site| site.op),
-        ..Finding::new(check, incident.ranks.clone(), message)
+        ..Finding::new(kind, incident.ranks.clone(), message)
     }
 }

@@ -1,9 +1,14 @@
 //! `chunks`: the launches cover the prompt once, in order, within the limit.
 
-use tpgate_base::digest::Digest;
-use tpgate_evidence::{CaseRecord, Check, Finding, Receipt};
+use tpgate_base::{digest::Digest, vote::Vote};
+use tpgate_evidence::{
+    CaseRecord, Finding,
+    FindingKind::{self, WrongChunks, WrongKvCache},
+    Receipt,
+};
 
-use super::{CheckResult, case::CaseEvidence, vote::Vote};
+use super::case::CaseEvidence;
+use crate::verdict::CheckResult;
 
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let mut findings = Vec::new();
@@ -16,26 +21,22 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             dissent.usual,
             dissent.caveat()
         );
-        findings.extend(evidence.blame(Check::Chunks, &dissent.blamed, &what));
+        findings.extend(evidence.blame(WrongChunks, &dissent.blamed, &what));
     }
     let faults = evidence.files.iter().filter_map(|(own, file)| {
         Some((own.rank, file.runs.iter().find_map(|run| fault(file.record, run.receipt?))?))
     });
-    for ((what, chunk), ranks) in Vote::of(faults).groups {
-        findings.extend(
-            evidence.blame(Check::Chunks, &ranks, &what).map(|found| Finding { chunk, ..found }),
-        );
+    for ((kind, what, chunk), ranks) in Vote::of(faults).groups {
+        findings
+            .extend(evidence.blame(kind, &ranks, &what).map(|found| Finding { chunk, ..found }));
     }
-    let owing =
-        evidence.files.iter().filter(|(_, file)| file.runs.iter().all(|run| run.receipt.is_none()));
-    CheckResult::or(
-        findings,
-        CheckResult::lacking(owing.map(|(own, _)| own.rank).chain(evidence.absent()), "receipt"),
-    )
+    let receipts = evidence
+        .on_each_rank("receipt", |_, file| file.runs.iter().any(|run| run.receipt.is_some()));
+    CheckResult::ran(receipts, findings)
 }
 
 /// What is wrong with a receipt, and in which chunk.
-fn fault(case: &CaseRecord, receipt: &Receipt) -> Option<(String, Option<usize>)> {
+fn fault(case: &CaseRecord, receipt: &Receipt) -> Option<(FindingKind, String, Option<usize>)> {
     let (oracle, mut next) = (&case.oracle, 0usize);
     let limit = oracle.prefill_chunk_limit.unwrap_or(usize::MAX).min(case.settings.chunk);
     for (chunk, &(start, length)) in receipt.chunks.iter().enumerate() {
@@ -51,21 +52,33 @@ fn fault(case: &CaseRecord, receipt: &Receipt) -> Option<(String, Option<usize>)
                 continue;
             }
         };
-        return Some((what, Some(chunk)));
+        return Some((WrongChunks, what, Some(chunk)));
     }
     let counts = [
-        ("tokens", next, Some(case.prompt.len()), "the prompt"),
-        ("launches", receipt.chunks.len(), oracle.prefill_chunks, "`expected_prefill_chunks`"),
-        ("KV cache rows", receipt.kv_rows, oracle.kv_cache_rows, "`expected_kv_cache_rows`"),
+        (WrongChunks, "tokens", next, Some(case.prompt.len()), "the prompt"),
+        (
+            WrongChunks,
+            "launches",
+            receipt.chunks.len(),
+            oracle.prefill_chunks,
+            "`expected_prefill_chunks`",
+        ),
+        (
+            WrongKvCache,
+            "KV cache rows",
+            receipt.kv_rows,
+            oracle.kv_cache_rows,
+            "`expected_kv_cache_rows`",
+        ),
     ];
-    let miscount = counts.into_iter().find_map(|(what, count, wanted, source)| {
+    let miscount = counts.into_iter().find_map(|(kind, what, count, wanted, source)| {
         let wanted = wanted.filter(|&wanted| wanted != count)?;
-        Some(format!("reports {count} {what} where {source} has {wanted}"))
+        Some((kind, format!("reports {count} {what} where {source} has {wanted}"), None))
     });
     let prompt = Digest::of_tokens(&case.prompt);
     let misfed = || {
         let fed = receipt.digest;
         (fed != prompt).then(|| format!("fed other tokens than its prompt\nthe digest of what it fed is {fed}, and the prompt's is {prompt}"))
     };
-    Some((miscount.or_else(misfed)?, None))
+    miscount.or_else(|| Some((WrongChunks, misfed()?, None)))
 }

@@ -5,18 +5,16 @@ use std::collections::BTreeMap;
 use tpgate_base::{
     ids::{Op, Rank, Site},
     text,
-};
-use tpgate_evidence::{
-    Check, Finding, Parity, Real, Window,
-    bounds::{Bounds, Breach},
-};
-
-use super::{
-    CheckResult,
-    case::{CaseEvidence, Moment},
     vote::TIE,
 };
-use crate::verdict::SiteErrors;
+use tpgate_evidence::{
+    Check, Finding, FindingKind, Parity, Real, Window,
+    bounds::{Bounds, Breach},
+    rank_log::RunLog,
+};
+
+use super::case::{CaseEvidence, Moment};
+use crate::verdict::{CheckResult, Examined, SiteErrors};
 
 /// The earliest measurements that are out of bounds: by whom, of whom, and how far.
 pub struct Mismatch {
@@ -52,66 +50,48 @@ pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Mismatch> {
 
 pub fn check(evidence: &CaseEvidence, mismatch: Option<&Mismatch>) -> CheckResult {
     let world = evidence.roll.world;
-    let lacking = || {
-        gaps(evidence, |windows, site, rows| {
-            let mut covered = vec![false; world];
-            for (checker, window) in windows {
-                let whole =
-                    window.parity.iter().filter(|it| it.site == site && it.error.rows == rows);
-                // No rank vouches for itself, unless it is alone.
-                let vouched = whole.filter(|it| it.subject != *checker || world == 1);
-                vouched.for_each(|it| {
-                    covered.get_mut(it.subject.0).into_iter().for_each(|seen| *seen = true)
-                });
-            }
-            Rank::all(world).filter(|rank| !covered[rank.0]).collect()
-        })
-    };
-    let findings = mismatch.and_then(|mismatch| resolve(evidence, mismatch)).into_iter().collect();
-    CheckResult::or(findings, evidence.skips(Check::Parity).or_else(lacking))
+    let measured = coverage(evidence, |windows, site, rows| {
+        let all =
+            windows.iter().flat_map(|(by, window)| window.parity.iter().map(move |it| (*by, it)));
+        let whole = all.filter(|(_, it)| it.site == site && it.error.rows == rows);
+        // No rank vouches for itself, unless it is alone.
+        whole.filter(|(by, it)| it.subject != *by || world == 1).map(|(_, it)| it.subject).collect()
+    });
+    CheckResult::ran(measured, mismatch.and_then(|mismatch| resolve(evidence, mismatch)))
+        .unless_skipped(evidence.skips(Check::Parity))
 }
 
-/// Checks that every rank's windows cover every token of every run, and asks `uncovered` for the
-/// ranks that a window's measurements leave out at a site with so many rows.
-pub fn gaps(
+/// Examines whether every rank's windows cover every token of every run, and whether each window
+/// has a measurement of every rank at every site. `measured` gives the ranks that the windows
+/// measure at one site, given the number of rows that the site must have.
+pub fn coverage(
     evidence: &CaseEvidence,
-    uncovered: impl Fn(&[(Rank, &Window)], Site, usize) -> Vec<Rank>,
-) -> Option<CheckResult> {
+    measured: impl Fn(&[(Rank, &Window)], Site, usize) -> Vec<Rank>,
+) -> Examined {
     const WHAT: &str = "measurements for some of the tokens";
-    let schedule = evidence.record.schedule();
-    (0..evidence.record.settings.runs.max(1)).find_map(|run| {
-        let whole: Vec<_> = evidence
-            .run(run)
-            .filter(|(_, file)| {
-                let end = file.windows.iter().try_fold(0, |next, it| {
-                    (it.positions.start == next).then_some(it.positions.end)
-                });
-                end.is_some()
-                    && end
-                        == file
-                            .output
-                            .map(|output| schedule.prompt + output.picks.len().saturating_sub(1))
-            })
-            .collect();
-        let owes = |rank: &Rank| whole.binary_search_by_key(rank, |(rank, _)| *rank).is_err();
-        CheckResult::lacking(Rank::all(evidence.roll.world).filter(owes), WHAT).or_else(|| {
-            whole.first()?.1.windows.iter().enumerate().find_map(|(index, first)| {
-                let alike = whole
-                    .iter()
-                    .filter_map(|(rank, file)| Some((*rank, *file.windows.get(index)?)));
-                let windows: Vec<_> =
-                    alike.filter(|(_, it)| it.positions == first.positions).collect();
-                let sites = evidence
-                    .setup
-                    .sites
-                    .iter()
-                    .map(|&site| (site, schedule.at(site, first.positions.clone()).len()));
-                sites.filter(|&(_, rows)| rows > 0).find_map(|(site, rows)| {
-                    CheckResult::lacking(uncovered(&windows, site, rows), WHAT)
-                })
-            })
-        })
-    })
+    let (schedule, world) = (evidence.record.schedule(), evidence.roll.world);
+    let is_gapless = |run: &RunLog| {
+        let mut positions = run.windows.iter().map(|window| &window.positions);
+        let end = positions.try_fold(0, |next, it| (it.start == next).then_some(it.end));
+        run.output.is_some_and(|it| end == Some(schedule.prompt + it.picks.len().saturating_sub(1)))
+    };
+    let of_run = |run| {
+        let gapless: Vec<_> = evidence.run(run).filter(|(_, run)| is_gapless(run)).collect();
+        let of_window = |(index, first): (usize, &&Window)| {
+            let each =
+                gapless.iter().filter_map(|(rank, run)| Some((*rank, *run.windows.get(index)?)));
+            let windows: Vec<_> = each.filter(|(_, it)| it.positions == first.positions).collect();
+            let of_site = |&site: &Site| {
+                let rows = schedule.at(site, first.positions.clone()).len();
+                (rows > 0).then(|| Examined::by_rank(WHAT, world, measured(&windows, site, rows)))
+            };
+            Examined::all(WHAT, evidence.setup.sites.iter().filter_map(of_site))
+        };
+        let ranks = Examined::by_rank(WHAT, world, gapless.iter().map(|(rank, _)| *rank));
+        let windows = gapless.iter().take(1).flat_map(|(_, run)| &run.windows).enumerate();
+        Examined::all(WHAT, [ranks, Examined::all(WHAT, windows.map(of_window))])
+    };
+    Examined::all(WHAT, (0..evidence.record.settings.runs.max(1)).map(of_run))
 }
 
 /// Every rank reviews a doubted site, because the checker may be the faulty one.
@@ -168,7 +148,11 @@ fn resolve(evidence: &CaseEvidence, mismatch: &Mismatch) -> Option<Finding> {
     ranks.sort();
     ranks.dedup();
     let what = format!("is wrong at {}\n{what}", evidence.place(site, breach.position));
-    Some(evidence.pin(evidence.blame(Check::Parity, &ranks, &what)?, site, breach.position))
+    Some(evidence.pin(
+        evidence.blame(FindingKind::WrongPartial, &ranks, &what)?,
+        site,
+        breach.position,
+    ))
 }
 
 fn describe(site: Site, whose: &str, breach: Breach) -> String {

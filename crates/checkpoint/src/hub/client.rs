@@ -1,0 +1,236 @@
+//! The two requests that tpgate makes of the hub: what a file is, and its bytes.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Write},
+    sync::{Arc, LazyLock},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tpgate_base::{progress, refusal::RefusalKind, text};
+use ureq::{
+    Agent, Body, RequestBuilder,
+    config::RedirectAuthHeaders,
+    http::{Response, StatusCode, Uri},
+    tls::{Certificate, RootCerts, TlsConfig},
+    typestate::WithoutBody,
+};
+
+use super::{home, is_name, variable};
+
+/// How often a request is tried while it gets nowhere.
+const ATTEMPTS: u32 = 3;
+const MAX_REDIRECTS: usize = 8;
+/// Without a terminal there is no progress bar, and downloads of this size get one line.
+const ANNOUNCED_BYTES: u64 = 50 << 20;
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+/// It trusts the system's certificates, so that a company's own mirror or proxy works. The proxy
+/// variables are read by ureq.
+static AGENT: LazyLock<Agent> = LazyLock::new(|| {
+    let system = rustls_native_certs::load_native_certs().certs;
+    let roots: Vec<_> = system.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+    #[expect(deprecated, reason = "the other provider, aws-lc, takes minutes to compile")]
+    let crypto = rustls::crypto::ring::default_provider();
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::new_with_certs(&roots))
+        .unversioned_rustls_crypto_provider(Arc::new(crypto));
+    Agent::config_builder()
+        .tls_config(tls.build())
+        .user_agent(concat!("tpgate/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        // Large files are redirected to a storage service, which must not be given the token.
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_connect(Some(Duration::from_secs(10)))
+        .timeout_per_read(Some(Duration::from_secs(60)))
+        .build()
+        .new_agent()
+});
+
+pub struct Client {
+    /// The URL of the model.
+    url: String,
+    token: Option<String>,
+}
+
+pub enum Metadata {
+    File(RemoteFile),
+    Absent { commit: Option<String> },
+}
+
+pub struct RemoteFile {
+    pub commit: String,
+    pub etag: String,
+    size: Option<u64>,
+}
+
+fn token() -> Option<String> {
+    if variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some() {
+        return None;
+    }
+    let paths = variable("HF_TOKEN_PATH").map(Into::into).into_iter().chain([home().join("token")]);
+    let stored = paths.filter_map(|path| fs::read_to_string(path).ok());
+    let mut tokens = variable("HF_TOKEN").into_iter().chain(stored).map(|it| it.trim().to_owned());
+    tokens.find(|token| !token.is_empty())
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn unavailable(why: impl std::fmt::Display) -> anyhow::Error {
+    RefusalKind::ModelUnavailable.because(why).into()
+}
+
+impl Client {
+    pub fn new(id: &str) -> Self {
+        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
+        Self { url: format!("{}/{id}", endpoint.trim_end_matches('/')), token: token() }
+    }
+
+    fn url_of(&self, revision: &str, name: &str) -> String {
+        let encode = |segment| utf8_percent_encode(segment, SEGMENT).to_string();
+        let path: Vec<String> = name.split('/').map(encode).collect();
+        format!("{}/resolve/{}/{}", self.url, encode(revision), path.join("/"))
+    }
+
+    /// Sends a request with the token, and again if the network or the server fails.
+    fn send(&self, request: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
+        let mut attempt = 1;
+        loop {
+            progress::tick();
+            let response = match &self.token {
+                Some(token) => request().header("authorization", format!("Bearer {token}")).call(),
+                None => request().call(),
+            };
+            let is_final = response.as_ref().map(Response::status).is_ok_and(|status| {
+                !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS
+            });
+            if is_final || attempt == ATTEMPTS {
+                return response.map_err(unavailable);
+            }
+            thread::sleep(Duration::from_millis(200) * attempt);
+            attempt += 1;
+        }
+    }
+
+    pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata> {
+        let mut url: Uri = self.url_of(revision, name).parse().context("HF_ENDPOINT")?;
+        for _ in 0..MAX_REDIRECTS {
+            let response = self.send(|| AGENT.head(&url).config().max_redirects(0).build())?;
+            // A redirect within the hub is followed. One to the storage service is not, since the
+            // headers that describe the file are on the redirect itself.
+            let location = header(&response, "location").filter(|to| to.starts_with('/'));
+            let Some(path) = location.filter(|_| response.status().is_redirection()) else {
+                return Metadata::of(&response);
+            };
+            let mut parts = url.into_parts();
+            parts.path_and_query = Some(path.parse()?);
+            url = parts.try_into()?;
+        }
+        bail!("it redirected more than {MAX_REDIRECTS} times")
+    }
+
+    /// Appends to `draft` the part of the file that it does not have yet.
+    pub fn download(&self, file: &RemoteFile, name: &str, draft: &mut File) -> Result<()> {
+        let length = |draft: &File| draft.metadata().map(|facts| facts.len());
+        if file.size.is_none_or(|size| length(draft).is_ok_and(|held| held > size)) {
+            draft.set_len(0)?;
+        }
+        let (url, bar) = (self.url_of(&file.commit, name), progress_bar(name, file.size));
+        let (mut furthest, mut failures) = (length(draft)?, 0);
+        while Some(length(draft)?) != file.size {
+            let broken = self.append(&url, draft, &bar)?;
+            let held = length(draft)?;
+            let why = match (broken, file.size) {
+                (Some(error), _) => error,
+                (None, Some(size)) if held != size => anyhow!("it sent {held} of {size} bytes"),
+                (None, _) => break,
+            };
+            failures = if held > furthest { 1 } else { failures + 1 };
+            furthest = furthest.max(held);
+            if failures == ATTEMPTS {
+                return Err(unavailable(why));
+            }
+        }
+        bar.finish_and_clear();
+        Ok(())
+    }
+
+    /// Makes one request for the rest of a file. If the transfer breaks off, it gives the reason.
+    fn append(
+        &self,
+        url: &str,
+        draft: &mut File,
+        bar: &ProgressBar,
+    ) -> Result<Option<anyhow::Error>> {
+        let held = draft.metadata()?.len();
+        let response = self.send(|| match held {
+            0 => AGENT.get(url),
+            _ => AGENT.get(url).header("range", format!("bytes={held}-")),
+        })?;
+        let start = format!("bytes {held}-");
+        let continues = header(&response, "content-range").is_some_and(|it| it.starts_with(&start));
+        match response.status() {
+            StatusCode::PARTIAL_CONTENT if continues => {}
+            // A server may ignore the range and send the whole file.
+            StatusCode::OK => draft.set_len(0)?,
+            status => return Err(unavailable(format!("it answered {status}"))),
+        }
+        bar.set_position(draft.metadata()?.len());
+        let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 18]);
+        loop {
+            let count = match body.read(&mut buffer) {
+                Ok(0) => return Ok(None),
+                Ok(count) => count,
+                Err(error) => return Ok(Some(error.into())),
+            };
+            draft.write_all(&buffer[..count]).context("cannot write to the hub cache")?;
+            bar.inc(count as u64);
+            progress::tick();
+        }
+    }
+}
+
+impl Metadata {
+    fn of(response: &Response<Body>) -> Result<Self> {
+        // Both of these become file names in the cache.
+        let name = |text: &str| is_name(text).then(|| text.to_owned());
+        let commit = header(response, "x-repo-commit").and_then(name);
+        let etag = header(response, "x-linked-etag").or(header(response, "etag"));
+        let etag = etag.and_then(|etag| name(etag.trim_start_matches("W/").trim_matches('"')));
+
+        let status = response.status();
+        if status == StatusCode::NOT_FOUND {
+            return Ok(Self::Absent { commit });
+        }
+        ensure!(status.is_success() || status.is_redirection(), "it answered {status}");
+        let own_length = header(response, "content-length").filter(|_| status.is_success());
+        Ok(Self::File(RemoteFile {
+            commit: commit.context("its answer has no usable X-Repo-Commit header")?,
+            etag: etag.context("its answer has no usable ETag header")?,
+            size: header(response, "x-linked-size").or(own_length).and_then(|it| it.parse().ok()),
+        }))
+    }
+}
+
+/// The bar is drawn only on a terminal.
+fn progress_bar(name: &str, size: Option<u64>) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+    let bar = size
+        .map_or_else(ProgressBar::no_length, ProgressBar::new)
+        .with_style(style.expect("a fixed template"))
+        .with_message(text::printable(name));
+    if let Some(size) = size.filter(|&size| bar.is_hidden() && size > ANNOUNCED_BYTES) {
+        text::print_error(&format!(
+            "downloading {} ({})",
+            bar.message(),
+            text::bytes(size as usize)
+        ));
+    }
+    bar
+}

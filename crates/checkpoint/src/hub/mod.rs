@@ -1,0 +1,133 @@
+//! Files of a model on the Hugging Face hub, through the cache that Python's clients use.
+
+mod cache;
+mod client;
+
+use std::{
+    env,
+    path::PathBuf,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use anyhow::{Context, Result, ensure};
+use cache::{Cache, Entry};
+use client::{Client, Metadata};
+use tpgate_base::refusal::{RefusalKind, RefuseAs};
+
+pub struct Hub {
+    pub id: String,
+    pub offline: bool,
+    /// The branch, tag or commit that the user asked for.
+    revision: String,
+    cache: Cache,
+    client: Client,
+    /// The commit that the first file came from, so that a moving branch cannot mix two.
+    commit: OnceLock<String>,
+    /// Whether the hub has answered any request.
+    reached: AtomicBool,
+}
+
+/// Whether the text is safe as one part of a path and of a URL.
+fn is_name(part: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed)
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.chars().all(|c| c.is_ascii_hexdigit())
+}
+
+/// An environment variable, unless it is empty.
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The folder that holds the cache and the token, unless variables of their own move them.
+fn home() -> PathBuf {
+    let caches = variable("XDG_CACHE_HOME").map(PathBuf::from);
+    let caches = caches.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"));
+    variable("HF_HOME").map_or(caches.join("huggingface"), PathBuf::from)
+}
+
+impl Hub {
+    /// `None` if `id` is not of the form `owner/name`.
+    pub fn new(id: &str, revision: Option<&str>) -> Result<Option<Self>> {
+        let (id, pinned) = id.split_once('@').map_or((id, revision), |(id, pin)| (id, Some(pin)));
+        if !id.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name)) {
+            return Ok(None);
+        }
+        let revision = pinned.unwrap_or("main").to_owned();
+        ensure!(
+            revision.split('/').all(is_name),
+            "`hf_revision` {revision:?} is not a commit, branch or tag"
+        );
+        let switched_on = |name| {
+            variable(name)
+                .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+        };
+        Ok(Some(Self {
+            id: id.to_owned(),
+            offline: switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE"),
+            revision,
+            cache: Cache::of(id),
+            client: Client::new(id),
+            commit: OnceLock::new(),
+            reached: false.into(),
+        }))
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.commit.get().map(String::as_str)
+    }
+
+    /// The file's place in the cache, or `None` if the model has no such file.
+    pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+        let revision = self.commit().unwrap_or(&self.revision);
+        // Ranks ask one at a time, so that all but the first find the answer in the cache.
+        let _turn = self.cache.lock("tpgate");
+        let entry = match self.cache.find(revision, name) {
+            cached if self.offline => Ok(cached),
+            cached @ (Entry::File { .. } | Entry::Absent) if is_commit(revision) => Ok(cached),
+            cached => match self.download(revision, name) {
+                Ok(entry) => Ok(entry),
+                Err(_) if matches!(cached, Entry::File { .. }) => Ok(cached),
+                // With no hub at all, a cache that gave us files is taken as complete. Once the
+                // hub has answered, a failure must not pass for a file that the model lacks.
+                Err(_) if self.commit().is_some() && !self.reached.load(Relaxed) => Ok(cached),
+                failure => failure,
+            },
+        };
+        let entry = entry.with_context(|| {
+            format!(
+                "{}: no such folder, and the hub did not give {name} at {revision} (check the id, \
+                 set HF_TOKEN for a gated model, or pass --model FOLDER)",
+                self.id
+            )
+        })?;
+        let Entry::File { commit, path } = entry else { return Ok(None) };
+        self.commit.get_or_init(|| commit);
+        Ok(Some(path))
+    }
+
+    /// Asks the hub about a file, and brings the cache up to date with the answer.
+    fn download(&self, revision: &str, name: &str) -> Result<Entry> {
+        let unavailable = RefusalKind::ModelUnavailable;
+        let metadata = self.client.metadata(revision, name).refuse_as(unavailable)?;
+        self.reached.store(true, Relaxed);
+        let file = match metadata {
+            Metadata::File(file) => file,
+            Metadata::Absent { commit } => {
+                commit.inspect(|commit| self.cache.note_absent(commit, name));
+                return Ok(Entry::Absent);
+            }
+        };
+        if !matches!(self.cache.find(&file.commit, name), Entry::File { .. }) {
+            self.cache.add(&file, name, |draft| self.client.download(&file, name, draft))?;
+        }
+        self.cache.point(revision, &file.commit)?;
+        Ok(self.cache.find(&file.commit, name))
+    }
+}

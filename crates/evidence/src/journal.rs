@@ -1,0 +1,82 @@
+//! A rank's journal: one JSON record on each line, and a seal on the last.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Read},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tpgate_base::{digest::Digest, files, ids::Rank};
+
+use crate::Event;
+
+const MAX_LINE_BYTES: u64 = 256 << 20;
+/// Only lines this short are tried as a seal, so that large records are not parsed twice.
+const MAX_SEAL_BYTES: usize = 256;
+
+/// A digest of all the lines before it. A journal that was cut or edited no longer matches it.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Seal {
+    sealed: Digest,
+}
+
+impl Seal {
+    pub(crate) fn add(&mut self, line: &[u8]) {
+        self.sealed = self.sealed.then(Digest::of(line.trim_ascii()).0);
+    }
+}
+
+/// Passes each record of a journal to `each`, and then verifies the seal. Every command reads
+/// journals through this function. An error means that the file cannot be trusted.
+pub(crate) fn read_records<T: DeserializeOwned>(
+    path: &Path,
+    mut each: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    let mut reader = BufReader::new(File::open(path)?);
+    let (mut line, mut expected, mut found) = (Vec::new(), Seal::default(), None);
+    for number in 1usize.. {
+        line.clear();
+        if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        if line.is_empty() {
+            continue;
+        }
+        ensure!(found.is_none(), "line {number} comes after its seal");
+        if line.len() <= MAX_SEAL_BYTES {
+            found = serde_json::from_slice::<Seal>(line).ok();
+        }
+        if found.is_none() {
+            ensure!(!line.starts_with(br#"{"sealed""#), "its seal is torn");
+            expected.add(line);
+            let mut take = || each(files::parse_json(str::from_utf8(line)?)?);
+            take().with_context(|| format!("line {number} is broken"))?;
+        }
+    }
+    let found = found.context("it has no seal, so it was cut short")?;
+    ensure!(found == expected, "it was changed after the run");
+    Ok(())
+}
+
+pub struct Journal {
+    /// The rank that the file is named for.
+    pub rank: Rank,
+    pub events: Vec<Event>,
+    /// Why the file cannot be trusted to be what was written.
+    pub damage: Option<String>,
+}
+
+impl Journal {
+    /// A damaged file gives the events that come before the damage.
+    pub(crate) fn read(path: &Path, rank: Rank) -> Self {
+        let mut events = Vec::new();
+        let read = read_records(path, |event| {
+            events.push(event);
+            Ok(())
+        });
+        Self { rank, events, damage: read.err().map(|error| format!("{error:#}")) }
+    }
+}

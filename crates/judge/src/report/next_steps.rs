@@ -1,0 +1,42 @@
+//! What a pass of the built-in suite proved, and what to run next.
+
+use strum::VariantArray;
+use tpgate_evidence::Check;
+
+use crate::verdict::{Outcome, Verdict};
+
+/// The claim that a check's pass supports. In the built-in suite, every oracle is from transformers.
+fn claim(check: Check) -> &'static str {
+    match check {
+        Check::RollCall => "every rank reported",
+        Check::Prompt => "every rank had the prompt tokens that transformers gives",
+        Check::Chunks => "every rank fed its whole prompt, once and in order",
+        Check::Weights => "every rank holds its own shard of the same checkpoint",
+        Check::Collective => "every all-reduce gave every rank the sum of its inputs",
+        Check::Parity => "every rank's work matches an unsharded reference at every layer",
+        Check::Output => "greedy tokens match transformers, and sampled ones obey their settings",
+        Check::Runtime => "no device or library reported an error",
+    }
+}
+
+/// Only checks that ran in every case are listed. Any other model, or a failure, gets no lines.
+pub fn lines(verdict: &Verdict) -> Vec<String> {
+    if verdict.verdict != Outcome::Pass || !verdict.cases.iter().all(|case| case.builtin_model) {
+        return Vec::new();
+    }
+    let ran = |check: &&Check| verdict.cases.iter().all(|case| case.checks_run.contains(check));
+    let proved = Check::VARIANTS.iter().filter(ran);
+    let mut lines = vec!["\nProved, on a small built-in Qwen3 with random weights:".to_owned()];
+    lines.extend(proved.map(|&check| format!("  {check:<10}  {}", claim(check))));
+    // Blame is exact from three ranks up.
+    let launch = format!("tpgate-launch -n {}", verdict.world_size.max(3));
+    lines.extend([
+        "\nRun next:".to_owned(),
+        format!(
+            "  {launch} controls   # injects each known fault, to show that the checks can fail"
+        ),
+        format!("  {launch} --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt Hello"),
+        String::new(),
+    ]);
+    lines
+}

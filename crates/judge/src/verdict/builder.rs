@@ -1,0 +1,186 @@
+//! Builds the verdict for runs, logs and `diff` alike, so that they share one rule for a pass.
+//!
+//! A case passes if every check that it requires has reported, at least one of them passed, none
+//! has a finding or lacks evidence, and nothing is wrong with the run as a whole.
+
+use tpgate_base::{
+    ids::Rank,
+    text::{self, printable},
+};
+use tpgate_evidence::{Check, Finding, FindingKind};
+
+use super::{
+    CaseVerdict, NotRun, Outcome, RankInfo, Verdict,
+    check::{CheckResult, State},
+};
+
+/// What a verdict says about the job, apart from its results.
+#[derive(Default)]
+pub struct RunInfo {
+    pub world_size: usize,
+    pub backend: String,
+    pub collective: String,
+    /// In rank order.
+    pub ranks: Vec<RankInfo>,
+}
+
+pub struct CaseBuilder {
+    /// What the case computed. The builder overwrites its outcome and its lists of checks.
+    pub details: CaseVerdict,
+    /// Whether an incident ended the run inside this case, which explains any missing evidence.
+    pub interrupted: bool,
+    required: &'static [Check],
+    findings: Vec<Finding>,
+    results: Vec<(Check, CheckResult)>,
+}
+
+impl CaseBuilder {
+    pub fn new(name: &str, required: &'static [Check]) -> Self {
+        let details = CaseVerdict { name: name.to_owned(), ..CaseVerdict::default() };
+        Self { details, interrupted: false, required, findings: Vec::new(), results: Vec::new() }
+    }
+
+    /// Reports a check. Findings are listed in the order of these calls, so causes go first. A
+    /// check that ran in part may be reported again, as not run, for the other part.
+    pub fn check(&mut self, check: Check, result: CheckResult) {
+        self.results.push((check, result));
+    }
+
+    /// Adds a finding that comes before those of the checks.
+    pub fn finding(&mut self, finding: Finding) {
+        self.findings.push(finding);
+    }
+
+    pub fn failed(&self, check: Check) -> bool {
+        self.results.iter().any(|(own, result)| *own == check && result.failed())
+    }
+}
+
+pub struct VerdictBuilder {
+    verdict: Verdict,
+    /// Whether the run has a finding under which no case may pass.
+    invalid: bool,
+}
+
+impl VerdictBuilder {
+    pub fn new(run: RunInfo) -> Self {
+        Self { verdict: Verdict::empty(run), invalid: false }
+    }
+
+    /// Adds findings that put all the evidence in doubt. If there are any, no later case passes.
+    pub fn invalidate(&mut self, findings: impl IntoIterator<Item = Finding>) {
+        for finding in findings {
+            self.invalid = true;
+            self.verdict.findings.push(finding);
+        }
+    }
+
+    /// Adds findings that fail the run, and leave each case with its own outcome.
+    pub fn findings(&mut self, findings: impl IntoIterator<Item = Finding>) {
+        self.verdict.findings.extend(findings);
+    }
+
+    pub fn missing_ranks(&mut self, ranks: impl IntoIterator<Item = Rank>) {
+        self.verdict.missing_ranks.extend(ranks);
+    }
+
+    /// Adds the notes that are not there yet.
+    pub fn notes(&mut self, notes: impl IntoIterator<Item = String>) {
+        for note in notes {
+            if !self.verdict.notes.contains(&note) {
+                self.verdict.notes.push(note);
+            }
+        }
+    }
+
+    /// Adds a case that did not run. Unless it is `excused`, that fails the run.
+    pub fn case_not_run(&mut self, case: CaseBuilder, why: &str, excused: bool) {
+        let (verdict, why) = (Outcome::NotRun, Some(printable(why)));
+        self.push(CaseVerdict { verdict, why, excused, ..case.details }, case.findings);
+    }
+
+    pub fn case(&mut self, case: CaseBuilder) {
+        let CaseBuilder { details, interrupted, required, mut findings, results } = case;
+        let unreported = required.iter().find(|check| results.iter().all(|it| it.0 != **check));
+        let any = |test: fn(&State) -> bool| results.iter().any(|(_, result)| test(&result.0));
+        let incomplete = any(|state| matches!(state, State::Incomplete(_)));
+        let any_passed = any(|state| matches!(state, State::Passed));
+        // Evidence that is missing because of another failure is not a finding of its own.
+        let mut explained =
+            interrupted || self.invalid || any(|state| matches!(state, State::Failed(_)));
+
+        let (mut checks_run, mut checks_not_run) = (Vec::new(), Vec::new());
+        for (check, CheckResult(state)) in results {
+            let why = match state {
+                State::Passed => None,
+                State::Failed(found) => {
+                    findings.extend(found);
+                    None
+                }
+                State::NotRun(why) => Some(why),
+                State::Incomplete(_) if explained => {
+                    Some("the failure left its evidence incomplete".to_owned())
+                }
+                State::Incomplete(examined) => {
+                    explained = true;
+                    let (what, ranks) = (examined.what, examined.missing);
+                    findings.push(self.missing_evidence(what, &ranks));
+                    Some(format!("no {what} from {}", name_or_run(&ranks, text::ranks)))
+                }
+            };
+            // Finding out what is missing is the roll call's job, so it has run in any event.
+            match why.filter(|_| check != Check::RollCall) {
+                Some(why) => checks_not_run.push(NotRun { check, why }),
+                None => checks_run.push(check),
+            }
+        }
+        checks_run.sort();
+        checks_not_run.sort_by_key(|entry| entry.check);
+
+        let clean = findings.is_empty() && !(incomplete || interrupted || self.invalid);
+        if clean && (unreported.is_some() || !any_passed) {
+            let message = match unreported {
+                Some(check) => {
+                    format!("the {check} check gave no result, which is a bug in tpgate")
+                }
+                None => "no check ran on this case".to_owned(),
+            };
+            findings.push(Finding::new(FindingKind::MissingEvidence, [], message));
+        }
+        let verdict = if clean && findings.is_empty() { Outcome::Pass } else { Outcome::Fail };
+        self.push(CaseVerdict { verdict, checks_run, checks_not_run, ..details }, findings);
+    }
+
+    fn missing_evidence(&mut self, what: &str, ranks: &[Rank]) -> Finding {
+        self.verdict.missing_ranks.extend(ranks);
+        let who = name_or_run(ranks, |ranks| RankInfo::describe(&self.verdict.ranks, ranks));
+        Finding::new(FindingKind::MissingEvidence, ranks.to_vec(), format!("{who} gave no {what}"))
+    }
+
+    fn push(&mut self, case: CaseVerdict, findings: Vec<Finding>) {
+        let named = |finding| Finding { case: Some(case.name.clone()), ..finding };
+        self.verdict.findings.extend(findings.into_iter().map(named));
+        self.verdict.cases.push(case);
+    }
+
+    /// Reorders the findings. The first one is taken as the cause, and its ranks are blamed.
+    pub fn sort_findings<K: Ord>(&mut self, key: impl FnMut(&Finding) -> K) {
+        self.verdict.findings.sort_by_key(key);
+    }
+
+    pub fn finish(self) -> Verdict {
+        let mut verdict = self.verdict;
+        let passed = verdict.cases.iter().any(|case| case.verdict == Outcome::Pass);
+        if verdict.findings.is_empty() && !passed {
+            let message = "no case ran, so nothing was checked".to_owned();
+            verdict.findings.push(Finding::new(FindingKind::MissingEvidence, [], message));
+        }
+        verdict.missing_ranks.sort();
+        verdict.missing_ranks.dedup();
+        verdict.conclude()
+    }
+}
+
+fn name_or_run(ranks: &[Rank], name: impl FnOnce(&[Rank]) -> String) -> String {
+    if ranks.is_empty() { "the run".to_owned() } else { name(ranks) }
+}

@@ -1,0 +1,12 @@
+//! `tpgate controls`: run the cases clean, and then inject every known fault in turn.
+
+use tpgate_base::exit::Exit;
+use tpgate_manifest::options::Cases;
+
+pub fn run(Cases { manifests, mut options }: Cases) -> Exit {
+    // The baseline is always clean. A fault that is named with `--inject` is the only control.
+    let only = options.inject.take();
+    tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &manifests, &options, &|job, collector| {
+        tpgate_controls::run(job, collector, only.as_ref())
+    })
+}

@@ -1,0 +1,68 @@
+//! `tpgate replay`: redo one rank's work in one process, and name the first value that differs.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tpgate_base::{
+    exit::Exit,
+    ids::Rank,
+    text::{self, printable},
+};
+use tpgate_evidence::capture::{self, Table};
+use tpgate_manifest::options::BackendChoice;
+use tpgate_numerics::Values;
+use tpgate_replay::Request;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A run folder
+    run: PathBuf,
+    /// The rank whose work is redone
+    #[arg(long, value_name = "R")]
+    rank: usize,
+    /// The case [default: the first that failed, or else the first]
+    #[arg(long, value_name = "NAME")]
+    case: Option<String>,
+    /// The checkpoint, if it is not where the rank had it
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    model: Option<String>,
+    /// What to compute on
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    backend: BackendChoice,
+    /// Leave out the fault that the run was given with --inject
+    #[arg(long)]
+    no_inject: bool,
+    /// Write the tensors that were compared to this safetensors file
+    #[arg(long, value_name = "FILE")]
+    dump: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let Args { run, rank, case, model, backend, no_inject, dump } = args;
+    let request = Request { run, rank: Rank(rank), case, model, backend, inject: !no_inject };
+    let report = tpgate_replay::replay(&request)?;
+    report.lines.iter().for_each(|line| text::print(line));
+    text::print(
+        report
+            .conclusion
+            .unwrap_or(&format!("no difference: rank {rank}'s work is within its bounds")),
+    );
+    if let Some(path) = dump.filter(|_| !report.tensors.is_empty()) {
+        let tables: Vec<_> = report
+            .tensors
+            .into_iter()
+            .map(|(name, rows)| {
+                (name, Table { cols: rows.cols, values: Values::Real(rows.values) })
+            })
+            .collect();
+        let named: Vec<_> = tables.iter().map(|(name, table)| (*name, table)).collect();
+        tpgate_base::files::write_whole(&path, &capture::encode(&named, None)?)?;
+        let names: Vec<&str> = named.iter().map(|(name, _)| *name).collect();
+        text::print(&format!(
+            "wrote {} to {}",
+            names.join(", "),
+            printable(&path.to_string_lossy())
+        ));
+    }
+    Ok(Exit::of(report.conclusion.is_none()))
+}
