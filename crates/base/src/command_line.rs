@@ -1,4 +1,4 @@
-//! What both programs print about their own command line: completions, help and usage errors.
+//! Shell completions, help and usage errors, for both `tpgate` and `tpgate-launch`.
 
 use crate::{exit::Exit, ids::Rank, launch, text};
 
@@ -9,7 +9,7 @@ pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> E
     Exit::Passed
 }
 
-/// Every rank has the same arguments, so only the first says what is wrong with them.
+/// Prints help or a usage error. Every rank has the same arguments, so only rank 0 prints.
 pub fn usage(error: &clap::Error) -> Exit {
     let message = error.to_string().lines().map(text::printable).collect::<Vec<_>>().join("\n");
     match (launch::launched().is_none_or(|own| own.rank == Rank(0)), error.use_stderr()) {

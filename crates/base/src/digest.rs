@@ -1,4 +1,4 @@
-//! 64-bit XXH3 digests. They catch accidents; they are no defence against a forger.
+//! 64-bit XXH3 digests. They detect accidental changes, but not deliberate tampering.
 
 use std::fmt;
 
@@ -33,7 +33,7 @@ impl Digest {
         Self::of(&tokens.iter().map(|token| token.0).collect::<Vec<_>>())
     }
 
-    /// A digest of this one followed by `next`.
+    /// Extends a chain of digests: the result is the digest of this one followed by `next`.
     pub fn then(self, next: u64) -> Self {
         Self::of(&[self.0, next])
     }

@@ -1,4 +1,4 @@
-//! Lengths of time on the command line.
+//! Parses durations given on the command line.
 
 use std::time::Duration;
 

@@ -7,7 +7,7 @@ pub enum Exit {
     Passed = 0,
     /// The gate failed.
     Failed = 1,
-    /// Bad input or set-up, so that nothing was judged.
+    /// The input or the set-up was wrong, so nothing was judged.
     Refused = 2,
 }
 
@@ -16,7 +16,7 @@ impl Exit {
         if passed { Self::Passed } else { Self::Failed }
     }
 
-    /// Prints the one message of a refusal.
+    /// Prints `error` to stderr and returns `Refused`.
     pub fn refuse(error: &anyhow::Error) -> Self {
         crate::text::print_error(&format!(
             "error: {}",

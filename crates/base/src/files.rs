@@ -1,4 +1,4 @@
-//! Text and JSON files, in as people save them and out without ever being torn.
+//! Reads text and JSON files in the encodings that editors save, and writes files atomically.
 
 use std::{
     fs::{self, File, Permissions},
@@ -11,28 +11,30 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::{Serialize, de::DeserializeOwned};
 
-/// The most that a manifest, config, golden, template or hostfile may hold.
+/// The size limit for a manifest, config, golden, template or hostfile.
 pub const MAX_TEXT_BYTES: usize = 64 << 20;
-/// The most that a prompt may hold, which is over a million tokens of ordinary text.
+/// The size limit for a prompt. It allows over a million tokens of ordinary text.
 pub const MAX_PROMPT_BYTES: usize = 8 << 20;
 
-pub fn read_bytes(path: &Path, most: usize) -> Result<Vec<u8>> {
+pub fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let cannot = || format!("{}: cannot read it", path.display());
-    // Opening a pipe would wait for ever, and every rank has to read the same bytes.
-    let facts = fs::metadata(path).with_context(cannot)?;
-    ensure!(facts.is_file(), "{}: not a regular file", path.display());
+    // Only regular files are accepted. Opening a pipe could block for ever, and a pipe would not
+    // give every rank the same bytes.
+    let metadata = fs::metadata(path).with_context(cannot)?;
+    ensure!(metadata.is_file(), "{}: not a regular file", path.display());
     ensure!(
-        facts.len() <= most as u64,
+        metadata.len() <= limit as u64,
         "{}: larger than the limit of {}",
         path.display(),
-        crate::text::bytes(most)
+        crate::text::bytes(limit)
     );
     let mut bytes = Vec::new();
     File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)).with_context(cannot)?;
     Ok(bytes)
 }
 
-/// The encoding that a byte-order mark or, without one, the zero bytes of UTF-16 point to.
+/// Guesses the encoding of a file from its first bytes. A byte-order mark decides it. Without one,
+/// a single zero among the first two bytes means UTF-16, and anything else means UTF-8.
 pub fn sniff(start: &[u8]) -> &'static Encoding {
     match (Encoding::for_bom(start), start) {
         (Some((encoding, _)), _) => encoding,
@@ -44,8 +46,8 @@ pub fn sniff(start: &[u8]) -> &'static Encoding {
 
 /// Decodes UTF-8 or UTF-16, and turns every kind of line ending into `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let (text, encoding, broken) = sniff(bytes).decode(bytes);
-    if broken {
+    let (text, encoding, had_errors) = sniff(bytes).decode(bytes);
+    if had_errors {
         let before = text.split('\u{fffd}').next().unwrap_or_default();
         let line = before.matches('\n').count() + 1;
         let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
@@ -92,7 +94,8 @@ pub fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T>
     parse().with_context(|| path.display().to_string())
 }
 
-/// Names the field, and for an unknown key the nearest known one in place of serde's whole list.
+/// Rewords a serde error so that it names the field. For an unknown key, it suggests the most
+/// similar known key where serde would list them all.
 fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Error {
     let (field, cause) = (error.path().to_string(), error.inner());
     let message = cause.to_string();
@@ -112,10 +115,10 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
         ("f32", "a number"),
         ("f64", "a number"),
     ];
-    let plainly = |message: String, (name, words)| {
+    let reword = |message: String, (name, words)| {
         message.replace(&format!("expected {name}"), &format!("expected {words}"))
     };
-    let message = types.into_iter().fold(message, plainly);
+    let message = types.into_iter().fold(message, reword);
     let message = if cause.is_syntax() || cause.is_eof() {
         format!("not valid JSON: {message}")
     } else {
@@ -133,12 +136,12 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         // The umask narrows these permissions, as it does for any new file.
-        let mut draft = tempfile::Builder::new()
+        let mut temporary = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(path.parent().unwrap_or(path))?;
-        draft.write_all(bytes)?;
-        draft.as_file().sync_all()?;
-        draft.persist(path).map(drop).map_err(|failed| failed.error)
+        temporary.write_all(bytes)?;
+        temporary.as_file().sync_all()?;
+        temporary.persist(path).map(drop).map_err(|failed| failed.error)
     };
     write().with_context(|| format!("{}: cannot write it", path.display()))
 }
@@ -152,7 +155,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_whole_write_replaces_the_file_and_looks_like_any_other() {
+    fn an_atomic_write_replaces_the_file_and_gives_it_the_usual_permissions() {
         let folder = tempfile::tempdir().unwrap();
         let (whole, plain) = (folder.path().join("whole"), folder.path().join("plain"));
         write_whole(&whole, b"an older and longer text").unwrap();

@@ -1,9 +1,9 @@
-//! Facts about the machine and the process, for telling ranks apart when one fails.
+//! Describes the host and its environment, so that a failing rank can be compared with the others.
 
 use std::{collections::BTreeMap, env, fs};
 
-/// Variables that steer the libraries we run on, by the start of their names.
-const RELEVANT: &[&str] = &[
+/// Prefixes of the environment variables that configure tpgate and the libraries that it uses.
+const SHOWN_PREFIXES: &[&str] = &[
     "CUBLAS_",
     "CUDA_",
     "FI_",
@@ -21,7 +21,8 @@ const RELEVANT: &[&str] = &[
     "TPGATE_THREADS",
     "UCX_",
 ];
-const SECRET: &[&str] = &["AUTH", "COOKIE", "CRED", "KEY", "PASS", "SECRET", "TOKEN"];
+/// A variable whose name contains one of these words is never recorded.
+const SECRET_WORDS: &[&str] = &["AUTH", "COOKIE", "CRED", "KEY", "PASS", "SECRET", "TOKEN"];
 
 pub fn name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
@@ -29,10 +30,10 @@ pub fn name() -> String {
 
 fn may_be_shown(name: &str, value: &str) -> bool {
     let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']));
-    RELEVANT.iter().any(|start| name.starts_with(start))
-        && !SECRET.iter().any(|word| name.to_uppercase().contains(word))
+    SHOWN_PREFIXES.iter().any(|start| name.starts_with(start))
+        && !SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word))
         && !has_login
-        // Each rank points this at a file of its own.
+        // Each rank sets this to a log file of its own, so it always differs between ranks.
         && name != "NCCL_DEBUG_FILE"
 }
 

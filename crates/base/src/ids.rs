@@ -1,4 +1,4 @@
-//! The names that every other module uses for ranks, tokens and places in the model.
+//! The types that identify ranks, layers, tokens and sites.
 
 use std::fmt;
 
@@ -36,7 +36,7 @@ index!(
     Layer(usize)
 );
 index!(
-    /// One entry of the vocabulary.
+    /// A token's index in the vocabulary.
     TokenId(u32)
 );
 
@@ -92,7 +92,8 @@ impl Op {
     }
 }
 
-/// A place in the model where the ranks' partial results are summed. Sites sort in running order.
+/// A place in the model where the ranks' partial results are summed by an all-reduce. Sites sort in
+/// the order of the forward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Site {
     pub layer: Option<Layer>,
@@ -115,7 +116,7 @@ impl Site {
         }
     }
 
-    /// The checkpoint's module path, under a prefix such as `model.`.
+    /// The path of this site's module in the checkpoint, given a prefix such as `model.`.
     pub fn module(self, prefix: &str) -> String {
         let layer = self.layer.unwrap_or_default();
         match self.op {

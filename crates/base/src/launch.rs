@@ -1,4 +1,4 @@
-//! What `mpirun` or `srun` tells a process about its place in the job.
+//! Reads the rank and the world size that `mpirun` or `srun` puts in the environment.
 
 use std::{env, thread};
 
@@ -13,19 +13,21 @@ pub enum MpiFlavor {
     Mpich,
 }
 
-/// The variables in which launchers give a process its rank and the world size. The nearest
-/// launcher comes first: `mpirun` inside a Slurm job sets both its own and Slurm's.
+/// The variables in which launchers give a process its rank and the world size. Slurm's come last,
+/// because a process that `mpirun` starts inside a Slurm job has both sets, and `mpirun`'s are
+/// right.
 const LAUNCHERS: [(&str, &str); 3] = [
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ];
 
-/// What the launcher says of this process, before MPI is asked.
+/// The rank and world size according to the launcher. They are known before MPI is initialised.
 #[derive(Clone, Copy)]
 pub struct Launched {
     pub rank: Rank,
     pub world: usize,
+    /// The environment variable that `world` was read from.
     pub variable: &'static str,
 }
 
@@ -36,7 +38,8 @@ pub fn launched() -> Option<Launched> {
     })
 }
 
-/// A launcher ends the job at the first exit, which must not come before rank 0's message.
+/// Waits briefly so that rank 0 has time to print an error. The other ranks call this before they
+/// exit, because a launcher may kill the whole job as soon as one rank exits.
 pub fn let_the_first_rank_speak() {
     thread::sleep(std::time::Duration::from_millis(500));
 }

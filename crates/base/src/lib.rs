@@ -1,4 +1,4 @@
-//! What every other crate uses: ids, digests, files, terminal text and exit codes.
+//! Utilities that the other crates share: ids, digests, file access, terminal text and exit codes.
 
 pub mod command_line;
 pub mod digest;

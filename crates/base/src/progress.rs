@@ -1,4 +1,4 @@
-//! What this process is doing right now, for its heartbeat to report from another thread.
+//! Tracks what this process is doing, so that the heartbeat thread can report it.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -8,12 +8,13 @@ use crate::ids::Site;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
-    /// Grows with every piece of work, however small.
+    /// A counter that goes up with every piece of work, however small.
     pub ticks: u64,
-    /// Collective calls begun plus calls finished: odd while the rank waits inside one.
+    /// The number of collective calls begun plus the number finished. It is odd while the rank is
+    /// inside one.
     pub calls: u64,
     pub case: Option<String>,
-    /// The prefill chunk, and how many there are.
+    /// The current prefill chunk and the number of chunks, or `None` outside the prefill.
     pub chunk: Option<(usize, usize)>,
     pub site: Option<Site>,
 }
@@ -57,7 +58,8 @@ pub fn tick() {
     update(|_| ());
 }
 
-/// Runs a call that waits for other ranks, so that the wait is not held against this one.
+/// Runs a call that blocks on other ranks. This rank is marked as waiting meanwhile, so that it is
+/// not blamed if the call hangs.
 pub fn waiting<T>(call: impl FnOnce() -> T) -> T {
     update(|progress| progress.calls += 1);
     let result = call();

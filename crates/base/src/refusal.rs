@@ -1,4 +1,4 @@
-//! Why a command judged nothing and ended with exit code 2.
+//! Refusals: the errors that stop a command with exit code 2 before it has judged anything.
 
 use std::{fmt, io};
 
@@ -32,7 +32,8 @@ impl RefusalKind {
 }
 
 impl Refusal {
-    /// Keeps the kind of the first cause that has one. Any other error is bad input.
+    /// Converts any error. The kind comes from the first cause that is a `Refusal` or an I/O error,
+    /// and is `BadInput` if there is no such cause.
     pub fn of(error: &anyhow::Error) -> Self {
         let kind = error.chain().find_map(|cause| match cause.downcast_ref::<Refusal>() {
             Some(refusal) => Some(refusal.kind),

@@ -1,4 +1,4 @@
-//! Rows of text in aligned columns.
+//! Formats rows of text as a table with aligned columns.
 
 pub fn render(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let printable =

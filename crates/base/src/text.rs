@@ -1,4 +1,4 @@
-//! Users' text on its way out: safe in a terminal, a file name and a receipt.
+//! Prints and formats text, and escapes users' text for terminals, shells, file names and receipts.
 
 use std::io;
 
@@ -6,7 +6,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use crate::ids::Rank;
 
-/// Writes lines to stdout. A reader that has gone away is no reason to lose the exit code.
+/// Writes lines to stdout. Unlike `println!`, it ignores a closed pipe, where a panic would replace
+/// the exit code.
 pub fn print(lines: &str) {
     let _ = io::Write::write_all(&mut io::stdout(), format!("{lines}\n").as_bytes());
 }
@@ -16,7 +17,8 @@ pub fn print_error(lines: &str) {
     let _ = io::Write::write_all(&mut io::stderr(), format!("{lines}\n").as_bytes());
 }
 
-/// Spells out control and direction-changing characters, so that text stays on its own line.
+/// Escapes control characters and bidirectional overrides, so that the text cannot break its line
+/// or alter the terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
@@ -30,7 +32,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Percent-encodes a name into one word that is also a harmless file name.
+/// Percent-encodes a name, so that it has no spaces and is safe to use as a file name.
 pub fn word(name: &str) -> String {
     const FIRST: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
     // A name that began with one of these would be a hidden file, or would look like a flag.
@@ -59,7 +61,8 @@ pub fn shorten(text: &str, characters: usize) -> String {
     }
 }
 
-/// "rank 2", "ranks 0, 1 and 3" or "ranks 0-511 and 513": short for any world size.
+/// Formats a list of ranks, such as "rank 2", "ranks 0, 1 and 3" or "ranks 0-511 and 513". A long
+/// list is truncated, so the text is short at any world size.
 pub fn ranks(ranks: &[Rank]) -> String {
     const MAX_PARTS: usize = 8;
     let mut parts = Vec::new();

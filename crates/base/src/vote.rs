@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use crate::ids::Rank;
 
-/// The different values that were voted for.
+/// The result of a vote: the distinct values, and the ranks that voted for each.
 pub struct Vote<T> {
     /// Each value with the ranks that hold it. The value with the most votes comes first.
     pub groups: Vec<(T, Vec<Rank>)>,
@@ -13,7 +13,7 @@ pub struct Vote<T> {
 }
 
 impl<T> Vote<T> {
-    /// Gives each rank one vote. Values with equally many stay in the order of their first ballots.
+    /// Gives each rank one vote. Tied values stay in the order in which they first appeared.
     pub fn of(ballots: impl IntoIterator<Item = (Rank, T)>) -> Self
     where
         T: PartialEq,
@@ -25,7 +25,7 @@ impl<T> Vote<T> {
                 None => groups.push((value, vec![rank])),
             }
         }
-        Self::ranked(groups.into_iter().map(|group| (group.1.len(), group)).collect())
+        Self::sorted_by_votes(groups.into_iter().map(|group| (group.1.len(), group)).collect())
     }
 
     /// Counts ballots that have a weight and no rank, such as the lines of a log. Of two values
@@ -39,16 +39,16 @@ impl<T> Vote<T> {
             *totals.entry(value).or_default() += weight;
         }
         let groups = totals.into_iter().rev().map(|(value, total)| (total, (value, Vec::new())));
-        Self::ranked(groups.collect())
+        Self::sorted_by_votes(groups.collect())
     }
 
-    fn ranked(mut counted: Vec<(usize, (T, Vec<Rank>))>) -> Self {
+    fn sorted_by_votes(mut counted: Vec<(usize, (T, Vec<Rank>))>) -> Self {
         counted.sort_by_key(|(votes, _)| Reverse(*votes));
         let tie = matches!(&counted[..], [(first, _), (second, _), ..] if first == second);
         Self { groups: counted.into_iter().map(|(_, group)| group).collect(), tie }
     }
 
-    /// The first value, even if it is tied with the second.
+    /// The value with the most votes, even if another value has as many.
     pub fn leader(&self) -> Option<&T> {
         self.groups.first().map(|(value, _)| value)
     }
@@ -58,7 +58,7 @@ impl<T> Vote<T> {
         self.leader().filter(|_| !self.tie)
     }
 
-    /// The group that has the lowest rank, however few votes it has.
+    /// The group that contains the lowest rank, however few votes it has.
     pub fn of_lowest_rank(&self) -> Option<&(T, Vec<Rank>)> {
         self.groups.iter().min_by_key(|(_, ranks)| ranks.first())
     }
@@ -73,10 +73,12 @@ impl<T> Vote<T> {
     }
 }
 
-/// The two largest groups of a vote, and every rank that lost it.
+/// The two largest groups of a vote that was not unanimous, and the ranks that are blamed.
 pub struct Dissent<'a, T> {
+    /// The value with the most votes, which the ranks in `majority` hold.
     pub usual: &'a T,
     pub majority: &'a [Rank],
+    /// The value in second place, which the ranks in `minority` hold.
     pub odd: &'a T,
     pub minority: &'a [Rank],
     pub blamed: Vec<Rank>,
@@ -87,7 +89,7 @@ pub const TIE: &str =
     "\nthe ranks are tied, so both sides are blamed; another rank would decide it";
 
 impl<T> Dissent<'_, T> {
-    /// The line that ends a finding's message after a tie. Otherwise it is empty.
+    /// The line to append to a finding's message if the vote was tied, or else an empty string.
     pub fn caveat(&self) -> &'static str {
         if self.tie { TIE } else { "" }
     }

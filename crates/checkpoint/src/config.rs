@@ -1,4 +1,4 @@
-//! `config.json`, reduced to what decides the maths.
+//! Parses `config.json` into the settings that affect what the model computes.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
@@ -16,14 +16,15 @@ use super::{
 const MAX_WIDTH: usize = 1 << 17;
 const MAX_HEADS: usize = 4096;
 
-/// The whole model's shape. Sharding never divides it.
+/// The shape of the whole model. Its sizes are never divided by the world size; see [`crate::plan`]
+/// for one rank's part.
 #[derive(Clone, Debug, Serialize)]
 pub struct Config {
     pub family: &'static str,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
-    /// Attention or DeltaNet, for each layer.
+    /// Whether each layer uses attention or DeltaNet.
     pub layer_types: Vec<Op>,
     pub num_attention_heads: usize,
     pub num_key_value_heads: usize,
@@ -43,10 +44,10 @@ pub struct Config {
     pub zero_centred_norms: bool,
     /// The sizes of the DeltaNet layers, in a family that has them.
     pub deltanet: Option<DeltaConfig>,
-    /// The rows and columns that share one scale in an FP8 checkpoint.
+    /// How many rows and columns share one scale in an FP8 checkpoint.
     pub weight_block_size: Option<[usize; 2]>,
     pub dtype: Option<Precision>,
-    /// Keys that neither we nor transformers' model of this family read.
+    /// The keys of the config that neither tpgate nor transformers' model of this family reads.
     #[serde(skip)]
     pub unread: Vec<String>,
 }
@@ -57,6 +58,7 @@ pub struct DeltaConfig {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+    /// The kernel size of the causal convolution.
     pub taps: usize,
 }
 
@@ -81,8 +83,8 @@ const UNIMPLEMENTED: &[&str] = &[
     "use_mrope",
 ];
 
-/// Keys that are known to have no bearing on inference, by their start or end.
-fn is_bookkeeping(key: &str) -> bool {
+/// Whether a key is known to have no effect on inference, judging by its prefix or suffix.
+fn is_irrelevant_key(key: &str) -> bool {
     let starts = ["_", "mtp_", "transformers", "is_llama", "architectures", "initializer_range"];
     let ends = ["_token_id", "_dropout", "use_cache", "pretraining_tp", "model_type", "dtype"];
     starts.iter().any(|start| key.starts_with(start)) || ends.iter().any(|end| key.ends_with(end))
@@ -113,15 +115,15 @@ impl Config {
             }
         }
         let silu = [json!("silu"), json!("swish")];
-        fields.only("hidden_act", &silu)?;
-        fields.only("is_causal", &[json!(true)])?;
-        UNIMPLEMENTED.iter().try_for_each(|key| fields.only(key, &[json!(false)]))?;
-        fields.only("attn_output_gate", &[json!(family.gated_attention)])?;
-        fields.only("mlp_only_layers", &[json!([])])?;
-        fields.only("mamba_ssm_dtype", &[json!("float32")])?;
-        // transformers always gates with SiLU, so it can vouch for no other choice.
+        fields.require_one_of("hidden_act", &silu)?;
+        fields.require_one_of("is_causal", &[json!(true)])?;
+        UNIMPLEMENTED.iter().try_for_each(|key| fields.require_one_of(key, &[json!(false)]))?;
+        fields.require_one_of("attn_output_gate", &[json!(family.gated_attention)])?;
+        fields.require_one_of("mlp_only_layers", &[json!([])])?;
+        fields.require_one_of("mamba_ssm_dtype", &[json!("float32")])?;
+        // transformers always gates with SiLU, so no other choice could be checked against it.
         fields
-            .only("output_gate_type", &silu)
+            .require_one_of("output_gate_type", &silu)
             .with_context(|| format!("family {}", family.name))?;
 
         let hidden_size = fields.size("hidden_size", None, MAX_WIDTH)?;
@@ -160,18 +162,18 @@ impl Config {
             gated_attention: family.gated_attention,
             zero_centred_norms: family.zero_centred_norms,
             deltanet: family.deltanet.then(|| DeltaConfig::read(&mut fields)).transpose()?,
-            weight_block_size: block_size(&mut fields).context("`quantization_config`")?,
+            weight_block_size: fp8_block_size(&mut fields).context("`quantization_config`")?,
             dtype: fields.optional("dtype").unwrap_or(None).or(old_dtype),
             unread: fields
                 .0
                 .into_iter()
                 .map(|(key, _)| key)
-                .filter(|key| !is_bookkeeping(key))
+                .filter(|key| !is_irrelevant_key(key))
                 .collect(),
         })
     }
 
-    /// Every site in running order. An embedding model has no head.
+    /// Every site, in the order of the forward pass. `with_head` is false for an embedding model.
     pub fn sites(&self, with_head: bool) -> Vec<Site> {
         let blocks = self.layer_types.iter().enumerate();
         let blocks =
@@ -184,15 +186,16 @@ impl Config {
         specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum()
     }
 
-    /// Each field as text, for comparing what ranks read.
+    /// Each field as text, so that the configs that different ranks read can be compared.
     pub fn fields(&self) -> Result<std::collections::BTreeMap<String, String>> {
         let json = serde_json::to_value(self)?;
         let fields = json.as_object().into_iter().flatten();
         Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
     }
 
-    /// The MLP is dealt out, and summed in exact mode, in blocks of this many rows. The size
-    /// depends on the model alone, and leaves a block for each rank that the heads allow.
+    /// The MLP's intermediate rows are assigned to ranks in blocks of this size, and exact mode
+    /// sums each block separately. The size does not depend on the world size. It is small enough
+    /// that every rank gets a block even when there are as many ranks as query heads.
     pub fn mlp_block(&self) -> usize {
         1 << (self.intermediate_size / self.num_attention_heads).clamp(1, 128).ilog2()
     }
@@ -218,10 +221,10 @@ impl DeltaConfig {
 fn layer_types(fields: &mut Fields, deltanet: bool) -> Result<Vec<Op>> {
     let layers = fields.size("num_hidden_layers", None, 1024)?;
     let window: Option<usize> = fields.optional("sliding_window")?;
-    let switch: Option<bool> = fields.optional("use_sliding_window")?;
+    let use_window: Option<bool> = fields.optional("use_sliding_window")?;
     let full_layers = fields.or("max_window_layers", 0)?;
     ensure!(
-        !switch.unwrap_or(window.is_some()) || full_layers >= layers,
+        !use_window.unwrap_or(window.is_some()) || full_layers >= layers,
         Unsupported.because("`use_sliding_window` or `sliding_window` is set, and sliding attention is not implemented")
     );
     let interval =
@@ -244,13 +247,15 @@ fn layer_types(fields: &mut Fields, deltanet: bool) -> Result<Vec<Op>> {
     names.iter().map(op).collect()
 }
 
-fn block_size(fields: &mut Fields) -> Result<Option<[usize; 2]>> {
-    let Some(own) = fields.optional::<Map<_, _>>("quantization_config")? else { return Ok(None) };
-    let mut own = Fields(own);
-    own.only("quant_method", &[json!("fp8")])?;
-    own.only("fmt", &[json!("e4m3")])?;
-    own.only("activation_scheme", &[json!("dynamic")])?;
-    let size: Option<[usize; 2]> = own.optional("weight_block_size")?;
+fn fp8_block_size(fields: &mut Fields) -> Result<Option<[usize; 2]>> {
+    let Some(quantization) = fields.optional::<Map<_, _>>("quantization_config")? else {
+        return Ok(None);
+    };
+    let mut quantization = Fields(quantization);
+    quantization.require_one_of("quant_method", &[json!("fp8")])?;
+    quantization.require_one_of("fmt", &[json!("e4m3")])?;
+    quantization.require_one_of("activation_scheme", &[json!("dynamic")])?;
+    let size: Option<[usize; 2]> = quantization.optional("weight_block_size")?;
     ensure!(
         size.is_some_and(|size| !size.contains(&0)),
         Unsupported.because("only FP8 with a `weight_block_size` is implemented")

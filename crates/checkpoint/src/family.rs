@@ -1,4 +1,5 @@
-//! Which family a config belongs to. Adding a family is adding a row to `FAMILIES`.
+//! The supported model families, and which of them a config belongs to. To add a family, add an
+//! entry to `FAMILIES`.
 
 use anyhow::{Result, bail};
 use serde_json::Value;
@@ -7,11 +8,11 @@ use tpgate_base::refusal::RefusalKind::Unsupported;
 /// Where a family's linear layers have biases.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Biases {
-    /// On q, k and v, whatever the config says.
+    /// The q, k and v projections always have biases, whatever the config says.
     Qkv,
-    /// On all of attention, if `attention_bias`.
+    /// All four attention projections have biases if the config sets `attention_bias`.
     Attention,
-    /// As `attention_bias` and `mlp_bias` say.
+    /// As for `Attention`, and the MLP projections have biases if the config sets `mlp_bias`.
     AttentionAndMlp,
 }
 
@@ -19,8 +20,8 @@ pub struct Family {
     pub name: &'static str,
     /// Another name that a manifest's `family` may use.
     pub alias: Option<&'static str>,
-    /// Given the `model_type` and the text model's config.
-    claims: fn(&str, &Value) -> bool,
+    /// Whether a model is of this family, given its `model_type` and its text model's config.
+    matches_config: fn(&str, &Value) -> bool,
     pub biases: Biases,
     pub qk_norm: bool,
     /// Whether most layers have a gated DeltaNet in place of attention.
@@ -29,11 +30,12 @@ pub struct Family {
     pub gated_attention: bool,
     /// Whether a norm multiplies by one plus its weight.
     pub zero_centred_norms: bool,
-    /// The usual `partial_rotary_factor`, in a family that may rotate only part of each head.
+    /// The default `partial_rotary_factor`, or `None` if the family always rotates whole heads.
     pub partial_rotary: Option<f64>,
     /// What transformers assumes for a config without `max_position_embeddings`.
     pub max_positions: usize,
-    /// What transformers assumes for a config without `head_dim`; else hidden size over heads.
+    /// What transformers assumes for a config without `head_dim`. `None` means the hidden size
+    /// divided by the number of heads.
     pub head_dim: Option<usize>,
 }
 
@@ -48,7 +50,7 @@ fn is_qwen3_8(text: &Value) -> bool {
 const QWEN3: Family = Family {
     name: "qwen3",
     alias: Some("qwen"),
-    claims: |model_type, _| model_type == "qwen3",
+    matches_config: |model_type, _| model_type == "qwen3",
     biases: Biases::Attention,
     qk_norm: true,
     deltanet: false,
@@ -62,7 +64,7 @@ const QWEN3: Family = Family {
 const QWEN3_5: Family = Family {
     name: "qwen3_5",
     alias: None,
-    claims: |model_type, text| is_qwen3_5(model_type) && !is_qwen3_8(text),
+    matches_config: |model_type, text| is_qwen3_5(model_type) && !is_qwen3_8(text),
     deltanet: true,
     gated_attention: true,
     zero_centred_norms: true,
@@ -75,7 +77,7 @@ const FAMILIES: &[Family] = &[
     Family {
         name: "llama",
         alias: None,
-        claims: |model_type, _| model_type == "llama",
+        matches_config: |model_type, _| model_type == "llama",
         biases: Biases::AttentionAndMlp,
         max_positions: 2048,
         qk_norm: false,
@@ -84,7 +86,7 @@ const FAMILIES: &[Family] = &[
     },
     Family {
         name: "qwen2",
-        claims: |model_type, _| model_type == "qwen2",
+        matches_config: |model_type, _| model_type == "qwen2",
         biases: Biases::Qkv,
         qk_norm: false,
         head_dim: None,
@@ -94,7 +96,7 @@ const FAMILIES: &[Family] = &[
     QWEN3_5,
     Family {
         name: "qwen3_8",
-        claims: |model_type, text| is_qwen3_5(model_type) && is_qwen3_8(text),
+        matches_config: |model_type, text| is_qwen3_5(model_type) && is_qwen3_8(text),
         ..QWEN3_5
     },
 ];
@@ -106,8 +108,9 @@ pub fn route(model_type: &str, text: &Value) -> Result<&'static Family> {
 fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Result<&'a Family> {
     let names =
         |families: &[&Family]| families.iter().map(|f| f.name).collect::<Vec<_>>().join(", ");
-    let claimants: Vec<&Family> = table.iter().filter(|f| (f.claims)(model_type, text)).collect();
-    match claimants[..] {
+    let matching: Vec<&Family> =
+        table.iter().filter(|f| (f.matches_config)(model_type, text)).collect();
+    match matching[..] {
         [family] => Ok(family),
         [] => bail!(Unsupported.because(format!(
             "no family claims `model_type` {model_type:?}; use a text model of one of: {}",
@@ -115,12 +118,12 @@ fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Resul
         ))),
         _ => bail!(
             "`model_type` {model_type:?} is claimed by several families: {}",
-            names(&claimants)
+            names(&matching)
         ),
     }
 }
 
-/// Whether a manifest that says `asked` means the family called `name`.
+/// Whether `asked`, the `family` in a manifest, is the name or the alias of the family `name`.
 pub fn answers_to(name: &str, asked: &str) -> bool {
     let asked = asked.to_lowercase();
     name == asked || FAMILIES.iter().any(|f| f.name == name && f.alias == Some(&asked))
@@ -142,7 +145,7 @@ mod tests {
     }
 
     #[test]
-    fn two_claims_are_an_error_that_names_both() {
+    fn a_config_that_matches_two_families_is_an_error_that_names_both() {
         let table = [QWEN3, Family { name: "rival", ..QWEN3 }];
         let error = route_among(&table, "qwen3", &json!({})).err().unwrap();
         assert!(error.to_string().ends_with("qwen3, rival"));

@@ -1,25 +1,26 @@
-//! The tensors that a config calls for, and the axis along which each is split. Loading,
-//! validation, `plan` and `synth` all read this one list.
+//! Lists the tensors that a config requires, and the axis along which each is sharded. Loading,
+//! validation, `plan` and `synth` all use this one list.
 
 use tpgate_base::ids::{Op, Site};
 
 use super::Config;
 
-/// What a tensor's rows or columns stand for.
+/// What a tensor's rows or columns are indexed by, which decides how they are sharded.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Axis {
-    /// Not split; this many.
+    /// An axis of this size that is not sharded: every rank holds all of it.
     Whole(usize),
-    /// The bias of a summed result, which only rank 0 adds.
+    /// The bias of a row-parallel projection, of this size. Only rank 0 holds and adds it, so that
+    /// the all-reduce counts it once.
     Once(usize),
     Vocab,
     Mlp,
-    /// This many for each query head.
+    /// Sharded by query head, with this many entries for each head.
     Query(usize),
     Kv,
     /// DeltaNet's fused query, key and value heads.
     DeltaQkv,
-    /// This many for each DeltaNet value head.
+    /// Sharded by DeltaNet value head, with this many entries for each head.
     DeltaValue(usize),
 }
 
@@ -70,9 +71,9 @@ pub enum Projection {
 
 #[derive(Clone, Debug)]
 pub struct Layout {
-    /// What stands before `layers.0`, such as `model.`.
+    /// The part of a tensor name that comes before `layers.0`, such as `model.`.
     pub prefix: String,
-    /// The tensor that serves as the head, if there is one.
+    /// The name of the tensor that serves as the LM head, if the model has a head.
     pub head: Option<String>,
 }
 
@@ -86,7 +87,7 @@ impl Layout {
         format!("{}norm.weight", self.prefix)
     }
 
-    /// Every tensor, once.
+    /// Every tensor of the model. An embedding that is tied to the head is listed once.
     pub fn all(&self, config: &Config) -> Vec<TensorSpec> {
         let mut seen = std::collections::HashSet::new();
         let specs = config.sites(true).into_iter().flat_map(|site| self.at(config, site));
@@ -94,52 +95,56 @@ impl Layout {
     }
 
     pub fn at(&self, config: &Config, site: Site) -> Vec<TensorSpec> {
-        let mut block =
-            Block { config, site, module: site.module(&self.prefix), specs: Vec::new() };
+        let mut builder =
+            SpecBuilder { config, site, module: site.module(&self.prefix), specs: Vec::new() };
         let hidden = Axis::Whole(config.hidden_size);
         let layer = format!("{}layers.{}", self.prefix, site.layer.unwrap_or_default());
         match site.op {
-            Op::Embed => {
-                block.add(format!("{}.weight", block.module), Role::Out, Axis::Vocab, Some(hidden))
-            }
+            Op::Embed => builder.add(
+                format!("{}.weight", builder.module),
+                Role::Out,
+                Axis::Vocab,
+                Some(hidden),
+            ),
             Op::Logits => {
-                block.add(self.final_norm(), Role::Norm, hidden, None);
-                self.head
-                    .iter()
-                    .for_each(|head| block.add(head.clone(), Role::Out, Axis::Vocab, Some(hidden)));
+                builder.add(self.final_norm(), Role::Norm, hidden, None);
+                self.head.iter().for_each(|head| {
+                    builder.add(head.clone(), Role::Out, Axis::Vocab, Some(hidden))
+                });
             }
             Op::Mlp => {
-                block.add(
+                builder.add(
                     format!("{layer}.post_attention_layernorm.weight"),
                     Role::Norm,
                     hidden,
                     None,
                 );
-                block.column_parallel(Projection::GateProj, Axis::Mlp, config.mlp_bias);
-                block.column_parallel(Projection::UpProj, Axis::Mlp, config.mlp_bias);
-                block.row_parallel("down_proj", Axis::Mlp, config.mlp_bias);
+                builder.column_parallel(Projection::GateProj, Axis::Mlp, config.mlp_bias);
+                builder.column_parallel(Projection::UpProj, Axis::Mlp, config.mlp_bias);
+                builder.row_parallel("down_proj", Axis::Mlp, config.mlp_bias);
             }
             Op::Attention => {
-                block.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
-                block.attention();
+                builder.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
+                builder.attention();
             }
             Op::Deltanet => {
-                block.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
-                block.deltanet();
+                builder.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
+                builder.deltanet();
             }
         }
-        block.specs
+        builder.specs
     }
 }
 
-struct Block<'a> {
+/// Collects the tensors of one site.
+struct SpecBuilder<'a> {
     config: &'a Config,
     site: Site,
     module: String,
     specs: Vec<TensorSpec>,
 }
 
-impl Block<'_> {
+impl SpecBuilder<'_> {
     fn add(&mut self, name: String, role: Role, rows: Axis, cols: Option<Axis>) {
         let shape =
             [Some(rows), cols].into_iter().flatten().map(|axis| axis.size(self.config)).collect();
@@ -147,19 +152,19 @@ impl Block<'_> {
         self.specs.push(TensorSpec { name, role, site: self.site, rows, cols, shape });
     }
 
-    fn own(&mut self, name: &str, role: Role, rows: Axis, cols: Option<Axis>) {
+    fn add_in_module(&mut self, name: &str, role: Role, rows: Axis, cols: Option<Axis>) {
         self.add(format!("{}.{name}", self.module), role, rows, cols);
     }
 
     fn column_parallel(&mut self, name: Projection, rows: Axis, bias: bool) {
-        self.own(
+        self.add_in_module(
             &format!("{name}.weight"),
             Role::Weight(name),
             rows,
             Some(Axis::Whole(self.config.hidden_size)),
         );
         if bias {
-            self.own(&format!("{name}.bias"), Role::Bias(name), rows, None);
+            self.add_in_module(&format!("{name}.bias"), Role::Bias(name), rows, None);
         }
     }
 
@@ -173,7 +178,7 @@ impl Block<'_> {
 
     fn attention(&mut self) {
         let (config, dim) = (self.config, self.config.head_dim);
-        // A gated head's rows are its query and then its gate.
+        // With gated attention, each head has `dim` rows for its query and then `dim` for its gate.
         let query = Axis::Query(if config.gated_attention { 2 * dim } else { dim });
         for (name, rows) in [
             (Projection::QProj, query),
@@ -183,8 +188,8 @@ impl Block<'_> {
             self.column_parallel(name, rows, config.qkv_bias);
         }
         if config.qk_norm {
-            self.own("q_norm.weight", Role::QNorm, Axis::Whole(dim), None);
-            self.own("k_norm.weight", Role::KNorm, Axis::Whole(dim), None);
+            self.add_in_module("q_norm.weight", Role::QNorm, Axis::Whole(dim), None);
+            self.add_in_module("k_norm.weight", Role::KNorm, Axis::Whole(dim), None);
         }
         self.row_parallel("o_proj", Axis::Query(dim), config.output_bias);
     }
@@ -196,11 +201,16 @@ impl Block<'_> {
         self.column_parallel(Projection::InProjZ, values, false);
         self.column_parallel(Projection::InProjA, heads, false);
         self.column_parallel(Projection::InProjB, heads, false);
-        self.own("conv1d.weight", Role::Conv1d, Axis::DeltaQkv, Some(Axis::Whole(delta.taps)));
+        self.add_in_module(
+            "conv1d.weight",
+            Role::Conv1d,
+            Axis::DeltaQkv,
+            Some(Axis::Whole(delta.taps)),
+        );
         self.specs.last_mut().into_iter().for_each(|conv| conv.shape.insert(1, 1));
-        self.own("A_log", Role::ALog, heads, None);
-        self.own("dt_bias", Role::DtBias, heads, None);
-        self.own("norm.weight", Role::HeadNorm, Axis::Whole(delta.value_dim), None);
+        self.add_in_module("A_log", Role::ALog, heads, None);
+        self.add_in_module("dt_bias", Role::DtBias, heads, None);
+        self.add_in_module("norm.weight", Role::HeadNorm, Axis::Whole(delta.value_dim), None);
         self.row_parallel("out_proj", values, false);
     }
 }
@@ -212,17 +222,17 @@ impl Axis {
             Self::Whole(size) | Self::Once(size) => size,
             Self::Vocab => config.vocab_size,
             Self::Mlp => config.intermediate_size,
-            Self::Query(each) => config.num_attention_heads * each,
+            Self::Query(per_head) => config.num_attention_heads * per_head,
             Self::Kv => config.num_key_value_heads * config.head_dim,
             Self::DeltaQkv => delta(&|d| 2 * d.key_heads * d.key_dim + d.value_heads * d.value_dim),
-            Self::DeltaValue(each) => delta(&|d| d.value_heads * each),
+            Self::DeltaValue(per_head) => delta(&|d| d.value_heads * per_head),
         }
     }
 }
 
-const SLAB_ELEMENTS: usize = 1 << 16;
+const MAX_PART_ELEMENTS: usize = 1 << 16;
 
-/// Some rows, in order, and one run of columns.
+/// A part of a tensor: one or more ranges of rows, taken in order, and one range of columns.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorSlice {
     pub rows: Vec<std::ops::Range<usize>>,
@@ -234,7 +244,8 @@ impl TensorSlice {
         self.rows.iter().map(|rows| rows.len()).sum()
     }
 
-    /// Some of its rows, counted within the cut.
+    /// The `wanted` rows of this slice. They are counted from the start of the slice, not of the
+    /// tensor.
     pub fn part(&self, wanted: std::ops::Range<usize>) -> TensorSlice {
         let (mut rows, mut before) = (Vec::new(), 0);
         for run in &self.rows {
@@ -245,12 +256,13 @@ impl TensorSlice {
         TensorSlice { rows, cols: self.cols.clone() }
     }
 
-    /// Parts that fit a core's cache, each with the number of rows before it.
+    /// Splits the slice into parts small enough for a CPU core's cache. Each part comes with the
+    /// index of its first row within the slice.
     pub fn slabs(&self) -> impl Iterator<Item = (usize, TensorSlice)> {
-        let each = (SLAB_ELEMENTS / self.cols.len().max(1)).max(16);
+        let rows_per_part = (MAX_PART_ELEMENTS / self.cols.len().max(1)).max(16);
         (0..self.row_count())
-            .step_by(each)
-            .map(move |first| (first, self.part(first..first + each)))
+            .step_by(rows_per_part)
+            .map(move |first| (first, self.part(first..first + rows_per_part)))
     }
 }
 
@@ -279,28 +291,28 @@ mod tests {
 
     use super::*;
 
-    fn listed(cut: &TensorSlice) -> Vec<usize> {
-        cut.rows.iter().cloned().flatten().collect()
+    fn listed(slice: &TensorSlice) -> Vec<usize> {
+        slice.rows.iter().cloned().flatten().collect()
     }
 
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
         #[test]
-        fn parts_and_slabs_keep_a_cut_s_rows_in_order(
+        fn splitting_a_slice_keeps_its_rows_in_order(
             runs in prop::collection::vec((0..99usize, 0..40usize), 1..4),
             first in 0..99usize,
             count in 0..99usize,
         ) {
             let rows = runs.iter().map(|&(start, length)| start..start + length).collect();
-            let cut = TensorSlice { rows, cols: 5..3000 };
-            let wanted: Vec<_> = listed(&cut).into_iter().skip(first).take(count).collect();
-            prop_assert_eq!(listed(&cut.part(first..first + count)), wanted);
+            let slice = TensorSlice { rows, cols: 5..3000 };
+            let wanted: Vec<_> = listed(&slice).into_iter().skip(first).take(count).collect();
+            prop_assert_eq!(listed(&slice.part(first..first + count)), wanted);
             let mut seen = Vec::new();
-            for (before, slab) in cut.slabs() {
+            for (before, part) in slice.slabs() {
                 prop_assert_eq!(before, seen.len());
-                seen.extend(listed(&slab));
+                seen.extend(listed(&part));
             }
-            prop_assert_eq!(seen, listed(&cut));
+            prop_assert_eq!(seen, listed(&slice));
         }
     }
 }

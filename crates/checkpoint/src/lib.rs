@@ -1,4 +1,5 @@
-//! A checkpoint's files, checked against each other. Nothing here knows about ranks.
+//! Reads a checkpoint's config, tensors and tokenizer, and checks that they agree with each other.
+//! Only the [`plan`] module, which shards the model, knows about ranks.
 
 mod config;
 pub mod family;
@@ -35,12 +36,13 @@ pub struct Checkpoint {
     pub tensors: Arc<Tensors>,
     /// Generation ends after any of these.
     pub eos: Vec<TokenId>,
-    /// The tensors that the model reads, scales included.
+    /// The names of the tensors that the model reads, including their FP8 scales.
     pub used: BTreeSet<String>,
 }
 
-/// Tensors of a vision tower or of multi-token prediction, and tables that we compute.
-fn is_knowingly_skipped(name: &str) -> bool {
+/// Whether this is a tensor that tpgate has no use for: part of a vision tower or of multi-token
+/// prediction, or the rope frequencies, which it computes itself.
+fn is_ignored_tensor(name: &str) -> bool {
     let within = name.strip_prefix("model.").unwrap_or(name);
     ["visual.", "vision_tower.", "mtp."].iter().any(|part| within.starts_with(part))
         || name.ends_with("rotary_emb.inv_freq")
@@ -52,7 +54,7 @@ pub fn read_config(source: &Source) -> Result<(Config, Value)> {
     Ok((Config::parse(&json).context(file.label)?, json))
 }
 
-/// The config that a user means by a file, a checkpoint's folder or a hub id.
+/// Reads the config of `model`, which may be a JSON file, a checkpoint folder or a hub id.
 pub fn find_config(model: &str) -> Result<(Config, Value)> {
     let path = std::path::Path::new(model);
     if path.is_dir() || !(path.exists() || model.ends_with(".json")) {
@@ -63,7 +65,8 @@ pub fn find_config(model: &str) -> Result<(Config, Value)> {
 }
 
 impl Checkpoint {
-    /// Reads headers only. A model that only embeds needs no head.
+    /// Opens a checkpoint and validates its tensors from their headers, without loading the
+    /// weights. `with_head` is false for an embedding model, which needs no LM head.
     pub fn open(source: Source, with_head: bool) -> Result<Self> {
         let (config, json) = read_config(&source)?;
         let tensors = Arc::new(Tensors::open(&source, config.weight_block_size)?);
@@ -73,20 +76,21 @@ impl Checkpoint {
         let prefix =
             prefixes.into_iter().find(|at| tensors.has(&embedding(at))).unwrap_or("model.");
 
-        let own_head = ["lm_head.weight", "language_model.lm_head.weight"]
+        let stored_head = ["lm_head.weight", "language_model.lm_head.weight"]
             .into_iter()
             .find(|name| tensors.has(name));
-        let head = match own_head {
+        let head = match stored_head {
             _ if !with_head => None,
             None if config.tie_word_embeddings => Some(embedding(prefix)),
-            // As in transformers, a stored head that differs from the embedding wins over the tie.
-            Some(own)
+            // A stored head is treated as tied only if it equals the embedding. If it differs, it
+            // is used in spite of `tie_word_embeddings`, as in transformers.
+            Some(stored)
                 if config.tie_word_embeddings
-                    && tensors.digest(own)? == tensors.digest(&embedding(prefix))? =>
+                    && tensors.digest(stored)? == tensors.digest(&embedding(prefix))? =>
             {
                 Some(embedding(prefix))
             }
-            own => Some(own.unwrap_or("lm_head.weight").to_owned()),
+            stored => Some(stored.unwrap_or("lm_head.weight").to_owned()),
         };
         let layout = Layout { prefix: prefix.to_owned(), head };
 
@@ -98,17 +102,17 @@ impl Checkpoint {
             }
             used.insert(spec.name);
         }
-        let stray = |name: &&str| {
-            !used.contains(*name) && Some(*name) != own_head && !is_knowingly_skipped(name)
+        let is_unexpected = |name: &&str| {
+            !used.contains(*name) && Some(*name) != stored_head && !is_ignored_tensor(name)
         };
-        if let Some(name) = tensors.names().find(stray) {
+        if let Some(name) = tensors.names().find(is_unexpected) {
             bail!(
                 "{}: tensor `{name}` has no place in the model that config.json describes; \
                  check that both are from one checkpoint",
                 tensors.label
             );
         }
-        Ok(Self { eos: end_tokens(&source, &json)?, source, config, layout, tensors, used })
+        Ok(Self { eos: eos_tokens(&source, &json)?, source, config, layout, tensors, used })
     }
 
     /// The precision that the checkpoint is stored in.
@@ -124,7 +128,7 @@ impl Checkpoint {
     }
 }
 
-fn end_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
+fn eos_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
     const GENERATION: &str = "generation_config.json";
     let generation: Value =
         source.optional(GENERATION)?.map(|file| file.json()).transpose()?.unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Who owns which heads and rows.
+//! The sharding plan: which heads, MLP rows and vocabulary rows each rank holds.
 
 use std::ops::Range;
 
@@ -11,32 +11,36 @@ use crate::{
     layout::{Axis, TensorSlice, TensorSpec},
 };
 
-/// A run of heads, and the shared heads that they read: KV heads for attention's queries, key
-/// heads for DeltaNet's values. Neighbouring ranks may both hold a shared head.
+/// The heads that one rank holds. `own` are its query heads in attention, or its value heads in
+/// DeltaNet. `shared` are the heads that those read: KV heads in attention, or key heads in
+/// DeltaNet. A shared head is replicated when the heads that read it are on different ranks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Heads {
     pub own: Range<usize>,
     pub shared: Range<usize>,
-    /// For each own head, its shared head, counted from `shared.start`.
+    /// For each head in `own`, the index of the shared head that it reads, counted from
+    /// `shared.start`.
     pub shared_of: Vec<usize>,
 }
 
+/// The part of the model that one rank holds.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ShardSpec {
     pub attention: Heads,
     pub deltanet: Heads,
     pub mlp: Range<usize>,
     pub vocab: Range<usize>,
-    /// Whether this share adds the biases of summed results.
+    /// Whether this rank adds the biases of the row-parallel projections. Only rank 0 does.
     pub adds_bias: bool,
 }
 
 pub struct Plan {
-    shares: Vec<ShardSpec>,
+    shards: Vec<ShardSpec>,
 }
 
-/// The first `count % world` ranks take one more than the rest.
-fn part(count: usize, rank: usize, world: usize) -> Range<usize> {
+/// Splits `count` items among the ranks and returns this rank's range. The first `count % world`
+/// ranks get one item more than the rest.
+fn even_split(count: usize, rank: usize, world: usize) -> Range<usize> {
     let start = |rank: usize| rank * (count / world) + rank.min(count % world);
     start(rank)..start(rank + 1)
 }
@@ -64,53 +68,60 @@ impl Plan {
             );
         }
         let (queries, block) = (config.num_attention_heads, config.mlp_block());
-        let share = |rank| {
-            let blocks = part(config.intermediate_size.div_ceil(block), rank, world);
+        let shard = |rank| {
+            let blocks = even_split(config.intermediate_size.div_ceil(block), rank, world);
             ShardSpec {
-                attention: heads(part(queries, rank, world), queries / config.num_key_value_heads),
+                attention: heads(
+                    even_split(queries, rank, world),
+                    queries / config.num_key_value_heads,
+                ),
                 deltanet: config.deltanet.map_or_else(Heads::default, |delta| {
-                    heads(part(delta.value_heads, rank, world), delta.value_heads / delta.key_heads)
+                    heads(
+                        even_split(delta.value_heads, rank, world),
+                        delta.value_heads / delta.key_heads,
+                    )
                 }),
                 mlp: blocks.start * block..config.intermediate_size.min(blocks.end * block),
-                vocab: part(config.vocab_size, rank, world),
+                vocab: even_split(config.vocab_size, rank, world),
                 adds_bias: rank == 0,
             }
         };
-        Ok(Self { shares: (0..world).map(share).collect() })
+        Ok(Self { shards: (0..world).map(shard).collect() })
     }
 
     pub fn share(&self, rank: Rank) -> &ShardSpec {
-        &self.shares[rank.0]
+        &self.shards[rank.0]
     }
 }
 
 impl ShardSpec {
-    /// This share's part of a tensor, if it has any.
+    /// This rank's slice of a tensor, or `None` if it holds none of the tensor.
     pub fn cut(&self, config: &Config, spec: &TensorSpec) -> Option<TensorSlice> {
-        let cols = self.along(config, spec.cols).pop()?;
-        Some(TensorSlice { rows: self.along(config, spec.rows), cols })
-            .filter(|cut| cut.row_count() > 0)
+        let cols = self.ranges_along(config, spec.cols).pop()?;
+        Some(TensorSlice { rows: self.ranges_along(config, spec.rows), cols })
+            .filter(|slice| slice.row_count() > 0)
     }
 
-    fn along(&self, config: &Config, axis: Axis) -> Vec<Range<usize>> {
-        let span = |heads: &Range<usize>, each: usize, offset: usize| {
-            offset + heads.start * each..offset + heads.end * each
+    fn ranges_along(&self, config: &Config, axis: Axis) -> Vec<Range<usize>> {
+        let head_range = |heads: &Range<usize>, per_head: usize, offset: usize| {
+            offset + heads.start * per_head..offset + heads.end * per_head
         };
         let single = match (axis, config.deltanet) {
             (Axis::Whole(size), _) => 0..size,
             (Axis::Once(size), _) if self.adds_bias => 0..size,
             (Axis::Vocab, _) => self.vocab.clone(),
             (Axis::Mlp, _) => self.mlp.clone(),
-            (Axis::Query(each), _) => span(&self.attention.own, each, 0),
-            (Axis::Kv, _) => span(&self.attention.shared, config.head_dim, 0),
-            (Axis::DeltaValue(each), _) => span(&self.deltanet.own, each, 0),
-            // Three cuts, by head. One slab would mix queries, keys and values.
+            (Axis::Query(per_head), _) => head_range(&self.attention.own, per_head, 0),
+            (Axis::Kv, _) => head_range(&self.attention.shared, config.head_dim, 0),
+            (Axis::DeltaValue(per_head), _) => head_range(&self.deltanet.own, per_head, 0),
+            // The queries, keys and values are each sliced by head. One contiguous slice of the
+            // fused tensor would not give a rank the matching heads of all three.
             (Axis::DeltaQkv, Some(delta)) => {
                 let keys = delta.key_heads * delta.key_dim;
                 return vec![
-                    span(&self.deltanet.shared, delta.key_dim, 0),
-                    span(&self.deltanet.shared, delta.key_dim, keys),
-                    span(&self.deltanet.own, delta.value_dim, 2 * keys),
+                    head_range(&self.deltanet.shared, delta.key_dim, 0),
+                    head_range(&self.deltanet.shared, delta.key_dim, keys),
+                    head_range(&self.deltanet.own, delta.value_dim, 2 * keys),
                 ];
             }
             (Axis::Once(_) | Axis::DeltaQkv, _) => 0..0,
@@ -136,18 +147,18 @@ mod tests {
                 "model_type": "qwen3", "hidden_size": 8, "num_hidden_layers": 1, "vocab_size": vocab,
                 "num_attention_heads": kv * group, "num_key_value_heads": kv, "intermediate_size": mlp,
             })).unwrap();
-            let Ok(Plan { shares }) = Plan::new(&config, world) else {
+            let Ok(Plan { shards }) = Plan::new(&config, world) else {
                 prop_assert!(world > kv * group);
                 return Ok(());
             };
             let owned = |pick: fn(&ShardSpec) -> &Range<usize>, count| {
-                shares.iter().all(|share| !pick(share).is_empty())
-                    && shares.iter().flat_map(|share| pick(share).clone()).eq(0..count)
+                shards.iter().all(|shard| !pick(shard).is_empty())
+                    && shards.iter().flat_map(|shard| pick(shard).clone()).eq(0..count)
             };
             prop_assert!(owned(|s| &s.attention.own, kv * group));
             prop_assert!(owned(|s| &s.mlp, mlp) && owned(|s| &s.vocab, vocab));
-            prop_assert_eq!(shares.iter().filter(|share| share.adds_bias).count(), 1);
-            for Heads { own, shared, shared_of } in shares.iter().map(|share| &share.attention) {
+            prop_assert_eq!(shards.iter().filter(|shard| shard.adds_bias).count(), 1);
+            for Heads { own, shared, shared_of } in shards.iter().map(|shard| &shard.attention) {
                 for (head, local) in own.clone().zip(shared_of) {
                     prop_assert_eq!(shared.clone().nth(*local), Some(head / group));
                 }

@@ -1,4 +1,5 @@
-//! The filters and string methods in which the template engine differs from Python.
+//! Replacements for the filters and string methods in which minijinja differs from Python, so that
+//! a chat template renders as it does in transformers.
 
 use std::fmt::Write as _;
 
@@ -9,7 +10,8 @@ pub fn invalid(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
-/// Python also counts the four separator controls.
+/// Whether Python counts `c` as whitespace. Unlike Rust, it includes the four ASCII separator
+/// characters.
 fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
 }
@@ -37,7 +39,8 @@ pub fn method(
     })
 }
 
-/// Python's `json.dumps`: keys in their order, spaces after separators, no HTML escapes.
+/// Formats a value as Python's `json.dumps` does: keys keep their order, separators are followed by
+/// a space, and HTML characters are not escaped.
 pub fn tojson(value: Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(64));
     let usual = vec![if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()];
@@ -49,17 +52,17 @@ pub fn tojson(value: Value, ascii: Option<bool>, options: Kwargs) -> Result<Stri
         json.sort_all_objects();
     }
     options.assert_all_used()?;
-    Ok(Dumps { indent, comma, colon, ascii }.value(&json, 0))
+    Ok(JsonFormatter { indent, comma, colon, ascii }.value(&json, 0))
 }
 
-struct Dumps {
+struct JsonFormatter {
     indent: Option<usize>,
     comma: String,
     colon: String,
     ascii: bool,
 }
 
-impl Dumps {
+impl JsonFormatter {
     fn value(&self, json: &Json, depth: usize) -> String {
         let (brackets, items): (_, Vec<String>) = match json {
             Json::Array(items) => {
@@ -100,7 +103,7 @@ impl Dumps {
     }
 }
 
-/// Python pads an exponent to two digits and always gives it a sign.
+/// Formats a float as Python does, with an exponent that has a sign and at least two digits.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text

@@ -1,4 +1,5 @@
-//! Rotary position settings, reduced to one frequency for each pair of dimensions.
+//! Rotary position embeddings (rope). The config's settings, including any scaling, are reduced to
+//! one frequency for each pair of dimensions.
 
 use std::f64::consts::TAU;
 
@@ -12,7 +13,7 @@ use super::fields::Fields;
 #[derive(Clone, Debug, Serialize)]
 pub struct Rope {
     pub frequencies: Vec<f32>,
-    /// YaRN lengthens the rotated vectors by this much.
+    /// YaRN's attention factor, which multiplies the cosines and sines. It is 1 without YaRN.
     pub gain: f32,
 }
 
@@ -23,50 +24,64 @@ impl Rope {
         limit: usize,
         partial_rotary: Option<f64>,
     ) -> Result<Self> {
-        // transformers 4 wrote `rope_scaling` and loose keys; 5 writes `rope_parameters`.
+        // transformers 4 writes `rope_scaling` and top-level keys such as `rope_theta`. Version 5
+        // puts them all in `rope_parameters`.
         let (old, new) = (config.optional("rope_scaling")?, config.optional("rope_parameters")?);
         let key = if old.is_some() { "`rope_scaling`" } else { "`rope_parameters`" };
-        let mut own = Fields(old.or(new).unwrap_or_else(Map::new));
-        let theta = own.positive("rope_theta", Some(config.positive("rope_theta", Some(1e4))?))?;
-        let part = config.or("partial_rotary_factor", partial_rotary.unwrap_or(1.0))?;
-        let part: f64 = own.or("partial_rotary_factor", part)?;
+        let mut params = Fields(old.or(new).unwrap_or_else(Map::new));
+        let theta =
+            params.positive("rope_theta", Some(config.positive("rope_theta", Some(1e4))?))?;
+        let rotary_factor = config.or("partial_rotary_factor", partial_rotary.unwrap_or(1.0))?;
+        let rotary_factor: f64 = params.or("partial_rotary_factor", rotary_factor)?;
         ensure!(
-            partial_rotary.is_some() || part == 1.0,
-            Unsupported
-                .because(format!("`partial_rotary_factor` {part} is only implemented for Qwen3.5"))
+            partial_rotary.is_some() || rotary_factor == 1.0,
+            Unsupported.because(format!(
+                "`partial_rotary_factor` {rotary_factor} is only implemented for Qwen3.5"
+            ))
         );
-        let dim = (head_dim as f64 * part) as usize;
+        let dim = (head_dim as f64 * rotary_factor) as usize;
         ensure!(
             (2..=head_dim).contains(&dim) && dim.is_multiple_of(2),
-            "`head_dim` {head_dim} with `partial_rotary_factor` {part} does not give whole pairs"
+            "`head_dim` {head_dim} with `partial_rotary_factor` {rotary_factor} does not give whole pairs"
         );
         if partial_rotary.is_some() {
-            // These spread positions over image axes; for text, all the axes are equal.
-            own.0.retain(|key, _| !matches!(key.as_str(), "mrope_section" | "mrope_interleaved"));
+            // These keys configure multimodal rope, which gives an image a position along each of
+            // several axes. For text, all the axes have the same position, so the keys have no
+            // effect.
+            params
+                .0
+                .retain(|key, _| !matches!(key.as_str(), "mrope_section" | "mrope_interleaved"));
         }
-        const TRAINED: &str = "original_max_position_embeddings";
-        let trained = own.positive(TRAINED, Some(limit as f64))?;
-        let trained = config.positive(TRAINED, Some(trained))?;
+        const ORIGINAL_MAX: &str = "original_max_position_embeddings";
+        let original_max = params.positive(ORIGINAL_MAX, Some(limit as f64))?;
+        let original_max = config.positive(ORIGINAL_MAX, Some(original_max))?;
 
-        // In f32, as transformers has it: at long positions one ulp here is a visible angle.
+        // The frequencies are computed in f32, as in transformers. At a large position, a
+        // difference of one ulp in a frequency changes the angle noticeably.
         let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / dim as f32);
         let mut rope = Self { frequencies: (0..dim / 2).map(frequency).collect(), gain: 1.0 };
-        rope.scale(own, theta, trained, limit).context(key)?;
+        rope.scale(params, theta, original_max, limit).context(key)?;
         Ok(rope)
     }
 
-    fn scale(&mut self, mut own: Fields, theta: f64, trained: f64, limit: usize) -> Result<()> {
-        let kind = own.or("type", "default".to_owned())?;
-        match own.or("rope_type", kind)?.as_str() {
+    fn scale(
+        &mut self,
+        mut params: Fields,
+        theta: f64,
+        original_max: f64,
+        limit: usize,
+    ) -> Result<()> {
+        let kind = params.or("type", "default".to_owned())?;
+        match params.or("rope_type", kind)?.as_str() {
             "default" => {}
-            "linear" => self.slow_down(own.positive("factor", None)?, |_, _| 1.0),
-            "llama3" => self.llama3(&mut own, trained)?,
-            "yarn" => self.yarn(&mut own, theta, trained, limit)?,
+            "linear" => self.interpolate(params.positive("factor", None)?, |_, _| 1.0),
+            "llama3" => self.llama3(&mut params, original_max)?,
+            "yarn" => self.yarn(&mut params, theta, original_max, limit)?,
             other => bail!(Unsupported.because(format!(
                 "`rope_type` {other:?} is not implemented; yarn, llama3 and linear are"
             ))),
         }
-        match own.0.iter().find(|(_, value)| !value.is_null()) {
+        match params.0.iter().find(|(_, value)| !value.is_null()) {
             Some((key, _)) => bail!(
                 Unsupported.because(format!("`{key}` is not implemented for this `rope_type`"))
             ),
@@ -74,46 +89,59 @@ impl Rope {
         }
     }
 
-    /// Moves each frequency towards itself over `factor`, as far as `share` says.
-    fn slow_down(&mut self, factor: f64, share: impl Fn(f64, f64) -> f64) {
+    /// Interpolates each frequency `f` between `f` and `f / factor`. `blend` is given the pair's
+    /// index and its frequency, and returns 0 to keep `f` or 1 to divide it fully.
+    fn interpolate(&mut self, factor: f64, blend: impl Fn(f64, f64) -> f64) {
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
-            let plain = f64::from(*frequency);
-            let share = share(pair as f64, plain).clamp(0.0, 1.0);
-            *frequency = (plain * (1.0 - share + share / factor)) as f32;
+            let unscaled = f64::from(*frequency);
+            let blend = blend(pair as f64, unscaled).clamp(0.0, 1.0);
+            *frequency = (unscaled * (1.0 - blend + blend / factor)) as f32;
         }
     }
 
-    fn llama3(&mut self, own: &mut Fields, trained: f64) -> Result<()> {
+    fn llama3(&mut self, params: &mut Fields, original_max: f64) -> Result<()> {
         let (low, high) =
-            (own.positive("low_freq_factor", None)?, own.positive("high_freq_factor", None)?);
+            (params.positive("low_freq_factor", None)?, params.positive("high_freq_factor", None)?);
         ensure!(high > low, "`high_freq_factor` must be above `low_freq_factor`");
-        let share = |_, frequency| (high - trained * frequency / TAU) / (high - low);
-        self.slow_down(own.positive("factor", None)?, share);
+        let blend = |_, frequency| (high - original_max * frequency / TAU) / (high - low);
+        self.interpolate(params.positive("factor", None)?, blend);
         Ok(())
     }
 
-    fn yarn(&mut self, own: &mut Fields, theta: f64, trained: f64, limit: usize) -> Result<()> {
-        let factor = own.positive("factor", Some(limit as f64 / trained))?;
+    fn yarn(
+        &mut self,
+        params: &mut Fields,
+        theta: f64,
+        original_max: f64,
+        limit: usize,
+    ) -> Result<()> {
+        let factor = params.positive("factor", Some(limit as f64 / original_max))?;
         let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-        let (above, below): (f64, f64) = (own.or("mscale", 0.0)?, own.or("mscale_all_dim", 0.0)?);
-        let usual = if above * below == 0.0 { gain(1.0) } else { gain(above) / gain(below) };
-        self.gain = own.positive("attention_factor", Some(usual))? as f32;
+        let (mscale, mscale_all_dim): (f64, f64) =
+            (params.or("mscale", 0.0)?, params.or("mscale_all_dim", 0.0)?);
+        let usual = if mscale * mscale_all_dim == 0.0 {
+            gain(1.0)
+        } else {
+            gain(mscale) / gain(mscale_all_dim)
+        };
+        self.gain = params.positive("attention_factor", Some(usual))? as f32;
 
         let pairs = self.frequencies.len() as f64;
-        let pair_with_turns = |cos_sin: f64| pairs * (trained / (cos_sin * TAU)).ln() / theta.ln();
-        let mut first = pair_with_turns(own.positive("beta_fast", Some(32.0))?);
-        let mut last = pair_with_turns(own.positive("beta_slow", Some(1.0))?);
-        if own.or("truncate", true)? {
+        let pair_with_rotations =
+            |rotations: f64| pairs * (original_max / (rotations * TAU)).ln() / theta.ln();
+        let mut first = pair_with_rotations(params.positive("beta_fast", Some(32.0))?);
+        let mut last = pair_with_rotations(params.positive("beta_slow", Some(1.0))?);
+        if params.or("truncate", true)? {
             (first, last) = (first.floor(), last.ceil());
         }
         let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
         let width = if first == last { 0.001 } else { last - first };
-        self.slow_down(factor, |pair, _| (pair - first) / width);
+        self.interpolate(factor, |pair, _| (pair - first) / width);
         Ok(())
     }
 
-    /// For each position, the cosines and then the sines. They are rounded from f64, so that
-    /// hosts with different maths libraries get the same bits.
+    /// Returns a row for each position, with the cosines and then the sines. They are computed in
+    /// f64 and rounded, so that hosts with different maths libraries get the same bits.
     pub fn cos_sin(&self, positions: std::ops::Range<usize>) -> Vec<f32> {
         let mut table = Vec::with_capacity(positions.len() * self.frequencies.len() * 2);
         for position in positions {

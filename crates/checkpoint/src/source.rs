@@ -22,9 +22,10 @@ pub enum Source {
     Memory(BTreeMap<&'static str, Arc<[u8]>>),
 }
 
-/// One open file. Reading by position, not by mapping, keeps other ranks' shards out of this
-/// process, and makes a file that shrinks an error where a mapping would crash.
-pub struct Blob {
+/// An open file of a checkpoint. It is read at offsets instead of being memory-mapped, for two
+/// reasons. Other ranks' shards stay out of this process's memory, and a file that is truncated
+/// during the run gives an error where a mapping would crash.
+pub struct OpenFile {
     pub label: String,
     pub size: usize,
     backing: Backing,
@@ -36,7 +37,7 @@ enum Backing {
 }
 
 impl Source {
-    /// A folder if there is one of that name, else a hub id.
+    /// Treats `model` as a folder if there is one of that name, and otherwise as a hub id.
     pub fn locate(model: &str, revision: Option<&str>) -> Result<Self> {
         let path = Path::new(model);
         if path.is_dir() {
@@ -59,7 +60,7 @@ impl Source {
         }
     }
 
-    pub fn optional(&self, name: &str) -> Result<Option<Blob>> {
+    pub fn optional(&self, name: &str) -> Result<Option<OpenFile>> {
         let label = self.label(name);
         let path = match self {
             // A link whose target is gone is a broken checkpoint, not an absent file.
@@ -68,22 +69,22 @@ impl Source {
             }
             Self::Hub(hub) => hub.fetch(name)?,
             Self::Memory(files) => {
-                let blob = |bytes: &Arc<[u8]>| Blob {
+                let open = |bytes: &Arc<[u8]>| OpenFile {
                     label,
                     size: bytes.len(),
                     backing: Backing::Memory(bytes.clone()),
                 };
-                return Ok(files.get(name).map(blob));
+                return Ok(files.get(name).map(open));
             }
         };
         let Some(path) = path else { return Ok(None) };
-        let facts = path.metadata().with_context(|| format!("{label}: cannot read it"))?;
-        ensure!(facts.is_file(), "{label}: not a regular file");
+        let metadata = path.metadata().with_context(|| format!("{label}: cannot read it"))?;
+        ensure!(metadata.is_file(), "{label}: not a regular file");
         let file = File::open(path).with_context(|| format!("{label}: cannot read it"))?;
-        Ok(Some(Blob { label, size: facts.len() as usize, backing: Backing::File(file) }))
+        Ok(Some(OpenFile { label, size: metadata.len() as usize, backing: Backing::File(file) }))
     }
 
-    pub fn required(&self, name: &str) -> Result<Blob> {
+    pub fn required(&self, name: &str) -> Result<OpenFile> {
         let advice = match self {
             Self::Hub(hub) if hub.offline => {
                 "not in the hub cache; unset HF_HUB_OFFLINE to download it"
@@ -101,7 +102,7 @@ impl Source {
     }
 }
 
-impl Blob {
+impl OpenFile {
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         tpgate_base::progress::tick();
         match &self.backing {
@@ -116,12 +117,12 @@ impl Blob {
     }
 
     pub fn text(&self) -> Result<String> {
-        let most = files::MAX_TEXT_BYTES;
+        let limit = files::MAX_TEXT_BYTES;
         ensure!(
-            self.size <= most,
+            self.size <= limit,
             "{}: larger than the limit of {}",
             self.label,
-            tpgate_base::text::bytes(most)
+            tpgate_base::text::bytes(limit)
         );
         let mut bytes = vec![0; self.size];
         self.read_at(0, &mut bytes)?;

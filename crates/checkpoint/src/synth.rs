@@ -1,4 +1,5 @@
-//! Seeded checkpoints with the shapes of a config and a byte-level tokenizer.
+//! Creates synthetic checkpoints: seeded random weights in the shapes that a config describes, with
+//! a byte-level tokenizer.
 
 use std::{borrow::Cow, collections::HashMap, fs, path::Path, sync::Arc};
 
@@ -13,23 +14,25 @@ use super::{
     layout::{Layout, Projection, Role, TensorSpec},
 };
 
-/// In one tensor, which is made in memory. Llama 405B's embedding has half as many.
+/// The size limit for one tensor, since each is built whole in memory. Llama 405B's embedding has
+/// about half this many elements.
 const MAX_ELEMENTS: usize = 1 << 32;
 const SPECIAL: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 const TEMPLATE: &str = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n\
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n\
     {% if enable_thinking is false %}<think></think>\n{% endif %}{% endif %}";
 
-struct Synthetic<'a> {
+struct SyntheticTensor<'a> {
     config: &'a Config,
     spec: TensorSpec,
     precision: Precision,
     seed: u64,
 }
 
-impl Synthetic<'_> {
-    /// Mean and deviation. Norms and biases are far from their neutral values, so that misusing
-    /// one shows; attention is sharp, so that the answer depends on the whole prompt.
+impl SyntheticTensor<'_> {
+    /// The mean and standard deviation of this tensor's values. Norm weights and biases are far
+    /// from their neutral values, so that misusing one changes the output. Attention is made sharp,
+    /// so that the output depends on the whole prompt.
     fn distribution(&self) -> (f32, f32) {
         let one = if self.config.zero_centred_norms { 0.0 } else { 1.0 };
         let by_width = 1.0 / (self.spec.width() as f32).sqrt();
@@ -38,7 +41,8 @@ impl Synthetic<'_> {
             Role::Norm | Role::KNorm => (one, 0.2),
             Role::HeadNorm => (1.0, 0.2),
             Role::ALog => (-2.0, 1.0),
-            // These reach the residual whatever the prompt, and larger ones would drown it.
+            // These biases reach the residual stream whatever the prompt is. Larger ones would
+            // drown out the prompt's effect.
             Role::Bias(Projection::VProj) | Role::OutBias => (0.0, 0.05),
             Role::Bias(_) | Role::DtBias => (0.0, 0.2),
             Role::Out if self.spec.site.op == Op::Embed => (0.0, 2.0 * by_width),
@@ -47,7 +51,7 @@ impl Synthetic<'_> {
     }
 }
 
-impl View for Synthetic<'_> {
+impl View for SyntheticTensor<'_> {
     fn dtype(&self) -> Dtype {
         match self.precision {
             Precision::Fp32 => Dtype::F32,
@@ -77,7 +81,8 @@ impl View for Synthetic<'_> {
     }
 }
 
-/// One token for each byte, scattered so that every rank's part of the vocabulary is used.
+/// Builds a tokenizer with one token for each byte. The ids are spread over the vocabulary, so that
+/// a prompt uses every rank's shard of the embedding.
 fn tokenizer(vocab_size: usize) -> Value {
     let mut alphabet: Vec<char> =
         tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet().into_iter().collect();
@@ -98,7 +103,7 @@ fn tokenizer(vocab_size: usize) -> Value {
            "decoder": bytes, "model": {"type": "BPE", "vocab": vocab, "merges": []}})
 }
 
-/// A checkpoint that is yet to be written.
+/// A synthetic checkpoint, which can be built in memory or written to a folder.
 pub struct Synth {
     json: Value,
     config: Config,
@@ -109,10 +114,10 @@ pub struct Synth {
 impl Synth {
     pub fn like(mut json: Value, seed: u64) -> Result<Self> {
         let config = Config::parse(&json)?;
-        let least = 256 + SPECIAL.len();
+        let min_vocab = 256 + SPECIAL.len();
         ensure!(
-            config.vocab_size >= least,
-            "`vocab_size` must be at least {least} to hold every byte"
+            config.vocab_size >= min_vocab,
+            "`vocab_size` must be at least {min_vocab} to hold every byte"
         );
         let elements = |spec: &TensorSpec| spec.shape.iter().product::<usize>();
         let specs = Layout::usual(&config).all(&config);
@@ -123,7 +128,7 @@ impl Synth {
                 spec.shape
             );
         }
-        // The weights are written in full precision.
+        // The synthetic weights are never quantised, so the config must not say that they are.
         json.as_object_mut().map(|top| top.shift_remove("quantization_config"));
         let mut layout = Layout::usual(&config);
         if json.get("text_config").is_some() {
@@ -133,11 +138,11 @@ impl Synth {
         Ok(Self { json, config, layout, seed })
     }
 
-    fn tensors(&self) -> impl Iterator<Item = (String, Synthetic<'_>)> {
+    fn tensors(&self) -> impl Iterator<Item = (String, SyntheticTensor<'_>)> {
         let (config, seed) = (&self.config, self.seed);
         let precision = config.dtype.unwrap_or(Precision::Bf16);
         let view = move |spec: TensorSpec| {
-            (spec.name.clone(), Synthetic { config, spec, precision, seed })
+            (spec.name.clone(), SyntheticTensor { config, spec, precision, seed })
         };
         self.layout.all(config).into_iter().map(view)
     }
@@ -173,9 +178,9 @@ impl Synth {
         let cannot = || format!("{}: cannot write there", folder.display());
         fs::create_dir_all(folder).with_context(cannot)?;
         let (weights, mut small) = (folder.join("model.safetensors"), self.small_files().to_vec());
-        // The folder may be the one that holds the config.
-        let own_config = tpgate_base::files::read_json::<Value>(&folder.join("config.json"));
-        if own_config.is_ok_and(|json| json == self.json) {
+        // The config may have been read from this very folder. If so, it is left in place.
+        let existing_config = tpgate_base::files::read_json::<Value>(&folder.join("config.json"));
+        if existing_config.is_ok_and(|json| json == self.json) {
             small.retain(|(name, _)| *name != "config.json");
         }
         let names = small.iter().map(|(name, _)| *name);
@@ -188,7 +193,7 @@ impl Synth {
         small.iter().try_for_each(|(name, text)| {
             tpgate_base::files::write_whole(&folder.join(name), text.as_bytes())
         })?;
-        // The library leaves its file readable by its owner alone, whatever the umask.
+        // The `safetensors` crate makes its file readable only by the owner, whatever the umask is.
         let usual = fs::metadata(folder.join("tokenizer.json")).with_context(cannot)?.permissions();
         fs::set_permissions(&weights, usual).with_context(cannot)
     }

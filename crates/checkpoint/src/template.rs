@@ -9,8 +9,9 @@ use serde_json::{Map, Value as Json, json};
 
 use super::python::{self, invalid};
 
-/// The engine also counts a step for each 64 bytes that it makes, so this bounds memory as well
-/// as time. It lets a template copy the longest prompt 30 times.
+/// The limit on the steps that rendering may take. minijinja also counts a step for every 64 bytes
+/// that it produces, so this limits memory as well as time. It is enough for a template to copy the
+/// longest prompt 30 times.
 const MAX_STEPS: u64 = 4_000_000;
 
 pub fn render(
@@ -25,15 +26,16 @@ pub fn render(
     context.extend(["tools", "documents"].map(|key| (key.to_owned(), Json::Null)));
     context.extend(thinking.map(|on| ("enable_thinking".to_owned(), on.into())));
 
-    // transformers' own tag, which marks the assistant's words and prints its body.
+    // transformers adds a `generation` tag, which marks the assistant's text and renders its body
+    // unchanged. minijinja lacks it, so it is replaced with a `with` block, which renders the same.
     static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a fixed pattern")
     });
     let source = GENERATION.replace_all(source, "${1}${2}with${3}");
-    // Jinja does this even to a template that came from a JSON string.
+    // Jinja normalises line endings, even in a template that came from a JSON string.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
 
-    let mut out = Capped(Vec::new());
+    let mut out = LimitedWriter(Vec::new());
     let mut run = || -> Result<(), Error> {
         let mut env = Environment::new();
         env.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -55,9 +57,9 @@ pub fn render(
     Ok(String::from_utf8(out.0)?)
 }
 
-struct Capped(Vec<u8>);
+struct LimitedWriter(Vec<u8>);
 
-impl io::Write for Capped {
+impl io::Write for LimitedWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.0.len() + bytes.len() > tpgate_base::files::MAX_PROMPT_BYTES + (1 << 20) {
             return Err(io::ErrorKind::FileTooLarge.into());

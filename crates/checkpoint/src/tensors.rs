@@ -1,4 +1,4 @@
-//! Safetensors files, one or indexed, read a cut at a time.
+//! Reads slices of tensors from safetensors: either one file, or several files with an index.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,13 +17,13 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
     layout::{TensorSlice, TensorSpec},
-    source::{Blob, Source},
+    source::{OpenFile, Source},
 };
 
 const INDEX: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: usize = 100_000_000;
-/// Reads are cut to about this size, which stays in a core's cache.
-const SLAB_BYTES: usize = 256 << 10;
+/// Buffered reads are split into pieces of about this size, which fits in a CPU core's cache.
+const READ_BYTES: usize = 256 << 10;
 
 struct Entry {
     file: usize,
@@ -34,11 +34,11 @@ struct Entry {
 }
 
 pub struct Tensors {
-    /// The file that lists the tensors.
+    /// The name, for error messages, of the file that lists the tensors.
     pub label: String,
-    files: Vec<Blob>,
+    files: Vec<OpenFile>,
     entries: BTreeMap<String, Entry>,
-    /// The rows and columns that share one FP8 scale.
+    /// How many rows and columns share one FP8 scale.
     block: Option<[usize; 2]>,
 }
 
@@ -55,7 +55,7 @@ fn float_type(dtype: Dtype) -> Option<Precision> {
     }
 }
 
-fn e4m3(byte: u8) -> f32 {
+fn decode_e4m3(byte: u8) -> f32 {
     let (exponent, fraction) = (i32::from(byte >> 3 & 15), f32::from(byte & 7) / 8.0);
     let size = match (exponent, byte & 7) {
         (15, 7) => f32::NAN,
@@ -65,7 +65,7 @@ fn e4m3(byte: u8) -> f32 {
     if byte >= 128 { -size } else { size }
 }
 
-fn read_header(file: &Blob) -> Result<(usize, Metadata)> {
+fn read_header(file: &OpenFile) -> Result<(usize, Metadata)> {
     let mut length = [0; 8];
     ensure!(file.size >= length.len(), "truncated: only {} bytes", file.size);
     file.read_at(0, &mut length)?;
@@ -86,7 +86,7 @@ fn read_header(file: &Blob) -> Result<(usize, Metadata)> {
     Ok((8 + length, metadata))
 }
 
-fn indexed_files(source: &Source) -> Result<Vec<Blob>> {
+fn indexed_files(source: &Source) -> Result<Vec<OpenFile>> {
     #[derive(serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -113,9 +113,9 @@ impl Tensors {
             None => (source.label(INDEX), indexed_files(source)?),
         };
         let mut entries = BTreeMap::new();
-        for (file, blob) in files.iter().enumerate() {
-            let (start, metadata) = read_header(blob).map_err(|error| {
-                anyhow::anyhow!("{}: {error:#}; copy or download it again", blob.label)
+        for (file, opened) in files.iter().enumerate() {
+            let (start, metadata) = read_header(opened).map_err(|error| {
+                anyhow::anyhow!("{}: {error:#}; copy or download it again", opened.label)
             })?;
             for (name, info) in metadata.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
@@ -125,7 +125,7 @@ impl Tensors {
                 ensure!(
                     earlier.is_none(),
                     "{}: tensor `{name}` is also in another file",
-                    blob.label
+                    opened.label
                 );
             }
         }
@@ -149,7 +149,7 @@ impl Tensors {
         })
     }
 
-    /// `None` for FP8.
+    /// The precision that a tensor is stored in, or `None` if it is stored as FP8.
     pub fn stored_as(&self, name: &str) -> Result<Option<Precision>> {
         Ok(float_type(self.entry(name)?.dtype))
     }
@@ -164,9 +164,10 @@ impl Tensors {
             entry.shape
         );
         match (entry.dtype, self.block, shape) {
-            (Dtype::F8_E4M3, Some([tall, wide]), [rows, cols]) => {
-                self.validate(&scale_name(name), &[rows.div_ceil(tall), cols.div_ceil(wide)])
-            }
+            (Dtype::F8_E4M3, Some([block_rows, block_cols]), [rows, cols]) => self.validate(
+                &scale_name(name),
+                &[rows.div_ceil(block_rows), cols.div_ceil(block_cols)],
+            ),
             (dtype, ..) if float_type(dtype).is_some() => Ok(()),
             (dtype, ..) => bail!(
                 "{file}: tensor `{name}` is {dtype}; use bf16, fp16, f32, or FP8 with a `quantization_config`"
@@ -174,32 +175,34 @@ impl Tensors {
         }
     }
 
-    /// Of the tensor's bytes as stored, which are streamed and not kept.
+    /// The digest of a tensor's bytes as they are stored. The tensor is streamed through a small
+    /// buffer, and the digest is cached.
     pub fn digest(&self, name: &str) -> Result<Digest> {
         let entry = self.entry(name)?;
         if let Some(digest) = entry.digest.get() {
             return Ok(*digest);
         }
-        let (mut hasher, mut slab) =
-            (Xxh3Default::new(), vec![0; SLAB_BYTES.min(entry.bytes.len())]);
-        for start in entry.bytes.clone().step_by(SLAB_BYTES) {
-            let slab = &mut slab[..SLAB_BYTES.min(entry.bytes.end - start)];
-            self.files[entry.file].read_at(start, slab)?;
-            hasher.update(slab);
+        let (mut hasher, mut buffer) =
+            (Xxh3Default::new(), vec![0; READ_BYTES.min(entry.bytes.len())]);
+        for start in entry.bytes.clone().step_by(READ_BYTES) {
+            let buffer = &mut buffer[..READ_BYTES.min(entry.bytes.end - start)];
+            self.files[entry.file].read_at(start, buffer)?;
+            hasher.update(buffer);
         }
         Ok(*entry.digest.get_or_init(|| Digest(hasher.digest())))
     }
 
-    /// Fills `out` with the stored bytes of a cut.
-    fn copy(&self, entry: &Entry, cut: &TensorSlice, mut out: &mut [u8]) -> Result<()> {
+    /// Fills `out` with the stored bytes of a slice.
+    fn copy(&self, entry: &Entry, slice: &TensorSlice, mut out: &mut [u8]) -> Result<()> {
         let (stride, size) = (entry.bytes.len() / entry.shape[0], entry.dtype.bitsize() / 8);
-        let (skipped, kept) = (cut.cols.start * size, cut.cols.len() * size);
-        // Stepping over a short gap costs more than reading it.
-        let together = if stride - kept > 8192 { 1 } else { (SLAB_BYTES / stride).max(1) };
-        let (file, mut slab) = (&self.files[entry.file], Vec::new());
-        for rows in &cut.rows {
-            for first in rows.clone().step_by(together) {
-                let count = together.min(rows.end - first);
+        let (skipped, kept) = (slice.cols.start * size, slice.cols.len() * size);
+        // If the gap between the wanted columns of one row and the next is short, reading through
+        // it is cheaper than making one read for each row.
+        let rows_per_read = if stride - kept > 8192 { 1 } else { (READ_BYTES / stride).max(1) };
+        let (file, mut buffer) = (&self.files[entry.file], Vec::new());
+        for rows in &slice.rows {
+            for first in rows.clone().step_by(rows_per_read) {
+                let count = rows_per_read.min(rows.end - first);
                 let to;
                 (to, out) = out.split_at_mut(count * kept);
                 let offset = entry.bytes.start + first * stride + skipped;
@@ -207,9 +210,9 @@ impl Tensors {
                     file.read_at(offset, to)?;
                     continue;
                 }
-                slab.resize((count - 1) * stride + kept, 0);
-                file.read_at(offset, &mut slab)?;
-                for (to, from) in to.chunks_exact_mut(kept).zip(slab.chunks(stride)) {
+                buffer.resize((count - 1) * stride + kept, 0);
+                file.read_at(offset, &mut buffer)?;
+                for (to, from) in to.chunks_exact_mut(kept).zip(buffer.chunks(stride)) {
                     to.copy_from_slice(&from[..kept]);
                 }
             }
@@ -217,32 +220,33 @@ impl Tensors {
         Ok(())
     }
 
-    fn stored(&self, entry: &Entry, cut: &TensorSlice) -> Result<Weight> {
+    fn read_stored(&self, entry: &Entry, slice: &TensorSlice) -> Result<Weight> {
         let precision = float_type(entry.dtype).context("a scale must be bf16, fp16 or f32")?;
-        let mut weight = Weight::zeros(cut.row_count(), cut.cols.len(), precision);
-        self.copy(entry, cut, weight.bytes_mut())?;
+        let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), precision);
+        self.copy(entry, slice, weight.bytes_mut())?;
         Ok(weight)
     }
 
-    /// A cut of a validated tensor. Matrices are rounded to `precision`, but are not widened for
-    /// fp32, which they already hold exactly.
+    /// Reads a slice of a tensor that has been validated. Matrices are rounded to `precision`. A
+    /// 16-bit matrix stays 16-bit when `precision` is fp32, because widening it would not change
+    /// its values.
     pub fn read(
         &self,
         spec: &TensorSpec,
-        cut: &TensorSlice,
+        slice: &TensorSlice,
         precision: Precision,
     ) -> Result<Weight> {
         let entry = self.entry(&spec.name)?;
         let Some(stored) = float_type(entry.dtype) else {
-            return self.dequantize(spec, cut, precision);
+            return self.dequantize(spec, slice, precision);
         };
-        let weight = self.stored(entry, cut)?;
+        let weight = self.read_stored(entry, slice)?;
         if stored == precision || precision == Precision::Fp32 || !spec.is_matrix() {
             return Ok(weight);
         }
         let mut converted = Weight::zeros(weight.rows, weight.cols, precision);
-        for (slab, bytes) in weight.bytes().chunks(SLAB_BYTES / 4).enumerate() {
-            converted.set(slab * SLAB_BYTES / 4 / stored.bytes(), &weight::widen(stored, bytes));
+        for (index, bytes) in weight.bytes().chunks(READ_BYTES / 4).enumerate() {
+            converted.set(index * READ_BYTES / 4 / stored.bytes(), &weight::widen(stored, bytes));
         }
         Ok(converted)
     }
@@ -251,26 +255,27 @@ impl Tensors {
     pub fn scales(&self, name: &str) -> Result<Weight> {
         let scales = self.entry(&scale_name(name))?;
         let rows = std::iter::once(0..scales.shape[0]).collect();
-        self.stored(scales, &TensorSlice { rows, cols: 0..scales.shape[1] })
+        self.read_stored(scales, &TensorSlice { rows, cols: 0..scales.shape[1] })
     }
 
-    /// Scales are looked up by an element's place in the whole tensor, so a cut may split a block.
+    /// Reads a slice of an FP8 tensor and applies its scales. An element's scale is found from its
+    /// position in the whole tensor, so a slice may start or end inside a block.
     fn dequantize(
         &self,
         spec: &TensorSpec,
-        cut: &TensorSlice,
+        slice: &TensorSlice,
         precision: Precision,
     ) -> Result<Weight> {
-        let [tall, wide] = self.block.context("FP8 without a block size")?;
+        let [block_rows, block_cols] = self.block.context("FP8 without a block size")?;
         let scales = self.scales(&spec.name)?;
-        let mut bytes = vec![0; cut.row_count() * cut.cols.len()];
-        self.copy(self.entry(&spec.name)?, cut, &mut bytes)?;
-        let table: Vec<f32> = (0..=255).map(e4m3).collect();
-        let blocks: Vec<usize> = cut.cols.clone().map(|col| col / wide).collect();
-        let mut weight = Weight::zeros(cut.row_count(), cut.cols.len(), precision);
-        let rows = cut.rows.iter().cloned().flatten().zip(bytes.chunks_exact(cut.cols.len()));
+        let mut bytes = vec![0; slice.row_count() * slice.cols.len()];
+        self.copy(self.entry(&spec.name)?, slice, &mut bytes)?;
+        let table: Vec<f32> = (0..=255).map(decode_e4m3).collect();
+        let blocks: Vec<usize> = slice.cols.clone().map(|col| col / block_cols).collect();
+        let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), precision);
+        let rows = slice.rows.iter().cloned().flatten().zip(bytes.chunks_exact(slice.cols.len()));
         for (index, (row, bytes)) in rows.enumerate() {
-            let scales = scales.row(row / tall);
+            let scales = scales.row(row / block_rows);
             let value = |(&byte, &block): (&u8, &usize)| table[usize::from(byte)] * scales[block];
             weight.set(
                 index * bytes.len(),

@@ -1,4 +1,4 @@
-//! Damaged files give an error or a usable result, and never a panic.
+//! Tests that a damaged checkpoint gives an error or a usable result, and never a panic.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ fn files() -> std::collections::BTreeMap<&'static str, Arc<[u8]>> {
     files
 }
 
-/// A safetensors file's header and data.
+/// Splits a safetensors file into its header and its data.
 fn split(weights: &[u8]) -> (Value, &[u8]) {
     let length = u64::from_le_bytes(weights[..8].try_into().unwrap()) as usize;
     (serde_json::from_slice(&weights[8..8 + length]).unwrap(), &weights[8 + length..])
@@ -55,12 +55,12 @@ proptest! {
     #[test]
     fn a_config_that_is_accepted_has_finite_numbers_and_a_plan(json in damaged(hybrid())) {
         let Ok(config) = Config::parse(&json) else { return Ok(()) };
-        prop_assert!(config.rope.cos_sin(0..3).iter().all(|turn| turn.is_finite()));
+        prop_assert!(config.rope.cos_sin(0..3).iter().all(|value| value.is_finite()));
         prop_assert!(config.rms_norm_eps.is_normal());
         let plan = Plan::new(&config, 1).unwrap();
         for spec in Layout::usual(&config).at(&config, config.sites(true)[1]) {
-            let cut = plan.share(Rank(0)).cut(&config, &spec).unwrap();
-            prop_assert_eq!((cut.row_count(), cut.cols.len()), (spec.shape[0], spec.width()));
+            let slice = plan.share(Rank(0)).cut(&config, &spec).unwrap();
+            prop_assert_eq!((slice.row_count(), slice.cols.len()), (spec.shape[0], spec.width()));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Text to token ids and back, with the checkpoint's own chat template.
+//! Converts between text and token ids, and applies the checkpoint's chat template.
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Map, Value};
@@ -13,9 +13,9 @@ use super::{Source, template};
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     label: String,
-    /// The template's file and text.
+    /// Where the chat template came from, for error messages, and then the template's text.
     template: Option<(String, String)>,
-    /// `bos_token` and its kin, which templates may print.
+    /// The special tokens, such as `bos_token`, which a template may use as variables.
     special: Map<String, Value>,
 }
 
@@ -24,7 +24,7 @@ impl Tokenizer {
         let file = source.required("tokenizer.json")?;
         let broken = |error| anyhow!("{}: {error}; copy or download it again", file.label);
         let mut inner = parse(&file.text()?).map_err(broken)?;
-        // Settings left over from training would quietly cut or pad the prompt.
+        // Padding or truncation settings left over from training would silently change the prompt.
         inner.with_padding(None).with_truncation(None).map_err(broken)?;
 
         let json = |name| -> Result<Map<String, Value>> {
@@ -52,7 +52,7 @@ impl Tokenizer {
         self.template.is_some()
     }
 
-    /// The text of one user message, ready for the assistant's turn.
+    /// Formats one user message with the chat template, up to the start of the assistant's reply.
     pub fn chat(&self, message: &str, thinking: Option<bool>) -> Result<String> {
         let (label, text) = self.template.as_ref().context(
             "the checkpoint has no chat_template.jinja and no `chat_template` in \
@@ -75,7 +75,8 @@ impl Tokenizer {
     }
 }
 
-/// The library copies a model of unknown type twice before it reads it, so BPE is tried first.
+/// Parses `tokenizer.json`, trying BPE first. That is faster, because the `tokenizers` crate copies
+/// the model twice when it has to work out the model's type.
 fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
     type Bpe = TokenizerImpl<
         BPE,
@@ -87,7 +88,8 @@ fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
     serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| json.parse())
 }
 
-/// `chat_template` is one template, or a list of named ones.
+/// Picks the template from a `chat_template` entry, which is either one template or a list of named
+/// templates.
 fn default_template(entry: &Value) -> Option<&str> {
     let named =
         || entry.as_array()?.iter().find(|one| one["name"] == "default")?["template"].as_str();

@@ -1,4 +1,4 @@
-//! Every kernel on awkward shapes, so that a back end can be compared with the plain twins.
+//! Compares a back end with the plain kernels, by running every kernel on awkward shapes.
 
 use anyhow::Result;
 use tpgate_numerics::{Sampling, precision::Precision, seeded::Seeded, weight::Weight};
@@ -7,7 +7,7 @@ use super::{Activation, Delta, Kernels, Tensor, plain::Plain};
 
 pub struct Comparison {
     pub kernel: String,
-    /// Relative L2 distance from the twin.
+    /// The relative L2 distance from the plain kernel's result.
     pub error: f64,
     pub bound: f64,
 }
@@ -19,56 +19,58 @@ impl Comparison {
 }
 
 pub fn compare(kernels: &dyn Kernels) -> Result<Vec<Comparison>> {
-    // A different order of summation moves a few results to the neighbouring 16-bit value.
+    // The bound allows for a different order of summation, which makes a few results round to the
+    // neighbouring value.
     let rounding = match kernels.numerics().precision {
         Precision::Fp32 => 2e-6,
         Precision::Fp16 => 1e-4,
         Precision::Bf16 => 6e-4,
     };
-    let against_plain = exercise(&Plain(kernels.numerics()))?;
-    let compare = |(ours, twin): (Outcome, Outcome)| {
-        let gap: f64 = ours.values.iter().zip(&twin.values).map(|(a, b)| (a - b).powi(2)).sum();
-        let size: f64 = twin.values.iter().map(|value| value.powi(2)).sum();
-        let same_shape = ours.values.len() == twin.values.len();
+    let plain_outputs = run_every_kernel(&Plain(kernels.numerics()))?;
+    let compare = |(ours, plain): (KernelOutput, KernelOutput)| {
+        let squared_error: f64 =
+            ours.values.iter().zip(&plain.values).map(|(a, b)| (a - b).powi(2)).sum();
+        let squared_norm: f64 = plain.values.iter().map(|value| value.powi(2)).sum();
+        let same_shape = ours.values.len() == plain.values.len();
         Comparison {
             kernel: ours.kernel,
-            error: if same_shape { (gap / size).sqrt() } else { f64::INFINITY },
-            bound: if ours.discrete { 0.0 } else { rounding },
+            error: if same_shape { (squared_error / squared_norm).sqrt() } else { f64::INFINITY },
+            bound: if ours.must_be_equal { 0.0 } else { rounding },
         }
     };
-    Ok(exercise(kernels)?.into_iter().zip(against_plain).map(compare).collect())
+    Ok(run_every_kernel(kernels)?.into_iter().zip(plain_outputs).map(compare).collect())
 }
 
 #[derive(PartialEq)]
-pub(super) struct Outcome {
+pub(super) struct KernelOutput {
     kernel: String,
     values: Vec<f64>,
-    /// Copies, digests and choices, which must match exactly.
-    discrete: bool,
+    /// Whether the values must match exactly, as they must for copies, digests and sampled tokens.
+    must_be_equal: bool,
 }
 
-struct Bench<'a> {
+struct Harness<'a> {
     k: &'a dyn Kernels,
     random: Seeded,
-    outcomes: Vec<Outcome>,
+    outputs: Vec<KernelOutput>,
 }
 
-pub(super) fn exercise(k: &dyn Kernels) -> Result<Vec<Outcome>> {
-    let mut bench = Bench { k, random: Seeded(7), outcomes: Vec::new() };
+pub(super) fn run_every_kernel(k: &dyn Kernels) -> Result<Vec<KernelOutput>> {
+    let mut harness = Harness { k, random: Seeded(7), outputs: Vec::new() };
     for shape in [(1, 77, 45), (2, 33, 130), (9, 16, 8), (23, 50, 201), (70, 130, 64)] {
-        bench.products(shape)?;
+        harness.products(shape)?;
     }
-    bench.pointwise()?;
-    bench.attention(24, &[1, 7, 255, 1, 10], 1.0)?;
-    // Scores far beyond the largest fp16.
-    bench.attention(160, &[5, 1], 300.0)?;
-    bench.causality()?;
-    bench.recurrence()?;
-    bench.sampling()?;
-    Ok(bench.outcomes)
+    harness.pointwise()?;
+    harness.attention(24, &[1, 7, 255, 1, 10], 1.0)?;
+    // These inputs give attention scores far beyond the largest fp16 value.
+    harness.attention(160, &[5, 1], 300.0)?;
+    harness.causality()?;
+    harness.recurrence()?;
+    harness.sampling()?;
+    Ok(harness.outputs)
 }
 
-impl Bench<'_> {
+impl Harness<'_> {
     fn values(&mut self, count: usize, scale: f32) -> Vec<f32> {
         let mut values: Vec<f32> = (0..count).map(|_| self.random.centred() * scale).collect();
         self.k.numerics().precision.round_all(&mut values);
@@ -79,18 +81,18 @@ impl Bench<'_> {
         self.k.tensor(rows, cols, self.values(rows * cols, 1.0))
     }
 
-    fn note(
+    fn record(
         &mut self,
         kernel: &str,
-        discrete: bool,
+        must_be_equal: bool,
         values: impl IntoIterator<Item = impl Into<f64>>,
     ) {
         let values = values.into_iter().map(Into::into).collect();
-        self.outcomes.push(Outcome { kernel: kernel.to_owned(), values, discrete });
+        self.outputs.push(KernelOutput { kernel: kernel.to_owned(), values, must_be_equal });
     }
 
-    fn keep(&mut self, kernel: &str, discrete: bool, x: &Tensor) -> Result<()> {
-        self.note(&format!("{kernel} {}x{}", x.rows, x.cols), discrete, self.k.read(x)?);
+    fn record_tensor(&mut self, kernel: &str, must_be_equal: bool, x: &Tensor) -> Result<()> {
+        self.record(&format!("{kernel} {}x{}", x.rows, x.cols), must_be_equal, self.k.read(x)?);
         Ok(())
     }
 
@@ -103,14 +105,14 @@ impl Bench<'_> {
         for &stored in stored {
             let w = k.load(Weight::from_f32(rows, cols, stored, &self.values(rows * cols, 0.1)))?;
             let (x, bias) = (self.tensor(tokens, cols)?, self.tensor(1, rows)?);
-            self.note("row_digests", true, k.row_digests(&w)?);
-            self.keep("rows", true, &k.rows(&w, &[Some(rows - 1), None, Some(0)])?)?;
-            self.keep("linear", false, &k.linear(&x, &w, Some(&bias))?)?;
-            self.keep("logits", false, &k.logits(&x, &w)?)?;
-            let (partial, stream) =
+            self.record("row_digests", true, k.row_digests(&w)?);
+            self.record_tensor("rows", true, &k.rows(&w, &[Some(rows - 1), None, Some(0)])?)?;
+            self.record_tensor("linear", false, &k.linear(&x, &w, Some(&bias))?)?;
+            self.record_tensor("logits", false, &k.logits(&x, &w)?)?;
+            let (partial, residual) =
                 (k.partial(&x, &w, Some(&bias), 16)?, self.tensor(tokens, rows)?);
-            self.keep("partial", false, &partial)?;
-            self.keep("add", false, &k.add(&stream, &partial)?)?;
+            self.record_tensor("partial", false, &partial)?;
+            self.record_tensor("add", false, &k.add(&residual, &partial)?)?;
         }
         Ok(())
     }
@@ -118,23 +120,23 @@ impl Bench<'_> {
     fn pointwise(&mut self) -> Result<()> {
         let k = self.k;
         let (x, y, weight) = (self.tensor(11, 300)?, self.tensor(11, 300)?, self.tensor(1, 300)?);
-        self.keep("view", true, &k.view(&x, 2..5, -3, 310)?)?;
-        self.keep("view", true, &k.view(&x, 0..11, 7, 9)?)?;
-        self.keep("stack", true, &k.stack(&[x.clone(), weight.clone(), y.clone()])?)?;
-        self.keep("rms_norm", false, &k.rms_norm(&x, &weight, 1.0, 0.01)?)?;
-        self.keep("silu", false, &k.gate(&x, &y, Activation::Silu)?)?;
-        self.keep("sigmoid", false, &k.gate(&x, &y, Activation::Sigmoid)?)?;
+        self.record_tensor("view", true, &k.view(&x, 2..5, -3, 310)?)?;
+        self.record_tensor("view", true, &k.view(&x, 0..11, 7, 9)?)?;
+        self.record_tensor("stack", true, &k.stack(&[x.clone(), weight.clone(), y.clone()])?)?;
+        self.record_tensor("rms_norm", false, &k.rms_norm(&x, &weight, 1.0, 0.01)?)?;
+        self.record_tensor("silu", false, &k.gate(&x, &y, Activation::Silu)?)?;
+        self.record_tensor("sigmoid", false, &k.gate(&x, &y, Activation::Sigmoid)?)?;
         let (cos_sin, taps) = (self.tensor(11, 14)?, self.tensor(300, 4)?);
-        self.keep("rope", false, &k.rope(&x, &cos_sin, 20)?)?;
-        self.keep("convolve", false, &k.convolve(&x, &taps)?)?;
+        self.record_tensor("rope", false, &k.rope(&x, &cos_sin, 20)?)?;
+        self.record_tensor("convolve", false, &k.convolve(&x, &taps)?)?;
         let fixed = (0..90).map(|_| self.random.bits() as i64 >> 30).collect();
         for x in [x, k.upload(2, 45, super::Values::Fixed(fixed))?] {
             let summaries = k.summarize(&x)?;
-            self.note("sketch", false, summaries.iter().flat_map(|row| row.sketch));
-            self.note("norm", false, summaries.iter().map(|row| row.norm));
+            self.record("sketch", false, summaries.iter().flat_map(|row| row.sketch));
+            self.record("norm", false, summaries.iter().map(|row| row.norm));
             let halves =
                 summaries.iter().flat_map(|row| [row.digest as u32, (row.digest >> 32) as u32]);
-            self.note("digest", true, halves);
+            self.record("digest", true, halves);
         }
         Ok(())
     }
@@ -149,7 +151,7 @@ impl Bench<'_> {
             outputs.push(k.attend(&q, &cache, start, &kv_of)?);
             start += tokens;
         }
-        self.keep("attend", false, &k.stack(&outputs)?)
+        self.record_tensor("attend", false, &k.stack(&outputs)?)
     }
 
     /// A NaN must not reach earlier tokens, or a fault would be blamed on the wrong one.
@@ -158,7 +160,7 @@ impl Bench<'_> {
         let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat())?;
         k.store(&mut cache, 0, &x, &x)?;
         let out = k.read(&k.attend(&x, &cache, 0, &[0])?)?;
-        self.note("attend past a NaN", true, out.iter().map(|value| u8::from(value.is_nan())));
+        self.record("attend past a NaN", true, out.iter().map(|value| u8::from(value.is_nan())));
         Ok(())
     }
 
@@ -175,8 +177,8 @@ impl Bench<'_> {
             value_dim,
         };
         let (out, state) = self.k.delta(&inputs, &self.tensor(3 * key_dim, value_dim)?)?;
-        self.keep("delta", false, &out)?;
-        self.keep("delta state", false, &state)
+        self.record_tensor("delta", false, &out)?;
+        self.record_tensor("delta state", false, &state)
     }
 
     fn sampling(&mut self) -> Result<()> {
@@ -189,7 +191,7 @@ impl Bench<'_> {
                 picks.push(self.k.sample(&logits, Some(&sampling), draw)?.0);
             }
         }
-        self.note("sample", true, picks);
+        self.record("sample", true, picks);
         Ok(())
     }
 }

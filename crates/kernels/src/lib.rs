@@ -1,8 +1,9 @@
-//! The arithmetic that a device provides. Nothing here knows what a model is.
+//! The [`Kernels`] trait, which lists the tensor operations that a back end provides, and its CPU,
+//! CUDA and plain implementations. Nothing here knows about models.
 //!
-//! The rounding points are part of the contract, on every back end: a kernel computes in f32 and
-//! rounds its result once to the run's precision. Only `partial`, `logits` and recurrent state are
-//! left unrounded.
+//! Every back end must round at the same points: a kernel computes in f32 and rounds its result
+//! once to the run's precision. Only the results of `partial` and `logits`, and DeltaNet's
+//! recurrent state, are left unrounded.
 
 pub mod against_plain;
 pub mod cpu;
@@ -31,14 +32,15 @@ pub enum Activation {
 
 /// The inputs of the gated delta rule, one row for each token.
 pub struct Delta<'a> {
-    /// Query heads, key heads and value heads, side by side.
+    /// Each row holds the query heads, then the key heads, then the value heads.
     pub qkv: &'a Tensor,
-    /// For each value head: the raw decay rate and the raw write strength.
+    /// The input to the decay rate of each value head, before `dt_bias` and softplus are applied.
     pub a: &'a Tensor,
+    /// The input to beta, the strength of the update of each value head, before the sigmoid.
     pub b: &'a Tensor,
     pub a_log: &'a Tensor,
     pub dt_bias: &'a Tensor,
-    /// The key head of each value head.
+    /// For each value head, the index of the key head that it reads.
     pub key_of: &'a [usize],
     pub key_dim: usize,
     pub value_dim: usize,
@@ -52,32 +54,35 @@ impl Delta<'_> {
 
 pub trait Kernels: Send + Sync {
     fn numerics(&self) -> Numerics;
-    /// How many bytes of partials and results may wait on this device for the reference.
+    /// How many bytes of partials and results may be kept on this device while they wait to be
+    /// checked against the reference.
     fn audit_budget(&self) -> usize;
 
     fn upload(&self, rows: usize, cols: usize, values: Values) -> Result<Tensor>;
     fn download<'a>(&self, x: &'a Tensor) -> Result<Cow<'a, Values>>;
-    /// Some rows of `x`, `width` columns from `first` on. Columns outside `x` read as zero.
+    /// Copies `width` columns, starting at `first`, from the given rows of `x`. Columns outside `x`
+    /// read as zero.
     fn view(&self, x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
-    /// The rows of all `parts`, in order.
+    /// Concatenates the rows of all `parts`, in order.
     fn stack(&self, parts: &[Tensor]) -> Result<Tensor>;
 
     fn load(&self, weight: Weight) -> Result<Matrix>;
-    /// A matrix for `linear` or `logits` alone, which a back end may read anew for each product.
+    /// Like `load`, but the back end may read the weight again for every product instead of keeping
+    /// it. The result can only be passed to `linear` and `logits`.
     fn load_lazily(&self, weight: Unread) -> Result<Matrix> {
         self.load(weight.read(0..weight.rows)?)
     }
-    /// [`Weight::row_digests`] of the matrix as the device holds it.
+    /// Computes [`Weight::row_digests`] from the device's own copy of the matrix.
     fn row_digests(&self, matrix: &Matrix) -> Result<Vec<u32>>;
-    /// The chosen rows of a matrix; zeros for `None`.
+    /// Gathers rows of a matrix, as an embedding lookup does. `None` gives a row of zeros.
     fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor>;
 
     /// `x·wᵀ + bias`.
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
     /// `x·wᵀ`, unrounded.
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor>;
-    /// `x·wᵀ + bias`, unrounded. In exact mode each `block` columns of `x` are summed on their
-    /// own, and the blocks are added in fixed point.
+    /// A rank's partial of a row-parallel projection: `x·wᵀ + bias`, unrounded. In exact mode, each
+    /// group of `block` columns is summed separately, and those sums are added in fixed point.
     fn partial(
         &self,
         x: &Tensor,
@@ -87,26 +92,32 @@ pub trait Kernels: Send + Sync {
     ) -> Result<Tensor>;
     /// `x + sum`, where `sum` may be fixed-point.
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor>;
-    /// Each row over its root mean square, times `offset + weight`.
+    /// Divides each row by its root mean square, and multiplies it by `offset + weight`.
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor>;
     /// `x` times the activation of `gate`.
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
-    /// Turns the leading pairs of each head. A row of `turns` holds cosines, then sines.
+    /// Applies rotary position embeddings to the first `cos_sin.cols` dimensions of each head. Each
+    /// row of `cos_sin` holds one token's cosines and then its sines.
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor>;
 
     fn new_cache(&self, heads: usize, head_dim: usize) -> Cache;
     /// Stores keys and values from position `start` on.
     fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
-    /// Causal attention for the tokens from `start` on. `kv_of` maps query heads to cache heads.
+    /// Causal attention for the tokens from position `start` on. `kv_of` gives the KV head that
+    /// each query head reads.
     fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor>;
 
-    /// SiLU of a causal convolution of each column. `x` starts with `taps.cols - 1` rows of history.
+    /// A depthwise causal convolution, followed by SiLU. `taps` has one row of weights for each
+    /// column of `x`. The first `taps.cols - 1` rows of `x` belong to earlier tokens and get no
+    /// output.
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor>;
-    /// The outputs and the next state, which is `[value heads × key_dim, value_dim]`.
+    /// Runs the gated delta rule. Returns the outputs and the next state, whose shape is
+    /// `[value heads × key_dim, value_dim]`.
     fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)>;
 
     fn summarize(&self, x: &Tensor) -> Result<Vec<Summary>>;
-    /// Picks from one row of logits: the largest, or by `draw` in `[0, 1)` under `sampling`.
+    /// Picks a token from one row of logits. It is greedy without `sampling`, and otherwise samples
+    /// using `draw`, a random number in `[0, 1)`.
     fn sample(&self, logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
 }
 
@@ -131,7 +142,7 @@ impl dyn Kernels + '_ {
         self.view(x, 0..x.rows, cols.start as isize, cols.len())
     }
 
-    /// Copies a tensor here from the device that holds it.
+    /// Copies a tensor from the back end `from` to this one.
     pub fn fetch(&self, from: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
         if std::ptr::addr_eq(self, from) {
             return Ok(x.clone());
@@ -140,7 +151,8 @@ impl dyn Kernels + '_ {
     }
 }
 
-/// The methods that only move data, which every back end in host memory shares.
+/// Implements the methods of [`Kernels`] that are the same for the CPU and plain back ends, which
+/// both keep their tensors in host memory.
 macro_rules! host_methods {
     () => {
         fn audit_budget(&self) -> usize {

@@ -1,6 +1,6 @@
-//! The plain twin of every kernel: the formula as written, summed in f64, with no blocking.
+//! The plain kernels. Each follows its formula directly and sums in f64, with no tiling.
 //!
-//! The fast back ends are tested against it, and it can serve as the parity reference.
+//! The fast back ends are tested against them, and they can serve as the parity reference.
 
 use std::{borrow::Cow, ops::Range};
 
@@ -12,8 +12,8 @@ use super::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
 
 pub struct Plain(pub Numerics);
 
-/// Keys and values, one row for each position.
-type Rows = (Vec<f32>, Vec<f32>);
+/// The KV cache: the keys and the values, each with one row for each position.
+type KvRows = (Vec<f32>, Vec<f32>);
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum()
@@ -27,13 +27,13 @@ fn fill(rows: usize, cols: usize, element: impl Fn(usize, usize) -> f64) -> Vec<
     (0..rows * cols).map(|at| element(at / cols, at % cols) as f32).collect()
 }
 
-fn product(x: &Tensor, w: &Matrix, span: Range<usize>, bias: Option<&Tensor>) -> Vec<f32> {
+fn product(x: &Tensor, w: &Matrix, cols: Range<usize>, bias: Option<&Tensor>) -> Vec<f32> {
     let (input, bias) = (x.host(), bias.map(Tensor::host));
     let mut out = vec![0.0; x.rows * w.rows];
     for n in 0..w.rows {
         let (row, bias) = (w.data::<Weight>().row(n), bias.as_ref().map_or(0.0, |bias| bias[n]));
         for m in 0..x.rows {
-            let sum = dot(&input[m * x.cols..][span.clone()], &row[span.clone()]);
+            let sum = dot(&input[m * x.cols..][cols.clone()], &row[cols.clone()]);
             out[m * w.rows + n] = (sum + f64::from(bias)) as f32;
         }
     }
@@ -47,7 +47,7 @@ impl Plain {
         self.upload(rows, cols, Values::Real(values))
     }
 
-    fn each(&self, like: &Tensor, element: impl Fn(usize, usize) -> f64) -> Result<Tensor> {
+    fn elementwise(&self, like: &Tensor, element: impl Fn(usize, usize) -> f64) -> Result<Tensor> {
         self.rounded(like.rows, like.cols, fill(like.rows, like.cols, element))
     }
 }
@@ -96,29 +96,29 @@ impl Kernels for Plain {
         let mut totals = vec![0; x.rows * w.rows];
         Values::accumulate(&mut totals, &product(x, w, 0..0, bias))?;
         for start in (0..w.cols).step_by(block) {
-            let span = start..w.cols.min(start + block);
-            Values::accumulate(&mut totals, &product(x, w, span, None))?;
+            let cols = start..w.cols.min(start + block);
+            Values::accumulate(&mut totals, &product(x, w, cols, None))?;
         }
         self.upload(x.rows, w.rows, Values::Fixed(totals))
     }
 
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor> {
         let (a, b) = (x.host(), sum.host());
-        self.each(x, |r, c| f64::from(a[r * x.cols + c] + b[r * x.cols + c]))
+        self.elementwise(x, |r, c| f64::from(a[r * x.cols + c] + b[r * x.cols + c]))
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
         let (input, weight) = (x.host(), weight.host());
         let rms = |row| (dot(row, row) / x.cols as f64 + f64::from(eps)).sqrt();
         let rms: Vec<f64> = input.chunks(x.cols).map(rms).collect();
-        self.each(x, |r, c| {
+        self.elementwise(x, |r, c| {
             f64::from(input[r * x.cols + c]) / rms[r] * f64::from(offset + weight[c])
         })
     }
 
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor> {
         let (input, gate) = (x.host(), gate.host());
-        self.each(x, |r, c| {
+        self.elementwise(x, |r, c| {
             let gate = f64::from(gate[r * x.cols + c]);
             let linear = if activation == Activation::Silu { gate } else { 1.0 };
             f64::from(input[r * x.cols + c]) * linear * sigmoid(gate)
@@ -127,23 +127,25 @@ impl Kernels for Plain {
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
         let (input, table, pairs) = (x.host(), cos_sin.host(), cos_sin.cols / 2);
-        self.each(x, |r, c| {
+        self.elementwise(x, |r, c| {
             let value = |c: usize| f64::from(input[r * x.cols + c]);
-            let turn = |i: usize| f64::from(table[r * cos_sin.cols + i]);
+            let table_at = |i: usize| f64::from(table[r * cos_sin.cols + i]);
             match c % head_dim {
-                i if i < pairs => value(c) * turn(i) - value(c + pairs) * turn(i + pairs),
-                i if i < 2 * pairs => value(c) * turn(i - pairs) + value(c - pairs) * turn(i),
+                i if i < pairs => value(c) * table_at(i) - value(c + pairs) * table_at(i + pairs),
+                i if i < 2 * pairs => {
+                    value(c) * table_at(i - pairs) + value(c - pairs) * table_at(i)
+                }
                 _ => value(c),
             }
         })
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize) -> Cache {
-        Cache::new(heads, head_dim, Rows::default())
+        Cache::new(heads, head_dim, KvRows::default())
     }
 
     fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        let (keys, values) = cache.data_mut::<Rows>();
+        let (keys, values) = cache.data_mut::<KvRows>();
         for (all, new) in [(keys, k), (values, v)] {
             all.resize(all.len().max((start + new.rows) * new.cols), 0.0);
             all[start * new.cols..][..new.len()].copy_from_slice(&new.host());
@@ -152,18 +154,18 @@ impl Kernels for Plain {
     }
 
     fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
-        let ((keys, values), dim) = (cache.data::<Rows>(), cache.head_dim);
+        let ((keys, values), dim) = (cache.data::<KvRows>(), cache.head_dim);
         let mut out = Vec::new();
         for (index, query) in q.host().chunks(dim).enumerate() {
-            let (seen, head) = (start + index / kv_of.len() + 1, kv_of[index % kv_of.len()]);
+            let (visible, head) = (start + index / kv_of.len() + 1, kv_of[index % kv_of.len()]);
             let at = |position: usize| (position * cache.heads + head) * dim;
             let score = |p| dot(query, &keys[at(p)..][..dim]) / (dim as f64).sqrt();
-            let scores: Vec<f64> = (0..seen).map(score).collect();
+            let scores: Vec<f64> = (0..visible).map(score).collect();
             let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
             let total: f64 = weights.iter().sum();
             out.extend(fill(1, dim, |_, d| {
-                (0..seen).map(|p| weights[p] * f64::from(values[at(p) + d])).sum::<f64>() / total
+                (0..visible).map(|p| weights[p] * f64::from(values[at(p) + d])).sum::<f64>() / total
             }));
             tpgate_base::progress::tick();
         }
@@ -184,31 +186,31 @@ impl Kernels for Plain {
         let (dk, dv, heads) = (inputs.key_dim, inputs.value_dim, inputs.key_of.len());
         let (a, b) = (inputs.a.host(), inputs.b.host());
         let (a_log, dt_bias) = (inputs.a_log.host(), inputs.dt_bias.host());
-        let mut memory: Vec<f64> = state.host().iter().copied().map(f64::from).collect();
-        let unit = |x: &[f32]| -> Vec<f64> {
+        let mut cells: Vec<f64> = state.host().iter().copied().map(f64::from).collect();
+        let l2_normalize = |x: &[f32]| -> Vec<f64> {
             x[..dk].iter().map(|&v| f64::from(v) / (dot(&x[..dk], x) + 1e-6).sqrt()).collect()
         };
         let mut out = Vec::new();
         for (token, row) in inputs.qkv.host().chunks(inputs.qkv.cols).enumerate() {
-            for (head, memory) in memory.chunks_mut(dk * dv).enumerate() {
+            for (head, cells) in cells.chunks_mut(dk * dv).enumerate() {
                 let (key, keys) = (inputs.key_of[head], inputs.key_heads());
-                let (q, k) = (unit(&row[key * dk..]), unit(&row[(keys + key) * dk..]));
+                let (q, k) =
+                    (l2_normalize(&row[key * dk..]), l2_normalize(&row[(keys + key) * dk..]));
                 let rate = f64::from(a[token * heads + head] + dt_bias[head]).exp().ln_1p();
                 let decay = (-f64::from(a_log[head]).exp() * rate).exp();
-                let strength = sigmoid(b[token * heads + head].into());
-                memory.iter_mut().for_each(|cell| *cell *= decay);
+                let beta = sigmoid(b[token * heads + head].into());
+                cells.iter_mut().for_each(|cell| *cell *= decay);
                 for j in 0..dv {
-                    let recalled: f64 = (0..dk).map(|i| memory[i * dv + j] * k[i]).sum();
+                    let recalled: f64 = (0..dk).map(|i| cells[i * dv + j] * k[i]).sum();
                     let value = f64::from(row[2 * keys * dk + head * dv + j]);
-                    (0..dk)
-                        .for_each(|i| memory[i * dv + j] += k[i] * (value - recalled) * strength);
-                    let read: f64 = (0..dk).map(|i| memory[i * dv + j] * q[i]).sum();
+                    (0..dk).for_each(|i| cells[i * dv + j] += k[i] * (value - recalled) * beta);
+                    let read: f64 = (0..dk).map(|i| cells[i * dv + j] * q[i]).sum();
                     out.push((read / (dk as f64).sqrt()) as f32);
                 }
             }
         }
-        let memory = Values::Real(memory.into_iter().map(|cell| cell as f32).collect());
-        Ok((self.rounded(inputs.qkv.rows, heads * dv, out)?, self.upload(state.rows, dv, memory)?))
+        let cells = Values::Real(cells.into_iter().map(|cell| cell as f32).collect());
+        Ok((self.rounded(inputs.qkv.rows, heads * dv, out)?, self.upload(state.rows, dv, cells)?))
     }
 
     fn summarize(&self, x: &Tensor) -> Result<Vec<Summary>> {

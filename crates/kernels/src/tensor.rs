@@ -1,19 +1,20 @@
-//! Handles to data on a device. Only the back end that made one can look inside it.
+//! Handles to tensors, weights and KV caches. Only the back end that created a handle can read the
+//! data behind it.
 
 use std::{any::Any, borrow::Cow, ops::Range, sync::Arc};
 
 use tpgate_numerics::Values;
 
-type Held = dyn Any + Send + Sync;
-const FOREIGN: &str = "a handle is only given to the back end that made it";
+type BackendData = dyn Any + Send + Sync;
+const WRONG_BACKEND: &str = "a handle is only given to the back end that made it";
 
-/// Immutable rows of f32, or of fixed-point numbers. Cloning shares the data.
+/// An immutable two-dimensional tensor of floats or of fixed-point numbers. Clones share the data.
 #[derive(Clone)]
 pub struct Tensor {
     pub rows: usize,
     pub cols: usize,
     pub fixed: bool,
-    data: Arc<Held>,
+    data: Arc<BackendData>,
 }
 
 impl Tensor {
@@ -25,14 +26,14 @@ impl Tensor {
         self.rows * self.cols
     }
 
-    /// The same elements in rows of `cols`.
+    /// Returns the same elements, arranged in rows of `cols` columns.
     pub fn reshape(&self, cols: usize) -> Self {
         assert_eq!(self.len() % cols, 0);
         Self { rows: self.len() / cols, cols, ..self.clone() }
     }
 
     pub(super) fn data<T: Any>(&self) -> &T {
-        self.data.downcast_ref().expect(FOREIGN)
+        self.data.downcast_ref().expect(WRONG_BACKEND)
     }
 
     pub(super) fn on_host(rows: usize, cols: usize, values: Values) -> Self {
@@ -66,12 +67,12 @@ impl Tensor {
     }
 }
 
-/// A weight in the device's own layout.
+/// A weight matrix, stored in whatever layout its back end prefers.
 #[derive(Clone)]
 pub struct Matrix {
     pub rows: usize,
     pub cols: usize,
-    data: Arc<Held>,
+    data: Arc<BackendData>,
 }
 
 impl Matrix {
@@ -80,7 +81,7 @@ impl Matrix {
     }
 
     pub(super) fn data<T: Any>(&self) -> &T {
-        self.data.downcast_ref().expect(FOREIGN)
+        self.data.downcast_ref().expect(WRONG_BACKEND)
     }
 
     pub(super) fn unread(&self) -> Option<&tpgate_numerics::weight::Unread> {
@@ -88,11 +89,11 @@ impl Matrix {
     }
 }
 
-/// One layer's keys and values, in the run's precision. It grows as rows are stored.
+/// One layer's KV cache, in the run's precision. It grows as rows are stored.
 pub struct Cache {
     pub heads: usize,
     pub head_dim: usize,
-    data: Box<Held>,
+    data: Box<BackendData>,
 }
 
 impl Cache {
@@ -101,10 +102,10 @@ impl Cache {
     }
 
     pub(super) fn data<T: Any>(&self) -> &T {
-        self.data.downcast_ref().expect(FOREIGN)
+        self.data.downcast_ref().expect(WRONG_BACKEND)
     }
 
     pub(super) fn data_mut<T: Any>(&mut self) -> &mut T {
-        self.data.downcast_mut().expect(FOREIGN)
+        self.data.downcast_mut().expect(WRONG_BACKEND)
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of the CPU kernels and the sampler.
+
 use tpgate_numerics::precision::Precision;
 
 use super::{
@@ -19,7 +21,7 @@ fn every_mode() -> impl Iterator<Item = (Precision, bool)> {
 }
 
 #[test]
-fn every_cpu_kernel_matches_its_plain_twin() {
+fn every_cpu_kernel_matches_its_plain_kernel() {
     for (precision, exact) in every_mode() {
         for row in against_plain::compare(&*cpu(Path::detect(), 1, precision, exact)).unwrap() {
             assert!(row.passed(), "{} in {precision}: {} > {}", row.kernel, row.error, row.bound);
@@ -28,10 +30,10 @@ fn every_cpu_kernel_matches_its_plain_twin() {
 }
 
 #[test]
-fn neither_the_vector_path_nor_threads_change_a_bit() {
+fn results_are_bit_identical_for_every_instruction_set_and_thread_count() {
     for (precision, exact) in every_mode() {
         let run = |path, threads| {
-            against_plain::exercise(&*cpu(path, threads, precision, exact)).unwrap()
+            against_plain::run_every_kernel(&*cpu(path, threads, precision, exact)).unwrap()
         };
         let portable = run(Path::PORTABLE, 1);
         for path in Path::available() {
@@ -41,8 +43,9 @@ fn neither_the_vector_path_nor_threads_change_a_bit() {
 }
 
 #[test]
-fn a_matrix_read_in_pieces_gives_the_bits_of_a_loaded_one() {
-    // Several groups of panels, a ragged last panel, and both even and odd widths.
+fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
+    // These shapes cover several groups of panels, an incomplete last panel, and both even and odd
+    // numbers of columns.
     for (tokens, rows, cols) in [(1, 300, 1030), (7, 301, 1031), (100, 150, 1024)] {
         for precision in [Precision::Fp32, Precision::Fp16, Precision::Bf16] {
             let mut random = tpgate_numerics::seeded::Seeded(3);
@@ -74,7 +77,7 @@ fn a_matrix_read_in_pieces_gives_the_bits_of_a_loaded_one() {
 }
 
 #[test]
-fn a_piece_that_cannot_be_read_fails_the_product() {
+fn a_read_error_in_a_lazily_loaded_matrix_fails_the_product() {
     let k = cpu(Path::detect(), 1, Precision::Fp32, false);
     let unread = Unread::new(500, 1024, |part| {
         anyhow::ensure!(part.end < 400, "truncated");
@@ -85,7 +88,7 @@ fn a_piece_that_cannot_be_read_fails_the_product() {
 }
 
 #[test]
-fn keys_that_cannot_be_paired_and_queries_that_are_not_rounded_lose_nothing() {
+fn bf16_attention_matches_plain_with_odd_head_sizes_and_unrounded_queries() {
     let numerics = Numerics { precision: Precision::Bf16, exact: false };
     for dim in [5, 6] {
         let attend = |k: &dyn Kernels| {

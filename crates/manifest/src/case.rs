@@ -1,4 +1,4 @@
-//! One prompt, how to continue it, and what is known of the right answer.
+//! A test case: one prompt, its generation settings and its expected results.
 
 use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
@@ -19,7 +19,7 @@ pub enum Tier {
     Nightly,
 }
 
-/// `text`, `count` times with `separator` between, then `suffix`.
+/// A prompt made of `text` repeated `count` times, joined by `separator` and followed by `suffix`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Repeat {
@@ -93,24 +93,24 @@ impl Case {
             "the prompt is over the limit of {}; shorten `prompt` or lower `prompt_repeat.count`",
             tpgate_base::text::bytes(MAX_PROMPT_BYTES)
         );
-        let within = |key: &str, value: Option<f32>, low: f32, high: f32| {
+        let check_range = |key: &str, value: Option<f32>, low: f32, high: f32| {
             ensure!(
                 value.is_none_or(|value| (low..=high).contains(&value)),
                 "`{key}` must be from {low} to {high}"
             );
             Ok(())
         };
-        within("temperature", self.temperature, 0.0, 100.0)?;
-        within("top_p", self.top_p, 1e-6, 1.0)?;
-        within("min_p", self.min_p, 0.0, 1.0)?;
-        within("repetition_penalty", self.repetition_penalty, 0.01, 100.0)?;
-        within(
+        check_range("temperature", self.temperature, 0.0, 100.0)?;
+        check_range("top_p", self.top_p, 1e-6, 1.0)?;
+        check_range("min_p", self.min_p, 0.0, 1.0)?;
+        check_range("repetition_penalty", self.repetition_penalty, 0.01, 100.0)?;
+        check_range(
             "max_new_tokens",
             self.max_new_tokens.map(|count| count as f32),
             (task != Task::Embedding).into(),
             1e6,
         )?;
-        within("determinism_reruns", Some(self.determinism_reruns as f32), 0.0, 1000.0)?;
+        check_range("determinism_reruns", Some(self.determinism_reruns as f32), 0.0, 1000.0)?;
         let blank = |answers: &Vec<String>| {
             answers.is_empty() || answers.iter().any(|answer| answer.trim().is_empty())
         };
@@ -118,11 +118,11 @@ impl Case {
             !self.expected_answers.as_ref().is_some_and(blank),
             "`expected_answers` is or has a blank, which checks nothing; fill it in"
         );
-        let about_text = self.expected_answers.is_some()
+        let expects_text = self.expected_answers.is_some()
             || self.expected_continuation_text.is_some()
             || self.expected_continuation_token_ids.is_some();
         ensure!(
-            task != Task::Embedding || !about_text,
+            task != Task::Embedding || !expects_text,
             "an embedding has no text; remove `expected_answers` and `expected_continuation_*`"
         );
         Ok(())
@@ -141,14 +141,15 @@ impl Case {
         if task == Task::Embedding { 0 } else { self.max_new_tokens.unwrap_or(20) }
     }
 
-    /// `None` for greedy decoding.
+    /// The sampling settings, or `None` for greedy decoding.
     pub fn sampling(&self) -> Option<Sampling> {
         let (temperature, top_k) = (self.temperature.unwrap_or(1.0), self.top_k.unwrap_or(0));
         let (top_p, min_p) = (self.top_p.unwrap_or(1.0), self.min_p.unwrap_or(0.0));
-        let heated = temperature != 0.0 && temperature != 1.0;
-        (self.do_sample || heated || top_k > 1 || top_p < 1.0 || min_p > 0.0).then_some(
+        let sets_temperature = temperature != 0.0 && temperature != 1.0;
+        (self.do_sample || sets_temperature || top_k > 1 || top_p < 1.0 || min_p > 0.0).then_some(
             match temperature {
-                // At zero only the likeliest token is left to draw from.
+                // A temperature of zero leaves only the likeliest token, which is the same as top-k
+                // 1.
                 0.0 => Sampling { temperature: 1.0, top_k: 1, top_p, min_p },
                 _ => Sampling { temperature, top_k, top_p, min_p },
             },

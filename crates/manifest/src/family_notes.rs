@@ -1,4 +1,5 @@
-//! `family.json`: what a folder of manifests says about its own.
+//! Reads `family.json`, which says how the manifests in its folder are treated: which are timed,
+//! and which are allowed not to run.
 
 use std::{
     collections::BTreeMap,
@@ -15,11 +16,12 @@ pub const FILE: &str = "family.json";
 pub struct FamilyNotes {
     #[serde(rename = "schema")]
     _schema: u32,
-    /// The manifests whose timings the nightly tracks.
+    /// The manifests whose timings the nightly run tracks.
     pub performance: Vec<String>,
-    /// Why each of the others is left out.
+    /// The manifests whose timings are not tracked, each with the reason.
     pub not_performance: BTreeMap<String, String>,
-    /// Manifests or cases that do not fail the gate by being unable to run, and why.
+    /// The manifests or cases that may be unable to run without failing the gate, each with the
+    /// reason.
     pub may_not_run: BTreeMap<String, String>,
 }
 
@@ -28,7 +30,8 @@ impl FamilyNotes {
         manifest.with_file_name(FILE)
     }
 
-    /// The notes in a manifest's folder; empty if it has none.
+    /// Reads the `family.json` in a manifest's folder. The result is empty if there is no such
+    /// file.
     pub fn beside(manifest: &Path) -> Result<Self> {
         let path = Self::path(manifest);
         if !path.exists() {

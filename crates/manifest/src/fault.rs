@@ -1,4 +1,4 @@
-//! The kinds of fault, and `--inject`'s way of writing one.
+//! The kinds of fault that can be injected, and the parser for `--inject`.
 
 use std::str::FromStr;
 
@@ -9,12 +9,12 @@ use tpgate_base::{
     text,
 };
 
-/// `docs/faults.md` says what each one does.
+/// A kind of fault. `docs/faults.md` describes what each one does.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 #[value(rename_all = "snake_case")]
 pub enum Kind {
-    // In a partial.
+    // Faults in a rank's partial.
     Drop,
     Scale,
     Nan,
@@ -23,7 +23,7 @@ pub enum Kind {
     DoubleBias,
     VocabEdge,
     DeviceError,
-    // Inside a block.
+    // Faults inside an attention or DeltaNet block.
     SwapHeads,
     ZeroKv,
     RestartPositions,
@@ -32,25 +32,25 @@ pub enum Kind {
     Overflow,
     StaleState,
     DropState,
-    // In what is loaded.
+    // Faults in the loaded weights.
     ZeroRow,
     FlipBit,
     WrongHeads,
     Slab,
     SplitBlock,
-    // In what is fed or picked.
+    // Faults in the input tokens or the sampled token.
     WrongPrompt,
     LongPrompt,
     ReplayChunk,
     Misfeed,
     WrongToken,
-    // In an all-reduce.
+    // Faults in an all-reduce.
     ZeroBuffer,
     WrongElement,
     PartialSum,
     SkipCollective,
     WrongSize,
-    // In the rank itself.
+    // Faults in the rank's process, its reports or its checking of other ranks.
     BadReference,
     Silent,
     SharedGpu,
@@ -66,7 +66,7 @@ impl Kind {
         matches!(self, ZeroRow | FlipBit | WrongHeads | Slab | SplitBlock)
     }
 
-    /// The one operation that this kind can strike, if it is tied to one.
+    /// The operation that this kind of fault affects, or `None` if it is not tied to one.
     pub fn op(self) -> Option<Op> {
         use Kind::*;
         match self {
@@ -85,16 +85,18 @@ impl Kind {
 
 #[derive(Clone, Debug)]
 pub struct Fault {
-    /// As it was written.
+    /// The argument of `--inject`, as the user wrote it.
     pub spec: String,
     pub kind: Kind,
-    /// `None` for every rank.
+    /// The rank to inject the fault on, or `None` for every rank.
     pub rank: Option<Rank>,
     pub layer: Option<Layer>,
     pub op: Option<Op>,
-    /// The fault starts at this chunk, or with this position.
+    /// The prefill chunk at which the fault starts.
     pub chunk: Option<usize>,
+    /// The token position at which the fault starts. It cannot be given together with `chunk`.
     pub token: Option<usize>,
+    /// The size of the fault, such as the factor of `scale`. Its meaning depends on the kind.
     pub by: Option<f64>,
 }
 
@@ -163,7 +165,7 @@ impl FromStr for Fault {
 
 impl Fault {
     pub fn strikes(&self, rank: Rank) -> bool {
-        self.rank.is_none_or(|own| own == rank)
+        self.rank.is_none_or(|target| target == rank)
     }
 }
 
@@ -176,16 +178,16 @@ mod tests {
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
         #[test]
-        fn a_spec_is_taken_exactly_when_its_settings_are_sound(
+        fn a_spec_is_accepted_exactly_when_its_settings_are_valid(
             rank in "[0-9]{1,3}|all|-1|x|",
             key in "layer|chunk|token|by|lyer|rank",
             value in "[0-9]{1,3}|nan|=|",
         ) {
-            let sound = (rank == "all" || rank.parse::<usize>().is_ok())
+            let valid = (rank == "all" || rank.parse::<usize>().is_ok())
                 && !["lyer", "rank"].contains(&&*key)
                 && value.parse::<usize>().is_ok();
             let parsed = format!("scale:rank={rank},{key}={value}").parse::<Fault>();
-            prop_assert_eq!(parsed.as_ref().ok().map(|it| it.rank), sound.then(|| rank.parse().ok().map(Rank)));
+            prop_assert_eq!(parsed.as_ref().ok().map(|it| it.rank), valid.then(|| rank.parse().ok().map(Rank)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which files a folder of manifests stands for.
+//! Finds the manifests among the files and folders given on the command line.
 
 use std::{
     collections::HashSet,
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::family_notes;
 
-/// The JSON files under a folder, in order of name, without goldens and thresholds.
+/// Lists the JSON files under a folder, sorted by name. Goldens and thresholds are left out.
 fn walk(folder: &Path, visited: &mut HashSet<PathBuf>) -> Result<Vec<PathBuf>> {
     let cannot = || format!("{}: cannot list it", folder.display());
     // Links may lead back to a folder that has been listed.
@@ -28,9 +28,10 @@ fn walk(folder: &Path, visited: &mut HashSet<PathBuf>) -> Result<Vec<PathBuf>> {
             continue;
         }
         // A checkpoint or a run folder may be kept among the manifests.
-        let foreign = ["config.json", "run.json"].iter().any(|file| path.join(file).exists());
+        let is_checkpoint_or_run =
+            ["config.json", "run.json"].iter().any(|file| path.join(file).exists());
         match path.is_dir() {
-            true if !foreign => found.extend(walk(&path, visited)?),
+            true if !is_checkpoint_or_run => found.extend(walk(&path, visited)?),
             false if name.ends_with(".json") => found.push(path),
             _ => {}
         }
@@ -42,27 +43,27 @@ fn is_notes(path: &Path) -> bool {
     path.ends_with(family_notes::FILE)
 }
 
-/// The manifests that `paths` stand for, once each.
+/// Lists the manifests that `paths` name or contain, without duplicates.
 pub fn find(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for path in paths {
-        let mut own =
+        let mut files =
             if path.is_dir() { walk(path, &mut HashSet::new())? } else { vec![path.clone()] };
-        // A shell's `*.json` names the notes too.
-        own.retain(|file| !is_notes(file));
+        // A shell glob such as `*.json` also matches `family.json`, which is not a manifest.
+        files.retain(|file| !is_notes(file));
         ensure!(
-            !own.is_empty() || (is_notes(path) && paths.len() > 1),
+            !files.is_empty() || (is_notes(path) && paths.len() > 1),
             "{}: holds no manifests (*.json)",
             path.display()
         );
-        found.extend(own);
+        found.extend(files);
     }
     let mut seen = HashSet::new();
     found.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
     Ok(found)
 }
 
-/// Every `family.json` under a folder, whether or not a manifest is left beside it.
+/// Lists every `family.json` under a folder, even one that has no manifest beside it.
 pub fn find_notes(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(walk(folder, &mut HashSet::new())?.into_iter().filter(|file| is_notes(file)).collect())
 }

@@ -1,4 +1,5 @@
-//! Manifests: which model to run, on which prompts, against which oracles.
+//! Reads manifests. A manifest names a model, the prompts to run on it, and the expected results
+//! (oracles) to check against.
 
 mod case;
 mod family_notes;
@@ -39,30 +40,31 @@ pub struct Manifest {
     _editor_hint: Option<String>,
     #[serde(default)]
     pub name: String,
-    /// A hub id, or a folder.
+    /// A Hugging Face hub id, or a checkpoint folder.
     pub hf_id: Option<String>,
     pub hf_revision: Option<String>,
     pub family: Option<String>,
     #[serde(default)]
     pub task: Task,
-    /// Absent: as the checkpoint is stored.
+    /// The precision to run in. The default is the one that the checkpoint is stored in.
     pub precision: Option<Precision>,
     pub quantization: Option<Value>,
-    /// The cache's capacity. Absent: the model's limit.
+    /// The KV cache's capacity in tokens. The default is the model's limit.
     pub max_sequence_length: Option<usize>,
-    /// The expected world size. Absent: any.
+    /// The expected world size. If it is absent, any world size is accepted.
     pub tensor_parallel_size: Option<usize>,
     pub prefill_chunk: Option<usize>,
     pub testcases: Vec<Case>,
-    // These four only steer the build of another engine.
+    // These four keys configure the build of another engine. They are accepted and ignored.
     bundle: Option<Value>,
     fp32_layers: Option<Value>,
     trust_remote_code: Option<Value>,
     reference_mode: Option<Value>,
-    /// `None` for the built-in suite and for `--prompt`.
+    /// The file that the manifest was read from. It is `None` for the built-in suite and
+    /// `--prompt`.
     #[serde(skip)]
     pub path: Option<PathBuf>,
-    /// Keys that were given and have no effect here.
+    /// The keys that were given but have no effect in tpgate.
     #[serde(skip)]
     pub ignored: Vec<String>,
 }
@@ -71,13 +73,13 @@ impl Manifest {
     pub fn parse(text: &str) -> Result<Self> {
         let mut manifest: Self = files::parse_json(text)?;
         manifest.validate()?;
-        let steering = [
+        let other_engine_keys = [
             ("bundle", &manifest.bundle),
             ("fp32_layers", &manifest.fp32_layers),
             ("trust_remote_code", &manifest.trust_remote_code),
             ("reference_mode", &manifest.reference_mode),
         ];
-        manifest.ignored = steering
+        manifest.ignored = other_engine_keys
             .iter()
             .filter(|(_, value)| value.is_some())
             .map(|(key, _)| key.to_string())
@@ -110,7 +112,7 @@ impl Manifest {
         self.testcases.iter().enumerate().try_for_each(validate)
     }
 
-    /// Reads a manifest with the thresholds and goldens that lie beside it.
+    /// Reads a manifest, together with its cases' threshold files and goldens.
     pub fn load(path: &Path) -> Result<Self> {
         let mut manifest =
             Self::parse(&files::read_text(path)?).with_context(|| path.display().to_string())?;
@@ -119,19 +121,20 @@ impl Manifest {
         }
         manifest.path = Some(path.to_owned());
         for case in &mut manifest.testcases {
-            if let Some(file) = beside(path, "thresholds", &case.name) {
+            if let Some(file) = find_case_file(path, "thresholds", &case.name) {
                 case.thresholds = thresholds::read(&file, &mut manifest.ignored)?;
             }
-            case.golden = beside(path, "goldens", &case.name)
+            case.golden = find_case_file(path, "goldens", &case.name)
                 .map(|file| golden::Golden::read(&file, case.reference_precision))
                 .transpose()?;
         }
         Ok(manifest)
     }
 
-    /// The built-in cases without what only holds for the built-in model.
+    /// Removes the goldens, expected values and model settings, so that the built-in cases can run
+    /// on any model.
     pub fn for_any_model(self) -> Self {
-        let bare = |case: Case| Case {
+        let without_oracles = |case: Case| Case {
             golden: None,
             expected_prompt_tokens: None,
             expected_prompt_token_ids: None,
@@ -143,7 +146,7 @@ impl Manifest {
             expected_kv_cache_rows: None,
             ..case
         };
-        let testcases = self.testcases.into_iter().map(bare).collect();
+        let testcases = self.testcases.into_iter().map(without_oracles).collect();
         Self { name: self.name, testcases, ..Self::default() }
     }
 
@@ -151,7 +154,8 @@ impl Manifest {
         self.path.as_ref().map_or_else(|| self.name.clone(), |path| path.display().to_string())
     }
 
-    /// `hf_id`, where a folder may be named from the manifest's own.
+    /// The model to load. If `hf_id` names a folder relative to the manifest's folder, this is the
+    /// path of that folder. Otherwise it is `hf_id` as written.
     pub fn model(&self) -> Option<String> {
         let id = self.hf_id.as_ref()?;
         let nearby =
@@ -159,7 +163,7 @@ impl Manifest {
         Some(nearby.map_or_else(|| id.clone(), |folder| folder.display().to_string()))
     }
 
-    /// Whether the manifest asks for quantised weights.
+    /// The quantisation that the manifest asks for, if any.
     pub fn quantized(&self) -> Option<String> {
         let asked = self.quantization.as_ref()?;
         let asked = asked.as_str().map_or_else(|| asked.to_string(), str::to_lowercase);
@@ -167,8 +171,8 @@ impl Manifest {
     }
 }
 
-/// A case's file in a folder that is inside the manifest's folder, or next to it.
-fn beside(manifest: &Path, kind: &str, case: &str) -> Option<PathBuf> {
+/// Finds `<kind>/<case>.json`, looking in the manifest's folder and then in its parent.
+fn find_case_file(manifest: &Path, kind: &str, case: &str) -> Option<PathBuf> {
     let plain = (!case.contains('/')).then(|| case.to_owned());
     let names: Vec<String> = plain.into_iter().chain([tpgate_base::text::word(case)]).collect();
     let folders = [manifest.with_file_name(kind), manifest.with_file_name(format!("../{kind}"))];
@@ -182,7 +186,7 @@ pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Manifest>> {
     find(paths)?.iter().map(|path| Manifest::load(path)).collect()
 }
 
-/// Keeps the cases that the names and the tier select, and the manifests that still have one.
+/// Keeps the cases that `names` and `tier` select, and drops any manifest that has no case left.
 pub fn select(
     mut manifests: Vec<Manifest>,
     names: &[String],
@@ -196,14 +200,14 @@ pub fn select(
             tpgate_base::text::nearest(name, known())
         );
     }
-    let mut homes = BTreeMap::new();
+    let mut manifest_of_case = BTreeMap::new();
     for manifest in &mut manifests {
         manifest.testcases.retain(|case| {
             (names.is_empty() || names.contains(&case.name))
                 && (case.premerge || tier != Some(Tier::Premerge))
         });
         for case in &manifest.testcases {
-            if let Some(first) = homes.insert(case.name.clone(), manifest.label()) {
+            if let Some(first) = manifest_of_case.insert(case.name.clone(), manifest.label()) {
                 bail!(
                     "{}: case `name` {:?} is also used in {first}; rename one",
                     manifest.label(),

@@ -14,7 +14,7 @@ pub enum BackendChoice {
     #[default]
     Auto,
     Cpu,
-    /// Never falls back to the CPU
+    /// CUDA, with no fallback to the CPU
     Cuda,
 }
 
@@ -24,9 +24,9 @@ pub enum ReferenceDevice {
     /// On the rank's own device
     #[default]
     Device,
-    /// On the CPU, as an independent witness to a GPU
+    /// On the CPU, as an independent check on a GPU
     Cpu,
-    /// On the plain twins of the kernels, which are slow and share no code with the fast ones
+    /// With the plain kernels, which are slow and share no code with the fast ones
     Plain,
 }
 
@@ -41,13 +41,13 @@ pub struct Options {
     /// Put --prompt through the checkpoint's chat template
     #[arg(long, requires = "prompt")]
     pub chat: bool,
-    /// The most tokens to generate [default: the case's, or 20]
+    /// The maximum number of tokens to generate [default: the case's, or 20]
     #[arg(long, value_name = "N", value_parser = count(1_000_000))]
     pub max_new_tokens: Option<usize>,
     /// Run only this case; may be repeated
     #[arg(long, value_name = "NAME")]
     pub case: Vec<String>,
-    /// Run only this tier, and fail any case whose prompt has no outside oracle
+    /// Run only this tier, and fail any case that has no golden or expected tokens for its prompt
     #[arg(long, ignore_case = true)]
     pub tier: Option<Tier>,
     /// What to compute on; cuda never falls back
@@ -59,19 +59,19 @@ pub struct Options {
     /// fp32, bf16 or fp16, in place of the manifest's
     #[arg(long)]
     pub precision: Option<Precision>,
-    /// Tokens in one prefill launch, in place of the manifest's
+    /// Tokens per prefill chunk, in place of the manifest's
     #[arg(long, value_name = "N", value_parser = count(1 << 24))]
     pub chunk: Option<usize>,
     /// The world size to expect, in place of the manifest's
     #[arg(long, value_name = "N", value_parser = count(tpgate_base::ids::MAX_RANKS))]
     pub world: Option<usize>,
-    /// The longest that a rank may show no progress
+    /// How long a rank may go without progress before the run fails
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     pub timeout: Duration,
-    /// Give logits the same bits at every world size and chunk size
+    /// Make the logits bit-identical at every world size and chunk size
     #[arg(long)]
     pub exact: bool,
-    /// Commit a fault on purpose, such as scale:rank=2,layer=1,op=mlp,by=1.05
+    /// Inject a fault, such as scale:rank=2,layer=1,op=mlp,by=1.05
     #[arg(long, value_name = "SPEC")]
     pub inject: Option<Fault>,
     /// The run folder [default: runs/<time>]
@@ -83,7 +83,7 @@ pub struct Options {
     /// Where the parity reference runs
     #[arg(long, ignore_case = true, default_value = "device")]
     pub reference: ReferenceDevice,
-    /// Turn off weights, collective or parity; the verdict says so
+    /// Skip the weights, collective or parity check; the verdict records this
     #[arg(long, value_name = "CHECK,…", value_delimiter = ',', value_parser = skippable)]
     pub skip: Vec<Check>,
     /// How many leading tokens of each case to record for `tpgate diff`
@@ -100,11 +100,11 @@ pub struct Cases {
     pub options: Options,
 }
 
-pub fn count(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
-    (1..=most as u64).into()
+pub fn count(max: usize) -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=max as u64).into()
 }
 
-/// Shorter than a few heartbeats, every rank would look dead.
+/// Parses a timeout. It must last at least a few heartbeats, or every rank would look dead.
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let timeout = tpgate_base::duration::parse(text).filter(|time| time.as_millis() >= 500);
     timeout.ok_or("give a number of seconds, at least 0.5")

@@ -1,4 +1,5 @@
-//! Damaged files give an error or a usable result, and never a panic.
+//! Tests that a damaged manifest, threshold file or golden gives an error or a usable result, and
+//! never a panic.
 
 use proptest::prelude::*;
 use serde_json::json;
@@ -6,7 +7,7 @@ use tpgate_testing::damaged;
 
 use super::*;
 
-fn everything() -> Value {
+fn valid_files() -> Value {
     json!({
         "manifest": {"name": "m", "hf_id": "a/b", "precision": "half", "prefill_chunk": 2, "testcases": [{
             "name": "c", "prompt_repeat": {"text": "a", "separator": " ", "count": 9, "suffix": "."},
@@ -22,18 +23,18 @@ fn everything() -> Value {
 }
 
 fn load(files: &Value) -> Result<Manifest> {
-    let home = tempfile::tempdir()?;
+    let folder = tempfile::tempdir()?;
     for kind in ["thresholds", "goldens"] {
-        std::fs::create_dir(home.path().join(kind))?;
-        files::write_json(&home.path().join(kind).join("c.json"), &files[kind])?;
+        std::fs::create_dir(folder.path().join(kind))?;
+        files::write_json(&folder.path().join(kind).join("c.json"), &files[kind])?;
     }
-    files::write_json(&home.path().join("m.json"), &files["manifest"])?;
-    Manifest::load(&home.path().join("m.json"))
+    files::write_json(&folder.path().join("m.json"), &files["manifest"])?;
+    Manifest::load(&folder.path().join("m.json"))
 }
 
 #[test]
 fn thresholds_and_goldens_are_found_by_the_name_of_their_case() {
-    let case = &load(&everything()).unwrap().testcases[0];
+    let case = &load(&valid_files()).unwrap().testcases[0];
     assert_eq!((case.text().as_str(), case.thresholds.ned), ("a a a a a a a a a.", 0.2));
     assert_eq!(case.golden.as_ref().unwrap().steps.len(), 1);
 }
@@ -42,7 +43,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 1000, ..tpgate_testing::seeded() })]
 
     #[test]
-    fn what_is_accepted_can_run_and_can_fail(files in damaged(everything())) {
+    fn what_is_accepted_can_run_and_can_fail(files in damaged(valid_files())) {
         let manifest = match load(&files) {
             Ok(manifest) => manifest,
             Err(error) => {

@@ -1,4 +1,4 @@
-//! `thresholds/<case>.json`.
+//! Reads `thresholds/<case>.json`, which overrides the thresholds for one case's output.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use tpgate_evidence::Thresholds;
 const NED: &str = "contract_ned_threshold";
 const COSINE: &str = "contract_cosine_threshold";
 
-/// Another engine's thresholds share these files; their keys are added to `ignored`.
+/// Reads one file. It may also hold another engine's thresholds, whose keys are added to `ignored`.
 pub fn read(path: &Path, ignored: &mut Vec<String>) -> Result<Thresholds> {
     #[derive(Deserialize)]
     struct File {

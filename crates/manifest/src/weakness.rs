@@ -1,11 +1,12 @@
-//! Ways in which a case cannot fail for its purpose.
+//! Finds weak test cases, which would pass even with the kind of bug that they exist to catch.
 
 use tpgate_evidence::Task;
 
 use super::{Case, DEFAULT_CHUNK, Manifest};
 
-/// Whether every whole chunk is the same, given at least two, so that feeding one again in place
-/// of the next changes nothing. A chat template's opening may make the first one differ.
+/// Whether the full chunks after the first are identical, and there are at least two of them.
+/// Feeding one chunk again in place of the next would then go unnoticed. The first chunk is left
+/// out because a chat template's opening may make it differ.
 fn chunks_alike<T: PartialEq>(tokens: &[T], chunk: usize) -> bool {
     let chunks: Vec<&[T]> = tokens.chunks_exact(chunk).skip(1).collect();
     chunks.len() >= 2 && chunks.iter().all(|one| *one == chunks[0])

@@ -1,14 +1,15 @@
-//! How this process takes memory from the system.
+//! Tunes the memory allocator, and provides buffers that are aligned to cache lines.
 //!
-//! Touching a fresh page costs more than most of what is then done with it, above all in a virtual
-//! machine. So everything lives in one compact heap, which keeps what is freed for the next tensor.
+//! The page fault on newly mapped memory costs more than most of the arithmetic that is then done
+//! in it, especially in a virtual machine. So glibc is told to allocate from its heap instead of
+//! with `mmap`, and to keep freed memory for the next tensor.
 
 use std::ops::{Deref, DerefMut};
 
-use glibc::advise;
+use glibc::advise_huge_pages;
 pub use glibc::tune;
 
-const LINE_BYTES: usize = 64;
+const CACHE_LINE_BYTES: usize = 64;
 
 #[cfg(target_env = "gnu")]
 mod glibc {
@@ -17,15 +18,16 @@ mod glibc {
     use nix::libc;
 
     const HUGE_PAGE: usize = 2 << 20;
-    /// Where the heap ended when it was last looked at.
-    static END: AtomicUsize = AtomicUsize::new(usize::MAX);
+    /// The address at which the heap ended when it was last checked. It is `usize::MAX` until
+    /// `tune` has run.
+    static LAST_HEAP_END: AtomicUsize = AtomicUsize::new(usize::MAX);
 
-    fn end() -> usize {
+    fn heap_end() -> usize {
         // SAFETY: with no increment, this only reads.
         unsafe { libc::sbrk(0) as usize }
     }
 
-    /// Call it before any thread starts.
+    /// Configures glibc's allocator as described above. Call it before any thread starts.
     pub fn tune() {
         let settings =
             [(libc::M_MMAP_MAX, 0), (libc::M_TOP_PAD, 32 << 20), (libc::M_TRIM_THRESHOLD, 1 << 30)];
@@ -33,13 +35,14 @@ mod glibc {
             // SAFETY: it takes plain numbers, and only changes where later blocks come from.
             unsafe { libc::mallopt(setting, value) };
         }
-        END.store(end(), Relaxed);
+        LAST_HEAP_END.store(heap_end(), Relaxed);
     }
 
-    /// Asks for huge pages in what the heap has gained. A refusal only costs speed.
-    pub fn advise() {
-        let (before, now) = (END.load(Relaxed), end());
-        if before != usize::MAX && END.swap(now, Relaxed) < now {
+    /// Asks Linux to use huge pages for the part of the heap that was added since the last call. If
+    /// Linux refuses, the only cost is speed.
+    pub fn advise_huge_pages() {
+        let (before, now) = (LAST_HEAP_END.load(Relaxed), heap_end());
+        if before != usize::MAX && LAST_HEAP_END.swap(now, Relaxed) < now {
             let first = before / HUGE_PAGE * HUGE_PAGE;
             // SAFETY: this advice changes no contents, and the kernel skips what is not mapped.
             unsafe { libc::madvise(first as *mut _, now - first, libc::MADV_HUGEPAGE) };
@@ -52,22 +55,22 @@ mod glibc {
 #[cfg(not(target_env = "gnu"))]
 pub fn tune() {}
 #[cfg(not(target_env = "gnu"))]
-fn advise() {}
+fn advise_huge_pages() {}
 
-/// Words that start on a cache line, so that no vector load straddles two.
+/// A buffer of 32-bit words that starts on a cache line, so that no vector load spans two lines.
 #[derive(Debug)]
 pub struct Words {
-    all: Vec<u32>,
+    buffer: Vec<u32>,
     start: usize,
 }
 
 impl Words {
     pub fn zeros(count: usize) -> Self {
-        let mut all = vec![0u32; count + LINE_BYTES / 4];
-        advise();
-        let start = all.as_ptr().addr().wrapping_neg() % LINE_BYTES / 4;
-        all.truncate(start + count);
-        Self { all, start }
+        let mut buffer = vec![0u32; count + CACHE_LINE_BYTES / 4];
+        advise_huge_pages();
+        let start = buffer.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES / 4;
+        buffer.truncate(start + count);
+        Self { buffer, start }
     }
 }
 
@@ -83,13 +86,13 @@ impl Deref for Words {
     type Target = [u32];
 
     fn deref(&self) -> &[u32] {
-        &self.all[self.start..]
+        &self.buffer[self.start..]
     }
 }
 
 impl DerefMut for Words {
     fn deref_mut(&mut self) -> &mut [u32] {
-        &mut self.all[self.start..]
+        &mut self.buffer[self.start..]
     }
 }
 
@@ -104,7 +107,7 @@ mod tests {
             words[count - 1] = 7;
             let copy = words.clone();
             assert_eq!((copy.len(), &copy[..]), (count, &words[..]));
-            assert_eq!([&words, &copy].map(|it| it.as_ptr().addr() % LINE_BYTES), [0, 0]);
+            assert_eq!([&words, &copy].map(|it| it.as_ptr().addr() % CACHE_LINE_BYTES), [0, 0]);
         }
     }
 }

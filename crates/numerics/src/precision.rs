@@ -44,7 +44,8 @@ impl Precision {
     }
 }
 
-// `half` gives the same results, but its branches keep these loops from being vectorised.
+// The `half` crate gives the same results, but its branches stop the compiler from vectorising the
+// loops in `round_all`.
 #[inline(always)]
 pub fn round_bf16(value: f32) -> f32 {
     let bits = value.to_bits();
@@ -54,7 +55,8 @@ pub fn round_bf16(value: f32) -> f32 {
 
 #[inline(always)]
 fn round_fp16(value: f32) -> f32 {
-    // Adding 2^13 times the value's own power of two pushes out the 13 bits that fp16 lacks.
+    // fp16 has 13 fewer mantissa bits than f32. Adding a power of two whose exponent is 13 higher
+    // than that of the value rounds those bits away, and subtracting it again leaves the result.
     let exponent = (value.to_bits() & 0x7f80_0000).clamp(0x3880_0000, 0x4780_0000);
     let shifter = f32::from_bits(exponent + (13 << 23));
     let rounded = (value.abs() + shifter) - shifter;
@@ -92,7 +94,8 @@ impl From<Precision> for String {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Numerics {
     pub precision: Precision,
-    /// Partials are fixed-point, so that the logits do not depend on the split.
+    /// Whether partials are summed in fixed point, which makes the logits independent of how the
+    /// model is sharded.
     pub exact: bool,
 }
 

@@ -1,7 +1,7 @@
-//! Seeded numbers that stay the same on every platform and in every release, since goldens of
-//! synthetic checkpoints depend on them.
+//! A seeded random number generator. Its output must be the same on every platform and in every
+//! release, because the goldens of synthetic checkpoints depend on it.
 
-/// SplitMix64.
+/// The SplitMix64 generator. The field is its state, which starts as the seed.
 pub struct Seeded(pub u64);
 
 impl Seeded {

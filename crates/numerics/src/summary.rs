@@ -1,10 +1,12 @@
-//! The few numbers that stand for one token's row when ranks compare notes.
+//! Summarises one token's row of a tensor as a sketch, a norm and a digest. Ranks exchange and
+//! compare these summaries instead of whole rows.
 
 use serde::{Deserialize, Serialize};
 
 use super::Values;
 use crate::weight::column_key;
 
+/// The number of entries in a sketch.
 pub const SKETCH: usize = 16;
 
 #[derive(
@@ -20,16 +22,20 @@ pub const SKETCH: usize = 16;
 )]
 #[repr(C)]
 pub struct Summary {
-    /// Column `i`, negated where the top bit of its key is set, is added to entry `i % SKETCH`.
-    /// Sketches add as rows do, and one wrong element shows at its full size.
+    /// A random projection of the row. Column `i` is added to entry `i % SKETCH`, after being
+    /// negated if the top bit of its [`column_key`] is set. The projection is linear, so the sketch
+    /// of a sum is the sum of the sketches, and an error in one element appears in the sketch at
+    /// its full size.
     pub sketch: [f32; SKETCH],
     pub norm: f64,
-    /// The sum of each element's bits times its column's key. One changed element alters it.
+    /// The sum over the row of each element's bits times its column's key. Changing any one element
+    /// changes it.
     pub digest: u64,
 }
 
 impl Summary {
-    /// An estimate of the L2 distance between the two rows. NaN if either is not finite.
+    /// Estimates the L2 distance between the two rows. The result is not finite if either row holds
+    /// a value that is not finite.
     pub fn distance(&self, other: &Summary) -> f64 {
         let square = |(a, b): (&f32, &f32)| (f64::from(*a) - f64::from(*b)).powi(2);
         self.sketch.iter().zip(&other.sketch).map(square).sum::<f64>().sqrt()

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// The fixed-point value of 1.
 pub const FIXED_ONE: f64 = (1u64 << 30) as f64;
-/// No block's sum may reach this. It leaves 13 bits of an `i64` for adding blocks.
+/// The magnitude of one block's sum must stay below this limit. That leaves 13 bits of an `i64`
+/// free for adding the blocks together.
 pub const FIXED_LIMIT: f32 = (1 << 20) as f32;
 pub const OVERFLOW: &str = "a partial sum is not finite or is beyond ±1,048,576, which --exact \
                             cannot hold in fixed point; run without --exact to locate it";
@@ -37,8 +38,9 @@ impl Values {
     /// Adds a block's sums to fixed-point totals, rounding to the nearest step.
     #[inline(always)]
     pub fn accumulate(totals: &mut [i64], block: &[f32]) -> Result<()> {
-        // At this magnitude one step of an f64 is one fixed-point step, so its low bits are the
-        // rounded integer. Unlike a cast, that vectorises.
+        // Consecutive f64 values near this constant are one fixed-point step apart. Adding it to a
+        // value therefore leaves the rounded fixed-point integer in the low bits of the sum. The
+        // compiler can vectorise that, which it does not do for a cast.
         const SHIFTER: f64 = 1.5 * (1u64 << 52) as f64 / FIXED_ONE;
         let mut fits = true;
         for (total, &value) in totals.iter_mut().zip(block) {

@@ -1,4 +1,4 @@
-//! A weight matrix, or a cut of one, in host memory and in its stored type.
+//! A weight matrix, or a slice of one, held in host memory as f32, fp16 or bf16.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use crate::{heap::Words, precision::Precision};
 
-/// Row-major elements. A vector of `n` values is a matrix of `n` rows and one column.
+/// A matrix in row-major order. A vector of `n` values has `n` rows and one column.
 #[derive(Clone, Debug)]
 pub struct Weight {
     pub rows: usize,
@@ -18,7 +18,8 @@ pub struct Weight {
 
 impl Weight {
     pub fn zeros(rows: usize, cols: usize, precision: Precision) -> Self {
-        // Spare rows let a back end pad the matrix without moving it.
+        // The allocation is rounded up to a multiple of 16 rows, so that a back end can pad the
+        // matrix without copying it.
         let words =
             Words::zeros((rows.next_multiple_of(16) * cols * precision.bytes()).div_ceil(4));
         Self { rows, cols, precision, words }
@@ -44,7 +45,7 @@ impl Weight {
         self.words
     }
 
-    /// Stores `values`, rounded, from element `start` on.
+    /// Rounds `values` to the matrix's precision and stores them, starting at element `start`.
     pub fn set(&mut self, start: usize, values: &[f32]) {
         let (span, words) = (start..start + values.len(), &mut self.words[..]);
         match self.precision {
@@ -63,7 +64,8 @@ impl Weight {
         widen(self.precision, &self.bytes()[row * width..][..width])
     }
 
-    /// Fills the rows from `first_row` on with those of `from`, starting at its `first_col`.
+    /// Copies the rows of `from` into this matrix, starting at row `first_row`. Each row of `from`
+    /// is read from column `first_col` on.
     pub fn fill(&mut self, first_row: usize, from: &Weight, first_col: usize) {
         let size = self.precision.bytes();
         let width = self.cols * size;
@@ -73,8 +75,8 @@ impl Weight {
         }
     }
 
-    /// One number for each row, which any change to a single element alters. It is a sum, so a
-    /// back end gets the same number from its own layout and in its own order.
+    /// Returns a digest of each row, which changes if any single element does. The digest is a
+    /// wrapping sum, so a back end can compute it from its own layout and in any order.
     #[inline(always)]
     pub fn row_digests(&self) -> Vec<u32> {
         #[inline(always)]
@@ -95,7 +97,7 @@ impl Weight {
     }
 }
 
-/// A matrix that is still in its file.
+/// A weight matrix that has not been loaded. Its rows are read from the checkpoint on demand.
 pub struct Unread {
     pub rows: usize,
     pub cols: usize,
@@ -116,7 +118,7 @@ impl Unread {
     }
 }
 
-/// The values that aligned `bytes` of this type stand for.
+/// Converts `bytes`, which hold aligned values of type `precision`, to f32.
 pub fn widen(precision: Precision, bytes: &[u8]) -> Vec<f32> {
     match precision {
         Precision::Fp32 => bytemuck::cast_slice(bytes).to_vec(),
@@ -125,7 +127,8 @@ pub fn widen(precision: Precision, bytes: &[u8]) -> Vec<f32> {
     }
 }
 
-/// An odd, well-mixed multiplier for a column. Odd, so that multiplying by it loses nothing.
+/// A pseudo-random multiplier for a column. It is odd, so that two different values still differ
+/// after a wrapping multiplication by it.
 #[inline(always)]
 pub fn column_key(column: usize) -> u32 {
     let mixed = (column as u32).wrapping_add(1).wrapping_mul(0x9e37_79b1);
@@ -133,7 +136,8 @@ pub fn column_key(column: usize) -> u32 {
     (mixed ^ (mixed >> 13)) | 1
 }
 
-/// Moves the high bits down, where two flipped signs cannot cancel in a 32-bit sum.
+/// XORs the high half of a word into the low half. Without this, two flipped sign bits in one row
+/// would cancel in the 32-bit sum of its digest.
 #[inline(always)]
 pub fn fold_word(bits: u32) -> u32 {
     bits ^ (bits >> 16)

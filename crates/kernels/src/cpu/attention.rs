@@ -1,7 +1,8 @@
-//! Attention over a cache kept in blocks, with a running softmax.
+//! Causal attention with an online softmax, over a KV cache that is stored in blocks.
 //!
-//! Blocks start at fixed positions, so a token's result does not depend on its chunk. Keys and
-//! values are stored as panels, which makes both products the ordinary matrix kernel.
+//! Blocks start at fixed positions, so a token's result does not depend on how the prompt is
+//! chunked. Keys and values are stored as panels, so both of attention's products use the ordinary
+//! matrix kernel in [`super::product`].
 
 use bytemuck::Pod;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
@@ -13,23 +14,23 @@ use tpgate_numerics::{
 use super::{
     Cores, Path,
     pointwise::{exp, lanes},
-    product::{self, Dot, Element, PANEL, Pair, Product, TILE},
+    product::{self, Bf16Dot, Bf16Pair, Element, PANEL, Product, TILE},
 };
 use crate::Tensor;
 
-/// Positions in a block.
+/// The number of positions in one block of the cache.
 const BLOCK: usize = 256;
-/// Queries that one task carries through all the blocks.
+/// The maximum number of queries that one parallel task handles.
 const QUERIES: usize = 96;
 
 struct Block {
-    /// Panels of 16 positions.
+    /// The keys, in panels that each hold 16 positions.
     keys: Words,
-    /// Panels of 16 dimensions.
+    /// The values, in panels that each hold 16 dimensions.
     values: Words,
 }
 
-pub struct Blocks {
+pub struct KvBlocks {
     precision: Precision,
     dim: usize,
     heads: Vec<Vec<Block>>,
@@ -38,10 +39,10 @@ pub struct Blocks {
 /// One query head of one token.
 #[derive(Clone, Copy)]
 struct Query {
-    /// Its place in the input and the output, in heads.
+    /// Its index in the input and the output, counted in heads.
     slot: usize,
-    /// How many positions it may see.
-    seen: usize,
+    /// How many positions it attends to, including its own.
+    context_len: usize,
 }
 
 fn narrow_fp16(values: &[f32]) -> Vec<f16> {
@@ -59,12 +60,12 @@ fn narrow_bf16(values: &[f32]) -> Vec<u16> {
     halves
 }
 
-impl Blocks {
+impl KvBlocks {
     pub fn new(heads: usize, dim: usize, precision: Precision) -> Self {
         Self { precision, dim, heads: (0..heads).map(|_| Vec::new()).collect() }
     }
 
-    /// Whether a key's neighbouring dimensions share a word, as a matrix's columns do.
+    /// Whether each word holds two neighbouring dimensions of a key, as a `Bf16Pair`.
     fn paired(&self) -> bool {
         self.precision == Precision::Bf16 && self.dim.is_multiple_of(2)
     }
@@ -113,7 +114,7 @@ impl Blocks {
     pub fn attend(&self, cores: &Cores, q: &Tensor, start: usize, kv_of: &[usize]) -> Vec<f32> {
         let mut by_head = vec![Vec::new(); self.heads.len()];
         for slot in 0..q.rows * kv_of.len() {
-            let query = Query { slot, seen: start + slot / kv_of.len() + 1 };
+            let query = Query { slot, context_len: start + slot / kv_of.len() + 1 };
             by_head[kv_of[slot % kv_of.len()]].push(query);
         }
         let tasks: Vec<(&[Block], &[Query])> = (self.heads.iter().zip(&by_head))
@@ -126,11 +127,13 @@ impl Blocks {
             tpgate_base::progress::tick();
             let path = cores.path;
             match (self.precision, &pairs) {
-                (Precision::Fp32, _) => sweep::<f32, f32>(path, blocks, queries, &input, dim),
-                (Precision::Fp16, _) => sweep::<f16, f16>(path, blocks, queries, &input, dim),
-                (_, Some(pairs)) => sweep::<Dot, bf16>(path, blocks, queries, pairs, dim),
-                _ if self.paired() => sweep::<Pair, bf16>(path, blocks, queries, &input, dim),
-                _ => sweep::<bf16, bf16>(path, blocks, queries, &input, dim),
+                (Precision::Fp32, _) => attend_head::<f32, f32>(path, blocks, queries, &input, dim),
+                (Precision::Fp16, _) => attend_head::<f16, f16>(path, blocks, queries, &input, dim),
+                (_, Some(pairs)) => attend_head::<Bf16Dot, bf16>(path, blocks, queries, pairs, dim),
+                _ if self.paired() => {
+                    attend_head::<Bf16Pair, bf16>(path, blocks, queries, &input, dim)
+                }
+                _ => attend_head::<bf16, bf16>(path, blocks, queries, &input, dim),
             }
         });
         let mut out = vec![0.0; q.len()];
@@ -143,8 +146,9 @@ impl Blocks {
     }
 }
 
-/// Attends `queries`, which are in token order, to one head's blocks. Rows are padded to panels.
-fn sweep<K: Element, V: Element>(
+/// Computes attention over one KV head's blocks for `queries`, which must be in token order. Each
+/// row of the result is padded to a multiple of `PANEL`.
+fn attend_head<K: Element, V: Element>(
     path: Path,
     blocks: &[Block],
     queries: &[Query],
@@ -153,12 +157,12 @@ fn sweep<K: Element, V: Element>(
 ) -> Vec<f32> {
     path.run(
         #[inline(always)]
-        || sweep_inlined::<K, V>(path, blocks, queries, input, dim),
+        || attend_head_inlined::<K, V>(path, blocks, queries, input, dim),
     )
 }
 
 #[inline(always)]
-fn sweep_inlined<K: Element, V: Element>(
+fn attend_head_inlined<K: Element, V: Element>(
     path: Path,
     blocks: &[Block],
     queries: &[Query],
@@ -174,7 +178,7 @@ fn sweep_inlined<K: Element, V: Element>(
     let mut running = vec![(f32::NEG_INFINITY, 0.0); queries.len()];
     let mut scores = [0.0; TILE * BLOCK];
     for (index, block) in blocks.iter().enumerate() {
-        let visible = |query: &Query| query.seen.saturating_sub(index * BLOCK).min(BLOCK);
+        let visible = |query: &Query| query.context_len.saturating_sub(index * BLOCK).min(BLOCK);
         let values: &[V] = bytemuck::cast_slice(&block.values);
         for (tile, queries) in queries.chunks(TILE).enumerate() {
             let (first, rows) = (tile * TILE, queries.len());
@@ -188,15 +192,15 @@ fn sweep_inlined<K: Element, V: Element>(
                 rows,
                 panels: visible(&queries[rows - 1]).div_ceil(PANEL),
                 depth,
-                resume: false,
+                accumulate: false,
             }
             .run(path);
             for (row, query) in queries.iter().enumerate() {
                 let scores = &mut scores[row * BLOCK..][..visible(query)];
                 let sums = &mut out[(first + row) * width..][..width];
-                soften(scores, scale, &mut running[first + row], sums);
+                online_softmax(scores, scale, &mut running[first + row], sums);
             }
-            let mut weigh = |row: usize, rows: usize, positions: std::ops::Range<usize>| {
+            let mut add_values = |row: usize, rows: usize, positions: std::ops::Range<usize>| {
                 Product {
                     a: &scores[row * BLOCK + positions.start..],
                     a_stride: BLOCK,
@@ -207,15 +211,16 @@ fn sweep_inlined<K: Element, V: Element>(
                     rows,
                     panels: width / PANEL,
                     depth: positions.len(),
-                    resume: true,
+                    accumulate: true,
                 }
                 .run(path);
             };
-            // No row touches a later token, not even with weight zero: a NaN must not travel back.
+            // A query must not read the value of a later token even with a weight of zero, because
+            // a NaN in that value would spread to the earlier token.
             let common = visible(&queries[0]);
-            weigh(0, rows, 0..common);
+            add_values(0, rows, 0..common);
             for (row, query) in queries.iter().enumerate() {
-                weigh(row, 1, common..visible(query));
+                add_values(row, 1, common..visible(query));
             }
         }
     }
@@ -225,19 +230,25 @@ fn sweep_inlined<K: Element, V: Element>(
     out
 }
 
-/// Turns a block's scores into weights, and rescales what earlier blocks added to `sums`.
+/// One step of the online softmax. It replaces a block's scores with unnormalised weights, updates
+/// the running maximum and total, and rescales what earlier blocks added to `sums`.
 #[inline(always)]
-fn soften(scores: &mut [f32], scale: f32, (largest, total): &mut (f32, f32), sums: &mut [f32]) {
+fn online_softmax(
+    scores: &mut [f32],
+    scale: f32,
+    (largest, total): &mut (f32, f32),
+    sums: &mut [f32],
+) {
     if scores.is_empty() {
         return;
     }
     let larger = |a: f32, b: f32| if b > a { b } else { a };
-    let peak = lanes(scores, *largest, larger).into_iter().fold(*largest, larger);
+    let new_largest = lanes(scores, *largest, larger).into_iter().fold(*largest, larger);
     for score in scores.iter_mut() {
-        *score = exp((*score - peak) * scale);
+        *score = exp((*score - new_largest) * scale);
     }
-    let fade = exp((*largest - peak) * scale);
-    sums.iter_mut().for_each(|sum| *sum *= fade);
-    *total = *total * fade + lanes(scores, 0.0, |sum, weight| sum + weight).iter().sum::<f32>();
-    *largest = peak;
+    let rescale = exp((*largest - new_largest) * scale);
+    sums.iter_mut().for_each(|sum| *sum *= rescale);
+    *total = *total * rescale + lanes(scores, 0.0, |sum, weight| sum + weight).iter().sum::<f32>();
+    *largest = new_largest;
 }

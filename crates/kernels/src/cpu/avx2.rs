@@ -3,8 +3,8 @@
 use std::arch::x86_64::*;
 
 use super::{
-    delta::{Pass, STRIP, Strip},
-    product::{Element, Form, PANEL, Product, TILE},
+    delta::{STRIP, Strip, StripUpdate},
+    product::{Element, ElementKind, PANEL, Product, TILE},
 };
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -12,7 +12,8 @@ pub fn run<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// One column of a panel. For bf16 the outputs come in the order that `reorder` undoes.
+/// Loads one column of a panel as f32. For unpaired bf16 the lanes come out permuted, which
+/// `reorder` undoes.
 ///
 /// # Safety
 /// `from` must point to 16 elements.
@@ -21,22 +22,22 @@ pub fn run<T>(work: impl FnOnce() -> T) -> T {
 unsafe fn column<E: Element>(from: *const E, step: usize) -> [__m256; 2] {
     // SAFETY: each arm reads the caller's 16 elements, with unaligned loads.
     unsafe {
-        match E::FORM {
-            Form::F32 | Form::Dot => {
+        match E::KIND {
+            ElementKind::F32 | ElementKind::Bf16Dot => {
                 [_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(8).cast())]
             }
-            Form::F16 => [
+            ElementKind::F16 => [
                 _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
                 _mm256_cvtph_ps(_mm_loadu_si128(from.add(8).cast())),
             ],
-            Form::Pair => {
+            ElementKind::Bf16Pair => {
                 let half = |from: *const E| match (_mm256_loadu_si256(from.cast()), step) {
                     (words, 0) => _mm256_and_si256(words, _mm256_set1_epi32(-0x10000)),
                     (words, _) => _mm256_slli_epi32::<16>(words),
                 };
                 [_mm256_castsi256_ps(half(from)), _mm256_castsi256_ps(half(from.add(8)))]
             }
-            Form::Bf16 => {
+            ElementKind::Bf16 => {
                 let (zero, words) = (_mm256_setzero_si256(), _mm256_loadu_si256(from.cast()));
                 [
                     _mm256_castsi256_ps(_mm256_unpacklo_epi16(zero, words)),
@@ -47,17 +48,18 @@ unsafe fn column<E: Element>(from: *const E, step: usize) -> [__m256; 2] {
     }
 }
 
-/// Swaps between output order and the order of `column`; it is its own inverse.
+/// Converts between the order of the outputs and the order that `column` returns. It is its own
+/// inverse.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn reorder<E: Element>([low, high]: [__m256; 2]) -> [__m256; 2] {
-    if E::FORM != Form::Bf16 {
+    if E::KIND != ElementKind::Bf16 {
         return [low, high];
     }
     [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
 }
 
-/// `M` rows by `P` panels that are `gap` apart, with all their sums in registers.
+/// Computes a tile of `M` rows by `P` panels that are `gap` apart, with all its sums in registers.
 ///
 /// # Safety
 /// Those rows and panels must lie within the product's slices.
@@ -70,15 +72,15 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
     panel: usize,
     gap: usize,
 ) {
-    // SAFETY: every offset is inside the rows and panels that the caller vouches for. The
-    // prefetch may point past them, and never faults.
+    // SAFETY: every offset is inside the rows and panels that the caller guarantees. The prefetch
+    // may point past them, but a prefetch never faults.
     unsafe {
         let (a_stride, b_stride, c_stride) = (p.a_stride, p.b_stride, p.c_stride);
         let a = p.a.as_ptr().add(row * a_stride);
         let b = p.b.as_ptr().add(panel * b_stride);
         let c = p.c.as_mut_ptr().add(row * c_stride + panel * PANEL);
         let mut sums = [[[_mm256_setzero_ps(); 2]; P]; M];
-        if p.resume {
+        if p.accumulate {
             for m in 0..M {
                 for n in 0..P {
                     sums[m][n] =
@@ -117,10 +119,12 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
 /// The product's rows, panels and depth must lie within its slices.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn product<E: Element>(mut p: Product<E>) {
-    // SAFETY: the caller's promise, and each tile comes with its own number of panels.
+    // SAFETY: the caller guarantees the slice lengths, and each tile function is paired with the
+    // number of panels that it computes.
     unsafe {
-        p.sweep(|rows| match rows {
-            // Few rows take several panels at once, to keep enough independent sums in flight.
+        p.for_each_tile(|rows| match rows {
+            // With few rows, a tile takes several panels, so that there are enough independent sums
+            // to keep the processor busy.
             1 => [(tile::<E, 1, 4>, 4), (tile::<E, 1, 1>, 1)],
             2 => [(tile::<E, 2, 2>, 2), (tile::<E, 2, 1>, 1)],
             3 => [(tile::<E, 3, 1>, 1); 2],
@@ -131,10 +135,12 @@ pub unsafe fn product<E: Element>(mut p: Product<E>) {
     }
 }
 
-/// Transposes 16 rows of 16-bit or 32-bit elements into a panel. Returns the columns done.
+/// Transposes 16 rows of 16-bit or 32-bit elements into a panel. Returns how many columns it did;
+/// the caller must transpose the rest.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn transpose<T: bytemuck::Pod>(rows: &[T], panel: &mut [T]) -> usize {
-    // Half a register holds a square block of this side.
+    // The panel is transposed in square blocks. One row of a block, `side` elements, fills half a
+    // register.
     let (cols, side) = (rows.len() / PANEL, 16 / size_of::<T>());
     for (group, out) in panel.chunks_exact_mut(side * PANEL).enumerate() {
         let part = |row: usize| -> __m128i {
@@ -147,7 +153,7 @@ pub fn transpose<T: bytemuck::Pod>(rows: &[T], panel: &mut [T]) -> usize {
             for (row, line) in lines[..side].iter_mut().enumerate() {
                 *line = _mm256_set_m128i(part(first + side + row), part(first + row));
             }
-            // So many perfect shuffles transpose a block.
+            // Interleaving the rows log2(`side`) times transposes the block.
             for _ in 0..side.ilog2() {
                 let before = lines;
                 for i in 0..side / 2 {
@@ -168,13 +174,15 @@ pub fn transpose<T: bytemuck::Pod>(rows: &[T], panel: &mut [T]) -> usize {
     cols / side * side
 }
 
-/// The compiler does not keep these sums in registers by itself.
+/// The AVX2 version of `StripUpdate::run`. It uses intrinsics because the compiler does not
+/// otherwise keep the sums in registers.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn delta(pass: &Pass, strip: &mut [Strip]) -> [Strip; 2] {
+pub fn delta(update: &StripUpdate, strip: &mut [Strip]) -> [Strip; 2] {
     type Vectors = [__m256; STRIP / 8];
-    let (decay, change) = (_mm256_set1_ps(pass.decay), bytemuck::cast::<_, Vectors>(pass.change));
+    let (decay, change) =
+        (_mm256_set1_ps(update.decay), bytemuck::cast::<_, Vectors>(update.change));
     let [mut read, mut recalled]: [Vectors; 2] = bytemuck::Zeroable::zeroed();
-    let factors = pass.key.iter().zip(pass.query).zip(pass.next_key);
+    let factors = update.key.iter().zip(update.query).zip(update.next_key);
     for (row, ((&key, &query), &next_key)) in strip.iter_mut().zip(factors) {
         let (key, query, next_key) =
             (_mm256_set1_ps(key), _mm256_set1_ps(query), _mm256_set1_ps(next_key));

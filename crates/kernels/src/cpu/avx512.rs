@@ -1,14 +1,15 @@
 //! The matrix product in AVX-512, with its bf16 dot product where the processor has that.
 //!
-//! `vdpbf16ps` adds the product of the high halves and then that of the low ones, rounding after
-//! each. That is the chain of the other paths, except that it flushes subnormal numbers to zero.
+//! `vdpbf16ps` adds the product of the high halves and then that of the low halves, rounding after
+//! each. This matches the order of operations with the other instruction sets. The one difference
+//! is that it flushes subnormal numbers to zero.
 
 use std::arch::x86_64::*;
 
-use super::product::{Element, Form, PANEL, Product, TILE, Tile};
+use super::product::{Element, ElementKind, PANEL, Product, TILE, TileFn};
 
-/// Panels that one tile takes at most: with `TILE` rows, 24 of the 32 registers hold sums.
-const WIDE: usize = 4;
+/// The maximum number of panels in a tile. With `TILE` rows, its sums take 24 of the 32 registers.
+const MAX_PANELS: usize = 4;
 
 /// # Safety
 /// `from` must point to 16 elements.
@@ -19,26 +20,29 @@ unsafe fn column<E: Element>(from: *const E, step: usize) -> __m512 {
     unsafe {
         let (words, halves) =
             (|| _mm512_loadu_si512(from.cast()), || _mm256_loadu_si256(from.cast()));
-        _mm512_castsi512_ps(match E::FORM {
-            Form::F32 | Form::Dot => words(),
-            Form::F16 => _mm512_castps_si512(_mm512_cvtph_ps(halves())),
-            Form::Bf16 => _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves())),
-            Form::Pair if step == 0 => _mm512_and_si512(words(), _mm512_set1_epi32(-0x10000)),
-            Form::Pair => _mm512_slli_epi32::<16>(words()),
+        _mm512_castsi512_ps(match E::KIND {
+            ElementKind::F32 | ElementKind::Bf16Dot => words(),
+            ElementKind::F16 => _mm512_castps_si512(_mm512_cvtph_ps(halves())),
+            ElementKind::Bf16 => _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves())),
+            ElementKind::Bf16Pair if step == 0 => {
+                _mm512_and_si512(words(), _mm512_set1_epi32(-0x10000))
+            }
+            ElementKind::Bf16Pair => _mm512_slli_epi32::<16>(words()),
         })
     }
 }
 
 /// # Safety
-/// For `Dot`, the processor must have AVX-512 BF16.
+/// For `Bf16Dot`, the processor must have AVX-512 BF16.
 #[inline]
 #[target_feature(enable = "avx512f")]
 unsafe fn multiply_add<E: Element>(x: __m512, weights: __m512, mut sum: __m512) -> __m512 {
-    if E::FORM != Form::Dot {
+    if E::KIND != ElementKind::Bf16Dot {
         return _mm512_fmadd_ps(x, weights, sum);
     }
-    // SAFETY: the caller's promise; it touches registers only. As assembly it can stand in the same
-    // loop as the other forms, which must not be compiled with that feature.
+    // SAFETY: the caller guarantees the feature, and the instruction only touches registers. Inline
+    // assembly lets it share a loop with the other element types, which must not be compiled with
+    // the BF16 feature.
     unsafe {
         std::arch::asm!(
             "vdpbf16ps {}, {}, {}",
@@ -51,10 +55,10 @@ unsafe fn multiply_add<E: Element>(x: __m512, weights: __m512, mut sum: __m512) 
     sum
 }
 
-/// `M` rows by `P` panels that are `gap` apart, with all their sums in registers.
+/// Computes a tile of `M` rows by `P` panels that are `gap` apart, with all its sums in registers.
 ///
 /// # Safety
-/// As for `product`, with these rows and panels within it.
+/// The requirements of `product` apply, and these rows and panels must lie within the product.
 #[inline(never)]
 #[target_feature(enable = "avx512f")]
 #[expect(clippy::needless_range_loop, reason = "the indices also address raw operands")]
@@ -64,17 +68,18 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
     panel: usize,
     gap: usize,
 ) {
-    // SAFETY: every offset is inside the rows and panels that the caller vouches for. Prefetches
-    // may point past them, and never fault.
+    // SAFETY: every offset is inside the rows and panels that the caller guarantees. Prefetches may
+    // point past them, but a prefetch never faults.
     unsafe {
         let (a_stride, b_stride, c_stride) = (p.a_stride, p.b_stride, p.c_stride);
         let a = p.a.as_ptr().add(row * a_stride);
         let b = p.b.as_ptr().add(panel * b_stride);
         let c = p.c.as_mut_ptr().add(row * c_stride + panel * PANEL);
-        // The next product's panels follow these in memory. Each of the first passes fetches one.
-        let next = b.wrapping_add((p.panels + (row / TILE).min(WIDE - 1) * gap) * b_stride);
+        // The panels of the next product follow these in memory. Each of the first `MAX_PANELS`
+        // tiles of rows prefetches a different one of them.
+        let next = b.wrapping_add((p.panels + (row / TILE).min(MAX_PANELS - 1) * gap) * b_stride);
         let mut sums = [[_mm512_setzero_ps(); P]; M];
-        if p.resume {
+        if p.accumulate {
             for m in 0..M {
                 for n in 0..P {
                     sums[m][n] = _mm512_loadu_ps(c.add(m * c_stride + n * gap * PANEL));
@@ -106,7 +111,7 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
     }
 }
 
-fn of_rows<E: Element, const P: usize>(rows: usize) -> Tile<E> {
+fn tile_for_rows<E: Element, const P: usize>(rows: usize) -> TileFn<E> {
     match rows {
         1 => tile::<E, 1, P>,
         2 => tile::<E, 2, P>,
@@ -118,17 +123,18 @@ fn of_rows<E: Element, const P: usize>(rows: usize) -> Tile<E> {
 }
 
 /// # Safety
-/// The product's rows, panels and depth must lie within its slices. For `Dot`, the processor must
-/// have AVX-512 BF16.
+/// The product's rows, panels and depth must lie within its slices. For `Bf16Dot`, the processor
+/// must have AVX-512 BF16.
 #[target_feature(enable = "avx512f")]
 pub unsafe fn product<E: Element>(mut p: Product<E>) {
-    // SAFETY: the caller's promises, and each tile comes with its own number of panels.
+    // SAFETY: the caller guarantees the slice lengths and the features, and each tile function is
+    // paired with the number of panels that it computes.
     unsafe {
-        p.sweep(|rows| {
+        p.for_each_tile(|rows| {
             [
-                (of_rows::<E, WIDE>(rows), WIDE),
-                (of_rows::<E, 2>(rows), 2),
-                (of_rows::<E, 1>(rows), 1),
+                (tile_for_rows::<E, MAX_PANELS>(rows), MAX_PANELS),
+                (tile_for_rows::<E, 2>(rows), 2),
+                (tile_for_rows::<E, 1>(rows), 1),
             ]
         });
     }

@@ -1,7 +1,8 @@
-//! The gated delta rule, a strip of the state at a time.
+//! The gated delta rule, which is DeltaNet's recurrence.
 //!
-//! Columns of the state do not interact, so a strip that fits the first-level cache is carried
-//! through the whole chunk before the next is touched.
+//! The columns of the state are independent of each other. So the state is split into strips of
+//! columns that fit the L1 cache, and each strip is run through all of a chunk's tokens before the
+//! next.
 
 use super::{
     Cores, Path,
@@ -12,13 +13,13 @@ use crate::Delta;
 pub const STRIP: usize = 32;
 pub type Strip = [f32; STRIP];
 
-/// What one token asks of one head.
+/// One token's inputs for one head.
 struct Step<'a> {
     query: Vec<f32>,
     key: Vec<f32>,
     value: &'a [f32],
     decay: f32,
-    strength: f32,
+    beta: f32,
 }
 
 pub fn run(cores: &Cores, inputs: &Delta, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
@@ -39,7 +40,7 @@ pub fn run(cores: &Cores, inputs: &Delta, state: &[f32]) -> (Vec<f32>, Vec<f32>)
 }
 
 #[inline(always)]
-fn unit(values: &[f32], length: f32) -> Vec<f32> {
+fn l2_normalize(values: &[f32], length: f32) -> Vec<f32> {
     let scale = length / (sum_of_squares(values) + 1e-6).sqrt();
     let mut scaled = values.to_vec();
     scaled.iter_mut().for_each(|value| *value *= scale);
@@ -50,19 +51,19 @@ fn unit(values: &[f32], length: f32) -> Vec<f32> {
 fn one_head(path: Path, inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
     let (dk, dv, keys) = (inputs.key_dim, inputs.value_dim, inputs.key_heads());
     let (qkv, a, b) = (inputs.qkv.host(), inputs.a.host(), inputs.b.host());
-    let (speed, bias) = (exp(inputs.a_log.host()[head]), inputs.dt_bias.host()[head]);
+    let (decay_scale, bias) = (exp(inputs.a_log.host()[head]), inputs.dt_bias.host()[head]);
     let mut steps = Vec::with_capacity(inputs.qkv.rows);
     for (token, row) in qkv.chunks_exact(inputs.qkv.cols).enumerate() {
         let (key, at) = (inputs.key_of[head], token * inputs.key_of.len() + head);
         let rate = a[at] + bias;
         steps.push(Step {
-            query: unit(&row[key * dk..][..dk], 1.0 / (dk as f32).sqrt()),
-            key: unit(&row[(keys + key) * dk..][..dk], 1.0),
+            query: l2_normalize(&row[key * dk..][..dk], 1.0 / (dk as f32).sqrt()),
+            key: l2_normalize(&row[(keys + key) * dk..][..dk], 1.0),
             value: &row[2 * keys * dk + head * dv..][..dv],
             decay: exp(
-                -speed * if rate > 20.0 { rate } else { f64::from(exp(rate)).ln_1p() as f32 }
+                -decay_scale * if rate > 20.0 { rate } else { f64::from(exp(rate)).ln_1p() as f32 }
             ),
-            strength: sigmoid(b[at]),
+            beta: sigmoid(b[at]),
         });
     }
     let (mut out, mut next) = (vec![0.0; steps.len() * dv], vec![0.0; dk * dv]);
@@ -72,25 +73,32 @@ fn one_head(path: Path, inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>
         for (to, from) in strip.iter_mut().zip(state.chunks_exact(dv)) {
             to[..width].copy_from_slice(&from[first..][..width]);
         }
-        // A pass that changes nothing gives what the first token recalls.
-        let mut pass = Pass {
+        // An update that leaves the state unchanged gives the product of the state and the first
+        // token's key, which the loop needs to start.
+        let mut update = StripUpdate {
             decay: 1.0,
             change: [0.0; STRIP],
             key: &steps[0].key,
             query: &steps[0].key,
             next_key: &steps[0].key,
         };
-        let [_, mut recalled] = pass.run(path, &mut strip);
+        let [_, mut recalled] = update.run(path, &mut strip);
         for (token, (step, out)) in steps.iter().zip(out.chunks_exact_mut(dv)).enumerate() {
             let next_key = &steps.get(token + 1).unwrap_or(step).key;
-            pass = Pass { decay: step.decay, key: &step.key, query: &step.query, next_key, ..pass };
+            update = StripUpdate {
+                decay: step.decay,
+                key: &step.key,
+                query: &step.query,
+                next_key,
+                ..update
+            };
             for ((change, value), recalled) in
-                pass.change.iter_mut().zip(&step.value[first..]).zip(recalled)
+                update.change.iter_mut().zip(&step.value[first..]).zip(recalled)
             {
-                *change = (value - recalled * step.decay) * step.strength;
+                *change = (value - recalled * step.decay) * step.beta;
             }
             let read;
-            [read, recalled] = pass.run(path, &mut strip);
+            [read, recalled] = update.run(path, &mut strip);
             out[first..][..width].copy_from_slice(&read[..width]);
         }
         for (to, from) in next.chunks_exact_mut(dv).zip(&strip) {
@@ -100,9 +108,9 @@ fn one_head(path: Path, inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>
     (out, next)
 }
 
-/// One token's update of a strip. On the way it reads the strip with that token's query, and with
-/// the next token's key.
-pub struct Pass<'a> {
+/// One token's update of a strip of the state. While it passes over the strip, it also multiplies
+/// the new state by this token's query (`read`) and by the next token's key (`recalled`).
+pub struct StripUpdate<'a> {
     pub decay: f32,
     pub change: Strip,
     pub key: &'a [f32],
@@ -110,12 +118,12 @@ pub struct Pass<'a> {
     pub next_key: &'a [f32],
 }
 
-impl Pass<'_> {
+impl StripUpdate<'_> {
     #[inline(always)]
     fn run(&self, path: Path, strip: &mut [Strip]) -> [Strip; 2] {
         #[cfg(target_arch = "x86_64")]
         if path != Path::PORTABLE {
-            // SAFETY: `path` vouches for the features.
+            // SAFETY: a `Path` only exists for features that this processor has.
             return unsafe { super::avx2::delta(self, strip) };
         }
         let _ = path;

@@ -1,4 +1,5 @@
-//! Products of rows of activations with a weight matrix, cut to fit caches and threads.
+//! Multiplies activations by a weight matrix. The work is split among threads, and into blocks that
+//! fit a core's cache.
 
 use std::ops::Range;
 
@@ -12,35 +13,39 @@ use tpgate_numerics::{
 use super::{
     Cores, Path,
     packed::{Packed, with_element},
-    product::{self, Dot, Element, PANEL, Product, TILE},
+    product::{self, Bf16Dot, Element, PANEL, Product, TILE},
 };
 
-/// Panels are taken in groups of about this size, and rows this many at a time, so that both stay
-/// in a core's second-level cache.
+/// The weight's panels are processed in groups of about `GROUP_BYTES`, and the activations
+/// `MAX_ROWS` rows at a time, so that both stay in a core's L2 cache.
 const GROUP_BYTES: usize = 128 << 10;
-const ROWS: usize = 16 * TILE;
+const MAX_ROWS: usize = 16 * TILE;
 
-/// The left operand of a product.
-struct Left<'a> {
+/// The activations in a product.
+struct LeftOperand<'a> {
     rows: usize,
     values: &'a [f32],
+    /// The same values packed as bf16 pairs, if the bf16 dot product instruction can be used.
     pairs: Option<Vec<f32>>,
 }
 
-/// Deals the panels of a matrix with `outputs` rows to threads, and joins their columns. `task` is
-/// given at most `rows` rows of `x` and `group` panels, and where their results go, with its stride.
-fn deal<T: Copy + Default + Send>(
+/// Splits the panels of a matrix with `outputs` rows among threads, and joins the threads' output
+/// columns. Each call of `task` gets a range of at most `rows` rows of `x`, a range of at most
+/// `group` panels, the buffer to write to, and that buffer's row stride.
+fn split_across_threads<T: Copy + Default + Send>(
     cores: &Cores,
-    x: &Left,
+    x: &LeftOperand,
     outputs: usize,
     [rows, group]: [usize; 2],
     task: impl Fn(Range<usize>, Range<usize>, &mut [T], usize) -> Result<()> + Send + Sync,
 ) -> Result<Vec<T>> {
     let (tokens, panels) = (x.rows, outputs.div_ceil(PANEL));
-    // One token is bound by memory, where a weight costs as much as several multiply-adds.
-    let pieces = cores.pieces((tokens + 4) * outputs * x.values.len() / tokens.max(1)).min(panels);
-    let parts = cores.map(pieces, |piece| {
-        let own = piece * panels / pieces..(piece + 1) * panels / pieces;
+    // With few tokens, memory bandwidth is the limit. The 4 counts loading a weight as the cost of
+    // that many multiply-adds.
+    let threads =
+        cores.task_count((tokens + 4) * outputs * x.values.len() / tokens.max(1)).min(panels);
+    let parts = cores.map(threads, |thread| {
+        let own = thread * panels / threads..(thread + 1) * panels / threads;
         let width = own.len() * PANEL;
         let mut out = vec![T::default(); tokens * width];
         for row in (0..tokens).step_by(rows) {
@@ -53,7 +58,7 @@ fn deal<T: Copy + Default + Send>(
         Ok(out)
     });
     let mut parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
-    if pieces == 1 && outputs.is_multiple_of(PANEL) {
+    if threads == 1 && outputs.is_multiple_of(PANEL) {
         return Ok(parts.remove(0));
     }
     let mut out = Vec::with_capacity(tokens * outputs + PANEL);
@@ -67,34 +72,42 @@ fn deal<T: Copy + Default + Send>(
     Ok(out)
 }
 
-/// Reads, packs and multiplies one group at a time, so the weights never leave the core's cache.
+/// Multiplies by a matrix that is not loaded. It reads, packs and multiplies one group of panels at
+/// a time, so that the weights stay in the core's cache between those steps.
 pub fn multiply_unread(cores: &Cores, w: &Unread, x: &[f32]) -> Result<Vec<f32>> {
     let read = |rows| w.read(rows).map(|weight| Packed::new(cores.path, weight));
-    let form = read(0..0)?;
-    let x = form.left(cores.path, x);
-    deal(cores, &x, w.rows, [x.rows.max(1), form.group()], |rows, panels, out, stride| {
-        let group = read(panels.start * PANEL..w.rows.min(panels.end * PANEL))?;
-        group.span(cores.path, &x, [rows, 0..w.cols, 0..panels.len()], out, stride);
-        Ok(())
-    })
+    let empty = read(0..0)?;
+    let x = empty.left_operand(cores.path, x);
+    split_across_threads(
+        cores,
+        &x,
+        w.rows,
+        [x.rows.max(1), empty.panels_per_group()],
+        |rows, panels, out, stride| {
+            let group = read(panels.start * PANEL..w.rows.min(panels.end * PANEL))?;
+            group.multiply_range(cores.path, &x, [rows, 0..w.cols, 0..panels.len()], out, stride);
+            Ok(())
+        },
+    )
 }
 
 impl Packed {
-    fn left<'a>(&self, path: Path, values: &'a [f32]) -> Left<'a> {
+    fn left_operand<'a>(&self, path: Path, values: &'a [f32]) -> LeftOperand<'a> {
         let pairs = self.paired().then(|| product::pairs(path, values)).flatten();
-        Left { rows: values.len() / self.cols, values, pairs }
+        LeftOperand { rows: values.len() / self.cols, values, pairs }
     }
 
-    /// Writes the product of some rows and columns of `x` and some panels to `c`.
-    fn span(
+    /// Multiplies the given rows and columns of `x` by the given panels, and writes the result to
+    /// `c`.
+    fn multiply_range(
         &self,
         path: Path,
-        x: &Left,
+        x: &LeftOperand,
         [rows, cols, panels]: [Range<usize>; 3],
         c: &mut [f32],
         c_stride: usize,
     ) {
-        // `$per_word` columns share an element of `a`, and `$steps` an element of `b`.
+        // One element of `a` holds `$per_word` columns, and one element of `b` holds `$steps`.
         macro_rules! product {
             ($element:ty, $a:expr, $per_word:expr, $steps:expr) => {
                 Product::<$element> {
@@ -107,71 +120,85 @@ impl Packed {
                     rows: rows.len(),
                     panels: panels.len(),
                     depth: cols.len() / $steps,
-                    resume: false,
+                    accumulate: false,
                 }
                 .run(path)
             };
         }
         match &x.pairs {
-            Some(pairs) => product!(Dot, pairs, 2, 2),
+            Some(pairs) => product!(Bf16Dot, pairs, 2, 2),
             None => with_element!(self, E => product!(E, x.values, 1, E::STEPS)),
         }
     }
 
-    /// The panels that stay in a core's second-level cache while all the rows pass over them.
-    fn group(&self) -> usize {
+    /// How many panels can stay in a core's L2 cache while every row is multiplied by them.
+    fn panels_per_group(&self) -> usize {
         (GROUP_BYTES / (PANEL * self.cols * self.precision.bytes())).max(1).next_multiple_of(4)
     }
 
     pub fn multiply(&self, cores: &Cores, x: &[f32]) -> Result<Vec<f32>> {
-        let x = self.left(cores.path, x);
-        // A few rows meet each weight once, so they gain nothing from groups.
-        let group = if x.rows < TILE { self.rows } else { self.group() };
-        deal(cores, &x, self.rows, [ROWS, group], |rows, panels, out, stride| {
-            self.span(cores.path, &x, [rows, 0..self.cols, panels], out, stride);
-            Ok(())
-        })
+        let x = self.left_operand(cores.path, x);
+        // With less than one tile of rows, each weight is read only once, so grouping gains
+        // nothing.
+        let group = if x.rows < TILE { self.rows } else { self.panels_per_group() };
+        split_across_threads(
+            cores,
+            &x,
+            self.rows,
+            [MAX_ROWS, group],
+            |rows, panels, out, stride| {
+                self.multiply_range(cores.path, &x, [rows, 0..self.cols, panels], out, stride);
+                Ok(())
+            },
+        )
     }
 
-    /// Sums each `block` columns on their own, and adds those sums in fixed point.
+    /// Sums each group of `block` columns separately, and adds those sums in fixed point.
     pub fn multiply_fixed(&self, cores: &Cores, x: &[f32], block: usize) -> Result<Vec<i64>> {
         if self.paired() && block % 2 == 1 {
             return self.unpaired().multiply_fixed(cores, x, block);
         }
-        let x = &self.left(cores.path, x);
-        deal(cores, x, self.rows, [ROWS, self.group()], |rows, panels, out: &mut [i64], stride| {
-            let width = panels.len() * PANEL;
-            let (mut sums, mut totals) = (vec![0.0; TILE.min(rows.len()) * width], Vec::new());
-            for first in rows.clone().step_by(TILE) {
-                let tile = first..rows.end.min(first + TILE);
-                totals.clear();
-                totals.resize(tile.len() * width, 0);
-                for start in (0..self.cols).step_by(block) {
-                    let cols = start..self.cols.min(start + block);
-                    self.span(
-                        cores.path,
-                        x,
-                        [tile.clone(), cols, panels.clone()],
-                        &mut sums,
-                        width,
-                    );
-                    cores.path.run(
-                        #[inline(always)]
-                        || Values::accumulate(&mut totals, &sums),
-                    )?;
+        let x = &self.left_operand(cores.path, x);
+        split_across_threads(
+            cores,
+            x,
+            self.rows,
+            [MAX_ROWS, self.panels_per_group()],
+            |rows, panels, out: &mut [i64], stride| {
+                let width = panels.len() * PANEL;
+                let (mut sums, mut totals) = (vec![0.0; TILE.min(rows.len()) * width], Vec::new());
+                for first in rows.clone().step_by(TILE) {
+                    let tile = first..rows.end.min(first + TILE);
+                    totals.clear();
+                    totals.resize(tile.len() * width, 0);
+                    for start in (0..self.cols).step_by(block) {
+                        let cols = start..self.cols.min(start + block);
+                        self.multiply_range(
+                            cores.path,
+                            x,
+                            [tile.clone(), cols, panels.clone()],
+                            &mut sums,
+                            width,
+                        );
+                        cores.path.run(
+                            #[inline(always)]
+                            || Values::accumulate(&mut totals, &sums),
+                        )?;
+                    }
+                    for (to, from) in out[(first - rows.start) * stride..]
+                        .chunks_mut(stride)
+                        .zip(totals.chunks(width))
+                    {
+                        to[..width].copy_from_slice(from);
+                    }
                 }
-                for (to, from) in out[(first - rows.start) * stride..]
-                    .chunks_mut(stride)
-                    .zip(totals.chunks(width))
-                {
-                    to[..width].copy_from_slice(from);
-                }
-            }
-            Ok(())
-        })
+                Ok(())
+            },
+        )
     }
 
-    /// A copy in f32, for the odd shapes whose blocks would cut a pair in two.
+    /// Returns an f32 copy of the matrix. It is needed when the block size is odd, because a block
+    /// boundary would then fall inside a bf16 pair.
     fn unpaired(&self) -> Self {
         let mut values = vec![0.0; self.rows * self.cols];
         values.chunks_exact_mut(self.cols).enumerate().for_each(|(row, to)| self.read_row(row, to));

@@ -1,7 +1,7 @@
 //! The fast CPU back end.
 //!
 //! Every output element is summed in one fixed order, whatever the chunk size, the shard, the
-//! thread count or the vector path. `--exact` rests on that.
+//! thread count or the instruction set. `--exact` depends on that.
 
 mod attention;
 #[cfg(target_arch = "x86_64")]
@@ -31,37 +31,38 @@ use super::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 #[strum(serialize_all = "kebab-case")]
-enum Level {
+enum InstructionSet {
     Portable,
     Avx2,
     Avx512,
     Avx512Bf16,
 }
 
-/// The instruction set in use. Only `available` makes one, which is why using it is sound.
+/// An instruction set that this processor supports. Apart from `PORTABLE`, only `available` creates
+/// one, so unsafe code may rely on a `Path` as proof that its CPU features are present.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Path(Level);
+pub struct Path(InstructionSet);
 
 impl Path {
-    pub const PORTABLE: Path = Path(Level::Portable);
+    pub const PORTABLE: Path = Path(InstructionSet::Portable);
 
-    /// The paths that this processor can take, slowest first.
+    /// The instruction sets that this processor supports, slowest first.
     pub fn available() -> Vec<Path> {
-        let levels = [
-            (Level::Portable, true),
+        let sets = [
+            (InstructionSet::Portable, true),
             #[cfg(target_arch = "x86_64")]
             (
-                Level::Avx2,
+                InstructionSet::Avx2,
                 is_x86_feature_detected!("avx2")
                     && is_x86_feature_detected!("fma")
                     && is_x86_feature_detected!("f16c"),
             ),
             #[cfg(target_arch = "x86_64")]
-            (Level::Avx512, is_x86_feature_detected!("avx512f")),
+            (InstructionSet::Avx512, is_x86_feature_detected!("avx512f")),
             #[cfg(target_arch = "x86_64")]
-            (Level::Avx512Bf16, is_x86_feature_detected!("avx512bf16")),
+            (InstructionSet::Avx512Bf16, is_x86_feature_detected!("avx512bf16")),
         ];
-        levels.into_iter().map_while(|(level, has)| has.then_some(Path(level))).collect()
+        sets.into_iter().map_while(|(set, has)| has.then_some(Path(set))).collect()
     }
 
     pub fn detect() -> Path {
@@ -72,7 +73,8 @@ impl Path {
         self.0.into()
     }
 
-    /// Compiles `work`, which must be `#[inline(always)]`, for this instruction set.
+    /// Runs `work`, compiled with AVX2 unless this path is the portable one. `work` must be
+    /// `#[inline(always)]`, or it is compiled without those features.
     #[inline(always)]
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
@@ -84,7 +86,7 @@ impl Path {
     }
 }
 
-/// The cores that one rank may use.
+/// The instruction set and the thread pool that one rank computes with.
 #[derive(Clone)]
 pub struct Cores {
     pub path: Path,
@@ -93,8 +95,8 @@ pub struct Cores {
 
 impl Cores {
     pub fn new(path: Path, threads: usize) -> Result<Self> {
-        // The caller works as one of the pool, since handing over would cost a wake-up on every
-        // product. A thread can only do that for one pool.
+        // The calling thread joins the pool, because handing each product to another thread would
+        // cost a wake-up. A thread can belong to only one pool.
         let builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
         let builder = if rayon::current_thread_index().is_none() {
             builder.use_current_thread()
@@ -109,8 +111,9 @@ impl Cores {
         self.pool.as_ref().map_or(1, |pool| pool.current_num_threads())
     }
 
-    /// How many pieces to cut `work` multiply-adds into; waking a thread costs about 100,000.
-    fn pieces(&self, work: usize) -> usize {
+    /// How many parallel tasks to split `work` multiply-adds into. Waking a thread costs about as
+    /// much as 100,000 of them.
+    fn task_count(&self, work: usize) -> usize {
         self.threads().min(work / 100_000).max(1)
     }
 
@@ -130,7 +133,7 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Runs `work` on the vector path, and rounds what it gives.
+    /// Runs `work` through [`Path::run`], and rounds its result to the run's precision.
     #[inline(always)]
     fn rounded(&self, rows: usize, cols: usize, work: impl FnOnce() -> Vec<f32>) -> Result<Tensor> {
         let values = self.cores.path.run(
@@ -158,7 +161,7 @@ impl Cpu {
     }
 }
 
-/// Inlines a call into the vector path and rounds its result.
+/// Calls `Cpu::rounded` with `$call` wrapped in the always-inlined closure that it needs.
 macro_rules! rounded {
     ($cpu:expr, $rows:expr, $cols:expr, $call:expr) => {
         $cpu.rounded(
@@ -243,12 +246,12 @@ impl Kernels for Cpu {
         Cache::new(
             heads,
             head_dim,
-            attention::Blocks::new(heads, head_dim, self.numerics.precision),
+            attention::KvBlocks::new(heads, head_dim, self.numerics.precision),
         )
     }
 
     fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        let blocks = cache.data_mut::<attention::Blocks>();
+        let blocks = cache.data_mut::<attention::KvBlocks>();
         self.cores.path.run(
             #[inline(always)]
             || blocks.store(start, k, v),
@@ -257,7 +260,7 @@ impl Kernels for Cpu {
     }
 
     fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
-        let blocks = cache.data::<attention::Blocks>();
+        let blocks = cache.data::<attention::KvBlocks>();
         rounded!(self, q.rows, q.cols, blocks.attend(&self.cores, q, start, kv_of))
     }
 

@@ -1,4 +1,5 @@
-//! A weight matrix in panels: making one, and reading it back.
+//! Packs a weight matrix into the panels that [`super::product`] multiplies, and reads rows and
+//! digests back from them.
 
 use tpgate_numerics::{
     heap::Words,
@@ -7,7 +8,7 @@ use tpgate_numerics::{
 };
 
 use super::{
-    Level, Path,
+    InstructionSet, Path,
     product::{Element, PANEL},
 };
 
@@ -31,7 +32,7 @@ macro_rules! with_element {
                 $body
             }
             Precision::Bf16 if $packed.paired() => {
-                type $element = super::product::Pair;
+                type $element = super::product::Bf16Pair;
                 $body
             }
             Precision::Bf16 => {
@@ -43,7 +44,7 @@ macro_rules! with_element {
 }
 pub(super) use with_element;
 
-/// Turns each run of 16 rows into a panel, in place.
+/// Transposes each group of 16 rows into a panel, in place, applying `prepare` to every element.
 fn pack<T: bytemuck::Pod>(path: Path, elements: &mut [T], cols: usize, prepare: impl Fn(T) -> T) {
     let mut rows = Vec::with_capacity(PANEL * cols);
     for panel in elements.chunks_exact_mut(PANEL * cols) {
@@ -52,15 +53,15 @@ fn pack<T: bytemuck::Pod>(path: Path, elements: &mut [T], cols: usize, prepare: 
             #[inline(always)]
             || rows.extend(panel.iter().map(|&element| prepare(element))),
         );
-        let done = match path.0 {
-            Level::Portable => 0,
-            // SAFETY: `path` vouches for the features.
+        let cols_done = match path.0 {
+            InstructionSet::Portable => 0,
+            // SAFETY: a `Path` only exists for features that this processor has.
             #[cfg(target_arch = "x86_64")]
             _ => unsafe { super::avx2::transpose(&rows, panel) },
             #[cfg(not(target_arch = "x86_64"))]
             _ => 0,
         };
-        for col in done..cols {
+        for col in cols_done..cols {
             (0..PANEL).for_each(|row| panel[col * PANEL + row] = rows[row * cols + col]);
         }
     }
@@ -80,6 +81,7 @@ impl Packed {
         packed
     }
 
+    /// Whether each word holds two neighbouring bf16 columns, as a `Bf16Pair`.
     pub fn paired(&self) -> bool {
         self.precision == Precision::Bf16 && self.cols.is_multiple_of(2)
     }

@@ -1,10 +1,12 @@
-//! Row-by-row kernels, written so that the compiler vectorises them for the caller's path.
+//! Elementwise and row-wise kernels. They are always inlined, so that the compiler vectorises them
+//! for the caller's instruction set.
 
 use crate::{Activation, Tensor};
 
 const LANES: usize = 16;
 
-/// Folds into fixed lanes, which gives one order of operations on every path.
+/// Reduces `values` into 16 accumulators, with element `i` going to accumulator `i % 16`. The order
+/// of operations is therefore the same for every instruction set.
 #[inline(always)]
 pub fn lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
     let mut lanes = [start; LANES];
@@ -25,11 +27,13 @@ pub fn sum_of_squares(values: &[f32]) -> f32 {
     lanes(values, 0.0, |sum, value| sum + value * value).iter().sum()
 }
 
-/// `e^x` to about two ulps, 0 below -87 and at most `e^88`. NaN stays NaN.
+/// Computes `e^x` to about two ulps. The result is 0 if `x` is below -87, and is capped at `e^88`.
+/// NaN stays NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     const SHIFTER: f32 = 1.5 * (1 << 23) as f32;
-    // ln 2 in two parts, the first short enough that its product with `power` is exact.
+    // ln 2 is split into two terms. The first has so few bits that its product with `power` is
+    // exact.
     const LN2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
     let capped = x.clamp(-87.0, 88.0);
     let shifted = capped.mul_add(std::f32::consts::LOG2_E, SHIFTER);

@@ -1,47 +1,48 @@
-//! The inner matrix product, over weights packed in panels.
+//! The inner loop of the matrix product, which works on weights packed in panels.
 //!
 //! A panel is 16 rows of a matrix, stored column by column, so that one load gives the weights of
 //! 16 outputs. Each output is one chain of fused multiply-adds from the first column to the last,
-//! on every path and for every element type.
+//! for every instruction set and element type.
 
 use half::{bf16, f16};
 
-use super::{Level, Path};
+use super::{InstructionSet, Path};
 
 pub const PANEL: usize = 16;
-/// Rows of the left operand that one pass over a panel serves.
+/// How many rows of the left operand are multiplied in one pass over a panel.
 pub const TILE: usize = 6;
 
 #[derive(PartialEq)]
-pub enum Form {
+pub enum ElementKind {
     F32,
     F16,
     Bf16,
-    /// Two columns of bf16 in a word, the earlier in the high half.
-    Pair,
-    /// A `Pair`, against a left operand that is packed in the same way.
-    Dot,
+    /// Two bf16 columns in one 32-bit word, with the first in the high half.
+    Bf16Pair,
+    /// Like `Bf16Pair`, but the left operand is packed in pairs too, for the AVX-512 bf16 dot
+    /// product.
+    Bf16Dot,
 }
 
 pub trait Element: bytemuck::Pod + Send + Sync {
-    const FORM: Form;
-    /// How many columns of the left operand one element meets.
-    const STEPS: usize = if matches!(Self::FORM, Form::Pair) { 2 } else { 1 };
+    const KIND: ElementKind;
+    /// How many elements of the left operand are multiplied by one element of this type.
+    const STEPS: usize = if matches!(Self::KIND, ElementKind::Bf16Pair) { 2 } else { 1 };
     fn widen(self, step: usize) -> f32;
 }
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
-pub struct Pair(u32);
+pub struct Bf16Pair(u32);
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
-pub struct Dot(u32);
+pub struct Bf16Dot(u32);
 
 macro_rules! element {
     ($type:ty, $form:ident, |$value:ident, $step:pat_param| $widen:expr) => {
         impl Element for $type {
-            const FORM: Form = Form::$form;
+            const KIND: ElementKind = ElementKind::$form;
             #[inline(always)]
             fn widen(self, $step: usize) -> f32 {
                 let $value = self;
@@ -53,12 +54,13 @@ macro_rules! element {
 element!(f32, F32, |value, _| value);
 element!(f16, F16, |value, _| value.to_f32());
 element!(bf16, Bf16, |value, _| f32::from_bits(u32::from(value.to_bits()) << 16));
-element!(Pair, Pair, |value, step| f32::from_bits(value.0 << (16 * step) & 0xffff_0000));
-element!(Dot, Dot, |value, step| Pair(value.0).widen(step));
+element!(Bf16Pair, Bf16Pair, |value, step| f32::from_bits(value.0 << (16 * step) & 0xffff_0000));
+element!(Bf16Dot, Bf16Dot, |value, step| Bf16Pair(value.0).widen(step));
 
-/// A left operand for `Dot`, if that loses nothing and the processor can use it.
+/// Packs `x` into bf16 pairs, as the left operand for `Bf16Dot`. Returns `None` if the processor
+/// lacks that instruction, or if any value is not exactly representable in bf16.
 pub fn pairs(path: Path, x: &[f32]) -> Option<Vec<f32>> {
-    if path.0 != Level::Avx512Bf16 {
+    if path.0 != InstructionSet::Avx512Bf16 {
         return None;
     }
     let mut pairs = vec![0.0; x.len() / 2];
@@ -86,36 +88,42 @@ pub struct Product<'a, E> {
     pub c_stride: usize,
     pub rows: usize,
     pub panels: usize,
-    /// Counted in columns of `b`.
+    /// The length of each sum, counted in elements of `b`, where a bf16 pair is one element.
     pub depth: usize,
-    /// Continue the sums already in `c`.
-    pub resume: bool,
+    /// Whether to add to the values already in `c` instead of overwriting them.
+    pub accumulate: bool,
 }
 
-/// Works out some rows and panels, given the first of each and the gap between the panels.
+/// Computes one tile of a product. Its arguments after the product are the tile's first row, its
+/// first panel, and the distance between its panels.
 #[cfg(target_arch = "x86_64")]
-pub type Tile<E> = unsafe fn(&mut Product<E>, usize, usize, usize);
+pub type TileFn<E> = unsafe fn(&mut Product<E>, usize, usize, usize);
 
 impl<E: Element> Product<'_, E> {
-    /// Covers the product with tiles. A tile's panels lie far apart and the next tile's follow
-    /// them, so memory is read in a few long runs, which the processor fetches ahead by itself.
+    /// Computes the product tile by tile. The panels of one tile are far apart, and each panel of
+    /// the next tile directly follows one of them. Memory is therefore read in a few long
+    /// sequential streams, which the processor prefetches by itself.
     ///
     /// # Safety
-    /// `tiles` is given the number of rows that are left. It must answer with tiles that this
-    /// processor can run and that take so many rows, or `TILE` if there are more. Each comes with
-    /// its number of panels, which falls to 1.
+    /// `tiles` is called with the number of rows that remain. It must return tile functions that
+    /// this processor can run and that compute exactly that many rows, or `TILE` rows if more
+    /// remain. Each function is paired with the number of panels that it computes, and the last of
+    /// those numbers must be 1.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub unsafe fn sweep<const N: usize>(&mut self, tiles: impl Fn(usize) -> [(Tile<E>, usize); N]) {
+    pub unsafe fn for_each_tile<const N: usize>(
+        &mut self,
+        tiles: impl Fn(usize) -> [(TileFn<E>, usize); N],
+    ) {
         for row in (0..self.rows).step_by(TILE) {
             let mut first = 0;
-            for (tile, taken) in tiles(self.rows - row) {
-                let gap = (self.panels - first) / taken;
+            for (tile, tile_panels) in tiles(self.rows - row) {
+                let gap = (self.panels - first) / tile_panels;
                 for panel in first..first + gap {
-                    // SAFETY: the last panel that this takes is below `first + gap * taken`.
+                    // SAFETY: the tile's last panel is below `first + gap * tile_panels`.
                     unsafe { tile(self, row, panel, gap) };
                 }
-                first += gap * taken;
+                first += gap * tile_panels;
             }
         }
     }
@@ -127,26 +135,30 @@ impl<E: Element> Product<'_, E> {
         assert!((self.rows - 1) * self.a_stride + self.depth * E::STEPS <= self.a.len());
         assert!((self.panels - 1) * self.b_stride + self.depth * PANEL <= self.b.len());
         assert!((self.rows - 1) * self.c_stride + self.panels * PANEL <= self.c.len());
-        assert!(E::FORM != Form::Dot || path.0 == Level::Avx512Bf16);
+        assert!(E::KIND != ElementKind::Bf16Dot || path.0 == InstructionSet::Avx512Bf16);
         match path.0 {
-            // SAFETY: `path` vouches for the features, and the extents were checked above.
+            // SAFETY: a `Path` only exists for features that this processor has, and the slice
+            // lengths were checked above.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 | Level::Avx512Bf16 => unsafe { super::avx512::product(self) },
+            InstructionSet::Avx512 | InstructionSet::Avx512Bf16 => unsafe {
+                super::avx512::product(self)
+            },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { super::avx2::product(self) },
+            InstructionSet::Avx2 => unsafe { super::avx2::product(self) },
             _ => self.portable(),
         }
     }
 
-    /// Written so that the compiler keeps a panel's sums in vector registers, as it does with NEON.
+    /// The fallback without intrinsics. It is written so that the compiler can keep a panel's sums
+    /// in vector registers, which it does with NEON.
     fn portable(self) {
         for panel in 0..self.panels {
             let columns = self.b[panel * self.b_stride..].as_chunks::<PANEL>().0;
             for row in 0..self.rows {
                 let out = &mut self.c[row * self.c_stride + panel * PANEL..][..PANEL];
                 let mut sums: [f32; PANEL] =
-                    std::array::from_fn(|lane| if self.resume { out[lane] } else { 0.0 });
+                    std::array::from_fn(|lane| if self.accumulate { out[lane] } else { 0.0 });
                 let left =
                     self.a[row * self.a_stride..][..self.depth * E::STEPS].chunks_exact(E::STEPS);
                 for (xs, column) in left.zip(columns) {

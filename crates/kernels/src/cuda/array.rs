@@ -1,4 +1,4 @@
-//! Memory on the card, and how values are handed to a kernel.
+//! GPU buffers and typed arrays, and the encoding of kernel arguments.
 
 use std::sync::Arc;
 
@@ -7,10 +7,10 @@ use bytemuck::Pod;
 use cudarc::driver::result as driver;
 use tpgate_numerics::precision::Precision;
 
-use super::{Gpu, libraries::Named};
+use super::{Gpu, libraries::NameCall};
 use crate::Tensor;
 
-/// The type of an array's elements. A result that is rounded to 16 bits is also stored in 16.
+/// The type of an array's elements. A result that is rounded to 16 bits is also stored in 16 bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
     Fp32,
@@ -39,40 +39,42 @@ impl Kind {
     }
 }
 
-/// It is freed in the stream's order, so it may be dropped while work on it is pending.
+/// An allocation on the GPU. It is freed in stream order, so it may be dropped while kernels that
+/// use it are still queued.
 pub(super) struct Buffer {
     gpu: Arc<Gpu>,
-    at: u64,
+    address: u64,
     bytes: usize,
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: this was the last owner. A card that cannot free fails its next call as well.
-        let _ = unsafe { self.gpu.free(self.at) };
+        // SAFETY: this was the last owner. An error can be ignored here, because a GPU that cannot
+        // free memory fails its next call as well.
+        let _ = unsafe { self.gpu.free(self.address) };
     }
 }
 
 impl Buffer {
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), at: gpu.allocate(bytes)?, bytes })
+        Ok(Self { gpu: gpu.clone(), address: gpu.allocate(bytes)?, bytes })
     }
 
     pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let buffer = Self::new(gpu, bytes)?;
         // SAFETY: the buffer has this many bytes.
-        unsafe { driver::memset_d8_async(buffer.at, 0, bytes, gpu.stream()?) }
-            .named("cuMemsetD8Async")?;
+        unsafe { driver::memset_d8_async(buffer.address, 0, bytes, gpu.stream()?) }
+            .name_call("cuMemsetD8Async")?;
         Ok(buffer)
     }
 
-    pub fn holding<T: Pod>(gpu: &Arc<Gpu>, values: &[T]) -> Result<Self> {
+    pub fn from_host<T: Pod>(gpu: &Arc<Gpu>, values: &[T]) -> Result<Self> {
         let buffer = Self::new(gpu, size_of_val(values))?;
         if !values.is_empty() {
             // SAFETY: the sizes are equal. The driver has staged pageable memory by the time it
             // returns, so `values` need not outlive the call.
-            unsafe { driver::memcpy_htod_async(buffer.at, values, gpu.stream()?) }
-                .named("copying to the GPU")?;
+            unsafe { driver::memcpy_htod_async(buffer.address, values, gpu.stream()?) }
+                .name_call("copying to the GPU")?;
         }
         Ok(buffer)
     }
@@ -81,53 +83,54 @@ impl Buffer {
         let mut values = vec![T::zeroed(); self.bytes / size_of::<T>()];
         if !values.is_empty() {
             // SAFETY: `values` is no larger than the buffer, and outlives the wait.
-            unsafe { driver::memcpy_dtoh_async(&mut values, self.at, self.gpu.stream()?) }
-                .named("copying from the GPU")?;
+            unsafe { driver::memcpy_dtoh_async(&mut values, self.address, self.gpu.stream()?) }
+                .name_call("copying from the GPU")?;
         }
-        self.gpu.finish()?;
+        self.gpu.synchronize()?;
         Ok(values)
     }
 }
 
-/// Typed elements of a buffer, from some element to its end.
+/// A typed view of a buffer, from element `offset` to the end.
 #[derive(Clone)]
 pub struct Array {
     pub(super) buffer: Arc<Buffer>,
     pub(super) kind: Kind,
-    skipped: usize,
+    offset: usize,
 }
 
 impl Array {
     pub(super) fn of(buffer: Buffer, kind: Kind) -> Self {
-        Self { buffer: Arc::new(buffer), kind, skipped: 0 }
+        Self { buffer: Arc::new(buffer), kind, offset: 0 }
     }
 
     pub(super) fn new(gpu: &Arc<Gpu>, kind: Kind, count: usize) -> Result<Self> {
         Ok(Self::of(Buffer::new(gpu, count * kind.bytes())?, kind))
     }
 
-    /// The elements of `x` as f32 or i64, and room for as many: an all-reduce's two buffers.
+    /// Returns the send and receive buffers for an all-reduce of `x`. The first holds its elements
+    /// as f32 or i64, and the second is an uninitialised array of the same type and length.
     pub fn for_sum(x: &Tensor) -> Result<(Self, Self)> {
-        let own = x.data::<Self>().to(if x.fixed { Kind::Fixed } else { Kind::Fp32 })?;
-        Ok((own.clone(), Self::new(&own.buffer.gpu, own.kind, x.len())?))
+        let input = x.data::<Self>().to(if x.fixed { Kind::Fixed } else { Kind::Fp32 })?;
+        Ok((input.clone(), Self::new(&input.buffer.gpu, input.kind, x.len())?))
     }
 
     pub fn address(&self) -> u64 {
-        self.buffer.at + (self.skipped * self.kind.bytes()) as u64
+        self.buffer.address + (self.offset * self.kind.bytes()) as u64
     }
 
     pub fn into_tensor(self, rows: usize, cols: usize) -> Tensor {
-        assert_eq!((self.skipped, self.len()), (0, rows * cols));
+        assert_eq!((self.offset, self.len()), (0, rows * cols));
         Tensor::new(rows, cols, self.kind == Kind::Fixed, self)
     }
 
     pub(super) fn len(&self) -> usize {
-        self.buffer.bytes / self.kind.bytes() - self.skipped
+        self.buffer.bytes / self.kind.bytes() - self.offset
     }
 
     pub(super) fn skip(&self, count: usize) -> Self {
         assert!(count <= self.len());
-        Self { skipped: self.skipped + count, ..self.clone() }
+        Self { offset: self.offset + count, ..self.clone() }
     }
 
     pub(super) fn to(&self, kind: Kind) -> Result<Self> {
@@ -144,16 +147,17 @@ impl Array {
         let (gpu, count) = (&self.buffer.gpu, from.len());
         ensure!(count <= self.len(), "{count} elements do not fit in {}", self.len());
         if from.kind != self.kind || count == 0 {
-            return gpu.each("window", count, &[self, from, &count, &0usize, &count]);
+            return gpu.launch_elementwise("window", count, &[self, from, &count, &0usize, &count]);
         }
         let bytes = count * self.kind.bytes();
         // SAFETY: both arrays have this many bytes.
         unsafe { driver::memcpy_dtod_async(self.address(), from.address(), bytes, gpu.stream()?) }
-            .named("copying on the GPU")
+            .name_call("copying on the GPU")
     }
 }
 
-/// A kernel's parameter, in the low bytes of a slot: `int`, `float`, a pointer or an `Array`.
+/// A value that can be passed to a kernel as an `int`, a `float`, a pointer or an `Array`. It is
+/// encoded in the low bytes of a 16-byte slot.
 pub(super) trait Argument {
     fn slot(&self) -> Result<[u64; 2]>;
 }
@@ -179,7 +183,7 @@ impl Argument for f32 {
 
 impl Argument for Buffer {
     fn slot(&self) -> Result<[u64; 2]> {
-        Ok([self.at, 0])
+        Ok([self.address, 0])
     }
 }
 

@@ -1,4 +1,4 @@
-//! Matrix products by cuBLAS, summed in f32.
+//! Matrix products with cuBLAS, accumulated in f32.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -32,7 +32,7 @@ impl Blas {
     /// The stream's context must be current, here and in `multiply`.
     pub fn new(stream: CUstream) -> Result<Self> {
         let handle = cublas::create_handle().map_err(failed("cublasCreate"))?;
-        // Without this, a product that is split along its depth may be summed in 16 bits.
+        // Without this, cuBLAS may add up the parts of a split-K product in 16 bits.
         let mode = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle is new, and the stream is never destroyed.
         unsafe {
@@ -54,13 +54,13 @@ impl Blas {
         ensure!([out.len(), x.len(), w.len()] == [tokens * rows, tokens * cols, rows * cols]);
         let int = |size: usize| i32::try_from(size).context("a matrix is too large for cuBLAS");
         let (tokens, rows, cols) = (int(tokens)?, int(rows)?, int(cols)?);
-        // Pedantic rules out TF32 and emulated f32, whatever the environment asks for.
+        // The pedantic mode rules out TF32 and emulated f32, whatever the environment asks for.
         let compute =
             if w.kind == Kind::Fp32 { CUBLAS_COMPUTE_32F_PEDANTIC } else { CUBLAS_COMPUTE_32F };
         let (one, zero) = (1f32, 0f32);
         let handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the extents were checked above. The two factors are f32, as the compute type
-        // asks, and are read from the host before the call returns.
+        // SAFETY: the array lengths were checked above. The scalars `one` and `zero` are f32, as
+        // the compute type requires, and are read from the host before the call returns.
         unsafe {
             cublas::gemm_ex(
                 *handle,

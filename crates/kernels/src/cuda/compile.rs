@@ -1,4 +1,4 @@
-//! The kernels' source, and NVRTC to compile it for the card at hand.
+//! Assembles the CUDA source of the kernels, and compiles it with NVRTC for the GPU in use.
 
 use std::ffi::{CStr, CString};
 
@@ -8,17 +8,19 @@ use tpgate_numerics::{FIXED_LIMIT, FIXED_ONE, SKETCH};
 
 use super::array::Kind;
 
-/// Tokens and weight rows that one block of `product` covers, and the columns it holds at a time.
+/// One thread block of `product` computes this many tokens by this many weight rows.
 pub const TILE: usize = 32;
+/// How many columns `product` holds in shared memory at a time.
 pub const DEPTH: usize = 128;
-/// Tokens and keys that one block of `attend` covers.
+/// How many query tokens one thread block of `attend` handles.
 pub const QUERIES: usize = 16;
+/// How many keys one thread block of `attend` handles.
 pub const SEGMENT: usize = 256;
-/// Cells of one column of DeltaNet's state that a lane holds.
+/// How many elements of one column of DeltaNet's state each thread keeps in registers.
 pub const CELLS: usize = 16;
-/// Columns that `summarize` holds at a time.
+/// How many columns `summarize` holds in shared memory at a time.
 pub const STRETCH: usize = 2048;
-/// Shared memory for a fold over a block: a word for each of 32 warps.
+/// The shared memory for a reduction over a thread block: 8 bytes for each of up to 32 warps.
 pub const FOLD_BYTES: usize = 256;
 
 pub const KERNELS: [&str; 19] = [
@@ -79,7 +81,7 @@ impl Drop for Program {
     }
 }
 
-/// The newest architecture that NVRTC knows and a card of this one can run.
+/// The newest architecture that NVRTC supports and that a GPU of `architecture` can run.
 fn target(architecture: i32) -> Result<i32> {
     let mut count = 0;
     // SAFETY: the list is as long as NVRTC says it must be.
@@ -94,8 +96,9 @@ fn target(architecture: i32) -> Result<i32> {
     })
 }
 
-/// Machine code where NVRTC knows the card, since a driver refuses the PTX of a newer NVRTC even
-/// within one major version. For a card newer than NVRTC it is PTX, which the driver finishes.
+/// Compiles the kernels. If NVRTC supports the GPU's architecture, the result is machine code,
+/// because a driver rejects PTX from a newer NVRTC even within one major version. For a GPU that is
+/// newer than NVRTC, the result is PTX, which the driver compiles.
 pub fn image(architecture: i32) -> Result<Vec<u8>> {
     let target = target(architecture)?;
     let native = target == architecture;

@@ -1,4 +1,4 @@
-//! What NVML knows of a card's health: memory errors, and the driver's Xid reports.
+//! Reads a GPU's health from NVML: its ECC memory errors and the driver's Xid errors.
 
 use std::sync::{LazyLock, Mutex, PoisonError};
 
@@ -12,7 +12,8 @@ use nvml_wrapper::{
 
 static NVML: LazyLock<Result<Nvml, NvmlError>> = LazyLock::new(Nvml::init);
 
-/// A failing card can report without end.
+/// The maximum number of Xid errors to read for one report. A failing GPU can produce them
+/// endlessly.
 const MAX_XIDS: usize = 64;
 
 pub struct Health {

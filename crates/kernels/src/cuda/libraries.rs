@@ -1,5 +1,5 @@
-//! Finding NVIDIA's libraries and cards. cudarc panics on an absent library or symbol, so nothing
-//! else calls it until the function for that library here has succeeded.
+//! Finds NVIDIA's libraries and GPUs. cudarc panics if a library or symbol is missing, so other
+//! code must not use a library until that library's function in this module has succeeded.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use cudarc::{
     nvrtc::sys as nvrtc,
 };
 
-const OLDEST: i32 = 12;
+const MIN_CUDA_MAJOR: i32 = 12;
 
 #[derive(Clone, Copy)]
 pub struct Version(pub i32, pub i32);
@@ -21,13 +21,14 @@ impl fmt::Display for Version {
     }
 }
 
-/// Names the call and gives the driver's own words.
-pub(super) trait Named<T> {
-    fn named(self, call: &str) -> Result<T>;
+/// Turns a driver error into a message with the name of the failed call and the driver's
+/// description.
+pub(super) trait NameCall<T> {
+    fn name_call(self, call: &str) -> Result<T>;
 }
 
-impl<T> Named<T> for Result<T, DriverError> {
-    fn named(self, call: &str) -> Result<T> {
+impl<T> NameCall<T> for Result<T, DriverError> {
+    fn name_call(self, call: &str) -> Result<T> {
         self.map_err(|error| {
             let words = error.error_string().unwrap_or(c"unknown error").to_string_lossy();
             let name = error.error_name().unwrap_or(c"?").to_string_lossy();
@@ -36,37 +37,38 @@ impl<T> Named<T> for Result<T, DriverError> {
     }
 }
 
-/// The newest CUDA that the driver runs. `None` without a driver.
+/// The newest CUDA version that the driver supports, or `None` if there is no driver.
 pub fn driver() -> Option<Version> {
     let mut code = 0;
-    // SAFETY: the library is asked for first, and this call needs no `cuInit`.
+    // SAFETY: the library's presence is checked first, and this call needs no `cuInit`.
     let found =
         unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut code).result().is_ok() };
     found.then_some(Version(code / 1000, code % 1000 / 10))
 }
 
-fn usable(name: &str, package: &str, found: Option<Version>) -> Result<Version> {
-    let (driver, file) = (driver().map_or(OLDEST, |version| version.0), name.to_lowercase());
+fn check_version(name: &str, package: &str, found: Option<Version>) -> Result<Version> {
+    let (driver, file) =
+        (driver().map_or(MIN_CUDA_MAJOR, |version| version.0), name.to_lowercase());
     let fix = format!(
         "put the folder of lib{file}.so.{} on LD_LIBRARY_PATH (it is in the CUDA toolkit, and in \
          pip's {package}{})",
-        driver.min(OLDEST + 1),
-        if driver == OLDEST { "-cu12" } else { "" }
+        driver.min(MIN_CUDA_MAJOR + 1),
+        if driver == MIN_CUDA_MAJOR { "-cu12" } else { "" }
     );
     let found = found.ok_or_else(|| anyhow!("{name} is not found; {fix}"))?;
-    ensure!(found.0 >= OLDEST, "{name} {found} is too old; {fix}");
+    ensure!(found.0 >= MIN_CUDA_MAJOR, "{name} {found} is too old; {fix}");
     ensure!(found.0 <= driver, "{name} {found} is too new for a CUDA {driver} driver; {fix}");
     Ok(found)
 }
 
 pub(super) fn nvrtc() -> Result<Version> {
     let mut version = Version(0, 0);
-    // SAFETY: the library is asked for first, and both pointers are to integers.
+    // SAFETY: the library's presence is checked first, and both pointers are to integers.
     let found = unsafe {
         nvrtc::is_culib_present()
             && nvrtc::nvrtcVersion(&mut version.0, &mut version.1).result().is_ok()
     };
-    usable("NVRTC", "nvidia-cuda-nvrtc", found.then_some(version))
+    check_version("NVRTC", "nvidia-cuda-nvrtc", found.then_some(version))
 }
 
 pub(super) fn cublas() -> Result<Version> {
@@ -78,17 +80,18 @@ pub(super) fn cublas() -> Result<Version> {
             && blas::cublasGetProperty(MAJOR_VERSION, &mut version.0).result().is_ok()
             && blas::cublasGetProperty(MINOR_VERSION, &mut version.1).result().is_ok()
     };
-    usable("cuBLAS", "nvidia-cublas", found.then_some(version))
+    check_version("cuBLAS", "nvidia-cublas", found.then_some(version))
 }
 
-/// What a process sees of its host's GPUs.
+/// Which of the host's GPUs this process can see.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum VisibleGpus {
-    /// UUIDs, by CUDA's ordinal. The driver has applied `CUDA_VISIBLE_DEVICES`.
+    /// The GPUs' UUIDs, in CUDA's device order. The driver has already applied
+    /// `CUDA_VISIBLE_DEVICES`.
     Seen(Vec<String>),
-    /// The host shows no sign of a GPU.
+    /// There is no driver, or it shows no GPU. The string says which.
     Absent(String),
-    /// There is a driver, and it does not work.
+    /// There is a driver, but it does not work. The string says why.
     Broken(String),
 }
 
@@ -97,14 +100,16 @@ impl VisibleGpus {
         use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
         match driver() {
             None => return Self::Absent("no NVIDIA driver (libcuda.so.1) is found".into()),
-            Some(version) if version.0 < OLDEST => {
+            Some(version) if version.0 < MIN_CUDA_MAJOR => {
                 return Self::Broken(format!("the driver is for CUDA {version}; update it to 12"));
             }
             Some(_) => {}
         }
         let uuids = match driver::init() {
             Err(DriverError(CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY)) => Ok(Vec::new()),
-            started => started.named("cuInit").and_then(|()| uuids().named("listing the GPUs")),
+            started => {
+                started.name_call("cuInit").and_then(|()| uuids().name_call("listing the GPUs"))
+            }
         };
         match uuids {
             Ok(uuids) if uuids.is_empty() => {
@@ -118,7 +123,7 @@ impl VisibleGpus {
     }
 }
 
-/// Spelt as `nvidia-smi -L` spells them.
+/// The UUIDs of the visible GPUs, formatted as `nvidia-smi -L` prints them.
 fn uuids() -> Result<Vec<String>, DriverError> {
     let uuid = |ordinal| {
         let bytes = driver::device::get_uuid(driver::device::get(ordinal)?)?.bytes;

@@ -1,4 +1,4 @@
-//! Launching the kernels that carry something from token to token: attention and the delta rule.
+//! Launches the kernels that mix information across tokens: attention and the gated delta rule.
 
 use anyhow::{Context, Result, ensure};
 
@@ -10,14 +10,16 @@ use super::{
 };
 use crate::{Cache, Delta, Tensor};
 
-/// The most room that attention's per-segment results may take at a time.
-const PIECES_BYTES: usize = 128 << 20;
+/// The limit on the GPU memory that attention's per-segment results take in one launch.
+const MAX_SEGMENT_RESULT_BYTES: usize = 128 << 20;
 
-/// Keys and values, each `[position][head][dim]`. `None` until the first rows are stored.
-pub type Stored = Option<[Array; 2]>;
+/// The KV cache: the keys and the values, each laid out as `[position][head][dim]`. It is `None`
+/// until the first rows are stored.
+pub type KvArrays = Option<[Array; 2]>;
 
-/// A head is kept in registers, so its kernel is compiled for up to 128, 256 and 512.
-fn widened(dim: usize) -> Result<usize> {
+/// Rounds a head size up to one that a kernel is compiled for: 128, 256 or 512. The size must be
+/// known at compile time because the kernels keep a head in registers.
+fn compiled_head_dim(dim: usize) -> Result<usize> {
     ensure!(dim <= 512, "heads of {dim} are wider than the 512 that the CUDA kernels take");
     Ok(dim.next_power_of_two().max(128))
 }
@@ -30,7 +32,7 @@ impl Cuda {
         new: [&Tensor; 2],
     ) -> Result<()> {
         let (width, end) = (cache.heads * cache.head_dim, start + new[0].rows);
-        let stored = cache.data_mut::<Stored>();
+        let stored = cache.data_mut::<KvArrays>();
         let capacity = stored.as_ref().map_or(0, |[keys, _]| keys.len() / width);
         if end > capacity {
             let rows = end.max(capacity + capacity / 4).next_multiple_of(SEGMENT);
@@ -53,21 +55,23 @@ impl Cuda {
         start: usize,
         kv_of: &[usize],
     ) -> Result<Tensor> {
-        let [keys, values] = cache.data::<Stored>().as_ref().context("the cache is empty")?;
+        let [keys, values] = cache.data::<KvArrays>().as_ref().context("the cache is empty")?;
         let (gpu, heads, dim, end) = (&self.gpu, kv_of.len(), cache.head_dim, start + q.rows);
         ensure!(q.cols == heads * dim && end * cache.heads * dim <= keys.len());
         ensure!(kv_of.iter().all(|&head| head < cache.heads));
-        let (kernel, kv_of) = (format!("attend_{}", widened(dim)?), self.table(kv_of)?);
+        let (kernel, kv_of) =
+            (format!("attend_{}", compiled_head_dim(dim)?), self.head_map(kv_of)?);
         let shared = 16 * ((QUERIES + 32) * (dim.div_ceil(4) | 1) + QUERIES / 4 * 32);
         let (all, scale) = (Array::new(gpu, self.kind, q.len())?, 1.0 / (dim as f32).sqrt());
         let per_segment = heads * (dim + 2) * size_of::<f32>();
-        let slab =
-            (PIECES_BYTES / (per_segment * end.div_ceil(SEGMENT).max(1))).clamp(QUERIES, 256);
-        for first in (0..q.rows).step_by(slab) {
-            let (tokens, start) = (slab.min(q.rows - first), start + first);
+        let tokens_per_launch = (MAX_SEGMENT_RESULT_BYTES
+            / (per_segment * end.div_ceil(SEGMENT).max(1)))
+        .clamp(QUERIES, 256);
+        for first in (0..q.rows).step_by(tokens_per_launch) {
+            let (tokens, start) = (tokens_per_launch.min(q.rows - first), start + first);
             let (out, queries) = (all.skip(first * q.cols), q.data::<Array>().skip(first * q.cols));
             let segments = (start + tokens).div_ceil(SEGMENT);
-            let pieces = (segments > 1)
+            let segment_results = (segments > 1)
                 .then(|| Buffer::new(gpu, tokens * segments * per_segment))
                 .transpose()?;
             gpu.launch(
@@ -79,7 +83,7 @@ impl Cuda {
                     keys,
                     values,
                     &*kv_of,
-                    &pieces.as_ref(),
+                    &segment_results.as_ref(),
                     &tokens,
                     &start,
                     &heads,
@@ -88,11 +92,11 @@ impl Cuda {
                     &scale,
                 ],
             )?;
-            if let Some(pieces) = &pieces {
-                gpu.each(
+            if let Some(segment_results) = &segment_results {
+                gpu.launch_elementwise(
                     "join_segments",
                     tokens * q.cols,
-                    &[&out, pieces, &start, &heads, &dim, &segments],
+                    &[&out, segment_results, &start, &heads, &dim, &segments],
                 )?;
             }
         }
@@ -121,7 +125,7 @@ impl Cuda {
                 b,
                 a_log,
                 dt_bias,
-                &*self.table(key_of)?,
+                &*self.head_map(key_of)?,
                 &qkv.cols,
                 &heads,
                 &key_heads,
@@ -129,11 +133,11 @@ impl Cuda {
             ],
         )?;
         let out = Array::new(gpu, self.kind, tokens * heads * value_dim)?;
-        let wide = widened(key_dim)?;
+        let compiled_dim = compiled_head_dim(key_dim)?;
         let next = Array::new(gpu, Kind::Fp32, state.len())?;
         gpu.launch(
-            &format!("delta_{wide}"),
-            Grid([(value_dim * wide / CELLS).div_ceil(64), heads, 1], 64, 0),
+            &format!("delta_{compiled_dim}"),
+            Grid([(value_dim * compiled_dim / CELLS).div_ceil(64), heads, 1], 64, 0),
             &[&out, &next, state, &steps, qkv, &tokens, &qkv.cols, &key_dim, &value_dim],
         )?;
         Ok((out.into_tensor(tokens, heads * value_dim), next.into_tensor(state.rows, state.cols)))

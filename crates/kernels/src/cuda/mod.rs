@@ -1,8 +1,8 @@
-//! The CUDA back end. Weights, activations and caches stay on the card, and the host waits only
-//! when it reads something back.
+//! The CUDA back end. Weights, activations and caches stay on the GPU, and the host waits only when
+//! it reads something back.
 //!
-//! Our own kernels sum in one fixed order, whatever the chunk or the shard. cuBLAS chooses its
-//! order by the shape, so `--exact` does without it.
+//! tpgate's own kernels sum in one fixed order, whatever the chunk size or the shard. cuBLAS
+//! chooses its order from the shapes of the matrices, so `--exact` does not use it.
 
 mod array;
 mod blas;
@@ -36,28 +36,30 @@ use super::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
 pub struct Cuda {
     gpu: Arc<Gpu>,
     numerics: Numerics,
-    /// What rounded results are stored as.
+    /// The element type of results that are rounded to the run's precision.
     kind: Kind,
-    /// Maps from heads to heads. There are few, and each is used at every layer.
-    tables: Mutex<HashMap<Vec<usize>, Arc<Buffer>>>,
+    /// Cached GPU copies of the head mappings (`kv_of` and `key_of`). There are only a few, and
+    /// every layer reuses them.
+    head_maps: Mutex<HashMap<Vec<usize>, Arc<Buffer>>>,
 }
 
 impl Cuda {
     pub fn new(gpu: Arc<Gpu>, numerics: Numerics) -> Self {
-        Self { gpu, numerics, kind: numerics.precision.into(), tables: Mutex::default() }
+        Self { gpu, numerics, kind: numerics.precision.into(), head_maps: Mutex::default() }
     }
 
-    fn table(&self, entries: &[usize]) -> Result<Arc<Buffer>> {
-        let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
-        if !tables.contains_key(entries) {
+    fn head_map(&self, entries: &[usize]) -> Result<Arc<Buffer>> {
+        let mut head_maps = self.head_maps.lock().unwrap_or_else(PoisonError::into_inner);
+        if !head_maps.contains_key(entries) {
             let ints: Vec<i32> = entries.iter().map(|&entry| entry as i32).collect();
-            tables.insert(entries.to_vec(), Buffer::holding(&self.gpu, &ints)?.into());
+            head_maps.insert(entries.to_vec(), Buffer::from_host(&self.gpu, &ints)?.into());
         }
-        Ok(tables[entries].clone())
+        Ok(head_maps[entries].clone())
     }
 
-    /// The result of a kernel that has a thread for each element, and takes its output first.
-    fn map(
+    /// Launches an elementwise kernel whose first argument after the count is its output, and
+    /// returns that output.
+    fn elementwise(
         &self,
         name: &str,
         kind: Kind,
@@ -65,11 +67,16 @@ impl Cuda {
         inputs: &[&dyn Argument],
     ) -> Result<Tensor> {
         let out = Array::new(&self.gpu, kind, rows * cols)?;
-        self.gpu.each(name, rows * cols, &[&[&out as &dyn Argument], inputs].concat())?;
+        self.gpu.launch_elementwise(
+            name,
+            rows * cols,
+            &[&[&out as &dyn Argument], inputs].concat(),
+        )?;
         Ok(out.into_tensor(rows, cols))
     }
 
-    /// `x·wᵀ + bias` as `kind`. A fixed-point result is summed `span` columns at a time.
+    /// Computes `x·wᵀ + bias` with elements of type `kind`. For a fixed-point result, each group of
+    /// `span` columns is summed separately.
     fn product(
         &self,
         x: &Tensor,
@@ -80,17 +87,19 @@ impl Cuda {
     ) -> Result<Tensor> {
         let (gpu, weights, shape) = (&self.gpu, w.data::<Array>(), [x.rows, w.rows, w.cols]);
         ensure!(x.cols == w.cols && bias.is_none_or(|bias| bias.len() == w.rows));
-        // cuBLAS wants both factors in one type, and has no bf16 before Ampere.
+        // cuBLAS needs both matrices to have the same type, and supports bf16 only from Ampere on.
         let by_cublas = !self.numerics.exact
             && weights.kind == self.kind
             && (self.kind != Kind::Bf16 || gpu.architecture >= 80)
             && !shape.contains(&0);
         if by_cublas {
-            // A bias is added before the one rounding.
+            // With a bias, the product stays in f32, so that the result is rounded only once.
             let out = Array::new(gpu, bias.map_or(kind, |_| Kind::Fp32), x.rows * w.rows)?;
             gpu.blas.multiply(&out, &x.data::<Array>().to(self.kind)?, weights, shape)?;
             return match bias {
-                Some(bias) => self.map("add", kind, [x.rows, w.rows], &[&out, bias, &w.rows]),
+                Some(bias) => {
+                    self.elementwise("add", kind, [x.rows, w.rows], &[&out, bias, &w.rows])
+                }
                 None => Ok(out.into_tensor(x.rows, w.rows)),
             };
         }
@@ -110,7 +119,8 @@ impl Cuda {
     }
 }
 
-/// What a copy of `x` is stored as. As on the host, only a partial and its sum stay fixed-point.
+/// The element type for a copy of `x`. Fixed point becomes f32, because only a partial and its
+/// all-reduced sum stay in fixed point, as on the host.
 fn real_kind(x: &Tensor) -> Kind {
     if x.fixed { Kind::Fp32 } else { x.data::<Array>().kind }
 }
@@ -120,15 +130,16 @@ impl Kernels for Cuda {
         self.numerics
     }
 
-    /// It cannot follow the card's free memory: all ranks must close a window at the same token.
+    /// This is a constant instead of depending on the GPU's free memory, because all ranks must end
+    /// a window at the same token.
     fn audit_budget(&self) -> usize {
         512 << 20
     }
 
     fn upload(&self, rows: usize, cols: usize, values: Values) -> Result<Tensor> {
         let array = match &values {
-            Values::Real(values) => Array::of(Buffer::holding(&self.gpu, values)?, Kind::Fp32),
-            Values::Fixed(values) => Array::of(Buffer::holding(&self.gpu, values)?, Kind::Fixed),
+            Values::Real(values) => Array::of(Buffer::from_host(&self.gpu, values)?, Kind::Fp32),
+            Values::Fixed(values) => Array::of(Buffer::from_host(&self.gpu, values)?, Kind::Fixed),
         };
         Ok(array.into_tensor(rows, cols))
     }
@@ -146,7 +157,12 @@ impl Kernels for Cuda {
     fn view(&self, x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor> {
         ensure!(rows.start <= rows.end && rows.end <= x.rows);
         let from = x.data::<Array>().skip(rows.start * x.cols);
-        self.map("window", real_kind(x), [rows.len(), width], &[&from, &x.cols, &first, &width])
+        self.elementwise(
+            "window",
+            real_kind(x),
+            [rows.len(), width],
+            &[&from, &x.cols, &first, &width],
+        )
     }
 
     fn stack(&self, parts: &[Tensor]) -> Result<Tensor> {
@@ -165,7 +181,8 @@ impl Kernels for Cuda {
     }
 
     fn load(&self, weight: Weight) -> Result<Matrix> {
-        let array = Array::of(Buffer::holding(&self.gpu, weight.bytes())?, weight.precision.into());
+        let array =
+            Array::of(Buffer::from_host(&self.gpu, weight.bytes())?, weight.precision.into());
         Ok(Matrix::new(weight.rows, weight.cols, array))
     }
 
@@ -179,8 +196,13 @@ impl Kernels for Cuda {
     fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor> {
         ensure!(rows.iter().flatten().all(|&row| row < matrix.rows));
         let ints: Vec<i32> = rows.iter().map(|row| row.map_or(-1, |row| row as i32)).collect();
-        let (picked, shape) = (Buffer::holding(&self.gpu, &ints)?, [rows.len(), matrix.cols]);
-        self.map("pick_rows", Kind::Fp32, shape, &[matrix.data::<Array>(), &picked, &matrix.cols])
+        let (picked, shape) = (Buffer::from_host(&self.gpu, &ints)?, [rows.len(), matrix.cols]);
+        self.elementwise(
+            "pick_rows",
+            Kind::Fp32,
+            shape,
+            &[matrix.data::<Array>(), &picked, &matrix.cols],
+        )
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
@@ -206,7 +228,7 @@ impl Kernels for Cuda {
 
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor> {
         ensure!(x.len() == sum.len());
-        self.map("add", self.kind, [x.rows, x.cols], &[x, sum, &x.len()])
+        self.elementwise("add", self.kind, [x.rows, x.cols], &[x, sum, &x.len()])
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
@@ -220,14 +242,14 @@ impl Kernels for Cuda {
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor> {
         ensure!(x.len() == gate.len());
         let silu = usize::from(activation == Activation::Silu);
-        self.map("gate", self.kind, [x.rows, x.cols], &[x, gate, &silu])
+        self.elementwise("gate", self.kind, [x.rows, x.cols], &[x, gate, &silu])
     }
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
         ensure!(
             x.rows == cos_sin.rows && x.cols.is_multiple_of(head_dim) && cos_sin.cols <= head_dim
         );
-        self.map(
+        self.elementwise(
             "rope",
             self.kind,
             [x.rows, x.cols],
@@ -236,7 +258,7 @@ impl Kernels for Cuda {
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize) -> Cache {
-        Cache::new(heads, head_dim, mixers::Stored::None)
+        Cache::new(heads, head_dim, mixers::KvArrays::None)
     }
 
     fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
@@ -249,7 +271,7 @@ impl Kernels for Cuda {
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
         ensure!(x.cols == taps.rows && x.rows + 1 >= taps.cols);
-        self.map(
+        self.elementwise(
             "convolve",
             self.kind,
             [x.rows + 1 - taps.cols, x.cols],

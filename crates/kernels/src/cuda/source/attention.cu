@@ -1,21 +1,23 @@
-// Causal attention with a running softmax.
+// Causal attention with an online softmax.
 //
-// Keys are cut into segments, and those into tiles of 32, at fixed positions. A token therefore
-// gets the same bits in any chunk, and a long history keeps the whole card busy for one token.
+// The keys are split into segments, and each segment into tiles of 32, at fixed positions. A
+// token's result is therefore bit-identical however the prompt is chunked. Segments run in
+// parallel, so even one token can keep the whole GPU busy when its context is long.
 
-// The cache holds [position][head][dim].
+// The arguments of `attend`. The keys and values are laid out as [position][head][dim].
 struct Attention {
   Array out, queries, keys, values;
   const int* kv_of;
-  // For each token, head and segment: `dim` weighted sums, the top score and the total weight.
-  // Null when there is one segment, whose result goes straight to `out`.
+  // The per-segment results. For each token, head and segment, it holds `dim` weighted sums, the
+  // highest score and the total weight. It is null when there is only one segment, whose result
+  // goes straight to `out`.
   float* pieces;
   int tokens, start, heads, kv_heads, dim;
   float scale;
 };
 
-// A block takes QUERIES tokens of one head through one segment, and a warp four of those tokens.
-// A lane scores one key of the tile, and then sums every 32nd column of the values.
+// Each block handles QUERIES tokens of one head against one segment, and each warp handles four of
+// those tokens. A lane scores one key of the tile, and then sums every 32nd column of the values.
 template <int COLUMNS> HELPER void attend(const Attention& a) {
   int quads = (a.dim + 3) / 4, pitch = quads | 1, lane = lane_index();
   float4 *queries = shared, *tile = queries + QUERIES * pitch;
@@ -73,7 +75,7 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
         float value = lane + 32 * c < a.dim ? ((float*)(tile + k * pitch))[lane + 32 * c] : 0.0f;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-          // A weight of zero would not keep a later token's NaN out.
+          // Later tokens are skipped outright, because a NaN times a weight of zero is still NaN.
           if (key + k <= position + i) sums[i][c] = fmaf(weight[i], value, sums[i][c]);
         }
       }
@@ -86,7 +88,8 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
     float all = across_lanes(total[i], Plus());
     i64 row = (i64)(first + own + i) * a.heads + head;
     i64 piece = (row * gridDim.z + segment) * (a.dim + 2);
-    // Through shared memory, so that the loop that divides and rounds need not be unrolled.
+    // The sums go through shared memory, so that the loop that divides and rounds them need not be
+    // unrolled.
     float* own_sums = (float*)(tile + own / 4 * pitch);
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
@@ -112,7 +115,8 @@ ATTEND(attend_128, 128)
 ATTEND(attend_256, 256)
 ATTEND(attend_512, 512)
 
-// Joins the segments that a token can see. For one segment this changes no bit.
+// Combines the results of the segments that each token attends to. If there is only one, the output
+// is bit-identical to what `attend` would have written directly.
 KERNEL join_segments(
     int count, Array out, const float* pieces, int start, int heads, int dim, int segments) {
   unsigned at = thread_index();

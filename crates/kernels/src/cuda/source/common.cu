@@ -1,8 +1,9 @@
-// What every kernel shares. The source includes no header, so NVRTC needs no toolkit beside it.
-// Constants in capitals that are not defined here come from compile.rs.
+// Types and helpers that all the kernels use. The source includes no header, so NVRTC works without
+// a CUDA toolkit. Upper-case constants that are not defined here come from compile.rs.
 //
-// The compiler may not fuse a product with a sum, so each result is the chain of operations that
-// is written here. No chain depends on how many tokens, heads or rows a launch covers.
+// The source is compiled with --fmad=false, so the compiler never fuses a multiply with an add, and
+// each result comes from exactly the operations written here. Their order never depends on how many
+// tokens, heads or rows a launch covers.
 
 #define KERNEL extern "C" __global__ void
 #define HELPER static __device__ __forceinline__
@@ -10,13 +11,14 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-// Sized by each launch.
+// Dynamic shared memory, whose size each launch chooses.
 extern __shared__ float4 shared[];
 
 struct Fp16 { unsigned short bits; };
 struct Bf16 { unsigned short bits; };
 
-// Elements of one of the kinds FP32, FP16, BF16 and FIXED. `at` is null for an absent operand.
+// An array whose `kind` is FP32, FP16, BF16 or FIXED. `at` is null if an optional operand is
+// absent.
 struct Array {
   void* at;
   int kind;
@@ -48,7 +50,8 @@ HELPER Bf16 to_bf16(float x) {
   return {(unsigned short)(x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16)};
 }
 
-// Calls `work` with a pointer of the array's own type, which keeps the choice out of its loops.
+// Calls `work` with a pointer to the array's element type, so that the branch on `kind` happens
+// once and not inside the loops of `work`.
 template <class Work> HELPER void typed(Array array, Work work) {
   if (array.kind == FP32) work((const float*)array.at);
   else if (array.kind == FP16) work((const Fp16*)array.at);
@@ -62,7 +65,8 @@ HELPER float get(Array array, i64 index) {
   return value;
 }
 
-// Storing is what rounds a result to the run's precision.
+// Stores a value as the array's element type. This is where a result is rounded to the run's
+// precision.
 HELPER void put(Array array, i64 index, float value) {
   if (array.kind == FP32) ((float*)array.at)[index] = value;
   else if (array.kind == FP16) ((Fp16*)array.at)[index] = to_fp16(value);
@@ -88,7 +92,8 @@ struct Larger {
   __device__ u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
 };
 
-// Folds over each group of LANES lanes, all of which get the result. The whole warp must call it.
+// Reduces `value` over each group of LANES lanes, and returns the result to all of them. The whole
+// warp must call it.
 template <int LANES = 32, class T, class Fold> HELPER T across_lanes(T value, Fold fold) {
 #pragma unroll
   for (int gap = LANES / 2; gap > 0; gap /= 2) {
@@ -97,7 +102,7 @@ template <int LANES = 32, class T, class Fold> HELPER T across_lanes(T value, Fo
   return value;
 }
 
-// The same over the block, through the first FOLD_BYTES of shared memory.
+// Reduces `value` over the whole block, using the first FOLD_BYTES of shared memory.
 template <class T, class Fold> HELPER T across_block(T value, Fold fold) {
   value = across_lanes(value, fold);
   if (blockDim.x == 32) return value;
@@ -113,7 +118,8 @@ template <class T, class Fold> HELPER T across_block(T value, Fold fold) {
 
 template <class T> struct alignas(4 * sizeof(T)) Quad { T x, y, z, w; };
 
-// A lane starts all the loads of a batch before it needs any, so that their latencies overlap.
+// The fast path of `stage`, which loads four elements at a time. Each lane issues all the loads of
+// a batch before it uses any, so that their latencies overlap.
 template <class T>
 HELPER void stage_quads(float4* tile, int pitch, const T* from, int stride, int rows, int quads) {
   constexpr int BATCH = 16 / sizeof(T);
@@ -137,8 +143,9 @@ HELPER void stage_quads(float4* tile, int pitch, const T* from, int stride, int 
 }
 
 // The block copies `rows` by `cols` elements into shared memory as f32, and pads each row with
-// zeros to whole float4s. `pitch` counts float4s, and is odd so that rows fall in different banks.
-// It is not inlined, because its copies would make compiling several times slower.
+// zeros to a whole number of float4s. `pitch` is the row stride in float4s. It is odd, so that
+// neighbouring rows fall in different banks. Inlining this function would make compilation several
+// times slower.
 static __device__ __noinline__ void stage(
     float4* tile, int pitch, Array from, i64 first, int stride, int rows, int cols) {
   typed(from, [&](auto* elements) {

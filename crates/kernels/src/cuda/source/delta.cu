@@ -1,7 +1,8 @@
-// The gated delta rule. Whatever does not depend on the state is worked out first, for all tokens
-// at once, which leaves little in the loop over tokens.
+// The gated delta rule. `delta_steps` first computes everything that does not depend on the state,
+// for all tokens in parallel. That leaves little work in the sequential loop over tokens.
 
-// A warp for each token and value head. Its step is the query, the key, the decay and the strength.
+// Each warp handles one token and value head, and writes its step: the normalised query, the
+// normalised key, the decay and beta (the strength of the update).
 KERNEL delta_steps(
     float* steps, Array qkv, Array a, Array b, Array a_log, Array dt_bias, const int* key_of,
     int cols, int heads, int key_heads, int key_dim) {
@@ -26,12 +27,14 @@ KERNEL delta_steps(
   step[2 * key_dim + 1] = sigmoid(get(b, blockIdx.x));
 }
 
-// Columns of the state do not interact. Some lanes keep one in registers for the whole chunk.
+// The columns of the state are independent of each other. Each group of LANES lanes keeps one
+// column in registers for the whole chunk.
 template <int LANES> HELPER void delta(
     Array out, float* next, Array state, const float* __restrict__ steps, Array qkv, int tokens,
     int cols, int key_dim, int value_dim) {
   int head = blockIdx.y, heads = gridDim.y, lane = threadIdx.x % LANES;
-  // Lanes beyond the last column repeat it, since all must take part in the shuffles.
+  // Lanes past the last column recompute that column without storing it, because every lane must
+  // take part in the shuffles.
   int wanted = thread_index() / LANES, col = min(wanted, value_dim - 1);
   i64 corner = (i64)head * key_dim * value_dim + col;
   float cells[CELLS], keys[CELLS];

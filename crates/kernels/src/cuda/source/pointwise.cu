@@ -1,6 +1,6 @@
-// Kernels with a thread for each of `count` results, and the norm.
+// The elementwise kernels, which use one thread for each of `count` results, and RMSNorm.
 
-// `width` columns of `x` from `first` on. Columns outside `x` read as zero.
+// Copies `width` columns of `x`, starting at `first`. Columns outside `x` read as zero.
 KERNEL window(int count, Array out, Array x, int cols, int first, int width) {
   unsigned at = thread_index();
   if (at >= count) return;
@@ -8,7 +8,7 @@ KERNEL window(int count, Array out, Array x, int cols, int first, int width) {
   put(out, at, col >= 0 && col < cols ? get(x, (i64)(at / width) * cols + col) : 0.0f);
 }
 
-// A negative row gives zeros.
+// Gathers rows of `matrix`. A negative index gives a row of zeros.
 KERNEL pick_rows(int count, Array out, Array matrix, const int* rows, int cols) {
   unsigned at = thread_index();
   if (at >= count) return;
@@ -16,7 +16,7 @@ KERNEL pick_rows(int count, Array out, Array matrix, const int* rows, int cols) 
   put(out, at, row < 0 ? 0.0f : get(matrix, (i64)row * cols + at % cols));
 }
 
-// `y` repeats after `period` elements, as a bias does.
+// Adds `y` to `x`. `y` is repeated every `period` elements, so it can be a bias.
 KERNEL add(int count, Array out, Array x, Array y, int period) {
   unsigned at = thread_index();
   if (at < count) put(out, at, get(x, at) + get(y, at % period));
@@ -52,7 +52,7 @@ KERNEL convolve(int count, Array out, Array x, Array weights, int cols, int taps
   put(out, at, sum * sigmoid(sum));
 }
 
-// A block for each row.
+// Each block normalises one row.
 KERNEL rms_norm(Array out, Array x, Array weight, int cols, float offset, float eps) {
   i64 row = (i64)blockIdx.x * cols;
   float squares = 0.0f;

@@ -1,5 +1,6 @@
-// x·wᵀ + bias, where cuBLAS cannot be used. Each result is one chain of fused multiply-adds from
-// the first column to the last, so it is the same in any chunk and any shard.
+// Computes x·wᵀ + bias when cuBLAS cannot be used. Each result is one chain of fused multiply-adds
+// from the first column to the last, so it does not depend on which other tokens or weight rows are
+// in the launch.
 
 HELPER i64 to_fixed(float value, int* overflow) {
   if (fabsf(value) < FIXED_LIMIT) return __double2ll_rn((double)value * FIXED_ONE);
@@ -7,8 +8,9 @@ HELPER i64 to_fixed(float value, int* overflow) {
   return 0;
 }
 
-// A block makes TILE by TILE results, and a thread two tokens by two rows of `w`. If `out` is
-// FIXED, the chain starts afresh every `span` columns and the chains are added as integers.
+// Each block computes TILE by TILE results, and each thread computes two tokens by two rows of `w`.
+// If `out` is FIXED, each group of `span` columns is summed separately, and those sums are added in
+// fixed point.
 KERNEL __launch_bounds__(TILE * TILE / 4, 2) product(
     Array out, Array x, Array w, Array bias, int tokens, int rows, int cols, int span,
     int* overflow) {
@@ -19,7 +21,7 @@ KERNEL __launch_bounds__(TILE * TILE / 4, 2) product(
   int tall = min(TILE, tokens - first_token), wide = min(TILE, rows - first_row);
   int token = threadIdx.x / HALF * 2, row = threadIdx.x % HALF;
   bool busy = token < tall && row < wide;
-  // At an edge a thread repeats the last token or row, and stores it once.
+  // At the edge of the matrix, a thread computes the last token or row twice but stores it once.
   const float4 *x0 = x_tile + token * PITCH, *x1 = x_tile + min(token + 1, tall - 1) * PITCH;
   const float4 *w0 = w_tile + row * PITCH, *w1 = w_tile + min(row + HALF, wide - 1) * PITCH;
 

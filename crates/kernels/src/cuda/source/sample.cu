@@ -1,12 +1,13 @@
-// Picking a token, in one block. The filters need no sort: each is a floor, found bit by bit.
+// Samples a token, using a single block. Top-k and top-p need no sort: each comes down to a lowest
+// allowed logit (the floor), which is found by a binary search over its bits.
 
-// An integer that orders as the logit does, with NaN below everything.
+// Maps a logit to an integer that sorts in the same order, with NaN below everything else.
 HELPER unsigned ordinal(float logit) {
   unsigned bits = __float_as_uint(logit + 0.0f);
   return logit != logit ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// The sum of `amount` over the logits at or above a floor.
+// Sums `amount` over the tokens whose logit is at or above `floor`.
 template <class Amount>
 HELPER double above(const float* logits, int count, unsigned floor, Amount amount) {
   double sum = 0.0;
@@ -17,7 +18,7 @@ HELPER double above(const float* logits, int count, unsigned floor, Amount amoun
   return across_block(sum, Plus());
 }
 
-// The highest floor that leaves something, and at least `needed`.
+// Finds the highest floor at which the sum of `amount` is positive and at least `needed`.
 template <class Amount>
 HELPER unsigned highest_floor(const float* logits, int count, double needed, Amount amount) {
   unsigned floor = 0;
@@ -29,7 +30,8 @@ HELPER unsigned highest_floor(const float* logits, int count, double needed, Amo
   return floor;
 }
 
-// `weights` is room for `count` numbers, or null to take the first of the largest logits.
+// `weights` is scratch space for `count` numbers. If it is null, the kernel is greedy: it picks the
+// largest logit, and the lowest id in a tie.
 KERNEL __launch_bounds__(1024) sample(
     unsigned* token, const float* logits, double* weights, int count, float temperature,
     int top_k, float top_p, float min_p, float draw) {
@@ -54,7 +56,8 @@ KERNEL __launch_bounds__(1024) sample(
   }
   __syncthreads();
 
-  // Each thread totals one run of tokens, so that the first need walk only one run.
+  // Each thread sums the weights of one contiguous run of tokens. Thread 0 can then skip whole
+  // runs, and only has to scan the one that the draw falls in.
   auto allowed = [&](int i) {
     return ordinal(logits[i]) >= floor && weights[i] >= min_p ? weights[i] : 0.0;
   };

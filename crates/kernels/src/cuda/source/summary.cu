@@ -1,5 +1,5 @@
-// Digests and sketches. They have the same bits as the host's, so ranks and references on
-// different back ends can compare them.
+// Digests and sketches. They are bit-identical to those computed on the host, so a rank and its
+// reference can compare them even when they use different back ends.
 
 struct Summary {
   float sketch[SKETCH];
@@ -13,7 +13,7 @@ HELPER unsigned column_key(unsigned column) {
   return (mixed ^ mixed >> 13) | 1;
 }
 
-// A warp for each row.
+// Each warp computes the digest of one row.
 KERNEL row_digests(unsigned* digests, Array matrix, int cols) {
   unsigned digest = 0;
   for (int col = threadIdx.x; col < cols; col += 32) {
@@ -29,8 +29,9 @@ KERNEL row_digests(unsigned* digests, Array matrix, int cols) {
 HELPER u64 digest_word(i64 fixed) { return fixed; }
 template <class Real> HELPER u64 digest_word(Real real) { return __float_as_uint(widen(real)); }
 
-// A block for each row. All threads fetch and sign a stretch of it, and then one thread for each
-// entry of the sketch adds its columns in order.
+// Each block summarises one row, STRETCH columns at a time. All threads load those columns and
+// apply their signs. Then one thread for each entry of the sketch adds up that entry's columns in
+// order.
 KERNEL summarize(Summary* summaries, Array x, int cols) {
   float* stretch = (float*)shared + FOLD_BYTES / 4;
   float sketch = 0.0f, squares = 0.0f;
