@@ -1,4 +1,4 @@
-//! The command line of `tpgate`.
+//! Parses the command line of `tpgate`, and calls the chosen command.
 
 use std::{io::Write, process::ExitCode};
 
@@ -41,17 +41,17 @@ enum Command {
     Run(Cases),
     /// Judge a run folder again, or another engine's logs
     Check(commands::check::Args),
-    /// Redo one rank's work in one process, and name the first value that differs
+    /// Recompute one rank's work in one process, and name the first value that differs
     Replay(commands::replay::Args),
-    /// Find the first place where two runs, or two tapped engines, part
+    /// Find the first place where two runs, or two tapped engines, differ
     Diff(commands::diff::Args),
     /// Inject every known fault in turn, and fail if one is missed or wrongly blamed
     Controls(Cases),
-    /// Compare a back end's kernels with their plain twins
+    /// Compare a back end's kernels with the plain CPU kernels
     Kernels(commands::kernels::Args),
-    /// Show who holds which heads, rows and bytes
+    /// Show which heads, rows and bytes each rank holds
     Plan(commands::plan::Args),
-    /// Write a seeded checkpoint with the shapes of a config
+    /// Write a checkpoint of seeded random weights, with the shapes of a config
     Synth(commands::synth::Args),
     /// Show each manifest's tier and whether the performance suite includes it
     Coverage(commands::coverage::Args),

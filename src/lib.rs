@@ -5,7 +5,7 @@ mod cli;
 mod commands;
 
 #[doc(hidden)]
-pub use cli::main;
+pub use self::cli::main;
 
 #[doc(hidden)]
 pub fn launch() -> std::process::ExitCode {

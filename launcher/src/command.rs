@@ -1,4 +1,4 @@
-//! The command line of each tool that can start ranks.
+//! Builds the command line that starts the ranks, for Open MPI, MPICH or Slurm.
 
 use std::{
     env,
@@ -23,17 +23,17 @@ pub enum Launcher {
 /// How ranks are started.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Starting ranks")]
-pub struct Start {
-    /// Where to start them: lines of `name slots=N` or `name:N`
+pub struct LaunchArgs {
+    /// The hosts to run on, as lines of `name slots=N` or `name:N`
     #[arg(long, value_name = "FILE")]
     hostfile: Option<PathBuf>,
-    /// What starts them [default: the launcher of the MPI that tpgate was built against]
+    /// The launcher to use [default: that of the MPI that tpgate was built against]
     #[arg(long, ignore_case = true)]
     launcher: Option<Launcher>,
-    /// One more argument for the launcher; may be repeated
+    /// An extra argument for the launcher; may be repeated
     #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
     launcher_arg: Vec<String>,
-    /// The tpgate program, at the same path on every host [default: the one beside this]
+    /// The tpgate program, at the same path on every host [default: next to tpgate-launch]
     #[arg(long, value_name = "PATH")]
     pub tpgate: Option<PathBuf>,
     /// Print the launcher's command and start nothing
@@ -44,37 +44,40 @@ pub struct Start {
     pub mpi: MpiFlavor,
 }
 
-/// Variables that ranks on other hosts need too. MPICH and Slurm pass on all by themselves.
-const SHARED: [&str; 6] =
+/// The prefixes of the environment variables that Open MPI is told to forward to other hosts. MPICH
+/// and Slurm forward all variables by themselves.
+const FORWARDED_PREFIXES: [&str; 6] =
     ["HF_", "LD_LIBRARY_PATH", "NCCL_", "RUST_LOG", "TPGATE_THREADS", "TRANSFORMERS_OFFLINE"];
 
-/// Hydra can itself crash on a rank's death, and take the rest along at once. This shell holds a
-/// dead rank's line to Hydra open until the keeper has seen who was first.
-const LINGER: &str = r#""$0" "$@"; code=$?; [ $code -le 2 ] || sleep 1; exit $code"#;
+/// MPICH's launcher, Hydra, can crash when a rank dies and take the other ranks with it at once.
+/// This shell wrapper keeps a dead rank's connection to Hydra open for a second, so that the
+/// collector sees which rank died first.
+const DELAY_EXIT_SCRIPT: &str = r#""$0" "$@"; code=$?; [ $code -le 2 ] || sleep 1; exit $code"#;
 
-/// The first of these programs whose version has `mark`. Debian lets either MPI own `mpirun`.
-fn find(names: &[&'static str], mark: &[&str], package: &str) -> Result<&'static str> {
-    let is_it = |name: &&&str| {
+/// Returns the first of these programs whose `--version` output contains one of `markers`. The name
+/// is not enough, because on Debian `mpirun` can belong to either MPI.
+fn find_program(names: &[&'static str], markers: &[&str], package: &str) -> Result<&'static str> {
+    let has_marker = |name: &&&str| {
         let version = Command::new(name).arg("--version").stdin(Stdio::null()).output();
         version.is_ok_and(|version| {
-            mark.iter().any(|mark| String::from_utf8_lossy(&version.stdout).contains(mark))
+            markers.iter().any(|marker| String::from_utf8_lossy(&version.stdout).contains(marker))
         })
     };
-    names.iter().find(is_it).copied().with_context(|| {
-        format!("no `{}` of {} is on the PATH; install {package}", names[0], mark[0])
+    names.iter().find(has_marker).copied().with_context(|| {
+        format!("no `{}` of {} is on the PATH; install {package}", names[0], markers[0])
     })
 }
 
-/// `a:2,b:2`.
-fn counted(seats: &[String]) -> String {
-    seats
+/// Writes the ranks' hosts in the form `a:2,b:2`.
+fn hosts_with_counts(rank_hosts: &[String]) -> String {
+    rank_hosts
         .chunk_by(|a, b| a == b)
         .map(|same| format!("{}:{}", same[0], same.len()))
         .collect::<Vec<_>>()
         .join(",")
 }
 
-impl Start {
+impl LaunchArgs {
     pub fn hosts(&self) -> Result<Hosts> {
         Ok(self.hostfile.as_deref().map(Hosts::read).transpose()?.unwrap_or_default())
     }
@@ -93,7 +96,7 @@ impl Start {
     }
 
     /// Whether every rank is sure to start on this host.
-    pub fn is_local(&self, seats: &[String]) -> bool {
+    pub fn is_local(&self, rank_hosts: &[String]) -> bool {
         let here = |name: &String| {
             ["localhost", "127.0.0.1", &tpgate_base::host::name()].contains(&name.as_str())
         };
@@ -109,24 +112,31 @@ impl Start {
         let placed_by_hand = self.launcher_arg.iter().any(|word| {
             word.contains("host") || word.contains("file") || ["-H", "-f"].contains(&&**word)
         });
-        seats.iter().all(here) && !allocated && !placed_by_hand
+        rank_hosts.iter().all(here) && !allocated && !placed_by_hand
     }
 
-    /// Everything before tpgate's own arguments. `variables` are set for this job alone.
-    pub fn words(&self, world: usize, seats: &[String], variables: &[&str]) -> Result<Vec<String>> {
+    /// Returns the command line up to tpgate's own arguments. `variables` names the environment
+    /// variables that are set for this job alone.
+    pub fn argv(
+        &self,
+        world: usize,
+        rank_hosts: &[String],
+        variables: &[&str],
+    ) -> Result<Vec<String>> {
         let built_for_open_mpi = self.mpi == MpiFlavor::OpenMpi;
         let own = if built_for_open_mpi { Launcher::Openmpi } else { Launcher::Mpich };
-        let (count, mut words) = (world.to_string(), Vec::new());
-        let mut add = |more: &[&str]| words.extend(more.iter().map(|word| (*word).to_owned()));
+        let (count, mut argv) = (world.to_string(), Vec::new());
+        let mut add = |more: &[&str]| argv.extend(more.iter().map(|word| (*word).to_owned()));
         let launcher = self.launcher.unwrap_or(own);
         match launcher {
             Launcher::Openmpi => {
-                let program = find(
+                let program = find_program(
                     &["mpirun", "mpirun.openmpi", "mpiexec"],
                     &["Open MPI", "OpenRTE"],
                     "openmpi-bin",
                 )?;
-                // Open MPI would hold each of two ranks to one core; tpgate divides the cores itself.
+                // With two ranks, Open MPI would bind each to one core. tpgate divides the cores
+                // itself.
                 add(&[program, "-n", &count, "--oversubscribe", "--bind-to", "none"]);
                 if Path::new("/proc/self")
                     .metadata()
@@ -134,49 +144,57 @@ impl Start {
                 {
                     add(&["--allow-run-as-root"]);
                 }
-                if !seats.is_empty() {
-                    // In the order given: by slot, the host that mpirun is on would always come first.
-                    add(&["--host", &seats.join(","), "--map-by", "seq"]);
+                if !rank_hosts.is_empty() {
+                    // `seq` keeps the hosts in the order given. Mapping by slot would always put
+                    // mpirun's own host first.
+                    add(&["--host", &rank_hosts.join(","), "--map-by", "seq"]);
                 }
                 let set = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-                let shared: Vec<String> =
-                    set.filter(|name| SHARED.iter().any(|start| name.starts_with(start))).collect();
+                let forwarded: Vec<String> = set
+                    .filter(|name| FORWARDED_PREFIXES.iter().any(|start| name.starts_with(start)))
+                    .collect();
                 let names = CollectorAddress::VARIABLES
                     .iter()
                     .chain(variables)
                     .copied()
-                    .chain(shared.iter().map(String::as_str));
+                    .chain(forwarded.iter().map(String::as_str));
                 names.for_each(|name| add(&["-x", name]));
             }
             Launcher::Mpich => {
-                let program =
-                    find(&["mpiexec", "mpiexec.mpich", "mpiexec.hydra"], &["HYDRA"], "mpich")?;
+                let program = find_program(
+                    &["mpiexec", "mpiexec.mpich", "mpiexec.hydra"],
+                    &["HYDRA"],
+                    "mpich",
+                )?;
                 // Hydra would kill every rank the moment one dies, which hides the first.
                 add(&[program, "-n", &count, "-disable-auto-cleanup"]);
-                if !seats.is_empty() {
-                    add(&["-hosts", &counted(seats)]);
+                if !rank_hosts.is_empty() {
+                    add(&["-hosts", &hosts_with_counts(rank_hosts)]);
                 }
             }
             Launcher::Slurm => {
                 let plugin = if built_for_open_mpi { "--mpi=pmix" } else { "--mpi=pmi2" };
                 add(&[
-                    find(&["srun"], &["slurm"], "slurm-client")?,
+                    find_program(&["srun"], &["slurm"], "slurm-client")?,
                     "-n",
                     &count,
                     plugin,
                     "--kill-on-bad-exit=0",
                     "--export=ALL",
                 ]);
-                if !seats.is_empty() {
-                    add(&["--distribution=arbitrary", &format!("--nodelist={}", seats.join(","))]);
+                if !rank_hosts.is_empty() {
+                    add(&[
+                        "--distribution=arbitrary",
+                        &format!("--nodelist={}", rank_hosts.join(",")),
+                    ]);
                 }
             }
         }
-        words.extend(self.launcher_arg.iter().cloned());
+        argv.extend(self.launcher_arg.iter().cloned());
         if launcher == Launcher::Mpich {
-            words.extend(["sh", "-c", LINGER].map(str::to_owned));
+            argv.extend(["sh", "-c", DELAY_EXIT_SCRIPT].map(str::to_owned));
         }
-        words.push(self.program()?.to_string_lossy().into());
-        Ok(words)
+        argv.push(self.program()?.to_string_lossy().into());
+        Ok(argv)
     }
 }

@@ -1,15 +1,16 @@
-//! Hostfiles in Open MPI's way of writing (`node slots=4`) or MPICH's (`node:4`), for any launcher.
+//! Reads hostfiles in Open MPI's syntax (`node slots=4`) or MPICH's (`node:4`). Either works with
+//! any launcher.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use tpgate_base::ids::MAX_RANKS;
 
-/// Names and slots, in order. Empty without a hostfile.
+/// Each host's name and number of slots, in order. It is empty if there is no hostfile.
 #[derive(Debug, Default, PartialEq)]
 pub struct Hosts(Vec<(String, usize)>);
 
-fn entry(line: &str) -> Result<(String, usize)> {
+fn parse_line(line: &str) -> Result<(String, usize)> {
     let spaced = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut words = spaced.split_whitespace();
     let first = words.next().unwrap_or_default();
@@ -51,7 +52,7 @@ impl Hosts {
             }
             let column = line.len() - line.trim_start().len() + 1;
             let (name, slots) =
-                entry(line).with_context(|| format!("line {number} column {column}"))?;
+                parse_line(line).with_context(|| format!("line {number} column {column}"))?;
             match hosts.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
                 Some((_, earlier)) => *earlier += slots,
                 None => hosts.push((name, slots)),
@@ -67,10 +68,10 @@ impl Hosts {
             .then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MAX_RANKS))
     }
 
-    /// Each rank's host, starting `turn` hosts down the list. Hosts fill in order, and ranks beyond
-    /// the slots are spread in proportion.
-    pub fn seats(&self, world: usize, turn: usize) -> Vec<String> {
-        let hosts = self.0.iter().cycle().skip(turn).take(self.0.len());
+    /// Returns each rank's host, after rotating the list by `rotation` hosts. Hosts are filled in
+    /// order. If there are more ranks than slots, they are spread in proportion to the slots.
+    pub fn assign(&self, world: usize, rotation: usize) -> Vec<String> {
+        let hosts = self.0.iter().cycle().skip(rotation).take(self.0.len());
         let slots: Vec<&String> = hosts
             .flat_map(|(name, slots)| std::iter::repeat_n(name, *slots))
             .take(MAX_RANKS)
@@ -89,11 +90,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn hosts_fill_in_order_and_turn_for_a_rerun() {
+    fn hosts_fill_in_order_and_rotate_for_a_rerun() {
         let hosts = Hosts::parse("a slots=2 # first\n\nb:1\nb\n").unwrap();
-        assert_eq!(hosts.seats(3, 0), ["a", "a", "b"]);
-        assert_eq!(hosts.seats(3, 1), ["b", "b", "a"]);
-        assert_eq!(hosts.seats(6, 0), ["a", "a", "a", "b", "b", "b"]);
+        assert_eq!(hosts.assign(3, 0), ["a", "a", "b"]);
+        assert_eq!(hosts.assign(3, 1), ["b", "b", "a"]);
+        assert_eq!(hosts.assign(6, 0), ["a", "a", "a", "b", "b", "b"]);
         assert!(
             format!("{:#}", Hosts::parse("a\n -oX=y").unwrap_err()).starts_with("line 2 column 2")
         );
@@ -109,8 +110,8 @@ mod tests {
         }
 
         #[test]
-        fn no_line_gives_a_name_that_a_launcher_would_take_for_more(line in "[-a,;:= #$1s]{0,12}") {
-            let names = Hosts::parse(&line).map(|hosts| hosts.seats(1, 0)).unwrap_or_default();
+        fn no_host_name_can_be_mistaken_for_a_flag_or_a_list(line in "[-a,;:= #$1s]{0,12}") {
+            let names = Hosts::parse(&line).map(|hosts| hosts.assign(1, 0)).unwrap_or_default();
             prop_assert!(names.iter().all(|name| !name.starts_with('-') && !name.contains([',', ';', '$', ':'])));
         }
     }

@@ -1,5 +1,8 @@
-//! `tpgate-launch`: a supervisor outside the MPI job. It hosts the keeper, so there is a verdict
-//! whichever rank dies, and it leaves no process behind.
+//! `tpgate-launch`, which starts tpgate's ranks and supervises them from outside the MPI job.
+//!
+//! It builds the command line for Open MPI, MPICH or Slurm. It hosts the collector, so there is a
+//! verdict whichever rank dies, and it leaves no process behind. Its `nightly` command runs many
+//! such jobs and compares their results with earlier nights.
 
 mod command;
 mod hostfile;
@@ -11,10 +14,13 @@ use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
-use command::Start;
-use supervise::{Job, Supervisor};
 use tpgate_base::{command_line, exit::Exit, launch::MpiFlavor, text};
 use tpgate_manifest::options::{Cases, Options, count};
+
+use self::{
+    command::LaunchArgs,
+    supervise::{Job, Supervisor},
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,8 +31,8 @@ Examples:
 
 Exit codes: 0 passed, 1 the gate failed, 2 bad input or set-up.";
 
-/// Starts tpgate's ranks and watches them from outside. It takes `run` or `controls`, with their
-/// manifests and flags.
+/// Starts tpgate's ranks and supervises them from outside the MPI job. It takes `run` or
+/// `controls`, with their manifests and flags.
 #[derive(Parser)]
 #[command(name = "tpgate-launch", version, after_help = EXAMPLES)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -37,7 +43,7 @@ struct Cli {
     #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = count(tpgate_base::ids::MAX_RANKS))]
     ranks: Option<usize>,
     #[command(flatten)]
-    start: Start,
+    start: LaunchArgs,
     #[command(flatten)]
     cases: Cases,
 }
@@ -58,8 +64,8 @@ enum RankCommand {
     Controls,
 }
 
-/// The flags of `run` as they were given, without those in `except`.
-fn forwarded(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
+/// Returns the flags of `run` that were given on the command line, except those in `except`.
+fn forwarded_flags(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
     let (flags, mut words) = (Options::augment_args(clap::Command::new("run")), Vec::new());
     for flag in flags.get_arguments() {
         let (id, long) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
@@ -80,28 +86,28 @@ fn forwarded(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
     words
 }
 
-/// A path that cannot be taken for a flag.
-fn argument(path: &std::path::Path) -> String {
+/// Writes a path as an argument that cannot be mistaken for a flag.
+fn path_argument(path: &std::path::Path) -> String {
     let text = path.to_string_lossy();
     if text.starts_with('-') { format!("./{text}") } else { text.into() }
 }
 
-fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
+fn run_one_job(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
     let mut words: &[PathBuf] = &cli.cases.manifests;
-    // People who are used to mpirun name the program.
+    // Accept the program's name before its arguments, as `mpirun` does.
     if let Some((program, rest)) =
         words.split_first().filter(|(word, _)| word.ends_with("tpgate") && !word.is_dir())
     {
         cli.start.tpgate = cli.start.tpgate.or(program.is_file().then(|| program.clone()));
         words = rest;
     }
-    let mut arguments: Vec<String> = words.iter().map(|word| argument(word)).collect();
+    let mut arguments: Vec<String> = words.iter().map(|word| path_argument(word)).collect();
     let named = arguments.first().and_then(|word| word.parse().ok());
     if named.is_none() {
         arguments.insert(0, RankCommand::Run.to_string());
     }
-    arguments.extend(forwarded(matches, &["out"]));
-    // Only the baseline of `controls` is recorded, and that is clean.
+    arguments.extend(forwarded_flags(matches, &["out"]));
+    // The run folder of `controls` records only the baseline, which has no injected fault.
     cli.cases.options.inject.take_if(|_| named == Some(RankCommand::Controls));
     let (options, hosts) = (&cli.cases.options, cli.start.hosts()?);
     let tasks = || env::var("SLURM_NTASKS").ok()?.parse().ok().filter(|&count| count > 0);
@@ -109,7 +115,7 @@ fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
     let world = world.context("say how many ranks to start, with -n N or a --hostfile")?;
     let job = Job {
         start: &cli.start,
-        seats: hosts.seats(world, 0),
+        rank_hosts: hosts.assign(world, 0),
         world,
         arguments,
         options,
@@ -124,7 +130,7 @@ fn once(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
 
 pub fn main(mpi: MpiFlavor) -> ExitCode {
     let mut words: Vec<OsString> = env::args_os().collect();
-    // What follows `--` is for tpgate, whose flags are this program's too.
+    // Drop a `--` separator. What follows it is for tpgate, whose flags this program accepts too.
     if let Some(at) = words.windows(2).position(|pair| pair[1] == "--" && pair[0] != "--prompt") {
         words.remove(at + 1);
     }
@@ -139,12 +145,12 @@ pub fn main(mpi: MpiFlavor) -> ExitCode {
     let done = match (cli.command.take(), matches.subcommand()) {
         (Some(Command::Nightly(mut args)), Some((_, own))) => {
             args.start.mpi = mpi;
-            nightly::run(&args, forwarded(own, &["out", "case", "tier", "precision"]))
+            nightly::run(&args, forwarded_flags(own, &["out", "case", "tier", "precision"]))
         }
         (Some(Command::Completions { shell }), _) => {
             Ok(command_line::completions(shell, Cli::command()))
         }
-        _ => once(cli, &matches),
+        _ => run_one_job(cli, &matches),
     };
     done.unwrap_or_else(|error| Exit::refuse(&error)).into()
 }

@@ -1,4 +1,4 @@
-//! Making sure that nothing which a job started outlives it.
+//! Makes sure that no process of a job outlives it.
 
 use std::{
     fs, thread,
@@ -13,8 +13,8 @@ use nix::{
     unistd::Pid,
 };
 
-/// The processes below this one, and whether each is stopped. The supervisor is a subreaper, so an
-/// orphan stays below it.
+/// Returns this process's descendants, and whether each is stopped. The supervisor is a subreaper,
+/// so orphans remain its descendants.
 fn descendants() -> Vec<(Pid, bool)> {
     let entry = |entry: fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
@@ -46,9 +46,10 @@ fn wait_until(seconds: u64, done: impl Fn() -> bool) -> bool {
     true
 }
 
-/// Lets the launcher end by itself, since it then clears up its shared memory and its other hosts;
-/// then asks it to; then kills whatever is left.
-pub fn end(launcher: Pid, has_ended: impl Fn() -> bool) {
+/// Ends all of a job's processes. The launcher first gets time to exit by itself, since it then
+/// cleans up its shared memory and its other hosts. If it does not, it is sent SIGTERM. Whatever is
+/// left after that is killed.
+pub fn end_all(launcher: Pid, has_ended: impl Fn() -> bool) {
     for (pid, _) in descendants().into_iter().filter(|(_, stopped)| *stopped) {
         let _ = kill(pid, Signal::SIGKILL);
     }
@@ -57,13 +58,14 @@ pub fn end(launcher: Pid, has_ended: impl Fn() -> bool) {
         wait_until(3, &has_ended);
     }
     wait_until(5, || {
-        let left = descendants();
-        left.iter().for_each(|(pid, _)| _ = kill(*pid, Signal::SIGKILL));
-        // The launcher's own status belongs to the thread that waits for it.
+        let remaining = descendants();
+        remaining.iter().for_each(|(pid, _)| _ = kill(*pid, Signal::SIGKILL));
+        // Reap children only after the launcher has ended, so that the thread that waits for it
+        // gets its exit status.
         while has_ended()
             && waitpid(None, Some(WaitPidFlag::WNOHANG))
                 .is_ok_and(|status| status != WaitStatus::StillAlive)
         {}
-        left.is_empty()
+        remaining.is_empty()
     });
 }

@@ -1,4 +1,4 @@
-//! `tpgate check`: judge a run folder again, or judge an engine's logs.
+//! `tpgate check`: judges a run folder again, or judges another engine's logs.
 
 use std::path::{Path, PathBuf};
 
@@ -46,7 +46,7 @@ struct LogFlags {
     /// Take the expected prompt, chunks, cache and answer from this manifest
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
-    /// The case that the logs are of
+    /// The case that the logs come from
     #[arg(long, value_name = "NAME")]
     case: Option<String>,
     /// The tokenizer to count the prompt with, in place of the manifest's
@@ -63,8 +63,8 @@ struct LogFlags {
 pub fn run(args: Args) -> Result<Exit> {
     let (folders, files): (Vec<_>, Vec<_>) = args.paths.iter().partition(|path| path.is_dir());
     let Some(folder) = folders.first() else {
-        let out = reserve(args.out.as_deref())?;
-        return deliver(&logs(&args.paths, &args.logs)?, out.as_deref());
+        let out = create_out_folder(args.out.as_deref())?;
+        return print_and_publish(&judge_logs(&args.paths, &args.logs)?, out.as_deref());
     };
     if let Some(file) = files.first() {
         ensure!(file.exists(), "{}: no such file or folder", file.display());
@@ -79,24 +79,27 @@ pub fn run(args: Args) -> Result<Exit> {
         args.out.is_none() || folders.len() == 1,
         "--out holds one verdict; check one run folder at a time"
     );
-    let verdicts = folders.iter().map(|folder| stored(folder)).collect::<Result<Vec<_>>>()?;
-    let out = reserve(args.out.as_deref())?;
+    let verdicts =
+        folders.iter().map(|folder| judge_run_folder(folder)).collect::<Result<Vec<_>>>()?;
+    let out = create_out_folder(args.out.as_deref())?;
     for (folder, verdict) in folders.iter().zip(&verdicts) {
         if folders.len() > 1 {
             text::print(&format!("{}:", text::printable(&folder.to_string_lossy())));
         }
-        deliver(verdict, out.as_deref())?;
+        print_and_publish(verdict, out.as_deref())?;
     }
     Ok(Exit::of(verdicts.iter().all(|verdict| verdict.verdict == Outcome::Pass)))
 }
 
-/// Makes the folder for `--out`. Logs are read after this, since stdin cannot be read twice.
-pub fn reserve(out: Option<&Path>) -> Result<Option<PathBuf>> {
+/// Creates the folder for `--out`. Call this before reading logs, so that a bad folder does not
+/// waste stdin, which cannot be read twice.
+pub fn create_out_folder(out: Option<&Path>) -> Result<Option<PathBuf>> {
     out.map(|out| folder::create(Some(out), "runs")).transpose()
 }
 
-/// Prints first, so that a folder that cannot be written does not lose the result.
-pub fn deliver(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
+/// Prints a verdict, and then writes it to `out`. It prints first, so that the result is not lost
+/// if the folder cannot be written.
+pub fn print_and_publish(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
     text::print(report::terminal::render(verdict, report::terminal::colour()).trim_end());
     if let Some(out) = out {
         report::publish(out, verdict)?;
@@ -104,7 +107,7 @@ pub fn deliver(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
     Ok(Exit::of(verdict.verdict == Outcome::Pass))
 }
 
-fn stored(path: &Path) -> Result<Verdict> {
+fn judge_run_folder(path: &Path) -> Result<Verdict> {
     ensure!(
         TraceHeader::read(path)?.id != RunId::Tap,
         "{}: a tapped run is judged against another; use `tpgate diff`",
@@ -114,14 +117,14 @@ fn stored(path: &Path) -> Result<Verdict> {
     Ok(report::verdict(path, &header, &evidence))
 }
 
-fn logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
+fn judge_logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
     let (share_gpu, prefill_only) = (flags.share_gpu, flags.prefill_only);
     let mut expected =
         Expected { case: flags.case.clone(), share_gpu, prefill_only, ..Expected::default() };
     let mut world = flags.world;
     if let Some(path) = &flags.manifest {
         let manifest = one_case(path, flags.case.as_slice())?;
-        expect(&mut expected, &manifest, flags)?;
+        expect_from_manifest(&mut expected, &manifest, flags)?;
         world = world.or(manifest.tensor_parallel_size);
     }
     expected.oracle.prompt_tokens = flags.expect_tokens.or(expected.oracle.prompt_tokens);
@@ -149,7 +152,11 @@ fn one_case(path: &PathBuf, names: &[String]) -> Result<Manifest> {
     Ok(manifests.remove(0))
 }
 
-fn expect(expected: &mut Expected, manifest: &Manifest, flags: &LogFlags) -> Result<()> {
+fn expect_from_manifest(
+    expected: &mut Expected,
+    manifest: &Manifest,
+    flags: &LogFlags,
+) -> Result<()> {
     let case = &manifest.testcases[0];
     expected.case = Some(case.name.clone());
     expected.oracle = case.oracle();

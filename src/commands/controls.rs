@@ -1,4 +1,4 @@
-//! `tpgate controls`: run the cases clean, and then inject every known fault in turn.
+//! `tpgate controls`: runs the cases with no fault, and then injects every known fault in turn.
 
 use tpgate_base::exit::Exit;
 use tpgate_manifest::options::Cases;
@@ -6,7 +6,7 @@ use tpgate_manifest::options::Cases;
 pub fn run(Cases { manifests, mut options }: Cases) -> Exit {
     // The baseline is always clean. A fault that is named with `--inject` is the only control.
     let only = options.inject.take();
-    tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &manifests, &options, &|job, collector| {
+    tpgate_runtime::run_rank(&tpgate_mpi::LIBRARY, &manifests, &options, &|job, collector| {
         tpgate_controls::run(job, collector, only.as_ref())
     })
 }

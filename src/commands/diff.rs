@@ -1,4 +1,4 @@
-//! `tpgate diff`: the first place where two runs part.
+//! `tpgate diff`: finds the first place where two runs differ.
 
 use std::path::PathBuf;
 
@@ -7,18 +7,18 @@ use tpgate_base::exit::Exit;
 use tpgate_judge::diff;
 use tpgate_numerics::precision::Precision;
 
-use super::check::{deliver, reserve};
+use super::check::{create_out_folder, print_and_publish};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A run folder, of tpgate or of a tapped engine
     a: PathBuf,
-    /// The one to compare it with
+    /// The run folder to compare it with
     b: PathBuf,
     /// Compare only this case
     #[arg(long, value_name = "NAME")]
     case: Option<String>,
-    /// Allow the noise of this precision [default: the coarser of the two runs']
+    /// Allow the rounding error of this precision [default: the coarser of the two runs']
     #[arg(long, value_name = "fp32|bf16|fp16")]
     precision: Option<Precision>,
     /// Write verdict.json and the reports to this new folder
@@ -29,5 +29,5 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Exit> {
     let (a, b) = (diff::Run::read(&args.a)?, diff::Run::read(&args.b)?);
     let verdict = diff::compare([&a, &b], args.case.as_deref(), args.precision)?;
-    deliver(&verdict, reserve(args.out.as_deref())?.as_deref())
+    print_and_publish(&verdict, create_out_folder(args.out.as_deref())?.as_deref())
 }

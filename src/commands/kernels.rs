@@ -1,4 +1,5 @@
-//! `tpgate kernels`: every kernel of a back end against its plain twin, in every mode.
+//! `tpgate kernels`: compares every kernel of a back end with the plain kernel, in every precision
+//! and with and without `--exact`.
 
 use anyhow::Result;
 use tpgate_base::{exit::Exit, text::print};
@@ -14,18 +15,19 @@ use tpgate_runtime::device::Device;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Whose kernels to compare; `cuda` takes the first GPU that it sees
+    /// The back end to test; `cuda` uses the first visible GPU
     #[arg(long, value_enum, default_value_t)]
     backend: BackendChoice,
-    /// Only this precision: fp32, bf16 or fp16
+    /// Test only this precision: fp32, bf16 or fp16
     #[arg(long)]
     precision: Option<Precision>,
-    /// A line for every shape, and not just for each kernel's worst
+    /// Print a line for every shape, not only each kernel's worst
     #[arg(long)]
     all: bool,
 }
 
-/// For each kernel in order of appearance, a failure if it has one, or else its largest error.
+/// Keeps one comparison for each kernel, in order of appearance: its first failure, or else its
+/// largest error.
 fn worst(comparisons: Vec<Comparison>) -> Vec<Comparison> {
     let name = |row: &Comparison| row.kernel.split(char::is_numeric).next().map(str::to_owned);
     let mut kept: Vec<Comparison> = Vec::new();
@@ -40,7 +42,7 @@ fn worst(comparisons: Vec<Comparison>) -> Vec<Comparison> {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let device = Device::alone(Cores::new(Path::detect(), 1)?, args.backend)?;
+    let device = Device::for_single_process(Cores::new(Path::detect(), 1)?, args.backend)?;
     print(&format!("{} kernels on {}", device.backend, device.id));
     device.why.iter().for_each(|why| print(&format!("  chosen because {why}")));
     device.facts.iter().for_each(|(key, value)| print(&format!("  {key}: {value}")));
@@ -51,7 +53,7 @@ pub fn run(args: Args) -> Result<Exit> {
     }
     print(&format!("\n     {:<11} {:<20} {:>8} {:>8}", "mode", "kernel", "error", "bound"));
     let every = vec![Precision::Fp32, Precision::Fp16, Precision::Bf16];
-    let (mut made, mut failed) = (0, 0);
+    let (mut total, mut failed) = (0, 0);
     for precision in args.precision.map_or(every, |only| vec![only]) {
         for exact in [false, true] {
             let mode = format!("{precision}{}", if exact { " exact" } else { "" });
@@ -66,7 +68,7 @@ pub fn run(args: Args) -> Result<Exit> {
                         return Ok(Exit::Failed);
                     }
                 };
-            made += rows.len();
+            total += rows.len();
             failed += rows.iter().filter(|row| !row.passed()).count();
             for row in if args.all { rows } else { worst(rows) } {
                 let mark = if row.passed() { "ok" } else { "FAIL" };
@@ -76,9 +78,9 @@ pub fn run(args: Args) -> Result<Exit> {
         }
     }
     if failed > 0 {
-        print(&format!("\nFAIL {failed} of {made} comparisons are beyond their bounds"));
+        print(&format!("\nFAIL {failed} of {total} comparisons are beyond their bounds"));
         return Ok(Exit::Failed);
     }
-    print(&format!("\nPASS all {made} comparisons are within their bounds"));
+    print(&format!("\nPASS all {total} comparisons are within their bounds"));
     Ok(Exit::Passed)
 }

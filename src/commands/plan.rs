@@ -1,4 +1,4 @@
-//! `tpgate plan`: who holds which heads, rows and bytes.
+//! `tpgate plan`: shows which heads, rows and bytes each rank holds.
 
 use std::{num::NonZeroUsize, ops::Range};
 
@@ -20,16 +20,16 @@ pub struct Args {
     /// The number of ranks
     #[arg(long, value_name = "N")]
     world: NonZeroUsize,
-    /// Print JSON, in which a range leaves out its `end`
+    /// Print JSON, in which a range excludes its `end`
     #[arg(long)]
     json: bool,
 }
 
 #[derive(Serialize)]
-struct Holding<'a> {
+struct RankShard<'a> {
     rank: Rank,
     #[serde(flatten)]
-    share: &'a ShardSpec,
+    shard: &'a ShardSpec,
     weight_bytes: usize,
 }
 
@@ -39,13 +39,13 @@ pub fn run(args: Args) -> Result<Exit> {
     let plan = Plan::new(&config, world).context(args.model)?;
     let precision = config.dtype.unwrap_or(Precision::Bf16);
     let specs = Layout::usual(&config).all(&config);
-    let holding = |rank| {
-        let share = plan.share(rank);
-        let cuts = specs.iter().filter_map(|spec| share.cut(&config, spec));
-        let elements: usize = cuts.map(|cut| cut.row_count() * cut.cols.len()).sum();
-        Holding { rank, share, weight_bytes: elements * precision.bytes() }
+    let rank_shard = |rank| {
+        let shard = plan.share(rank);
+        let slices = specs.iter().filter_map(|spec| shard.cut(&config, spec));
+        let elements: usize = slices.map(|slice| slice.row_count() * slice.cols.len()).sum();
+        RankShard { rank, shard, weight_bytes: elements * precision.bytes() }
     };
-    let ranks: Vec<Holding> = Rank::all(world).map(holding).collect();
+    let ranks: Vec<RankShard> = Rank::all(world).map(rank_shard).collect();
     let whole = config.parameters() * precision.bytes();
     if args.json {
         let json = serde_json::json!({
@@ -61,28 +61,28 @@ pub fn run(args: Args) -> Result<Exit> {
     Ok(Exit::Passed)
 }
 
-fn table(config: &Config, ranks: &[Holding]) -> String {
+fn table(config: &Config, ranks: &[RankShard]) -> String {
     type Column = (&'static str, fn(&ShardSpec) -> &Range<usize>);
     let mut columns: Vec<Column> = vec![
-        ("query heads", |share| &share.attention.own),
-        ("KV heads", |share| &share.attention.shared),
+        ("query heads", |shard| &shard.attention.own),
+        ("KV heads", |shard| &shard.attention.shared),
     ];
     if config.deltanet.is_some() {
-        columns.push(("DeltaNet value heads", |share| &share.deltanet.own));
-        columns.push(("DeltaNet key heads", |share| &share.deltanet.shared));
+        columns.push(("DeltaNet value heads", |shard| &shard.deltanet.own));
+        columns.push(("DeltaNet key heads", |shard| &shard.deltanet.shared));
     }
-    columns.push(("MLP rows", |share| &share.mlp));
-    columns.push(("vocabulary", |share| &share.vocab));
-    let span = |range: &Range<usize>| match range.len() {
+    columns.push(("MLP rows", |shard| &shard.mlp));
+    columns.push(("vocabulary", |shard| &shard.vocab));
+    let range_text = |range: &Range<usize>| match range.len() {
         1 => range.start.to_string(),
         _ => format!("{}-{}", range.start, range.end - 1),
     };
     let titles = columns.iter().map(|(title, _)| *title);
     let titles = ["rank"].into_iter().chain(titles).chain(["weights"]).map(String::from).collect();
-    let row = |holding: &Holding| {
-        let spans = columns.iter().map(|(_, range)| span(range(holding.share)));
-        let bytes = text::bytes(holding.weight_bytes);
-        [holding.rank.to_string()].into_iter().chain(spans).chain([bytes]).collect()
+    let row = |rank_shard: &RankShard| {
+        let ranges = columns.iter().map(|(_, range)| range_text(range(rank_shard.shard)));
+        let bytes = text::bytes(rank_shard.weight_bytes);
+        [rank_shard.rank.to_string()].into_iter().chain(ranges).chain([bytes]).collect()
     };
     tpgate_base::table::render([titles].into_iter().chain(ranks.iter().map(row)))
 }

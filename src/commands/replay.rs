@@ -1,4 +1,5 @@
-//! `tpgate replay`: redo one rank's work in one process, and name the first value that differs.
+//! `tpgate replay`: recomputes one rank's work in one process, and names the first value that
+//! differs.
 
 use std::path::PathBuf;
 
@@ -17,7 +18,7 @@ use tpgate_replay::Request;
 pub struct Args {
     /// A run folder
     run: PathBuf,
-    /// The rank whose work is redone
+    /// The rank to replay
     #[arg(long, value_name = "R")]
     rank: usize,
     /// The case [default: the first that failed, or else the first]
@@ -26,7 +27,7 @@ pub struct Args {
     /// The checkpoint, if it is not where the rank had it
     #[arg(long, value_name = "DIR|HUB_ID")]
     model: Option<String>,
-    /// What to compute on
+    /// The back end to compute on
     #[arg(long, ignore_case = true, default_value = "auto")]
     backend: BackendChoice,
     /// Leave out the fault that the run was given with --inject

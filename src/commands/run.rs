@@ -1,8 +1,8 @@
-//! `tpgate run`: run cases on every rank, and have them judged.
+//! `tpgate run`: runs cases on every rank, and has them judged.
 
 use tpgate_base::exit::Exit;
 use tpgate_manifest::options::Cases;
 
 pub fn run(cases: Cases) -> Exit {
-    tpgate_runtime::rank(&tpgate_mpi::LIBRARY, &cases.manifests, &cases.options, &|_, _| Ok(()))
+    tpgate_runtime::run_rank(&tpgate_mpi::LIBRARY, &cases.manifests, &cases.options, &|_, _| Ok(()))
 }

@@ -1,4 +1,5 @@
-//! `tpgate schema`: JSON Schemas, made from the types that read and write the files.
+//! `tpgate schema`: prints a JSON Schema, which is generated from the types that read and write the
+//! file.
 
 use anyhow::Result;
 use tpgate_base::{exit::Exit, text};

@@ -1,4 +1,5 @@
-//! `tpgate synth`: a seeded checkpoint, for gating real shapes without the real weights.
+//! `tpgate synth`: writes a checkpoint of seeded random weights, so that a real model's shapes can
+//! be tested without its weights.
 
 use std::path::PathBuf;
 
@@ -8,10 +9,10 @@ use tpgate_checkpoint::synth::Synth;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The shapes: a config.json, a checkpoint's folder or a hub id
+    /// The model whose shapes to copy: a config.json, a checkpoint's folder or a hub id
     #[arg(long, value_name = "CONFIG")]
     like: String,
-    /// The folder to write; files that are there are never replaced
+    /// The folder to write; existing files are never replaced
     #[arg(long, value_name = "DIR")]
     to: PathBuf,
     /// The same seed gives the same bytes on every machine

@@ -1,4 +1,5 @@
-//! A rank's end of the side channel. Its threads keep going while the main one is stuck in MPI.
+//! A rank's connection to the collector. Its threads send heartbeats and receive the verdict even
+//! while the main thread is stuck in MPI.
 
 use std::{
     io::ErrorKind,
@@ -14,14 +15,14 @@ use tpgate_base::{exit::Exit, ids::Rank, progress, refusal::Refusal, text};
 use tpgate_evidence::{Event, RunId, Sink};
 
 use super::{
-    BEAT, CollectorAddress, ControlsReport,
+    CollectorAddress, ControlsReport, HEARTBEAT_INTERVAL,
     wire::{self, Join, ToCollector, ToRank},
 };
 
-/// Files go in pieces of this size, so that heartbeats get through between them.
-const PIECE: usize = 1 << 20;
+/// Files are sent in pieces of this size, so that heartbeats can be sent between the pieces.
+const FILE_PIECE_BYTES: usize = 1 << 20;
 /// How long MPI may take to shut down once the verdict is written.
-const SHUTDOWN: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 type PostMortem = Box<dyn Fn() -> String + Send + Sync>;
 
@@ -37,21 +38,23 @@ pub struct CollectorClient {
     finished: mpsc::Receiver<Exit>,
 }
 
-fn knock(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(TcpStream, RunId)> {
+fn handshake(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(TcpStream, RunId)> {
     let mut stream = TcpStream::connect_timeout(address, Duration::from_secs(3))?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(timeout))?;
     wire::send(&mut stream, join)?;
-    match wire::receive(&mut stream, wire::MAX_STRANGER_BYTES)? {
+    match wire::receive(&mut stream, wire::MAX_HANDSHAKE_BYTES)? {
         ToRank::Welcome(run_id) => Ok((stream, run_id)),
         _ => bail!("no welcome"),
     }
 }
 
 impl CollectorClient {
+    /// Connects to the collector. From then on the client sends heartbeats, and reports signals and
+    /// panics.
     pub fn join(address: &CollectorAddress, rank: Rank, timeout: Duration) -> Result<Self> {
         let join = Join { secret: address.secret.clone(), rank, host: tpgate_base::host::name() };
-        let mut attempts = address.addresses.iter().map(|to| knock(to, &join, timeout));
+        let mut attempts = address.addresses.iter().map(|to| handshake(to, &join, timeout));
         let (stream, run_id) = attempts.find_map(Result::ok).with_context(|| {
             format!(
                 "rank {rank} on {} cannot reach the run's collector at {:?}; open that port, or set \
@@ -62,28 +65,30 @@ impl CollectorClient {
         let writer = Mutex::new(stream.try_clone()?);
         let shared = Arc::new(Shared { rank, writer, post_mortem: OnceLock::new() });
         let mut signals = Signals::new(super::SIGNALS)?;
-        // MPICH's launcher tells of a rank's death with this signal, which would kill the survivors.
+        // MPICH's launcher sends this signal when a rank dies, and by default it would kill the
+        // surviving ranks.
         signal_hook::flag::register(signal_hook::consts::SIGUSR1, Arc::default())?;
         let (finish, finished) = mpsc::channel();
-        let [beating, listening, signalled, panicking] = [(); 4].map(|()| shared.clone());
+        let [for_heartbeats, for_receiving, for_signals, for_panics] =
+            [(); 4].map(|()| shared.clone());
         thread::spawn(move || {
             loop {
-                beating.send(&ToCollector::Beat(progress::snapshot()));
-                thread::sleep(BEAT);
+                for_heartbeats.send(&ToCollector::Heartbeat(progress::snapshot()));
+                thread::sleep(HEARTBEAT_INTERVAL);
             }
         });
-        thread::spawn(move || listening.obey(stream, timeout, &finish));
+        thread::spawn(move || for_receiving.receive_loop(stream, timeout, &finish));
         thread::spawn(move || {
             if let Some(signal) = signals.forever().next() {
-                signalled.send(&ToCollector::Signal(super::signal_name(signal)));
-                thread::sleep(SHUTDOWN);
+                for_signals.send(&ToCollector::Signal(super::signal_name(signal)));
+                thread::sleep(SHUTDOWN_TIMEOUT);
                 low_level::exit(Exit::Failed as i32);
             }
         });
-        let usual = std::panic::take_hook();
+        let previous_hook = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            usual(panic);
-            panicking
+            previous_hook(panic);
+            for_panics
                 .send(&ToCollector::Event(Event::Runtime(format!("a bug in tpgate: {panic}"))));
             // Unwinding would wait in MPI_Finalize for ranks that never come.
             low_level::exit(Exit::Failed as i32);
@@ -91,18 +96,19 @@ impl CollectorClient {
         Ok(Self { run_id, shared, finished })
     }
 
-    /// Sets what is added to the run folder, as this rank's device log, if the gate fails.
+    /// Sets the function that produces this rank's device log, which is added to the run folder if
+    /// the gate fails.
     pub fn on_failure(&self, post_mortem: PostMortem) {
         let _ = self.shared.post_mortem.set(post_mortem);
     }
 
-    pub fn controls_report(&self, controls_report: ControlsReport) {
+    pub fn send_controls_report(&self, controls_report: ControlsReport) {
         self.shared.send(&ToCollector::ControlsReport(controls_report));
     }
 
-    /// Waits for the verdict, and gives its exit code.
-    pub fn leave(&self, refusal: Option<Refusal>) -> Exit {
-        self.shared.send(&ToCollector::Leave(refusal));
+    /// Tells the collector that this rank is done, waits for the verdict and returns its exit code.
+    pub fn finish_and_wait(&self, refusal: Option<Refusal>) -> Exit {
+        self.shared.send(&ToCollector::Finished(refusal));
         progress::waiting(|| self.finished.recv()).unwrap_or(Exit::Failed)
     }
 }
@@ -118,7 +124,8 @@ impl Sink for CollectorClient {
 }
 
 impl Shared {
-    /// A broken line is noticed by the listening thread, and lost evidence by the judge.
+    /// Errors are only logged. The receiving thread notices a broken connection, and the judge
+    /// notices missing evidence.
     fn send(&self, message: &ToCollector) {
         let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
         if let Err(error) = wire::send(&mut *writer, message) {
@@ -128,31 +135,33 @@ impl Shared {
 
     fn attach(&self, name: &str, bytes: &[u8]) {
         bytes
-            .chunks(PIECE)
+            .chunks(FILE_PIECE_BYTES)
             .for_each(|piece| self.send(&ToCollector::Attach(name.into(), piece.into())));
     }
 
-    fn obey(
+    fn receive_loop(
         self: Arc<Self>,
         mut stream: TcpStream,
         timeout: Duration,
         finish: &mpsc::Sender<Exit>,
     ) {
-        while let Some(order) = next_order(&mut stream, timeout + 10 * BEAT) {
-            match order {
-                ToRank::Welcome(_) | ToRank::Beat => {}
-                ToRank::Failed => {
-                    // A driver that has lost its card may never answer.
+        while let Some(message) = next_message(&mut stream, timeout + 10 * HEARTBEAT_INTERVAL) {
+            match message {
+                ToRank::Welcome(_) | ToRank::Heartbeat => {}
+                ToRank::SendDeviceLog => {
+                    // The log is made on its own thread, because a driver that has lost its GPU may
+                    // never answer.
                     let shared = self.clone();
                     thread::spawn(move || {
-                        let log = shared.post_mortem.get().map(|take| take()).unwrap_or_default();
+                        let log =
+                            shared.post_mortem.get().map(|make_log| make_log()).unwrap_or_default();
                         shared.attach(&format!("rank-{}.device.log", shared.rank), log.as_bytes());
-                        shared.send(&ToCollector::Examined);
+                        shared.send(&ToCollector::DeviceLogSent);
                     });
                 }
                 ToRank::Finish { exit, abrupt } => {
                     if !abrupt && finish.send(exit).is_ok() {
-                        thread::sleep(SHUTDOWN);
+                        thread::sleep(SHUTDOWN_TIMEOUT);
                     }
                     low_level::exit(exit as i32);
                 }
@@ -166,14 +175,15 @@ impl Shared {
     }
 }
 
-/// Counts short waits and not the clock, so that a job which was suspended as a whole goes on.
-fn next_order(stream: &mut TcpStream, patience: Duration) -> Option<ToRank> {
-    stream.set_read_timeout(Some(5 * BEAT)).ok()?;
-    for _ in 0..=patience.div_duration_f64(5 * BEAT) as u64 {
+/// Waits for the collector's next message. It counts short waits instead of reading the clock, so
+/// that a job that was suspended as a whole does not time out when it resumes.
+fn next_message(stream: &mut TcpStream, timeout: Duration) -> Option<ToRank> {
+    stream.set_read_timeout(Some(5 * HEARTBEAT_INTERVAL)).ok()?;
+    for _ in 0..=timeout.div_duration_f64(5 * HEARTBEAT_INTERVAL) as u64 {
         match stream.peek(&mut [0]) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => return wire::receive(stream, wire::MAX_STRANGER_BYTES).ok(),
+            _ => return wire::receive(stream, wire::MAX_HANDSHAKE_BYTES).ok(),
         }
     }
     None

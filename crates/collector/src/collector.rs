@@ -1,4 +1,5 @@
-//! The end of the side channel that collects. It lives on a thread of rank 0, or in the launcher.
+//! The collector's main loop. It stores the ranks' evidence, ends the run when they finish or fail,
+//! and publishes the verdict. It runs on a thread of rank 0, or in `tpgate-launch`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +21,7 @@ use tpgate_judge::{
 };
 
 use super::{
-    BEAT,
+    HEARTBEAT_INTERVAL,
     listener::{self, CollectorAddress},
     watchdog::Watchdog,
     wire::{self, ControlsReport, ToCollector, ToRank},
@@ -28,18 +29,20 @@ use super::{
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
+/// What the listener's threads and a [`CollectorHandle`] send to the main loop.
 pub enum Message {
     Joined(Rank, String, TcpStream),
-    Heard(Rank, Box<ToCollector>),
+    Received(Rank, Box<ToCollector>),
     Closed(Rank, Instant),
     /// The launcher itself was signalled.
     Interrupted(String),
-    /// The program that started the ranks has ended, in this way.
+    /// The program that started the ranks has ended. The string describes its exit status.
     JobEnded(String),
     Abandoned(Refusal),
 }
 
-/// Tells a running keeper what only its host can know.
+/// Lets the process that hosts a collector report events that the ranks cannot, such as a signal to
+/// the launcher.
 #[derive(Clone)]
 pub struct CollectorHandle(Sender<Message>);
 
@@ -48,8 +51,8 @@ impl CollectorHandle {
         let _ = self.0.send(Message::Interrupted(signal));
     }
 
-    pub fn job_ended(&self, how: String) {
-        let _ = self.0.send(Message::JobEnded(how));
+    pub fn job_ended(&self, status: String) {
+        let _ = self.0.send(Message::JobEnded(status));
     }
 
     /// Ends the run as refused.
@@ -61,10 +64,10 @@ impl CollectorHandle {
 pub struct Collector {
     pub address: CollectorAddress,
     pub handle: CollectorHandle,
-    news: Receiver<Message>,
+    messages: Receiver<Message>,
     folder: Folder,
     watchdog: Watchdog,
-    lines: BTreeMap<Rank, TcpStream>,
+    connections: BTreeMap<Rank, TcpStream>,
     events: BTreeMap<Rank, Vec<Event>>,
     refusals: BTreeMap<Rank, Refusal>,
     controls_report: ControlsReport,
@@ -85,13 +88,14 @@ impl RunOutcome {
 }
 
 enum Ending {
-    AllLeft,
+    AllFinished,
     Incident(Incident),
     Abandoned(Refusal),
 }
 
 impl Collector {
-    /// Makes the run folder and starts listening; on loopback alone if the ranks are all `local`.
+    /// Creates the run folder and starts listening. If all ranks are `local`, it listens only on
+    /// loopback.
     pub fn open(
         out: Option<&Path>,
         world: usize,
@@ -100,11 +104,11 @@ impl Collector {
         arguments: Vec<String>,
         injected: Option<String>,
     ) -> Result<Self> {
-        let (sender, news) = mpsc::channel();
+        let (sender, messages) = mpsc::channel();
         let address = listener::open(local, world, sender.clone())?;
         let header = Header {
             schema: SCHEMA,
-            id: RunId::Random(listener::random_word()?),
+            id: RunId::Random(listener::random_hex()?),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             world,
             arguments,
@@ -115,10 +119,10 @@ impl Collector {
         Ok(Self {
             address,
             handle: CollectorHandle(sender),
-            news,
+            messages,
             folder: Folder::create(out, header)?,
             watchdog: Watchdog::new(world, timeout, Instant::now()),
-            lines: BTreeMap::new(),
+            connections: BTreeMap::new(),
             events: BTreeMap::new(),
             refusals: BTreeMap::new(),
             controls_report: ControlsReport::default(),
@@ -126,104 +130,114 @@ impl Collector {
         })
     }
 
-    /// Runs to the end, prints the result, and tells the ranks how to exit.
-    pub fn keep(mut self) -> RunOutcome {
+    /// Collects evidence until the run ends, prints the result, and tells the ranks how to exit.
+    pub fn run(mut self) -> RunOutcome {
         let ending = self.listen();
-        let abrupt = !matches!(ending, Ok(Ending::AllLeft));
+        let abrupt = !matches!(ending, Ok(Ending::AllFinished));
         let refusal = match &ending {
             Ok(Ending::Abandoned(why)) => Some(why.clone()),
             _ => self.refusal().filter(|_| !self.has_failed()),
         };
-        let kept = match (refusal, ending) {
+        let outcome = match (refusal, ending) {
             (Some(why), _) => {
                 self.folder.discard();
                 RunOutcome::refused(&why.into())
             }
             (_, Err(error)) => RunOutcome::refused(&error),
-            (_, Ok(Ending::Incident(incident))) => self.conclude(Some(incident)),
-            _ => self.conclude(None),
+            (_, Ok(Ending::Incident(incident))) => self.publish_verdict(Some(incident)),
+            _ => self.publish_verdict(None),
         };
-        // Rank 0 goes last, since this may be its thread.
-        for line in self.lines.values_mut().rev() {
-            let _ = wire::send(line, &ToRank::Finish { exit: kept.exit, abrupt });
+        // Rank 0 is told last, because the collector may be running in its process.
+        for connection in self.connections.values_mut().rev() {
+            let _ = wire::send(connection, &ToRank::Finish { exit: outcome.exit, abrupt });
         }
-        kept
+        outcome
     }
 
-    fn tell_all(&mut self, message: &ToRank) {
-        self.lines.values_mut().for_each(|line| drop(wire::send(line, message)));
+    fn broadcast(&mut self, message: &ToRank) {
+        self.connections.values_mut().for_each(|connection| drop(wire::send(connection, message)));
     }
 
     fn listen(&mut self) -> Result<Ending> {
         let began = Instant::now();
-        let (mut looked, mut beaten, mut shown) = (began, began, began);
+        let (mut last_poll, mut last_heartbeat, mut last_printed) = (began, began, began);
         loop {
-            let mut next = self.news.recv_timeout(BEAT / 5).ok();
-            // Conclusions wait until all that has arrived is read.
-            while let Some(news) = next {
-                if let Some(ending) = self.take(news)? {
+            let mut next = self.messages.recv_timeout(HEARTBEAT_INTERVAL / 5).ok();
+            // Read every message that has arrived before looking for an incident.
+            while let Some(message) = next {
+                if let Some(ending) = self.handle_message(message)? {
                     return Ok(ending);
                 }
-                next = self.news.try_recv().ok();
+                next = self.messages.try_recv().ok();
             }
             let now = Instant::now();
-            if now - std::mem::replace(&mut looked, now) > Duration::from_secs(1) {
-                self.watchdog.forgive(now);
+            if now - std::mem::replace(&mut last_poll, now) > Duration::from_secs(1) {
+                self.watchdog.reset_timeouts(now);
             }
-            if let Some(incident) = self.watchdog.incident(now).or_else(|| self.job_is_gone(now)) {
+            if let Some(incident) = self.watchdog.incident(now).or_else(|| self.launcher_ended(now))
+            {
                 return Ok(Ending::Incident(incident));
             }
-            if now - beaten > BEAT {
-                beaten = now;
-                self.tell_all(&ToRank::Beat);
+            if now - last_heartbeat > HEARTBEAT_INTERVAL {
+                last_heartbeat = now;
+                self.broadcast(&ToRank::Heartbeat);
             }
             if let Some(progress) =
-                self.watchdog.hindmost().filter(|_| now - shown > PROGRESS_EVERY)
+                self.watchdog.slowest_progress().filter(|_| now - last_printed > PROGRESS_EVERY)
             {
-                shown = now;
+                last_printed = now;
                 text::print_error(&format!("tpgate: {} s, {progress}", (now - began).as_secs()));
             }
         }
     }
 
-    /// Closed connections say more than the launcher's status does, so they get time to arrive.
-    fn job_is_gone(&self, now: Instant) -> Option<Incident> {
-        let (_, how) = self.job_ended.as_ref().filter(|(when, _)| now - *when > 3 * BEAT)?;
-        let ended = || self.watchdog.report(IncidentKind::LauncherEnded(how.clone()), Vec::new());
+    /// Returns an incident if the launcher has ended. It waits briefly first, because closed
+    /// connections say more about the cause than the launcher's exit status does.
+    fn launcher_ended(&self, now: Instant) -> Option<Incident> {
+        let (_, status) =
+            self.job_ended.as_ref().filter(|(when, _)| now - *when > 3 * HEARTBEAT_INTERVAL)?;
+        let ended =
+            || self.watchdog.report(IncidentKind::LauncherEnded(status.clone()), Vec::new());
         Some(
             self.watchdog
-                .never_started(format!("the launcher ended with {how}"))
+                .never_started(format!("the launcher ended with {status}"))
                 .unwrap_or_else(ended),
         )
     }
 
-    fn take(&mut self, news: Message) -> Result<Option<Ending>> {
+    fn handle_message(&mut self, message: Message) -> Result<Option<Ending>> {
         let now = Instant::now();
-        match news {
-            Message::Joined(rank, host, mut line) => {
-                let _ = wire::send(&mut line, &ToRank::Welcome(self.folder.header.id.clone()));
-                self.lines.insert(rank, line);
+        match message {
+            Message::Joined(rank, host, mut connection) => {
+                let _ =
+                    wire::send(&mut connection, &ToRank::Welcome(self.folder.header.id.clone()));
+                self.connections.insert(rank, connection);
                 self.watchdog.joined(rank, host, now);
             }
-            Message::Heard(rank, message) => self.hear(rank, *message, now)?,
+            Message::Received(rank, message) => self.handle_rank_message(rank, *message, now)?,
             Message::Closed(rank, when) => {
-                self.lines.remove(&rank);
+                self.connections.remove(&rank);
                 self.watchdog.closed(rank, when);
             }
-            Message::JobEnded(how) => self.job_ended = Some((now, how)),
+            Message::JobEnded(status) => self.job_ended = Some((now, status)),
             Message::Abandoned(why) => return Ok(Some(Ending::Abandoned(why))),
             Message::Interrupted(signal) => {
                 let incident = self.watchdog.report(IncidentKind::Signalled(signal), Vec::new());
                 return Ok(Some(Ending::Incident(incident)));
             }
         }
-        Ok(self.watchdog.all_left().then_some(Ending::AllLeft))
+        Ok(self.watchdog.all_finished().then_some(Ending::AllFinished))
     }
 
-    fn hear(&mut self, rank: Rank, message: ToCollector, now: Instant) -> Result<()> {
+    fn handle_rank_message(
+        &mut self,
+        rank: Rank,
+        message: ToCollector,
+        now: Instant,
+    ) -> Result<()> {
         let mut progress = None;
         match message {
-            ToCollector::Beat(latest) => progress = Some(latest),
+            ToCollector::Heartbeat(latest) => progress = Some(latest),
             ToCollector::Event(event) => {
                 self.folder.append(rank, &event)?;
                 if !matches!(event, Event::Trace(_)) {
@@ -233,13 +247,13 @@ impl Collector {
             ToCollector::Attach(name, bytes) => self.folder.attach(&name, &bytes)?,
             ToCollector::Signal(signal) => self.watchdog.signalled(rank, signal, now),
             ToCollector::ControlsReport(controls_report) => self.controls_report = controls_report,
-            ToCollector::Leave(refusal) => {
+            ToCollector::Finished(refusal) => {
                 self.refusals.extend(refusal.map(|why| (rank, why)));
-                self.watchdog.left(rank);
+                self.watchdog.finished(rank);
             }
-            ToCollector::Examined => {}
+            ToCollector::DeviceLogSent => {}
         }
-        self.watchdog.heard(rank, progress, now);
+        self.watchdog.received(rank, progress, now);
         Ok(())
     }
 
@@ -254,7 +268,8 @@ impl Collector {
         }
     }
 
-    /// Whether the cases ran to their end and failed. No later refusal may take that away.
+    /// Whether the cases ran to their end and failed. A later refusal must not replace such a
+    /// failure.
     fn has_failed(&self) -> bool {
         let done = |events: &Vec<Event>| matches!(events.last(), Some(Event::Done {}));
         let verdict =
@@ -262,7 +277,8 @@ impl Collector {
         self.events.values().any(done) && verdict().verdict != Outcome::Pass
     }
 
-    /// One message, which names the ranks unless they all gave it.
+    /// Returns the refusal of the lowest rank that gave one. It names the ranks that gave it,
+    /// unless all did.
     fn refusal(&self) -> Option<Refusal> {
         let vote = Vote::of(self.refusals.iter().map(|(rank, why)| (*rank, why)));
         let (why, ranks) = vote.of_lowest_rank()?;
@@ -276,9 +292,10 @@ impl Collector {
         })
     }
 
-    fn conclude(&mut self, incident: Option<Incident>) -> RunOutcome {
+    fn publish_verdict(&mut self, incident: Option<Incident>) -> RunOutcome {
         // After a death, mpirun leaves the survivors one second.
-        let patience = if incident.is_some() { 3 * BEAT } else { 50 * BEAT };
+        let timeout =
+            if incident.is_some() { 3 * HEARTBEAT_INTERVAL } else { 50 * HEARTBEAT_INTERVAL };
         self.folder.header.controls = std::mem::take(&mut self.controls_report.findings);
         let closed = self.folder.close(incident.clone());
         let evidence = self.evidence(incident);
@@ -303,20 +320,20 @@ impl Collector {
             text::printable(&self.folder.path.to_string_lossy())
         ));
         if !passed {
-            self.collect_device_logs(patience);
+            self.collect_device_logs(timeout);
         }
         RunOutcome { exit: Exit::of(passed), verdict: Ok(verdict) }
     }
 
-    fn collect_device_logs(&mut self, patience: Duration) {
-        self.tell_all(&ToRank::Failed);
-        let deadline = Instant::now() + patience;
-        let mut awaited: BTreeSet<Rank> = self.lines.keys().copied().collect();
+    fn collect_device_logs(&mut self, timeout: Duration) {
+        self.broadcast(&ToRank::SendDeviceLog);
+        let deadline = Instant::now() + timeout;
+        let mut awaited: BTreeSet<Rank> = self.connections.keys().copied().collect();
         while !awaited.is_empty() && Instant::now() < deadline {
-            match self.news.recv_timeout(BEAT / 5) {
-                Ok(Message::Heard(rank, message)) => match *message {
+            match self.messages.recv_timeout(HEARTBEAT_INTERVAL / 5) {
+                Ok(Message::Received(rank, message)) => match *message {
                     ToCollector::Attach(name, bytes) => drop(self.folder.attach(&name, &bytes)),
-                    ToCollector::Examined => drop(awaited.remove(&rank)),
+                    ToCollector::DeviceLogSent => drop(awaited.remove(&rank)),
                     _ => {}
                 },
                 Ok(Message::Closed(rank, _)) => drop(awaited.remove(&rank)),

@@ -1,5 +1,8 @@
-//! The side channel, which outlives a broken MPI job. Each rank holds a [`CollectorClient`] to one
-//! [`Collector`], which writes the run folder, watches heartbeats and has the evidence judged.
+//! Collects the ranks' evidence over TCP, so that a run gets a verdict even when MPI is broken.
+//!
+//! Each rank has a [`CollectorClient`] that is connected to the run's one [`Collector`]. The
+//! collector writes the run folder, and watches heartbeats to find a rank that has died or hung. At
+//! the end it calls the judge, prints the verdict and tells the ranks how to exit.
 
 mod client;
 mod collector;
@@ -9,13 +12,16 @@ mod wire;
 
 use std::time::Duration;
 
-pub use client::CollectorClient;
-pub use collector::{Collector, RunOutcome};
-pub use listener::{CollectorAddress, place};
 use tpgate_manifest::options::Options;
-pub use wire::ControlsReport;
 
-const BEAT: Duration = Duration::from_millis(100);
+pub use self::{
+    client::CollectorClient,
+    collector::{Collector, RunOutcome},
+    listener::{CollectorAddress, loopback_id},
+    wire::ControlsReport,
+};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
 /// The signals with which schedulers, launchers and people end a job.
 pub const SIGNALS: [i32; 4] = {
     use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXCPU};
@@ -26,6 +32,7 @@ pub fn signal_name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).unwrap_or("a signal").to_owned()
 }
 
+/// Opens a collector with the timeout and the injected fault that `options` gives.
 pub fn open_for_run(
     options: &Options,
     out: Option<&std::path::Path>,

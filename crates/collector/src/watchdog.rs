@@ -1,102 +1,116 @@
-//! From heartbeats and closed connections to the first casualty. Times are passed in.
+//! Works out from heartbeats, signals and closed connections which rank died or hung first. The
+//! caller passes in the time, so that tests need no real clock.
 
 use std::time::{Duration, Instant};
 
 use tpgate_base::{ids::Rank, progress::Progress};
 use tpgate_evidence::{Incident, IncidentKind};
 
-/// How long to wait, after a death or a signal, for others with the same cause and for one more
-/// heartbeat from the rest.
+/// How long to wait after a death or a signal before reporting it. Other ranks may be hit by the
+/// same cause in that time, and the rest send one more heartbeat.
 const GRACE: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
-struct Seat {
+struct RankState {
     /// `None` until the rank joins.
     host: Option<String>,
     progress: Option<Progress>,
-    heard: Instant,
-    moved: Instant,
+    /// When the rank last sent any message.
+    last_message: Instant,
+    /// When the rank last sent evidence, or a heartbeat that showed new progress.
+    last_progress: Instant,
     closed: Option<Instant>,
     signalled: bool,
-    left: bool,
+    finished: bool,
 }
 
 pub struct Watchdog {
     timeout: Duration,
-    seats: Vec<Seat>,
+    states: Vec<RankState>,
     signal: Option<(Instant, String)>,
 }
 
 impl Watchdog {
     pub fn new(world: usize, timeout: Duration, now: Instant) -> Self {
         let (host, progress, closed) = (None, None, None);
-        let seat =
-            Seat { host, progress, heard: now, moved: now, closed, signalled: false, left: false };
-        Self { timeout, seats: vec![seat; world], signal: None }
+        let state = RankState {
+            host,
+            progress,
+            last_message: now,
+            last_progress: now,
+            closed,
+            signalled: false,
+            finished: false,
+        };
+        Self { timeout, states: vec![state; world], signal: None }
     }
 
     pub fn joined(&mut self, rank: Rank, host: String, now: Instant) {
-        let seat = &mut self.seats[rank.0];
-        (seat.host, seat.heard, seat.moved) = (Some(host), now, now);
+        let state = &mut self.states[rank.0];
+        (state.host, state.last_message, state.last_progress) = (Some(host), now, now);
     }
 
-    pub fn heard(&mut self, rank: Rank, progress: Option<Progress>, now: Instant) {
-        let seat = &mut self.seats[rank.0];
-        seat.heard = now;
-        if progress.is_none() || progress != seat.progress {
-            seat.moved = now;
-            seat.progress = progress.or(seat.progress.take());
+    pub fn received(&mut self, rank: Rank, progress: Option<Progress>, now: Instant) {
+        let state = &mut self.states[rank.0];
+        state.last_message = now;
+        if progress.is_none() || progress != state.progress {
+            state.last_progress = now;
+            state.progress = progress.or(state.progress.take());
         }
     }
 
     pub fn signalled(&mut self, rank: Rank, signal: String, now: Instant) {
-        self.seats[rank.0].signalled = true;
+        self.states[rank.0].signalled = true;
         self.signal.get_or_insert((now, signal));
     }
 
     pub fn closed(&mut self, rank: Rank, now: Instant) {
-        self.seats[rank.0].closed = Some(now);
+        self.states[rank.0].closed = Some(now);
     }
 
-    pub fn left(&mut self, rank: Rank) {
-        self.seats[rank.0].left = true;
+    pub fn finished(&mut self, rank: Rank) {
+        self.states[rank.0].finished = true;
     }
 
-    /// Time in which the keeper itself stood still is held against nobody.
-    pub fn forgive(&mut self, now: Instant) {
-        self.seats.iter_mut().for_each(|seat| (seat.heard, seat.moved) = (now, now));
+    /// Restarts every rank's timeout. It is for when the collector itself was paused, since no rank
+    /// is to blame for that time.
+    pub fn reset_timeouts(&mut self, now: Instant) {
+        self.states
+            .iter_mut()
+            .for_each(|state| (state.last_message, state.last_progress) = (now, now));
     }
 
-    pub fn all_left(&self) -> bool {
-        self.seats.iter().all(|seat| seat.left)
+    pub fn all_finished(&self) -> bool {
+        self.states.iter().all(|state| state.finished)
     }
 
     pub fn host(&self, rank: Rank) -> &str {
-        self.seats[rank.0].host.as_deref().unwrap_or_default()
+        self.states[rank.0].host.as_deref().unwrap_or_default()
     }
 
     /// The progress of the rank that is furthest behind.
-    pub fn hindmost(&self) -> Option<&Progress> {
-        self.seats.iter().flat_map(|seat| &seat.progress).min_by_key(|progress| progress.calls)
+    pub fn slowest_progress(&self) -> Option<&Progress> {
+        self.states.iter().flat_map(|state| &state.progress).min_by_key(|progress| progress.calls)
     }
 
-    fn ranks(&self, wanted: impl Fn(&Seat) -> bool) -> Vec<Rank> {
-        Rank::all(self.seats.len()).filter(|rank| wanted(&self.seats[rank.0])).collect()
+    fn ranks_where(&self, wanted: impl Fn(&RankState) -> bool) -> Vec<Rank> {
+        Rank::all(self.states.len()).filter(|rank| wanted(&self.states[rank.0])).collect()
     }
 
     pub fn report(&self, kind: IncidentKind, ranks: Vec<Rank>) -> Incident {
-        let progress = self.seats.iter().map(|seat| seat.progress.clone()).collect();
+        let progress = self.states.iter().map(|state| state.progress.clone()).collect();
         Incident { kind, ranks, progress }
     }
 
-    /// The ranks that have not joined, if there are any.
+    /// Returns an incident that names the ranks that have not joined, if there are any.
     pub fn never_started(&self, why: String) -> Option<Incident> {
-        let absent = self.ranks(|seat| seat.host.is_none());
+        let absent = self.ranks_where(|state| state.host.is_none());
         (!absent.is_empty()).then(|| self.report(IncidentKind::NeverStarted(why), absent))
     }
 
+    /// Returns the incident that ends the run, once its cause is clear.
     pub fn incident(&self, now: Instant) -> Option<Incident> {
-        let death = self.seats.iter().filter_map(|seat| Some((seat.closed?, &seat.host))).min();
+        let death = self.states.iter().filter_map(|state| Some((state.closed?, &state.host))).min();
         let signal = self.signal.as_ref();
         let Some(first) = death.map(|d| d.0).into_iter().chain(signal.map(|s| s.0)).min() else {
             return self.timed_out(now);
@@ -105,49 +119,58 @@ impl Watchdog {
             return None;
         }
         if let Some((_, host)) = death.filter(|(when, _)| *when == first) {
-            // Ranks elsewhere that go down at once do so because their peer has. When none on its
-            // host is left, the launcher has cleared them away after the first.
-            let swept = self.seats.iter().all(|seat| seat.host != *host || seat.closed.is_some());
-            let last = if swept { first } else { first + GRACE / 4 };
-            let with_it = |seat: &Seat| seat.closed.is_some_and(|when| when <= last);
-            let dead = self.ranks(|seat| with_it(seat) && seat.host == *host);
+            // Ranks on other hosts that die just afterwards do so because they lost their peer, so
+            // they are not blamed. If no rank is left on the first one's host, the launcher killed
+            // the others there, so they are not blamed either.
+            let whole_host_died =
+                self.states.iter().all(|state| state.host != *host || state.closed.is_some());
+            let last = if whole_host_died { first } else { first + GRACE / 4 };
+            let died_with_first = |state: &RankState| state.closed.is_some_and(|when| when <= last);
+            let dead = self.ranks_where(|state| died_with_first(state) && state.host == *host);
             return Some(self.report(IncidentKind::Died, dead));
         }
         let signal = signal?.1.clone();
         self.never_started(format!("the others were then sent {signal}")).or_else(|| {
-            let whole_job = self.seats.iter().all(|seat| seat.signalled || seat.closed.is_some());
-            let ranks = self.ranks(|seat| seat.signalled && !whole_job);
+            let whole_job =
+                self.states.iter().all(|state| state.signalled || state.closed.is_some());
+            let ranks = self.ranks_where(|state| state.signalled && !whole_job);
             Some(self.report(IncidentKind::Signalled(signal), ranks))
         })
     }
 
     fn timed_out(&self, now: Instant) -> Option<Incident> {
         let (timeout, seconds) = (self.timeout, self.timeout.as_secs_f64());
-        let quiet = |seat: &Seat| now - seat.heard > timeout / 2;
-        if let Some(seat) = self.seats.iter().find(|seat| now - seat.heard > timeout) {
-            return match seat.host {
+        let quiet = |state: &RankState| now - state.last_message > timeout / 2;
+        if let Some(state) = self.states.iter().find(|state| now - state.last_message > timeout) {
+            return match state.host {
                 None => self.never_started(format!("no word in {seconds} s")),
-                // Ranks behind one cut link sent their last heartbeats at different moments.
-                Some(_) => Some(self.report(IncidentKind::Silent(seconds), self.ranks(quiet))),
+                // Ranks behind one broken link sent their last heartbeats at different moments, so
+                // all that have been quiet for half the timeout are named.
+                Some(_) => {
+                    Some(self.report(IncidentKind::Silent(seconds), self.ranks_where(quiet)))
+                }
             };
         }
-        // A rank that is going silent has stopped moving too; wait until it is known which.
-        if self.seats.iter().any(quiet) {
+        // A rank that has gone quiet has also stopped making progress. Wait until it is clear
+        // whether it is silent or only stalled.
+        if self.states.iter().any(quiet) {
             return None;
         }
-        let still = |seat: &Seat| !seat.left && now - seat.moved > timeout;
-        let waiting = |seat: &Seat| seat.progress.as_ref().is_some_and(Progress::waiting);
-        let stalled = self.ranks(|seat| still(seat) && !waiting(seat));
+        let no_progress =
+            |state: &RankState| !state.finished && now - state.last_progress > timeout;
+        let waiting = |state: &RankState| state.progress.as_ref().is_some_and(Progress::waiting);
+        let stalled = self.ranks_where(|state| no_progress(state) && !waiting(state));
         if !stalled.is_empty() {
             return Some(self.report(IncidentKind::Stalled(seconds), stalled));
         }
-        if !self.seats.iter().all(|seat| seat.left || still(seat)) {
+        if !self.states.iter().all(|state| state.finished || no_progress(state)) {
             return None;
         }
-        // Those that got through the call are only waiting for those that are still in it.
-        let fewest = self.hindmost()?.calls;
-        let behind = |seat: &Seat| seat.progress.as_ref().is_some_and(|p| p.calls == fewest);
-        Some(self.report(IncidentKind::Deadlock(seconds), self.ranks(behind)))
+        // Every unfinished rank is waiting in a collective call. Those that got through a call are
+        // only waiting for those still in it, so the ranks with the fewest calls are blamed.
+        let fewest = self.slowest_progress()?.calls;
+        let behind = |state: &RankState| state.progress.as_ref().is_some_and(|p| p.calls == fewest);
+        Some(self.report(IncidentKind::Deadlock(seconds), self.ranks_where(behind)))
     }
 }
 
@@ -155,10 +178,11 @@ impl Watchdog {
 mod tests {
     use super::*;
 
-    /// Four ranks on two hosts. `beat` gives a rank's ticks and calls at each tenth of a second.
+    /// Simulates four ranks on two hosts. `heartbeat` gives a rank's ticks and calls at each tenth
+    /// of a second.
     fn first_incident(
-        beat: impl Fn(usize, u64) -> Option<(u64, u64)>,
-        happen: impl Fn(&mut Watchdog, u64, Instant),
+        heartbeat: impl Fn(usize, u64) -> Option<(u64, u64)>,
+        events: impl Fn(&mut Watchdog, u64, Instant),
     ) -> Option<(IncidentKind, Vec<usize>)> {
         let began = Instant::now();
         let mut watchdog = Watchdog::new(4, Duration::from_secs(2), began);
@@ -166,15 +190,15 @@ mod tests {
         (1..100).find_map(|tenth| {
             let now = began + Duration::from_millis(100 * tenth);
             for rank in Rank::all(4) {
-                if let Some((ticks, calls)) = beat(rank.0, tenth) {
-                    watchdog.heard(
+                if let Some((ticks, calls)) = heartbeat(rank.0, tenth) {
+                    watchdog.received(
                         rank,
                         Some(Progress { ticks, calls, ..Progress::default() }),
                         now,
                     );
                 }
             }
-            happen(&mut watchdog, tenth, now);
+            events(&mut watchdog, tenth, now);
             let incident = watchdog.incident(now)?;
             Some((incident.kind, incident.ranks.iter().map(|rank| rank.0).collect()))
         })

@@ -1,4 +1,5 @@
-//! Messages on the side channel: a 32-bit length, then bincode.
+//! The messages between the ranks and the collector. Each is sent as a 32-bit length followed by
+//! bincode.
 
 use std::io::{Read, Write};
 
@@ -8,8 +9,9 @@ use tpgate_base::{exit::Exit, ids::Rank, progress::Progress, refusal::Refusal};
 use tpgate_evidence::{Event, Finding, RunId};
 
 pub const MAX_BYTES: usize = 128 << 20;
-/// The most that is read from a peer before it has shown the secret.
-pub const MAX_STRANGER_BYTES: usize = 1024;
+/// The size limit for a message from a peer that has not yet shown the secret, and for every
+/// message to a rank.
+pub const MAX_HANDSHAKE_BYTES: usize = 1024;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Join {
@@ -25,28 +27,30 @@ pub struct ControlsReport {
     pub findings: Vec<Finding>,
 }
 
-/// From a rank to the keeper.
+/// A message from a rank to the collector.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToCollector {
-    Beat(Progress),
+    Heartbeat(Progress),
     Event(Event),
     /// The next bytes of a file in the run folder.
     Attach(String, Vec<u8>),
     Signal(String),
     ControlsReport(ControlsReport),
-    /// The rank has no more to do; with a message if it refuses the run.
-    Leave(Option<Refusal>),
-    /// The answer to `Failed`, after any device log.
-    Examined,
+    /// The rank has finished its work. It gives a reason if it refuses the run.
+    Finished(Option<Refusal>),
+    /// The answer to `SendDeviceLog`. It follows the device log, if there is one.
+    DeviceLogSent,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToRank {
-    /// With the run's id.
+    /// The answer to `Join`, with the run's id.
     Welcome(RunId),
-    Beat,
-    Failed,
-    /// `abrupt` if MPI cannot be shut down, because some rank will never get there.
+    Heartbeat,
+    /// The gate has failed, so the rank should send its device log.
+    SendDeviceLog,
+    /// Tells the rank to exit. `abrupt` means that it must not shut MPI down, because some rank
+    /// will never reach that call.
     Finish {
         exit: Exit,
         abrupt: bool,
@@ -62,11 +66,11 @@ pub fn send(to: &mut impl Write, message: &impl Serialize) -> Result<()> {
     Ok(to.write_all(&frame)?)
 }
 
-pub fn receive<T: DeserializeOwned>(from: &mut impl Read, most: usize) -> Result<T> {
+pub fn receive<T: DeserializeOwned>(from: &mut impl Read, max_bytes: usize) -> Result<T> {
     let mut length = [0; 4];
     from.read_exact(&mut length)?;
     let length = u32::from_le_bytes(length) as usize;
-    ensure!(length <= most, "a message of {length} bytes is over the limit");
+    ensure!(length <= max_bytes, "a message of {length} bytes is over the limit");
     let mut body = vec![0; length];
     from.read_exact(&mut body)?;
     // The limit counts decoded bytes, and a one-byte number decodes to eight.
@@ -82,25 +86,25 @@ mod tests {
 
     #[test]
     fn a_length_over_the_cap_is_refused_before_it_is_read() {
-        let error = receive::<Join>(&mut &[255u8; 4][..], MAX_STRANGER_BYTES).unwrap_err();
+        let error = receive::<Join>(&mut &[255u8; 4][..], MAX_HANDSHAKE_BYTES).unwrap_err();
         assert!(error.to_string().contains("over the limit"));
     }
 
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
         #[test]
-        fn a_frame_reads_back_whole_or_not_at_all(name: String, bytes: Vec<u8>, cut: prop::sample::Index) {
+        fn a_frame_reads_back_whole_or_not_at_all(name: String, bytes: Vec<u8>, truncate_at: prop::sample::Index) {
             let mut frame = Vec::new();
             send(&mut frame, &ToCollector::Attach(name.clone(), bytes.clone())).unwrap();
             let whole = receive(&mut &frame[..], MAX_BYTES).unwrap();
             prop_assert!(matches!(whole, ToCollector::Attach(n, b) if n == name && b == bytes));
-            prop_assert!(receive::<ToCollector>(&mut &frame[..cut.index(frame.len())], MAX_BYTES).is_err());
+            prop_assert!(receive::<ToCollector>(&mut &frame[..truncate_at.index(frame.len())], MAX_BYTES).is_err());
         }
 
         #[test]
         fn noise_never_passes_for_a_rank_with_the_secret(noise: Vec<u8>) {
             let frame = [&(noise.len() as u32).to_le_bytes()[..], &noise].concat();
-            let join = receive::<Join>(&mut &frame[..], MAX_STRANGER_BYTES);
+            let join = receive::<Join>(&mut &frame[..], MAX_HANDSHAKE_BYTES);
             prop_assert!(!join.is_ok_and(|join| join.secret == "0".repeat(32)));
         }
     }

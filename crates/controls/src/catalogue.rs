@@ -1,4 +1,4 @@
-//! The faults that `controls` commits, and what the judge must make of each.
+//! The faults that `controls` injects, and the verdict that the judge must reach for each.
 
 use anyhow::Result;
 use tpgate_base::{ids::Rank, text};
@@ -9,7 +9,8 @@ use tpgate_manifest::fault::{Fault, Kind};
 use tpgate_numerics::precision::Numerics;
 use tpgate_runtime::fault::site_of;
 
-/// As for `--inject`. One that names no rank is committed on each in turn.
+/// The faults, written as for `--inject`. A fault that names no rank is injected on each rank in
+/// turn.
 const CATALOGUE: &[&str] = &[
     "drop",
     "scale:by=1.05",
@@ -62,8 +63,9 @@ pub fn all() -> Vec<Control> {
     CATALOGUE.iter().map(|spec| Control { spec: (*spec).to_owned() }).collect()
 }
 
-/// The check that must find a kind; `None` for one that ends the run or is no fault.
-fn check(kind: Kind, numerics: Numerics) -> Option<Check> {
+/// Returns the check that must detect a kind of fault. It is `None` for a kind that ends the run or
+/// only slows it down.
+fn expected_check(kind: Kind, numerics: Numerics) -> Option<Check> {
     use Kind::*;
     Some(match kind {
         Slow | Hang | Stop | Kill => return None,
@@ -74,7 +76,7 @@ fn check(kind: Kind, numerics: Numerics) -> Option<Check> {
         WrongToken => Check::Output,
         ZeroBuffer | WrongElement | PartialSum | SkipCollective | WrongSize => Check::Collective,
         DeviceError => Check::Runtime,
-        // Fixed point refuses what it cannot hold.
+        // In exact mode, a value that does not fit in fixed point is a runtime error.
         Overflow if numerics.exact => Check::Runtime,
         _ => Check::Parity,
     })
@@ -86,16 +88,18 @@ impl Control {
     }
 
     pub fn faults(&self, world: usize) -> Result<Vec<Fault>> {
-        // A spec is only complete once it says which ranks it strikes.
+        // A spec parses only if it says which ranks it affects.
         if let Ok(fault) = self.spec.parse() {
             return Ok(vec![fault]);
         }
-        let joint = if self.spec.contains(':') { ',' } else { ':' };
-        Rank::all(world).map(|rank| format!("{}{joint}rank={rank}", self.spec).parse()).collect()
+        let separator = if self.spec.contains(':') { ',' } else { ':' };
+        Rank::all(world)
+            .map(|rank| format!("{}{separator}rank={rank}", self.spec).parse())
+            .collect()
     }
 
-    /// Why the fault cannot be tried here.
-    pub fn obstacle(
+    /// Returns the reason why the fault cannot be tried in this run, if there is one.
+    pub fn skip_reason(
         &self,
         fault: &Fault,
         config: &Config,
@@ -104,7 +108,7 @@ impl Control {
         world: usize,
     ) -> Option<String> {
         let why = match fault.kind {
-            kind if check(kind, numerics).is_none() => {
+            kind if expected_check(kind, numerics).is_none() => {
                 "a trial cannot outlive it; use `tpgate --inject`"
             }
             Kind::Ulp if !numerics.exact => "only --exact can see it",
@@ -116,22 +120,22 @@ impl Control {
         Some(why.to_owned())
     }
 
-    /// What is wrong with the judge's verdict on a fault, as a finding against that check.
-    pub fn mistake(
+    /// Returns a finding if the judge missed the fault, or named the wrong check, rank or site.
+    pub fn misjudgement(
         &self,
         fault: &Fault,
         verdict: &Verdict,
         config: &Config,
         numerics: Numerics,
     ) -> Option<Finding> {
-        let (check, world) = (check(fault.kind, numerics)?, verdict.world_size);
+        let (check, world) = (expected_check(fault.kind, numerics)?, verdict.world_size);
         let mut ranks: Vec<Rank> = Rank::all(world).filter(|&rank| fault.strikes(rank)).collect();
         ranks.extend(
             fault.rank.filter(|_| fault.kind == Kind::SharedGpu).map(|rank| rank.next(world)),
         );
         ranks.sort();
-        let placed = matches!(check, Check::Weights | Check::Collective | Check::Parity);
-        let site = site_of(fault, config).ok().filter(|_| placed);
+        let has_site = matches!(check, Check::Weights | Check::Collective | Check::Parity);
+        let site = site_of(fault, config).ok().filter(|_| has_site);
         let Some(cause) = verdict.findings.first() else {
             return Some(Finding::new(
                 FindingKind::ControlFailed(check),
@@ -139,12 +143,13 @@ impl Control {
                 format!("control {} was missed", fault.spec),
             ));
         };
-        // Two ranks can only be tied, and a check that is a vote then names both.
-        let blamed = cause.ranks == ranks
+        // With two ranks a vote can only be tied, so a check that votes names both.
+        let right_ranks = cause.ranks == ranks
             || (world == 2 && cause.ranks.len() == 2)
             || (world == 1 && cause.ranks.is_empty());
-        // A tied head is loaded once, as the embedding.
-        let at_site = site.is_none_or(|site| {
+        // A tied LM head is loaded once, as the embedding, so a fault in its weights may be found
+        // at either site.
+        let right_site = site.is_none_or(|site| {
             cause.site().is_some_and(|found| {
                 found == site
                     || check == Check::Weights && found.layer.is_none() && site.layer.is_none()
@@ -158,7 +163,7 @@ impl Control {
             cause.check,
             cause.cause()
         );
-        (cause.check != check || !blamed || !at_site)
+        (cause.check != check || !right_ranks || !right_site)
             .then(|| Finding::new(FindingKind::ControlFailed(check), [], message))
     }
 }
@@ -166,17 +171,17 @@ impl Control {
 #[cfg(test)]
 mod tests {
     use clap::ValueEnum;
-
-    use super::*;
     use tpgate_numerics::precision::Precision;
 
+    use super::*;
+
     #[test]
-    fn every_kind_that_a_live_rank_can_commit_is_a_control() {
+    fn every_kind_of_fault_that_a_rank_survives_is_a_control() {
         let tried: Vec<Kind> =
             all().iter().map(|control| control.faults(1).unwrap()[0].kind).collect();
         let numerics = Numerics { precision: Precision::Fp32, exact: false };
         for &kind in Kind::value_variants() {
-            assert_eq!(tried.contains(&kind), check(kind, numerics).is_some(), "{kind}");
+            assert_eq!(tried.contains(&kind), expected_check(kind, numerics).is_some(), "{kind}");
         }
     }
 }

@@ -1,5 +1,9 @@
-//! `tpgate controls`: after a clean baseline, every fault on every rank in turn. Each trial's
-//! evidence goes to the same judge as a real run's, which is not told what was done.
+//! `tpgate controls`, which shows that the checks can fail.
+//!
+//! After a clean baseline, it injects every fault of the catalogue on every rank in turn. Each
+//! trial's evidence goes to the same judge as a real run's, and the judge is not told what was
+//! injected. The result is a table of which checks caught each fault, and a finding for each fault
+//! that was missed or blamed wrongly.
 
 mod catalogue;
 mod table;
@@ -7,8 +11,6 @@ mod table;
 use std::cell::RefCell;
 
 use anyhow::{Context, Result, ensure};
-use catalogue::Control;
-use table::Row;
 use tpgate_base::ids::{Rank, TokenId};
 use tpgate_collector::{CollectorClient, ControlsReport};
 use tpgate_evidence::{
@@ -24,16 +26,19 @@ use tpgate_runtime::{
     suite::Suite,
 };
 
+use self::{catalogue::Control, table::Row};
+
 const PROMPT: &str = "The night shift loaded nine crates, logged the tide at four metres, swapped two \
     batteries, and left a note under the blue kettle asking who had moved the harbour key. Nobody \
     knew, so the morning crew wrote back:";
 const PROMPT_TOKENS: usize = 48;
 const NEW_TOKENS: usize = 8;
 
+/// A sink that keeps a trial's events in memory, and drops its files.
 #[derive(Default)]
-struct Notebook(RefCell<Vec<Event>>);
+struct MemorySink(RefCell<Vec<Event>>);
 
-impl Sink for Notebook {
+impl Sink for MemorySink {
     fn record(&self, event: Event) {
         self.0.borrow_mut().push(event);
     }
@@ -41,8 +46,8 @@ impl Sink for Notebook {
     fn attach(&self, _: &str, _: &[u8]) {}
 }
 
-/// One model, loaded once for all its trials.
-struct Bench<'a> {
+/// Runs the trials for one model, which is loaded once for all of them.
+struct TrialRunner<'a> {
     job: &'a Job<'a>,
     suite: &'a Suite,
     engine: Engine<'a>,
@@ -52,28 +57,32 @@ struct Bench<'a> {
     case: CaseRecord,
 }
 
-pub fn run(job: &Job, line: &CollectorClient, only: Option<&Fault>) -> Result<()> {
+/// Runs every control, or `only` one, on each model of the job. Rank 0 sends the report to the
+/// collector.
+pub fn run(job: &Job, client: &CollectorClient, only: Option<&Fault>) -> Result<()> {
     let mut controls_report = ControlsReport::default();
     for suite in &job.prepared.suites {
-        let Some(bench) = Bench::new(job, suite)? else { continue };
-        let (text, findings) = bench.controls(only)?;
+        let Some(runner) = TrialRunner::new(job, suite)? else { continue };
+        let (text, findings) = runner.controls(only)?;
         controls_report.text += &text;
         controls_report.findings.extend(findings);
     }
     if job.peers.rank == Rank(0) {
-        line.controls_report(controls_report);
+        client.send_controls_report(controls_report);
     }
     Ok(())
 }
 
-/// A prompt of four different chunks, with a token from every rank's part of the vocabulary.
+/// Builds the case that every trial runs. Its prompt has four different chunks, and a token from
+/// every rank's part of the vocabulary.
 fn trial_case(job: &Job, suite: &Suite) -> Result<CaseRecord> {
-    let tokenizer = job.prepared.tokenizers.of(&suite.checkpoint)?;
-    let parts =
+    let tokenizer = job.prepared.tokenizers.get(&suite.checkpoint)?;
+    let shard_tokens =
         Rank::all(job.peers.world).map(|rank| TokenId(suite.plan.share(rank).vocab.start as u32));
     let text = tokenizer.encode(PROMPT, false)?;
-    let prompt: Vec<TokenId> =
-        parts.chain(text[text.len().saturating_sub(PROMPT_TOKENS)..].iter().copied()).collect();
+    let prompt: Vec<TokenId> = shard_tokens
+        .chain(text[text.len().saturating_sub(PROMPT_TOKENS)..].iter().copied())
+        .collect();
     let own = &suite.cases[0].settings;
     let settings = Settings {
         chunk: prompt.len().div_ceil(4),
@@ -96,11 +105,12 @@ fn trial_case(job: &Job, suite: &Suite) -> Result<CaseRecord> {
     })
 }
 
-impl<'a> Bench<'a> {
-    /// `None` if the ranks cannot run this model together, for which the baseline has failed.
+impl<'a> TrialRunner<'a> {
+    /// Returns `None` if the ranks disagree on the model's setup. The baseline has already failed
+    /// in that case.
     fn new(job: &'a Job<'a>, suite: &'a Suite) -> Result<Option<Self>> {
         let (engine, peers) = (job.engine(suite)?, job.peers);
-        if !peers.agree("setup", &engine.record.setup)? {
+        if !peers.all_equal("setup", &engine.record.setup)? {
             return Ok(None);
         }
         let loaded = engine.load(
@@ -108,33 +118,36 @@ impl<'a> Bench<'a> {
             &FaultInjector::new(None, &suite.checkpoint, peers.rank, peers.world)?,
             |_| true,
         )?;
-        let (weights, link) = (job.weigh(&engine, &loaded)?, Event::Link(job.link()?));
+        let (weights, link) =
+            (job.digest_weights(&engine, &loaded)?, Event::Link(job.check_links()?));
         Ok(Some(Self { job, suite, engine, loaded, weights, link, case: trial_case(job, suite)? }))
     }
 
-    /// The verdict on one short run; `None` if the fault changed nothing.
+    /// Runs the trial case once and judges it. Returns `None` if the fault changed nothing.
     fn trial(&self, fault: Option<&Fault>) -> Result<Option<Verdict>> {
         let (job, peers, checkpoint) = (self.job, self.job.peers, &self.suite.checkpoint);
-        let (injector, notebook) =
-            (FaultInjector::new(fault, checkpoint, peers.rank, peers.world)?, Notebook::default());
-        let sink = FaultySink::new(&notebook, fault, peers.rank, peers.world);
+        let (injector, memory_sink) = (
+            FaultInjector::new(fault, checkpoint, peers.rank, peers.world)?,
+            MemorySink::default(),
+        );
+        let sink = FaultySink::new(&memory_sink, fault, peers.rank, peers.world);
         let (mut loaded, mut weights) =
             (LoadedWeights(self.loaded.0.clone()), self.weights.clone());
         if let Some(fault) = fault.filter(|fault| fault.kind.strikes_weights()) {
-            let struck =
+            let affected =
                 checkpoint.layout.at(&checkpoint.config, site_of(fault, &checkpoint.config)?);
             loaded.0.extend(
                 self.engine
                     .load(peers.rank, &injector, |name| {
-                        struck.iter().any(|spec| spec.name == name)
+                        affected.iter().any(|spec| spec.name == name)
                     })?
                     .0,
             );
-            weights = job.weigh(&self.engine, &loaded)?;
+            weights = job.digest_weights(&self.engine, &loaded)?;
         }
         let planned =
             Planned { name: self.case.name.clone(), suite: self.suite.index, ..Planned::default() };
-        let opening = [
+        let setup_events = [
             Event::Hello(Hello { device: sink.device(&job.hello.device), ..job.hello.clone() }),
             Event::Agenda(Agenda {
                 cases: vec![planned],
@@ -145,12 +158,15 @@ impl<'a> Bench<'a> {
             self.link.clone(),
             Event::Model(self.engine.record.clone().into()),
         ];
-        opening.into_iter().chain(weights.map(Event::Weights)).for_each(|event| sink.record(event));
+        setup_events
+            .into_iter()
+            .chain(weights.map(Event::Weights))
+            .for_each(|event| sink.record(event));
         job.run_case(&self.engine, Some(&loaded), &self.case, &sink, &injector, false);
         sink.record(Event::Done {});
 
         let all =
-            peers.all_gather("trial", &(injector.fired() || sink.fired(), notebook.0.take()))?;
+            peers.all_gather("trial", &(injector.fired() || sink.fired(), memory_sink.0.take()))?;
         let fired = fault.is_none() || all.iter().any(|(fired, _)| *fired);
         let journals = Rank::all(peers.world).zip(all).map(|(rank, (_, events))| Journal {
             rank,
@@ -171,23 +187,24 @@ impl<'a> Bench<'a> {
         let mut row = Row::new(control);
         for fault in control.faults(world)? {
             if let Some(why) =
-                control.obstacle(&fault, config, self.suite.numerics, &self.job.agenda, world)
+                control.skip_reason(&fault, config, self.suite.numerics, &self.job.agenda, world)
             {
-                row.idle = why;
+                row.skip_reason = why;
                 break;
             }
             if let Some(verdict) = self.trial(Some(&fault))? {
                 row.add(
                     &verdict,
                     clean,
-                    control.mistake(&fault, &verdict, config, self.suite.numerics),
+                    control.misjudgement(&fault, &verdict, config, self.suite.numerics),
                 );
             }
         }
         Ok(row)
     }
 
-    /// The smallest of a ladder of scale errors that is still pinned on the last rank.
+    /// Tries ever smaller scale errors on the last rank, and returns the smallest that is still
+    /// blamed on it.
     fn smallest_scale(&self) -> Result<Option<f64>> {
         let (last, mut smallest) = (Rank(self.job.peers.world - 1), None);
         for error in
@@ -216,12 +233,12 @@ impl<'a> Bench<'a> {
         ensure!(
             rows.iter().any(|row| row.trials > 0),
             "no fault could be injected here: {}",
-            rows[0].idle
+            rows[0].skip_reason
         );
         let sweep = only.is_none() && !self.job.agenda.skipped.contains(&Check::Parity);
         let smallest = if sweep { self.smallest_scale()? } else { None };
         let model = self.suite.model.as_deref().unwrap_or("the built-in model");
         let text = table::render(model, self.suite.numerics.precision, &rows, smallest);
-        Ok((text, rows.into_iter().flat_map(|row| row.mistakes).collect()))
+        Ok((text, rows.into_iter().flat_map(|row| row.misjudgements).collect()))
     }
 }

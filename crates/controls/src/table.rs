@@ -1,4 +1,4 @@
-//! The table of fault against check.
+//! Prints the result of `controls`: a table with a row for each fault and a column for each check.
 
 use strum::VariantArray;
 use tpgate_base::text;
@@ -14,38 +14,38 @@ const CHECKS: &[Check] = Check::VARIANTS;
 pub struct Row {
     spec: String,
     pub trials: usize,
-    /// For each check, the trials in which it had a finding.
+    /// For each check, the number of trials in which it had a finding.
     found: [usize; CHECKS.len()],
-    /// The trials whose text the usual check would have refused.
-    by_text: usize,
-    pub mistakes: Vec<Finding>,
-    /// Why there was no trial, if there was none.
-    pub idle: String,
+    /// The number of trials that a comparison of the output text alone would have caught.
+    caught_by_text: usize,
+    pub misjudgements: Vec<Finding>,
+    /// The reason to show if there were no trials.
+    pub skip_reason: String,
 }
 
 impl Row {
     pub fn new(control: &Control) -> Self {
-        let idle = "it changes nothing in this model at this world size".to_owned();
-        Self { spec: control.spec.clone(), idle, ..Self::default() }
+        let skip_reason = "it changes nothing in this model at this world size".to_owned();
+        Self { spec: control.spec.clone(), skip_reason, ..Self::default() }
     }
 
-    pub fn add(&mut self, verdict: &Verdict, clean: &Verdict, mistake: Option<Finding>) {
+    pub fn add(&mut self, verdict: &Verdict, clean: &Verdict, misjudgement: Option<Finding>) {
         self.trials += 1;
         for (count, &check) in self.found.iter_mut().zip(CHECKS) {
             *count += usize::from(verdict.findings.iter().any(|finding| finding.check == check));
         }
         let answered = verdict.cases.first().filter(|case| !case.token_ids.is_empty());
-        let strays = |text: &str| {
+        let text_differs = |text: &str| {
             tpgate_judge::ned(text, &clean.cases[0].text) > Oracle::default().thresholds.ned
         };
-        self.by_text += usize::from(answered.is_some_and(|case| strays(&case.text)));
-        self.mistakes.extend(mistake);
+        self.caught_by_text += usize::from(answered.is_some_and(|case| text_differs(&case.text)));
+        self.misjudgements.extend(misjudgement);
     }
 
     fn cells(&self) -> Vec<String> {
         let count = |count: usize| if count == 0 { "·".to_owned() } else { count.to_string() };
-        let result = if self.mistakes.is_empty() { "caught" } else { "WRONG" };
-        let counts = self.found.into_iter().chain([self.by_text]).map(count);
+        let result = if self.misjudgements.is_empty() { "caught" } else { "WRONG" };
+        let counts = self.found.into_iter().chain([self.caught_by_text]).map(count);
         [text::printable(&self.spec), self.trials.to_string()]
             .into_iter()
             .chain(counts)
@@ -60,15 +60,18 @@ pub fn render(
     rows: &[Row],
     smallest_scale: Option<f64>,
 ) -> String {
-    let (tried, idle): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.trials > 0);
+    let (tried, skipped): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.trials > 0);
     let names = ["fault", "trials"]
         .map(String::from)
         .into_iter()
         .chain(CHECKS.iter().map(|check| check.to_string()));
     let heading = names.chain(["output-only", "result"].map(String::from)).collect();
     let total = |count: fn(&Row) -> usize| rows.iter().map(count).sum::<usize>();
-    let (trials, by_text, mistakes) =
-        (total(|row| row.trials), total(|row| row.by_text), total(|row| row.mistakes.len()));
+    let (trials, caught_by_text, misjudgements) = (
+        total(|row| row.trials),
+        total(|row| row.caught_by_text),
+        total(|row| row.misjudgements.len()),
+    );
     let mut lines = vec![
         format!(
             "controls on {}, {precision}: the trials in which each check had a finding",
@@ -78,10 +81,11 @@ pub fn render(
             [heading].into_iter().chain(tried.iter().map(|row| row.cells())),
         ),
     ];
-    lines.extend(idle.iter().map(|row| format!("not tried: {} ({})", row.spec, row.idle)));
+    lines
+        .extend(skipped.iter().map(|row| format!("not tried: {} ({})", row.spec, row.skip_reason)));
     lines.push(format!(
-        "{} of {trials} faults were caught and blamed rightly; comparing the output text alone shows {by_text} and names no rank",
-        trials - mistakes
+        "{} of {trials} faults were caught and blamed rightly; comparing the output text alone shows {caught_by_text} and names no rank",
+        trials - misjudgements
     ));
     lines.extend(
         smallest_scale

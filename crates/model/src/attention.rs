@@ -1,37 +1,39 @@
 //! Grouped-query attention, up to its output projection.
 
 use anyhow::Result;
-use tpgate_checkpoint::layout::Projection;
-use tpgate_checkpoint::layout::Role;
-use tpgate_checkpoint::plan::Heads;
+use tpgate_checkpoint::{
+    layout::{Projection, Role},
+    plan::Heads,
+};
 use tpgate_kernels::{Activation, Cache, Kernels, Tensor};
 
 use super::{
     Positions,
-    loaded::{ColumnParallel, Norm, Parts},
+    layers::{ColumnParallelLinear, RmsNorm},
+    weights::SiteWeights,
 };
 
 pub struct Attention {
-    q_proj: ColumnParallel,
-    k_proj: ColumnParallel,
-    v_proj: ColumnParallel,
-    qk_norm: Option<(Norm, Norm)>,
+    q_proj: ColumnParallelLinear,
+    k_proj: ColumnParallelLinear,
+    v_proj: ColumnParallelLinear,
+    qk_norm: Option<(RmsNorm, RmsNorm)>,
     gated: bool,
     heads: Heads,
     head_dim: usize,
 }
 
 impl Attention {
-    pub fn new(parts: &Parts, heads: &Heads) -> Result<Self> {
-        let norms = || anyhow::Ok((parts.norm(Role::QNorm)?, parts.norm(Role::KNorm)?));
+    pub fn new(weights: &SiteWeights, heads: &Heads) -> Result<Self> {
+        let norms = || anyhow::Ok((weights.norm(Role::QNorm)?, weights.norm(Role::KNorm)?));
         Ok(Self {
-            q_proj: parts.linear(Projection::QProj)?,
-            k_proj: parts.linear(Projection::KProj)?,
-            v_proj: parts.linear(Projection::VProj)?,
-            qk_norm: parts.config.qk_norm.then(norms).transpose()?,
-            gated: parts.config.gated_attention,
+            q_proj: weights.linear(Projection::QProj)?,
+            k_proj: weights.linear(Projection::KProj)?,
+            v_proj: weights.linear(Projection::VProj)?,
+            qk_norm: weights.config.qk_norm.then(norms).transpose()?,
+            gated: weights.config.gated_attention,
             heads: heads.clone(),
-            head_dim: parts.config.head_dim,
+            head_dim: weights.config.head_dim,
         })
     }
 
@@ -39,7 +41,7 @@ impl Attention {
         &self,
         k: &dyn Kernels,
         x: &Tensor,
-        span: &Positions,
+        positions: &Positions,
         cache: &mut Option<Cache>,
     ) -> Result<Tensor> {
         let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
@@ -53,14 +55,14 @@ impl Attention {
         if let Some((q_norm, k_norm)) = &self.qk_norm {
             (queries, keys) = (q_norm.apply(k, &queries)?, k_norm.apply(k, &keys)?);
         }
-        let (start, cos_sin) = (span.positions.start, span.cos_sin(k)?);
+        let (start, cos_sin) = (positions.range.start, positions.cos_sin(k)?);
         let (queries, keys) = (k.rope(&queries, cos_sin, dim)?, k.rope(&keys, cos_sin, dim)?);
         let cache = cache.get_or_insert_with(|| k.new_cache(self.heads.shared.len(), dim));
         k.store(cache, start, &keys, &self.v_proj.apply(k, x)?)?;
-        let heard = k.attend(&queries, cache, start, &self.heads.shared_of)?;
+        let attended = k.attend(&queries, cache, start, &self.heads.shared_of)?;
         match gate {
-            Some(gate) => k.gate(&heard, &gate, Activation::Sigmoid),
-            None => Ok(heard),
+            Some(gate) => k.gate(&attended, &gate, Activation::Sigmoid),
+            None => Ok(attended),
         }
     }
 }

@@ -1,50 +1,26 @@
-//! One half of a layer: a norm and a mixer, then the projection whose results the ranks sum.
-
-use std::{cell::OnceCell, ops::Range};
+//! The part of a sublayer before its row-parallel projection: a norm, and then attention, DeltaNet
+//! or the MLP.
 
 use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Op, Site};
-use tpgate_checkpoint::layout::Role;
-use tpgate_checkpoint::{Config, DeltaConfig, plan::ShardSpec};
-use tpgate_kernels::{Cache, Kernels, Matrix, Tensor};
+use tpgate_checkpoint::{Config, DeltaConfig, layout::Role, plan::ShardSpec};
+use tpgate_kernels::{Cache, Kernels, Tensor};
 
 use super::{
+    Positions,
     attention::Attention,
-    deltanet::{DeltaNet, State},
-    loaded::{Norm, Parts},
+    deltanet::{DeltaNet, DeltaNetState},
+    layers::RmsNorm,
     mlp::Mlp,
+    weights::SiteWeights,
 };
 
-/// The positions of the rows being fed.
-pub struct Positions<'a> {
-    pub positions: Range<usize>,
-    config: &'a Config,
-    cos_sin: OnceCell<Tensor>,
-}
-
-impl<'a> Positions<'a> {
-    pub fn new(config: &'a Config, positions: Range<usize>) -> Self {
-        Self { positions, config, cos_sin: OnceCell::new() }
-    }
-
-    /// The rotary angles, worked out for the first site that asks. All must ask of one back end.
-    pub fn cos_sin(&self, k: &dyn Kernels) -> Result<&Tensor> {
-        if let Some(cos_sin) = self.cos_sin.get() {
-            return Ok(cos_sin);
-        }
-        let (rope, rows) = (&self.config.rope, self.positions.len());
-        let cos_sin =
-            k.tensor(rows, 2 * rope.frequencies.len(), rope.cos_sin(self.positions.clone()))?;
-        Ok(self.cos_sin.get_or_init(|| cos_sin))
-    }
-}
-
-/// What a block remembers of earlier tokens. It is kept apart from the weights, so that a new
-/// case cannot inherit it.
+/// A block's KV cache or recurrent state. It is kept apart from the weights, so that a new case
+/// cannot inherit it.
 #[derive(Default)]
 pub struct LayerState {
     cache: Option<Cache>,
-    recurrent: Option<State>,
+    recurrent: Option<DeltaNetState>,
 }
 
 enum Mixer {
@@ -54,67 +30,41 @@ enum Mixer {
 }
 
 pub struct Block {
-    norm: Norm,
+    norm: RmsNorm,
     mixer: Mixer,
 }
 
-fn delta_sizes(config: &Config) -> Result<DeltaConfig> {
+pub(crate) fn delta_sizes(config: &Config) -> Result<DeltaConfig> {
     config.deltanet.context("the model has no DeltaNet layer")
 }
 
 impl Block {
-    pub fn new(parts: &Parts, site: Site, share: &ShardSpec) -> Result<Self> {
+    pub fn new(weights: &SiteWeights, site: Site, shard: &ShardSpec) -> Result<Self> {
         let mixer = match site.op {
-            Op::Attention => Mixer::Attention(Attention::new(parts, &share.attention)?.into()),
+            Op::Attention => Mixer::Attention(Attention::new(weights, &shard.attention)?.into()),
             Op::Deltanet => Mixer::DeltaNet(
-                DeltaNet::new(parts, delta_sizes(parts.config)?, &share.deltanet)?.into(),
+                DeltaNet::new(weights, delta_sizes(weights.config)?, &shard.deltanet)?.into(),
             ),
-            Op::Mlp => Mixer::Mlp(Mlp::new(parts)?.into()),
+            Op::Mlp => Mixer::Mlp(Mlp::new(weights)?.into()),
             Op::Embed | Op::Logits => bail!("{site} is not part of a layer"),
         };
-        Ok(Self { norm: parts.norm(Role::Norm)?, mixer })
+        Ok(Self { norm: weights.norm(Role::Norm)?, mixer })
     }
 
-    /// The input of the closing projection: this share's heads or MLP rows, side by side.
+    /// Returns the input of the row-parallel projection: the outputs of this shard's heads or MLP
+    /// rows, side by side.
     pub fn forward(
         &self,
         k: &dyn Kernels,
         x: &Tensor,
-        span: &Positions,
+        positions: &Positions,
         state: &mut LayerState,
     ) -> Result<Tensor> {
         let x = self.norm.apply(k, x)?;
         match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(k, &x, span, &mut state.cache),
+            Mixer::Attention(attention) => attention.forward(k, &x, positions, &mut state.cache),
             Mixer::DeltaNet(deltanet) => deltanet.forward(k, &x, &mut state.recurrent),
             Mixer::Mlp(mlp) => mlp.forward(k, &x),
         }
-    }
-}
-
-pub struct RowParallel {
-    pub weight: Matrix,
-    pub bias: Option<Tensor>,
-    /// Columns that no split ever divides.
-    pub block: usize,
-}
-
-impl RowParallel {
-    pub fn new(parts: &Parts, site: Site) -> Result<Self> {
-        let (weight, bias) = (parts.matrix(Role::Out)?, parts.optional(Role::OutBias)?);
-        Ok(Self { weight, bias, block: Self::block(parts.config, site)? })
-    }
-
-    pub fn block(config: &Config, site: Site) -> Result<usize> {
-        Ok(match site.op {
-            Op::Attention => config.head_dim,
-            Op::Deltanet => delta_sizes(config)?.value_dim,
-            Op::Mlp => config.mlp_block(),
-            Op::Embed | Op::Logits => bail!("{site} has no row-parallel projection"),
-        })
-    }
-
-    pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        k.partial(x, &self.weight, self.bias.as_ref(), self.block)
     }
 }

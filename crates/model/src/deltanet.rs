@@ -1,45 +1,50 @@
 //! Gated DeltaNet, up to its output projection.
 
 use anyhow::Result;
-use tpgate_checkpoint::layout::Projection;
-use tpgate_checkpoint::layout::Role;
-use tpgate_checkpoint::{DeltaConfig, plan::Heads};
+use tpgate_checkpoint::{
+    DeltaConfig,
+    layout::{Projection, Role},
+    plan::Heads,
+};
 use tpgate_kernels::{Activation, Delta, Kernels, Tensor};
 
-use super::loaded::{ColumnParallel, Norm, Parts};
+use super::{
+    layers::{ColumnParallelLinear, RmsNorm},
+    weights::SiteWeights,
+};
 
 pub struct DeltaNet {
-    in_proj_qkv: ColumnParallel,
-    in_proj_z: ColumnParallel,
-    in_proj_a: ColumnParallel,
-    in_proj_b: ColumnParallel,
+    in_proj_qkv: ColumnParallelLinear,
+    in_proj_z: ColumnParallelLinear,
+    in_proj_a: ColumnParallelLinear,
+    in_proj_b: ColumnParallelLinear,
     conv1d: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
-    norm: Norm,
+    norm: RmsNorm,
     sizes: DeltaConfig,
     key_of: Vec<usize>,
 }
 
-pub struct State {
-    /// The last inputs of the convolution, which may be from several short chunks.
-    recent: Tensor,
+pub struct DeltaNetState {
+    /// The convolution's last `taps - 1` inputs, which may come from several short chunks.
+    conv_inputs: Tensor,
     recurrent: Tensor,
 }
 
 impl DeltaNet {
-    pub fn new(parts: &Parts, sizes: DeltaConfig, heads: &Heads) -> Result<Self> {
-        // The one norm of the family that is not centred on zero.
-        let mut norm = parts.norm(Role::HeadNorm)?;
+    pub fn new(weights: &SiteWeights, sizes: DeltaConfig, heads: &Heads) -> Result<Self> {
+        // This norm scales by `weight`. The family's other norms scale by `1 + weight`.
+        let mut norm = weights.norm(Role::HeadNorm)?;
         norm.offset = 0.0;
         Ok(Self {
-            in_proj_qkv: parts.linear(Projection::InProjQkv)?,
-            in_proj_z: parts.linear(Projection::InProjZ)?,
-            in_proj_a: parts.linear(Projection::InProjA)?,
-            in_proj_b: parts.linear(Projection::InProjB)?,
-            conv1d: parts.tensor(Role::Conv1d)?,
-            a_log: parts.tensor(Role::ALog)?,
-            dt_bias: parts.tensor(Role::DtBias)?,
+            in_proj_qkv: weights.linear(Projection::InProjQkv)?,
+            in_proj_z: weights.linear(Projection::InProjZ)?,
+            in_proj_a: weights.linear(Projection::InProjA)?,
+            in_proj_b: weights.linear(Projection::InProjB)?,
+            conv1d: weights.tensor(Role::Conv1d)?,
+            a_log: weights.tensor(Role::ALog)?,
+            dt_bias: weights.tensor(Role::DtBias)?,
             norm,
             sizes,
             key_of: heads.shared_of.clone(),
@@ -50,17 +55,17 @@ impl DeltaNet {
         &self,
         k: &dyn Kernels,
         x: &Tensor,
-        state: &mut Option<State>,
+        state: &mut Option<DeltaNetState>,
     ) -> Result<Tensor> {
         let DeltaConfig { key_dim, value_dim, taps, .. } = self.sizes;
-        let before = match state.take() {
+        let previous = match state.take() {
             Some(state) => state,
-            None => State {
-                recent: k.zeros(taps - 1, self.conv1d.rows)?,
+            None => DeltaNetState {
+                conv_inputs: k.zeros(taps - 1, self.conv1d.rows)?,
                 recurrent: k.zeros(self.key_of.len() * key_dim, value_dim)?,
             },
         };
-        let extended = k.stack(&[before.recent, self.in_proj_qkv.apply(k, x)?])?;
+        let extended = k.stack(&[previous.conv_inputs, self.in_proj_qkv.apply(k, x)?])?;
         let inputs = Delta {
             qkv: &k.convolve(&extended, &self.conv1d)?,
             a: &self.in_proj_a.apply(k, x)?,
@@ -71,8 +76,11 @@ impl DeltaNet {
             key_dim,
             value_dim,
         };
-        let (read, recurrent) = k.delta(&inputs, &before.recurrent)?;
-        *state = Some(State { recent: k.take_rows(&extended, x.rows..extended.rows)?, recurrent });
-        k.gate(&self.norm.apply(k, &read)?, &self.in_proj_z.apply(k, x)?, Activation::Silu)
+        let (output, recurrent) = k.delta(&inputs, &previous.recurrent)?;
+        *state = Some(DeltaNetState {
+            conv_inputs: k.take_rows(&extended, x.rows..extended.rows)?,
+            recurrent,
+        });
+        k.gate(&self.norm.apply(k, &output)?, &self.in_proj_z.apply(k, x)?, Activation::Silu)
     }
 }

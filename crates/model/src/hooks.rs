@@ -1,11 +1,11 @@
-//! The two traits through which the model reaches the world outside its own rank.
+//! The two traits that the model calls out through: one for the all-reduce, and one for observers.
 
 use anyhow::Result;
 use tpgate_base::ids::{Site, TokenId};
 use tpgate_evidence::Reduction;
 use tpgate_kernels::{Kernels, Tensor};
 
-/// The all-reduce as the model sees it.
+/// Sums a partial over all ranks, and returns the sum on each of them.
 pub trait Collective {
     fn all_reduce(
         &self,
@@ -15,9 +15,12 @@ pub trait Collective {
     ) -> Result<Tensor>;
 }
 
-/// Sees what passes through the model, and changes nothing.
+/// Observes a forward pass without changing it.
 pub trait Tap {
-    fn fed(&mut self, _tokens: &[TokenId]) {}
-    fn entering(&mut self, _site: Site, _launch: std::ops::Range<usize>) {}
-    fn summed(&mut self, _site: Site, _partial: Tensor, _sum: &Tensor) {}
+    /// Called with the tokens of each step, which is a prefill chunk or one decoded token.
+    fn on_tokens(&mut self, _tokens: &[TokenId]) {}
+    /// Called before a site's work, with the positions of the step.
+    fn before_site(&mut self, _site: Site, _step: std::ops::Range<usize>) {}
+    /// Called with this rank's partial at a site, and the all-reduce's result.
+    fn after_all_reduce(&mut self, _site: Site, _partial: Tensor, _sum: &Tensor) {}
 }

@@ -4,18 +4,18 @@ use anyhow::Result;
 use tpgate_checkpoint::layout::Projection;
 use tpgate_kernels::{Activation, Kernels, Tensor};
 
-use super::loaded::{ColumnParallel, Parts};
+use super::{layers::ColumnParallelLinear, weights::SiteWeights};
 
 pub struct Mlp {
-    gate_proj: ColumnParallel,
-    up_proj: ColumnParallel,
+    gate_proj: ColumnParallelLinear,
+    up_proj: ColumnParallelLinear,
 }
 
 impl Mlp {
-    pub fn new(parts: &Parts) -> Result<Self> {
+    pub fn new(weights: &SiteWeights) -> Result<Self> {
         Ok(Self {
-            gate_proj: parts.linear(Projection::GateProj)?,
-            up_proj: parts.linear(Projection::UpProj)?,
+            gate_proj: weights.linear(Projection::GateProj)?,
+            up_proj: weights.linear(Projection::UpProj)?,
         })
     }
 

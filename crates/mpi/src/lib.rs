@@ -1,4 +1,7 @@
-//! The MPI transport. Only the main thread calls it.
+//! The MPI implementation of the runtime's [`Transport`].
+//!
+//! This is the only crate that calls MPI, and only a rank's main thread calls it. It also keeps MPI
+//! from spinning on a core that another rank needs, when a host has more ranks than cores.
 
 mod yield_timer;
 
@@ -27,9 +30,10 @@ use tpgate_base::{
 use tpgate_numerics::Values;
 use tpgate_runtime::{
     TransportLibrary,
-    comm::{Header, Lane, Transport},
+    comm::{Header, ProcessGroup, Transport},
 };
-use yield_timer::YieldTimer;
+
+use self::yield_timer::YieldTimer;
 
 /// The library's name and version. This does not start MPI.
 pub fn library() -> String {
@@ -45,15 +49,15 @@ pub fn flavor() -> MpiFlavor {
 pub const LIBRARY: TransportLibrary =
     TransportLibrary { prepare, start: || Ok(Box::new(Mpi::start()?)) };
 
-/// Has Open MPI give up its core while it waits. By itself it only does so when its own launcher
-/// knows that ranks outnumber cores, which is not so under Slurm or in a container.
+/// Makes Open MPI yield its core while it waits. By default it only does so when its own launcher
+/// knows that ranks outnumber cores, which is not the case under Slurm or in a container.
 ///
 /// # Safety
 /// No other thread may be running, since it could be reading the environment.
 unsafe fn prepare() {
     const YIELD: &str = "OMPI_MCA_mpi_yield_when_idle";
     if env::var_os(YIELD).is_none() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that no other thread is running.
         unsafe { env::set_var(YIELD, "1") };
     }
 }
@@ -97,10 +101,11 @@ impl Mpi {
 
     fn all_reduce<T: Equivalence + Default + Clone>(
         &self,
-        lane: Lane,
+        group: ProcessGroup,
         own: &[T],
     ) -> Result<Vec<T>> {
-        let communicator = if lane == Lane::Model { &self.model } else { &self.bookkeeping };
+        let communicator =
+            if group == ProcessGroup::Model { &self.model } else { &self.bookkeeping };
         let count =
             c_int::try_from(own.len()).context("too much for one all-reduce; lower --chunk")?;
         let (mut sum, datatype) = (vec![T::default(); own.len()], T::equivalent_datatype());
@@ -141,7 +146,7 @@ impl Transport for Mpi {
     }
 
     /// Polls and then sleeps, because MPI's own waiting spins on a core that a late rank may need.
-    fn headers(&self, own: &Header) -> Result<Vec<Header>> {
+    fn all_gather_headers(&self, own: &Header) -> Result<Vec<Header>> {
         let mut all = vec![[0; _]; self.world()];
         mpi::request::scope(|scope| {
             let began = Instant::now();
@@ -158,28 +163,30 @@ impl Transport for Mpi {
         Ok(all)
     }
 
-    fn all_to_all(&self, parcels: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        fn starts(counts: &[c_int]) -> Result<Vec<c_int>> {
-            let mut starts = vec![0 as c_int];
+    fn all_to_all(&self, payloads: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        fn offsets(counts: &[c_int]) -> Result<Vec<c_int>> {
+            let mut offsets = vec![0 as c_int];
             for count in counts {
-                starts.push(
-                    starts[starts.len() - 1]
+                offsets.push(
+                    offsets[offsets.len() - 1]
                         .checked_add(*count)
                         .context("over 2 GiB to exchange")?,
                 );
             }
-            Ok(starts)
+            Ok(offsets)
         }
-        let sending: Vec<c_int> =
-            parcels.iter().map(|parcel| parcel.len().try_into()).collect::<Result<_, _>>()?;
-        let mut coming = vec![0; self.world()];
-        self.blocking(|| self.bookkeeping.all_to_all_into(&sending[..], &mut coming[..]));
-        let (from, to, world) = (starts(&sending)?, starts(&coming)?, self.world());
-        let (sent, mut received) = (parcels.concat(), vec![0u8; to[world] as usize]);
+        let send_counts: Vec<c_int> =
+            payloads.iter().map(|payload| payload.len().try_into()).collect::<Result<_, _>>()?;
+        let mut receive_counts = vec![0; self.world()];
+        self.blocking(|| {
+            self.bookkeeping.all_to_all_into(&send_counts[..], &mut receive_counts[..])
+        });
+        let (from, to, world) = (offsets(&send_counts)?, offsets(&receive_counts)?, self.world());
+        let (sent, mut received) = (payloads.concat(), vec![0u8; to[world] as usize]);
         self.blocking(|| {
             self.bookkeeping.all_to_all_varcount_into(
-                &Partition::new(&sent[..], &sending[..], &from[..world]),
-                &mut PartitionMut::new(&mut received[..], &coming[..], &to[..world]),
+                &Partition::new(&sent[..], &send_counts[..], &from[..world]),
+                &mut PartitionMut::new(&mut received[..], &receive_counts[..], &to[..world]),
             )
         });
         Ok(to
@@ -188,14 +195,14 @@ impl Transport for Mpi {
             .collect())
     }
 
-    fn sum(&self, lane: Lane, own: &Values) -> Result<Values> {
+    fn sum(&self, group: ProcessGroup, own: &Values) -> Result<Values> {
         Ok(match own {
-            Values::Real(own) => Values::Real(self.all_reduce(lane, own)?),
-            Values::Fixed(own) => Values::Fixed(self.all_reduce(lane, own)?),
+            Values::Real(own) => Values::Real(self.all_reduce(group, own)?),
+            Values::Fixed(own) => Values::Fixed(self.all_reduce(group, own)?),
         })
     }
 
-    fn crowded(&self) {
+    fn set_oversubscribed(&self) {
         // Open MPI yields by itself; see `prepare`.
         if flavor() == MpiFlavor::Mpich {
             match YieldTimer::new() {

@@ -1,4 +1,4 @@
-//! Taking turns at a core inside a library that spins.
+//! A timer that makes a thread yield its core while it busy-waits inside MPI.
 //!
 //! MPICH never gives up its core while it waits, and has no setting for that. When ranks outnumber
 //! cores, each call would last until the scheduler has preempted every rank. So during a call, a
@@ -12,14 +12,14 @@ use std::{
 use anyhow::{Context, Result};
 use nix::libc;
 
-/// It is ignored by default, and no launcher passes it on.
+/// This signal is ignored by default, and no launcher forwards it.
 const SIGNAL: libc::c_int = libc::SIGURG;
-const TURN_NANOSECONDS: libc::c_long = 30_000;
+const TIME_SLICE_NANOSECONDS: libc::c_long = 30_000;
 
 static TIMER: AtomicPtr<libc::c_void> = AtomicPtr::new(ptr::null_mut());
-static INSIDE: AtomicBool = AtomicBool::new(false);
+static IN_CALL: AtomicBool = AtomicBool::new(false);
 
-/// There is one in a process, and it stays on the thread that made it.
+/// A process may have only one of these, and it must stay on the thread that created it.
 pub struct YieldTimer(std::marker::PhantomData<*const ()>);
 
 fn set_timer(nanoseconds: libc::c_long) {
@@ -34,18 +34,19 @@ fn set_timer(nanoseconds: libc::c_long) {
 
 impl YieldTimer {
     pub fn new() -> Result<Self> {
-        // A turn starts when the core comes back. With a periodic timer it could be over by then.
-        let give_way = || {
-            if INSIDE.load(SeqCst) {
+        // The timer is set again only after the thread gets its core back. A periodic timer could
+        // already have expired by then.
+        let on_signal = || {
+            if IN_CALL.load(SeqCst) {
                 std::thread::yield_now();
-                set_timer(TURN_NANOSECONDS);
+                set_timer(TIME_SLICE_NANOSECONDS);
             }
         };
         let mut timer = ptr::null_mut();
         // SAFETY: the handler makes two system calls, and neither locks nor allocates. All zeros is
         // a valid `sigevent`, and `timer_create` is given two live pointers.
         let failed = unsafe {
-            signal_hook::low_level::register(SIGNAL, give_way)?;
+            signal_hook::low_level::register(SIGNAL, on_signal)?;
             let mut event: libc::sigevent = mem::zeroed();
             event.sigev_notify = libc::SIGEV_THREAD_ID;
             event.sigev_signo = SIGNAL;
@@ -60,10 +61,10 @@ impl YieldTimer {
     }
 
     pub fn during<T>(&self, call: impl FnOnce() -> T) -> T {
-        INSIDE.store(true, SeqCst);
-        set_timer(TURN_NANOSECONDS);
+        IN_CALL.store(true, SeqCst);
+        set_timer(TIME_SLICE_NANOSECONDS);
         let result = call();
-        INSIDE.store(false, SeqCst);
+        IN_CALL.store(false, SeqCst);
         set_timer(0);
         result
     }

@@ -1,16 +1,16 @@
-//! `tpgate replay`: one rank's work again, in one process, against the reference and against what
-//! the rank recorded.
+//! `tpgate replay`, which recomputes one rank's work from a run folder, in a single process.
+//!
+//! It compares the result with the reference and with what the rank recorded, and names the first
+//! value that differs. A fault that appears again is in the code or the data. One that does not
+//! came from the device, the transport or chance.
 
 mod recorded;
-mod redo;
+mod replayer;
 mod report;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use recorded::Recorded;
-use redo::Replayer;
-pub use report::ReplayReport;
 use tpgate_base::{
     ids::Rank,
     text::{self, printable},
@@ -18,30 +18,35 @@ use tpgate_base::{
 use tpgate_manifest::{fault::Fault, options::BackendChoice};
 use tpgate_runtime::{cores, device::Device, fault::FaultInjector, suite};
 
+pub use self::report::ReplayReport;
+use self::{recorded::RecordedRun, replayer::Replayer};
+
 /// What to replay, and how.
 pub struct Request {
     pub run: PathBuf,
     pub rank: Rank,
-    /// `None` for the first case that failed, or else the first of all.
+    /// The case to replay. The default is the first case that failed, or else the first of all.
     pub case: Option<String>,
-    /// `None` for the checkpoint that the rank had.
+    /// The checkpoint to use. The default is the one that the rank had.
     pub model: Option<String>,
     pub backend: BackendChoice,
     /// Whether the fault that the run was given with `--inject` is injected again.
     pub inject: bool,
 }
 
-/// Prints what it is about to do, since that can take a while, and gives what it found.
+/// Replays the rank and returns what it found. It first prints what it is about to do, since that
+/// can take a while.
 pub fn replay(request: &Request) -> Result<ReplayReport> {
-    let mut recorded = Recorded::read(&request.run, request.rank, request.case.as_deref())?;
-    let device = Device::alone(cores::alone()?, request.backend)?;
-    // On another back end than the run's, the order of summation is another too.
+    let mut recorded = RecordedRun::read(&request.run, request.rank, request.case.as_deref())?;
+    let device = Device::for_single_process(cores::for_single_process()?, request.backend)?;
+    // A back end other than the run's sums in a different order, so the bounds for identical
+    // kernels do not apply.
     recorded.model.setup.same_kernels &= recorded.model.setup.backend == device.backend;
     let (model, setup) =
         (request.model.as_ref().or(recorded.model.model.as_ref()), &recorded.model.setup);
     let revision = recorded.model.revision.as_deref().filter(|_| request.model.is_none());
     let checkpoint =
-        suite::checkpoint(model.map(String::as_str), revision, recorded.case.settings.task)
+        suite::open_checkpoint(model.map(String::as_str), revision, recorded.case.settings.task)
             .context("the run's checkpoint cannot be opened; say where it is with --model")?;
     ensure!(
         checkpoint.config.fields()? == setup.config,

@@ -1,4 +1,4 @@
-//! What a run folder holds about one rank in one case.
+//! Reads what a run folder holds about one rank in one case.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ use tpgate_evidence::{
 };
 use tpgate_model::Rows;
 
-pub struct Recorded {
+pub struct RecordedRun {
     pub header: Header,
     pub rank: Rank,
     pub model: ModelRecord,
@@ -24,11 +24,11 @@ pub struct Recorded {
     pub tokens: Vec<TokenId>,
     folder: PathBuf,
     findings: Vec<Finding>,
-    /// By rank.
-    rows: Vec<(Rank, DisputedRow)>,
+    /// Each rank's reading of the weight row on which the ranks disagreed.
+    disputed_rows: Vec<(Rank, DisputedRow)>,
 }
 
-impl Recorded {
+impl RecordedRun {
     pub fn read(path: &Path, rank: Rank, case: Option<&str>) -> Result<Self> {
         let (header, evidence) = folder::read(path)?;
         ensure!(
@@ -74,7 +74,7 @@ impl Recorded {
                 .filter(|it| it.case.as_deref().is_none_or(|case| case == name))
                 .cloned()
                 .collect(),
-            rows: logs.iter().filter_map(disputed).collect(),
+            disputed_rows: logs.iter().filter_map(disputed).collect(),
             header,
         };
         let run = recorded.capture(Some(rank))?.map_or(0, |capture| capture.place.run);
@@ -94,24 +94,31 @@ impl Recorded {
         self.cause().is_some_and(|cause| cause.check == check)
     }
 
-    /// A rank's partial and result, or for `None` the site's input.
+    /// Reads a rank's captured partial and result. If `rank` is `None`, it reads the site's
+    /// captured input.
     pub fn capture(&self, rank: Option<Rank>) -> Result<Option<Capture>> {
         Capture::read(&self.folder.join(capture::file_name(&self.case.name, rank)))
     }
 
     /// This rank's reading of a weight row, and one that differs from it.
     pub fn disputed_row(&self) -> Option<(&DisputedRow, &DisputedRow)> {
-        let (_, own) =
-            self.rows.iter().find(|(rank, _)| *rank == self.rank && self.blamed(Check::Weights))?;
+        let (_, own) = self
+            .disputed_rows
+            .iter()
+            .find(|(rank, _)| *rank == self.rank && self.blamed(Check::Weights))?;
         Some((
             own,
-            &self.rows.iter().find(|(_, other)| own.first_difference(&other.values).is_some())?.1,
+            &self
+                .disputed_rows
+                .iter()
+                .find(|(_, other)| own.first_difference(&other.values).is_some())?
+                .1,
         ))
     }
 
     fn rows_of(&self, rank: Rank, name: &str) -> Result<Rows> {
         let capture = self.capture(Some(rank))?;
-        Rows::of(
+        Rows::from_capture(
             &capture.with_context(|| {
                 format!("{}: rank {rank}'s capture is missing", self.folder.display())
             })?,
@@ -119,27 +126,28 @@ impl Recorded {
         )
     }
 
-    /// The sum of all ranks' partials, and for each row the sum of their sizes.
+    /// Returns the sum of all ranks' partials and, for each row, the sum of their norms.
     pub fn sum_of_partials(&self, own: &Rows) -> Result<(Rows, Vec<f64>)> {
-        let (mut total, mut sizes) =
+        let (mut total, mut norms) =
             (vec![0f64; own.values.len()], vec![0.0; own.positions().len()]);
         for rank in Rank::all(self.header.world) {
             let partial = self.rows_of(rank, "partial")?;
             total.iter_mut().zip(&partial.values).for_each(|(sum, &part)| *sum += f64::from(part));
-            sizes.iter_mut().zip(partial.norms()).for_each(|(sum, part)| *sum += part);
+            norms.iter_mut().zip(partial.norms()).for_each(|(sum, part)| *sum += part);
         }
         Ok((
             Rows {
                 values: total.into_iter().map(|sum| sum as f32).collect(),
-                steps: Vec::new(),
+                fixed: Vec::new(),
                 ..*own
             },
-            sizes,
+            norms,
         ))
     }
 
-    /// The all-reduce's result as another rank holds it; one that is not blamed, if there is one.
-    pub fn usual_result(&self) -> Result<Option<Rows>> {
+    /// Returns the all-reduce's result as another rank received it. It prefers a rank that is not
+    /// blamed.
+    pub fn other_rank_result(&self) -> Result<Option<Rows>> {
         let blamed = |rank: &Rank| {
             (*rank == self.rank, self.cause().is_some_and(|cause| cause.ranks.contains(rank)))
         };

@@ -1,4 +1,4 @@
-//! What differs, and whether it does so again.
+//! Finds the first value in which a rank differs, and says whether the difference reproduces.
 
 use anyhow::Result;
 use tpgate_base::{ids::Site, text::printable};
@@ -7,38 +7,39 @@ use tpgate_evidence::{
     bounds::{self, Bounds},
     capture::Capture,
 };
+use tpgate_model::{Difference, Rows};
 use tpgate_numerics::Values;
 
-use tpgate_model::{Difference, Rows};
+use super::replayer::{ReplayedSite, Replayer};
 
-use super::redo::{Redone, Replayer};
-
-const CODE_OR_DATA: &str = "the fault reproduces, so it is in the code or the data";
-const NOT_AGAIN: &str =
+const REPRODUCES: &str = "the fault reproduces, so it is in the code or the data";
+const DOES_NOT_REPRODUCE: &str =
     "the fault does not reproduce, so it came from the device, the transport or chance";
 
 /// What a replay found.
 #[derive(Default)]
 pub struct ReplayReport {
     pub lines: Vec<String>,
-    /// `None` if nothing differs.
+    /// What the result says about the fault's cause, or `None` if nothing differs.
     pub conclusion: Option<&'static str>,
     pub tensors: Vec<(&'static str, Rows)>,
 }
 
 pub fn explain(replayer: &Replayer) -> Result<ReplayReport> {
-    match (weights(replayer)?, replayer.recorded.capture(Some(replayer.recorded.rank))?) {
+    match (explain_weights(replayer)?, replayer.recorded.capture(Some(replayer.recorded.rank))?) {
         (Some(report), _) => Ok(report),
-        (None, Some(capture)) => captured(replayer, &capture),
-        (None, None) => uncaptured(replayer),
+        (None, Some(capture)) => explain_capture(replayer, &capture),
+        (None, None) => replay_all_sites(replayer),
     }
 }
 
-/// The weight row that this rank held differently from the rest, if there was one.
-fn weights(replayer: &Replayer) -> Result<Option<ReplayReport>> {
-    let Some((own, usual)) = replayer.recorded.disputed_row() else { return Ok(None) };
-    let Some((column, held, right)) = own.first_difference(&usual.values) else { return Ok(None) };
-    let again = replayer.reload(own)?;
+/// Reports the weight row that this rank held differently from the others, if there was one.
+fn explain_weights(replayer: &Replayer) -> Result<Option<ReplayReport>> {
+    let Some((own, others)) = replayer.recorded.disputed_row() else { return Ok(None) };
+    let Some((column, recorded_value, others_value)) = own.first_difference(&others.values) else {
+        return Ok(None);
+    };
+    let reloaded = replayer.reload(own)?;
     let rows = |values: &[Real]| {
         Rows::new(
             own.row,
@@ -46,26 +47,28 @@ fn weights(replayer: &Replayer) -> Result<Option<ReplayReport>> {
             &Values::Real(values.iter().map(|value| value.0).collect()),
         )
     };
-    let now = again.get(column - own.first_column).map_or(f32::NAN, |value| value.0);
+    let reloaded_value = reloaded.get(column - own.first_column).map_or(f32::NAN, |value| value.0);
     let lines = vec![
         format!(
             "first difference: weight {}, row {}, column {column}",
             printable(&own.tensor),
             own.row
         ),
-        format!("  recorded {held:e}, other ranks {right:e}, loaded again {now:e}"),
+        format!(
+            "  recorded {recorded_value:e}, other ranks {others_value:e}, loaded again {reloaded_value:e}"
+        ),
     ];
     let conclusion =
-        if usual.first_difference(&again).is_some() { CODE_OR_DATA } else { NOT_AGAIN };
+        if others.first_difference(&reloaded).is_some() { REPRODUCES } else { DOES_NOT_REPRODUCE };
     let tensors = vec![
         ("recorded", rows(&own.values)),
-        ("expected", rows(&usual.values)),
-        ("replayed", rows(&again)),
+        ("expected", rows(&others.values)),
+        ("replayed", rows(&reloaded)),
     ];
     Ok(Some(ReplayReport { lines, conclusion: Some(conclusion), tensors }))
 }
 
-fn located(replayer: &Replayer, site: Site, tensor: &str, at: &Difference) -> String {
+fn describe_difference(replayer: &Replayer, site: Site, tensor: &str, at: &Difference) -> String {
     let module = site.module(&replayer.checkpoint.layout.prefix);
     format!(
         "first difference: the {tensor} of {module} ({site}), token {}, element {}",
@@ -73,30 +76,34 @@ fn located(replayer: &Replayer, site: Site, tensor: &str, at: &Difference) -> St
     )
 }
 
-/// The first element in which an all-reduce's result is too far from what it should be.
-fn first_beyond(result: &Rows, expected: &Rows, sizes: &[f64], bound: f32) -> Option<Difference> {
-    result.locate(expected, sizes, &result.errors(expected, sizes), bound)
+/// Finds the first element in which an all-reduce's result is too far from what it should be.
+fn first_beyond(result: &Rows, expected: &Rows, norms: &[f64], bound: f32) -> Option<Difference> {
+    result.locate(expected, norms, &result.errors(expected, norms), bound)
 }
 
-/// The launch that the run kept: its partial against the reference, then its sum against its inputs.
-fn captured(replayer: &Replayer, capture: &Capture) -> Result<ReplayReport> {
+/// Examines the step that the run captured. It compares the rank's partial with the reference, and
+/// then the all-reduce's result with the sum of the ranks' partials.
+fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayReport> {
     let (recorded, site) = (replayer.recorded, capture.place.site);
-    let held = Rows::of(capture, "partial")?;
-    let input = recorded.capture(None)?.map(|input| Rows::of(&input, "input")).transpose()?;
-    let Redone { replayed: again, mut expected, errors } =
-        replayer.site(site, input.as_ref(), Some(&held))?;
+    let recorded_partial = Rows::from_capture(capture, "partial")?;
+    let input =
+        recorded.capture(None)?.map(|input| Rows::from_capture(&input, "input")).transpose()?;
+    let ReplayedSite { replayed, mut expected, errors } =
+        replayer.replay_site(site, input.as_ref(), Some(&recorded_partial))?;
     let expected = expected.swap_remove(recorded.rank.0);
     let (bounds, norms) = (Bounds::at(&recorded.model.setup, site), expected.norms());
-    let redone = again.locate(&expected, &norms, &errors[0], bounds.median);
+    let reproduced = replayed.locate(&expected, &norms, &errors[0], bounds.median);
     let mut report = ReplayReport::default();
-    if let Some(at) = held.locate(&expected, &norms, &errors[1], bounds.median).or(redone) {
+    if let Some(at) =
+        recorded_partial.locate(&expected, &norms, &errors[1], bounds.median).or(reproduced)
+    {
         report.lines = vec![
-            located(replayer, site, "partial", &at),
+            describe_difference(replayer, site, "partial", &at),
             format!(
                 "  recorded {:e}, reference {:e}, replayed {:e}",
-                held.at(&at),
+                recorded_partial.at(&at),
                 expected.at(&at),
-                again.at(&at)
+                replayed.at(&at)
             ),
             format!(
                 "  that token is off by {}; the bounds are {} for a token and {} for the median",
@@ -105,15 +112,21 @@ fn captured(replayer: &Replayer, capture: &Capture) -> Result<ReplayReport> {
                 Real(bounds.median)
             ),
         ];
-        report.conclusion = Some(if redone.is_some() { CODE_OR_DATA } else { NOT_AGAIN });
+        report.conclusion =
+            Some(if reproduced.is_some() { REPRODUCES } else { DOES_NOT_REPRODUCE });
         if recorded.blamed(Check::Parity) || errors[1].first_beyond(bounds.token).is_some() {
-            report.tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
+            report.tensors = vec![
+                ("recorded", recorded_partial),
+                ("expected", expected),
+                ("replayed", replayed),
+            ];
             return Ok(report);
         }
     }
-    let (result, (sum, size)) = (Rows::of(capture, "result")?, recorded.sum_of_partials(&held)?);
-    let others = recorded.usual_result()?.filter(|_| recorded.blamed(Check::Collective));
-    let wrong = first_beyond(&result, &sum, &size, bounds::SUM);
+    let (result, (sum, partial_norms)) =
+        (Rows::from_capture(capture, "result")?, recorded.sum_of_partials(&recorded_partial)?);
+    let others = recorded.other_rank_result()?.filter(|_| recorded.blamed(Check::Collective));
+    let wrong = first_beyond(&result, &sum, &partial_norms, bounds::SUM);
     let (at, sum, source) = match (wrong, others) {
         (Some(at), _) => (Some(at), sum, "the sum of the ranks' partials"),
         (None, Some(others)) => {
@@ -122,15 +135,16 @@ fn captured(replayer: &Replayer, capture: &Capture) -> Result<ReplayReport> {
         (None, None) => (None, sum, ""),
     };
     let Some(at) = at else {
-        let checker = recorded.blamed(Check::Parity).then_some(NOT_AGAIN);
+        let conclusion = recorded.blamed(Check::Parity).then_some(DOES_NOT_REPRODUCE);
         let lines = vec![format!(
             "its recorded and replayed partials at {site} match the reference, and its result is their sum"
         )];
-        let tensors = vec![("recorded", held), ("expected", expected), ("replayed", again)];
-        return Ok(ReplayReport { lines, conclusion: checker, tensors });
+        let tensors =
+            vec![("recorded", recorded_partial), ("expected", expected), ("replayed", replayed)];
+        return Ok(ReplayReport { lines, conclusion, tensors });
     };
     report.lines = vec![
-        located(replayer, site, "all-reduce result", &at),
+        describe_difference(replayer, site, "all-reduce result", &at),
         format!(
             "  recorded {:e}, {source} {:e}; its own partial was right",
             result.at(&at),
@@ -138,24 +152,25 @@ fn captured(replayer: &Replayer, capture: &Capture) -> Result<ReplayReport> {
         ),
     ];
     (report.conclusion, report.tensors) =
-        (Some(NOT_AGAIN), vec![("recorded", result), ("expected", sum)]);
+        (Some(DOES_NOT_REPRODUCE), vec![("recorded", result), ("expected", sum)]);
     Ok(report)
 }
 
-/// With nothing kept, every site in turn. The reference stands in for the other ranks.
-fn uncaptured(replayer: &Replayer) -> Result<ReplayReport> {
+/// Replays every site in turn, for a run that captured no tensors. The reference supplies the other
+/// ranks' partials.
+fn replay_all_sites(replayer: &Replayer) -> Result<ReplayReport> {
     let (recorded, mut input) = (replayer.recorded, None);
     let sites = &recorded.model.setup.sites;
     for &site in sites {
-        let Redone { replayed: again, expected: all, errors } =
-            match replayer.site(site, input.as_ref(), None) {
+        let ReplayedSite { replayed, expected: all, errors } =
+            match replayer.replay_site(site, input.as_ref(), None) {
                 Ok(partials) => partials,
                 Err(error) if recorded.blamed(Check::Runtime) => {
                     let lines =
                         vec![format!("error at {site}: {}", printable(&format!("{error:#}")))];
                     return Ok(ReplayReport {
                         lines,
-                        conclusion: Some(CODE_OR_DATA),
+                        conclusion: Some(REPRODUCES),
                         ..ReplayReport::default()
                     });
                 }
@@ -163,16 +178,16 @@ fn uncaptured(replayer: &Replayer) -> Result<ReplayReport> {
             };
         let (expected, bound) =
             (&all[recorded.rank.0], Bounds::at(&recorded.model.setup, site).token);
-        if let Some(at) = again.locate(expected, &expected.norms(), &errors[0], bound) {
+        if let Some(at) = replayed.locate(expected, &expected.norms(), &errors[0], bound) {
             let values = format!(
                 "  replayed {:e}, reference {:e}; that token is off by {}",
-                again.at(&at),
+                replayed.at(&at),
                 expected.at(&at),
                 at.error
             );
-            let lines = vec![located(replayer, site, "partial", &at), values];
-            let tensors = vec![("expected", expected.clone()), ("replayed", again)];
-            return Ok(ReplayReport { lines, conclusion: Some(CODE_OR_DATA), tensors });
+            let lines = vec![describe_difference(replayer, site, "partial", &at), values];
+            let tensors = vec![("expected", expected.clone()), ("replayed", replayed)];
+            return Ok(ReplayReport { lines, conclusion: Some(REPRODUCES), tensors });
         }
         if site != Site::LOGITS {
             input = Some(replayer.next_input(input.as_ref(), &all)?);
@@ -191,7 +206,7 @@ fn uncaptured(replayer: &Replayer) -> Result<ReplayReport> {
         Check::Prompt | Check::Chunks | Check::Weights => {
             "that fault is in the data: in what the rank was given, and not in its arithmetic"
         }
-        _ => NOT_AGAIN,
+        _ => DOES_NOT_REPRODUCE,
     };
     Ok(ReplayReport { lines, conclusion: Some(conclusion), ..ReplayReport::default() })
 }

@@ -1,4 +1,5 @@
-//! How many threads a rank may use, given the cores that it shares with its neighbours.
+//! Chooses how many threads a rank uses, given the cores that it shares with other ranks on its
+//! host.
 
 use std::{env, thread};
 
@@ -11,26 +12,27 @@ use crate::comm::Peers;
 const INSTRUCTIONS: &str = "TPGATE_INSTRUCTIONS";
 const THREADS: &str = "TPGATE_THREADS";
 
-fn allowed() -> Vec<usize> {
+fn allowed_cores() -> Vec<usize> {
     let set = sched::sched_getaffinity(Pid::this()).ok();
     let has = |core: &usize| set.is_some_and(|set| set.is_set(*core).unwrap_or(false));
     (0..sched::CpuSet::count()).filter(has).collect()
 }
 
-/// A core that several ranks may run on counts as a part for each.
+/// Returns how many cores are this rank's. A core that `n` ranks may run on counts as `1/n` for
+/// each.
 fn fair_share(own: &[usize], neighbours: &[Vec<usize>]) -> usize {
     let sharers = |core| neighbours.iter().filter(|theirs| theirs.contains(core)).count().max(1);
     (own.iter().map(|core| 1.0 / sharers(core) as f64).sum::<f64>() + 1e-9) as usize
 }
 
-fn cores(share: usize) -> Result<Cores> {
+fn cores(core_count: usize) -> Result<Cores> {
     let threads = match env::var(THREADS) {
         Ok(text) => text
             .parse()
             .ok()
             .filter(|count| (1..=4096).contains(count))
             .with_context(|| format!("{THREADS} must be from 1 to 4096"))?,
-        Err(_) => share.max(1),
+        Err(_) => core_count.max(1),
     };
     let paths = Path::available();
     let path = match env::var(INSTRUCTIONS) {
@@ -43,27 +45,27 @@ fn cores(share: usize) -> Result<Cores> {
     Cores::new(path, threads)
 }
 
-/// This counts a container's quota as well as the affinity mask.
+/// Returns the number of usable cores, which respects a container's quota and the affinity mask.
 fn available() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-pub fn alone() -> Result<Cores> {
+pub fn for_single_process() -> Result<Cores> {
     cores(available())
 }
 
-/// Every rank calls this together.
-pub fn among(peers: &Peers) -> Result<Cores> {
-    let (host, own) = (tpgate_base::host::name(), allowed());
+/// Divides each host's cores among its ranks. Every rank must call this together.
+pub fn for_rank(peers: &Peers) -> Result<Cores> {
+    let (host, own) = (tpgate_base::host::name(), allowed_cores());
     let all = peers.all_gather("cores", &(host.clone(), own.clone()))?;
     let neighbours: Vec<_> =
         all.into_iter().filter(|(other, _)| *other == host).map(|it| it.1).collect();
     let quota = if available() < own.len() { available() / neighbours.len() } else { usize::MAX };
-    let share = fair_share(&own, &neighbours).min(quota);
-    if share == 0 {
-        peers.crowded();
+    let core_count = fair_share(&own, &neighbours).min(quota);
+    if core_count == 0 {
+        peers.set_oversubscribed();
     }
-    cores(share)
+    cores(core_count)
 }
 
 #[cfg(test)]

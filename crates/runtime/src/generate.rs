@@ -1,4 +1,4 @@
-//! One run of one case: chunked prefill, the receipt, then decoding.
+//! Runs a case once: chunked prefill, then the receipt, then decoding.
 
 use std::{
     collections::BTreeSet,
@@ -14,12 +14,12 @@ use tpgate_evidence::{
     golden::Step,
 };
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{LayerState, Pass, Tap};
+use tpgate_model::{ForwardPass, LayerState, Tap};
 use tpgate_numerics::{Values, seeded::Seeded};
 
 use crate::{
     audit::{Audit, Auditor},
-    fault::{FaultInjector, Faulty, Side},
+    fault::{FaultInjector, Faulty, KernelUse},
 };
 
 pub struct CaseRunner<'a> {
@@ -27,7 +27,7 @@ pub struct CaseRunner<'a> {
     pub injector: &'a FaultInjector<'a>,
     pub tokenizer: &'a Tokenizer,
     /// This rank's host and device.
-    pub seat: (&'a str, &'a DeviceId),
+    pub location: (&'a str, &'a DeviceId),
     pub print_receipts: bool,
     pub save_logits: bool,
 }
@@ -37,7 +37,7 @@ struct Run<'a> {
     case: &'a CaseRecord,
     audit: Audit<'a>,
     state: Vec<LayerState>,
-    /// Time in the audit, and the part of it spent waiting for other ranks.
+    /// The time spent in the audit, and the part of it that was spent waiting for other ranks.
     auditing: Duration,
     audit_waits: Duration,
 }
@@ -54,20 +54,25 @@ impl CaseRunner<'_> {
         let audit = self.auditor.begin(case, index);
         let (auditing, audit_waits) = Default::default();
         let mut run =
-            Run { runner: self, case, audit, state: model.state(), auditing, audit_waits };
+            Run { runner: self, case, audit, state: model.new_state(), auditing, audit_waits };
         let (began, waited) = (Instant::now(), peers.waited());
         let hidden = run.prefill(index)?;
-        // A device has not finished until something is read back.
+        // Kernels run asynchronously, so the prefill is only known to be over once a result is read
+        // back.
         kernels.download(&hidden)?;
         let prefill = began.elapsed() - run.auditing;
 
-        let (mut output, mut kept) = (Output::default(), Vec::new());
+        let (mut output, mut saved) = (Output::default(), Vec::new());
         let (name, cols) = if case.settings.task == Task::Embedding {
-            kept = model.embedding(kernels, &hidden)?;
-            (output.embedding, output.logits_digest) = (Real::all(&kept), Digest::of(&kept));
-            ("embedding", kept.len())
+            saved = model.embedding(kernels, &hidden)?;
+            (output.embedding, output.logits_digest) = (Real::all(&saved), Digest::of(&saved));
+            ("embedding", saved.len())
         } else {
-            run.decode(hidden, &mut output, (self.save_logits && index == 0).then_some(&mut kept))?;
+            run.decode(
+                hidden,
+                &mut output,
+                (self.save_logits && index == 0).then_some(&mut saved),
+            )?;
             ("logits", self.auditor.reference.checkpoint.config.vocab_size)
         };
         run.flush(true)?;
@@ -82,7 +87,7 @@ impl CaseRunner<'_> {
         output.text = self.tokenizer.decode(&output.tokens(), true)?;
         if self.save_logits && index == 0 {
             let file =
-                capture::encode(&[(name, &Table { cols, values: Values::Real(kept) })], None)?;
+                capture::encode(&[(name, &Table { cols, values: Values::Real(saved) })], None)?;
             sink.attach(&format!("{}.logits.safetensors", text::word(&case.name)), &file);
         }
         sink.record(Event::Output(output));
@@ -93,12 +98,12 @@ impl CaseRunner<'_> {
 impl Run<'_> {
     fn pass<T>(
         &mut self,
-        work: impl FnOnce(&mut Pass, &mut [LayerState]) -> Result<T>,
+        work: impl FnOnce(&mut ForwardPass, &mut [LayerState]) -> Result<T>,
     ) -> Result<T> {
-        let (by, injector) = (self.runner.auditor, self.runner.injector);
-        let mut pass = Pass {
-            kernels: &Faulty((by.kernels, Side::Model), injector),
-            collective: &Faulty(by.collective, injector),
+        let (auditor, injector) = (self.runner.auditor, self.runner.injector);
+        let mut pass = ForwardPass {
+            kernels: &Faulty((auditor.kernels, KernelUse::Model), injector),
+            collective: &Faulty(auditor.collective, injector),
             tap: &mut Faulty(&mut self.audit as &mut dyn Tap, injector),
         };
         work(&mut pass, &mut self.state)
@@ -124,17 +129,18 @@ impl Run<'_> {
         let (mut fed, mut chunks, mut hidden) = (Vec::new(), Vec::new(), None);
         for (chunk, step) in schedule.steps(case.prompt.len()).enumerate() {
             progress::update(|progress| progress.chunk = Some((chunk, schedule.chunks())));
-            let (tokens, owned_up) = runner.injector.chunk(&case.prompt, schedule, step.clone());
+            let (tokens, reported) =
+                runner.injector.chunk_tokens(&case.prompt, schedule, step.clone());
             hidden = Some(self.forward(tokens, step.start)?);
-            fed.extend(owned_up);
+            fed.extend(reported);
             chunks.push((step.start, tokens.len()));
         }
         progress::update(|progress| progress.chunk = None);
         let receipt = Receipt {
             rank: runner.auditor.peers.rank,
             world: runner.auditor.peers.world,
-            host: runner.seat.0.to_owned(),
-            device: runner.seat.1.to_owned(),
+            host: runner.location.0.to_owned(),
+            device: runner.location.1.to_owned(),
             case: case.name.clone(),
             run,
             kv_rows: case.settings.kv_rows,
@@ -152,17 +158,17 @@ impl Run<'_> {
         &mut self,
         mut hidden: Tensor,
         output: &mut Output,
-        mut kept: Option<&mut Vec<f32>>,
+        mut saved: Option<&mut Vec<f32>>,
     ) -> Result<()> {
-        let (by, case, settings) = (self.runner.auditor, self.case, &self.case.settings);
+        let (auditor, case, settings) = (self.runner.auditor, self.case, &self.case.settings);
         let (mut random, mut seen) =
             (Seeded(settings.seed), BTreeSet::from_iter(case.prompt.iter().copied()));
         let mut golden = case.oracle.golden.as_ref().map_or(&[][..], |golden| &golden.steps);
         for position in case.prompt.len() - 1.. {
-            let mut logits = self.pass(|pass, _| by.model.logits(pass, &hidden, position))?;
-            let mut values = by.kernels.read(&logits)?;
+            let mut logits = self.pass(|pass, _| auditor.model.logits(pass, &hidden, position))?;
+            let mut values = auditor.kernels.read(&logits)?;
             output.logits_digest = output.logits_digest.then(Digest::of(&values).0);
-            kept.iter_mut().for_each(|kept| kept.extend(&values));
+            saved.iter_mut().for_each(|saved| saved.extend(&values));
             if settings.repetition_penalty != 1.0 {
                 let penalty = settings.repetition_penalty;
                 for logit in seen.iter().map(|token| token.index()) {
@@ -172,7 +178,7 @@ impl Run<'_> {
                         values[logit] / penalty
                     };
                 }
-                logits = by.kernels.tensor(1, values.len(), values.clone())?;
+                logits = auditor.kernels.tensor(1, values.len(), values.clone())?;
             }
             let pick = self.pick(&logits, &values, random.unit(), golden.first())?;
             let taken = pick.taken;
@@ -191,7 +197,9 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Every rank picks for itself, and all go on with what most of them want.
+    /// Picks the next token. Every rank samples for itself, and all continue with the token that
+    /// has the most votes. A rank whose own token nearly ties with the golden's votes for the
+    /// golden's.
     fn pick(
         &self,
         logits: &Tensor,
@@ -199,8 +207,8 @@ impl Run<'_> {
         draw: f32,
         step: Option<&Step>,
     ) -> Result<Pick> {
-        let (by, sampling) = (self.runner.auditor, self.case.settings.sampling);
-        let own = Faulty((by.kernels, Side::Model), self.runner.injector).sample(
+        let (auditor, sampling) = (self.runner.auditor, self.case.settings.sampling);
+        let own = Faulty((auditor.kernels, KernelUse::Model), self.runner.injector).sample(
             logits,
             sampling.as_ref(),
             draw,
@@ -208,11 +216,13 @@ impl Run<'_> {
         let logit = |token: TokenId| values.get(token.index()).copied().unwrap_or(f32::NAN);
         let tied = |step: &&Step| {
             let golden = self.case.oracle.golden.as_ref();
-            golden.is_some_and(|golden| golden.nearly_ties(step, own, by.setup.numerics.precision))
+            golden.is_some_and(|golden| {
+                golden.nearly_ties(step, own, auditor.setup.numerics.precision)
+            })
         };
-        let wish = step.filter(tied).map_or(own, |step| step.token);
-        let wishes = by.peers.all_gather("token", &wish.0.min(values.len() as u32 - 1))?;
-        let vote = Vote::weighted(wishes.into_iter().map(|id| (TokenId(id), 1)));
+        let preferred = step.filter(tied).map_or(own, |step| step.token);
+        let votes = auditor.peers.all_gather("token", &preferred.0.min(values.len() as u32 - 1))?;
+        let vote = Vote::weighted(votes.into_iter().map(|id| (TokenId(id), 1)));
         let taken = vote.leader().copied().unwrap_or(own);
         let standing =
             sampling.filter(|_| own.index() < values.len()).map(|it| it.standing(values, own));

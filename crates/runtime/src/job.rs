@@ -1,4 +1,5 @@
-//! The steps that ranks take together: devices, agenda, link check, models and cases.
+//! The steps of a run that all ranks take together: opening devices, agreeing on the cases,
+//! checking the links, loading each model and running its cases.
 
 use std::path::PathBuf;
 
@@ -16,21 +17,22 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, plain::Plain};
 use tpgate_manifest::options::{Options, ReferenceDevice};
-use tpgate_model::{LoadedWeights, Model, Reference, Stored, Weights};
+use tpgate_model::{CheckpointWeights, LoadedWeights, Model, Reference, WeightSource};
 use tpgate_numerics::precision::{Numerics, Precision};
 
 use super::{
     cores,
-    device::{Device, Wanted},
+    device::{Device, DeviceRequest},
     generate::CaseRunner,
     suite::{self, Prepared, Suite},
 };
 use crate::{
     audit::{self, Auditor},
-    comm::{Guarded, OutOfStep, Peers, Reducer, Staged, link},
-    fault::{FaultInjector, Faulty, FaultySink, Side},
+    comm::{CheckedCollective, HostReducer, OutOfStep, Peers, Reducer, link},
+    fault::{FaultInjector, Faulty, FaultySink, KernelUse},
 };
 
+/// One rank's state for a whole run.
 pub struct Job<'a> {
     pub peers: &'a Peers<'a>,
     pub options: &'a Options,
@@ -38,68 +40,71 @@ pub struct Job<'a> {
     pub agenda: Agenda,
     pub prepared: Prepared,
     device: Device,
-    staged: Staged<'a>,
+    host_reducer: HostReducer<'a>,
 }
 
-/// A rank's back ends for one model.
+/// The kernels and the weight source that a rank uses for one model.
 pub struct Engine<'a> {
     suite: &'a Suite,
     kernels: Box<dyn Kernels>,
-    witness: Option<Box<dyn Kernels>>,
-    weights: Stored<'a>,
+    /// The reference's kernels, if they are not the model's own.
+    reference_kernels: Option<Box<dyn Kernels>>,
+    weights: CheckpointWeights<'a>,
     pub record: ModelRecord,
 }
 
 impl<'a> Job<'a> {
     pub fn open(
         peers: &'a Peers<'a>,
-        line: &CollectorClient,
+        client: &CollectorClient,
         manifests: &[PathBuf],
         options: &'a Options,
     ) -> Result<Self> {
         let (rank, world) = (peers.rank, peers.world);
-        let wanted = Wanted {
+        let request = DeviceRequest {
             backend: options.backend,
             share_gpu: options.share_gpu,
             timeout: options.timeout,
         };
         let mut facts = tpgate_base::host::facts();
         let open = || {
-            let named = options.inject.as_ref().and_then(|fault| fault.rank).unwrap_or_default();
+            let fault_rank =
+                options.inject.as_ref().and_then(|fault| fault.rank).unwrap_or_default();
             ensure!(
-                named.0 < world,
-                "--inject names rank {named}, and the ranks are 0 to {}",
+                fault_rank.0 < world,
+                "--inject names rank {fault_rank}, and the ranks are 0 to {}",
                 world - 1
             );
-            let cores = cores::among(peers)?;
+            let cores = cores::for_rank(peers)?;
             facts.extend([
                 ("threads".to_owned(), cores.threads().to_string()),
                 ("mpi".to_owned(), peers.library()),
             ]);
-            Device::open(peers, cores, &wanted).refuse_as(RefusalKind::Environment)
+            Device::open(peers, cores, &request).refuse_as(RefusalKind::Environment)
         };
-        let device = peers.together(open, |_| ())?;
-        line.on_failure(device.post_mortem());
+        let device = peers.run_collectively(open, |_| ())?;
+        client.on_failure(device.post_mortem());
         facts.extend(device.facts.clone());
-        let (staged, sink) =
-            (peers.staged(), FaultySink::new(line, options.inject.as_ref(), rank, world));
+        let (host_reducer, sink) =
+            (peers.host_reducer(), FaultySink::new(client, options.inject.as_ref(), rank, world));
         let hello = Hello {
             schema: SCHEMA,
-            run_id: line.run_id.clone(),
+            run_id: client.run_id.clone(),
             rank,
             world,
             host: tpgate_base::host::name(),
             device: sink.device(&device.id),
             backend: device.backend.clone(),
-            collective: device.reducer().unwrap_or(&staged).name().to_owned(),
+            collective: device.reducer().unwrap_or(&host_reducer).name().to_owned(),
             why: device.why.clone(),
             facts,
         };
         log::info!("started host={:?} device={}", hello.host, hello.device);
         sink.record(Event::Hello(hello.clone()));
 
-        let mut prepared = peers.together(|| suite::prepare(manifests, options, world), |_| ())?;
-        share_obstacles(peers, &mut prepared)?;
+        let mut prepared =
+            peers.run_collectively(|| suite::prepare(manifests, options, world), |_| ())?;
+        exchange_refusals(peers, &mut prepared)?;
         let agenda = Agenda {
             cases: std::mem::take(&mut prepared.planned),
             expected_world: options.world,
@@ -108,48 +113,49 @@ impl<'a> Job<'a> {
             skipped: options.skip.clone(),
         };
         sink.record(Event::Agenda(agenda.clone()));
-        if !peers.agree("agenda", &(&agenda, device.id == DeviceId::NoGpu, &hello.backend))? {
+        if !peers.all_equal("agenda", &(&agenda, device.id == DeviceId::NoGpu, &hello.backend))? {
             prepared.suites.clear();
         }
-        Ok(Self { peers, options, hello, agenda, prepared, device, staged })
+        Ok(Self { peers, options, hello, agenda, prepared, device, host_reducer })
     }
 
     fn reducer(&self) -> &dyn Reducer {
-        self.device.reducer().unwrap_or(&self.staged)
+        self.device.reducer().unwrap_or(&self.host_reducer)
     }
 
-    pub fn link(&self) -> Result<Vec<tpgate_evidence::Probe>> {
+    pub fn check_links(&self) -> Result<Vec<tpgate_evidence::Probe>> {
         let kernels = self.device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
         link::check(self.peers, self.reducer(), &*kernels)
     }
 
-    /// Runs every case. An error refuses the run; the judge hears of all else through `sink`.
+    /// Runs every case. An error from here refuses the run. Any other failure is recorded in `sink`
+    /// as evidence for the judge.
     pub fn run(&self, sink: &dyn Sink) -> Result<()> {
         let (peers, fault) = (self.peers, self.options.inject.as_ref());
         let sink = FaultySink::new(sink, fault, peers.rank, peers.world);
-        let linked = !self.prepared.suites.is_empty()
+        let links_checked = !self.prepared.suites.is_empty()
             && peers
-                .together(
-                    || self.link().map(|probes| sink.record(Event::Link(probes))),
-                    noted(&sink),
+                .run_collectively(
+                    || self.check_links().map(|probes| sink.record(Event::Link(probes))),
+                    record_error(&sink),
                 )
                 .is_ok();
-        let (mut fired, mut loaded, mut obstacle) = (sink.fired(), false, None);
-        for suite in self.prepared.suites.iter().filter(|_| linked) {
+        let (mut fired, mut loaded, mut load_error) = (sink.fired(), false, None);
+        for suite in self.prepared.suites.iter().filter(|_| links_checked) {
             progress::update(|progress| progress.case = None);
             let injector = FaultInjector::new(fault, &suite.checkpoint, peers.rank, peers.world)?;
             match self.run_suite(suite, &sink, &injector) {
                 Ok(()) => loaded = true,
-                Err(error) => obstacle = obstacle.or(Some(error)),
+                Err(error) => load_error = load_error.or(Some(error)),
             }
             fired |= injector.fired();
         }
-        if let Some(error) = obstacle.filter(|_| !loaded) {
+        if let Some(error) = load_error.filter(|_| !loaded) {
             return Err(error);
         }
         sink.record(Event::Done {});
         let fired = peers.all_gather("fired", &fired)?.contains(&true);
-        match fault.filter(|_| !fired && linked) {
+        match fault.filter(|_| !fired && links_checked) {
             Some(fault) => Err(anyhow!(
                 "--inject {} changed nothing in these cases, so a pass would mean nothing; check \
                  that the model has what it applies to and that the prompt reaches its chunk",
@@ -159,22 +165,23 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// An error means that the model could not be loaded.
+    /// Loads one suite's model and runs its cases. An error means that the model could not be
+    /// loaded.
     fn run_suite(&self, suite: &Suite, sink: &FaultySink, injector: &FaultInjector) -> Result<()> {
-        let failed = noted(sink);
-        let engine = self.peers.together(|| self.engine(suite), failed)?;
+        let failed = record_error(sink);
+        let engine = self.peers.run_collectively(|| self.engine(suite), failed)?;
         sink.record(Event::Model(engine.record.clone().into()));
         let load = || {
-            if !self.peers.agree("setup", &engine.record.setup)? {
+            if !self.peers.all_equal("setup", &engine.record.setup)? {
                 return Ok(None);
             }
             let loaded = engine.load(self.peers.rank, injector, |_| true)?;
-            self.weigh(&engine, &loaded)?
+            self.digest_weights(&engine, &loaded)?
                 .into_iter()
                 .for_each(|record| sink.record(Event::Weights(record)));
             Ok(Some(loaded))
         };
-        let loaded = self.peers.together(load, failed);
+        let loaded = self.peers.run_collectively(load, failed);
         for case in &suite.cases {
             self.run_case(
                 &engine,
@@ -190,7 +197,7 @@ impl<'a> Job<'a> {
 
     pub fn engine<'s>(&self, suite: &'s Suite) -> Result<Engine<'s>> {
         let (checkpoint, numerics) = (&suite.checkpoint, suite.numerics);
-        let witness: Option<Box<dyn Kernels>> = match self.options.reference {
+        let reference_kernels: Option<Box<dyn Kernels>> = match self.options.reference {
             ReferenceDevice::Cpu if self.device.backend != Backend::Cpu => {
                 Some(self.device.cpu(numerics))
             }
@@ -207,18 +214,22 @@ impl<'a> Job<'a> {
                 config: checkpoint.config.fields()?,
                 numerics,
                 backend: self.device.backend.clone(),
-                same_kernels: witness.is_none(),
+                same_kernels: reference_kernels.is_none(),
                 sites,
             },
             notes: suite.notes.clone(),
         };
         let (kernels, weights) =
-            (self.device.kernels(numerics)?, Stored(checkpoint, numerics.precision));
-        Ok(Engine { suite, kernels, witness, weights, record })
+            (self.device.kernels(numerics)?, CheckpointWeights(checkpoint, numerics.precision));
+        Ok(Engine { suite, kernels, reference_kernels, weights, record })
     }
 
-    /// The evidence for the `weights` check, unless that is skipped.
-    pub fn weigh(&self, engine: &Engine, loaded: &LoadedWeights) -> Result<Option<WeightsRecord>> {
+    /// Returns the evidence for the `weights` check, or `None` if that check is skipped.
+    pub fn digest_weights(
+        &self,
+        engine: &Engine,
+        loaded: &LoadedWeights,
+    ) -> Result<Option<WeightsRecord>> {
         let (kernels, checkpoint) = (&*engine.kernels, &engine.suite.checkpoint);
         let reference =
             Reference { kernels, checkpoint, weights: &engine.weights, world: self.peers.world };
@@ -226,7 +237,8 @@ impl<'a> Job<'a> {
         wanted.then(|| audit::weights::record(self.peers, kernels, &reference, loaded)).transpose()
     }
 
-    /// Records a case and, given a shard, runs it. Only a `public` one prints receipts and keeps files.
+    /// Records a case, and runs it if the weights are loaded. Receipts are printed, and traces and
+    /// logits are saved, only if `with_artifacts` is set.
     pub fn run_case(
         &self,
         engine: &Engine,
@@ -234,31 +246,33 @@ impl<'a> Job<'a> {
         case: &CaseRecord,
         sink: &FaultySink,
         injector: &FaultInjector,
-        public: bool,
+        with_artifacts: bool,
     ) {
         let (peers, suite, mut case) = (self.peers, engine.suite, case.clone());
-        injector.prompt(&mut case.prompt);
+        injector.corrupt_prompt(&mut case.prompt);
         progress::update(|progress| {
             (progress.case, progress.site) = (Some(case.name.clone()), None)
         });
         log::info!("running case={:?} tokens={}", case.name, case.prompt.len());
         sink.record(Event::Case(case.clone().into()));
         let work = || {
-            // Unequal prompts would not even make the same all-reduces.
-            let alike = peers.agree("case", &(&case.prompt, &case.settings))?;
-            let Some(loaded) = loaded.filter(|_| alike) else { return Ok(()) };
+            // Ranks with different prompts would not make the same all-reduces, so they do not run
+            // the case.
+            let same_case = peers.all_equal("case", &(&case.prompt, &case.settings))?;
+            let Some(loaded) = loaded.filter(|_| same_case) else { return Ok(()) };
             let (kernels, checkpoint) = (&*engine.kernels, &suite.checkpoint);
-            let witness = engine.witness.as_deref().unwrap_or(kernels);
-            let doubtful = Faulty((witness, Side::Reference), injector);
-            let witness = if injector.spoils_reference() { &doubtful } else { witness };
+            let reference_kernels = engine.reference_kernels.as_deref().unwrap_or(kernels);
+            let faulty_reference = Faulty((reference_kernels, KernelUse::Reference), injector);
+            let reference_kernels =
+                if injector.affects_reference() { &faulty_reference } else { reference_kernels };
             let auditor = Auditor {
                 peers,
                 sink,
                 kernels,
-                collective: &Guarded { peers, reducer: self.reducer() },
+                collective: &CheckedCollective { peers, reducer: self.reducer() },
                 model: &Model::new(kernels, checkpoint, suite.plan.share(peers.rank), loaded)?,
                 reference: Reference {
-                    kernels: witness,
+                    kernels: reference_kernels,
                     checkpoint,
                     weights: &engine.weights,
                     world: peers.world,
@@ -266,19 +280,19 @@ impl<'a> Job<'a> {
                 setup: &engine.record.setup,
                 skipped: &self.agenda.skipped,
                 captured: false.into(),
-                trace_tokens: if public { self.options.trace_tokens } else { 0 },
+                trace_tokens: if with_artifacts { self.options.trace_tokens } else { 0 },
             };
             let runner = CaseRunner {
                 auditor: &auditor,
                 injector,
-                tokenizer: &*self.prepared.tokenizers.of(checkpoint)?,
-                seat: (&self.hello.host, &sink.device(&self.hello.device)),
-                print_receipts: public && !sink.is_silent(),
-                save_logits: public && self.options.save_logits && peers.rank == Rank(0),
+                tokenizer: &*self.prepared.tokenizers.get(checkpoint)?,
+                location: (&self.hello.host, &sink.device(&self.hello.device)),
+                print_receipts: with_artifacts && !sink.is_silent(),
+                save_logits: with_artifacts && self.options.save_logits && peers.rank == Rank(0),
             };
             (0..case.settings.runs).try_for_each(|run| runner.run(&case, run))
         };
-        let ended = peers.together(work, noted(sink));
+        let ended = peers.run_collectively(work, record_error(sink));
         if let Some(OutOfStep(calls)) = ended.err().and_then(|error| error.downcast().ok()) {
             sink.record(Event::OutOfStep(calls));
         }
@@ -287,40 +301,42 @@ impl<'a> Job<'a> {
 }
 
 impl Engine<'_> {
-    /// Loads a rank's cuts of the tensors whose names are `wanted`.
+    /// Loads a rank's slices of the tensors whose names `wanted` accepts.
     pub fn load(
         &self,
         rank: Rank,
         injector: &FaultInjector,
         wanted: impl Fn(&str) -> bool,
     ) -> Result<LoadedWeights> {
-        let (checkpoint, share) = (&self.suite.checkpoint, self.suite.plan.share(rank));
+        let (checkpoint, shard) = (&self.suite.checkpoint, self.suite.plan.share(rank));
         let (weights, specs) = (
-            Faulty(&self.weights as &dyn Weights, injector),
+            Faulty(&self.weights as &dyn WeightSource, injector),
             checkpoint.layout.all(&checkpoint.config),
         );
         LoadedWeights::load(&*self.kernels, &weights, &specs, |spec| {
-            share.cut(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
+            shard.cut(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
         })
     }
 }
 
-/// Records a rank's own error as evidence.
-fn noted(sink: &dyn Sink) -> impl Fn(&anyhow::Error) + Copy {
+/// Returns a callback that records this rank's own error as evidence.
+fn record_error(sink: &dyn Sink) -> impl Fn(&anyhow::Error) + Copy {
     move |error| sink.record(Event::Runtime(format!("{error:#}")))
 }
 
-/// A model that one rank cannot open is run by none.
-fn share_obstacles(peers: &Peers, prepared: &mut Prepared) -> Result<()> {
-    let all = peers.all_gather("obstacles", &prepared.obstacles)?;
+/// Exchanges the ranks' reasons for not running cases, so that no rank runs a model that one of
+/// them cannot open.
+fn exchange_refusals(peers: &Peers, prepared: &mut Prepared) -> Result<()> {
+    let all = peers.all_gather("obstacles", &prepared.refusals)?;
     let mut first = None;
     for (index, case) in prepared.planned.iter_mut().enumerate() {
-        let met = Rank::all(peers.world)
+        let refused = Rank::all(peers.world)
             .filter_map(|rank| Some((rank, all[rank.0].get(index)?.as_ref()?)));
-        let (ranks, reasons): (Vec<Rank>, Vec<&Refusal>) = met.unzip();
+        let (ranks, reasons): (Vec<Rank>, Vec<&Refusal>) = refused.unzip();
         let Some(&why) = reasons.first() else { continue };
         prepared.suites.retain(|suite| suite.index != case.suite);
-        // What a family allows is a model that cannot be had, and not a broken host.
+        // A family's `may_not_run` excuses a model that no rank can open. It does not excuse a
+        // broken host.
         if ranks.len() < peers.world {
             case.excuse = None;
         }

@@ -1,4 +1,5 @@
-//! One case, from its text to token ids, settings and oracles.
+//! Turns one case of a manifest into its token ids, generation settings and expected outputs
+//! (oracles).
 
 use std::collections::BTreeSet;
 
@@ -16,13 +17,13 @@ pub fn record(
     tokenizer: &Tokenizer,
     notes: &mut Vec<String>,
 ) -> Result<CaseRecord> {
-    // The built-in cases run on any model, with a chat template or without.
-    let borrowed = manifest.path.is_none() && options.prompt.is_none();
-    let prompt = match case.use_chat_template && (tokenizer.can_chat() || !borrowed) {
+    // The built-in cases can run on any model, including one that has no chat template.
+    let is_builtin = manifest.path.is_none() && options.prompt.is_none();
+    let prompt = match case.use_chat_template && (tokenizer.can_chat() || !is_builtin) {
         true => tokenizer.encode(&tokenizer.chat(&case.text(), case.enable_thinking)?, false)?,
         false => tokenizer.encode(&case.text(), true)?,
     };
-    let (config, usual) = (&checkpoint.config, case.new_tokens(manifest.task));
+    let (config, case_new_tokens) = (&checkpoint.config, case.new_tokens(manifest.task));
     let settings = Settings {
         task: manifest.task,
         chunk: options.chunk.or(manifest.prefill_chunk).unwrap_or(DEFAULT_CHUNK),
@@ -30,7 +31,7 @@ pub fn record(
         max_new_tokens: options
             .max_new_tokens
             .filter(|_| manifest.task != Task::Embedding)
-            .unwrap_or(usual),
+            .unwrap_or(case_new_tokens),
         sampling: case.sampling(),
         repetition_penalty: case.repetition_penalty.unwrap_or(1.0),
         seed: case.seed.unwrap_or(0),
@@ -57,7 +58,7 @@ pub fn record(
         );
     }
     let mut oracle = case.oracle();
-    if new != usual && shorten(&mut oracle, new, &settings.eos) {
+    if new != case_new_tokens && fit_oracles(&mut oracle, new, &settings.eos) {
         notes.push(format!(
             "{}: --max-new-tokens sets aside the oracles that depend on the length",
             case.name
@@ -77,22 +78,24 @@ pub fn record(
     Ok(CaseRecord { name: case.name.clone(), prompt, settings, oracle, pieces, make_golden })
 }
 
-/// Fits the oracles to another number of new tokens, and tells whether any had to go.
-fn shorten(oracle: &mut Oracle, new: usize, eos: &[TokenId]) -> bool {
-    let mut lost = oracle.continuation_text.take().is_some();
-    let reaches = |length: usize, last: Option<&TokenId>| {
+/// Adapts the oracles to a different number of new tokens. Returns whether any had to be dropped.
+fn fit_oracles(oracle: &mut Oracle, new: usize, eos: &[TokenId]) -> bool {
+    let mut dropped = oracle.continuation_text.take().is_some();
+    let long_enough = |length: usize, last: Option<&TokenId>| {
         length >= new || last.is_none_or(|id| eos.contains(id))
     };
-    lost |= oracle.continuation_token_ids.take_if(|ids| !reaches(ids.len(), ids.last())).is_some();
+    dropped |=
+        oracle.continuation_token_ids.take_if(|ids| !long_enough(ids.len(), ids.last())).is_some();
     oracle.continuation_token_ids.iter_mut().for_each(|ids| ids.truncate(new));
     if let Some(steps) = oracle.golden.as_mut().map(|golden| &mut golden.steps) {
-        let kept = reaches(steps.len(), steps.last().map(|step| &step.token));
-        steps.truncate(if kept { new } else { 0 });
-        lost |= !kept;
+        let usable = long_enough(steps.len(), steps.last().map(|step| &step.token));
+        steps.truncate(if usable { new } else { 0 });
+        dropped |= !usable;
     }
-    lost
+    dropped
 }
 
+/// Returns the text of each token that is in the prompt or that the oracles expect.
 fn pieces(
     tokenizer: &Tokenizer,
     prompt: &[TokenId],

@@ -1,5 +1,5 @@
-//! From flags and manifests to models and token ids. Each rank does this alone, so that a stale
-//! file on one host shows.
+//! Turns flags and manifests into opened checkpoints and tokenised cases. Each rank does this for
+//! itself, so that a stale file on one host shows up as a disagreement between ranks.
 
 use std::{cell::RefCell, path::PathBuf, rc::Rc};
 
@@ -15,7 +15,7 @@ use super::{builtin, prompt};
 /// One manifest, ready to run.
 pub struct Suite {
     pub index: usize,
-    /// A folder or hub id; `None` for the built-in model.
+    /// The model's folder or hub id, or `None` for the built-in model.
     pub model: Option<String>,
     pub checkpoint: Checkpoint,
     pub plan: Plan,
@@ -24,16 +24,17 @@ pub struct Suite {
     pub notes: Vec<String>,
 }
 
-/// Holds the tokenizer of one model at a time, since each takes over 100 MB.
+/// Caches the tokenizer of one model at a time, since each takes over 100 MB.
 #[derive(Default)]
-pub struct Tokenizers(RefCell<Option<(String, Rc<Tokenizer>)>>);
+pub struct TokenizerCache(RefCell<Option<(String, Rc<Tokenizer>)>>);
 
-impl Tokenizers {
-    pub fn of(&self, checkpoint: &Checkpoint) -> Result<Rc<Tokenizer>> {
+impl TokenizerCache {
+    pub fn get(&self, checkpoint: &Checkpoint) -> Result<Rc<Tokenizer>> {
         let key = format!("{} {:?}", checkpoint.source.label(""), checkpoint.revision());
-        let held = self.0.take().filter(|(held, _)| *held == key).map(|(_, tokenizer)| tokenizer);
+        let cached =
+            self.0.take().filter(|(cached, _)| *cached == key).map(|(_, tokenizer)| tokenizer);
         let tokenizer =
-            held.map_or_else(|| Tokenizer::open(&checkpoint.source).map(Rc::new), Ok)?;
+            cached.map_or_else(|| Tokenizer::open(&checkpoint.source).map(Rc::new), Ok)?;
         self.0.replace(Some((key, tokenizer.clone())));
         Ok(tokenizer)
     }
@@ -42,10 +43,10 @@ impl Tokenizers {
 #[derive(Default)]
 pub struct Prepared {
     pub planned: Vec<Planned>,
-    /// For each planned case, why this rank cannot run it.
-    pub obstacles: Vec<Option<Refusal>>,
+    /// For each planned case, the reason why this rank cannot run it, if there is one.
+    pub refusals: Vec<Option<Refusal>>,
     pub suites: Vec<Suite>,
-    pub tokenizers: Tokenizers,
+    pub tokenizers: TokenizerCache,
 }
 
 fn manifests(paths: &[PathBuf], options: &Options) -> Result<Vec<Manifest>> {
@@ -69,24 +70,24 @@ fn manifests(paths: &[PathBuf], options: &Options) -> Result<Vec<Manifest>> {
     tpgate_manifest::select(all, &options.case, options.tier)
 }
 
-/// A model that cannot be run leaves its cases `not_run`, and the rest go on. A fault in a
-/// manifest refuses the whole run.
+/// Opens every manifest. If a model cannot be run, its cases are marked `not_run` and the others go
+/// on. A mistake in a manifest refuses the whole run.
 pub fn prepare(paths: &[PathBuf], options: &Options, world: usize) -> Result<Prepared> {
     let mut prepared = Prepared::default();
     for (index, manifest) in manifests(paths, options)?.iter().enumerate() {
-        let within = || {
+        let path_prefix = || {
             manifest.path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default()
         };
         let mut cannot_run = None;
         match Suite::open(index, manifest, options, world, &prepared.tokenizers) {
             Ok(mut suite) => {
-                let filled = suite.fill(manifest, options, &prepared.tokenizers);
-                filled.map_err(|error| Refusal::of(&error).prefixed(&within()))?;
+                let added = suite.add_cases(manifest, options, &prepared.tokenizers);
+                added.map_err(|error| Refusal::of(&error).prefixed(&path_prefix()))?;
                 prepared.suites.push(suite);
             }
-            Err(error) => cannot_run = Some(Refusal::of(&error).prefixed(&within())),
+            Err(error) => cannot_run = Some(Refusal::of(&error).prefixed(&path_prefix())),
         }
-        prepared.obstacles.extend(manifest.testcases.iter().map(|_| cannot_run.clone()));
+        prepared.refusals.extend(manifest.testcases.iter().map(|_| cannot_run.clone()));
         let family =
             manifest.path.as_deref().map(FamilyNotes::beside).transpose()?.unwrap_or_default();
         prepared.planned.extend(manifest.testcases.iter().map(|case| {
@@ -101,14 +102,18 @@ pub fn prepare(paths: &[PathBuf], options: &Options, world: usize) -> Result<Pre
             }
         }));
     }
-    match prepared.obstacles.first().cloned().flatten() {
+    match prepared.refusals.first().cloned().flatten() {
         Some(why) if prepared.suites.is_empty() => bail!(why),
         _ => Ok(prepared),
     }
 }
 
-/// Opens the built-in model for `None`.
-pub fn checkpoint(model: Option<&str>, revision: Option<&str>, task: Task) -> Result<Checkpoint> {
+/// Opens a model's checkpoint, or the built-in model's if `model` is `None`.
+pub fn open_checkpoint(
+    model: Option<&str>,
+    revision: Option<&str>,
+    task: Task,
+) -> Result<Checkpoint> {
     let source = model.map_or_else(builtin::source, |model| Source::locate(model, revision))?;
     Checkpoint::open(source, task != Task::Embedding)
 }
@@ -119,7 +124,7 @@ impl Suite {
         manifest: &Manifest,
         options: &Options,
         world: usize,
-        tokenizers: &Tokenizers,
+        tokenizers: &TokenizerCache,
     ) -> Result<Self> {
         let model = options.model.clone().or_else(|| manifest.model());
         ensure!(
@@ -127,7 +132,7 @@ impl Suite {
             "`hf_id` is missing; add it, or pass --model"
         );
         let revision = manifest.hf_revision.as_deref().filter(|_| model == manifest.model());
-        let opened = checkpoint(model.as_deref(), revision, manifest.task);
+        let opened = open_checkpoint(model.as_deref(), revision, manifest.task);
         if let Some(asked) = manifest.quantized() {
             ensure!(
                 opened
@@ -138,7 +143,7 @@ impl Suite {
             );
         }
         let checkpoint = opened?;
-        tokenizers.of(&checkpoint)?;
+        tokenizers.get(&checkpoint)?;
         let precision =
             options.precision.or(manifest.precision).map_or_else(|| checkpoint.precision(), Ok)?;
         let model = match &checkpoint.source {
@@ -156,11 +161,11 @@ impl Suite {
         })
     }
 
-    fn fill(
+    fn add_cases(
         &mut self,
         manifest: &Manifest,
         options: &Options,
-        tokenizers: &Tokenizers,
+        tokenizers: &TokenizerCache,
     ) -> Result<()> {
         let config = &self.checkpoint.config;
         if let Some(asked) =
@@ -185,7 +190,7 @@ impl Suite {
                 }),
             );
         }
-        let tokenizer = tokenizers.of(&self.checkpoint)?;
+        let tokenizer = tokenizers.get(&self.checkpoint)?;
         for case in &manifest.testcases {
             let record = prompt::record(
                 manifest,

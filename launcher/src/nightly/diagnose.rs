@@ -1,4 +1,5 @@
-//! Whether a failure follows the rank, follows the device, or comes and goes.
+//! Reruns a failed job on other devices, to tell whether the failure follows the rank, follows the
+//! device, or is flaky.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +15,7 @@ use tpgate_judge::verdict::{Outcome, Verdict};
 #[serde(rename_all = "snake_case")]
 pub enum Diagnosis {
     FollowsRank,
-    /// It came back on the same rank, which had nowhere else to go.
+    /// The same rank failed again, but there was no other device or host to move it to.
     FollowsRankUnmoved,
     FollowsDevice,
     Flaky,
@@ -33,78 +34,89 @@ impl fmt::Display for Diagnosis {
     }
 }
 
-/// Whether the only thing wrong with a run is that the whole job was ended.
-pub fn was_cut_off(verdict: &Verdict) -> bool {
+/// Whether a run's first finding is that the whole job was interrupted, with no rank to blame.
+pub fn was_interrupted(verdict: &Verdict) -> bool {
     verdict
         .findings
         .first()
         .is_some_and(|cause| cause.kind == Some(FindingKind::Interrupted) && cause.ranks.is_empty())
 }
 
-/// The setting that moves each rank on to the next card of its host.
+/// Returns the environment variable that moves each rank to the next GPU of its host.
 pub fn rotated_gpus(verdict: &Verdict) -> Option<(&'static str, String)> {
-    const CARDS: &str = "CUDA_VISIBLE_DEVICES";
+    const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
     let mut used: BTreeMap<&str, BTreeSet<&DeviceId>> = BTreeMap::new();
-    for seat in verdict.ranks.iter().filter(|seat| seat.device != DeviceId::Cpu) {
-        used.entry(&seat.host).or_default().insert(&seat.device);
+    for info in verdict.ranks.iter().filter(|info| info.device != DeviceId::Cpu) {
+        used.entry(&info.host).or_default().insert(&info.device);
     }
     let count = used.values().map(BTreeSet::len).max()?;
-    let mut gpus: Vec<String> = match env::var(CARDS) {
+    let mut gpus: Vec<String> = match env::var(VISIBLE_DEVICES) {
         Ok(listed) => listed.split(',').map(str::to_owned).collect(),
         Err(_) => (0..count).map(|gpu| gpu.to_string()).collect(),
     };
     gpus.rotate_left(1);
-    Some((CARDS, gpus.join(",")))
+    Some((VISIBLE_DEVICES, gpus.join(",")))
 }
 
-/// Where the ranks that `blaming` blames sat in `run`.
-fn seats<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<(&'a str, &'a DeviceId)> {
-    let blamed = run.ranks.iter().filter(|seat| blaming.blamed_ranks.contains(&seat.rank));
-    blamed.map(|seat| (seat.host.as_str(), &seat.device)).collect()
+/// Returns the hosts and devices, in `run`, of the ranks that the verdict `blaming` blames.
+fn blamed_devices<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<(&'a str, &'a DeviceId)> {
+    let blamed = run.ranks.iter().filter(|info| blaming.blamed_ranks.contains(&info.rank));
+    blamed.map(|info| (info.host.as_str(), &info.device)).collect()
 }
 
-/// `rerun(moved)` runs the job again; it gives `None` if that could not be done.
+/// Diagnoses the failure in `first`. `rerun(moved)` runs the job again, with the ranks moved to
+/// other devices if `moved` is true, and returns `None` if it could not.
 pub fn diagnose(
     first: &Verdict,
     mut rerun: impl FnMut(bool) -> Result<Option<Verdict>>,
 ) -> Result<Option<Diagnosis>> {
     let check = |verdict: &Verdict| verdict.findings.first().map(|cause| cause.check);
-    let alike = |other: &Verdict| other.verdict == Outcome::Fail && check(other) == check(first);
-    let same = |other: &Verdict| alike(other) && other.blamed_ranks == first.blamed_ranks;
-    // A job that never started says nothing about code or cards.
+    let same_check =
+        |other: &Verdict| other.verdict == Outcome::Fail && check(other) == check(first);
+    let same_check_and_ranks =
+        |other: &Verdict| same_check(other) && other.blamed_ranks == first.blamed_ranks;
+    // A job that never started says nothing about the code or the GPUs.
     let second = if first.ranks.is_empty() { None } else { rerun(true)? };
     let Some(second) = second else { return Ok(None) };
     // A fault that names no rank or every rank points at no device.
-    let general = first.blamed_ranks.is_empty()
+    let not_device_specific = first.blamed_ranks.is_empty()
         || (first.blamed_ranks.len() == first.world_size && first.world_size > 1);
-    let moved = seats(&second, first) != seats(first, first);
-    Ok(Some(if same(&second) {
-        if moved || general { Diagnosis::FollowsRank } else { Diagnosis::FollowsRankUnmoved }
+    let moved = blamed_devices(&second, first) != blamed_devices(first, first);
+    Ok(Some(if same_check_and_ranks(&second) {
+        if moved || not_device_specific {
+            Diagnosis::FollowsRank
+        } else {
+            Diagnosis::FollowsRankUnmoved
+        }
     } else if !moved {
         Diagnosis::Flaky
-    } else if alike(&second) && seats(&second, &second) == seats(first, first) {
+    } else if same_check(&second)
+        && blamed_devices(&second, &second) == blamed_devices(first, first)
+    {
         Diagnosis::FollowsDevice
     } else {
-        // The move may have left the bad device idle, so it gets its rank back.
+        // The move may have left the bad device idle, so the job runs once more with the original
+        // placement.
         let Some(third) = rerun(false)? else { return Ok(None) };
-        if same(&third) { Diagnosis::FollowsDevice } else { Diagnosis::Flaky }
+        if same_check_and_ranks(&third) { Diagnosis::FollowsDevice } else { Diagnosis::Flaky }
     }))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use tpgate_base::ids::Rank;
     use tpgate_evidence::Finding;
     use tpgate_judge::verdict::{CaseVerdict, RankInfo, RunInfo};
 
+    use super::*;
+
     fn run(gpus: &str, blamed: Option<usize>) -> Verdict {
-        let seat = |(rank, gpu): (usize, char)| RankInfo {
+        let info = |(rank, gpu): (usize, char)| RankInfo {
             rank: Rank(rank),
             device: DeviceId::Gpu(gpu.into()),
             ..RankInfo::default()
         };
-        let ranks = gpus.chars().enumerate().map(seat).collect();
+        let ranks = gpus.chars().enumerate().map(info).collect();
         let finding = |rank| Finding::new(FindingKind::WrongPartial, [Rank(rank)], String::new());
         Verdict::combine(
             RunInfo { world_size: gpus.len(), ranks, ..RunInfo::default() },

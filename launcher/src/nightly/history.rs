@@ -1,4 +1,4 @@
-//! Earlier nights: what has changed since them, and clearing out their run folders.
+//! Reads earlier nights, reports what has changed since them, and deletes their old run folders.
 
 use std::{
     fs,
@@ -10,15 +10,16 @@ use tpgate_base::{files, text};
 use tpgate_judge::verdict::Outcome;
 
 use super::{
-    Earlier,
+    StoredNight,
     night::{self, Night, Score},
 };
 
 /// How many earlier passes a case's error and time are compared with.
-const RECENT: usize = 7;
+const RECENT_PASSES: usize = 7;
 
-/// Oldest first. A night that cannot be read is passed over aloud, so that it cannot stop this one.
-pub fn read(root: &Path) -> Vec<Earlier> {
+/// Reads the earlier nights, oldest first. A night that cannot be read is skipped with a warning,
+/// so that it cannot stop this one.
+pub fn read(root: &Path) -> Vec<StoredNight> {
     let folders = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut nights = Vec::new();
     for folder in folders.filter(|folder| folder.join(night::FILE).exists()) {
@@ -38,9 +39,11 @@ fn median(mut values: Vec<f64>) -> Option<f64> {
     values.get(values.len() / 2).copied()
 }
 
-/// `before` is newest first, and has only nights in which the case ran.
+/// Describes how a case's result differs from its earlier results. `before` is newest first, and
+/// has only the nights in which the case ran.
 fn change(now: &Score, before: &[&Score], tracked: bool) -> Vec<String> {
-    let passes = || before.iter().filter(|score| score.verdict == Outcome::Pass).take(RECENT);
+    let passes =
+        || before.iter().filter(|score| score.verdict == Outcome::Pass).take(RECENT_PASSES);
     let error = |score: &Score| score.error_over_bound.map(|ratio| f64::from(ratio.0));
     let time = |score: &Score| score.timing.prefill_ms + score.timing.decode_ms;
     let mut changes = Vec::new();
@@ -81,8 +84,8 @@ pub fn changes<'a>(
     changes
 }
 
-/// Removes only the run folders that these nights made.
-pub fn prune(nights: &[Earlier]) -> Result<()> {
+/// Deletes the run folders that these nights made, and nothing else.
+pub fn prune(nights: &[StoredNight]) -> Result<()> {
     for (folder, night) in nights {
         let inside = |name: &&String| {
             matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)])
@@ -104,8 +107,9 @@ pub fn prune(nights: &[Earlier]) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use tpgate_evidence::{Real, Timing};
+
+    use super::*;
 
     fn score(verdict: Outcome, error: f32, prefill_ms: f64) -> Score {
         let timing = Timing { prefill_ms, ..Timing::default() };

@@ -1,4 +1,4 @@
-//! `tpgate-launch nightly`: one job for each manifest, world size and precision.
+//! `tpgate-launch nightly`, which runs one job for each manifest, world size and precision.
 
 mod diagnose;
 mod history;
@@ -10,7 +10,6 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use night::{Entry, Night, State};
 use tpgate_base::{
     digest::Digest,
     exit::Exit,
@@ -28,8 +27,9 @@ use tpgate_manifest::{
 };
 use tpgate_numerics::precision::Precision;
 
+use self::night::{Entry, Night, State};
 use super::{
-    command::Start,
+    command::LaunchArgs,
     hostfile::Hosts,
     supervise::{Job, Supervisor},
 };
@@ -43,7 +43,7 @@ pub struct Args {
     /// Precisions to run each manifest in [default: its own]
     #[arg(long, value_name = "P,…", value_delimiter = ',')]
     precisions: Vec<Precision>,
-    /// Go on with the latest night if it is unfinished and nothing has changed since
+    /// Continue the latest night if it is unfinished and nothing has changed since
     #[arg(long)]
     resume: bool,
     /// Stop after this long, such as 90s, 45m or 6h, and mark the rest as not run
@@ -55,14 +55,14 @@ pub struct Args {
     #[command(flatten)]
     cases: Cases,
     #[command(flatten)]
-    pub start: Start,
+    pub start: LaunchArgs,
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
     tpgate_base::duration::parse(text).ok_or("write it as 90s, 45m or 6h")
 }
 
-struct Shift<'a> {
+struct NightRunner<'a> {
     args: &'a Args,
     flags: Vec<String>,
     hosts: Hosts,
@@ -128,10 +128,10 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let program = Digest::of(&files::read_bytes(&args.start.program()?, 1 << 31)?);
     let plan = Digest::of(format!("{manifests:?}{jobs:?}{flags:?}").as_bytes()).then(program.0);
     let deadline = args.deadline.map(|time| Instant::now() + time);
-    let shift = Shift { args, flags, hosts, supervisor: Supervisor::new()?, deadline };
+    let runner = NightRunner { args, flags, hosts, supervisor: Supervisor::new()?, deadline };
     if args.start.dry_run {
         jobs.iter().try_for_each(|entry| {
-            shift.job(entry, None).command_line().map(|line| text::print(&line))
+            runner.job(entry, None).command_line().map(|line| text::print(&line))
         })?;
         return Ok(Exit::Passed);
     }
@@ -144,7 +144,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
             Some(resumed) => resumed,
             None => (tpgate_evidence::folder::create(None, root)?, Night::new(backend, plan, jobs)),
         };
-    let finished = shift.work(&folder, &mut night)?;
+    let finished = runner.run_pending(&folder, &mut night)?;
     night.changes = history::changes(&night, earlier.iter().map(|(_, night)| night));
     let verdict = night.close(&folder, finished)?;
     report::publish(&folder, &verdict)?;
@@ -155,10 +155,11 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     Ok(Exit::of(verdict.verdict == Outcome::Pass))
 }
 
-impl Shift<'_> {
-    /// With `moved`, ranks go to other hosts and cards than they had in that verdict.
+impl NightRunner<'_> {
+    /// Builds an entry's job. If `moved` is a verdict, the ranks go to other hosts and GPUs than
+    /// they had in it.
     fn job(&self, entry: &Entry, moved: Option<&Verdict>) -> Job<'_> {
-        let mut arguments = vec!["run".to_owned(), super::argument(&entry.manifest)];
+        let mut arguments = vec!["run".to_owned(), super::path_argument(&entry.manifest)];
         arguments.extend(
             self.flags.iter().cloned().chain(entry.precision.map(|it| format!("--precision={it}"))),
         );
@@ -172,14 +173,15 @@ impl Shift<'_> {
         Job {
             start: &self.args.start,
             world: entry.world,
-            seats: self.hosts.seats(entry.world, moved.is_some().into()),
+            rank_hosts: self.hosts.assign(entry.world, moved.is_some().into()),
             arguments,
             options: &self.args.cases.options,
             environment: moved.and_then(diagnose::rotated_gpus).into_iter().collect(),
         }
     }
 
-    fn stopped(&self) -> Option<String> {
+    /// Returns the reason why the night must stop, if it was signalled or its deadline has passed.
+    fn stop_reason(&self) -> Option<String> {
         let late = self.deadline.is_some_and(|deadline| Instant::now() > deadline);
         self.supervisor
             .signal()
@@ -187,7 +189,7 @@ impl Shift<'_> {
             .or(late.then(|| "the deadline passed".to_owned()))
     }
 
-    /// One attempt at a job: its verdict, or why nothing was judged.
+    /// Runs a job once. Returns its verdict, or the reason why nothing was judged.
     fn attempt(
         &self,
         night: &Path,
@@ -205,24 +207,24 @@ impl Shift<'_> {
             printable(&entry.label()),
             if entry.runs.is_empty() { "" } else { ", again" }
         ));
-        let kept = self.supervisor.run(
+        let outcome = self.supervisor.run(
             &self.job(entry, moved),
             Some(&night.join(&name)),
             self.deadline,
         )?;
-        entry.runs.extend(kept.verdict.is_ok().then_some(name));
-        Ok(kept.verdict)
+        entry.runs.extend(outcome.verdict.is_ok().then_some(name));
+        Ok(outcome.verdict)
     }
 
-    /// Runs what is still to do, saving after each step. Tells whether it got to the end.
-    fn work(&self, folder: &Path, night: &mut Night) -> Result<bool> {
+    /// Runs the pending jobs, and saves the night after each. Returns whether none is left pending.
+    fn run_pending(&self, folder: &Path, night: &mut Night) -> Result<bool> {
         night.save(folder)?;
         for index in 0..night.jobs.len() {
             let mut entry = night.jobs[index].clone();
             if entry.state != State::Pending {
                 continue;
             }
-            let attempt = if self.stopped().is_none() {
+            let attempt = if self.stop_reason().is_none() {
                 Some(self.attempt(folder, &mut entry, None)?)
             } else {
                 None
@@ -230,7 +232,7 @@ impl Shift<'_> {
             match attempt {
                 Some(Err(why)) => (entry.state, entry.why) = (State::NotRun, Some(why.message)),
                 Some(Ok(verdict))
-                    if !diagnose::was_cut_off(&verdict) || self.stopped().is_none() =>
+                    if !diagnose::was_interrupted(&verdict) || self.stop_reason().is_none() =>
                 {
                     entry.record(&verdict);
                     if entry.state == State::Fail {
@@ -240,7 +242,7 @@ impl Shift<'_> {
                         self.diagnose(folder, &mut entry, &verdict)?;
                     }
                 }
-                _ => entry.why = self.stopped(),
+                _ => entry.why = self.stop_reason(),
             }
             night.jobs[index] = entry;
             night.save(folder)?;
@@ -250,16 +252,17 @@ impl Shift<'_> {
 
     fn diagnose(&self, folder: &Path, entry: &mut Entry, first: &Verdict) -> Result<()> {
         let rerun = |moved: bool| {
-            let attempt = if self.stopped().is_none() {
+            let attempt = if self.stop_reason().is_none() {
                 self.attempt(folder, entry, moved.then_some(first))?.ok()
             } else {
                 None
             };
-            Ok(attempt.filter(|_| self.stopped().is_none()))
+            Ok(attempt.filter(|_| self.stop_reason().is_none()))
         };
         entry.diagnosis = diagnose::diagnose(first, rerun)?;
         Ok(())
     }
 }
 
-type Earlier = (PathBuf, Night);
+/// A night's folder, and the `night.json` in it.
+type StoredNight = (PathBuf, Night);

@@ -1,4 +1,4 @@
-//! `night.json`: the jobs of one night and what became of each.
+//! `night.json`, which records the jobs of one night and the result of each.
 
 use std::path::{Path, PathBuf};
 
@@ -17,15 +17,16 @@ pub const SCHEMA: u32 = 1;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
-    /// Not run yet. `--resume` takes these up.
+    /// The job has not run yet. `--resume` runs these.
     #[default]
     Pending,
     Pass,
     Fail,
-    /// Refused, so that nothing was judged.
+    /// The job was refused, so nothing was judged.
     NotRun,
 }
 
+/// One case's result.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Score {
     pub name: String,
@@ -34,22 +35,25 @@ pub struct Score {
     pub timing: Timing,
 }
 
+/// One job, which is a manifest at one world size and precision, and its result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Entry {
     pub manifest: PathBuf,
     pub name: String,
     pub world: usize,
-    /// `None` for the manifest's own.
+    /// The precision to run in, or `None` for the manifest's own.
     pub precision: Option<Precision>,
+    /// The names of the cases to run.
     pub selected: Vec<String>,
-    /// Whether it is in the performance suite.
+    /// Whether the manifest is in the performance suite.
     pub tracked: bool,
     pub may_not_run: bool,
     pub state: State,
     pub why: Option<String>,
-    /// Run folders inside the night's: the first attempt, then reruns.
+    /// The names of its run folders inside the night's folder: the first attempt, and then any
+    /// reruns.
     pub runs: Vec<String>,
-    /// Of the first attempt, since no rerun makes a failure green.
+    /// The results of the first attempt. A rerun never turns a failure into a pass.
     pub cases: Vec<Score>,
     pub findings: Vec<Finding>,
     pub diagnosis: Option<Diagnosis>,
@@ -65,7 +69,7 @@ pub struct Night {
     pub finished: bool,
     pub verdict: Outcome,
     pub jobs: Vec<Entry>,
-    /// Against earlier nights.
+    /// What has changed since earlier nights.
     pub changes: Vec<String>,
 }
 
@@ -78,7 +82,8 @@ impl Entry {
         format!("{} {}", self.name, self.setting())
     }
 
-    /// A case's name among all the cases of all nights.
+    /// Returns the name that identifies a case, with its world size and precision, from night to
+    /// night.
     pub fn key(&self, case: &str) -> String {
         format!("{case} {}", self.setting())
     }
@@ -116,7 +121,7 @@ impl Night {
         files::write_json(&folder.join(FILE), self)
     }
 
-    /// Saves the night, and gives all its cases as one verdict for the reports.
+    /// Saves the night, and returns all its cases as one verdict for the reports.
     pub fn close(&mut self, folder: &Path, finished: bool) -> Result<Verdict> {
         let (mut cases, mut findings) = (Vec::new(), Vec::new());
         for entry in &self.jobs {

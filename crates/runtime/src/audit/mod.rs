@@ -1,10 +1,12 @@
-//! Measuring ranks against each other and against the reference. It records errors and passes no
-//! judgement.
+//! Measures the ranks against each other and against the reference while a case runs. It records
+//! errors as evidence, and leaves the verdict to the judge.
 //!
-//! Partials and results are held for a window of tokens. Then the ranks swap summaries, and each
-//! runs the reference for the sites dealt to it, one at a time and over the whole window.
+//! Each rank buffers its partials and all-reduce results for a window of tokens. When the window
+//! closes, the ranks exchange summaries of them. Each rank then runs the reference for the sites
+//! that are assigned to it, one site at a time and over the whole window.
 
 mod recheck;
+mod residual;
 pub mod weights;
 mod window_policy;
 
@@ -22,15 +24,15 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
-    Collective, LayerState, Model, Partials, Reference, SiteInputs, Tap, audit_site,
+    CheckAssignment, Collective, LayerState, Model, Partials, Reference, SiteInputs, Tap,
+    audit_site,
     measure::{self, SiteSummaries},
-    shares::CheckAssignment,
 };
-use window_policy::WindowPolicy;
 
+use self::{residual::Residual, window_policy::WindowPolicy};
 use crate::comm::Peers;
 
-/// What stays the same over all the runs of one case.
+/// The parts of the audit that are shared by all the runs of one case.
 pub struct Auditor<'a> {
     pub peers: &'a Peers<'a>,
     pub sink: &'a dyn Sink,
@@ -42,57 +44,62 @@ pub struct Auditor<'a> {
     pub skipped: &'a [Check],
     /// Positions below this are traced for `diff`.
     pub trace_tokens: usize,
-    /// Whether a run of this case has kept tensors. `replay` wants the first that went wrong.
+    /// Whether a run of this case has captured tensors. `replay` needs only the first run that went
+    /// wrong.
     pub captured: std::cell::Cell<bool>,
 }
 
-/// One site's tensors, a piece for each launch.
+/// One site's partials and all-reduce results in the open window, with one tensor for each step.
 #[derive(Default)]
-struct Held {
+struct SiteTensors {
     partials: Vec<Tensor>,
     results: Vec<Tensor>,
 }
 
 /// The audit of one run of one case.
 pub struct Audit<'a> {
-    by: &'a Auditor<'a>,
+    auditor: &'a Auditor<'a>,
     case: &'a str,
     run: usize,
     schedule: Schedule,
-    /// What should be fed at each position, kept apart from what is.
+    /// The token that should be fed at each position.
     tokens: Vec<TokenId>,
+    /// The tokens that the model really was fed in the open window.
     fed: Vec<TokenId>,
     /// The first position of the open window.
     start: usize,
-    held: BTreeMap<Site, Held>,
+    buffered: BTreeMap<Site, SiteTensors>,
     window_policy: WindowPolicy,
-    history: BTreeMap<Site, LayerState>,
-    /// Off when the checks are skipped, and after a dispute: what follows one is its consequence.
-    on: bool,
+    /// The reference's KV cache or recurrent state for each site that this rank checks.
+    reference_states: BTreeMap<Site, LayerState>,
+    /// The audit is off if its checks are skipped. It also turns off after the first mismatch,
+    /// since later errors would only be consequences of that one.
+    enabled: bool,
 }
 
 impl Tap for Audit<'_> {
-    fn fed(&mut self, tokens: &[TokenId]) {
+    fn on_tokens(&mut self, tokens: &[TokenId]) {
         self.fed.extend(tokens);
     }
 
-    fn summed(&mut self, site: Site, partial: Tensor, sum: &Tensor) {
-        if self.on {
-            let held = self.held.entry(site).or_default();
-            held.partials.push(partial);
-            held.results.push(sum.clone());
+    fn after_all_reduce(&mut self, site: Site, partial: Tensor, sum: &Tensor) {
+        if self.enabled {
+            let buffered = self.buffered.entry(site).or_default();
+            buffered.partials.push(partial);
+            buffered.results.push(sum.clone());
         }
     }
 }
 
 impl<'a> Auditor<'a> {
-    fn checks(&self, check: Check) -> bool {
+    fn is_checking(&self, check: Check) -> bool {
         !self.skipped.contains(&check)
     }
 
     fn window_policy(&self, case: &CaseRecord) -> WindowPolicy {
         let config = &self.reference.checkpoint.config;
-        // A partial and a result for each element. Only the layers' are fixed-point.
+        // Each element is buffered twice, as a partial and as a result. The LM head's elements are
+        // never fixed-point.
         let (real, fixed) = (2 * size_of::<f32>(), 2 * size_of::<i64>());
         let element = if self.setup.numerics.exact { fixed } else { real };
         WindowPolicy {
@@ -106,44 +113,18 @@ impl<'a> Auditor<'a> {
 
     pub fn begin(&'a self, case: &'a CaseRecord, run: usize) -> Audit<'a> {
         Audit {
-            by: self,
+            auditor: self,
             case: &case.name,
             run,
             schedule: case.schedule(),
             tokens: case.prompt.clone(),
             fed: Vec::new(),
             start: 0,
-            held: BTreeMap::new(),
+            buffered: BTreeMap::new(),
             window_policy: self.window_policy(case),
-            history: BTreeMap::new(),
-            on: self.checks(Check::Parity) || self.checks(Check::Collective),
+            reference_states: BTreeMap::new(),
+            enabled: self.is_checking(Check::Parity) || self.is_checking(Check::Collective),
         }
-    }
-}
-
-/// The residual stream, rebuilt from the all-reduces' results. The ranks' own additions are thus
-/// checked too, at the next site.
-#[derive(Default)]
-struct Residual(Vec<Tensor>);
-
-impl Residual {
-    fn add(&mut self, k: &dyn Kernels, results: &[Tensor]) -> Result<()> {
-        self.0 = match self.0.is_empty() {
-            true => results.to_vec(),
-            false => {
-                self.0.iter().zip(results).map(|(x, sum)| k.add(x, sum)).collect::<Result<_>>()?
-            }
-        };
-        Ok(())
-    }
-
-    /// The last `count` rows; `None` before the embedding.
-    fn last(&self, k: &dyn Kernels, count: usize) -> Result<Option<Tensor>> {
-        if self.0.is_empty() {
-            return Ok(None);
-        }
-        let all = k.stack(&self.0)?;
-        k.take_rows(&all, all.rows - count..all.rows).map(Some)
     }
 }
 
@@ -152,47 +133,48 @@ impl Audit<'_> {
         self.tokens.push(token);
     }
 
-    /// Called between launches. Closes the window if it is full, or if `last`.
+    /// Closes and measures the window if it is full or if this is the `last` step. Every rank calls
+    /// this between steps.
     pub fn flush(&mut self, last: bool) -> Result<()> {
         let positions = self.start..self.start + self.fed.len();
-        if self.held.is_empty()
+        if self.buffered.is_empty()
             || !(last || self.window_policy.closes(positions.start, positions.end))
         {
             return Ok(());
         }
         log::debug!("auditing case={:?} positions={positions:?}", self.case);
-        let (window, notes) = self.measure(positions.clone())?;
+        let (window, summaries) = self.measure(positions.clone())?;
         let mismatch = self.first_mismatch(&window);
-        self.by.sink.record(Event::Window(window));
+        self.auditor.sink.record(Event::Window(window));
         if let Some((step, site)) =
-            self.by.peers.all_gather("mismatches", &mismatch)?.into_iter().flatten().min()
+            self.auditor.peers.all_gather("mismatches", &mismatch)?.into_iter().flatten().min()
         {
-            self.on = false;
-            self.history.clear();
-            self.recheck(site, self.schedule.step(step), positions.clone(), &notes[&site])?;
+            self.enabled = false;
+            self.reference_states.clear();
+            self.recheck(site, self.schedule.step(step), positions.clone(), &summaries[&site])?;
         }
         self.start = positions.end;
-        self.held.clear();
+        self.buffered.clear();
         self.fed.clear();
         Ok(())
     }
 
-    fn own_notes(&self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
+    fn summarize_window(&self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
         let mut all = BTreeMap::new();
-        for (&site, held) in &self.held {
-            let mut notes = SiteSummaries::default();
-            for (partial, result) in held.partials.iter().zip(&held.results) {
-                notes.partials.extend(self.by.kernels.summarize(partial)?);
-                notes.results.extend(self.by.kernels.summarize(result)?);
+        for (&site, buffered) in &self.buffered {
+            let mut summaries = SiteSummaries::default();
+            for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
+                summaries.partials.extend(self.auditor.kernels.summarize(partial)?);
+                summaries.results.extend(self.auditor.kernels.summarize(result)?);
                 window.calls += 1;
                 window.results = window.results.then(result.len() as u64);
             }
-            let digests: Vec<u64> = notes.results.iter().map(|row| row.digest).collect();
+            let digests: Vec<u64> = summaries.results.iter().map(|row| row.digest).collect();
             window.results = window.results.then(Digest::of(&digests).0);
             if site == Site::EMBED {
-                notes.fed.clone_from(&self.fed);
+                summaries.fed.clone_from(&self.fed);
             }
-            all.insert(site, notes);
+            all.insert(site, summaries);
         }
         Ok(all)
     }
@@ -201,53 +183,59 @@ impl Audit<'_> {
         &mut self,
         positions: Range<usize>,
     ) -> Result<(Window, BTreeMap<Site, SiteSummaries>)> {
-        let (by, k) = (self.by, self.by.kernels);
-        let (rank, world) = (by.peers.rank, by.peers.world);
+        let (auditor, k) = (self.auditor, self.auditor.kernels);
+        let (rank, world) = (auditor.peers.rank, auditor.peers.world);
         let mut window = Window { positions: positions.clone(), ..Window::default() };
-        let own = self.own_notes(&mut window)?;
+        let own = self.summarize_window(&mut window)?;
         let wanted = |to: Rank| -> BTreeMap<&Site, &SiteSummaries> {
             let needs = |site: Site| {
                 CheckAssignment::of(to, site, world).is_some_and(|assignment| {
-                    assignment.sums || assignment.subjects.contains(&rank.0)
+                    assignment.checks_all_reduce || assignment.checked_ranks.contains(&rank.0)
                 })
             };
             own.iter().filter(|(site, _)| needs(**site)).collect()
         };
         let received: Vec<BTreeMap<Site, SiteSummaries>> =
-            by.peers.all_to_all("summaries", wanted)?;
+            auditor.peers.all_to_all("summaries", wanted)?;
 
         let (mut residual, whole) =
-            (Residual::default(), by.reference.positions(positions.clone()));
-        for (&site, held) in &self.held {
+            (Residual::default(), auditor.reference.positions(positions.clone()));
+        for (&site, buffered) in &self.buffered {
             tpgate_base::progress::update(|progress| progress.site = Some(site));
             let rows = self.schedule.at(site, positions.clone());
             let assignment = CheckAssignment::of(rank, site, world);
-            let notes: Vec<&SiteSummaries> =
+            let summaries: Vec<&SiteSummaries> =
                 received.iter().filter_map(|from| from.get(&site)).collect();
-            if let Some(CheckAssignment { subjects, sums }) = assignment.clone() {
-                if sums && by.checks(Check::Collective) {
-                    window.sums.push(measure::sum(site, rows.start, &notes, held.results[0].fixed));
+            if let Some(CheckAssignment { checked_ranks, checks_all_reduce }) = assignment.clone() {
+                if checks_all_reduce && auditor.is_checking(Check::Collective) {
+                    window.sums.push(measure::sum(
+                        site,
+                        rows.start,
+                        &summaries,
+                        buffered.results[0].fixed,
+                    ));
                 }
-                if by.checks(Check::Parity) {
+                if auditor.is_checking(Check::Parity) {
                     let input = residual.last(k, rows.len())?;
-                    // Only the head leaves out rows. Every other site shares one set of angles.
-                    let own_positions = by.reference.positions(rows.clone());
-                    let positions = if rows == whole.positions { &whole } else { &own_positions };
+                    // The LM head covers fewer rows than the window. All other sites cover the
+                    // whole window, and share one rotary table.
+                    let own_positions = auditor.reference.positions(rows.clone());
+                    let positions = if rows == whole.range { &whole } else { &own_positions };
                     let inputs = SiteInputs {
                         tokens: &self.tokens,
                         batches: &[(positions, input.as_ref())],
-                        held_by: k,
+                        input_kernels: k,
                         start: rows.start,
                     };
                     let nothing = SiteSummaries::default();
                     let theirs =
                         |rank: usize| (Rank(rank), received[rank].get(&site).unwrap_or(&nothing));
-                    let partials: Vec<_> = subjects.clone().map(theirs).collect();
-                    let reference = by.reference.load(site, subjects)?;
-                    let state = self.history.entry(site).or_default();
+                    let partials: Vec<_> = checked_ranks.clone().map(theirs).collect();
+                    let reference = auditor.reference.load(site, checked_ranks)?;
+                    let state = self.reference_states.entry(site).or_default();
                     let audit = audit_site(
                         &reference,
-                        by.setup,
+                        auditor.setup,
                         &inputs,
                         state,
                         Partials::Summaries(&partials),
@@ -264,20 +252,21 @@ impl Audit<'_> {
                 site,
                 rows,
                 &own[&site],
-                assignment.is_some_and(|assignment| assignment.sums),
+                assignment.is_some_and(|assignment| assignment.checks_all_reduce),
             );
             if site != Site::LOGITS {
-                residual.add(k, &held.results)?;
+                residual.add(k, &buffered.results)?;
             }
         }
         Ok((window, own))
     }
 
-    /// The launch and site of the earliest measurement that is out of bounds.
+    /// Returns the step's first position, and the site, of the earliest measurement that is out of
+    /// bounds.
     fn first_mismatch(&self, window: &Window) -> Option<(usize, Site)> {
         let parity = window.parity.iter().filter_map(|measured| {
             Some((
-                Bounds::at(self.by.setup, measured.site).breach(&measured.error)?.position,
+                Bounds::at(self.auditor.setup, measured.site).breach(&measured.error)?.position,
                 measured.site,
             ))
         });
@@ -285,15 +274,16 @@ impl Audit<'_> {
         parity.chain(sums).map(|(position, site)| (self.schedule.step(position).start, site)).min()
     }
 
+    /// Records the sketches that `diff` compares. Only the first run of a case is traced.
     fn trace(&self, site: Site, rows: Range<usize>, own: &SiteSummaries, with_result: bool) {
-        let count = rows.end.min(self.by.trace_tokens).saturating_sub(rows.start);
-        let columns = self.by.reference.columns(site, self.by.peers.rank);
+        let count = rows.end.min(self.auditor.trace_tokens).saturating_sub(rows.start);
+        let columns = self.auditor.reference.columns(site, self.auditor.peers.rank);
         if self.run > 0 || count == 0 || (columns.is_none() && !with_result) {
             return;
         }
         let pieces = own.partials[..count].iter().map(|row| row.sketch.iter().sum()).collect();
-        self.by.sink.record(Event::Trace(Trace {
-            module: site.module(&self.by.reference.checkpoint.layout.prefix),
+        self.auditor.sink.record(Event::Trace(Trace {
+            module: site.module(&self.auditor.reference.checkpoint.layout.prefix),
             start: rows.start,
             input: None,
             partial: None,

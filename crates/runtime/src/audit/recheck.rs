@@ -1,4 +1,5 @@
-//! What follows a dispute: every rank gives a second opinion, and keeps what `replay` needs.
+//! Follows up the first mismatch. Every rank runs the reference at that site for all ranks, as a
+//! second opinion, and captures the tensors that `replay` needs.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -9,17 +10,18 @@ use tpgate_evidence::{
     capture::{self, Place, Table},
 };
 use tpgate_kernels::Tensor;
-use tpgate_model::{LayerState, Partials, Pass, Positions, SiteInputs, Tap, audit_site};
+use tpgate_model::{ForwardPass, LayerState, Partials, Positions, SiteInputs, Tap, audit_site};
 
 use super::{Audit, Check, Residual, SiteSummaries};
 
-/// Rows of earlier history that the reference takes at a time.
-const BATCH: usize = 512;
+/// About how many tokens from earlier windows the reference processes at a time.
+const BATCH_TOKENS: usize = 512;
 
-struct Results(BTreeMap<Site, Tensor>);
+/// A tap that keeps each site's all-reduce result.
+struct ResultsTap(BTreeMap<Site, Tensor>);
 
-impl Tap for Results {
-    fn summed(&mut self, site: Site, _: Tensor, sum: &Tensor) {
+impl Tap for ResultsTap {
+    fn after_all_reduce(&mut self, site: Site, _: Tensor, sum: &Tensor) {
         self.0.insert(site, sum.clone());
     }
 }
@@ -32,94 +34,99 @@ impl Audit<'_> {
         window: Range<usize>,
         own: &SiteSummaries,
     ) -> Result<()> {
-        let (by, k) = (self.by, self.by.kernels);
+        let (auditor, k) = (self.auditor, self.auditor.kernels);
         let rows = self.schedule.at(site, window.clone());
         let mut residual = Residual::default();
-        self.held.range(..site).try_for_each(|(_, held)| residual.add(k, &held.results))?;
+        self.buffered
+            .range(..site)
+            .try_for_each(|(_, buffered)| residual.add(k, &buffered.results))?;
         let input = residual.last(k, rows.len())?;
         let earlier =
             if site.has_history() { self.inputs_before(site, window.start)? } else { Vec::new() };
 
-        if by.checks(Check::Parity) {
-            let all = by.peers.all_gather("review", own)?;
+        if auditor.is_checking(Check::Parity) {
+            let all = auditor.peers.all_gather("review", own)?;
             let mut positions = Vec::new();
             for batch in &earlier {
-                let start = positions.last().map_or(0, |last: &Positions| last.positions.end);
-                positions.push(by.reference.positions(start..start + batch.rows));
+                let start = positions.last().map_or(0, |last: &Positions| last.range.end);
+                positions.push(auditor.reference.positions(start..start + batch.rows));
             }
-            positions.push(by.reference.positions(rows.clone()));
+            positions.push(auditor.reference.positions(rows.clone()));
             let tensors = earlier.iter().map(Some).chain([input.as_ref()]);
             let batches: Vec<_> = positions.iter().zip(tensors).collect();
             let inputs = SiteInputs {
                 tokens: &self.tokens,
                 batches: &batches,
-                held_by: k,
+                input_kernels: k,
                 start: rows.start,
             };
             let partials: Vec<_> = Rank::all(all.len()).zip(&all).collect();
             let (reference, mut state) =
-                (by.reference.load(site, 0..all.len())?, LayerState::default());
+                (auditor.reference.load(site, 0..all.len())?, LayerState::default());
             let audit = audit_site(
                 &reference,
-                by.setup,
+                auditor.setup,
                 &inputs,
                 &mut state,
                 Partials::Summaries(&partials),
             )?;
             let each = Rank::all(all.len()).zip(audit.errors);
             let parity = each.map(|(subject, error)| Parity { site, subject, error });
-            by.sink.record(Event::Recheck(Recheck { parity: parity.collect() }));
+            auditor.sink.record(Event::Recheck(Recheck { parity: parity.collect() }));
         }
 
-        if by.captured.replace(true) {
+        if auditor.captured.replace(true) {
             return Ok(());
         }
         let step = self.schedule.at(site, step);
-        let held = &self.held[&site];
+        let buffered = &self.buffered[&site];
         let mut start = rows.start;
-        for (partial, result) in held.partials.iter().zip(&held.results) {
+        for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
             if start == step.start {
-                self.keep(
+                self.save_capture(
                     site,
-                    Some(by.peers.rank),
+                    Some(auditor.peers.rank),
                     start,
                     &[("partial", partial), ("result", result)],
                 )?;
             }
             start += partial.rows;
         }
-        if let (Rank(0), Some(input)) = (by.peers.rank, input) {
+        if let (Rank(0), Some(input)) = (auditor.peers.rank, input) {
             let first = if site.has_history() { rows.start } else { step.start };
             let recent = k.take_rows(&input, first - rows.start..step.end - rows.start)?;
             let input = k.stack(&[earlier, vec![recent]].concat())?;
-            self.keep(site, None, step.end - input.rows, &[("input", &input)])?;
+            self.save_capture(site, None, step.end - input.rows, &[("input", &input)])?;
         }
         Ok(())
     }
 
-    /// A site's inputs in earlier windows, which were clean and were not kept. The ranks get them
-    /// back by running those tokens again.
+    /// Recomputes a site's inputs for the earlier windows, which had no mismatch and were not kept.
+    /// All ranks run those tokens through the model again.
     fn inputs_before(&self, site: Site, end: usize) -> Result<Vec<Tensor>> {
-        let (by, mut state, mut inputs) = (self.by, self.by.model.state(), Vec::new());
+        let (auditor, mut state, mut inputs) =
+            (self.auditor, self.auditor.model.new_state(), Vec::new());
         for step in self.schedule.steps(end) {
-            let mut results = Results(BTreeMap::new());
-            let mut pass =
-                Pass { kernels: by.kernels, collective: by.collective, tap: &mut results };
-            by.model.forward(&mut pass, &mut state, &self.tokens[step.clone()], step.start)?;
+            let mut results = ResultsTap(BTreeMap::new());
+            let mut pass = ForwardPass {
+                kernels: auditor.kernels,
+                collective: auditor.collective,
+                tap: &mut results,
+            };
+            auditor.model.forward(&mut pass, &mut state, &self.tokens[step.clone()], step.start)?;
             let mut residual = Residual::default();
-            results
-                .0
-                .range(..site)
-                .try_for_each(|(_, sum)| residual.add(by.kernels, std::slice::from_ref(sum)))?;
+            results.0.range(..site).try_for_each(|(_, sum)| {
+                residual.add(auditor.kernels, std::slice::from_ref(sum))
+            })?;
             inputs.extend(residual.0);
         }
         inputs
-            .chunks(BATCH.div_ceil(self.schedule.chunk))
-            .map(|steps| by.kernels.stack(steps))
+            .chunks(BATCH_TOKENS.div_ceil(self.schedule.chunk))
+            .map(|steps| auditor.kernels.stack(steps))
             .collect()
     }
 
-    fn keep(
+    fn save_capture(
         &self,
         site: Site,
         rank: Option<Rank>,
@@ -127,12 +134,15 @@ impl Audit<'_> {
         tensors: &[(&str, &Tensor)],
     ) -> Result<()> {
         let table = |x: &Tensor| {
-            anyhow::Ok(Table { cols: x.cols, values: self.by.kernels.download(x)?.into_owned() })
+            anyhow::Ok(Table {
+                cols: x.cols,
+                values: self.auditor.kernels.download(x)?.into_owned(),
+            })
         };
         let tables: Vec<Table> = tensors.iter().map(|(_, x)| table(x)).collect::<Result<_>>()?;
         let named: Vec<_> = tensors.iter().map(|(name, _)| *name).zip(&tables).collect();
         let place = Place { schema: SCHEMA, run: self.run, site, start };
-        self.by
+        self.auditor
             .sink
             .attach(&capture::file_name(self.case, rank), &capture::encode(&named, Some(&place))?);
         Ok(())

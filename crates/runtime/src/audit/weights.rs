@@ -1,4 +1,5 @@
-//! Digests of the checkpoint as each rank's disk has it, and of each shard as it was loaded.
+//! Gathers the evidence for the `weights` check: digests of the checkpoint on each rank's disk, and
+//! of each rank's shard as it was loaded.
 
 use std::collections::BTreeMap;
 
@@ -7,20 +8,23 @@ use tpgate_base::{digest::Digest, ids::Rank};
 use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
 use tpgate_evidence::{DisputedRow, Real, WeightsRecord};
 use tpgate_kernels::{Kernels, cpu::Path};
-use tpgate_model::{LoadedWeights, Reference, Weights, shares};
+use tpgate_model::{LoadedWeights, Reference, WeightSource, shard_ranges};
 use tpgate_numerics::precision::Precision;
 
 use crate::comm::Peers;
 
-type Shard = BTreeMap<String, Digest>;
+type ShardDigests = BTreeMap<String, Digest>;
 
-struct ReferenceDevice<'a> {
+struct WeightChecker<'a> {
     peers: &'a Peers<'a>,
     kernels: &'a dyn Kernels,
     reference: &'a Reference<'a>,
     loaded: &'a LoadedWeights,
 }
 
+/// Digests this rank's files and loaded shard, and reads the next rank's shard from disk as its
+/// second checker. If digests differ, it also records the first row that differs. Every rank must
+/// call this together.
 pub fn record(
     peers: &Peers,
     kernels: &dyn Kernels,
@@ -28,8 +32,8 @@ pub fn record(
     loaded: &LoadedWeights,
 ) -> Result<WeightsRecord> {
     let (checkpoint, rank) = (reference.checkpoint, peers.rank);
-    let (witness, specs) = (
-        ReferenceDevice { peers, kernels, reference, loaded },
+    let (checker, specs) = (
+        WeightChecker { peers, kernels, reference, loaded },
         checkpoint.layout.all(&checkpoint.config),
     );
     let spec_of = |name: &str| specs.iter().find(|spec| name.starts_with(&spec.name));
@@ -40,11 +44,11 @@ pub fn record(
     let digest = |(name, matrix): (&String, _)| {
         Ok((name.clone(), Digest::of(&kernels.row_digests(matrix)?)))
     };
-    let own: Shard = loaded.0.iter().map(digest).collect::<Result<_>>()?;
-    let neighbour = witness.read_shard(rank.next(peers.world), &specs)?;
+    let own: ShardDigests = loaded.0.iter().map(digest).collect::<Result<_>>()?;
+    let neighbour = checker.digest_shard(rank.next(peers.world), &specs)?;
     record.shards = vec![(rank, own.clone()), (rank.next(peers.world), neighbour.clone())];
 
-    if !peers.agree("files", &record.files)? {
+    if !peers.all_equal("files", &record.files)? {
         let copies = peers.all_gather("files", &record.files)?;
         let differs =
             |name: &&String| copies.iter().any(|copy| copy.get(*name) != record.files.get(*name));
@@ -54,18 +58,19 @@ pub fn record(
             .filter_map(|name| spec_of(name))
             .min_by_key(|spec| spec.site)
         {
-            record.disputed = witness.disputed_row(spec, spec.whole(), None)?;
+            record.disputed = checker.disputed_row(spec, spec.whole(), None)?;
         }
         return Ok(record);
     }
-    // Each owner hears from its witness, and all hear of the tensors on which the two differ.
-    let readings: Vec<Option<Shard>> =
+    // Each rank receives the digests that its second checker computed for its shard. Then all ranks
+    // learn the names of the tensors on which the two disagree.
+    let received: Vec<Option<ShardDigests>> =
         peers.all_to_all("shards", |to| (to == rank.next(peers.world)).then_some(&neighbour))?;
-    let reading = readings.into_iter().flatten().next().unwrap_or_default();
+    let from_checker = received.into_iter().flatten().next().unwrap_or_default();
     let differing: Vec<&String> = specs
         .iter()
         .map(|spec| &spec.name)
-        .filter(|name| own.get(*name) != reading.get(*name))
+        .filter(|name| own.get(*name) != from_checker.get(*name))
         .collect();
     let disputes: Vec<Vec<String>> =
         peers.all_gather("disputes", &differing.into_iter().cloned().collect())?;
@@ -75,28 +80,28 @@ pub fn record(
         let disputed: Vec<TensorSpec> =
             specs.iter().filter(|spec| names.contains(&spec.name)).cloned().collect();
         if owner != rank && owner != rank.next(peers.world) {
-            record.shards.push((owner, witness.read_shard(owner, &disputed)?));
+            record.shards.push((owner, checker.digest_shard(owner, &disputed)?));
         }
-        if let (None, Some(cut)) = (&record.disputed, witness.cut(owner, &disputed[0])) {
-            record.disputed = witness.disputed_row(&disputed[0], cut, Some(owner))?;
+        if let (None, Some(slice)) = (&record.disputed, checker.slice_of(owner, &disputed[0])) {
+            record.disputed = checker.disputed_row(&disputed[0], slice, Some(owner))?;
         }
     }
     Ok(record)
 }
 
-impl ReferenceDevice<'_> {
-    fn cut(&self, owner: Rank, spec: &TensorSpec) -> Option<TensorSlice> {
+impl WeightChecker<'_> {
+    fn slice_of(&self, owner: Rank, spec: &TensorSpec) -> Option<TensorSlice> {
         let config = &self.reference.checkpoint.config;
-        shares::share(config, owner.0..owner.0 + 1, self.peers.world).cut(config, spec)
+        shard_ranges::shard_of(config, owner.0..owner.0 + 1, self.peers.world).cut(config, spec)
     }
 
     fn row_digests(
         &self,
-        cut: &TensorSlice,
+        slice: &TensorSlice,
         read: impl Fn(&TensorSlice) -> Result<tpgate_numerics::weight::Weight>,
     ) -> Result<Vec<u32>> {
         let (mut digests, path) = (Vec::new(), Path::detect());
-        for (_, slab) in cut.slabs() {
+        for (_, slab) in slice.slabs() {
             let slab = read(&slab)?;
             digests.extend(path.run(
                 #[inline(always)]
@@ -106,35 +111,35 @@ impl ReferenceDevice<'_> {
         Ok(digests)
     }
 
-    fn read_shard(&self, owner: Rank, specs: &[TensorSpec]) -> Result<Shard> {
+    fn digest_shard(&self, owner: Rank, specs: &[TensorSpec]) -> Result<ShardDigests> {
         let config = &self.reference.checkpoint.config;
-        let share = shares::share(config, owner.0..owner.0 + 1, self.peers.world);
-        let digest = |(spec, cut): (&TensorSpec, TensorSlice)| {
-            let rows = self.row_digests(&cut, |slab| self.reference.weights.read(spec, slab))?;
+        let shard = shard_ranges::shard_of(config, owner.0..owner.0 + 1, self.peers.world);
+        let digest = |(spec, slice): (&TensorSpec, TensorSlice)| {
+            let rows = self.row_digests(&slice, |slab| self.reference.weights.read(spec, slab))?;
             Ok((spec.name.clone(), Digest::of(&rows)))
         };
-        specs.iter().filter_map(|spec| Some((spec, share.cut(config, spec)?))).map(digest).collect()
+        specs.iter().filter_map(|spec| Some((spec, shard.cut(config, spec)?))).map(digest).collect()
     }
 
-    /// The first row of a cut that is not the same for all. With an owner, that rank speaks for
-    /// what its device holds; without one, all speak for their files.
+    /// Finds the first row of a slice that is not the same on all ranks. If there is an `owner`,
+    /// that rank reports what its device holds. Otherwise every rank reports what is in its files.
     fn disputed_row(
         &self,
         spec: &TensorSpec,
-        cut: TensorSlice,
+        slice: TensorSlice,
         owner: Option<Rank>,
     ) -> Result<Option<DisputedRow>> {
-        let read = |cut: &TensorSlice| match owner {
-            Some(_) => self.reference.weights.read(spec, cut),
-            None => self.reference.checkpoint.tensors.read(spec, cut, Precision::Fp32),
+        let read = |slice: &TensorSlice| match owner {
+            Some(_) => self.reference.weights.read(spec, slice),
+            None => self.reference.checkpoint.tensors.read(spec, slice, Precision::Fp32),
         };
         let loaded = self.loaded.0.get(&spec.name).filter(|_| owner == Some(self.peers.rank));
         let own = match loaded {
             Some(matrix) => self.kernels.row_digests(matrix)?,
-            None => self.row_digests(&cut, read)?,
+            None => self.row_digests(&slice, read)?,
         };
         let all = self.peers.all_gather("rows", &own)?;
-        let mut rows = cut.rows.iter().cloned().flatten().enumerate();
+        let mut rows = slice.rows.iter().cloned().flatten().enumerate();
         let Some((index, row)) =
             rows.find(|&(index, _)| all.iter().any(|theirs| theirs.get(index) != own.get(index)))
         else {
@@ -144,10 +149,12 @@ impl ReferenceDevice<'_> {
             Some(matrix) => self
                 .kernels
                 .read(&self.kernels.rows(matrix, &[(index < matrix.rows).then_some(index)])?)?,
-            None => read(&TensorSlice { cols: cut.cols.clone(), ..spec.some_rows(row..row + 1) })?
-                .row(0),
+            None => {
+                read(&TensorSlice { cols: slice.cols.clone(), ..spec.some_rows(row..row + 1) })?
+                    .row(0)
+            }
         };
-        let (tensor, first_column) = (spec.name.clone(), cut.cols.start);
+        let (tensor, first_column) = (spec.name.clone(), slice.cols.start);
         Ok(Some(DisputedRow {
             tensor,
             row,

@@ -1,37 +1,40 @@
-//! When a window closes.
+//! Decides when an audit window closes.
 //!
-//! Each window reads the reference's weights again, and each byte that it holds is fresh memory.
-//! So a run is cut into as few windows as the budget allows, and those are made equal.
+//! Every window reads the reference's weights again, so there should be few. Every byte that a
+//! window buffers is newly allocated, so they should be small. A run is therefore divided into as
+//! few windows as the memory budget allows, and those are made about equal in size.
 
 use tpgate_evidence::Schedule;
 
 const MAX_WINDOW_TOKENS: usize = 1024;
 
-/// It depends only on what the ranks have agreed on, so all close their windows together.
+/// The policy uses only values that the ranks have agreed on, so all ranks close their windows at
+/// the same step.
 #[derive(Clone, Copy)]
 pub struct WindowPolicy {
     pub schedule: Schedule,
-    /// The position before which the run ends at the latest.
+    /// One past the last position that the run can reach.
     pub end: usize,
-    /// The bytes held for a token in the layers, and at the head.
+    /// The bytes that are buffered for each token at the embedding and in the layers.
     pub token_bytes: usize,
+    /// The bytes that are buffered for each token at the LM head.
     pub head_bytes: usize,
     pub budget: usize,
 }
 
 impl WindowPolicy {
     fn bytes(&self, start: usize, end: usize) -> usize {
-        let heads = end.saturating_sub(start.max(self.schedule.prompt.saturating_sub(1)));
+        let head_tokens = end.saturating_sub(start.max(self.schedule.prompt.saturating_sub(1)));
         let layers = end.saturating_sub(start).saturating_mul(self.token_bytes);
-        layers.saturating_add(heads.saturating_mul(self.head_bytes))
+        layers.saturating_add(head_tokens.saturating_mul(self.head_bytes))
     }
 
-    /// Whether the window that began at `start` should close before the launch at `next`.
+    /// Whether the window that began at `start` should close before the step that begins at `next`.
     pub fn closes(&self, start: usize, next: usize) -> bool {
-        let (held, left) = (self.bytes(start, next), self.bytes(start, self.end));
+        let (buffered, remaining) = (self.bytes(start, next), self.bytes(start, self.end));
         let with_next = self.bytes(start, self.schedule.step(next).end);
-        let even = left / left.div_ceil(self.budget).max(1);
-        next - start >= MAX_WINDOW_TOKENS || with_next > self.budget || held >= even
+        let even_size = remaining / remaining.div_ceil(self.budget).max(1);
+        next - start >= MAX_WINDOW_TOKENS || with_next > self.budget || buffered >= even_size
     }
 }
 
@@ -67,7 +70,7 @@ mod tests {
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
         #[test]
-        fn only_a_single_launch_may_pass_the_budget(
+        fn only_a_window_of_one_step_may_exceed_the_budget(
             prompt in 1..900usize, chunk in 1..200usize, new in 1..90usize, budget in 1..9000usize,
         ) {
             let window_policy = window_policy(prompt, chunk, new, budget);

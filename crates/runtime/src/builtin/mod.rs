@@ -1,4 +1,5 @@
-//! The built-in suite: a seeded small Qwen3, with goldens from transformers. To make them again:
+//! The built-in suite: a small Qwen3 with seeded weights, and goldens made by transformers. These
+//! commands regenerate the goldens:
 //!
 //! ```text
 //! tpgate synth --like crates/runtime/src/builtin/config.json --to /tmp/builtin
@@ -10,7 +11,7 @@ use tpgate_base::files;
 use tpgate_checkpoint::{Source, synth::Synth};
 use tpgate_manifest::Manifest;
 
-/// `tpgate synth`'s default.
+/// The default seed of `tpgate synth`.
 const SEED: u64 = 0;
 
 macro_rules! goldens {
@@ -36,8 +37,9 @@ pub fn source() -> Result<Source> {
 mod tests {
     use std::collections::HashSet;
 
-    use super::*;
     use tpgate_manifest::DEFAULT_CHUNK;
+
+    use super::*;
 
     #[test]
     fn the_long_prompts_differ_in_the_third_chunk_alone_and_have_different_answers() {

@@ -1,4 +1,5 @@
-//! How ranks reach each other. Nothing here knows what a model is.
+//! Communication between ranks: the transport, the all-reduce and typed exchanges. Nothing here
+//! knows about the model's layers or weights.
 
 pub mod link;
 pub mod nccl;
@@ -7,77 +8,83 @@ mod peers;
 pub mod threads;
 
 use anyhow::Result;
-pub use peers::{OutOfStep, Peers};
 use tpgate_base::ids::Rank;
 use tpgate_evidence::{Call, Reduction};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::Collective;
 use tpgate_numerics::Values;
 
-/// The model's all-reduces travel apart from everything else, so a profiler can tell them apart.
+pub use self::peers::{OutOfStep, Peers};
+
+/// Which communicator a call uses. The model's all-reduces are kept apart from tpgate's own
+/// traffic, so that a profiler can tell them apart.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Lane {
+pub enum ProcessGroup {
     Model,
     Bookkeeping,
 }
 
-/// Messages between hosts' memories.
+/// Collective calls on buffers in host memory. MPI implements this.
 pub trait Transport {
     /// The library's name and version.
     fn library(&self) -> String;
     fn rank(&self) -> Rank;
     fn world(&self) -> usize;
-    /// Every rank's header, in rank order. It is the call that waits for late ranks.
-    fn headers(&self, own: &Header) -> Result<Vec<Header>>;
-    /// Sends `parcels[r]` to rank `r`, and gives what each rank sent here.
-    fn all_to_all(&self, parcels: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>>;
-    fn sum(&self, lane: Lane, own: &Values) -> Result<Values>;
-    /// Says that this host has more ranks than cores, so no wait may keep a core to itself.
-    fn crowded(&self) {}
+    /// Returns every rank's header, in rank order. This is the call in which a rank waits for ranks
+    /// that are late.
+    fn all_gather_headers(&self, own: &Header) -> Result<Vec<Header>>;
+    /// Sends `payloads[r]` to rank `r`, and returns what each rank sent to this one.
+    fn all_to_all(&self, payloads: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>>;
+    fn sum(&self, group: ProcessGroup, own: &Values) -> Result<Values>;
+    /// Tells the transport that this host has more ranks than cores, so that it must yield its core
+    /// while it waits.
+    fn set_oversubscribed(&self) {}
 }
 
+/// An encoded [`Call`], which says what collective call a rank is about to make.
 pub type Header = [u8; 48];
 
-/// A library's own all-reduce, on tensors of a device.
+/// A library's all-reduce of tensors that are on a device.
 pub trait Reducer {
-    /// What the verdict calls it.
+    /// The library's name, as the verdict shows it.
     fn name(&self) -> &'static str;
-    fn sum(&self, kernels: &dyn Kernels, lane: Lane, own: &Tensor) -> Result<Tensor>;
+    fn sum(&self, kernels: &dyn Kernels, group: ProcessGroup, own: &Tensor) -> Result<Tensor>;
 }
 
-/// Sums in host memory, whichever device holds the tensors.
-pub struct Staged<'a>(pub &'a dyn Transport);
+/// An all-reduce that copies the tensor to host memory, sums it over the transport and copies the
+/// sum back.
+pub struct HostReducer<'a>(pub &'a dyn Transport);
 
-impl Reducer for Staged<'_> {
+impl Reducer for HostReducer<'_> {
     fn name(&self) -> &'static str {
         "mpi"
     }
 
-    fn sum(&self, kernels: &dyn Kernels, lane: Lane, own: &Tensor) -> Result<Tensor> {
+    fn sum(&self, kernels: &dyn Kernels, group: ProcessGroup, own: &Tensor) -> Result<Tensor> {
         let values = kernels.download(own)?;
         kernels.upload(
             own.rows,
             own.cols,
-            tpgate_base::progress::waiting(|| self.0.sum(lane, &values))?,
+            tpgate_base::progress::waiting(|| self.0.sum(group, &values))?,
         )
     }
 }
 
-/// Enters the library only once every rank is known to be making the same call. A library given
-/// unequal calls hangs, aborts or returns rubbish, and names nobody.
-pub struct Guarded<'a> {
+/// An all-reduce that first checks that every rank is making the same call. A library that is given
+/// mismatched calls hangs, aborts or returns garbage, and does not say which rank was at fault.
+pub struct CheckedCollective<'a> {
     pub peers: &'a Peers<'a>,
     pub reducer: &'a dyn Reducer,
 }
 
-impl Collective for Guarded<'_> {
+impl Collective for CheckedCollective<'_> {
     fn all_reduce(
         &self,
         kernels: &dyn Kernels,
         call: Reduction,
         partial: &Tensor,
     ) -> Result<Tensor> {
-        self.peers.meet(Call::AllReduce(call))?;
-        self.reducer.sum(kernels, Lane::Model, partial)
+        self.peers.checked_barrier(Call::AllReduce(call))?;
+        self.reducer.sum(kernels, ProcessGroup::Model, partial)
     }
 }

@@ -24,7 +24,7 @@ use tpgate_kernels::{
     cuda::{Array, Gpu},
 };
 
-use super::{Lane, Reducer};
+use super::{ProcessGroup, Reducer};
 
 /// `ncclResult_t`, as an integer because new releases add values.
 type Status = c_int;
@@ -37,9 +37,10 @@ const SUM: c_int = 0;
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
-/// The watchdog ends the job at the timeout, and the abort must come before that.
-const HEAD_START: Duration = Duration::from_millis(250);
-const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
+/// How long before the timeout a wait is given up. The watchdog ends the job at the timeout, and
+/// the communicator must be aborted before that.
+const ABORT_MARGIN: Duration = Duration::from_millis(250);
+const SHARE_GPU_VARIABLE: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
 
 struct Api {
     unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
@@ -97,13 +98,13 @@ impl Api {
             return Ok(());
         }
         // SAFETY: both give static strings, and the second ignores its argument.
-        let [words, warning] = unsafe {
+        let [description, warning] = unsafe {
             [(self.error_string)(status), (self.last_error)(ptr::null_mut())]
                 .map(|text| CStr::from_ptr(text).to_string_lossy())
         };
         match warning.trim() {
-            "" => bail!("{call} failed: {words}"),
-            warning => bail!("{call} failed: {words}: {warning}"),
+            "" => bail!("{call} failed: {description}"),
+            warning => bail!("{call} failed: {description}: {warning}"),
         }
     }
 }
@@ -113,16 +114,19 @@ pub fn version() -> Result<String> {
     Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
 }
 
-/// Whether NCCL can be asked to put this many ranks on one GPU. Its manual promises two, and warns
-/// of a hang beyond what the card can hold.
+/// Checks that NCCL can put this many ranks on one GPU. Its manual promises two, and warns of a
+/// hang if there are more than the GPU can hold.
 pub fn allows_sharing(ranks: usize) -> Result<()> {
     ensure!(api()?.version >= 23_000, "NCCL {} takes one rank to a GPU", version()?);
     ensure!(ranks <= 2, "NCCL takes at most two ranks to a GPU");
-    ensure!(env::var(SHARING).is_ok_and(|value| value == "1"), "{SHARING} is not 1");
+    ensure!(
+        env::var(SHARE_GPU_VARIABLE).is_ok_and(|value| value == "1"),
+        "{SHARE_GPU_VARIABLE} is not 1"
+    );
     Ok(())
 }
 
-/// A file with no name, to which NCCL writes its warnings.
+/// An unlinked temporary file to which NCCL writes its warnings, and its path under `/proc`.
 static LOG: OnceLock<(File, String)> = OnceLock::new();
 
 /// Sets NCCL's variables, except those that the user has set.
@@ -130,11 +134,11 @@ static LOG: OnceLock<(File, String)> = OnceLock::new();
 /// # Safety
 /// No other thread may be running, since it could be reading the environment.
 pub unsafe fn prepare(share_gpu: bool) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that no other thread is running.
     let set = |name: &str, value: &str| unsafe { env::set_var(name, value) };
     let unset = |name: &str| env::var_os(name).is_none();
-    if share_gpu && unset(SHARING) {
-        set(SHARING, "1");
+    if share_gpu && unset(SHARE_GPU_VARIABLE) {
+        set(SHARE_GPU_VARIABLE, "1");
     }
     if !(unset("NCCL_DEBUG") && unset("NCCL_DEBUG_FILE")) {
         return;
@@ -156,7 +160,7 @@ pub fn log() -> String {
     }
 }
 
-/// What one rank makes and all must be given before they can join.
+/// Creates the communicator's id. One rank calls this, and all ranks need the id to join.
 pub fn unique_id() -> Result<Vec<u8>> {
     let (api, mut id) = (api()?, UniqueId([0; _]));
     // SAFETY: the pointer is to an id.
@@ -174,7 +178,7 @@ pub struct Nccl {
 }
 
 impl Nccl {
-    /// Every rank calls this together.
+    /// Creates the communicator. Every rank must call this together.
     pub fn join(
         gpu: Arc<Gpu>,
         id: &[u8],
@@ -184,20 +188,21 @@ impl Nccl {
     ) -> Result<Self> {
         let (api, id) = (api()?, UniqueId(id.try_into()?));
         let ((sender, receiver), own_gpu) = (mpsc::channel(), gpu.clone());
-        // The call blocks for as long as any rank stays away, so it gets a thread to be left in.
-        // NCCL's topology search needs more stack than a thread has by default.
+        // `ncclCommInitRank` blocks until every rank has joined, so it runs on a thread that can be
+        // abandoned. NCCL's topology search needs more stack than a thread has by default.
         thread::Builder::new().stack_size(16 << 20).spawn(move || {
             sender.send(own_gpu.stream().and_then(|_| {
-                let mut made = ptr::null_mut();
-                // SAFETY: this thread is bound to the card, and the pointer is to a handle.
+                let mut handle = ptr::null_mut();
+                // SAFETY: this thread is bound to the GPU, and the pointer is to a handle.
                 let status =
-                    unsafe { (api.init_rank)(&mut made, world as c_int, id, rank.0 as c_int) };
-                api.check("ncclCommInitRank", status).map(|()| made.expose_provenance())
+                    unsafe { (api.init_rank)(&mut handle, world as c_int, id, rank.0 as c_int) };
+                api.check("ncclCommInitRank", status).map(|()| handle.expose_provenance())
             }))
         })?;
-        let made = progress::waiting(|| receiver.recv_timeout(timeout.saturating_sub(HEAD_START)))
-            .map_err(|_| anyhow!("ncclCommInitRank did not return within {timeout:?}"))??;
-        let communicator = Cell::new(Some(ptr::with_exposed_provenance_mut(made)));
+        let handle =
+            progress::waiting(|| receiver.recv_timeout(timeout.saturating_sub(ABORT_MARGIN)))
+                .map_err(|_| anyhow!("ncclCommInitRank did not return within {timeout:?}"))??;
+        let communicator = Cell::new(Some(ptr::with_exposed_provenance_mut(handle)));
         Ok(Self { api, gpu, communicator, world, timeout })
     }
 
@@ -224,8 +229,8 @@ impl Nccl {
         self.gpu.mark()?;
         // The first call connects to the other ranks, and so may wait for them.
         progress::waiting(start)?;
-        // Until the mark, the card is at its own work. A card that sticks there is this rank's
-        // fault, and must not look like a rank that waits for others.
+        // Until it reaches the mark, the GPU is running this rank's own kernels. A GPU that hangs
+        // there is this rank's fault, so this wait must not be reported as waiting for other ranks.
         self.poll(communicator, "the work before an all-reduce", || self.gpu.reached_mark())?;
         progress::waiting(|| self.poll(communicator, "ncclAllReduce", || self.gpu.idle()))
     }
@@ -238,7 +243,8 @@ impl Nccl {
     ) -> Result<()> {
         let began = Instant::now();
         loop {
-            // Errors are asked for second, so that one raised as the work ends is not missed.
+            // Errors are checked after `done`, so that one raised just as the work ends is not
+            // missed.
             let (done, mut state) = (done()?, 0);
             // SAFETY: the communicator has not been aborted.
             let asked = unsafe { (self.api.async_error)(communicator, &mut state) };
@@ -246,11 +252,11 @@ impl Nccl {
             self.api.check("ncclAllReduce", state)?;
             match began.elapsed() {
                 _ if done => return Ok(()),
-                waited if waited + HEAD_START > self.timeout => {
+                waited if waited + ABORT_MARGIN > self.timeout => {
                     self.abort();
-                    // Every rank times out together. Standing still a little longer lets the
-                    // watchdog, which sees them all, name the one that held the others up.
-                    thread::sleep(6 * HEAD_START);
+                    // All ranks time out at once. Making no progress for a little longer lets the
+                    // watchdog, which sees them all, name the rank that held up the others.
+                    thread::sleep(6 * ABORT_MARGIN);
                     bail!("{what} did not finish within {:?}", self.timeout);
                 }
                 waited if waited < Duration::from_millis(2) => thread::yield_now(),
@@ -259,7 +265,7 @@ impl Nccl {
         }
     }
 
-    /// Stops NCCL's kernels, which would otherwise spin on the card for ever.
+    /// Stops NCCL's kernels, which would otherwise spin on the GPU for ever.
     fn abort(&self) {
         if let Some(communicator) = self.communicator.take() {
             // SAFETY: the communicator is live, and is not used again.
@@ -268,7 +274,7 @@ impl Nccl {
     }
 }
 
-/// `ncclCommDestroy` would wait for the other ranks, which may be gone.
+/// The communicator is aborted, because `ncclCommDestroy` would wait for ranks that may be gone.
 impl Drop for Nccl {
     fn drop(&mut self) {
         self.abort();
@@ -280,9 +286,10 @@ impl Reducer for Nccl {
         "nccl"
     }
 
-    /// Both lanes use one communicator, so the link check tries the links that the model will use.
-    /// Each call is awaited, so that an error or a hang is pinned on the all-reduce that had it.
-    fn sum(&self, _: &dyn Kernels, _: Lane, own: &Tensor) -> Result<Tensor> {
+    /// Both process groups use one communicator, so the link check tests the links that the model
+    /// will use. Each call waits for its result, so that an error or a hang is attributed to the
+    /// right all-reduce.
+    fn sum(&self, _: &dyn Kernels, _: ProcessGroup, own: &Tensor) -> Result<Tensor> {
         let communicator =
             self.communicator.get().context("NCCL was aborted by an earlier failure")?;
         let (from, to) = Array::for_sum(own)?;

@@ -1,4 +1,4 @@
-//! Typed exchanges between ranks, each opened by a check that all are making the same call.
+//! Typed exchanges between ranks. Each begins with a check that all ranks are making the same call.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use tpgate_evidence::Call;
 
 use super::{Header, Transport};
 
-/// Every rank's call, when they were not all the same. All ranks get this error together.
+/// The error that all ranks get when they are not making the same call. It holds each rank's call.
 #[derive(Debug)]
 pub struct OutOfStep(pub Vec<Call>);
 
@@ -21,6 +21,7 @@ impl fmt::Display for OutOfStep {
 
 impl std::error::Error for OutOfStep {}
 
+/// One rank's handle for exchanging values with all the others.
 pub struct Peers<'a> {
     pub rank: Rank,
     pub world: usize,
@@ -50,16 +51,16 @@ impl<'a> Peers<'a> {
         }
     }
 
-    pub fn staged(&self) -> super::Staged<'a> {
-        super::Staged(self.transport)
+    pub fn host_reducer(&self) -> super::HostReducer<'a> {
+        super::HostReducer(self.transport)
     }
 
     pub fn library(&self) -> String {
         self.transport.library()
     }
 
-    pub fn crowded(&self) {
-        self.transport.crowded();
+    pub fn set_oversubscribed(&self) {
+        self.transport.set_oversubscribed();
     }
 
     /// How long this rank has waited for others so far.
@@ -67,10 +68,11 @@ impl<'a> Peers<'a> {
         self.waited.get()
     }
 
-    pub fn meet(&self, call: Call) -> Result<()> {
+    /// Waits for all ranks, and fails with [`OutOfStep`] unless they all passed the same `call`.
+    pub fn checked_barrier(&self, call: Call) -> Result<()> {
         let (mut header, began): (Header, _) = ([0; _], std::time::Instant::now());
         bincode::serde::encode_into_slice(call, &mut header, bincode::config::standard())?;
-        let headers = progress::waiting(|| self.transport.headers(&header))?;
+        let headers = progress::waiting(|| self.transport.all_gather_headers(&header))?;
         self.waited.update(|waited| waited + began.elapsed());
         if headers.iter().all(|other| *other == header) {
             return Ok(());
@@ -78,15 +80,15 @@ impl<'a> Peers<'a> {
         Err(OutOfStep(headers.iter().map(|header| decode(header)).collect::<Result<_>>()?).into())
     }
 
-    fn exchange<T: DeserializeOwned>(&self, topic: &str, parcels: Vec<Vec<u8>>) -> Result<Vec<T>> {
-        self.meet(Call::Exchange(tpgate_base::digest::Digest::of(topic.as_bytes()).0))?;
-        progress::waiting(|| self.transport.all_to_all(parcels))?
+    fn exchange<T: DeserializeOwned>(&self, topic: &str, payloads: Vec<Vec<u8>>) -> Result<Vec<T>> {
+        self.checked_barrier(Call::Exchange(tpgate_base::digest::Digest::of(topic.as_bytes()).0))?;
+        progress::waiting(|| self.transport.all_to_all(payloads))?
             .iter()
             .map(|bytes| decode(bytes))
             .collect()
     }
 
-    /// Every rank's value, in rank order.
+    /// Returns every rank's value, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,
@@ -95,38 +97,40 @@ impl<'a> Peers<'a> {
         self.exchange(topic, vec![encode(own)?; self.world])
     }
 
-    /// What each rank has for this one, given what this one has for each.
+    /// Sends `payload(r)` to each rank `r`, and returns what each rank sent to this one.
     pub fn all_to_all<T: Serialize, U: DeserializeOwned>(
         &self,
         topic: &str,
-        parcel: impl Fn(Rank) -> T,
+        payload: impl Fn(Rank) -> T,
     ) -> Result<Vec<U>> {
         self.exchange(
             topic,
-            Rank::all(self.world).map(|to| encode(&parcel(to))).collect::<Result<_>>()?,
+            Rank::all(self.world).map(|to| encode(&payload(to))).collect::<Result<_>>()?,
         )
     }
 
     /// Whether every rank holds this same value.
-    pub fn agree(&self, topic: &str, own: &impl Serialize) -> Result<bool> {
+    pub fn all_equal(&self, topic: &str, own: &impl Serialize) -> Result<bool> {
         let own = tpgate_base::digest::Digest::of(&encode(own)?);
         Ok(self.all_gather(topic, &own)?.iter().all(|other| *other == own))
     }
 
-    /// Runs work that makes collective calls. If any rank fails, every rank gets an error, and
-    /// they are all in step again afterwards. `failed` hears of this rank's own error at once.
-    pub fn together<T>(
+    /// Runs work that makes collective calls. If any rank fails, every rank gets an error, and all
+    /// are in step again afterwards. `on_error` is called with this rank's own error before it
+    /// waits for the others.
+    pub fn run_collectively<T>(
         &self,
         work: impl FnOnce() -> Result<T>,
-        failed: impl FnOnce(&anyhow::Error),
+        on_error: impl FnOnce(&anyhow::Error),
     ) -> Result<T> {
         match work() {
-            Ok(value) => self.meet(Call::Exchange(0)).map(|()| value),
+            Ok(value) => self.checked_barrier(Call::Exchange(0)).map(|()| value),
             Err(error) if error.is::<OutOfStep>() => Err(error),
             Err(error) => {
-                failed(&error);
-                // The others find this in place of the call they expect.
-                let _ = self.meet(Call::GaveUp);
+                on_error(&error);
+                // The other ranks receive this in place of the call that they expect, and so they
+                // fail too.
+                let _ = self.checked_barrier(Call::GaveUp);
                 Err(error)
             }
         }
@@ -146,7 +150,7 @@ mod tests {
                 anyhow::ensure!(peers.rank != Rank(1), "broken");
                 peers.all_gather("numbers", &7)
             };
-            let error = peers.together(work, |_| ()).unwrap_err();
+            let error = peers.run_collectively(work, |_| ()).unwrap_err();
             (error.is::<OutOfStep>(), peers.all_gather("ranks", &peers.rank.0).unwrap())
         });
         assert_eq!(outcomes, [true, false, true].map(|other| (other, vec![0, 1, 2])));

@@ -1,4 +1,4 @@
-//! Ranks as threads of one process, for tests.
+//! A transport for tests, in which each rank is a thread of one process.
 
 use std::sync::{Barrier, Mutex};
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use tpgate_base::ids::Rank;
 use tpgate_numerics::Values;
 
-use super::{Header, Lane, Transport};
+use super::{Header, ProcessGroup, Transport};
 
 struct Threads<'a> {
     rank: Rank,
@@ -14,7 +14,7 @@ struct Threads<'a> {
     outboxes: &'a [Mutex<Vec<Vec<u8>>>],
 }
 
-/// Runs `work` once for each rank, side by side.
+/// Runs `work` once for each rank, all at the same time.
 pub fn world<T: Send>(size: usize, work: impl Fn(&dyn Transport) -> T + Sync) -> Vec<T> {
     let outboxes: Vec<_> = (0..size).map(|_| Mutex::default()).collect();
     let (barrier, outboxes, work) = (&Barrier::new(size), &outboxes, &work);
@@ -48,13 +48,13 @@ impl Transport for Threads<'_> {
         self.outboxes.len()
     }
 
-    fn headers(&self, own: &Header) -> Result<Vec<Header>> {
+    fn all_gather_headers(&self, own: &Header) -> Result<Vec<Header>> {
         let all = self.all_to_all(vec![own.to_vec(); self.world()])?;
         Ok(all.into_iter().map(|header| header.try_into().unwrap()).collect())
     }
 
-    fn all_to_all(&self, parcels: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        *self.outboxes[self.rank.0].lock().unwrap() = parcels;
+    fn all_to_all(&self, payloads: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        *self.outboxes[self.rank.0].lock().unwrap() = payloads;
         self.barrier.wait();
         let take =
             |outbox: &Mutex<Vec<Vec<u8>>>| std::mem::take(&mut outbox.lock().unwrap()[self.rank.0]);
@@ -63,7 +63,7 @@ impl Transport for Threads<'_> {
         Ok(received)
     }
 
-    fn sum(&self, _: Lane, own: &Values) -> Result<Values> {
+    fn sum(&self, _: ProcessGroup, own: &Values) -> Result<Values> {
         Ok(match own {
             Values::Real(own) => Values::Real(self.total(own)?),
             Values::Fixed(own) => Values::Fixed(self.total(own)?),

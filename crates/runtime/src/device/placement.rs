@@ -1,4 +1,5 @@
-//! Which GPU each rank takes, from what all ranks see. Every rank works out the same answer.
+//! Assigns a GPU to each rank, given the GPUs that every rank can see. Every rank computes the same
+//! assignment.
 
 use std::collections::HashMap;
 
@@ -9,45 +10,48 @@ use tpgate_manifest::options::BackendChoice;
 
 #[derive(Debug, PartialEq)]
 pub struct GpuAssignment {
-    /// CUDA's number for the GPU, in the rank's own process.
+    /// The GPU's CUDA ordinal in the rank's own process.
     pub ordinal: usize,
     pub uuid: String,
     /// How many earlier ranks took the same GPU.
-    pub earlier: usize,
+    pub earlier_ranks: usize,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Placement {
-    /// With the reason.
+    /// All ranks run on the CPU, for the reason given.
     Cpu(String),
     Cuda(Vec<GpuAssignment>),
-    /// Some ranks have a GPU. The others have the reason why they do not.
+    /// Some ranks have a GPU. Each of the others has the reason why it does not.
     Uneven(Vec<Result<GpuAssignment, String>>),
 }
 
 /// Each rank in turn takes the least used GPU that it sees. UUIDs are unique across hosts, so this
-/// serves ranks that see all of a host's GPUs, some of them, or one each.
-fn seats(gpus: &[VisibleGpus]) -> Vec<Result<GpuAssignment, String>> {
+/// works whether a rank sees all of its host's GPUs, some of them, or only one.
+fn assign_gpus(gpus: &[VisibleGpus]) -> Vec<Result<GpuAssignment, String>> {
     let mut taken = HashMap::<String, usize>::new();
-    let mut seat = |uuids: &[String]| {
+    let mut assign = |uuids: &[String]| {
         let each = uuids.iter().enumerate().map(|(ordinal, uuid)| GpuAssignment {
             ordinal,
             uuid: uuid.clone(),
-            earlier: taken.get(uuid).copied().unwrap_or(0),
+            earlier_ranks: taken.get(uuid).copied().unwrap_or(0),
         });
-        let seat = each.min_by_key(|seat| seat.earlier).ok_or("the driver shows no GPU")?;
-        taken.insert(seat.uuid.clone(), seat.earlier + 1);
-        Ok(seat)
+        let assignment = each
+            .min_by_key(|assignment| assignment.earlier_ranks)
+            .ok_or("the driver shows no GPU")?;
+        taken.insert(assignment.uuid.clone(), assignment.earlier_ranks + 1);
+        Ok(assignment)
     };
     let each = gpus.iter().map(|gpus| match gpus {
-        VisibleGpus::Seen(uuids) => seat(uuids),
+        VisibleGpus::Seen(uuids) => assign(uuids),
         VisibleGpus::Absent(why) | VisibleGpus::Broken(why) => Err(why.clone()),
     });
     each.collect()
 }
 
-/// The first failure, with the ranks that had it.
-pub fn complaint<T>(outcomes: &[Result<T, String>]) -> Option<String> {
+/// Returns the error of the lowest rank that failed. It names the ranks that had that error, unless
+/// all did.
+pub fn first_failure<T>(outcomes: &[Result<T, String>]) -> Option<String> {
     let errors = Rank::all(outcomes.len())
         .zip(outcomes)
         .filter_map(|(rank, it)| Some((rank, it.as_ref().err()?)));
@@ -59,58 +63,66 @@ pub fn complaint<T>(outcomes: &[Result<T, String>]) -> Option<String> {
     })
 }
 
-/// `auto` takes the CPU only where nothing suggests that a card has died.
+/// Chooses the back end and the GPUs. `auto` falls back to the CPU only when nothing suggests that
+/// a GPU has died.
 pub fn place(gpus: &[VisibleGpus], backend: BackendChoice, share_gpu: bool) -> Result<Placement> {
-    let seats = seats(gpus);
-    match complaint(&seats) {
+    let assignments = assign_gpus(gpus);
+    match first_failure(&assignments) {
         Some(why) if backend == BackendChoice::Cuda => bail!("--backend cuda needs a GPU: {why}"),
         Some(why) if gpus.iter().all(|gpus| matches!(gpus, VisibleGpus::Absent(_))) => {
             return Ok(Placement::Cpu(why));
         }
-        Some(why) if seats.iter().all(Result::is_err) => {
+        Some(why) if assignments.iter().all(Result::is_err) => {
             bail!("no GPU works: {why}; to do without one, pass --backend cpu")
         }
         _ => {}
     }
-    let own = seats.iter().flatten().filter(|seat| seat.earlier == 0).count();
-    if seats.iter().all(Result::is_ok) {
-        if own == seats.len() || share_gpu || backend == BackendChoice::Cuda {
-            return Ok(Placement::Cuda(seats.into_iter().flatten().collect()));
+    let distinct_gpus =
+        assignments.iter().flatten().filter(|assignment| assignment.earlier_ranks == 0).count();
+    if assignments.iter().all(Result::is_ok) {
+        if distinct_gpus == assignments.len() || share_gpu || backend == BackendChoice::Cuda {
+            return Ok(Placement::Cuda(assignments.into_iter().flatten().collect()));
         }
-        if own == 1
+        if distinct_gpus == 1
             && gpus.iter().all(|gpus| matches!(gpus, VisibleGpus::Seen(all) if all.len() == 1))
         {
-            let why = format!("{} ranks see one GPU; --share-gpu puts them all on it", seats.len());
+            let why =
+                format!("{} ranks see one GPU; --share-gpu puts them all on it", assignments.len());
             return Ok(Placement::Cpu(why));
         }
     }
-    let unshared = |seat: GpuAssignment| match seat.earlier == 0 || share_gpu {
-        true => Ok(seat),
+    let unshared = |assignment: GpuAssignment| match assignment.earlier_ranks == 0 || share_gpu {
+        true => Ok(assignment),
         false => {
             Err("earlier ranks took every GPU that it sees; --share-gpu would share them".into())
         }
     };
-    Ok(Placement::Uneven(seats.into_iter().map(|seat| seat.and_then(unshared)).collect()))
+    Ok(Placement::Uneven(
+        assignments.into_iter().map(|assignment| assignment.and_then(unshared)).collect(),
+    ))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// A word for each rank, with a letter for each GPU that it sees. `-` is none, `!` a fault.
+    /// `ranks` has a word for each rank, with a letter for each GPU that the rank sees. `-` means
+    /// no driver, and `!` means a broken GPU.
     fn placed(ranks: &str, backend: BackendChoice, share_gpu: bool) -> String {
         let gpus = ranks.split(' ').map(|word| match word {
             "-" => VisibleGpus::Absent("no driver".into()),
             "!" => VisibleGpus::Broken("ECC".into()),
             _ => VisibleGpus::Seen(word.chars().map(String::from).collect()),
         });
-        let name = |seat: &GpuAssignment| format!("{}{}", seat.uuid, seat.ordinal);
+        let name =
+            |assignment: &GpuAssignment| format!("{}{}", assignment.uuid, assignment.ordinal);
         match place(&gpus.collect::<Vec<_>>(), backend, share_gpu) {
             Ok(Placement::Cpu(_)) => "cpu".into(),
-            Ok(Placement::Cuda(seats)) => seats.iter().map(name).collect(),
-            Ok(Placement::Uneven(seats)) => {
-                seats.iter().map(|seat| seat.as_ref().map_or("-".into(), name)).collect()
-            }
+            Ok(Placement::Cuda(assignments)) => assignments.iter().map(name).collect(),
+            Ok(Placement::Uneven(assignments)) => assignments
+                .iter()
+                .map(|assignment| assignment.as_ref().map_or("-".into(), name))
+                .collect(),
             Err(error) => error.to_string(),
         }
     }
@@ -125,7 +137,7 @@ mod tests {
     }
 
     #[test]
-    fn auto_takes_the_cpu_only_where_no_card_can_have_died() {
+    fn auto_takes_the_cpu_only_where_no_gpu_can_have_died() {
         assert_eq!(placed("- -", BackendChoice::Auto, false), "cpu");
         assert_eq!(placed("a a a", BackendChoice::Auto, false), "cpu");
         assert_eq!(placed("a - b", BackendChoice::Auto, false), "a0-b0");

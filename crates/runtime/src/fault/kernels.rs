@@ -17,60 +17,67 @@ use super::Faulty;
 
 /// What a rank's kernels are being used for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Side {
+pub enum KernelUse {
     Model,
     Reference,
 }
 
-type Wrapped<'a> = Faulty<'a, (&'a dyn Kernels, Side)>;
+type FaultyKernels<'a> = Faulty<'a, (&'a dyn Kernels, KernelUse)>;
 
-impl Wrapped<'_> {
-    fn due(&self) -> Option<Kind> {
-        self.1.due().filter(|_| self.0.1 == Side::Model)
+impl FaultyKernels<'_> {
+    fn active_fault(&self) -> Option<Kind> {
+        self.1.active_fault().filter(|_| self.0.1 == KernelUse::Model)
     }
 
-    fn spoil(&self, honest: Tensor) -> Result<Tensor> {
+    /// Applies the fault to a partial, if it is active and is of a kind that affects partials.
+    fn corrupt_partial(&self, correct: Tensor) -> Result<Tensor> {
         let (k, injector) = (self.0.0, self.1);
-        let stale = self.0.1 == Side::Model
+        let stale = self.0.1 == KernelUse::Model
             && injector.kind() == Some(Kind::Stale)
-            && injector.at_its_site();
-        let previous = if stale { injector.state().previous.replace(honest.clone()) } else { None };
-        match self.due() {
-            Some(Kind::Drop) => injector.edit(k, &honest, |_, _| 0.0),
-            Some(Kind::Scale) => injector.edit(k, &honest, |_, value| value * injector.by(1.05)),
-            Some(Kind::Nan) => injector.edit_one(k, &honest, |_| f64::NAN),
-            Some(Kind::Ulp) if honest.fixed => {
-                injector.edit_one(k, &honest, |value| value + 1.0 / FIXED_ONE)
+            && injector.at_target_site();
+        let previous =
+            if stale { injector.state().previous.replace(correct.clone()) } else { None };
+        match self.active_fault() {
+            Some(Kind::Drop) => injector.edit(k, &correct, |_, _| 0.0),
+            Some(Kind::Scale) => {
+                injector.edit(k, &correct, |_, value| value * injector.magnitude(1.05))
+            }
+            Some(Kind::Nan) => injector.edit_one(k, &correct, |_| f64::NAN),
+            Some(Kind::Ulp) if correct.fixed => {
+                injector.edit_one(k, &correct, |value| value + 1.0 / FIXED_ONE)
             }
             Some(Kind::Ulp) => {
-                injector.edit_one(k, &honest, |value| (value as f32).next_up().into())
+                injector.edit_one(k, &correct, |value| (value as f32).next_up().into())
             }
             Some(Kind::Stale) => {
                 let old = previous.map(|old| k.read(&old)).transpose()?.unwrap_or_default();
-                injector.edit(k, &honest, |at, value| old.get(at).map_or(value, |&old| old.into()))
+                injector.edit(k, &correct, |at, value| old.get(at).map_or(value, |&old| old.into()))
             }
             Some(Kind::DoubleBias) => {
                 let bias = self.bias()?;
-                injector.edit(k, &honest, |at, value| {
-                    value + bias.get(at % honest.cols).map_or(0.0, |&bias| bias.into())
+                injector.edit(k, &correct, |at, value| {
+                    value + bias.get(at % correct.cols).map_or(0.0, |&bias| bias.into())
                 })
             }
-            Some(Kind::VocabEdge) => {
-                injector.swap(k, &honest, k.view(&honest, 0..honest.rows, 1, honest.cols)?)
-            }
+            Some(Kind::VocabEdge) => injector.substitute(
+                k,
+                &correct,
+                k.view(&correct, 0..correct.rows, 1, correct.cols)?,
+            ),
             kind => {
                 let broken = kind == Some(Kind::DeviceError);
-                broken.then(|| injector.fire());
+                broken.then(|| injector.mark_fired());
                 ensure!(!broken, "an illegal memory access was encountered");
-                Ok(honest)
+                Ok(correct)
             }
         }
     }
 
-    /// The bias of the struck site's closing projection; empty if it has none.
+    /// Returns the bias of the target site's row-parallel projection, which is empty if it has
+    /// none.
     fn bias(&self) -> Result<Vec<f32>> {
         let checkpoint = self.1.checkpoint;
-        let specs = self.1.aim.map(|(_, site)| checkpoint.layout.at(&checkpoint.config, site));
+        let specs = self.1.target.map(|(_, site)| checkpoint.layout.at(&checkpoint.config, site));
         let Some(spec) = specs.iter().flatten().find(|spec| spec.role == Role::OutBias) else {
             return Ok(Vec::new());
         };
@@ -79,7 +86,7 @@ impl Wrapped<'_> {
     }
 }
 
-/// Methods that no fault touches.
+/// Forwards the methods that no fault affects to the wrapped kernels.
 macro_rules! unchanged {
     ($(fn $name:ident$(<$life:lifetime>)?($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
         $(fn $name$(<$life>)?(&self, $($argument: $type),*) -> $result {
@@ -88,7 +95,7 @@ macro_rules! unchanged {
     };
 }
 
-impl Kernels for Wrapped<'_> {
+impl Kernels for FaultyKernels<'_> {
     unchanged! {
         fn numerics() -> Numerics;
         fn audit_budget() -> usize;
@@ -108,7 +115,7 @@ impl Kernels for Wrapped<'_> {
     }
 
     fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor> {
-        self.spoil(self.0.0.rows(matrix, rows)?)
+        self.corrupt_partial(self.0.0.rows(matrix, rows)?)
     }
 
     fn partial(
@@ -118,52 +125,56 @@ impl Kernels for Wrapped<'_> {
         bias: Option<&Tensor>,
         block: usize,
     ) -> Result<Tensor> {
-        self.spoil(self.0.0.partial(x, w, bias, block)?)
+        self.corrupt_partial(self.0.0.partial(x, w, bias, block)?)
     }
 
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
-        let ((k, side), honest) = (self.0, self.0.0.logits(x, w)?);
-        match (side, self.1.kind()) {
-            (Side::Reference, Some(Kind::BadReference)) => {
-                self.1.edit(k, &honest, |_, value| value * 1.5)
+        let ((k, usage), correct) = (self.0, self.0.0.logits(x, w)?);
+        match (usage, self.1.kind()) {
+            (KernelUse::Reference, Some(Kind::BadReference)) => {
+                self.1.edit(k, &correct, |_, value| value * 1.5)
             }
-            _ => self.spoil(honest),
+            _ => self.corrupt_partial(correct),
         }
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
-        let (k, honest) = (self.0.0, self.0.0.rms_norm(x, weight, offset, eps)?);
-        if self.due() != Some(Kind::NormSpan) {
-            return Ok(honest);
+        let (k, correct) = (self.0.0, self.0.0.rms_norm(x, weight, offset, eps)?);
+        if self.active_fault() != Some(Kind::NormSpan) {
+            return Ok(correct);
         }
-        let heads = x.rows / self.1.state().launch.len();
+        let heads = x.rows / self.1.state().step.len();
         let weight = k.tensor(1, heads * x.cols, k.read(weight)?.repeat(heads))?;
-        self.1.swap(
+        self.1.substitute(
             k,
-            &honest,
+            &correct,
             k.rms_norm(&x.reshape(weight.cols), &weight, offset, eps)?.reshape(x.cols),
         )
     }
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
-        let (k, honest) = (self.0.0, self.0.0.rope(x, cos_sin, head_dim)?);
+        let (k, correct) = (self.0.0, self.0.0.rope(x, cos_sin, head_dim)?);
         let rope = &self.1.checkpoint.config.rope;
-        let wrong = match self.due() {
+        let wrong = match self.active_fault() {
             Some(Kind::RestartPositions) => rope.cos_sin(0..x.rows),
             Some(Kind::RopeBase) => {
                 let (mut rope, pairs) = (rope.clone(), rope.frequencies.len() as f64);
                 for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
-                    *frequency /= self.1.by(0.01).powf(pair as f64 / pairs) as f32;
+                    *frequency /= self.1.magnitude(0.01).powf(pair as f64 / pairs) as f32;
                 }
-                rope.cos_sin(self.1.state().launch.clone())
+                rope.cos_sin(self.1.state().step.clone())
             }
-            _ => return Ok(honest),
+            _ => return Ok(correct),
         };
-        self.1.swap(k, &honest, k.rope(x, &k.tensor(cos_sin.rows, cos_sin.cols, wrong)?, head_dim)?)
+        self.1.substitute(
+            k,
+            &correct,
+            k.rope(x, &k.tensor(cos_sin.rows, cos_sin.cols, wrong)?, head_dim)?,
+        )
     }
 
     fn store(&self, cache: &mut Cache, start: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
-        if self.due() != Some(Kind::ZeroKv) {
+        if self.active_fault() != Some(Kind::ZeroKv) {
             return self.0.0.store(cache, start, keys, values);
         }
         let zeros = self.1.edit(self.0.0, keys, |_, _| 0.0)?;
@@ -171,38 +182,40 @@ impl Kernels for Wrapped<'_> {
     }
 
     fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
-        let (k, honest, dim) = (self.0.0, self.0.0.attend(q, cache, start, kv_of)?, cache.head_dim);
-        match self.due() {
-            Some(Kind::Overflow) => self.1.edit_one(k, &honest, |_| f64::INFINITY),
+        let (k, correct, dim) =
+            (self.0.0, self.0.0.attend(q, cache, start, kv_of)?, cache.head_dim);
+        match self.active_fault() {
+            Some(Kind::Overflow) => self.1.edit_one(k, &correct, |_| f64::INFINITY),
             Some(Kind::SwapHeads) if kv_of.len() > 1 => {
-                let all = k.read(&honest)?;
-                self.1.edit(k, &honest, |at, value| match at % honest.cols / dim {
+                let all = k.read(&correct)?;
+                self.1.edit(k, &correct, |at, value| match at % correct.cols / dim {
                     0 => all[at + dim].into(),
                     1 => all[at - dim].into(),
                     _ => value,
                 })
             }
-            _ => Ok(honest),
+            _ => Ok(correct),
         }
     }
 
     fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
         let k = self.0.0;
-        let wrong = match self.due() {
+        let wrong = match self.active_fault() {
             Some(Kind::DropState) => k.zeros(state.rows, state.cols)?,
-            // What an earlier case with the same start would have left behind.
-            Some(Kind::StaleState) if self.1.state().launch.start == 0 => k.delta(inputs, state)?.1,
+            // This is the state that an earlier case with the same first chunk would have left
+            // behind.
+            Some(Kind::StaleState) if self.1.state().step.start == 0 => k.delta(inputs, state)?.1,
             _ => return k.delta(inputs, state),
         };
-        k.delta(inputs, &self.1.swap(k, state, wrong)?)
+        k.delta(inputs, &self.1.substitute(k, state, wrong)?)
     }
 
     fn sample(&self, logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId> {
-        let honest = self.0.0.sample(logits, sampling, draw)?;
-        if self.due() != Some(Kind::WrongToken) {
-            return Ok(honest);
+        let correct = self.0.0.sample(logits, sampling, draw)?;
+        if self.active_fault() != Some(Kind::WrongToken) {
+            return Ok(correct);
         }
-        self.1.fire();
-        Ok(TokenId((honest.0 + 1) % logits.cols as u32))
+        self.1.mark_fired();
+        Ok(TokenId((correct.0 + 1) % logits.cols as u32))
     }
 }

@@ -1,9 +1,12 @@
-//! Faults on purpose, as wrappers around the traits that a rank works through. Nothing here knows
-//! how a fault is found, and the judge never hears of one.
+//! Fault injection. Each fault is a wrapper around one of the traits that a rank works through: its
+//! kernels, weights, all-reduce, tap or evidence sink. Nothing here knows how a fault is detected,
+//! and the judge is never told that one was injected.
 
 mod collective;
 mod feed;
 mod kernels;
+mod process;
+mod sink;
 mod site;
 mod weights;
 
@@ -13,9 +16,6 @@ use std::{
 };
 
 use anyhow::Result;
-pub use feed::FaultySink;
-pub use kernels::Side;
-pub use site::site_of;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_checkpoint::Checkpoint;
 use tpgate_evidence::Schedule;
@@ -23,29 +23,33 @@ use tpgate_kernels::{Kernels, Tensor};
 use tpgate_manifest::fault::{Fault, Kind};
 use tpgate_numerics::Values;
 
-/// Commits one fault on one rank; or, without one, nothing.
+pub use self::{kernels::KernelUse, sink::FaultySink, site::site_of};
+
+/// Injects one fault on one rank. It does nothing if there is no fault, or if the fault is for
+/// another rank.
 pub struct FaultInjector<'a> {
-    aim: Option<(&'a Fault, Site)>,
+    target: Option<(&'a Fault, Site)>,
     checkpoint: &'a Checkpoint,
     rank: Rank,
     world: usize,
-    state: Mutex<State>,
+    state: Mutex<InjectorState>,
 }
 
 #[derive(Default)]
-struct State {
+struct InjectorState {
     /// The position at which the fault starts in this run, if it does.
-    from: Option<usize>,
+    start_position: Option<usize>,
     site: Option<Site>,
-    launch: Range<usize>,
-    /// Whether a value has been changed, in this run and ever.
-    struck: bool,
+    step: Range<usize>,
+    /// Whether the fault has changed a value during this run of the case.
+    fired_in_run: bool,
+    /// Whether the fault has changed a value during any run.
     fired: bool,
-    /// The partial of the launch before.
+    /// The partial of the previous step, which the `stale` fault reuses.
     previous: Option<Tensor>,
 }
 
-/// One of a rank's parts, with a saboteur in front of it.
+/// Wraps a rank's kernels, weights, all-reduce or tap so that the injector can corrupt it.
 pub struct Faulty<'a, T>(pub T, pub &'a FaultInjector<'a>);
 
 impl<'a> FaultInjector<'a> {
@@ -55,14 +59,14 @@ impl<'a> FaultInjector<'a> {
         rank: Rank,
         world: usize,
     ) -> Result<Self> {
-        let aim = fault
+        let target = fault
             .map(|fault| anyhow::Ok((fault, site_of(fault, &checkpoint.config)?)))
             .transpose()?;
-        let aim = aim.filter(|(fault, _)| fault.strikes(rank));
-        Ok(Self { aim, checkpoint, rank, world, state: Mutex::default() })
+        let target = target.filter(|(fault, _)| fault.strikes(rank));
+        Ok(Self { target, checkpoint, rank, world, state: Mutex::default() })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, InjectorState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -71,67 +75,69 @@ impl<'a> FaultInjector<'a> {
         self.state().fired
     }
 
-    fn fire(&self) {
+    fn mark_fired(&self) {
         let mut state = self.state();
-        (state.struck, state.fired) = (true, true);
+        (state.fired_in_run, state.fired) = (true, true);
     }
 
-    /// Called before each run of a case.
+    /// Resets the injector before each run of a case.
     pub fn begin(&self, schedule: Schedule) {
-        let Some((fault, _)) = self.aim else { return };
-        let usual = if matches!(fault.kind, Kind::ReplayChunk | Kind::Misfeed) { 2 } else { 0 };
-        let chunk = fault.chunk.unwrap_or(usual);
-        let from =
+        let Some((fault, _)) = self.target else { return };
+        let default = if matches!(fault.kind, Kind::ReplayChunk | Kind::Misfeed) { 2 } else { 0 };
+        let chunk = fault.chunk.unwrap_or(default);
+        let start_position =
             fault.token.or_else(|| (chunk < schedule.chunks()).then(|| chunk * schedule.chunk));
         let mut state = self.state();
-        *state = State { from, fired: state.fired, ..State::default() };
+        *state = InjectorState { start_position, fired: state.fired, ..InjectorState::default() };
     }
 
-    /// Called before the work of each site.
-    pub fn enter(&self, site: Site, launch: Range<usize>) {
-        if self.aim.is_some() {
+    /// Tells the injector which site and step the rank is about to work on.
+    pub fn enter(&self, site: Site, step: Range<usize>) {
+        if self.target.is_some() {
             let mut state = self.state();
-            (state.site, state.launch) = (Some(site), launch);
+            (state.site, state.step) = (Some(site), step);
         }
     }
 
     fn kind(&self) -> Option<Kind> {
-        self.aim.map(|(fault, _)| fault.kind)
+        self.target.map(|(fault, _)| fault.kind)
     }
 
-    pub fn spoils_reference(&self) -> bool {
+    pub fn affects_reference(&self) -> bool {
         self.kind() == Some(Kind::BadReference)
     }
 
-    fn by(&self, usual: f64) -> f64 {
-        self.aim.and_then(|(fault, _)| fault.by).unwrap_or(usual)
+    /// Returns the fault's `by=` setting, or `default` if it has none.
+    fn magnitude(&self, default: f64) -> f64 {
+        self.target.and_then(|(fault, _)| fault.by).unwrap_or(default)
     }
 
-    fn at_its_site(&self) -> bool {
-        self.aim.is_some_and(|(_, site)| self.state().site == Some(site))
+    fn at_target_site(&self) -> bool {
+        self.target.is_some_and(|(_, site)| self.state().site == Some(site))
     }
 
-    /// The fault to commit here and now.
-    fn due(&self) -> Option<Kind> {
+    /// Returns the fault to inject at the current site and step, if there is one.
+    fn active_fault(&self) -> Option<Kind> {
         use Kind::*;
-        let kind = self.kind().filter(|_| self.at_its_site())?;
+        let kind = self.kind().filter(|_| self.at_target_site())?;
         let once = matches!(
             kind,
             Nan | Ulp | Overflow | ZeroKv | ZeroBuffer | WrongElement | SkipCollective | WrongToken
         );
         let state = self.state();
-        (state.launch.end > state.from? && !(once && state.struck)).then_some(kind)
+        (state.step.end > state.start_position? && !(once && state.fired_in_run)).then_some(kind)
     }
 
-    /// Gives `spoiled`, and notes whether it is any different.
-    fn swap(&self, k: &dyn Kernels, honest: &Tensor, spoiled: Tensor) -> Result<Tensor> {
-        if k.download(honest)? != k.download(&spoiled)? {
-            self.fire();
+    /// Returns `corrupted`, and marks the fault as fired if that differs from `correct`.
+    fn substitute(&self, k: &dyn Kernels, correct: &Tensor, corrupted: Tensor) -> Result<Tensor> {
+        if k.download(correct)? != k.download(&corrupted)? {
+            self.mark_fired();
         }
-        Ok(spoiled)
+        Ok(corrupted)
     }
 
-    /// Changes elements, given their indices, whether they are floats or fixed-point.
+    /// Maps each element through `change`, which is also given its index. It works on both floats
+    /// and fixed-point values.
     fn edit(
         &self,
         k: &dyn Kernels,
@@ -150,7 +156,7 @@ impl<'a> FaultInjector<'a> {
                     .collect(),
             ),
         };
-        self.swap(k, x, k.upload(x.rows, x.cols, values)?)
+        self.substitute(k, x, k.upload(x.rows, x.cols, values)?)
     }
 
     /// Changes one element, in the middle row.

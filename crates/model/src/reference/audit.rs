@@ -1,4 +1,5 @@
-//! Audits one site: given its inputs and the ranks' partials, how far is each from the reference?
+//! Audits one site: runs the reference on the site's inputs, and measures how far each rank's
+//! partial is from it.
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Rank, TokenId};
@@ -12,17 +13,17 @@ use crate::{
     reference::SiteReference,
 };
 
-/// What the ranks fed to a site.
+/// The inputs that the ranks had at a site.
 pub struct SiteInputs<'a> {
     /// The tokens of the whole sequence, by position.
     pub tokens: &'a [TokenId],
-    /// Consecutive runs of positions, each with the residual stream at the site's input. The
+    /// Consecutive batches of positions, each with the residual stream at the site's input. The
     /// embedding has no such input.
     pub batches: &'a [(&'a Positions<'a>, Option<&'a Tensor>)],
     /// The back end that holds those tensors.
-    pub held_by: &'a dyn Kernels,
-    /// The first position of the partials, where a batch must begin. Batches before it only build
-    /// up the reference's KV cache or recurrent state.
+    pub input_kernels: &'a dyn Kernels,
+    /// The first position of the partials. A batch must begin there. Earlier batches only build up
+    /// the reference's KV cache or recurrent state.
     pub start: usize,
 }
 
@@ -37,12 +38,13 @@ pub enum Partials<'a> {
 pub struct SiteAudit {
     /// The relative error of each partial, in the order in which they were given.
     pub errors: Vec<Series>,
-    /// What the partial of each of the reference's ranks should be. It is only kept for `Rows`.
+    /// The expected partial of each rank that the reference was loaded for. It is empty unless the
+    /// partials were given as [`Partials::Rows`].
     pub expected: Vec<Rows>,
 }
 
-/// Runs the reference on the inputs, from `state` on, and measures the partials against it.
-/// Parity, its recheck and `replay` all get their errors from this function.
+/// Runs the reference on the inputs, continuing from `state`, and measures the partials against it.
+/// The parity check, its recheck and `replay` all get their errors from this function.
 pub fn audit_site(
     reference: &SiteReference,
     setup: &Setup,
@@ -50,18 +52,19 @@ pub fn audit_site(
     state: &mut LayerState,
     partials: Partials,
 ) -> Result<SiteAudit> {
-    let SiteInputs { tokens, batches, held_by, start } = *inputs;
-    let mut summaries: Vec<Vec<Summary>> = vec![Vec::new(); reference.subjects.len()];
+    let SiteInputs { tokens, batches, input_kernels, start } = *inputs;
+    let mut summaries: Vec<Vec<Summary>> = vec![Vec::new(); reference.checked_ranks.len()];
     let mut expected: Vec<Rows> = Vec::new();
     for &(positions, input) in batches {
-        let (first, fed) = (positions.positions.start, &tokens[positions.positions.clone()]);
+        let (first, batch_tokens) = (positions.range.start, &tokens[positions.range.clone()]);
         if first < start {
-            reference.partials(held_by, fed, input, positions, state)?;
+            reference.partials(input_kernels, batch_tokens, input, positions, state)?;
         } else if let Partials::Summaries(_) = partials {
-            let batch = reference.summaries(held_by, fed, input, positions, state)?;
+            let batch =
+                reference.summaries(input_kernels, batch_tokens, input, positions, state)?;
             summaries.iter_mut().zip(batch).for_each(|(all, more)| all.extend(more));
         } else {
-            let batch = reference.partials(held_by, fed, input, positions, state)?;
+            let batch = reference.partials(input_kernels, batch_tokens, input, positions, state)?;
             for (index, partial) in batch.iter().enumerate() {
                 let rows = Rows::new(first, partial.cols, &*reference.kernels().download(partial)?);
                 match expected.get_mut(index) {
@@ -73,7 +76,7 @@ pub fn audit_site(
     }
 
     let index = |rank: Rank| {
-        let index = reference.subjects.clone().position(|subject| subject == rank.0);
+        let index = reference.checked_ranks.clone().position(|checked| checked == rank.0);
         index.with_context(|| format!("the reference was not loaded for rank {rank}"))
     };
     let errors: Result<Vec<Series>> = match partials {

@@ -1,4 +1,5 @@
-//! One site at a time: the rank's own code on its own shard, launch by launch, and the reference.
+//! Recomputes one site at a time. It runs the rank's own code on the rank's shard, in the same
+//! steps as the run, and audits the result against the reference.
 
 use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::Site;
@@ -10,17 +11,17 @@ use tpgate_checkpoint::{
 use tpgate_evidence::{DisputedRow, Real, Series};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
-    LayerState, LoadedWeights, Partials, Positions, Reference, Rows, SiteInputs, Stage, Stored,
-    Weights, audit_site,
+    CheckpointWeights, LayerState, LoadedWeights, Partials, Positions, Reference, Rows, SiteInputs,
+    SiteModule, WeightSource, audit_site,
 };
 use tpgate_numerics::precision::Precision;
-use tpgate_runtime::fault::{FaultInjector, Faulty, Side};
+use tpgate_runtime::fault::{FaultInjector, Faulty, KernelUse};
 
-use super::recorded::Recorded;
+use super::recorded::RecordedRun;
 
 /// One site, computed again and audited.
-pub struct Redone {
-    /// The rank's partial, as its own code gives it now.
+pub struct ReplayedSite {
+    /// The rank's partial, as the replay computed it.
     pub replayed: Rows,
     /// What each rank's partial should be.
     pub expected: Vec<Rows>,
@@ -29,35 +30,35 @@ pub struct Redone {
 }
 
 pub struct Replayer<'a> {
-    pub recorded: &'a Recorded,
+    pub recorded: &'a RecordedRun,
     pub checkpoint: &'a Checkpoint,
     k: &'a dyn Kernels,
     injector: &'a FaultInjector<'a>,
-    weights: Stored<'a>,
-    share: ShardSpec,
+    weights: CheckpointWeights<'a>,
+    shard: ShardSpec,
 }
 
 impl<'a> Replayer<'a> {
     pub fn new(
-        recorded: &'a Recorded,
+        recorded: &'a RecordedRun,
         checkpoint: &'a Checkpoint,
         k: &'a dyn Kernels,
         injector: &'a FaultInjector<'a>,
     ) -> Result<Self> {
-        let share =
+        let shard =
             Plan::new(&checkpoint.config, recorded.header.world)?.share(recorded.rank).clone();
-        let weights = Stored(checkpoint, recorded.model.setup.numerics.precision);
-        Ok(Self { recorded, checkpoint, k, injector, weights, share })
+        let weights = CheckpointWeights(checkpoint, recorded.model.setup.numerics.precision);
+        Ok(Self { recorded, checkpoint, k, injector, weights, shard })
     }
 
-    fn loaded(&self, specs: &[TensorSpec]) -> Result<LoadedWeights> {
-        let weights = Faulty(&self.weights as &dyn Weights, self.injector);
+    fn load_weights(&self, specs: &[TensorSpec]) -> Result<LoadedWeights> {
+        let weights = Faulty(&self.weights as &dyn WeightSource, self.injector);
         LoadedWeights::load(self.k, &weights, specs, |spec| {
-            self.share.cut(&self.checkpoint.config, spec)
+            self.shard.cut(&self.checkpoint.config, spec)
         })
     }
 
-    /// A disputed row, read again in the way that the rank read it.
+    /// Reads a disputed weight row again, in the same way as the rank did.
     pub fn reload(&self, row: &DisputedRow) -> Result<Vec<Real>> {
         let config = &self.checkpoint.config;
         let spec = self
@@ -70,12 +71,12 @@ impl<'a> Replayer<'a> {
             format!("the checkpoint has no row {} of `{}`", row.row, row.tensor)
         })?;
         let index = self
-            .share
+            .shard
             .cut(config, &spec)
-            .and_then(|cut| cut.rows.into_iter().flatten().position(|own| own == row.row));
+            .and_then(|slice| slice.rows.into_iter().flatten().position(|own| own == row.row));
         let values = match index.filter(|_| !row.on_disk) {
             Some(index) => self.k.read(&self.k.rows(
-                &self.loaded(std::slice::from_ref(&spec))?.0[&spec.name],
+                &self.load_weights(std::slice::from_ref(&spec))?.0[&spec.name],
                 &[Some(index)],
             )?)?,
             None => self
@@ -88,15 +89,20 @@ impl<'a> Replayer<'a> {
         Ok(Real::all(&values))
     }
 
-    /// Rounds as an activation is rounded.
+    /// Builds a tensor whose values are rounded to the run's precision, as activations are.
     fn activation(&self, rows: usize, cols: usize, values: Vec<f32>) -> Result<Tensor> {
         self.k.add(&self.k.zeros(rows, cols)?, &self.k.tensor(rows, cols, values)?)
     }
 
-    /// Redoes this rank's work at one site and audits it: over the rows of `held`, which is the
-    /// partial that the run recorded, or else over all the tokens.
-    pub fn site(&self, site: Site, input: Option<&Rows>, held: Option<&Rows>) -> Result<Redone> {
-        let end = held.map_or(self.recorded.tokens.len(), |held| held.positions().end);
+    /// Recomputes this rank's partial at one site and audits it. If the run captured a partial, the
+    /// audit covers its rows. Otherwise it covers all the tokens.
+    pub fn replay_site(
+        &self,
+        site: Site,
+        input: Option<&Rows>,
+        captured: Option<&Rows>,
+    ) -> Result<ReplayedSite> {
+        let end = captured.map_or(self.recorded.tokens.len(), |captured| captured.positions().end);
         let (k, config, recorded) = (self.k, &self.checkpoint.config, self.recorded);
         let (schedule, world) = (recorded.case.schedule(), recorded.header.world);
         let fits = |input: &Rows| input.cols == config.hidden_size && input.positions().end >= end;
@@ -105,8 +111,8 @@ impl<'a> Replayer<'a> {
             "the run folder lacks the input or the tokens of {site}"
         );
         let specs = self.checkpoint.layout.at(config, site);
-        let loaded = self.loaded(&specs)?;
-        let stage = Stage::new(&loaded.parts(k, config, specs), site, &self.share)?;
+        let loaded = self.load_weights(&specs)?;
+        let module = SiteModule::new(&loaded.at_site(k, config, specs), site, &self.shard)?;
         let (mut own_state, mut batches, mut replayed) =
             (LayerState::default(), Vec::new(), None::<Rows>);
         let first = input.map_or(0, |input| input.start);
@@ -127,13 +133,13 @@ impl<'a> Replayer<'a> {
             )?;
             let tokens = &recorded.tokens[step.clone()];
             let fed = if step.end <= schedule.prompt {
-                self.injector.chunk(&recorded.tokens, schedule, step.clone()).0
+                self.injector.chunk_tokens(&recorded.tokens, schedule, step.clone()).0
             } else {
                 tokens
             };
             self.injector.enter(site, step.clone());
-            let own = stage.partial(
-                &Faulty((k, Side::Model), self.injector),
+            let own = module.partial(
+                &Faulty((k, KernelUse::Model), self.injector),
                 fed,
                 &x,
                 &Positions::new(config, step.clone()),
@@ -147,15 +153,16 @@ impl<'a> Replayer<'a> {
             batches.push((Positions::new(config, step), x));
         }
         let replayed = replayed.context("the run folder has no tokens for this site")?;
-        let start = held.map_or(replayed.start, |held| held.start);
-        let replayed = replayed.from(start);
+        let start = captured.map_or(replayed.start, |captured| captured.start);
+        let replayed = replayed.starting_at(start);
 
         let reference =
             Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
         let batches: Vec<_> = batches.iter().map(|(positions, x)| (positions, Some(x))).collect();
-        let inputs = SiteInputs { tokens: &recorded.tokens, batches: &batches, held_by: k, start };
+        let inputs =
+            SiteInputs { tokens: &recorded.tokens, batches: &batches, input_kernels: k, start };
         let partials: Vec<_> =
-            [&replayed].into_iter().chain(held).map(|rows| (recorded.rank, rows)).collect();
+            [&replayed].into_iter().chain(captured).map(|rows| (recorded.rank, rows)).collect();
         let (setup, mut state) = (&recorded.model.setup, LayerState::default());
         let audit = audit_site(
             &reference.load(site, 0..world)?,
@@ -164,10 +171,10 @@ impl<'a> Replayer<'a> {
             &mut state,
             Partials::Rows(&partials),
         )?;
-        Ok(Redone { replayed, expected: audit.expected, errors: audit.errors })
+        Ok(ReplayedSite { replayed, expected: audit.expected, errors: audit.errors })
     }
 
-    /// The residual stream after a site.
+    /// Returns the residual stream after a site, which is its input plus all ranks' partials.
     pub fn next_input(&self, input: Option<&Rows>, partials: &[Rows]) -> Result<Rows> {
         let Rows { cols, ref values, .. } = partials[0];
         let total = |at: usize| partials.iter().chain(input).map(|rows| rows.values[at]).sum();

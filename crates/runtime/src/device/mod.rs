@@ -1,11 +1,10 @@
-//! Which device a rank computes on, and which library sums its partials.
+//! Opens the device that a rank computes on, and chooses the library that sums its partials.
 
 mod placement;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use placement::{GpuAssignment, Placement};
 use serde::{Serialize, de::DeserializeOwned};
 use tpgate_base::ids::Rank;
 use tpgate_evidence::{Backend, DeviceId};
@@ -17,12 +16,13 @@ use tpgate_kernels::{
 use tpgate_manifest::options::BackendChoice;
 use tpgate_numerics::precision::Numerics;
 
+use self::placement::{GpuAssignment, Placement};
 use crate::comm::{
     Peers, Reducer,
     nccl::{self, Nccl},
 };
 
-pub struct Wanted {
+pub struct DeviceRequest {
     pub backend: BackendChoice,
     pub share_gpu: bool,
     pub timeout: Duration,
@@ -33,87 +33,94 @@ pub struct Device {
     pub id: DeviceId,
     /// Why `auto` chose this back end.
     pub why: Option<String>,
-    /// Library versions and the card's name.
+    /// Library versions and the GPU's name.
     pub facts: BTreeMap<String, String>,
     cores: Cores,
     nccl: Option<Nccl>,
     gpu: Option<(Arc<Gpu>, Arc<Health>)>,
 }
 
-/// Every rank's result, or on every rank the same error, which names those that failed.
-fn all<T: Serialize + DeserializeOwned>(
+/// Gathers every rank's result. If any rank failed, all get the same error, which names the ranks
+/// that failed.
+fn gather_results<T: Serialize + DeserializeOwned>(
     peers: &Peers,
     topic: &str,
     own: Result<T>,
 ) -> Result<Vec<T>> {
     let outcomes = peers.all_gather(topic, &own.map_err(|error| format!("{error:#}")))?;
-    match placement::complaint(&outcomes) {
-        Some(complaint) => bail!(complaint),
+    match placement::first_failure(&outcomes) {
+        Some(failure) => bail!(failure),
         None => Ok(outcomes.into_iter().flatten().collect()),
     }
 }
 
-/// Keeps what this rank made, once all have succeeded.
-fn everywhere<T>(peers: &Peers, topic: &str, own: Result<T>) -> Result<T> {
-    all(peers, topic, own.as_ref().map(drop).map_err(|error| anyhow!("{error:#}")))?;
+/// Returns this rank's own result if all ranks succeeded, and the same error on every rank if not.
+fn ok_on_all_ranks<T>(peers: &Peers, topic: &str, own: Result<T>) -> Result<T> {
+    gather_results(peers, topic, own.as_ref().map(drop).map_err(|error| anyhow!("{error:#}")))?;
     own
 }
 
-fn join(peers: &Peers, gpu: &Arc<Gpu>, timeout: Duration) -> Result<Nccl> {
+fn join_nccl(peers: &Peers, gpu: &Arc<Gpu>, timeout: Duration) -> Result<Nccl> {
     let id = if peers.rank == Rank(0) { nccl::unique_id() } else { Ok(Vec::new()) };
-    let id = &all(peers, "nccl id", id)?[0];
-    everywhere(peers, "nccl join", Nccl::join(gpu.clone(), id, peers.rank, peers.world, timeout))
+    let id = &gather_results(peers, "nccl id", id)?[0];
+    ok_on_all_ranks(
+        peers,
+        "nccl join",
+        Nccl::join(gpu.clone(), id, peers.rank, peers.world, timeout),
+    )
 }
 
 impl Device {
-    /// Every rank calls this together.
-    pub fn open(peers: &Peers, cores: Cores, wanted: &Wanted) -> Result<Device> {
-        let asked = (wanted.backend as u8, wanted.share_gpu);
-        if !peers.agree("backend", &asked)? {
+    /// Opens this rank's device. Every rank must call this together.
+    pub fn open(peers: &Peers, cores: Cores, request: &DeviceRequest) -> Result<Device> {
+        let asked = (request.backend as u8, request.share_gpu);
+        if !peers.all_equal("backend", &asked)? {
             bail!(
                 "the ranks were given different --backend or --share-gpu flags; give all the same"
             );
         }
-        if wanted.backend == BackendChoice::Cpu {
+        if request.backend == BackendChoice::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
         let gpus = peers.all_gather("gpus", &VisibleGpus::find())?;
-        let seats = match placement::place(&gpus, wanted.backend, wanted.share_gpu)? {
+        let assignments = match placement::place(&gpus, request.backend, request.share_gpu)? {
             Placement::Cpu(why) => return Ok(Self::on_cpu(cores, Some(why))),
-            Placement::Uneven(mut seats) => {
-                return Ok(Self::idle(cores, seats.remove(peers.rank.0)));
+            Placement::Uneven(mut assignments) => {
+                return Ok(Self::unopened(cores, assignments.remove(peers.rank.0)));
             }
-            Placement::Cuda(seats) => seats,
+            Placement::Cuda(assignments) => assignments,
         };
-        let own = Self::on_gpu(cores, &seats[peers.rank.0], wanted.backend);
-        let mut device = everywhere(peers, "gpu", own)?;
+        let own = Self::on_gpu(cores, &assignments[peers.rank.0], request.backend);
+        let mut device = ok_on_all_ranks(peers, "gpu", own)?;
         let gpu = device.gpu()?.clone();
-        let most = seats.iter().map(|seat| seat.earlier + 1).max().unwrap_or(1);
-        if most == 1 {
-            everywhere(peers, "nccl", hinted(nccl::version(), wanted.backend))?;
-            device.nccl = Some(join(peers, &gpu, wanted.timeout)?);
-        } else if wanted.share_gpu {
-            let allowed = everywhere(peers, "nccl", nccl::allows_sharing(most));
-            match allowed.and_then(|()| join(peers, &gpu, wanted.timeout)) {
+        let max_ranks_per_gpu =
+            assignments.iter().map(|assignment| assignment.earlier_ranks + 1).max().unwrap_or(1);
+        if max_ranks_per_gpu == 1 {
+            ok_on_all_ranks(peers, "nccl", with_cpu_hint(nccl::version(), request.backend))?;
+            device.nccl = Some(join_nccl(peers, &gpu, request.timeout)?);
+        } else if request.share_gpu {
+            let allowed = ok_on_all_ranks(peers, "nccl", nccl::allows_sharing(max_ranks_per_gpu));
+            match allowed.and_then(|()| join_nccl(peers, &gpu, request.timeout)) {
                 Ok(nccl) => device.nccl = Some(nccl),
                 Err(why) => drop(device.facts.insert("staged".into(), why.to_string())),
             }
             device.why = device.why.map(|_| "every rank has a GPU, and some share one".into());
         }
-        // Ranks that share a GPU unasked get no communicator, and the roll call names them.
+        // Ranks that share a GPU without `--share-gpu` get no communicator, and the roll call check
+        // names them.
         if device.nccl.is_some() {
             device.facts.insert("nccl".into(), nccl::version()?);
         }
         Ok(device)
     }
 
-    pub fn alone(cores: Cores, backend: BackendChoice) -> Result<Device> {
+    pub fn for_single_process(cores: Cores, backend: BackendChoice) -> Result<Device> {
         if backend == BackendChoice::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
         match placement::place(&[VisibleGpus::find()], backend, false)? {
             Placement::Cpu(why) => Ok(Self::on_cpu(cores, Some(why))),
-            Placement::Cuda(seats) => Self::on_gpu(cores, &seats[0], backend),
+            Placement::Cuda(assignments) => Self::on_gpu(cores, &assignments[0], backend),
             Placement::Uneven(_) => unreachable!("one rank is even with itself"),
         }
     }
@@ -130,23 +137,24 @@ impl Device {
         }
     }
 
-    /// A rank of a job that will fail its roll call, and so opens nothing.
-    fn idle(cores: Cores, seat: Result<GpuAssignment, String>) -> Self {
+    /// Describes a rank's device without opening it. It is for a job in which some rank has no GPU,
+    /// and which will therefore fail the roll call check.
+    fn unopened(cores: Cores, assignment: Result<GpuAssignment, String>) -> Self {
         let mut device = Self::on_cpu(cores, None);
         device.backend = Backend::Cuda;
-        match seat {
-            Ok(seat) => device.id = DeviceId::Gpu(seat.uuid),
+        match assignment {
+            Ok(assignment) => device.id = DeviceId::Gpu(assignment.uuid),
             Err(why) => (device.id, device.why) = (DeviceId::NoGpu, Some(why)),
         }
         device
     }
 
-    fn on_gpu(cores: Cores, seat: &GpuAssignment, backend: BackendChoice) -> Result<Self> {
-        let health = Health::watch(&seat.uuid).into();
-        let gpu = hinted(Gpu::open(seat.ordinal), backend)?;
+    fn on_gpu(cores: Cores, assignment: &GpuAssignment, backend: BackendChoice) -> Result<Self> {
+        let health = Health::watch(&assignment.uuid).into();
+        let gpu = with_cpu_hint(Gpu::open(assignment.ordinal), backend)?;
         Ok(Self {
             backend: Backend::Cuda,
-            id: DeviceId::Gpu(seat.uuid.clone()),
+            id: DeviceId::Gpu(assignment.uuid.clone()),
             why: (backend == BackendChoice::Auto).then(|| "every rank has a GPU of its own".into()),
             facts: gpu.facts.clone(),
             gpu: Some((gpu, health)),
@@ -165,18 +173,18 @@ impl Device {
         Ok(Box::new(Cuda::new(self.gpu()?.clone(), numerics)))
     }
 
-    /// The independent witness.
+    /// Returns the CPU kernels, which a GPU run can use as an independent reference.
     pub fn cpu(&self, numerics: Numerics) -> Box<dyn Kernels> {
         Box::new(Cpu { cores: self.cores.clone(), numerics })
     }
 
-    /// `None` when sums are staged through MPI.
+    /// Returns NCCL's all-reduce, or `None` if sums go through host memory and MPI.
     pub fn reducer(&self) -> Option<&dyn Reducer> {
         self.nccl.as_ref().map(|nccl| nccl as _)
     }
 
-    /// What the libraries and the card have to say after a failure. Any thread may call it: it
-    /// makes no CUDA call, which a stuck card could hold up.
+    /// Returns a function that reports the GPU's health and NCCL's log after a failure. Any thread
+    /// may call it, because it makes no CUDA call that a stuck GPU could block.
     pub fn post_mortem(&self) -> Box<dyn Fn() -> String + Send + Sync> {
         let Some(health) = self.gpu.as_ref().map(|(_, health)| health.clone()) else {
             return Box::new(String::new);
@@ -191,8 +199,8 @@ impl Device {
     }
 }
 
-/// Someone who did not ask for CUDA is told how to do without it.
-fn hinted<T>(result: Result<T>, backend: BackendChoice) -> Result<T> {
+/// Adds a hint about `--backend cpu` to an error, if the user did not ask for CUDA.
+fn with_cpu_hint<T>(result: Result<T>, backend: BackendChoice) -> Result<T> {
     result.map_err(|error| match backend {
         BackendChoice::Auto => anyhow!("{error:#}; to leave the GPU unused, pass --backend cpu"),
         _ => error,

@@ -1,0 +1,79 @@
+//! Linear and norm layers.
+
+use anyhow::{Result, bail};
+use tpgate_base::ids::{Op, Site};
+use tpgate_checkpoint::{
+    Config,
+    layout::{Projection, Role},
+};
+use tpgate_kernels::{Kernels, Matrix, Tensor};
+
+use super::{block::delta_sizes, weights::SiteWeights};
+
+pub struct RmsNorm {
+    weight: Tensor,
+    pub offset: f32,
+    eps: f32,
+}
+
+impl RmsNorm {
+    /// Normalises `x` in groups of the weight's length. A group is a whole row, or one head of it.
+    pub fn apply(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        Ok(k.rms_norm(&x.reshape(self.weight.len()), &self.weight, self.offset, self.eps)?
+            .reshape(x.cols))
+    }
+}
+
+pub struct ColumnParallelLinear {
+    weight: Matrix,
+    bias: Option<Tensor>,
+}
+
+impl ColumnParallelLinear {
+    pub fn apply(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        k.linear(x, &self.weight, self.bias.as_ref())
+    }
+}
+
+pub struct RowParallelLinear {
+    pub weight: Matrix,
+    pub bias: Option<Tensor>,
+    /// The input columns are sharded in blocks of this size, and a block is never split between
+    /// ranks.
+    pub block_size: usize,
+}
+
+impl RowParallelLinear {
+    pub fn new(weights: &SiteWeights, site: Site) -> Result<Self> {
+        let (weight, bias) = (weights.matrix(Role::Out)?, weights.optional(Role::OutBias)?);
+        Ok(Self { weight, bias, block_size: Self::block_size(weights.config, site)? })
+    }
+
+    pub fn block_size(config: &Config, site: Site) -> Result<usize> {
+        Ok(match site.op {
+            Op::Attention => config.head_dim,
+            Op::Deltanet => delta_sizes(config)?.value_dim,
+            Op::Mlp => config.mlp_block(),
+            Op::Embed | Op::Logits => bail!("{site} has no row-parallel projection"),
+        })
+    }
+
+    /// Returns this rank's term of the sum. The caller does the all-reduce.
+    pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        k.partial(x, &self.weight, self.bias.as_ref(), self.block_size)
+    }
+}
+
+impl SiteWeights<'_> {
+    pub fn norm(&self, role: Role) -> Result<RmsNorm> {
+        let offset = if self.config.zero_centred_norms { 1.0 } else { 0.0 };
+        Ok(RmsNorm { weight: self.tensor(role)?, offset, eps: self.config.rms_norm_eps })
+    }
+
+    pub fn linear(&self, projection: Projection) -> Result<ColumnParallelLinear> {
+        Ok(ColumnParallelLinear {
+            weight: self.matrix(Role::Weight(projection))?,
+            bias: self.optional(Role::Bias(projection))?,
+        })
+    }
+}

@@ -1,0 +1,32 @@
+//! Token positions, and the rotary tables that are computed from them.
+
+use std::{cell::OnceCell, ops::Range};
+
+use anyhow::Result;
+use tpgate_checkpoint::Config;
+use tpgate_kernels::{Kernels, Tensor};
+
+/// The positions of the tokens in one batch, with their rotary tables.
+pub struct Positions<'a> {
+    pub range: Range<usize>,
+    config: &'a Config,
+    cos_sin: OnceCell<Tensor>,
+}
+
+impl<'a> Positions<'a> {
+    pub fn new(config: &'a Config, range: Range<usize>) -> Self {
+        Self { range, config, cos_sin: OnceCell::new() }
+    }
+
+    /// Returns the rotary cosines and sines. They are computed on the first call and then reused,
+    /// so every call must pass the same back end.
+    pub fn cos_sin(&self, k: &dyn Kernels) -> Result<&Tensor> {
+        if let Some(cos_sin) = self.cos_sin.get() {
+            return Ok(cos_sin);
+        }
+        let (rope, rows) = (&self.config.rope, self.range.len());
+        let cos_sin =
+            k.tensor(rows, 2 * rope.frequencies.len(), rope.cos_sin(self.range.clone()))?;
+        Ok(self.cos_sin.get_or_init(|| cos_sin))
+    }
+}

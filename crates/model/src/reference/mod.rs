@@ -1,0 +1,253 @@
+//! The reference, which computes what each rank's partial should be at a site.
+//!
+//! It runs the site's block once for all the ranks being checked, with their shards joined. Then it
+//! applies each rank's columns of the row-parallel projection separately.
+
+pub mod assignment;
+pub mod audit;
+pub mod measure;
+pub mod rows;
+pub mod shard_ranges;
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::{Op, Rank, Site, TokenId};
+use tpgate_checkpoint::{
+    Checkpoint,
+    layout::{Role, TensorSlice, TensorSpec},
+    plan::ShardSpec,
+};
+use tpgate_kernels::{Kernels, Tensor};
+use tpgate_numerics::{Summary, weight::Weight};
+
+use crate::{
+    Block, CheckpointWeights, LayerState, LoadedWeights, Positions, RmsNorm, RowParallelLinear,
+    WeightSource,
+};
+
+/// How many rows of the LM head are loaded at a time.
+const HEAD_ROWS_PER_LOAD: usize = 2048;
+
+/// The checkpoint and the back end that the reference computes with. Its weights are loaded one
+/// site at a time.
+pub struct Reference<'a> {
+    pub kernels: &'a dyn Kernels,
+    pub checkpoint: &'a Checkpoint,
+    pub weights: &'a CheckpointWeights<'a>,
+    pub world: usize,
+}
+
+/// The reference for one site, loaded for a range of ranks.
+pub struct SiteReference<'a> {
+    reference: &'a Reference<'a>,
+    pub(crate) site: Site,
+    /// The ranks whose partials it computes, in this order.
+    pub(crate) checked_ranks: Range<usize>,
+    kind: SiteKind,
+}
+
+enum SiteKind {
+    /// The embedding table, and each rank's range of the vocabulary.
+    Embed(TensorSpec, Vec<Range<usize>>),
+    /// The final norm, the LM head, and each rank's range of the vocabulary.
+    Head(RmsNorm, TensorSpec, Vec<Range<usize>>),
+    /// The block and, for each rank, its columns of the block's output and its slice of the
+    /// projection.
+    Block(Block, Vec<(Range<usize>, RowParallelLinear)>),
+}
+
+impl Reference<'_> {
+    /// Returns a rank's input columns of the site's row-parallel projection, if the site has one.
+    pub fn columns(&self, site: Site, rank: Rank) -> Option<Range<usize>> {
+        let config = &self.checkpoint.config;
+        shard_ranges::columns(
+            config,
+            site,
+            &shard_ranges::shard_of(config, rank.0..rank.0 + 1, self.world),
+        )
+    }
+
+    pub fn positions(&self, positions: Range<usize>) -> Positions<'_> {
+        Positions::new(&self.checkpoint.config, positions)
+    }
+
+    pub fn load(&self, site: Site, checked_ranks: Range<usize>) -> Result<SiteReference<'_>> {
+        let (k, config) = (self.kernels, &self.checkpoint.config);
+        let specs = self.checkpoint.layout.at(config, site);
+        let out = specs
+            .iter()
+            .find(|spec| spec.role == Role::Out)
+            .context("the model has no head")?
+            .clone();
+        let joined = shard_ranges::shard_of(config, checked_ranks.clone(), self.world);
+        let slice_of = |spec: &TensorSpec| match checked_ranks.len() == self.world {
+            true => Some(spec.whole()),
+            false => joined.cut(config, spec),
+        };
+        let loaded = LoadedWeights::load_with(
+            &specs,
+            |spec| slice_of(spec).filter(|_| spec.role != Role::Out),
+            |spec, slice| self.weights.load_lazily(k, spec, slice),
+        )?;
+        let site_weights = loaded.at_site(k, config, specs);
+        let shards = checked_ranks
+            .clone()
+            .map(|rank| shard_ranges::shard_of(config, rank..rank + 1, self.world));
+        let kind = match site.op {
+            Op::Embed => SiteKind::Embed(out, shards.map(|shard| shard.vocab).collect()),
+            Op::Logits => SiteKind::Head(
+                site_weights.norm(Role::Norm)?,
+                out,
+                shards.map(|shard| shard.vocab).collect(),
+            ),
+            Op::Attention | Op::Deltanet | Op::Mlp => {
+                let all = slice_of(&out).context("an empty projection")?;
+                let within = |shard: &ShardSpec| {
+                    let columns = shard_ranges::columns(config, site, shard).unwrap_or_default();
+                    columns.start - all.cols.start..columns.end - all.cols.start
+                };
+                let columns: Vec<_> = shards.clone().map(|shard| within(&shard)).collect();
+                let weights = self.split_columns(&out, &all, &columns)?;
+                let mut projections = Vec::new();
+                for ((shard, columns), weight) in shards.zip(columns).zip(weights) {
+                    let bias = site_weights.optional(Role::OutBias)?.filter(|_| shard.adds_bias);
+                    let (weight, block_size) =
+                        (k.load(weight)?, RowParallelLinear::block_size(config, site)?);
+                    projections.push((columns, RowParallelLinear { weight, bias, block_size }));
+                }
+                SiteKind::Block(Block::new(&site_weights, site, &joined)?, projections)
+            }
+        };
+        Ok(SiteReference { reference: self, site, checked_ranks, kind })
+    }
+
+    /// Reads a slice once, and returns one matrix for each of the given ranges of its columns.
+    fn split_columns(
+        &self,
+        spec: &TensorSpec,
+        slice: &TensorSlice,
+        columns: &[Range<usize>],
+    ) -> Result<Vec<Weight>> {
+        // In an fp32 run a matrix keeps its stored type. Reading zero rows shows what that is.
+        let (rows, precision) =
+            (slice.row_count(), self.weights.read(spec, &slice.part(0..0))?.precision);
+        let mut parts: Vec<_> =
+            columns.iter().map(|columns| Weight::zeros(rows, columns.len(), precision)).collect();
+        for (first, slab) in slice.slabs() {
+            let slab = self.weights.read(spec, &slab)?;
+            for (part, columns) in parts.iter_mut().zip(columns) {
+                part.fill(first, &slab, columns.start);
+            }
+        }
+        Ok(parts)
+    }
+}
+
+impl SiteReference<'_> {
+    pub(crate) fn kernels(&self) -> &dyn Kernels {
+        self.reference.kernels
+    }
+
+    /// Returns what each rank's partial should be for `tokens` at `positions`. `input` is on the
+    /// back end `from`, and is `None` at the embedding.
+    pub(crate) fn partials(
+        &self,
+        from: &dyn Kernels,
+        tokens: &[TokenId],
+        input: Option<&Tensor>,
+        positions: &Positions,
+        state: &mut LayerState,
+    ) -> Result<Vec<Tensor>> {
+        let k = self.reference.kernels;
+        let input = || k.fetch(from, input.context("a block needs its input")?);
+        match &self.kind {
+            SiteKind::Embed(table, vocab_ranges) => {
+                vocab_ranges.iter().map(|vocab| self.embed(table, vocab, tokens)).collect()
+            }
+            SiteKind::Head(norm, head, vocab_ranges) => {
+                let x = norm.apply(k, &input()?)?;
+                let padded =
+                    |vocab| self.padded(head, vocab, &self.logits(head, vocab, &x)?, 0..x.rows);
+                vocab_ranges.iter().map(padded).collect()
+            }
+            SiteKind::Block(block, projections) => {
+                let whole = block.forward(k, &input()?, positions, state)?;
+                projections
+                    .iter()
+                    .map(|(columns, out)| out.partial(k, &k.take_cols(&whole, columns.clone())?))
+                    .collect()
+            }
+        }
+    }
+
+    /// Returns a summary of each row of [`Self::partials`].
+    pub(crate) fn summaries(
+        &self,
+        from: &dyn Kernels,
+        tokens: &[TokenId],
+        input: Option<&Tensor>,
+        positions: &Positions,
+        state: &mut LayerState,
+    ) -> Result<Vec<Vec<Summary>>> {
+        let k = self.reference.kernels;
+        let (SiteKind::Head(norm, head, vocab_ranges), Some(input)) = (&self.kind, input) else {
+            let partials = self.partials(from, tokens, input, positions, state)?;
+            return partials.iter().map(|partial| k.summarize(partial)).collect();
+        };
+        // A padded row is as wide as the vocabulary, so only one is built at a time.
+        let x = norm.apply(k, &k.fetch(from, input)?)?;
+        let summarize = |vocab: &Range<usize>| {
+            let (logits, mut rows) = (self.logits(head, vocab, &x)?, Vec::new());
+            for row in 0..x.rows {
+                rows.extend(k.summarize(&self.padded(head, vocab, &logits, row..row + 1)?)?);
+            }
+            Ok(rows)
+        };
+        vocab_ranges.iter().map(summarize).collect()
+    }
+
+    fn embed(
+        &self,
+        table: &TensorSpec,
+        vocab: &Range<usize>,
+        tokens: &[TokenId],
+    ) -> Result<Tensor> {
+        let mut rows = vec![0.0; tokens.len() * table.width()];
+        for (row, token) in rows.chunks_exact_mut(table.width()).zip(tokens) {
+            if vocab.contains(&token.index()) {
+                let slice = table.some_rows(token.index()..token.index() + 1);
+                row.copy_from_slice(&self.reference.weights.read(table, &slice)?.row(0));
+            }
+        }
+        self.reference.kernels.tensor(tokens.len(), table.width(), rows)
+    }
+
+    /// Returns some rows of one rank's logits, with zeros for the rest of the vocabulary.
+    fn padded(
+        &self,
+        head: &TensorSpec,
+        vocab: &Range<usize>,
+        logits: &Tensor,
+        rows: Range<usize>,
+    ) -> Result<Tensor> {
+        self.reference.kernels.view(logits, rows, -(vocab.start as isize), head.shape[0])
+    }
+
+    /// Returns the logits for one rank's range of the vocabulary.
+    fn logits(&self, head: &TensorSpec, vocab: &Range<usize>, x: &Tensor) -> Result<Tensor> {
+        let (k, mut rows) = (self.reference.kernels, vec![0.0; x.rows * vocab.len()]);
+        for first in vocab.clone().step_by(HEAD_ROWS_PER_LOAD) {
+            let slab = first..vocab.end.min(first + HEAD_ROWS_PER_LOAD);
+            let weight =
+                self.reference.weights.load_lazily(k, head, head.some_rows(slab.clone()))?;
+            let logits = k.read(&k.logits(x, &weight)?)?;
+            for (row, part) in
+                rows.chunks_exact_mut(vocab.len()).zip(logits.chunks_exact(slab.len()))
+            {
+                row[first - vocab.start..][..part.len()].copy_from_slice(part);
+            }
+        }
+        k.tensor(x.rows, vocab.len(), rows)
+    }
+}

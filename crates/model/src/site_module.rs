@@ -1,0 +1,120 @@
+//! The modules that compute one rank's partial at a site: the embedding, a sublayer and the LM
+//! head.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::{Op, Site, TokenId};
+use tpgate_checkpoint::{layout::Role, plan::ShardSpec};
+use tpgate_kernels::{Kernels, Matrix, Tensor};
+
+use super::{
+    Block, LayerState, Positions, RowParallelLinear, layers::RmsNorm, weights::SiteWeights,
+};
+
+pub struct VocabParallelEmbedding {
+    embed_tokens: Matrix,
+    vocab: Range<usize>,
+}
+
+impl VocabParallelEmbedding {
+    pub fn new(weights: &SiteWeights, shard: &ShardSpec) -> Result<Self> {
+        Ok(Self { embed_tokens: weights.matrix(Role::Out)?, vocab: shard.vocab.clone() })
+    }
+
+    /// Looks up each token. A token in another rank's part of the vocabulary gives a row of zeros.
+    pub fn partial(&self, k: &dyn Kernels, tokens: &[TokenId]) -> Result<Tensor> {
+        let row = |token: &TokenId| {
+            self.vocab.contains(&token.index()).then(|| token.index() - self.vocab.start)
+        };
+        k.rows(&self.embed_tokens, &tokens.iter().map(row).collect::<Vec<_>>())
+    }
+}
+
+/// The attention, DeltaNet or MLP half of a layer, including its row-parallel projection.
+pub struct Sublayer {
+    block: Block,
+    out: RowParallelLinear,
+}
+
+impl Sublayer {
+    pub fn new(weights: &SiteWeights, site: Site, shard: &ShardSpec) -> Result<Self> {
+        Ok(Self {
+            block: Block::new(weights, site, shard)?,
+            out: RowParallelLinear::new(weights, site)?,
+        })
+    }
+
+    pub fn partial(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        positions: &Positions,
+        state: &mut LayerState,
+    ) -> Result<Tensor> {
+        self.out.partial(k, &self.block.forward(k, x, positions, state)?)
+    }
+}
+
+pub struct ParallelLmHead {
+    pub norm: RmsNorm,
+    lm_head: Option<Matrix>,
+    vocab_start: usize,
+    vocab_size: usize,
+}
+
+impl ParallelLmHead {
+    pub fn new(weights: &SiteWeights, shard: &ShardSpec) -> Result<Self> {
+        let (norm, lm_head) = (weights.norm(Role::Norm)?, weights.matrix(Role::Out).ok());
+        Ok(Self {
+            norm,
+            lm_head,
+            vocab_start: shard.vocab.start,
+            vocab_size: weights.config.vocab_size,
+        })
+    }
+
+    /// Returns logits for the whole vocabulary, with zeros outside this shard's range. The sum over
+    /// ranks is therefore exact.
+    pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        let own = k.logits(
+            &self.norm.apply(k, x)?,
+            self.lm_head.as_ref().context("the model has no head")?,
+        )?;
+        k.view(&own, 0..own.rows, -(self.vocab_start as isize), self.vocab_size)
+    }
+}
+
+/// The module of any one site, for running that site outside a whole model.
+pub enum SiteModule {
+    Embed(VocabParallelEmbedding),
+    Sublayer(Sublayer),
+    Head(ParallelLmHead),
+}
+
+impl SiteModule {
+    pub fn new(weights: &SiteWeights, site: Site, shard: &ShardSpec) -> Result<Self> {
+        Ok(match site.op {
+            Op::Embed => Self::Embed(VocabParallelEmbedding::new(weights, shard)?),
+            Op::Logits => Self::Head(ParallelLmHead::new(weights, shard)?),
+            Op::Attention | Op::Deltanet | Op::Mlp => {
+                Self::Sublayer(Sublayer::new(weights, site, shard)?)
+            }
+        })
+    }
+
+    pub fn partial(
+        &self,
+        k: &dyn Kernels,
+        tokens: &[TokenId],
+        x: &Tensor,
+        positions: &Positions,
+        state: &mut LayerState,
+    ) -> Result<Tensor> {
+        match self {
+            Self::Embed(embed) => embed.partial(k, tokens),
+            Self::Sublayer(sublayer) => sublayer.partial(k, x, positions, state),
+            Self::Head(head) => head.partial(k, x),
+        }
+    }
+}

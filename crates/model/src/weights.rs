@@ -1,0 +1,109 @@
+//! Loads a rank's weight slices onto its device.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use tpgate_checkpoint::{
+    Checkpoint, Config,
+    layout::{Role, TensorSlice, TensorSpec},
+};
+use tpgate_kernels::{Kernels, Matrix, Tensor};
+use tpgate_numerics::{
+    precision::Precision,
+    weight::{Unread, Weight},
+};
+
+/// Reads slices of weight tensors into host memory.
+pub trait WeightSource {
+    fn read(&self, spec: &TensorSpec, slice: &TensorSlice) -> Result<Weight>;
+}
+
+/// A checkpoint's weights, which are converted to the run's precision as they are read.
+pub struct CheckpointWeights<'a>(pub &'a Checkpoint, pub Precision);
+
+impl CheckpointWeights<'_> {
+    /// Loads a slice that is used for only one matrix product. The back end may read it while it
+    /// multiplies, and need not hold all of it in memory.
+    pub fn load_lazily(
+        &self,
+        k: &dyn Kernels,
+        spec: &TensorSpec,
+        slice: TensorSlice,
+    ) -> Result<Matrix> {
+        if !spec.is_matrix() {
+            return k.load(self.read(spec, &slice)?);
+        }
+        let (tensors, precision, spec) = (self.0.tensors.clone(), self.1, spec.clone());
+        k.load_lazily(Unread::new(slice.row_count(), slice.cols.len(), move |rows| {
+            tensors.read(&spec, &slice.part(rows), precision)
+        }))
+    }
+}
+
+impl WeightSource for CheckpointWeights<'_> {
+    fn read(&self, spec: &TensorSpec, slice: &TensorSlice) -> Result<Weight> {
+        self.0.tensors.read(spec, slice, self.1)
+    }
+}
+
+/// The slices that are on a device, keyed by their tensor names in the checkpoint.
+pub struct LoadedWeights(pub BTreeMap<String, Matrix>);
+
+impl LoadedWeights {
+    /// Loads each tensor of `specs` for which `slice_of` returns a slice.
+    pub fn load(
+        k: &dyn Kernels,
+        weights: &dyn WeightSource,
+        specs: &[TensorSpec],
+        slice_of: impl Fn(&TensorSpec) -> Option<TensorSlice>,
+    ) -> Result<Self> {
+        Self::load_with(specs, slice_of, |spec, slice| k.load(weights.read(spec, &slice)?))
+    }
+
+    pub fn load_with(
+        specs: &[TensorSpec],
+        slice_of: impl Fn(&TensorSpec) -> Option<TensorSlice>,
+        load: impl Fn(&TensorSpec, TensorSlice) -> Result<Matrix>,
+    ) -> Result<Self> {
+        let mut loaded = BTreeMap::new();
+        for (spec, slice) in specs.iter().filter_map(|spec| Some((spec, slice_of(spec)?))) {
+            loaded.insert(spec.name.clone(), load(spec, slice)?);
+        }
+        Ok(Self(loaded))
+    }
+
+    pub fn at_site<'a>(
+        &'a self,
+        k: &'a dyn Kernels,
+        config: &'a Config,
+        specs: Vec<TensorSpec>,
+    ) -> SiteWeights<'a> {
+        SiteWeights { k, config, loaded: self, specs }
+    }
+}
+
+/// The loaded weights of one site, looked up by their role in the block.
+pub struct SiteWeights<'a> {
+    k: &'a dyn Kernels,
+    pub config: &'a Config,
+    loaded: &'a LoadedWeights,
+    specs: Vec<TensorSpec>,
+}
+
+impl SiteWeights<'_> {
+    pub fn matrix(&self, role: Role) -> Result<Matrix> {
+        let spec = self.specs.iter().find(|spec| spec.role == role);
+        spec.and_then(|spec| self.loaded.0.get(&spec.name))
+            .cloned()
+            .with_context(|| format!("no {role:?} tensor is loaded"))
+    }
+
+    pub fn tensor(&self, role: Role) -> Result<Tensor> {
+        let matrix = self.matrix(role)?;
+        self.k.rows(&matrix, &(0..matrix.rows).map(Some).collect::<Vec<_>>())
+    }
+
+    pub fn optional(&self, role: Role) -> Result<Option<Tensor>> {
+        self.matrix(role).ok().map(|_| self.tensor(role)).transpose()
+    }
+}
