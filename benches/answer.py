@@ -1,6 +1,6 @@
-"""An unchecked answer from transformers: answer.py MODEL IDS.json NEW_TOKENS DTYPE.
+"""Generates an answer with transformers: answer.py MODEL IDS.json NEW_TOKENS DTYPE.
 
-Under torchrun it is sharded by its own `tp_plan`, over gloo.
+Under torchrun the model is sharded by its own `tp_plan`, over gloo.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""tpgate beside llama.cpp and transformers, interleaved in one run on the same cores.
+"""Benchmarks tpgate, llama.cpp and transformers, interleaved in one run on the same cores.
 
 Prints Markdown: each figure's median, and its spread (half the range, over the median). A ratio is
 taken within each round.
@@ -45,7 +45,7 @@ def prepare(name: str) -> Model:
         like = ROOT / f"manifests/synthetic/shapes/{name}/config.json"
         engines.timed([TPGATE, "synth", "--like", like, "--to", folder])
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    # Cut inside a sentence, so that a real model has something to say.
+    # The prompt ends inside a sentence, so that a real model has something to continue.
     ids = tokenizer.encode(" ".join((ROOT / "LICENSE").read_text().split())).ids[:PROMPT_TOKENS]
     model = Model(
         name, folder, tokenizer.decode(ids), STORE / f"{name}.json", STORE / f"{name}.gguf"

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TPGATE = ROOT / "target/release/tpgate"
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
 RUN = (TPGATE, "run", "--backend", "cpu")
-# A process's own count starts at its parent's peak, so GNU time stands between as a small parent.
+# A child's peak memory count starts at its parent's, so GNU time is used as a small parent process.
 MEASURED = ("time", "-f", "KB %M")
 CORES = len(os.sched_getaffinity(0))
 UNCHECKED = ("--skip", "weights,collective,parity")
@@ -41,7 +41,7 @@ def timed(words: list[Any], **env: str) -> tuple[subprocess.CompletedProcess[str
 
 
 def peak(stderr: str) -> float:
-    """In MB, from the lines of GNU time. It counts shared libraries too."""
+    """The peak resident memory in MB, from GNU time's output. It includes shared libraries."""
     return (
         max(int(line.split()[1]) for line in stderr.splitlines() if line.startswith("KB ")) / 1024
     )
@@ -63,7 +63,7 @@ def request(model: Model, prompt: str, new_tokens: int) -> list[Any]:
 
 
 def phases(model: Model) -> dict[str, tuple[str, int]]:
-    """A prompt and a number of new tokens that make a run nearly all of one phase."""
+    """A prompt and a number of new tokens for each phase, so that the phase dominates its run."""
     return {"prefill": (model.prompt, 1), "decode": (model.prompt[:8], 64)}
 
 

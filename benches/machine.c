@@ -1,4 +1,5 @@
-// The limits of OMP_NUM_THREADS cores: arithmetic in registers, filling fresh pages, and reading.
+// Measures the peak rates of OMP_NUM_THREADS cores: arithmetic in registers, first writes to fresh
+// pages, and reads from memory.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,7 +21,7 @@ static double now(void) {
   return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-// Threads start each part at once, so that they compete for the whole of it.
+// All threads start each measurement together, so that they compete for its whole length.
 static double together(void) {
 #pragma omp barrier
   return now();

@@ -1,5 +1,5 @@
-"""What a rank may hold: its shard and cache, its share of the reference's history, one layer of the
-reference, and a margin."""
+"""A rank's memory allowance: its shard and cache, its part of the reference's cache, one layer of
+the reference, and a margin."""
 
 import json
 import math
@@ -39,7 +39,7 @@ def largest_layer(folder: Path) -> int:
 
 
 def allowance(folder: Path, ranks: int, tokens: int) -> float:
-    """In MB, for the rank that holds most."""
+    """The allowance in MB of the rank that holds the most."""
     config = config_of(folder)
     plan, _ = timed([TPGATE, "plan", "--model", folder, "--world", ranks, "--json"])
 

@@ -1,4 +1,4 @@
-"""Where the processor's time goes, from launch to exit and over all ranks. It needs `perf`."""
+"""Profiles the processor time of all ranks, from launch to exit. It needs `perf`."""
 
 import re
 import tempfile
@@ -23,7 +23,7 @@ KINDS = {
 
 
 def sampled(ranks: int, flags: list[Any], **env: str) -> Figures:
-    """Milliseconds of each kind."""
+    """The milliseconds of processor time that one run spends in each of `KINDS`."""
     with tempfile.TemporaryDirectory() as scratch:
         data, out = Path(scratch) / "samples", Path(scratch) / "run"
         record = ["perf", "record", "-q", "-e", "cpu-clock", "-F", HERTZ, "-o", data]

@@ -1,4 +1,4 @@
-"""Figures as Markdown."""
+"""Formats the measurements as Markdown tables."""
 
 import statistics
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A bf16 checkpoint as GGUF, with no tokenizer, which `llama-bench` does not need."""
+"""Converts a bf16 checkpoint to GGUF. The tokenizer is left out, since `llama-bench` needs none."""
 
 import json
 from pathlib import Path
@@ -43,7 +43,7 @@ def describe(writer: gguf.GGUFWriter, config: dict[str, Any], hybrid: bool) -> N
 
 
 def arrange(name: str, tensor: torch.Tensor, config: dict[str, Any], hybrid: bool) -> torch.Tensor:
-    """The same weights, in the conventions of llama.cpp."""
+    """Converts a tensor to llama.cpp's conventions."""
     if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
         dim = config["hidden_size"] // config["num_attention_heads"]
         return tensor.reshape(-1, 2, dim // 2, tensor.shape[1]).transpose(1, 2).flatten(0, 2)

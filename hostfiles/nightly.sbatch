@@ -1,5 +1,5 @@
 #!/bin/bash
-# A night on one Slurm node: sbatch hostfiles/nightly.sbatch [MANIFESTS [BACKEND]]
+# A nightly run on one Slurm node: sbatch hostfiles/nightly.sbatch [MANIFESTS [BACKEND]]
 #SBATCH --job-name=tpgate
 #SBATCH --nodes=1
 #SBATCH --ntasks=4
@@ -8,6 +8,6 @@
 #SBATCH --requeue
 set -euo pipefail
 
-# The deadline leaves time to write the reports. Only a requeued job takes up its own night again.
+# The deadline leaves time to write the reports. Only a requeued job resumes its earlier run.
 exec tpgate-launch nightly "${1:-manifests}" --backend "${2:-cuda}" --launcher slurm \
     --worlds "1,$SLURM_NTASKS" --deadline 3.9h --keep 14 ${SLURM_RESTART_COUNT:+--resume}

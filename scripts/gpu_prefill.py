@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the milliseconds that transformers takes to prefill, for gpu-check to set beside ours."""
+"""Prints the milliseconds that transformers takes to prefill, which gpu-check shows with ours."""
 
 import argparse
 import statistics

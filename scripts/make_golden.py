@@ -68,13 +68,13 @@ def text_of(case: Json) -> str:
 
 
 def file_name(case: str) -> str:
-    """Percent-encoded as tpgate does it, so that no name can leave the folder."""
+    """Percent-encodes a case's name as tpgate does, so that its file stays inside the folder."""
     unsafe = rb"^[.-]|[^A-Za-z0-9_.-]"
     return re.sub(unsafe, lambda byte: b"%%%02X" % byte[0][0], case.encode()).decode() + ".json"
 
 
 def short(value: torch.Tensor) -> float:
-    """The fewest digits that give the same f32."""
+    """Rounds to the fewest digits that still give the same f32."""
     return float(str(value.float().numpy()))
 
 
@@ -112,7 +112,11 @@ def digest(tensor: torch.Tensor) -> str:
 
 
 def refuse_ragged_blocks(folder: Path, block: list[int]) -> None:
-    """transformers divides a matrix evenly among its scales, whatever the config says."""
+    """Refuses an FP8 matrix that ends in a partial block.
+
+    transformers would misread it, because it divides a matrix evenly among its scales, whatever
+    the config says.
+    """
     for name, tensor in stored(folder):
         sizes = zip(tensor.shape, block, strict=False)
         if tensor.element_size() == 1 and any(size > step and size % step for size, step in sizes):
@@ -166,7 +170,7 @@ class Reference:
         return ids
 
     def continuation(self, case: Json, prompt: list[int]) -> Iterator[Json]:
-        """Not `generate`, which would add the checkpoint's own sampling defaults."""
+        """Decodes greedily. `generate` would add the checkpoint's own sampling defaults."""
         penalty = float(case.get("repetition_penalty", 1))
         penalize: Any = transformers.RepetitionPenaltyLogitsProcessor(penalty)
         seen = fed = torch.tensor([prompt])
@@ -181,7 +185,7 @@ class Reference:
             yield {"token": int(ids[0]), "top": top, "rms": short(logits.square().mean().sqrt())}
             if int(ids[0]) in self.eos:
                 return
-            # The cache comes back under the name that this release of transformers takes it by.
+            # The cache's name varies by release, so every output but the logits is passed back.
             fed, state = ids[None, :1], {key: out[key] for key in out if key != "logits"}
             seen = torch.cat([seen, fed], dim=1)
 
@@ -209,7 +213,7 @@ class Reference:
 
 
 def write(path: Path, golden: Json) -> None:
-    """A line for each key, and by rename, so that no rank reads half a file."""
+    """Writes one line for each key. The write is atomic, so that no rank reads half a file."""
     compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
     lines = [f'  "{key}": {compact(value)}' for key, value in golden.items()]
     path.parent.mkdir(exist_ok=True)
@@ -249,7 +253,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for path in args.manifests:
         try:
             made.update(record(path, args.case, args.model))
-        except Exception as error:  # Each library that a checkpoint passes through has its own.
+        except Exception as error:  # Each library that reads a checkpoint raises its own type.
             cause = f"`{error.args[0]}` is missing" if type(error) is KeyError else str(error)
             cause = " ".join(cause.removeprefix(f"{path}: ").split())
             print(f"error: {path}: {cause}", file=sys.stderr)

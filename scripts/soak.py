@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Clean, seeded runs over models, prompts, precisions, chunk sizes and 1 to 8 ranks.
+"""Makes clean, seeded runs over many models, prompts, precisions, chunk sizes and 1 to 8 ranks.
 
 Any failure is a false alarm. The CPU kernels give the same bits however the work is split, so
-against themselves the error is zero. Here the reference runs on their plain twins, which sum in
-another order and in f64, as another device would differ.
+against themselves the error is zero. Here the reference runs on the plain kernels, which sum in
+another order and in f64, and so differ from the ranks as another device would.
 """
 
 import argparse

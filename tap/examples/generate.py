@@ -1,4 +1,4 @@
-"""Taps transformers, alone or under torchrun: generate.py MODEL FOLDER."""
+"""Records a transformers run with the tap, alone or under torchrun: generate.py MODEL FOLDER."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""One rank's sealed journal in a run folder."""
+"""Writes one rank's journal in a run folder, and ends it with a checksum (the seal)."""
 
 import json
 import struct

@@ -1,4 +1,4 @@
-"""What one rank adds to a block's result."""
+"""Works out what one rank's shard contributes to a block's result."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -16,7 +16,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class ReduceWatch(TorchFunctionMode):
-    """Shows `see` the input of each all-reduce, before the result overwrites it."""
+    """Calls `see` with the input of each all-reduce, before the result overwrites it."""
 
     def __init__(self, see: Callable[[torch.Tensor], None]) -> None:
         self._see = see
@@ -33,8 +33,8 @@ class ReduceWatch(TorchFunctionMode):
 def owned_columns(weight: torch.Tensor, rank: int, world: int) -> tuple[range, int] | None:
     """This rank's input columns of a projection, and how many the whole model has.
 
-    A plain tensor is taken to be one of `world` equal cuts, in rank order. None if the weight is
-    not cut by input columns.
+    A plain tensor is assumed to be one of `world` equal shards, in rank order. Returns None if the
+    weight is not sharded by input columns.
     """
     if not isinstance(weight, DTensor):
         width = weight.shape[1]
@@ -51,18 +51,18 @@ def owned_columns(weight: torch.Tensor, rank: int, world: int) -> tuple[range, i
 
 
 class Pieces:
-    """Splits a projection's result by runs of input columns, so that any sharding lines up."""
+    """Splits a projection's result by ranges of input columns, so that any shardings compare."""
 
     def __init__(self, projection: Any, columns: range, width: int) -> None:
         weight = local(projection.weight).float()
         turn = signs(len(weight)).to(weight.device)
-        # Not a matrix product, which autocast or TF32 would round.
+        # This avoids a matrix product, which autocast or TF32 would round.
         self._folded = (turn[:, None] * weight).sum(0)
         bias = getattr(projection, "bias", None)
         self._bias = 0.0
         if bias is not None and columns.start == 0:
             self._bias = float((turn * local(bias).float()).sum())
-        # The other run may be cut by heads, by blocks of rows, or evenly.
+        # The other run may be sharded by heads, by blocks of rows, or evenly.
         cuts = set(range(0, width, 64 if width >= 512 else 16))
         for world in range(2, 9):
             cuts.update(range(0, width, -(-width // world)))

@@ -16,7 +16,7 @@ POSITIONS = ("cache_position", "position_ids", "positions", "input_pos", "start_
 
 @dataclass
 class Sites:
-    """Modules by the paths that they have in a checkpoint."""
+    """The modules to hook, with the paths that they have in a checkpoint."""
 
     decoder: Module
     embed: tuple[str, Module]
@@ -34,7 +34,7 @@ def find(model: Module, names: Mapping[str, str]) -> Sites:
         return next((path for path in modules if path.split(".")[-1] == name), None)
 
     embed, head = named("embed_tokens"), named("lm_head")
-    # A vision tower has layers too, but not beside the token embedding.
+    # A vision tower has layers too, so only those under the embedding's parent module count.
     prefix = (embed or "").removesuffix("embed_tokens")
     blocks = [
         (path, module, next(filter(None, (modules.get(f"{path}.{n}") for n in CLOSING)), None))
@@ -51,7 +51,7 @@ def find(model: Module, names: Mapping[str, str]) -> Sites:
 
 
 def starts_afresh(decoder: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this call feeds position 0. False for a decoder that keeps count by itself."""
+    """Whether this call feeds position 0. False if the decoder tracks positions internally."""
     known = inspect.signature(decoder.forward).parameters
     given = {**dict(zip(known, args, strict=False)), **kwargs}
     cache = given.get("past_key_values")

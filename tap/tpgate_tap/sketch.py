@@ -1,4 +1,4 @@
-"""The few numbers that stand for one token's row."""
+"""Sketches: 16 signed sums and a norm, which summarise one token's row."""
 
 import base64
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""The hooks. They read tensors, change none, and never communicate."""
+"""The tap's module hooks. They only read tensors, and never communicate between ranks."""
 
 import atexit
 import os
@@ -58,7 +58,7 @@ class Tap:
             raise ValueError("`tokens` must be at least 1, and `rank` from 0 to `world` - 1")
         found = sites.find(model, names or {})
         self._journal = Journal(Path(folder), self._rank, self._world)
-        self._most, self._case, self._fresh = tokens, case, True
+        self._limit, self._case, self._fresh = tokens, case, True
         self._uses: Counter[str] = Counter()
         self._start = self._end = self._vocabulary = 0
         self._precision = -1
@@ -141,10 +141,10 @@ class Tap:
 
     def _rows(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
         """A row for each traced token of this launch; None if the tensor does not have them."""
-        if tensor is None or self._start >= self._most:
+        if tensor is None or self._start >= self._limit:
             return None
         rows = local(tensor).reshape(-1, local(tensor).shape[-1])
-        return rows[: self._most - self._start] if len(rows) == self._end - self._start else None
+        return rows[: self._limit - self._start] if len(rows) == self._end - self._start else None
 
     def _trace(self, path: str, start: int, fields: Mapping[str, object]) -> None:
         self._journal.write("trace", {"module": path, "start": start, **fields})
@@ -181,7 +181,7 @@ class Tap:
                     self._note_precision(result.dtype)
                     fields = {"input": seen["input"], "result": sketch(result)}
                     self._trace(
-                        path, self._start, fields | self._share(path, closing, seen, result)
+                        path, self._start, fields | self._shard_fields(path, closing, seen, result)
                     )
             seen.clear()
 
@@ -190,10 +190,10 @@ class Tap:
         if closing is not None:
             self._hooks.append(closing.register_forward_pre_hook(projecting))
 
-    def _share(
+    def _shard_fields(
         self, path: str, closing: Any, seen: dict[str, Any], result: torch.Tensor
     ) -> dict[str, object]:
-        """The fields that tell this rank's part of the result from the other ranks'."""
+        """The trace fields that describe this rank's own contribution to the result."""
         fields: dict[str, object] = {}
         partial, weight = seen.get("partial"), getattr(closing, "weight", None)
         reduced = partial is not None and partial.shape == result.shape
@@ -218,9 +218,9 @@ class Tap:
         if logits is None or self._end == 0:
             return
         last = local(logits).reshape(-1, local(logits).shape[-1])[-1:]
-        # One rank's slice of the vocabulary compares with nothing.
+        # Logits for only one rank's slice of the vocabulary cannot be compared with another run.
         if last.shape[1] < self._vocabulary:
             return
         self._journal.write("likeliest", int(last.argmax()))
-        if self._end <= self._most:
+        if self._end <= self._limit:
             self._trace("lm_head", self._end - 1, {"result": sketch(last)})

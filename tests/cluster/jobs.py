@@ -1,4 +1,4 @@
-"""Jobs that are still running, for tests that do something to them."""
+"""Background jobs, for tests that interfere with a run while it is going."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ def wait_for(condition, seconds=120):
 
 
 class Job:
-    """Its processes are known by a mark in their environment, wherever they were started from."""
+    """A running job. Its processes are found by a marker in their environment."""
 
     def __init__(self, gate, words, env=None):
         self.folder = gate.fresh()

@@ -74,7 +74,7 @@ def two_hosts(gate, tmp_path_factory):
 
 def test_the_suite_passes_across_two_hosts_that_share_no_folder(gate, two_hosts):
     done = Job(gate, [*two_hosts[0], "--hostfile", "hosts"]).end().exits(0)
-    assert [seat["host"] for seat in done.verdict["ranks"]] == ["near", "near", "far", "far"]
+    assert [info["host"] for info in done.verdict["ranks"]] == ["near", "near", "far", "far"]
 
 
 def test_cutting_the_link_names_the_far_ranks(gate, two_hosts):
@@ -135,8 +135,8 @@ def test_ranks_that_share_a_core_yield_it_inside_mpich(gate, mpich, tmp_path):
     assert done.stderr.count("gave way") == 2
 
 
-@pytest.mark.parametrize(("rank", "blow"), [(0, signal.SIGKILL), (2, signal.SIGSTOP)])
-def test_a_casualty_is_named_under_mpich(gate, mpich, rank, blow):
+@pytest.mark.parametrize(("rank", "sig"), [(0, signal.SIGKILL), (2, signal.SIGSTOP)])
+def test_a_killed_or_stopped_rank_is_named_under_mpich(gate, mpich, rank, sig):
     job = Job(gate, [mpich, "-n", 4, *ENDLESS, "--timeout", 3]).wait_until_running(4)
-    os.kill(job.pid(rank), blow)
+    os.kill(job.pid(rank), sig)
     assert job.end().exits(1).verdict["missing_ranks"] == [rank]

@@ -35,7 +35,7 @@ def jobs(folder):
 
 
 def wrapper(gate, line):
-    """A tpgate that first runs this line of shell."""
+    """Makes a wrapper that runs this line of shell and then tpgate."""
     script = gate.home / "wrapped"
     script.write_text(f'#!/bin/sh\n{line}\nexec {TPGATE} "$@"\n')
     script.chmod(0o755)

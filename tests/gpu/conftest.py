@@ -29,7 +29,8 @@ HYBRID = {
     "linear_key_head_dim": 10,
     "linear_value_head_dim": 6,
 }
-# Between them, these two reach the wider builds of both kernels and a row of several stretches.
+# "wide" and "wider" between them use the attention and DeltaNet kernels' builds for large heads,
+# and a row that the sketch kernel reads in several pieces.
 WIDE = {**HYBRID, "num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 CONFIGS = {
     "tiny": TINY,
@@ -60,7 +61,7 @@ def models(tmp_path_factory):
 
 
 class Host:
-    """A pretend GPU host. Keyword arguments become DOUBLE_* variables."""
+    """A simulated GPU host. Keyword arguments become DOUBLE_* variables."""
 
     def __init__(self, doubles, home):
         self.doubles, self.home, self.uses = doubles, home, 0

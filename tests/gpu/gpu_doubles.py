@@ -24,7 +24,7 @@ LIBRARIES = {
     "nccl": ["libnccl.so.2"],
     "nvml": ["libnvidia-ml.so.1"],
 }
-# Calls to the hooks in threads.cpp, and none of AddressSanitizer's own machinery.
+# With these, memory accesses call the hooks in threads.cpp, without AddressSanitizer's runtime.
 CHECKED = [
     "-fsanitize=kernel-address",
     "--param=asan-instrumentation-with-call-threshold=0",
@@ -86,7 +86,7 @@ def environment(folder, links, without=()):
 
 
 def compile_kernels(source, target):
-    # Expanding the macros, but for the two that mark a kernel, shows every kernel and its bounds.
+    # All macros but the two that mark a kernel are expanded, to find every kernel and its bounds.
     expanded = subprocess.run(
         ["g++", "-E", "-P", "-x", "c++", "-"], input=source, capture_output=True, text=True
     ).stdout

@@ -1,4 +1,4 @@
-"""Hosts that lack something, share something or break."""
+"""GPU hosts with a missing library or GPU, with shared GPUs, or with failing hardware."""
 
 import pytest
 from gpu_doubles import NVIDIA
@@ -82,7 +82,7 @@ def test_auto_names_the_rank_whose_gpu_is_gone(gate, host, case, trouble):
     assert not any(host.calls("launch"))
 
 
-def test_auto_does_not_take_the_cpu_when_a_host_is_one_card_short(gate, host, case):
+def test_auto_does_not_take_the_cpu_when_a_host_is_one_gpu_short(gate, host, case):
     gate.judged(*case, ranks=4, env=host(gpus=3)).blames("roll_call", [3])
 
 
@@ -129,12 +129,12 @@ def test_an_all_reduce_that_never_ends_is_aborted(gate, host, case):
     assert host.calls("abort") == [["abort"]] * 2
 
 
-def test_a_stuck_card_is_told_from_those_that_wait_for_it(gate, host, case):
+def test_a_stuck_gpu_is_blamed_and_not_the_ranks_that_wait_for_it(gate, host, case):
     words = [*case, "--timeout", 4, "--skip", "weights"]
     odd_one(gate, words, host(checked=0), "DOUBLE_KERNEL_HANG=30").blames("roll_call", [2])
 
 
-def test_a_card_with_a_memory_error_is_named_with_its_ecc_and_xid_state(gate, host, case):
+def test_a_gpu_with_a_memory_error_is_named_with_its_ecc_and_xid_state(gate, host, case):
     variables = ["DOUBLE_KERNEL_ERROR=30", "DOUBLE_ECC=2", "DOUBLE_XID=48"]
     done = odd_one(gate, [*case, "--timeout", 4, "--skip", "weights"], host(checked=0), *variables)
     assert "uncorrectable ECC" in done.blames("runtime", [2]).cause["message"]

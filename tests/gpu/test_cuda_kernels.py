@@ -1,4 +1,4 @@
-"""The kernels' own source: compiled by the real NVRTC, and run on the host against the twins."""
+"""The CUDA kernels compile with the real NVRTC, and match the plain kernels on the host."""
 
 import re
 import struct
@@ -9,7 +9,7 @@ from gpu_doubles import NVIDIA
 REAL_NVRTC = {12: NVIDIA / "cuda_nvrtc" / "lib", 13: NVIDIA / "cu13" / "lib"}
 
 
-def test_every_kernel_matches_its_twin_in_every_mode(gate, host):
+def test_every_kernel_matches_its_plain_kernel_in_every_mode(gate, host):
     done = gate("kernels", "--backend", "cuda", env=host()).exits(0)
     rows = re.findall(r"^ok +(\w+(?: exact)?) .* (\S+) +(\S+)$", done.stdout, re.MULTILINE)
     assert len({mode for mode, _, _ in rows}) == 6
@@ -17,9 +17,9 @@ def test_every_kernel_matches_its_twin_in_every_mode(gate, host):
     assert {call.split()[-1] for call in host.calls("gemm")[0]} == {"16", "32"}
 
 
-@pytest.mark.parametrize("card", [{"architecture": 75}, {"pools": 0}])
-def test_a_card_without_bf16_or_memory_pools_gets_the_same_answers(gate, host, card):
-    gate("kernels", "--backend", "cuda", "--precision", "bf16", env=host(**card)).exits(0)
+@pytest.mark.parametrize("gpu", [{"architecture": 75}, {"pools": 0}])
+def test_a_gpu_without_bf16_or_memory_pools_gets_the_same_answers(gate, host, gpu):
+    gate("kernels", "--backend", "cuda", "--precision", "bf16", env=host(**gpu)).exits(0)
 
 
 def test_the_cpu_kernels_can_be_compared_too(gate):
@@ -43,7 +43,7 @@ def test_a_bug_planted_in_a_kernel_is_found(gate, host, right, wrong, complaint)
 
 
 def compile_with_real_nvrtc(gate, host, toolkit, architecture):
-    """What tpgate hands to the driver. The double can load it, but not run it."""
+    """The code that tpgate gives the driver. The double can load it, but not run it."""
     image = gate.home / "image"
     env = host(without=["nvrtc"], architecture=architecture, toolkit=toolkit, image=image)
     env["LD_LIBRARY_PATH"] += f":{REAL_NVRTC[toolkit]}"
@@ -62,6 +62,6 @@ def test_the_real_nvrtc_compiles_every_kernel(gate, host, toolkit, architecture)
     assert {name.decode() for name in re.findall(rb"\.text\.([a-z]\w+)", cubin)} == wanted
 
 
-def test_a_card_newer_than_nvrtc_is_given_ptx(gate, host):
+def test_a_gpu_newer_than_nvrtc_is_given_ptx(gate, host):
     ptx, wanted = compile_with_real_nvrtc(gate, host, 12, 150)
     assert set(re.findall(r"\.entry (\w+)", ptx.decode())) == wanted

@@ -48,7 +48,7 @@ def test_four_ranks_pass_the_built_in_suite_on_a_gpu_each(gate, host):
         ("wider", "fp32", 1, 7),
     ],
 )
-def test_the_cpu_vouches_for_every_partial_and_gets_the_same_logits(
+def test_a_cpu_reference_accepts_every_partial_and_gets_the_same_logits(
     gate, host, models, model, precision, ranks, chunk
 ):
     flags = ["--precision", precision, "--chunk", chunk, "--save-logits"]
@@ -65,7 +65,7 @@ def test_the_cpu_vouches_for_every_partial_and_gets_the_same_logits(
 def test_exact_logits_depend_on_neither_the_world_nor_the_chunk(
     gate, host, models, model, precision
 ):
-    # Long enough for two segments of keys, and for a chunk that attention takes in two slabs.
+    # Long enough for two segments of keys, and for a chunk that attention takes in two batches.
     flags = [
         *case(models, model, " ".join(map(str, range(100)))),
         "--exact",
@@ -81,13 +81,13 @@ def test_exact_logits_depend_on_neither_the_world_nor_the_chunk(
     assert len(digests) == 1
 
 
-def test_without_exact_the_doubles_do_let_the_split_show(gate, host, models):
+def test_without_exact_the_logits_on_the_doubles_depend_on_the_world(gate, host, models):
     flags = [*case(models), "--precision", "fp32"]
     runs = [gate.judged(*flags, ranks=ranks, env=host(checked=0)).exits(0) for ranks in (1, 2)]
     assert runs[0].case["logits_digest"] != runs[1].case["logits_digest"]
 
 
-def test_only_summaries_come_back_from_the_card(gate, host, models):
+def test_only_summaries_come_back_from_the_gpu(gate, host, models):
     gate.judged(*case(models), "--skip", "weights,parity", env=host(checked=0)).exits(0)
     (calls,) = host.calls("download", "launch")
     # The link check reads whole buffers, before the model picks its first row.
@@ -129,7 +129,7 @@ def test_a_sum_beyond_fixed_point_is_an_error(gate, host, models, tmp_path):
 
 
 @pytest.mark.parametrize(("model", "op"), [("tiny", "attention"), ("hybrid", "deltanet")])
-def test_replay_on_the_card_finds_the_injected_fault_again(gate, host, models, model, op):
+def test_replay_on_the_gpu_finds_the_injected_fault_again(gate, host, models, model, op):
     words = [*case(models, model), "--chunk", 7, "--inject", f"scale:rank=1,op={op},chunk=1"]
     run = gate.judged(*words, ranks=3, env=host(checked=0)).blames("parity", [1], op=op)
     again = gate("replay", run.folder, "--rank", 1, env=host()).exits(1)
@@ -137,7 +137,7 @@ def test_replay_on_the_card_finds_the_injected_fault_again(gate, host, models, m
     assert "no difference" in gate("replay", run.folder, "--rank", 0, env=host()).exits(0).stdout
 
 
-def test_a_card_that_computes_wrongly_is_caught_and_replay_clears_the_code(gate, host, models):
+def test_a_gpu_that_computes_wrongly_is_caught_and_replay_clears_the_code(gate, host, models):
     words = [*case(models), "--precision", "bf16"]
     ranks = [(["-x", f"DOUBLE_GEMM_SKEW={5 * (rank == 1)}"], words) for rank in range(3)]
     run = gate.apart(*ranks, env=host(checked=0)).blames("parity", [1], layer=0, op="attention")
@@ -145,7 +145,7 @@ def test_a_card_that_computes_wrongly_is_caught_and_replay_clears_the_code(gate,
     assert "does not reproduce" in again.stdout
 
 
-def test_only_the_cpu_can_vouch_when_every_card_is_wrong_alike(gate, host, models):
+def test_only_a_cpu_reference_catches_a_fault_common_to_all_gpus(gate, host, models):
     words = [*case(models), "--precision", "bf16"]
     gate.judged(*words, ranks=2, env=host(checked=0, gemm_skew=5)).exits(0)
     done = gate.judged(*words, "--reference", "cpu", ranks=2, env=host(checked=0, gemm_skew=5))

@@ -1,4 +1,4 @@
-"""The one command for a GPU host, from its bundle."""
+"""`scripts/gpu-check`, and the bundle that carries it to a GPU host."""
 
 import re
 import shutil

@@ -47,7 +47,7 @@ HYBRID = dict(
 
 
 def save_tokenizer(folder):
-    """A token for each byte. A plain prompt gets `<s>`, and `<last>` has the last id."""
+    """Saves a token for each byte. A plain prompt gets `<s>`, and `<last>` has the last id."""
     spare = [f"<{n}>" for n in range(VOCAB - 258)]
     names = [FIRST, *sorted(pre_tokenizers.ByteLevel.alphabet()), *spare, LAST]
     inner = Tokenizer(models.BPE({name: at for at, name in enumerate(names)}, []))
@@ -68,7 +68,7 @@ def create(folder, config, dtype=torch.float32, kind=transformers.AutoModelForCa
         else:
             weight.normal_(std=weight[0].numel() ** -0.5)
         if name.endswith("A_log"):
-            # transformers' own start forgets the state within a token or two.
+            # With transformers' own initial values, the state decays within a token or two.
             weight.normal_(mean=-3)
     model.to(dtype).save_pretrained(folder, **saving)
     save_tokenizer(folder)
@@ -162,7 +162,7 @@ def qwen3_8(folder):
 
 
 def qwen3_fp8(folder, tall=128, wide=128):
-    """An MLP 200 wide under 128-wide scales. Its dequantised self is in `plain` inside it."""
+    """An MLP 200 wide under 128-wide scales. The subfolder `plain` has a dequantised copy."""
     create(folder, dense("qwen3", 12, 4, hidden_size=136))
     plain = shutil.copytree(folder, folder / "plain")
     tensors, restored = load_file(folder / "model.safetensors"), {}

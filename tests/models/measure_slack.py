@@ -30,7 +30,7 @@ PROMPTS = [
 
 
 def errors(reference, done, case):
-    """For each token, the worst error among the top logits, as a share of their scale."""
+    """For each token, the worst error among the top logits, as a fraction of their scale."""
     fed = torch.tensor([case["prompt_token_ids"] + case["token_ids"][:-1]])
     wanted = reference(fed, logits_to_keep=len(case["token_ids"])).logits[0].float()
     top, ids = wanted.topk(make_golden.TOP)

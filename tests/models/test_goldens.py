@@ -59,7 +59,7 @@ def test_a_golden_has_the_tokens_of_generate_and_a_run_has_them_too(gate, model,
 def test_generation_ends_with_the_configured_token(gate, model, tmp_path, file):
     free = tokens(golden_of(made.manifest(tmp_path, "free", model, CASE)))
     assert len(set(free[:3])) == 3
-    # The config's token would end it earlier, and counts only without the other.
+    # The config's token would end it earlier, but generation_config.json takes priority.
     made.edit_json(model / "config.json", lambda it: it.update(eos_token_id=free[0]))
     made.edit_json(model / file, lambda it: it.update(eos_token_id=[3, free[2]]))
     path = made.manifest(tmp_path, "ends", model, CASE)

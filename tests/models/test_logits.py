@@ -103,7 +103,7 @@ def test_a_query_key_product_beyond_fp16_does_not_overflow(gate, tmp_path):
     made.create(model, made.dense("qwen2", 4, 2, num_hidden_layers=1, rope_theta=1e12))
 
     def inflate(tensors):
-        # In each head's slowest pair, so that every product is about 300 * 300.
+        # Biases in each head's slowest rotary pair make every product about 300 * 300.
         for name in ["q_proj", "k_proj"]:
             tensors[f"model.layers.0.self_attn.{name}.bias"][7::16] = 300
             tensors[f"model.layers.0.self_attn.{name}.weight"][7::16] = 0

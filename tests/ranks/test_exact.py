@@ -1,4 +1,4 @@
-"""`--exact`: one digest for a model, however it is split."""
+"""`--exact`: the logits have the same digest however the model is split."""
 
 import pytest
 

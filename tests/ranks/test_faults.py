@@ -1,4 +1,4 @@
-"""A wrong value is pinned on its rank, layer and operation, and replays in one process."""
+"""A wrong value is blamed on its rank, layer and operation, and replays in one process."""
 
 import re
 import subprocess

@@ -1,9 +1,9 @@
-// cuBLAS: cublasGemmEx as its manual defines it, column-major.
+// The double of cuBLAS: cublasGemmEx as its manual defines it, column-major.
 #include <cublas_v2.h>
 
 #include <vector>
 
-#include "card.h"
+#include "fake_gpu.h"
 
 struct cublasContext {
   cudaStream_t stream;
@@ -31,16 +31,16 @@ static void check(const char* name, const void* at, cudaDataType type, int rows,
                   int lead) {
   REQUIRE(rows > 0 && cols > 0 && lead >= rows, "%s is %d by %d, with a stride of %d", name, rows,
           cols, lead);
-  card::check_span(at, ((size_t)(cols - 1) * lead + rows) * size_of(type), name);
+  fake::check_span(at, ((size_t)(cols - 1) * lead + rows) * size_of(type), name);
 }
 
 cublasStatus_t cublasGetProperty(libraryPropertyType type, int* value) {
-  *value = type == MAJOR_VERSION ? card::setting("DOUBLE_TOOLKIT", 13) : 0;
+  *value = type == MAJOR_VERSION ? fake::setting("DOUBLE_TOOLKIT", 13) : 0;
   return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasCreate(cublasHandle_t* handle) {
-  card::current_gpu();
+  fake::current_gpu();
   return *handle = new cublasContext{}, CUBLAS_STATUS_SUCCESS;
 }
 
@@ -57,7 +57,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
                             cudaDataType a_type, int lda, const void* b, cudaDataType b_type,
                             int ldb, const void* beta_at, void* c, cudaDataType c_type, int ldc,
                             cublasComputeType_t compute, cublasGemmAlgo_t) {
-  bool old = card::setting("DOUBLE_ARCHITECTURE", 86) < 80;
+  bool old = fake::setting("DOUBLE_ARCHITECTURE", 86) < 80;
   if (a_type != b_type || (c_type != a_type && c_type != CUDA_R_32F) ||
       (old && a_type == CUDA_R_16BF)) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
@@ -69,10 +69,10 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   check("A", a, a_type, flip_a ? k : m, flip_a ? m : k, lda);
   check("B", b, b_type, flip_b ? n : k, flip_b ? k : n, ldb);
   check("C", c, c_type, m, n, ldc);
-  card::note("gemm %d %d %d %zu", m, n, k, 8 * size_of(a_type));
+  fake::note("gemm %d %d %d %zu", m, n, k, 8 * size_of(a_type));
   float alpha = *(const float*)alpha_at, beta = *(const float*)beta_at;
-  alpha *= 1 + card::setting("DOUBLE_GEMM_SKEW", 0) / 100.0f;
-  card::enqueue(handle->stream, [=] {
+  alpha *= 1 + fake::setting("DOUBLE_GEMM_SKEW", 0) / 100.0f;
+  fake::enqueue(handle->stream, [=] {
     std::vector<float> row(k), cols((size_t)n * k);
     for (size_t j = 0; j < (size_t)n; j++)
       for (size_t l = 0; l < (size_t)k; l++)

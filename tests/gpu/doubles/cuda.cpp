@@ -1,4 +1,4 @@
-// The driver: memory, one stream, and kernels run on the host.
+// The double of the CUDA driver: memory, one stream, and kernels run on the host.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
@@ -15,7 +15,7 @@
 #include <sstream>
 #include <vector>
 
-#include "card.h"
+#include "fake_gpu.h"
 
 struct CUctx_st {
   int gpu;
@@ -30,7 +30,7 @@ struct CUmod_st {
 };
 struct CUfunc_st {
   std::string name;
-  card::Bind* bind;
+  fake::Bind* bind;
   int shared_limit = 48 << 10;
 };
 
@@ -50,7 +50,7 @@ size_t used, end = 4096;
 
 std::vector<int> visible() {
   std::vector<int> gpus;
-  int count = card::setting("DOUBLE_GPUS", 4);
+  int count = fake::setting("DOUBLE_GPUS", 4);
   if (const char* list = getenv("CUDA_VISIBLE_DEVICES")) {
     std::istringstream words(list);
     for (std::string word; getline(words, word, ',') && stoi(word) < count;)
@@ -61,8 +61,8 @@ std::vector<int> visible() {
   return gpus;
 }
 
-size_t capacity() { return card::setting("DOUBLE_MEMORY", card::ARENA_BYTES / 2); }
-int shared_limit() { return card::setting("DOUBLE_SHARED", 99 << 10); }
+size_t capacity() { return fake::setting("DOUBLE_MEMORY", fake::ARENA_BYTES / 2); }
+int shared_limit() { return fake::setting("DOUBLE_SHARED", 99 << 10); }
 
 CUresult advance() {
   while (!sticky && !queue.empty() && queue.front()()) queue.pop_front();
@@ -70,15 +70,15 @@ CUresult advance() {
 }
 
 CUresult later(CUstream stream, std::function<void()> work) {
-  card::enqueue(stream, [work] { return work(), true; });
+  fake::enqueue(stream, [work] { return work(), true; });
   return sticky;
 }
 
 void mark(CUdeviceptr at, size_t bytes, char state) {
-  memset(card::allocated + ((char*)at - card::arena) / 2, state, bytes / 2);
+  memset(fake::allocated + ((char*)at - fake::arena) / 2, state, bytes / 2);
 }
 
-// Fresh memory holds NaNs, and has a gap after it that belongs to nobody.
+// Fresh memory holds NaNs, and is followed by an unallocated gap that catches overruns.
 CUresult allocate(CUdeviceptr* out, size_t bytes, CUstream stream) {
   REQUIRE(bytes > 0, "an allocation of no bytes");
   if (used + bytes > capacity()) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -86,8 +86,8 @@ CUresult allocate(CUdeviceptr* out, size_t bytes, CUstream stream) {
   if (auto spare = freed.extract(room)) {
     *out = spare.mapped();
   } else {
-    REQUIRE(end + room < card::ARENA_BYTES, "the double has run out of addresses");
-    *out = (CUdeviceptr)card::arena + end;
+    REQUIRE(end + room < fake::ARENA_BYTES, "the double has run out of addresses");
+    *out = (CUdeviceptr)fake::arena + end;
     end += room;
   }
   used += live[*out] = bytes;
@@ -105,7 +105,7 @@ CUresult release(CUdeviceptr at, CUstream stream) {
 
 }  // namespace
 
-namespace card {
+namespace fake {
 
 static char* reserve(size_t bytes) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -126,7 +126,7 @@ long setting(const char* name, long otherwise) {
   return getenv(name) ? atol(getenv(name)) : otherwise;
 }
 
-bool strikes(const char* name, long call) { return setting(name, 0) == call; }
+bool fails_at(const char* name, long call) { return setting(name, 0) == call; }
 
 void note(const char* format, ...) {
   static const char* folder = getenv("DOUBLE_LOG");
@@ -158,16 +158,16 @@ void check_span(const void* at, size_t bytes, const char* what) {
   REQUIRE(within, "%s: %zu bytes are not within one allocation", what, bytes);
 }
 
-}  // namespace card
+}  // namespace fake
 
 CUresult cuDriverGetVersion(int* version) {
-  *version = card::setting("DOUBLE_DRIVER", 13000);
+  *version = fake::setting("DOUBLE_DRIVER", 13000);
   return CUDA_SUCCESS;
 }
 
 CUresult cuInit(unsigned) {
   started = true;
-  return visible().empty() ? CUDA_ERROR_NO_DEVICE : (CUresult)card::setting("DOUBLE_INIT_ERROR", 0);
+  return visible().empty() ? CUDA_ERROR_NO_DEVICE : (CUresult)fake::setting("DOUBLE_INIT_ERROR", 0);
 }
 
 // The real NVRTC asks for this, to reach the driver's cache of compiled code.
@@ -205,7 +205,7 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-  int architecture = card::setting("DOUBLE_ARCHITECTURE", 86);
+  int architecture = fake::setting("DOUBLE_ARCHITECTURE", 86);
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
       *value = architecture / 10;
@@ -217,10 +217,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       *value = shared_limit();
       break;
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
-      *value = card::setting("DOUBLE_POOLS", 1);
+      *value = fake::setting("DOUBLE_POOLS", 1);
       break;
     default:
-      card::misuse("attribute %d is unknown to the double", attribute);
+      fake::misuse("attribute %d is unknown to the double", attribute);
   }
   return CUDA_SUCCESS;
 }
@@ -234,7 +234,7 @@ CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUC
 
 CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice) {
   *pool = nullptr;
-  return card::setting("DOUBLE_POOLS", 1) ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+  return fake::setting("DOUBLE_POOLS", 1) ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void*) {
@@ -242,14 +242,14 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
-  card::current_gpu();
+  fake::current_gpu();
   return *stream = &the_stream, CUDA_SUCCESS;
 }
 
 CUresult cuStreamQuery(CUstream) { return advance(); }
 
 CUresult cuStreamSynchronize(CUstream) {
-  card::note("wait");
+  fake::note("wait");
   while (advance() == CUDA_ERROR_NOT_READY) usleep(1000);
   return sticky;
 }
@@ -271,7 +271,7 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr* at, size_t bytes, CUstream stream) {
-  return card::setting("DOUBLE_POOLS", 1) ? allocate(at, bytes, stream) : CUDA_ERROR_NOT_SUPPORTED;
+  return fake::setting("DOUBLE_POOLS", 1) ? allocate(at, bytes, stream) : CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr at, CUstream stream) { return release(at, stream); }
@@ -283,34 +283,34 @@ CUresult cuMemFree(CUdeviceptr at) {
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr at, unsigned char value, size_t bytes, CUstream stream) {
-  card::check_span((void*)at, bytes, "memset");
+  fake::check_span((void*)at, bytes, "memset");
   return later(stream, [=] { memset((void*)at, value, bytes); });
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
-  card::check_span((void*)to, bytes, "a copy to the device");
-  card::note("upload %zu", bytes);
+  fake::check_span((void*)to, bytes, "a copy to the device");
+  fake::note("upload %zu", bytes);
   return later(stream, [=, staged = std::string((const char*)from, bytes)] {
     memcpy((void*)to, staged.data(), bytes);
   });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  card::check_span((void*)from, bytes, "a copy from the device");
-  card::note("download %zu", bytes);
+  fake::check_span((void*)from, bytes, "a copy from the device");
+  fake::note("download %zu", bytes);
   return later(stream, [=] { memcpy(to, (void*)from, bytes); });
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  card::check_span((void*)to, bytes, "the target of a copy");
-  card::check_span((void*)from, bytes, "the source of a copy");
+  fake::check_span((void*)to, bytes, "the target of a copy");
+  fake::check_span((void*)from, bytes, "the source of a copy");
   return later(stream, [=] { memcpy((void*)to, (void*)from, bytes); });
 }
 
 // The double of NVRTC gives the path of a library. What the real one gives cannot be run here, and
 // is saved for the test to read.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  card::current_gpu();
+  fake::current_gpu();
   const char* bytes = (const char*)image;
   if (bytes[0] == '/' && bytes[1] != '/') {
     *module = new CUmod_st{dlopen(bytes, RTLD_NOW), ""};
@@ -331,8 +331,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   void* bind =
       module->library ? dlsym(module->library, (std::string("bind_") + name).c_str()) : nullptr;
-  card::note("kernel %s", name);
-  *function = new CUfunc_st{name, (card::Bind*)bind};
+  fake::note("kernel %s", name);
+  *function = new CUfunc_st{name, (fake::Bind*)bind};
   return bind || module->real_image.find(name) != std::string::npos ? CUDA_SUCCESS
                                                                     : CUDA_ERROR_NOT_FOUND;
 }
@@ -353,9 +353,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
   REQUIRE(threads && threads % 32 == 0 && threads <= 1024 && tall * deep == 1, "%s: %u threads",
           name, threads);
   REQUIRE((int)shared <= function->shared_limit, "%s: %u bytes of shared memory", name, shared);
-  card::note("launch %s", name);
-  if (card::strikes("DOUBLE_KERNEL_HANG", ++launches)) card::enqueue(stream, [] { return false; });
-  if (card::strikes("DOUBLE_KERNEL_ERROR", launches))
+  fake::note("launch %s", name);
+  if (fake::fails_at("DOUBLE_KERNEL_HANG", ++launches)) fake::enqueue(stream, [] { return false; });
+  if (fake::fails_at("DOUBLE_KERNEL_ERROR", launches))
     later(stream, [] { sticky = CUDA_ERROR_ECC_UNCORRECTABLE; });
   return later(stream, function->bind({{x, y, z}, threads, shared}, arguments));
 }

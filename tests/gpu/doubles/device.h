@@ -1,4 +1,4 @@
-// What CUDA C++ gives a kernel, for the host's compiler. threads.cpp does the running.
+// CUDA C++'s built-ins, defined for the host's compiler. threads.cpp runs the kernels.
 #pragma once
 
 #include <math.h>
@@ -6,7 +6,7 @@
 #include <tuple>
 #include <utility>
 
-#include "card.h"
+#include "fake_gpu.h"
 
 #define __global__
 #define __device__
@@ -27,7 +27,7 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern float4 shared[];
 void __syncthreads();
 uint64_t exchange_in_warp(uint64_t own, int gap);
-void run_grid(const char* name, const card::Launch& launch, unsigned most_threads,
+void run_grid(const char* name, const fake::Launch& launch, unsigned max_threads,
               const std::function<void()>& thread);
 #pragma GCC visibility pop
 
@@ -63,21 +63,21 @@ T take(const char* name, void**& next) {
   auto* slot = (uint64_t*)*next++;
   REQUIRE(slot, "%s: too few arguments", name);
   REQUIRE(sizeof(T) > 4 || (slot[0] >> 32 == 0 && slot[1] == 0), "%s: memory for a number", name);
-  REQUIRE(sizeof(T) == 4 || !slot[0] || slot[0] - (uint64_t)card::arena < card::ARENA_BYTES,
+  REQUIRE(sizeof(T) == 4 || !slot[0] || slot[0] - (uint64_t)fake::arena < fake::ARENA_BYTES,
           "%s: a pointer that is not to device memory", name);
   return *(T*)slot;
 }
 
 template <class... Parameters>
 std::function<void()> bind_kernel(const char* name, void (*kernel)(Parameters...),
-                                  unsigned most_threads, card::Launch launch, void** next) {
+                                  unsigned max_threads, fake::Launch launch, void** next) {
   std::tuple<Parameters...> arguments{take<Parameters>(name, next)...};
   REQUIRE(!*next, "%s: too many arguments", name);
-  return [=] { run_grid(name, launch, most_threads, [&] { std::apply(kernel, arguments); }); };
+  return [=] { run_grid(name, launch, max_threads, [&] { std::apply(kernel, arguments); }); };
 }
 
-#define EXPORT(name, most_threads)                                                     \
+#define EXPORT(name, max_threads)                                                     \
   extern "C" __attribute__((visibility("default"))) std::function<void()> bind_##name( \
-      const card::Launch& launch, void** arguments) {                                  \
-    return bind_kernel(#name, name, most_threads, launch, arguments);                  \
+      const fake::Launch& launch, void** arguments) {                                  \
+    return bind_kernel(#name, name, max_threads, launch, arguments);                  \
   }

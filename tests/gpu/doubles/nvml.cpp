@@ -1,9 +1,9 @@
-// NVML: counts of ECC errors, and one Xid if DOUBLE_XID names it.
+// The double of NVML: counts of ECC errors, and one Xid if DOUBLE_XID names it.
 #include <nvml.h>
 
 #include <cstring>
 
-#include "card.h"
+#include "fake_gpu.h"
 
 static unsigned long long watched;
 
@@ -23,7 +23,7 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t, unsigned long long types, nv
 }
 
 nvmlReturn_t nvmlEventSetWait(nvmlEventSet_t, nvmlEventData_t* event, unsigned) {
-  static long xid = card::setting("DOUBLE_XID", 0);
+  static long xid = fake::setting("DOUBLE_XID", 0);
   if (!xid || !(watched & nvmlEventTypeXidCriticalError)) return NVML_ERROR_TIMEOUT;
   event->eventType = nvmlEventTypeXidCriticalError, event->eventData = xid;
   return xid = 0, NVML_SUCCESS;
@@ -31,6 +31,6 @@ nvmlReturn_t nvmlEventSetWait(nvmlEventSet_t, nvmlEventData_t* event, unsigned) 
 
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t, nvmlMemoryErrorType_t type,
                                          nvmlEccCounterType_t, unsigned long long* count) {
-  *count = type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED ? card::setting("DOUBLE_ECC", 0) : 0;
+  *count = type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED ? fake::setting("DOUBLE_ECC", 0) : 0;
   return NVML_SUCCESS;
 }

@@ -1,5 +1,5 @@
-// NVRTC: compiles the source that it is given for the host, by running gpu_doubles.py. The "cubin"
-// is the path of the resulting library.
+// The double of NVRTC. It compiles the given source for the host, by running gpu_doubles.py. The
+// "cubin" is the path of the resulting library.
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <set>
 
-#include "card.h"
+#include "fake_gpu.h"
 
 struct _nvrtcProgram {
   std::string source, library;
@@ -17,7 +17,7 @@ struct _nvrtcProgram {
 static const int ARCHITECTURES[] = {75, 80, 86, 89, 90};
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-  *major = card::setting("DOUBLE_TOOLKIT", 13), *minor = 0;
+  *major = fake::setting("DOUBLE_TOOLKIT", 13), *minor = 0;
   return NVRTC_SUCCESS;
 }
 
@@ -45,7 +45,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
     REQUIRE(at != std::string::npos, "the source has no `%s`", right);
     program->source.replace(at, strlen(right), getenv("DOUBLE_WITH"));
   }
-  if (!card::setting("DOUBLE_CHECKED", 1)) program->source.insert(0, "// unchecked\n");
+  if (!fake::setting("DOUBLE_CHECKED", 1)) program->source.insert(0, "// unchecked\n");
   std::filesystem::path folder = getenv("DOUBLE_FOLDER");
   program->library = folder / (std::to_string(std::hash<std::string>()(program->source)) + ".so");
   if (std::filesystem::exists(program->library)) return NVRTC_SUCCESS;

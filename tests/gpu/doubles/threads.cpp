@@ -78,7 +78,7 @@ __attribute__((noinline)) void pause(State state) {
   if (!_setjmp(threads[threadIdx.x].fiber->context)) _longjmp(scheduler, 1);
 }
 
-// Takes a warp as far as it can go without the others.
+// Runs a warp until it ends or has to wait for other warps.
 void run_warp(unsigned first) {
   Thread* lanes = threads + first;
   for (;;) {
@@ -129,8 +129,8 @@ inline void access(uintptr_t at) {
       else
         touch.reader = other(touch.reader) ? MANY : self;
     }
-  } else if (size_t offset = at - (uintptr_t)card::arena; offset < card::ARENA_BYTES) {
-    REQUIRE(card::allocated[offset / 2] && card::allocated[(offset + BYTES - 1) / 2],
+  } else if (size_t offset = at - (uintptr_t)fake::arena; offset < fake::ARENA_BYTES) {
+    REQUIRE(fake::allocated[offset / 2] && fake::allocated[(offset + BYTES - 1) / 2],
             "%s: a %s outside any allocation", kernel, STORE ? "store" : "load");
     REQUIRE(at % BYTES == 0, "%s: a misaligned access", kernel);
   }
@@ -147,13 +147,13 @@ uint64_t exchange_in_warp(uint64_t own, int gap) {
   return threads[threadIdx.x].given;
 }
 
-void run_grid(const char* name, const card::Launch& launch, unsigned most_threads,
+void run_grid(const char* name, const fake::Launch& launch, unsigned max_threads,
               const std::function<void()>& thread) {
-  REQUIRE(launch.threads <= most_threads, "%s: more threads than its launch bounds", name);
+  REQUIRE(launch.threads <= max_threads, "%s: more threads than its launch bounds", name);
   kernel = name, body = &thread, shared_bytes = launch.shared_bytes;
   gridDim = {launch.blocks[0], launch.blocks[1], launch.blocks[2]},
   blockDim = {launch.threads, 1, 1};
-  // Backwards, since a kernel that relies on the order of blocks would expect forwards.
+  // Blocks run in reverse order, to expose a kernel that relies on their order.
   for (unsigned z = gridDim.z; z--;)
     for (unsigned y = gridDim.y; y--;)
       for (unsigned x = gridDim.x; x--;) blockIdx = {x, y, z}, run_block();

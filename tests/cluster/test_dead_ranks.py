@@ -1,4 +1,4 @@
-"""Whoever dies or stops, there is a verdict that names it and not those that waited for it."""
+"""When a rank dies or stops, the verdict names it, and not the ranks that waited for it."""
 
 import os
 import signal
@@ -20,17 +20,17 @@ def lost(done, ranks, words):
 
 @pytest.mark.parametrize(("how", "rank"), [(PLAIN, 1), (PLAIN, 3), (LAUNCHED, 0), (LAUNCHED, 2)])
 @pytest.mark.parametrize(
-    ("blow", "words"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "no heartbeat")]
+    ("sig", "words"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "no heartbeat")]
 )
-def test_a_killed_or_stopped_rank_is_named(gate, how, rank, blow, words):
+def test_a_killed_or_stopped_rank_is_named(gate, how, rank, sig, words):
     job = Job(gate, [*how, *ENDLESS, "--timeout", 3]).wait_until_running(4)
-    os.kill(job.pid(rank), blow)
+    os.kill(job.pid(rank), sig)
     done = job.end()
     lost(done, [rank], words)
     assert done.code == 1 or how is PLAIN
 
 
-def test_a_death_is_placed_where_it_happened(gate):
+def test_the_verdict_says_where_a_rank_died(gate):
     flags = ["--case", "long-a", "--inject", "kill:rank=1,layer=2,chunk=3"]
     done = Job(gate, [*LAUNCHED, *flags]).end()
     done.blames("roll_call", [1], case="long-a", chunk=3, layer=2, op="mlp")

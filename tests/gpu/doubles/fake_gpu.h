@@ -1,4 +1,4 @@
-// The pretend card that the doubles share. It lives in the double of libcuda.
+// The simulated GPU that the doubles share. It lives in the double of libcuda.
 //
 // Work is queued and done only when the host waits, so a result that is read too early is wrong.
 // A call that breaks a library's documented rules prints `double: …` and ends the process.
@@ -9,15 +9,15 @@
 #include <functional>
 #include <string>
 
-namespace card {
+namespace fake {
 
 [[noreturn]] void misuse(const char* format, ...) __attribute__((format(printf, 1, 2)));
-#define REQUIRE(condition, ...) ((condition) ? (void)0 : card::misuse(__VA_ARGS__))
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : fake::misuse(__VA_ARGS__))
 
 // An integer from the environment, through which tests describe the host.
 long setting(const char* name, long otherwise);
 // Whether this is the call that the variable asks to go wrong, counting from 1.
-bool strikes(const char* name, long call);
+bool fails_at(const char* name, long call);
 // Appends a line to this process's file in the folder DOUBLE_LOG, if there is one.
 void note(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
@@ -25,7 +25,7 @@ void note(const char* format, ...) __attribute__((format(printf, 1, 2)));
 int current_gpu();
 // Queues work, which is called until it says that it is done.
 void enqueue(const void* stream, std::function<bool()> work);
-// Insists that these bytes lie within one live allocation.
+// Ends the process unless these bytes lie within one live allocation.
 void check_span(const void* at, size_t bytes, const char* what);
 
 // Device memory is one range of addresses, with a flag for each two bytes that are allocated.
@@ -35,8 +35,8 @@ extern char *arena, *allocated;
 struct Launch {
   unsigned blocks[3], threads, shared_bytes;
 };
-// What a module, as the double of NVRTC builds it, exports for each kernel as `bind_NAME`. It
-// copies the arguments, and gives the work to queue.
+// A module that the double of NVRTC builds exports one of these for each kernel, as `bind_NAME`.
+// It copies the arguments, and returns the work to queue.
 using Bind = std::function<void()>(const Launch& launch, void** arguments);
 
-}  // namespace card
+}  // namespace fake
