@@ -4,39 +4,71 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import spoil
 
 OLD, NEW = "a" * 40, "b" * 40
+WEIGHTS = "model.safetensors"
 PROMPT = ["--prompt", "Hi", "--chat", "--max-new-tokens", 1]
 
 
 class Handler(BaseHTTPRequestHandler):
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **headers}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def send_file(self, name, body, headers):
+        """Honours a range, and breaks the transfer off where the next of `breaks` says."""
+        hub, start, status = self.server, 0, 200
+        if self.headers["Range"] and hub.ranges:
+            start, status = int(self.headers["Range"].removeprefix("bytes=").rstrip("-")), 206
+            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+        headers["Content-Length"] = len(body) - start
+        body = body[start:]
+        if (self.command, name) == ("GET", WEIGHTS):
+            body = body[: hub.breaks.pop(0)] if hub.breaks else body
+            hub.sent += len(body)
+        self.reply(status, headers, body)
+
     def answer(self):
         hub = self.server
+        if self.path == "/storage":
+            hub.storage_tokens.append(self.headers["Authorization"])
+            return self.send_file(WEIGHTS, hub.commits[OLD][WEIGHTS], {"ETag": '"other"'})
+        if self.path.startswith("/old/name/"):
+            return self.reply(307, {"Location": self.path.replace("/old/name/", "/some/model/")})
         repository, _, rest = self.path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         hub.requests.append((self.command, name))
         commit = hub.main if revision == "main" else revision
         body = hub.commits.get(commit, {}).get(name) if repository == "/some/model" else None
-        etag = f'"{hashlib.sha1(body or b"").hexdigest()}"'
+        etag = hub.etag or f'"{hashlib.sha1(body or b"").hexdigest()}"'
+        headers = {"ETag": etag, "X-Repo-Commit": commit}
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            status = 401
+            self.reply(401, headers)
         elif name in hub.failing:
-            status = 403
+            self.reply(403, headers)
         elif body is None:
-            status = 404
+            self.reply(404, headers)
+        elif name == WEIGHTS and hub.storage:
+            linked = {"X-Linked-ETag": etag, "X-Linked-Size": len(body), "Location": hub.storage}
+            self.reply(302, {"X-Repo-Commit": commit, **linked})
         else:
-            status = 304 if self.headers["If-None-Match"] == etag else 200
-        body = body if status == 200 else b""
-        self.send_response(status)
-        for header in [("ETag", etag), ("X-Repo-Commit", commit), ("Content-Length", len(body))]:
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+            self.send_file(name, body, headers)
 
     do_GET = do_HEAD = answer
+
+    def do_CONNECT(self):
+        """Acts as a proxy whose every tunnel leads back to this server."""
+        self.server.tunnels.append(self.path)
+        self.send_response(200)
+        self.end_headers()
+        self.close_connection = False
 
     def log_message(self, *_):
         pass
@@ -49,6 +81,8 @@ def hub(model, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commits = {OLD: files, NEW: {**files, "chat_template.jinja": b"new"}}
         server.main, server.token, server.failing, server.requests = OLD, None, [], []
+        server.breaks, server.sent, server.ranges, server.etag = [], 0, True, None
+        server.storage, server.storage_tokens, server.tunnels = None, [], []
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -56,7 +90,7 @@ def hub(model, tmp_path):
             "HF_TOKEN_PATH": str(tmp_path / "home" / "token"),
             "HF_HUB_OFFLINE": "",
             "HF_TOKEN": "",
-            "NO_PROXY": "127.0.0.1",
+            "NO_PROXY": "127.0.0.1,localhost",
         }
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -131,3 +165,53 @@ def test_a_gated_model_needs_the_token_and_never_shows_it(gate, hub):
 @pytest.mark.parametrize("name", ["some/other", "some/model@nowhere"])
 def test_an_unknown_id_or_revision_is_refused(gate, hub, name):
     run(gate, hub, name).refuses(name.partition("@")[0], "check the id")
+
+
+def cached_weights(hub):
+    (path,) = Path(hub.env["HF_HUB_CACHE"]).glob(f"*/snapshots/*/{WEIGHTS}")
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_that_breaks_off_goes_on_from_there_if_the_server_can(gate, hub, ranges):
+    hub.breaks, hub.ranges, weights = [1000, 2000], ranges, hub.commits[OLD][WEIGHTS]
+    run(gate, hub).exits(0)
+    assert cached_weights(hub) == weights
+    assert hub.sent == len(weights) + (0 if ranges else 3000)
+
+
+def test_a_download_that_was_given_up_is_resumed_by_the_next_run(gate, hub):
+    hub.breaks = [1000, 0, 0]
+    run(gate, hub).refuses("some/model", WEIGHTS)
+    run(gate, hub, HF_HUB_OFFLINE="1").refuses(WEIGHTS)
+    run(gate, hub).exits(0)
+    assert cached_weights(hub) == hub.commits[OLD][WEIGHTS]
+    assert hub.sent == len(hub.commits[OLD][WEIGHTS])
+
+
+def test_redirects_are_followed_and_the_storage_host_gets_no_token(gate, hub):
+    hub.token, hub.storage = "hf_made_up", f"http://localhost:{hub.server_port}/storage"
+    run(gate, hub, "old/name", HF_TOKEN=hub.token).exits(0)
+    assert hub.storage_tokens == [None]
+    assert cached_weights(hub) == hub.commits[OLD][WEIGHTS]
+
+
+def test_the_token_that_a_login_stored_is_used(gate, hub, tmp_path):
+    hub.token = "hf_made_up"
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "token").write_text(f"{hub.token}\n")
+    run(gate, hub).exits(0)
+
+
+def test_a_proxy_is_used_unless_no_proxy_names_the_hub(gate, hub):
+    proxy = dict.fromkeys(["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"], hub.env["HF_ENDPOINT"])
+    run(gate, hub, **proxy).exits(0)
+    assert hub.tunnels == []
+    run(gate, hub, **proxy, NO_PROXY="").exits(0)
+    assert set(hub.tunnels) == {f"127.0.0.1:{hub.server_port}"}
+
+
+def test_an_etag_cannot_lead_out_of_the_cache(gate, hub, tmp_path):
+    hub.etag = '"../../../escaped"'
+    run(gate, hub).refuses("some/model", "ETag")
+    assert not list(tmp_path.rglob("escaped*"))

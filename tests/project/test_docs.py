@@ -1,5 +1,6 @@
 """The commands in the docs work as they are written, and the links lead somewhere."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -46,3 +47,15 @@ def test_every_kind_of_fault_is_documented(gate):
 def test_the_quickstart_ends_in_a_pass(gate):
     done = gate.command([ROOT / "scripts/quickstart", "--out", gate.home / "run"]).exits(0)
     assert "tpgate: 4 ranks" in done.stdout and "PASS: 5 of 5" in done.stdout
+    assert "\ufffd" not in done.stdout and "0.00" not in done.stdout
+    checks = json.loads((gate.home / "run/verdict.json").read_text())["cases"][0]["checks_run"]
+    proved, _, after = done.stdout.partition("Proved")[2].partition("Run next:")
+    assert re.findall(r"^  (\w+) ", proved, re.M) == checks and len(checks) == 8
+    assert "tpgate-launch -n 4 controls" in after
+
+
+def test_only_a_pass_of_the_built_in_model_says_what_it_proved(gate, small_model):
+    skipped = gate.judged("--case", "chat", "--skip", "parity", ranks=2).exits(0).stdout
+    assert "\n  collective " in skipped and "\n  parity " not in skipped
+    assert "Proved" not in gate.judged("--case", "chat", "--inject", "nan:rank=0").exits(1).stdout
+    assert "Proved" not in gate.judged("--model", small_model, "--prompt", "Hi").exits(0).stdout

@@ -1,11 +1,13 @@
 """The programs work away from the checkout, however they were installed."""
 
+import os
 import shutil
 import subprocess
-import tarfile
+import sys
+import zipfile
 
 import pytest
-from gate import LAUNCH, RELEASE, ROOT
+from gate import LAUNCH, MPIRUN, RELEASE, ROOT
 
 
 @pytest.fixture(scope="module")
@@ -17,21 +19,29 @@ def target(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("source", ["git", "archive"])
-def test_an_installed_tpgate_passes_its_suite_from_another_folder(gate, target, source):
-    def cargo(*args, cwd=gate.home):
-        subprocess.run(["cargo", *args, "--locked", "--target-dir", target], cwd=cwd, check=True)
-
-    origin = ["--git", ROOT.as_uri()]
-    if source == "archive":
-        cargo("package", "--no-verify", "--allow-dirty", cwd=ROOT)
-        (archive,) = target.glob("package/*.crate")
-        with tarfile.open(archive) as packed:
-            packed.extractall(gate.home)
-        origin = ["--path", gate.home / archive.stem]
-    cargo("install", *origin, "--root", gate.home / "installed")
-    done = gate.command([gate.home / "installed/bin/tpgate-launch", "-n", 4]).exits(0)
+def test_cargo_installs_both_programs_from_a_git_url(gate, target):
+    root = gate.home / "installed"
+    install = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "--root", root]
+    subprocess.run([*install, "--target-dir", target], cwd=gate.home, check=True)
+    done = gate.command([root / "bin/tpgate-launch", "-n", 4]).exits(0)
     assert "PASS: 5 of 5" in done.stdout
+
+
+def test_the_wheel_installs_without_rust_and_passes_on_the_hosts_mpi(gate, target):
+    dist, venv = gate.home / "dist", gate.home / "venv"
+    building = {"CARGO_TARGET_DIR": str(target), "PYTHON": sys.executable}
+    gate.command([ROOT / "scripts/package", dist], env=building, timeout=1800).exits(0)
+    programs, tap = sorted(dist.iterdir())
+    assert "tpgate_tap/__init__.py" in zipfile.ZipFile(tap).namelist()
+    assert not [name for name in zipfile.ZipFile(programs).namelist() if ".so" in name]
+
+    folders = os.environ["PATH"].split(":")
+    without_rust = [folder for folder in folders if not shutil.which("cargo", path=folder)]
+    env = {"PATH": ":".join([f"{venv}/bin", *without_rust])}
+    gate.command([sys.executable, "-m", "venv", venv]).exits(0)
+    gate.command([venv / "bin/pip", "install", "--no-index", programs], env=env).exits(0)
+    for command in ([*MPIRUN, "-n", 4, "tpgate"], ["tpgate-launch", "-n", 4]):
+        assert "PASS: 5 of 5" in gate.command(command, env=env).exits(0).stdout
 
 
 def test_help_version_and_completions(gate):

@@ -6,7 +6,9 @@
 
 use std::ops::{Deref, DerefMut};
 
+#[cfg(target_env = "gnu")]
 use glibc::advise_huge_pages;
+#[cfg(target_env = "gnu")]
 pub use glibc::tune;
 
 const CACHE_LINE_BYTES: usize = 64;
@@ -50,8 +52,6 @@ mod glibc {
     }
 }
 
-#[cfg(target_env = "gnu")]
-#[cfg(target_env = "gnu")]
 #[cfg(not(target_env = "gnu"))]
 pub fn tune() {}
 #[cfg(not(target_env = "gnu"))]
