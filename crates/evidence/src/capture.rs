@@ -1,4 +1,4 @@
-//! The tensors that a failed run keeps for `tpgate replay`, as safetensors.
+//! Writes and reads the safetensors files in which a failed run saves tensors for `tpgate replay`.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,7 +14,7 @@ use tpgate_base::{
 };
 use tpgate_numerics::Values;
 
-/// Where a capture was taken.
+/// The run, site and token position at which the tensors were captured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Place {
     pub schema: u32,
@@ -24,7 +24,7 @@ pub struct Place {
     pub start: usize,
 }
 
-/// Rows of `cols` values.
+/// A row-major matrix with `cols` columns.
 pub struct Table {
     pub cols: usize,
     pub values: Values,
@@ -35,7 +35,8 @@ pub struct Capture {
     pub tables: BTreeMap<String, Table>,
 }
 
-/// The file with a rank's `partial` and `result`, or for `None` the one with the site's `input`.
+/// The name of the file that holds a rank's `partial` and `result`. Without a rank, it is the name
+/// of the file that holds the site's `input`.
 pub fn file_name(case: &str, rank: Option<Rank>) -> String {
     let part = rank.map_or_else(|| "input".to_owned(), |rank| format!("rank-{rank}"));
     format!("{}.{part}.safetensors", word(case))
@@ -53,15 +54,15 @@ pub fn encode(tables: &[(&str, &Table)], place: Option<&Place>) -> Result<Vec<u8
             TensorView::new(dtype, vec![table.values.len() / table.cols, table.cols], bytes)?,
         ));
     }
-    let note = place.map(serde_json::to_string).transpose()?;
+    let metadata = place.map(serde_json::to_string).transpose()?;
     Ok(safetensors::serialize(
         views,
-        note.map(|note| HashMap::from([("tpgate".to_owned(), note)])),
+        metadata.map(|metadata| HashMap::from([("tpgate".to_owned(), metadata)])),
     )?)
 }
 
 impl Capture {
-    /// `None` if the run kept no such file.
+    /// Returns `None` if the run saved no such file.
     pub fn read(path: &Path) -> Result<Option<Self>> {
         if !path.exists() {
             return Ok(None);
@@ -74,12 +75,12 @@ impl Capture {
 
     fn decode(bytes: &[u8]) -> Result<Self> {
         let (_, header) = SafeTensors::read_metadata(bytes)?;
-        let note = header
+        let metadata = header
             .metadata()
             .as_ref()
-            .and_then(|notes| notes.get("tpgate"))
+            .and_then(|entries| entries.get("tpgate"))
             .context("it has no place")?;
-        let place: Place = tpgate_base::files::parse_json(note)?;
+        let place: Place = tpgate_base::files::parse_json(metadata)?;
         ensure!(place.schema == super::SCHEMA, "`schema` is {}; upgrade tpgate", place.schema);
         let mut tables = BTreeMap::new();
         for (name, view) in SafeTensors::deserialize(bytes)?.iter() {

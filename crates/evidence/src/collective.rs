@@ -1,4 +1,5 @@
-//! The records of collective calls, and of the link check.
+//! The records of collective calls, and of the link check, which tests the all-reduce on known
+//! inputs before any case runs.
 
 use std::fmt;
 
@@ -17,9 +18,9 @@ pub struct Reduction {
 #[serde(rename_all = "snake_case")]
 pub enum Call {
     AllReduce(Reduction),
-    /// Bookkeeping. The number tells one kind of message from another.
+    /// An exchange of tpgate's own bookkeeping data. The number identifies the kind of message.
     Exchange(u64),
-    /// The rank met an error and has left the work at hand.
+    /// The rank met an error and abandoned its current work.
     GaveUp,
 }
 
@@ -40,6 +41,6 @@ pub struct Probe {
     pub elements: usize,
     pub wrong: usize,
     pub first_wrong: Option<usize>,
-    /// Bytes a second over the busiest link, as nccl-tests counts it.
+    /// The bus bandwidth in bytes per second, as nccl-tests defines it.
     pub bus_bandwidth: u64,
 }

@@ -1,4 +1,5 @@
-//! One thing that is wrong, and where. It is defined here because a run folder stores findings.
+//! A finding describes one fault and where it occurred. The type is defined here, and not in the
+//! judge, because a run folder stores findings.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -95,14 +96,14 @@ pub struct Finding {
     pub kind: Option<FindingKind>,
     pub check: Check,
     pub case: Option<String>,
-    /// In order.
+    /// The ranks at fault, in ascending order.
     pub ranks: Vec<Rank>,
     pub layer: Option<Layer>,
     pub op: Option<Op>,
     pub chunk: Option<usize>,
     pub token_index: Option<usize>,
-    /// The cause on the first line, and the evidence on the others. Users' text in it has been
-    /// through `text::printable`.
+    /// The first line gives the cause, and the other lines give the evidence. Control characters in
+    /// text that came from the user are escaped.
     pub message: String,
 }
 

@@ -1,4 +1,4 @@
-//! The run folder: `run.json`, and one sealed journal of JSON lines for each rank.
+//! Writes and reads a run folder, which holds `run.json` and one journal for each rank.
 
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
@@ -26,7 +26,8 @@ pub struct Header {
     pub world: usize,
     /// The arguments that the ranks were given.
     pub arguments: Vec<String>,
-    /// Kept here and not in the evidence, so that the judge cannot see it.
+    /// The fault that was injected, if any. It is not copied into [`Evidence`], so that the judge
+    /// cannot see it.
     pub injected: Option<String>,
     /// The faults that `controls` injected and the judge got wrong.
     pub controls: Vec<crate::Finding>,
@@ -37,6 +38,7 @@ pub fn journal_path(folder: &Path, rank: Rank) -> PathBuf {
     folder.join(format!("rank-{rank}.jsonl"))
 }
 
+/// A run folder that is open for writing.
 pub struct Folder {
     pub path: PathBuf,
     pub header: Header,
@@ -44,14 +46,15 @@ pub struct Folder {
     attached: BTreeSet<String>,
 }
 
-/// Makes a folder for results: `wanted`, or else one named for the time under `parent`.
+/// Creates the folder `wanted` for results. If none is given, it creates one under `parent` that is
+/// named for the current time.
 pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<PathBuf> {
     let parent = parent.as_ref();
-    let cannot = |path: &Path| {
+    let failure = |path: &Path| {
         format!("{}: cannot create it; pass --out with a writable place", path.display())
     };
     if let Some(path) = wanted {
-        fs::create_dir_all(path).with_context(|| cannot(path))?;
+        fs::create_dir_all(path).with_context(|| failure(path))?;
         let used = [HEADER, "verdict.json"].iter().any(|file| path.join(file).exists());
         ensure!(
             !used,
@@ -60,7 +63,7 @@ pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<PathBuf
         );
         return Ok(path.to_owned());
     }
-    fs::create_dir_all(parent).with_context(|| cannot(parent))?;
+    fs::create_dir_all(parent).with_context(|| failure(parent))?;
     let stamp = jiff::Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
     let mut path = parent.join(&stamp);
     for attempt in 2.. {
@@ -68,7 +71,7 @@ pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<PathBuf
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
                 path.set_file_name(format!("{stamp}-{attempt}"))
             }
-            made => return made.with_context(|| cannot(&path)).map(|()| path),
+            made => return made.with_context(|| failure(&path)).map(|()| path),
         }
     }
     Ok(path)
@@ -92,23 +95,24 @@ impl Folder {
 
     pub fn append(&mut self, rank: Rank, event: &Event) -> Result<()> {
         let path = journal_path(&self.path, rank);
-        let cannot = || format!("{}: cannot write it", path.display());
+        let failure = || format!("{}: cannot write it", path.display());
         let (file, seal) = match self.journals.entry(rank) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(slot) => {
-                slot.insert((File::create(&path).with_context(cannot)?, Seal::default()))
+                slot.insert((File::create(&path).with_context(failure)?, Seal::default()))
             }
         };
         let line = serde_json::to_string(event)? + "\n";
         seal.add(line.as_bytes());
-        file.write_all(line.as_bytes()).with_context(cannot)
+        file.write_all(line.as_bytes()).with_context(failure)
     }
 
-    /// Adds bytes to a file. A name that could lead elsewhere or replace a record is refused.
+    /// Appends bytes to a file in the folder. It refuses a name that could point outside the
+    /// folder, or overwrite a journal or the header.
     pub fn attach(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
-        let plain =
+        let allowed =
             !name.contains('/') && (name.ends_with(".safetensors") || name.ends_with(".log"));
-        ensure!(plain, "a rank sent a file named {name:?}");
+        ensure!(allowed, "a rank sent a file named {name:?}");
         let path = self.path.join(name);
         let first = self.attached.insert(name.to_owned());
         let file =
@@ -128,7 +132,7 @@ impl Folder {
         files::write_json(&self.path.join(HEADER), &self.header)
     }
 
-    /// Takes back what a run wrote before it was refused, so that the same `--out` works again.
+    /// Deletes what a refused run has written, so that the same `--out` can be used again.
     pub fn discard(&self) {
         let journals = self.journals.keys().map(|&rank| journal_path(&self.path, rank));
         let attached = self.attached.iter().map(|name| self.path.join(name));
@@ -168,7 +172,7 @@ impl TraceHeader {
     }
 }
 
-/// As much of `run.json` as `T` asks for. Another engine writes less of it than we do.
+/// Reads only the fields of `run.json` that `T` has, since other engines write fewer than tpgate.
 fn read_header<T: serde::de::DeserializeOwned>(
     folder: &Path,
     world: impl Fn(&T) -> usize,

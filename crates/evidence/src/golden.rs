@@ -1,4 +1,4 @@
-//! What transformers made of a case, as `scripts/make_golden.py` records it.
+//! Reads a golden: the output of transformers for one case, as `scripts/make_golden.py` records it.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -18,7 +18,7 @@ pub struct Golden {
     pub steps: Vec<Step>,
     pub text: String,
     pub embedding: Option<Vec<f32>>,
-    /// Each tensor's digest, as stored.
+    /// The digest of each checkpoint tensor, as it is stored in the checkpoint.
     pub digests: BTreeMap<String, Digest>,
 }
 
@@ -35,9 +35,9 @@ pub struct Step {
 impl Golden {
     pub fn read(path: &Path, asked: Option<Precision>) -> Result<Self> {
         let golden: Self = tpgate_base::files::read_versioned(path, 1)?;
-        let whole = |step: &Step| step.top.iter().any(|(token, _)| *token == step.token);
+        let lists_its_token = |step: &Step| step.top.iter().any(|(token, _)| *token == step.token);
         ensure!(
-            golden.steps.iter().all(whole),
+            golden.steps.iter().all(lists_its_token),
             "{}: a step's `top` lacks its `token`; make it again",
             path.display()
         );
@@ -50,24 +50,25 @@ impl Golden {
         Ok(golden)
     }
 
-    /// How far one of a step's logits may be from ours. The two sides round independently, so
-    /// their errors add in squares. `docs/manifests.md` has the clean runs that these come from.
-    pub fn slack(&self, step: &Step, ours: Precision) -> f32 {
+    /// How far a run's logit may be from the golden's at this step. The two round independently, so
+    /// their errors add in quadrature. `docs/manifests.md` has the clean runs behind the constants.
+    pub fn slack(&self, step: &Step, run_precision: Precision) -> f32 {
         let noise = |precision| match precision {
             Precision::Fp32 => 1e-4f32,
             Precision::Fp16 => 1.5e-2,
             Precision::Bf16 => 1e-1,
         };
-        let share = noise(ours).hypot(noise(self.precision));
-        share * step.top.iter().map(|(_, logit)| logit.abs()).fold(step.rms, f32::max)
+        let tolerance = noise(run_precision).hypot(noise(self.precision));
+        tolerance * step.top.iter().map(|(_, logit)| logit.abs()).fold(step.rms, f32::max)
     }
 
-    /// Whether the golden itself had `picked` so close behind its token that either is right.
-    pub fn nearly_ties(&self, step: &Step, picked: TokenId, ours: Precision) -> bool {
+    /// Whether the golden's logit for `picked` is so close to that of the token it chose that
+    /// either token is correct.
+    pub fn nearly_ties(&self, step: &Step, picked: TokenId, run_precision: Precision) -> bool {
         let logit =
             |wanted| step.top.iter().find(|(token, _)| *token == wanted).map(|(_, logit)| *logit);
         logit(step.token)
             .zip(logit(picked))
-            .is_some_and(|(best, other)| best - other <= self.slack(step, ours))
+            .is_some_and(|(best, other)| best - other <= self.slack(step, run_precision))
     }
 }

@@ -1,4 +1,5 @@
-//! A rank's journal: one JSON record on each line, and a seal on the last.
+//! Reads a rank's journal. Each line is one JSON record, and the last line is a checksum of the
+//! others, called the seal.
 
 use std::{
     fs::File,
@@ -16,7 +17,8 @@ const MAX_LINE_BYTES: u64 = 256 << 20;
 /// Only lines this short are tried as a seal, so that large records are not parsed twice.
 const MAX_SEAL_BYTES: usize = 256;
 
-/// A digest of all the lines before it. A journal that was cut or edited no longer matches it.
+/// The last line of a journal, which is a digest of all the lines before it. A journal that was
+/// truncated or edited does not match its seal.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Seal {
     sealed: Digest,
@@ -65,7 +67,7 @@ pub struct Journal {
     /// The rank that the file is named for.
     pub rank: Rank,
     pub events: Vec<Event>,
-    /// Why the file cannot be trusted to be what was written.
+    /// Why the file cannot be trusted, if it is unreadable, truncated or edited.
     pub damage: Option<String>,
 }
 

@@ -1,4 +1,5 @@
-//! What ranks record. Nothing here decides whether it is good.
+//! The records that ranks write during a run, and the code that stores and reads them. This crate
+//! does not decide whether a run passed; the judge does.
 
 pub mod bounds;
 pub mod capture;
@@ -31,10 +32,11 @@ pub use records::*;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{ids::Rank, progress::Progress};
 
-/// The version of a run folder and of its journals.
+/// The format version of a run folder and of its journals.
 pub const SCHEMA: u32 = 1;
 
-/// One line of a journal. `Model`, `Case` and `Run` each open a scope for the lines after them.
+/// One line of a journal. The lines after a `Model`, `Case` or `Run` event belong to that model,
+/// case or run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
@@ -51,7 +53,7 @@ pub enum Event {
     Recheck(Recheck),
     Trace(trace::Trace),
     Output(Output),
-    /// Every rank's call, when they were not all the same.
+    /// The collective call that each rank was making, recorded when the calls did not match.
     OutOfStep(Vec<Call>),
     /// An error from the device or a library.
     Runtime(String),
@@ -59,7 +61,7 @@ pub enum Event {
     Done {},
 }
 
-/// Where a rank's evidence goes.
+/// The destination to which a rank sends its evidence.
 pub trait Sink {
     fn record(&self, event: Event);
     /// Adds a file to the run folder.
@@ -78,24 +80,25 @@ pub struct Incident {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IncidentKind {
-    /// The connection closed.
+    /// The rank's connection to the collector closed.
     Died,
-    /// No heartbeat for this many seconds.
+    /// The rank sent no heartbeat for this many seconds.
     Silent(f64),
-    /// Heartbeats but no work, and not waiting for anyone.
+    /// The rank sent heartbeats but made no progress for this many seconds, although it was not
+    /// waiting for another rank.
     Stalled(f64),
-    /// Every rank has been waiting for this long.
+    /// The ranks have been waiting in a collective call for this many seconds.
     Deadlock(f64),
     NeverStarted(String),
-    /// This signal arrived; at the supervisor if no rank is named.
+    /// The named ranks received this signal. If no rank is named, the supervisor received it.
     Signalled(String),
     /// `mpirun` or `srun` ended in this way while its ranks still ran.
     LauncherEnded(String),
-    /// The keeper of the run folder did not live to finish it.
+    /// The collector has not closed the run folder: it died, or the run is still going.
     Unfinished,
 }
 
-/// All that the judge is given.
+/// Everything that the judge is given about one run.
 pub struct Evidence {
     pub id: RunId,
     pub world: usize,

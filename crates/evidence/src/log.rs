@@ -1,4 +1,4 @@
-//! What an engine's logs say, in a size that does not grow with their length.
+//! A summary of what an engine's logs report. Its size is bounded, however long the logs are.
 
 use std::{collections::BTreeMap, fmt, rc::Rc};
 
@@ -10,79 +10,84 @@ use tpgate_base::{
 
 use crate::DeviceId;
 
-/// A line of a log.
+/// The file name and line number of a line in a log.
 #[derive(Clone, Debug)]
-pub struct Spot {
+pub struct LogLocation {
     pub file: Rc<str>,
     pub line: usize,
 }
 
-impl fmt::Display for Spot {
+impl fmt::Display for LogLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.line)
     }
 }
 
-/// How often one rank said one thing.
+/// How often one rank logged one value, and where it first did.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct Occurrences {
     pub count: usize,
     pub last_run: usize,
-    pub first: Spot,
+    pub first: LogLocation,
 }
 
-/// Each different statement once, with who made it. `None` stands for lines with no rank.
-pub struct Tally<T> {
-    pub entries: BTreeMap<T, BTreeMap<Option<Rank>, Seen>>,
-    /// The first line that there was no room for. It was not judged, so the gate fails.
-    pub overflow: Option<Spot>,
+/// Each distinct value that was logged, with the ranks that logged it. Lines that have no rank are
+/// counted under `None`.
+pub struct ValueCounts<T> {
+    pub entries: BTreeMap<T, BTreeMap<Option<Rank>, Occurrences>>,
+    /// The first line that was dropped to stay within the memory limit. That line was not judged,
+    /// so the gate fails.
+    pub overflow: Option<LogLocation>,
     bytes: usize,
 }
 
-impl<T> Default for Tally<T> {
+impl<T> Default for ValueCounts<T> {
     fn default() -> Self {
         Self { entries: BTreeMap::new(), overflow: None, bytes: 0 }
     }
 }
 
-impl<T: Ord> Tally<T> {
+impl<T: Ord> ValueCounts<T> {
     const MAX_BYTES: usize = 32 << 20;
-    /// A map's smallest node, and one more rank in it.
-    const STATEMENT_BYTES: usize = 1024;
+    /// The estimated memory for a new value, which is mostly the smallest node of its map.
+    const VALUE_BYTES: usize = 1024;
+    /// The estimated memory for one more rank under a known value.
     const RANK_BYTES: usize = 96;
 
-    /// `size` is the length of the statement's text.
-    pub fn add(&mut self, said: T, size: usize, rank: Option<Rank>, run: usize, at: &Spot) {
-        let cost = match self.entries.get_mut(&said).map(|ranks| ranks.get_mut(&rank)) {
-            Some(Some(seen)) => {
-                (seen.count, seen.last_run) = (seen.count + 1, seen.last_run.max(run));
+    /// Counts one occurrence of `value`. `size` is the length of its text in bytes.
+    pub fn add(&mut self, value: T, size: usize, rank: Option<Rank>, run: usize, at: &LogLocation) {
+        let cost = match self.entries.get_mut(&value).map(|ranks| ranks.get_mut(&rank)) {
+            Some(Some(occurrences)) => {
+                (occurrences.count, occurrences.last_run) =
+                    (occurrences.count + 1, occurrences.last_run.max(run));
                 return;
             }
             Some(None) => Self::RANK_BYTES,
-            None => Self::STATEMENT_BYTES + size,
+            None => Self::VALUE_BYTES + size,
         };
         if self.bytes + cost > Self::MAX_BYTES {
             self.overflow.get_or_insert_with(|| at.clone());
             return;
         }
         self.bytes += cost;
-        let seen = Seen { count: 1, last_run: run, first: at.clone() };
-        self.entries.entry(said).or_default().insert(rank, seen);
+        let occurrences = Occurrences { count: 1, last_run: run, first: at.clone() };
+        self.entries.entry(value).or_default().insert(rank, occurrences);
     }
 }
 
-/// A receipt, less the fields that differ between good ranks and good repeats.
+/// A receipt, without the fields that differ between ranks and between repeats of a correct run.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Prefill {
     pub tokens: usize,
     pub launches: usize,
     pub max_chunk: usize,
-    pub own: Option<Own>,
+    pub tpgate: Option<TpgateFields>,
 }
 
-/// The fields that only `[tpgate.prefill]` has. The case's name is as `text::word` gives it.
+/// The fields that only a `[tpgate.prefill]` receipt has. The case's name is percent-encoded by
+/// `text::word`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Own {
+pub struct TpgateFields {
     pub case: String,
     pub world: usize,
     pub kv_rows: usize,
@@ -97,52 +102,55 @@ pub struct Answer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Flaw {
+pub enum ProblemKind {
     /// A receipt that is cut short, or has other output in it.
     TornReceipt,
-    /// A receipt whose prefix is unlike the others', or names another rank than it does itself.
-    StrayReceipt,
+    /// A receipt whose launcher prefix is of another kind than that of the file's first receipt, or
+    /// whose own `rank=` field disagrees with the rank of its line.
+    MismatchedPrefix,
+    /// A JSON result that has `token_ids` but cannot be parsed.
     TornAnswer,
     /// The device or a library reported an error.
     Error,
-    /// A launcher reported a rank's death, which may follow from another flaw.
-    Death,
+    /// A launcher reported a rank's death, which may be the result of another problem.
+    RankDeath,
 }
 
-pub struct Flawed {
-    pub flaw: Flaw,
+pub struct Problem {
+    pub kind: ProblemKind,
     pub rank: Option<Rank>,
-    pub at: Spot,
+    pub at: LogLocation,
     pub text: String,
 }
 
 #[derive(Default)]
 pub struct Log {
-    /// How many lines were read, whatever they hold.
+    /// How many lines were examined. Lines that the scanner's first filter skips are not counted.
     pub lines: usize,
-    pub receipts: Tally<Prefill>,
-    /// Hosts and devices.
-    pub seats: Tally<(String, DeviceId)>,
-    pub cache_rows: Tally<usize>,
-    pub answers: Tally<Answer>,
-    /// The first few of each kind, in the order of the log.
-    pub flaws: Vec<Flawed>,
-    /// The first mention of a receipt that is not one: on stdout, or within other text.
-    pub echo: Option<Spot>,
+    pub receipts: ValueCounts<Prefill>,
+    /// The host and device that each rank's receipts name.
+    pub devices: ValueCounts<(String, DeviceId)>,
+    pub cache_rows: ValueCounts<usize>,
+    pub answers: ValueCounts<Answer>,
+    /// The problems in log order. Only each rank's first of a kind is kept, up to a limit.
+    pub problems: Vec<Problem>,
+    /// The first text that looks like a receipt but is not counted, because it is on stdout or is
+    /// quoted within other text.
+    pub quoted_receipt: Option<LogLocation>,
 }
 
 impl Log {
-    /// The world size that most of our own receipts give.
+    /// The world size that most of the `[tpgate.prefill]` receipts state.
     pub fn stated_world(&self) -> Option<usize> {
         let stated = self.receipts.entries.iter();
         let ballots =
-            stated.filter_map(|(said, ranks)| Some((said.own.as_ref()?.world, ranks.len())));
+            stated.filter_map(|(value, ranks)| Some((value.tpgate.as_ref()?.world, ranks.len())));
         Vote::weighted(ballots).leader().copied()
     }
 
-    /// Whether there are receipts that have a rank and do not say of how many.
+    /// Whether some receipt has a rank but no world size, so that the user has to give the size.
     pub fn needs_world(&self) -> bool {
-        let mut foreign = self.receipts.entries.iter().filter(|(said, _)| said.own.is_none());
-        foreign.any(|(_, ranks)| ranks.keys().any(Option::is_some))
+        let mut trtmc = self.receipts.entries.iter().filter(|(value, _)| value.tpgate.is_none());
+        trtmc.any(|(_, ranks)| ranks.keys().any(Option::is_some))
     }
 }

@@ -1,4 +1,4 @@
-//! Errors as measured, before any bound is applied to them.
+//! The errors that ranks measure, before any bound is applied to them.
 
 use std::ops::Range;
 
@@ -10,7 +10,8 @@ use tpgate_base::{
 
 use super::Real;
 
-/// How a case's positions fall into launches: the prompt in chunks, then one token at a time.
+/// How a case's token positions are divided into forward passes. The prompt is fed in chunks, and
+/// generated tokens are fed one at a time.
 #[derive(Clone, Copy)]
 pub struct Schedule {
     pub prompt: usize,
@@ -22,7 +23,7 @@ impl Schedule {
         self.prompt.div_ceil(self.chunk)
     }
 
-    /// `None` for a generated token.
+    /// The index of the prefill chunk that holds `position`, or `None` for a generated token.
     pub fn chunk_of(self, position: usize) -> Option<usize> {
         (position < self.prompt).then(|| position / self.chunk)
     }
@@ -42,20 +43,21 @@ impl Schedule {
             .take_while(move |step| step.end <= end)
     }
 
-    /// Those of `positions` that a site works on. The head starts at the prompt's last token.
+    /// The part of `positions` that a site computes. The LM head starts at the prompt's last token,
+    /// and the other sites compute every position.
     pub fn at(self, site: Site, positions: Range<usize>) -> Range<usize> {
         let first = if site.op == Op::Logits { self.prompt.saturating_sub(1) } else { 0 };
         positions.start.max(first).min(positions.end)..positions.end
     }
 }
 
-/// The errors of a run of tokens, in a few numbers.
+/// A summary of the errors of consecutive tokens.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Series {
     pub rows: usize,
     pub median: Real,
-    /// Each error that is larger than all before it, with its position. For any bound, the first
-    /// token beyond it is among these.
+    /// Each error that is larger than all those before it, with its position. Whatever the bound,
+    /// the first token that exceeds it is in this list.
     pub peaks: Vec<(usize, Real)>,
 }
 
@@ -94,7 +96,8 @@ pub struct Parity {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Split {
     pub position: usize,
-    /// For each rank, its result's digest and distance from the sum of the inputs.
+    /// For each rank, the digest of its result and that result's distance from the sum of the
+    /// inputs.
     pub results: Vec<(Digest, Real)>,
 }
 
@@ -106,18 +109,20 @@ pub struct Sum {
     pub split: Option<Split>,
 }
 
-/// What one rank measured over a run of positions.
+/// What one rank measured over a range of token positions.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Window {
     pub positions: Range<usize>,
-    /// The all-reduces that this rank made, and a digest of their sizes and results, in order.
+    /// The number of all-reduces that this rank made.
     pub calls: usize,
+    /// A digest of the sizes and results of those all-reduces, in order.
     pub results: Digest,
     pub parity: Vec<Parity>,
     pub sums: Vec<Sum>,
 }
 
-/// A second opinion on a disputed site in the latest window.
+/// One rank's repeat of the parity measurements at a site that exceeded its bound in the latest
+/// window.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recheck {
     pub parity: Vec<Parity>,

@@ -1,4 +1,4 @@
-//! Values that are stored as text, of which a few words have a meaning of their own.
+//! Identifiers that are stored as plain strings, in which a few fixed words have special meanings.
 
 use serde::{Deserialize, Serialize};
 
@@ -39,7 +39,7 @@ macro_rules! stored_as_text {
 }
 
 stored_as_text!(
-    /// Whose kernels a rank ran.
+    /// The back end whose kernels a rank ran.
     Backend { Cpu, Cuda, }
     /// Another engine, under the name that it gives itself.
     Other
@@ -58,12 +58,12 @@ stored_as_text!(
 );
 
 stored_as_text!(
-    /// What ties the journals in a run folder to its `run.json`.
+    /// The id that ties the journals in a run folder to its `run.json`.
     RunId {
         /// Another engine wrote the folder. Its ranks share no random id.
         Tap,
     }
-    /// The id that tpgate drew for one of its own runs.
+    /// The random id of one of tpgate's own runs.
     Random
 );
 

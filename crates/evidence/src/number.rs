@@ -1,4 +1,4 @@
-//! A float that survives JSON when it is not finite.
+//! An `f32` that can be stored in JSON even if it is NaN or infinite.
 
 use std::fmt;
 
@@ -17,7 +17,7 @@ enum Written {
 }
 
 impl Real {
-    /// True for NaN.
+    /// Whether the value is above `bound`. NaN exceeds every bound.
     pub fn exceeds(self, bound: f32) -> bool {
         self.0.is_nan() || self.0 > bound
     }

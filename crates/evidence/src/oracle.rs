@@ -1,4 +1,4 @@
-//! What a case asks for, and what is known of its right answer.
+//! A case's task, and its oracle: the expected values that the run is checked against.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,12 +11,13 @@ use super::golden::Golden;
 pub enum Task {
     #[default]
     TextGeneration,
-    /// The same run as `text_generation`; the name says that the prompt is text to carry on.
+    /// Runs exactly as `text_generation` does. The name says that the prompt is text to be
+    /// continued.
     TextContinuation,
     Embedding,
 }
 
-/// Everything that is known of a case from outside the run.
+/// The expected values for a case, which come from its manifest and its golden.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Oracle {
     pub prompt_tokens: Option<usize>,
@@ -48,9 +49,11 @@ impl Oracle {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Thresholds {
-    /// The largest edit distance from the expected text, over the longer length.
+    /// The largest allowed normalised edit distance from the expected text. That is the edit
+    /// distance divided by the length of the longer text.
     pub ned: f64,
-    /// The smallest cosine with the golden embedding. Absent: by precision.
+    /// The smallest allowed cosine similarity with the golden embedding. If it is absent, the judge
+    /// chooses one by precision.
     pub cosine: Option<f64>,
 }
 

@@ -1,4 +1,4 @@
-//! What a rank says it fed to the model in one prefill.
+//! The receipt, in which a rank records what it fed to the model in one prefill.
 
 use std::fmt;
 
@@ -17,7 +17,7 @@ pub struct Receipt {
     pub run: usize,
     pub kv_rows: usize,
     pub digest: Digest,
-    /// Each launch's first position and length.
+    /// The first position and the length of each prefill chunk.
     pub chunks: Vec<(usize, usize)>,
 }
 

@@ -10,8 +10,7 @@ use tpgate_base::{
 };
 use tpgate_numerics::{Sampling, precision::Numerics};
 
-use super::{Backend, DeviceId, Real, RunId, Schedule};
-use crate::{Oracle, Task};
+use crate::{Backend, DeviceId, Oracle, Real, RunId, Schedule, Task};
 
 #[derive(
     Clone,
@@ -40,6 +39,7 @@ pub enum Check {
     Runtime,
 }
 
+/// The first record of a journal, which identifies the run, the rank and its device.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Hello {
     pub schema: u32,
@@ -50,38 +50,39 @@ pub struct Hello {
     pub device: DeviceId,
     pub backend: Backend,
     pub collective: String,
-    /// Why this back end was chosen, if the choice was ours.
+    /// Why this back end was chosen, if tpgate chose it and the user did not.
     pub why: Option<String>,
-    /// Versions and settings, for triage.
+    /// Library versions and settings, which the reports compare between ranks.
     pub facts: BTreeMap<String, String>,
 }
 
 impl Hello {
-    /// Whether this is the first record of that rank in that run, and not one from somewhere else.
+    /// Whether this record was written by the given rank of the given run.
     pub fn belongs_to(&self, run: &RunId, rank: Rank, world: usize) -> bool {
         (&self.run_id, self.rank, self.world) == (run, rank, world) && rank.0 < world
     }
 }
 
-/// What a rank set out to do.
+/// The cases that a rank was asked to run, and the flags that affect how they are judged.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Agenda {
     pub cases: Vec<Planned>,
     pub expected_world: Option<usize>,
-    /// Under `--tier`, a prompt needs an oracle.
+    /// Whether `--tier` was given, in which case every prompt needs an oracle.
     pub tiered: bool,
     pub share_gpu: bool,
     pub skipped: Vec<Check>,
 }
 
+/// One case that a rank was asked to run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Planned {
     pub name: String,
-    /// Which of the run's manifests it is from.
+    /// The index of the case's manifest among those of the run.
     pub suite: usize,
     pub expected_world: Option<usize>,
     pub cannot_run: Option<String>,
-    /// The reason its family gives for allowing that.
+    /// The reason that the model family gives for allowing the case not to run.
     pub excuse: Option<String>,
 }
 
@@ -98,7 +99,7 @@ pub struct ModelRecord {
 /// What ranks must agree on before they can run a model together.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
-    /// The fields of the config that decide the maths.
+    /// The fields of the model's config that affect the computation.
     pub config: BTreeMap<String, String>,
     pub numerics: Numerics,
     pub backend: Backend,
@@ -109,18 +110,19 @@ pub struct Setup {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WeightsRecord {
-    /// Every tensor of this rank's copy of the checkpoint.
+    /// The site and digest of every tensor in this rank's copy of the checkpoint.
     pub files: BTreeMap<String, (Site, Digest)>,
-    /// Shards by owner: this rank's as its device holds it, others' as read from this rank's copy.
+    /// Digests of weight shards, by the rank that owns them. This rank's shard is digested as its
+    /// device holds it, and other ranks' shards as read from this rank's copy of the checkpoint.
     pub shards: Vec<(Rank, BTreeMap<String, Digest>)>,
-    /// The first row that the ranks read differently, as this rank has it.
+    /// This rank's values for the first weight row on which the ranks disagree.
     pub disputed: Option<DisputedRow>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DisputedRow {
     pub tensor: String,
-    /// Where `values` lie in the whole tensor.
+    /// The row of the unsharded tensor that `values` come from, starting at `first_column`.
     pub row: usize,
     pub first_column: usize,
     /// Whether the copies of the file differ, and not only a loaded shard.
@@ -129,7 +131,7 @@ pub struct DisputedRow {
 }
 
 impl DisputedRow {
-    /// The first column in which another reading differs, with this value and that one.
+    /// The first column in which `other` differs, with this row's value and `other`'s value there.
     pub fn first_difference(&self, other: &[Real]) -> Option<(usize, f32, f32)> {
         let pairs = (self.first_column..).zip(self.values.iter().zip(other));
         pairs
@@ -172,17 +174,20 @@ impl CaseRecord {
 /// One generated token.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Pick {
-    /// What this rank's sampler chose.
+    /// The token that this rank's sampler chose.
     pub own: TokenId,
-    /// What the ranks went on with: the majority's choice, or the golden's at a near tie.
+    /// The token that the ranks continued with. It is the majority's choice, or the golden's token
+    /// at a near tie.
     pub taken: TokenId,
     pub finite: bool,
     /// How many tokens had a larger logit than `own`.
     pub above: usize,
-    /// For a sampled case: their share of the probability, and `own`'s over the likeliest's.
+    /// For a sampled case, the total probability of the tokens that are likelier than `own`.
     pub mass_above: Real,
+    /// For a sampled case, the probability of `own` divided by that of the likeliest token.
     pub relative: Real,
-    /// Our logits for the golden's top tokens, while we are on the golden's path.
+    /// This rank's logits for the golden's top tokens, as long as the continuation has matched the
+    /// golden's.
     pub golden_logits: Vec<Real>,
 }
 
@@ -190,7 +195,8 @@ pub struct Pick {
 pub struct Timing {
     pub prefill_ms: f64,
     pub decode_ms: f64,
-    /// Time in the `collective` and `parity` checks, which is not part of the other two.
+    /// Time spent in the `collective` and `parity` checks. It is not counted in the prefill and
+    /// decode times.
     pub checks_ms: f64,
 }
 

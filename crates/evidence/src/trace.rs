@@ -1,5 +1,5 @@
-//! Per-token sketches by module path, which `tpgate diff` aligns. Other engines write these too;
-//! `docs/own-engine.md` has the format.
+//! Trace records, which hold a sketch of each token's activations at one module. `tpgate diff`
+//! compares them between runs. Other engines write them too; `docs/own-engine.md` has the format.
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tpgate_base::ids::{Op, Site};
 use tpgate_numerics::{SKETCH, Summary};
 
-/// One token's sketch, and then its norm.
+/// The sketch of one token's activations, followed by their norm.
 #[derive(Clone, Copy, Debug)]
 pub struct Row(pub [f32; Floats::ROW]);
 
@@ -25,19 +25,20 @@ impl Row {
         self.0.iter().all(|value| value.is_finite())
     }
 
-    /// An estimate of the distance between two rows, over the larger. NaN unless both are finite.
+    /// Estimates the distance between two tokens' activations, relative to the larger of their
+    /// norms. The result is NaN unless both rows are finite.
     pub fn error(&self, other: &Row) -> f32 {
         if !(self.is_finite() && other.is_finite()) {
             return f32::NAN;
         }
-        let gap = |at: usize| f64::from(self.0[at]) - f64::from(other.0[at]);
-        let sketched = (0..SKETCH).map(|at| gap(at).powi(2)).sum::<f64>().sqrt();
+        let difference = |at: usize| f64::from(self.0[at]) - f64::from(other.0[at]);
+        let sketched = (0..SKETCH).map(|at| difference(at).powi(2)).sum::<f64>().sqrt();
         let size = self.norm().max(other.norm()).max(f32::MIN_POSITIVE);
-        (sketched.max(gap(SKETCH).abs()) / f64::from(size)) as f32
+        (sketched.max(difference(SKETCH).abs()) / f64::from(size)) as f32
     }
 }
 
-/// Little-endian f32s, in base64.
+/// A list of floats, stored as little-endian f32s in base64.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Floats(pub Vec<f32>);
@@ -75,28 +76,33 @@ pub struct Trace {
     pub input: Option<Floats>,
     pub partial: Option<Floats>,
     pub result: Option<Floats>,
-    /// Edges of runs of the closing projection's input columns, counted in the whole model.
+    /// Boundaries that divide this rank's input columns of the row-parallel projection (such as
+    /// `o_proj` or `down_proj`) into ranges. Columns are numbered as in the unsharded model.
     #[serde(default)]
     pub columns: Vec<usize>,
-    /// For each token and run, the sum of the sketch of what that run adds to the result. These
-    /// add up across any sharding, which is how a rank is named against an unsharded run.
+    /// For each token and each range of columns, the sum of the sketch of what that range adds to
+    /// the result. These sums can be added up to match any sharding, which is how `diff` names a
+    /// faulty rank by comparison with an unsharded run.
     pub pieces: Option<Floats>,
 }
 
 impl Trace {
-    /// The site that `module` names, under whatever prefix.
+    /// The site that `module` names. Any prefix of the module path is ignored.
     pub fn site(&self) -> Result<Site> {
         let layer = self.module.rsplit('.').nth(1).and_then(|word| word.parse().ok());
         let blocks =
             layer.into_iter().flat_map(|layer| Op::in_layers().map(move |op| Site::at(layer, op)));
         let named = |site: &Site| format!(".{}", self.module).ends_with(&site.module("."));
         let head = self.module.rsplit('.').next() == Some("lm_head");
-        blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(|| {
-            format!(
-                "`module` is {:?}; it must end in embed_tokens, lm_head, or layers.N. and self_attn, linear_attn or mlp",
-                self.module
-            )
-        })
+        blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(
+            || {
+                format!(
+                    "`module` is {:?}; it must end in embed_tokens, lm_head, or layers.N. and \
+                     self_attn, linear_attn or mlp",
+                    self.module
+                )
+            },
+        )
     }
 }
 
@@ -116,7 +122,9 @@ mod tests {
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
         #[test]
-        fn a_module_path_names_its_site_under_any_prefix(prefix in "([a-z_]{1,9}\\.){0,3}", layer in 0..999usize) {
+        fn a_module_path_names_its_site_under_any_prefix(
+            prefix in "([a-z_]{1,9}\\.){0,3}", layer in 0..999usize,
+        ) {
             let blocks = [Op::Attention, Op::Deltanet, Op::Mlp].map(|op| Site::at(layer, op));
             for wanted in blocks.into_iter().chain([Site::EMBED, Site::LOGITS]) {
                 prop_assert_eq!(site(wanted.module(&prefix)), Some(wanted));

@@ -1,26 +1,27 @@
-//! The part of a journal that `diff` reads, which is all that another engine has to write.
+//! Reads the records of a journal that `diff` needs. Another engine has to write only these.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::Path,
 };
 
-use crate::{
-    Hello,
-    journal::read_records,
-    trace::{Floats, Row, Trace},
-};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tpgate_base::ids::{Site, TokenId};
 use tpgate_numerics::precision::Numerics;
 
-/// Values by position.
+use crate::{
+    Hello,
+    journal::read_records,
+    trace::{Floats, Row, Trace},
+};
+
+/// One value for each token position.
 pub type Rows<T = Row> = BTreeMap<usize, T>;
 
 /// What one rank recorded at one site.
 #[derive(Clone, Default)]
-pub struct Traced {
+pub struct SiteTrace {
     pub input: Rows,
     pub partial: Rows,
     pub result: Rows,
@@ -33,12 +34,12 @@ pub struct Traced {
 pub struct Sequence {
     pub name: String,
     pub numerics: Option<Numerics>,
-    /// The prompt, and then what was generated.
+    /// The prompt's tokens, followed by the generated ones.
     pub tokens: Vec<TokenId>,
-    pub prompt: usize,
+    pub prompt_len: usize,
     /// The positions whose token was picked for having the largest logit.
     pub greedy: BTreeSet<usize>,
-    pub sites: BTreeMap<Site, Traced>,
+    pub sites: BTreeMap<Site, SiteTrace>,
 }
 
 #[derive(Clone, Default)]
@@ -47,11 +48,13 @@ pub struct TraceJournal {
     pub sequences: Vec<Sequence>,
     pub errors: Vec<String>,
     numerics: Option<Numerics>,
+    /// The token with the largest logit in the latest forward pass, if the engine recorded it.
     likeliest: Option<TokenId>,
+    /// The run that the current lines belong to. Only the traces of run 0 are kept.
     run: usize,
 }
 
-/// Each line has one key. Those that are not here are for the judge.
+/// One line of a journal, which has exactly one key. Keys that are not listed here are ignored.
 #[derive(Deserialize)]
 struct Line {
     hello: Option<Hello>,
@@ -97,11 +100,11 @@ impl TraceJournal {
     /// An error means that the file cannot be trusted.
     pub fn read(path: &Path) -> Result<Self> {
         let mut journal = Self::default();
-        read_records(path, |line| journal.take(line))?;
+        read_records(path, |line| journal.add_line(line))?;
         Ok(journal)
     }
 
-    fn take(&mut self, line: Line) -> Result<()> {
+    fn add_line(&mut self, line: Line) -> Result<()> {
         self.hello = self.hello.take().or(line.hello);
         self.numerics = line.model.map(|model| model.setup.numerics).or(self.numerics);
         self.likeliest = line.likeliest.or(self.likeliest);
@@ -109,12 +112,12 @@ impl TraceJournal {
         self.run = line.run.unwrap_or(self.run);
         if let Some(Case { name, prompt: tokens }) = line.case {
             ensure!(
-                self.sequences.iter().all(|it| it.name != name),
+                self.sequences.iter().all(|known| known.name != name),
                 "a second case named {name:?}"
             );
             self.sequences.push(Sequence {
                 name,
-                prompt: tokens.len(),
+                prompt_len: tokens.len(),
                 tokens,
                 ..Sequence::default()
             });
@@ -131,7 +134,7 @@ impl TraceJournal {
             }
             // Generated tokens are fed one at a time.
             if fed.len() > 1 || start == 0 {
-                sequence.prompt = start + fed.len();
+                sequence.prompt_len = start + fed.len();
             }
             sequence.tokens.extend(fed);
         }
@@ -145,13 +148,14 @@ impl TraceJournal {
     }
 }
 
-impl Traced {
+impl SiteTrace {
     fn add(&mut self, trace: Trace) -> Result<()> {
         let Trace { start, columns, .. } = trace;
         let row = |values: &[f32]| Row(std::array::from_fn(|at| values[at]));
-        fill(&mut self.input, start, trace.input, Floats::ROW, row).context("`input`")?;
-        fill(&mut self.partial, start, trace.partial, Floats::ROW, row).context("`partial`")?;
-        fill(&mut self.result, start, trace.result, Floats::ROW, row).context("`result`")?;
+        insert_rows(&mut self.input, start, trace.input, Floats::ROW, row).context("`input`")?;
+        insert_rows(&mut self.partial, start, trace.partial, Floats::ROW, row)
+            .context("`partial`")?;
+        insert_rows(&mut self.result, start, trace.result, Floats::ROW, row).context("`result`")?;
         if columns.is_empty() && trace.pieces.is_none() {
             return Ok(());
         }
@@ -164,12 +168,13 @@ impl Traced {
             "`columns` changed within a case"
         );
         self.columns = columns;
-        fill(&mut self.pieces, start, trace.pieces, self.columns.len() - 1, <[f32]>::to_vec)
+        insert_rows(&mut self.pieces, start, trace.pieces, self.columns.len() - 1, <[f32]>::to_vec)
             .context("`pieces`")
     }
 }
 
-fn fill<T>(
+/// Splits `values` into rows of `width` floats, and stores them from position `start` on.
+fn insert_rows<T>(
     rows: &mut Rows<T>,
     start: usize,
     values: Option<Floats>,
@@ -196,13 +201,14 @@ mod tests {
     use super::*;
 
     /// A journal of `count` tokens that are fed `chunk` at a time.
-    fn written(count: usize, chunk: usize) -> String {
+    fn journal_text(count: usize, chunk: usize) -> String {
         let mut lines = vec![json!({"case": {"name": "a"}})];
         for positions in Vec::from_iter(0..count).chunks(chunk) {
             let result =
                 Floats(positions.iter().flat_map(|&at| [at as f32; Floats::ROW]).collect());
             lines.push(json!({"fed": positions}));
-            lines.push(json!({"trace": {"module": "layers.3.mlp", "start": positions[0], "result": result}}));
+            let trace = json!({"module": "layers.3.mlp", "start": positions[0], "result": result});
+            lines.push(json!({"trace": trace}));
         }
         let seal = lines
             .iter()
@@ -219,16 +225,21 @@ mod tests {
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
         #[test]
-        fn rows_land_on_their_positions_at_any_chunk_size(count in 1..20usize, chunk in 1..20usize) {
-            let sequence = read(written(count, chunk).as_bytes()).unwrap().sequences.remove(0);
+        fn rows_land_on_their_positions_at_any_chunk_size(
+            count in 1..20usize, chunk in 1..20usize,
+        ) {
+            let sequence = read(journal_text(count, chunk).as_bytes()).unwrap().sequences.remove(0);
             let rows = &sequence.sites[&Site::at(3, tpgate_base::ids::Op::Mlp)].result;
-            prop_assert!(rows.iter().map(|(&at, row)| (at, row.norm())).eq((0..count).map(|at| (at, at as f32))));
+            let norms = rows.iter().map(|(&at, row)| (at, row.norm()));
+            prop_assert!(norms.eq((0..count).map(|at| (at, at as f32))));
             prop_assert_eq!(sequence.tokens.len(), count);
         }
 
         #[test]
-        fn a_journal_that_is_cut_or_changed_anywhere_is_not_trusted(at in any::<prop::sample::Index>(), flip in 1..32u8) {
-            let mut bytes = written(5, 2).into_bytes();
+        fn a_journal_that_is_cut_or_changed_anywhere_is_not_trusted(
+            at in any::<prop::sample::Index>(), flip in 1..32u8,
+        ) {
+            let mut bytes = journal_text(5, 2).into_bytes();
             let at = at.index(bytes.len() - 1);
             prop_assert!(read(&bytes[..at]).is_err());
             bytes[at] ^= flip;

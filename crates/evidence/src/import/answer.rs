@@ -1,4 +1,4 @@
-//! The engine's JSON result.
+//! Parses the JSON result that an engine prints.
 
 use serde_json::{Map, Value, from_value};
 
@@ -7,16 +7,17 @@ use crate::log::Answer;
 #[derive(Debug, PartialEq)]
 pub enum Json {
     Answer(Answer),
-    /// It has `token_ids`, and cannot be read.
+    /// The text mentions `token_ids`, but cannot be parsed as a result.
     Torn,
 }
 
-/// `None` for other text, and for JSON that is not a result, such as a logger's record.
+/// Returns `None` for text that is not JSON, and for JSON that is not a result, such as a
+/// structured log record.
 pub fn read(text: &str) -> Option<Json> {
     if !text.starts_with('{') {
         return None;
     }
-    let whole = || {
+    let parse = || {
         let mut fields: Map<String, Value> = serde_json::from_str(text)?;
         if !fields.contains_key("token_ids") && !fields.keys().eq(["text"]) {
             return Ok(None);
@@ -26,16 +27,16 @@ pub fn read(text: &str) -> Option<Json> {
         let text = from_value(text.unwrap_or_default())?;
         serde_json::Result::Ok(Some(Json::Answer(Answer { token_ids, text })))
     };
-    whole().unwrap_or_else(|_| text.contains("\"token_ids\"").then_some(Json::Torn))
+    parse().unwrap_or_else(|_| text.contains("\"token_ids\"").then_some(Json::Torn))
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use serde_json::json;
+    use tpgate_base::ids::TokenId;
 
     use super::*;
-    use tpgate_base::ids::TokenId;
 
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
@@ -46,7 +47,8 @@ mod tests {
         ) {
             let line = json!({"token_ids": ids, "decode_ms": 1.5, "text": text}).to_string();
             let token_ids = Some(ids.into_iter().map(TokenId).collect());
-            prop_assert_eq!(read(&line), Some(Json::Answer(Answer { token_ids, text: Some(text) })));
+            let answer = Answer { token_ids, text: Some(text) };
+            prop_assert_eq!(read(&line), Some(Json::Answer(answer)));
             let end = line.floor_char_boundary(12 + cut.index(line.len() - 12));
             prop_assert_eq!(read(&line[..end]), Some(Json::Torn));
         }

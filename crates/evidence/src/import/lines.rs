@@ -1,13 +1,14 @@
-//! A log's lines, in any usual encoding and in bounded memory.
+//! Splits a log into lines. It accepts UTF-8 and UTF-16, and uses a bounded amount of memory.
 
 use std::io::{self, BufRead, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use tpgate_base::files;
 
-/// Room for a JSON result that repeats the longest prompt.
+/// This is enough for a JSON result that repeats the longest allowed prompt.
 pub const MAX_LINE_BYTES: usize = files::MAX_PROMPT_BYTES + (1 << 20);
-/// The pieces of a longer line overlap by this much, so that no phrase falls between two.
+/// A longer line is split into pieces that overlap by this many bytes, so that a phrase at the
+/// boundary is still seen whole.
 const OVERLAP: usize = 256;
 
 pub struct Line<'a> {
@@ -17,7 +18,8 @@ pub struct Line<'a> {
     pub at_start: bool,
 }
 
-/// Bytes that are not text become U+FFFD: a log may hold anything beside the lines that matter.
+/// Calls `each` for every line. Invalid bytes become U+FFFD and are not an error, because a log may
+/// hold anything beside the lines that matter.
 pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()> {
     let mut start = Vec::new();
     source.by_ref().take(3).read_to_end(&mut start)?;
@@ -32,7 +34,7 @@ pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()>
     while reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut bytes)? > 0 {
         let text =
             str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
-        // Joined files have a byte-order mark where each begins.
+        // Concatenated files have a byte-order mark where each of them begins.
         let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);
         each(Line { number, text, at_start });
         at_start = bytes.ends_with(b"\n");
@@ -65,7 +67,8 @@ mod tests {
             let text = mark.to_owned() + &written.join(ending);
             let wide = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
             let expected: Vec<_> = (1..).zip(written).collect();
-            for bytes in [text.clone().into_bytes(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
+            let (little, big) = (wide(u16::to_le_bytes), wide(u16::to_be_bytes));
+            for bytes in [text.clone().into_bytes(), little, big] {
                 prop_assert_eq!(&lines(&bytes), &expected);
             }
         }

@@ -1,4 +1,5 @@
-//! Another engine's logs in, evidence out. Nothing here decides whether it is good.
+//! Scans another engine's logs for receipts, JSON results and errors, and summarises them in a
+//! [`Log`]. The judge decides whether they are correct.
 
 mod answer;
 mod lines;
@@ -18,16 +19,16 @@ use anyhow::{Context, Result};
 use lines::Line;
 use prefix::{Launcher, Tag};
 use reassembler::LineReassembler;
-use receipt::Reading;
+use receipt::ParsedReceipt;
 use regex::Regex;
 use tpgate_base::{
     ids::Rank,
     text::{printable, shorten},
 };
 
-use crate::log::{Flaw, Flawed, Log, Spot};
+use crate::log::{Log, LogLocation, Problem, ProblemKind};
 
-const MAX_FLAWS_OF_A_KIND: usize = 64;
+const MAX_PROBLEMS_PER_KIND: usize = 64;
 const ERRORS: &str = concat!(
     r"(?i-u:\[trt\] +(?:internal_)?error:|trt_log\[(?:internal_)?error\]|\[trt\] \[[ef]\]",
     r"|\[e\] \[trt\]|\[tensorrt(?:-llm)?\] ?\[error\]|error code [0-9]+:|internal error:",
@@ -41,10 +42,10 @@ const DEATHS: &str = concat!(
 
 static ERROR: LazyLock<Regex> = LazyLock::new(|| Regex::new(ERRORS).unwrap());
 static DEATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(DEATHS).unwrap());
-static ROWS: LazyLock<Regex> =
+static KV_CACHE_ROWS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(?:\[[a-z.]+\] )?KV cache rows=([0-9]+)(?: |$)").unwrap());
-/// Most lines match none of this, and are not taken apart.
-static NOTABLE: LazyLock<Regex> = LazyLock::new(|| {
+/// A quick first filter. Most lines do not match it, and are skipped without being parsed.
+static RELEVANT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"\[trtmc\.pre|\[tpgate\.pr|KV cache rows=|\{{|{ERRORS}|{DEATHS}")).unwrap()
 });
 
@@ -64,7 +65,7 @@ pub fn read(paths: &[PathBuf]) -> Result<Log> {
 }
 
 fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io::Result<()> {
-    let at = Spot { file: printable(name).into(), line: 0 };
+    let at = LogLocation { file: printable(name).into(), line: 0 };
     let mut scanner = Scanner {
         log,
         at,
@@ -77,7 +78,7 @@ fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io:
     scanner.close_indented();
     for (rank, text) in std::mem::take(&mut scanner.reassembler.0) {
         if receipt::read(text.trim()).is_some() {
-            scanner.flaw(Flaw::TornReceipt, Some(rank), &text);
+            scanner.add_problem(ProblemKind::TornReceipt, Some(rank), &text);
         }
     }
     Ok(())
@@ -85,12 +86,14 @@ fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io:
 
 struct Scanner<'a> {
     log: &'a mut Log,
-    at: Spot,
+    at: LogLocation,
     /// The rank of untagged lines.
     rank: Option<Rank>,
-    /// Whose tag, if any, the file's first receipt had.
+    /// The launcher whose tag was on the file's first receipt. It is `Some(None)` if that receipt
+    /// had no tag.
     launcher: Option<Option<Launcher>>,
-    /// A JSON object that is spread over lines: its writer, and its text so far.
+    /// A JSON object that spans several lines and is still open: the tag of its writer, and its
+    /// text so far.
     indented: Option<(Option<Tag>, String)>,
     reassembler: LineReassembler,
 }
@@ -98,16 +101,16 @@ struct Scanner<'a> {
 impl Scanner<'_> {
     fn line(&mut self, line: Line) {
         let text = prefix::without_colour(line.text);
-        if self.indented.is_none() && self.reassembler.0.is_empty() && !NOTABLE.is_match(&text) {
+        if self.indented.is_none() && self.reassembler.0.is_empty() && !RELEVANT.is_match(&text) {
             return;
         }
         self.at.line = line.number;
         self.log.lines += 1;
         if !line.at_start {
-            if receipt::read(&text).is_some_and(|reading| reading != Reading::Quoted) {
-                self.flaw(Flaw::TornReceipt, None, &text);
+            if receipt::read(&text).is_some_and(|parsed| parsed != ParsedReceipt::Quoted) {
+                self.add_problem(ProblemKind::TornReceipt, None, &text);
             }
-            return self.errors(None, &text);
+            return self.find_errors(None, &text);
         }
         let (tag, body) = match prefix::split(&text) {
             (Some(tag), written, body) if tag.launcher != Launcher::Slurm => {
@@ -121,8 +124,8 @@ impl Scanner<'_> {
         };
         // A progress bar's carriage returns start new text, but launchers put no tag after them.
         for part in body.split('\r').map(str::trim) {
-            if !self.gathers(tag, part) {
-                self.part(tag, part);
+            if !self.collect_indented(tag, part) {
+                self.scan_text(tag, part);
             }
         }
     }
@@ -131,8 +134,9 @@ impl Scanner<'_> {
         tag.map(|tag| tag.rank).or(self.rank)
     }
 
-    /// Whether the text is a line of an indented JSON object.
-    fn gathers(&mut self, tag: Option<Tag>, text: &str) -> bool {
+    /// Adds `text` to an indented JSON object if it starts or continues one, and returns whether it
+    /// did.
+    fn collect_indented(&mut self, tag: Option<Tag>, text: &str) -> bool {
         match &mut self.indented {
             Some((writer, json)) if *writer == tag && json.len() < lines::MAX_LINE_BYTES => {
                 let member = text.starts_with(['"', '{', '}', ']', '-'])
@@ -157,63 +161,79 @@ impl Scanner<'_> {
 
     fn close_indented(&mut self) {
         if let Some((tag, json)) = self.indented.take() {
-            self.part(tag, &json);
+            self.scan_text(tag, &json);
         }
     }
 
-    fn part(&mut self, tag: Option<Tag>, text: &str) {
+    fn scan_text(&mut self, tag: Option<Tag>, text: &str) {
         let rank = self.rank(tag);
         match answer::read(text) {
-            // The model's words may be anything, so they are not searched.
+            // Generated text may contain anything, so a result is not searched for errors or
+            // receipts.
             Some(Json::Answer(answer)) => {
                 return self.log.answers.add(answer, 2 * text.len(), rank, 0, &self.at);
             }
-            Some(Json::Torn) => self.flaw(Flaw::TornAnswer, rank, text),
+            Some(Json::Torn) => self.add_problem(ProblemKind::TornAnswer, rank, text),
             None => {}
         }
-        self.errors(rank, text);
-        // Engines report on stderr. What looks like a report on stdout is a prompt or an answer.
+        self.find_errors(rank, text);
+        // Engines write their reports to stderr. Text on stdout that looks like a report is part of
+        // a prompt or an answer.
         let on_stdout = tag.is_some_and(|tag| tag.on_stdout);
-        let rows = ROWS.captures(text).filter(|_| !on_stdout);
+        let rows = KV_CACHE_ROWS.captures(text).filter(|_| !on_stdout);
         if let Some(rows) = rows.and_then(|found| found[1].parse().ok()) {
             self.log.cache_rows.add(rows, 0, rank, 0, &self.at);
         }
         match receipt::read(text) {
             None => {}
-            Some(Reading::Glued) => self.flaw(Flaw::TornReceipt, None, text),
-            Some(Reading::Torn) if !on_stdout => self.flaw(Flaw::TornReceipt, rank, text),
-            Some(Reading::Whole(said, signature)) if !on_stdout => {
+            Some(ParsedReceipt::AfterPartialLine) => {
+                self.add_problem(ProblemKind::TornReceipt, None, text)
+            }
+            Some(ParsedReceipt::Torn) if !on_stdout => {
+                self.add_problem(ProblemKind::TornReceipt, rank, text)
+            }
+            Some(ParsedReceipt::Complete(prefill, origin)) if !on_stdout => {
                 let launcher = tag.map(|tag| tag.launcher);
-                let signer = signature.as_ref().map(|signature| signature.rank);
+                let stated_rank = origin.as_ref().map(|origin| origin.rank);
                 if *self.launcher.get_or_insert(launcher) != launcher
-                    || rank.zip(signer).is_some_and(|(rank, signer)| rank != signer)
+                    || rank.zip(stated_rank).is_some_and(|(rank, stated_rank)| rank != stated_rank)
                 {
-                    return self.flaw(Flaw::StrayReceipt, rank, text);
+                    return self.add_problem(ProblemKind::MismatchedPrefix, rank, text);
                 }
-                let run = signature.as_ref().map_or(0, |signature| signature.run);
-                self.log.receipts.add(said, text.len(), signer.or(rank), run, &self.at);
-                if let Some(signature) = signature {
-                    self.log.seats.add(signature.seat, text.len(), signer, 0, &self.at);
+                let run = origin.as_ref().map_or(0, |origin| origin.run);
+                self.log.receipts.add(prefill, text.len(), stated_rank.or(rank), run, &self.at);
+                if let Some(origin) = origin {
+                    self.log.devices.add(
+                        origin.host_and_device,
+                        text.len(),
+                        stated_rank,
+                        0,
+                        &self.at,
+                    );
                 }
             }
-            Some(_) => drop(self.log.echo.get_or_insert_with(|| self.at.clone())),
+            Some(_) => drop(self.log.quoted_receipt.get_or_insert_with(|| self.at.clone())),
         }
     }
 
-    fn errors(&mut self, rank: Option<Rank>, text: &str) {
-        let found = [(Flaw::Error, &ERROR), (Flaw::Death, &DEATH)]
+    fn find_errors(&mut self, rank: Option<Rank>, text: &str) {
+        let found = [(ProblemKind::Error, &ERROR), (ProblemKind::RankDeath, &DEATH)]
             .into_iter()
-            .find_map(|(flaw, pattern)| Some((flaw, pattern.find(text)?.start())));
-        if let Some((flaw, start)) = found {
-            self.flaw(flaw, rank, &text[text.floor_char_boundary(start.saturating_sub(100))..]);
+            .find_map(|(kind, pattern)| Some((kind, pattern.find(text)?.start())));
+        if let Some((kind, start)) = found {
+            self.add_problem(
+                kind,
+                rank,
+                &text[text.floor_char_boundary(start.saturating_sub(100))..],
+            );
         }
     }
 
-    fn flaw(&mut self, flaw: Flaw, rank: Option<Rank>, text: &str) {
-        let kept = || self.log.flaws.iter().filter(|kept| kept.flaw == flaw);
-        if kept().all(|kept| kept.rank != rank) && kept().count() < MAX_FLAWS_OF_A_KIND {
+    fn add_problem(&mut self, kind: ProblemKind, rank: Option<Rank>, text: &str) {
+        let kept = || self.log.problems.iter().filter(|kept| kept.kind == kind);
+        if kept().all(|kept| kept.rank != rank) && kept().count() < MAX_PROBLEMS_PER_KIND {
             let text = printable(&shorten(text, 240));
-            self.log.flaws.push(Flawed { flaw, rank, at: self.at.clone(), text });
+            self.log.problems.push(Problem { kind, rank, at: self.at.clone(), text });
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What CI systems and launchers put in front of a rank's line.
+//! Parses the prefixes that CI systems and launchers add to a line: time stamps, colour codes, and
+//! the tag that names the rank.
 
 use std::{borrow::Cow, path::Path, sync::LazyLock};
 
@@ -50,7 +51,8 @@ pub fn without_colour(line: &str) -> Cow<'_, str> {
     if line.contains('\x1b') { ESCAPES.replace_all(line, "") } else { line.into() }
 }
 
-/// The tag that starts a line, as read and as written, and the text after it.
+/// Skips a line's time stamps, and returns its parsed tag, that tag's text, and the rest of the
+/// line.
 pub fn split(line: &str) -> (Option<Tag>, &str, &str) {
     use Launcher::*;
     let rest = &line[STAMPS.find(line).map_or(0, |stamps| stamps.end())..];
@@ -117,11 +119,14 @@ pub mod tests {
             let line = format!("{stamp}{}{body}\x1b[0m", tag.replace('R', &rank.to_string()));
             let line = without_colour(&line);
             let (found, _, text) = split(&line);
-            prop_assert_eq!((found.map(|tag| tag.rank), text.trim_start()), (Some(Rank(rank)), &*body));
+            let found = found.map(|tag| tag.rank);
+            prop_assert_eq!((found, text.trim_start()), (Some(Rank(rank)), &*body));
         }
 
         #[test]
-        fn a_tag_after_other_words_is_not_a_tag(words in "[a-z]{1,9}[ :\"]", tag in select(TAGGED)) {
+        fn a_tag_after_other_words_is_not_a_tag(
+            words in "[a-z]{1,9}[ :\"]", tag in select(TAGGED),
+        ) {
             prop_assert_eq!(split(&(words + &tag.replace('R', "3"))).0, None);
         }
     }

@@ -1,18 +1,19 @@
-//! The first place where two runs part, whatever their sharding and chunking. It reads journals,
-//! and knows nothing of the engines that wrote them.
+//! `tpgate diff`: finds the first point at which two traced runs diverge, even if they are sharded
+//! or chunked differently. It reads only journals, and knows nothing about the engines that wrote
+//! them.
 
 mod noise;
 mod run;
-mod shares;
-mod side;
+mod run_case;
+mod shards;
 mod tensors;
 #[cfg(test)]
 mod tests;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use run::Run;
-use side::Side;
-use tensors::Walk;
+use run_case::RunCase;
+use tensors::SiteComparison;
 use tpgate_base::{
     ids::Site,
     text::{nearest, printable},
@@ -27,8 +28,9 @@ use crate::verdict::{
 /// The checks that every compared case must report.
 const CHECKS: &[Check] = &[Check::RollCall, Check::Prompt, Check::Parity, Check::Output];
 
-/// The run whose ranks the verdict speaks of: the more finely sharded, or else the second.
-fn suspect(runs: [&Run; 2]) -> usize {
+/// The index of the run whose ranks the verdict reports on. That is the run with more ranks, or the
+/// second run if they have equally many.
+fn subject_index(runs: [&Run; 2]) -> usize {
     usize::from(runs[1].world >= runs[0].world)
 }
 
@@ -37,19 +39,20 @@ pub fn compare(
     only: Option<&str>,
     precision: Option<Precision>,
 ) -> Result<Verdict> {
-    let ours = runs[suspect(runs)];
-    let hellos = || ours.journals.values().filter_map(|journal| journal.hello.as_ref());
+    let subject = runs[subject_index(runs)];
+    let hellos = || subject.journals.values().filter_map(|journal| journal.hello.as_ref());
     let first = hellos().next();
     let mut verdict = VerdictBuilder::new(RunInfo {
-        world_size: ours.world,
+        world_size: subject.world,
         backend: first.map_or("unknown".to_owned(), |hello| hello.backend.to_string()),
         collective: first.map_or("unknown", |hello| &hello.collective).to_owned(),
         ranks: hellos().map(RankInfo::of).collect(),
     });
-    verdict.missing_ranks(ours.missing.clone());
+    verdict.missing_ranks(subject.missing.clone());
     verdict.invalidate(runs.iter().flat_map(|run| run.findings.clone()));
     let compared = cases(runs, only, precision, &mut verdict);
-    // A broken run explains why there is nothing to compare, and fails the gate for it.
+    // If a run is broken, its findings already fail the gate and explain why there was nothing to
+    // compare, so the error is dropped.
     if runs.iter().all(|run| run.findings.is_empty()) {
         compared?;
     }
@@ -73,7 +76,7 @@ fn cases(
         let known = pairs
             .iter()
             .flatten()
-            .chain(unpaired.iter().map(|it| &it.1))
+            .chain(unpaired.iter().map(|entry| &entry.1))
             .map(|case| case.name.as_str());
         let near = nearest(name, known);
         ensure!(near == name, "--case {name:?} selects nothing; did you mean {near:?}?");
@@ -84,7 +87,7 @@ fn cases(
         bail!("{} and {} have no case with the same name or prompt", runs[0].label, runs[1].label);
     }
     for [a, b] in pairs {
-        let (case, note) = case(&[Side::new(runs[0], a), Side::new(runs[1], b)], precision)?;
+        let (case, note) = case(&[RunCase::new(runs[0], a), RunCase::new(runs[1], b)], precision)?;
         verdict.case(case);
         verdict.notes(note);
     }
@@ -97,13 +100,16 @@ fn cases(
     Ok(())
 }
 
+/// The pairs of matching cases, and the unmatched cases with the index of their run.
 type Paired<'a> = (Vec<[&'a Sequence; 2]>, Vec<(usize, &'a Sequence)>);
 
-/// Pairs cases by name, then by prompt; two lone cases are a pair in any event.
+/// Pairs cases by name, and then by prompt. If each run has only one case, the two are always
+/// paired.
 fn pair<'a>(mut a: Vec<&'a Sequence>, mut b: Vec<&'a Sequence>) -> Paired<'a> {
     let lone = a.len() == 1 && b.len() == 1;
     let named = |x: &Sequence, y: &Sequence| lone || x.name == y.name;
-    let prompted = |x: &Sequence, y: &Sequence| x.tokens[..x.prompt] == y.tokens[..y.prompt];
+    let prompted =
+        |x: &Sequence, y: &Sequence| x.tokens[..x.prompt_len] == y.tokens[..y.prompt_len];
     let mut pairs = Vec::new();
     for alike in [&named as &dyn Fn(&Sequence, &Sequence) -> bool, &prompted] {
         a.retain(|&x| {
@@ -116,46 +122,58 @@ fn pair<'a>(mut a: Vec<&'a Sequence>, mut b: Vec<&'a Sequence>) -> Paired<'a> {
 }
 
 /// Compares one case. If the runs agree, it also gives a note on how much was compared.
-fn case(sides: &[Side; 2], precision: Option<Precision>) -> Result<(CaseBuilder, Option<String>)> {
-    let ours = &sides[suspect(sides.each_ref().map(|side| side.run))];
+fn case(
+    sides: &[RunCase; 2],
+    precision: Option<Precision>,
+) -> Result<(CaseBuilder, Option<String>)> {
+    let subject = &sides[subject_index(sides.each_ref().map(|side| side.run))];
     let [a, b] = sides.each_ref().map(|side| side.sequence);
-    let mut case = CaseBuilder::new(&ours.sequence.name, CHECKS);
-    let (prompt, generated) = ours.sequence.tokens.split_at(ours.sequence.prompt);
+    let mut case = CaseBuilder::new(&subject.sequence.name, CHECKS);
+    let (prompt, generated) = subject.sequence.tokens.split_at(subject.sequence.prompt_len);
     (case.details.prompt_token_ids, case.details.token_ids) = (prompt.into(), generated.into());
 
-    let shared = a.tokens.iter().zip(&b.tokens).take_while(|(a, b)| a == b).count();
-    let mut astray = sides.iter().find_map(Side::astray);
-    let absent = astray.take_if(|finding| finding.check == Check::RollCall);
-    let other_prompt = astray.take_if(|finding| finding.check == Check::Prompt).or_else(|| {
-        let differs = absent.is_none() && shared < a.prompt.max(b.prompt);
-        differs.then(|| other_token(sides, FindingKind::WrongPrompt, shared, ""))
-    });
-    case.check(Check::RollCall, CheckResult::ran(ours.journals(), absent));
-    case.check(Check::Prompt, CheckResult::ran(Examined::records("prompt", shared), other_prompt));
+    let common_len = a.tokens.iter().zip(&b.tokens).take_while(|(a, b)| a == b).count();
+    let mut rank_mismatch = sides.iter().find_map(RunCase::rank_mismatch);
+    let absent = rank_mismatch.take_if(|finding| finding.check == Check::RollCall);
+    let other_prompt =
+        rank_mismatch.take_if(|finding| finding.check == Check::Prompt).or_else(|| {
+            let differs = absent.is_none() && common_len < a.prompt_len.max(b.prompt_len);
+            differs.then(|| token_mismatch(sides, FindingKind::WrongPrompt, common_len, ""))
+        });
+    case.check(Check::RollCall, CheckResult::ran(subject.journals(), absent));
+    case.check(
+        Check::Prompt,
+        CheckResult::ran(Examined::records("prompt", common_len), other_prompt),
+    );
     if case.failed(Check::RollCall) || case.failed(Check::Prompt) {
         return Ok((case, None));
     }
 
-    let precision = noise_of(sides, precision)?;
-    let mut walk = Walk::new(sides, &a.tokens[..shared], precision);
-    let found = walk.first_difference().or(astray);
-    case.check(Check::Parity, CheckResult::ran(Examined::records("trace", walk.heat.len()), found));
+    let precision = noise_precision(sides, precision)?;
+    let mut comparison = SiteComparison::new(sides, &a.tokens[..common_len], precision);
+    let found = comparison.first_difference().or(rank_mismatch);
+    case.check(
+        Check::Parity,
+        CheckResult::ran(Examined::records("trace", comparison.site_errors.len()), found),
+    );
     if !case.failed(Check::Parity) {
-        case.check(Check::Output, continuation(sides, shared, &walk));
+        case.check(Check::Output, continuation(sides, common_len, &comparison));
     }
     let agree = !(case.failed(Check::Parity) || case.failed(Check::Output));
-    let note = agree.then(|| coverage(&walk, shared, &ours.sequence.name));
-    (case.details.precision, case.details.error_over_bound) = (Some(precision), walk.heat);
+    let note = agree.then(|| coverage(&comparison, common_len, &subject.sequence.name));
+    (case.details.precision, case.details.error_over_bound) =
+        (Some(precision), comparison.site_errors);
     Ok((case, note))
 }
 
-/// The precision whose rounding the two runs may differ by.
-fn noise_of(sides: &[Side; 2], asked: Option<Precision>) -> Result<Precision> {
-    let numerics = |side: &Side| {
+/// The precision whose rounding error is allowed between the two runs.
+fn noise_precision(sides: &[RunCase; 2], asked: Option<Precision>) -> Result<Precision> {
+    let numerics = |side: &RunCase| {
         let (label, name) = (&side.run.label, &side.sequence.name);
         ensure!(
-            side.traced() > 0,
-            "{label}: case {name:?} has no layer's result, so there is nothing to compare; run it with tracing on"
+            side.traced_len() > 0,
+            "{label}: case {name:?} has no layer's result, so there is nothing to compare; run \
+             it with tracing on"
         );
         side.numerics().with_context(|| format!("{label}: no `model` line gives the precision"))
     };
@@ -165,52 +183,67 @@ fn noise_of(sides: &[Side; 2], asked: Option<Precision>) -> Result<Precision> {
         "no `fed` line gives the tokens"
     );
     let backend =
-        |side: &Side| Some(side.run.journals.values().next()?.hello.as_ref()?.backend.clone());
+        |side: &RunCase| Some(side.run.journals.values().next()?.hello.as_ref()?.backend.clone());
     let exact = a == b && a.exact && backend(&sides[0]) == backend(&sides[1]);
     Ok(asked.unwrap_or(if exact { Precision::Fp32 } else { a.precision.max(b.precision) }))
 }
 
-fn other_token(sides: &[Side; 2], kind: FindingKind, position: usize, evidence: &str) -> Finding {
-    let [a, b] = sides.each_ref().map(|Side { run, sequence, .. }| {
+fn token_mismatch(
+    sides: &[RunCase; 2],
+    kind: FindingKind,
+    position: usize,
+    evidence: &str,
+) -> Finding {
+    let [a, b] = sides.each_ref().map(|RunCase { run, sequence, .. }| {
         let token =
             sequence.tokens.get(position).map_or("nothing".to_owned(), |id| format!("id {id}"));
-        format!("{} has {token}, with a prompt of {} tokens", run.label, sequence.prompt)
+        format!("{} has {token}, with a prompt of {} tokens", run.label, sequence.prompt_len)
     });
     let what = if kind == FindingKind::WrongPrompt { "prompts" } else { "continuations" };
     let message = format!("the {what} differ at token {position}\n{a}\n{b}{evidence}");
     Finding { token_index: Some(position), ..Finding::new(kind, [], message) }
 }
 
-fn continuation(sides: &[Side; 2], shared: usize, walk: &Walk) -> CheckResult {
+fn continuation(
+    sides: &[RunCase; 2],
+    common_len: usize,
+    comparison: &SiteComparison,
+) -> CheckResult {
     let all = |test: &dyn Fn(&Sequence) -> bool| sides.iter().all(|side| test(side.sequence));
-    let prompt = sides.iter().map(|side| side.sequence.prompt).fold(0, usize::max);
-    let generated = Examined::records("generated token", shared.saturating_sub(prompt));
-    if !all(&|it| it.tokens.len() > shared) {
+    let prompt = sides.iter().map(|side| side.sequence.prompt_len).fold(0, usize::max);
+    let generated = Examined::records("generated token", common_len.saturating_sub(prompt));
+    if !all(&|sequence| sequence.tokens.len() > common_len) {
         let why =
-            (shared <= prompt).then(|| "the runs do not both go on past the prompt".to_owned());
+            (common_len <= prompt).then(|| "the runs do not both go on past the prompt".to_owned());
         return CheckResult::ran(generated, []).unless_skipped(why);
     }
-    // If each took its largest logit and the logits agree, the two tokens nearly tie.
-    if all(&|it| it.greedy.contains(&shared)) && walk.scored.contains(&shared.saturating_sub(1)) {
+    // If both runs chose greedily and their logits agree within the bounds, then the two tokens are
+    // a near tie.
+    if all(&|sequence| sequence.greedy.contains(&common_len))
+        && comparison.logit_positions.contains(&common_len.saturating_sub(1))
+    {
         return CheckResult::not_run(format!(
-            "the runs take different sides of a near tie at token {shared}"
+            "the runs take different sides of a near tie at token {common_len}"
         ));
     }
     let evidence =
         "\nwhat was traced before it agrees, and nothing shows a near tie; is either run sampled?";
-    CheckResult::ran(generated, [other_token(sides, FindingKind::OutputDiffers, shared, evidence)])
+    CheckResult::ran(
+        generated,
+        [token_mismatch(sides, FindingKind::OutputDiffers, common_len, evidence)],
+    )
 }
 
-fn coverage(walk: &Walk, shared: usize, case: &str) -> String {
+fn coverage(comparison: &SiteComparison, common_len: usize, case: &str) -> String {
     let unseen = [Site::EMBED, Site::LOGITS]
         .into_iter()
-        .filter(|site| walk.heat.iter().all(|heat| heat.site != *site));
+        .filter(|site| comparison.site_errors.iter().all(|errors| errors.site != *site));
     format!(
-        "{}: {} sites agree on {} of {shared} tokens, with noise of {}{}",
+        "{}: {} sites agree on {} of {common_len} tokens, with noise of {}{}",
         printable(case),
-        walk.heat.len(),
-        walk.traced,
-        Real(walk.noise.level),
+        comparison.site_errors.len(),
+        comparison.traced_len,
+        Real(comparison.noise.level),
         unseen.map(|site| format!("; {site} not compared")).collect::<String>()
     )
 }

@@ -1,4 +1,5 @@
-//! One side of a comparison, and what is wrong with it taken alone.
+//! Reads one of the two runs that `diff` compares, and finds the faults that show without the
+//! other.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -44,7 +45,7 @@ impl Run {
             let file = folder::journal_path(path, rank);
             let journal = TraceJournal::read(&file).and_then(|journal| {
                 let belongs =
-                    journal.hello.as_ref().is_some_and(|it| it.belongs_to(&id, rank, world));
+                    journal.hello.as_ref().is_some_and(|hello| hello.belongs_to(&id, rank, world));
                 ensure!(belongs, "its `hello` is not that of rank {rank} of this run");
                 Ok(journal)
             });

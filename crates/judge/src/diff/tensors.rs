@@ -1,5 +1,5 @@
-//! Walks two runs' sites in running order, to the first that differs. Whatever differs at a later
-//! site may follow from it, and nothing at an earlier one can.
+//! Compares two runs site by site, in execution order, and stops at the first site that differs. A
+//! difference at a later site may be a consequence of that one, so it is not reported.
 
 use std::collections::BTreeSet;
 
@@ -11,58 +11,62 @@ use tpgate_evidence::{Finding, FindingKind, Real};
 use tpgate_numerics::precision::Precision;
 
 use super::{
-    noise::{self, Breach, Gap, Noise},
-    shares::{self, Segment},
-    side::{Part, Side},
-    suspect,
+    noise::{self, Breach, NoiseModel, TensorDiff},
+    run_case::{RunCase, TensorRole},
+    shards::{self, Segment},
+    subject_index,
 };
 use crate::verdict::SiteErrors;
 
-pub struct Walk<'a> {
-    sides: &'a [Side<'a>; 2],
+pub struct SiteComparison<'a> {
+    sides: &'a [RunCase<'a>; 2],
     /// The tokens that both runs were fed.
     tokens: &'a [TokenId],
-    pub noise: Noise,
-    pub heat: Vec<SiteErrors>,
+    pub noise: NoiseModel,
+    pub site_errors: Vec<SiteErrors>,
     /// The positions at which the logits were compared.
-    pub scored: BTreeSet<usize>,
-    /// Both runs traced the positions below this.
-    pub traced: usize,
+    pub logit_positions: BTreeSet<usize>,
+    /// The number of leading positions that both runs traced.
+    pub traced_len: usize,
 }
 
-impl<'a> Walk<'a> {
-    pub fn new(sides: &'a [Side<'a>; 2], tokens: &'a [TokenId], precision: Precision) -> Self {
-        let traced = sides.iter().map(Side::traced).fold(tokens.len(), usize::min);
+impl<'a> SiteComparison<'a> {
+    pub fn new(sides: &'a [RunCase<'a>; 2], tokens: &'a [TokenId], precision: Precision) -> Self {
+        let traced_len = sides.iter().map(RunCase::traced_len).fold(tokens.len(), usize::min);
         Self {
             sides,
             tokens,
-            noise: Noise::new(precision),
-            heat: Vec::new(),
-            scored: BTreeSet::new(),
-            traced,
+            noise: NoiseModel::new(precision),
+            site_errors: Vec::new(),
+            logit_positions: BTreeSet::new(),
+            traced_len,
         }
     }
 
     pub fn first_difference(&mut self) -> Option<Finding> {
         let sites = &self.sides[0].sites() | &self.sides[1].sites();
         sites.into_iter().find_map(|site| {
-            [Part::Input, Part::Result].into_iter().find_map(|part| self.step(site, part))
+            [TensorRole::Input, TensorRole::Result]
+                .into_iter()
+                .find_map(|role| self.compare_site(site, role))
         })
     }
 
-    fn step(&mut self, site: Site, part: Part) -> Option<Finding> {
-        if let Some(split) = self.sides.iter().find_map(|side| side.split(site, part)) {
-            return Some(split);
+    fn compare_site(&mut self, site: Site, role: TensorRole) -> Option<Finding> {
+        if let Some(replica_mismatch) =
+            self.sides.iter().find_map(|side| side.replica_mismatch(site, role))
+        {
+            return Some(replica_mismatch);
         }
-        let rows = self.sides.each_ref().map(|side| side.rows(site, part));
-        let gap = Gap::between(&rows[0], &rows[1], self.tokens);
-        if part == Part::Input {
-            let breach = self.noise.breach(site, &gap)?;
+        let rows = self.sides.each_ref().map(|side| side.rows(site, role));
+        let diff = TensorDiff::between(&rows[0], &rows[1], self.tokens);
+        if role == TensorRole::Input {
+            let breach = self.noise.breach(site, &diff)?;
             let hint = "the sites before it agree, so look at the norm or the residual sum";
-            return Some(self.finding(site, &breach, part, &[], hint));
+            return Some(self.finding(site, &breach, role, &[], hint));
         }
         if site.layer.is_some()
-            && let Some(position) = (0..self.traced).find(|at| !gap.errors.contains_key(at))
+            && let Some(position) = (0..self.traced_len).find(|at| !diff.errors.contains_key(at))
         {
             let label = &self.sides[usize::from(rows[0].contains_key(&position))].run.label;
             let message = format!(
@@ -73,35 +77,35 @@ impl<'a> Walk<'a> {
                 ..Finding::new(FindingKind::TraceDiffers, [], message).at(site)
             });
         }
-        if gap.errors.is_empty() {
+        if diff.errors.is_empty() {
             return None;
         }
         if site == Site::LOGITS {
-            self.scored.extend(gap.errors.keys());
+            self.logit_positions.extend(diff.errors.keys());
         }
 
-        let segments = shares::segments(self.sides, site, &gap);
+        let segments = shards::segments(self.sides, site, &diff);
         let gains: Vec<f32> = segments
             .iter()
-            .map(|it| noise::gain(&it.pairs(&gap.distinct)).unwrap_or(0.0))
+            .map(|segment| noise::gain(&segment.pairs(&diff.distinct)).unwrap_or(0.0))
             .collect();
         let (gain, gain_bound) =
             (gains.iter().copied().fold(0.0, f32::max), self.noise.gain_bound(site));
-        let ratio = self.noise.ratio(site, &gap).worse(Real(gain / gain_bound));
-        let (found, blamed) = if let Some(breach) = self.noise.breach(site, &gap) {
-            let (guilty, hint) = self.blame(&segments, &breach);
-            let found = self.finding(site, &breach, part, &guilty, hint);
+        let ratio = self.noise.ratio(site, &diff).worse(Real(gain / gain_bound));
+        let (found, blamed) = if let Some(breach) = self.noise.breach(site, &diff) {
+            let (faulty, hint) = self.blame(&segments, &breach);
+            let found = self.finding(site, &breach, role, &faulty, hint);
             (Some(found.clone()), found.ranks)
         } else if gain > gain_bound {
-            let guilty: Vec<_> = segments
+            let faulty: Vec<_> = segments
                 .iter()
                 .zip(&gains)
-                .filter(|(_, own)| **own > gain / 2.0)
-                .map(|it| it.0)
+                .filter(|(_, segment_gain)| **segment_gain > gain / 2.0)
+                .map(|(segment, _)| segment)
                 .collect();
-            let guilty = if guilty.len() < segments.len() { guilty } else { Vec::new() };
+            let faulty = if faulty.len() < segments.len() { faulty } else { Vec::new() };
             let breach = Breach {
-                positions: gap.distinct.clone(),
+                positions: diff.distinct.clone(),
                 error: Real(gain),
                 bound: gain_bound,
                 steady: true,
@@ -109,40 +113,47 @@ impl<'a> Walk<'a> {
             let found = self.finding(
                 site,
                 &breach,
-                part,
-                &guilty,
+                role,
+                &faulty,
                 "that is a steady factor on one share of the result",
             );
             (Some(found.clone()), found.ranks)
         } else {
-            self.noise.absorb(&gap);
+            self.noise.update(&diff);
             (None, Vec::new())
         };
-        let own = |rank| (blamed.is_empty() || blamed.contains(&rank)).then_some(ratio);
-        let world = self.sides[suspect(self.sides.each_ref().map(|side| side.run))].run.world;
-        self.heat.push(SiteErrors { site, ranks: Rank::all(world).map(own).collect() });
+        let ratio_of = |rank| (blamed.is_empty() || blamed.contains(&rank)).then_some(ratio);
+        let world = self.sides[subject_index(self.sides.each_ref().map(|side| side.run))].run.world;
+        self.site_errors.push(SiteErrors { site, ranks: Rank::all(world).map(ratio_of).collect() });
         found
     }
 
-    /// The segments that account for a breach, and a line on what that means.
+    /// Returns the segments that account for a breach, and a hint for the finding's message.
     fn blame<'s>(
         &self,
         segments: &'s [Segment],
         breach: &Breach,
     ) -> (Vec<&'s Segment>, &'static str) {
-        let errors: Vec<f32> = segments.iter().map(|it| it.error(&breach.positions)).collect();
+        let errors: Vec<f32> =
+            segments.iter().map(|segment| segment.error(&breach.positions)).collect();
         let largest = errors.iter().copied().fold(0.0, f32::max);
-        let least = (largest / 2.5).min(10.0 * self.noise.level);
-        let guilty: Vec<_> =
-            segments.iter().zip(errors).filter(|(_, own)| *own >= least).map(|it| it.0).collect();
-        if segments.len() < 2 || segments.iter().any(|it| it.pairs(&breach.positions).is_empty()) {
+        let threshold = (largest / 2.5).min(10.0 * self.noise.level);
+        let faulty: Vec<_> = segments
+            .iter()
+            .zip(errors)
+            .filter(|(_, error)| *error >= threshold)
+            .map(|(segment, _)| segment)
+            .collect();
+        if segments.len() < 2
+            || segments.iter().any(|segment| segment.pairs(&breach.positions).is_empty())
+        {
             (Vec::new(), "the traces do not split this result by rank")
         } else if largest < breach.error.0.min(1.0) / 8.0 {
             (Vec::new(), "every rank's share agrees, so look at the all-reduce and what follows it")
-        } else if guilty.len() == segments.len() {
+        } else if faulty.len() == segments.len() {
             (Vec::new(), "every rank's share differs, so the cause is common to them")
         } else {
-            (guilty, "the other shares of the result agree")
+            (faulty, "the other shares of the result agree")
         }
     }
 
@@ -150,26 +161,27 @@ impl<'a> Walk<'a> {
         &self,
         site: Site,
         breach: &Breach,
-        part: Part,
-        guilty: &[&Segment],
+        role: TensorRole,
+        faulty: &[&Segment],
         hint: &str,
     ) -> Finding {
         let runs = self.sides.each_ref().map(|side| side.run);
         let owners = |side: usize| {
             Vec::from_iter(BTreeSet::from_iter(
-                guilty.iter().flat_map(|it| it.owners[side].clone()),
+                faulty.iter().flat_map(|segment| segment.owners[side].clone()),
             ))
         };
-        let name = |side: usize| match guilty.is_empty() || runs[side].world == 1 {
+        let name = |side: usize| match faulty.is_empty() || runs[side].world == 1 {
             true => runs[side].label.clone(),
             false => format!("{} of {}", ranks(&owners(side)), runs[side].label),
         };
-        let (side, position) = (suspect(runs), breach.positions[0]);
+        let (side, position) = (subject_index(runs), breach.positions[0]);
         let message = format!(
-            "{} and {} part at {site}, token {position}\nthe {} is off by {}{}; the bound here is {}\n{hint}",
+            "{} and {} part at {site}, token {position}\n\
+             the {} is off by {}{}; the bound here is {}\n{hint}",
             name(side),
             name(1 - side),
-            part,
+            role,
             breach.error,
             if breach.steady { " over most tokens" } else { "" },
             Real(breach.bound),

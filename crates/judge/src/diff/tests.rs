@@ -1,4 +1,5 @@
-//! Runs of a made-up model, in which each of 12 columns adds a seeded row to each result.
+//! Tests of `diff` on a synthetic model, in which each of 12 columns adds a seeded row to each
+//! result.
 
 use std::ops::Range;
 
@@ -13,8 +14,9 @@ use crate::verdict::Outcome;
 const TOKENS: usize = 40;
 const COLUMNS: usize = 12;
 
-/// `factor(layer, token, column)` scales what a column adds. One rank records every column's
-/// piece, as the tap does; more record one each, as tpgate does.
+/// Builds a run in which `factor(layer, token, column)` scales what a column adds. A single rank
+/// records a piece for every column, as the tap does. Several ranks record one piece each, as
+/// tpgate does.
 fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) -> f32) -> Run {
     let row = |layer: usize, token: usize, columns: Range<usize>| {
         let mut row = Row([0.0; 17]);
@@ -32,7 +34,7 @@ fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) 
             name: "case".to_owned(),
             numerics: Some(Numerics { precision, exact: false }),
             tokens: (0..TOKENS as u32).map(TokenId).collect(),
-            prompt: 30,
+            prompt_len: 30,
             ..Sequence::default()
         };
         let edge = |rank: usize| rank * COLUMNS / world;
@@ -80,7 +82,7 @@ fn cause(a: &Run, b: &Run) -> Option<Cause> {
     Some((
         found.check,
         found.ranks.iter().map(|rank| rank.0).collect(),
-        found.layer.map(|it| it.0),
+        found.layer.map(|layer| layer.0),
         found.token_index,
     ))
 }
@@ -88,36 +90,36 @@ fn cause(a: &Run, b: &Run) -> Option<Cause> {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 48, ..tpgate_testing::seeded() })]
     #[test]
-    fn a_spoiled_column_is_blamed_on_its_rank_in_any_world(
+    fn a_wrong_column_is_blamed_on_its_rank_at_any_world_size(
         world in 2..7usize, at in (0..12usize, 0..COLUMNS), from in 0..30usize,
         by in prop::sample::select(&[0.0, 1.05, -1.0, f32::NAN, f32::INFINITY][..]),
     ) {
-        let spoiled = run(world, Precision::Fp32, |layer, token, column| {
+        let faulty = run(world, Precision::Fp32, |layer, token, column| {
             if (layer, column) == at && token >= from { by } else { 1.0 }
         });
         let owner = (0..world).rfind(|rank| rank * COLUMNS / world <= at.1).unwrap();
         let expected = Some((Check::Parity, vec![owner], Some(at.0), Some(from)));
         prop_assert_eq!(cause(&clean(1), &clean(world)), None);
-        prop_assert_eq!(&cause(&clean(1), &spoiled), &expected);
-        prop_assert_eq!(&cause(&spoiled, &clean(1)), &expected);
+        prop_assert_eq!(&cause(&clean(1), &faulty), &expected);
+        prop_assert_eq!(&cause(&faulty, &clean(1)), &expected);
     }
 }
 
 #[test]
 fn shardings_with_few_common_edges_blame_every_rank_that_might_be_it() {
-    let spoiled = run(4, Precision::Fp32, |_, _, column| if column == 11 { 1.1 } else { 1.0 });
-    assert_eq!(cause(&clean(2), &spoiled).unwrap().1, [2, 3]);
-    assert_eq!(cause(&clean(3), &spoiled), Some((Check::Parity, vec![], Some(0), Some(0))));
+    let faulty = run(4, Precision::Fp32, |_, _, column| if column == 11 { 1.1 } else { 1.0 });
+    assert_eq!(cause(&clean(2), &faulty).unwrap().1, [2, 3]);
+    assert_eq!(cause(&clean(3), &faulty), Some((Check::Parity, vec![], Some(0), Some(0))));
 }
 
 #[test]
 fn a_steady_factor_within_the_noise_of_bf16_is_seen() {
-    let spoiled = run(
+    let faulty = run(
         12,
         Precision::Bf16,
         |layer, _, column| if (layer, column) == (3, 7) { 1.03 } else { 1.0 },
     );
-    assert_eq!(cause(&clean(1), &spoiled), Some((Check::Parity, vec![7], Some(3), Some(0))));
+    assert_eq!(cause(&clean(1), &faulty), Some((Check::Parity, vec![7], Some(3), Some(0))));
 }
 
 #[test]
@@ -130,8 +132,8 @@ fn an_error_that_doubles_at_each_layer_is_not_taken_for_noise() {
 
 #[test]
 fn one_lost_row_is_seen_in_bf16() {
-    let spoiled = run(2, Precision::Bf16, |layer, token, _| f32::from((layer, token) != (9, 33)));
-    let (_, _, layer, token) = cause(&clean(1), &spoiled).unwrap();
+    let faulty = run(2, Precision::Bf16, |layer, token, _| f32::from((layer, token) != (9, 33)));
+    let (_, _, layer, token) = cause(&clean(1), &faulty).unwrap();
     assert_eq!((layer, token), (Some(9), Some(33)));
 }
 
@@ -143,8 +145,8 @@ fn two_runs_that_are_both_not_finite_do_not_agree() {
 
 #[test]
 fn a_rank_with_its_own_result_is_blamed_for_the_all_reduce() {
-    let split = edited(clean(3), |rank, own| {
-        let rows = &mut own.sites.get_mut(&Site::at(4, Op::Mlp)).unwrap().result;
+    let split = edited(clean(3), |rank, sequence| {
+        let rows = &mut sequence.sites.get_mut(&Site::at(4, Op::Mlp)).unwrap().result;
         rows.get_mut(&6).unwrap().0[0] += if rank == 0 { 0.01 } else { 0.0 };
     });
     assert_eq!(cause(&clean(1), &split), Some((Check::Collective, vec![0], Some(4), Some(6))));
@@ -152,23 +154,26 @@ fn a_rank_with_its_own_result_is_blamed_for_the_all_reduce() {
 
 #[test]
 fn a_missing_layer_fails_and_no_trace_at_all_is_refused() {
-    let short = edited(clean(2), |_, own| drop(own.sites.pop_last()));
+    let short = edited(clean(2), |_, sequence| drop(sequence.sites.pop_last()));
     assert_eq!(cause(&clean(1), &short).unwrap().2, Some(11));
-    let bare = edited(clean(2), |_, own| own.sites.clear());
+    let bare = edited(clean(2), |_, sequence| sequence.sites.clear());
     assert!(compare([&clean(1), &bare], None, None).is_err());
 }
 
 #[test]
 fn another_token_fails_unless_both_runs_took_the_largest_of_equal_logits() {
-    let tie = |own: &mut Sequence| {
-        own.greedy.insert(35);
-        own.sites.entry(Site::LOGITS).or_default().result.insert(34, Row([1.0; 17]));
+    let tie = |sequence: &mut Sequence| {
+        sequence.greedy.insert(35);
+        sequence.sites.entry(Site::LOGITS).or_default().result.insert(34, Row([1.0; 17]));
     };
-    let other = |at: usize| edited(clean(2), |_, own| own.tokens[at] = TokenId(99));
+    let other = |at: usize| edited(clean(2), |_, sequence| sequence.tokens[at] = TokenId(99));
     assert_eq!(cause(&clean(1), &other(7)), Some((Check::Prompt, vec![], None, Some(7))));
     assert_eq!(cause(&clean(1), &other(35)), Some((Check::Output, vec![], None, Some(35))));
     assert_eq!(
-        cause(&edited(clean(1), |_, own| tie(own)), &edited(other(35), |_, own| tie(own))),
+        cause(
+            &edited(clean(1), |_, sequence| tie(sequence)),
+            &edited(other(35), |_, sequence| tie(sequence))
+        ),
         None
     );
 }

@@ -1,4 +1,4 @@
-//! The judge for logs, which hold receipts, results and error lines but no tensors.
+//! Judges another engine's logs, which hold receipts, results and error lines but no tensors.
 
 mod output;
 mod prefill;
@@ -15,7 +15,7 @@ use tpgate_base::{
 };
 use tpgate_evidence::{
     Check, DeviceId, Finding, FindingKind, Oracle,
-    log::{Flaw, Log, Prefill, Seen, Tally},
+    log::{Log, Occurrences, Prefill, ProblemKind, ValueCounts},
 };
 
 use crate::verdict::{
@@ -26,55 +26,65 @@ use crate::verdict::{
 #[derive(Default)]
 pub struct Expected {
     pub world: usize,
-    /// Judge only this case. Receipts that name no case are taken to be its.
+    /// The only case to judge. Receipts that name no case are assumed to belong to it.
     pub case: Option<String>,
     pub oracle: Oracle,
     /// The prompt as the checkpoint's tokenizer and template give it.
     pub prompt: Option<Vec<TokenId>>,
-    /// `max_sequence_length`, which a logged cache must match.
+    /// The case's `max_sequence_length`, which the logged size of the KV cache must match.
     pub capacity: Option<usize>,
     pub generation: Option<Generation>,
     pub share_gpu: bool,
     pub prefill_only: bool,
 }
 
-/// One thing that one rank said.
-struct Said<'a, T> {
-    what: &'a T,
+/// One distinct value that one rank logged.
+struct Reported<'a, T> {
+    value: &'a T,
     rank: Option<Rank>,
-    seen: &'a Seen,
+    occurrences: &'a Occurrences,
 }
 
-type Receipts<'a> = [Said<'a, Prefill>];
+type Receipts<'a> = [Reported<'a, Prefill>];
 
-fn statements<T>(tally: &Tally<T>, world: usize) -> impl Iterator<Item = Said<'_, T>> {
-    let alone = (world == 1).then_some(Rank(0));
-    tally.entries.iter().flat_map(move |(what, ranks)| {
-        ranks.iter().map(move |(rank, seen)| Said { what, rank: rank.or(alone), seen })
+fn reported_values<T>(
+    counts: &ValueCounts<T>,
+    world: usize,
+) -> impl Iterator<Item = Reported<'_, T>> {
+    let only_rank = (world == 1).then_some(Rank(0));
+    counts.entries.iter().flat_map(move |(value, ranks)| {
+        ranks.iter().map(move |(rank, occurrences)| Reported {
+            value,
+            rank: rank.or(only_rank),
+            occurrences,
+        })
     })
 }
 
-/// One finding for all the ranks of which `complaint` says the same.
-fn complaints<T>(
+/// Applies `describe` to each value to learn what is wrong with it. It returns at most one finding,
+/// which has a line for each distinct fault and blames all the ranks that have one.
+fn grouped_findings<T>(
     kind: FindingKind,
-    all: &[Said<T>],
-    complaint: impl Fn(&T) -> Option<String>,
+    all: &[Reported<T>],
+    describe: impl Fn(&T) -> Option<String>,
 ) -> Vec<Finding> {
-    const MOST: usize = 8;
-    let mut groups = BTreeMap::<String, Vec<&Said<T>>>::new();
-    for said in all {
-        if let Some(complaint) = complaint(said.what) {
-            groups.entry(complaint).or_default().push(said);
+    const MAX_LINES: usize = 8;
+    let mut groups = BTreeMap::<String, Vec<&Reported<T>>>::new();
+    for report in all {
+        if let Some(fault) = describe(report.value) {
+            groups.entry(fault).or_default().push(report);
         }
     }
-    let ranks = |group: &[&Said<T>]| -> Vec<Rank> {
-        BTreeSet::from_iter(group.iter().filter_map(|said| said.rank)).into_iter().collect()
+    let ranks = |group: &[&Reported<T>]| -> Vec<Rank> {
+        BTreeSet::from_iter(group.iter().filter_map(|report| report.rank)).into_iter().collect()
     };
-    let line = |(complaint, group): (&String, &Vec<&Said<T>>)| {
-        format!("{} {complaint} ({})", who(&ranks(group)), group[0].seen.first)
+    let line = |(fault, group): (&String, &Vec<&Reported<T>>)| {
+        format!("{} {fault} ({})", who(&ranks(group)), group[0].occurrences.first)
     };
-    let mut lines: Vec<String> = groups.iter().take(MOST).map(line).collect();
-    lines.extend((groups.len() > MOST).then(|| format!("and {} more", groups.len() - MOST)));
+    let mut lines: Vec<String> = groups.iter().take(MAX_LINES).map(line).collect();
+    lines.extend(
+        (groups.len() > MAX_LINES).then(|| format!("and {} more", groups.len() - MAX_LINES)),
+    );
     let blamed = groups.values().flat_map(|group| ranks(group));
     Vec::from_iter((!lines.is_empty()).then(|| Finding::new(kind, blamed, lines.join("\n"))))
 }
@@ -83,32 +93,35 @@ fn who(ranks: &[Rank]) -> String {
     if ranks.is_empty() { "the engine".to_owned() } else { text::ranks(ranks) }
 }
 
-/// A complaint about each statement whose `key` is not the commonest; in a tie, about all.
-fn dissent<T, K: Ord>(
+/// Blames the ranks whose `key` differs from the most common one. In a tie, it blames them all.
+fn minority_findings<T, K: Ord>(
     kind: FindingKind,
-    all: &[Said<T>],
+    all: &[Reported<T>],
     key: impl Fn(&T) -> K,
     show: impl Fn(&K) -> String,
 ) -> Vec<Finding> {
-    let vote = Vote::weighted(all.iter().map(|said| (key(said.what), said.seen.count)));
-    complaints(kind, all, |what| match (vote.winner(), key(what)) {
-        (Some(usual), own) if *usual == own => None,
-        (Some(usual), own) => Some(format!("had {}, where most had {}", show(&own), show(usual))),
-        (None, own) => Some(format!("had {}; they differ, with no majority", show(&own))),
+    let vote =
+        Vote::weighted(all.iter().map(|report| (key(report.value), report.occurrences.count)));
+    grouped_findings(kind, all, |value| match (vote.winner(), key(value)) {
+        (Some(usual), actual) if *usual == actual => None,
+        (Some(usual), actual) => {
+            Some(format!("had {}, where most had {}", show(&actual), show(usual)))
+        }
+        (None, actual) => Some(format!("had {}; they differ, with no majority", show(&actual))),
     })
 }
 
 pub fn judge(log: &Log, expected: &Expected) -> Verdict {
     let world = expected.world;
-    let mut cases = BTreeMap::<String, Vec<Said<Prefill>>>::new();
+    let mut cases = BTreeMap::<String, Vec<Reported<Prefill>>>::new();
     let unnamed = expected.case.as_deref().unwrap_or("prompt");
-    for said in statements(&log.receipts, world) {
-        let name = match (&said.what.own, &expected.case) {
-            (Some(own), Some(case)) if own.case != word(case) => continue,
-            (Some(own), None) => &text::printable(&own.case),
+    for report in reported_values(&log.receipts, world) {
+        let name = match (&report.value.tpgate, &expected.case) {
+            (Some(fields), Some(case)) if fields.case != word(case) => continue,
+            (Some(fields), None) => &text::printable(&fields.case),
             _ => unnamed,
         };
-        cases.entry(name.to_owned()).or_default().push(said);
+        cases.entry(name.to_owned()).or_default().push(report);
     }
     if cases.is_empty() {
         cases.insert(unnamed.to_owned(), Vec::new());
@@ -119,15 +132,15 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         world_size: world,
         backend,
         collective,
-        ranks: seats(log, world),
+        ranks: rank_infos(log, world),
     });
     verdict.invalidate(roll_call::whole_log(log, expected));
     verdict.invalidate(runtime(log, world));
-    let (alone, mut missing) = (cases.len() == 1, Vec::new());
+    let (single_case, mut missing) = (cases.len() == 1, Vec::new());
     for (name, receipts) in cases {
         let mut case = CaseBuilder::new(&name, Check::VARIANTS);
         let ranks =
-            Examined::by_rank("receipt", world, receipts.iter().filter_map(|said| said.rank));
+            Examined::by_rank("receipt", world, receipts.iter().filter_map(|report| report.rank));
         let found = roll_call::case(log, &receipts, world, &mut missing);
         case.check(Check::RollCall, CheckResult::ran(ranks, found));
         prefill::prompt(&receipts, expected, &mut case);
@@ -135,7 +148,7 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         for check in [Check::Weights, Check::Collective, Check::Parity] {
             skip(&mut case, check, "a log holds no tensors");
         }
-        match alone {
+        match single_case {
             true => output::check(log, expected, &mut case),
             false => skip(&mut case, Check::Output, "the log has several cases; pass --case"),
         }
@@ -143,18 +156,20 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         case.check(Check::Runtime, CheckResult::ran(Examined::records("log", log.lines), []));
         verdict.case(case);
     }
-    // An error that kept ranks from reporting is the cause. Otherwise the prompt comes first.
-    let erred = log.flaws.iter().any(|flawed| flawed.flaw == Flaw::Error);
-    let fatal = erred && !missing.is_empty();
+    // If an error kept ranks from reporting, it is the cause and goes first. Otherwise it goes
+    // after the findings of `roll_call`, `prompt` and `chunks`.
+    let has_error = log.problems.iter().any(|problem| problem.kind == ProblemKind::Error);
+    let fatal = has_error && !missing.is_empty();
     verdict.sort_findings(|finding| match finding.check {
         Check::Runtime if fatal => None,
         Check::Runtime => Some(Check::Parity),
         check => Some(check),
     });
     verdict.missing_ranks(missing);
-    let echo = log.echo.as_ref();
+    let quoted_receipt = log.quoted_receipt.as_ref();
     verdict.notes(
-        echo.map(|at| format!("{at}: a receipt on stdout or within other text is not counted")),
+        quoted_receipt
+            .map(|at| format!("{at}: a receipt on stdout or within other text is not counted")),
     );
     verdict.finish()
 }
@@ -163,23 +178,28 @@ fn skip(case: &mut CaseBuilder, check: Check, why: &str) {
     case.check(check, CheckResult::not_run(why));
 }
 
-fn seats(log: &Log, world: usize) -> Vec<RankInfo> {
-    let seat = |Said { what: (host, device), rank, .. }: Said<(String, DeviceId)>| {
+fn rank_infos(log: &Log, world: usize) -> Vec<RankInfo> {
+    let info = |Reported { value: (host, device), rank, .. }: Reported<(String, DeviceId)>| {
         let (rank, host, device) =
             (rank?, text::printable(host), text::printable(&device.to_string()).into());
         (rank.0 < world).then(|| (rank, RankInfo { rank, host, device, ..RankInfo::default() }))
     };
-    BTreeMap::from_iter(statements(&log.seats, world).filter_map(seat)).into_values().collect()
+    BTreeMap::from_iter(reported_values(&log.devices, world).filter_map(info))
+        .into_values()
+        .collect()
 }
 
-/// Errors before deaths, and each in the order of the log: the first is the likeliest cause.
+/// The findings for error lines, followed by those for rank deaths. Each kind is in log order, so
+/// the first finding is the likeliest cause.
 fn runtime(log: &Log, world: usize) -> impl Iterator<Item = Finding> {
-    [Flaw::Error, Flaw::Death].into_iter().flat_map(move |flaw| {
-        log.flaws.iter().filter(move |flawed| flawed.flaw == flaw).take(8).map(move |flawed| {
-            let ranks = Vec::from_iter(flawed.rank.or((world == 1).then_some(Rank(0))));
-            let message =
-                format!("{} reported an error ({})\n{}", who(&ranks), flawed.at, flawed.text);
-            Finding::new(FindingKind::RuntimeError, ranks, message)
-        })
+    [ProblemKind::Error, ProblemKind::RankDeath].into_iter().flat_map(move |kind| {
+        log.problems.iter().filter(move |problem| problem.kind == kind).take(8).map(
+            move |problem| {
+                let ranks = Vec::from_iter(problem.rank.or((world == 1).then_some(Rank(0))));
+                let message =
+                    format!("{} reported an error ({})\n{}", who(&ranks), problem.at, problem.text);
+                Finding::new(FindingKind::RuntimeError, ranks, message)
+            },
+        )
     })
 }

@@ -1,4 +1,5 @@
-//! Each receipt on its own: ranks all feed the whole prompt, so their counts are never added.
+//! The `prompt` and `chunks` checks for logs. Every rank feeds the whole prompt, so each receipt is
+//! checked alone, and the counts of different ranks are never added up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +14,9 @@ use tpgate_evidence::{
     log::{Log, Prefill},
 };
 
-use super::{Expected, Receipts, Said, complaints, dissent, skip, statements};
+use super::{
+    Expected, Receipts, Reported, grouped_findings, minority_findings, reported_values, skip,
+};
 use crate::verdict::{CaseBuilder, CheckResult, Examined};
 
 pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) {
@@ -26,20 +29,20 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) 
         || expected.oracle.prompt_tokens.into_iter().chain(known.iter().map(|(_, ids)| ids.len()));
     let digests: Vec<_> =
         known.iter().map(|(source, ids)| (source, Digest::of_tokens(ids))).collect();
-    let digest = |said: &Prefill| said.own.as_ref().map(|own| own.digest);
-    let mut found = complaints(FindingKind::WrongPrompt, receipts, |said| {
-        if let Some(count) = counts().find(|&count| count != said.tokens) {
-            return Some(format!("fed {} prompt tokens, not the expected {count}", said.tokens));
+    let digest = |prefill: &Prefill| prefill.tpgate.as_ref().map(|fields| fields.digest);
+    let mut found = grouped_findings(FindingKind::WrongPrompt, receipts, |prefill| {
+        if let Some(count) = counts().find(|&count| count != prefill.tokens) {
+            return Some(format!("fed {} prompt tokens, not the expected {count}", prefill.tokens));
         }
-        let fed = digest(said)?;
+        let fed = digest(prefill)?;
         let (source, _) = digests.iter().find(|(_, digest)| *digest != fed)?;
         Some(format!("fed as many tokens as expected, but other ids than {source} gives"))
     });
     if found.is_empty() {
-        found = dissent(
+        found = minority_findings(
             FindingKind::WrongPrompt,
             receipts,
-            |said| (said.tokens, digest(said)),
+            |prefill| (prefill.tokens, digest(prefill)),
             |(tokens, digest)| {
                 format!(
                     "{tokens} prompt tokens{}",
@@ -49,18 +52,18 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) 
         );
     }
 
-    let (counted, signed) =
-        (counts().next().is_some(), receipts.iter().all(|said| said.what.own.is_some()));
-    if counted || receipts.len() > 1 {
+    let (has_count, has_digests) =
+        (counts().next().is_some(), receipts.iter().all(|report| report.value.tpgate.is_some()));
+    if has_count || receipts.len() > 1 {
         case.check(
             Check::Prompt,
             CheckResult::ran(Examined::records("receipt", receipts.len()), found),
         );
     }
-    if !counted {
+    if !has_count {
         skip(case, Check::Prompt, "no count is expected; pass --expect-tokens or --manifest");
     }
-    match (signed, known.first()) {
+    match (has_digests, known.first()) {
         (false, _) => skip(
             case,
             Check::Prompt,
@@ -83,14 +86,15 @@ pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected) -> CheckResul
         return CheckResult::not_run("there is no receipt");
     }
     let oracle = &expected.oracle;
-    let mut found = complaints(FindingKind::WrongChunks, receipts, |said| {
-        let &Prefill { tokens, launches, max_chunk, .. } = said;
-        // One launch is the largest, and each of the others has from one token up to as many.
+    let mut found = grouped_findings(FindingKind::WrongChunks, receipts, |prefill| {
+        let &Prefill { tokens, launches, max_chunk, .. } = prefill;
+        // One chunk has `max_chunk` tokens, and each of the others has from 1 to `max_chunk`.
         let possible = max_chunk.saturating_add(launches.saturating_sub(1))
             ..=max_chunk.saturating_mul(launches);
         if tokens == 0 || !possible.contains(&tokens) {
             Some(format!(
-                "cannot have fed {tokens} tokens once with launches={launches} max_chunk={max_chunk}"
+                "cannot have fed {tokens} tokens once with launches={launches} \
+                 max_chunk={max_chunk}"
             ))
         } else if let Some(limit) = oracle.prefill_chunk_limit.filter(|&limit| max_chunk > limit) {
             Some(format!("fed a chunk of {max_chunk} tokens, over the limit of {limit}"))
@@ -99,50 +103,61 @@ pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected) -> CheckResul
             Some(format!("fed the prompt with launches={launches}, not the expected {wanted}"))
         }
     });
-    // Receipts of different prompts are bound to differ here too.
-    if found.is_empty() && receipts.iter().all(|said| said.what.tokens == receipts[0].what.tokens) {
-        found.extend(out_of_step(receipts));
+    // Prompts of different lengths are chunked differently anyway, so they are not compared.
+    if found.is_empty()
+        && receipts.iter().all(|report| report.value.tokens == receipts[0].value.tokens)
+    {
+        found.extend(chunking_mismatch(receipts));
     }
-    found.extend(cache(log, receipts, expected));
+    found.extend(kv_cache(log, receipts, expected));
     CheckResult::ran(Examined::records("receipt", receipts.len()), found)
 }
 
 /// Repeats may be chunked differently, but the ranks of one run may not.
-fn out_of_step(receipts: &Receipts) -> Option<Finding> {
-    let mut ways = BTreeMap::<Rank, BTreeSet<(usize, usize)>>::new();
-    for said in receipts {
-        ways.entry(said.rank?).or_default().insert((said.what.launches, said.what.max_chunk));
+fn chunking_mismatch(receipts: &Receipts) -> Option<Finding> {
+    let mut chunkings = BTreeMap::<Rank, BTreeSet<(usize, usize)>>::new();
+    for report in receipts {
+        chunkings
+            .entry(report.rank?)
+            .or_default()
+            .insert((report.value.launches, report.value.max_chunk));
     }
-    let usual = Vote::weighted(ways.values().map(|way| (way, 1))).winner().copied();
-    let odd: Vec<Rank> =
-        ways.iter().filter(|(_, way)| Some(*way) != usual).map(|(rank, _)| *rank).collect();
-    let way = |said: &&Said<Prefill>| (said.what.launches, said.what.max_chunk);
-    let mut theirs = receipts.iter().filter(|said| said.rank == odd.first().copied());
-    let said = theirs.clone().find(|said| !usual.is_some_and(|usual| usual.contains(&way(said))));
-    let said = said.or(theirs.next())?;
-    let (launches, max_chunk) = way(&said);
+    let usual = Vote::weighted(chunkings.values().map(|chunking| (chunking, 1))).winner().copied();
+    let odd: Vec<Rank> = chunkings
+        .iter()
+        .filter(|(_, chunking)| Some(*chunking) != usual)
+        .map(|(rank, _)| *rank)
+        .collect();
+    let chunking = |report: &&Reported<Prefill>| (report.value.launches, report.value.max_chunk);
+    let mut odd_receipts = receipts.iter().filter(|report| report.rank == odd.first().copied());
+    let report = odd_receipts
+        .clone()
+        .find(|report| !usual.is_some_and(|usual| usual.contains(&chunking(report))));
+    let report = report.or(odd_receipts.next())?;
+    let (launches, max_chunk) = chunking(&report);
     let message = format!(
-        "{} did not chunk the prompt as the others did\nlaunches={launches} max_chunk={max_chunk} ({})",
+        "{} did not chunk the prompt as the others did\n\
+         launches={launches} max_chunk={max_chunk} ({})",
         ranks(&odd),
-        said.seen.first
+        report.occurrences.first
     );
     Some(Finding::new(FindingKind::WrongChunks, odd, message))
 }
 
-fn cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
+fn kv_cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
     let mut rows = Vec::new();
-    for said in receipts {
-        rows.extend(said.what.own.as_ref().map(|own| Said {
-            what: &own.kv_rows,
-            rank: said.rank,
-            seen: said.seen,
+    for report in receipts {
+        rows.extend(report.value.tpgate.as_ref().map(|fields| Reported {
+            value: &fields.kv_rows,
+            rank: report.rank,
+            occurrences: report.occurrences,
         }));
     }
     if rows.is_empty() {
-        rows.extend(statements(&log.cache_rows, expected.world));
+        rows.extend(reported_values(&log.cache_rows, expected.world));
     }
-    let tokens = receipts.iter().map(|said| said.what.tokens).min().unwrap_or(0);
-    let mut found = complaints(FindingKind::WrongKvCache, &rows, |&rows| {
+    let tokens = receipts.iter().map(|report| report.value.tokens).min().unwrap_or(0);
+    let mut found = grouped_findings(FindingKind::WrongKvCache, &rows, |&rows| {
         match expected.oracle.kv_cache_rows.or(expected.capacity) {
             Some(wanted) if wanted != rows => {
                 Some(format!("had a KV cache of {rows} rows, not the expected {wanted}"))
@@ -152,26 +167,26 @@ fn cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
         }
     });
     if found.is_empty() {
-        found = dissent(
+        found = minority_findings(
             FindingKind::WrongKvCache,
             &rows,
             |&rows| rows,
             |rows| format!("a KV cache of {rows} rows"),
         );
     }
-    let told: BTreeSet<_> = rows.iter().map(|said| said.rank).collect();
-    let mute: BTreeSet<Rank> = receipts
+    let reporting: BTreeSet<_> = rows.iter().map(|report| report.rank).collect();
+    let silent: BTreeSet<Rank> = receipts
         .iter()
-        .filter(|said| !told.contains(&said.rank))
-        .filter_map(|said| said.rank)
+        .filter(|report| !reporting.contains(&report.rank))
+        .filter_map(|report| report.rank)
         .collect();
-    if let Some(wanted) = expected.oracle.kv_cache_rows.filter(|_| !mute.is_empty()) {
-        let mute = Vec::from_iter(mute);
+    if let Some(wanted) = expected.oracle.kv_cache_rows.filter(|_| !silent.is_empty()) {
+        let silent = Vec::from_iter(silent);
         let message = format!(
             "{} wrote no `KV cache rows=` line, and {wanted} rows are expected",
-            ranks(&mute)
+            ranks(&silent)
         );
-        found.push(Finding::new(FindingKind::WrongKvCache, mute, message));
+        found.push(Finding::new(FindingKind::WrongKvCache, silent, message));
     }
     found
 }

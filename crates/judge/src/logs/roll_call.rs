@@ -1,4 +1,5 @@
-//! Every rank wrote a whole receipt for every run, and no one else did.
+//! The `roll_call` check for logs. Every rank must have written a complete receipt for every run,
+//! and there must be no receipt from outside the expected world.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,41 +10,41 @@ use tpgate_base::{
 };
 use tpgate_evidence::{
     DeviceId, Finding, FindingKind,
-    log::{Flaw, Log},
+    log::{Log, ProblemKind},
 };
 
-use super::{Expected, Receipts, complaints, statements};
+use super::{Expected, Receipts, grouped_findings, reported_values};
 
-/// What is wrong whichever the case.
+/// The findings that concern the whole log, and not one case.
 pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
     let mut found = Vec::new();
-    for (flaw, cause, advice) in [
+    for (kind, cause, advice) in [
         (
-            Flaw::TornReceipt,
+            ProblemKind::TornReceipt,
             "is torn",
             "it is cut short or mixed with other output; a log for each rank avoids the mixing",
         ),
         (
-            Flaw::StrayReceipt,
+            ProblemKind::MismatchedPrefix,
             "has a rank prefix that does not fit",
             "a file's receipts need one launcher's prefix, and `rank=` must agree with it",
         ),
     ] {
-        let all: Vec<_> = log.flaws.iter().filter(|flawed| flawed.flaw == flaw).collect();
+        let all: Vec<_> = log.problems.iter().filter(|problem| problem.kind == kind).collect();
         if let Some(first) = all.first() {
             let whose = first.rank.map_or_else(String::new, |rank| format!(" of rank {rank}"));
             let message =
                 format!("a receipt{whose} {cause} ({})\n{}\n{advice}", first.at, first.text);
             found.push(Finding::new(
                 FindingKind::UntrustedEvidence,
-                all.iter().filter_map(|flawed| flawed.rank),
+                all.iter().filter_map(|problem| problem.rank),
                 message,
             ));
         }
     }
     let full = [
         &log.receipts.overflow,
-        &log.seats.overflow,
+        &log.devices.overflow,
         &log.cache_rows.overflow,
         &log.answers.overflow,
     ];
@@ -58,9 +59,9 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
     }));
 
     let mut users = BTreeMap::<&str, BTreeSet<Rank>>::new();
-    for said in statements(&log.seats, expected.world) {
-        if let DeviceId::Gpu(uuid) = &said.what.1 {
-            users.entry(uuid).or_default().extend(said.rank);
+    for report in reported_values(&log.devices, expected.world) {
+        if let DeviceId::Gpu(uuid) = &report.value.1 {
+            users.entry(uuid).or_default().extend(report.rank);
         }
     }
     for (device, users) in users.into_iter().filter(|(_, users)| users.len() > 1) {
@@ -78,24 +79,26 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
 }
 
 pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank>) -> Vec<Finding> {
-    let mut found = complaints(FindingKind::WrongWorldSize, receipts, |said| {
-        let stated = said.own.as_ref()?.world;
+    let mut found = grouped_findings(FindingKind::WrongWorldSize, receipts, |prefill| {
+        let stated = prefill.tpgate.as_ref()?.world;
         (stated != world).then(|| format!("ran in a world of {stated}, not the expected {world}"))
     });
-    if let Some(said) = receipts.iter().find(|said| said.rank.is_none()) {
+    if let Some(report) = receipts.iter().find(|report| report.rank.is_none()) {
         let advice =
             "launch with mpirun --tag-output, mpiexec -l, srun --label or torchrun --tee 3";
         found.push(Finding::new(
             FindingKind::WrongReceipt,
             [],
-            format!("a receipt has no rank ({})\n{advice}", said.seen.first),
+            format!("a receipt has no rank ({})\n{advice}", report.occurrences.first),
         ));
     }
     // For each rank, how many receipts it wrote and the last `run` among them.
     let mut counts = BTreeMap::<Rank, (usize, usize)>::new();
-    for (rank, seen) in receipts.iter().filter_map(|said| Some((said.rank?, said.seen))) {
+    for (rank, occurrences) in
+        receipts.iter().filter_map(|report| Some((report.rank?, report.occurrences)))
+    {
         let (count, last) = counts.entry(rank).or_default();
-        (*count, *last) = (*count + seen.count, seen.last_run.max(*last));
+        (*count, *last) = (*count + occurrences.count, occurrences.last_run.max(*last));
     }
     let beyond: Vec<Rank> = counts.split_off(&Rank(world)).into_keys().collect();
     if !beyond.is_empty() {
@@ -106,10 +109,11 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
     let silent: Vec<Rank> = Rank::all(world).filter(|rank| !counts.contains_key(rank)).collect();
     if !silent.is_empty() {
         let mut message = format!("{} of {world} wrote no receipt", ranks(&silent));
-        if receipts.is_empty() && log.flaws.is_empty() {
+        if receipts.is_empty() && log.problems.is_empty() {
             message += match log.receipts.entries.is_empty() {
                 true => {
-                    "\nno line starts with [trtmc.prefill] or [tpgate.prefill]; is stderr in the log?"
+                    "\nno line starts with [trtmc.prefill] or [tpgate.prefill]; is stderr in the \
+                     log?"
                 }
                 false => "\nthe log's receipts are all of other cases",
             };
@@ -117,7 +121,8 @@ pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank
         missing.extend(&silent);
         found.push(Finding::new(FindingKind::RankMissing, silent, message));
     }
-    // Without a majority, a run that some ranks missed is likelier than a doubled one.
+    // Without a majority, the largest count is taken as right, because a rank is more likely to
+    // have missed a run than to have logged one twice.
     let usual = Vote::weighted(counts.values().map(|&count| (count, 1))).winner().copied();
     let Some(usual) = usual.or(counts.values().copied().max()) else { return found };
     let mut odd = BTreeMap::<(usize, usize), Vec<Rank>>::new();

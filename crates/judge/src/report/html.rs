@@ -1,4 +1,4 @@
-//! One page that needs no network and runs no script.
+//! Renders the HTML report, a single page that needs no network and runs no script.
 
 use std::{collections::BTreeSet, ops::Range};
 
@@ -9,18 +9,18 @@ use tpgate_base::{
 };
 use tpgate_evidence::Real;
 
-use super::triage;
+use super::rank_differences;
 use crate::verdict::{CaseVerdict, Outcome, SiteErrors, Verdict};
 
 const MAX_FINDINGS: usize = 100;
 const MAX_VALUES: usize = 16;
-/// A larger world is shown in about this many bands of ranks.
-const MAX_BANDS: usize = 32;
-/// Ranks that keep a row of their own however large the world.
+/// With more ranks than this, the heat map groups them into about this many rows.
+const MAX_ROWS: usize = 32;
+/// Up to this many suspect ranks get a row of their own, however large the world is.
 const MAX_SUSPECTS: usize = 8;
 
 pub fn render(verdict: &Verdict) -> String {
-    super::fill(include_str!("page.html"), &page(verdict))
+    super::render_template(include_str!("page.html"), &page(verdict))
 }
 
 fn page(verdict: &Verdict) -> Value {
@@ -30,7 +30,7 @@ fn page(verdict: &Verdict) -> Value {
         json!({"check": finding.check, "case": finding.case.as_deref().map(printable),
                "cause": printable(finding.cause()), "evidence": evidence.join("\n")})
     });
-    let differences = triage(verdict).into_iter().map(|(fact, values)| {
+    let differences = rank_differences(verdict).into_iter().map(|(fact, values)| {
         let shown = values.iter().take(MAX_VALUES);
         let shown: Vec<_> =
             shown.map(|(value, ranks)| [printable(value), text::ranks(ranks)]).collect();
@@ -49,7 +49,7 @@ fn page(verdict: &Verdict) -> Value {
         "blamed": listed(&verdict.blamed_ranks),
         "findings": findings.collect::<Vec<_>>(),
         "more_findings": verdict.findings.len().saturating_sub(MAX_FINDINGS),
-        "cases": cases.into_iter().map(|one| case(verdict, one)).collect::<Vec<_>>(),
+        "cases": cases.into_iter().map(|shown| case(verdict, shown)).collect::<Vec<_>>(),
         "differences": differences.collect::<Vec<_>>(),
         "notes": verdict.notes.iter().map(|note| printable(note)).collect::<Vec<_>>(),
     })
@@ -58,18 +58,23 @@ fn page(verdict: &Verdict) -> Value {
 fn case(verdict: &Verdict, case: &CaseVerdict) -> Value {
     let sites = &case.error_over_bound;
     let layers = sites.chunk_by(|a, b| a.site.layer.is_some() && a.site.layer == b.site.layer);
-    let layers = layers.map(|own| {
-        let label = own[0].site.layer.map_or(own[0].site.op.to_string(), |layer| layer.to_string());
-        json!({"label": label, "width": own.len()})
+    let layers = layers.map(|layer_sites| {
+        let label = layer_sites[0]
+            .site
+            .layer
+            .map_or(layer_sites[0].site.op.to_string(), |layer| layer.to_string());
+        json!({"label": label, "width": layer_sites.len()})
     });
-    let rows = bands(verdict, sites).into_iter().map(|band| {
-        let ranks: Vec<Rank> = band.clone().map(Rank).collect();
+    let rows = row_ranges(verdict, sites).into_iter().map(|ranks_in_row| {
+        let ranks: Vec<Rank> = ranks_in_row.clone().map(Rank).collect();
         let blamed = ranks.iter().all(|rank| verdict.blamed_ranks.contains(rank));
-        let cells: Vec<Value> = sites.iter().map(|heat| cell(heat, band.clone())).collect();
+        let cells: Vec<Value> =
+            sites.iter().map(|errors| cell(errors, ranks_in_row.clone())).collect();
         json!({"label": text::ranks(&ranks), "blamed": blamed, "cells": cells})
     });
-    let unchecked = case.checks_not_run.iter().map(|one| json!([one.check, printable(&one.why)]));
-    let timing = case.timing;
+    let unchecked =
+        case.checks_not_run.iter().map(|skipped| json!([skipped.check, printable(&skipped.why)]));
+    let times = [case.timing.prefill_ms, case.timing.decode_ms, case.timing.checks_ms];
     json!({
         "name": printable(&case.name),
         "verdict": case.verdict,
@@ -77,7 +82,7 @@ fn case(verdict: &Verdict, case: &CaseVerdict) -> Value {
         "why": case.why.as_deref().map(printable),
         "precision": case.precision,
         "tokens": [case.prompt_token_ids.len(), case.token_ids.len()],
-        "ms": ([timing.prefill_ms, timing.decode_ms, timing.checks_ms].map(|ms| format!("{ms:.0}"))),
+        "ms": times.map(|ms| format!("{ms:.0}")),
         "text": printable(&text::shorten(&case.text, 4000)),
         "checked": case.checks_run,
         "unchecked": unchecked.collect::<Vec<_>>(),
@@ -87,30 +92,32 @@ fn case(verdict: &Verdict, case: &CaseVerdict) -> Value {
     })
 }
 
-/// The rows of a heat map. The ranks that are blamed, missing or first beyond a bound stand alone.
-fn bands(verdict: &Verdict, sites: &[SiteErrors]) -> Vec<Range<usize>> {
-    let world = sites.iter().map(|heat| heat.ranks.len()).max().unwrap_or(0);
-    let beyond = sites.iter().flat_map(|heat| heat.ranks.iter().enumerate());
+/// Divides the ranks into the rows of the heat map. Ranks that are blamed or missing, and then the
+/// first to exceed a bound, each get a row of their own.
+fn row_ranges(verdict: &Verdict, sites: &[SiteErrors]) -> Vec<Range<usize>> {
+    let world = sites.iter().map(|errors| errors.ranks.len()).max().unwrap_or(0);
+    let beyond = sites.iter().flat_map(|errors| errors.ranks.iter().enumerate());
     let beyond = beyond.filter(|(_, ratio)| ratio.is_some_and(|ratio| ratio.exceeds(1.0)));
     let named = verdict.blamed_ranks.iter().chain(&verdict.missing_ranks).map(|rank| rank.0);
     let mut seen = BTreeSet::new();
     let suspects = named.chain(beyond.map(|(rank, _)| rank));
     let suspects = suspects.filter(|&rank| rank < world && seen.insert(rank)).take(MAX_SUSPECTS);
-    let even = (0..world).step_by(world.div_ceil(MAX_BANDS).max(1)).chain([world]);
+    let even = (0..world).step_by(world.div_ceil(MAX_ROWS).max(1)).chain([world]);
     let edges: BTreeSet<usize> = even.chain(suspects.flat_map(|rank| [rank, rank + 1])).collect();
     edges.iter().zip(edges.iter().skip(1)).map(|(&start, &end)| start..end).collect()
 }
 
-/// A band shows its worst rank: one beyond the bound, else one not measured, else the largest.
-fn cell(heat: &SiteErrors, band: Range<usize>) -> Value {
-    let ratios = band.map(|rank| (rank, heat.ranks.get(rank).copied().flatten()));
-    let badness = |ratio: Option<Real>| match ratio {
+/// One cell of the heat map, which shows the worst rank of its row. A rank that exceeds the bound
+/// is the worst, then one that was not measured, and then the one with the largest error.
+fn cell(errors: &SiteErrors, ranks_in_row: Range<usize>) -> Value {
+    let ratios = ranks_in_row.map(|rank| (rank, errors.ranks.get(rank).copied().flatten()));
+    let severity = |ratio: Option<Real>| match ratio {
         Some(ratio) if ratio.0.is_nan() => f32::INFINITY,
         Some(ratio) => ratio.0.min(f32::MAX),
         None => 1.0,
     };
-    let worst = ratios.max_by(|a, b| badness(a.1).total_cmp(&badness(b.1))).unwrap_or_default();
-    let (shade, said) = match worst.1 {
+    let worst = ratios.max_by(|a, b| severity(a.1).total_cmp(&severity(b.1))).unwrap_or_default();
+    let (shade, label) = match worst.1 {
         None => ("none", "not measured".to_owned()),
         Some(ratio) => {
             let steps = [(1.0, "over"), (0.5, "s4"), (0.1, "s3"), (0.01, "s2"), (0.001, "s1")];
@@ -118,13 +125,14 @@ fn cell(heat: &SiteErrors, band: Range<usize>) -> Value {
             (step.map_or("s0", |(_, shade)| shade), format!("{ratio} of the bound"))
         }
     };
-    json!([shade, format!("rank {}, {}: {said}", worst.0, heat.site)])
+    json!([shade, format!("rank {}, {}: {label}", worst.0, errors.site)])
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use tpgate_base::ids::{Op, Site};
+
+    use super::*;
 
     #[test]
     fn among_1024_ranks_the_wrong_one_has_its_own_row_and_a_gap_still_shows() {
@@ -133,12 +141,14 @@ mod tests {
             (3, 40) => None,
             _ => Some(Real(0.02)),
         };
-        let heat = |layer| SiteErrors {
+        let site_errors = |layer| SiteErrors {
             site: Site::at(layer, Op::Mlp),
             ranks: (0..1024).map(|rank| ratio(layer, rank)).collect(),
         };
-        let case =
-            CaseVerdict { error_over_bound: (0..128).map(heat).collect(), ..Default::default() };
+        let case = CaseVerdict {
+            error_over_bound: (0..128).map(site_errors).collect(),
+            ..Default::default()
+        };
         let run = crate::verdict::RunInfo { world_size: 1024, ..Default::default() };
         let page = render(&Verdict::combine(run, vec![case], Vec::new()));
         for expected in [

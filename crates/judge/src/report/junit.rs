@@ -1,4 +1,4 @@
-//! JUnit XML: a test for each case, and one more for what went wrong outside any case.
+//! Renders JUnit XML. Each case is a test, and one more test holds any failure outside the cases.
 
 use serde::Serialize;
 use serde_json::json;
@@ -63,7 +63,7 @@ pub fn render(verdict: &Verdict) -> String {
         "tests": tests,
         "notes": lines(verdict.notes.iter().map(String::as_str)),
     });
-    super::fill(include_str!("junit.xml"), &suite) + "\n"
+    super::render_template(include_str!("junit.xml"), &suite) + "\n"
 }
 
 fn lines<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
@@ -76,7 +76,7 @@ fn seconds(case: &CaseVerdict) -> f64 {
 }
 
 fn failure(verdict: &Verdict, findings: &[&Finding]) -> Mark {
-    // A case may fail through a finding of the whole run.
+    // A case with no finding of its own may have failed because of a finding on the whole run.
     let cause = findings.first().copied().or(verdict.findings.first());
     let reproduce = verdict.reproduce.as_ref().map(|command| format!("reproduce: {command}"));
     let evidence = findings.iter().flat_map(|finding| finding.message.lines());
@@ -89,12 +89,13 @@ fn failure(verdict: &Verdict, findings: &[&Finding]) -> Mark {
 }
 
 fn test(verdict: &Verdict, case: &CaseVerdict) -> Test {
-    let own = verdict.findings.iter().filter(|finding| finding.case.as_ref() == Some(&case.name));
+    let findings =
+        verdict.findings.iter().filter(|finding| finding.case.as_ref() == Some(&case.name));
     let mark = match case.verdict {
         Outcome::Pass => None,
-        Outcome::Fail => Some(failure(verdict, &own.collect::<Vec<_>>())),
+        Outcome::Fail => Some(failure(verdict, &findings.collect::<Vec<_>>())),
         Outcome::NotRun => Some(Mark {
-            // CI shows a skip as green, which only an excused case may be.
+            // CI shows a skipped test as green, so only an excused case is marked as skipped.
             element: if case.excused { Element::Skipped } else { Element::Error },
             message: format!(
                 "not run: {}",
@@ -104,8 +105,10 @@ fn test(verdict: &Verdict, case: &CaseVerdict) -> Test {
             description: String::new(),
         }),
     };
-    let skipped =
-        case.checks_not_run.iter().map(|one| format!("{} not checked: {}", one.check, one.why));
+    let skipped = case
+        .checks_not_run
+        .iter()
+        .map(|skipped| format!("{} not checked: {}", skipped.check, skipped.why));
     let output: Vec<String> = [format!("text: {}", case.text)].into_iter().chain(skipped).collect();
     Test {
         name: printable(&case.name),
@@ -118,9 +121,9 @@ fn test(verdict: &Verdict, case: &CaseVerdict) -> Test {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use tpgate_evidence::FindingKind;
 
     use super::*;
-    use tpgate_evidence::FindingKind;
 
     proptest! {
         #![proptest_config(tpgate_testing::seeded())]
@@ -139,7 +142,8 @@ mod tests {
                 case: case.map(|name| name.to_string()),
                 ..Finding::new(FindingKind::RankMissing, [], "the cause".into())
             });
-            let (cases, findings) = (cases.iter().enumerate().map(case).collect(), Vec::from_iter(findings));
+            let cases = cases.iter().enumerate().map(case).collect();
+            let findings = Vec::from_iter(findings);
             let verdict = Verdict::combine(Default::default(), cases, findings);
             let xml = render(&verdict);
             let red = xml.contains("<failure") || xml.contains("<error");

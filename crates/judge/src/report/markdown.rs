@@ -1,9 +1,10 @@
-//! A CI job's summary. Users' text is only ever shown as code, where nothing is a link or a tag.
+//! Renders the Markdown summary of a CI job. Text that came from the user is always shown as code,
+//! so that it cannot become a link or an HTML tag.
 
 use tpgate_base::text::{self, printable, shorten};
 use tpgate_evidence::Finding;
 
-use super::triage;
+use super::rank_differences;
 use crate::verdict::{CaseVerdict, Outcome, Verdict};
 
 // These keep the page well under the 1 MiB that GitHub shows of a summary.
@@ -12,9 +13,9 @@ const MAX_ROWS: usize = 200;
 const MAX_VALUES: usize = 6;
 const MAX_CHARACTERS: usize = 400;
 
-/// More backticks than any run of them in `text`.
-fn fence(text: &str, least: usize) -> String {
-    "`".repeat(text.split(|c| c != '`').map(|run| run.len() + 1).fold(least, usize::max))
+/// A code fence that is longer than any run of backticks in `text`, and at least `min_len` long.
+fn fence(text: &str, min_len: usize) -> String {
+    "`".repeat(text.split(|c| c != '`').map(|run| run.len() + 1).fold(min_len, usize::max))
 }
 
 fn code(text: &str) -> String {
@@ -58,8 +59,10 @@ fn row(case: &CaseVerdict) -> [String; 6] {
         (Outcome::NotRun, true) => "not run, excused",
         (Outcome::NotRun, false) => "**NOT RUN**",
     };
-    let unchecked =
-        case.checks_not_run.iter().map(|one| format!("{}: {}", one.check, code(&one.why)));
+    let unchecked = case
+        .checks_not_run
+        .iter()
+        .map(|skipped| format!("{}: {}", skipped.check, code(&skipped.why)));
     [
         code(&case.name),
         outcome.to_owned(),
@@ -106,7 +109,7 @@ pub fn render(verdict: &Verdict) -> String {
     }
     parts.extend(verdict.findings.iter().take(MAX_FINDINGS).skip(1).map(finding));
     parts.extend(more(verdict.findings.len(), MAX_FINDINGS));
-    let differences = triage(verdict).into_iter().flat_map(|(fact, values)| {
+    let differences = rank_differences(verdict).into_iter().flat_map(|(fact, values)| {
         let rest = more(values.len(), MAX_VALUES).map(|more| [code(&fact), more, String::new()]);
         let shown = values.into_iter().take(MAX_VALUES);
         shown

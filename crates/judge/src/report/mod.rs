@@ -1,4 +1,5 @@
-//! One verdict, in every form that people and CI read. Nothing here knows what a model is.
+//! Renders a verdict for the terminal, and as JUnit XML, Markdown and HTML. The reports know
+//! nothing about models.
 
 mod html;
 mod junit;
@@ -15,7 +16,8 @@ use tpgate_evidence::{Check, Evidence, folder::Header};
 
 use crate::verdict::{self, Outcome, RankInfo, Verdict};
 
-/// The judge's verdict on a run, with what the judge may not see added afterwards.
+/// Judges a run, and then adds what the judge must not see: the command line, the injected fault
+/// and the findings of the controls.
 pub fn verdict(folder: &Path, header: &Header, evidence: &Evidence) -> Verdict {
     let mut verdict = crate::judge(evidence);
     verdict.reproduce = reproduce(&verdict, folder, header);
@@ -23,7 +25,8 @@ pub fn verdict(folder: &Path, header: &Header, evidence: &Evidence) -> Verdict {
     verdict.with_findings(&header.controls)
 }
 
-/// `replay` where there are values to redo, and otherwise the run's own command.
+/// The command that reproduces a failure. It is `tpgate replay` if the cause is in values that can
+/// be recomputed, and otherwise the run's original command.
 fn reproduce(verdict: &Verdict, folder: &Path, header: &Header) -> Option<String> {
     let cause = verdict.findings.first().filter(|_| verdict.verdict != Outcome::Pass)?;
     let replayable = matches!(
@@ -55,7 +58,7 @@ fn reproduce(verdict: &Verdict, folder: &Path, header: &Header) -> Option<String
 }
 
 /// Fills a template. Every value is escaped, so users' text stays text in HTML and in XML.
-fn fill(template: &str, values: &impl serde::Serialize) -> String {
+fn render_template(template: &str, values: &impl serde::Serialize) -> String {
     let mut env = Environment::new();
     env.set_auto_escape_callback(|_| AutoEscape::Html);
     // The templates are fixed and the tests render them, so no verdict can make this fail.
@@ -74,20 +77,23 @@ pub fn publish(folder: &Path, verdict: &Verdict) -> Result<()> {
     files::write_json(&folder.join(verdict::FILE), verdict)
 }
 
-/// Each value of a fact, with the ranks that have it; those of blamed ranks first.
+/// Each value of a fact, with the ranks that have it. The values of blamed ranks come first.
 type Values = Vec<(String, Vec<Rank>)>;
 
-/// The facts on which ranks differ.
-pub fn triage(verdict: &Verdict) -> Vec<(String, Values)> {
+/// The facts on which ranks differ, such as the host, the device or a library's version.
+pub fn rank_differences(verdict: &Verdict) -> Vec<(String, Values)> {
     let known: BTreeSet<&str> =
-        verdict.ranks.iter().flat_map(|seat| seat.facts.keys()).map(String::as_str).collect();
+        verdict.ranks.iter().flat_map(|info| info.facts.keys()).map(String::as_str).collect();
     type Reader<'a> = Box<dyn Fn(&RankInfo) -> String + 'a>;
     let fixed: [(&str, Reader); 2] = [
         ("host", Box::new(|info| info.host.clone())),
         ("device", Box::new(|info| info.device.to_string())),
     ];
     let recorded = known.into_iter().map(|fact| -> (&str, Reader) {
-        (fact, Box::new(move |info| info.facts.get(fact).map_or("(unset)", |it| it).to_owned()))
+        (
+            fact,
+            Box::new(move |info| info.facts.get(fact).map_or("(unset)", |value| value).to_owned()),
+        )
     });
     let differing = fixed.into_iter().chain(recorded).filter_map(|(fact, value)| {
         let mut groups = std::collections::BTreeMap::<String, Vec<Rank>>::new();
@@ -96,10 +102,10 @@ pub fn triage(verdict: &Verdict) -> Vec<(String, Values)> {
             .iter()
             .for_each(|info| groups.entry(value(info)).or_default().push(info.rank));
         let mut values: Values = groups.into_iter().collect();
-        let innocent = |ranks: &[Rank]| {
+        let unblamed = |ranks: &[Rank]| {
             !ranks.iter().any(|rank| verdict.blamed_ranks.binary_search(rank).is_ok())
         };
-        values.sort_by_cached_key(|(_, ranks)| (innocent(ranks), ranks.len(), ranks[0]));
+        values.sort_by_cached_key(|(_, ranks)| (unblamed(ranks), ranks.len(), ranks[0]));
         (values.len() > 1).then(|| (fact.to_owned(), values))
     });
     differing.collect()

@@ -1,11 +1,12 @@
-//! What a pass of the built-in suite proved, and what to run next.
+//! The text that follows a pass of the built-in suite: what it proved, and what to run next.
 
 use strum::VariantArray;
 use tpgate_evidence::Check;
 
 use crate::verdict::{Outcome, Verdict};
 
-/// The claim that a check's pass supports. In the built-in suite, every oracle is from transformers.
+/// The claim that a check's pass supports. All of the built-in suite's oracles come from
+/// transformers.
 fn claim(check: Check) -> &'static str {
     match check {
         Check::RollCall => "every rank reported",
@@ -19,7 +20,8 @@ fn claim(check: Check) -> &'static str {
     }
 }
 
-/// Only checks that ran in every case are listed. Any other model, or a failure, gets no lines.
+/// Lists the checks that ran in every case. There are no lines after a failure, or for a model
+/// other than the built-in one.
 pub fn lines(verdict: &Verdict) -> Vec<String> {
     if verdict.verdict != Outcome::Pass || !verdict.cases.iter().all(|case| case.builtin_model) {
         return Vec::new();
@@ -28,7 +30,7 @@ pub fn lines(verdict: &Verdict) -> Vec<String> {
     let proved = Check::VARIANTS.iter().filter(ran);
     let mut lines = vec!["\nProved, on a small built-in Qwen3 with random weights:".to_owned()];
     lines.extend(proved.map(|&check| format!("  {check:<10}  {}", claim(check))));
-    // Blame is exact from three ranks up.
+    // A majority vote needs at least three ranks to single out the faulty one.
     let launch = format!("tpgate-launch -n {}", verdict.world_size.max(3));
     lines.extend([
         "\nRun next:".to_owned(),

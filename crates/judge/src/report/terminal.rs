@@ -1,4 +1,5 @@
-//! The report on the terminal: cause, evidence, next step, in about a screen at any world size.
+//! Renders the terminal report, which gives the cause, the evidence and the next step. It fits on
+//! about one screen at any world size.
 
 use std::{env, fs, io::IsTerminal};
 
@@ -16,22 +17,25 @@ const MAX_COMMAND_BYTES: usize = 1000;
 const MAX_FACTS: usize = 6;
 const MAX_VALUES: usize = 3;
 
-/// Open MPI gives every rank a pseudo-terminal, so under it the launcher's output is what counts.
+/// Whether to use colour. Open MPI gives every rank a pseudo-terminal, so under a launcher the
+/// launcher's own stdout must be a terminal too.
 pub fn colour() -> bool {
     let parent = || fs::File::open(format!("/proc/{}/fd/1", std::os::unix::process::parent_id()));
     let link = || fs::read_link(format!("/proc/{}/fd/1", std::os::unix::process::parent_id()));
-    let seen = || {
+    let parent_on_terminal = || {
         link().is_ok_and(|to| to.starts_with("/dev")) && parent().is_ok_and(|out| out.is_terminal())
     };
     let unwanted = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
         || env::var_os("TERM").is_some_and(|term| term == "dumb");
-    !unwanted && std::io::stdout().is_terminal() && (launch::launched().is_none() || seen())
+    !unwanted
+        && std::io::stdout().is_terminal()
+        && (launch::launched().is_none() || parent_on_terminal())
 }
 
 struct Page {
     lines: Vec<String>,
     colour: bool,
-    /// Of the column of case names.
+    /// The width of the column of case names.
     width: usize,
 }
 
@@ -56,15 +60,15 @@ impl Page {
         self.lines.push(format!("{:1$}{line}", "", self.width + 7));
     }
 
-    /// A case's first finding in full, and a line for each of the next few. A case that fails as
-    /// an earlier one did takes one line.
+    /// Prints each case's first finding in full, and one line for each of its next two. A case that
+    /// fails in the same way as an earlier one takes a single line.
     fn findings(&mut self, findings: &[Finding]) {
         let mut causes: Vec<&Finding> = Vec::new();
         let groups = findings.chunk_by(|a, b| a.case.is_some() && a.case == b.case);
         for (index, group) in groups.clone().take(MAX_ENTRIES).enumerate() {
             let (cause, name) = (&group[0], group[0].case.as_deref().unwrap_or("(run)"));
-            let kind = |it: &Finding| (it.check, it.site(), it.ranks.clone());
-            if causes.iter().any(|it| !it.ranks.is_empty() && kind(it) == kind(cause))
+            let key = |finding: &Finding| (finding.check, finding.site(), finding.ranks.clone());
+            if causes.iter().any(|finding| !finding.ranks.is_empty() && key(finding) == key(cause))
                 || index >= MAX_IN_FULL
             {
                 self.entry(Outcome::Fail, name, cause.cause());
@@ -83,12 +87,14 @@ impl Page {
         }
     }
 
-    /// Checks that did not run: a line for each reason, with all the cases that it holds for.
+    /// Lists the checks that did not run. Each reason gets one line, which names the cases that it
+    /// applies to.
     fn not_run(&mut self, cases: &[CaseVerdict]) {
         let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
         for case in cases {
             for alike in case.checks_not_run.chunk_by(|a, b| a.why == b.why) {
-                let checks: Vec<String> = alike.iter().map(|it| it.check.to_string()).collect();
+                let checks: Vec<String> =
+                    alike.iter().map(|skipped| skipped.check.to_string()).collect();
                 let what = format!("{} ({})", checks.join(", "), printable(&alike[0].why));
                 match groups.iter_mut().find(|(known, _)| *known == what) {
                     Some((_, names)) => names.push(&case.name),
@@ -103,8 +109,8 @@ impl Page {
         }
     }
 
-    fn triage(&mut self, verdict: &Verdict) {
-        for (fact, values) in super::triage(verdict).iter().take(MAX_FACTS) {
+    fn rank_differences(&mut self, verdict: &Verdict) {
+        for (fact, values) in super::rank_differences(verdict).iter().take(MAX_FACTS) {
             let shown = values.iter().take(MAX_VALUES);
             let mut parts: Vec<String> = shown
                 .map(|(value, ranks)| {
@@ -174,7 +180,7 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
     page.not_run(&verdict.cases);
     page.findings(&verdict.findings);
     if verdict.verdict != Outcome::Pass {
-        page.triage(verdict);
+        page.rank_differences(verdict);
     }
     page.lines.extend(verdict.reproduce.iter().map(|command| match command.len() {
         0..=MAX_COMMAND_BYTES => format!("reproduce: {}", printable(command)),

@@ -1,4 +1,4 @@
-//! One case: the checks in their order, and which of their findings is the cause.
+//! Judges one case. It runs the checks in order, and decides which finding is the cause.
 
 use strum::VariantArray;
 use tpgate_base::{
@@ -13,36 +13,38 @@ use tpgate_evidence::{
 
 use super::{
     chunks, collective, output, parity, prompt,
-    roll_call::{self, Roll},
+    roll_call::{self, RollCall},
     weights,
 };
 use crate::verdict::{CaseBuilder, CheckResult, Examined, VerdictBuilder};
 
 /// All the evidence on one case.
 pub struct CaseEvidence<'a> {
-    pub roll: &'a Roll<'a>,
+    pub roll_call: &'a RollCall<'a>,
     pub planned: &'a Planned,
-    /// The ranks that opened the case, in order.
-    pub files: Vec<(&'a RankLog<'a>, &'a CaseLog<'a>)>,
-    /// The case and the model as most ranks have them.
+    /// The log of each rank that began the case, with its records of that case, in rank order.
+    pub case_logs: Vec<(&'a RankLog<'a>, &'a CaseLog<'a>)>,
+    /// The case as recorded by the first of the ranks that have the most common prompt.
     pub record: &'a CaseRecord,
+    /// The model setup of that same rank.
     pub setup: &'a Setup,
 }
 
 impl<'a> CaseEvidence<'a> {
-    fn open(roll: &'a Roll<'a>, planned: &'a Planned) -> Option<Self> {
-        let file = |own: &&'a RankLog<'a>| Some((*own, own.cases.get(planned.name.as_str())?));
-        let files: Vec<_> = roll.present.iter().filter_map(file).collect();
-        let prompts = Vote::of(files.iter().map(|(own, file)| (own.rank, &file.record.prompt)));
-        let usual = roll.find(prompts.groups.first()?.1[0])?;
-        let record = usual.cases.get(planned.name.as_str())?.record;
-        let setup = &usual.model(planned.suite)?.record.setup;
-        Some(Self { roll, planned, files, record, setup })
+    fn open(roll_call: &'a RollCall<'a>, planned: &'a Planned) -> Option<Self> {
+        let case_log = |log: &&'a RankLog<'a>| Some((*log, log.cases.get(planned.name.as_str())?));
+        let case_logs: Vec<_> = roll_call.present.iter().filter_map(case_log).collect();
+        let prompts =
+            Vote::of(case_logs.iter().map(|(log, case_log)| (log.rank, &case_log.record.prompt)));
+        let majority = roll_call.find(prompts.groups.first()?.1[0])?;
+        let record = majority.cases.get(planned.name.as_str())?.record;
+        let setup = &majority.model(planned.suite)?.record.setup;
+        Some(Self { roll_call, planned, case_logs, record, setup })
     }
 
     /// The reason to report, if the user turned this check off.
     pub fn skips(&self, check: Check) -> Option<String> {
-        let skipped = self.roll.agenda.is_some_and(|agenda| agenda.skipped.contains(&check));
+        let skipped = self.roll_call.agenda.is_some_and(|agenda| agenda.skipped.contains(&check));
         skipped.then(|| "turned off by --skip".to_owned())
     }
 
@@ -52,58 +54,63 @@ impl<'a> CaseEvidence<'a> {
         what: &'static str,
         given: impl Fn(&RankLog, &CaseLog) -> bool,
     ) -> Examined {
-        let ranks = self.files.iter().filter(|(own, file)| given(own, file));
-        Examined::by_rank(what, self.roll.world, ranks.map(|(own, _)| own.rank))
+        let ranks = self.case_logs.iter().filter(|(log, case_log)| given(log, case_log));
+        Examined::by_rank(what, self.roll_call.world, ranks.map(|(log, _)| log.rank))
     }
 
     /// The numbers of the runs that any rank began.
     pub fn runs(&self) -> std::ops::Range<usize> {
-        0..self.files.iter().map(|(_, file)| file.runs.len()).max().unwrap_or(0)
+        0..self.case_logs.iter().map(|(_, case_log)| case_log.runs.len()).max().unwrap_or(0)
     }
 
     pub fn run(&self, run: usize) -> impl Iterator<Item = (Rank, &'a RunLog<'a>)> + Clone {
-        self.files.iter().filter_map(move |(own, file)| Some((own.rank, file.runs.get(run)?)))
+        self.case_logs
+            .iter()
+            .filter_map(move |(log, case_log)| Some((log.rank, case_log.runs.get(run)?)))
     }
 
-    /// A finding that says `what` of the ranks, if there are any.
+    /// A finding whose message is the ranks' names followed by `what`, or `None` if there are no
+    /// ranks.
     pub fn blame(&self, kind: FindingKind, ranks: &[Rank], what: &str) -> Option<Finding> {
-        let message = || format!("{} {what}", self.roll.name(ranks));
+        let message = || format!("{} {what}", self.roll_call.name(ranks));
         (!ranks.is_empty()).then(|| Finding::new(kind, ranks.iter().copied(), message()))
     }
 
-    /// "layer 14 mlp, chunk 0, token 7".
-    pub fn place(&self, site: Site, position: usize) -> String {
+    /// Describes a site and a position, as in "layer 14 mlp, chunk 0, token 7".
+    pub fn describe_position(&self, site: Site, position: usize) -> String {
         match self.record.schedule().chunk_of(position) {
             Some(chunk) => format!("{site}, chunk {chunk}, token {position}"),
             None => format!("{site}, token {position} (decoding)"),
         }
     }
 
-    pub fn pin(&self, finding: Finding, site: Site, position: usize) -> Finding {
+    /// Sets the finding's site, chunk and token.
+    pub fn locate(&self, finding: Finding, site: Site, position: usize) -> Finding {
         let chunk = self.record.schedule().chunk_of(position);
         Finding { chunk, token_index: Some(position), ..finding.at(site) }
     }
 
-    /// Orders measurements as they happened: by run, launch and site.
-    pub fn moment(&self, run: usize, position: usize, site: Site) -> Moment {
+    /// A key that sorts measurements in the order in which their values were computed.
+    pub fn order(&self, run: usize, position: usize, site: Site) -> ExecutionOrder {
         (run, self.record.schedule().step(position).start, site)
     }
 }
 
-pub type Moment = (usize, usize, Site);
+/// The run, the first position of the forward pass, and the site.
+pub type ExecutionOrder = (usize, usize, Site);
 
-/// A case that is judged, and waits until any incident before it is in the verdict.
+/// A judged case that is not in the verdict yet, because an incident may have to be listed first.
 pub struct JudgedCase {
     pub builder: CaseBuilder,
     /// Whether the ranks got to its end.
     pub finished: bool,
-    /// Why it did not run, and whether its family allows that.
+    /// Why the case did not run, and whether its model family allows that.
     not_run: Option<(String, bool)>,
     missing: Vec<Rank>,
     notes: Vec<String>,
 }
 
-pub fn judge(roll: &Roll, planned: &Planned) -> JudgedCase {
+pub fn judge(roll_call: &RollCall, planned: &Planned) -> JudgedCase {
     let mut judged = JudgedCase {
         builder: CaseBuilder::new(&planned.name, Check::VARIANTS),
         finished: true,
@@ -116,21 +123,23 @@ pub fn judge(roll: &Roll, planned: &Planned) -> JudgedCase {
         let why = format!("{why}{}", excuse.unwrap_or_default());
         return JudgedCase { not_run: Some((why, planned.excuse.is_some())), ..judged };
     }
-    if let Some((finding, missing)) = roll.size(planned.expected_world, "`tensor_parallel_size`") {
+    if let Some((finding, missing)) =
+        roll_call.check_world_size(planned.expected_world, "`tensor_parallel_size`")
+    {
         judged.builder.finding(finding);
         judged.missing = missing;
     }
-    match CaseEvidence::open(roll, planned) {
+    match CaseEvidence::open(roll_call, planned) {
         Some(evidence) => {
             judged.run_checks(&evidence);
             judged.describe(&evidence);
         }
-        None if roll.cut_short || !roll.findings.is_empty() => {
+        None if roll_call.cut_short || !roll_call.findings.is_empty() => {
             judged.finished = false;
             judged.not_run = Some(("the run ended before it".to_owned(), false));
         }
         None => {
-            let (everyone, message) = (Rank::all(roll.world), "no rank reported on this case");
+            let (everyone, message) = (Rank::all(roll_call.world), "no rank reported on this case");
             judged.builder.finding(Finding::new(
                 FindingKind::MissingEvidence,
                 everyone,
@@ -152,28 +161,28 @@ impl JudgedCase {
     }
 
     fn run_checks(&mut self, evidence: &CaseEvidence) {
-        let roll = evidence.roll;
-        self.finished =
-            evidence.files.len() == roll.world && evidence.files.iter().all(|(_, file)| file.ended);
-        self.builder.interrupted = roll.cut_short && !self.finished;
+        let roll_call = evidence.roll_call;
+        self.finished = evidence.case_logs.len() == roll_call.world
+            && evidence.case_logs.iter().all(|(_, case_log)| case_log.ended);
+        self.builder.interrupted = roll_call.cut_short && !self.finished;
         let prompt = prompt::check(evidence);
         let output = match prompt.failed() {
             true => CheckResult::not_run("the prompt check failed, so the answer proves nothing"),
             false => output::check(evidence),
         };
-        let errors = evidence.files.iter().flat_map(|(own, file)| {
+        let errors = evidence.case_logs.iter().flat_map(|(log, case_log)| {
             let loading =
-                own.model(evidence.planned.suite).into_iter().flat_map(|model| &model.errors);
-            loading.chain(&file.errors).map(|error| (own.rank, *error))
+                log.model(evidence.planned.suite).into_iter().flat_map(|model| &model.errors);
+            loading.chain(&case_log.errors).map(|error| (log.rank, *error))
         });
         // Once one value is wrong, others go wrong because of it, so only the first is reported.
         let (mismatch, bad_sum) =
             (parity::first_mismatch(evidence), collective::first_bad_sum(evidence));
         let sum_first = bad_sum
             .as_ref()
-            .is_some_and(|sum| mismatch.as_ref().is_none_or(|mismatch| sum.0 < mismatch.moment));
+            .is_some_and(|sum| mismatch.as_ref().is_none_or(|mismatch| sum.0 < mismatch.order));
         let (mismatch, bad_sum) = if sum_first { (None, bad_sum) } else { (mismatch, None) };
-        let journals = Examined::records("journal", evidence.files.len());
+        let journals = Examined::records("journal", evidence.case_logs.len());
         let results = [
             (Check::RollCall, roll_call::check(evidence)),
             (Check::Prompt, prompt),
@@ -184,7 +193,7 @@ impl JudgedCase {
                 Check::Collective,
                 collective::check(evidence, bad_sum.map(|sum| sum.1), mismatch.is_some()),
             ),
-            (Check::Runtime, CheckResult::ran(journals, super::runtime(roll, errors))),
+            (Check::Runtime, CheckResult::ran(journals, super::runtime(roll_call, errors))),
             (Check::Output, output),
         ];
         results.into_iter().for_each(|(check, result)| self.builder.check(check, result));
@@ -194,26 +203,29 @@ impl JudgedCase {
         let case = &mut self.builder.details;
         case.precision = Some(evidence.setup.numerics.precision);
         case.prompt_token_ids.clone_from(&evidence.record.prompt);
-        case.error_over_bound = parity::heat(evidence);
+        case.error_over_bound = parity::error_ratios(evidence);
         let outputs: Vec<_> =
             evidence.run(0).filter_map(|(rank, run)| Some((rank, run.output?))).collect();
         if let Some((_, output)) = outputs.first() {
             (case.token_ids, case.text) = (output.tokens(), output.text.clone());
             (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
         }
-        let model = evidence.files[0].0.model(evidence.planned.suite);
+        let model = evidence.case_logs[0].0.model(evidence.planned.suite);
         case.builtin_model = model.is_some_and(|model| model.record.model.is_none());
         self.notes
             .extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));
 
         let mut busy: Vec<f64> = outputs.iter().map(|(_, output)| output.busy_ms).collect();
         busy.sort_by(f64::total_cmp);
-        let usual = busy.get(busy.len().saturating_sub(1) / 2).copied().unwrap_or_default();
-        let slow = outputs.iter().filter(|(_, output)| output.busy_ms > 2.0 * usual + 500.0);
+        let typical = busy.get(busy.len().saturating_sub(1) / 2).copied().unwrap_or_default();
+        let slow = outputs.iter().filter(|(_, output)| output.busy_ms > 2.0 * typical + 500.0);
         let slow: Vec<Rank> = slow.map(|(rank, _)| *rank).collect();
         if let Some(worst) = busy.last().filter(|_| !slow.is_empty()) {
-            let (who, case) = (evidence.roll.name(&slow), printable(&case.name));
-            self.notes.push(format!("{who} is a straggler in {case}: busy for up to {worst:.0} ms, where {usual:.0} ms is usual"));
+            let (who, case) = (evidence.roll_call.name(&slow), printable(&case.name));
+            self.notes.push(format!(
+                "{who} is a straggler in {case}: busy for up to {worst:.0} \
+                 ms, where {typical:.0} ms is usual"
+            ));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! `chunks`: the launches cover the prompt once, in order, within the limit.
+//! The `chunks` check. The prefill chunks must cover the prompt exactly once and in order, and none
+//! may exceed the size limit.
 
 use tpgate_base::{digest::Digest, vote::Vote};
 use tpgate_evidence::{
@@ -12,8 +13,9 @@ use crate::verdict::CheckResult;
 
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let mut findings = Vec::new();
-    let sizes =
-        Vote::of(evidence.files.iter().map(|(own, file)| (own.rank, file.record.settings.chunk)));
+    let sizes = Vote::of(
+        evidence.case_logs.iter().map(|(log, case_log)| (log.rank, case_log.record.settings.chunk)),
+    );
     if let Some(dissent) = sizes.dissent() {
         let what = format!(
             "cuts chunks of {} tokens and not {}{}",
@@ -23,15 +25,16 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         );
         findings.extend(evidence.blame(WrongChunks, &dissent.blamed, &what));
     }
-    let faults = evidence.files.iter().filter_map(|(own, file)| {
-        Some((own.rank, file.runs.iter().find_map(|run| fault(file.record, run.receipt?))?))
+    let faults = evidence.case_logs.iter().filter_map(|(log, case_log)| {
+        Some((log.rank, case_log.runs.iter().find_map(|run| fault(case_log.record, run.receipt?))?))
     });
     for ((kind, what, chunk), ranks) in Vote::of(faults).groups {
         findings
             .extend(evidence.blame(kind, &ranks, &what).map(|found| Finding { chunk, ..found }));
     }
-    let receipts = evidence
-        .on_each_rank("receipt", |_, file| file.runs.iter().any(|run| run.receipt.is_some()));
+    let receipts = evidence.on_each_rank("receipt", |_, case_log| {
+        case_log.runs.iter().any(|run| run.receipt.is_some())
+    });
     CheckResult::ran(receipts, findings)
 }
 
@@ -76,9 +79,14 @@ fn fault(case: &CaseRecord, receipt: &Receipt) -> Option<(FindingKind, String, O
         Some((kind, format!("reports {count} {what} where {source} has {wanted}"), None))
     });
     let prompt = Digest::of_tokens(&case.prompt);
-    let misfed = || {
+    let wrong_tokens = || {
         let fed = receipt.digest;
-        (fed != prompt).then(|| format!("fed other tokens than its prompt\nthe digest of what it fed is {fed}, and the prompt's is {prompt}"))
+        (fed != prompt).then(|| {
+            format!(
+                "fed other tokens than its prompt\n\
+                 the digest of what it fed is {fed}, and the prompt's is {prompt}"
+            )
+        })
     };
-    miscount.or_else(|| Some((WrongChunks, misfed()?, None)))
+    miscount.or_else(|| Some((WrongChunks, wrong_tokens()?, None)))
 }

@@ -1,26 +1,27 @@
-//! `collective`: the ranks made the same calls, and each holds the sum of what went in.
+//! The `collective` check. The ranks must make the same collective calls, and each all-reduce must
+//! give every rank the sum of its inputs.
 
 use tpgate_base::{ids::Rank, text, vote::Vote};
 use tpgate_evidence::{Call, Check, Finding, FindingKind, Sum, bounds};
 
 use super::{
-    case::{CaseEvidence, Moment},
+    case::{CaseEvidence, ExecutionOrder},
     parity,
-    roll_call::Roll,
+    roll_call::RollCall,
 };
 use crate::verdict::{CheckResult, Examined};
 
-/// The link check, which belongs to no case.
-pub fn link(roll: &Roll) -> Option<Finding> {
-    let failed = roll
+/// The finding for a failed link check, which runs before the cases and belongs to none of them.
+pub fn link(roll_call: &RollCall) -> Option<Finding> {
+    let failed = roll_call
         .present
         .iter()
-        .filter_map(|own| Some((own.rank, own.link?.iter().find(|probe| probe.wrong > 0)?)));
+        .filter_map(|log| Some((log.rank, log.link?.iter().find(|probe| probe.wrong > 0)?)));
     let (ranks, probes): (Vec<Rank>, Vec<_>) = failed.unzip();
     let probe = probes.first()?;
     let message = format!(
         "{} got a wrong sum in the link check\n{} of {} elements are wrong, from element {} on",
-        roll.name(&ranks),
+        roll_call.name(&ranks),
         probe.wrong,
         probe.elements,
         probe.first_wrong.unwrap_or_default()
@@ -28,25 +29,27 @@ pub fn link(roll: &Roll) -> Option<Finding> {
     Some(Finding::new(FindingKind::WrongSum, ranks, message))
 }
 
-pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<(Moment, Finding)> {
+pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<(ExecutionOrder, Finding)> {
     let sums = evidence.runs().flat_map(|run| {
-        let sums =
-            evidence.run(run).flat_map(|(_, file)| &file.windows).flat_map(|window| &window.sums);
+        let sums = evidence
+            .run(run)
+            .flat_map(|(_, run_log)| &run_log.windows)
+            .flat_map(|window| &window.sums);
         sums.filter_map(move |sum| Some((run, bounds::sum_breach(sum)?, sum)))
     });
     let (run, position, sum) =
-        sums.min_by_key(|&(run, position, sum)| evidence.moment(run, position, sum.site))?;
-    let (ranks, detail) = culprits(evidence, sum, position);
+        sums.min_by_key(|&(run, position, sum)| evidence.order(run, position, sum.site))?;
+    let (ranks, detail) = assign_blame(evidence, sum, position);
     let what = format!(
         "holds a wrong all-reduce result at {}\n{detail}",
-        evidence.place(sum.site, position)
+        evidence.describe_position(sum.site, position)
     );
     let finding = evidence.blame(FindingKind::WrongSum, &ranks, &what)?;
-    Some((evidence.moment(run, position, sum.site), evidence.pin(finding, sum.site, position)))
+    Some((evidence.order(run, position, sum.site), evidence.locate(finding, sum.site, position)))
 }
 
-fn culprits(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Rank>, String) {
-    let (everyone, bound) = (Rank::all(evidence.roll.world), bounds::SUM);
+fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Rank>, String) {
+    let (everyone, bound) = (Rank::all(evidence.roll_call.world), bounds::SUM);
     let off =
         |error| format!("it is off the sum of the inputs by {error}; the bound is {bound:.1e}");
     let Some(split) = sum.split.as_ref().filter(|split| split.position == position) else {
@@ -78,9 +81,10 @@ fn culprits(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Rank>, 
     }
 }
 
-/// A rank that gave up has an error of its own, which the `runtime` check reports.
+/// Finds ranks that made a different collective call from the rest. A rank that gave up is left
+/// out, because the `runtime` check reports its error.
 fn out_of_step(evidence: &CaseEvidence) -> Option<Finding> {
-    let calls = evidence.files.iter().find_map(|(_, file)| file.out_of_step)?;
+    let calls = evidence.case_logs.iter().find_map(|(_, case_log)| case_log.out_of_step)?;
     let vote =
         Vote::of(Rank::all(calls.len()).zip(calls).filter(|(_, call)| **call != Call::GaveUp));
     let dissent = vote.dissent()?;
@@ -94,23 +98,31 @@ fn out_of_step(evidence: &CaseEvidence) -> Option<Finding> {
     );
     let finding = evidence.blame(FindingKind::OutOfStep, &dissent.blamed, &what)?;
     let place = |call: &&Call| {
-        if let Call::AllReduce(it) = call { Some((it.start, it.site)) } else { None }
+        if let Call::AllReduce(reduction) = call {
+            Some((reduction.start, reduction.site))
+        } else {
+            None
+        }
     };
     Some(match [dissent.usual, dissent.odd].into_iter().filter_map(place).min() {
-        Some((start, site)) => evidence.pin(finding, site, start),
+        Some((start, site)) => evidence.locate(finding, site, start),
         None => finding,
     })
 }
 
-/// Each rank's own digest of all its results, which does not rest on whoever checked the sums.
-fn other_results(evidence: &CaseEvidence) -> Option<Finding> {
+/// Compares the ranks' digests of their all-reduce results. Each rank computes its own, so this
+/// does not depend on the rank that checked the sums.
+fn digest_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
     evidence.runs().find_map(|run| {
-        let most = evidence.run(run).map(|(_, file)| file.windows.len()).max()?;
-        (0..most).find_map(|index| {
-            let windows =
-                evidence.run(run).filter_map(|(rank, file)| Some((rank, file.windows.get(index)?)));
+        let window_count = evidence.run(run).map(|(_, run_log)| run_log.windows.len()).max()?;
+        (0..window_count).find_map(|index| {
+            let windows = evidence
+                .run(run)
+                .filter_map(|(rank, run_log)| Some((rank, run_log.windows.get(index)?)));
             let vote =
-                Vote::of(windows.map(|(rank, it)| (rank, (&it.positions, it.calls, it.results))));
+                Vote::of(windows.map(|(rank, window)| {
+                    (rank, (&window.positions, window.calls, window.results))
+                }));
             let dissent = vote.dissent()?;
             let what = format!(
                 "holds other all-reduce results than the rest for tokens {:?}{}",
@@ -122,21 +134,25 @@ fn other_results(evidence: &CaseEvidence) -> Option<Finding> {
     })
 }
 
-/// `doubted` if parity found something earlier than any bad sum.
+/// `earlier_mismatch` says that `parity` found a wrong value before any wrong sum. Wrong sums may
+/// then be its consequence, so they are not reported.
 pub fn check(
     evidence: &CaseEvidence,
     bad_sum: Option<Finding>,
     earlier_mismatch: bool,
 ) -> CheckResult {
-    let first = if earlier_mismatch { None } else { bad_sum.or_else(|| other_results(evidence)) };
-    let world = evidence.roll.world;
+    let first = if earlier_mismatch { None } else { bad_sum.or_else(|| digest_mismatch(evidence)) };
+    let world = evidence.roll_call.world;
     // A rank that did not open the case is reported for its windows, and not for its link check.
-    let unlinked = |rank: &Rank| {
-        let log = evidence.files.binary_search_by_key(rank, |(own, _)| own.rank);
-        log.is_ok_and(|at| evidence.files[at].0.link.is_none_or(<[_]>::is_empty))
+    let lacks_link_check = |rank: &Rank| {
+        let found = evidence.case_logs.binary_search_by_key(rank, |(log, _)| log.rank);
+        found.is_ok_and(|at| evidence.case_logs[at].0.link.is_none_or(<[_]>::is_empty))
     };
-    let links =
-        Examined::by_rank("link check", world, Rank::all(world).filter(|rank| !unlinked(rank)));
+    let links = Examined::by_rank(
+        "link check",
+        world,
+        Rank::all(world).filter(|rank| !lacks_link_check(rank)),
+    );
     let sums = parity::coverage(evidence, |windows, site, rows| {
         let mut sums = windows.iter().flat_map(|(_, window)| &window.sums);
         let summed = sums.any(|sum| sum.site == site && sum.error.rows == rows);

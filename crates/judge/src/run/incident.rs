@@ -1,26 +1,32 @@
-//! The finding for a run that ended early.
+//! Builds the finding for a run that ended early.
 
 use tpgate_base::{progress::Progress, text::printable};
 use tpgate_evidence::{Finding, FindingKind, Incident, IncidentKind};
 
-use super::roll_call::Roll;
+use super::roll_call::RollCall;
 
-/// A heartbeat can be a tenth of a second old. Ranks move in step, so if the others have got through
-/// a call since the casualty's last one, it got as far as they did.
+/// The last known progress of the failed rank, whose own heartbeat can be a tenth of a second old.
+/// Ranks move in lockstep, so if another rank has completed a later collective call, the failed
+/// rank got as far as that rank did.
 fn last_known(incident: &Incident) -> Option<&Progress> {
-    let own = incident.progress.get(incident.ranks.first().map_or(0, |rank| rank.0))?.as_ref()?;
-    let ahead = incident.progress.iter().flatten().filter(|other| other.calls > own.calls + 1);
-    ahead.max_by_key(|other| other.calls).or(Some(own))
+    let reported =
+        incident.progress.get(incident.ranks.first().map_or(0, |rank| rank.0))?.as_ref()?;
+    let ahead = incident.progress.iter().flatten().filter(|other| other.calls > reported.calls + 1);
+    ahead.max_by_key(|other| other.calls).or(Some(reported))
 }
 
-pub fn finding(roll: &Roll, incident: &Incident) -> Finding {
-    let who =
-        if incident.ranks.is_empty() { "the job".to_owned() } else { roll.name(&incident.ranks) };
+pub fn finding(roll_call: &RollCall, incident: &Incident) -> Finding {
+    let who = if incident.ranks.is_empty() {
+        "the job".to_owned()
+    } else {
+        roll_call.name(&incident.ranks)
+    };
     let mut message = match &incident.kind {
         IncidentKind::Died => format!("{who} died"),
         IncidentKind::Silent(seconds) => {
             format!(
-                "{who} sent no heartbeat for {seconds} s: it is stopped, or its host or link is down"
+                "{who} sent no heartbeat for {seconds} s: it is stopped, or its host or link is \
+                 down"
             )
         }
         IncidentKind::Stalled(seconds) => {

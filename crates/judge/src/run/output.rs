@@ -1,4 +1,5 @@
-//! `output`: the ranks agree on the continuation, it obeys its settings, and it meets its oracles.
+//! The `output` check. The ranks must agree on the generated tokens, which must obey the case's
+//! sampling settings and match its expected outputs.
 
 use tpgate_base::{
     ids::{Rank, Site},
@@ -16,11 +17,12 @@ use tpgate_numerics::precision::Precision;
 use super::{case::CaseEvidence, prompt::excerpt};
 use crate::{oracles, verdict::CheckResult};
 
-/// For sums of probabilities, which the sampler and its checker take in different orders.
+/// The tolerance for sums of probabilities, which the sampler and the code that checks it add up in
+/// different orders.
 const ROUNDING: f32 = 1e-4;
 
-/// A fault that all ranks share, so that none is named.
-fn common(kind: FindingKind, message: String) -> Finding {
+/// A finding that names no rank, for a fault that all ranks have in common.
+fn unattributed(kind: FindingKind, message: String) -> Finding {
     Finding::new(kind, [], message)
 }
 
@@ -31,49 +33,52 @@ fn at_token(finding: Finding, index: usize) -> Finding {
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let (oracle, settings) = (&evidence.record.oracle, &evidence.record.settings);
     let outputs = |run| -> Vec<(Rank, &Output)> {
-        evidence.run(run).filter_map(|(rank, file)| Some((rank, file.output?))).collect()
+        evidence.run(run).filter_map(|(rank, run_log)| Some((rank, run_log.output?))).collect()
     };
     let runs: Vec<_> = evidence.runs().map(outputs).collect();
     let mut findings: Vec<Finding> =
         runs.iter().find_map(|run| disagreement(evidence, run)).into_iter().collect();
-    let firsts: Vec<&Output> = runs.iter().filter_map(|run| Some(run.first()?.1)).collect();
-    findings.extend(firsts.iter().find_map(|output| unlawful(evidence, output)));
-    if let Some(first) = firsts.first() {
+    let run_outputs: Vec<&Output> = runs.iter().filter_map(|run| Some(run.first()?.1)).collect();
+    findings.extend(run_outputs.iter().find_map(|output| violates_settings(evidence, output)));
+    if let Some(first) = run_outputs.first() {
         findings.extend(
-            firsts.iter().enumerate().find_map(|(run, repeat)| differs(first, run, repeat)),
+            run_outputs
+                .iter()
+                .enumerate()
+                .find_map(|(run, repeat)| repeat_differs(first, run, repeat)),
         );
         findings.extend(
             oracle.golden.as_ref().and_then(|golden| against_golden(evidence, golden, first)),
         );
         let misses = oracles::text_misses(oracle, Some(&first.tokens()), Some(&first.text));
-        findings.extend(misses.into_iter().map(|miss| common(WrongOutput, miss)));
+        findings.extend(misses.into_iter().map(|miss| unattributed(WrongOutput, miss)));
     }
-    let examined = evidence.on_each_rank("output", |_, file| {
-        file.runs.iter().filter(|run| run.output.is_some()).count() == settings.runs.max(1)
+    let examined = evidence.on_each_rank("output", |_, case_log| {
+        case_log.runs.iter().filter(|run| run.output.is_some()).count() == settings.runs.max(1)
     });
-    let golden =
-        oracle.golden.as_ref().is_some_and(|it| !it.steps.is_empty() || it.embedding.is_some());
+    let golden = oracle
+        .golden
+        .as_ref()
+        .is_some_and(|golden| !golden.steps.is_empty() || golden.embedding.is_some());
     let listed = oracle.continuation_token_ids.is_some()
         || oracle.continuation_text.is_some()
         || oracle.answers.is_some();
-    let unproven = (!golden && !listed && settings.sampling.is_none()).then(|| {
+    let no_oracle = (!golden && !listed && settings.sampling.is_none()).then(|| {
         let repeats = if settings.runs > 1 { "the repeats agree, but " } else { "" };
         format!("{repeats}no golden or expected continuation vouches for the answer")
     });
-    CheckResult::ran(examined, findings).unless_vacuous(unproven)
+    CheckResult::ran(examined, findings).unless_vacuous(no_oracle)
 }
 
 fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<Finding> {
     let longest = outputs.iter().map(|(_, output)| output.picks.len()).max()?;
     let by_token = (0..longest).find_map(|index| {
-        let vote = Vote::of(
-            outputs
-                .iter()
-                .map(|(rank, it)| (*rank, it.picks.get(index).map(|pick| (pick.own, pick.taken)))),
-        );
+        let vote = Vote::of(outputs.iter().map(|(rank, output)| {
+            (*rank, output.picks.get(index).map(|pick| (pick.own, pick.taken)))
+        }));
         let dissent = vote.dissent()?;
         let shown = |pick: &Option<(_, _)>| {
-            pick.map_or("nothing".to_owned(), |(own, _)| format!("id {own}"))
+            pick.map_or("nothing".to_owned(), |(picked, _)| format!("id {picked}"))
         };
         let what = format!(
             "picked {} as generated token {index}, and {} picked {}{}",
@@ -88,7 +93,9 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
         ))
     });
     by_token.or_else(|| {
-        let vote = Vote::of(outputs.iter().map(|(rank, it)| (*rank, (it.logits_digest, &it.text))));
+        let vote = Vote::of(
+            outputs.iter().map(|(rank, output)| (*rank, (output.logits_digest, &output.text))),
+        );
         let dissent = vote.dissent()?;
         let what = if dissent.odd.0 == dissent.usual.0 {
             "decodes the same tokens to other text"
@@ -103,8 +110,8 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
     })
 }
 
-/// A continuation that its own settings rule out.
-fn unlawful(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
+/// Finds an output that the case's settings rule out, such as a token outside `top_k`.
+fn violates_settings(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
     let settings = &evidence.record.settings;
     let fault = |pick: &Pick| match settings.sampling {
         _ if !pick.finite => Some("comes from logits that are not finite"),
@@ -123,7 +130,7 @@ fn unlawful(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
         output.picks.iter().enumerate().find_map(|(index, pick)| Some((index, fault(pick)?)))
     {
         return Some(at_token(
-            common(InvalidOutput, format!("generated token {index} {what}")),
+            unattributed(InvalidOutput, format!("generated token {index} {what}")),
             index,
         ));
     }
@@ -134,7 +141,7 @@ fn unlawful(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
         .map_or(usize::MAX, |end| end + 1);
     let (length, count) = (length.min(settings.max_new_tokens), output.picks.len());
     if count != length {
-        return Some(common(
+        return Some(unattributed(
             InvalidOutput,
             format!("{count} tokens were generated where the settings call for {length}"),
         ));
@@ -142,41 +149,50 @@ fn unlawful(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
     let finite =
         !output.embedding.is_empty() && output.embedding.iter().all(|value| value.0.is_finite());
     (settings.task == Task::Embedding && !finite)
-        .then(|| common(InvalidOutput, "the embedding is not finite".to_owned()))
+        .then(|| unattributed(InvalidOutput, "the embedding is not finite".to_owned()))
 }
 
-fn differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding> {
+fn repeat_differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding> {
     if first.tokens() != repeat.tokens() {
         let index =
             first.picks.iter().zip(&repeat.picks).take_while(|(a, b)| a.taken == b.taken).count();
         let (first, repeat) = (oracles::quoted(&first.text), oracles::quoted(&repeat.text));
         let message = format!(
-            "run {run} differs from run 0 at generated token {index}\nrun 0: {first}\nrun {run}: {repeat}"
+            "run {run} differs from run 0 at generated token {index}\nrun 0: {first}\n\
+             run {run}: {repeat}"
         );
-        return Some(at_token(common(OutputDiffers, message), index));
+        return Some(at_token(unattributed(OutputDiffers, message), index));
     }
     (first.logits_digest != repeat.logits_digest).then(|| {
-        common(OutputDiffers, format!("run {run} has the tokens of run 0 but other logits"))
+        unattributed(OutputDiffers, format!("run {run} has the tokens of run 0 but other logits"))
     })
 }
 
 fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> Option<Finding> {
     let precision = evidence.setup.numerics.precision;
     if let Some(wanted) = &golden.embedding {
-        let least = evidence.record.oracle.thresholds.cosine.unwrap_or(
+        let min_cosine = evidence.record.oracle.thresholds.cosine.unwrap_or(
             match precision.max(golden.precision) {
                 Precision::Fp32 => 0.999_999,
                 Precision::Fp16 => 0.999_9,
                 Precision::Bf16 => 0.995,
             },
         );
-        let ours: Vec<f32> = output.embedding.iter().map(|value| value.0).collect();
+        let actual: Vec<f32> = output.embedding.iter().map(|value| value.0).collect();
         let dot = |a: &[f32], b: &[f32]| {
             a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>()
         };
-        let cosine = dot(&ours, wanted) / (dot(&ours, &ours) * dot(wanted, wanted)).sqrt();
-        let close = ours.len() == wanted.len() && cosine >= least;
-        return (!close).then(|| common(WrongOutput, format!("the embedding's cosine with the golden's is {cosine:.7}; it must be at least {least}")));
+        let cosine = dot(&actual, wanted) / (dot(&actual, &actual) * dot(wanted, wanted)).sqrt();
+        let close = actual.len() == wanted.len() && cosine >= min_cosine;
+        return (!close).then(|| {
+            unattributed(
+                WrongOutput,
+                format!(
+                    "the embedding's cosine with \
+                     the golden's is {cosine:.7}; it must be at least {min_cosine}"
+                ),
+            )
+        });
     }
     for (index, (pick, step)) in output.picks.iter().zip(&golden.steps).enumerate() {
         if pick.taken != step.token
@@ -184,16 +200,17 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
         {
             let wanted: Vec<_> = golden.steps.iter().map(|step| step.token).collect();
             let message = format!(
-                "generated token {index} is id {} where the golden has id {}, and they are no near tie\ngot {}\nexpected {}",
+                "generated token {index} is id {} where the golden has id {}, and they are no \
+                 near tie\ngot {}\nexpected {}",
                 pick.own,
                 step.token,
                 oracles::quoted(&output.text),
                 excerpt(evidence, &wanted, 0..wanted.len().min(index + 16))
             );
-            return Some(at_token(common(WrongOutput, message), index));
+            return Some(at_token(unattributed(WrongOutput, message), index));
         }
         let error = |(at, (_, wanted)): (usize, &(_, f32))| {
-            Real(pick.golden_logits.get(at).map_or(f32::NAN, |ours| (ours.0 - wanted).abs()))
+            Real(pick.golden_logits.get(at).map_or(f32::NAN, |actual| (actual.0 - wanted).abs()))
         };
         let (error, slack) = (
             step.top.iter().enumerate().map(error).fold(Real(0.0), Real::worse),
@@ -201,20 +218,22 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
         );
         if error.exceeds(slack) {
             let message = format!(
-                "the top logits for generated token {index} are off the golden's by {error}; the bound is {}",
+                "the top logits for generated token {index} are off the golden's by {error}; the \
+                 bound is {}",
                 Real(slack)
             );
-            return Some(at_token(common(WrongOutput, message), index));
+            return Some(at_token(unattributed(WrongOutput, message), index));
         }
     }
     let (count, wanted) = (output.picks.len(), golden.steps.len());
-    let stale = || {
-        common(
+    let wrong_length = || {
+        unattributed(
             WrongOutput,
             format!(
-                "{count} tokens were generated and the golden has {wanted}; if `max_new_tokens` changed, make the golden again"
+                "{count} tokens were generated and the golden has {wanted}; if `max_new_tokens` \
+                 changed, make the golden again"
             ),
         )
     };
-    (wanted > 0 && count != wanted).then(stale)
+    (wanted > 0 && count != wanted).then(wrong_length)
 }

@@ -1,4 +1,5 @@
-//! `parity`: each rank's partial is within the bound around the reference, as other ranks see it.
+//! The `parity` check. Each rank's partial must be within the bound of the unsharded reference, as
+//! measured by another rank, which is called its checker.
 
 use std::collections::BTreeMap;
 
@@ -13,51 +14,68 @@ use tpgate_evidence::{
     rank_log::RunLog,
 };
 
-use super::case::{CaseEvidence, Moment};
+use super::case::{CaseEvidence, ExecutionOrder};
 use crate::verdict::{CheckResult, Examined, SiteErrors};
 
-/// The earliest measurements that are out of bounds: by whom, of whom, and how far.
+/// The earliest measurements that exceed their bounds.
 pub struct Mismatch {
-    pub moment: Moment,
-    charges: Vec<(Rank, Rank, Breach)>,
+    pub order: ExecutionOrder,
+    /// For each measurement, the checker, the rank that it measured, and the breach.
+    breaches: Vec<(Rank, Rank, Breach)>,
 }
 
-fn breach(evidence: &CaseEvidence, run: usize, measured: &Parity) -> Option<(Moment, Breach)> {
+fn breach(
+    evidence: &CaseEvidence,
+    run: usize,
+    measured: &Parity,
+) -> Option<(ExecutionOrder, Breach)> {
     let breach = Bounds::at(evidence.setup, measured.site).breach(&measured.error)?;
-    Some((evidence.moment(run, breach.position, measured.site), breach))
+    Some((evidence.order(run, breach.position, measured.site), breach))
 }
 
-/// Every first measurement, with its run and its checker.
+/// Every measurement in the windows, with its run and its checker. Rechecks are not included.
 fn measurements<'a>(evidence: &'a CaseEvidence) -> impl Iterator<Item = (usize, Rank, &'a Parity)> {
     evidence.runs().flat_map(move |run| {
-        evidence.run(run).flat_map(move |(checker, file)| {
-            file.windows.iter().flat_map(|window| &window.parity).map(move |it| (run, checker, it))
+        evidence.run(run).flat_map(move |(checker, run_log)| {
+            run_log
+                .windows
+                .iter()
+                .flat_map(|window| &window.parity)
+                .map(move |parity| (run, checker, parity))
         })
     })
 }
 
 pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Mismatch> {
-    let charges: Vec<_> = measurements(evidence)
-        .filter_map(|(run, checker, it)| Some((breach(evidence, run, it)?, checker, it.subject)))
+    let breaches: Vec<_> = measurements(evidence)
+        .filter_map(|(run, checker, parity)| {
+            Some((breach(evidence, run, parity)?, checker, parity.subject))
+        })
         .collect();
-    let moment = charges.iter().map(|((moment, _), ..)| *moment).min()?;
-    let earliest = charges.into_iter().filter(|((when, _), ..)| *when == moment);
+    let order = breaches.iter().map(|((order, _), ..)| *order).min()?;
+    let earliest = breaches.into_iter().filter(|((breach_order, _), ..)| *breach_order == order);
     Some(Mismatch {
-        moment,
-        charges: earliest.map(|((_, breach), by, of)| (by, of, breach)).collect(),
+        order,
+        breaches: earliest
+            .map(|((_, breach), checker, subject)| (checker, subject, breach))
+            .collect(),
     })
 }
 
 pub fn check(evidence: &CaseEvidence, mismatch: Option<&Mismatch>) -> CheckResult {
-    let world = evidence.roll.world;
+    let world = evidence.roll_call.world;
     let measured = coverage(evidence, |windows, site, rows| {
-        let all =
-            windows.iter().flat_map(|(by, window)| window.parity.iter().map(move |it| (*by, it)));
-        let whole = all.filter(|(_, it)| it.site == site && it.error.rows == rows);
-        // No rank vouches for itself, unless it is alone.
-        whole.filter(|(by, it)| it.subject != *by || world == 1).map(|(_, it)| it.subject).collect()
+        let all = windows.iter().flat_map(|(checker, window)| {
+            window.parity.iter().map(move |parity| (*checker, parity))
+        });
+        let complete = all.filter(|(_, parity)| parity.site == site && parity.error.rows == rows);
+        // A rank's measurement of itself does not count, unless it is the only rank.
+        complete
+            .filter(|(checker, parity)| parity.subject != *checker || world == 1)
+            .map(|(_, parity)| parity.subject)
+            .collect()
     });
-    CheckResult::ran(measured, mismatch.and_then(|mismatch| resolve(evidence, mismatch)))
+    CheckResult::ran(measured, mismatch.and_then(|mismatch| assign_blame(evidence, mismatch)))
         .unless_skipped(evidence.skips(Check::Parity))
 }
 
@@ -69,18 +87,21 @@ pub fn coverage(
     measured: impl Fn(&[(Rank, &Window)], Site, usize) -> Vec<Rank>,
 ) -> Examined {
     const WHAT: &str = "measurements for some of the tokens";
-    let (schedule, world) = (evidence.record.schedule(), evidence.roll.world);
+    let (schedule, world) = (evidence.record.schedule(), evidence.roll_call.world);
     let is_gapless = |run: &RunLog| {
         let mut positions = run.windows.iter().map(|window| &window.positions);
-        let end = positions.try_fold(0, |next, it| (it.start == next).then_some(it.end));
-        run.output.is_some_and(|it| end == Some(schedule.prompt + it.picks.len().saturating_sub(1)))
+        let end = positions.try_fold(0, |next, range| (range.start == next).then_some(range.end));
+        run.output.is_some_and(|output| {
+            end == Some(schedule.prompt + output.picks.len().saturating_sub(1))
+        })
     };
     let of_run = |run| {
         let gapless: Vec<_> = evidence.run(run).filter(|(_, run)| is_gapless(run)).collect();
         let of_window = |(index, first): (usize, &&Window)| {
             let each =
                 gapless.iter().filter_map(|(rank, run)| Some((*rank, *run.windows.get(index)?)));
-            let windows: Vec<_> = each.filter(|(_, it)| it.positions == first.positions).collect();
+            let windows: Vec<_> =
+                each.filter(|(_, window)| window.positions == first.positions).collect();
             let of_site = |&site: &Site| {
                 let rows = schedule.at(site, first.positions.clone()).len();
                 (rows > 0).then(|| Examined::by_rank(WHAT, world, measured(&windows, site, rows)))
@@ -94,61 +115,75 @@ pub fn coverage(
     Examined::all(WHAT, (0..evidence.record.settings.runs.max(1)).map(of_run))
 }
 
-/// Every rank reviews a doubted site, because the checker may be the faulty one.
-fn resolve(evidence: &CaseEvidence, mismatch: &Mismatch) -> Option<Finding> {
-    let (run, _, site) = mismatch.moment;
-    let rechecks: Vec<_> =
-        evidence.run(run).filter_map(|(by, file)| Some((by, file.recheck?))).collect();
+/// Decides which ranks to blame for a mismatch. The checker itself may be the faulty rank, so every
+/// rank rechecks the site and the majority decides. A tie blames both sides. If the recheck
+/// confirms no breach, the original checker is blamed.
+fn assign_blame(evidence: &CaseEvidence, mismatch: &Mismatch) -> Option<Finding> {
+    let (run, _, site) = mismatch.order;
+    let rechecks: Vec<_> = evidence
+        .run(run)
+        .filter_map(|(checker, run_log)| Some((checker, run_log.recheck?)))
+        .collect();
     let rechecks = rechecks
         .iter()
-        .filter(|(_, recheck)| recheck.parity.first().is_some_and(|it| it.site == site));
-    let mut accusers: BTreeMap<Rank, Vec<(Rank, Breach)>> = BTreeMap::new();
-    for (by, recheck) in rechecks.clone() {
+        .filter(|(_, recheck)| recheck.parity.first().is_some_and(|parity| parity.site == site));
+    let mut reports_by_subject: BTreeMap<Rank, Vec<(Rank, Breach)>> = BTreeMap::new();
+    for (checker, recheck) in rechecks.clone() {
         for measured in &recheck.parity {
-            if let Some((_, breach)) =
-                breach(evidence, run, measured).filter(|(when, _)| *when <= mismatch.moment)
+            if let Some((_, breach)) = breach(evidence, run, measured)
+                .filter(|(breach_order, _)| *breach_order <= mismatch.order)
             {
-                accusers.entry(measured.subject).or_default().push((*by, breach));
+                reports_by_subject.entry(measured.subject).or_default().push((*checker, breach));
             }
         }
     }
     let voters = rechecks.count();
     if voters == 0 {
-        mismatch
-            .charges
-            .iter()
-            .for_each(|&(by, of, breach)| accusers.entry(of).or_default().push((by, breach)));
+        mismatch.breaches.iter().for_each(|&(checker, subject, breach)| {
+            reports_by_subject.entry(subject).or_default().push((checker, breach))
+        });
     }
-    let with = |wanted: fn(usize, usize) -> bool| -> Vec<_> {
-        accusers.iter().filter(|(_, by)| wanted(2 * by.len(), voters)).collect()
+    let select_subjects = |wanted: fn(usize, usize) -> bool| -> Vec<_> {
+        reports_by_subject.iter().filter(|(_, reports)| wanted(2 * reports.len(), voters)).collect()
     };
-    let (guilty, tied) =
-        (with(|twice, voters| twice > voters), with(|twice, voters| twice == voters));
-    let (checker, subject, first) = *mismatch.charges.first()?;
-    let (mut ranks, breach, what): (Vec<Rank>, _, _) = if let Some((_, by)) = guilty.first() {
-        let ranks: Vec<Rank> = guilty.iter().map(|(rank, _)| **rank).collect();
-        let within: Vec<Rank> =
-            Rank::all(evidence.roll.world).filter(|rank| !accusers.contains_key(rank)).collect();
+    let (confirmed, tied) = (
+        select_subjects(|twice_votes, voters| twice_votes > voters),
+        select_subjects(|twice_votes, voters| twice_votes == voters),
+    );
+    let (checker, subject, first) = *mismatch.breaches.first()?;
+    let (mut ranks, breach, what): (Vec<Rank>, _, _) = if let Some((_, reports)) = confirmed.first()
+    {
+        let ranks: Vec<Rank> = confirmed.iter().map(|(rank, _)| **rank).collect();
+        let within: Vec<Rank> = Rank::all(evidence.roll_call.world)
+            .filter(|rank| !reports_by_subject.contains_key(rank))
+            .collect();
         let rest = if within.is_empty() {
             String::new()
         } else {
             format!("; within it: {}", text::ranks(&within))
         };
-        (ranks, by[0].1, format!("{}{rest}", describe(site, "its", by[0].1)))
-    } else if let Some((_, by)) = tied.first() {
-        let sides = tied.iter().flat_map(|(rank, by)| by.iter().map(|(by, _)| *by).chain([**rank]));
-        (sides.collect(), by[0].1, format!("{}{TIE}", describe(site, "one side's", by[0].1)))
+        (ranks, reports[0].1, format!("{}{rest}", describe(site, "its", reports[0].1)))
+    } else if let Some((_, reports)) = tied.first() {
+        let sides = tied.iter().flat_map(|(rank, reports)| {
+            reports.iter().map(|(checker, _)| *checker).chain([**rank])
+        });
+        (
+            sides.collect(),
+            reports[0].1,
+            format!("{}{TIE}", describe(site, "one side's", reports[0].1)),
+        )
     } else {
-        let charge = describe(site, &format!("rank {subject}'s"), first);
+        let detail = describe(site, &format!("rank {subject}'s"), first);
         let what = format!(
-            "as a checker, rank {checker} found that {charge}\nthe other ranks did not, so its own reference is at fault"
+            "as a checker, rank {checker} found that {detail}\n\
+             the other ranks did not, so its own reference is at fault"
         );
-        (mismatch.charges.iter().map(|(by, ..)| *by).collect(), first, what)
+        (mismatch.breaches.iter().map(|(checker, ..)| *checker).collect(), first, what)
     };
     ranks.sort();
     ranks.dedup();
-    let what = format!("is wrong at {}\n{what}", evidence.place(site, breach.position));
-    Some(evidence.pin(
+    let what = format!("is wrong at {}\n{what}", evidence.describe_position(site, breach.position));
+    Some(evidence.locate(
         evidence.blame(FindingKind::WrongPartial, &ranks, &what)?,
         site,
         breach.position,
@@ -171,11 +206,12 @@ fn describe(site: Site, whose: &str, breach: Breach) -> String {
     }
 }
 
-pub fn heat(evidence: &CaseEvidence) -> Vec<SiteErrors> {
+/// The worst ratio of error to bound, for each site and rank.
+pub fn error_ratios(evidence: &CaseEvidence) -> Vec<SiteErrors> {
     let mut sites: BTreeMap<Site, Vec<Option<Real>>> = BTreeMap::new();
     for (_, _, Parity { site, subject, error }) in measurements(evidence) {
         let ratio = Bounds::at(evidence.setup, *site).ratio(error);
-        let row = sites.entry(*site).or_insert_with(|| vec![None; evidence.roll.world]);
+        let row = sites.entry(*site).or_insert_with(|| vec![None; evidence.roll_call.world]);
         if let Some(cell) = row.get_mut(subject.0) {
             *cell = Some(cell.map_or(ratio, |earlier| earlier.worse(ratio)));
         }

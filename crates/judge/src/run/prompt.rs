@@ -1,4 +1,5 @@
-//! `prompt`: every rank has the same token ids, and they are the expected ones.
+//! The `prompt` check. Every rank must have the same prompt token ids, and they must be the
+//! expected ones.
 
 use std::collections::HashMap;
 
@@ -12,17 +13,18 @@ use tpgate_evidence::{Finding, FindingKind, Settings};
 use super::case::CaseEvidence;
 use crate::verdict::CheckResult;
 
-/// Tokens shown before and after a difference.
+/// How many tokens are shown before and after a difference.
 const CONTEXT: usize = 8;
 
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
-    let prompts = evidence.files.iter().map(|(own, file)| (own.rank, &file.record.prompt[..]));
+    let prompts =
+        evidence.case_logs.iter().map(|(log, case_log)| (log.rank, &case_log.record.prompt[..]));
     let oracle = &evidence.record.oracle;
     let expected = |ids: &[TokenId]| {
         oracle.prompts().all(|(_, known)| known == ids)
             && oracle.prompt_tokens.is_none_or(|count| count == ids.len())
     };
-    // The oracle outranks any majority, and decides a tie.
+    // Prompts are compared with the oracle first, so a majority of wrong ranks is still blamed.
     let (right, wrong): (Vec<_>, Vec<_>) = prompts.partition(|(_, ids)| expected(ids));
     let (right, wrong) = (Vote::of(right), Vote::of(wrong).groups);
     let mut findings: Vec<Finding> = Vec::new();
@@ -37,7 +39,10 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             None => {
                 let (count, wanted) = (ids.len(), oracle.prompt_tokens.unwrap_or_default());
                 let end = excerpt(evidence, ids, count.saturating_sub(3 * CONTEXT)..count);
-                let what = format!("has {count} prompt tokens where `expected_prompt_tokens` is {wanted}\nits prompt ends {end}");
+                let what = format!(
+                    "has {count} prompt tokens where `expected_prompt_tokens` is \
+                     {wanted}\nits prompt ends {end}"
+                );
                 evidence.blame(FindingKind::WrongPrompt, ranks, &what)
             }
         });
@@ -55,14 +60,15 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         findings
             .extend(finding.map(|finding| Finding { ranks: dissent.blamed.clone(), ..finding }));
     }
-    // Ranks that went wrong in different ways are all part of the cause.
+    // The verdict blames the ranks of the first finding, so that finding names every rank with a
+    // wrong prompt, even if they are wrong in different ways.
     let mut all: Vec<Rank> = findings.iter().flat_map(|finding| finding.ranks.clone()).collect();
     all.sort();
     findings.first_mut().into_iter().for_each(|first| first.ranks.clone_from(&all));
-    findings.extend(other_terms(evidence));
+    findings.extend(settings_mismatch(evidence));
 
     let make = evidence.record.make_golden.as_deref();
-    if !oracle.knows_prompt() && evidence.roll.agenda.is_some_and(|agenda| agenda.tiered) {
+    if !oracle.knows_prompt() && evidence.roll_call.agenda.is_some_and(|agenda| agenda.tiered) {
         let advice = make
             .map_or("put the case in a manifest, and make a golden for it".to_owned(), |make| {
                 format!("make one with: {make}")
@@ -73,20 +79,23 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         );
         findings.push(Finding::new(FindingKind::NoPromptOracle, [], message));
     }
-    let unproven = (!oracle.knows_prompt()).then(|| {
-        let agree = if evidence.roll.world > 1 { "the ranks agree, but " } else { "" };
+    let no_oracle = (!oracle.knows_prompt()).then(|| {
+        let agree = if evidence.roll_call.world > 1 { "the ranks agree, but " } else { "" };
         format!("{agree}no golden or expected prompt vouches for the template and tokenizer")
     });
     CheckResult::ran(evidence.on_each_rank("prompt", |_, _| true), findings)
-        .unless_vacuous(unproven)
+        .unless_vacuous(no_oracle)
 }
 
 /// The ranks must also have read the same settings and oracles. `chunks` compares chunk sizes.
-fn other_terms(evidence: &CaseEvidence) -> Option<Finding> {
-    let terms = Vote::of(evidence.files.iter().map(|(own, file)| {
-        (own.rank, (Settings { chunk: 0, ..file.record.settings.clone() }, &file.record.oracle))
+fn settings_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
+    let settings = Vote::of(evidence.case_logs.iter().map(|(log, case_log)| {
+        (
+            log.rank,
+            (Settings { chunk: 0, ..case_log.record.settings.clone() }, &case_log.record.oracle),
+        )
     }));
-    let dissent = terms.dissent()?;
+    let dissent = settings.dissent()?;
     let what = match (&dissent.odd.0, &dissent.usual.0) {
         (odd, usual) if odd == usual => {
             "has other oracles or another golden for this case".to_owned()
@@ -130,7 +139,7 @@ fn difference(
 /// The text of some tokens, in quotes.
 pub fn excerpt(evidence: &CaseEvidence, ids: &[TokenId], part: std::ops::Range<usize>) -> String {
     let shown = &ids[part];
-    let known = evidence.files.iter().flat_map(|(_, file)| &file.record.pieces);
+    let known = evidence.case_logs.iter().flat_map(|(_, case_log)| &case_log.record.pieces);
     let pieces: HashMap<_, _> = known.filter(|(id, _)| shown.contains(id)).cloned().collect();
     let piece = |id: &TokenId| pieces.get(id).cloned().unwrap_or_else(|| format!("[{id}]"));
     format!("\"{}\"", text::printable(&shown.iter().map(piece).collect::<String>()))

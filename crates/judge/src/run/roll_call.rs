@@ -1,4 +1,5 @@
-//! `roll_call`: every rank is there once, in this run, on a device of its own.
+//! The `roll_call` check. Every rank must report exactly once, for this run, and from a GPU that no
+//! other rank uses.
 
 use std::collections::BTreeSet;
 
@@ -14,9 +15,10 @@ use tpgate_evidence::{
 use super::case::CaseEvidence;
 use crate::verdict::{CheckResult, RankInfo};
 
-pub struct Roll<'a> {
+/// Which ranks reported, and what is wrong with the run before any case is looked at.
+pub struct RollCall<'a> {
     pub world: usize,
-    /// The ranks whose evidence is heard, in order.
+    /// The logs that belong to this run, in rank order. The other checks read only these.
     pub present: Vec<&'a RankLog<'a>>,
     /// Where those ranks ran.
     pub ranks: Vec<RankInfo>,
@@ -27,79 +29,85 @@ pub struct Roll<'a> {
     pub cut_short: bool,
 }
 
-impl<'a> Roll<'a> {
-    pub fn call(evidence: &Evidence, logs: &'a [RankLog<'a>]) -> Self {
+impl<'a> RollCall<'a> {
+    pub fn take(evidence: &Evidence, logs: &'a [RankLog<'a>]) -> Self {
         let (world, incident) = (evidence.world, evidence.incident.as_ref());
-        let belongs = |own: &&RankLog| {
-            own.hello.is_some_and(|hello| {
-                hello.schema == SCHEMA && hello.belongs_to(&evidence.id, own.rank, world)
+        let belongs = |log: &&RankLog| {
+            log.hello.is_some_and(|hello| {
+                hello.schema == SCHEMA && hello.belongs_to(&evidence.id, log.rank, world)
             })
         };
         let mut present: Vec<&RankLog> = logs.iter().filter(belongs).collect();
-        present.sort_by_key(|own| own.rank);
-        present.dedup_by_key(|own| own.rank);
-        let agendas = Vote::of(present.iter().filter_map(|own| Some((own.rank, own.agenda?))));
+        present.sort_by_key(|log| log.rank);
+        present.dedup_by_key(|log| log.rank);
+        let agendas = Vote::of(present.iter().filter_map(|log| Some((log.rank, log.agenda?))));
         let (agenda, cut_short) = (agendas.leader().copied(), incident.is_some());
-        // Ranks that are all stuck in one call are all there.
-        let lost = incident
-            .filter(|it| !matches!(it.kind, IncidentKind::Deadlock(_)) || it.ranks.len() < world);
+        // The ranks of an incident count as missing, unless it is a deadlock of the whole world.
+        let lost = incident.filter(|incident| {
+            !matches!(incident.kind, IncidentKind::Deadlock(_)) || incident.ranks.len() < world
+        });
         let missing = lost.map(|incident| incident.ranks.clone()).unwrap_or_default();
-        let info = |own: &&RankLog| {
-            Some(RankInfo { link: own.link.unwrap_or_default().into(), ..RankInfo::of(own.hello?) })
+        let info = |log: &&RankLog| {
+            Some(RankInfo { link: log.link.unwrap_or_default().into(), ..RankInfo::of(log.hello?) })
         };
         let ranks = present.iter().filter_map(info).collect();
-        let mut roll =
+        let mut roll_call =
             Self { world, present, ranks, agenda, missing, findings: Vec::new(), cut_short };
 
-        let absent = Rank::all(world).filter(|&rank| roll.find(rank).is_none() && !cut_short);
-        roll.lose(absent.collect(), "never reported");
-        let heard = |own: &RankLog| roll.find(own.rank).is_some_and(|it| std::ptr::eq(it, own));
-        let strangers = logs.iter().filter(|own| own.hello.is_some() && !heard(own));
-        roll.blame(
+        let absent = Rank::all(world).filter(|&rank| roll_call.find(rank).is_none() && !cut_short);
+        roll_call.mark_missing(absent.collect(), "never reported");
+        let is_accepted = |log: &RankLog| {
+            roll_call.find(log.rank).is_some_and(|accepted| std::ptr::eq(accepted, log))
+        };
+        let rejected = logs.iter().filter(|log| log.hello.is_some() && !is_accepted(log));
+        roll_call.blame(
             FindingKind::UntrustedEvidence,
-            strangers.map(|own| own.rank).collect(),
+            rejected.map(|log| log.rank).collect(),
             "has a journal that is doubled, or is another rank's or another run's",
         );
-        // A keeper that dies seals nothing, and that is reported once.
+        // A collector that dies leaves every journal without its seal. The incident already reports
+        // that, so the journals are not blamed as well.
         if incident.is_none_or(|incident| incident.kind != IncidentKind::Unfinished) {
-            let flaws = logs.iter().filter_map(|own| Some((own.rank, own.flaw.as_ref()?)));
-            for (flaw, ranks) in Vote::of(flaws).groups {
-                roll.blame(
+            let defects = logs.iter().filter_map(|log| Some((log.rank, log.defect.as_ref()?)));
+            for (defect, ranks) in Vote::of(defects).groups {
+                roll_call.blame(
                     FindingKind::UntrustedEvidence,
                     ranks,
-                    &format!("has a journal that cannot be trusted: {}", printable(flaw)),
+                    &format!("has a journal that cannot be trusted: {}", printable(defect)),
                 );
             }
         }
-        let unfinished = roll.ranks_where(|own| !(cut_short || own.done && own.agenda.is_some()));
-        roll.lose(unfinished, "did not report to the end of the run");
+        let unfinished =
+            roll_call.ranks_where(|log| !(cut_short || log.done && log.agenda.is_some()));
+        roll_call.mark_missing(unfinished, "did not report to the end of the run");
         if let Some((finding, missing)) =
-            roll.size(agenda.and_then(|it| it.expected_world), "--world")
+            roll_call.check_world_size(agenda.and_then(|agenda| agenda.expected_world), "--world")
         {
-            roll.findings.push(finding);
-            roll.missing.extend(missing);
+            roll_call.findings.push(finding);
+            roll_call.missing.extend(missing);
         }
         if let Some(dissent) = agendas.dissent() {
-            let what = "was given other cases or flags than the rest; compare their arguments and manifests";
-            roll.blame(
+            let what = "was given other cases or flags than the rest; compare their arguments \
+                and manifests";
+            roll_call.blame(
                 FindingKind::SetupDiffers,
                 dissent.blamed.clone(),
                 &format!("{what}{}", dissent.caveat()),
             );
         }
-        roll.devices();
-        roll
+        roll_call.check_devices();
+        roll_call
     }
 
     pub fn find(&self, rank: Rank) -> Option<&'a RankLog<'a>> {
-        self.present.binary_search_by_key(&rank, |own| own.rank).ok().map(|at| self.present[at])
+        self.present.binary_search_by_key(&rank, |log| log.rank).ok().map(|at| self.present[at])
     }
 
     fn ranks_where(&self, wanted: impl Fn(&RankLog) -> bool) -> Vec<Rank> {
-        self.present.iter().filter(|own| wanted(own)).map(|own| own.rank).collect()
+        self.present.iter().filter(|log| wanted(log)).map(|log| log.rank).collect()
     }
 
-    /// The ranks as the subject of a finding's sentence.
+    /// Names the ranks, as the subject of a finding's sentence.
     pub fn name(&self, ranks: &[Rank]) -> String {
         RankInfo::describe(&self.ranks, ranks)
     }
@@ -111,13 +119,17 @@ impl<'a> Roll<'a> {
         }
     }
 
-    fn lose(&mut self, ranks: Vec<Rank>, what: &str) {
+    fn mark_missing(&mut self, ranks: Vec<Rank>, what: &str) {
         self.missing.extend(&ranks);
         self.blame(FindingKind::RankMissing, ranks, what);
     }
 
     /// A finding and the missing ranks, if the world is not the one that `source` expects.
-    pub fn size(&self, expected: Option<usize>, source: &str) -> Option<(Finding, Vec<Rank>)> {
+    pub fn check_world_size(
+        &self,
+        expected: Option<usize>,
+        source: &str,
+    ) -> Option<(Finding, Vec<Rank>)> {
         let (expected, world) = (expected.filter(|&size| size != self.world)?, self.world);
         let odd: Vec<Rank> =
             (expected.min(world)..expected.max(world).min(MAX_RANKS)).map(Rank).collect();
@@ -130,17 +142,20 @@ impl<'a> Roll<'a> {
         Some((Finding::new(FindingKind::WrongWorldSize, odd, message), missing))
     }
 
-    fn devices(&mut self) {
+    fn check_devices(&mut self) {
         let hellos: Vec<_> =
-            self.present.iter().filter_map(|own| Some((own.rank, own.hello?))).collect();
+            self.present.iter().filter_map(|log| Some((log.rank, log.hello?))).collect();
         let without =
-            self.ranks_where(|own| own.hello.is_some_and(|hello| hello.device == DeviceId::NoGpu));
+            self.ranks_where(|log| log.hello.is_some_and(|hello| hello.device == DeviceId::NoGpu));
         if let Some(first) = without.first().and_then(|&rank| self.find(rank)?.hello) {
             let why = printable(first.why.as_deref().unwrap_or_default());
-            let what = "found no GPU although other ranks did, and a dead GPU must not make this a CPU run";
+            let what = "found no GPU although other ranks did, and a dead GPU must not make this \
+                a CPU run";
             return self.blame(FindingKind::NoGpu, without, &format!("{what}\n{why}"));
         }
-        let kinds = Vote::of(hellos.iter().map(|(rank, h)| (*rank, (&h.backend, &h.collective))));
+        let kinds = Vote::of(
+            hellos.iter().map(|(rank, hello)| (*rank, (&hello.backend, &hello.collective))),
+        );
         if let Some(dissent) = kinds.dissent() {
             self.blame(
                 FindingKind::SetupDiffers,
@@ -167,31 +182,37 @@ impl<'a> Roll<'a> {
     }
 }
 
-/// For one case: each rank signed a receipt of its own for each run.
+/// Checks that each rank gave a receipt for every run of the case, and that each receipt names the
+/// right rank, world size, run, case, host and device.
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
-    let mut forged = BTreeSet::new();
-    for (own, file) in &evidence.files {
-        let receipts =
-            file.runs.iter().enumerate().filter_map(|(run, it)| Some((run, it.receipt?)));
+    let mut mismatched = BTreeSet::new();
+    for (log, case_log) in &evidence.case_logs {
+        let receipts = case_log
+            .runs
+            .iter()
+            .enumerate()
+            .filter_map(|(run, run_log)| Some((run, run_log.receipt?)));
         for (run, receipt) in receipts {
-            let signed = (receipt.rank, receipt.world, receipt.run, &receipt.case);
-            let seated = own.hello.is_some_and(|hello| {
+            let stated = (receipt.rank, receipt.world, receipt.run, &receipt.case);
+            let same_device = log.hello.is_some_and(|hello| {
                 (&hello.host, &hello.device) == (&receipt.host, &receipt.device)
             });
-            if signed != (own.rank, evidence.roll.world, run, &file.record.name) || !seated {
-                forged.insert(own.rank);
+            if stated != (log.rank, evidence.roll_call.world, run, &case_log.record.name)
+                || !same_device
+            {
+                mismatched.insert(log.rank);
             }
         }
     }
-    let forged: Vec<Rank> = forged.into_iter().collect();
+    let mismatched: Vec<Rank> = mismatched.into_iter().collect();
     let finding = evidence.blame(
         FindingKind::WrongReceipt,
-        &forged,
+        &mismatched,
         "gave a receipt for another rank, case or run",
     );
-    let receipts = evidence.on_each_rank("receipt", |_, file| {
-        let count = file.runs.iter().filter(|run| run.receipt.is_some()).count();
-        file.ended && count == file.record.settings.runs.max(1)
+    let receipts = evidence.on_each_rank("receipt", |_, case_log| {
+        let count = case_log.runs.iter().filter(|run| run.receipt.is_some()).count();
+        case_log.ended && count == case_log.record.settings.runs.max(1)
     });
     CheckResult::ran(receipts, finding)
 }

@@ -1,4 +1,5 @@
-//! `weights`: every rank read the same config and files, and holds the shard that they give.
+//! The `weights` check. Every rank must have read the same config and checkpoint, and must hold the
+//! right shard of it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,9 +19,9 @@ type Records<'a> = BTreeMap<Rank, &'a WeightsRecord>;
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let models = || {
         evidence
-            .files
+            .case_logs
             .iter()
-            .filter_map(|(own, _)| Some((own.rank, own.model(evidence.planned.suite)?)))
+            .filter_map(|(log, _)| Some((log.rank, log.model(evidence.planned.suite)?)))
     };
     let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
     if let Some(dissent) = setups.dissent() {
@@ -33,12 +34,12 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     }
     let records: Records =
         models().filter_map(|(rank, model)| Some((rank, model.weights?))).collect();
-    let findings = match files(evidence, &records) {
+    let findings = match check_files(evidence, &records) {
         Some(finding) => vec![finding],
-        None => shards(evidence, &records),
+        None => check_shards(evidence, &records),
     };
-    let world = evidence.roll.world;
-    let whole = |rank: &Rank| {
+    let world = evidence.roll_call.world;
+    let is_complete = |rank: &Rank| {
         records.get(rank).is_some_and(|record| {
             let owners = record
                 .shards
@@ -49,7 +50,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         })
     };
     let digests =
-        Examined::by_rank("digests of its weights", world, Rank::all(world).filter(whole));
+        Examined::by_rank("digests of its weights", world, Rank::all(world).filter(is_complete));
     CheckResult::ran(digests, findings)
 }
 
@@ -76,8 +77,9 @@ fn setup_difference(odd: &Setup, usual: &Setup) -> String {
     }
 }
 
-/// The copies of the checkpoint, against the golden's digests if there are any, else each other.
-fn files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
+/// Compares each rank's copy of the checkpoint with the golden's digests, if it has any, and then
+/// with the other ranks' copies.
+fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
     let copies = Vote::of(records.iter().map(|(rank, record)| (*rank, &record.files)));
     let golden = evidence
         .record
@@ -85,7 +87,7 @@ fn files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
         .golden
         .as_ref()
         .map(|golden| &golden.digests)
-        .filter(|pins| !pins.is_empty());
+        .filter(|golden_digests| !golden_digests.is_empty());
     let digests = |copy: &BTreeMap<String, (Site, Digest)>| {
         copy.iter().map(|(name, (_, digest))| (name.clone(), *digest)).collect()
     };
@@ -94,12 +96,12 @@ fn files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
         let differing = copy.iter().filter(|(name, (_, digest))| right.get(*name) != Some(digest));
         differing.map(|(name, (site, _))| (*site, name.clone())).min()
     };
-    let against_golden = golden.and_then(|pins| {
+    let against_golden = golden.and_then(|golden_digests| {
         let wrong = || {
             copies
                 .groups
                 .iter()
-                .filter_map(|(copy, ranks)| Some((first_difference(copy, pins)?, ranks)))
+                .filter_map(|(copy, ranks)| Some((first_difference(copy, golden_digests)?, ranks)))
         };
         let mut ranks: Vec<Rank> = wrong().flat_map(|(_, ranks)| ranks).copied().collect();
         ranks.sort();
@@ -120,13 +122,14 @@ fn files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
     let what = format!(
         "has a checkpoint that differs at {site}\n`{}` in its copy is not {other}{}{caveat}",
         printable(&name),
-        element(records, ranks[0], &name)
+        first_wrong_element(records, ranks[0], &name)
     );
     Some(evidence.blame(FindingKind::WrongCheckpoint, &ranks, &what)?.at(site))
 }
 
-/// Each shard as its owner's device holds it, against other ranks' readings of the files.
-fn shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
+/// Compares each shard, as its owner's device holds it, with the same shard as other ranks read it
+/// from the checkpoint.
+fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
     let mut readings: BTreeMap<Rank, Vec<_>> = BTreeMap::new();
     for (&reader, record) in records {
         record
@@ -134,7 +137,7 @@ fn shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
             .iter()
             .for_each(|(owner, shard)| readings.entry(*owner).or_default().push((reader, shard)));
     }
-    let (mut faults, world) = (Vec::new(), evidence.roll.world);
+    let (mut faults, world) = (Vec::new(), evidence.roll_call.world);
     for (&owner, all) in
         readings.iter().filter(|(_, all)| all.iter().any(|(_, shard)| *shard != all[0].1))
     {
@@ -142,7 +145,8 @@ fn shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
         let names: BTreeSet<_> =
             all.iter().flat_map(|(_, shard)| shard.keys()).map(|name| (site(name), name)).collect();
         faults.extend(names.into_iter().find_map(|(site, name)| {
-            // The owner and its neighbour read every tensor, and the others only disputed ones.
+            // The owner and the rank before it read every tensor. The other ranks read only the
+            // tensors on which those two disagree.
             let asked = all.iter().filter(|(reader, shard)| {
                 *reader == owner || reader.next(world) == owner || shard.contains_key(name)
             });
@@ -158,7 +162,7 @@ fn shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
             let detail = format!(
                 "{whose} of `{}` is not what the checkpoint gives{}{caveat}",
                 printable(name),
-                element(records, dissent.blamed[0], name)
+                first_wrong_element(records, dissent.blamed[0], name)
             );
             Some((site.unwrap_or(Site::EMBED), dissent.blamed, detail))
         }));
@@ -175,13 +179,16 @@ fn shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
 }
 
 /// A line that names the first wrong element, if the ranks kept its row.
-fn element(records: &Records, rank: Rank, name: &str) -> String {
+fn first_wrong_element(records: &Records, rank: Rank, name: &str) -> String {
     let row = |record: &&'_ WeightsRecord| record.disputed.clone().filter(|row| row.tensor == name);
     let line = || {
-        let own = row(records.get(&rank)?)?;
+        let blamed = row(records.get(&rank)?)?;
         records.values().filter_map(row).find_map(|other| {
-            let (column, ours, theirs) = own.first_difference(&other.values)?;
-            Some(format!("\nrow {}, column {column} is {ours:e} and not {theirs:e}", own.row))
+            let (column, actual, expected) = blamed.first_difference(&other.values)?;
+            Some(format!(
+                "\nrow {}, column {column} is {actual:e} and not {expected:e}",
+                blamed.row
+            ))
         })
     };
     line().unwrap_or_default()

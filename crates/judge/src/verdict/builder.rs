@@ -25,7 +25,7 @@ pub struct RunInfo {
 }
 
 pub struct CaseBuilder {
-    /// What the case computed. The builder overwrites its outcome and its lists of checks.
+    /// What the case computed. The builder overwrites the outcome and the lists of checks in it.
     pub details: CaseVerdict,
     /// Whether an incident ended the run inside this case, which explains any missing evidence.
     pub interrupted: bool,
@@ -40,8 +40,8 @@ impl CaseBuilder {
         Self { details, interrupted: false, required, findings: Vec::new(), results: Vec::new() }
     }
 
-    /// Reports a check. Findings are listed in the order of these calls, so causes go first. A
-    /// check that ran in part may be reported again, as not run, for the other part.
+    /// Reports a check's result. Findings are listed in the order of these calls, so report likely
+    /// causes first. A check that ran only in part may be reported again, as not run, for the rest.
     pub fn check(&mut self, check: Check, result: CheckResult) {
         self.results.push((check, result));
     }
@@ -52,7 +52,7 @@ impl CaseBuilder {
     }
 
     pub fn failed(&self, check: Check) -> bool {
-        self.results.iter().any(|(own, result)| *own == check && result.failed())
+        self.results.iter().any(|(reported, result)| *reported == check && result.failed())
     }
 }
 
@@ -67,7 +67,8 @@ impl VerdictBuilder {
         Self { verdict: Verdict::empty(run), invalid: false }
     }
 
-    /// Adds findings that put all the evidence in doubt. If there are any, no later case passes.
+    /// Adds findings that make all of the run's evidence unreliable. If there are any, no case that
+    /// is added later can pass.
     pub fn invalidate(&mut self, findings: impl IntoIterator<Item = Finding>) {
         for finding in findings {
             self.invalid = true;
@@ -101,7 +102,8 @@ impl VerdictBuilder {
 
     pub fn case(&mut self, case: CaseBuilder) {
         let CaseBuilder { details, interrupted, required, mut findings, results } = case;
-        let unreported = required.iter().find(|check| results.iter().all(|it| it.0 != **check));
+        let unreported =
+            required.iter().find(|check| results.iter().all(|result| result.0 != **check));
         let any = |test: fn(&State) -> bool| results.iter().any(|(_, result)| test(&result.0));
         let incomplete = any(|state| matches!(state, State::Incomplete(_)));
         let any_passed = any(|state| matches!(state, State::Passed));
@@ -128,7 +130,7 @@ impl VerdictBuilder {
                     Some(format!("no {what} from {}", name_or_run(&ranks, text::ranks)))
                 }
             };
-            // Finding out what is missing is the roll call's job, so it has run in any event.
+            // The roll call's job is to find missing evidence, so it always counts as having run.
             match why.filter(|_| check != Check::RollCall) {
                 Some(why) => checks_not_run.push(NotRun { check, why }),
                 None => checks_run.push(check),

@@ -5,7 +5,7 @@ use tpgate_evidence::Finding;
 
 /// The records that a check looked at, and the ranks that gave it none.
 pub struct Examined {
-    /// What the records are, in words that can follow "gave no".
+    /// A name for the records, worded to fit a message such as "rank 1 gave no receipt".
     pub(super) what: &'static str,
     records: usize,
     pub(super) missing: Vec<Rank>,
@@ -29,8 +29,8 @@ impl Examined {
         Self { what, records: world - missing.len(), missing }
     }
 
-    /// Evidence that has several parts. The first incomplete part stands for the whole, and
-    /// evidence without any part is incomplete too.
+    /// Combines evidence that has several parts. If a part is incomplete, the first such part is
+    /// returned. Evidence with no parts is incomplete too.
     pub fn all(what: &'static str, parts: impl IntoIterator<Item = Examined>) -> Self {
         let mut records = 0;
         for part in parts {
@@ -59,7 +59,8 @@ pub(super) enum State {
 }
 
 impl CheckResult {
-    /// The only way to a pass. Findings fail the check even if its evidence is incomplete.
+    /// The result of a check that ran, and the only way to construct a pass. Findings fail the
+    /// check even if its evidence is incomplete.
     pub fn ran(examined: Examined, findings: impl IntoIterator<Item = Finding>) -> Self {
         let findings = Vec::from_iter(findings);
         Self(match findings.is_empty() {

@@ -1,4 +1,4 @@
-//! `verdict.json`: the one result that every report is made from.
+//! The verdict, as it is stored in `verdict.json`. Every report is rendered from it.
 
 mod builder;
 mod check;
@@ -40,20 +40,20 @@ pub struct Verdict {
     pub verdict: Outcome,
     pub world_size: usize,
     pub backend: String,
-    /// The library whose all-reduce really ran.
+    /// The library that actually performed the all-reduces.
     pub collective: String,
     pub missing_ranks: Vec<Rank>,
-    /// The ranks of the earliest cause.
+    /// The ranks that the first finding names.
     pub blamed_ranks: Vec<Rank>,
-    /// Cause first.
+    /// Everything that was found wrong. The first finding is taken to be the root cause.
     pub findings: Vec<Finding>,
     pub cases: Vec<CaseVerdict>,
-    /// Things to know that fail nothing.
+    /// Information that does not affect the verdict.
     pub notes: Vec<String>,
     pub ranks: Vec<RankInfo>,
-    /// The `--inject` that the run was given. It is added after the judge has ruled.
+    /// The `--inject` argument of the run. It is added after judging, so the judge never sees it.
     pub injected: Option<String>,
-    /// The shell command that takes a failure further.
+    /// A shell command that replays the failure, or runs the job again.
     pub reproduce: Option<String>,
     /// This field is private so that other modules can get a verdict only from the builder.
     #[serde(skip)]
@@ -66,7 +66,7 @@ pub struct CaseVerdict {
     pub verdict: Outcome,
     /// Why a case is `not_run`.
     pub why: Option<String>,
-    /// Whether its family allows it not to run.
+    /// Whether the case's model family allows it not to run.
     pub excused: bool,
     pub precision: Option<Precision>,
     pub prompt_token_ids: Vec<TokenId>,
@@ -76,7 +76,8 @@ pub struct CaseVerdict {
     pub timing: Timing,
     pub checks_run: Vec<Check>,
     pub checks_not_run: Vec<NotRun>,
-    /// Parity's error over its bound, in running order. Above 1 fails.
+    /// The parity error divided by its bound, for each site in execution order. A value above 1
+    /// fails.
     pub error_over_bound: Vec<SiteErrors>,
     /// Whether the case ran on the built-in model, whose seeded weights give meaningless text.
     #[serde(skip)]
@@ -94,7 +95,7 @@ pub struct NotRun {
 pub struct SiteErrors {
     #[serde(flatten)]
     pub site: Site,
-    /// By rank; null where nothing was measured.
+    /// One value for each rank, or null where nothing was measured.
     pub ranks: Vec<Option<Real>>,
 }
 
@@ -112,7 +113,7 @@ pub struct RankInfo {
 }
 
 impl Verdict {
-    /// Puts cases that were judged earlier into one verdict, as the report of a night does.
+    /// Combines cases that were judged earlier into one verdict, as the nightly report does.
     pub fn combine(run: RunInfo, cases: Vec<CaseVerdict>, findings: Vec<Finding>) -> Self {
         Self { cases, findings, ..Self::empty(run) }.conclude()
     }
@@ -182,7 +183,7 @@ impl CaseVerdict {
     pub fn worst_ratio(&self) -> Option<Real> {
         self.error_over_bound
             .iter()
-            .flat_map(|heat| &heat.ranks)
+            .flat_map(|errors| &errors.ranks)
             .flatten()
             .copied()
             .reduce(Real::worse)

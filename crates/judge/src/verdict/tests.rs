@@ -1,4 +1,4 @@
-//! The builder gives no pass without evidence, whichever judge uses it.
+//! Tests that the verdict builder never gives a pass without evidence.
 
 use proptest::prelude::*;
 use tpgate_evidence::FindingKind;
@@ -53,16 +53,16 @@ enum Given {
     Evidence,
     Nothing,
     Fault,
-    Excuse,
-    Silence,
+    NotRun,
+    Unreported,
 }
 
 proptest! {
     #![proptest_config(tpgate_testing::seeded())]
     #[test]
-    fn a_case_passes_only_if_one_check_had_evidence_and_the_rest_had_it_or_an_excuse(
+    fn a_case_passes_only_if_one_check_had_evidence_and_the_rest_had_it_or_did_not_run(
         given in prop::array::uniform2(prop::sample::select(
-            &[Given::Evidence, Given::Nothing, Given::Fault, Given::Excuse, Given::Silence][..],
+            &[Given::Evidence, Given::Nothing, Given::Fault, Given::NotRun, Given::Unreported][..],
         )),
         interrupted in prop::bool::weighted(0.2),
     ) {
@@ -72,15 +72,15 @@ proptest! {
             Given::Nothing => CheckResult::ran(Examined::records("rows", 0), []),
             Given::Fault => CheckResult::ran(Examined::records("rows", 1), [fault.clone()])
                 .unless_skipped(Some("skipped".into())),
-            Given::Excuse => CheckResult::not_run("no oracle"),
-            Given::Silence => return None,
+            Given::NotRun => CheckResult::not_run("no oracle"),
+            Given::Unreported => return None,
         }));
         let verdict = judged(REQUIRED.iter().zip(given).filter_map(result).collect(), interrupted);
-        let earned = !interrupted
+        let should_pass = !interrupted
             && given.contains(&Given::Evidence)
-            && given.iter().all(|given| matches!(given, Given::Evidence | Given::Excuse));
-        prop_assert_eq!(verdict.verdict == Outcome::Pass, earned);
+            && given.iter().all(|given| matches!(given, Given::Evidence | Given::NotRun));
+        prop_assert_eq!(verdict.verdict == Outcome::Pass, should_pass);
         prop_assert_eq!(verdict.cases[0].verdict, verdict.verdict);
-        prop_assert_eq!(verdict.findings.is_empty(), earned);
+        prop_assert_eq!(verdict.findings.is_empty(), should_pass);
     }
 }

@@ -1,16 +1,19 @@
-//! Each check, by the fault that it exists for.
+//! Tests that each check catches the faults that it exists for, and blames the right ranks.
 
+use strum::VariantArray;
 use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
 };
-use tpgate_evidence::{Call, Check::*, Event, Evidence, Real, Reduction, Split, Task};
+use tpgate_evidence::{
+    Call, Check, Check::*, Event, Evidence, FindingKind, Real, Reduction, Split, Task,
+};
 use tpgate_numerics::Sampling;
 
-use super::made_up::*;
+use super::fixtures::*;
 use crate::{judge, ned, verdict::Outcome};
 
-/// Four ranks, with one kind of event changed on some.
+/// Builds clean evidence for four ranks, and then applies one `edit!` to it.
 macro_rules! with {
     ($($edit:tt)*) => {{
         let mut evidence = clean(4);
@@ -26,49 +29,106 @@ fn passes(evidence: &Evidence) -> bool {
 }
 
 #[test]
-fn a_rank_from_another_run_or_seat_is_missing() {
-    fails(&with!([2], Hello(it) => it.run_id = "another".into()), RollCall, &[2], "never reported");
-    fails(&with!([2], Hello(it) => it.rank = Rank(1)), RollCall, &[2], "never reported");
-    fails(&with!([2], Receipt(it) => it.run = 0), RollCall, &[2], "receipt for another");
-    fails(&with!([2], Receipt(it) => it.host.clear()), RollCall, &[2], "receipt for another");
+fn each_check_gives_its_finding_the_kind_of_the_fault() {
+    for &check in Check::VARIANTS {
+        let mut evidence = clean(4);
+        let kind = match check {
+            RollCall => {
+                evidence.journals.remove(2);
+                FindingKind::RankMissing
+            }
+            Prompt => {
+                edit!(evidence, [2], Case(case) => case.prompt[3] = TokenId(5));
+                FindingKind::WrongPrompt
+            }
+            Chunks => {
+                edit!(evidence, [2], Receipt(receipt) => receipt.chunks.truncate(2));
+                FindingKind::WrongChunks
+            }
+            Weights => {
+                edit!(evidence, [2], Weights(weights) => weights.files.pop_first());
+                FindingKind::WrongCheckpoint
+            }
+            Collective => {
+                edit!(evidence, [2], Window(window) => window.results = Digest(1));
+                FindingKind::WrongSum
+            }
+            Parity => {
+                set_parity_error(&mut evidence, 2, MLP, &errors(3..4, 0.5));
+                FindingKind::WrongPartial
+            }
+            Output => {
+                edit!(evidence, [2], Output(output) => output.picks[1].own = TokenId(3));
+                FindingKind::OutputDiffers
+            }
+            Runtime => {
+                evidence.journals[2].events.insert(7, Event::Runtime("out of memory".into()));
+                FindingKind::RuntimeError
+            }
+        };
+        assert_eq!(fails(&evidence, check, &[2], "").kind, Some(kind), "{check}");
+    }
+}
+
+#[test]
+fn a_journal_or_receipt_from_another_run_rank_or_host_fails_the_roll_call() {
+    fails(
+        &with!([2], Hello(hello) => hello.run_id = "another".into()),
+        RollCall,
+        &[2],
+        "never reported",
+    );
+    fails(&with!([2], Hello(hello) => hello.rank = Rank(1)), RollCall, &[2], "never reported");
+    fails(&with!([2], Receipt(receipt) => receipt.run = 0), RollCall, &[2], "receipt for another");
+    fails(
+        &with!([2], Receipt(receipt) => receipt.host.clear()),
+        RollCall,
+        &[2],
+        "receipt for another",
+    );
     let mut doubled = clean(4);
     doubled.journals.push(clean(4).journals.remove(1));
     fails(&doubled, RollCall, &[1], "doubled");
     let mut extra = clean(2);
     extra.journals.push(clean(3).journals.remove(2));
-    edit!(extra, [2], Hello(it) => it.world = 2);
+    edit!(extra, [2], Hello(hello) => hello.world = 2);
     fails(&extra, RollCall, &[2], "doubled");
 }
 
 #[test]
 fn the_world_must_be_the_expected_one() {
-    let short = with!(ALL, Agenda(it) => it.expected_world = Some(6));
+    let short = with!(ALL, Agenda(agenda) => agenda.expected_world = Some(6));
     fails(&short, RollCall, &[4, 5], "each of ranks 4 and 5 is missing");
     assert_eq!(judge(&short).missing_ranks, [Rank(4), Rank(5)]);
-    let long = with!(ALL, Agenda(it) => it.cases[0].expected_world = Some(3));
+    let long = with!(ALL, Agenda(agenda) => agenda.cases[0].expected_world = Some(3));
     fails(&long, RollCall, &[3], "rank 3 (node3, cpu) is one too many");
     assert!(
         judge(&long).missing_ranks.is_empty()
-            && passes(&with!(ALL, Agenda(it) => it.expected_world = Some(4)))
+            && passes(&with!(ALL, Agenda(agenda) => agenda.expected_world = Some(4)))
     );
-    fails(&with!([0], Agenda(it) => it.tiered = true), RollCall, &[0], "other cases or flags");
+    fails(
+        &with!([0], Agenda(agenda) => agenda.tiered = true),
+        RollCall,
+        &[0],
+        "other cases or flags",
+    );
 }
 
 #[test]
 fn each_rank_needs_a_gpu_of_its_own_unless_sharing_was_asked_for() {
     let on = |gpus: [&str; 4]| {
-        let mut evidence = with!(ALL, Hello(it) => it.device = gpus[it.rank.0].into());
-        edit!(evidence, ALL, Receipt(it) => it.device = gpus[it.rank.0].into());
+        let mut evidence = with!(ALL, Hello(hello) => hello.device = gpus[hello.rank.0].into());
+        edit!(evidence, ALL, Receipt(receipt) => receipt.device = gpus[receipt.rank.0].into());
         evidence
     };
     assert!(passes(&on(["a", "b", "c", "d"])));
     let mut shared = on(["a", "b", "c", "b"]);
     fails(&shared, RollCall, &[1, 3], "--share-gpu");
-    edit!(shared, ALL, Agenda(it) => it.share_gpu = true);
+    edit!(shared, ALL, Agenda(agenda) => agenda.share_gpu = true);
     assert!(passes(&shared));
     fails(&on(["a", "none", "c", "d"]), RollCall, &[1], "no GPU");
     fails(
-        &with!([3], Hello(it) => it.collective = "nccl".into()),
+        &with!([3], Hello(hello) => hello.collective = "nccl".into()),
         RollCall,
         &[3],
         "another back end",
@@ -77,7 +137,7 @@ fn each_rank_needs_a_gpu_of_its_own_unless_sharing_was_asked_for() {
 
 #[test]
 fn a_wrong_prompt_is_shown_from_its_first_differing_token_and_no_output_is_judged() {
-    let evidence = with!([0], Case(it) => it.prompt[17] = TokenId(5));
+    let evidence = with!([0], Case(case) => case.prompt[17] = TokenId(5));
     let cause = fails(
         &evidence,
         Prompt,
@@ -88,21 +148,21 @@ fn a_wrong_prompt_is_shown_from_its_first_differing_token_and_no_output_is_judge
     assert_eq!(judge(&evidence).cases[0].checks_not_run[0].check, Output);
     assert_eq!(judge(&evidence).cases[0].prompt_token_ids[17], TokenId(117));
     fails(
-        &with!([1, 2, 3], Case(it) => it.prompt[0] = TokenId(5)),
+        &with!([1, 2, 3], Case(case) => case.prompt[0] = TokenId(5)),
         Prompt,
         &[1, 2, 3],
         "<107>\"\nthe golden",
     );
-    let counted = with!(ALL, Case(it) => it.oracle.prompt_tokens = Some(24));
+    let counted = with!(ALL, Case(case) => case.oracle.prompt_tokens = Some(24));
     fails(
         &counted,
         Prompt,
         &ALL,
         "20 prompt tokens where `expected_prompt_tokens` is 24\nits prompt ends \"<100>",
     );
-    fails(&with!([1], Case(it) => it.settings.seed = 1), Prompt, &[1], "other settings");
+    fails(&with!([1], Case(case) => case.settings.seed = 1), Prompt, &[1], "other settings");
     fails(
-        &with!([1], Case(it) => it.oracle.kv_cache_rows = Some(64)),
+        &with!([1], Case(case) => case.oracle.kv_cache_rows = Some(64)),
         Prompt,
         &[1],
         "other oracles",
@@ -111,7 +171,7 @@ fn a_wrong_prompt_is_shown_from_its_first_differing_token_and_no_output_is_judge
 
 #[test]
 fn without_an_oracle_ranks_are_compared_and_agreement_is_not_called_a_check() {
-    let bare = || with!(ALL, Case(it) => it.oracle.golden = None);
+    let bare = || with!(ALL, Case(case) => case.oracle.golden = None);
     let case = judge(&bare()).cases.remove(0);
     assert_eq!(case.checks_run, [RollCall, Chunks, Weights, Collective, Parity, Runtime]);
     assert!(
@@ -122,39 +182,55 @@ fn without_an_oracle_ranks_are_compared_and_agreement_is_not_called_a_check() {
         [(&[2][..], &[2][..], "than ranks 0, 1 and 3"), (&[2, 3], &ALL, "tied")]
     {
         let mut evidence = bare();
-        edit!(evidence, odd.iter().copied(), Case(it) => it.prompt[3] = TokenId(5));
+        edit!(evidence, odd.iter().copied(), Case(case) => case.prompt[3] = TokenId(5));
         fails(&evidence, Prompt, blamed, words);
     }
     let mut tiered = bare();
-    edit!(tiered, ALL, Agenda(it) => it.tiered = true);
+    edit!(tiered, ALL, Agenda(agenda) => agenda.tiered = true);
     fails(&tiered, Prompt, &[], "make one with: make it");
-    assert!(passes(&with!(ALL, Agenda(it) => it.tiered = true)));
+    assert!(passes(&with!(ALL, Agenda(agenda) => agenda.tiered = true)));
 }
 
 #[test]
 fn chunks_must_cover_the_prompt_once_in_order_within_the_limit() {
     assert_eq!(
-        fails(&with!([1], Receipt(it) => it.chunks[2].0 = 8), Chunks, &[1], "at position 8").chunk,
+        fails(
+            &with!([1], Receipt(receipt) => receipt.chunks[2].0 = 8),
+            Chunks,
+            &[1],
+            "at position 8"
+        )
+        .chunk,
         Some(2)
     );
     fails(
-        &with!([1], Receipt(it) => it.chunks = vec![(0, 9), (9, 11)]),
+        &with!([1], Receipt(receipt) => receipt.chunks = vec![(0, 9), (9, 11)]),
         Chunks,
         &[1],
         "limit is 8",
     );
-    fails(&with!([1], Receipt(it) => it.chunks.truncate(2)), Chunks, &[1], "16 tokens");
-    fails(&with!([1], Receipt(it) => it.digest = Digest(0)), Chunks, &[1], "other tokens");
-    fails(&with!([1], Case(it) => it.settings.chunk = 9), Chunks, &[1], "chunks of 9");
-    fails(&with!(ALL, Case(it) => it.oracle.prefill_chunks = Some(2)), Chunks, &ALL, "3 launches");
+    fails(&with!([1], Receipt(receipt) => receipt.chunks.truncate(2)), Chunks, &[1], "16 tokens");
     fails(
-        &with!(ALL, Case(it) => it.oracle.prefill_chunk_limit = Some(7)),
+        &with!([1], Receipt(receipt) => receipt.digest = Digest(0)),
+        Chunks,
+        &[1],
+        "other tokens",
+    );
+    fails(&with!([1], Case(case) => case.settings.chunk = 9), Chunks, &[1], "chunks of 9");
+    fails(
+        &with!(ALL, Case(case) => case.oracle.prefill_chunks = Some(2)),
+        Chunks,
+        &ALL,
+        "3 launches",
+    );
+    fails(
+        &with!(ALL, Case(case) => case.oracle.prefill_chunk_limit = Some(7)),
         Chunks,
         &ALL,
         "limit is 7",
     );
     fails(
-        &with!(ALL, Case(it) => it.oracle.kv_cache_rows = Some(9)),
+        &with!(ALL, Case(case) => case.oracle.kv_cache_rows = Some(9)),
         Chunks,
         &ALL,
         "64 KV cache rows",
@@ -163,34 +239,48 @@ fn chunks_must_cover_the_prompt_once_in_order_within_the_limit() {
 
 #[test]
 fn a_bad_copy_or_config_is_blamed_on_its_rank_even_rank_0() {
-    let spoil = |ranks: &[usize]| with!(ranks.iter().copied(), Weights(it) => it.files.get_mut("down").unwrap().1 = Digest(9));
+    let corrupt = |ranks: &[usize]| {
+        with!(ranks.iter().copied(), Weights(weights) => {
+            weights.files.get_mut("down").unwrap().1 = Digest(9)
+        })
+    };
     assert_eq!(
-        fails(&spoil(&[0]), Weights, &[0], "`down` in its copy is not that of ranks 1, 2 and 3")
+        fails(&corrupt(&[0]), Weights, &[0], "`down` in its copy is not that of ranks 1, 2 and 3")
             .site(),
         Some(MLP)
     );
-    let mut pinned = spoil(&[1, 2, 3]);
-    let pins = [("o".to_owned(), Digest(1)), ("down".to_owned(), Digest(2))];
-    edit!(pinned, ALL, Case(it) => it.oracle.golden.as_mut().unwrap().digests = pins.clone().into());
-    fails(&pinned, Weights, &[1, 2, 3], "the golden was made from");
+    let mut with_digests = corrupt(&[1, 2, 3]);
+    let digests = [("o".to_owned(), Digest(1)), ("down".to_owned(), Digest(2))];
+    edit!(with_digests, ALL, Case(case) => {
+        case.oracle.golden.as_mut().unwrap().digests = digests.clone().into()
+    });
+    fails(&with_digests, Weights, &[1, 2, 3], "the golden was made from");
     fails(
-        &with!([0], Model(it) => it.setup.config.clear()),
+        &with!([0], Model(model) => model.setup.config.clear()),
         Weights,
         &[0],
         "`head_dim` is absent and not 8",
     );
-    fails(&with!([2], Model(it) => it.setup.numerics.exact = true), Weights, &[2], "exact: true");
+    fails(
+        &with!([2], Model(model) => model.setup.numerics.exact = true),
+        Weights,
+        &[2],
+        "exact: true",
+    );
 }
 
 #[test]
-fn a_disputed_shard_is_settled_by_the_other_ranks_readings() {
-    // Rank 2 owns the shard, rank 1 is its witness, and the others read it once it is disputed.
-    let disputed = |liar: usize, slot: usize| {
-        let mut evidence =
-            with!([liar], Weights(it) => it.shards[slot].1.insert("o".into(), Digest(9)));
-        edit!(evidence, [0, 3], Weights(it) => it.shards.push((Rank(2), [("o".into(), Digest(2))].into())));
+fn the_other_ranks_readings_decide_who_has_a_wrong_shard() {
+    // Rank 2 owns the shard and rank 1 cross-checks it. The others read it once those two disagree.
+    let disputed = |faulty: usize, slot: usize| {
+        let mut evidence = with!([faulty], Weights(weights) => {
+            weights.shards[slot].1.insert("o".into(), Digest(9))
+        });
+        edit!(evidence, [0, 3], Weights(weights) => {
+            weights.shards.push((Rank(2), [("o".into(), Digest(2))].into()))
+        });
         for rank in ALL {
-            let values = Real::all(&[1.0, if rank == liar { 3.0 } else { 2.0 }]);
+            let values = Real::all(&[1.0, if rank == faulty { 3.0 } else { 2.0 }]);
             let row = tpgate_evidence::DisputedRow {
                 tensor: "o".into(),
                 row: 5,
@@ -198,7 +288,7 @@ fn a_disputed_shard_is_settled_by_the_other_ranks_readings() {
                 on_disk: false,
                 values,
             };
-            edit!(evidence, [rank], Weights(it) => it.disputed = Some(row.clone()));
+            edit!(evidence, [rank], Weights(weights) => weights.disputed = Some(row.clone()));
         }
         evidence
     };
@@ -210,14 +300,24 @@ fn a_disputed_shard_is_settled_by_the_other_ranks_readings() {
     );
     assert_eq!(cause.site(), Some(ATTENTION));
     fails(&disputed(1, 1), Weights, &[1], "rank 2's shard");
-    fails(&with!([2], Weights(it) => it.shards[0].1.remove("o")), Weights, &[1, 2], "tied");
-    fails(&with!([1], Weights(it) => it.shards[1].1.remove("o")), Weights, &[1, 2], "tied");
+    fails(
+        &with!([2], Weights(weights) => weights.shards[0].1.remove("o")),
+        Weights,
+        &[1, 2],
+        "tied",
+    );
+    fails(
+        &with!([1], Weights(weights) => weights.shards[1].1.remove("o")),
+        Weights,
+        &[1, 2],
+        "tied",
+    );
 }
 
 fn split(errors: [f32; 4], digests: [u64; 4], position: usize) -> Evidence {
     let results: Vec<_> = digests.into_iter().map(Digest).zip(errors.map(Real)).collect();
-    with!([0], Window(it) => if it.positions.start == 0 {
-        it.sums[1].split = Some(Split { position, results: results.clone() });
+    with!([0], Window(window) => if window.positions.start == 0 {
+        window.sums[1].split = Some(Split { position, results: results.clone() });
     })
 }
 
@@ -233,18 +333,18 @@ fn a_wrong_result_is_blamed_by_the_sum_and_else_by_its_bits() {
     fails(&split([0.0; 4], [0, 0, 1, 0], 9), Collective, &[2], "its bits differ");
     fails(&split([1.0; 4], [0, 1, 0, 0], 9), Collective, &[1], "its bits differ");
     fails(
-        &with!([0], Window(it) => it.sums[0].error = errors(3..4, 1e-3)),
+        &with!([0], Window(window) => window.sums[0].error = errors(3..4, 1e-3)),
         Collective,
         &ALL,
         "by 1.0e-3",
     );
     fails(
-        &with!([3], Window(it) => it.results = Digest(1)),
+        &with!([3], Window(window) => window.results = Digest(1)),
         Collective,
         &[3],
         "other all-reduce results",
     );
-    fails(&with!([1], Link(it) => it[0].wrong = 1), Collective, &[1], "link check");
+    fails(&with!([1], Link(probes) => probes[0].wrong = 1), Collective, &[1], "link check");
 }
 
 #[test]
@@ -265,43 +365,50 @@ fn a_rank_in_another_call_is_named_and_one_that_gave_up_is_left_to_its_error() {
 }
 
 #[test]
-fn parity_goes_by_the_second_opinions() {
-    let earlier_mismatch = |world, error: &_, wrong: fn(usize, usize) -> bool| {
+fn parity_blames_the_ranks_that_the_recheck_confirms() {
+    let rechecked = |world, error: &_, wrong: fn(usize, usize) -> bool| {
         let mut evidence = clean(world);
-        accuse(&mut evidence, 1, MLP, error);
+        set_parity_error(&mut evidence, 1, MLP, error);
         recheck(&mut evidence, MLP, error, wrong);
         evidence
     };
     let error = errors(9..10, 0.3);
-    let guilty = earlier_mismatch(4, &error, |by, of| of == 1 && by != 1);
+    let confirmed = rechecked(4, &error, |checker, subject| subject == 1 && checker != 1);
     let cause = fails(
-        &guilty,
+        &confirmed,
         Parity,
         &[1],
         "its partial is off by 3.0e-1; the bound here is 2.0e-4; within it: ranks 0, 2 and 3",
     );
     assert_eq!((cause.site(), cause.chunk, cause.token_index), (Some(MLP), Some(1), Some(9)));
-    let heat = &judge(&guilty).cases[0].error_over_bound[2];
+    let ratios = &judge(&confirmed).cases[0].error_over_bound[2];
     assert!(
-        heat.site == MLP && heat.ranks[1].unwrap().exceeds(1.0) && heat.ranks[2] == Some(Real(0.0))
+        ratios.site == MLP
+            && ratios.ranks[1].unwrap().exceeds(1.0)
+            && ratios.ranks[2] == Some(Real(0.0))
     );
-    fails(&earlier_mismatch(4, &error, |_, _| true), Parity, &ALL, "off by");
+    fails(&rechecked(4, &error, |_, _| true), Parity, &ALL, "off by");
     fails(
-        &earlier_mismatch(4, &error, |by, of| (by, of) == (0, 1)),
+        &rechecked(4, &error, |checker, subject| (checker, subject) == (0, 1)),
         Parity,
         &[0],
         "its own reference",
     );
-    fails(&earlier_mismatch(2, &error, |by, of| (by, of) == (0, 1)), Parity, &[0, 1], "tied");
     fails(
-        &earlier_mismatch(4, &errors(2..3, f32::NAN), |_, of| of == 1),
+        &rechecked(2, &error, |checker, subject| (checker, subject) == (0, 1)),
+        Parity,
+        &[0, 1],
+        "tied",
+    );
+    fails(
+        &rechecked(4, &errors(2..3, f32::NAN), |_, subject| subject == 1),
         Parity,
         &[1],
         "not finite",
     );
-    fails(&earlier_mismatch(4, &errors(0..16, 1e-4), |_, of| of == 1), Parity, &[1], "median");
+    fails(&rechecked(4, &errors(0..16, 1e-4), |_, subject| subject == 1), Parity, &[1], "median");
     let mut small = clean(4);
-    accuse(&mut small, 1, MLP, &errors(0..7, 1e-4));
+    set_parity_error(&mut small, 1, MLP, &errors(0..7, 1e-4));
     assert!(passes(&small));
 }
 
@@ -309,7 +416,7 @@ fn parity_goes_by_the_second_opinions() {
 fn only_the_earliest_wrong_value_is_the_cause() {
     let both = |site, position| {
         let mut evidence = split([0.0, 0.0, 0.0, 1.0], [0, 0, 0, 1], 9);
-        accuse(&mut evidence, 1, site, &errors(position..position + 1, 0.3));
+        set_parity_error(&mut evidence, 1, site, &errors(position..position + 1, 0.3));
         evidence
     };
     fails(&both(MLP, 7), Parity, &[1], "chunk 0");
@@ -318,19 +425,29 @@ fn only_the_earliest_wrong_value_is_the_cause() {
     fails(&both(MLP, 8), Collective, &[3], "chunk 1");
     assert_eq!(judge(&both(MLP, 8)).findings.len(), 1);
     let mut twice = both(MLP, 0);
-    accuse(&mut twice, 2, ATTENTION, &errors(8..9, 0.3));
+    set_parity_error(&mut twice, 2, ATTENTION, &errors(8..9, 0.3));
     fails(&twice, Parity, &[1], "chunk 0");
 }
 
 #[test]
 fn ranks_and_repeats_must_agree_on_the_output() {
     assert_eq!(
-        fails(&with!([2], Output(it) => it.picks[1].own = TokenId(3)), Output, &[2], "picked id 3")
-            .token_index,
+        fails(
+            &with!([2], Output(output) => output.picks[1].own = TokenId(3)),
+            Output,
+            &[2],
+            "picked id 3"
+        )
+        .token_index,
         Some(1)
     );
-    fails(&with!([2], Output(it) => it.logits_digest = Digest(1)), Output, &[2], "other logits");
-    fails(&with!([2], Output(it) => it.text.clear()), Output, &[2], "other text");
+    fails(
+        &with!([2], Output(output) => output.logits_digest = Digest(1)),
+        Output,
+        &[2],
+        "other logits",
+    );
+    fails(&with!([2], Output(output) => output.text.clear()), Output, &[2], "other text");
     let repeat = |change: fn(&mut tpgate_evidence::Output)| {
         let mut evidence = clean(4);
         for journal in &mut evidence.journals {
@@ -340,36 +457,36 @@ fn ranks_and_repeats_must_agree_on_the_output() {
         evidence
     };
     fails(
-        &repeat(|it| it.picks[1].taken = TokenId(3)),
+        &repeat(|output| output.picks[1].taken = TokenId(3)),
         Output,
         &[],
         "run 1 differs from run 0 at generated token 1",
     );
-    fails(&repeat(|it| it.logits_digest = Digest(1)), Output, &[], "other logits");
+    fails(&repeat(|output| output.logits_digest = Digest(1)), Output, &[], "other logits");
 }
 
 #[test]
 fn the_output_must_meet_its_golden_except_at_a_near_tie() {
-    let mut other = with!(ALL, Output(it) => it.picks[1].own = TokenId(9));
+    let mut other = with!(ALL, Output(output) => output.picks[1].own = TokenId(9));
     fails(&other, Output, &[], "token 1 is id 9 where the golden has id 2");
-    edit!(other, ALL, Case(it) => it.oracle.golden.as_mut().unwrap().steps[1].top[1].1 = 5.0);
-    edit!(other, ALL, Output(it) => it.picks[1].golden_logits[1] = Real(5.0));
+    edit!(other, ALL, Case(case) => case.oracle.golden.as_mut().unwrap().steps[1].top[1].1 = 5.0);
+    edit!(other, ALL, Output(output) => output.picks[1].golden_logits[1] = Real(5.0));
     assert!(passes(&other));
     fails(
-        &with!(ALL, Output(it) => it.picks[1].taken = TokenId(9)),
+        &with!(ALL, Output(output) => output.picks[1].taken = TokenId(9)),
         Output,
         &[],
         "the golden has id 2",
     );
     fails(
-        &with!(ALL, Output(it) => it.picks[0].golden_logits[1] = Real(1.1)),
+        &with!(ALL, Output(output) => output.picks[0].golden_logits[1] = Real(1.1)),
         Output,
         &[],
         "top logits",
     );
-    fails(&with!(ALL, Output(it) => it.picks[0].golden_logits.clear()), Output, &[], "NaN");
+    fails(&with!(ALL, Output(output) => output.picks[0].golden_logits.clear()), Output, &[], "NaN");
     fails(
-        &with!(ALL, Case(it) => it.oracle.golden.as_mut().unwrap().steps.truncate(1)),
+        &with!(ALL, Case(case) => case.oracle.golden.as_mut().unwrap().steps.truncate(1)),
         Output,
         &[],
         "make the golden again",
@@ -379,33 +496,36 @@ fn the_output_must_meet_its_golden_except_at_a_near_tie() {
 #[test]
 fn the_output_must_meet_each_oracle_of_its_manifest() {
     let expecting = |change: &dyn Fn(&mut tpgate_evidence::Oracle)| {
-        with!(ALL, Case(it) => {
-            it.oracle.golden = None;
-            change(&mut it.oracle)
+        with!(ALL, Case(case) => {
+            case.oracle.golden = None;
+            change(&mut case.oracle)
         })
     };
     let checked = |evidence: &Evidence| {
         passes(evidence) && judge(evidence).cases[0].checks_run.contains(&Output)
     };
-    assert!(checked(&expecting(&|it| it.continuation_token_ids = Some(ids([1, 2])))));
+    assert!(checked(&expecting(&|oracle| oracle.continuation_token_ids = Some(ids([1, 2])))));
     fails(
-        &expecting(&|it| it.continuation_token_ids = Some(ids([1]))),
+        &expecting(&|oracle| oracle.continuation_token_ids = Some(ids([1]))),
         Output,
         &[],
         "token 1 is id 2 where `expected_continuation_token_ids` has nothing",
     );
-    assert!(checked(&expecting(&|it| it.continuation_text = Some(" PARIS \n france".into()))));
+    assert!(checked(&expecting(
+        &|oracle| oracle.continuation_text = Some(" PARIS \n france".into())
+    )));
     fails(
-        &expecting(&|it| it.continuation_text = Some("Paris, Texas".into())),
+        &expecting(&|oracle| oracle.continuation_text = Some("Paris, Texas".into())),
         Output,
         &[],
         "expected \"Paris, Texas\"",
     );
-    assert!(checked(&expecting(&|it| it.answers = Some(vec!["Rome".into(), "PARIS".into()]))));
-    fails(&expecting(&|it| it.answers = Some(vec!["Rome".into()])), Output, &[], "none of");
     assert!(checked(&expecting(
-        &|it| (it.continuation_text, it.thresholds.ned) = (Some("Paris, France".into()), 0.0)
+        &|oracle| oracle.answers = Some(vec!["Rome".into(), "PARIS".into()])
     )));
+    fails(&expecting(&|oracle| oracle.answers = Some(vec!["Rome".into()])), Output, &[], "none of");
+    assert!(checked(&expecting(&|oracle| (oracle.continuation_text, oracle.thresholds.ned) =
+        (Some("Paris, France".into()), 0.0))));
     assert_eq!((ned("Straße", "STRASSE"), ned("abcd", "abx"), ned("", "")), (0.0, 0.5, 0.0));
 }
 
@@ -413,9 +533,14 @@ fn the_output_must_meet_each_oracle_of_its_manifest() {
 fn each_token_must_be_one_that_the_settings_allow() {
     let sampled = |above, mass_above, relative| {
         let sampling = Some(Sampling { temperature: 1.0, top_k: 3, top_p: 0.9, min_p: 0.1 });
-        let mut evidence =
-            with!(ALL, Case(it) => (it.settings.sampling, it.oracle.golden) = (sampling, None));
-        edit!(evidence, ALL, Output(it) => (it.picks[1].above, it.picks[1].mass_above, it.picks[1].relative) = (above, Real(mass_above), Real(relative)));
+        let mut evidence = with!(ALL, Case(case) => {
+            (case.settings.sampling, case.oracle.golden) = (sampling, None)
+        });
+        edit!(evidence, ALL, Output(output) => {
+            let pick = &mut output.picks[1];
+            pick.above = above;
+            (pick.mass_above, pick.relative) = (Real(mass_above), Real(relative))
+        });
         evidence
     };
     assert!(
@@ -426,17 +551,20 @@ fn each_token_must_be_one_that_the_settings_allow() {
     fails(&sampled(1, 0.91, 0.5), Output, &[], "top_p");
     fails(&sampled(1, 0.5, 0.09), Output, &[], "min_p");
     fails(&sampled(1, 0.5, f32::NAN), Output, &[], "min_p");
-    fails(&with!(ALL, Output(it) => it.picks[0].above = 1), Output, &[], "greedy");
-    fails(&with!(ALL, Output(it) => it.picks[0].finite = false), Output, &[], "not finite");
-    fails(&with!(ALL, Case(it) => it.settings.eos = ids([1])), Output, &[], "call for 1");
-    fails(&with!(ALL, Case(it) => it.settings.max_new_tokens = 3), Output, &[], "call for 3");
+    fails(&with!(ALL, Output(output) => output.picks[0].above = 1), Output, &[], "greedy");
+    fails(&with!(ALL, Output(output) => output.picks[0].finite = false), Output, &[], "not finite");
+    fails(&with!(ALL, Case(case) => case.settings.eos = ids([1])), Output, &[], "call for 1");
+    fails(&with!(ALL, Case(case) => case.settings.max_new_tokens = 3), Output, &[], "call for 3");
 }
 
 #[test]
 fn an_embedding_is_judged_by_its_cosine() {
     let embedded = |values: &[f32]| {
-        let mut evidence = with!(ALL, Output(it) => it.embedding = Real::all(values));
-        edit!(evidence, ALL, Case(it) => (it.settings.task, it.oracle.golden.as_mut().unwrap().embedding) = (Task::Embedding, Some(vec![6.0, 8.0])));
+        let mut evidence = with!(ALL, Output(output) => output.embedding = Real::all(values));
+        edit!(evidence, ALL, Case(case) => {
+            case.settings.task = Task::Embedding;
+            case.oracle.golden.as_mut().unwrap().embedding = Some(vec![6.0, 8.0])
+        });
         evidence
     };
     assert!(passes(&embedded(&[3.0, 4.0])));
@@ -449,54 +577,60 @@ fn an_embedding_is_judged_by_its_cosine() {
 #[test]
 fn the_bounds_depend_on_what_can_differ_in_a_clean_run() {
     let passes_with = |site, size, change: fn(&mut tpgate_evidence::Setup)| {
-        let mut evidence = with!(ALL, Model(it) => {
-            it.setup.numerics.precision = tpgate_numerics::precision::Precision::Bf16;
-            change(&mut it.setup)
+        let mut evidence = with!(ALL, Model(model) => {
+            model.setup.numerics.precision = tpgate_numerics::precision::Precision::Bf16;
+            change(&mut model.setup)
         });
-        accuse(&mut evidence, 1, site, &errors(3..4, size));
+        set_parity_error(&mut evidence, 1, site, &errors(3..4, size));
         passes(&evidence)
     };
     assert!(passes_with(MLP, 1e-4, |_| ()) && !passes_with(MLP, 1e-2, |_| ()));
-    assert!(passes_with(MLP, 1e-2, |it| it.same_kernels = false));
-    assert!(passes_with(MLP, 1e-2, |it| it.backend = "cuda".into()));
+    assert!(passes_with(MLP, 1e-2, |setup| setup.same_kernels = false));
+    assert!(passes_with(MLP, 1e-2, |setup| setup.backend = "cuda".into()));
     assert!(!passes_with(Site::EMBED, 1e-9, |_| ()));
-    assert!(!passes_with(MLP, 1e-9, |it| it.numerics.exact = true));
-    assert!(passes_with(MLP, 1e-2, |it| (it.numerics.exact, it.same_kernels) = (true, false)));
+    assert!(!passes_with(MLP, 1e-9, |setup| setup.numerics.exact = true));
+    assert!(
+        passes_with(MLP, 1e-2, |setup| (setup.numerics.exact, setup.same_kernels) = (true, false))
+    );
     let mut steady = clean(4);
-    accuse(&mut steady, 1, MLP, &errors(0..16, 1e-5));
+    set_parity_error(&mut steady, 1, MLP, &errors(0..16, 1e-5));
     assert_eq!(judge(&steady).cases[0].worst_ratio(), Some(Real(0.5)));
 }
 
 #[test]
 fn a_sampled_case_needs_no_top_k_and_no_steps_in_its_golden() {
     let sampling = Some(Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0 });
-    assert!(passes(&with!(ALL, Case(it) => {
-        it.settings.sampling = sampling;
-        it.oracle.golden.as_mut().unwrap().steps.clear()
+    assert!(passes(&with!(ALL, Case(case) => {
+        case.settings.sampling = sampling;
+        case.oracle.golden.as_mut().unwrap().steps.clear()
     })));
 }
 
 #[test]
 fn one_rank_and_one_run_are_not_said_to_agree() {
     let mut evidence = clean(1);
-    edit!(evidence, [0], Case(it) => (it.oracle.golden, it.settings.runs) = (None, 1));
+    edit!(evidence, [0], Case(case) => (case.oracle.golden, case.settings.runs) = (None, 1));
     evidence.journals[0].events.drain(11..16);
     let case = judge(&evidence).cases.remove(0);
     assert!(
         case.checks_not_run.len() == 3
-            && case.checks_not_run.iter().all(|it| !it.why.contains("agree"))
+            && case.checks_not_run.iter().all(|skipped| !skipped.why.contains("agree"))
     );
 }
 
 #[test]
 fn bad_shards_are_grouped_by_site_and_a_lone_rank_is_tied_with_nobody() {
-    let spoiled = |world, tensors: &[(usize, &str)]| {
+    let corrupted = |world, tensors: &[(usize, &str)]| {
         let mut evidence = clean(world);
         for &(owner, name) in tensors {
-            edit!(evidence, [owner], Weights(it) => it.shards[0].1.insert(name.into(), Digest(99)));
+            edit!(evidence, [owner], Weights(weights) => {
+                weights.shards[0].1.insert(name.into(), Digest(99))
+            });
         }
         evidence
     };
-    fails(&spoiled(6, &[(1, "o"), (3, "o"), (5, "down")]), Weights, &ALL, "attention");
-    assert!(!fails(&spoiled(1, &[(0, "o")]), Weights, &[0], "its shard").message.contains("tied"));
+    fails(&corrupted(6, &[(1, "o"), (3, "o"), (5, "down")]), Weights, &ALL, "attention");
+    assert!(
+        !fails(&corrupted(1, &[(0, "o")]), Weights, &[0], "its shard").message.contains("tied")
+    );
 }

@@ -1,16 +1,16 @@
-//! A pass needs all the evidence, and a failure survives the loss of any.
+//! Tests that a pass needs all of the evidence, and that losing evidence never hides a failure.
 
 use proptest::prelude::*;
 use tpgate_base::{ids::Rank, progress::Progress};
 use tpgate_evidence::{Check, Event, Evidence, Incident, IncidentKind, Planned};
 
-use super::made_up::*;
+use super::fixtures::*;
 use crate::{judge, report, verdict::Outcome};
 
 #[test]
 fn clean_evidence_passes_with_every_check_run() {
     let mut evidence = clean(3);
-    edit!(evidence, [0], Hello(it) => it.why = Some("no GPU".into()));
+    edit!(evidence, [0], Hello(hello) => hello.why = Some("no GPU".into()));
     let verdict = judge(&evidence);
     let case = &verdict.cases[0];
     assert_eq!(
@@ -37,9 +37,9 @@ fn a_check_that_cannot_work_or_is_turned_off_is_listed_as_not_run() {
     };
     assert_eq!(not_run(&clean(1)), [Check::Collective]);
     let (mut evidence, skipped) = (clean(2), [Check::Weights, Check::Collective, Check::Parity]);
-    edit!(evidence, 0..2, Agenda(it) => it.skipped = skipped.into());
-    evidence.journals.iter_mut().for_each(|it| {
-        it.events.retain(|event| !matches!(event, Event::Window(_) | Event::Weights(_)))
+    edit!(evidence, 0..2, Agenda(agenda) => agenda.skipped = skipped.into());
+    evidence.journals.iter_mut().for_each(|journal| {
+        journal.events.retain(|event| !matches!(event, Event::Window(_) | Event::Weights(_)))
     });
     assert_eq!(not_run(&evidence), skipped);
 }
@@ -52,8 +52,8 @@ fn losing_or_doubling_any_one_record_fails_the_run_and_names_its_rank() {
         let (mut short, mut long) = (clean(3), clean(3));
         let event = short.journals[rank].events.remove(at);
         long.journals[rank].events.insert(at, event);
-        for spoiled in [short, long] {
-            assert_eq!(judge(&spoiled).blamed_ranks, [Rank(rank)], "record {at}");
+        for edited in [short, long] {
+            assert_eq!(judge(&edited).blamed_ranks, [Rank(rank)], "record {at}");
         }
     }
 }
@@ -62,27 +62,29 @@ fn losing_or_doubling_any_one_record_fails_the_run_and_names_its_rank() {
 fn every_rank_site_and_token_must_be_measured_and_not_by_that_rank_alone() {
     let without = |checker: usize, change: fn(&mut tpgate_evidence::Window)| {
         let mut evidence = clean(3);
-        edit!(evidence, [checker], Window(it) => change(it));
+        edit!(evidence, [checker], Window(window) => change(window));
         evidence
     };
-    let lacking = without(1, |it| it.parity.clear());
+    let lacking = without(1, |window| window.parity.clear());
     fails(&lacking, Check::RollCall, &[0], "gave no measurements");
     assert_eq!(judge(&lacking).missing_ranks, [Rank(0)]);
     fails(
-        &without(0, |it| it.parity.retain(|it| (it.site, it.subject.0) != (MLP, 2))),
+        &without(0, |window| {
+            window.parity.retain(|parity| (parity.site, parity.subject.0) != (MLP, 2))
+        }),
         Check::RollCall,
         &[2],
         "",
     );
-    fails(&without(0, |it| it.parity[1].error.rows -= 1), Check::RollCall, &[1], "");
-    fails(&without(0, |it| drop(it.sums.pop())), Check::RollCall, &[0, 1, 2], "");
-    fails(&without(0, |it| it.sums[0].error.rows -= 1), Check::RollCall, &[0, 1, 2], "");
-    for spoil in [
-        |it: &mut tpgate_evidence::WeightsRecord| it.files.clear(),
-        |it: &mut tpgate_evidence::WeightsRecord| it.shards.truncate(1),
+    fails(&without(0, |window| window.parity[1].error.rows -= 1), Check::RollCall, &[1], "");
+    fails(&without(0, |window| drop(window.sums.pop())), Check::RollCall, &[0, 1, 2], "");
+    fails(&without(0, |window| window.sums[0].error.rows -= 1), Check::RollCall, &[0, 1, 2], "");
+    for remove_digests in [
+        |weights: &mut tpgate_evidence::WeightsRecord| weights.files.clear(),
+        |weights: &mut tpgate_evidence::WeightsRecord| weights.shards.truncate(1),
     ] {
         let mut evidence = clean(3);
-        edit!(evidence, 0..3, Weights(it) => spoil(it));
+        edit!(evidence, 0..3, Weights(weights) => remove_digests(weights));
         fails(&evidence, Check::RollCall, &[0, 1, 2], "digests of its weights");
     }
 }
@@ -92,7 +94,8 @@ fn a_case_that_did_not_run_fails_the_gate_unless_it_is_excused() {
     let beside = |excuse: Option<&str>, cannot_run: Option<&str>| {
         let (excuse, cannot_run) = (excuse.map(str::to_owned), cannot_run.map(str::to_owned));
         let mut evidence = clean(2);
-        edit!(evidence, 0..2, Agenda(it) => it.cases.push(Planned { name: "b".into(), excuse: excuse.clone(), cannot_run: cannot_run.clone(), ..Planned::default() }));
+        let planned = Planned { name: "b".into(), excuse, cannot_run, ..Planned::default() };
+        edit!(evidence, 0..2, Agenda(agenda) => agenda.cases.push(planned.clone()));
         evidence
     };
     let outcomes = |evidence: &Evidence| {
@@ -102,11 +105,11 @@ fn a_case_that_did_not_run_fails_the_gate_unless_it_is_excused() {
     let mut excused = beside(Some("gated"), Some("no model"));
     assert_eq!(outcomes(&excused), (Outcome::Pass, Outcome::NotRun));
     fails(&beside(Some("gated"), None), Check::RollCall, &[0, 1], "no rank reported");
-    edit!(excused, 0..2, Agenda(it) => it.cases.remove(0));
+    edit!(excused, 0..2, Agenda(agenda) => agenda.cases.remove(0));
     fails(&excused, Check::RollCall, &[], "no case ran");
 }
 
-fn died(mut evidence: Evidence, kind: IncidentKind, kept: usize) -> Evidence {
+fn with_incident(mut evidence: Evidence, kind: IncidentKind, kept: usize) -> Evidence {
     let last = Progress {
         case: Some("france".into()),
         chunk: Some((1, 3)),
@@ -120,9 +123,9 @@ fn died(mut evidence: Evidence, kind: IncidentKind, kept: usize) -> Evidence {
 }
 
 #[test]
-fn a_death_names_only_the_dead_and_keeps_the_cases_already_judged() {
+fn a_death_blames_only_the_dead_rank_and_keeps_the_cases_already_judged() {
     for kept in 0..18 {
-        let evidence = died(clean(4), IncidentKind::Died, kept);
+        let evidence = with_incident(clean(4), IncidentKind::Died, kept);
         let cause = fails(
             &evidence,
             Check::RollCall,
@@ -141,29 +144,29 @@ fn a_death_names_only_the_dead_and_keeps_the_cases_already_judged() {
         );
     }
     fails(
-        &died(clean(4), IncidentKind::Deadlock(1.0), 9),
+        &with_incident(clean(4), IncidentKind::Deadlock(1.0), 9),
         Check::Collective,
         &[2],
         "inside one collective call",
     );
     for (calls, site) in [(1, MLP), (2, ATTENTION)] {
-        let mut evidence = died(clean(4), IncidentKind::Died, 9);
+        let mut evidence = with_incident(clean(4), IncidentKind::Died, 9);
         let waiting = Progress { calls, site: Some(ATTENTION), ..Progress::default() };
         evidence.incident.as_mut().unwrap().progress[0] = Some(waiting);
         assert_eq!(fails(&evidence, Check::RollCall, &[2], "died").site(), Some(site));
     }
-    let mut stuck = died(clean(4), IncidentKind::Deadlock(1.0), 9);
+    let mut stuck = with_incident(clean(4), IncidentKind::Deadlock(1.0), 9);
     assert_eq!(judge(&stuck).missing_ranks, [Rank(2)]);
     stuck.incident.as_mut().unwrap().ranks = Rank::all(4).collect();
     stuck.journals[1].events.push(Event::Runtime("its card is gone".into()));
     fails(&stuck, Check::Runtime, &[1], "its card is gone");
     assert!(judge(&stuck).missing_ranks.is_empty());
     let mut wrong = clean(4);
-    accuse(&mut wrong, 1, MLP, &errors(0..1, 1.0));
-    fails(&died(wrong, IncidentKind::Died, 17), Check::Parity, &[1], "");
-    let mut in_its_wake = died(clean(4), IncidentKind::Died, 9);
-    in_its_wake.journals[1].events.push(Event::Runtime("peer is gone".into()));
-    fails(&in_its_wake, Check::RollCall, &[2], "died");
+    set_parity_error(&mut wrong, 1, MLP, &errors(0..1, 1.0));
+    fails(&with_incident(wrong, IncidentKind::Died, 17), Check::Parity, &[1], "");
+    let mut error_after_death = with_incident(clean(4), IncidentKind::Died, 9);
+    error_after_death.journals[1].events.push(Event::Runtime("peer is gone".into()));
+    fails(&error_after_death, Check::RollCall, &[2], "died");
 }
 
 #[test]
@@ -171,7 +174,12 @@ fn a_damaged_journal_or_an_error_beside_a_pass_fails() {
     let mut damaged = clean(3);
     damaged.journals[1].damage = Some("it was changed".into());
     fails(&damaged, Check::RollCall, &[1], "it was changed");
-    fails(&died(damaged, IncidentKind::Unfinished, 18), Check::RollCall, &[2], "unfinished");
+    fails(
+        &with_incident(damaged, IncidentKind::Unfinished, 18),
+        Check::RollCall,
+        &[2],
+        "unfinished",
+    );
     for at in 0..=18 {
         let mut evidence = clean(3);
         evidence.journals[1].events.insert(at, Event::Runtime("Xid 79".into()));
@@ -184,8 +192,8 @@ fn a_damaged_journal_or_an_error_beside_a_pass_fails() {
 fn a_straggler_is_reported_and_fails_nothing() {
     let notes = |busy_ms| {
         let mut evidence = clean(5);
-        edit!(evidence, [3], Output(it) => it.busy_ms = busy_ms);
-        edit!(evidence, [0], Output(it) => it.busy_ms = 1.0);
+        edit!(evidence, [3], Output(output) => output.busy_ms = busy_ms);
+        edit!(evidence, [0], Output(output) => output.busy_ms = 1.0);
         assert_eq!(judge(&evidence).verdict, Outcome::Pass);
         judge(&evidence).notes.join("\n")
     };
@@ -199,24 +207,24 @@ fn a_straggler_is_reported_and_fails_nothing() {
 fn the_report_on_1024_ranks_fits_one_screen() {
     let mut evidence = clean(1024);
     for rank in (0..1024).step_by(3) {
-        edit!(evidence, [rank], Case(it) => it.prompt[rank % 20].0 += rank as u32 + 1);
+        edit!(evidence, [rank], Case(case) => case.prompt[rank % 20].0 += rank as u32 + 1);
     }
     let verdict = judge(&evidence);
     assert_eq!(verdict.blamed_ranks.len(), 342);
     assert!(report::terminal::render(&verdict, false).lines().count() <= 24);
 }
 
-/// Faults that each leave their mark in one record of one rank.
+/// Evidence with one of seven faults, each of which shows in only one kind of record.
 fn faulty(which: usize) -> Evidence {
     let mut evidence = clean(3);
     match which {
-        0 => accuse(&mut evidence, 2, MLP, &errors(3..4, 0.5)),
-        1 => edit!(evidence, [1], Case(it) => it.prompt[0].0 += 1),
-        2 => edit!(evidence, [1], Receipt(it) => it.digest.0 += 1),
-        3 => edit!(evidence, [2], Weights(it) => it.files.pop_first()),
-        4 => edit!(evidence, [0], Link(it) => it[0].wrong = 1),
-        5 => edit!(evidence, [0], Window(it) => it.sums[0].error = errors(0..1, 1.0)),
-        _ => edit!(evidence, 0..3, Output(it) => it.picks[0].own.0 += 1),
+        0 => set_parity_error(&mut evidence, 2, MLP, &errors(3..4, 0.5)),
+        1 => edit!(evidence, [1], Case(case) => case.prompt[0].0 += 1),
+        2 => edit!(evidence, [1], Receipt(receipt) => receipt.digest.0 += 1),
+        3 => edit!(evidence, [2], Weights(weights) => weights.files.pop_first()),
+        4 => edit!(evidence, [0], Link(probes) => probes[0].wrong = 1),
+        5 => edit!(evidence, [0], Window(window) => window.sums[0].error = errors(0..1, 1.0)),
+        _ => edit!(evidence, 0..3, Output(output) => output.picks[0].own.0 += 1),
     }
     evidence
 }
@@ -226,7 +234,10 @@ proptest! {
     #[test]
     fn removing_or_moving_evidence_never_turns_a_failure_into_a_pass(
         which in 0..7usize,
-        changes in prop::collection::vec((0..4usize, 0..3usize, any::<prop::sample::Index>(), any::<prop::sample::Index>()), 1..5),
+        changes in prop::collection::vec(
+            (0..4usize, 0..3usize, any::<prop::sample::Index>(), any::<prop::sample::Index>()),
+            1..5,
+        ),
     ) {
         let mut evidence = faulty(which);
         for (how, rank, at, to) in changes {
@@ -239,7 +250,9 @@ proptest! {
                 2 => events.swap(at.index(count), to.index(count)),
                 _ => {
                     let kind = std::mem::discriminant(&events[at.index(count)]);
-                    evidence.journals.iter_mut().for_each(|it| it.events.retain(|event| std::mem::discriminant(event) != kind));
+                    for journal in &mut evidence.journals {
+                        journal.events.retain(|event| std::mem::discriminant(event) != kind);
+                    }
                 }
             }
         }
@@ -275,26 +288,26 @@ fn runs_must_be_numbered_in_order_and_traces_may_come_between() {
     };
     evidence.journals[1].events.insert(8, Event::Trace(trace));
     assert_eq!(judge(&evidence).verdict, Outcome::Pass);
-    edit!(evidence, [1], Run(it) => *it = 0);
+    edit!(evidence, [1], Run(run) => *run = 0);
     fails(&evidence, Check::RollCall, &[1], "out of place");
 }
 
 #[test]
 fn an_incident_comes_after_finished_cases_and_after_the_error_that_stalled_the_rest() {
     let mut unfinished = clean(4);
-    accuse(&mut unfinished, 1, MLP, &errors(0..1, 1.0));
-    fails(&died(unfinished, IncidentKind::Deadlock(1.0), 9), Check::Collective, &[2], "");
+    set_parity_error(&mut unfinished, 1, MLP, &errors(0..1, 1.0));
+    fails(&with_incident(unfinished, IncidentKind::Deadlock(1.0), 9), Check::Collective, &[2], "");
     let mut second = clean(4);
-    accuse(&mut second, 1, MLP, &errors(0..1, 1.0));
+    set_parity_error(&mut second, 1, MLP, &errors(0..1, 1.0));
     let skipped =
         Planned { name: "b".into(), cannot_run: Some("no model".into()), ..Planned::default() };
-    edit!(second, 0..4, Agenda(it) => it.cases.insert(0, skipped.clone()));
-    fails(&died(second, IncidentKind::Died, 17), Check::Parity, &[1], "");
+    edit!(second, 0..4, Agenda(agenda) => agenda.cases.insert(0, skipped.clone()));
+    fails(&with_incident(second, IncidentKind::Died, 17), Check::Parity, &[1], "");
     for (kind, check, rank) in
         [(IncidentKind::Deadlock(1.0), Check::Runtime, 1), (IncidentKind::Died, Check::RollCall, 2)]
     {
         for kept in [2, 17] {
-            let mut evidence = died(clean(4), kind.clone(), kept);
+            let mut evidence = with_incident(clean(4), kind.clone(), kept);
             evidence.journals[1].events.push(Event::Runtime("its card is gone".into()));
             fails(&evidence, check, &[rank], "");
         }

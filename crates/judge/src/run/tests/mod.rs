@@ -1,5 +1,6 @@
-//! The judge against made-up evidence. `tests/` has the same claims on real ranks.
+//! Tests of the judge on synthetic evidence. The top-level `tests/` checks the same claims on real
+//! ranks.
 
 mod checks;
 mod completeness;
-mod made_up;
+mod fixtures;

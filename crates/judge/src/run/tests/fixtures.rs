@@ -1,4 +1,4 @@
-//! The evidence of a clean run, and ways to spoil it.
+//! Builds the synthetic evidence of a clean run, and has helpers that put faults into it.
 
 use std::collections::BTreeMap;
 
@@ -175,12 +175,12 @@ pub fn clean(world: usize) -> Evidence {
     Evidence { id: "run".into(), world, incident: None, journals }
 }
 
-/// `edit!(evidence, ranks, Variant(it) => change)` changes every such event of those ranks.
+/// `edit!(evidence, ranks, Variant(record) => change)` changes every such event of those ranks.
 macro_rules! edit {
-    ($evidence:expr, $ranks:expr, $variant:ident($it:ident) => $change:expr) => {
+    ($evidence:expr, $ranks:expr, $variant:ident($record:ident) => $change:expr) => {
         for rank in $ranks {
             for event in &mut $evidence.journals[rank].events {
-                if let tpgate_evidence::Event::$variant($it) = event {
+                if let tpgate_evidence::Event::$variant($record) = event {
                     $change;
                 }
             }
@@ -189,32 +189,34 @@ macro_rules! edit {
 }
 pub(super) use edit;
 
-/// Errors of `size` for these positions, and none for the others of the first window.
+/// A series for the first window, in which these positions have an error of `size` and the others
+/// have none.
 pub fn errors(positions: std::ops::Range<usize>, size: f32) -> Series {
     Series::of(0, (0..16).map(|at| if positions.contains(&at) { size } else { 0.0 }).collect())
 }
 
-/// Rank 0's first measurement of `subject`, in the first window.
-pub fn accuse(evidence: &mut Evidence, subject: usize, site: Site, error: &Series) {
-    edit!(evidence, [0], Window(it) => for measured in &mut it.parity {
-        if it.positions.start == 0 && (measured.site, measured.subject.0) == (site, subject) {
+/// Sets the error that rank 0 measured for `subject` at `site`, in the first window of each run.
+pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, error: &Series) {
+    edit!(evidence, [0], Window(window) => for measured in &mut window.parity {
+        if window.positions.start == 0 && (measured.site, measured.subject.0) == (site, subject) {
             measured.error = error.clone();
         }
     });
 }
 
-/// A second opinion from every rank. `wrong(reviewer, subject)` says whom it finds so wrong.
+/// Adds a recheck to every rank's journal. A checker records `error` for a subject if
+/// `wrong(checker, subject)` is true, and no error otherwise.
 pub fn recheck(
     evidence: &mut Evidence,
     site: Site,
     error: &Series,
     wrong: impl Fn(usize, usize) -> bool,
 ) {
-    for (by, journal) in evidence.journals.iter_mut().enumerate() {
-        let measured = |of: Rank| Parity {
+    for (checker, journal) in evidence.journals.iter_mut().enumerate() {
+        let measured = |subject: Rank| Parity {
             site,
-            subject: of,
-            error: if wrong(by, of.0) { error.clone() } else { errors(0..0, 0.0) },
+            subject: subject,
+            error: if wrong(checker, subject.0) { error.clone() } else { errors(0..0, 0.0) },
         };
         journal.events.insert(
             8,
@@ -223,7 +225,8 @@ pub fn recheck(
     }
 }
 
-/// Judges evidence that must fail by this check with these ranks blamed, and gives the cause.
+/// Asserts that the evidence fails this check, that these ranks are blamed, and that the first
+/// finding contains `words`. It returns that finding.
 #[track_caller]
 pub fn fails(evidence: &Evidence, check: Check, ranks: &[usize], words: &str) -> Finding {
     let Verdict { verdict, blamed_ranks, findings, .. } = crate::judge(evidence);

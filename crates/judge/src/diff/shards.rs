@@ -1,23 +1,23 @@
-//! Lines up two shardings of one site, to tell whose part of the result differs.
+//! Aligns two shardings of one site, to find which rank's contribution to the result differs.
 
 use std::{collections::BTreeSet, ops::Range};
 
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::trace_journal::Rows;
 
-use super::{noise::Gap, side::Side};
+use super::{noise::TensorDiff, run_case::RunCase};
 
-/// What one run of columns adds to each token's result, and the ranks that hold it.
+/// What one range of columns adds to each token's result, and the ranks that hold those columns.
 struct Piece {
     columns: Range<usize>,
     owners: Vec<Rank>,
     values: Rows<f32>,
 }
 
-/// Columns whose edges both runs have.
+/// A range of columns that starts and ends at a piece boundary in both runs.
 pub struct Segment {
     pub owners: [BTreeSet<Rank>; 2],
-    /// Both runs' values, over the norm of the result.
+    /// For each token, what the range adds in each run, divided by the norm of the result.
     values: Rows<[f32; 2]>,
 }
 
@@ -26,7 +26,8 @@ impl Segment {
         positions.iter().filter_map(|at| self.values.get(at).copied()).collect()
     }
 
-    /// The root mean square of the difference; infinite if a value is not finite.
+    /// The root mean square of the difference between the runs. It is infinite if a value is not
+    /// finite.
     pub fn error(&self, positions: &[usize]) -> f32 {
         let pairs = self.pairs(positions);
         let squares: f32 = pairs.iter().map(|[a, b]| (a - b).powi(2)).sum();
@@ -34,14 +35,17 @@ impl Segment {
     }
 }
 
-/// The side's pieces in order, if they cover its columns once. With `sent`, a rank that recorded
-/// its partial is one piece: that is what it really put in, where pieces are worked out again.
-fn pieces(side: &Side, site: Site, sent: bool) -> Option<Vec<Piece>> {
+/// Returns a run's pieces in column order, or `None` unless they cover the columns exactly once.
+///
+/// With `prefer_partials`, a rank that recorded its partial counts as a single piece. The partial
+/// is what the rank really sent to the all-reduce, whereas the finer pieces are recomputed.
+fn pieces(side: &RunCase, site: Site, prefer_partials: bool) -> Option<Vec<Piece>> {
     let mut all = Vec::new();
     for (rank, traced) in side.at(site) {
         let piece = |columns, values| Piece { columns, owners: vec![rank], values };
-        if !traced.partial.is_empty() && (sent || traced.pieces.is_empty()) {
-            // Without columns, a rank can only be set against the same rank of an equal world.
+        if !traced.partial.is_empty() && (prefer_partials || traced.pieces.is_empty()) {
+            // Without column ranges, a rank can be compared only with the same rank in a run of the
+            // same world size.
             let edges = traced.columns.first().zip(traced.columns.last());
             let columns = edges.map_or(rank.0..rank.0 + 1, |(&first, &last)| first..last);
             all.push(piece(
@@ -50,7 +54,8 @@ fn pieces(side: &Side, site: Site, sent: bool) -> Option<Vec<Piece>> {
             ));
             continue;
         }
-        for (index, edges) in traced.columns.windows(2).enumerate().filter(|(_, it)| it[0] < it[1])
+        for (index, edges) in
+            traced.columns.windows(2).enumerate().filter(|(_, edges)| edges[0] < edges[1])
         {
             all.push(piece(
                 edges[0]..edges[1],
@@ -68,29 +73,32 @@ fn pieces(side: &Side, site: Site, sent: bool) -> Option<Vec<Piece>> {
     (all.first()?.columns.start == 0 && joined).then_some(all)
 }
 
-/// The finest segments that tell ranks apart. Empty if the shardings cannot be lined up.
-pub fn segments(sides: &[Side; 2], site: Site, gap: &Gap) -> Vec<Segment> {
-    let cut = |sent| {
-        let both = [pieces(&sides[0], site, sent)?, pieces(&sides[1], site, sent)?];
-        line_up(&both, gap)
+/// Returns the finest segments that distinguish ranks, or none if the two shardings cannot be
+/// aligned.
+pub fn segments(sides: &[RunCase; 2], site: Site, diff: &TensorDiff) -> Vec<Segment> {
+    let aligned = |prefer_partials| {
+        let both =
+            [pieces(&sides[0], site, prefer_partials)?, pieces(&sides[1], site, prefer_partials)?];
+        align(&both, diff)
     };
-    // Of equally fine cuts the last is taken.
-    [false, true].into_iter().filter_map(cut).max_by_key(Vec::len).unwrap_or_default()
+    // If both ways give equally many segments, `max_by_key` takes the last, which uses partials.
+    [false, true].into_iter().filter_map(aligned).max_by_key(Vec::len).unwrap_or_default()
 }
 
-fn line_up(both: &[Vec<Piece>; 2], gap: &Gap) -> Option<Vec<Segment>> {
+fn align(both: &[Vec<Piece>; 2], diff: &TensorDiff) -> Option<Vec<Segment>> {
     let ends =
-        both.each_ref().map(|side| BTreeSet::from_iter(side.iter().map(|it| it.columns.end)));
+        both.each_ref().map(|side| BTreeSet::from_iter(side.iter().map(|piece| piece.columns.end)));
     if ends[0].last() != ends[1].last() {
         return None;
     }
     let within = |span: &Range<usize>| {
-        both.each_ref()
-            .map(|side| Vec::from_iter(side.iter().filter(|it| span.contains(&it.columns.start))))
+        both.each_ref().map(|side| {
+            Vec::from_iter(side.iter().filter(|piece| span.contains(&piece.columns.start)))
+        })
     };
     let owners = |span: &Range<usize>| {
         within(span)
-            .map(|pieces| BTreeSet::from_iter(pieces.iter().flat_map(|it| it.owners.clone())))
+            .map(|pieces| BTreeSet::from_iter(pieces.iter().flat_map(|piece| piece.owners.clone())))
     };
     let mut spans = Vec::<Range<usize>>::new();
     for &end in ends[0].intersection(&ends[1]) {
@@ -103,11 +111,11 @@ fn line_up(both: &[Vec<Piece>; 2], gap: &Gap) -> Option<Vec<Segment>> {
     let segment = |span: &Range<usize>| {
         let pieces = within(span);
         let total = |side: usize, at: &usize| {
-            pieces[side].iter().map(|it| it.values.get(at)).sum::<Option<f32>>()
+            pieces[side].iter().map(|piece| piece.values.get(at)).sum::<Option<f32>>()
         };
         let pair =
             |(at, norm): (&usize, &f32)| Some((*at, [total(0, at)? / norm, total(1, at)? / norm]));
-        Segment { owners: owners(span), values: gap.norms.iter().filter_map(pair).collect() }
+        Segment { owners: owners(span), values: diff.norms.iter().filter_map(pair).collect() }
     };
     Some(spans.iter().map(segment).collect())
 }
