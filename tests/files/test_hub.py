@@ -205,7 +205,7 @@ def test_the_token_that_a_login_stored_is_used(gate, hub, tmp_path):
 
 def test_a_proxy_is_used_unless_no_proxy_names_the_hub(gate, hub):
     proxy = dict.fromkeys(["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"], hub.env["HF_ENDPOINT"])
-    run(gate, hub, **proxy).exits(0)
+    run(gate, hub, **proxy, NO_PROXY="localhost, 127.0.0.1").exits(0)
     assert hub.tunnels == []
     run(gate, hub, **proxy, NO_PROXY="").exits(0)
     assert set(hub.tunnels) == {f"127.0.0.1:{hub.server_port}"}

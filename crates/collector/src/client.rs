@@ -45,7 +45,7 @@ fn handshake(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(Tc
     wire::send(&mut stream, join)?;
     match wire::receive(&mut stream, wire::MAX_HANDSHAKE_BYTES)? {
         ToRank::Welcome(run_id) => Ok((stream, run_id)),
-        _ => bail!("no welcome"),
+        _ => bail!("the collector did not accept the connection"),
     }
 }
 

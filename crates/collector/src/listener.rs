@@ -124,7 +124,7 @@ fn serve(
 ) -> Result<()> {
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
     let join: Join = wire::receive(&mut stream, wire::MAX_HANDSHAKE_BYTES)?;
-    ensure!(admit(&join), "a stranger");
+    ensure!(admit(&join), "a wrong secret, or a rank that is unknown or doubled");
     stream.set_read_timeout(None)?;
     stream.set_write_timeout(Some(super::HEARTBEAT_INTERVAL))?;
     stream.set_nodelay(true)?;

@@ -143,7 +143,7 @@ impl Watchdog {
         let quiet = |state: &RankState| now - state.last_message > timeout / 2;
         if let Some(state) = self.states.iter().find(|state| now - state.last_message > timeout) {
             return match state.host {
-                None => self.never_started(format!("no word in {seconds} s")),
+                None => self.never_started(format!("it did not connect within {seconds} s")),
                 // Ranks behind one broken link sent their last heartbeats at different moments, so
                 // all that have been quiet for half the timeout are named.
                 Some(_) => {

@@ -109,7 +109,7 @@ impl Control {
     ) -> Option<String> {
         let why = match fault.kind {
             kind if expected_check(kind, numerics).is_none() => {
-                "a trial cannot outlive it; use `tpgate --inject`"
+                "it ends or only slows the run; use `tpgate --inject`"
             }
             Kind::Ulp if !numerics.exact => "only --exact can see it",
             Kind::Nan if numerics.exact => "fixed point has no NaN",

@@ -79,7 +79,7 @@ impl Capture {
             .metadata()
             .as_ref()
             .and_then(|entries| entries.get("tpgate"))
-            .context("it has no place")?;
+            .context("it has no `tpgate` metadata")?;
         let place: Place = tpgate_base::files::parse_json(metadata)?;
         ensure!(place.schema == super::SCHEMA, "`schema` is {}; upgrade tpgate", place.schema);
         let mut tables = BTreeMap::new();

@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tpgate_base::{digest::Digest, files, ids::Rank};
+use serde::{Deserialize, Serialize};
+use tpgate_base::{digest::Digest, ids::Rank};
 
 use crate::Event;
 
@@ -32,10 +32,7 @@ impl Seal {
 
 /// Passes each record of a journal to `each`, and then verifies the seal. Every command reads
 /// journals through this function. An error means that the file cannot be trusted.
-pub(crate) fn read_records<T: DeserializeOwned>(
-    path: &Path,
-    mut each: impl FnMut(T) -> Result<()>,
-) -> Result<()> {
+pub(crate) fn read_records(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
     let mut reader = BufReader::new(File::open(path)?);
     let (mut line, mut expected, mut found) = (Vec::new(), Seal::default(), None);
     for number in 1usize.. {
@@ -54,7 +51,7 @@ pub(crate) fn read_records<T: DeserializeOwned>(
         if found.is_none() {
             ensure!(!line.starts_with(br#"{"sealed""#), "its seal is torn");
             expected.add(line);
-            let mut take = || each(files::parse_json(str::from_utf8(line)?)?);
+            let mut take = || each(str::from_utf8(line)?);
             take().with_context(|| format!("line {number} is broken"))?;
         }
     }
@@ -75,8 +72,8 @@ impl Journal {
     /// A damaged file gives the events that come before the damage.
     pub(crate) fn read(path: &Path, rank: Rank) -> Self {
         let mut events = Vec::new();
-        let read = read_records(path, |event| {
-            events.push(event);
+        let read = read_records(path, |line| {
+            events.push(serde_json::from_str(line)?);
             Ok(())
         });
         Self { rank, events, damage: read.err().map(|error| format!("{error:#}")) }

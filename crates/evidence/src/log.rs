@@ -125,7 +125,7 @@ pub struct Problem {
 
 #[derive(Default)]
 pub struct Log {
-    /// How many lines were examined. Lines that the scanner's first filter skips are not counted.
+    /// How many lines were read, whatever they hold.
     pub lines: usize,
     pub receipts: ValueCounts<Prefill>,
     /// The host and device that each rank's receipts name.

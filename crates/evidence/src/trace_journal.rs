@@ -100,7 +100,7 @@ impl TraceJournal {
     /// An error means that the file cannot be trusted.
     pub fn read(path: &Path) -> Result<Self> {
         let mut journal = Self::default();
-        read_records(path, |line| journal.add_line(line))?;
+        read_records(path, |line| journal.add_line(tpgate_base::files::parse_json(line)?))?;
         Ok(journal)
     }
 
@@ -161,7 +161,7 @@ impl SiteTrace {
         }
         ensure!(
             columns.len() > 1 && columns.is_sorted(),
-            "`columns` needs two or more rising edges"
+            "`columns` needs two or more ascending boundaries"
         );
         ensure!(
             self.columns.is_empty() || self.columns == columns,

@@ -74,7 +74,7 @@ impl Case {
         let name_length = tpgate_base::text::word(&self.name).len();
         ensure!(
             (1..=200).contains(&name_length),
-            "`name` must have 1 to 200 letters; others count three a byte"
+            "`name` must have 1 to 200 characters once it is percent-encoded"
         );
         let bytes = match (&self.prompt, &self.prompt_repeat) {
             (Some(prompt), None) => prompt.len(),

@@ -151,7 +151,7 @@ impl FromStr for Fault {
                 _ => bail!("unknown key `{key}`; did you mean `{}`?", text::nearest(key, KEYS)),
             }
         }
-        ensure!(given.contains(&"rank"), "say where: `{kind}:rank=1` or `{kind}:rank=all`");
+        ensure!(given.contains(&"rank"), "`rank` is required, as in `{kind}:rank=1` or `{kind}:rank=all`");
         ensure!(
             fault.chunk.is_none() || fault.token.is_none(),
             "give `chunk` or `token`, not both"

@@ -107,7 +107,7 @@ pub fn count(max: usize) -> clap::builder::RangedU64ValueParser<usize> {
 /// Parses a timeout. It must last at least a few heartbeats, or every rank would look dead.
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let timeout = tpgate_base::duration::parse(text).filter(|time| time.as_millis() >= 500);
-    timeout.ok_or("give a number of seconds, at least 0.5")
+    timeout.ok_or("give a number of seconds, at least 0.5, or a time such as 2m")
 }
 
 fn skippable(name: &str) -> Result<Check, &'static str> {

@@ -38,12 +38,12 @@ pub fn weaknesses(manifest: &Manifest, case: &Case) -> Vec<&'static str> {
         }
     };
     let found = [
-        (alike, "its chunks are all alike, so a replayed chunk cannot show; vary the prompt"),
+        (alike, "its chunks are all alike, so a replayed chunk would go unnoticed; vary the prompt"),
         (!oracle.knows_prompt(), "no oracle for its prompt, so --tier fails it; make a golden"),
         (!samples && !knows_output, "no oracle for its output; make a golden"),
         (
             samples && case.determinism_reruns == 0,
-            "it samples and never repeats, so a lost seed cannot show; set `determinism_reruns`",
+            "it samples and never repeats, so an ignored seed would go unnoticed; set `determinism_reruns`",
         ),
         (
             case.sampling().is_some_and(|sampling| sampling.top_k == 1),

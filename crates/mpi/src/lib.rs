@@ -207,7 +207,7 @@ impl Transport for Mpi {
         if flavor() == MpiFlavor::Mpich {
             match YieldTimer::new() {
                 Ok(yield_timer) => drop(self.yield_timer.set(yield_timer)),
-                Err(error) => log::warn!("{error:#}; waits inside MPI will keep their core"),
+                Err(error) => log::warn!("{error:#}; MPI will busy-wait without yielding its core"),
             }
         }
     }

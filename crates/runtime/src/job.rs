@@ -327,7 +327,7 @@ fn record_error(sink: &dyn Sink) -> impl Fn(&anyhow::Error) + Copy {
 /// Exchanges the ranks' reasons for not running cases, so that no rank runs a model that one of
 /// them cannot open.
 fn exchange_refusals(peers: &Peers, prepared: &mut Prepared) -> Result<()> {
-    let all = peers.all_gather("obstacles", &prepared.refusals)?;
+    let all = peers.all_gather("refusals", &prepared.refusals)?;
     let mut first = None;
     for (index, case) in prepared.planned.iter_mut().enumerate() {
         let refused = Rank::all(peers.world)

@@ -105,7 +105,7 @@ fn refuse_once(rank: Rank, error: &anyhow::Error) -> Exit {
 fn host_collector(peers: &Peers, options: &Options) -> Result<CollectorClient, Exit> {
     let mut hosted = None;
     let mut connect = || {
-        let local = peers.all_equal("place", &tpgate_collector::loopback_id())?;
+        let local = peers.all_equal("loopback id", &tpgate_collector::loopback_id())?;
         let mut own_address = Err(String::new());
         if peers.rank == Rank(0) {
             let arguments =
@@ -125,7 +125,7 @@ fn host_collector(peers: &Peers, options: &Options) -> Result<CollectorClient, E
             });
         }
         let address = peers
-            .all_gather("invitation", &own_address)?
+            .all_gather("collector address", &own_address)?
             .swap_remove(0)
             .map_err(|why| anyhow!(why))?;
         let client = CollectorClient::join(&address, peers.rank, options.timeout);

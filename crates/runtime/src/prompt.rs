@@ -60,7 +60,7 @@ pub fn record(
     let mut oracle = case.oracle();
     if new != case_new_tokens && fit_oracles(&mut oracle, new, &settings.eos) {
         notes.push(format!(
-            "{}: --max-new-tokens sets aside the oracles that depend on the length",
+            "{}: --max-new-tokens skips the expected outputs that depend on the length",
             case.name
         ));
     }

@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tpgate_base::{progress, refusal::RefusalKind, text};
 use ureq::{
-    Agent, Body, RequestBuilder,
+    Agent, Body, Proxy, RequestBuilder,
     config::RedirectAuthHeaders,
     http::{Response, StatusCode, Uri},
     tls::{Certificate, RootCerts, TlsConfig},
@@ -29,8 +29,7 @@ const MAX_REDIRECTS: usize = 8;
 const ANNOUNCED_BYTES: u64 = 50 << 20;
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
-/// It trusts the system's certificates, so that a company's own mirror or proxy works. The proxy
-/// variables are read by ureq.
+/// It trusts the system's certificates, so that a company's own mirror or proxy works.
 static AGENT: LazyLock<Agent> = LazyLock::new(|| {
     let system = rustls_native_certs::load_native_certs().certs;
     let roots: Vec<_> = system.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
@@ -42,6 +41,7 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
     Agent::config_builder()
         .tls_config(tls.build())
         .user_agent(concat!("tpgate/", env!("CARGO_PKG_VERSION")))
+        .proxy(Proxy::try_from_env().and_then(with_exceptions))
         .http_status_as_error(false)
         // Large files are redirected to a storage service, which must not be given the token.
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
@@ -50,6 +50,19 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
         .build()
         .new_agent()
 });
+
+/// Reads `NO_PROXY` as curl and Python do: spaces are ignored, and a domain covers its subdomains.
+/// By itself, ureq would send those hosts through the proxy.
+fn with_exceptions(proxy: Proxy) -> Option<Proxy> {
+    let mut builder = Proxy::builder(proxy.protocol()).host(proxy.host()).port(proxy.port());
+    builder = proxy.username().into_iter().fold(builder, |it, name| it.username(name));
+    builder = proxy.password().into_iter().fold(builder, |it, word| it.password(word));
+    let exceptions = variable("NO_PROXY").or_else(|| variable("no_proxy")).unwrap_or_default();
+    for host in exceptions.split(',').map(|host| host.trim().trim_start_matches('.')) {
+        builder = builder.no_proxy(host).no_proxy(&format!(".{host}"));
+    }
+    builder.build().ok()
+}
 
 pub struct Client {
     /// The URL of the model.

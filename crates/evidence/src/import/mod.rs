@@ -100,12 +100,12 @@ struct Scanner<'a> {
 
 impl Scanner<'_> {
     fn line(&mut self, line: Line) {
+        self.log.lines += 1;
         let text = prefix::without_colour(line.text);
         if self.indented.is_none() && self.reassembler.0.is_empty() && !RELEVANT.is_match(&text) {
             return;
         }
         self.at.line = line.number;
-        self.log.lines += 1;
         if !line.at_start {
             if receipt::read(&text).is_some_and(|parsed| parsed != ParsedReceipt::Quoted) {
                 self.add_problem(ProblemKind::TornReceipt, None, &text);

@@ -115,7 +115,7 @@ impl<'a> SiteComparison<'a> {
                 &breach,
                 role,
                 &faulty,
-                "that is a steady factor on one share of the result",
+                "that is a steady factor on one shard's partial",
             );
             (Some(found.clone()), found.ranks)
         } else {
@@ -149,11 +149,11 @@ impl<'a> SiteComparison<'a> {
         {
             (Vec::new(), "the traces do not split this result by rank")
         } else if largest < breach.error.0.min(1.0) / 8.0 {
-            (Vec::new(), "every rank's share agrees, so look at the all-reduce and what follows it")
+            (Vec::new(), "every rank's partial agrees, so look at the all-reduce and what follows it")
         } else if faulty.len() == segments.len() {
-            (Vec::new(), "every rank's share differs, so the cause is common to them")
+            (Vec::new(), "every rank's partial differs, so the cause is common to them")
         } else {
-            (faulty, "the other shares of the result agree")
+            (faulty, "the other ranks' partials agree")
         }
     }
 
@@ -177,7 +177,7 @@ impl<'a> SiteComparison<'a> {
         };
         let (side, position) = (subject_index(runs), breach.positions[0]);
         let message = format!(
-            "{} and {} part at {site}, token {position}\n\
+            "{} and {} diverge at {site}, token {position}\n\
              the {} is off by {}{}; the bound here is {}\n{hint}",
             name(side),
             name(1 - side),

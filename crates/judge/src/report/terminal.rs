@@ -173,7 +173,7 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
             Outcome::NotRun => {
                 page.entry(Outcome::NotRun, &case.name, case.why.as_deref().unwrap_or_default())
             }
-            Outcome::Fail if !found() => page.entry(Outcome::Fail, &case.name, "with the run"),
+            Outcome::Fail if !found() => page.entry(Outcome::Fail, &case.name, "it fails because the whole run did"),
             Outcome::Fail => {}
         }
     }

@@ -18,7 +18,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     );
     if let Some(dissent) = sizes.dissent() {
         let what = format!(
-            "cuts chunks of {} tokens and not {}{}",
+            "uses prefill chunks of {} tokens and not {}{}",
             dissent.odd,
             dissent.usual,
             dissent.caveat()

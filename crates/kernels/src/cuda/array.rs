@@ -164,7 +164,7 @@ pub(super) trait Argument {
 
 impl Argument for isize {
     fn slot(&self) -> Result<[u64; 2]> {
-        let int = i32::try_from(*self).ok().context("too much for one kernel; lower --chunk")?;
+        let int = i32::try_from(*self).ok().context("a size is too large for a kernel's 32-bit argument; lower --chunk")?;
         Ok([int.cast_unsigned().into(), 0])
     }
 }

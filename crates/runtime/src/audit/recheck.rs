@@ -45,7 +45,7 @@ impl Audit<'_> {
             if site.has_history() { self.inputs_before(site, window.start)? } else { Vec::new() };
 
         if auditor.is_checking(Check::Parity) {
-            let all = auditor.peers.all_gather("review", own)?;
+            let all = auditor.peers.all_gather("recheck", own)?;
             let mut positions = Vec::new();
             for batch in &earlier {
                 let start = positions.last().map_or(0, |last: &Positions| last.range.end);

@@ -121,7 +121,7 @@ impl Device {
         match placement::place(&[VisibleGpus::find()], backend, false)? {
             Placement::Cpu(why) => Ok(Self::on_cpu(cores, Some(why))),
             Placement::Cuda(assignments) => Self::on_gpu(cores, &assignments[0], backend),
-            Placement::Uneven(_) => unreachable!("one rank is even with itself"),
+            Placement::Uneven(_) => unreachable!("a single rank cannot have an uneven placement"),
         }
     }
 

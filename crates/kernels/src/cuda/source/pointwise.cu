@@ -29,7 +29,7 @@ KERNEL gate(int count, Array out, Array x, Array gates, int silu) {
   put(out, at, get(x, at) * (silu ? raw * sigmoid(raw) : sigmoid(raw)));
 }
 
-KERNEL rope(int count, Array out, Array x, Array turns, int cols, int head_dim, int pairs) {
+KERNEL rope(int count, Array out, Array x, Array cos_sin, int cols, int head_dim, int pairs) {
   unsigned at = thread_index();
   if (at >= count) return;
   int place = at % head_dim;
@@ -37,7 +37,7 @@ KERNEL rope(int count, Array out, Array x, Array turns, int cols, int head_dim, 
   if (place < 2 * pairs) {
     i64 turn = (i64)(at / cols) * 2 * pairs + place % pairs;
     float partner = place < pairs ? -get(x, at + pairs) : get(x, at - pairs);
-    value = value * get(turns, turn) + partner * get(turns, turn + pairs);
+    value = value * get(cos_sin, turn) + partner * get(cos_sin, turn + pairs);
   }
   put(out, at, value);
 }
