@@ -3,7 +3,7 @@
 shift "${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$RANK}}"
 echo "[trtmc] KV cache rows=256 (bundle max=256)" >&2
 [ "$1" != - ] || exit 0
-# A write for each piece, as std::cerr makes, so that the ranks' pieces mix.
+# Each piece is written separately, as std::cerr does it, so the ranks' output gets interleaved.
 for piece in "[trtmc.prefill] tokens=" "$1" " launches=" 1 " max_chunk=" "$1"; do
     printf %s "$piece" >&2
     sleep 0.01

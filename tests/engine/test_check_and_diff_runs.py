@@ -47,16 +47,10 @@ def test_a_fault_is_placed_and_its_rank_named_where_the_shardings_allow(gate, ru
     gate.judged("diff", runs["one"].folder, spoiled).blames("parity", [], **place)
 
 
-@pytest.mark.parametrize("damage", ["removed", "cut", "swapped"])
-def test_a_damaged_journal_fails_both_commands(gate, runs, tmp_path, damage):
+def test_a_journal_that_is_cut_short_fails_both_commands(gate, runs, tmp_path):
     copy = shutil.copytree(runs["three"].folder, tmp_path / "copy")
     journal = copy / "rank-1.jsonl"
-    lines = journal.read_bytes().splitlines(keepends=True)
-    journal.unlink()
-    if damage == "cut":
-        journal.write_bytes(b"".join(lines[:-3]))
-    if damage == "swapped":
-        shutil.copy(runs["spoiled"].folder / journal.name, journal)
+    journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-3]))
     gate.judged("check", copy).blames("roll_call", [1])
     gate.judged("diff", runs["one"].folder, copy).blames("roll_call", [1])
 

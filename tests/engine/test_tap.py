@@ -1,3 +1,5 @@
+"""The PyTorch tap, on transformers and on a small decoder, judged by `tpgate diff`."""
+
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ SCRIPT = Path(__file__).with_name("tapped_transformers.py")
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, smollm2):
-    """Tapped transformers on one and three ranks, from a pip-installed tap, and tpgate."""
+    """Installs the tap with pip, taps transformers on one and three ranks, and runs tpgate too."""
     home = tmp_path_factory.mktemp("tapped")
     gate, source = Gate(home), home / "source"
     shutil.copytree(ROOT / "tap", source, ignore=shutil.ignore_patterns("build"))
@@ -67,7 +69,7 @@ class Layer(torch.nn.Module):
 
 
 class Homemade(torch.nn.Module):
-    """A decoder with names of its own, which is told nothing of positions."""
+    """A decoder whose module names are not transformers' and which takes no position ids."""
 
     def __init__(self):
         super().__init__()

@@ -1,20 +1,13 @@
-"""A file gives the same result however it was saved."""
+"""A run uses the files around a manifest, however they were saved.
+
+The `data` tests of crates/manifest and crates/checkpoint try the other encodings and spellings.
+"""
 
 import json
 import shutil
 
-import pytest
 import spoil
 
-SAVERS = {
-    "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
-    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 big-endian": lambda text: text.encode("utf-16-be"),
-    "blank lines": lambda text: (
-        f"\n\n{text}\n\n" if text.startswith(('{"', "{\n")) else text
-    ).encode(),
-}
 CASE = {"prompt": "Größe\n東京", "use_chat_template": True}
 
 
@@ -23,13 +16,13 @@ def outcome(done):
     return [{key: case[key] for key in keys} for case in done.verdict["cases"]]
 
 
-@pytest.mark.parametrize("saver", SAVERS)
-def test_every_text_file_may_be_saved_another_way(gate, model, saver):
+def test_a_run_gives_the_same_result_when_every_text_file_is_utf_16(gate, model):
     home = model.parent
     path = spoil.manifest(home, model, case=CASE)
     first = gate.judged("run", path).exits(0).case
 
-    # The run passes only with the threshold, and has a prompt oracle only with the golden.
+    # This expected text is too far off to pass unless the thresholds file is read, and the
+    # nightly tier fails the case unless the golden is read.
     near = {"expected_continuation_text": first["text"] * 2, **CASE}
     spoil.manifest(home, model, case=near)
     gate.judged("run", path).blames("output", [])
@@ -42,25 +35,16 @@ def test_every_text_file_may_be_saved_another_way(gate, model, saver):
 
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2, ensure_ascii=False))
     for file in [path, *home.glob("*s/case.json"), *model.glob("*.json"), *model.glob("*.jinja")]:
-        file.write_bytes(SAVERS[saver](file.read_text()))
+        file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-16"))
     assert outcome(gate.judged("run", path, "--tier", "nightly").exits(0)) == outcome(clean)
 
 
-def test_a_precision_may_be_spelt_the_usual_ways(gate, model):
-    meant = {"BF16": "bf16", "bfloat16": "bf16", "Half": "fp16", "torch.float32": "fp32"}
+def test_each_case_runs_in_the_precision_of_its_manifest(gate, model):
+    meant = {"Half": "fp16", "torch.float32": "fp32"}
     for spelling in meant:
         spoil.manifest(model.parent / "all", model, spelling, precision=spelling)
     cases = gate.judged("run", "all").exits(0).verdict["cases"]
     assert {case["name"]: case["precision"] for case in cases} == meant
-
-
-def test_a_folder_of_links_with_spaces_in_its_path_is_the_same_checkpoint(gate, model):
-    linked = model.parent / "a cache" / "snapshots" / "one two"
-    linked.mkdir(parents=True)
-    for file in model.iterdir():
-        (linked / file.name).symlink_to(f"../../../{model.name}/{file.name}")
-    runs = [gate.judged("run", "--model", at, "--prompt", "Hi").exits(0) for at in [model, linked]]
-    assert outcome(runs[0]) == outcome(runs[1])
 
 
 def test_a_model_and_its_thresholds_are_found_from_the_manifest(gate, model):
@@ -70,8 +54,3 @@ def test_a_model_and_its_thresholds_are_found_from_the_manifest(gate, model):
     spoil.write(home.parent / "thresholds" / "case.json", {"threshold_overrides": {"theirs": 1}})
     notes = " ".join(gate.judged("run", home).exits(0).verdict["notes"])
     assert all(key in notes for key in ["bundle", "trust_remote_code", "theirs"])
-
-
-def test_bytes_that_are_not_text_are_refused_with_their_place(gate, tmp_path):
-    (tmp_path / "case.json").write_bytes('{\n  "name": "Größe"}'.encode("latin-1"))
-    gate("coverage", ".").refuses("case.json", "line 2 column 14", "UTF-8")

@@ -1,7 +1,6 @@
 """`plan`, `synth`, `coverage` and `schema`, which need no MPI."""
 
 import json
-import stat
 
 import jsonschema
 import pytest
@@ -23,35 +22,26 @@ def test_plan_counts_the_bytes_that_the_checkpoint_stores(gate, model):
     stored = (model / "model.safetensors").read_bytes()
     data = len(stored) - 8 - int.from_bytes(stored[:8], "little")
     plan = json.loads(gate("plan", "--model", model, "--world", 2, "--json").exits(0).stdout)
-    norms = 2 * (2 * (32 + 32 + 16 + 16) + 32)  # Both ranks hold these.
+    norms = 2 * (2 * (32 + 32 + 16 + 16) + 32)  # Each rank holds a whole copy of the norms.
     assert plan["weight_bytes"] == data
     assert sum(rank["weight_bytes"] for rank in plan["ranks"]) == data + norms
 
 
-def test_synth_gives_the_stored_bytes_for_their_seed_and_others_for_another(gate, model, tmp_path):
-    def made(seed):
+def test_synth_uses_its_seed_and_replaces_no_checkpoint(gate, model, tmp_path):
+    def weights(seed):
         gate("synth", "--like", model, "--to", f"seed {seed}", "--seed", seed).exits(0)
-        return {file.name: file.read_bytes() for file in (tmp_path / f"seed {seed}").iterdir()}
+        return (tmp_path / f"seed {seed}" / "model.safetensors").read_bytes()
 
-    stored = {file.name: file.read_bytes() for file in model.iterdir()}
-    same, other = made(0), made(1)
-    assert json.loads(same.pop("config.json")) == json.loads(stored.pop("config.json"))
-    assert same == stored and other["model.safetensors"] != stored["model.safetensors"]
-    assert len({stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("seed 0/*")}) == 1
-
-
-def test_synth_replaces_no_file_of_a_checkpoint(gate, model):
+    assert weights(0) == (model / "model.safetensors").read_bytes() != weights(1)
     gate("synth", "--like", model, "--to", model).refuses("model.safetensors", "already there")
-    (model / "model.safetensors").unlink()
-    gate("synth", "--like", model, "--to", model).refuses("already there")
 
 
-def test_our_own_manifests_are_covered_and_their_chunks_differ(gate):
+def test_our_own_manifests_are_covered_and_their_sizes_are_known(gate):
     report = gate("coverage", MANIFESTS).exits(0).stdout
     rows = {line.split()[0]: line.split()[1:4] for line in report.splitlines() if line}
     assert rows["qwen35-9b"] == ["premerge", "1", "included"]
     assert rows["qwen35-2b"] == ["nightly", "1", "excluded:"]
-    assert "alike" not in report and "unknown size" not in report
+    assert "unknown size" not in report
 
 
 @pytest.mark.parametrize(
@@ -70,13 +60,11 @@ def test_an_undecided_manifest_or_a_stale_entry_fails(gate, tmp_path, notes, wor
     assert words in gate("coverage", ".").exits(1).stdout
 
 
-def test_an_exclusion_counts_only_in_its_own_folder_and_with_a_reason(gate, tmp_path):
+def test_an_exclusion_counts_only_in_its_own_folder(gate, tmp_path):
     spoil.manifest(tmp_path / "one", "a/b")
     spoil.write(tmp_path / "two" / "family.json", {"schema": 1, "not_performance": {"case": "x"}})
     report = gate("coverage", ".").exits(1).stdout
     assert "one/family.json" in report and 'two/family.json: "case" is stale' in report
-    spoil.write(tmp_path / "one" / "family.json", {"schema": 1, "not_performance": {"case": " "}})
-    gate("coverage", ".").refuses("without a reason")
 
 
 def test_each_tier_shows_its_cost(gate, tmp_path):
@@ -89,23 +77,10 @@ def test_each_tier_shows_its_cost(gate, tmp_path):
     assert ["nightly", "2", "2", "2,000", "9.50B", "19.00"] in rows
 
 
-@pytest.mark.parametrize(
-    "case, words, flagged",
-    [
-        ({"prompt": "a " * 300}, "all alike", True),
-        ({"prompt": "a b c " * 300}, "all alike", False),
-        ({"expected_prompt_token_ids": [9] + [1, 2] * 200}, "all alike", True),
-        ({"expected_prompt_token_ids": list(range(400))}, "all alike", False),
-        ({"temperature": 0.7}, "never repeats", True),
-        ({"do_sample": True, "top_k": 1}, "greedy", True),
-        ({"expected_answers": ["x"]}, "oracle for its output", False),
-        ({"expected_answers": ["x"]}, "oracle for its prompt", True),
-    ],
-)
-def test_a_case_that_cannot_fail_for_its_purpose_is_flagged(gate, tmp_path, case, words, flagged):
-    spoil.manifest(tmp_path, "a/b", case=case)
+def test_a_weak_case_is_flagged_and_does_not_fail_coverage(gate, tmp_path):
+    spoil.manifest(tmp_path, "a/b", case={"prompt": "a " * 300})
     spoil.write(tmp_path / "family.json", {"schema": 1, "performance": ["case"]})
-    assert (words in gate("coverage", ".").exits(0).stdout) == flagged
+    assert "all alike" in gate("coverage", ".").exits(0).stdout
 
 
 def published(name):

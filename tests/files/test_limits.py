@@ -1,4 +1,8 @@
-"""Input beyond a stated limit is refused within caps on memory and processor time."""
+"""Input beyond a stated limit is refused within caps on memory and processor time.
+
+The `data` tests of crates/manifest and crates/checkpoint try the other files and keys that have
+these limits, without the caps.
+"""
 
 import os
 
@@ -20,10 +24,9 @@ def test_the_caps_leave_room_for_a_clean_run(gate, model):
     run(gate, model).exits(0)
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "chat_template.jinja"])
-def test_a_huge_file_in_a_checkpoint_is_not_read(gate, model, name):
-    os.truncate(model / name, 8 << 30)
-    run(gate, model).refuses(name, "limit")
+def test_a_huge_file_in_a_checkpoint_is_not_read(gate, model):
+    os.truncate(model / "tokenizer.json", 8 << 30)
+    run(gate, model).refuses("tokenizer.json", "limit")
 
 
 def test_a_huge_manifest_is_not_read(gate, model):
@@ -37,14 +40,7 @@ def test_a_huge_header_is_not_read(gate, model):
     run(gate, model).refuses("model.safetensors", "header")
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "../case.json"])
-def test_deep_nesting_does_not_overflow_the_stack(gate, model, name):
-    path = spoil.manifest(model.parent, model)
-    (model / name).write_text('{"bundle": ' + "[" * 1_000_000)
-    capped(gate, "run", path, "--out", gate.fresh()).refuses(name.strip("./"), "recursion limit")
-
-
-@pytest.mark.parametrize("count, word", [(10**18, "limit"), (10**9, "limit"), (10**5, "40960")])
+@pytest.mark.parametrize("count, word", [(10**9, "limit"), (10**5, "40960")])
 def test_a_huge_repeat_is_refused(gate, model, count, word):
     repeat = {"text": "a", "separator": " ", "count": count}
     path = spoil.manifest(model.parent, model, case={"prompt": None, "prompt_repeat": repeat})
@@ -60,8 +56,6 @@ TEMPLATES = {
         "steps",
     ),
     "plods": (LOOP.replace("BODY", "{% set s = ('é' * 999999) | upper %}"), "steps"),
-    "recurses": ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
-    "nests": ("{{ " + "(" * 99999 + " }}", "recursion"),
 }
 
 
@@ -72,10 +66,9 @@ def test_a_runaway_template_is_stopped(gate, model, kind):
     run(gate, model).refuses("chat_template.jinja", word)
 
 
-@pytest.mark.parametrize("key", ["num_hidden_layers", "hidden_size", "vocab_size", "head_dim"])
-def test_an_absurd_size_in_a_config_is_refused(gate, model, key):
-    spoil.update(model / "config.json", **{key: 10**12})
-    capped(gate, "plan", "--model", model, "--world", 2).refuses(key)
+def test_an_absurd_number_of_layers_is_refused(gate, model):
+    spoil.update(model / "config.json", num_hidden_layers=10**12)
+    capped(gate, "plan", "--model", model, "--world", 2).refuses("num_hidden_layers")
 
 
 def test_synth_refuses_a_tensor_that_no_memory_would_hold(gate, model):

@@ -1,4 +1,8 @@
-//! What the unit tests share.
+//! What the tests of several crates share.
+
+pub mod files;
+
+use std::fmt::Display;
 
 use proptest::{
     prelude::*,
@@ -41,4 +45,14 @@ pub fn damaged(json: Value) -> impl Strategy<Value = Value> {
         }
         json
     })
+}
+
+/// Asserts that `result` is an error whose message, with its causes, has all these words.
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T, impl Display>, words: &[&str]) {
+    let Err(error) = result else { panic!("accepted, but expected a refusal with {words:?}") };
+    let message = format!("{error:#}");
+    for word in words {
+        assert!(message.contains(word), "expected {words:?}, but {word:?} is not in: {message}");
+    }
 }
