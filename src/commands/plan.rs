@@ -40,8 +40,8 @@ pub fn run(args: Args) -> Result<Exit> {
     let precision = config.dtype.unwrap_or(Precision::Bf16);
     let specs = Layout::usual(&config).all(&config);
     let rank_shard = |rank| {
-        let shard = plan.share(rank);
-        let slices = specs.iter().filter_map(|spec| shard.cut(&config, spec));
+        let shard = plan.shard(rank);
+        let slices = specs.iter().filter_map(|spec| shard.slice(&config, spec));
         let elements: usize = slices.map(|slice| slice.row_count() * slice.cols.len()).sum();
         RankShard { rank, shard, weight_bytes: elements * precision.bytes() }
     };

@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<Exit> {
             })
             .collect();
         let named: Vec<_> = tables.iter().map(|(name, table)| (*name, table)).collect();
-        tpgate_base::files::write_whole(&path, &capture::encode(&named, None)?)?;
+        tpgate_base::files::write_atomic(&path, &capture::encode(&named, None)?)?;
         let names: Vec<&str> = named.iter().map(|(name, _)| *name).collect();
         text::print(&format!(
             "wrote {} to {}",

@@ -15,7 +15,7 @@ pub fn usage(error: &clap::Error) -> Exit {
     match (launch::launched().is_none_or(|own| own.rank == Rank(0)), error.use_stderr()) {
         (true, true) => text::print_error(&message),
         (true, false) => drop(error.print()),
-        (false, _) => launch::let_the_first_rank_speak(),
+        (false, _) => launch::wait_for_rank_0_to_print(),
     }
     if error.use_stderr() { Exit::Refused } else { Exit::Passed }
 }

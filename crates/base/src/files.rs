@@ -35,7 +35,7 @@ pub fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
 
 /// Guesses the encoding of a file from its first bytes. A byte-order mark decides it. Without one,
 /// a single zero among the first two bytes means UTF-16, and anything else means UTF-8.
-pub fn sniff(start: &[u8]) -> &'static Encoding {
+pub fn detect_encoding(start: &[u8]) -> &'static Encoding {
     match (Encoding::for_bom(start), start) {
         (Some((encoding, _)), _) => encoding,
         (None, [1..=255, 0, ..]) => UTF_16LE,
@@ -46,7 +46,7 @@ pub fn sniff(start: &[u8]) -> &'static Encoding {
 
 /// Decodes UTF-8 or UTF-16, and turns every kind of line ending into `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let (text, encoding, had_errors) = sniff(bytes).decode(bytes);
+    let (text, encoding, had_errors) = detect_encoding(bytes).decode(bytes);
     if had_errors {
         let before = text.split('\u{fffd}').next().unwrap_or_default();
         let line = before.matches('\n').count() + 1;
@@ -133,7 +133,7 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
 
 /// Writes and syncs a temporary file, and then renames it to `path`. A reader therefore sees the
 /// whole file or none of it, even after a power failure.
-pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         // The umask narrows these permissions, as it does for any new file.
         let mut temporary = tempfile::Builder::new()
@@ -147,7 +147,7 @@ pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    write_whole(path, (serde_json::to_string_pretty(value)? + "\n").as_bytes())
+    write_atomic(path, (serde_json::to_string_pretty(value)? + "\n").as_bytes())
 }
 
 #[cfg(test)]
@@ -158,8 +158,8 @@ mod tests {
     fn an_atomic_write_replaces_the_file_and_gives_it_the_usual_permissions() {
         let folder = tempfile::tempdir().unwrap();
         let (whole, plain) = (folder.path().join("whole"), folder.path().join("plain"));
-        write_whole(&whole, b"an older and longer text").unwrap();
-        write_whole(&whole, b"new").unwrap();
+        write_atomic(&whole, b"an older and longer text").unwrap();
+        write_atomic(&whole, b"new").unwrap();
         fs::write(&plain, b"new").unwrap();
         let seen = |path| (fs::read(path).unwrap(), fs::metadata(path).unwrap().permissions());
         assert_eq!(seen(&whole), seen(&plain));

@@ -24,22 +24,22 @@ const LAUNCHERS: [(&str, &str); 3] = [
 
 /// The rank and world size according to the launcher. They are known before MPI is initialised.
 #[derive(Clone, Copy)]
-pub struct Launched {
+pub struct LauncherEnv {
     pub rank: Rank,
     pub world: usize,
     /// The environment variable that `world` was read from.
     pub variable: &'static str,
 }
 
-pub fn launched() -> Option<Launched> {
+pub fn launched() -> Option<LauncherEnv> {
     let number = |name| env::var(name).ok()?.parse().ok();
     LAUNCHERS.iter().find_map(|&(rank, variable)| {
-        Some(Launched { rank: Rank(number(rank)?), world: number(variable)?, variable })
+        Some(LauncherEnv { rank: Rank(number(rank)?), world: number(variable)?, variable })
     })
 }
 
 /// Waits briefly so that rank 0 has time to print an error. The other ranks call this before they
 /// exit, because a launcher may kill the whole job as soon as one rank exits.
-pub fn let_the_first_rank_speak() {
+pub fn wait_for_rank_0_to_print() {
     thread::sleep(std::time::Duration::from_millis(500));
 }

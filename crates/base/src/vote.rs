@@ -90,7 +90,7 @@ pub const TIE: &str =
 
 impl<T> Dissent<'_, T> {
     /// The line to append to a finding's message if the vote was tied, or else an empty string.
-    pub fn caveat(&self) -> &'static str {
+    pub fn tie_note(&self) -> &'static str {
         if self.tie { TIE } else { "" }
     }
 }

@@ -124,7 +124,7 @@ fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Resul
 }
 
 /// Whether `asked`, the `family` in a manifest, is the name or the alias of the family `name`.
-pub fn answers_to(name: &str, asked: &str) -> bool {
+pub fn has_name_or_alias(name: &str, asked: &str) -> bool {
     let asked = asked.to_lowercase();
     name == asked || FAMILIES.iter().any(|f| f.name == name && f.alias == Some(&asked))
 }
@@ -141,7 +141,7 @@ mod tests {
         assert_eq!(name(json!({"output_gate_type": "swish"})), "qwen3_8");
         assert_eq!(name(json!({"output_gate_type": "swish", "mlp_only_layers": []})), "qwen3_5");
         assert_eq!(name(json!({})), "qwen3_5");
-        assert!(answers_to("qwen2", "qwen") && !answers_to("qwen3_5", "qwen"));
+        assert!(has_name_or_alias("qwen2", "qwen") && !has_name_or_alias("qwen3_5", "qwen"));
     }
 
     #[test]

@@ -9,10 +9,10 @@ use super::Config;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Axis {
     /// An axis of this size that is not sharded: every rank holds all of it.
-    Whole(usize),
+    Replicated(usize),
     /// The bias of a row-parallel projection, of this size. Only rank 0 holds and adds it, so that
     /// the all-reduce counts it once.
-    Once(usize),
+    RankZeroOnly(usize),
     Vocab,
     Mlp,
     /// Sharded by query head, with this many entries for each head.
@@ -97,7 +97,7 @@ impl Layout {
     pub fn at(&self, config: &Config, site: Site) -> Vec<TensorSpec> {
         let mut builder =
             SpecBuilder { config, site, module: site.module(&self.prefix), specs: Vec::new() };
-        let hidden = Axis::Whole(config.hidden_size);
+        let hidden = Axis::Replicated(config.hidden_size);
         let layer = format!("{}layers.{}", self.prefix, site.layer.unwrap_or_default());
         match site.op {
             Op::Embed => builder.add(
@@ -148,7 +148,7 @@ impl SpecBuilder<'_> {
     fn add(&mut self, name: String, role: Role, rows: Axis, cols: Option<Axis>) {
         let shape =
             [Some(rows), cols].into_iter().flatten().map(|axis| axis.size(self.config)).collect();
-        let cols = cols.unwrap_or(Axis::Whole(1));
+        let cols = cols.unwrap_or(Axis::Replicated(1));
         self.specs.push(TensorSpec { name, role, site: self.site, rows, cols, shape });
     }
 
@@ -161,7 +161,7 @@ impl SpecBuilder<'_> {
             &format!("{name}.weight"),
             Role::Weight(name),
             rows,
-            Some(Axis::Whole(self.config.hidden_size)),
+            Some(Axis::Replicated(self.config.hidden_size)),
         );
         if bias {
             self.add_in_module(&format!("{name}.bias"), Role::Bias(name), rows, None);
@@ -170,9 +170,9 @@ impl SpecBuilder<'_> {
 
     fn row_parallel(&mut self, name: &str, cols: Axis, bias: bool) {
         let (name, hidden) = (format!("{}.{name}", self.module), self.config.hidden_size);
-        self.add(format!("{name}.weight"), Role::Out, Axis::Whole(hidden), Some(cols));
+        self.add(format!("{name}.weight"), Role::Out, Axis::Replicated(hidden), Some(cols));
         if bias {
-            self.add(format!("{name}.bias"), Role::OutBias, Axis::Once(hidden), None);
+            self.add(format!("{name}.bias"), Role::OutBias, Axis::RankZeroOnly(hidden), None);
         }
     }
 
@@ -188,8 +188,8 @@ impl SpecBuilder<'_> {
             self.column_parallel(name, rows, config.qkv_bias);
         }
         if config.qk_norm {
-            self.add_in_module("q_norm.weight", Role::QNorm, Axis::Whole(dim), None);
-            self.add_in_module("k_norm.weight", Role::KNorm, Axis::Whole(dim), None);
+            self.add_in_module("q_norm.weight", Role::QNorm, Axis::Replicated(dim), None);
+            self.add_in_module("k_norm.weight", Role::KNorm, Axis::Replicated(dim), None);
         }
         self.row_parallel("o_proj", Axis::Query(dim), config.output_bias);
     }
@@ -205,12 +205,12 @@ impl SpecBuilder<'_> {
             "conv1d.weight",
             Role::Conv1d,
             Axis::DeltaQkv,
-            Some(Axis::Whole(delta.taps)),
+            Some(Axis::Replicated(delta.taps)),
         );
         self.specs.last_mut().into_iter().for_each(|conv| conv.shape.insert(1, 1));
         self.add_in_module("A_log", Role::ALog, heads, None);
         self.add_in_module("dt_bias", Role::DtBias, heads, None);
-        self.add_in_module("norm.weight", Role::HeadNorm, Axis::Whole(delta.value_dim), None);
+        self.add_in_module("norm.weight", Role::HeadNorm, Axis::Replicated(delta.value_dim), None);
         self.row_parallel("out_proj", values, false);
     }
 }
@@ -219,7 +219,7 @@ impl Axis {
     pub fn size(self, config: &Config) -> usize {
         let delta = |size: &dyn Fn(super::DeltaConfig) -> usize| config.deltanet.map_or(0, size);
         match self {
-            Self::Whole(size) | Self::Once(size) => size,
+            Self::Replicated(size) | Self::RankZeroOnly(size) => size,
             Self::Vocab => config.vocab_size,
             Self::Mlp => config.intermediate_size,
             Self::Query(per_head) => config.num_attention_heads * per_head,
@@ -271,12 +271,12 @@ impl TensorSpec {
         self.shape[1..].iter().product()
     }
 
-    pub fn some_rows(&self, rows: std::ops::Range<usize>) -> TensorSlice {
+    pub fn row_slice(&self, rows: std::ops::Range<usize>) -> TensorSlice {
         TensorSlice { rows: vec![rows], cols: 0..self.width() }
     }
 
     pub fn whole(&self) -> TensorSlice {
-        self.some_rows(0..self.shape[0])
+        self.row_slice(0..self.shape[0])
     }
 
     /// Whether this is a projection or an embedding, as opposed to a small per-channel tensor.

@@ -89,14 +89,14 @@ impl Plan {
         Ok(Self { shards: (0..world).map(shard).collect() })
     }
 
-    pub fn share(&self, rank: Rank) -> &ShardSpec {
+    pub fn shard(&self, rank: Rank) -> &ShardSpec {
         &self.shards[rank.0]
     }
 }
 
 impl ShardSpec {
     /// This rank's slice of a tensor, or `None` if it holds none of the tensor.
-    pub fn cut(&self, config: &Config, spec: &TensorSpec) -> Option<TensorSlice> {
+    pub fn slice(&self, config: &Config, spec: &TensorSpec) -> Option<TensorSlice> {
         let cols = self.ranges_along(config, spec.cols).pop()?;
         Some(TensorSlice { rows: self.ranges_along(config, spec.rows), cols })
             .filter(|slice| slice.row_count() > 0)
@@ -107,8 +107,8 @@ impl ShardSpec {
             offset + heads.start * per_head..offset + heads.end * per_head
         };
         let single = match (axis, config.deltanet) {
-            (Axis::Whole(size), _) => 0..size,
-            (Axis::Once(size), _) if self.adds_bias => 0..size,
+            (Axis::Replicated(size), _) => 0..size,
+            (Axis::RankZeroOnly(size), _) if self.adds_bias => 0..size,
             (Axis::Vocab, _) => self.vocab.clone(),
             (Axis::Mlp, _) => self.mlp.clone(),
             (Axis::Query(per_head), _) => head_range(&self.attention.own, per_head, 0),
@@ -124,7 +124,7 @@ impl ShardSpec {
                     head_range(&self.deltanet.own, delta.value_dim, 2 * keys),
                 ];
             }
-            (Axis::Once(_) | Axis::DeltaQkv, _) => 0..0,
+            (Axis::RankZeroOnly(_) | Axis::DeltaQkv, _) => 0..0,
         };
         vec![single]
     }

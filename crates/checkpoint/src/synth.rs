@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, View};
 use serde_json::{Map, Value, json};
 use tpgate_base::{digest::Digest, ids::Op};
-use tpgate_numerics::{precision::Precision, seeded::Seeded, weight::Weight};
+use tpgate_numerics::{precision::Precision, seeded::SplitMix64, weight::Weight};
 
 use super::{
     Config, Source,
@@ -65,7 +65,7 @@ impl View for SyntheticTensor<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        let mut random = Seeded(Digest::of(self.spec.name.as_bytes()).then(self.seed).0);
+        let mut random = SplitMix64(Digest::of(self.spec.name.as_bytes()).then(self.seed).0);
         let ((mean, deviation), width) = (self.distribution(), self.spec.width());
         let mut weight = Weight::zeros(self.spec.shape[0], width, self.precision);
         for row in 0..weight.rows {
@@ -86,7 +86,7 @@ impl View for SyntheticTensor<'_> {
 fn tokenizer(vocab_size: usize) -> Value {
     let mut alphabet: Vec<char> =
         tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet().into_iter().collect();
-    alphabet.sort_by_key(|&c| Seeded(c.into()).bits());
+    alphabet.sort_by_key(|&c| SplitMix64(c.into()).bits());
     let plain = vocab_size - SPECIAL.len();
     let mut names: Vec<String> = (0..plain).map(|id| format!("[{id}]")).collect();
     for (index, c) in alphabet.iter().enumerate() {
@@ -191,7 +191,7 @@ impl Synth {
         safetensors::serialize_to_file(self.tensors(), Self::header(), &weights)
             .with_context(cannot)?;
         small.iter().try_for_each(|(name, text)| {
-            tpgate_base::files::write_whole(&folder.join(name), text.as_bytes())
+            tpgate_base::files::write_atomic(&folder.join(name), text.as_bytes())
         })?;
         // The `safetensors` crate makes its file readable only by the owner, whatever the umask is.
         let usual = fs::metadata(folder.join("tokenizer.json")).with_context(cannot)?.permissions();

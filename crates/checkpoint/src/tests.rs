@@ -59,7 +59,7 @@ proptest! {
         prop_assert!(config.rms_norm_eps.is_normal());
         let plan = Plan::new(&config, 1).unwrap();
         for spec in Layout::usual(&config).at(&config, config.sites(true)[1]) {
-            let slice = plan.share(Rank(0)).cut(&config, &spec).unwrap();
+            let slice = plan.shard(Rank(0)).slice(&config, &spec).unwrap();
             prop_assert_eq!((slice.row_count(), slice.cols.len()), (spec.shape[0], spec.width()));
         }
     }

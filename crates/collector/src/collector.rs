@@ -305,7 +305,7 @@ impl Collector {
         if written.is_ok() || !passed {
             let colour = report::terminal::colour();
             if self.controls_report.text.is_empty() {
-                text::print(&report::terminal::render_for_newcomers(&verdict, colour));
+                text::print(&report::terminal::render_with_next_steps(&verdict, colour));
             } else {
                 text::print(&self.controls_report.text);
                 text::print(&report::terminal::render(&verdict, colour));

@@ -69,7 +69,7 @@ fn expected_check(kind: Kind, numerics: Numerics) -> Option<Check> {
     use Kind::*;
     Some(match kind {
         Slow | Hang | Stop | Kill => return None,
-        _ if kind.strikes_weights() => Check::Weights,
+        _ if kind.affects_weights() => Check::Weights,
         Silent | SharedGpu => Check::RollCall,
         WrongPrompt | LongPrompt => Check::Prompt,
         Misfeed => Check::Chunks,
@@ -129,7 +129,7 @@ impl Control {
         numerics: Numerics,
     ) -> Option<Finding> {
         let (check, world) = (expected_check(fault.kind, numerics)?, verdict.world_size);
-        let mut ranks: Vec<Rank> = Rank::all(world).filter(|&rank| fault.strikes(rank)).collect();
+        let mut ranks: Vec<Rank> = Rank::all(world).filter(|&rank| fault.affects(rank)).collect();
         ranks.extend(
             fault.rank.filter(|_| fault.kind == Kind::SharedGpu).map(|rank| rank.next(world)),
         );

@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::{Rank, TokenId};
 use tpgate_collector::{CollectorClient, ControlsReport};
 use tpgate_evidence::{
-    Agenda, CaseRecord, Check, Event, Evidence, Finding, Hello, Journal, Oracle, Planned, Settings,
-    Sink, WeightsRecord,
+    Agenda, CaseRecord, Check, Event, Evidence, Finding, Hello, Journal, Oracle, PlannedCase,
+    Settings, Sink, WeightsRecord,
 };
 use tpgate_judge::verdict::{Outcome, Verdict};
 use tpgate_manifest::fault::Fault;
@@ -78,7 +78,7 @@ pub fn run(job: &Job, client: &CollectorClient, only: Option<&Fault>) -> Result<
 fn trial_case(job: &Job, suite: &Suite) -> Result<CaseRecord> {
     let tokenizer = job.prepared.tokenizers.get(&suite.checkpoint)?;
     let shard_tokens =
-        Rank::all(job.peers.world).map(|rank| TokenId(suite.plan.share(rank).vocab.start as u32));
+        Rank::all(job.peers.world).map(|rank| TokenId(suite.plan.shard(rank).vocab.start as u32));
     let text = tokenizer.encode(PROMPT, false)?;
     let prompt: Vec<TokenId> = shard_tokens
         .chain(text[text.len().saturating_sub(PROMPT_TOKENS)..].iter().copied())
@@ -133,7 +133,7 @@ impl<'a> TrialRunner<'a> {
         let sink = FaultySink::new(&memory_sink, fault, peers.rank, peers.world);
         let (mut loaded, mut weights) =
             (LoadedWeights(self.loaded.0.clone()), self.weights.clone());
-        if let Some(fault) = fault.filter(|fault| fault.kind.strikes_weights()) {
+        if let Some(fault) = fault.filter(|fault| fault.kind.affects_weights()) {
             let affected =
                 checkpoint.layout.at(&checkpoint.config, site_of(fault, &checkpoint.config)?);
             loaded.0.extend(
@@ -145,8 +145,11 @@ impl<'a> TrialRunner<'a> {
             );
             weights = job.digest_weights(&self.engine, &loaded)?;
         }
-        let planned =
-            Planned { name: self.case.name.clone(), suite: self.suite.index, ..Planned::default() };
+        let planned = PlannedCase {
+            name: self.case.name.clone(),
+            suite: self.suite.index,
+            ..PlannedCase::default()
+        };
         let setup_events = [
             Event::Hello(Hello { device: sink.device(&job.hello.device), ..job.hello.clone() }),
             Event::Agenda(Agenda {

@@ -6,7 +6,7 @@
 use tpgate_base::ids::{Op, Site};
 use tpgate_numerics::precision::Precision;
 
-use super::{Backend, Real, Series, Setup, Sum};
+use super::{Backend, ErrorSeries, Real, Setup, Sum};
 
 /// The bound on the error between an all-reduce's result and the sum of its inputs. It allows for
 /// the rounding of the f32 sketches that are compared.
@@ -51,7 +51,7 @@ impl Bounds {
         Self { token: if site.op == Op::Logits { median } else { token }, median }
     }
 
-    pub fn breach(self, series: &Series) -> Option<Breach> {
+    pub fn breach(self, series: &ErrorSeries) -> Option<Breach> {
         if let Some((position, error)) = series.first_beyond(self.token) {
             return Some(Breach { position, error, bound: self.token, of_median: false });
         }
@@ -65,7 +65,7 @@ impl Bounds {
     }
 
     /// The largest ratio of an error to its bound. It is above 1 exactly when there is a breach.
-    pub fn ratio(self, series: &Series) -> Real {
+    pub fn ratio(self, series: &ErrorSeries) -> Real {
         let over =
             |error: Real, bound: f32| Real(if error.0 == 0.0 { 0.0 } else { error.0 / bound });
         let median = if series.rows >= MIN_MEDIAN_ROWS { series.median } else { Real(0.0) };

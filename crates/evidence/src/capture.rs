@@ -16,7 +16,7 @@ use tpgate_numerics::Values;
 
 /// The run, site and token position at which the tensors were captured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Place {
+pub struct CapturePoint {
     pub schema: u32,
     pub run: usize,
     pub site: Site,
@@ -31,7 +31,7 @@ pub struct Table {
 }
 
 pub struct Capture {
-    pub place: Place,
+    pub place: CapturePoint,
     pub tables: BTreeMap<String, Table>,
 }
 
@@ -42,7 +42,7 @@ pub fn file_name(case: &str, rank: Option<Rank>) -> String {
     format!("{}.{part}.safetensors", word(case))
 }
 
-pub fn encode(tables: &[(&str, &Table)], place: Option<&Place>) -> Result<Vec<u8>> {
+pub fn encode(tables: &[(&str, &Table)], place: Option<&CapturePoint>) -> Result<Vec<u8>> {
     let mut views = Vec::new();
     for (name, table) in tables {
         let (dtype, bytes) = match &table.values {
@@ -80,7 +80,7 @@ impl Capture {
             .as_ref()
             .and_then(|entries| entries.get("tpgate"))
             .context("it has no `tpgate` metadata")?;
-        let place: Place = tpgate_base::files::parse_json(metadata)?;
+        let place: CapturePoint = tpgate_base::files::parse_json(metadata)?;
         ensure!(place.schema == super::SCHEMA, "`schema` is {}; upgrade tpgate", place.schema);
         let mut tables = BTreeMap::new();
         for (name, view) in SafeTensors::deserialize(bytes)?.iter() {

@@ -52,7 +52,7 @@ impl Golden {
 
     /// How far a run's logit may be from the golden's at this step. The two round independently, so
     /// their errors add in quadrature. `docs/manifests.md` has the clean runs behind the constants.
-    pub fn slack(&self, step: &Step, run_precision: Precision) -> f32 {
+    pub fn logit_tolerance(&self, step: &Step, run_precision: Precision) -> f32 {
         let noise = |precision| match precision {
             Precision::Fp32 => 1e-4f32,
             Precision::Fp16 => 1.5e-2,
@@ -69,6 +69,6 @@ impl Golden {
             |wanted| step.top.iter().find(|(token, _)| *token == wanted).map(|(_, logit)| *logit);
         logit(step.token)
             .zip(logit(picked))
-            .is_some_and(|(best, other)| best - other <= self.slack(step, run_precision))
+            .is_some_and(|(best, other)| best - other <= self.logit_tolerance(step, run_precision))
     }
 }

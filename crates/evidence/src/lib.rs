@@ -23,7 +23,7 @@ pub mod trace_journal;
 pub use collective::{Call, Probe, Reduction};
 pub use finding::{Finding, FindingKind};
 pub use journal::Journal;
-pub use measure::{Parity, Recheck, Schedule, Series, Split, Sum, Window};
+pub use measure::{ChunkSchedule, ErrorSeries, Parity, Recheck, Split, Sum, Window};
 pub use names::{Backend, DeviceId, RunId};
 pub use number::Real;
 pub use oracle::{Oracle, Task, Thresholds};

@@ -13,12 +13,12 @@ use super::Real;
 /// How a case's token positions are divided into forward passes. The prompt is fed in chunks, and
 /// generated tokens are fed one at a time.
 #[derive(Clone, Copy)]
-pub struct Schedule {
+pub struct ChunkSchedule {
     pub prompt: usize,
     pub chunk: usize,
 }
 
-impl Schedule {
+impl ChunkSchedule {
     pub fn chunks(self) -> usize {
         self.prompt.div_ceil(self.chunk)
     }
@@ -53,7 +53,7 @@ impl Schedule {
 
 /// A summary of the errors of consecutive tokens.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Series {
+pub struct ErrorSeries {
     pub rows: usize,
     pub median: Real,
     /// Each error that is larger than all those before it, with its position. Whatever the bound,
@@ -61,7 +61,7 @@ pub struct Series {
     pub peaks: Vec<(usize, Real)>,
 }
 
-impl Series {
+impl ErrorSeries {
     pub fn of(start: usize, mut errors: Vec<f32>) -> Self {
         let (mut peaks, mut worst) = (Vec::new(), Real(0.0));
         for (position, &error) in (start..).zip(&errors) {
@@ -89,7 +89,7 @@ impl Series {
 pub struct Parity {
     pub site: Site,
     pub subject: Rank,
-    pub error: Series,
+    pub error: ErrorSeries,
 }
 
 /// The first token for which ranks hold different results.
@@ -105,7 +105,7 @@ pub struct Split {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sum {
     pub site: Site,
-    pub error: Series,
+    pub error: ErrorSeries,
     pub split: Option<Split>,
 }
 

@@ -10,7 +10,7 @@ use tpgate_base::{
 };
 use tpgate_numerics::{Sampling, precision::Numerics};
 
-use crate::{Backend, DeviceId, Oracle, Real, RunId, Schedule, Task};
+use crate::{Backend, ChunkSchedule, DeviceId, Oracle, Real, RunId, Task};
 
 #[derive(
     Clone,
@@ -66,7 +66,7 @@ impl Hello {
 /// The cases that a rank was asked to run, and the flags that affect how they are judged.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Agenda {
-    pub cases: Vec<Planned>,
+    pub cases: Vec<PlannedCase>,
     pub expected_world: Option<usize>,
     /// Whether `--tier` was given, in which case every prompt needs an oracle.
     pub tiered: bool,
@@ -76,7 +76,7 @@ pub struct Agenda {
 
 /// One case that a rank was asked to run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Planned {
+pub struct PlannedCase {
     pub name: String,
     /// The index of the case's manifest among those of the run.
     pub suite: usize,
@@ -166,8 +166,8 @@ pub struct CaseRecord {
 }
 
 impl CaseRecord {
-    pub fn schedule(&self) -> Schedule {
-        Schedule { prompt: self.prompt.len(), chunk: self.settings.chunk.max(1) }
+    pub fn schedule(&self) -> ChunkSchedule {
+        ChunkSchedule { prompt: self.prompt.len(), chunk: self.settings.chunk.max(1) }
     }
 }
 

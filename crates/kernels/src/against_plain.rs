@@ -1,9 +1,9 @@
 //! Compares a back end with the plain kernels, by running every kernel on awkward shapes.
 
 use anyhow::Result;
-use tpgate_numerics::{Sampling, precision::Precision, seeded::Seeded, weight::Weight};
+use tpgate_numerics::{Sampling, precision::Precision, seeded::SplitMix64, weight::Weight};
 
-use super::{Activation, Delta, Kernels, Tensor, plain::Plain};
+use super::{Activation, DeltaRuleInputs, Kernels, Tensor, plain::Plain};
 
 pub struct Comparison {
     pub kernel: String,
@@ -51,12 +51,12 @@ pub(super) struct KernelOutput {
 
 struct Harness<'a> {
     k: &'a dyn Kernels,
-    random: Seeded,
+    random: SplitMix64,
     outputs: Vec<KernelOutput>,
 }
 
 pub(super) fn run_every_kernel(k: &dyn Kernels) -> Result<Vec<KernelOutput>> {
-    let mut harness = Harness { k, random: Seeded(7), outputs: Vec::new() };
+    let mut harness = Harness { k, random: SplitMix64(7), outputs: Vec::new() };
     for shape in [(1, 77, 45), (2, 33, 130), (9, 16, 8), (23, 50, 201), (70, 130, 64)] {
         harness.products(shape)?;
     }
@@ -142,13 +142,13 @@ impl Harness<'_> {
     }
 
     fn attention(&mut self, dim: usize, chunks: &[usize], scale: f32) -> Result<()> {
-        let (k, kv_of) = (self.k, [0, 1, 1]);
+        let (k, kv_head_of) = (self.k, [0, 1, 1]);
         let (mut cache, mut start, mut outputs) = (k.new_cache(2, dim), 0, Vec::new());
         for &tokens in chunks {
             let q = k.tensor(tokens, 3 * dim, self.values(tokens * 3 * dim, scale))?;
             let keys = k.tensor(tokens, 2 * dim, self.values(tokens * 2 * dim, scale))?;
             k.store(&mut cache, start, &keys, &self.tensor(tokens, 2 * dim)?)?;
-            outputs.push(k.attend(&q, &cache, start, &kv_of)?);
+            outputs.push(k.attend(&q, &cache, start, &kv_head_of)?);
             start += tokens;
         }
         self.record_tensor("attend", false, &k.stack(&outputs)?)
@@ -166,13 +166,13 @@ impl Harness<'_> {
 
     fn recurrence(&mut self) -> Result<()> {
         let (key_dim, value_dim) = (12, 37);
-        let inputs = Delta {
+        let inputs = DeltaRuleInputs {
             qkv: &self.tensor(9, 4 * key_dim + 3 * value_dim)?,
             a: &self.tensor(9, 3)?,
             b: &self.tensor(9, 3)?,
             a_log: &self.tensor(1, 3)?,
             dt_bias: &self.tensor(1, 3)?,
-            key_of: &[0, 0, 1],
+            key_head_of: &[0, 0, 1],
             key_dim,
             value_dim,
         };

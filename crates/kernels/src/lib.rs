@@ -16,12 +16,12 @@ mod tests;
 use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
-pub use tensor::{Cache, Matrix, Tensor};
+pub use tensor::{KvCache, Matrix, Tensor};
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
     Sampling, Summary, Values,
     precision::Numerics,
-    weight::{Unread, Weight},
+    weight::{LazyWeight, Weight},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +31,7 @@ pub enum Activation {
 }
 
 /// The inputs of the gated delta rule, one row for each token.
-pub struct Delta<'a> {
+pub struct DeltaRuleInputs<'a> {
     /// Each row holds the query heads, then the key heads, then the value heads.
     pub qkv: &'a Tensor,
     /// The input to the decay rate of each value head, before `dt_bias` and softplus are applied.
@@ -41,14 +41,14 @@ pub struct Delta<'a> {
     pub a_log: &'a Tensor,
     pub dt_bias: &'a Tensor,
     /// For each value head, the index of the key head that it reads.
-    pub key_of: &'a [usize],
+    pub key_head_of: &'a [usize],
     pub key_dim: usize,
     pub value_dim: usize,
 }
 
-impl Delta<'_> {
+impl DeltaRuleInputs<'_> {
     pub fn key_heads(&self) -> usize {
-        (self.qkv.cols - self.key_of.len() * self.value_dim) / (2 * self.key_dim)
+        (self.qkv.cols - self.key_head_of.len() * self.value_dim) / (2 * self.key_dim)
     }
 }
 
@@ -69,7 +69,7 @@ pub trait Kernels: Send + Sync {
     fn load(&self, weight: Weight) -> Result<Matrix>;
     /// Like `load`, but the back end may read the weight again for every product instead of keeping
     /// it. The result can only be passed to `linear` and `logits`.
-    fn load_lazily(&self, weight: Unread) -> Result<Matrix> {
+    fn load_lazily(&self, weight: LazyWeight) -> Result<Matrix> {
         self.load(weight.read(0..weight.rows)?)
     }
     /// Computes [`Weight::row_digests`] from the device's own copy of the matrix.
@@ -100,12 +100,18 @@ pub trait Kernels: Send + Sync {
     /// row of `cos_sin` holds one token's cosines and then its sines.
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor>;
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> Cache;
+    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache;
     /// Stores keys and values from position `start` on.
-    fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
+    fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
     /// Causal attention for the tokens from position `start` on. `kv_of` gives the KV head that
     /// each query head reads.
-    fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor>;
+    fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        start: usize,
+        kv_head_of: &[usize],
+    ) -> Result<Tensor>;
 
     /// A depthwise causal convolution, followed by SiLU. `taps` has one row of weights for each
     /// column of `x`. The first `taps.cols - 1` rows of `x` belong to earlier tokens and get no
@@ -113,7 +119,7 @@ pub trait Kernels: Send + Sync {
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor>;
     /// Runs the gated delta rule. Returns the outputs and the next state, whose shape is
     /// `[value heads × key_dim, value_dim]`.
-    fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)>;
+    fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)>;
 
     fn summarize(&self, x: &Tensor) -> Result<Vec<Summary>>;
     /// Picks a token from one row of logits. It is greedy without `sampling`, and otherwise samples

@@ -8,7 +8,7 @@ use anyhow::Result;
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{Sampling, Summary, Values, precision::Numerics, weight::Weight};
 
-use super::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
+use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 
 pub struct Plain(pub Numerics);
 
@@ -140,11 +140,11 @@ impl Kernels for Plain {
         })
     }
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> Cache {
-        Cache::new(heads, head_dim, KvRows::default())
+    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache {
+        KvCache::new(heads, head_dim, KvRows::default())
     }
 
-    fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+    fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
         let (keys, values) = cache.data_mut::<KvRows>();
         for (all, new) in [(keys, k), (values, v)] {
             all.resize(all.len().max((start + new.rows) * new.cols), 0.0);
@@ -153,11 +153,18 @@ impl Kernels for Plain {
         Ok(())
     }
 
-    fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
+    fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        start: usize,
+        kv_head_of: &[usize],
+    ) -> Result<Tensor> {
         let ((keys, values), dim) = (cache.data::<KvRows>(), cache.head_dim);
         let mut out = Vec::new();
         for (index, query) in q.host().chunks(dim).enumerate() {
-            let (visible, head) = (start + index / kv_of.len() + 1, kv_of[index % kv_of.len()]);
+            let (visible, head) =
+                (start + index / kv_head_of.len() + 1, kv_head_of[index % kv_head_of.len()]);
             let at = |position: usize| (position * cache.heads + head) * dim;
             let score = |p| dot(query, &keys[at(p)..][..dim]) / (dim as f64).sqrt();
             let scores: Vec<f64> = (0..visible).map(score).collect();
@@ -182,8 +189,8 @@ impl Kernels for Plain {
         self.rounded(rows, x.cols, out)
     }
 
-    fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (dk, dv, heads) = (inputs.key_dim, inputs.value_dim, inputs.key_of.len());
+    fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (dk, dv, heads) = (inputs.key_dim, inputs.value_dim, inputs.key_head_of.len());
         let (a, b) = (inputs.a.host(), inputs.b.host());
         let (a_log, dt_bias) = (inputs.a_log.host(), inputs.dt_bias.host());
         let mut cells: Vec<f64> = state.host().iter().copied().map(f64::from).collect();
@@ -193,7 +200,7 @@ impl Kernels for Plain {
         let mut out = Vec::new();
         for (token, row) in inputs.qkv.host().chunks(inputs.qkv.cols).enumerate() {
             for (head, cells) in cells.chunks_mut(dk * dv).enumerate() {
-                let (key, keys) = (inputs.key_of[head], inputs.key_heads());
+                let (key, keys) = (inputs.key_head_of[head], inputs.key_heads());
                 let (q, k) =
                     (l2_normalize(&row[key * dk..]), l2_normalize(&row[(keys + key) * dk..]));
                 let rate = f64::from(a[token * heads + head] + dt_bias[head]).exp().ln_1p();

@@ -26,6 +26,10 @@ impl Tensor {
         self.rows * self.cols
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// Returns the same elements, arranged in rows of `cols` columns.
     pub fn reshape(&self, cols: usize) -> Self {
         assert_eq!(self.len() % cols, 0);
@@ -84,19 +88,19 @@ impl Matrix {
         self.data.downcast_ref().expect(WRONG_BACKEND)
     }
 
-    pub(super) fn unread(&self) -> Option<&tpgate_numerics::weight::Unread> {
+    pub(super) fn unread(&self) -> Option<&tpgate_numerics::weight::LazyWeight> {
         self.data.downcast_ref()
     }
 }
 
 /// One layer's KV cache, in the run's precision. It grows as rows are stored.
-pub struct Cache {
+pub struct KvCache {
     pub heads: usize,
     pub head_dim: usize,
     data: Box<BackendData>,
 }
 
-impl Cache {
+impl KvCache {
     pub(super) fn new(heads: usize, head_dim: usize, data: impl Any + Send + Sync) -> Self {
         Self { heads, head_dim, data: Box::new(data) }
     }

@@ -48,7 +48,7 @@ fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
     // numbers of columns.
     for (tokens, rows, cols) in [(1, 300, 1030), (7, 301, 1031), (100, 150, 1024)] {
         for precision in [Precision::Fp32, Precision::Fp16, Precision::Bf16] {
-            let mut random = tpgate_numerics::seeded::Seeded(3);
+            let mut random = tpgate_numerics::seeded::SplitMix64(3);
             let mut values = |count| {
                 let mut values: Vec<f32> = (0..count).map(|_| random.centred()).collect();
                 precision.round_all(&mut values);
@@ -57,7 +57,7 @@ fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
             let (weights, x) = (values(rows * cols), values(tokens * cols));
             let unread = || {
                 let weights = weights.clone();
-                Unread::new(rows, cols, move |part| {
+                LazyWeight::new(rows, cols, move |part| {
                     let values = &weights[part.start * cols..part.end * cols];
                     Ok(Weight::from_f32(part.len(), cols, precision, values))
                 })
@@ -79,7 +79,7 @@ fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
 #[test]
 fn a_read_error_in_a_lazily_loaded_matrix_fails_the_product() {
     let k = cpu(Path::detect(), 1, Precision::Fp32, false);
-    let unread = Unread::new(500, 1024, |part| {
+    let unread = LazyWeight::new(500, 1024, |part| {
         anyhow::ensure!(part.end < 400, "truncated");
         Ok(Weight::zeros(part.len(), 1024, Precision::Fp32))
     });
@@ -92,7 +92,7 @@ fn bf16_attention_matches_plain_with_odd_head_sizes_and_unrounded_queries() {
     let numerics = Numerics { precision: Precision::Bf16, exact: false };
     for dim in [5, 6] {
         let attend = |k: &dyn Kernels| {
-            let mut random = tpgate_numerics::seeded::Seeded(5);
+            let mut random = tpgate_numerics::seeded::SplitMix64(5);
             let query: Vec<f32> = (0..20 * dim).map(|_| random.centred() * 4.0).collect();
             let mut keys = query.clone();
             numerics.precision.round_all(&mut keys);

@@ -61,7 +61,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn strikes_weights(self) -> bool {
+    pub fn affects_weights(self) -> bool {
         use Kind::*;
         matches!(self, ZeroRow | FlipBit | WrongHeads | Slab | SplitBlock)
     }
@@ -151,7 +151,10 @@ impl FromStr for Fault {
                 _ => bail!("unknown key `{key}`; did you mean `{}`?", text::nearest(key, KEYS)),
             }
         }
-        ensure!(given.contains(&"rank"), "`rank` is required, as in `{kind}:rank=1` or `{kind}:rank=all`");
+        ensure!(
+            given.contains(&"rank"),
+            "`rank` is required, as in `{kind}:rank=1` or `{kind}:rank=all`"
+        );
         ensure!(
             fault.chunk.is_none() || fault.token.is_none(),
             "give `chunk` or `token`, not both"
@@ -164,7 +167,7 @@ impl FromStr for Fault {
 }
 
 impl Fault {
-    pub fn strikes(&self, rank: Rank) -> bool {
+    pub fn affects(&self, rank: Rank) -> bool {
         self.rank.is_none_or(|target| target == rank)
     }
 }

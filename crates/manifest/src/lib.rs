@@ -87,7 +87,7 @@ impl Manifest {
         Ok(manifest)
     }
 
-    pub fn of_one(case: Case) -> Result<Self> {
+    pub fn from_case(case: Case) -> Result<Self> {
         let manifest = Self { name: case.name.clone(), testcases: vec![case], ..Self::default() };
         manifest.validate().map(|()| manifest)
     }

@@ -58,7 +58,7 @@ proptest! {
         let flagged = weaknesses(&manifest, case).concat().contains("no oracle for its prompt");
         prop_assert_eq!(flagged, case.golden.is_none());
         for (golden, step) in case.golden.iter().flat_map(|it| it.steps.iter().map(move |step| (it, step))) {
-            prop_assert!(golden.slack(step, Precision::Fp32).is_finite());
+            prop_assert!(golden.logit_tolerance(step, Precision::Fp32).is_finite());
         }
     }
 }

@@ -38,7 +38,10 @@ pub fn weaknesses(manifest: &Manifest, case: &Case) -> Vec<&'static str> {
         }
     };
     let found = [
-        (alike, "its chunks are all alike, so a replayed chunk would go unnoticed; vary the prompt"),
+        (
+            alike,
+            "its chunks are all alike, so a replayed chunk would go unnoticed; vary the prompt",
+        ),
         (!oracle.knows_prompt(), "no oracle for its prompt, so --tier fails it; make a golden"),
         (!samples && !knows_output, "no oracle for its output; make a golden"),
         (

@@ -5,7 +5,7 @@ use tpgate_checkpoint::{
     layout::{Projection, Role},
     plan::Heads,
 };
-use tpgate_kernels::{Activation, Cache, Kernels, Tensor};
+use tpgate_kernels::{Activation, Kernels, KvCache, Tensor};
 
 use super::{
     Positions,
@@ -42,7 +42,7 @@ impl Attention {
         k: &dyn Kernels,
         x: &Tensor,
         positions: &Positions,
-        cache: &mut Option<Cache>,
+        cache: &mut Option<KvCache>,
     ) -> Result<Tensor> {
         let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
         let (mut queries, mut keys) = (self.q_proj.apply(k, x)?, self.k_proj.apply(k, x)?);

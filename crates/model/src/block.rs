@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Config, DeltaConfig, layout::Role, plan::ShardSpec};
-use tpgate_kernels::{Cache, Kernels, Tensor};
+use tpgate_kernels::{Kernels, KvCache, Tensor};
 
 use super::{
     Positions,
@@ -19,7 +19,7 @@ use super::{
 /// cannot inherit it.
 #[derive(Default)]
 pub struct LayerState {
-    cache: Option<Cache>,
+    cache: Option<KvCache>,
     recurrent: Option<DeltaNetState>,
 }
 

@@ -6,7 +6,7 @@ use tpgate_checkpoint::{
     layout::{Projection, Role},
     plan::Heads,
 };
-use tpgate_kernels::{Activation, Delta, Kernels, Tensor};
+use tpgate_kernels::{Activation, DeltaRuleInputs, Kernels, Tensor};
 
 use super::{
     layers::{ColumnParallelLinear, RmsNorm},
@@ -23,7 +23,7 @@ pub struct DeltaNet {
     dt_bias: Tensor,
     norm: RmsNorm,
     sizes: DeltaConfig,
-    key_of: Vec<usize>,
+    key_head_of: Vec<usize>,
 }
 
 pub struct DeltaNetState {
@@ -47,7 +47,7 @@ impl DeltaNet {
             dt_bias: weights.tensor(Role::DtBias)?,
             norm,
             sizes,
-            key_of: heads.shared_of.clone(),
+            key_head_of: heads.shared_of.clone(),
         })
     }
 
@@ -62,17 +62,17 @@ impl DeltaNet {
             Some(state) => state,
             None => DeltaNetState {
                 conv_inputs: k.zeros(taps - 1, self.conv1d.rows)?,
-                recurrent: k.zeros(self.key_of.len() * key_dim, value_dim)?,
+                recurrent: k.zeros(self.key_head_of.len() * key_dim, value_dim)?,
             },
         };
         let extended = k.stack(&[previous.conv_inputs, self.in_proj_qkv.apply(k, x)?])?;
-        let inputs = Delta {
+        let inputs = DeltaRuleInputs {
             qkv: &k.convolve(&extended, &self.conv1d)?,
             a: &self.in_proj_a.apply(k, x)?,
             b: &self.in_proj_b.apply(k, x)?,
             a_log: &self.a_log,
             dt_bias: &self.dt_bias,
-            key_of: &self.key_of,
+            key_head_of: &self.key_head_of,
             key_dim,
             value_dim,
         };

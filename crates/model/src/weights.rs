@@ -10,7 +10,7 @@ use tpgate_checkpoint::{
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_numerics::{
     precision::Precision,
-    weight::{Unread, Weight},
+    weight::{LazyWeight, Weight},
 };
 
 /// Reads slices of weight tensors into host memory.
@@ -34,7 +34,7 @@ impl CheckpointWeights<'_> {
             return k.load(self.read(spec, &slice)?);
         }
         let (tensors, precision, spec) = (self.0.tensors.clone(), self.1, spec.clone());
-        k.load_lazily(Unread::new(slice.row_count(), slice.cols.len(), move |rows| {
+        k.load_lazily(LazyWeight::new(slice.row_count(), slice.cols.len(), move |rows| {
             tensors.read(&spec, &slice.part(rows), precision)
         }))
     }

@@ -25,7 +25,7 @@ use mpi::{
 };
 use tpgate_base::{
     ids::Rank,
-    launch::{Launched, MpiFlavor, launched},
+    launch::{LauncherEnv, MpiFlavor, launched},
 };
 use tpgate_numerics::Values;
 use tpgate_runtime::{
@@ -80,7 +80,7 @@ impl Mpi {
         // ask for errors to be returned, and by default they abort the job without a verdict.
         unsafe { ffi::MPI_Comm_set_errhandler(model.as_raw(), ffi::RSMPI_ERRORS_RETURN) };
         let mpi = Self { yield_timer: OnceCell::new(), bookkeeping, model, _universe: universe };
-        if let Some(Launched { world, variable, .. }) = launched() {
+        if let Some(LauncherEnv { world, variable, .. }) = launched() {
             ensure!(
                 world == mpi.world(),
                 "the launcher started {world} ranks ({variable}) but MPI sees {}; this tpgate is \

@@ -59,12 +59,12 @@ fn advise_huge_pages() {}
 
 /// A buffer of 32-bit words that starts on a cache line, so that no vector load spans two lines.
 #[derive(Debug)]
-pub struct Words {
+pub struct AlignedWords {
     buffer: Vec<u32>,
     start: usize,
 }
 
-impl Words {
+impl AlignedWords {
     pub fn zeros(count: usize) -> Self {
         let mut buffer = vec![0u32; count + CACHE_LINE_BYTES / 4];
         advise_huge_pages();
@@ -74,7 +74,7 @@ impl Words {
     }
 }
 
-impl Clone for Words {
+impl Clone for AlignedWords {
     fn clone(&self) -> Self {
         let mut copy = Self::zeros(self.len());
         copy.copy_from_slice(self);
@@ -82,7 +82,7 @@ impl Clone for Words {
     }
 }
 
-impl Deref for Words {
+impl Deref for AlignedWords {
     type Target = [u32];
 
     fn deref(&self) -> &[u32] {
@@ -90,7 +90,7 @@ impl Deref for Words {
     }
 }
 
-impl DerefMut for Words {
+impl DerefMut for AlignedWords {
     fn deref_mut(&mut self) -> &mut [u32] {
         &mut self.buffer[self.start..]
     }
@@ -103,7 +103,7 @@ mod tests {
     #[test]
     fn words_and_their_copies_start_on_a_cache_line() {
         for count in 1..100 {
-            let mut words = Words::zeros(count);
+            let mut words = AlignedWords::zeros(count);
             words[count - 1] = 7;
             let copy = words.clone();
             assert_eq!((copy.len(), &copy[..]), (count, &words[..]));

@@ -2,9 +2,9 @@
 //! release, because the goldens of synthetic checkpoints depend on it.
 
 /// The SplitMix64 generator. The field is its state, which starts as the seed.
-pub struct Seeded(pub u64);
+pub struct SplitMix64(pub u64);
 
-impl Seeded {
+impl SplitMix64 {
     pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

@@ -28,6 +28,10 @@ impl Values {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     pub fn real(&self) -> Cow<'_, [f32]> {
         match self {
             Self::Real(values) => Cow::Borrowed(values),

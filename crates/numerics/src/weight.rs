@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use crate::{heap::Words, precision::Precision};
+use crate::{heap::AlignedWords, precision::Precision};
 
 /// A matrix in row-major order. A vector of `n` values has `n` rows and one column.
 #[derive(Clone, Debug)]
@@ -13,7 +13,7 @@ pub struct Weight {
     pub rows: usize,
     pub cols: usize,
     pub precision: Precision,
-    words: Words,
+    words: AlignedWords,
 }
 
 impl Weight {
@@ -21,7 +21,7 @@ impl Weight {
         // The allocation is rounded up to a multiple of 16 rows, so that a back end can pad the
         // matrix without copying it.
         let words =
-            Words::zeros((rows.next_multiple_of(16) * cols * precision.bytes()).div_ceil(4));
+            AlignedWords::zeros((rows.next_multiple_of(16) * cols * precision.bytes()).div_ceil(4));
         Self { rows, cols, precision, words }
     }
 
@@ -41,7 +41,7 @@ impl Weight {
     }
 
     /// The elements, followed by zero rows up to a multiple of 16.
-    pub fn into_padded_words(self) -> Words {
+    pub fn into_padded_words(self) -> AlignedWords {
         self.words
     }
 
@@ -98,13 +98,13 @@ impl Weight {
 }
 
 /// A weight matrix that has not been loaded. Its rows are read from the checkpoint on demand.
-pub struct Unread {
+pub struct LazyWeight {
     pub rows: usize,
     pub cols: usize,
     reader: Box<dyn Fn(Range<usize>) -> Result<Weight> + Send + Sync>,
 }
 
-impl Unread {
+impl LazyWeight {
     pub fn new(
         rows: usize,
         cols: usize,

@@ -8,7 +8,7 @@ use tpgate_checkpoint::{
     layout::TensorSpec,
     plan::{Plan, ShardSpec},
 };
-use tpgate_evidence::{DisputedRow, Real, Series};
+use tpgate_evidence::{DisputedRow, ErrorSeries, Real};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
     CheckpointWeights, LayerState, LoadedWeights, Partials, Positions, Reference, Rows, SiteInputs,
@@ -26,7 +26,7 @@ pub struct ReplayedSite {
     /// What each rank's partial should be.
     pub expected: Vec<Rows>,
     /// The errors of `replayed`, and then those of the recorded partial if one was given.
-    pub errors: Vec<Series>,
+    pub errors: Vec<ErrorSeries>,
 }
 
 pub struct Replayer<'a> {
@@ -46,7 +46,7 @@ impl<'a> Replayer<'a> {
         injector: &'a FaultInjector<'a>,
     ) -> Result<Self> {
         let shard =
-            Plan::new(&checkpoint.config, recorded.header.world)?.share(recorded.rank).clone();
+            Plan::new(&checkpoint.config, recorded.header.world)?.shard(recorded.rank).clone();
         let weights = CheckpointWeights(checkpoint, recorded.model.setup.numerics.precision);
         Ok(Self { recorded, checkpoint, k, injector, weights, shard })
     }
@@ -54,7 +54,7 @@ impl<'a> Replayer<'a> {
     fn load_weights(&self, specs: &[TensorSpec]) -> Result<LoadedWeights> {
         let weights = Faulty(&self.weights as &dyn WeightSource, self.injector);
         LoadedWeights::load(self.k, &weights, specs, |spec| {
-            self.shard.cut(&self.checkpoint.config, spec)
+            self.shard.slice(&self.checkpoint.config, spec)
         })
     }
 
@@ -72,7 +72,7 @@ impl<'a> Replayer<'a> {
         })?;
         let index = self
             .shard
-            .cut(config, &spec)
+            .slice(config, &spec)
             .and_then(|slice| slice.rows.into_iter().flatten().position(|own| own == row.row));
         let values = match index.filter(|_| !row.on_disk) {
             Some(index) => self.k.read(&self.k.rows(
@@ -82,7 +82,7 @@ impl<'a> Replayer<'a> {
             None => self
                 .checkpoint
                 .tensors
-                .read(&spec, &spec.some_rows(row.row..row.row + 1), Precision::Fp32)?
+                .read(&spec, &spec.row_slice(row.row..row.row + 1), Precision::Fp32)?
                 .row(0)
                 .split_off(row.first_column.min(spec.width())),
         };

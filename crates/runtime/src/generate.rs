@@ -15,7 +15,7 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{ForwardPass, LayerState, Tap};
-use tpgate_numerics::{Values, seeded::Seeded};
+use tpgate_numerics::{Values, seeded::SplitMix64};
 
 use crate::{
     audit::{Audit, Auditor},
@@ -162,7 +162,7 @@ impl Run<'_> {
     ) -> Result<()> {
         let (auditor, case, settings) = (self.runner.auditor, self.case, &self.case.settings);
         let (mut random, mut seen) =
-            (Seeded(settings.seed), BTreeSet::from_iter(case.prompt.iter().copied()));
+            (SplitMix64(settings.seed), BTreeSet::from_iter(case.prompt.iter().copied()));
         let mut golden = case.oracle.golden.as_ref().map_or(&[][..], |golden| &golden.steps);
         for position in case.prompt.len() - 1.. {
             let mut logits = self.pass(|pass, _| auditor.model.logits(pass, &hidden, position))?;

@@ -270,7 +270,7 @@ impl<'a> Job<'a> {
                 sink,
                 kernels,
                 collective: &CheckedCollective { peers, reducer: self.reducer() },
-                model: &Model::new(kernels, checkpoint, suite.plan.share(peers.rank), loaded)?,
+                model: &Model::new(kernels, checkpoint, suite.plan.shard(peers.rank), loaded)?,
                 reference: Reference {
                     kernels: reference_kernels,
                     checkpoint,
@@ -308,13 +308,13 @@ impl Engine<'_> {
         injector: &FaultInjector,
         wanted: impl Fn(&str) -> bool,
     ) -> Result<LoadedWeights> {
-        let (checkpoint, shard) = (&self.suite.checkpoint, self.suite.plan.share(rank));
+        let (checkpoint, shard) = (&self.suite.checkpoint, self.suite.plan.shard(rank));
         let (weights, specs) = (
             Faulty(&self.weights as &dyn WeightSource, injector),
             checkpoint.layout.all(&checkpoint.config),
         );
         LoadedWeights::load(&*self.kernels, &weights, &specs, |spec| {
-            shard.cut(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
+            shard.slice(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
         })
     }
 }

@@ -25,7 +25,7 @@ use anyhow::{Result, anyhow};
 use tpgate_base::{
     exit::Exit,
     ids::Rank,
-    launch::{launched, let_the_first_rank_speak},
+    launch::{launched, wait_for_rank_0_to_print},
     progress,
     refusal::{Refusal, RefusalKind, RefuseAs},
 };
@@ -95,7 +95,7 @@ pub fn run_rank(
 /// Refuses the run when there is no collector. Only rank 0 prints the error.
 fn refuse_once(rank: Rank, error: &anyhow::Error) -> Exit {
     if rank != Rank(0) {
-        let_the_first_rank_speak();
+        wait_for_rank_0_to_print();
         return Exit::Refused;
     }
     Exit::refuse(error)

@@ -6,7 +6,7 @@ use std::{cell::RefCell, path::PathBuf, rc::Rc};
 use anyhow::{Context, Result, bail, ensure};
 use tpgate_base::refusal::{Refusal, RefusalKind::Unsupported};
 use tpgate_checkpoint::{Checkpoint, Source, Tokenizer, family, plan::Plan};
-use tpgate_evidence::{CaseRecord, Planned, Task};
+use tpgate_evidence::{CaseRecord, PlannedCase, Task};
 use tpgate_manifest::{Case, FamilyNotes, Manifest, options::Options};
 use tpgate_numerics::precision::Numerics;
 
@@ -42,7 +42,7 @@ impl TokenizerCache {
 
 #[derive(Default)]
 pub struct Prepared {
-    pub planned: Vec<Planned>,
+    pub planned: Vec<PlannedCase>,
     /// For each planned case, the reason why this rank cannot run it, if there is one.
     pub refusals: Vec<Option<Refusal>>,
     pub suites: Vec<Suite>,
@@ -61,7 +61,7 @@ fn manifests(paths: &[PathBuf], options: &Options) -> Result<Vec<Manifest>> {
                 use_chat_template: options.chat,
                 ..Case::default()
             };
-            vec![Manifest::of_one(case).context("--prompt")?]
+            vec![Manifest::from_case(case).context("--prompt")?]
         }
         None if !paths.is_empty() => tpgate_manifest::load_all(paths)?,
         None if options.model.is_some() => vec![builtin::manifest()?.for_any_model()],
@@ -91,7 +91,7 @@ pub fn prepare(paths: &[PathBuf], options: &Options, world: usize) -> Result<Pre
         let family =
             manifest.path.as_deref().map(FamilyNotes::beside).transpose()?.unwrap_or_default();
         prepared.planned.extend(manifest.testcases.iter().map(|case| {
-            Planned {
+            PlannedCase {
                 name: case.name.clone(),
                 suite: index,
                 expected_world: manifest.tensor_parallel_size.filter(|_| options.world.is_none()),
@@ -168,8 +168,10 @@ impl Suite {
         tokenizers: &TokenizerCache,
     ) -> Result<()> {
         let config = &self.checkpoint.config;
-        if let Some(asked) =
-            manifest.family.as_ref().filter(|asked| !family::answers_to(config.family, asked))
+        if let Some(asked) = manifest
+            .family
+            .as_ref()
+            .filter(|asked| !family::has_name_or_alias(config.family, asked))
         {
             let file = self.checkpoint.source.label("config.json");
             bail!(

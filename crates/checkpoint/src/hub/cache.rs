@@ -121,7 +121,7 @@ impl Cache {
         }
         let path = self.folder.join("refs").join(revision);
         create_parent(&path).with_context(|| cannot_write(&path))?;
-        files::write_whole(&path, commit.as_bytes())
+        files::write_atomic(&path, commit.as_bytes())
     }
 
     /// This only saves a later request, so a cache that cannot be written is no error.

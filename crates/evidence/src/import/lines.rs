@@ -23,7 +23,8 @@ pub struct Line<'a> {
 pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()> {
     let mut start = Vec::new();
     source.by_ref().take(3).read_to_end(&mut start)?;
-    let encoding = Some(files::sniff(&start)).filter(|&found| found != encoding_rs::UTF_8);
+    let encoding =
+        Some(files::detect_encoding(&start)).filter(|&found| found != encoding_rs::UTF_8);
     let decoded = DecodeReaderBytesBuilder::new()
         .encoding(encoding)
         .utf8_passthru(true)

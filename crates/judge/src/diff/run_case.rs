@@ -108,10 +108,10 @@ impl<'a> RunCase<'a> {
         let vote = Vote::of(self.ranks.iter().map(|(rank, sequence)| (*rank, &sequence.tokens)));
         let dissent = vote.dissent()?;
         let at = dissent.odd.iter().zip(*dissent.usual).take_while(|(a, b)| a == b).count();
-        let (odd, usual, caveat) =
-            (ranks(dissent.minority), ranks(dissent.majority), dissent.caveat());
+        let (odd, usual, tie_note) =
+            (ranks(dissent.minority), ranks(dissent.majority), dissent.tie_note());
         let message =
-            format!("{odd} of {label} had other tokens than {usual}, from token {at} on{caveat}");
+            format!("{odd} of {label} had other tokens than {usual}, from token {at} on{tie_note}");
         let kind = if at < self.sequence.prompt_len {
             FindingKind::WrongPrompt
         } else {
@@ -134,7 +134,7 @@ impl<'a> RunCase<'a> {
                 role,
                 ranks(dissent.majority),
                 dissent.odd.0.error(dissent.usual.0),
-                dissent.caveat()
+                dissent.tie_note()
             );
             let kind = if role == TensorRole::Result {
                 FindingKind::WrongSum

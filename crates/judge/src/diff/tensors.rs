@@ -149,7 +149,10 @@ impl<'a> SiteComparison<'a> {
         {
             (Vec::new(), "the traces do not split this result by rank")
         } else if largest < breach.error.0.min(1.0) / 8.0 {
-            (Vec::new(), "every rank's partial agrees, so look at the all-reduce and what follows it")
+            (
+                Vec::new(),
+                "every rank's partial agrees, so look at the all-reduce and what follows it",
+            )
         } else if faulty.len() == segments.len() {
             (Vec::new(), "every rank's partial differs, so the cause is common to them")
         } else {

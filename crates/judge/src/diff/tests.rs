@@ -6,7 +6,7 @@ use std::ops::Range;
 use proptest::prelude::*;
 use tpgate_base::ids::{Op, Rank, TokenId};
 use tpgate_evidence::{trace::Row, trace_journal::TraceJournal};
-use tpgate_numerics::{precision::Numerics, seeded::Seeded};
+use tpgate_numerics::{precision::Numerics, seeded::SplitMix64};
 
 use super::*;
 use crate::verdict::Outcome;
@@ -21,7 +21,7 @@ fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) 
     let row = |layer: usize, token: usize, columns: Range<usize>| {
         let mut row = Row([0.0; 17]);
         for column in columns {
-            let mut seeded = Seeded(((layer * TOKENS + token) * COLUMNS + column) as u64);
+            let mut seeded = SplitMix64(((layer * TOKENS + token) * COLUMNS + column) as u64);
             row.0
                 .iter_mut()
                 .for_each(|lane| *lane += seeded.centred() * factor(layer, token, column));

@@ -156,7 +156,7 @@ fn disagreement(answers: &[Reported<Answer>], generation: Option<&Generation>) -
             "{} gave another result than {} ({at}){}",
             ranks(dissent.minority),
             ranks(dissent.majority),
-            dissent.caveat()
+            dissent.tie_note()
         );
         return Some(Finding::new(FindingKind::OutputDiffers, dissent.blamed, message));
     }

@@ -72,7 +72,7 @@ pub fn publish(folder: &Path, verdict: &Verdict) -> Result<()> {
         ("summary.md", markdown::render(verdict)),
         ("report.html", html::render(verdict)),
     ] {
-        files::write_whole(&folder.join(name), text.as_bytes())?;
+        files::write_atomic(&folder.join(name), text.as_bytes())?;
     }
     files::write_json(&folder.join(verdict::FILE), verdict)
 }

@@ -146,7 +146,7 @@ pub fn render(verdict: &Verdict, colour: bool) -> String {
 }
 
 /// Like [`render`], but a pass of the built-in suite also says what it proved and what to run next.
-pub fn render_for_newcomers(verdict: &Verdict, colour: bool) -> String {
+pub fn render_with_next_steps(verdict: &Verdict, colour: bool) -> String {
     render_with(verdict, colour, super::next_steps::lines(verdict))
 }
 
@@ -173,7 +173,9 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
             Outcome::NotRun => {
                 page.entry(Outcome::NotRun, &case.name, case.why.as_deref().unwrap_or_default())
             }
-            Outcome::Fail if !found() => page.entry(Outcome::Fail, &case.name, "it fails because the whole run did"),
+            Outcome::Fail if !found() => {
+                page.entry(Outcome::Fail, &case.name, "it fails because the whole run did")
+            }
             Outcome::Fail => {}
         }
     }

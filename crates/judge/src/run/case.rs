@@ -7,7 +7,7 @@ use tpgate_base::{
     vote::Vote,
 };
 use tpgate_evidence::{
-    CaseRecord, Check, Finding, FindingKind, Planned, Setup,
+    CaseRecord, Check, Finding, FindingKind, PlannedCase, Setup,
     rank_log::{CaseLog, RankLog, RunLog},
 };
 
@@ -21,7 +21,7 @@ use crate::verdict::{CaseBuilder, CheckResult, Examined, VerdictBuilder};
 /// All the evidence on one case.
 pub struct CaseEvidence<'a> {
     pub roll_call: &'a RollCall<'a>,
-    pub planned: &'a Planned,
+    pub planned: &'a PlannedCase,
     /// The log of each rank that began the case, with its records of that case, in rank order.
     pub case_logs: Vec<(&'a RankLog<'a>, &'a CaseLog<'a>)>,
     /// The case as recorded by the first of the ranks that have the most common prompt.
@@ -31,7 +31,7 @@ pub struct CaseEvidence<'a> {
 }
 
 impl<'a> CaseEvidence<'a> {
-    fn open(roll_call: &'a RollCall<'a>, planned: &'a Planned) -> Option<Self> {
+    fn open(roll_call: &'a RollCall<'a>, planned: &'a PlannedCase) -> Option<Self> {
         let case_log = |log: &&'a RankLog<'a>| Some((*log, log.cases.get(planned.name.as_str())?));
         let case_logs: Vec<_> = roll_call.present.iter().filter_map(case_log).collect();
         let prompts =
@@ -110,7 +110,7 @@ pub struct JudgedCase {
     notes: Vec<String>,
 }
 
-pub fn judge(roll_call: &RollCall, planned: &Planned) -> JudgedCase {
+pub fn judge(roll_call: &RollCall, planned: &PlannedCase) -> JudgedCase {
     let mut judged = JudgedCase {
         builder: CaseBuilder::new(&planned.name, Check::VARIANTS),
         finished: true,

@@ -21,7 +21,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             "uses prefill chunks of {} tokens and not {}{}",
             dissent.odd,
             dissent.usual,
-            dissent.caveat()
+            dissent.tie_note()
         );
         findings.extend(evidence.blame(WrongChunks, &dissent.blamed, &what));
     }

@@ -73,7 +73,7 @@ fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Ran
             let detail = format!(
                 "its bits differ from those of {}{}",
                 text::ranks(dissent.majority),
-                dissent.caveat()
+                dissent.tie_note()
             );
             (dissent.blamed, detail)
         }
@@ -94,7 +94,7 @@ fn out_of_step(evidence: &CaseEvidence) -> Option<Finding> {
         dissent.odd,
         text::ranks(dissent.majority),
         dissent.usual,
-        dissent.caveat()
+        dissent.tie_note()
     );
     let finding = evidence.blame(FindingKind::OutOfStep, &dissent.blamed, &what)?;
     let place = |call: &&Call| {
@@ -127,7 +127,7 @@ fn digest_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
             let what = format!(
                 "holds other all-reduce results than the rest for tokens {:?}{}",
                 dissent.usual.0,
-                dissent.caveat()
+                dissent.tie_note()
             );
             evidence.blame(FindingKind::WrongSum, &dissent.blamed, &what)
         })

@@ -85,7 +85,7 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
             shown(dissent.odd),
             text::ranks(dissent.majority),
             shown(dissent.usual),
-            dissent.caveat()
+            dissent.tie_note()
         );
         Some(at_token(
             evidence.blame(OutputDiffers, &dissent.blamed, &what)?.at(Site::LOGITS),
@@ -105,7 +105,7 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
         evidence.blame(
             OutputDiffers,
             &dissent.blamed,
-            &format!("{what} than the rest{}", dissent.caveat()),
+            &format!("{what} than the rest{}", dissent.tie_note()),
         )
     })
 }
@@ -212,15 +212,15 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
         let error = |(at, (_, wanted)): (usize, &(_, f32))| {
             Real(pick.golden_logits.get(at).map_or(f32::NAN, |actual| (actual.0 - wanted).abs()))
         };
-        let (error, slack) = (
+        let (error, logit_tolerance) = (
             step.top.iter().enumerate().map(error).fold(Real(0.0), Real::worse),
-            golden.slack(step, precision),
+            golden.logit_tolerance(step, precision),
         );
-        if error.exceeds(slack) {
+        if error.exceeds(logit_tolerance) {
             let message = format!(
                 "the top logits for generated token {index} are off the golden's by {error}; the \
                  bound is {}",
-                Real(slack)
+                Real(logit_tolerance)
             );
             return Some(at_token(unattributed(WrongOutput, message), index));
         }

@@ -55,7 +55,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             dissent.odd,
             &others,
             dissent.usual,
-            dissent.caveat(),
+            dissent.tie_note(),
         );
         findings
             .extend(finding.map(|finding| Finding { ranks: dissent.blamed.clone(), ..finding }));
@@ -104,7 +104,7 @@ fn settings_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
             format!("has other settings for this case\nit has {odd:?}\nthe rest have {usual:?}")
         }
     };
-    evidence.blame(FindingKind::SettingsDiffer, &dissent.blamed, &(what + dissent.caveat()))
+    evidence.blame(FindingKind::SettingsDiffer, &dissent.blamed, &(what + dissent.tie_note()))
 }
 
 fn difference(
@@ -113,7 +113,7 @@ fn difference(
     ids: &[TokenId],
     source: &str,
     known: &[TokenId],
-    caveat: &str,
+    tie_note: &str,
 ) -> Option<Finding> {
     let at = ids.iter().zip(known).take_while(|(a, b)| a == b).count();
     let side = |ids: &[TokenId]| {
@@ -123,7 +123,7 @@ fn difference(
         format!("{} tokens, {token} at {at}: {around}", ids.len())
     };
     let what = format!(
-        "has another prompt than {source}, from token {at} on\n{}: {}\n{source}: {}{caveat}",
+        "has another prompt than {source}, from token {at} on\n{}: {}\n{source}: {}{tie_note}",
         text::ranks(ranks),
         side(ids),
         side(known)

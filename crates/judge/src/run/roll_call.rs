@@ -92,7 +92,7 @@ impl<'a> RollCall<'a> {
             roll_call.blame(
                 FindingKind::SetupDiffers,
                 dissent.blamed.clone(),
-                &format!("{what}{}", dissent.caveat()),
+                &format!("{what}{}", dissent.tie_note()),
             );
         }
         roll_call.check_devices();

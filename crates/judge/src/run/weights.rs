@@ -25,7 +25,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     };
     let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
     if let Some(dissent) = setups.dissent() {
-        let what = setup_difference(dissent.odd, dissent.usual) + dissent.caveat();
+        let what = setup_difference(dissent.odd, dissent.usual) + dissent.tie_note();
         let finding = evidence.blame(FindingKind::ConfigDiffers, &dissent.blamed, &what);
         return CheckResult::ran(Examined::records("config", models().count()), finding);
     }
@@ -107,7 +107,7 @@ fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
         ranks.sort();
         Some((wrong().next()?.0, ranks, "the one that the golden was made from".to_owned(), ""))
     });
-    let ((site, name), ranks, other, caveat) = against_golden.or_else(|| {
+    let ((site, name), ranks, other, tie_note) = against_golden.or_else(|| {
         let dissent = copies.dissent()?;
         let tensor = first_difference(dissent.odd, &digests(dissent.usual))
             .or_else(|| first_difference(dissent.usual, &digests(dissent.odd)));
@@ -116,11 +116,11 @@ fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
             tensor,
             dissent.blamed.clone(),
             format!("that of {}", text::ranks(dissent.majority)),
-            dissent.caveat(),
+            dissent.tie_note(),
         ))
     })?;
     let what = format!(
-        "has a checkpoint that differs at {site}\n`{}` in its copy is not {other}{}{caveat}",
+        "has a checkpoint that differs at {site}\n`{}` in its copy is not {other}{}{tie_note}",
         printable(&name),
         first_wrong_element(records, ranks[0], &name)
     );
@@ -158,9 +158,9 @@ fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
             } else {
                 format!("rank {owner}'s shard")
             };
-            let caveat = if world > 1 { dissent.caveat() } else { "" };
+            let tie_note = if world > 1 { dissent.tie_note() } else { "" };
             let detail = format!(
-                "{whose} of `{}` is not what the checkpoint gives{}{caveat}",
+                "{whose} of `{}` is not what the checkpoint gives{}{tie_note}",
                 printable(name),
                 first_wrong_element(records, dissent.blamed[0], name)
             );

@@ -35,6 +35,10 @@ pub enum Outcome {
 
 /// What the gate found in one run.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[expect(
+    clippy::manual_non_exhaustive,
+    reason = "the other modules of this crate must be kept out too"
+)]
 pub struct Verdict {
     pub schema: u32,
     pub verdict: Outcome,

@@ -7,7 +7,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use tpgate_numerics::{
-    heap::Words,
+    heap::AlignedWords,
     precision::{Precision, round_bf16},
 };
 
@@ -25,9 +25,9 @@ const QUERIES: usize = 96;
 
 struct Block {
     /// The keys, in panels that each hold 16 positions.
-    keys: Words,
+    keys: AlignedWords,
     /// The values, in panels that each hold 16 dimensions.
-    values: Words,
+    values: AlignedWords,
 }
 
 pub struct KvBlocks {
@@ -93,7 +93,10 @@ impl KvBlocks {
         for (index, (key, value)) in k.chunks_exact(depth).zip(v.chunks_exact(dim)).enumerate() {
             let (position, blocks) = (start + index / heads, &mut self.heads[index % heads]);
             while blocks.len() <= position / BLOCK {
-                blocks.push(Block { keys: Words::zeros(words), values: Words::zeros(words) });
+                blocks.push(Block {
+                    keys: AlignedWords::zeros(words),
+                    values: AlignedWords::zeros(words),
+                });
             }
             let (block, at) = (&mut blocks[position / BLOCK], position % BLOCK);
             let keys = bytemuck::cast_slice_mut::<_, K>(&mut block.keys).as_chunks_mut::<PANEL>().0;
@@ -111,11 +114,17 @@ impl KvBlocks {
         }
     }
 
-    pub fn attend(&self, cores: &Cores, q: &Tensor, start: usize, kv_of: &[usize]) -> Vec<f32> {
+    pub fn attend(
+        &self,
+        cores: &Cores,
+        q: &Tensor,
+        start: usize,
+        kv_head_of: &[usize],
+    ) -> Vec<f32> {
         let mut by_head = vec![Vec::new(); self.heads.len()];
-        for slot in 0..q.rows * kv_of.len() {
-            let query = Query { slot, context_len: start + slot / kv_of.len() + 1 };
-            by_head[kv_of[slot % kv_of.len()]].push(query);
+        for slot in 0..q.rows * kv_head_of.len() {
+            let query = Query { slot, context_len: start + slot / kv_head_of.len() + 1 };
+            by_head[kv_head_of[slot % kv_head_of.len()]].push(query);
         }
         let tasks: Vec<(&[Block], &[Query])> = (self.heads.iter().zip(&by_head))
             .flat_map(|(blocks, all)| all.chunks(QUERIES).map(|queries| (&blocks[..], queries)))

@@ -8,7 +8,7 @@ use super::{
     Cores, Path,
     pointwise::{exp, sigmoid, sum_of_squares},
 };
-use crate::Delta;
+use crate::DeltaRuleInputs;
 
 pub const STRIP: usize = 32;
 pub type Strip = [f32; STRIP];
@@ -22,9 +22,9 @@ struct Step<'a> {
     beta: f32,
 }
 
-pub fn run(cores: &Cores, inputs: &Delta, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
+pub fn run(cores: &Cores, inputs: &DeltaRuleInputs, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
     let (dv, cells) = (inputs.value_dim, inputs.key_dim * inputs.value_dim);
-    let heads = cores.map(inputs.key_of.len(), |head| {
+    let heads = cores.map(inputs.key_head_of.len(), |head| {
         cores.path.run(
             #[inline(always)]
             || one_head(cores.path, inputs, head, &state[head * cells..][..cells]),
@@ -48,13 +48,18 @@ fn l2_normalize(values: &[f32], length: f32) -> Vec<f32> {
 }
 
 #[inline(always)]
-fn one_head(path: Path, inputs: &Delta, head: usize, state: &[f32]) -> (Vec<f32>, Vec<f32>) {
+fn one_head(
+    path: Path,
+    inputs: &DeltaRuleInputs,
+    head: usize,
+    state: &[f32],
+) -> (Vec<f32>, Vec<f32>) {
     let (dk, dv, keys) = (inputs.key_dim, inputs.value_dim, inputs.key_heads());
     let (qkv, a, b) = (inputs.qkv.host(), inputs.a.host(), inputs.b.host());
     let (decay_scale, bias) = (exp(inputs.a_log.host()[head]), inputs.dt_bias.host()[head]);
     let mut steps = Vec::with_capacity(inputs.qkv.rows);
     for (token, row) in qkv.chunks_exact(inputs.qkv.cols).enumerate() {
-        let (key, at) = (inputs.key_of[head], token * inputs.key_of.len() + head);
+        let (key, at) = (inputs.key_head_of[head], token * inputs.key_head_of.len() + head);
         let rate = a[at] + bias;
         steps.push(Step {
             query: l2_normalize(&row[key * dk..][..dk], 1.0 / (dk as f32).sqrt()),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tpgate_numerics::{
     Values,
     precision::Precision,
-    weight::{Unread, Weight},
+    weight::{LazyWeight, Weight},
 };
 
 use super::{
@@ -74,7 +74,7 @@ fn split_across_threads<T: Copy + Default + Send>(
 
 /// Multiplies by a matrix that is not loaded. It reads, packs and multiplies one group of panels at
 /// a time, so that the weights stay in the core's cache between those steps.
-pub fn multiply_unread(cores: &Cores, w: &Unread, x: &[f32]) -> Result<Vec<f32>> {
+pub fn multiply_unread(cores: &Cores, w: &LazyWeight, x: &[f32]) -> Result<Vec<f32>> {
     let read = |rows| w.read(rows).map(|weight| Packed::new(cores.path, weight));
     let empty = read(0..0)?;
     let x = empty.left_operand(cores.path, x);

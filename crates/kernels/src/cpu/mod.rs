@@ -23,10 +23,10 @@ use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
     Sampling, Summary, Values,
     precision::Numerics,
-    weight::{Unread, Weight},
+    weight::{LazyWeight, Weight},
 };
 
-use super::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
+use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
@@ -184,7 +184,7 @@ impl Kernels for Cpu {
         Ok(Matrix::new(weight.rows, weight.cols, Packed::new(self.cores.path, weight)))
     }
 
-    fn load_lazily(&self, weight: Unread) -> Result<Matrix> {
+    fn load_lazily(&self, weight: LazyWeight) -> Result<Matrix> {
         Ok(Matrix::new(weight.rows, weight.cols, weight))
     }
 
@@ -242,15 +242,15 @@ impl Kernels for Cpu {
         rounded!(self, x.rows, x.cols, pointwise::rope(x, cos_sin, head_dim))
     }
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> Cache {
-        Cache::new(
+    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache {
+        KvCache::new(
             heads,
             head_dim,
             attention::KvBlocks::new(heads, head_dim, self.numerics.precision),
         )
     }
 
-    fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+    fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
         let blocks = cache.data_mut::<attention::KvBlocks>();
         self.cores.path.run(
             #[inline(always)]
@@ -259,18 +259,25 @@ impl Kernels for Cpu {
         Ok(())
     }
 
-    fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
+    fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        start: usize,
+        kv_head_of: &[usize],
+    ) -> Result<Tensor> {
         let blocks = cache.data::<attention::KvBlocks>();
-        rounded!(self, q.rows, q.cols, blocks.attend(&self.cores, q, start, kv_of))
+        rounded!(self, q.rows, q.cols, blocks.attend(&self.cores, q, start, kv_head_of))
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
         rounded!(self, x.rows + 1 - taps.cols, x.cols, pointwise::convolve(x, taps))
     }
 
-    fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
+    fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
         let (out, next) = delta::run(&self.cores, inputs, &state.host());
-        let out = rounded!(self, inputs.qkv.rows, inputs.key_of.len() * inputs.value_dim, out)?;
+        let out =
+            rounded!(self, inputs.qkv.rows, inputs.key_head_of.len() * inputs.value_dim, out)?;
         Ok((out, self.upload(state.rows, state.cols, Values::Real(next))?))
     }
 

@@ -2,7 +2,7 @@
 //! digests back from them.
 
 use tpgate_numerics::{
-    heap::Words,
+    heap::AlignedWords,
     precision::Precision,
     weight::{Weight, column_key, fold_word},
 };
@@ -16,7 +16,7 @@ pub struct Packed {
     pub rows: usize,
     pub cols: usize,
     pub precision: Precision,
-    words: Words,
+    words: AlignedWords,
 }
 
 /// Runs `$body` with `$element` as the type of a matrix's elements.

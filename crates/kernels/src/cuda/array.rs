@@ -110,7 +110,7 @@ impl Array {
 
     /// Returns the send and receive buffers for an all-reduce of `x`. The first holds its elements
     /// as f32 or i64, and the second is an uninitialised array of the same type and length.
-    pub fn for_sum(x: &Tensor) -> Result<(Self, Self)> {
+    pub fn all_reduce_buffers(x: &Tensor) -> Result<(Self, Self)> {
         let input = x.data::<Self>().to(if x.fixed { Kind::Fixed } else { Kind::Fp32 })?;
         Ok((input.clone(), Self::new(&input.buffer.gpu, input.kind, x.len())?))
     }
@@ -164,7 +164,9 @@ pub(super) trait Argument {
 
 impl Argument for isize {
     fn slot(&self) -> Result<[u64; 2]> {
-        let int = i32::try_from(*self).ok().context("a size is too large for a kernel's 32-bit argument; lower --chunk")?;
+        let int = i32::try_from(*self)
+            .ok()
+            .context("a size is too large for a kernel's 32-bit argument; lower --chunk")?;
         Ok([int.cast_unsigned().into(), 0])
     }
 }

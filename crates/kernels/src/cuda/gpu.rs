@@ -190,12 +190,12 @@ impl Gpu {
 
     /// Records an event after the work queued so far. `reached_mark` tells whether that work is
     /// done.
-    pub fn mark(&self) -> Result<()> {
+    pub fn record_event(&self) -> Result<()> {
         // SAFETY: the event and the stream are alive.
         unsafe { driver::event::record(self.mark, self.stream()?) }.name_call("cuEventRecord")
     }
 
-    pub fn reached_mark(&self) -> Result<bool> {
+    pub fn event_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
         is_complete(unsafe { sys::cuEventQuery(self.mark) })
     }

@@ -8,7 +8,7 @@ use super::{
     compile::{CELLS, QUERIES, SEGMENT},
     gpu::Grid,
 };
-use crate::{Cache, Delta, Tensor};
+use crate::{DeltaRuleInputs, KvCache, Tensor};
 
 /// The limit on the GPU memory that attention's per-segment results take in one launch.
 const MAX_SEGMENT_RESULT_BYTES: usize = 128 << 20;
@@ -27,7 +27,7 @@ fn compiled_head_dim(dim: usize) -> Result<usize> {
 impl Cuda {
     pub(super) fn store_rows(
         &self,
-        cache: &mut Cache,
+        cache: &mut KvCache,
         start: usize,
         new: [&Tensor; 2],
     ) -> Result<()> {
@@ -51,16 +51,16 @@ impl Cuda {
     pub(super) fn attention(
         &self,
         q: &Tensor,
-        cache: &Cache,
+        cache: &KvCache,
         start: usize,
-        kv_of: &[usize],
+        kv_head_of: &[usize],
     ) -> Result<Tensor> {
         let [keys, values] = cache.data::<KvArrays>().as_ref().context("the cache is empty")?;
-        let (gpu, heads, dim, end) = (&self.gpu, kv_of.len(), cache.head_dim, start + q.rows);
+        let (gpu, heads, dim, end) = (&self.gpu, kv_head_of.len(), cache.head_dim, start + q.rows);
         ensure!(q.cols == heads * dim && end * cache.heads * dim <= keys.len());
-        ensure!(kv_of.iter().all(|&head| head < cache.heads));
-        let (kernel, kv_of) =
-            (format!("attend_{}", compiled_head_dim(dim)?), self.head_map(kv_of)?);
+        ensure!(kv_head_of.iter().all(|&head| head < cache.heads));
+        let (kernel, kv_head_of) =
+            (format!("attend_{}", compiled_head_dim(dim)?), self.head_map(kv_head_of)?);
         let shared = 16 * ((QUERIES + 32) * (dim.div_ceil(4) | 1) + QUERIES / 4 * 32);
         let (all, scale) = (Array::new(gpu, self.kind, q.len())?, 1.0 / (dim as f32).sqrt());
         let per_segment = heads * (dim + 2) * size_of::<f32>();
@@ -82,7 +82,7 @@ impl Cuda {
                     &queries,
                     keys,
                     values,
-                    &*kv_of,
+                    &*kv_head_of,
                     &segment_results.as_ref(),
                     &tokens,
                     &start,
@@ -103,12 +103,18 @@ impl Cuda {
         Ok(all.into_tensor(q.rows, q.cols))
     }
 
-    pub(super) fn recurrence(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
-        let &Delta { qkv, a, b, a_log, dt_bias, key_of, key_dim, value_dim } = inputs;
+    pub(super) fn recurrence(
+        &self,
+        inputs: &DeltaRuleInputs,
+        state: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        let &DeltaRuleInputs { qkv, a, b, a_log, dt_bias, key_head_of, key_dim, value_dim } =
+            inputs;
         let (gpu, tokens, heads, key_heads) =
-            (&self.gpu, qkv.rows, key_of.len(), inputs.key_heads());
+            (&self.gpu, qkv.rows, key_head_of.len(), inputs.key_heads());
         ensure!(
-            state.len() == heads * key_dim * value_dim && key_of.iter().all(|&key| key < key_heads)
+            state.len() == heads * key_dim * value_dim
+                && key_head_of.iter().all(|&key| key < key_heads)
         );
         ensure!(
             [a, b, a_log, dt_bias].map(Tensor::len)
@@ -125,7 +131,7 @@ impl Cuda {
                 b,
                 a_log,
                 dt_bias,
-                &*self.head_map(key_of)?,
+                &*self.head_map(key_head_of)?,
                 &qkv.cols,
                 &heads,
                 &key_heads,

@@ -31,7 +31,7 @@ pub use libraries::{VisibleGpus, driver};
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{OVERFLOW, Sampling, Summary, Values, precision::Numerics, weight::Weight};
 
-use super::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
+use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 
 pub struct Cuda {
     gpu: Arc<Gpu>,
@@ -257,16 +257,22 @@ impl Kernels for Cuda {
         )
     }
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> Cache {
-        Cache::new(heads, head_dim, mixers::KvArrays::None)
+    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache {
+        KvCache::new(heads, head_dim, mixers::KvArrays::None)
     }
 
-    fn store(&self, cache: &mut Cache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+    fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
         self.store_rows(cache, start, [k, v])
     }
 
-    fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
-        self.attention(q, cache, start, kv_of)
+    fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        start: usize,
+        kv_head_of: &[usize],
+    ) -> Result<Tensor> {
+        self.attention(q, cache, start, kv_head_of)
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
@@ -279,7 +285,7 @@ impl Kernels for Cuda {
         )
     }
 
-    fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
+    fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
         self.recurrence(inputs, state)
     }
 

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Rank, TokenId};
-use tpgate_evidence::{Series, Setup, bounds::Bounds};
+use tpgate_evidence::{ErrorSeries, Setup, bounds::Bounds};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::Summary;
 
@@ -37,7 +37,7 @@ pub enum Partials<'a> {
 
 pub struct SiteAudit {
     /// The relative error of each partial, in the order in which they were given.
-    pub errors: Vec<Series>,
+    pub errors: Vec<ErrorSeries>,
     /// The expected partial of each rank that the reference was loaded for. It is empty unless the
     /// partials were given as [`Partials::Rows`].
     pub expected: Vec<Rows>,
@@ -79,7 +79,7 @@ pub fn audit_site(
         let index = reference.checked_ranks.clone().position(|checked| checked == rank.0);
         index.with_context(|| format!("the reference was not loaded for rank {rank}"))
     };
-    let errors: Result<Vec<Series>> = match partials {
+    let errors: Result<Vec<ErrorSeries>> = match partials {
         Partials::Summaries(all) => {
             let bounds = Bounds::at(setup, reference.site);
             let errors = |&(rank, got): &(Rank, &SiteSummaries)| {

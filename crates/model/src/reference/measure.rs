@@ -6,7 +6,7 @@ use tpgate_base::{
     digest::Digest,
     ids::{Site, TokenId},
 };
-use tpgate_evidence::{Real, Series, Split, Sum, bounds::Bounds};
+use tpgate_evidence::{ErrorSeries, Real, Split, Sum, bounds::Bounds};
 use tpgate_numerics::Summary;
 
 /// One rank's summaries of one site, with one entry for each token.
@@ -46,7 +46,7 @@ pub(crate) fn parity(
     got: &SiteSummaries,
     expected: &[Summary],
     tokens: &[TokenId],
-) -> Series {
+) -> ErrorSeries {
     let error = |(row, expected): (usize, &Summary)| match got.partials.get(row) {
         // The tokens themselves are compared, because a rank that owns neither the right token nor
         // the wrong one has the same row of zeros for both.
@@ -54,7 +54,7 @@ pub(crate) fn parity(
         Some(got) => parity_error(bounds, got, expected),
         None => f32::NAN,
     };
-    Series::of(start, expected.iter().enumerate().map(error).collect())
+    ErrorSeries::of(start, expected.iter().enumerate().map(error).collect())
 }
 
 /// Compares an all-reduce's result with the sum of the ranks' partials, and finds the first row for
@@ -83,5 +83,5 @@ pub fn sum(site: Site, start: usize, ranks: &[&SiteSummaries], fixed: bool) -> S
         let results = results.map(|result| (Digest(result.digest), Real(error(result))));
         split.get_or_insert_with(|| Split { position: start + row, results: results.collect() });
     }
-    Sum { site, error: Series::of(start, errors), split }
+    Sum { site, error: ErrorSeries::of(start, errors), split }
 }

@@ -83,7 +83,7 @@ impl Reference<'_> {
         let joined = shard_ranges::shard_of(config, checked_ranks.clone(), self.world);
         let slice_of = |spec: &TensorSpec| match checked_ranks.len() == self.world {
             true => Some(spec.whole()),
-            false => joined.cut(config, spec),
+            false => joined.slice(config, spec),
         };
         let loaded = LoadedWeights::load_with(
             &specs,
@@ -216,7 +216,7 @@ impl SiteReference<'_> {
         let mut rows = vec![0.0; tokens.len() * table.width()];
         for (row, token) in rows.chunks_exact_mut(table.width()).zip(tokens) {
             if vocab.contains(&token.index()) {
-                let slice = table.some_rows(token.index()..token.index() + 1);
+                let slice = table.row_slice(token.index()..token.index() + 1);
                 row.copy_from_slice(&self.reference.weights.read(table, &slice)?.row(0));
             }
         }
@@ -240,7 +240,7 @@ impl SiteReference<'_> {
         for first in vocab.clone().step_by(HEAD_ROWS_PER_LOAD) {
             let slab = first..vocab.end.min(first + HEAD_ROWS_PER_LOAD);
             let weight =
-                self.reference.weights.load_lazily(k, head, head.some_rows(slab.clone()))?;
+                self.reference.weights.load_lazily(k, head, head.row_slice(slab.clone()))?;
             let logits = k.read(&k.logits(x, &weight)?)?;
             for (row, part) in
                 rows.chunks_exact_mut(vocab.len()).zip(logits.chunks_exact(slab.len()))

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_evidence::{Real, Series, capture::Capture};
+use tpgate_evidence::{ErrorSeries, Real, capture::Capture};
 use tpgate_numerics::{FIXED_ONE, Values};
 
 #[derive(Clone)]
@@ -68,14 +68,14 @@ impl Rows {
     }
 
     /// Returns each row's distance from the expected row, divided by its entry in `norms`.
-    pub fn errors(&self, expected: &Rows, norms: &[f64]) -> Series {
+    pub fn errors(&self, expected: &Rows, norms: &[f64]) -> ErrorSeries {
         let rows = self.values.len().min(expected.values.len()) / self.cols;
         let error = |(row, &norm): (usize, &f64)| {
             let distance =
                 self.abs_errors(expected, row).map(|error| error * error).sum::<f64>().sqrt();
             if distance == 0.0 { 0.0 } else { (distance / norm) as f32 }
         };
-        Series::of(self.start, norms.iter().take(rows).enumerate().map(error).collect())
+        ErrorSeries::of(self.start, norms.iter().take(rows).enumerate().map(error).collect())
     }
 
     /// Finds the first row whose error exceeds the bound. In that row, it finds the first element
@@ -85,7 +85,7 @@ impl Rows {
         &self,
         expected: &Rows,
         norms: &[f64],
-        errors: &Series,
+        errors: &ErrorSeries,
         bound: f32,
     ) -> Option<Difference> {
         let (position, error) = errors.first_beyond(bound)?;

@@ -18,7 +18,7 @@ use tpgate_base::{
     ids::{Rank, Site, TokenId},
 };
 use tpgate_evidence::{
-    CaseRecord, Check, Event, Parity, Schedule, Setup, Sink, Window,
+    CaseRecord, Check, ChunkSchedule, Event, Parity, Setup, Sink, Window,
     bounds::{self, Bounds},
     trace::{Floats, Trace},
 };
@@ -61,7 +61,7 @@ pub struct Audit<'a> {
     auditor: &'a Auditor<'a>,
     case: &'a str,
     run: usize,
-    schedule: Schedule,
+    schedule: ChunkSchedule,
     /// The token that should be fed at each position.
     tokens: Vec<TokenId>,
     /// The tokens that the model really was fed in the open window.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
     Event, Parity, Recheck, SCHEMA,
-    capture::{self, Place, Table},
+    capture::{self, CapturePoint, Table},
 };
 use tpgate_kernels::Tensor;
 use tpgate_model::{ForwardPass, LayerState, Partials, Positions, SiteInputs, Tap, audit_site};
@@ -141,7 +141,7 @@ impl Audit<'_> {
         };
         let tables: Vec<Table> = tensors.iter().map(|(_, x)| table(x)).collect::<Result<_>>()?;
         let named: Vec<_> = tensors.iter().map(|(name, _)| *name).zip(&tables).collect();
-        let place = Place { schema: SCHEMA, run: self.run, site, start };
+        let place = CapturePoint { schema: SCHEMA, run: self.run, site, start };
         self.auditor
             .sink
             .attach(&capture::file_name(self.case, rank), &capture::encode(&named, Some(&place))?);

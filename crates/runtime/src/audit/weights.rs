@@ -92,7 +92,7 @@ pub fn record(
 impl WeightChecker<'_> {
     fn slice_of(&self, owner: Rank, spec: &TensorSpec) -> Option<TensorSlice> {
         let config = &self.reference.checkpoint.config;
-        shard_ranges::shard_of(config, owner.0..owner.0 + 1, self.peers.world).cut(config, spec)
+        shard_ranges::shard_of(config, owner.0..owner.0 + 1, self.peers.world).slice(config, spec)
     }
 
     fn row_digests(
@@ -118,7 +118,11 @@ impl WeightChecker<'_> {
             let rows = self.row_digests(&slice, |slab| self.reference.weights.read(spec, slab))?;
             Ok((spec.name.clone(), Digest::of(&rows)))
         };
-        specs.iter().filter_map(|spec| Some((spec, shard.cut(config, spec)?))).map(digest).collect()
+        specs
+            .iter()
+            .filter_map(|spec| Some((spec, shard.slice(config, spec)?)))
+            .map(digest)
+            .collect()
     }
 
     /// Finds the first row of a slice that is not the same on all ranks. If there is an `owner`,
@@ -150,7 +154,7 @@ impl WeightChecker<'_> {
                 .kernels
                 .read(&self.kernels.rows(matrix, &[(index < matrix.rows).then_some(index)])?)?,
             None => {
-                read(&TensorSlice { cols: slice.cols.clone(), ..spec.some_rows(row..row + 1) })?
+                read(&TensorSlice { cols: slice.cols.clone(), ..spec.row_slice(row..row + 1) })?
                     .row(0)
             }
         };

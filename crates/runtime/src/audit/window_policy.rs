@@ -4,7 +4,7 @@
 //! window buffers is newly allocated, so they should be small. A run is therefore divided into as
 //! few windows as the memory budget allows, and those are made about equal in size.
 
-use tpgate_evidence::Schedule;
+use tpgate_evidence::ChunkSchedule;
 
 const MAX_WINDOW_TOKENS: usize = 1024;
 
@@ -12,7 +12,7 @@ const MAX_WINDOW_TOKENS: usize = 1024;
 /// the same step.
 #[derive(Clone, Copy)]
 pub struct WindowPolicy {
-    pub schedule: Schedule,
+    pub schedule: ChunkSchedule,
     /// One past the last position that the run can reach.
     pub end: usize,
     /// The bytes that are buffered for each token at the embedding and in the layers.
@@ -45,7 +45,7 @@ mod tests {
     use super::*;
 
     fn window_policy(prompt: usize, chunk: usize, new: usize, budget: usize) -> WindowPolicy {
-        let schedule = Schedule { prompt, chunk };
+        let schedule = ChunkSchedule { prompt, chunk };
         WindowPolicy { schedule, end: prompt + new - 1, token_bytes: 10, head_bytes: 30, budget }
     }
 

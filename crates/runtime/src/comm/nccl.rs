@@ -226,12 +226,12 @@ impl Nccl {
         if self.world == 1 {
             return start();
         }
-        self.gpu.mark()?;
+        self.gpu.record_event()?;
         // The first call connects to the other ranks, and so may wait for them.
         progress::waiting(start)?;
         // Until it reaches the mark, the GPU is running this rank's own kernels. A GPU that hangs
         // there is this rank's fault, so this wait must not be reported as waiting for other ranks.
-        self.poll(communicator, "the work before an all-reduce", || self.gpu.reached_mark())?;
+        self.poll(communicator, "the work before an all-reduce", || self.gpu.event_done())?;
         progress::waiting(|| self.poll(communicator, "ncclAllReduce", || self.gpu.idle()))
     }
 
@@ -292,7 +292,7 @@ impl Reducer for Nccl {
     fn sum(&self, _: &dyn Kernels, _: ProcessGroup, own: &Tensor) -> Result<Tensor> {
         let communicator =
             self.communicator.get().context("NCCL was aborted by an earlier failure")?;
-        let (from, to) = Array::for_sum(own)?;
+        let (from, to) = Array::all_reduce_buffers(own)?;
         if let Err(error) = self.reduce(communicator, own, &from, &to) {
             self.abort();
             bail!("{error}; the communicator was aborted");

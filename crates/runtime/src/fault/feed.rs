@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tpgate_base::ids::{Site, TokenId};
-use tpgate_evidence::Schedule;
+use tpgate_evidence::ChunkSchedule;
 use tpgate_manifest::fault::Kind;
 
 use super::FaultInjector;
@@ -28,7 +28,7 @@ impl FaultInjector<'_> {
     pub fn chunk_tokens<'a>(
         &self,
         prompt: &'a [TokenId],
-        schedule: Schedule,
+        schedule: ChunkSchedule,
         step: Range<usize>,
     ) -> (&'a [TokenId], &'a [TokenId]) {
         let correct = &prompt[step.clone()];

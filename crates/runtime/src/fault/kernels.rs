@@ -5,12 +5,12 @@ use std::{borrow::Cow, ops::Range};
 use anyhow::{Result, ensure};
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::layout::Role;
-use tpgate_kernels::{Activation, Cache, Delta, Kernels, Matrix, Tensor};
+use tpgate_kernels::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 use tpgate_manifest::fault::Kind;
 use tpgate_numerics::{
     FIXED_ONE, Sampling, Summary, Values,
     precision::{Numerics, Precision},
-    weight::{Unread, Weight},
+    weight::{LazyWeight, Weight},
 };
 
 use super::Faulty;
@@ -104,12 +104,12 @@ impl Kernels for FaultyKernels<'_> {
         fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
         fn stack(parts: &[Tensor]) -> Result<Tensor>;
         fn load(weight: Weight) -> Result<Matrix>;
-        fn load_lazily(weight: Unread) -> Result<Matrix>;
+        fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
         fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
         fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
         fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;
         fn gate(x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
-        fn new_cache(heads: usize, head_dim: usize) -> Cache;
+        fn new_cache(heads: usize, head_dim: usize) -> KvCache;
         fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
         fn summarize(x: &Tensor) -> Result<Vec<Summary>>;
     }
@@ -173,7 +173,13 @@ impl Kernels for FaultyKernels<'_> {
         )
     }
 
-    fn store(&self, cache: &mut Cache, start: usize, keys: &Tensor, values: &Tensor) -> Result<()> {
+    fn store(
+        &self,
+        cache: &mut KvCache,
+        start: usize,
+        keys: &Tensor,
+        values: &Tensor,
+    ) -> Result<()> {
         if self.active_fault() != Some(Kind::ZeroKv) {
             return self.0.0.store(cache, start, keys, values);
         }
@@ -181,12 +187,18 @@ impl Kernels for FaultyKernels<'_> {
         self.0.0.store(cache, start, &zeros, &zeros)
     }
 
-    fn attend(&self, q: &Tensor, cache: &Cache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
+    fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        start: usize,
+        kv_head_of: &[usize],
+    ) -> Result<Tensor> {
         let (k, correct, dim) =
-            (self.0.0, self.0.0.attend(q, cache, start, kv_of)?, cache.head_dim);
+            (self.0.0, self.0.0.attend(q, cache, start, kv_head_of)?, cache.head_dim);
         match self.active_fault() {
             Some(Kind::Overflow) => self.1.edit_one(k, &correct, |_| f64::INFINITY),
-            Some(Kind::SwapHeads) if kv_of.len() > 1 => {
+            Some(Kind::SwapHeads) if kv_head_of.len() > 1 => {
                 let all = k.read(&correct)?;
                 self.1.edit(k, &correct, |at, value| match at % correct.cols / dim {
                     0 => all[at + dim].into(),
@@ -198,7 +210,7 @@ impl Kernels for FaultyKernels<'_> {
         }
     }
 
-    fn delta(&self, inputs: &Delta, state: &Tensor) -> Result<(Tensor, Tensor)> {
+    fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
         let k = self.0.0;
         let wrong = match self.active_fault() {
             Some(Kind::DropState) => k.zeros(state.rows, state.cols)?,

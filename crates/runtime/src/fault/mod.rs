@@ -18,7 +18,7 @@ use std::{
 use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_checkpoint::Checkpoint;
-use tpgate_evidence::Schedule;
+use tpgate_evidence::ChunkSchedule;
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_manifest::fault::{Fault, Kind};
 use tpgate_numerics::Values;
@@ -62,7 +62,7 @@ impl<'a> FaultInjector<'a> {
         let target = fault
             .map(|fault| anyhow::Ok((fault, site_of(fault, &checkpoint.config)?)))
             .transpose()?;
-        let target = target.filter(|(fault, _)| fault.strikes(rank));
+        let target = target.filter(|(fault, _)| fault.affects(rank));
         Ok(Self { target, checkpoint, rank, world, state: Mutex::default() })
     }
 
@@ -81,7 +81,7 @@ impl<'a> FaultInjector<'a> {
     }
 
     /// Resets the injector before each run of a case.
-    pub fn begin(&self, schedule: Schedule) {
+    pub fn begin(&self, schedule: ChunkSchedule) {
         let Some((fault, _)) = self.target else { return };
         let default = if matches!(fault.kind, Kind::ReplayChunk | Kind::Misfeed) { 2 } else { 0 };
         let chunk = fault.chunk.unwrap_or(default);

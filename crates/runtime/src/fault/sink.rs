@@ -15,8 +15,8 @@ impl<'a> FaultySink<'a> {
         // Sharing a GPU takes two ranks, so the fault affects the named rank and the next one.
         let next = |fault: &Fault| fault.rank.is_some_and(|named| named.next(world) == rank);
         let kind = fault.and_then(|fault| match fault.kind {
-            Kind::Silent if fault.strikes(rank) => Some(Kind::Silent),
-            Kind::SharedGpu if world > 1 && (fault.strikes(rank) || next(fault)) => {
+            Kind::Silent if fault.affects(rank) => Some(Kind::Silent),
+            Kind::SharedGpu if world > 1 && (fault.affects(rank) || next(fault)) => {
                 Some(Kind::SharedGpu)
             }
             _ => None,

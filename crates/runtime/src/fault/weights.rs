@@ -40,7 +40,7 @@ impl WeightSource for Faulty<'_, &dyn WeightSource> {
             }
             Kind::Slab if targeted.rows == Axis::DeltaQkv => {
                 let first = (injector.rank.0 * total / injector.world).min(total - correct.rows);
-                corrupted = inner.read(spec, &spec.some_rows(first..first + correct.rows))?;
+                corrupted = inner.read(spec, &spec.row_slice(first..first + correct.rows))?;
             }
             Kind::SplitBlock if targeted.role == Role::Out => {
                 self.misscale(spec, slice, &mut corrupted)?

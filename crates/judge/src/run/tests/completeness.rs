@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use tpgate_base::{ids::Rank, progress::Progress};
-use tpgate_evidence::{Check, Event, Evidence, Incident, IncidentKind, Planned};
+use tpgate_evidence::{Check, Event, Evidence, Incident, IncidentKind, PlannedCase};
 
 use super::fixtures::*;
 use crate::{judge, report, verdict::Outcome};
@@ -94,7 +94,8 @@ fn a_case_that_did_not_run_fails_the_gate_unless_it_is_excused() {
     let beside = |excuse: Option<&str>, cannot_run: Option<&str>| {
         let (excuse, cannot_run) = (excuse.map(str::to_owned), cannot_run.map(str::to_owned));
         let mut evidence = clean(2);
-        let planned = Planned { name: "b".into(), excuse, cannot_run, ..Planned::default() };
+        let planned =
+            PlannedCase { name: "b".into(), excuse, cannot_run, ..PlannedCase::default() };
         edit!(evidence, 0..2, Agenda(agenda) => agenda.cases.push(planned.clone()));
         evidence
     };
@@ -299,8 +300,11 @@ fn an_incident_comes_after_finished_cases_and_after_the_error_that_stalled_the_r
     fails(&with_incident(unfinished, IncidentKind::Deadlock(1.0), 9), Check::Collective, &[2], "");
     let mut second = clean(4);
     set_parity_error(&mut second, 1, MLP, &errors(0..1, 1.0));
-    let skipped =
-        Planned { name: "b".into(), cannot_run: Some("no model".into()), ..Planned::default() };
+    let skipped = PlannedCase {
+        name: "b".into(),
+        cannot_run: Some("no model".into()),
+        ..PlannedCase::default()
+    };
     edit!(second, 0..4, Agenda(agenda) => agenda.cases.insert(0, skipped.clone()));
     fails(&with_incident(second, IncidentKind::Died, 17), Check::Parity, &[1], "");
     for (kind, check, rank) in

@@ -71,7 +71,7 @@ fn window(rank: Rank, world: usize, positions: std::ops::Range<usize>) -> Event 
     let mut window = Window { positions: positions.clone(), calls: 3, ..Window::default() };
     for site in SITES {
         let rows = case().schedule().at(site, positions.clone());
-        let error = Series::of(rows.start, vec![0.0; rows.len()]);
+        let error = ErrorSeries::of(rows.start, vec![0.0; rows.len()]);
         if !rows.is_empty() {
             window.parity.extend(subjects.clone().map(|subject| Parity {
                 site,
@@ -112,7 +112,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
     let mut events = vec![
         Event::Hello(hello),
         Event::Agenda(Agenda {
-            cases: vec![Planned { name: case.name.clone(), ..Planned::default() }],
+            cases: vec![PlannedCase { name: case.name.clone(), ..PlannedCase::default() }],
             ..Agenda::default()
         }),
         Event::Link(vec![Probe { elements: 1, wrong: 0, first_wrong: None, bus_bandwidth: 1 }]),
@@ -191,12 +191,12 @@ pub(super) use edit;
 
 /// A series for the first window, in which these positions have an error of `size` and the others
 /// have none.
-pub fn errors(positions: std::ops::Range<usize>, size: f32) -> Series {
-    Series::of(0, (0..16).map(|at| if positions.contains(&at) { size } else { 0.0 }).collect())
+pub fn errors(positions: std::ops::Range<usize>, size: f32) -> ErrorSeries {
+    ErrorSeries::of(0, (0..16).map(|at| if positions.contains(&at) { size } else { 0.0 }).collect())
 }
 
 /// Sets the error that rank 0 measured for `subject` at `site`, in the first window of each run.
-pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, error: &Series) {
+pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, error: &ErrorSeries) {
     edit!(evidence, [0], Window(window) => for measured in &mut window.parity {
         if window.positions.start == 0 && (measured.site, measured.subject.0) == (site, subject) {
             measured.error = error.clone();
@@ -209,13 +209,13 @@ pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, err
 pub fn recheck(
     evidence: &mut Evidence,
     site: Site,
-    error: &Series,
+    error: &ErrorSeries,
     wrong: impl Fn(usize, usize) -> bool,
 ) {
     for (checker, journal) in evidence.journals.iter_mut().enumerate() {
         let measured = |subject: Rank| Parity {
             site,
-            subject: subject,
+            subject,
             error: if wrong(checker, subject.0) { error.clone() } else { errors(0..0, 0.0) },
         };
         journal.events.insert(
