@@ -15,7 +15,9 @@ fn claim(check: Check) -> &'static str {
         Check::Weights => "every rank holds its own shard of the same checkpoint",
         Check::Collective => "every all-reduce gave every rank the sum of its inputs",
         Check::Parity => "every rank's work matches an unsharded reference at every layer",
-        Check::Output => "every generated token matches transformers, or obeys its sampling settings",
+        Check::Output => {
+            "every generated token matches transformers, or obeys its sampling settings"
+        }
         Check::Runtime => "no device or library reported an error",
     }
 }

@@ -159,8 +159,8 @@ fn a_death_blames_only_the_dead_rank_and_keeps_the_cases_already_judged() {
     let mut stuck = with_incident(clean(4), IncidentKind::Deadlock(1.0), 9);
     assert_eq!(judge(&stuck).missing_ranks, [Rank(2)]);
     stuck.incident.as_mut().unwrap().ranks = Rank::all(4).collect();
-    stuck.journals[1].events.push(Event::Runtime("its card is gone".into()));
-    fails(&stuck, Check::Runtime, &[1], "its card is gone");
+    stuck.journals[1].events.push(Event::Runtime("its GPU is gone".into()));
+    fails(&stuck, Check::Runtime, &[1], "its GPU is gone");
     assert!(judge(&stuck).missing_ranks.is_empty());
     let mut wrong = clean(4);
     set_parity_error(&mut wrong, 1, MLP, &errors(0..1, 1.0));
@@ -312,7 +312,7 @@ fn an_incident_comes_after_finished_cases_and_after_the_error_that_stalled_the_r
     {
         for kept in [2, 17] {
             let mut evidence = with_incident(clean(4), kind.clone(), kept);
-            evidence.journals[1].events.push(Event::Runtime("its card is gone".into()));
+            evidence.journals[1].events.push(Event::Runtime("its GPU is gone".into()));
             fails(&evidence, check, &[rank], "");
         }
     }
