@@ -78,6 +78,11 @@ fn hosts_with_counts(rank_hosts: &[String]) -> String {
 }
 
 impl LaunchArgs {
+    /// The flags that change how ranks are started, as text to compare between invocations.
+    pub fn launcher_settings(&self) -> String {
+        format!("{:?} {:?}", self.launcher, self.launcher_arg)
+    }
+
     pub fn hosts(&self) -> Result<Hosts> {
         Ok(self.hostfile.as_deref().map(Hosts::read).transpose()?.unwrap_or_default())
     }

@@ -1,12 +1,14 @@
 """`tpgate-launch nightly`."""
 
 import json
+import os
+import re
 import shutil
 import xml.etree.ElementTree as xml
 
 import pytest
 from gate import LAUNCH, ROOT, TPGATE
-from jobs import Job, wait_for
+from jobs import ENDLESS, Job, wait_for
 
 
 @pytest.fixture
@@ -28,6 +30,7 @@ def night(gate, small_model):
 
 
 NIGHT = [LAUNCH, "nightly", "manifests", "--backend", "cpu", "--worlds", "2"]
+PAUSE_AT_B = 'case "$*" in *b.json*) [ -e go ] || { touch at-b; sleep 600; };; esac'
 
 
 def jobs(folder):
@@ -84,7 +87,7 @@ def test_a_deadline_marks_the_rest_as_not_run(night):
 
 
 def test_an_interrupted_night_resumes_where_it_stopped(gate, night):
-    flags = wrapper(gate, 'case "$*" in *b.json*) [ -e go ] || { touch at-b; sleep 600; };; esac')
+    flags = wrapper(gate, PAUSE_AT_B)
     job = Job(gate, [*NIGHT, *flags])
     wait_for((gate.home / "at-b").exists)
     job.process.terminate()
@@ -94,3 +97,87 @@ def test_an_interrupted_night_resumes_where_it_stopped(gate, night):
     assert "== b n3" in resumed.stdout and "== a n2" not in resumed.stdout
     (folder,) = job.folder.iterdir()
     assert [it["state"] for it in jobs(folder)] == ["pass", "pass"]
+
+
+def stop(job):
+    job.process.terminate()
+    job.end().exits(1)
+
+
+def test_a_running_night_is_neither_resumed_nor_pruned(gate, night):
+    flags = wrapper(gate, PAUSE_AT_B)
+    job = Job(gate, [*NIGHT, *flags])
+    wait_for((gate.home / "at-b").exists)
+    (running,) = job.folder.iterdir()
+    (gate.home / "go").touch()
+    night(*flags, "--resume", "--out", job.folder).refuses("still running")
+    night("--keep", 1, "--out", job.folder).exits(0)
+    first_run = running / jobs(running)[0]["runs"][0]
+    assert first_run.exists()
+    stop(job)
+    night("--keep", 1, "--out", job.folder).exits(0)
+    assert not first_run.exists()
+
+
+def test_results_are_not_carried_over_to_other_launcher_arguments(gate, night):
+    flags = wrapper(gate, PAUSE_AT_B)
+    job = Job(gate, [*NIGHT, *flags])
+    wait_for((gate.home / "at-b").exists)
+    stop(job)
+    (gate.home / "go").touch()
+    again = night(*flags, "--launcher-arg=--tag-output", "--resume", "--out", job.folder)
+    assert "== a n2" in again.exits(0).stdout
+
+
+def test_a_fault_that_was_found_before_an_interruption_is_not_forgotten(gate, night):
+    manifest = json.loads((gate.home / "manifests/a.json").read_text())
+    case = {"name": "endless", "prompt": ENDLESS[1], "expected_prompt_tokens": len(ENDLESS[1])}
+    endless = {"hf_id": manifest["hf_id"], "prefill_chunk": 1, "testcases": [case]}
+    (gate.home / "manifests/a.json").write_text(json.dumps(endless))
+    flags = wrapper(gate, '[ -e go ] || set -- "$@" --inject drop:rank=1')
+    job = Job(gate, [*NIGHT, *flags])
+    wait_for(lambda: list(job.folder.glob("*/*/*.safetensors")))
+    stop(job)
+    (gate.home / "go").touch()
+    resumed = night(*flags, "--resume", "--out", job.folder).exits(1)
+    (folder,) = job.folder.iterdir()
+    assert [it["state"] for it in jobs(folder)] == ["fail", "pass"]
+    assert "parity" in [finding["check"] for finding in jobs(folder)[0]["findings"]]
+    assert "== a n2" not in resumed.stdout
+
+
+@pytest.mark.parametrize("command", ["nightly", "run"])
+@pytest.mark.parametrize(
+    ("trouble", "code"),
+    [
+        ("calibrated", 0),
+        ("truncated", 1),
+        ("calibrated and truncated", 1),
+        ("gone", 1),
+        ("rank", 1),
+    ],
+)
+def test_may_not_run_excuses_only_what_is_unsupported(
+    gate, night, small_model, command, trouble, code
+):
+    model, folder = gate.home / "model", gate.home / "manifests"
+    shutil.copytree(small_model, model)
+    manifest = json.loads((folder / "a.json").read_text()) | {"hf_id": str(model)}
+    if "calibrated" in trouble or trouble == "rank":
+        manifest["quantization"] = "fp8"
+    if "truncated" in trouble:
+        os.truncate(model / "model.safetensors", 5000)
+    if trouble == "gone":
+        shutil.rmtree(model)
+    (folder / "a.json").write_text(json.dumps(manifest))
+    (folder / "family.json").write_text(json.dumps({"schema": 1, "may_not_run": {"a": "not ours"}}))
+    flags = []
+    if trouble == "rank":
+        # Rank 1 has its own copy of the manifests, in which this model cannot be read.
+        shutil.copytree(folder, gate.home / "other/manifests")
+        unreadable = json.dumps(manifest | {"hf_id": str(gate.home / "unmounted")})
+        (gate.home / "other/manifests/a.json").write_text(unreadable)
+        flags = wrapper(gate, '[ "$OMPI_COMM_WORLD_RANK" = 1 ] && cd other')
+    run = [LAUNCH, "-n", 3, *flags, "run", "manifests"]
+    done = night(*flags) if command == "nightly" else gate.command(run)
+    assert re.search("^PASS +(b n3|long-a)", done.exits(code).stdout, re.M)

@@ -46,6 +46,16 @@ impl Refusal {
     pub fn prefixed(&self, prefix: &str) -> Self {
         self.kind.because(format!("{prefix}{self}"))
     }
+
+    /// Names the ranks that gave a refusal which the others did not give. What only some ranks find
+    /// unsupported is a fault of their hosts, since all ranks should have the same files.
+    pub fn on_some_ranks(&self, ranks: &str) -> Self {
+        let kind = match self.kind {
+            RefusalKind::Unsupported => RefusalKind::Environment,
+            kind => kind,
+        };
+        kind.because(format!("{ranks}: {self}"))
+    }
 }
 
 impl fmt::Display for Refusal {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use tpgate_base::ids::Rank;
+use tpgate_base::refusal::RefusalKind::Unsupported;
 
 use crate::{
     Config,
@@ -64,7 +65,9 @@ impl Plan {
         for (count, what) in limits {
             ensure!(
                 world <= count,
-                "{world} ranks are more than the model's {count} {what}; use at most {count}"
+                Unsupported.because(format!(
+                    "{world} ranks are more than the model's {count} {what}; use at most {count}"
+                ))
             );
         }
         let (queries, block) = (config.num_attention_heads, config.mlp_block());

@@ -284,8 +284,8 @@ impl Collector {
         let (why, ranks) = vote.of_lowest_rank()?;
         Some(match ranks.len() == self.folder.header.world {
             true => Refusal::clone(why),
-            false => why.prefixed(&format!(
-                "{} on {}: ",
+            false => why.on_some_ranks(&format!(
+                "{} on {}",
                 text::ranks(ranks),
                 self.watchdog.host(ranks[0])
             )),

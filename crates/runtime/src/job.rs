@@ -335,13 +335,14 @@ fn exchange_refusals(peers: &Peers, prepared: &mut Prepared) -> Result<()> {
         let (ranks, reasons): (Vec<Rank>, Vec<&Refusal>) = refused.unzip();
         let Some(&why) = reasons.first() else { continue };
         prepared.suites.retain(|suite| suite.index != case.suite);
-        // A family's `may_not_run` excuses a model that no rank can open. It does not excuse a
-        // broken host.
-        if ranks.len() < peers.world {
+        // A family's `may_not_run` excuses only a model that every rank finds unsupported. It does
+        // not excuse a damaged checkpoint, a failed download or a broken host.
+        let unsupported = reasons.iter().filter(|why| why.kind == RefusalKind::Unsupported);
+        if unsupported.count() < peers.world {
             case.excuse = None;
         }
         let why = match ranks.len() < peers.world {
-            true => why.prefixed(&format!("{}: ", text::ranks(&ranks))),
+            true => why.on_some_ranks(&text::ranks(&ranks)),
             false => why.clone(),
         };
         case.cannot_run = Some(why.message.clone());

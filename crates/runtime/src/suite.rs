@@ -132,17 +132,14 @@ impl Suite {
             "`hf_id` is missing; add it, or pass --model"
         );
         let revision = manifest.hf_revision.as_deref().filter(|_| model == manifest.model());
-        let opened = open_checkpoint(model.as_deref(), revision, manifest.task);
+        let checkpoint = open_checkpoint(model.as_deref(), revision, manifest.task)?;
         if let Some(asked) = manifest.quantized() {
             ensure!(
-                opened
-                    .as_ref()
-                    .is_ok_and(|it| asked == "fp8" && it.config.weight_block_size.is_some()),
+                asked == "fp8" && checkpoint.config.weight_block_size.is_some(),
                 Unsupported.because(format!("`quantization` {asked} asks for another engine's own calibration, which tpgate \
                  cannot repeat; use a checkpoint that is stored as block-scaled FP8"))
             );
         }
-        let checkpoint = opened?;
         tokenizers.get(&checkpoint)?;
         let precision =
             options.precision.or(manifest.precision).map_or_else(|| checkpoint.precision(), Ok)?;

@@ -34,12 +34,12 @@ impl fmt::Display for Diagnosis {
     }
 }
 
-/// Whether a run's first finding is that the whole job was interrupted, with no rank to blame.
-pub fn was_interrupted(verdict: &Verdict) -> bool {
-    verdict
-        .findings
-        .first()
-        .is_some_and(|cause| cause.kind == Some(FindingKind::Interrupted) && cause.ranks.is_empty())
+/// Whether the whole job was interrupted before it had found anything wrong.
+pub fn was_only_interrupted(verdict: &Verdict) -> bool {
+    let is_interruption = |finding: &tpgate_evidence::Finding| {
+        finding.kind == Some(FindingKind::Interrupted) && finding.ranks.is_empty()
+    };
+    !verdict.findings.is_empty() && verdict.findings.iter().all(is_interruption)
 }
 
 /// Returns the environment variable that moves each rank to the next GPU of its host.

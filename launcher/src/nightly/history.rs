@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tpgate_base::{files, text};
+use tpgate_base::text;
 use tpgate_judge::verdict::Outcome;
 
 use super::{
@@ -23,7 +23,7 @@ pub fn read(root: &Path) -> Vec<StoredNight> {
     let folders = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut nights = Vec::new();
     for folder in folders.filter(|folder| folder.join(night::FILE).exists()) {
-        match files::read_versioned::<Night>(&folder.join(night::FILE), night::SCHEMA) {
+        match Night::read(&folder) {
             Ok(night) => nights.push((folder, night)),
             Err(error) => text::print_error(&text::printable(&format!(
                 "warning: left out of the comparison: {error:#}"
@@ -85,7 +85,7 @@ pub fn changes<'a>(
 }
 
 /// Deletes the run folders that these nights made, and nothing else.
-pub fn prune(nights: &[StoredNight]) -> Result<()> {
+pub fn prune<'a>(nights: impl Iterator<Item = &'a StoredNight>) -> Result<()> {
     for (folder, night) in nights {
         let inside = |name: &&String| {
             matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)])

@@ -2,6 +2,7 @@
 
 mod diagnose;
 mod history;
+mod lock;
 mod night;
 
 use std::{
@@ -14,7 +15,7 @@ use tpgate_base::{
     digest::Digest,
     exit::Exit,
     files,
-    refusal::Refusal,
+    refusal::{Refusal, RefusalKind},
     text::{self, printable},
 };
 use tpgate_judge::{
@@ -27,7 +28,10 @@ use tpgate_manifest::{
 };
 use tpgate_numerics::precision::Precision;
 
-use self::night::{Entry, Night, State};
+use self::{
+    lock::NightLock,
+    night::{Entry, Night, State},
+};
 use super::{
     command::LaunchArgs,
     hostfile::Hosts,
@@ -126,7 +130,9 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
         .concat();
     // Results may only be carried over from the same program, manifests, goldens and flags.
     let program = Digest::of(&files::read_bytes(&args.start.program()?, 1 << 31)?);
-    let plan = Digest::of(format!("{manifests:?}{jobs:?}{flags:?}").as_bytes()).then(program.0);
+    let launcher = args.start.launcher_settings();
+    let plan =
+        Digest::of(format!("{manifests:?}{jobs:?}{flags:?}{launcher}").as_bytes()).then(program.0);
     let deadline = args.deadline.map(|time| Instant::now() + time);
     let runner = NightRunner { args, flags, hosts, supervisor: Supervisor::new()?, deadline };
     if args.start.dry_run {
@@ -138,20 +144,26 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
 
     let root = options.out.as_deref().unwrap_or(Path::new("nights"));
     let mut earlier = history::read(root);
-    let backend = options.backend.to_string();
-    let (folder, mut night) =
-        match earlier.pop_if(|(_, last)| args.resume && !last.finished && last.plan == plan) {
-            Some(resumed) => resumed,
-            None => (tpgate_evidence::folder::create(None, root)?, Night::new(backend, plan, jobs)),
-        };
+    let resumed = earlier.pop_if(|(_, last)| args.resume && !last.finished && last.plan == plan);
+    let folder = match &resumed {
+        Some((folder, _)) => folder.clone(),
+        None => tpgate_evidence::folder::create(None, root)?,
+    };
+    let _lock = NightLock::take(&folder)?;
+    let mut night = match resumed {
+        // Another process may have added results before this one got the lock.
+        Some(_) => Night::read(&folder)?,
+        None => Night::new(options.backend.to_string(), plan, jobs),
+    };
+    // A night that overlaps this one is never pruned by it, since nobody has seen its results yet.
+    let old = args.keep.map_or(0, |keep| earlier.len().saturating_sub(keep - 1));
+    let prunable: Vec<_> = earlier[..old].iter().filter(|(it, _)| !lock::is_running(it)).collect();
     let finished = runner.run_pending(&folder, &mut night)?;
     night.changes = history::changes(&night, earlier.iter().map(|(_, night)| night));
     let verdict = night.close(&folder, finished)?;
     report::publish(&folder, &verdict)?;
     text::print(&night.table(&folder));
-    if let Some(keep) = args.keep {
-        history::prune(&earlier[..earlier.len().saturating_sub(keep - 1)])?;
-    }
+    history::prune(prunable.into_iter().filter(|(it, _)| !lock::is_running(it)))?;
     Ok(Exit::of(verdict.verdict == Outcome::Pass))
 }
 
@@ -230,9 +242,13 @@ impl NightRunner<'_> {
                 None
             };
             match attempt {
-                Some(Err(why)) => (entry.state, entry.why) = (State::NotRun, Some(why.message)),
+                Some(Err(why)) => {
+                    entry.may_not_run &= why.kind == RefusalKind::Unsupported;
+                    (entry.state, entry.why) = (State::NotRun, Some(why.message));
+                }
                 Some(Ok(verdict))
-                    if !diagnose::was_interrupted(&verdict) || self.stop_reason().is_none() =>
+                    if !diagnose::was_only_interrupted(&verdict)
+                        || self.stop_reason().is_none() =>
                 {
                     entry.record(&verdict);
                     if entry.state == State::Fail {

@@ -117,6 +117,10 @@ impl Night {
         }
     }
 
+    pub fn read(folder: &Path) -> Result<Self> {
+        files::read_versioned(&folder.join(FILE), SCHEMA)
+    }
+
     pub fn save(&self, folder: &Path) -> Result<()> {
         files::write_json(&folder.join(FILE), self)
     }
