@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import spoil
 
 OLD, NEW = "a" * 40, "b" * 40
-WEIGHTS = "model.safetensors"
+WEIGHTS, TEMPLATE = "model.safetensors", "chat_template.jinja"
 PROMPT = ["--prompt", "Hi", "--chat", "--max-new-tokens", 1]
 
 
@@ -37,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         hub = self.server
+        if hub.silent:
+            return hub.released.wait(120)
         if self.path == "/storage":
             hub.storage_tokens.append(self.headers["Authorization"])
             return self.send_file(WEIGHTS, hub.commits[OLD][WEIGHTS], {"ETag": '"other"'})
@@ -53,6 +56,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, headers)
         elif name in hub.failing:
             self.reply(403, headers)
+        elif (self.command, name) == ("GET", TEMPLATE) and hub.bad_answers:
+            status, more, text = hub.bad_answers.pop(0)
+            hub.times.append(time.monotonic())
+            self.reply(status, headers | more, text)
         elif body is None:
             self.reply(404, headers)
         elif name == WEIGHTS and hub.storage:
@@ -83,6 +90,8 @@ def hub(model, tmp_path):
         server.main, server.token, server.failing, server.requests = OLD, None, [], []
         server.breaks, server.sent, server.ranges, server.etag = [], 0, True, None
         server.storage, server.storage_tokens, server.tunnels = None, [], []
+        server.bad_answers, server.times = [], []
+        server.silent, server.released = False, threading.Event()
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -94,6 +103,7 @@ def hub(model, tmp_path):
         }
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
+        server.released.set()
         server.shutdown()
 
 
@@ -156,7 +166,7 @@ def test_a_download_that_fails_is_not_taken_for_a_file_that_the_model_lacks(gate
 
 def test_a_gated_model_needs_the_token_and_never_shows_it(gate, hub):
     hub.token = "hf_made_up_for_this_test"
-    run(gate, hub).refuses("some/model", "HF_TOKEN")
+    run(gate, hub).refuses("some/model", "log in", "HF_TOKEN")
     done = run(gate, hub, HF_TOKEN=hub.token).exits(0)
     written = [file.read_bytes() for file in done.folder.rglob("*") if file.is_file()]
     assert hub.token.encode() not in b"".join(written) + (done.stdout + done.stderr).encode()
@@ -215,3 +225,46 @@ def test_an_etag_cannot_lead_out_of_the_cache(gate, hub, tmp_path):
     hub.etag = '"../../../escaped"'
     run(gate, hub).refuses("some/model", "ETag")
     assert not list(tmp_path.rglob("escaped*"))
+
+
+BAD_ANSWERS = {
+    "busy": (429, {}, b"Too Many Requests"),
+    "down": (503, {}, b"Service Unavailable"),
+    "another length": (200, {}, b"Please log in"),
+    "other bytes": (200, {}, b"old"),
+    "cut short": (200, {"Content-Length": 3}, b"n"),
+}
+
+
+@pytest.mark.parametrize("answer", BAD_ANSWERS)
+def test_one_bad_answer_is_retried(gate, hub, answer):
+    hub.main, hub.bad_answers = NEW, [BAD_ANSWERS[answer]]
+    assert is_new(run(gate, hub)) and hub.bad_answers == []
+    assert is_new(run(gate, hub, HF_HUB_OFFLINE="1"))
+
+
+@pytest.mark.parametrize("answer", BAD_ANSWERS)
+def test_bad_answers_never_enter_the_cache(gate, hub, answer):
+    hub.main, hub.bad_answers = NEW, [BAD_ANSWERS[answer]] * 50
+    run(gate, hub).refuses("some/model", TEMPLATE)
+    assert not list(Path(hub.env["HF_HUB_CACHE"]).glob(f"*/snapshots/*/{TEMPLATE}"))
+    hub.bad_answers = []
+    assert is_new(run(gate, hub))
+
+
+def test_retry_after_is_waited_for_and_no_rank_is_blamed(gate, hub):
+    hub.main, hub.bad_answers = NEW, [(429, {"Retry-After": 4}, b""), (503, {}, b"")]
+    words = ["run", "--model", "some/model", *PROMPT, "--timeout", 2]
+    assert is_new(gate.judged(*words, ranks=3, env=hub.env))
+    assert hub.times[1] - hub.times[0] >= 4
+
+
+def test_a_silent_hub_is_refused_without_a_cache_and_ignored_with_one(gate, hub):
+    words = ["run", "--model", "some/model", *PROMPT, "--timeout", 2]
+    env = hub.env | {"HF_HUB_ETAG_TIMEOUT": "3"}
+    hub.silent = True
+    gate.judged(*words, ranks=3, env=env).refuses("some/model", "timeout")
+    hub.silent = False
+    run(gate, hub).exits(0)
+    hub.silent = True
+    gate.judged(*words, ranks=3, env=env).exits(0)

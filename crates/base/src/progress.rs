@@ -1,6 +1,13 @@
 //! Tracks what this process is doing, so that the heartbeat thread can report it.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -65,4 +72,19 @@ pub fn waiting<T>(call: impl FnOnce() -> T) -> T {
     let result = call();
     update(|progress| progress.calls += 1);
     result
+}
+
+/// Runs a call that waits for a server, and reports progress meanwhile, so that this rank is not
+/// blamed for the server's delay. The call must have timeouts of its own.
+pub fn waiting_for_server<T>(call: impl FnOnce() -> T) -> T {
+    let (done, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
+                tick();
+            }
+        });
+        let _done = done;
+        call()
+    })
 }

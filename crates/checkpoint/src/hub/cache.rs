@@ -8,15 +8,13 @@
 //! ```
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
-    thread,
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use tpgate_base::{files, progress};
+use tpgate_base::files;
 
 use super::{client::RemoteFile, home, is_commit, is_name, variable};
 
@@ -74,14 +72,10 @@ impl Cache {
     }
 
     /// Waits for a lock, which is held until the file is dropped. A read-only cache needs none.
-    pub fn lock(&self, name: &str) -> Option<File> {
+    fn lock(&self, name: &str) -> Option<File> {
         fs::create_dir_all(&self.locks).ok()?;
         let file = File::create(self.locks.join(format!("{name}.lock"))).ok()?;
-        while let Err(TryLockError::WouldBlock) = file.try_lock() {
-            // The wait is for someone else's download, so it must not count as a stall.
-            progress::tick();
-            thread::sleep(Duration::from_millis(2));
-        }
+        file.lock().ok()?;
         Some(file)
     }
 
@@ -93,12 +87,13 @@ impl Cache {
         name: &str,
         download: impl FnOnce(&mut File) -> Result<()>,
     ) -> Result<()> {
-        // Python's client takes this same lock before it writes to this same draft.
+        // Only one rank downloads the file, and the others then find it. Python's client takes the
+        // same lock before it writes to the same draft.
         let _lock = self.lock(&file.etag);
         let blob = self.folder.join("blobs").join(&file.etag);
         if !blob.exists() {
             let path = blob.with_added_extension("incomplete");
-            let open = |()| File::options().create(true).append(true).open(&path);
+            let open = |()| File::options().create(true).read(true).append(true).open(&path);
             let mut draft =
                 create_parent(&path).and_then(open).with_context(|| cannot_write(&path))?;
             download(&mut draft)?;
@@ -107,6 +102,9 @@ impl Cache {
         }
         let link = self.path("snapshots", &file.commit, name);
         let target = format!("{}blobs/{}", "../".repeat(name.split('/').count() + 1), file.etag);
+        if link.exists() {
+            return Ok(());
+        }
         // A link whose blob was deleted may be in the way.
         let _ = fs::remove_file(&link);
         create_parent(&link)

@@ -3,7 +3,10 @@
 use std::{
     fs::{self, File},
     io::{Read, Write},
-    sync::{Arc, LazyLock},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::Duration,
 };
@@ -11,7 +14,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use tpgate_base::{progress, refusal::RefusalKind, text};
+use tpgate_base::{refusal::RefusalKind, text};
 use ureq::{
     Agent, Body, Proxy, RequestBuilder,
     config::RedirectAuthHeaders,
@@ -20,10 +23,12 @@ use ureq::{
     typestate::WithoutBody,
 };
 
-use super::{home, is_name, variable};
+use super::{home, is_name, variable, verify};
 
 /// How often a request is tried while it gets nowhere.
 const ATTEMPTS: u32 = 3;
+/// A server that asks for a longer wait than this is not tried again.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 8;
 /// Without a terminal there is no progress bar, and downloads of this size get one line.
 const ANNOUNCED_BYTES: u64 = 50 << 20;
@@ -45,8 +50,9 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
         .http_status_as_error(false)
         // Large files are redirected to a storage service, which must not be given the token.
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_resolve(Some(Duration::from_secs(10)))
         .timeout_connect(Some(Duration::from_secs(10)))
-        .timeout_per_read(Some(Duration::from_secs(60)))
+        .timeout_per_read(Some(timeout("HF_HUB_DOWNLOAD_TIMEOUT", 30)))
         .build()
         .new_agent()
 });
@@ -68,6 +74,8 @@ pub struct Client {
     /// The URL of the model.
     url: String,
     token: Option<String>,
+    /// Whether a request has timed out. Each further file would only cost the same wait again.
+    silent: AtomicBool,
 }
 
 pub enum Metadata {
@@ -79,6 +87,29 @@ pub struct RemoteFile {
     pub commit: String,
     pub etag: String,
     size: Option<u64>,
+}
+
+/// The timeout that one of the variables of Python's client sets.
+fn timeout(name: &str, usual_seconds: u64) -> Duration {
+    let given = variable(name).and_then(|text| tpgate_base::duration::parse(&text));
+    given.unwrap_or(Duration::from_secs(usual_seconds))
+}
+
+/// How long the server asks a client to wait, as a number of seconds or until a date.
+fn retry_after(response: &Response<Body>) -> Option<Duration> {
+    let text = header(response, "retry-after")?;
+    text.parse().ok().map(Duration::from_secs).or_else(|| {
+        let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+        date.duration_since(jiff::Timestamp::now()).try_into().ok()
+    })
+}
+
+fn unexpected(status: StatusCode) -> anyhow::Error {
+    let advice = match status {
+        StatusCode::UNAUTHORIZED => "; log in with `hf auth login`, or set HF_TOKEN",
+        _ => "",
+    };
+    unavailable(format!("it answered {status}{advice}"))
 }
 
 fn token() -> Option<String> {
@@ -102,7 +133,11 @@ fn unavailable(why: impl std::fmt::Display) -> anyhow::Error {
 impl Client {
     pub fn new(id: &str) -> Self {
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
-        Self { url: format!("{}/{id}", endpoint.trim_end_matches('/')), token: token() }
+        Self {
+            url: format!("{}/{id}", endpoint.trim_end_matches('/')),
+            token: token(),
+            silent: false.into(),
+        }
     }
 
     fn url_of(&self, revision: &str, name: &str) -> String {
@@ -113,20 +148,31 @@ impl Client {
 
     /// Sends a request with the token, and again if the network or the server fails.
     fn send(&self, request: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
+        ensure!(!self.silent.load(Relaxed), unavailable("it does not answer"));
         let mut attempt = 1;
         loop {
-            progress::tick();
             let response = match &self.token {
                 Some(token) => request().header("authorization", format!("Bearer {token}")).call(),
                 None => request().call(),
             };
-            let is_final = response.as_ref().map(Response::status).is_ok_and(|status| {
-                !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS
-            });
-            if is_final || attempt == ATTEMPTS {
-                return response.map_err(unavailable);
+            let backoff = Duration::from_millis(200) * attempt;
+            let is_busy = |status: StatusCode| {
+                status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS
+            };
+            let wait = match &response {
+                Ok(answer) => {
+                    is_busy(answer.status()).then(|| retry_after(answer).unwrap_or(backoff))
+                }
+                Err(ureq::Error::Timeout(_)) => {
+                    self.silent.store(true, Relaxed);
+                    None
+                }
+                Err(_) => Some(backoff),
+            };
+            match wait.filter(|&wait| attempt < ATTEMPTS && wait <= MAX_RETRY_AFTER) {
+                Some(wait) => thread::sleep(wait),
+                None => return response.map_err(unavailable),
             }
-            thread::sleep(Duration::from_millis(200) * attempt);
             attempt += 1;
         }
     }
@@ -134,7 +180,10 @@ impl Client {
     pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata> {
         let mut url: Uri = self.url_of(revision, name).parse().context("HF_ENDPOINT")?;
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(|| AGENT.head(&url).config().max_redirects(0).build())?;
+            let limit = Some(timeout("HF_HUB_ETAG_TIMEOUT", 10));
+            let head =
+                || AGENT.head(&url).config().max_redirects(0).timeout_per_read(limit).build();
+            let response = self.send(head)?;
             // A redirect within the hub is followed. One to the storage service is not, since the
             // headers that describe the file are on the redirect itself.
             let location = header(&response, "location").filter(|to| to.starts_with('/'));
@@ -148,8 +197,20 @@ impl Client {
         bail!("it redirected more than {MAX_REDIRECTS} times")
     }
 
-    /// Appends to `draft` the part of the file that it does not have yet.
+    /// Completes `draft` and checks its hash. Wrong bytes are discarded, and fetched once more.
     pub fn download(&self, file: &RemoteFile, name: &str, draft: &mut File) -> Result<()> {
+        for _ in 0..2 {
+            self.complete(file, name, draft)?;
+            if verify::matches(draft, &file.etag)? {
+                return Ok(());
+            }
+            draft.set_len(0)?;
+        }
+        Err(unavailable("what it sent does not have the hash in its ETag"))
+    }
+
+    /// Appends to `draft` the part of the file that it does not have yet.
+    fn complete(&self, file: &RemoteFile, name: &str, draft: &mut File) -> Result<()> {
         let length = |draft: &File| draft.metadata().map(|facts| facts.len());
         if file.size.is_none_or(|size| length(draft).is_ok_and(|held| held > size)) {
             draft.set_len(0)?;
@@ -161,7 +222,11 @@ impl Client {
             let held = length(draft)?;
             let why = match (broken, file.size) {
                 (Some(error), _) => error,
-                (None, Some(size)) if held != size => anyhow!("it sent {held} of {size} bytes"),
+                // A whole answer of the wrong length is not the start of this file.
+                (None, Some(size)) if held != size => {
+                    draft.set_len(0)?;
+                    anyhow!("it sent {held} bytes in place of {size}")
+                }
                 (None, _) => break,
             };
             failures = if held > furthest { 1 } else { failures + 1 };
@@ -192,7 +257,7 @@ impl Client {
             StatusCode::PARTIAL_CONTENT if continues => {}
             // A server may ignore the range and send the whole file.
             StatusCode::OK => draft.set_len(0)?,
-            status => return Err(unavailable(format!("it answered {status}"))),
+            status => return Err(unexpected(status)),
         }
         bar.set_position(draft.metadata()?.len());
         let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 18]);
@@ -204,7 +269,6 @@ impl Client {
             };
             draft.write_all(&buffer[..count]).context("cannot write to the hub cache")?;
             bar.inc(count as u64);
-            progress::tick();
         }
     }
 }
@@ -221,7 +285,7 @@ impl Metadata {
         if status == StatusCode::NOT_FOUND {
             return Ok(Self::Absent { commit });
         }
-        ensure!(status.is_success() || status.is_redirection(), "it answered {status}");
+        ensure!(status.is_success() || status.is_redirection(), unexpected(status));
         let own_length = header(response, "content-length").filter(|_| status.is_success());
         Ok(Self::File(RemoteFile {
             commit: commit.context("its answer has no usable X-Repo-Commit header")?,

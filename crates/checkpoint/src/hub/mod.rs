@@ -2,6 +2,7 @@
 
 mod cache;
 mod client;
+mod verify;
 
 use std::{
     env,
@@ -15,7 +16,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use cache::{Cache, Entry};
 use client::{Client, Metadata};
-use tpgate_base::refusal::{RefusalKind, RefuseAs};
+use tpgate_base::{
+    progress,
+    refusal::{RefusalKind, RefuseAs},
+};
 
 pub struct Hub {
     pub id: String,
@@ -86,12 +90,10 @@ impl Hub {
     /// The file's place in the cache, or `None` if the model has no such file.
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         let revision = self.commit().unwrap_or(&self.revision);
-        // Ranks ask one at a time, so that all but the first find the answer in the cache.
-        let _turn = self.cache.lock("tpgate");
         let entry = match self.cache.find(revision, name) {
             cached if self.offline => Ok(cached),
             cached @ (Entry::File { .. } | Entry::Absent) if is_commit(revision) => Ok(cached),
-            cached => match self.download(revision, name) {
+            cached => match progress::waiting_for_server(|| self.download(revision, name)) {
                 Ok(entry) => Ok(entry),
                 Err(_) if matches!(cached, Entry::File { .. }) => Ok(cached),
                 // With no hub at all, a cache that gave us files is taken as complete. Once the
