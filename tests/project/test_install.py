@@ -12,9 +12,14 @@ from gate import LAUNCH, MPIRUN, RELEASE, ROOT
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    """A copy of the built dependencies, so that an install leaves the tested binaries alone."""
+    """A copy of the built dependencies, so that an install leaves the tested binaries alone.
+
+    Our own crates are left out, since Cargo would take them as built from the files it installs.
+    """
     folder = tmp_path_factory.mktemp("target")
-    shutil.copytree(RELEASE, folder / "release", ignore=shutil.ignore_patterns("incremental"))
+    shutil.copytree(
+        RELEASE, folder / "release", ignore=shutil.ignore_patterns("incremental", "*tpgate*")
+    )
     yield folder
     shutil.rmtree(folder)
 
