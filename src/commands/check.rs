@@ -10,11 +10,7 @@ use tpgate_base::{
     text,
 };
 use tpgate_checkpoint::{Source, Tokenizer};
-use tpgate_evidence::{
-    RunId,
-    folder::{self, TraceHeader},
-    import,
-};
+use tpgate_evidence::{RunId, folder, folder::TraceHeader};
 use tpgate_judge::{
     logs::{Expected, Generation},
     report,
@@ -129,7 +125,7 @@ fn judge_logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
     }
     expected.oracle.prompt_tokens = flags.expect_tokens.or(expected.oracle.prompt_tokens);
 
-    let log = import::read(paths)?;
+    let log = tpgate_logs::read(paths)?;
     ensure!(
         world.is_some() || !log.needs_world(),
         "the receipts have ranks but no world size, so a missing rank would not show; pass --world N"

@@ -13,10 +13,8 @@ use tpgate_base::{
     text::{self, word},
     vote::Vote,
 };
-use tpgate_evidence::{
-    Check, DeviceId, Finding, FindingKind, Oracle,
-    log::{Log, Occurrences, Prefill, ProblemKind, ValueCounts},
-};
+use tpgate_evidence::{Check, DeviceId, Finding, FindingKind, Oracle};
+use tpgate_logs::log::{Log, Occurrences, Prefill, ProblemKind, ValueCounts};
 
 use crate::verdict::{
     CaseBuilder, CheckResult, Examined, RankInfo, RunInfo, Verdict, VerdictBuilder,

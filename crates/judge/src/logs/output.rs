@@ -4,11 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tpgate_base::{ids::Rank, text::ranks, vote::Vote};
-use tpgate_evidence::{
-    Check, Finding, FindingKind, Oracle,
-    golden::Golden,
-    log::{Answer, Log, ProblemKind},
-};
+use tpgate_evidence::{Check, Finding, FindingKind, Oracle, golden::Golden};
+use tpgate_logs::log::{Answer, Log, ProblemKind};
 use tpgate_numerics::precision::Precision;
 
 use super::{Expected, Reported, grouped_findings, reported_values, skip};

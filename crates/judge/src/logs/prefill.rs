@@ -9,10 +9,8 @@ use tpgate_base::{
     text::ranks,
     vote::Vote,
 };
-use tpgate_evidence::{
-    Check, Finding, FindingKind,
-    log::{Log, Prefill},
-};
+use tpgate_evidence::{Check, Finding, FindingKind};
+use tpgate_logs::log::{Log, Prefill};
 
 use super::{
     Expected, Receipts, Reported, grouped_findings, minority_findings, reported_values, skip,

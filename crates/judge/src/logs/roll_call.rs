@@ -8,10 +8,8 @@ use tpgate_base::{
     text::{printable, ranks},
     vote::Vote,
 };
-use tpgate_evidence::{
-    DeviceId, Finding, FindingKind,
-    log::{Log, ProblemKind},
-};
+use tpgate_evidence::{DeviceId, Finding, FindingKind};
+use tpgate_logs::log::{Log, ProblemKind};
 
 use super::{Expected, Receipts, grouped_findings, reported_values};
 

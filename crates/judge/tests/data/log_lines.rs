@@ -2,11 +2,12 @@
 
 use serde_json::json;
 use tempfile::TempDir;
-use tpgate_evidence::{Oracle, import, log::Log};
+use tpgate_evidence::Oracle;
 use tpgate_judge::{
     logs::{self, Expected},
     verdict::Verdict,
 };
+use tpgate_logs::log::Log;
 
 pub const ALL: &[usize] = &[0, 1, 2, 3];
 
@@ -44,7 +45,7 @@ pub fn read(bytes: impl AsRef<[u8]>) -> Log {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("ci.log");
     std::fs::write(&path, bytes).unwrap();
-    import::read(&[path]).unwrap()
+    tpgate_logs::read(&[path]).unwrap()
 }
 
 pub fn judge(bytes: impl AsRef<[u8]>, expected: &Expected) -> Verdict {

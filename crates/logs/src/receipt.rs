@@ -14,7 +14,7 @@ const TPGATE_MARKER: &str = "[tpgate.prefill]";
 pub struct Origin {
     pub rank: Rank,
     pub run: usize,
-    pub host_and_device: (String, crate::DeviceId),
+    pub host_and_device: (String, tpgate_evidence::DeviceId),
 }
 
 #[derive(Debug, PartialEq)]
@@ -90,7 +90,7 @@ mod tests {
     use tpgate_base::text::word;
 
     use super::*;
-    use crate::Receipt;
+    use tpgate_evidence::Receipt;
 
     fn receipts() -> impl Strategy<Value = Receipt> {
         let names = ("\\PC{1,12}", "\\PC{1,12}", "\\PC{1,12}");

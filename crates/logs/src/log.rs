@@ -8,7 +8,7 @@ use tpgate_base::{
     vote::Vote,
 };
 
-use crate::DeviceId;
+use tpgate_evidence::DeviceId;
 
 /// The file name and line number of a line in a log.
 #[derive(Clone, Debug)]

@@ -3,6 +3,7 @@
 
 mod answer;
 mod lines;
+pub mod log;
 mod prefix;
 mod reassembler;
 mod receipt;
