@@ -71,7 +71,7 @@ impl Supervisor {
         deadline: Option<Instant>,
     ) -> Result<RunOutcome> {
         let (argv, local) = (job.argv()?, job.start.is_local(&job.rank_hosts));
-        let collector = tpgate_collector::open_for_run(
+        let collector = tpgate_collector::Collector::open(
             job.options,
             out,
             job.world,

@@ -19,6 +19,7 @@ use tpgate_judge::{
     report,
     verdict::{Outcome, Verdict},
 };
+use tpgate_manifest::options::Options;
 
 use super::{
     HEARTBEAT_INTERVAL,
@@ -97,12 +98,11 @@ impl Collector {
     /// Creates the run folder and starts listening. If all ranks are `local`, it listens only on
     /// loopback.
     pub fn open(
+        options: &Options,
         out: Option<&Path>,
         world: usize,
         local: bool,
-        timeout: Duration,
         arguments: Vec<String>,
-        injected: Option<String>,
     ) -> Result<Self> {
         let (sender, messages) = mpsc::channel();
         let address = listener::open(local, world, sender.clone())?;
@@ -112,7 +112,7 @@ impl Collector {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             world,
             arguments,
-            injected,
+            injected: options.inject.as_ref().map(|fault| fault.spec.clone()),
             controls: Vec::new(),
             incident: None,
         };
@@ -121,7 +121,7 @@ impl Collector {
             handle: CollectorHandle(sender),
             messages,
             folder: Folder::create(out, header)?,
-            watchdog: Watchdog::new(world, timeout, Instant::now()),
+            watchdog: Watchdog::new(world, options.timeout, Instant::now()),
             connections: BTreeMap::new(),
             events: BTreeMap::new(),
             refusals: BTreeMap::new(),

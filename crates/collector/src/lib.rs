@@ -12,8 +12,6 @@ mod wire;
 
 use std::time::Duration;
 
-use tpgate_manifest::options::Options;
-
 pub use self::{
     client::CollectorClient,
     collector::{Collector, RunOutcome},
@@ -30,16 +28,4 @@ pub const SIGNALS: [i32; 4] = {
 
 pub fn signal_name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).unwrap_or("a signal").to_owned()
-}
-
-/// Opens a collector with the timeout and the injected fault that `options` gives.
-pub fn open_for_run(
-    options: &Options,
-    out: Option<&std::path::Path>,
-    world: usize,
-    local: bool,
-    arguments: Vec<String>,
-) -> anyhow::Result<Collector> {
-    let injected = options.inject.as_ref().map(|fault| fault.spec.clone());
-    Collector::open(out, world, local, options.timeout, arguments, injected)
 }

@@ -110,7 +110,7 @@ fn host_collector(peers: &Peers, options: &Options) -> Result<CollectorClient, E
         if peers.rank == Rank(0) {
             let arguments =
                 env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
-            own_address = tpgate_collector::open_for_run(
+            own_address = tpgate_collector::Collector::open(
                 options,
                 options.out.as_deref(),
                 peers.world,

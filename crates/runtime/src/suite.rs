@@ -95,7 +95,8 @@ pub fn prepare(paths: &[PathBuf], options: &Options, world: usize) -> Result<Pre
                 name: case.name.clone(),
                 suite: index,
                 expected_world: manifest.tensor_parallel_size.filter(|_| options.world.is_none()),
-                cannot_run: cannot_run.as_ref().map(Refusal::to_string),
+                // This is filled in from every rank's refusals, once they have been exchanged.
+                cannot_run: None,
                 excuse: [&case.name, &manifest.name]
                     .iter()
                     .find_map(|name| family.may_not_run.get(*name).cloned()),

@@ -1,7 +1,7 @@
 //! Audits one site: runs the reference on the site's inputs, and measures how far each rank's
 //! partial is from it.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::{Rank, TokenId};
 use tpgate_evidence::{ErrorSeries, Setup, bounds::Bounds};
 use tpgate_kernels::{Kernels, Tensor};
@@ -76,8 +76,9 @@ pub fn audit_site(
     }
 
     let index = |rank: Rank| {
-        let index = reference.checked_ranks.clone().position(|checked| checked == rank.0);
-        index.with_context(|| format!("the reference was not loaded for rank {rank}"))
+        let loaded = &reference.checked_ranks;
+        ensure!(loaded.contains(&rank.0), "the reference was not loaded for rank {rank}");
+        Ok(rank.0 - loaded.start)
     };
     let errors: Result<Vec<ErrorSeries>> = match partials {
         Partials::Summaries(all) => {
