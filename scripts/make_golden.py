@@ -132,7 +132,7 @@ class Reference:
     def __init__(self, folder: Path, precision: str, embeds: bool) -> None:
         self.precision, self.embeds = precision, embeds
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        config = read_json(folder / "config.json")
+        self.config = config = read_json(folder / "config.json")
         options: Json = {"dtype": DTYPES[precision], "output_loading_info": True}
         if "quantization_config" in config:
             refuse_ragged_blocks(folder, config["quantization_config"]["weight_block_size"])
@@ -199,7 +199,7 @@ class Reference:
         steps = [] if self.embeds or samples(case) else list(self.continuation(case, prompt))
         tokens = [step["token"] for step in steps]
         return {
-            "schema": 1,
+            "schema": 2,
             "made_by": f"transformers {transformers.__version__}, torch {torch.__version__}",
             "precision": self.precision,
             "prompt_token_ids": prompt,
@@ -209,6 +209,8 @@ class Reference:
             ),
             "embedding": self.embedding(prompt) if self.embeds else None,
             "digests": self.digests,
+            "config": self.config,
+            "eos_token_ids": self.eos,
         }
 
 

@@ -71,6 +71,13 @@ pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
     Ok(value)
 }
 
+/// Like [`parse_json`], but refuses an object that has a key twice, since one of the two values
+/// would be ignored.
+pub fn parse_unambiguous_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let value = parse_json(text)?;
+    parse_json::<crate::unique_keys::UniqueKeys>(text).map(|_| value)
+}
+
 pub fn from_value<T: DeserializeOwned>(value: &serde_json::Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(explain)
 }
@@ -79,8 +86,8 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     parse_json(&read_text(path)?).with_context(|| path.display().to_string())
 }
 
-/// Reads one of our own stored formats, and refuses a version that this release does not know.
-pub fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T> {
+/// Reads one of our own stored formats, in any version from 1 to `newest`.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
     #[derive(serde::Deserialize)]
     struct Versioned {
         schema: u32,
@@ -88,8 +95,11 @@ pub fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T>
     let text = read_text(path)?;
     let parse = || {
         let Versioned { schema } = parse_json(&text)?;
-        ensure!(schema == known, "`schema` is {schema} and this tpgate reads {known}; upgrade it");
-        parse_json(&text)
+        ensure!(
+            (1..=newest).contains(&schema),
+            "`schema` is {schema} and this tpgate reads up to {newest}; upgrade it"
+        );
+        parse_unambiguous_json(&text)
     };
     parse().with_context(|| path.display().to_string())
 }

@@ -12,4 +12,5 @@ pub mod progress;
 pub mod refusal;
 pub mod table;
 pub mod text;
+mod unique_keys;
 pub mod vote;

@@ -84,7 +84,7 @@ const UNIMPLEMENTED: &[&str] = &[
 ];
 
 /// Whether a key is known to have no effect on inference, judging by its prefix or suffix.
-fn is_irrelevant_key(key: &str) -> bool {
+pub(super) fn is_irrelevant_key(key: &str) -> bool {
     let starts = ["_", "mtp_", "transformers", "is_llama", "architectures", "initializer_range"];
     let ends = ["_token_id", "_dropout", "use_cache", "pretraining_tp", "model_type", "dtype"];
     starts.iter().any(|start| key.starts_with(start)) || ends.iter().any(|end| key.ends_with(end))

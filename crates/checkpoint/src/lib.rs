@@ -2,6 +2,7 @@
 //! Only the [`plan`] module, which shards the model, knows about ranks.
 
 mod config;
+mod config_diff;
 pub mod family;
 mod fields;
 mod hub;
@@ -21,6 +22,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 pub use config::{Config, DeltaConfig};
+pub use config_diff::config_differences;
 use layout::Layout;
 use serde_json::Value;
 pub use source::Source;

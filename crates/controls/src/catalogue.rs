@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tpgate_base::{ids::Rank, text};
 use tpgate_checkpoint::Config;
-use tpgate_evidence::{Agenda, Check, Finding, FindingKind};
+use tpgate_evidence::{Agenda, CaseRecord, Check, Finding, FindingKind, Setup};
 use tpgate_judge::verdict::Verdict;
 use tpgate_manifest::fault::{Fault, Kind};
 use tpgate_numerics::precision::Numerics;
@@ -22,10 +22,15 @@ const CATALOGUE: &[&str] = &[
     "nan:chunk=1",
     "ulp:chunk=1",
     "stale:chunk=1",
+    "swap_columns",
+    "swap_columns:op=logits",
+    "permute_columns",
+    "cancel",
     "double_bias",
     "vocab_edge",
     "swap_heads",
     "zero_kv:chunk=1",
+    "short_cache",
     "restart_positions:chunk=1",
     "rope_base",
     "norm_span",
@@ -46,6 +51,10 @@ const CATALOGUE: &[&str] = &[
     "zero_buffer",
     "wrong_element:chunk=1",
     "wrong_element:chunk=1,rank=all",
+    "swap_result",
+    "swap_result:rank=all",
+    "swap_result:op=logits,rank=all",
+    "cancel_result:rank=all",
     "partial_sum",
     "skip_collective",
     "wrong_size",
@@ -55,12 +64,36 @@ const CATALOGUE: &[&str] = &[
     "shared_gpu",
 ];
 
+/// Small faults that few tokens show. Each is tried on these tokens alone.
+const ON_FEW_TOKENS: [(&str, Extent); 3] = [
+    ("scale:by=1.02", Extent::Decode),
+    ("scale:by=1.02", Extent::LastToken),
+    ("scale:by=1.02", Extent::SixTokenRun),
+];
+
+/// The tokens that a control's fault affects.
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+pub enum Extent {
+    /// Those that its spec names.
+    #[strum(serialize = "")]
+    AsSpecified,
+    #[strum(serialize = "@decode")]
+    Decode,
+    #[strum(serialize = "@last-token")]
+    LastToken,
+    /// All the tokens of a run that is too short to have a median.
+    #[strum(serialize = "@six-token-run")]
+    SixTokenRun,
+}
+
 pub struct Control {
-    pub spec: String,
+    spec: String,
+    pub extent: Extent,
 }
 
 pub fn all() -> Vec<Control> {
-    CATALOGUE.iter().map(|spec| Control { spec: (*spec).to_owned() }).collect()
+    let specs = CATALOGUE.iter().map(|&spec| (spec, Extent::AsSpecified)).chain(ON_FEW_TOKENS);
+    specs.map(|(spec, extent)| Control { spec: spec.to_owned(), extent }).collect()
 }
 
 /// Returns the check that must detect a kind of fault. It is `None` for a kind that ends the run or
@@ -72,9 +105,10 @@ fn expected_check(kind: Kind, numerics: Numerics) -> Option<Check> {
         _ if kind.affects_weights() => Check::Weights,
         Silent | SharedGpu => Check::RollCall,
         WrongPrompt | LongPrompt => Check::Prompt,
-        Misfeed => Check::Chunks,
+        Misfeed | ShortCache => Check::Chunks,
         WrongToken => Check::Output,
-        ZeroBuffer | WrongElement | PartialSum | SkipCollective | WrongSize => Check::Collective,
+        ZeroBuffer | WrongElement | SwapResult | CancelResult | PartialSum | SkipCollective
+        | WrongSize => Check::Collective,
         DeviceError => Check::Runtime,
         // In exact mode, a value that does not fit in fixed point is a runtime error.
         Overflow if numerics.exact => Check::Runtime,
@@ -84,17 +118,30 @@ fn expected_check(kind: Kind, numerics: Numerics) -> Option<Check> {
 
 impl Control {
     pub fn only(fault: &Fault) -> Self {
-        Self { spec: fault.spec.clone() }
+        Self { spec: fault.spec.clone(), extent: Extent::AsSpecified }
     }
 
-    pub fn faults(&self, world: usize) -> Result<Vec<Fault>> {
+    /// The control's name in the table.
+    pub fn label(&self) -> String {
+        format!("{}{}", self.spec, self.extent)
+    }
+
+    /// The faults to inject, one in each trial of `case`.
+    pub fn faults(&self, world: usize, case: &CaseRecord) -> Result<Vec<Fault>> {
         // A spec parses only if it says which ranks it affects.
         if let Ok(fault) = self.spec.parse() {
             return Ok(vec![fault]);
         }
+        // The last generated token is never fed to the model.
+        let last = case.prompt.len() + case.settings.max_new_tokens.saturating_sub(1) - 1;
+        let start = match self.extent {
+            Extent::AsSpecified | Extent::SixTokenRun => String::new(),
+            Extent::Decode => format!(",token={}", case.prompt.len()),
+            Extent::LastToken => format!(",token={last}"),
+        };
         let separator = if self.spec.contains(':') { ',' } else { ':' };
         Rank::all(world)
-            .map(|rank| format!("{}{separator}rank={rank}", self.spec).parse())
+            .map(|rank| format!("{}{separator}rank={rank}{start}", self.spec).parse())
             .collect()
     }
 
@@ -103,15 +150,18 @@ impl Control {
         &self,
         fault: &Fault,
         config: &Config,
-        numerics: Numerics,
+        setup: &Setup,
         agenda: &Agenda,
         world: usize,
     ) -> Option<String> {
+        let numerics = setup.numerics;
         let why = match fault.kind {
             kind if expected_check(kind, numerics).is_none() => {
                 "it ends or only slows the run; use `tpgate --inject`"
             }
-            Kind::Ulp if !numerics.exact => "only --exact can see it",
+            Kind::Ulp if !setup.promises_same_bits() => {
+                "it shows only where the reference promises the same bits"
+            }
             Kind::Nan if numerics.exact => "fixed point has no NaN",
             Kind::SharedGpu if agenda.share_gpu => "--share-gpu allows it",
             Kind::WrongPrompt | Kind::LongPrompt if world == 1 => "there is no second rank",
@@ -177,8 +227,8 @@ mod tests {
 
     #[test]
     fn every_kind_of_fault_that_a_rank_survives_is_a_control() {
-        let tried: Vec<Kind> =
-            all().iter().map(|control| control.faults(1).unwrap()[0].kind).collect();
+        let kind = |spec: &&str| Kind::from_str(spec.split(':').next().unwrap(), false).unwrap();
+        let tried: Vec<Kind> = CATALOGUE.iter().map(kind).collect();
         let numerics = Numerics { precision: Precision::Fp32, exact: false };
         for &kind in Kind::value_variants() {
             assert_eq!(tried.contains(&kind), expected_check(kind, numerics).is_some(), "{kind}");

@@ -26,7 +26,10 @@ use tpgate_runtime::{
     suite::Suite,
 };
 
-use self::{catalogue::Control, table::Row};
+use self::{
+    catalogue::{Control, Extent},
+    table::Row,
+};
 
 const PROMPT: &str = "The night shift loaded nine crates, logged the tide at four metres, swapped two \
     batteries, and left a note under the blue kettle asking who had moved the harbour key. Nobody \
@@ -102,7 +105,17 @@ fn trial_case(job: &Job, suite: &Suite) -> Result<CaseRecord> {
         oracle: Oracle::default(),
         pieces: Vec::new(),
         make_golden: None,
+        golden_config_differences: Vec::new(),
     })
+}
+
+/// Shortens the trial case so that the model is fed six tokens in all.
+fn six_token_case(case: &CaseRecord) -> CaseRecord {
+    let mut short = case.clone();
+    short.settings.max_new_tokens = case.settings.max_new_tokens.min(4);
+    let prompt_tokens = 6 - short.settings.max_new_tokens.saturating_sub(1);
+    short.prompt.drain(..case.prompt.len().saturating_sub(prompt_tokens));
+    short
 }
 
 impl<'a> TrialRunner<'a> {
@@ -123,8 +136,8 @@ impl<'a> TrialRunner<'a> {
         Ok(Some(Self { job, suite, engine, loaded, weights, link, case: trial_case(job, suite)? }))
     }
 
-    /// Runs the trial case once and judges it. Returns `None` if the fault changed nothing.
-    fn trial(&self, fault: Option<&Fault>) -> Result<Option<Verdict>> {
+    /// Runs a case once and judges it. Returns `None` if the fault changed nothing.
+    fn trial(&self, case: &CaseRecord, fault: Option<&Fault>) -> Result<Option<Verdict>> {
         let (job, peers, checkpoint) = (self.job, self.job.peers, &self.suite.checkpoint);
         let (injector, memory_sink) = (
             FaultInjector::new(fault, checkpoint, peers.rank, peers.world)?,
@@ -146,7 +159,7 @@ impl<'a> TrialRunner<'a> {
             weights = job.digest_weights(&self.engine, &loaded)?;
         }
         let planned = PlannedCase {
-            name: self.case.name.clone(),
+            name: case.name.clone(),
             suite: self.suite.index,
             ..PlannedCase::default()
         };
@@ -165,7 +178,7 @@ impl<'a> TrialRunner<'a> {
             .into_iter()
             .chain(weights.map(Event::Weights))
             .for_each(|event| sink.record(event));
-        job.run_case(&self.engine, Some(&loaded), &self.case, &sink, &injector, false);
+        job.run_case(&self.engine, Some(&loaded), case, &sink, &injector, false);
         sink.record(Event::Done {});
 
         let all =
@@ -185,17 +198,28 @@ impl<'a> TrialRunner<'a> {
         Ok(fired.then(|| tpgate_judge::judge(&evidence)))
     }
 
+    fn clean_trial(&self, case: &CaseRecord) -> Result<Verdict> {
+        self.trial(case, None)?.context("the clean trial gave no verdict")
+    }
+
     fn row(&self, control: &Control, clean: &Verdict) -> Result<Row> {
         let (config, world) = (&self.suite.checkpoint.config, self.job.peers.world);
         let mut row = Row::new(control);
-        for fault in control.faults(world)? {
-            if let Some(why) =
-                control.skip_reason(&fault, config, self.suite.numerics, &self.job.agenda, world)
-            {
+        let short = (control.extent == Extent::SixTokenRun).then(|| six_token_case(&self.case));
+        let clean_short = short.as_ref().map(|case| self.clean_trial(case)).transpose()?;
+        let (case, clean) = short.as_ref().zip(clean_short.as_ref()).unwrap_or((&self.case, clean));
+        for fault in control.faults(world, case)? {
+            if let Some(why) = control.skip_reason(
+                &fault,
+                config,
+                &self.engine.record.setup,
+                &self.job.agenda,
+                world,
+            ) {
                 row.skip_reason = why;
                 break;
             }
-            if let Some(verdict) = self.trial(Some(&fault))? {
+            if let Some(verdict) = self.trial(case, Some(&fault))? {
                 row.add(
                     &verdict,
                     clean,
@@ -214,7 +238,10 @@ impl<'a> TrialRunner<'a> {
             (2..8).flat_map(|power| [10.0, 5.0, 2.0].map(|digit| digit / 10f64.powi(power + 1)))
         {
             let fault = format!("scale:rank={last},by={}", 1.0 + error).parse()?;
-            if self.trial(Some(&fault))?.is_none_or(|verdict| verdict.blamed_ranks != [last]) {
+            if self
+                .trial(&self.case, Some(&fault))?
+                .is_none_or(|verdict| verdict.blamed_ranks != [last])
+            {
                 break;
             }
             smallest = Some(error);
@@ -223,7 +250,7 @@ impl<'a> TrialRunner<'a> {
     }
 
     fn controls(&self, only: Option<&Fault>) -> Result<(String, Vec<Finding>)> {
-        let clean = self.trial(None)?.context("the clean trial gave no verdict")?;
+        let clean = self.clean_trial(&self.case)?;
         if clean.verdict != Outcome::Pass {
             return Ok((
                 "controls: the clean trial failed, so no fault was tried\n".to_owned(),

@@ -26,7 +26,7 @@ pub struct Row {
 impl Row {
     pub fn new(control: &Control) -> Self {
         let skip_reason = "it changes nothing in this model at this world size".to_owned();
-        Self { spec: control.spec.clone(), skip_reason, ..Self::default() }
+        Self { spec: control.label(), skip_reason, ..Self::default() }
     }
 
     pub fn add(&mut self, verdict: &Verdict, clean: &Verdict, misjudgement: Option<Finding>) {

@@ -6,11 +6,13 @@
 use tpgate_base::ids::{Op, Site};
 use tpgate_numerics::precision::Precision;
 
-use super::{Backend, ErrorSeries, Real, Setup, Sum};
+use super::{ErrorSeries, Parity, Reading, Real, Setup, Sum};
 
 /// The bound on the error between an all-reduce's result and the sum of its inputs. It allows for
 /// the rounding of the f32 sketches that are compared.
 pub const SUM: f32 = 2e-5;
+/// A value above this fraction of its bound is near it.
+pub const NEAR_BOUND: f32 = 0.5;
 /// The token bound and the median bound for runs whose only noise is f32 rounding.
 const TIGHTEST: (f32, f32) = (2e-4, 2e-5);
 /// Fewer tokens than this have no meaningful median.
@@ -18,58 +20,161 @@ const MIN_MEDIAN_ROWS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
-    /// The bound on the error of any one token.
+    /// The bound on the error of any one token, whatever its yardstick.
     pub token: f32,
     /// The bound on a site's median error over its tokens, which catches a small, steady fault.
     pub median: f32,
+    /// Whether a partial must have the same bits as the reference's.
+    pub same_bits: bool,
+    /// Whether each token is also held to its own yardstick, with prefill and decode judged apart.
+    pub uses_yardstick: bool,
 }
 
-/// An error that exceeds its bound.
+/// What a bound applies to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Breach {
+pub enum Statistic {
+    /// One token's error.
+    Error,
+    /// One token's error, held to that token's yardstick.
+    ErrorForYardstick,
+    /// One token's factor.
+    Factor,
+    /// The bits of one token's partial.
+    Bits,
+    /// The median error over the tokens of a window or of a phase.
+    Median,
+    /// The mean factor over the tokens of a phase.
+    SteadyFactor,
+}
+
+/// A measured value beside its bound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Comparison {
+    pub statistic: Statistic,
     pub position: usize,
-    pub error: Real,
+    pub value: Real,
     pub bound: f32,
-    pub of_median: bool,
+}
+
+impl Comparison {
+    /// The size of the value as a fraction of its bound.
+    pub fn ratio(&self) -> Real {
+        Real(if self.value.0 == 0.0 { 0.0 } else { self.value.0.abs() / self.bound })
+    }
 }
 
 impl Bounds {
     pub fn at(setup: &Setup, site: Site) -> Self {
-        // An embedding lookup only copies rows, and in exact mode the order of summation does not
-        // affect the result. Neither allows any error.
+        let same_bits = setup.promises_same_bits();
         let (token, median) = match setup.numerics.precision {
-            _ if site.op == Op::Embed || (setup.numerics.exact && setup.same_kernels) => (0.0, 0.0),
-            // The CPU kernels give the same bits for any sharding, so a rank and the reference
-            // never round a value in different directions.
-            _ if setup.backend == Backend::Cpu && setup.same_kernels => TIGHTEST,
+            // An embedding lookup only copies rows.
+            _ if site.op == Op::Embed || (same_bits && setup.numerics.exact) => (0.0, 0.0),
+            _ if same_bits => TIGHTEST,
             Precision::Fp32 => TIGHTEST,
             Precision::Fp16 => (2e-2, 1.5e-3),
             Precision::Bf16 => (1e-1, 5e-3),
         };
+        let rounds_differently = !same_bits && setup.numerics.precision != Precision::Fp32;
         // The LM head is a single matrix product, with no chain of roundings to magnify a
         // difference, so each of its tokens is held to the median bound.
-        Self { token: if site.op == Op::Logits { median } else { token }, median }
+        let (token, is_block) = match site.op {
+            Op::Embed | Op::Logits => (median, false),
+            Op::Attention | Op::Deltanet | Op::Mlp => (token, true),
+        };
+        let uses_yardstick = is_block && rounds_differently && !setup.is_version_1();
+        Self { token, median, same_bits, uses_yardstick }
     }
 
-    pub fn breach(self, series: &ErrorSeries) -> Option<Breach> {
-        if let Some((position, error)) = series.first_beyond(self.token) {
-            return Some(Breach { position, error, bound: self.token, of_median: false });
+    /// The smallest error that can exceed one of these bounds.
+    pub fn smallest(self) -> f32 {
+        match self {
+            Self { same_bits: true, .. } => 0.0,
+            Self { uses_yardstick: true, .. } => self.for_yardstick(Statistic::SteadyFactor, 0.0),
+            _ => self.median,
         }
-        let (position, _) = series.first_beyond(self.median)?;
-        (series.rows >= MIN_MEDIAN_ROWS && series.median.exceeds(self.median)).then_some(Breach {
-            position,
-            error: series.median,
-            bound: self.median,
-            of_median: true,
-        })
     }
 
-    /// The largest ratio of an error to its bound. It is above 1 exactly when there is a breach.
-    pub fn ratio(self, series: &ErrorSeries) -> Real {
-        let over =
-            |error: Real, bound: f32| Real(if error.0 == 0.0 { 0.0 } else { error.0 / bound });
-        let median = if series.rows >= MIN_MEDIAN_ROWS { series.median } else { Real(0.0) };
-        over(series.worst(), self.token).worse(over(median, self.median))
+    /// The bound on a statistic, given the size that it has when every rounding goes wrong.
+    ///
+    /// A correct device rounds only a few values differently, so its error stays well below the
+    /// yardstick. A factor's yardstick is a sum of terms that can cancel, and is estimated from a
+    /// few runs, so it needs a wider margin.
+    fn for_yardstick(self, statistic: Statistic, yardstick: f32) -> f32 {
+        match statistic {
+            Statistic::Error => self.token,
+            Statistic::ErrorForYardstick => self.median.max(1.5 * yardstick),
+            Statistic::Factor => self.median.max(2.0 * yardstick),
+            Statistic::Bits => 0.0,
+            Statistic::Median => self.median,
+            Statistic::SteadyFactor => (self.median / 2.0).max(2.0 * yardstick),
+        }
+    }
+
+    pub fn compare(self, statistic: Statistic, reading: Reading) -> Comparison {
+        let bound = self.for_yardstick(statistic, reading.yardstick.0);
+        Comparison { statistic, position: reading.position, value: reading.value, bound }
+    }
+
+    /// The comparisons of single tokens, except that of their bits.
+    fn of_tokens(self, parity: &Parity) -> impl Iterator<Item = Comparison> {
+        let peaks = parity.error.peaks.iter().map(move |&(position, value)| {
+            self.compare(Statistic::Error, Reading { position, value, ..Reading::default() })
+        });
+        peaks.chain(parity.phases.iter().flat_map(move |phase| {
+            let errors = phase.errors.iter().map(|error| (Statistic::ErrorForYardstick, *error));
+            let factors = phase.factors.iter().map(|factor| (Statistic::Factor, *factor));
+            factors.chain(errors).map(move |(statistic, reading)| self.compare(statistic, reading))
+        }))
+    }
+
+    /// The comparisons of statistics over many tokens.
+    fn of_many_tokens(self, parity: &Parity) -> impl Iterator<Item = Comparison> {
+        let median = move |series: &ErrorSeries| {
+            let first = series.first_beyond(self.median).or(series.peaks.last().copied())?;
+            let reading = Reading { position: first.0, value: series.median, ..Reading::default() };
+            (series.rows >= MIN_MEDIAN_ROWS).then(|| self.compare(Statistic::Median, reading))
+        };
+        let phases = parity.phases.iter();
+        let steady =
+            phases.clone().map(move |phase| self.compare(Statistic::SteadyFactor, phase.steady));
+        phases.map(|phase| &phase.error).chain([&parity.error]).filter_map(median).chain(steady)
+    }
+
+    /// The earliest comparison whose ratio is above `limit`. One of a single token is preferred,
+    /// because it locates the fault exactly.
+    pub fn first_above(self, limit: f32, parity: &Parity) -> Option<Comparison> {
+        let bits = parity.other_bits.map(|position| {
+            self.compare(
+                Statistic::Bits,
+                Reading { position, value: Real(1.0), ..Reading::default() },
+            )
+        });
+        let above = |comparison: &Comparison| comparison.ratio().exceeds(limit);
+        let position = |comparison: &Comparison| comparison.position;
+        let of_many = self.of_many_tokens(parity).filter(above).min_by_key(position);
+        // Other bits are the least informative finding, so at one position any other comes first.
+        let no_later =
+            of_many.filter(|many| bits.is_some_and(|bits| many.position <= bits.position));
+        let of_token = self.of_tokens(parity).filter(above).chain(no_later).chain(bits);
+        of_token.min_by_key(position).or(of_many)
+    }
+
+    /// The earliest comparison that exceeds its bound.
+    pub fn breach(self, parity: &Parity) -> Option<Comparison> {
+        self.first_above(1.0, parity)
+    }
+
+    /// The largest ratio of a value to its bound. It is above 1 exactly when there is a breach.
+    pub fn ratio(self, parity: &Parity) -> Real {
+        let all = self.of_tokens(parity).chain(self.of_many_tokens(parity));
+        let worst = all.map(|comparison| comparison.ratio()).fold(Real(0.0), Real::worse);
+        if parity.other_bits.is_some() && !worst.exceeds(1.0) { Real(f32::INFINITY) } else { worst }
+    }
+
+    /// Whether the measurement has all that these bounds apply to, for this many tokens.
+    pub fn is_complete(self, parity: &Parity, rows: usize) -> bool {
+        let in_phases = parity.phases.iter().fold(0, |sum, it| it.error.rows.saturating_add(sum));
+        parity.error.rows == rows && (in_phases == rows || !self.uses_yardstick)
     }
 }
 

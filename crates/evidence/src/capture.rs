@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::{Deserialize, Serialize};
 use tpgate_base::{
@@ -13,6 +13,9 @@ use tpgate_base::{
     text::word,
 };
 use tpgate_numerics::Values;
+
+/// The format version of a capture.
+pub const SCHEMA: u32 = 1;
 
 /// The run, site and token position at which the tensors were captured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,16 +84,17 @@ impl Capture {
             .and_then(|entries| entries.get("tpgate"))
             .context("it has no `tpgate` metadata")?;
         let place: CapturePoint = tpgate_base::files::parse_json(metadata)?;
-        ensure!(place.schema == super::SCHEMA, "`schema` is {}; upgrade tpgate", place.schema);
+        ensure!(place.schema == SCHEMA, "`schema` is {}; upgrade tpgate", place.schema);
         let mut tables = BTreeMap::new();
         for (name, view) in SafeTensors::deserialize(bytes)?.iter() {
             let values = match view.dtype() {
                 Dtype::I64 => Values::Fixed(
                     view.data().as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
                 ),
-                _ => Values::Real(
+                Dtype::F32 => Values::Real(
                     view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
                 ),
+                other => bail!("`{name}` is {other}, and not F32 or I64"),
             };
             let cols =
                 view.shape().last().copied().filter(|&cols| cols > 0).context("an empty tensor")?;

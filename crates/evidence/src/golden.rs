@@ -3,9 +3,13 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde_json::Value;
 use tpgate_base::{digest::Digest, ids::TokenId};
 use tpgate_numerics::precision::Precision;
+
+/// The newest format version of a golden. Version 1 has no `config` and no `eos_token_ids`.
+const SCHEMA: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,6 +24,35 @@ pub struct Golden {
     pub embedding: Option<Vec<f32>>,
     /// The digest of each checkpoint tensor, as it is stored in the checkpoint.
     pub digests: BTreeMap<String, Digest>,
+    /// The checkpoint's `config.json`.
+    #[serde(default)]
+    pub config: Option<Json>,
+    /// The tokens after which generation ends.
+    #[serde(default)]
+    pub eos_token_ids: Option<Vec<TokenId>>,
+}
+
+/// Any JSON value. Between processes it travels as text, because bincode needs to know the type of
+/// what it reads.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Json(pub Value);
+
+impl Serialize for Json {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            return self.0.serialize(serializer);
+        }
+        serde_json::to_string(&self.0).map_err(ser::Error::custom)?.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Json {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            return Value::deserialize(deserializer).map(Self);
+        }
+        String::deserialize(deserializer)?.parse().map(Self).map_err(de::Error::custom)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,7 +67,12 @@ pub struct Step {
 
 impl Golden {
     pub fn read(path: &Path, asked: Option<Precision>) -> Result<Self> {
-        let golden: Self = tpgate_base::files::read_versioned(path, 1)?;
+        let golden: Self = tpgate_base::files::read_versioned(path, SCHEMA)?;
+        ensure!(
+            golden.schema == 1 || (golden.config.is_some() && golden.eos_token_ids.is_some()),
+            "{}: `config` or `eos_token_ids` is missing; make it again",
+            path.display()
+        );
         let lists_its_token = |step: &Step| step.top.iter().any(|(token, _)| *token == step.token);
         ensure!(
             golden.steps.iter().all(lists_its_token),

@@ -21,7 +21,9 @@ pub mod trace_journal;
 pub use collective::{Call, Probe, Reduction};
 pub use finding::{Finding, FindingKind};
 pub use journal::Journal;
-pub use measure::{ChunkSchedule, ErrorSeries, Parity, Recheck, Split, Sum, Window};
+pub use measure::{
+    ChunkSchedule, ErrorSeries, Parity, Phase, Reading, Recheck, Split, Sum, Window,
+};
 pub use names::{Backend, DeviceId, RunId};
 pub use number::Real;
 pub use oracle::{Oracle, Task, Thresholds};
@@ -30,8 +32,8 @@ pub use records::*;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{ids::Rank, progress::Progress};
 
-/// The format version of a run folder and of its journals.
-pub const SCHEMA: u32 = 1;
+/// The format version in which a run folder and its journals are written. Version 1 is still read.
+pub const SCHEMA: u32 = 2;
 
 /// One line of a journal. The lines after a `Model`, `Case` or `Run` event belong to that model,
 /// case or run.

@@ -90,6 +90,43 @@ pub struct Parity {
     pub site: Site,
     pub subject: Rank,
     pub error: ErrorSeries,
+    /// The first token whose partial has other bits than the reference's, if equal bits are
+    /// promised.
+    #[serde(default)]
+    pub other_bits: Option<usize>,
+    /// The prompt's tokens and the generated ones, measured apart, if the bounds use a yardstick.
+    #[serde(default)]
+    pub phases: Vec<Phase>,
+}
+
+impl Parity {
+    /// A measurement that consists of the tokens' errors alone.
+    pub fn new(site: Site, subject: Rank, error: ErrorSeries) -> Self {
+        Self { site, subject, error, other_bits: None, phases: Vec::new() }
+    }
+}
+
+/// A measured value, and the size that rounding alone can give it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    pub position: usize,
+    pub value: Real,
+    /// The root mean square of the same value over runs of the reference in which every rounding
+    /// goes one step wrong. It is 0 if all values were so small that those runs were not needed.
+    pub yardstick: Real,
+}
+
+/// The measurements of a window's prefill tokens, or of its generated tokens.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Phase {
+    pub error: ErrorSeries,
+    /// Each token's error that comes closer to its bound than all those before it.
+    pub errors: Vec<Reading>,
+    /// The same for the tokens' factors. A factor is the slope of the partial's regression on the
+    /// reference's, less 1, so it is 0.02 for a partial that is 2% too large.
+    pub factors: Vec<Reading>,
+    /// The mean of the factors, at the first token that has at least half of it.
+    pub steady: Reading,
 }
 
 /// The first token for which ranks hold different results.

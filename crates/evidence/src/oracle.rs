@@ -30,6 +30,13 @@ pub struct Oracle {
     pub kv_cache_rows: Option<usize>,
     pub thresholds: Thresholds,
     pub golden: Option<Golden>,
+    /// Whether the case turns thinking off, so that the text must have no `<think>`.
+    #[serde(default)]
+    pub no_thinking: bool,
+    /// Whether the run may generate more tokens than the case asks for. The expected continuation
+    /// then covers only the start of the output.
+    #[serde(default)]
+    pub only_start: bool,
 }
 
 impl Oracle {

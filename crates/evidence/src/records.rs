@@ -106,6 +106,22 @@ pub struct Setup {
     /// Whether the reference runs on the ranks' own kernels, and not on another back end.
     pub same_kernels: bool,
     pub sites: Vec<Site>,
+    /// The key from which the keys of all sketches are derived. Each run has another.
+    #[serde(default)]
+    pub sketch_key: Option<Digest>,
+}
+
+impl Setup {
+    /// Whether a correct partial has the reference's bits. The CPU kernels give the same bits for
+    /// any sharding, and in exact mode so do all the others.
+    pub fn promises_same_bits(&self) -> bool {
+        self.same_kernels && (self.numerics.exact || self.backend == Backend::Cpu)
+    }
+
+    /// Whether this is from a run folder of version 1, which lacks some of today's evidence.
+    pub fn is_version_1(&self) -> bool {
+        self.sketch_key.is_none()
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -163,6 +179,10 @@ pub struct CaseRecord {
     pub pieces: Vec<(TokenId, String)>,
     /// The command that makes a golden for this case.
     pub make_golden: Option<String>,
+    /// How this rank's config differs from the one that the golden was made with. It is empty if
+    /// the two compute the same.
+    #[serde(default)]
+    pub golden_config_differences: Vec<String>,
 }
 
 impl CaseRecord {

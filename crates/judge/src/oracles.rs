@@ -3,6 +3,8 @@
 use tpgate_base::{ids::TokenId, text};
 use tpgate_evidence::Oracle;
 
+const THINK: &str = "<think>";
+
 fn normalised(text: &str) -> String {
     // Converting to upper case first makes letters such as ß equal to their expanded form, ss.
     text.to_uppercase().to_lowercase().split_whitespace().collect::<Vec<_>>().join(" ")
@@ -15,6 +17,18 @@ pub fn ned(a: &str, b: &str) -> f64 {
     strsim::levenshtein(&a, &b) as f64 / a.chars().count().max(b.chars().count()).max(1) as f64
 }
 
+/// Whether `answer` occurs in `text`, and not only inside a longer run of ASCII letters or digits.
+/// Other scripts get no such rule, since many of them put no spaces between words.
+fn contains_answer(text: &str, answer: &str) -> bool {
+    let is_word = |c: char| c.is_ascii_alphanumeric();
+    let joins = |left: &str, right: &str| left.ends_with(is_word) && right.starts_with(is_word);
+    text.char_indices().any(|(at, _)| {
+        let (before, rest) = text.split_at(at);
+        rest.strip_prefix(answer)
+            .is_some_and(|after| !joins(before, answer) && !joins(answer, after))
+    })
+}
+
 pub fn quoted(text: &str) -> String {
     format!("\"{}\"", text::printable(&text::shorten(text, 120)))
 }
@@ -22,8 +36,11 @@ pub fn quoted(text: &str) -> String {
 /// Returns one message for each of the manifest's expected outputs that is not met.
 pub fn text_misses(oracle: &Oracle, tokens: Option<&[TokenId]>, text: Option<&str>) -> Vec<String> {
     let mut misses = Vec::new();
-    if let Some((ids, wanted)) =
-        tokens.zip(oracle.continuation_token_ids.as_deref()).filter(|(a, b)| a != b)
+    let differ = |(ids, wanted): &(&[TokenId], &[TokenId])| match oracle.only_start {
+        true => !ids.starts_with(wanted),
+        false => ids != wanted,
+    };
+    if let Some((ids, wanted)) = tokens.zip(oracle.continuation_token_ids.as_deref()).filter(differ)
     {
         let at = ids.iter().zip(wanted).take_while(|(a, b)| a == b).count();
         let token =
@@ -36,7 +53,10 @@ pub fn text_misses(oracle: &Oracle, tokens: Option<&[TokenId]>, text: Option<&st
     }
     let Some(text) = text else { return misses };
     if let Some(wanted) = &oracle.continuation_text {
-        let (distance, bound) = (ned(text, wanted), oracle.thresholds.ned);
+        let length =
+            if oracle.only_start { normalised(wanted).chars().count() } else { usize::MAX };
+        let compared: String = normalised(text).chars().take(length).collect();
+        let (distance, bound) = (ned(&compared, wanted), oracle.thresholds.ned);
         if distance > bound {
             misses.push(format!(
                 "the text is {distance:.2} from `expected_continuation_text` in edit distance; \
@@ -46,7 +66,14 @@ pub fn text_misses(oracle: &Oracle, tokens: Option<&[TokenId]>, text: Option<&st
             ));
         }
     }
-    let has = |answer: &String| normalised(text).contains(&normalised(answer));
+    let golden_thinks = oracle.golden.as_ref().is_some_and(|golden| golden.text.contains(THINK));
+    if oracle.no_thinking && text.contains(THINK) && !golden_thinks {
+        misses.push(format!(
+            "the text has {THINK} although `enable_thinking` is false\ngot {}",
+            quoted(text)
+        ));
+    }
+    let has = |answer: &String| contains_answer(&normalised(text), &normalised(answer));
     if let Some(answers) = oracle.answers.as_ref().filter(|answers| !answers.iter().any(has)) {
         misses.push(format!(
             "the text has none of `expected_answers`\ngot {}\nexpected {}",

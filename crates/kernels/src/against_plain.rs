@@ -1,7 +1,9 @@
 //! Compares a back end with the plain kernels, by running every kernel on awkward shapes.
 
 use anyhow::Result;
-use tpgate_numerics::{Sampling, precision::Precision, seeded::SplitMix64, weight::Weight};
+use tpgate_numerics::{
+    Sampling, SketchKey, precision::Precision, seeded::SplitMix64, weight::Weight,
+};
 
 use super::{Activation, DeltaRuleInputs, Kernels, Tensor, plain::Plain};
 
@@ -130,8 +132,12 @@ impl Harness<'_> {
         self.record_tensor("rope", false, &k.rope(&x, &cos_sin, 20)?)?;
         self.record_tensor("convolve", false, &k.convolve(&x, &taps)?)?;
         let fixed = (0..90).map(|_| self.random.bits() as i64 >> 30).collect();
-        for x in [x, k.upload(2, 45, super::Values::Fixed(fixed))?] {
-            let summaries = k.summarize(&x)?;
+        self.record_tensor("perturb", true, &k.perturb(&x, u32::MAX - 99)?)?;
+        let wide = self.tensor(2, 9001)?;
+        let tensors = [x, wide, k.upload(2, 45, super::Values::Fixed(fixed))?];
+        let keys = [SketchKey::Fixed, SketchKey::Keyed(u32::MAX - 3)];
+        for (x, key) in tensors.iter().flat_map(|x| keys.map(|key| (x, key))) {
+            let summaries = k.summarize(x, key)?;
             self.record("sketch", false, summaries.iter().flat_map(|row| row.sketch));
             self.record("norm", false, summaries.iter().map(|row| row.norm));
             let halves =
@@ -143,7 +149,7 @@ impl Harness<'_> {
 
     fn attention(&mut self, dim: usize, chunks: &[usize], scale: f32) -> Result<()> {
         let (k, kv_head_of) = (self.k, [0, 1, 1]);
-        let (mut cache, mut start, mut outputs) = (k.new_cache(2, dim), 0, Vec::new());
+        let (mut cache, mut start, mut outputs) = (k.new_cache(2, dim, 300), 0, Vec::new());
         for &tokens in chunks {
             let q = k.tensor(tokens, 3 * dim, self.values(tokens * 3 * dim, scale))?;
             let keys = k.tensor(tokens, 2 * dim, self.values(tokens * 2 * dim, scale))?;
@@ -151,12 +157,13 @@ impl Harness<'_> {
             outputs.push(k.attend(&q, &cache, start, &kv_head_of)?);
             start += tokens;
         }
+        self.record_tensor("read_cache", true, &k.stack(&k.read_cache(&cache, start - 1)?)?)?;
         self.record_tensor("attend", false, &k.stack(&outputs)?)
     }
 
     /// A NaN must not reach earlier tokens, or a fault would be blamed on the wrong one.
     fn causality(&mut self) -> Result<()> {
-        let (k, mut cache) = (self.k, self.k.new_cache(1, 4));
+        let (k, mut cache) = (self.k, self.k.new_cache(1, 4, 3));
         let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat())?;
         k.store(&mut cache, 0, &x, &x)?;
         let out = k.read(&k.attend(&x, &cache, 0, &[0])?)?;

@@ -8,6 +8,8 @@
 pub mod against_plain;
 pub mod cpu;
 pub mod cuda;
+mod forward;
+mod perturbed;
 pub mod plain;
 mod tensor;
 #[cfg(test)]
@@ -16,10 +18,11 @@ mod tests;
 use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
+pub use perturbed::Perturbed;
 pub use tensor::{KvCache, Matrix, Tensor};
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
-    Sampling, Summary, Values,
+    Sampling, SketchKey, Summary, Values,
     precision::Numerics,
     weight::{LazyWeight, Weight},
 };
@@ -100,9 +103,12 @@ pub trait Kernels: Send + Sync {
     /// row of `cos_sin` holds one token's cosines and then its sines.
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor>;
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache;
+    /// An empty KV cache that can hold up to `capacity` positions.
+    fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache;
     /// Stores keys and values from position `start` on.
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
+    /// Returns the keys and the values of the first `rows` positions, of which there must be some.
+    fn read_cache(&self, cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
     /// Causal attention for the tokens from position `start` on. `kv_of` gives the KV head that
     /// each query head reads.
     fn attend(
@@ -121,7 +127,10 @@ pub trait Kernels: Send + Sync {
     /// `[value heads × key_dim, value_dim]`.
     fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)>;
 
-    fn summarize(&self, x: &Tensor) -> Result<Vec<Summary>>;
+    fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
+    /// Moves each element to a neighbouring value of the run's precision, up or down as `key`
+    /// decides.
+    fn perturb(&self, x: &Tensor, key: u32) -> Result<Tensor>;
     /// Picks a token from one row of logits. It is greedy without `sampling`, and otherwise samples
     /// using `draw`, a random number in `[0, 1)`.
     fn sample(&self, logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
@@ -185,6 +194,12 @@ macro_rules! host_methods {
 
         fn stack(&self, parts: &[Tensor]) -> Result<Tensor> {
             Ok(Tensor::host_stack(parts))
+        }
+
+        fn perturb(&self, x: &Tensor, key: u32) -> Result<Tensor> {
+            let mut values = x.host().into_owned();
+            self.numerics().precision.perturb_all(&mut values, key);
+            self.upload(x.rows, x.cols, Values::Real(values))
         }
 
         fn sample(

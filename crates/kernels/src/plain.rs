@@ -6,7 +6,7 @@ use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
 use tpgate_base::ids::TokenId;
-use tpgate_numerics::{Sampling, Summary, Values, precision::Numerics, weight::Weight};
+use tpgate_numerics::{Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight};
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 
@@ -140,17 +140,23 @@ impl Kernels for Plain {
         })
     }
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache {
-        KvCache::new(heads, head_dim, KvRows::default())
+    fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
+        KvCache::new(heads, head_dim, capacity, KvRows::default())
     }
 
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        let (keys, values) = cache.data_mut::<KvRows>();
+        let (keys, values) = cache.extend_to::<KvRows>(start + k.rows)?;
         for (all, new) in [(keys, k), (values, v)] {
             all.resize(all.len().max((start + new.rows) * new.cols), 0.0);
             all[start * new.cols..][..new.len()].copy_from_slice(&new.host());
         }
         Ok(())
+    }
+
+    fn read_cache(&self, cache: &KvCache, rows: usize) -> Result<[Tensor; 2]> {
+        let ((keys, values), cols) = (cache.data::<KvRows>(), cache.heads * cache.head_dim);
+        let first = |all: &Vec<f32>| Values::Real(all[..rows * cols].to_vec());
+        Ok([keys, values].map(|all| Tensor::on_host(rows, cols, first(all))))
     }
 
     fn attend(
@@ -220,7 +226,7 @@ impl Kernels for Plain {
         Ok((self.rounded(inputs.qkv.rows, heads * dv, out)?, self.upload(state.rows, dv, cells)?))
     }
 
-    fn summarize(&self, x: &Tensor) -> Result<Vec<Summary>> {
-        Ok(Summary::of_rows(x.data(), x.cols))
+    fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>> {
+        Ok(Summary::of_rows(x.data(), x.cols, key))
     }
 }

@@ -3,6 +3,7 @@
 
 use std::{any::Any, borrow::Cow, ops::Range, sync::Arc};
 
+use anyhow::{Result, ensure};
 use tpgate_numerics::Values;
 
 type BackendData = dyn Any + Send + Sync;
@@ -97,19 +98,39 @@ impl Matrix {
 pub struct KvCache {
     pub heads: usize,
     pub head_dim: usize,
+    capacity: usize,
+    rows: usize,
     data: Box<BackendData>,
 }
 
 impl KvCache {
-    pub(super) fn new(heads: usize, head_dim: usize, data: impl Any + Send + Sync) -> Self {
-        Self { heads, head_dim, data: Box::new(data) }
+    pub(super) fn new(
+        heads: usize,
+        head_dim: usize,
+        capacity: usize,
+        data: impl Any + Send + Sync,
+    ) -> Self {
+        Self { heads, head_dim, capacity, rows: 0, data: Box::new(data) }
+    }
+
+    /// How many positions it can hold.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// How many positions it holds.
+    pub fn rows(&self) -> usize {
+        self.rows
     }
 
     pub(super) fn data<T: Any>(&self) -> &T {
         self.data.downcast_ref().expect(WRONG_BACKEND)
     }
 
-    pub(super) fn data_mut<T: Any>(&mut self) -> &mut T {
-        self.data.downcast_mut().expect(WRONG_BACKEND)
+    /// Returns the back end's data, so that it can store the rows before position `end`.
+    pub(super) fn extend_to<T: Any>(&mut self, end: usize) -> Result<&mut T> {
+        ensure!(end <= self.capacity, "the KV cache is full at {} rows", self.capacity);
+        self.rows = self.rows.max(end);
+        Ok(self.data.downcast_mut().expect(WRONG_BACKEND))
     }
 }

@@ -96,7 +96,8 @@ fn bf16_attention_matches_plain_with_odd_head_sizes_and_unrounded_queries() {
             let query: Vec<f32> = (0..20 * dim).map(|_| random.centred() * 4.0).collect();
             let mut keys = query.clone();
             numerics.precision.round_all(&mut keys);
-            let (keys, mut cache) = (k.tensor(20, dim, keys).unwrap(), k.new_cache(1, dim));
+            let (keys, mut cache) =
+                (k.tensor(20, dim, keys).unwrap(), k.new_cache(1, dim, usize::MAX));
             k.store(&mut cache, 0, &keys, &keys).unwrap();
             k.read(&k.attend(&k.tensor(20, dim, query).unwrap(), &cache, 0, &[0]).unwrap()).unwrap()
         };
@@ -109,7 +110,7 @@ fn bf16_attention_matches_plain_with_odd_head_sizes_and_unrounded_queries() {
 fn a_nan_does_not_reach_earlier_tokens() {
     let k = cpu(Path::detect(), 1, Precision::Bf16, false);
     let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat()).unwrap();
-    let mut cache = k.new_cache(1, 4);
+    let mut cache = k.new_cache(1, 4, usize::MAX);
     k.store(&mut cache, 0, &x, &x).unwrap();
     let out = k.read(&k.attend(&x, &cache, 0, &[0]).unwrap()).unwrap();
     assert!(out[..8].iter().all(|v| v.is_finite()) && out[8..].iter().all(|v| v.is_nan()));

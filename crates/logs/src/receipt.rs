@@ -106,6 +106,7 @@ mod tests {
                     case,
                     run,
                     kv_rows: 256,
+                    kv_rows_used: Vec::new(),
                     digest,
                     chunks,
                 }

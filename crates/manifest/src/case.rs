@@ -69,6 +69,17 @@ pub struct Case {
     pub golden: Option<Golden>,
 }
 
+/// What a case produces, which decides what its golden holds.
+#[derive(PartialEq, strum::Display)]
+enum Decoding {
+    #[strum(serialize = "a greedy")]
+    Greedy,
+    #[strum(serialize = "a sampled")]
+    Sampled,
+    #[strum(serialize = "an embedding")]
+    Embedding,
+}
+
 impl Case {
     pub(super) fn validate(&self, task: Task) -> Result<()> {
         let name_length = tpgate_base::text::word(&self.name).len();
@@ -128,6 +139,23 @@ impl Case {
         Ok(())
     }
 
+    /// Refuses a golden that was made for another kind of case, since it would check too little.
+    pub(super) fn accept_golden(&mut self, golden: Golden, task: Task) -> Result<()> {
+        let made_for = match (&golden.embedding, &golden.steps[..]) {
+            (Some(_), _) => Decoding::Embedding,
+            (None, []) => Decoding::Sampled,
+            (None, _) => Decoding::Greedy,
+        };
+        let own = match task {
+            Task::Embedding => Decoding::Embedding,
+            _ if self.sampling().is_some() => Decoding::Sampled,
+            Task::TextGeneration | Task::TextContinuation => Decoding::Greedy,
+        };
+        ensure!(made_for == own, "made for {made_for} case, and this is {own} one; make it again");
+        self.golden = Some(golden);
+        Ok(())
+    }
+
     pub fn text(&self) -> String {
         match &self.prompt_repeat {
             Some(repeat) => {
@@ -168,6 +196,8 @@ impl Case {
             kv_cache_rows: self.expected_kv_cache_rows,
             thresholds: self.thresholds,
             golden: self.golden.clone(),
+            no_thinking: self.enable_thinking == Some(false),
+            only_start: false,
         }
     }
 }

@@ -20,12 +20,16 @@ pub enum Kind {
     Nan,
     Ulp,
     Stale,
+    SwapColumns,
+    PermuteColumns,
+    Cancel,
     DoubleBias,
     VocabEdge,
     DeviceError,
     // Faults inside an attention or DeltaNet block.
     SwapHeads,
     ZeroKv,
+    ShortCache,
     RestartPositions,
     RopeBase,
     NormSpan,
@@ -47,6 +51,8 @@ pub enum Kind {
     // Faults in an all-reduce.
     ZeroBuffer,
     WrongElement,
+    SwapResult,
+    CancelResult,
     PartialSum,
     SkipCollective,
     WrongSize,
@@ -70,9 +76,8 @@ impl Kind {
     pub fn op(self) -> Option<Op> {
         use Kind::*;
         match self {
-            SwapHeads | ZeroKv | RestartPositions | RopeBase | NormSpan | Overflow | WrongHeads => {
-                Some(Op::Attention)
-            }
+            SwapHeads | ZeroKv | ShortCache | RestartPositions | RopeBase | NormSpan | Overflow
+            | WrongHeads => Some(Op::Attention),
             StaleState | DropState | Slab => Some(Op::Deltanet),
             VocabEdge | BadReference | WrongToken => Some(Op::Logits),
             ReplayChunk | Misfeed | WrongPrompt | LongPrompt | Silent | SharedGpu => {

@@ -2,6 +2,7 @@
 //! (oracles) to check against.
 
 mod case;
+mod case_files;
 mod family_notes;
 pub mod fault;
 mod find;
@@ -18,6 +19,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 pub use case::{Case, Tier};
+use case_files::CaseFile;
 pub use family_notes::FamilyNotes;
 pub use find::{find, find_notes};
 use schemars::JsonSchema;
@@ -71,7 +73,7 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn parse(text: &str) -> Result<Self> {
-        let mut manifest: Self = files::parse_json(text)?;
+        let mut manifest: Self = files::parse_unambiguous_json(text)?;
         manifest.validate()?;
         let other_engine_keys = [
             ("bundle", &manifest.bundle),
@@ -121,12 +123,15 @@ impl Manifest {
         }
         manifest.path = Some(path.to_owned());
         for case in &mut manifest.testcases {
-            if let Some(file) = find_case_file(path, "thresholds", &case.name) {
-                case.thresholds = thresholds::read(&file, &mut manifest.ignored)?;
+            if let Some(file) = CaseFile::Thresholds.find(path, &case.name) {
+                case.thresholds =
+                    thresholds::read(&file, case, manifest.task, &mut manifest.ignored)?;
             }
-            case.golden = find_case_file(path, "goldens", &case.name)
-                .map(|file| golden::Golden::read(&file, case.reference_precision))
-                .transpose()?;
+            if let Some(file) = CaseFile::Golden.find(path, &case.name) {
+                let golden = golden::Golden::read(&file, case.reference_precision)?;
+                case.accept_golden(golden, manifest.task)
+                    .with_context(|| file.display().to_string())?;
+            }
         }
         Ok(manifest)
     }
@@ -171,19 +176,13 @@ impl Manifest {
     }
 }
 
-/// Finds `<kind>/<case>.json`, looking in the manifest's folder and then in its parent.
-fn find_case_file(manifest: &Path, kind: &str, case: &str) -> Option<PathBuf> {
-    let plain = (!case.contains('/')).then(|| case.to_owned());
-    let names: Vec<String> = plain.into_iter().chain([tpgate_base::text::word(case)]).collect();
-    let folders = [manifest.with_file_name(kind), manifest.with_file_name(format!("../{kind}"))];
-    let mut files = folders
-        .iter()
-        .flat_map(|folder| names.iter().map(move |name| folder.join(format!("{name}.json"))));
-    files.find(|file| file.symlink_metadata().is_ok())
-}
-
+/// Reads the manifests that `paths` name or contain. It refuses a golden or a threshold file beside
+/// them that belongs to no case.
 pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Manifest>> {
-    find(paths)?.iter().map(|path| Manifest::load(path)).collect()
+    let manifests: Vec<Manifest> =
+        find(paths)?.iter().map(|path| Manifest::load(path)).collect::<Result<_>>()?;
+    case_files::refuse_unused(&manifests)?;
+    Ok(manifests)
 }
 
 /// Keeps the cases that `names` and `tier` select, and drops any manifest that has no case left.

@@ -11,7 +11,7 @@ fn valid_files() -> Value {
     json!({
         "manifest": {"name": "m", "hf_id": "a/b", "precision": "half", "prefill_chunk": 2, "testcases": [{
             "name": "c", "prompt_repeat": {"text": "a", "separator": " ", "count": 9, "suffix": "."},
-            "max_new_tokens": 3, "temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1,
+            "max_new_tokens": 3, "temperature": 1.0, "top_k": 1, "top_p": 1.0, "min_p": 0.0,
             "repetition_penalty": 1.1, "determinism_reruns": 1, "expected_answers": ["a"],
         }]},
         "thresholds": {"threshold_overrides": {"contract_ned_threshold": 0.2}},

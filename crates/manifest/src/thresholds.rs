@@ -2,22 +2,35 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tpgate_evidence::Thresholds;
+use tpgate_base::files;
+use tpgate_evidence::{Task, Thresholds};
+
+use super::Case;
 
 const NED: &str = "contract_ned_threshold";
 const COSINE: &str = "contract_cosine_threshold";
 
-/// Reads one file. It may also hold another engine's thresholds, whose keys are added to `ignored`.
-pub fn read(path: &Path, ignored: &mut Vec<String>) -> Result<Thresholds> {
+/// Reads a case's file. It may also hold thresholds for comparisons that only another engine makes,
+/// whose keys are added to `ignored`.
+pub fn read(path: &Path, case: &Case, task: Task, ignored: &mut Vec<String>) -> Result<Thresholds> {
     #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
     struct File {
         threshold_overrides: Map<String, Value>,
     }
     let (mut thresholds, file) = (Thresholds::default(), path.display());
-    for (key, value) in tpgate_base::files::read_json::<File>(path)?.threshold_overrides {
+    let parsed: File = files::parse_unambiguous_json(&files::read_text(path)?)
+        .with_context(|| file.to_string())?;
+    for (key, value) in parsed.threshold_overrides {
+        let has_no_use = match key.as_str() {
+            NED => case.expected_continuation_text.is_none(),
+            COSINE => task != Task::Embedding,
+            _ => true,
+        };
+        ignored.extend(has_no_use.then(|| format!("threshold_overrides.{key}")));
         let nearest = tpgate_base::text::nearest(&key, [NED, COSINE]);
         match (key.as_str(), value.as_f64()) {
             (NED, Some(ned)) if (0.0..1.0).contains(&ned) => thresholds.ned = ned,
@@ -30,7 +43,7 @@ pub fn read(path: &Path, ignored: &mut Vec<String>) -> Result<Thresholds> {
             _ if strsim::damerau_levenshtein(&key.to_lowercase(), nearest) <= 2 => {
                 bail!("{file}: unknown key `{key}`; did you mean `{nearest}`?")
             }
-            _ => ignored.push(format!("threshold_overrides.{key}")),
+            _ => {}
         }
     }
     Ok(thresholds)

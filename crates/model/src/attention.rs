@@ -37,12 +37,16 @@ impl Attention {
         })
     }
 
+    pub fn new_cache(&self, k: &dyn Kernels, capacity: usize) -> KvCache {
+        k.new_cache(self.heads.shared.len(), self.head_dim, capacity)
+    }
+
     pub fn forward(
         &self,
         k: &dyn Kernels,
         x: &Tensor,
         positions: &Positions,
-        cache: &mut Option<KvCache>,
+        cache: &mut KvCache,
     ) -> Result<Tensor> {
         let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
         let (mut queries, mut keys) = (self.q_proj.apply(k, x)?, self.k_proj.apply(k, x)?);
@@ -57,7 +61,6 @@ impl Attention {
         }
         let (start, cos_sin) = (positions.range.start, positions.cos_sin(k)?);
         let (queries, keys) = (k.rope(&queries, cos_sin, dim)?, k.rope(&keys, cos_sin, dim)?);
-        let cache = cache.get_or_insert_with(|| k.new_cache(self.heads.shared.len(), dim));
         k.store(cache, start, &keys, &self.v_proj.apply(k, x)?)?;
         let attended = k.attend(&queries, cache, start, &self.heads.shared_of)?;
         match gate {

@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Config, DeltaConfig, layout::Role, plan::ShardSpec};
-use tpgate_kernels::{Kernels, KvCache, Tensor};
+use tpgate_kernels::{Kernels, KvCache, Perturbed, Tensor};
 
 use super::{
     Positions,
@@ -19,8 +19,45 @@ use super::{
 /// cannot inherit it.
 #[derive(Default)]
 pub struct LayerState {
+    /// How many positions a KV cache may hold. There is no limit by default.
+    kv_capacity: Option<usize>,
     cache: Option<KvCache>,
     recurrent: Option<DeltaNetState>,
+}
+
+/// The state of a block at an earlier position. A KV cache only grows, so it needs no copy.
+pub(crate) struct Snapshot {
+    kv_rows: usize,
+    recurrent: Option<DeltaNetState>,
+}
+
+impl LayerState {
+    pub fn with_kv_capacity(rows: usize) -> Self {
+        Self { kv_capacity: Some(rows), ..Self::default() }
+    }
+
+    /// The KV cache, if this is an attention block that has been run.
+    pub fn cache(&self) -> Option<&KvCache> {
+        self.cache.as_ref()
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            kv_rows: self.cache().map_or(0, KvCache::rows),
+            recurrent: self.recurrent.clone(),
+        }
+    }
+
+    /// A copy of the state at the time of a snapshot, with its keys and values perturbed.
+    pub(crate) fn perturbed_copy(&self, k: &Perturbed, at: &Snapshot) -> Result<Self> {
+        let mut copy = Self { recurrent: at.recurrent.clone(), ..Self::default() };
+        if let Some(cache) = self.cache().filter(|_| at.kv_rows > 0) {
+            let [keys, values] = k.read_cache(cache, at.kv_rows)?;
+            let empty = k.new_cache(cache.heads, cache.head_dim, cache.capacity());
+            k.store(copy.cache.insert(empty), 0, &k.apply(keys)?, &k.apply(values)?)?;
+        }
+        Ok(copy)
+    }
 }
 
 enum Mixer {
@@ -62,7 +99,11 @@ impl Block {
     ) -> Result<Tensor> {
         let x = self.norm.apply(k, x)?;
         match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(k, &x, positions, &mut state.cache),
+            Mixer::Attention(attention) => {
+                let capacity = state.kv_capacity.unwrap_or(usize::MAX);
+                let cache = state.cache.get_or_insert_with(|| attention.new_cache(k, capacity));
+                attention.forward(k, &x, positions, cache)
+            }
             Mixer::DeltaNet(deltanet) => deltanet.forward(k, &x, &mut state.recurrent),
             Mixer::Mlp(mlp) => mlp.forward(k, &x),
         }

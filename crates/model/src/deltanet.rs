@@ -26,6 +26,7 @@ pub struct DeltaNet {
     key_head_of: Vec<usize>,
 }
 
+#[derive(Clone)]
 pub struct DeltaNetState {
     /// The convolution's last `taps - 1` inputs, which may come from several short chunks.
     conv_inputs: Tensor,

@@ -97,8 +97,8 @@ impl Model {
     }
 
     /// Returns an empty KV cache or recurrent state for each sublayer, to start a new sequence.
-    pub fn new_state(&self) -> Vec<LayerState> {
-        self.layers.iter().map(|_| LayerState::default()).collect()
+    pub fn new_state(&self, kv_capacity: usize) -> Vec<LayerState> {
+        self.layers.iter().map(|_| LayerState::with_kv_capacity(kv_capacity)).collect()
     }
 
     /// Runs `tokens`, the first of which is at position `start`, through all layers. Returns the

@@ -9,5 +9,5 @@ mod values;
 pub mod weight;
 
 pub use sampling::Sampling;
-pub use summary::{SKETCH, Summary};
+pub use summary::{SKETCH, SketchKey, Summary};
 pub use values::{FIXED_LIMIT, FIXED_ONE, OVERFLOW, Values};

@@ -5,6 +5,8 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::weight::column_key;
+
 #[derive(
     Clone,
     Copy,
@@ -31,6 +33,27 @@ pub enum Precision {
 impl Precision {
     pub fn bytes(self) -> usize {
         if self == Self::Fp32 { 4 } else { 2 }
+    }
+
+    /// How far to move a value so that it rounds to one of its two neighbours: by the first number
+    /// times its size, and by at least the second, which is the step between subnormal values.
+    pub fn perturbation(self) -> (f32, f32) {
+        match self {
+            Self::Fp32 => (0.75 * f32::EPSILON, 0.0),
+            Self::Fp16 => (0.75 / 1024.0, 1.0 / 16_777_216.0),
+            Self::Bf16 => (0.75 / 128.0, 0.0),
+        }
+    }
+
+    /// Moves each value up or down by about one step of this type, as `key` decides.
+    #[inline(always)]
+    pub fn perturb_all(self, values: &mut [f32], key: u32) {
+        let (relative, smallest) = self.perturbation();
+        for (at, value) in values.iter_mut().enumerate() {
+            let sign = column_key(key.wrapping_add(at as u32) as usize) & 1 << 31;
+            *value += f32::from_bits((value.abs() * relative).max(smallest).to_bits() | sign);
+        }
+        self.round_all(values);
     }
 
     /// Rounds to the nearest value of this type, ties to even.
@@ -116,6 +139,26 @@ mod tests {
             ] {
                 assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());
             }
+        }
+    }
+
+    #[test]
+    fn a_perturbed_value_is_one_step_away_in_either_direction() {
+        let bits = |precision, value| match precision {
+            Precision::Bf16 => i32::from(bf16::from_f32(value).to_bits()),
+            _ => i32::from(f16::from_f32(value).to_bits()),
+        };
+        for precision in [Precision::Fp16, Precision::Bf16] {
+            let mut before: Vec<f32> = (0..2000).map(|at| 2e-7 * 1.013f32.powi(at)).collect();
+            precision.round_all(&mut before);
+            let mut after = before.clone();
+            precision.perturb_all(&mut after, 5);
+            let moved = before.iter().zip(after);
+            let steps: Vec<i32> =
+                moved.map(|(&from, to)| bits(precision, to) - bits(precision, from)).collect();
+            // Just below a power of two the steps are half as long, so a value may take two.
+            assert!(steps.iter().all(|step| [-2, -1, 1].contains(step)));
+            assert!((900..1100).contains(&steps.iter().filter(|&&step| step == 1).count()));
         }
     }
 

@@ -171,7 +171,8 @@ impl<'a> Replayer<'a> {
             &mut state,
             Partials::Rows(&partials),
         )?;
-        Ok(ReplayedSite { replayed, expected: audit.expected, errors: audit.errors })
+        let errors = audit.parity.into_iter().map(|parity| parity.error).collect();
+        Ok(ReplayedSite { replayed, expected: audit.expected, errors })
     }
 
     /// Returns the residual stream after a site, which is its input plus all ranks' partials.

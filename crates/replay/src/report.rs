@@ -76,6 +76,15 @@ fn describe_difference(replayer: &Replayer, site: Site, tensor: &str, at: &Diffe
     )
 }
 
+fn describe_bounds(bounds: Bounds) -> String {
+    if bounds.same_bits {
+        return "in this run a partial must have the reference's bits".to_owned();
+    }
+    let (token, median) = (Real(bounds.token), Real(bounds.median));
+    let yardstick = if bounds.uses_yardstick { ", or less by its yardstick," } else { "" };
+    format!("the bounds are {token} for a token{yardstick} and {median} for the median")
+}
+
 /// Finds the first element in which an all-reduce's result is too far from what it should be.
 fn first_beyond(result: &Rows, expected: &Rows, norms: &[f64], bound: f32) -> Option<Difference> {
     result.locate(expected, norms, &result.errors(expected, norms), bound)
@@ -92,10 +101,17 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
         replayer.replay_site(site, input.as_ref(), Some(&recorded_partial))?;
     let expected = expected.swap_remove(recorded.rank.0);
     let (bounds, norms) = (Bounds::at(&recorded.model.setup, site), expected.norms());
-    let reproduced = replayed.locate(&expected, &norms, &errors[0], bounds.median);
+    // The run may have blamed this rank for less than the median bound. A partial that the replay
+    // computes with at least half of that error has reproduced it.
+    let recorded_error = errors[1].worst().0;
+    let is_small_fault = recorded.blamed(Check::Parity)
+        && recorded_error > bounds.smallest()
+        && recorded_error <= bounds.median;
+    let threshold = if is_small_fault { recorded_error / 2.0 } else { bounds.median };
+    let reproduced = replayed.locate(&expected, &norms, &errors[0], threshold);
     let mut report = ReplayReport::default();
     if let Some(at) =
-        recorded_partial.locate(&expected, &norms, &errors[1], bounds.median).or(reproduced)
+        recorded_partial.locate(&expected, &norms, &errors[1], threshold).or(reproduced)
     {
         report.lines = vec![
             describe_difference(replayer, site, "partial", &at),
@@ -105,12 +121,7 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
                 expected.at(&at),
                 replayed.at(&at)
             ),
-            format!(
-                "  that token is off by {}; the bounds are {} for a token and {} for the median",
-                at.error,
-                Real(bounds.token),
-                Real(bounds.median)
-            ),
+            format!("  that token is off by {}; {}", at.error, describe_bounds(bounds)),
         ];
         report.conclusion =
             Some(if reproduced.is_some() { REPRODUCES } else { DOES_NOT_REPRODUCE });

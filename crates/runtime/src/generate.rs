@@ -13,7 +13,7 @@ use tpgate_evidence::{
     capture::{self, Table},
     golden::Step,
 };
-use tpgate_kernels::{Kernels, Tensor};
+use tpgate_kernels::{Kernels, KvCache, Tensor};
 use tpgate_model::{ForwardPass, LayerState, Tap};
 use tpgate_numerics::{Values, seeded::SplitMix64};
 
@@ -53,8 +53,8 @@ impl CaseRunner<'_> {
         self.injector.begin(case.schedule());
         let audit = self.auditor.begin(case, index);
         let (auditing, audit_waits) = Default::default();
-        let mut run =
-            Run { runner: self, case, audit, state: model.new_state(), auditing, audit_waits };
+        let state = model.new_state(case.settings.kv_rows);
+        let mut run = Run { runner: self, case, audit, state, auditing, audit_waits };
         let (began, waited) = (Instant::now(), peers.waited());
         let hidden = run.prefill(index)?;
         // Kernels run asynchronously, so the prefill is only known to be over once a result is read
@@ -136,6 +136,7 @@ impl Run<'_> {
             chunks.push((step.start, tokens.len()));
         }
         progress::update(|progress| progress.chunk = None);
+        let caches = self.state.iter().filter_map(LayerState::cache);
         let receipt = Receipt {
             rank: runner.auditor.peers.rank,
             world: runner.auditor.peers.world,
@@ -143,7 +144,9 @@ impl Run<'_> {
             device: runner.location.1.to_owned(),
             case: case.name.clone(),
             run,
-            kv_rows: case.settings.kv_rows,
+            // A model whose layers are all DeltaNet has no KV cache to ask.
+            kv_rows: caches.clone().map(KvCache::capacity).min().unwrap_or(case.settings.kv_rows),
+            kv_rows_used: caches.map(KvCache::rows).collect(),
             digest: Digest::of_tokens(&fed),
             chunks,
         };

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use tpgate_base::{
+    digest::Digest,
     ids::Rank,
     progress,
     refusal::{Refusal, RefusalKind, RefuseAs},
@@ -216,6 +217,7 @@ impl<'a> Job<'a> {
                 backend: self.device.backend.clone(),
                 same_kernels: reference_kernels.is_none(),
                 sites,
+                sketch_key: Some(Digest::of(self.hello.run_id.to_string().as_bytes())),
             },
             notes: suite.notes.clone(),
         };

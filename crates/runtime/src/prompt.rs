@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 use tpgate_base::{ids::TokenId, text};
 use tpgate_checkpoint::{Checkpoint, Tokenizer};
-use tpgate_evidence::{CaseRecord, Oracle, Settings, Task};
+use tpgate_evidence::{CaseRecord, Oracle, Settings, Task, golden::Golden};
 use tpgate_manifest::{Case, DEFAULT_CHUNK, Manifest, options::Options};
 
 pub fn record(
@@ -58,12 +58,19 @@ pub fn record(
         );
     }
     let mut oracle = case.oracle();
-    if new != case_new_tokens && fit_oracles(&mut oracle, new, &settings.eos) {
-        notes.push(format!(
-            "{}: --max-new-tokens skips the expected outputs that depend on the length",
-            case.name
-        ));
+    let dropped = fit_oracles(&mut oracle, new, case_new_tokens);
+    if dropped {
+        let what = "--max-new-tokens cuts the output short of `expected_continuation_text`";
+        ensure!(
+            options.tier.is_none(),
+            "{what}, which --tier must check; leave one of the flags out"
+        );
+        notes.push(format!("{}: {what}, so that is unchecked", case.name));
     }
+    let golden_config_differences = match &oracle.golden {
+        Some(golden) => config_differences(golden, checkpoint)?,
+        None => Vec::new(),
+    };
     let make_golden = manifest.path.as_ref().map(|path| {
         let own =
             ["python3", "scripts/make_golden.py", &path.to_string_lossy(), "--case", &case.name]
@@ -75,24 +82,43 @@ pub fn record(
         )
     });
     let pieces = pieces(tokenizer, &prompt, &oracle)?;
-    Ok(CaseRecord { name: case.name.clone(), prompt, settings, oracle, pieces, make_golden })
+    Ok(CaseRecord {
+        name: case.name.clone(),
+        prompt,
+        settings,
+        oracle,
+        pieces,
+        make_golden,
+        golden_config_differences,
+    })
 }
 
-/// Adapts the oracles to a different number of new tokens. Returns whether any had to be dropped.
-fn fit_oracles(oracle: &mut Oracle, new: usize, eos: &[TokenId]) -> bool {
-    let mut dropped = oracle.continuation_text.take().is_some();
-    let long_enough = |length: usize, last: Option<&TokenId>| {
-        length >= new || last.is_none_or(|id| eos.contains(id))
-    };
-    dropped |=
-        oracle.continuation_token_ids.take_if(|ids| !long_enough(ids.len(), ids.last())).is_some();
-    oracle.continuation_token_ids.iter_mut().for_each(|ids| ids.truncate(new));
-    if let Some(steps) = oracle.golden.as_mut().map(|golden| &mut golden.steps) {
-        let usable = long_enough(steps.len(), steps.last().map(|step| &step.token));
-        steps.truncate(if usable { new } else { 0 });
-        dropped |= !usable;
+/// Adapts the oracles to a run of `new` tokens, where the case asks for `asked`. Returns whether the
+/// expected text had to be dropped.
+fn fit_oracles(oracle: &mut Oracle, new: usize, asked: usize) -> bool {
+    if new >= asked {
+        let ended_early =
+            oracle.continuation_token_ids.as_ref().is_some_and(|ids| ids.len() < asked);
+        oracle.only_start = new > asked && !ended_early;
+        return false;
     }
-    dropped
+    oracle.continuation_token_ids.iter_mut().for_each(|ids| ids.truncate(new));
+    oracle.golden.iter_mut().for_each(|golden| golden.steps.truncate(new));
+    oracle.continuation_text.take().is_some()
+}
+
+/// Describes how the checkpoint's settings differ from those that the golden was made with.
+fn config_differences(golden: &Golden, checkpoint: &Checkpoint) -> Result<Vec<String>> {
+    let Some(pinned) = &golden.config else { return Ok(Vec::new()) };
+    let (_, own) = tpgate_checkpoint::read_config(&checkpoint.source)?;
+    let mut differences = tpgate_checkpoint::config_differences(&own, &pinned.0);
+    let as_set = |ids: &[TokenId]| ids.iter().map(|id| id.0).collect::<BTreeSet<_>>();
+    let (own, pinned) = (as_set(&checkpoint.eos), golden.eos_token_ids.as_deref().map(as_set));
+    if let Some(pinned) = pinned.filter(|pinned| *pinned != own) {
+        let [own, pinned] = [own, pinned].map(Vec::from_iter);
+        differences.push(format!("`eos_token_id` is {own:?} and not {pinned:?}"));
+    }
+    Ok(differences)
 }
 
 /// Returns the text of each token that is in the prompt or that the oracles expect.

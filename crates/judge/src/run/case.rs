@@ -18,6 +18,9 @@ use super::{
 };
 use crate::verdict::{CaseBuilder, CheckResult, Examined, VerdictBuilder};
 
+const VERSION_1_NOTE: &str = "this run folder is of version 1, so it is judged without keyed \
+    sketches, digests of partials and yardsticks";
+
 /// All the evidence on one case.
 pub struct CaseEvidence<'a> {
     pub roll_call: &'a RollCall<'a>,
@@ -209,6 +212,10 @@ impl JudgedCase {
         if let Some((_, output)) = outputs.first() {
             (case.token_ids, case.text) = (output.tokens(), output.text.clone());
             (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
+            self.notes.extend(output::unchecked(evidence, output));
+        }
+        if evidence.setup.is_version_1() {
+            self.notes.push(VERSION_1_NOTE.to_owned());
         }
         let model = evidence.case_logs[0].0.model(evidence.planned.suite);
         case.builtin_model = model.is_some_and(|model| model.record.model.is_none());

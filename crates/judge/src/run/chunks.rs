@@ -73,11 +73,16 @@ fn fault(case: &CaseRecord, receipt: &Receipt) -> Option<(FindingKind, String, O
             oracle.kv_cache_rows,
             "`expected_kv_cache_rows`",
         ),
+        (WrongKvCache, "KV cache rows", receipt.kv_rows, Some(case.settings.kv_rows), "the case"),
     ];
-    let miscount = counts.into_iter().find_map(|(kind, what, count, wanted, source)| {
-        let wanted = wanted.filter(|&wanted| wanted != count)?;
-        Some((kind, format!("reports {count} {what} where {source} has {wanted}"), None))
+    let used = receipt.kv_rows_used.iter().map(|&rows| {
+        (WrongKvCache, "tokens in a KV cache", rows, Some(case.prompt.len()), "the prompt")
     });
+    let miscount =
+        counts.into_iter().chain(used).find_map(|(kind, what, count, wanted, source)| {
+            let wanted = wanted.filter(|&wanted| wanted != count)?;
+            Some((kind, format!("reports {count} {what} where {source} has {wanted}"), None))
+        });
     let prompt = Digest::of_tokens(&case.prompt);
     let wrong_tokens = || {
         let fed = receipt.digest;

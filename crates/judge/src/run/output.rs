@@ -235,5 +235,29 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
             ),
         )
     };
-    (wanted > 0 && count != wanted).then(wrong_length)
+    // Version 1 took a golden with fewer steps as a failure, and its run folders keep that verdict.
+    let too_long = count > wanted && wanted > 0 && evidence.setup.is_version_1();
+    (count < wanted || too_long).then(wrong_length)
+}
+
+/// Notes on the parts of an output that its golden and its expected continuation say nothing about.
+pub fn unchecked(evidence: &CaseEvidence, output: &Output) -> Vec<String> {
+    let (oracle, case) = (&evidence.record.oracle, text::printable(&evidence.record.name));
+    let (mut notes, count) = (Vec::new(), output.picks.len());
+    let in_golden = oracle.golden.as_ref().map_or(0, |golden| golden.steps.len());
+    let expected = oracle.continuation_token_ids.as_ref().map_or(0, Vec::len).max(in_golden);
+    if (1..count).contains(&expected) {
+        notes.push(format!(
+            "{case}: only the first {expected} of {count} generated tokens have expected values, \
+             so the rest are unchecked"
+        ));
+    } else if oracle.only_start && oracle.continuation_text.is_some() {
+        notes.push(format!("{case}: any text after `expected_continuation_text` is unchecked"));
+    }
+    if oracle.golden.as_ref().is_some_and(|golden| golden.config.is_none()) {
+        notes.push(format!(
+            "{case}: its golden is of version 1, which leaves the config unchecked; make it again"
+        ));
+    }
+    notes
 }

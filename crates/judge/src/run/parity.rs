@@ -10,7 +10,7 @@ use tpgate_base::{
 };
 use tpgate_evidence::{
     Check, Finding, FindingKind, Parity, Real, Window,
-    bounds::{Bounds, Breach},
+    bounds::{Bounds, Comparison, NEAR_BOUND, Statistic},
     rank_log::RunLog,
 };
 
@@ -21,16 +21,18 @@ use crate::verdict::{CheckResult, Examined, SiteErrors};
 pub struct Mismatch {
     pub order: ExecutionOrder,
     /// For each measurement, the checker, the rank that it measured, and the breach.
-    breaches: Vec<(Rank, Rank, Breach)>,
+    breaches: Vec<(Rank, Rank, Comparison)>,
 }
 
-fn breach(
+/// The earliest value of a measurement that is above `limit` times its bound.
+fn first_above(
     evidence: &CaseEvidence,
     run: usize,
+    limit: f32,
     measured: &Parity,
-) -> Option<(ExecutionOrder, Breach)> {
-    let breach = Bounds::at(evidence.setup, measured.site).breach(&measured.error)?;
-    Some((evidence.order(run, breach.position, measured.site), breach))
+) -> Option<(ExecutionOrder, Comparison)> {
+    let first = Bounds::at(evidence.setup, measured.site).first_above(limit, measured)?;
+    Some((evidence.order(run, first.position, measured.site), first))
 }
 
 /// Every measurement in the windows, with its run and its checker. Rechecks are not included.
@@ -49,7 +51,7 @@ fn measurements<'a>(evidence: &'a CaseEvidence) -> impl Iterator<Item = (usize, 
 pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Mismatch> {
     let breaches: Vec<_> = measurements(evidence)
         .filter_map(|(run, checker, parity)| {
-            Some((breach(evidence, run, parity)?, checker, parity.subject))
+            Some((first_above(evidence, run, 1.0, parity)?, checker, parity.subject))
         })
         .collect();
     let order = breaches.iter().map(|((order, _), ..)| *order).min()?;
@@ -68,7 +70,9 @@ pub fn check(evidence: &CaseEvidence, mismatch: Option<&Mismatch>) -> CheckResul
         let all = windows.iter().flat_map(|(checker, window)| {
             window.parity.iter().map(move |parity| (*checker, parity))
         });
-        let complete = all.filter(|(_, parity)| parity.site == site && parity.error.rows == rows);
+        let bounds = Bounds::at(evidence.setup, site);
+        let complete =
+            all.filter(|(_, parity)| parity.site == site && bounds.is_complete(parity, rows));
         // A rank's measurement of itself does not count, unless it is the only rank.
         complete
             .filter(|(checker, parity)| parity.subject != *checker || world == 1)
@@ -127,12 +131,18 @@ fn assign_blame(evidence: &CaseEvidence, mismatch: &Mismatch) -> Option<Finding>
     let rechecks = rechecks
         .iter()
         .filter(|(_, recheck)| recheck.parity.first().is_some_and(|parity| parity.site == site));
-    let mut reports_by_subject: BTreeMap<Rank, Vec<(Rank, Breach)>> = BTreeMap::new();
+    let mut reports_by_subject: BTreeMap<Rank, Vec<(Rank, Comparison)>> = BTreeMap::new();
     for (checker, recheck) in rechecks.clone() {
         for measured in &recheck.parity {
-            if let Some((_, breach)) = breach(evidence, run, measured)
-                .filter(|(breach_order, _)| *breach_order <= mismatch.order)
-            {
+            let above = |limit| {
+                let first = first_above(evidence, run, limit, measured);
+                first.filter(|(order, _)| *order <= mismatch.order).map(|(_, breach)| breach)
+            };
+            let accusation = mismatch.breaches.iter().find(|breach| breach.1 == measured.subject);
+            // Each rank's yardstick is an estimate of its own, so a fault just above the checker's
+            // bound may be just below another rank's. That still confirms it.
+            let confirmed = || Some(above(NEAR_BOUND).and(accusation)?.2);
+            if let Some(breach) = above(1.0).or_else(confirmed) {
                 reports_by_subject.entry(measured.subject).or_default().push((*checker, breach));
             }
         }
@@ -190,27 +200,41 @@ fn assign_blame(evidence: &CaseEvidence, mismatch: &Mismatch) -> Option<Finding>
     ))
 }
 
-fn describe(site: Site, whose: &str, breach: Breach) -> String {
-    let (error, bound) = (breach.error, Real(breach.bound));
+fn describe(site: Site, whose: &str, breach: Comparison) -> String {
+    let (value, bound) = (breach.value, Real(breach.bound));
     let hint = if site.op == Op::Embed {
         " (an embedding is a copy, so other tokens were fed or other rows read)"
     } else {
         ""
     };
-    match breach.of_median {
-        _ if !error.0.is_finite() => format!("{whose} partial is not finite"),
-        true => format!(
-            "{whose} partial is off by {error} on the median token; the bound for that is {bound}"
+    let (factor, percent) = (1.0 + value.0, 100.0 * breach.bound);
+    let what = match breach.statistic {
+        _ if !value.0.is_finite() => "is not finite".to_owned(),
+        Statistic::Error => format!("is off by {value}; the bound here is {bound}{hint}"),
+        Statistic::ErrorForYardstick => {
+            format!("is off by {value}; rounding can explain {bound} at this token")
+        }
+        Statistic::Factor => format!(
+            "is {factor:.4} times the reference's; rounding can explain {percent:.2}% at this token"
         ),
-        false => format!("{whose} partial is off by {error}; the bound here is {bound}{hint}"),
-    }
+        Statistic::Bits => {
+            format!("has other bits than the reference's, which here must be the same{hint}")
+        }
+        Statistic::Median => {
+            format!("is off by {value} on the median token; the bound for that is {bound}")
+        }
+        Statistic::SteadyFactor => format!(
+            "is on average {factor:.4} times the reference's; rounding can explain {percent:.2}%"
+        ),
+    };
+    format!("{whose} partial {what}")
 }
 
 /// The worst ratio of error to bound, for each site and rank.
 pub fn error_ratios(evidence: &CaseEvidence) -> Vec<SiteErrors> {
     let mut sites: BTreeMap<Site, Vec<Option<Real>>> = BTreeMap::new();
-    for (_, _, Parity { site, subject, error }) in measurements(evidence) {
-        let ratio = Bounds::at(evidence.setup, *site).ratio(error);
+    for (_, _, measured @ Parity { site, subject, .. }) in measurements(evidence) {
+        let ratio = Bounds::at(evidence.setup, *site).ratio(measured);
         let row = sites.entry(*site).or_insert_with(|| vec![None; evidence.roll_call.world]);
         if let Some(cell) = row.get_mut(subject.0) {
             *cell = Some(cell.map_or(ratio, |earlier| earlier.worse(ratio)));

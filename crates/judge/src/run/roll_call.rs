@@ -34,7 +34,8 @@ impl<'a> RollCall<'a> {
         let (world, incident) = (evidence.world, evidence.incident.as_ref());
         let belongs = |log: &&RankLog| {
             log.hello.is_some_and(|hello| {
-                hello.schema == SCHEMA && hello.belongs_to(&evidence.id, log.rank, world)
+                (1..=SCHEMA).contains(&hello.schema)
+                    && hello.belongs_to(&evidence.id, log.rank, world)
             })
         };
         let mut present: Vec<&RankLog> = logs.iter().filter(belongs).collect();

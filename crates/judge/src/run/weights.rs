@@ -23,6 +23,10 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             .iter()
             .filter_map(|(log, _)| Some((log.rank, log.model(evidence.planned.suite)?)))
     };
+    // The golden is asked first, so that a majority of ranks with a wrong config is still blamed.
+    if let Some(finding) = config_against_golden(evidence) {
+        return CheckResult::ran(Examined::records("config", models().count()), [finding]);
+    }
     let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
     if let Some(dissent) = setups.dissent() {
         let what = setup_difference(dissent.odd, dissent.usual) + dissent.tie_note();
@@ -52,6 +56,17 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let digests =
         Examined::by_rank("digests of its weights", world, Rank::all(world).filter(is_complete));
     CheckResult::ran(digests, findings)
+}
+
+fn config_against_golden(evidence: &CaseEvidence) -> Option<Finding> {
+    let differences = evidence
+        .case_logs
+        .iter()
+        .map(|(log, case_log)| (log.rank, &case_log.record.golden_config_differences));
+    let (ranks, lines): (Vec<Rank>, Vec<_>) = differences.filter(|(_, it)| !it.is_empty()).unzip();
+    let lines: Vec<String> = lines.first()?.iter().map(|line| printable(line)).collect();
+    let what = format!("has another config than the golden was made with\n{}", lines.join("\n"));
+    evidence.blame(FindingKind::ConfigDiffers, &ranks, &what)
 }
 
 fn setup_difference(odd: &Setup, usual: &Setup) -> String {

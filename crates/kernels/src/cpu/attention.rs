@@ -114,6 +114,31 @@ impl KvBlocks {
         }
     }
 
+    /// Returns the keys and the values of the first `rows` positions, as `store` was given them.
+    pub fn read(&self, rows: usize) -> [Vec<f32>; 2] {
+        let element = |words: &AlignedWords, at: usize| match self.precision {
+            Precision::Fp32 => bytemuck::cast_slice::<_, f32>(words)[at],
+            Precision::Fp16 => bytemuck::cast_slice::<_, f16>(words)[at].to_f32(),
+            Precision::Bf16 => bytemuck::cast_slice::<_, bf16>(words)[at].to_f32(),
+        };
+        let (mut keys, mut values) = (Vec::new(), Vec::new());
+        let per_word = if self.paired() { 2 } else { 1 };
+        for position in 0..rows {
+            for blocks in &self.heads {
+                let (block, at) = (&blocks[position / BLOCK], position % BLOCK);
+                for d in 0..self.dim {
+                    let column = (at / PANEL * self.dim + d) / per_word;
+                    let within_word = per_word - 1 - d % per_word;
+                    let key = (column * PANEL + at % PANEL) * per_word + within_word;
+                    keys.push(element(&block.keys, key));
+                    values
+                        .push(element(&block.values, (d / PANEL * BLOCK + at) * PANEL + d % PANEL));
+                }
+            }
+        }
+        [keys, values]
+    }
+
     pub fn attend(
         &self,
         cores: &Cores,

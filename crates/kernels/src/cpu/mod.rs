@@ -21,7 +21,7 @@ use packed::Packed;
 use rayon::prelude::*;
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
-    Sampling, Summary, Values,
+    Sampling, SketchKey, Summary, Values,
     precision::Numerics,
     weight::{LazyWeight, Weight},
 };
@@ -242,21 +242,28 @@ impl Kernels for Cpu {
         rounded!(self, x.rows, x.cols, pointwise::rope(x, cos_sin, head_dim))
     }
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache {
+    fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
         KvCache::new(
             heads,
             head_dim,
+            capacity,
             attention::KvBlocks::new(heads, head_dim, self.numerics.precision),
         )
     }
 
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        let blocks = cache.data_mut::<attention::KvBlocks>();
+        let blocks = cache.extend_to::<attention::KvBlocks>(start + k.rows)?;
         self.cores.path.run(
             #[inline(always)]
             || blocks.store(start, k, v),
         );
         Ok(())
+    }
+
+    fn read_cache(&self, cache: &KvCache, rows: usize) -> Result<[Tensor; 2]> {
+        let (both, cols) =
+            (cache.data::<attention::KvBlocks>().read(rows), cache.heads * cache.head_dim);
+        Ok(both.map(|values| Tensor::on_host(rows, cols, Values::Real(values))))
     }
 
     fn attend(
@@ -281,10 +288,10 @@ impl Kernels for Cpu {
         Ok((out, self.upload(state.rows, state.cols, Values::Real(next))?))
     }
 
-    fn summarize(&self, x: &Tensor) -> Result<Vec<Summary>> {
+    fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>> {
         Ok(self.cores.path.run(
             #[inline(always)]
-            || Summary::of_rows(x.data(), x.cols),
+            || Summary::of_rows(x.data(), x.cols, key),
         ))
     }
 }

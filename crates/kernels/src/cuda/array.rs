@@ -177,6 +177,15 @@ impl Argument for usize {
     }
 }
 
+/// A kernel's `unsigned` argument, of which all 32 bits are used.
+pub(super) struct Key(pub u32);
+
+impl Argument for Key {
+    fn slot(&self) -> Result<[u64; 2]> {
+        Ok([self.0.into(), 0])
+    }
+}
+
 impl Argument for f32 {
     fn slot(&self) -> Result<[u64; 2]> {
         Ok([self.to_bits().into(), 0])

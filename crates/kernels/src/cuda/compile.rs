@@ -23,7 +23,7 @@ pub const STRETCH: usize = 2048;
 /// The shared memory for a reduction over a thread block: 8 bytes for each of up to 32 warps.
 pub const FOLD_BYTES: usize = 256;
 
-pub const KERNELS: [&str; 19] = [
+pub const KERNELS: [&str; 20] = [
     "add",
     "attend_128",
     "attend_256",
@@ -35,6 +35,7 @@ pub const KERNELS: [&str; 19] = [
     "delta_steps",
     "gate",
     "join_segments",
+    "perturb",
     "pick_rows",
     "product",
     "rms_norm",

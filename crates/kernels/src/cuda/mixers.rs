@@ -17,6 +17,10 @@ const MAX_SEGMENT_RESULT_BYTES: usize = 128 << 20;
 /// until the first rows are stored.
 pub type KvArrays = Option<[Array; 2]>;
 
+pub fn stored(cache: &KvCache) -> Result<&[Array; 2]> {
+    cache.data::<KvArrays>().as_ref().context("the cache is empty")
+}
+
 /// Rounds a head size up to one that a kernel is compiled for: 128, 256 or 512. The size must be
 /// known at compile time because the kernels keep a head in registers.
 fn compiled_head_dim(dim: usize) -> Result<usize> {
@@ -32,7 +36,7 @@ impl Cuda {
         new: [&Tensor; 2],
     ) -> Result<()> {
         let (width, end) = (cache.heads * cache.head_dim, start + new[0].rows);
-        let stored = cache.data_mut::<KvArrays>();
+        let stored = cache.extend_to::<KvArrays>(end)?;
         let capacity = stored.as_ref().map_or(0, |[keys, _]| keys.len() / width);
         if end > capacity {
             let rows = end.max(capacity + capacity / 4).next_multiple_of(SEGMENT);
@@ -55,7 +59,7 @@ impl Cuda {
         start: usize,
         kv_head_of: &[usize],
     ) -> Result<Tensor> {
-        let [keys, values] = cache.data::<KvArrays>().as_ref().context("the cache is empty")?;
+        let [keys, values] = stored(cache)?;
         let (gpu, heads, dim, end) = (&self.gpu, kv_head_of.len(), cache.head_dim, start + q.rows);
         ensure!(q.cols == heads * dim && end * cache.heads * dim <= keys.len());
         ensure!(kv_head_of.iter().all(|&head| head < cache.heads));

@@ -21,7 +21,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 pub use array::Array;
-use array::{Argument, Buffer, Kind};
+use array::{Argument, Buffer, Key, Kind};
 use compile::{DEPTH, FOLD_BYTES, STRETCH, TILE};
 pub use gpu::Gpu;
 use gpu::Grid;
@@ -29,7 +29,9 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub use health::Health;
 pub use libraries::{VisibleGpus, driver};
 use tpgate_base::ids::TokenId;
-use tpgate_numerics::{OVERFLOW, Sampling, Summary, Values, precision::Numerics, weight::Weight};
+use tpgate_numerics::{
+    OVERFLOW, Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight,
+};
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 
@@ -257,12 +259,22 @@ impl Kernels for Cuda {
         )
     }
 
-    fn new_cache(&self, heads: usize, head_dim: usize) -> KvCache {
-        KvCache::new(heads, head_dim, mixers::KvArrays::None)
+    fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
+        KvCache::new(heads, head_dim, capacity, mixers::KvArrays::None)
     }
 
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
         self.store_rows(cache, start, [k, v])
+    }
+
+    fn read_cache(&self, cache: &KvCache, rows: usize) -> Result<[Tensor; 2]> {
+        let [keys, values] = mixers::stored(cache)?;
+        let cols = cache.heads * cache.head_dim;
+        ensure!(rows <= cache.rows());
+        let first = |all: &Array| {
+            self.elementwise("window", self.kind, [rows, cols], &[all, &cols, &0usize, &cols])
+        };
+        Ok([first(keys)?, first(values)?])
     }
 
     fn attend(
@@ -289,12 +301,22 @@ impl Kernels for Cuda {
         self.recurrence(inputs, state)
     }
 
-    fn summarize(&self, x: &Tensor) -> Result<Vec<Summary>> {
+    fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>> {
         let summaries = Buffer::new(&self.gpu, x.rows * size_of::<Summary>())?;
         let threads = 32 * x.cols.div_ceil(128).clamp(1, 16);
         let grid = Grid([x.rows, 1, 1], threads, FOLD_BYTES + STRETCH * size_of::<f32>());
-        self.gpu.launch("summarize", grid, &[&summaries, x, &x.cols])?;
+        let (keyed, first_key) = match key {
+            SketchKey::Fixed => (0usize, 0),
+            SketchKey::Keyed(first) => (1, first),
+        };
+        self.gpu.launch("summarize", grid, &[&summaries, x, &x.cols, &keyed, &Key(first_key)])?;
         summaries.read()
+    }
+
+    fn perturb(&self, x: &Tensor, key: u32) -> Result<Tensor> {
+        let (relative, smallest) = self.numerics.precision.perturbation();
+        let inputs: [&dyn Argument; 4] = [x, &Key(key), &relative, &smallest];
+        self.elementwise("perturb", self.kind, [x.rows, x.cols], &inputs)
     }
 
     fn sample(&self, logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId> {

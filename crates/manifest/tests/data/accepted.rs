@@ -17,8 +17,7 @@ fn a_manifest_and_the_files_beside_it_may_be_saved_another_way() {
         "steps": [], "text": "", "digests": {},
     });
     for (way, encode) in WAYS_TO_SAVE {
-        let folder =
-            Folder::with(&json!({"prompt": prompt, "use_chat_template": true}), &json!({}));
+        let folder = Folder::with(&json!({"prompt": prompt, "do_sample": true}), &json!({}));
         folder.write("thresholds/case.json", &json!({"threshold_overrides": thresholds}));
         folder.write("goldens/case.json", &golden);
         folder.write("family.json", &json!({"schema": 1, "performance": ["case"]}));

@@ -2,6 +2,7 @@
 
 mod accepted;
 mod refused;
+mod unused;
 mod weak_cases;
 
 use std::path::PathBuf;

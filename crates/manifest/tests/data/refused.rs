@@ -54,8 +54,9 @@ fn a_broken_oracle_is_refused_and_never_dropped() {
         ("thresholds", overrides(json!({"contract_ned_treshold": 0.1})), "did you mean"),
         ("thresholds", overrides(json!({"contract_ned_threshold": 1})), "could miss"),
         ("thresholds", json!({"contract_ned_threshold": 0.1}), "threshold_overrides"),
-        ("goldens", json!({"schema": 2}), "upgrade"),
+        ("goldens", json!({"schema": 3}), "upgrade"),
         ("goldens", json!({"schema": 1}), "missing field"),
+        ("thresholds", json!({"threshold_overrides": {}, "contract_ned": 0.1}), "`contract_ned`"),
     ] {
         let (folder, file) = (Folder::plain(), format!("{kind}/case.json"));
         folder.write(&file, &value);

@@ -4,9 +4,9 @@
 use serde::{Deserialize, Serialize};
 use tpgate_base::{
     digest::Digest,
-    ids::{Site, TokenId},
+    ids::{Rank, Site, TokenId},
 };
-use tpgate_evidence::{ErrorSeries, Real, Split, Sum, bounds::Bounds};
+use tpgate_evidence::{ErrorSeries, Parity, Real, Split, Sum, bounds::Bounds};
 use tpgate_numerics::Summary;
 
 /// One rank's summaries of one site, with one entry for each token.
@@ -22,44 +22,90 @@ pub struct SiteSummaries {
 /// The relative error that is reported when two rows are known to be completely different.
 const TOTAL_MISMATCH: f32 = 1.0;
 
+/// An error is taken relative to at least this norm. Near the end of f32's range, correct kernels
+/// differ in whether a product underflows to zero, and rows so small have no effect on the model.
+const MIN_NORM: f64 = 1e-20;
+
 fn relative(distance: f64, size: f64) -> f32 {
-    match (distance, size) {
-        (0.0, _) => 0.0,
-        (_, 0.0) if distance.is_finite() => TOTAL_MISMATCH,
-        _ => (distance / size) as f32,
+    match size {
+        0.0 if distance.is_finite() && distance > MIN_NORM => TOTAL_MISMATCH,
+        _ if size.is_finite() => (distance / size.max(MIN_NORM)) as f32,
+        _ => f32::NAN,
     }
 }
 
-/// When the bound is zero, any difference counts. One that is too small for the sketches to show is
-/// found by comparing the digests.
-fn parity_error(bounds: Bounds, got: &Summary, expected: &Summary) -> f32 {
-    match relative(got.distance(expected), expected.norm) {
-        0.0 if bounds.token == 0.0 && got.digest != expected.digest => f32::MIN_POSITIVE,
-        error => error,
+/// How one token's partial differs from the reference's.
+#[derive(Clone, Copy)]
+pub(crate) struct Deviation {
+    /// The L2 distance, relative to the reference's norm.
+    pub error: f32,
+    /// The slope of the partial's regression on the reference's, less 1.
+    pub factor: f32,
+    other_bits: bool,
+    /// Whether both rows are so small that an underflow can change their bits.
+    negligible: bool,
+}
+
+impl Deviation {
+    /// For a row that cannot be compared with the reference's.
+    fn unrelated(error: f32) -> Self {
+        Self { error, factor: 0.0, other_bits: true, negligible: false }
+    }
+
+    pub fn of((got, expected): (&Summary, &Summary)) -> Self {
+        let other_bits = got.digest != expected.digest;
+        // Back ends add a sketch's terms in different orders, so equal rows are told by digest.
+        let equal = !other_bits && expected.norm.is_finite();
+        let distance = if equal { 0.0 } else { got.distance(expected) };
+        // The law of cosines gives the dot product of the two rows from their norms, which are
+        // exact. The estimated distance enters only as its square, which is small.
+        let twice_excess = got.norm.powi(2) - expected.norm.powi(2) - distance.powi(2);
+        Self {
+            error: relative(distance, expected.norm),
+            factor: (twice_excess / (2.0 * expected.norm.max(MIN_NORM).powi(2))) as f32,
+            other_bits,
+            negligible: got.norm.max(expected.norm) < MIN_NORM,
+        }
     }
 }
 
-/// Returns the error of each row of a rank's partial against the reference.
-pub(crate) fn parity(
-    bounds: Bounds,
-    start: usize,
+/// Compares each row of a rank's partial with the reference's.
+pub(crate) fn deviations(
     got: &SiteSummaries,
     expected: &[Summary],
     tokens: &[TokenId],
-) -> ErrorSeries {
-    let error = |(row, expected): (usize, &Summary)| match got.partials.get(row) {
+) -> Vec<Deviation> {
+    let deviation = |(row, expected): (usize, &Summary)| match got.partials.get(row) {
         // The tokens themselves are compared, because a rank that owns neither the right token nor
         // the wrong one has the same row of zeros for both.
-        Some(_) if got.fed.get(row).is_some_and(|fed| *fed != tokens[row]) => TOTAL_MISMATCH,
-        Some(got) => parity_error(bounds, got, expected),
-        None => f32::NAN,
+        Some(_) if got.fed.get(row).is_some_and(|fed| *fed != tokens[row]) => {
+            Deviation::unrelated(TOTAL_MISMATCH)
+        }
+        Some(got) => Deviation::of((got, expected)),
+        None => Deviation::unrelated(f32::NAN),
     };
-    ErrorSeries::of(start, expected.iter().enumerate().map(error).collect())
+    expected.iter().enumerate().map(deviation).collect()
+}
+
+/// Summarises the deviations of consecutive tokens from position `start` on.
+pub(crate) fn parity(
+    bounds: Bounds,
+    site: Site,
+    subject: Rank,
+    start: usize,
+    deviations: &[Deviation],
+) -> Parity {
+    let errors = ErrorSeries::of(start, deviations.iter().map(|row| row.error).collect());
+    let is_wrong = |row: &Deviation| {
+        row.other_bits && (bounds.token == 0.0 || bounds.same_bits && !row.negligible)
+    };
+    let other_bits = deviations.iter().position(is_wrong).map(|row| start + row);
+    Parity { other_bits, ..Parity::new(site, subject, errors) }
 }
 
 /// Compares an all-reduce's result with the sum of the ranks' partials, and finds the first row for
-/// which the ranks received different results. `fixed` means that the values are fixed-point.
-pub fn sum(site: Site, start: usize, ranks: &[&SiteSummaries], fixed: bool) -> Sum {
+/// which the ranks received different results. `exact` is whether the run is in exact mode.
+pub fn sum(site: Site, start: usize, ranks: &[&SiteSummaries], exact: bool) -> Sum {
     let (mut errors, mut split) = (Vec::new(), None);
     for row in 0..ranks[0].results.len() {
         let mut total = Summary::default();
@@ -68,10 +114,10 @@ pub fn sum(site: Site, start: usize, ranks: &[&SiteSummaries], fixed: bool) -> S
             total.norm += partial.norm;
             total.digest = total.digest.wrapping_add(partial.digest);
         }
-        let error = |result: &Summary| match relative(result.distance(&total), total.norm) {
-            // Fixed-point digests are additive, so the result's must equal the sum of the
-            // partials'.
-            _ if fixed && result.digest != total.digest => TOTAL_MISMATCH,
+        let error = |result: &Summary| match relative(result.sketch_distance(&total), total.norm) {
+            // In exact mode digests are additive. A block's partials are integers, and at the
+            // embedding and the LM head each element is zero on all ranks but one.
+            _ if exact && result.digest != total.digest => TOTAL_MISMATCH,
             error => error,
         };
         let results = ranks.iter().map(|summaries| &summaries.results[row]);
@@ -84,4 +130,45 @@ pub fn sum(site: Site, start: usize, ranks: &[&SiteSummaries], fixed: bool) -> S
         split.get_or_insert_with(|| Split { position: start + row, results: results.collect() });
     }
     Sum { site, error: ErrorSeries::of(start, errors), split }
+}
+
+#[cfg(test)]
+mod tests {
+    use tpgate_numerics::{SketchKey, Values};
+
+    use super::*;
+
+    fn deviation(got: [f32; 3], expected: [f32; 3]) -> Deviation {
+        let summary =
+            |row: [f32; 3]| Summary::of_rows(&Values::Real(row.into()), 3, SketchKey::Keyed(1))[0];
+        Deviation::of((&summary(got), &summary(expected)))
+    }
+
+    #[test]
+    fn an_underflow_is_no_error_and_a_small_row_is_still_judged() {
+        for (got, expected) in [([1e-39, 0.0, 3e-41], [0.0; 3]), ([0.0; 3], [1e-38, 0.0, 0.0])] {
+            let flushed = deviation(got, expected);
+            assert!(flushed.error < 1e-9 && flushed.factor.abs() < 1e-9 && flushed.negligible);
+        }
+        assert!(deviation([1e-25, 2.000_001e-25, 0.0], [1e-25, 2e-25, 0.0]).error < 1e-9);
+        assert!(deviation([2e-19, 0.0, 0.0], [1e-19, 0.0, 0.0]).error > 0.8);
+        assert_eq!(deviation([1e-19, 0.0, 0.0], [0.0; 3]).error, TOTAL_MISMATCH);
+    }
+
+    #[test]
+    fn a_row_that_is_not_finite_is_wrong_even_if_the_reference_has_the_same_bits() {
+        for bad in [f32::NAN, f32::INFINITY] {
+            let (bad, good) = ([1.0, bad, 2.0], [1.0; 3]);
+            for (got, expected) in [(bad, bad), (bad, good), (good, bad)] {
+                assert!(Real(deviation(got, expected).error).exceeds(f32::MAX));
+            }
+        }
+    }
+
+    #[test]
+    fn the_factor_is_the_slope_and_ignores_an_error_at_right_angles() {
+        assert!((deviation([3.06, 4.08, 0.0], [3.0, 4.0, 0.0]).factor - 0.02).abs() < 2e-4);
+        assert!((deviation([2.94, 3.92, 0.0], [3.0, 4.0, 0.0]).factor + 0.02).abs() < 2e-4);
+        assert!(deviation([3.0, 4.0, 0.1], [3.0, 4.0, 0.0]).factor.abs() < 1e-4);
+    }
 }

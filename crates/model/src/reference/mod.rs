@@ -6,6 +6,7 @@
 pub mod assignment;
 pub mod audit;
 pub mod measure;
+mod phases;
 pub mod rows;
 pub mod shard_ranges;
 
@@ -19,7 +20,7 @@ use tpgate_checkpoint::{
     plan::ShardSpec,
 };
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_numerics::{Summary, weight::Weight};
+use tpgate_numerics::{SketchKey, Summary, weight::Weight};
 
 use crate::{
     Block, CheckpointWeights, LayerState, LoadedWeights, Positions, RmsNorm, RowParallelLinear,
@@ -45,6 +46,14 @@ pub struct SiteReference<'a> {
     /// The ranks whose partials it computes, in this order.
     pub(crate) checked_ranks: Range<usize>,
     kind: SiteKind,
+}
+
+/// Consecutive tokens, with the site's input for them on the reference's back end. The embedding
+/// has no such input.
+pub(crate) struct Batch<'a> {
+    tokens: &'a [TokenId],
+    positions: &'a Positions<'a>,
+    input: Option<Tensor>,
 }
 
 enum SiteKind {
@@ -149,30 +158,28 @@ impl SiteReference<'_> {
         self.reference.kernels
     }
 
-    /// Returns what each rank's partial should be for `tokens` at `positions`. `input` is on the
-    /// back end `from`, and is `None` at the embedding.
+    /// Returns what each rank's partial should be for a batch. A block is computed with `k`, which
+    /// must be the reference's kernels or wrap them.
     pub(crate) fn partials(
         &self,
-        from: &dyn Kernels,
-        tokens: &[TokenId],
-        input: Option<&Tensor>,
-        positions: &Positions,
+        k: &dyn Kernels,
+        batch: &Batch,
         state: &mut LayerState,
     ) -> Result<Vec<Tensor>> {
-        let k = self.reference.kernels;
-        let input = || k.fetch(from, input.context("a block needs its input")?);
+        let Batch { tokens, positions, .. } = *batch;
+        let input = || batch.input.as_ref().context("a block needs its input");
         match &self.kind {
             SiteKind::Embed(table, vocab_ranges) => {
                 vocab_ranges.iter().map(|vocab| self.embed(table, vocab, tokens)).collect()
             }
             SiteKind::Head(norm, head, vocab_ranges) => {
-                let x = norm.apply(k, &input()?)?;
+                let x = norm.apply(k, input()?)?;
                 let padded =
                     |vocab| self.padded(head, vocab, &self.logits(head, vocab, &x)?, 0..x.rows);
                 vocab_ranges.iter().map(padded).collect()
             }
             SiteKind::Block(block, projections) => {
-                let whole = block.forward(k, &input()?, positions, state)?;
+                let whole = block.forward(k, input()?, positions, state)?;
                 projections
                     .iter()
                     .map(|(columns, out)| out.partial(k, &k.take_cols(&whole, columns.clone())?))
@@ -181,26 +188,27 @@ impl SiteReference<'_> {
         }
     }
 
-    /// Returns a summary of each row of [`Self::partials`].
+    /// Returns a summary of each row of [`Self::partials`]. `key` is that of position 0.
     pub(crate) fn summaries(
         &self,
-        from: &dyn Kernels,
-        tokens: &[TokenId],
-        input: Option<&Tensor>,
-        positions: &Positions,
+        k: &dyn Kernels,
+        batch: &Batch,
         state: &mut LayerState,
+        key: SketchKey,
     ) -> Result<Vec<Vec<Summary>>> {
-        let k = self.reference.kernels;
-        let (SiteKind::Head(norm, head, vocab_ranges), Some(input)) = (&self.kind, input) else {
-            let partials = self.partials(from, tokens, input, positions, state)?;
-            return partials.iter().map(|partial| k.summarize(partial)).collect();
+        let key = key.skip(batch.positions.range.start);
+        let (SiteKind::Head(norm, head, vocab_ranges), Some(input)) = (&self.kind, &batch.input)
+        else {
+            let partials = self.partials(k, batch, state)?;
+            return partials.iter().map(|partial| k.summarize(partial, key)).collect();
         };
         // A padded row is as wide as the vocabulary, so only one is built at a time.
-        let x = norm.apply(k, &k.fetch(from, input)?)?;
+        let x = norm.apply(k, input)?;
         let summarize = |vocab: &Range<usize>| {
             let (logits, mut rows) = (self.logits(head, vocab, &x)?, Vec::new());
             for row in 0..x.rows {
-                rows.extend(k.summarize(&self.padded(head, vocab, &logits, row..row + 1)?)?);
+                let padded = self.padded(head, vocab, &logits, row..row + 1)?;
+                rows.extend(k.summarize(&padded, key.skip(row))?);
             }
             Ok(rows)
         };

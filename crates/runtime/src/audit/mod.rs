@@ -18,7 +18,7 @@ use tpgate_base::{
     ids::{Rank, Site, TokenId},
 };
 use tpgate_evidence::{
-    CaseRecord, Check, ChunkSchedule, Event, Parity, Setup, Sink, Window,
+    CaseRecord, Check, ChunkSchedule, Event, Setup, Sink, Window,
     bounds::{self, Bounds},
     trace::{Floats, Trace},
 };
@@ -28,6 +28,7 @@ use tpgate_model::{
     audit_site,
     measure::{self, SiteSummaries},
 };
+use tpgate_numerics::{SketchKey, Summary};
 
 use self::{residual::Residual, window_policy::WindowPolicy};
 use crate::comm::Peers;
@@ -159,13 +160,23 @@ impl Audit<'_> {
         Ok(())
     }
 
+    /// The key of a site's sketches at position 0. It differs for every case, run and site.
+    fn sketch_key(&self, site: Site) -> SketchKey {
+        let run_key = self.auditor.setup.sketch_key.unwrap_or_default();
+        let place = format!("{} {} {site}", self.case, self.run);
+        SketchKey::Keyed(run_key.then(Digest::of(place.as_bytes()).0).0 as u32)
+    }
+
     fn summarize_window(&self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
         let mut all = BTreeMap::new();
         for (&site, buffered) in &self.buffered {
             let mut summaries = SiteSummaries::default();
+            let start = self.schedule.at(site, window.positions.clone()).start;
+            let mut key = self.sketch_key(site).skip(start);
             for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
-                summaries.partials.extend(self.auditor.kernels.summarize(partial)?);
-                summaries.results.extend(self.auditor.kernels.summarize(result)?);
+                summaries.partials.extend(self.auditor.kernels.summarize(partial, key)?);
+                summaries.results.extend(self.auditor.kernels.summarize(result, key)?);
+                key = key.skip(partial.rows);
                 window.calls += 1;
                 window.results = window.results.then(result.len() as u64);
             }
@@ -212,7 +223,7 @@ impl Audit<'_> {
                         site,
                         rows.start,
                         &summaries,
-                        buffered.results[0].fixed,
+                        auditor.setup.numerics.exact,
                     ));
                 }
                 if auditor.is_checking(Check::Parity) {
@@ -232,28 +243,18 @@ impl Audit<'_> {
                         |rank: usize| (Rank(rank), received[rank].get(&site).unwrap_or(&nothing));
                     let partials: Vec<_> = checked_ranks.clone().map(theirs).collect();
                     let reference = auditor.reference.load(site, checked_ranks)?;
+                    let partials = self.as_partials(site, &partials);
                     let state = self.reference_states.entry(site).or_default();
-                    let audit = audit_site(
-                        &reference,
-                        auditor.setup,
-                        &inputs,
-                        state,
-                        Partials::Summaries(&partials),
-                    )?;
-                    let each = partials.iter().zip(audit.errors);
-                    window.parity.extend(each.map(|(&(subject, _), error)| Parity {
-                        site,
-                        subject,
-                        error,
-                    }));
+                    let audit = audit_site(&reference, auditor.setup, &inputs, state, partials)?;
+                    window.parity.extend(audit.parity);
                 }
             }
             self.trace(
                 site,
                 rows,
-                &own[&site],
+                buffered,
                 assignment.is_some_and(|assignment| assignment.checks_all_reduce),
-            );
+            )?;
             if site != Site::LOGITS {
                 residual.add(k, &buffered.results)?;
             }
@@ -261,12 +262,20 @@ impl Audit<'_> {
         Ok((window, own))
     }
 
+    fn as_partials<'p>(&self, site: Site, ranks: &'p [(Rank, &'p SiteSummaries)]) -> Partials<'p> {
+        Partials::Summaries {
+            ranks,
+            key: self.sketch_key(site),
+            decode_start: self.schedule.prompt,
+        }
+    }
+
     /// Returns the step's first position, and the site, of the earliest measurement that is out of
     /// bounds.
     fn first_mismatch(&self, window: &Window) -> Option<(usize, Site)> {
         let parity = window.parity.iter().filter_map(|measured| {
             Some((
-                Bounds::at(self.auditor.setup, measured.site).breach(&measured.error)?.position,
+                Bounds::at(self.auditor.setup, measured.site).breach(measured)?.position,
                 measured.site,
             ))
         });
@@ -275,21 +284,41 @@ impl Audit<'_> {
     }
 
     /// Records the sketches that `diff` compares. Only the first run of a case is traced.
-    fn trace(&self, site: Site, rows: Range<usize>, own: &SiteSummaries, with_result: bool) {
+    fn trace(
+        &self,
+        site: Site,
+        rows: Range<usize>,
+        own: &SiteTensors,
+        with_result: bool,
+    ) -> Result<()> {
         let count = rows.end.min(self.auditor.trace_tokens).saturating_sub(rows.start);
         let columns = self.auditor.reference.columns(site, self.auditor.peers.rank);
         if self.run > 0 || count == 0 || (columns.is_none() && !with_result) {
-            return;
+            return Ok(());
         }
-        let pieces = own.partials[..count].iter().map(|row| row.sketch.iter().sum()).collect();
+        // Traces of different runs are compared, so their sketches have no key.
+        let summaries = |steps: &[Tensor]| -> Result<Vec<Summary>> {
+            let mut all = Vec::new();
+            for step in steps {
+                if all.len() < count {
+                    all.extend(self.auditor.kernels.summarize(step, SketchKey::Fixed)?);
+                }
+            }
+            all.truncate(count);
+            Ok(all)
+        };
+        let result = with_result.then(|| summaries(&own.results)).transpose()?;
+        let partial = columns.is_some().then(|| summaries(&own.partials)).transpose()?;
+        let total = |row: &Summary| row.sketch.iter().sum();
         self.auditor.sink.record(Event::Trace(Trace {
             module: site.module(&self.auditor.reference.checkpoint.layout.prefix),
             start: rows.start,
             input: None,
             partial: None,
-            result: with_result.then(|| Floats::of(&own.results[..count])),
-            pieces: columns.is_some().then_some(Floats(pieces)),
+            result: result.map(|rows| Floats::of(&rows)),
+            pieces: partial.map(|rows| Floats(rows.iter().map(total).collect())),
             columns: columns.map_or_else(Vec::new, |columns| vec![columns.start, columns.end]),
         }));
+        Ok(())
     }
 }

@@ -6,11 +6,11 @@ use std::{collections::BTreeMap, ops::Range};
 use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
-    Event, Parity, Recheck, SCHEMA,
+    Event, Recheck,
     capture::{self, CapturePoint, Table},
 };
 use tpgate_kernels::Tensor;
-use tpgate_model::{ForwardPass, LayerState, Partials, Positions, SiteInputs, Tap, audit_site};
+use tpgate_model::{ForwardPass, LayerState, Positions, SiteInputs, Tap, audit_site};
 
 use super::{Audit, Check, Residual, SiteSummaries};
 
@@ -68,11 +68,9 @@ impl Audit<'_> {
                 auditor.setup,
                 &inputs,
                 &mut state,
-                Partials::Summaries(&partials),
+                self.as_partials(site, &partials),
             )?;
-            let each = Rank::all(all.len()).zip(audit.errors);
-            let parity = each.map(|(subject, error)| Parity { site, subject, error });
-            auditor.sink.record(Event::Recheck(Recheck { parity: parity.collect() }));
+            auditor.sink.record(Event::Recheck(Recheck { parity: audit.parity }));
         }
 
         if auditor.captured.replace(true) {
@@ -105,7 +103,7 @@ impl Audit<'_> {
     /// All ranks run those tokens through the model again.
     fn inputs_before(&self, site: Site, end: usize) -> Result<Vec<Tensor>> {
         let (auditor, mut state, mut inputs) =
-            (self.auditor, self.auditor.model.new_state(), Vec::new());
+            (self.auditor, self.auditor.model.new_state(end), Vec::new());
         for step in self.schedule.steps(end) {
             let mut results = ResultsTap(BTreeMap::new());
             let mut pass = ForwardPass {
@@ -141,7 +139,7 @@ impl Audit<'_> {
         };
         let tables: Vec<Table> = tensors.iter().map(|(_, x)| table(x)).collect::<Result<_>>()?;
         let named: Vec<_> = tensors.iter().map(|(name, _)| *name).zip(&tables).collect();
-        let place = CapturePoint { schema: SCHEMA, run: self.run, site, start };
+        let place = CapturePoint { schema: capture::SCHEMA, run: self.run, site, start };
         self.auditor
             .sink
             .attach(&capture::file_name(self.case, rank), &capture::encode(&named, Some(&place))?);

@@ -18,6 +18,8 @@ impl Collective for Faulty<'_, &dyn Collective> {
             Some(Kind::WrongElement) => {
                 injector.edit_one(k, &sum()?, |value| value + injector.magnitude(1.0))
             }
+            Some(Kind::SwapResult) => injector.swap_columns(k, &sum()?),
+            Some(Kind::CancelResult) => injector.add_cancelling_errors(k, &sum()?),
             Some(Kind::PartialSum) => {
                 let own = k.read(partial)?;
                 injector.edit(k, &sum()?, |at, value| value - f64::from(own[at]))

@@ -8,7 +8,7 @@ use tpgate_checkpoint::layout::Role;
 use tpgate_kernels::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 use tpgate_manifest::fault::Kind;
 use tpgate_numerics::{
-    FIXED_ONE, Sampling, Summary, Values,
+    FIXED_ONE, Sampling, SketchKey, Summary, Values,
     precision::{Numerics, Precision},
     weight::{LazyWeight, Weight},
 };
@@ -25,6 +25,10 @@ pub enum KernelUse {
 type FaultyKernels<'a> = Faulty<'a, (&'a dyn Kernels, KernelUse)>;
 
 impl FaultyKernels<'_> {
+    fn inner(&self) -> &dyn Kernels {
+        self.0.0
+    }
+
     fn active_fault(&self) -> Option<Kind> {
         self.1.active_fault().filter(|_| self.0.1 == KernelUse::Model)
     }
@@ -53,6 +57,11 @@ impl FaultyKernels<'_> {
                 let old = previous.map(|old| k.read(&old)).transpose()?.unwrap_or_default();
                 injector.edit(k, &correct, |at, value| old.get(at).map_or(value, |&old| old.into()))
             }
+            Some(Kind::SwapColumns) => injector.swap_columns(k, &correct),
+            Some(Kind::PermuteColumns) => {
+                injector.move_columns(k, &correct, |column| (column + 1) % correct.cols)
+            }
+            Some(Kind::Cancel) => injector.add_cancelling_errors(k, &correct),
             Some(Kind::DoubleBias) => {
                 let bias = self.bias()?;
                 injector.edit(k, &correct, |at, value| {
@@ -86,17 +95,8 @@ impl FaultyKernels<'_> {
     }
 }
 
-/// Forwards the methods that no fault affects to the wrapped kernels.
-macro_rules! unchanged {
-    ($(fn $name:ident$(<$life:lifetime>)?($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
-        $(fn $name$(<$life>)?(&self, $($argument: $type),*) -> $result {
-            self.0.0.$name($($argument),*)
-        })*
-    };
-}
-
 impl Kernels for FaultyKernels<'_> {
-    unchanged! {
+    tpgate_kernels::forward_to_inner! {
         fn numerics() -> Numerics;
         fn audit_budget() -> usize;
         fn upload(rows: usize, cols: usize, values: Values) -> Result<Tensor>;
@@ -109,9 +109,10 @@ impl Kernels for FaultyKernels<'_> {
         fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
         fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;
         fn gate(x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
-        fn new_cache(heads: usize, head_dim: usize) -> KvCache;
+        fn read_cache(cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
         fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
-        fn summarize(x: &Tensor) -> Result<Vec<Summary>>;
+        fn summarize(x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
+        fn perturb(x: &Tensor, key: u32) -> Result<Tensor>;
     }
 
     fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor> {
@@ -171,6 +172,12 @@ impl Kernels for FaultyKernels<'_> {
             &correct,
             k.rope(x, &k.tensor(cos_sin.rows, cos_sin.cols, wrong)?, head_dim)?,
         )
+    }
+
+    fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
+        let is_short = self.active_fault() == Some(Kind::ShortCache);
+        is_short.then(|| self.1.mark_fired());
+        self.0.0.new_cache(heads, head_dim, capacity - usize::from(is_short))
     }
 
     fn store(

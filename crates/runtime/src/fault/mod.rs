@@ -3,6 +3,7 @@
 //! and the judge is never told that one was injected.
 
 mod collective;
+mod columns;
 mod feed;
 mod kernels;
 mod process;

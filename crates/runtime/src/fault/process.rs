@@ -18,6 +18,7 @@ impl Tap for Faulty<'_, &mut dyn Tap> {
     fn before_site(&mut self, site: Site, step: Range<usize>) {
         let injector = self.1;
         injector.enter(site, step.clone());
+        self.0.before_site(site, step);
         match injector.active_fault() {
             Some(Kind::Kill) => drop(low_level::raise(consts::SIGKILL)),
             Some(Kind::Stop) => drop(low_level::raise(consts::SIGSTOP)),
@@ -27,7 +28,7 @@ impl Tap for Faulty<'_, &mut dyn Tap> {
             Some(Kind::Slow) => {
                 thread::sleep(Duration::from_secs_f64(injector.magnitude(0.2).clamp(0.0, 1e6)))
             }
-            _ => return self.0.before_site(site, step),
+            _ => return,
         }
         injector.mark_fired();
     }

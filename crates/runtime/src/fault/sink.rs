@@ -49,6 +49,8 @@ impl Sink for FaultySink<'_> {
     }
 
     fn attach(&self, name: &str, bytes: &[u8]) {
-        self.sink.attach(name, bytes);
+        if !self.is_silent() {
+            self.sink.attach(name, bytes);
+        }
     }
 }

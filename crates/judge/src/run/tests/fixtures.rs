@@ -32,7 +32,7 @@ fn case() -> CaseRecord {
         rms: 1.0,
     };
     let golden = Golden {
-        schema: 1,
+        schema: 2,
         made_by: String::new(),
         precision: Precision::Fp32,
         prompt_token_ids: prompt.clone(),
@@ -40,6 +40,8 @@ fn case() -> CaseRecord {
         text: String::new(),
         embedding: None,
         digests: BTreeMap::new(),
+        config: Some(golden::Json(serde_json::json!({}))),
+        eos_token_ids: Some(ids([7])),
     };
     CaseRecord {
         name: "france".into(),
@@ -58,6 +60,7 @@ fn case() -> CaseRecord {
         },
         oracle: Oracle { golden: Some(golden), ..Oracle::default() },
         make_golden: Some("make it".into()),
+        golden_config_differences: Vec::new(),
     }
 }
 
@@ -73,10 +76,10 @@ fn window(rank: Rank, world: usize, positions: std::ops::Range<usize>) -> Event 
         let rows = case().schedule().at(site, positions.clone());
         let error = ErrorSeries::of(rows.start, vec![0.0; rows.len()]);
         if !rows.is_empty() {
+            let phase = Phase { error: error.clone(), ..Phase::default() };
             window.parity.extend(subjects.clone().map(|subject| Parity {
-                site,
-                subject: Rank(subject),
-                error: error.clone(),
+                phases: vec![phase.clone()],
+                ..Parity::new(site, Rank(subject), error.clone())
             }));
             window.sums.extend((rank.0 == 0).then_some(Sum { site, error, split: None }));
         }
@@ -104,6 +107,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
         backend: "cpu".into(),
         same_kernels: true,
         sites: SITES.into(),
+        sketch_key: Some(Digest(1)),
     };
     let shard = |owner: Rank| {
         (owner, [("o".to_owned(), Digest(owner.0 as u64)), ("down".to_owned(), Digest(1))].into())
@@ -154,6 +158,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
                 case: case.name.clone(),
                 run,
                 kv_rows: 64,
+                kv_rows_used: vec![PROMPT],
                 digest,
                 chunks,
             }),
@@ -213,10 +218,9 @@ pub fn recheck(
     wrong: impl Fn(usize, usize) -> bool,
 ) {
     for (checker, journal) in evidence.journals.iter_mut().enumerate() {
-        let measured = |subject: Rank| Parity {
-            site,
-            subject,
-            error: if wrong(checker, subject.0) { error.clone() } else { errors(0..0, 0.0) },
+        let measured = |subject: Rank| {
+            let error = if wrong(checker, subject.0) { error.clone() } else { errors(0..0, 0.0) };
+            Parity::new(site, subject, error)
         };
         journal.events.insert(
             8,

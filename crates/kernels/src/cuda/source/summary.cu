@@ -1,5 +1,5 @@
-// Digests and sketches. They are bit-identical to those computed on the host, so a rank and its
-// reference can compare them even when they use different back ends.
+// Digests and sketches, as the host defines them, so a rank and its reference can compare them even
+// when they use different back ends. Digests and unkeyed sketches have the same bits as the host's.
 
 struct Summary {
   float sketch[SKETCH];
@@ -27,45 +27,59 @@ KERNEL row_digests(unsigned* digests, Array matrix, int cols) {
 }
 
 HELPER u64 digest_word(i64 fixed) { return fixed; }
-template <class Real> HELPER u64 digest_word(Real real) { return __float_as_uint(widen(real)); }
+template <class Real> HELPER u64 digest_word(Real real) {
+  return __float_as_uint(widen(real) + 0.0f);
+}
 
-// Each block summarises one row, STRETCH columns at a time. All threads load those columns and
-// apply their signs. Then one thread for each entry of the sketch adds up that entry's columns in
-// order.
-KERNEL summarize(Summary* summaries, Array x, int cols) {
+// Each block summarises one row, STRETCH columns at a time. All threads load those columns, weight
+// them and place each in line with its entry of the sketch. Then one thread for each entry adds up
+// that entry's columns in order.
+KERNEL summarize(Summary* summaries, Array x, int cols, int keyed, unsigned first_key) {
   float* stretch = (float*)shared + FOLD_BYTES / 4;
-  float sketch = 0.0f, squares = 0.0f;
+  unsigned offset = keyed ? column_key(first_key + blockIdx.x) : 0;
+  unsigned weight_bits = keyed ? 0x801fffffu : 0x80000000u;
+  float sketch = 0.0f;
+  double squares = 0.0;
   u64 digest = 0;
   for (int first = 0; first < cols; first += STRETCH) {
-    int count = min(STRETCH, cols - first);
+    int count = min(STRETCH, (cols - first + SKETCH - 1) / SKETCH * SKETCH);
     typed(x, [&](auto* elements) {
 #pragma unroll 4
       for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        auto element = elements[(i64)blockIdx.x * cols + first + i];
-        unsigned key = column_key(first + i);
-        digest += digest_word(element) * key;
-        stretch[i] = __uint_as_float(__float_as_uint(widen(element)) ^ (key & 0x80000000u));
+        int group = i / SKETCH * SKETCH;
+        unsigned rotation = keyed ? column_key(offset + first + group) >> 24 : 0;
+        float weighted = 0.0f;
+        if (first + i < cols) {
+          auto element = elements[(i64)blockIdx.x * cols + first + i];
+          unsigned key = column_key(offset + first + i);
+          float value = widen(element);
+          digest += digest_word(element) * key;
+          squares += (double)value * value;
+          weighted = value * __uint_as_float((key & weight_bits) | 0x3f800000u);
+        }
+        stretch[group + (i + rotation) % SKETCH] = weighted;
       }
     });
     __syncthreads();
     if (threadIdx.x < SKETCH) {
 #pragma unroll 8
-      for (int i = threadIdx.x; i < count; i += SKETCH) {
-        sketch += stretch[i];
-        squares += stretch[i] * stretch[i];
-      }
+      for (int i = threadIdx.x; i < count; i += SKETCH) sketch += stretch[i];
     }
     __syncthreads();
   }
   Summary* summary = summaries + blockIdx.x;
-  if (threadIdx.x < SKETCH) {
-    summary->sketch[threadIdx.x] = sketch;
-    stretch[threadIdx.x] = squares;
-  }
+  if (threadIdx.x < SKETCH) summary->sketch[threadIdx.x] = keyed ? sketch * (8.0f / 9.0f) : sketch;
   digest = across_block(digest, Plus());
-  __syncthreads();
+  squares = across_block(squares, Plus());
   if (threadIdx.x > 0) return;
-  for (int i = 1; i < SKETCH; i++) squares += stretch[i];
-  summary->norm = sqrt((double)squares);
+  summary->norm = sqrt(squares);
   summary->digest = digest;
+}
+
+// Moves each element up or down, by `relative` times its size and by at least `smallest`.
+KERNEL perturb(int count, Array out, Array x, unsigned key, float relative, float smallest) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  float value = get(x, at), step = fmaxf(fabsf(value) * relative, smallest);
+  put(out, at, column_key(key + at) >> 31 ? value - step : value + step);
 }

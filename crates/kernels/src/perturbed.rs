@@ -1,0 +1,105 @@
+//! A back end whose every rounding goes one step wrong, in a random direction.
+//!
+//! Two correct devices sum in different orders, so now and then they round a value to different
+//! neighbours. Running a block on these kernels shows how far that can move its result.
+
+use std::{
+    borrow::Cow,
+    ops::Range,
+    sync::{Mutex, PoisonError},
+};
+
+use anyhow::Result;
+use tpgate_base::ids::TokenId;
+use tpgate_numerics::{
+    Sampling, SketchKey, Summary, Values,
+    precision::Numerics,
+    seeded::SplitMix64,
+    weight::{LazyWeight, Weight},
+};
+
+use crate::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+
+/// It shares its tensors, weights and caches with the back end that it wraps.
+pub struct Perturbed<'a> {
+    kernels: &'a dyn Kernels,
+    random: Mutex<SplitMix64>,
+}
+
+impl<'a> Perturbed<'a> {
+    pub fn new(kernels: &'a dyn Kernels, seed: u64) -> Self {
+        Self { kernels, random: Mutex::new(SplitMix64(seed)) }
+    }
+
+    fn inner(&self) -> &dyn Kernels {
+        self.kernels
+    }
+
+    /// Perturbs a tensor, in other directions on each call.
+    pub fn apply(&self, x: Tensor) -> Result<Tensor> {
+        let key = self.random.lock().unwrap_or_else(PoisonError::into_inner).bits();
+        self.kernels.perturb(&x, key as u32)
+    }
+}
+
+impl Kernels for Perturbed<'_> {
+    crate::forward_to_inner! {
+        fn numerics() -> Numerics;
+        fn audit_budget() -> usize;
+        fn upload(rows: usize, cols: usize, values: Values) -> Result<Tensor>;
+        fn download<'a>(x: &'a Tensor) -> Result<Cow<'a, Values>>;
+        fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
+        fn stack(parts: &[Tensor]) -> Result<Tensor>;
+        fn load(weight: Weight) -> Result<Matrix>;
+        fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
+        fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
+        fn rows(matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor>;
+        fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
+        fn partial(x: &Tensor, w: &Matrix, bias: Option<&Tensor>, block: usize) -> Result<Tensor>;
+        fn new_cache(heads: usize, head_dim: usize, capacity: usize) -> KvCache;
+        fn store(cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
+        fn read_cache(cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
+        fn summarize(x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
+        fn perturb(x: &Tensor, key: u32) -> Result<Tensor>;
+        fn sample(logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
+    }
+
+    fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
+        self.apply(self.kernels.linear(x, w, bias)?)
+    }
+
+    fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor> {
+        self.apply(self.kernels.add(x, sum)?)
+    }
+
+    fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
+        self.apply(self.kernels.rms_norm(x, weight, offset, eps)?)
+    }
+
+    fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor> {
+        self.apply(self.kernels.gate(x, gate, activation)?)
+    }
+
+    fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
+        self.apply(self.kernels.rope(x, cos_sin, head_dim)?)
+    }
+
+    fn attend(
+        &self,
+        q: &Tensor,
+        cache: &KvCache,
+        start: usize,
+        kv_head_of: &[usize],
+    ) -> Result<Tensor> {
+        self.apply(self.kernels.attend(q, cache, start, kv_head_of)?)
+    }
+
+    fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
+        self.apply(self.kernels.convolve(x, taps)?)
+    }
+
+    fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (output, next) = self.kernels.delta(inputs, state)?;
+        Ok((self.apply(output)?, next))
+    }
+}
