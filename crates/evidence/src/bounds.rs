@@ -15,6 +15,9 @@ pub const SUM: f32 = 2e-5;
 pub const NEAR_BOUND: f32 = 0.5;
 /// The token bound and the median bound for runs whose only noise is f32 rounding.
 const TIGHTEST: (f32, f32) = (2e-4, 2e-5);
+/// A correct device rounds only a few values differently, so it stays below the yardstick. This
+/// margin allows for the yardstick being estimated from a few runs.
+const YARDSTICK_MARGIN: f32 = 1.5;
 /// Fewer tokens than this have no meaningful median.
 const MIN_MEDIAN_ROWS: usize = 8;
 
@@ -95,18 +98,14 @@ impl Bounds {
     }
 
     /// The bound on a statistic, given the size that it has when every rounding goes wrong.
-    ///
-    /// A correct device rounds only a few values differently, so its error stays well below the
-    /// yardstick. A factor's yardstick is a sum of terms that can cancel, and is estimated from a
-    /// few runs, so it needs a wider margin.
     fn for_yardstick(self, statistic: Statistic, yardstick: f32) -> f32 {
+        let at_least = |floor: f32| floor.max(YARDSTICK_MARGIN * yardstick);
         match statistic {
             Statistic::Error => self.token,
-            Statistic::ErrorForYardstick => self.median.max(1.5 * yardstick),
-            Statistic::Factor => self.median.max(2.0 * yardstick),
+            Statistic::ErrorForYardstick | Statistic::Factor => at_least(self.median),
             Statistic::Bits => 0.0,
             Statistic::Median => self.median,
-            Statistic::SteadyFactor => (self.median / 2.0).max(2.0 * yardstick),
+            Statistic::SteadyFactor => at_least(self.median / 2.0),
         }
     }
 

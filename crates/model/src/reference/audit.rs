@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How many perturbed runs of the reference a yardstick is estimated from.
-const YARDSTICK_RUNS: u64 = 6;
+const YARDSTICK_RUNS: u64 = 8;
 
 /// The inputs that the ranks had at a site.
 pub struct SiteInputs<'a> {

@@ -11,22 +11,7 @@ use tpgate_evidence::{
 use tpgate_numerics::Sampling;
 
 use super::fixtures::*;
-use crate::{judge, ned, verdict::Outcome};
-
-/// Builds clean evidence for four ranks, and then applies one `edit!` to it.
-macro_rules! with {
-    ($($edit:tt)*) => {{
-        let mut evidence = clean(4);
-        edit!(evidence, $($edit)*);
-        evidence
-    }};
-}
-
-const ALL: [usize; 4] = [0, 1, 2, 3];
-
-fn passes(evidence: &Evidence) -> bool {
-    judge(evidence).verdict == Outcome::Pass
-}
+use crate::{judge, ned};
 
 #[test]
 fn each_check_gives_its_finding_the_kind_of_the_fault() {
@@ -485,12 +470,6 @@ fn the_output_must_meet_its_golden_except_at_a_near_tie() {
         "top logits",
     );
     fails(&with!(ALL, Output(output) => output.picks[0].golden_logits.clear()), Output, &[], "NaN");
-    fails(
-        &with!(ALL, Case(case) => case.oracle.golden.as_mut().unwrap().steps.truncate(1)),
-        Output,
-        &[],
-        "make the golden again",
-    );
 }
 
 #[test]

@@ -240,3 +240,28 @@ pub fn fails(evidence: &Evidence, check: Check, ranks: &[usize], words: &str) ->
     assert!(findings[0].message.contains(words), "{findings:#?}");
     findings[0].clone()
 }
+
+/// Builds clean evidence for four ranks, and then applies one `edit!` to it.
+macro_rules! with {
+    ($($edit:tt)*) => {{
+        let mut evidence = clean(4);
+        edit!(evidence, $($edit)*);
+        evidence
+    }};
+}
+pub(super) use with;
+
+pub const ALL: [usize; 4] = [0, 1, 2, 3];
+
+pub fn passes(evidence: &Evidence) -> bool {
+    crate::judge(evidence).verdict == crate::verdict::Outcome::Pass
+}
+
+/// Makes the evidence look like that of a run folder of version 1.
+pub fn as_version_1(mut evidence: Evidence) -> Evidence {
+    let ranks = 0..evidence.world;
+    edit!(evidence, ranks.clone(), Hello(hello) => hello.schema = 1);
+    edit!(evidence, ranks.clone(), Model(model) => model.setup.sketch_key = None);
+    edit!(evidence, ranks, Window(window) => window.parity.iter_mut().for_each(|it| it.phases.clear()));
+    evidence
+}
