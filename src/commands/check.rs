@@ -12,10 +12,11 @@ use tpgate_base::{
 use tpgate_checkpoint::{Source, Tokenizer};
 use tpgate_evidence::{RunId, folder, folder::TraceHeader};
 use tpgate_judge::{
-    logs::{Expected, Generation},
+    logs::{Decoded, Expected, Generation, ids_to_decode},
     report,
     verdict::{Outcome, Verdict},
 };
+use tpgate_logs::log::Log;
 use tpgate_manifest::{Case, Manifest};
 use tpgate_numerics::precision::Precision;
 
@@ -39,13 +40,16 @@ struct LogFlags {
     /// The prompt's length, which every rank must report
     #[arg(long, value_name = "T", value_parser = Ranged::<usize>::new().range(1..))]
     expect_tokens: Option<usize>,
+    /// The job's exit code; any but 0 fails the log
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    exit_code: Option<i32>,
     /// Take the expected prompt, chunks, cache and answer from this manifest
     #[arg(long, value_name = "FILE")]
     manifest: Option<PathBuf>,
     /// The case that the logs come from
     #[arg(long, value_name = "NAME")]
     case: Option<String>,
-    /// The tokenizer to count the prompt with, in place of the manifest's
+    /// The tokenizer to count the prompt and decode the result with, in place of the manifest's
     #[arg(long, value_name = "DIR|HUB_ID", requires = "manifest")]
     model: Option<String>,
     /// Do not look for the engine's JSON result
@@ -114,16 +118,30 @@ fn judge_run_folder(path: &Path) -> Result<Verdict> {
 }
 
 fn judge_logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
-    let (share_gpu, prefill_only) = (flags.share_gpu, flags.prefill_only);
-    let mut expected =
-        Expected { case: flags.case.clone(), share_gpu, prefill_only, ..Expected::default() };
-    let mut world = flags.world;
-    if let Some(path) = &flags.manifest {
-        let manifest = one_case(path, flags.case.as_slice())?;
-        expect_from_manifest(&mut expected, &manifest, flags)?;
-        world = world.or(manifest.tensor_parallel_size);
+    let LogFlags { share_gpu, prefill_only, exit_code, .. } = *flags;
+    let case = flags.case.clone();
+    let mut expected = Expected { case, share_gpu, prefill_only, exit_code, ..Expected::default() };
+    let manifest = flags.manifest.as_ref().map(|path| one_case(path, flags.case.as_slice()));
+    let (manifest, mut tokenizer) = (manifest.transpose()?, None);
+    if let Some(manifest) = &manifest {
+        tokenizer = expect_from_manifest(&mut expected, manifest, flags)?;
     }
-    expected.oracle.prompt_tokens = flags.expect_tokens.or(expected.oracle.prompt_tokens);
+    let mut prefer_flag = |flag, given: Option<usize>, key, listed: Option<usize>| {
+        if let Some((given, listed)) = given.zip(listed).filter(|(given, listed)| given != listed) {
+            expected
+                .notes
+                .push(format!("{flag} {given} replaces the manifest's `{key}` of {listed}"));
+        }
+        given.or(listed)
+    };
+    let listed_world = manifest.as_ref().and_then(|manifest| manifest.tensor_parallel_size);
+    let world = prefer_flag("--world", flags.world, "tensor_parallel_size", listed_world);
+    expected.oracle.prompt_tokens = prefer_flag(
+        "--expect-tokens",
+        flags.expect_tokens,
+        "expected_prompt_tokens",
+        expected.oracle.prompt_tokens,
+    );
 
     let log = tpgate_logs::read(paths)?;
     ensure!(
@@ -131,7 +149,22 @@ fn judge_logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
         "the receipts have ranks but no world size, so a missing rank would not show; pass --world N"
     );
     expected.world = world.or(log.stated_world()).unwrap_or(1);
+    if !(prefill_only || log.answers.entries.is_empty())
+        && let Some(tokenizer) = tokenizer.or_else(|| local_tokenizer(manifest.as_ref()?))
+    {
+        decode_results(&mut expected, &log, &tokenizer);
+    }
     Ok(tpgate_judge::logs::judge(&log, &expected))
+}
+
+/// Ids that cannot be decoded are left out, and the judge reports their text as not checked.
+fn decode_results(expected: &mut Expected, log: &Log, tokenizer: &Tokenizer) {
+    let decode = |ids: Vec<TokenId>| {
+        let text = tokenizer.decode(&ids, true).ok()?;
+        let with_special_tokens = tokenizer.decode(&ids, false).ok()?;
+        Some((ids, Decoded { text, with_special_tokens }))
+    };
+    expected.decoded = ids_to_decode(log, &expected.oracle).filter_map(decode).collect();
 }
 
 fn one_case(path: &PathBuf, names: &[String]) -> Result<Manifest> {
@@ -148,11 +181,12 @@ fn one_case(path: &PathBuf, names: &[String]) -> Result<Manifest> {
     Ok(manifests.remove(0))
 }
 
+/// Returns the tokenizer, if it was needed to count the prompt.
 fn expect_from_manifest(
     expected: &mut Expected,
     manifest: &Manifest,
     flags: &LogFlags,
-) -> Result<()> {
+) -> Result<Option<Tokenizer>> {
     let case = &manifest.testcases[0];
     expected.case = Some(case.name.clone());
     expected.oracle = case.oracle();
@@ -166,27 +200,38 @@ fn expect_from_manifest(
             .is_none()
             .then(|| manifest.precision.unwrap_or(Precision::Bf16)),
     });
-    if flags.model.is_some() || !(expected.oracle.knows_prompt() || flags.expect_tokens.is_some()) {
-        let ids = tokenise(manifest, case, flags.model.as_deref()).with_context(|| {
-            format!(
-                "{}: cannot count the prompt (--model or --expect-tokens would)",
-                manifest.label()
-            )
-        })?;
-        expected.prompt = Some(ids);
+    if flags.model.is_none() && (expected.oracle.knows_prompt() || flags.expect_tokens.is_some()) {
+        return Ok(None);
     }
-    Ok(())
+    let advice = || {
+        format!("{}: cannot count the prompt (--model or --expect-tokens would)", manifest.label())
+    };
+    let source = locate(manifest, flags.model.as_deref());
+    let tokenizer = source.and_then(|source| Tokenizer::open(&source)).with_context(advice)?;
+    expected.prompt = Some(tokenise(&tokenizer, case).with_context(advice)?);
+    Ok(Some(tokenizer))
 }
 
-fn tokenise(manifest: &Manifest, case: &Case, model: Option<&str>) -> Result<Vec<TokenId>> {
-    let source = match model {
-        Some(model) if manifest.hf_id.as_deref() != Some(model) => Source::locate(model, None)?,
+fn locate(manifest: &Manifest, model: Option<&str>) -> Result<Source> {
+    match model {
+        Some(model) if manifest.hf_id.as_deref() != Some(model) => Source::locate(model, None),
         _ => Source::locate(
             &manifest.model().context("no `hf_id`")?,
             manifest.hf_revision.as_deref(),
-        )?,
-    };
-    let tokenizer = Tokenizer::open(&source)?;
+        ),
+    }
+}
+
+/// The manifest's tokenizer, if it is in a folder or in the hub's cache. Nothing is downloaded.
+fn local_tokenizer(manifest: &Manifest) -> Option<Tokenizer> {
+    let mut source = locate(manifest, None).ok()?;
+    if let Source::Hub(hub) = &mut source {
+        hub.offline = true;
+    }
+    Tokenizer::open(&source).ok()
+}
+
+fn tokenise(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<TokenId>> {
     match case.use_chat_template {
         true => tokenizer.encode(&tokenizer.chat(&case.text(), case.enable_thinking)?, false),
         false => tokenizer.encode(&case.text(), true),

@@ -53,8 +53,8 @@ def check(gate):
 
 @pytest.fixture
 def manifest(tmp_path):
-    def write(**case):
-        model = {"hf_id": "no-such-folder", "tensor_parallel_size": 4, "precision": "fp32"}
+    def write(hf_id="no-such-folder", **case):
+        model = {"hf_id": hf_id, "tensor_parallel_size": 4, "precision": "fp32"}
         case = {"name": "france", "prompt": "Hi", "max_new_tokens": 2, **case}
         (tmp_path / "m.json").write_text(json.dumps({**model, "testcases": [case]}))
         return ["--manifest", tmp_path / "m.json"]
@@ -72,6 +72,24 @@ def test_the_logs_of_real_launchers_are_judged_rank_by_rank(gate, check, launche
     judged(20, 20, 24, 20).blames("prompt", [2])
     assert judged(20, "-", 20, 20).blames("roll_call", [1]).verdict["missing_ranks"] == [1]
     judged(5, 5, 5, 5).blames("prompt", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_rank_that_dies_after_its_receipt_fails_the_log(gate, check, launcher):
+    script = (
+        f'"{ENGINE}" 20 20 20 20; sleep 1; '
+        '[ "${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$RANK}}" != 2 ] || kill -9 $$'
+    )
+    job = gate.command([*LAUNCHERS[launcher], "sh", "-c", script])
+    assert job.code != 0
+    assert check(job.stdout + job.stderr, *FOUR).exits(1).cause["check"] == "runtime"
+
+
+def test_the_exit_code_is_judged_and_without_it_a_note_says_so(check):
+    assert "--exit-code" in check(receipts(), *FOUR).exits(0).verdict["notes"][0]
+    assert check(receipts(), *FOUR, "--exit-code", 0).exits(0).verdict["notes"] == []
+    for code in [137, -9]:
+        check(receipts(), *FOUR, "--exit-code", code).blames("runtime", [])
 
 
 def test_files_named_for_their_ranks_need_no_tags(gate, tmp_path):
@@ -121,6 +139,24 @@ def test_the_count_is_worked_out_from_the_checkpoints_template(gate, check, mani
     gate("check", "-", *flags, env={"HF_HUB_OFFLINE": "1"}).refuses("m.json", "--expect-tokens")
 
 
+def test_the_text_is_checked_with_a_tokenizer_that_is_at_hand(check, manifest, smollm2):
+    from transformers import AutoTokenizer
+
+    ids = AutoTokenizer.from_pretrained(smollm2)(" Paris")["input_ids"]
+    case = {"expected_prompt_tokens": 20, "expected_answers": ["paris"]}
+    wrong = receipts() + result(token_ids=[ids[0] + 1])
+    assert "what the ids decode to" in check(wrong, *manifest(**case)).exits(0).stdout
+    flags = manifest(hf_id=str(smollm2), **case)
+    check(wrong, *flags).blames("output", [0])
+    assert "decode" not in check(receipts() + result(token_ids=ids), *flags).exits(0).stdout
+
+
+def test_a_flag_that_replaces_the_manifests_value_is_noted(check, manifest):
+    flags = [*manifest(expected_prompt_tokens=24), "--exit-code", 0, "--expect-tokens", 20]
+    world, tokens = check(receipts(range(2)), *flags, "--world", 2).exits(0).verdict["notes"]
+    assert "`tensor_parallel_size` of 4" in world and "`expected_prompt_tokens` of 24" in tokens
+
+
 def test_our_own_receipts_need_no_world_and_obey_case_and_share_gpu(check):
     check(ours(0) + ours(1)).blames("roll_call", [2])
     check(ours(0) + ours(1) + ours(2), "--case", "spain").blames("roll_call", [0, 1, 2])
@@ -130,7 +166,11 @@ def test_our_own_receipts_need_no_world_and_obey_case_and_share_gpu(check):
 
 
 def test_the_log_of_a_tpgate_run_passes_and_shows_a_misfed_chunk(gate, check):
-    check(gate.judged(ranks=3).exits(0).stderr).exits(0)
+    passed = gate.judged(ranks=3).exits(0)
+    assert "how the job ended" in check(passed.stderr).exits(0).stdout
+    assert check(passed.stderr + passed.stdout).exits(0).verdict["notes"] == []
+    failed = gate.judged("--case", "chat", "--inject", "nan:rank=1", ranks=3).exits(1)
+    check(failed.stderr + failed.stdout).blames("runtime", [])
     misfed = gate.judged("--chunk", 4, "--inject", "misfeed:rank=1,chunk=2", ranks=3)
     check(misfed.exits(1).stderr).blames("prompt", [1])
 
@@ -155,4 +195,5 @@ def test_bad_input_is_refused(gate, manifest, tmp_path):
     gate("check", "absent.log").refuses("absent.log")
     gate("check", tmp_path).refuses("not a run folder")
     gate("check", tmp_path, "--world", 4).refuses("flags for logs")
+    gate("check", tmp_path, "--exit-code", 1).refuses("flags for logs")
     gate("check", os.devnull, *manifest(), "--case", "frnace").refuses('"france"')

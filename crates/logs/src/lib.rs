@@ -2,6 +2,7 @@
 //! [`Log`]. The judge decides whether they are correct.
 
 mod answer;
+mod failure;
 mod lines;
 pub mod log;
 mod prefix;
@@ -9,6 +10,7 @@ mod reassembler;
 mod receipt;
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -17,6 +19,7 @@ use std::{
 
 use answer::Json;
 use anyhow::{Context, Result};
+use failure::CleanEnding;
 use lines::Line;
 use prefix::{Launcher, Tag};
 use reassembler::LineReassembler;
@@ -30,30 +33,23 @@ use tpgate_base::{
 use crate::log::{Log, LogLocation, Problem, ProblemKind};
 
 const MAX_PROBLEMS_PER_KIND: usize = 64;
-const ERRORS: &str = concat!(
-    r"(?i-u:\[trt\] +(?:internal_)?error:|trt_log\[(?:internal_)?error\]|\[trt\] \[[ef]\]",
-    r"|\[e\] \[trt\]|\[tensorrt(?:-llm)?\] ?\[error\]|error code [0-9]+:|internal error:",
-    r"|illegal memory access|cuda (?:error:|failure|out of memory|runtime \(|runtime error)",
-    r"|cudaerror[a-z]{4}|cublas_status_[a-rt-z]|nccl (?:error|failure)|nccl[a-z]+error:)",
-);
-const DEATHS: &str = concat!(
-    r"Segmentation fault|terminate called|exited on signal|exited with non-zero status",
-    r"|BAD TERMINATION OF ONE|MPI_ABORT was invoked|srun: error:|ChildFailedError",
-);
 
-static ERROR: LazyLock<Regex> = LazyLock::new(|| Regex::new(ERRORS).unwrap());
-static DEATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(DEATHS).unwrap());
 static KV_CACHE_ROWS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(?:\[[a-z.]+\] )?KV cache rows=([0-9]+)(?: |$)").unwrap());
-/// A quick first filter. Most lines do not match it, and are skipped without being parsed.
-static RELEVANT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(&format!(r"\[trtmc\.pre|\[tpgate\.pr|KV cache rows=|\{{|{ERRORS}|{DEATHS}")).unwrap()
-});
+/// A quick first filter for receipts, cache sizes and JSON. Most lines have none of them and no
+/// failure, and are skipped without being parsed.
+static RELEVANT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\[trtmc\.pre|\[tpgate\.pr|KV cache rows=|\{").unwrap());
 
-/// Reads the files in order; `-` is stdin.
+/// Reads the files in order; `-` is stdin. A file that is named twice is read once, so that it
+/// cannot pass for a repeat of the run.
 pub fn read(paths: &[PathBuf]) -> Result<Log> {
     let mut log = Log::default();
+    let mut seen = BTreeSet::new();
     for path in paths {
+        if !seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
+            continue;
+        }
         let read = if path == Path::new("-") {
             scan(&mut log, "stdin", None, io::stdin().lock())
         } else {
@@ -103,7 +99,8 @@ impl Scanner<'_> {
     fn line(&mut self, line: Line) {
         self.log.lines += 1;
         let text = prefix::without_colour(line.text);
-        if self.indented.is_none() && self.reassembler.0.is_empty() && !RELEVANT.is_match(&text) {
+        let idle = self.indented.is_none() && self.reassembler.0.is_empty();
+        if idle && !RELEVANT.is_match(&text) && !failure::may_be_in(&text) {
             return;
         }
         self.at.line = line.number;
@@ -111,7 +108,7 @@ impl Scanner<'_> {
             if receipt::read(&text).is_some_and(|parsed| parsed != ParsedReceipt::Quoted) {
                 self.add_problem(ProblemKind::TornReceipt, None, &text);
             }
-            return self.find_errors(None, &text);
+            return self.find_failure(None, &text);
         }
         let (tag, body) = match prefix::split(&text) {
             (Some(tag), written, body) if tag.launcher != Launcher::Slurm => {
@@ -140,7 +137,7 @@ impl Scanner<'_> {
     fn collect_indented(&mut self, tag: Option<Tag>, text: &str) -> bool {
         match &mut self.indented {
             Some((writer, json)) if *writer == tag && json.len() < lines::MAX_LINE_BYTES => {
-                let member = text.starts_with(['"', '{', '}', ']', '-'])
+                let member = text.starts_with(['"', '{', '}', ']'])
                     || text.trim_end_matches(',').parse::<f64>().is_ok()
                     || ["[", "null", "null,"].contains(&text);
                 if member {
@@ -168,16 +165,23 @@ impl Scanner<'_> {
 
     fn scan_text(&mut self, tag: Option<Tag>, text: &str) {
         let rank = self.rank(tag);
+        self.find_failure(tag, text);
         match answer::read(text) {
-            // Generated text may contain anything, so a result is not searched for errors or
-            // receipts.
+            // Generated text may contain anything, so a result is not searched for receipts.
             Some(Json::Answer(answer)) => {
                 return self.log.answers.add(answer, 2 * text.len(), rank, 0, &self.at);
             }
             Some(Json::Torn) => self.add_problem(ProblemKind::TornAnswer, rank, text),
             None => {}
         }
-        self.find_errors(rank, text);
+        match failure::clean_ending(text) {
+            // tpgate prints its verdict on stdout, which may have been put before its stderr.
+            Some(CleanEnding::TpgatePass) if self.log.receipts.entries.is_empty() => {
+                self.log.passed_before_receipts = true
+            }
+            Some(_) => self.log.ended_after_receipts = true,
+            None => {}
+        }
         // Engines write their reports to stderr. Text on stdout that looks like a report is part of
         // a prompt or an answer.
         let on_stdout = tag.is_some_and(|tag| tag.on_stdout);
@@ -201,6 +205,7 @@ impl Scanner<'_> {
                 {
                     return self.add_problem(ProblemKind::MismatchedPrefix, rank, text);
                 }
+                self.log.ended_after_receipts = false;
                 let run = origin.as_ref().map_or(0, |origin| origin.run);
                 self.log.receipts.add(prefill, text.len(), stated_rank.or(rank), run, &self.at);
                 if let Some(origin) = origin {
@@ -217,16 +222,10 @@ impl Scanner<'_> {
         }
     }
 
-    fn find_errors(&mut self, rank: Option<Rank>, text: &str) {
-        let found = [(ProblemKind::Error, &ERROR), (ProblemKind::RankDeath, &DEATH)]
-            .into_iter()
-            .find_map(|(kind, pattern)| Some((kind, pattern.find(text)?.start())));
-        if let Some((kind, start)) = found {
-            self.add_problem(
-                kind,
-                rank,
-                &text[text.floor_char_boundary(start.saturating_sub(100))..],
-            );
+    fn find_failure(&mut self, tag: Option<Tag>, text: &str) {
+        if let Some((kind, start)) = failure::find(text, tag.is_some_and(|tag| tag.on_stdout)) {
+            let shown = &text[text.floor_char_boundary(start.saturating_sub(100))..];
+            self.add_problem(kind, self.rank(tag), shown);
         }
     }
 

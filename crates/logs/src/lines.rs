@@ -11,6 +11,9 @@ pub const MAX_LINE_BYTES: usize = files::MAX_PROMPT_BYTES + (1 << 20);
 /// boundary is still seen whole.
 const OVERLAP: usize = 256;
 
+/// How the files of gzip, zstd, xz and zip begin.
+const COMPRESSED: [&[u8]; 4] = [b"\x1f\x8b", b"\x28\xb5\x2f", b"\xfd7z", b"PK\x03"];
+
 pub struct Line<'a> {
     pub number: usize,
     pub text: &'a str,
@@ -23,6 +26,9 @@ pub struct Line<'a> {
 pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()> {
     let mut start = Vec::new();
     source.by_ref().take(3).read_to_end(&mut start)?;
+    if COMPRESSED.iter().any(|magic| start.starts_with(magic)) {
+        return Err(io::Error::other("it is compressed; unpack it first"));
+    }
     let encoding =
         Some(files::detect_encoding(&start)).filter(|&found| found != encoding_rs::UTF_8);
     let decoded = DecodeReaderBytesBuilder::new()

@@ -110,9 +110,9 @@ pub enum ProblemKind {
     MismatchedPrefix,
     /// A JSON result that has `token_ids` but cannot be parsed.
     TornAnswer,
-    /// The device or a library reported an error.
+    /// The engine, a library, the device or the kernel reported an error.
     Error,
-    /// A launcher reported a rank's death, which may be the result of another problem.
+    /// A process or the job ended badly, which may be the result of another problem.
     RankDeath,
 }
 
@@ -137,9 +137,17 @@ pub struct Log {
     /// The first text that looks like a receipt but is not counted, because it is on stdout or is
     /// quoted within other text.
     pub quoted_receipt: Option<LogLocation>,
+    pub(crate) ended_after_receipts: bool,
+    pub(crate) passed_before_receipts: bool,
 }
 
 impl Log {
+    /// Whether a line shows that the job ended well. One that comes before a receipt is about an
+    /// earlier step.
+    pub fn shows_clean_ending(&self) -> bool {
+        self.ended_after_receipts || self.passed_before_receipts
+    }
+
     /// The world size that most of the `[tpgate.prefill]` receipts state.
     pub fn stated_world(&self) -> Option<usize> {
         let stated = self.receipts.entries.iter();

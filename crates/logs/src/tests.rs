@@ -119,19 +119,3 @@ fn an_indented_result_is_read_and_hides_nothing() {
     assert_eq!(answer.token_ids.as_deref(), Some(&[TokenId(7), TokenId(8)][..]));
     assert_eq!(log.receipts.entries.len(), 1);
 }
-
-#[test]
-fn errors_are_told_from_lines_that_only_name_a_library() {
-    for line in [
-        "[trt] ERROR: IExecutionContext::enqueueV3: Error Code 1: Myelin",
-        "TRT_LOG[INTERNAL_ERROR] assertion failed",
-        "[12/25/2026-03:00:00] [TRT] [E] 1: Cuda Runtime (invalid argument)",
-        "an illegal memory access was encountered",
-        "CUBLAS_STATUS_EXECUTION_FAILED",
-    ] {
-        assert_eq!(problems(line), [ProblemKind::Error], "{line}");
-    }
-    for line in ["CUDA runtime version 13.0", "[trt] WARNING: slow", "CUBLAS_STATUS_SUCCESS"] {
-        assert_eq!(problems(line), [], "{line}");
-    }
-}

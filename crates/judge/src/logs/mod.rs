@@ -1,12 +1,14 @@
 //! Judges another engine's logs, which hold receipts, results and error lines but no tensors.
 
+mod answer;
 mod output;
 mod prefill;
 mod roll_call;
+mod runtime;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use output::Generation;
+pub use answer::{Decoded, Generation, ids_to_decode};
 use strum::VariantArray;
 use tpgate_base::{
     ids::{Rank, TokenId},
@@ -34,6 +36,12 @@ pub struct Expected {
     pub generation: Option<Generation>,
     pub share_gpu: bool,
     pub prefill_only: bool,
+    /// What the tokenizer makes of each of [`ids_to_decode`]. It is empty without a tokenizer.
+    pub decoded: BTreeMap<Vec<TokenId>, Decoded>,
+    /// The job's exit code, if the user gave it.
+    pub exit_code: Option<i32>,
+    /// What the verdict should say about where these expectations came from.
+    pub notes: Vec<String>,
 }
 
 /// One distinct value that one rank logged.
@@ -133,7 +141,7 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         ranks: rank_infos(log, world),
     });
     verdict.invalidate(roll_call::whole_log(log, expected));
-    verdict.invalidate(runtime(log, world));
+    verdict.invalidate(runtime::findings(log, expected));
     let (single_case, mut missing) = (cases.len() == 1, Vec::new());
     for (name, receipts) in cases {
         let mut case = CaseBuilder::new(&name, Check::VARIANTS);
@@ -142,12 +150,12 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         let found = roll_call::case(log, &receipts, world, &mut missing);
         case.check(Check::RollCall, CheckResult::ran(ranks, found));
         prefill::prompt(&receipts, expected, &mut case);
-        case.check(Check::Chunks, prefill::chunks(log, &receipts, expected));
+        prefill::chunks(log, &receipts, expected, &mut case);
         for check in [Check::Weights, Check::Collective, Check::Parity] {
             skip(&mut case, check, "a log holds no tensors");
         }
         match single_case {
-            true => output::check(log, expected, &mut case),
+            true => output::check(log, &receipts, expected, &mut case),
             false => skip(&mut case, Check::Output, "the log has several cases; pass --case"),
         }
         // An error line belongs to no case, so it has been reported for the whole run above.
@@ -164,6 +172,7 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         check => Some(check),
     });
     verdict.missing_ranks(missing);
+    verdict.notes(expected.notes.iter().cloned().chain(runtime::note(log, expected)));
     let quoted_receipt = log.quoted_receipt.as_ref();
     verdict.notes(
         quoted_receipt
@@ -185,19 +194,4 @@ fn rank_infos(log: &Log, world: usize) -> Vec<RankInfo> {
     BTreeMap::from_iter(reported_values(&log.devices, world).filter_map(info))
         .into_values()
         .collect()
-}
-
-/// The findings for error lines, followed by those for rank deaths. Each kind is in log order, so
-/// the first finding is the likeliest cause.
-fn runtime(log: &Log, world: usize) -> impl Iterator<Item = Finding> {
-    [ProblemKind::Error, ProblemKind::RankDeath].into_iter().flat_map(move |kind| {
-        log.problems.iter().filter(move |problem| problem.kind == kind).take(8).map(
-            move |problem| {
-                let ranks = Vec::from_iter(problem.rank.or((world == 1).then_some(Rank(0))));
-                let message =
-                    format!("{} reported an error ({})\n{}", who(&ranks), problem.at, problem.text);
-                Finding::new(FindingKind::RuntimeError, ranks, message)
-            },
-        )
-    })
 }

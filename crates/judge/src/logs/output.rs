@@ -4,32 +4,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tpgate_base::{ids::Rank, text::ranks, vote::Vote};
-use tpgate_evidence::{Check, Finding, FindingKind, Oracle, golden::Golden};
+use tpgate_evidence::{Check, Finding, FindingKind};
 use tpgate_logs::log::{Answer, Log, ProblemKind};
-use tpgate_numerics::precision::Precision;
 
-use super::{Expected, Reported, grouped_findings, reported_values, skip};
-use crate::{
-    oracles::{ned, quoted, text_misses},
-    verdict::{CaseBuilder, CheckResult, Examined},
+use super::{
+    Expected, Generation, Receipts, Reported, answer, grouped_findings, reported_values, skip,
 };
+use crate::verdict::{CaseBuilder, CheckResult, Examined};
 
-/// The generation settings that the manifest gives for a case.
-pub struct Generation {
-    pub max_new_tokens: usize,
-    /// Whether decoding is greedy or seeded, in which case repeats must agree.
-    pub repeatable: bool,
-    pub runs: usize,
-    /// This is `None` for quantised weights, whose tokens may differ from the golden's even where
-    /// there is no near tie.
-    pub precision: Option<Precision>,
-}
-
-pub fn check(log: &Log, expected: &Expected, case: &mut CaseBuilder) {
+pub fn check(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) {
     if expected.prefill_only {
         return skip(case, Check::Output, "--prefill-only was given");
     }
-    let (oracle, generation) = (&expected.oracle, expected.generation.as_ref());
+    let generation = expected.generation.as_ref();
     let finding =
         |ranks: Option<Rank>, message| Finding::new(FindingKind::InvalidOutput, ranks, message);
     let torn = log.problems.iter().find(|problem| problem.kind == ProblemKind::TornAnswer);
@@ -39,8 +26,7 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseBuilder) {
             format!("a JSON result is torn or malformed ({})\n{}", torn.at, torn.text),
         )
     }));
-    let has_oracle =
-        wants_text(oracle) || oracle.continuation_token_ids.is_some() || golden(oracle).is_some();
+    let has_oracle = generation.is_some() && answer::has_oracle(&expected.oracle);
     let answers: Vec<Reported<Answer>> = reported_values(&log.answers, expected.world).collect();
     match answers.iter().min_by_key(|report| report.rank) {
         Some(Reported { value: answer, .. }) => {
@@ -54,8 +40,9 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseBuilder) {
         }
         None => {}
     }
+    let compare = |answer: &Answer| Some(answer::compare(answer, expected, generation?));
     let missed = grouped_findings(FindingKind::WrongOutput, &answers, |answer| {
-        Some(format!("gave a wrong result: {}", oracle_mismatch(answer, oracle, generation?)?))
+        Some(format!("gave a wrong result: {}", compare(answer)?.err()?))
     });
     found.extend(if missed.is_empty() {
         Vec::from_iter(disagreement(&answers, generation))
@@ -63,81 +50,33 @@ pub fn check(log: &Log, expected: &Expected, case: &mut CaseBuilder) {
         missed
     });
 
+    let mut unchecked = BTreeSet::new();
     if has_oracle || !found.is_empty() {
         let examined = Examined::records("JSON result", answers.len());
         case.check(Check::Output, CheckResult::ran(examined, found));
+        unchecked.extend(answers.iter().filter_map(|report| compare(report.value)?.ok()).flatten());
     } else if answers.is_empty() {
         skip(case, Check::Output, "the log has no JSON result");
     } else {
         skip(case, Check::Output, "no golden or expected continuation vouches for the answer");
     }
-    let runs = answers.iter().map(|report| report.occurrences.count).max();
-    if let Some((runs, wanted)) = runs.zip(generation).filter(|(runs, wanted)| *runs < wanted.runs)
-    {
-        skip(
-            case,
-            Check::Output,
-            &format!("the log has {runs} of the case's {} runs", wanted.runs),
+    if let Some(results) = most_from_one_rank(&answers) {
+        let wanted = generation.map_or(0, |generation| generation.runs);
+        let runs = most_from_one_rank(receipts).unwrap_or(0).max(wanted);
+        unchecked.extend(
+            (results < runs).then(|| format!("the log has results for {results} of {runs} runs")),
         );
     }
+    unchecked.iter().for_each(|why| skip(case, Check::Output, why));
 }
 
-fn wants_text(oracle: &Oracle) -> bool {
-    oracle.continuation_text.is_some() || oracle.answers.is_some()
-}
-
-fn golden(oracle: &Oracle) -> Option<&Golden> {
-    oracle.golden.as_ref().filter(|golden| !golden.steps.is_empty())
-}
-
-fn oracle_mismatch(answer: &Answer, oracle: &Oracle, generation: &Generation) -> Option<String> {
-    let (tokens, text, max_new_tokens) =
-        (answer.token_ids.as_deref(), answer.text.as_deref(), generation.max_new_tokens);
-    match tokens {
-        None if oracle.continuation_token_ids.is_some() => {
-            return Some("it has no `token_ids`".to_owned());
-        }
-        Some(ids) if !(max_new_tokens.min(1)..=max_new_tokens).contains(&ids.len()) => {
-            return Some(format!(
-                "it has {} tokens, and `max_new_tokens` is {max_new_tokens}",
-                ids.len()
-            ));
-        }
-        _ if text.is_none() && wants_text(oracle) => return Some("it has no `text`".to_owned()),
-        _ => {}
+/// How many lines the rank with the most of them wrote.
+fn most_from_one_rank<T>(all: &[Reported<T>]) -> Option<usize> {
+    let mut counts = BTreeMap::<Option<Rank>, usize>::new();
+    for report in all {
+        *counts.entry(report.rank).or_default() += report.occurrences.count;
     }
-    if let Some(first) = text_misses(oracle, tokens, text).into_iter().next() {
-        return Some(first);
-    }
-    let golden = golden(oracle)?;
-    let Some((ids, precision)) = tokens.zip(generation.precision) else {
-        let (text, bound) = (text.unwrap_or_default(), oracle.thresholds.ned);
-        let distance = ned(text, &golden.text);
-        return (distance > bound).then(|| {
-            format!(
-                "{} is {distance:.2} from the golden's {}; the bound is {bound}",
-                quoted(text),
-                quoted(&golden.text)
-            )
-        });
-    };
-    // Only the first differing token is judged. After a near tie, the engine continues from a token
-    // that the golden did not take, so the golden says nothing about the rest.
-    if let Some((index, (&id, step))) =
-        ids.iter().zip(&golden.steps).enumerate().find(|(_, (id, step))| **id != step.token)
-    {
-        return (!golden.nearly_ties(step, id, precision)).then(|| {
-            format!(
-                "generated token {index} is id {id} where the golden has id {}, and they are no \
-                 near tie",
-                step.token
-            )
-        });
-    }
-    // A golden with fewer than `max_new_tokens` tokens ends in EOS, which an engine may leave out.
-    let wanted = golden.steps.len();
-    let complete = ids.len() == wanted || (wanted < max_new_tokens && ids.len() + 1 == wanted);
-    (!complete).then(|| format!("it has {} tokens, and the golden has {wanted}", ids.len()))
+    counts.into_values().max()
 }
 
 /// Only ranks that print a result are compared: many engines leave that to rank 0.

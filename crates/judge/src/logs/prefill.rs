@@ -79,9 +79,9 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) 
     }
 }
 
-pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected) -> CheckResult {
+pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) {
     if receipts.is_empty() {
-        return CheckResult::not_run("there is no receipt");
+        return skip(case, Check::Chunks, "there is no receipt");
     }
     let oracle = &expected.oracle;
     let mut found = grouped_findings(FindingKind::WrongChunks, receipts, |prefill| {
@@ -107,8 +107,22 @@ pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected) -> CheckResul
     {
         found.extend(chunking_mismatch(receipts));
     }
-    found.extend(kv_cache(log, receipts, expected));
-    CheckResult::ran(Examined::records("receipt", receipts.len()), found)
+    let rows = cache_rows(log, receipts, expected.world);
+    found.extend(wrong_cache_rows(&rows, receipts, expected));
+    let reporting: BTreeSet<_> = rows.iter().map(|report| report.rank).collect();
+    let silent = receipts.iter().filter(|report| !reporting.contains(&report.rank));
+    let silent = Vec::from_iter(BTreeSet::from_iter(silent.filter_map(|report| report.rank)));
+    if !silent.is_empty() {
+        let unlogged = format!("{} wrote no `KV cache rows=` line", ranks(&silent));
+        if let Some(wanted) = oracle.kv_cache_rows {
+            let message = format!("{unlogged}, and {wanted} rows are expected");
+            found.push(Finding::new(FindingKind::WrongKvCache, silent, message));
+        } else if expected.capacity.is_some() {
+            skip(case, Check::Chunks, &format!("{unlogged} to compare with `max_sequence_length`"));
+        }
+    }
+    let examined = Examined::records("receipt", receipts.len());
+    case.check(Check::Chunks, CheckResult::ran(examined, found));
 }
 
 /// Repeats may be chunked differently, but the ranks of one run may not.
@@ -142,7 +156,8 @@ fn chunking_mismatch(receipts: &Receipts) -> Option<Finding> {
     Some(Finding::new(FindingKind::WrongChunks, odd, message))
 }
 
-fn kv_cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding> {
+/// The sizes of the KV caches, from the receipts if they have them.
+fn cache_rows<'a>(log: &'a Log, receipts: &Receipts<'a>, world: usize) -> Vec<Reported<'a, usize>> {
     let mut rows = Vec::new();
     for report in receipts {
         rows.extend(report.value.tpgate.as_ref().map(|fields| Reported {
@@ -152,10 +167,18 @@ fn kv_cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding>
         }));
     }
     if rows.is_empty() {
-        rows.extend(reported_values(&log.cache_rows, expected.world));
+        rows.extend(reported_values(&log.cache_rows, world));
     }
+    rows
+}
+
+fn wrong_cache_rows(
+    rows: &[Reported<usize>],
+    receipts: &Receipts,
+    expected: &Expected,
+) -> Vec<Finding> {
     let tokens = receipts.iter().map(|report| report.value.tokens).min().unwrap_or(0);
-    let mut found = grouped_findings(FindingKind::WrongKvCache, &rows, |&rows| {
+    let mut found = grouped_findings(FindingKind::WrongKvCache, rows, |&rows| {
         match expected.oracle.kv_cache_rows.or(expected.capacity) {
             Some(wanted) if wanted != rows => {
                 Some(format!("had a KV cache of {rows} rows, not the expected {wanted}"))
@@ -167,24 +190,10 @@ fn kv_cache(log: &Log, receipts: &Receipts, expected: &Expected) -> Vec<Finding>
     if found.is_empty() {
         found = minority_findings(
             FindingKind::WrongKvCache,
-            &rows,
+            rows,
             |&rows| rows,
             |rows| format!("a KV cache of {rows} rows"),
         );
-    }
-    let reporting: BTreeSet<_> = rows.iter().map(|report| report.rank).collect();
-    let silent: BTreeSet<Rank> = receipts
-        .iter()
-        .filter(|report| !reporting.contains(&report.rank))
-        .filter_map(|report| report.rank)
-        .collect();
-    if let Some(wanted) = expected.oracle.kv_cache_rows.filter(|_| !silent.is_empty()) {
-        let silent = Vec::from_iter(silent);
-        let message = format!(
-            "{} wrote no `KV cache rows=` line, and {wanted} rows are expected",
-            ranks(&silent)
-        );
-        found.push(Finding::new(FindingKind::WrongKvCache, silent, message));
     }
     found
 }

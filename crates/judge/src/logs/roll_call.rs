@@ -56,6 +56,12 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
         )
     }));
 
+    let results = reported_values(&log.answers, expected.world);
+    let outside = results.filter(|report| report.rank >= Some(Rank(expected.world)));
+    found.extend(grouped_findings(FindingKind::WrongWorldSize, &Vec::from_iter(outside), |_| {
+        Some(format!("gave a result, in a world of {}", expected.world))
+    }));
+
     let mut users = BTreeMap::<&str, BTreeSet<Rank>>::new();
     for report in reported_values(&log.devices, expected.world) {
         if let DeviceId::Gpu(uuid) = &report.value.1 {

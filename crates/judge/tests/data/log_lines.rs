@@ -4,10 +4,11 @@ use serde_json::json;
 use tempfile::TempDir;
 use tpgate_evidence::Oracle;
 use tpgate_judge::{
-    logs::{self, Expected},
+    logs::{self, Expected, Generation},
     verdict::Verdict,
 };
 use tpgate_logs::log::Log;
+use tpgate_numerics::precision::Precision;
 
 pub const ALL: &[usize] = &[0, 1, 2, 3];
 
@@ -38,6 +39,13 @@ pub fn four_ranks() -> Expected {
 /// This many ranks, with nothing known of the prompt.
 pub fn world(world: usize) -> Expected {
     Expected { world, ..Expected::default() }
+}
+
+/// Four ranks that generate greedily and in fp32.
+pub fn generating(oracle: Oracle, max_new_tokens: usize) -> Expected {
+    let precision = Some(Precision::Fp32);
+    let generation = Generation { max_new_tokens, repeatable: true, runs: 1, precision };
+    Expected { oracle, generation: Some(generation), ..world(4) }
 }
 
 /// Reads the bytes from a file named `ci.log`.

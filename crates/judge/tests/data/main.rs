@@ -1,5 +1,7 @@
 //! Logs and run folders on disk, and the verdicts that they get.
 
+mod endings;
+mod goldens;
 mod log_lines;
 mod receipts;
 mod results;
@@ -22,6 +24,10 @@ trait Assertions {
     fn misses(&self, ranks: &[usize]) -> &Self;
     /// The report on the terminal has these words.
     fn says(&self, words: &str) -> &Self;
+    /// The report on the terminal does not have these words.
+    fn omits(&self, words: &str) -> &Self;
+    /// The check ran on the first case, and no part of it is listed as not checked.
+    fn checks_fully(&self, check: Check) -> &Self;
 }
 
 fn report(verdict: &Verdict) -> String {
@@ -56,6 +62,20 @@ impl Assertions for Verdict {
     #[track_caller]
     fn misses(&self, ranks: &[usize]) -> &Self {
         assert_eq!(numbers(&self.fails().missing_ranks), ranks, "{}", report(self));
+        self
+    }
+
+    #[track_caller]
+    fn omits(&self, words: &str) -> &Self {
+        assert!(!report(self).contains(words), "{words:?} is in:\n{}", report(self));
+        self
+    }
+
+    #[track_caller]
+    fn checks_fully(&self, check: Check) -> &Self {
+        let case = &self.cases[0];
+        let in_part = case.checks_not_run.iter().any(|skipped| skipped.check == check);
+        assert!(case.checks_run.contains(&check) && !in_part, "{}", report(self));
         self
     }
 

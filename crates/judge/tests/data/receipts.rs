@@ -1,7 +1,9 @@
 //! What a log's receipts and error lines show about each rank.
 
+use tpgate_base::{digest::Digest, ids::TokenId};
 use tpgate_evidence::{
     Check::{Chunks, Prompt, RollCall, Runtime},
+    FindingKind::{RankMissing, WrongReceipt},
     Oracle,
 };
 use tpgate_judge::logs::Expected;
@@ -156,4 +158,154 @@ fn ranks_that_share_a_gpu_are_blamed_unless_that_is_allowed() {
     let log = on(0, "GPU-a") + &on(1, "GPU-b") + &on(2, "GPU-a");
     judge(&log, &world(3)).blames(RollCall, &[0, 2]);
     judge(&log, &Expected { share_gpu: true, ..world(3) }).passes();
+}
+
+#[test]
+fn our_own_receipts_are_judged_case_by_case() {
+    let france = [0, 1, 2].map(ours).concat();
+    let both = france.clone() + &france.replace("france", "spain");
+    let names = |expected: &Expected| {
+        let verdict = judge(&both, expected);
+        Vec::from_iter(verdict.passes().cases.iter().map(|case| case.name.clone()))
+    };
+    assert_eq!(names(&world(3)), ["france", "spain"]);
+    assert_eq!(names(&Expected { case: Some("spain".into()), ..world(3) }), ["spain"]);
+    judge(&both, &world(3)).says("the log has several cases");
+    judge(&france, &world(3)).omits("the log has several cases");
+}
+
+#[test]
+fn the_verdict_lists_the_device_of_each_rank_in_the_world() {
+    let verdict = judge([0, 1, 2, 3].map(ours).concat().replace("cpu", "GPU-a"), &world(3));
+    let listed =
+        verdict.ranks.iter().map(|info| format!("{} {} {}", info.rank, info.host, info.device));
+    assert_eq!(Vec::from_iter(listed), ["0 n GPU-a", "1 n GPU-a", "2 n GPU-a"]);
+}
+
+#[test]
+fn a_digest_is_compared_with_the_known_ids() {
+    let ids = vec![TokenId(1); 20];
+    let expected = Expected { prompt: Some(ids.clone()), ..world(3) };
+    let wrong = [0, 1, 2].map(ours).concat();
+    let right = wrong.replace("aaaaaaaaaaaaaaaa", &Digest::of_tokens(&ids).to_string());
+    let verdict = judge(&right, &expected);
+    assert_eq!(verdict.passes().checks_fully(Prompt).cases[0].prompt_token_ids, ids);
+    let verdict = judge(&wrong, &expected);
+    assert_eq!(verdict.blames(Prompt, &[0, 1, 2]).cases[0].prompt_token_ids, []);
+    judge(&wrong, &world(3)).passes().says("only between receipts");
+}
+
+#[test]
+fn one_receipt_and_no_expected_count_check_nothing_of_the_prompt() {
+    let ran = |log: String, expected| judge(log, &expected).cases[0].checks_run.contains(&Prompt);
+    assert!(!ran(receipts(&[0], 20), world(1)));
+    assert!(ran(receipts(&[0], 20), Expected { world: 1, ..four_ranks() }));
+    assert!(ran(receipts(&[0, 1], 20), world(2)));
+}
+
+#[test]
+fn ranks_that_differ_with_no_majority_are_all_blamed_in_a_few_lines() {
+    let all_differ = |world_size| {
+        let log: String = (0..world_size).map(|rank| receipts(&[rank], 20 + rank)).collect();
+        judge(log, &world(world_size))
+    };
+    all_differ(2).blames(Prompt, &[0, 1]).says("rank 1 had 21 prompt tokens; they differ");
+    all_differ(8).omits(" more");
+    all_differ(11).says("and 3 more");
+}
+
+#[test]
+fn counts_that_no_chunking_gives_are_blamed() {
+    let alone = |tokens, launches, longest| {
+        judge(chunked_receipts(&[0], tokens, launches, longest), &world(1))
+    };
+    for (tokens, launches, longest) in [(0, 1, 0), (20, 0, 20), (20, 2, 20), (21, 2, 10)] {
+        alone(tokens, launches, longest).blames(Chunks, &[0]).says("cannot have fed");
+    }
+    alone(20, 2, 19).passes();
+    alone(20, 2, 10).passes();
+}
+
+#[test]
+fn ranks_that_all_miss_the_expected_chunking_are_all_blamed() {
+    let judged = |launches, longest| {
+        judge(cache_rows(ALL, 256) + &chunked_receipts(ALL, 65, launches, longest), &two_chunks())
+    };
+    judged(1, 65).blames(Chunks, ALL).says("over the limit of 64");
+    judged(3, 32).blames(Chunks, ALL).says("launches=3, not the expected 2");
+}
+
+#[test]
+fn a_chunking_mismatch_points_at_the_odd_receipt_unless_the_prompts_differ() {
+    let second = chunked_receipts(&[0, 1, 2], 20, 1, 20) + &chunked_receipts(&[3], 20, 2, 12);
+    judge(receipts(ALL, 20) + &second, &four_ranks())
+        .blames(Chunks, &[3])
+        .says("launches=2 max_chunk=12")
+        .says("ci.log:8)");
+    let verdict = judge(receipts(&[0, 1, 2], 20) + &receipts(&[3], 24), &four_ranks());
+    assert_eq!(verdict.findings.len(), 1);
+}
+
+#[test]
+fn a_cache_must_hold_the_prompt_and_be_alike_on_all_ranks() {
+    let judged = |caches: String| judge(caches + &receipts(ALL, 20), &four_ranks());
+    judged(cache_rows(ALL, 20)).passes();
+    judged(cache_rows(ALL, 19)).blames(Chunks, ALL).says("19 rows for 20 tokens");
+    judged(cache_rows(&[0, 1, 2], 32) + &cache_rows(&[3], 64)).blames(Chunks, &[3]);
+}
+
+#[test]
+fn max_sequence_length_is_compared_with_the_cache_or_listed_as_not_checked() {
+    let expected = Expected { capacity: Some(256), ..four_ranks() };
+    let judged = |caches: String| judge(caches + &receipts(ALL, 20), &expected);
+    judged(cache_rows(ALL, 256)).passes().checks_fully(Chunks);
+    judged(cache_rows(ALL, 128)).blames(Chunks, ALL);
+    judged(cache_rows(&[0, 1, 2], 256)).passes().says("chunks (rank 3 wrote no `KV cache rows=`");
+    judge(receipts(ALL, 20), &four_ranks()).passes().checks_fully(Chunks);
+    let smaller = Expected { capacity: Some(128), ..world(3) };
+    judge([0, 1, 2].map(ours).concat(), &smaller).blames(Chunks, &[0, 1, 2]);
+}
+
+#[test]
+fn missing_receipts_come_with_the_advice_that_fits() {
+    let advice = "is stderr in the log?";
+    judge("all is well\n", &four_ranks()).says(advice);
+    judge("Killed\n", &four_ranks()).omits(advice);
+    judge(receipts(&[0], 20), &four_ranks()).omits(advice).omits("other cases");
+    judge(ours(0), &Expected { case: Some("spain".into()), ..world(3) }).says("other cases");
+    judge(receipts(ALL, 20) + UNTAGGED, &four_ranks()).fails();
+    judge(UNTAGGED, &four_ranks()).says("a receipt has no rank");
+}
+
+#[test]
+fn only_a_rank_with_too_few_receipts_is_missing() {
+    let france = [0, 1, 2].map(ours).concat();
+    for (log, kind, missing, words) in [
+        (france.clone() + &ours(0) + &ours(1), RankMissing, &[2][..], "for 1 of the runs"),
+        (france.clone() + &ours(2), WrongReceipt, &[], "for 2 of the runs"),
+        (ours(0) + &ours(1) + &ours(2).replace("run=0", "run=1"), WrongReceipt, &[], "with run 1"),
+    ] {
+        let verdict = judge(log, &world(3));
+        verdict.blames(RollCall, &[2]).misses(missing).says(words);
+        assert_eq!(verdict.findings[0].kind, Some(kind));
+    }
+}
+
+#[test]
+fn a_receipt_whose_rank_contradicts_its_prefix_is_not_trusted() {
+    let log = [0, 1, 2].map(ours).concat() + "[1,1]<stderr>:" + &ours(2);
+    judge(log, &world(3)).blames(RollCall, &[1]).says("a rank prefix that does not fit");
+}
+
+#[test]
+fn a_file_that_is_named_twice_is_not_a_repeat_and_a_compressed_one_is_refused() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let paths = ["ci.log", "./ci.log", "err.gz"].map(|name| folder.path().join(name));
+    std::fs::write(&paths[0], receipts(ALL, 20)).unwrap();
+    std::fs::write(&paths[2], b"\x1f\x8b\x08\x00").unwrap();
+    assert_eq!(tpgate_logs::read(&paths[..2]).unwrap().lines, 4);
+    let error = tpgate_logs::read(&paths).err().unwrap();
+    assert!(
+        format!("{error:#}").ends_with("err.gz: cannot read it: it is compressed; unpack it first")
+    );
 }
