@@ -95,10 +95,16 @@ fn find_in_text(text: &str, on_stdout: bool, mild: bool) -> Option<Failure> {
     })
 }
 
-/// Overwrites each match, so that the rest of the text keeps its offsets.
+/// Overwrites the words of each match. Offsets stay as they were, and so does the punctuation, which
+/// may belong to a phrase beside the match.
 fn blanked(phrases: &Regex, mut text: Vec<u8>) -> Vec<u8> {
     let found: Vec<_> = phrases.find_iter(&text).map(|found| found.range()).collect();
-    found.into_iter().for_each(|range| text[range].fill(b'~'));
+    for range in found {
+        text[range]
+            .iter_mut()
+            .filter(|byte| byte.is_ascii_alphanumeric())
+            .for_each(|byte| *byte = b'~');
+    }
     text
 }
 
