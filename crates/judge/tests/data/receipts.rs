@@ -193,6 +193,7 @@ fn a_digest_is_compared_with_the_known_ids() {
     let verdict = judge(&wrong, &expected);
     assert_eq!(verdict.blames(Prompt, &[0, 1, 2]).cases[0].prompt_token_ids, []);
     judge(&wrong, &world(3)).passes().says("only between receipts");
+    judge(receipts(&[0, 1, 2], 20), &expected).passes().says("the receipts have no digest");
 }
 
 #[test]
