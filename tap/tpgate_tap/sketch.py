@@ -1,12 +1,14 @@
 """Sketches: 16 signed sums and a norm, which summarise one token's row."""
 
 import base64
+import math
 from functools import lru_cache
 
 import numpy as np
 import torch
 
 LANES = 16
+TOP_LOGITS = 16
 
 
 @lru_cache
@@ -28,3 +30,15 @@ def sketch(rows: torch.Tensor) -> str:
     signed = torch.nn.functional.pad(rows * signs(width).to(rows.device), (0, -width % LANES))
     lanes = signed.reshape(count, -1, LANES).sum(1)
     return encode(torch.cat([lanes, rows.norm(dim=1, keepdim=True)], dim=1))
+
+
+def top_logits(logits: torch.Tensor) -> dict[str, object]:
+    """The largest logits of one token, from which `diff` measures whether a choice was close."""
+    logits = logits.float()
+    values, ids = logits.topk(min(TOP_LOGITS, len(logits)))
+    rms = float(logits.square().mean().sqrt())
+    return {
+        "ids": ids.tolist(),
+        "logits": encode(values),
+        "rms": rms if math.isfinite(rms) else "NaN",
+    }

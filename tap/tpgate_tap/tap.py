@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from . import sites
+from .job import Job
 from .journal import SCHEMA, Journal
 from .shard import Pieces, ReduceWatch, local, owned_columns
-from .sketch import sketch
+from .sketch import sketch, top_logits
 
 # From finest to coarsest.
 PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -37,7 +38,8 @@ class Tap:
 
     Each sequence is a case: the first is named `case`, the next `case-2`, and so on. Positions
     below `tokens` are traced. `names` maps the model's module names to a checkpoint's. `rank` and
-    `world` default to those of torch.distributed.
+    `world` default to those of torch.distributed. `run_id` is a name that all ranks of this run
+    share and no other run has; without it, the launcher's id and the clock tell runs apart.
     """
 
     def __init__(
@@ -50,14 +52,19 @@ class Tap:
         names: Mapping[str, str] | None = None,
         rank: int | None = None,
         world: int | None = None,
+        run_id: str | None = None,
     ) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self._rank = rank if rank is not None else dist.get_rank() if joined else 0
         self._world = world if world is not None else dist.get_world_size() if joined else 1
         if tokens < 1 or not 0 <= self._rank < self._world:
             raise ValueError("`tokens` must be at least 1, and `rank` from 0 to `world` - 1")
+        if run_id is not None and not (isinstance(run_id, str) and run_id):
+            raise ValueError("`run_id` must be a string that is not empty, or be left out")
         found = sites.find(model, names or {})
         self._journal = Journal(Path(folder), self._rank, self._world)
+        self._job = Job(run_id, self._rank, self._world, joined)
+        self._failure: str | None = None
         self._limit, self._case, self._fresh = tokens, case, True
         self._uses: Counter[str] = Counter()
         self._start = self._end = self._vocabulary = 0
@@ -68,6 +75,7 @@ class Tap:
         self._embed_path, embed = found.embed
         self._hooks = [
             found.decoder.register_forward_pre_hook(self._called, with_kwargs=True),
+            found.decoder.register_forward_hook(self._returned, always_call=True),
             embed.register_forward_hook(self._embedded, with_kwargs=True),
         ]
         for block in found.blocks:
@@ -100,8 +108,10 @@ class Tap:
         atexit.unregister(self._exiting)
         while self._hooks:
             self._hooks.pop().remove()
-        if error is not None:
-            self._journal.write("runtime", f"{type(error).__name__}: {error}")
+        failure = self._failure if error is None else f"{type(error).__name__}: {error}"
+        if failure is not None:
+            self._journal.write("runtime", failure)
+        self._journal.write("job", self._job.record())
         self._journal.close()
 
     def _hello(self, device: torch.device, collective: str) -> None:
@@ -121,6 +131,12 @@ class Tap:
 
     def _called(self, decoder: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._fresh = self._fresh or sites.starts_afresh(decoder, args, kwargs)
+
+    def _returned(self, decoder: Module, args: Any, output: Any) -> None:
+        # PyTorch passes no output if the call raised, and the engine may go on to catch that.
+        error = sys.exc_info()[1]
+        if output is None and error is not None and self._failure is None:
+            self._failure = f"a forward pass raised {type(error).__name__}: {error}"
 
     def _embedded(self, embed: Any, args: Any, kwargs: Any, output: torch.Tensor) -> None:
         ids = local([*args, *kwargs.values()][0])
@@ -222,5 +238,6 @@ class Tap:
         if last.shape[1] < self._vocabulary:
             return
         self._journal.write("likeliest", int(last.argmax()))
+        self._journal.write("top", top_logits(last[0]))
         if self._end <= self._limit:
             self._trace("lm_head", self._end - 1, {"result": sketch(last)})

@@ -47,6 +47,20 @@ def test_a_fault_is_placed_and_its_rank_named_where_the_shardings_allow(gate, ru
     gate.judged("diff", runs["one"].folder, spoiled).blames("parity", [], **place)
 
 
+def test_a_run_that_failed_its_own_checks_fails_diff(gate, runs):
+    shared = gate.judged("--inject", "shared_gpu:rank=1", ranks=3).exits(1)
+    done = gate.judged("diff", runs["one"].folder, shared.folder)
+    done.blames("roll_call", shared.cause["ranks"])
+    assert shared.cause["message"] in done.cause["message"]
+
+
+def test_a_run_is_not_compared_with_itself(gate, runs, tmp_path):
+    run = runs["three"].folder
+    (tmp_path / "link").symlink_to(run)
+    for same in [run, f"{run}/../{run.name}/", "link", shutil.copytree(run, tmp_path / "copy")]:
+        gate("diff", run, same).refuses("the same run")
+
+
 def test_a_journal_that_is_cut_short_fails_both_commands(gate, runs, tmp_path):
     copy = shutil.copytree(runs["three"].folder, tmp_path / "copy")
     journal = copy / "rank-1.jsonl"
@@ -59,5 +73,5 @@ def test_diff_refuses_when_it_could_compare_nothing(gate, runs, tmp_path):
     one, untraced = runs["one"].folder, gate.judged("--trace-tokens", 0).exits(0).folder
     gate("diff", one, untraced).refuses(untraced, "nothing to compare")
     gate("diff", one, gate.judged("--prompt", "Other words").folder).refuses("no case")
-    gate("diff", one, one, "--case", "absent").refuses("selects nothing")
+    gate("diff", one, runs["three"].folder, "--case", "absent").refuses("selects nothing")
     gate("diff", one, tmp_path).refuses("not a run folder")

@@ -1,15 +1,18 @@
 """The PyTorch tap, on transformers and on a small decoder, judged by `tpgate diff`."""
 
+import inspect
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from gate import ROOT, Gate
+from gate import MPIRUN, ROOT, Gate
 
 sys.path.insert(0, str(ROOT / "tap"))
 from tpgate_tap import Tap
+from tpgate_tap.job import launcher_id
 
 PROMPT = "What is the capital of France? Answer in one word."
 SCRIPT = Path(__file__).with_name("tapped_transformers.py")
@@ -57,6 +60,17 @@ def test_a_spoiled_shard_is_named_although_the_text_is_the_same(gate, runs, good
 
 def test_the_partial_is_caught_before_the_all_reduce(runs):
     assert '"partial"' in (runs / "fp32-3/rank-1.jsonl").read_text()
+
+
+def test_a_journal_from_an_earlier_tap_in_the_same_job_is_blamed(gate, runs, tmp_path):
+    mixed = shutil.copytree(runs / "fp32-mlp", tmp_path / "mixed")
+    shutil.copy(runs / "fp32-3/rank-1.jsonl", mixed)
+    done = gate.judged("diff", runs / "fp32-1", mixed).blames("roll_call", [1])
+    assert "different numbers of taps" in done.stdout
+
+
+def test_the_tap_under_test_is_this_checkouts():
+    assert Path(inspect.getfile(Tap)).is_relative_to(ROOT / "tap")
 
 
 class Layer(torch.nn.Module):
@@ -115,9 +129,111 @@ def test_a_tap_that_saw_nothing_or_a_crash_is_no_pass(gate, tmp_path):
     gate.judged("diff", "good", "half").blames("roll_call", [1])
 
 
+class Generator(Homemade):
+    """A decoder in bf16, with an LM head whose logits are all between 0.5 and 1.5."""
+
+    def __init__(self):
+        super().__init__()
+        self.lm_head = torch.nn.Linear(24, 4096)
+        self.lm_head.weight.data *= 0.1
+        self.lm_head.bias.data.fill_(1.0)
+        self.bfloat16()
+
+    def forward(self, ids):
+        return self.lm_head(super().forward(ids))
+
+
+def generate(folder, count, logits):
+    """Generates `count` tokens. `logits` sets the logits of ids 1 and 2 at some steps."""
+    model, fed = Generator(), IDS
+    model.lm_head.weight.data[1:3] = 0
+    with Tap(model, folder, names=NAMES):
+        for step in range(count):
+            model.lm_head.bias.data[1:3] = torch.tensor(logits.get(step, (3.0, 2.0)))
+            fed = model(fed)[-1:].argmax(1)
+
+
+@pytest.mark.parametrize("step", [1, 3], ids=["in the middle", "last"])
+def test_another_token_passes_only_at_a_measured_near_tie(gate, tmp_path, step):
+    pairs = {"wide": (3.0, 2.5), "near": (3.0, 2.97)}
+    for name, pair in pairs.items():
+        generate(tmp_path / name, 4, {step: pair})
+        generate(tmp_path / f"{name}-swapped", 4, {step: pair[::-1]})
+    gate.judged("diff", "wide", "wide-swapped").blames("output", [], token_index=20 + step)
+    done = gate.judged("diff", "near", "near-swapped").exits(0)
+    assert "output" not in done.case["checks_run"]
+    assert f"near tie at token {20 + step}, with a gap of 3.1e-2" in done.stdout
+
+
+def test_a_continuation_that_is_cut_short_fails(gate, tmp_path):
+    for name, count in [("whole", 4), ("again", 4), ("short", 3), ("first", 1)]:
+        generate(tmp_path / name, count, {})
+    assert "output" in gate.judged("diff", "whole", "again").exits(0).case["checks_run"]
+    gate.judged("diff", "whole", "short").blames("output", [], token_index=22)
+    gate.judged("diff", "first", "whole").blames("output", [], token_index=20)
+    shutil.copytree(tmp_path / "whole", tmp_path / "copy")
+    gate("diff", "whole", "copy").refuses("the same run")
+
+
+def test_a_forward_pass_that_raised_fails_although_the_engine_caught_it(gate, tmp_path):
+    model = Homemade()
+    tapped(tmp_path / "good", model, IDS)
+    with Tap(model, tmp_path / "caught", names=NAMES):
+        model(IDS)
+        with pytest.raises(IndexError):
+            model(torch.tensor([99]))
+    assert "IndexError" in gate.judged("diff", "good", "caught").blames("runtime", [0]).stdout
+
+
+@pytest.mark.parametrize("told_by", ["run_id", "launcher", "clock"])
+def test_a_journal_from_an_earlier_run_is_blamed(gate, tmp_path, monkeypatch, told_by):
+    model = Homemade()
+    tapped(tmp_path / "good", model, IDS)
+    for number, name in enumerate(["earlier", "today"]):
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", name if told_by == "launcher" else "none")
+        now = number * (60.0 if told_by == "clock" else 0.1)
+        monkeypatch.setattr("tpgate_tap.job.time", SimpleNamespace(time=lambda now=now: now))
+        for rank in range(2):
+            run_id = name if told_by == "run_id" else None
+            tapped(tmp_path / name, model, IDS, rank=rank, world=2, run_id=run_id)
+    gate("diff", "good", "today").exits(0)
+    shutil.copy(tmp_path / "earlier/rank-1.jsonl", tmp_path / "today")
+    gate.judged("diff", "good", "today").blames("roll_call", [1])
+
+
+STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "2", "SLURM_STEP_NUM_TASKS": "4"}
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        (STEP, "SLURM_JOB_ID=7 SLURM_STEP_ID=2"),
+        (STEP | {"TORCHELASTIC_RUN_ID": "f3"}, "TORCHELASTIC_RUN_ID=f3"),
+        (STEP | {"PMIX_NAMESPACE": "slurm.pmix.7.2"}, "PMIX_NAMESPACE=slurm.pmix.7.2"),
+        (STEP | {"PMI_RANK": "1", "PMI_JOBID": "7.2"}, "PMI_JOBID=7.2"),
+        (STEP | {"TORCHELASTIC_RUN_ID": "none"}, None),
+        (STEP | {"PMI_RANK": "1", "PMI_SIZE": "4"}, None),
+        (STEP | {"SLURM_STEP_NUM_TASKS": "1"}, None),
+        ({"SLURM_JOB_ID": "7"}, None),
+    ],
+)
+def test_the_id_comes_from_the_launcher_that_started_the_ranks(env, expected):
+    assert launcher_id(env, 4) == expected
+
+
+def test_open_mpi_gives_all_its_ranks_one_id(gate):
+    script = "env | grep -E '^(OMPI_COMM_WORLD_|PMIX_NAMESPACE)' > $OMPI_COMM_WORLD_RANK"
+    gate.command([*MPIRUN, "-n", 2, "sh", "-c", script]).exits(0)
+    texts = [(gate.home / rank).read_text() for rank in "01"]
+    ids = {launcher_id(dict(line.split("=", 1) for line in text.split()), 2) for text in texts}
+    assert len(ids) == 1 and None not in ids
+
+
 def test_the_tap_refuses_what_it_cannot_follow(tmp_path):
     with pytest.raises(ValueError, match="map its names"):
         Tap(Homemade(), tmp_path / "unnamed")
+    with pytest.raises(ValueError, match="`run_id` must be"):
+        tapped(tmp_path / "unnamed", Homemade(), IDS, run_id="")
     with pytest.raises(ValueError, match="one sequence"):
         tapped(tmp_path / "batch", Homemade(), IDS.reshape(2, 10))
     with pytest.raises(FileExistsError, match="never overwritten"):

@@ -58,9 +58,9 @@ def test_help_version_and_completions(gate):
 
 
 def test_the_laptop_commands_do_not_start_mpi(gate, small_model):
-    run = gate.judged("--case", "chat", ranks=2).exits(0).folder
+    run, again = (gate.judged("--case", "chat", ranks=2).exits(0).folder for _ in range(2))
     broken = {"OMPI_MCA_pml": "no-such-component"}
     assert gate("--case", "chat", env=broken).code != 0
     plan = ["plan", "--model", small_model, "--world", 4]
-    for command in (["check", run], ["diff", run, run], ["replay", run, "--rank", 1], plan):
+    for command in (["check", run], ["diff", run, again], ["replay", run, "--rank", 1], plan):
         gate(*command, env=broken).exits(0)

@@ -60,7 +60,8 @@ stored_as_text!(
 stored_as_text!(
     /// The id that ties the journals in a run folder to its `run.json`.
     RunId {
-        /// Another engine wrote the folder. Its ranks share no random id.
+        /// Another engine wrote the folder. Its ranks share no random id, so each journal has a
+        /// `job` record instead.
         Tap,
     }
     /// The random id of one of tpgate's own runs.

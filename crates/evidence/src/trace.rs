@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
-use tpgate_base::ids::{Op, Site};
+use tpgate_base::ids::{Op, Site, TokenId};
 use tpgate_numerics::{SKETCH, Summary};
 
 /// The sketch of one token's activations, followed by their norm.
@@ -19,6 +19,11 @@ impl Row {
     /// The sum of the sketch, which is what `Trace::pieces` add up to.
     pub fn total(&self) -> f32 {
         self.0[..SKETCH].iter().sum()
+    }
+
+    /// The sketch's entries, without the norm. Column `i` is added to entry `i % lanes.len()`.
+    pub fn lanes(&self) -> &[f32] {
+        &self.0[..SKETCH]
     }
 
     pub fn is_finite(&self) -> bool {
@@ -103,6 +108,33 @@ impl Trace {
                 )
             },
         )
+    }
+}
+
+/// The largest logits of one forward pass, which show how close its choice of a token was.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TopLogits {
+    pub ids: Vec<TokenId>,
+    /// One for each of `ids`, largest first.
+    pub logits: Floats,
+    /// The root mean square of all the logits.
+    pub rms: crate::Real,
+}
+
+impl TopLogits {
+    pub fn is_finite(&self) -> bool {
+        self.logits.0.iter().chain([&self.rms.0]).all(|value| value.is_finite())
+    }
+
+    /// The size that the rounding error of these logits is proportional to.
+    pub fn scale(&self) -> f32 {
+        self.logits.0.iter().map(|logit| logit.abs()).fold(self.rms.0, f32::max)
+    }
+
+    /// How far the token's logit is below the largest, or `None` if the token is not listed.
+    pub fn gap(&self, token: TokenId) -> Option<f32> {
+        let at = self.ids.iter().position(|id| *id == token)?;
+        Some(self.logits.0.first()? - self.logits.0.get(at)?)
     }
 }
 

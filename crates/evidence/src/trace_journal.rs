@@ -6,14 +6,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
-use tpgate_base::ids::{Site, TokenId};
+use serde::{Deserialize, de::IgnoredAny};
+use tpgate_base::{
+    digest::Digest,
+    ids::{Site, TokenId},
+};
 use tpgate_numerics::precision::Numerics;
 
 use crate::{
     Hello,
     journal::read_records,
-    trace::{Floats, Row, Trace},
+    trace::{Floats, Row, TopLogits, Trace},
 };
 
 /// One value for each token position.
@@ -39,7 +42,30 @@ pub struct Sequence {
     pub prompt_len: usize,
     /// The positions whose token was picked for having the largest logit.
     pub greedy: BTreeSet<usize>,
+    /// The token that had the largest logit, by the position that it would take. This may be the
+    /// position after the last of `tokens`.
+    pub likeliest: Rows<TokenId>,
+    /// The largest logits, by position in the same way.
+    pub top: Rows<TopLogits>,
+    /// Whether `tokens` ends with a token that was generated and never fed. tpgate records that
+    /// token, but a tap sees only the tokens that are fed.
+    pub has_last_token: bool,
     pub sites: BTreeMap<Site, SiteTrace>,
+}
+
+/// What a tap knows about the job that it ran in. Its ranks never communicate, so they have no
+/// random id to share, and this is what tells one run's journals from another's.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Job {
+    /// When recording began, in seconds since 1970 by the clock of the rank's host.
+    pub started: f64,
+    pub ended: f64,
+    /// An id that the user gave to this run and to no other.
+    pub run_id: Option<String>,
+    /// The launcher's id for the job. Other runs may have had the same one.
+    pub launcher_id: Option<String>,
+    /// How many taps this rank had opened before in the same job.
+    pub earlier_taps: Option<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -47,9 +73,14 @@ pub struct TraceJournal {
     pub hello: Option<Hello>,
     pub sequences: Vec<Sequence>,
     pub errors: Vec<String>,
+    pub job: Option<Job>,
+    /// Whether one of tpgate's own ranks wrote it, in which case the run has a verdict of its own.
+    pub from_tpgate: bool,
+    /// A digest of all its records.
+    pub digest: Digest,
     numerics: Option<Numerics>,
-    /// The token with the largest logit in the latest forward pass, if the engine recorded it.
-    likeliest: Option<TokenId>,
+    /// Whether the current case's picks were made after a repetition penalty.
+    penalised: bool,
     /// The run that the current lines belong to. Only the traces of run 0 are kept.
     run: usize,
 }
@@ -58,11 +89,14 @@ pub struct TraceJournal {
 #[derive(Deserialize)]
 struct Line {
     hello: Option<Hello>,
+    job: Option<Job>,
+    agenda: Option<IgnoredAny>,
     model: Option<Model>,
     case: Option<Case>,
     run: Option<usize>,
     fed: Option<Vec<TokenId>>,
     likeliest: Option<TokenId>,
+    top: Option<TopLogits>,
     trace: Option<Trace>,
     output: Option<Output>,
     runtime: Option<String>,
@@ -83,6 +117,12 @@ struct Case {
     name: String,
     #[serde(default)]
     prompt: Vec<TokenId>,
+    settings: Option<Settings>,
+}
+
+#[derive(Deserialize)]
+struct Settings {
+    repetition_penalty: Option<f32>,
 }
 
 #[derive(Deserialize)]
@@ -92,6 +132,7 @@ struct Output {
 
 #[derive(Deserialize)]
 struct Pick {
+    own: Option<TokenId>,
     taken: TokenId,
     above: usize,
 }
@@ -100,17 +141,22 @@ impl TraceJournal {
     /// An error means that the file cannot be trusted.
     pub fn read(path: &Path) -> Result<Self> {
         let mut journal = Self::default();
-        read_records(path, |line| journal.add_line(tpgate_base::files::parse_json(line)?))?;
+        read_records(path, |line| {
+            journal.digest = journal.digest.then(Digest::of(line.as_bytes()).0);
+            journal.add_line(tpgate_base::files::parse_json(line)?)
+        })?;
         Ok(journal)
     }
 
     fn add_line(&mut self, line: Line) -> Result<()> {
+        ensure!(self.hello.is_none() || line.hello.is_none(), "a second `hello`");
         self.hello = self.hello.take().or(line.hello);
+        self.job = self.job.take().or(line.job);
+        self.from_tpgate |= line.agenda.is_some();
         self.numerics = line.model.map(|model| model.setup.numerics).or(self.numerics);
-        self.likeliest = line.likeliest.or(self.likeliest);
         self.errors.extend(line.runtime);
         self.run = line.run.unwrap_or(self.run);
-        if let Some(Case { name, prompt: tokens }) = line.case {
+        if let Some(Case { name, prompt: tokens, settings }) = line.case {
             ensure!(
                 self.sequences.iter().all(|known| known.name != name),
                 "a second case named {name:?}"
@@ -121,15 +167,22 @@ impl TraceJournal {
                 tokens,
                 ..Sequence::default()
             });
-            (self.run, self.likeliest) = (0, None);
+            let penalty = settings.and_then(|settings| settings.repetition_penalty);
+            (self.run, self.penalised) = (0, penalty.is_some_and(|penalty| penalty != 1.0));
         }
-        if self.run > 0 || (line.fed.is_none() && line.output.is_none() && line.trace.is_none()) {
+        if self.run > 0 {
+            return Ok(());
+        }
+        if let Some(sequence) = self.sequences.last_mut() {
+            sequence.add_logits(line.likeliest, line.top)?;
+        }
+        if line.fed.is_none() && line.output.is_none() && line.trace.is_none() {
             return Ok(());
         }
         let sequence = self.sequences.last_mut().context("no `case` comes before it")?;
         if let Some(fed) = line.fed {
             let start = sequence.tokens.len();
-            if self.likeliest.take().is_some_and(|likeliest| fed == [likeliest]) {
+            if sequence.likeliest.get(&start).is_some_and(|&likeliest| fed == [likeliest]) {
                 sequence.greedy.insert(start);
             }
             // Generated tokens are fed one at a time.
@@ -139,12 +192,35 @@ impl TraceJournal {
             sequence.tokens.extend(fed);
         }
         for pick in line.output.into_iter().flat_map(|output| output.picks) {
-            sequence.greedy.extend((pick.above == 0).then_some(sequence.tokens.len()));
+            let position = sequence.tokens.len();
+            if pick.above == 0 {
+                sequence.greedy.insert(position);
+                let likeliest = pick.own.filter(|_| !self.penalised);
+                sequence.likeliest.extend(likeliest.map(|token| (position, token)));
+            }
             sequence.tokens.push(pick.taken);
+            sequence.has_last_token = true;
         }
         let Some(trace) = line.trace else { return Ok(()) };
         sequence.numerics = self.numerics;
         sequence.sites.entry(trace.site()?).or_default().add(trace)
+    }
+}
+
+impl Sequence {
+    /// Stores what the latest forward pass says about the next token.
+    fn add_logits(&mut self, likeliest: Option<TokenId>, top: Option<TopLogits>) -> Result<()> {
+        let next = self.tokens.len();
+        self.likeliest.extend(likeliest.map(|token| (next, token)));
+        let Some(top) = top else { return Ok(()) };
+        let descending = !top.is_finite() || top.logits.0.is_sorted_by(|a, b| a >= b);
+        ensure!(
+            !top.ids.is_empty() && top.ids.len() == top.logits.0.len() && descending,
+            "`top` needs one or more `ids`, and as many `logits`, largest first"
+        );
+        self.likeliest.entry(next).or_insert(top.ids[0]);
+        self.top.insert(next, top);
+        Ok(())
     }
 }
 
@@ -195,8 +271,8 @@ fn insert_rows<T>(
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::json;
-    use tpgate_base::digest::Digest;
+    use serde_json::{Value, json};
+    use tpgate_testing::assert_refused;
 
     use super::*;
 
@@ -210,6 +286,10 @@ mod tests {
             let trace = json!({"module": "layers.3.mlp", "start": positions[0], "result": result});
             lines.push(json!({"trace": trace}));
         }
+        sealed(&lines)
+    }
+
+    fn sealed(lines: &[Value]) -> String {
         let seal = lines
             .iter()
             .fold(Digest(0), |seal, line| seal.then(Digest::of(line.to_string().as_bytes()).0));
@@ -220,6 +300,32 @@ mod tests {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, bytes)?;
         TraceJournal::read(file.path())
+    }
+
+    #[test]
+    fn top_logits_that_could_not_show_a_gap_are_refused() {
+        let with_top = |ids: &[u32], logits: &[f32]| {
+            let top = json!({"ids": ids, "logits": Floats(logits.to_vec()), "rms": 1});
+            read(sealed(&[json!({"case": {"name": "a"}}), json!({"top": top})]).as_bytes())
+        };
+        let sequence = with_top(&[7, 3], &[2.0, 0.5]).unwrap().sequences.remove(0);
+        assert_eq!(sequence.likeliest[&0], TokenId(7));
+        assert_eq!([3, 4].map(|id| sequence.top[&0].gap(TokenId(id))), [Some(1.5), None]);
+        assert_refused(with_top(&[], &[]), &["line 2", "`top`"]);
+        assert_refused(with_top(&[7, 3], &[2.0]), &["`top`"]);
+        assert_refused(with_top(&[7, 3], &[0.5, 2.0]), &["largest first"]);
+    }
+
+    #[test]
+    fn a_pick_is_the_likeliest_token_only_without_a_repetition_penalty() {
+        let likeliest = |penalty: f32, above: usize| {
+            let case = json!({"name": "a", "settings": {"repetition_penalty": penalty}});
+            let picks = json!({"picks": [{"own": 5, "taken": 6, "above": above}]});
+            let text = sealed(&[json!({"case": case}), json!({"output": picks})]);
+            read(text.as_bytes()).unwrap().sequences[0].likeliest.get(&0).copied()
+        };
+        assert_eq!(likeliest(1.0, 0), Some(TokenId(5)));
+        assert_eq!((likeliest(1.1, 0), likeliest(1.0, 2)), (None, None));
     }
 
     proptest! {

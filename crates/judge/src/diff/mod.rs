@@ -3,12 +3,14 @@
 //! them.
 
 mod noise;
+mod origin;
 mod run;
 mod run_case;
 mod shards;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use run::Run;
@@ -16,7 +18,7 @@ use run_case::RunCase;
 use tensors::SiteComparison;
 use tpgate_base::{
     ids::Site,
-    text::{nearest, printable},
+    text::{nearest, printable, ranks},
 };
 use tpgate_evidence::{Check, Finding, FindingKind, Real, trace_journal::Sequence};
 use tpgate_numerics::precision::Precision;
@@ -39,6 +41,8 @@ pub fn compare(
     only: Option<&str>,
     precision: Option<Precision>,
 ) -> Result<Verdict> {
+    let sound = runs.iter().all(|run| run.findings.is_empty());
+    let overlap = if sound { origin::overlap(runs)? } else { origin::Overlap::default() };
     let subject = runs[subject_index(runs)];
     let hellos = || subject.journals.values().filter_map(|journal| journal.hello.as_ref());
     let first = hellos().next();
@@ -50,12 +54,19 @@ pub fn compare(
     });
     verdict.missing_ranks(subject.missing.clone());
     verdict.invalidate(runs.iter().flat_map(|run| run.findings.clone()));
-    let compared = cases(runs, only, precision, &mut verdict);
-    // If a run is broken, its findings already fail the gate and explain why there was nothing to
-    // compare, so the error is dropped.
-    if runs.iter().all(|run| run.findings.is_empty()) {
-        compared?;
+    let failures = runs.iter().filter_map(|run| run.failure.clone());
+    let failures: Vec<Finding> = failures.chain(overlap.finding).collect();
+    verdict.invalidate(failures.clone());
+    verdict.notes(runs.iter().flat_map(|run| run.notes.clone()).chain(overlap.note));
+    if let Err(error) = cases(runs, only, precision, &mut verdict) {
+        // A run that is broken or failed fails the gate, even if there was nothing to compare.
+        if sound && failures.is_empty() {
+            return Err(error);
+        }
+        verdict.notes([printable(&format!("{error:#}"))]);
     }
+    // The first finding is taken as the cause, and it should say where the runs diverge.
+    verdict.sort_findings(|finding| failures.contains(finding));
     let mut verdict = verdict.finish();
     verdict.injected = runs.iter().find_map(|run| run.injected.clone());
     Ok(verdict)
@@ -87,9 +98,11 @@ fn cases(
         bail!("{} and {} have no case with the same name or prompt", runs[0].label, runs[1].label);
     }
     for [a, b] in pairs {
-        let (case, note) = case(&[RunCase::new(runs[0], a), RunCase::new(runs[1], b)], precision)?;
+        let sides = [RunCase::new(runs[0], a), RunCase::new(runs[1], b)];
+        let (case, note) = case(&sides, precision)?;
         verdict.case(case);
         verdict.notes(note);
+        verdict.notes(sides.iter().filter_map(untraced_ranks));
     }
     for (side, Sequence { name, .. }) in unpaired {
         let why = format!("only {} has this case; --case compares one alone", runs[side].label);
@@ -138,7 +151,7 @@ fn case(
     let other_prompt =
         rank_mismatch.take_if(|finding| finding.check == Check::Prompt).or_else(|| {
             let differs = absent.is_none() && common_len < a.prompt_len.max(b.prompt_len);
-            differs.then(|| token_mismatch(sides, FindingKind::WrongPrompt, common_len, ""))
+            differs.then(|| tokens::prompts_differ(sides, common_len))
         });
     case.check(Check::RollCall, CheckResult::ran(subject.journals(), absent));
     case.check(
@@ -152,12 +165,14 @@ fn case(
     let precision = noise_precision(sides, precision)?;
     let mut comparison = SiteComparison::new(sides, &a.tokens[..common_len], precision);
     let found = comparison.first_difference().or(rank_mismatch);
+    let found = found.or_else(|| sides.iter().find_map(RunCase::not_finite));
     case.check(
         Check::Parity,
         CheckResult::ran(Examined::records("trace", comparison.site_errors.len()), found),
     );
     if !case.failed(Check::Parity) {
-        case.check(Check::Output, continuation(sides, common_len, &comparison));
+        let noise = comparison.noise.level;
+        case.check(Check::Output, tokens::check(sides, common_len, precision, noise));
     }
     let agree = !(case.failed(Check::Parity) || case.failed(Check::Output));
     let note = agree.then(|| coverage(&comparison, common_len, &subject.sequence.name));
@@ -188,50 +203,15 @@ fn noise_precision(sides: &[RunCase; 2], asked: Option<Precision>) -> Result<Pre
     Ok(asked.unwrap_or(if exact { Precision::Fp32 } else { a.precision.max(b.precision) }))
 }
 
-fn token_mismatch(
-    sides: &[RunCase; 2],
-    kind: FindingKind,
-    position: usize,
-    evidence: &str,
-) -> Finding {
-    let [a, b] = sides.each_ref().map(|RunCase { run, sequence, .. }| {
-        let token =
-            sequence.tokens.get(position).map_or("nothing".to_owned(), |id| format!("id {id}"));
-        format!("{} has {token}, with a prompt of {} tokens", run.label, sequence.prompt_len)
-    });
-    let what = if kind == FindingKind::WrongPrompt { "prompts" } else { "continuations" };
-    let message = format!("the {what} differ at token {position}\n{a}\n{b}{evidence}");
-    Finding { token_index: Some(position), ..Finding::new(kind, [], message) }
-}
-
-fn continuation(
-    sides: &[RunCase; 2],
-    common_len: usize,
-    comparison: &SiteComparison,
-) -> CheckResult {
-    let all = |test: &dyn Fn(&Sequence) -> bool| sides.iter().all(|side| test(side.sequence));
-    let prompt = sides.iter().map(|side| side.sequence.prompt_len).fold(0, usize::max);
-    let generated = Examined::records("generated token", common_len.saturating_sub(prompt));
-    if !all(&|sequence| sequence.tokens.len() > common_len) {
-        let why =
-            (common_len <= prompt).then(|| "the runs do not both go on past the prompt".to_owned());
-        return CheckResult::ran(generated, []).unless_skipped(why);
-    }
-    // If both runs chose greedily and their logits agree within the bounds, then the two tokens are
-    // a near tie.
-    if all(&|sequence| sequence.greedy.contains(&common_len))
-        && comparison.logit_positions.contains(&common_len.saturating_sub(1))
-    {
-        return CheckResult::not_run(format!(
-            "the runs take different sides of a near tie at token {common_len}"
-        ));
-    }
-    let evidence =
-        "\nwhat was traced before it agrees, and nothing shows a near tie; is either run sampled?";
-    CheckResult::ran(
-        generated,
-        [token_mismatch(sides, FindingKind::OutputDiffers, common_len, evidence)],
-    )
+fn untraced_ranks(side: &RunCase) -> Option<String> {
+    let untraced = side.untraced_ranks();
+    (!untraced.is_empty()).then(|| {
+        format!(
+            "{} of {} traced nothing, so only tokens were compared there",
+            ranks(&untraced),
+            side.run.label
+        )
+    })
 }
 
 fn coverage(comparison: &SiteComparison, common_len: usize, case: &str) -> String {

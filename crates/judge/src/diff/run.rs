@@ -1,12 +1,12 @@
 //! Reads one of the two runs that `diff` compares, and finds the faults that show without the
 //! other.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Result, ensure};
 use tpgate_base::{
     ids::Rank,
-    text::{printable, ranks},
+    text::{printable, ranks, shell_word},
 };
 use tpgate_evidence::{
     Finding, FindingKind,
@@ -14,22 +14,33 @@ use tpgate_evidence::{
     trace_journal::{Sequence, TraceJournal},
 };
 
+use super::origin;
+use crate::{report, verdict::Outcome};
+
 #[derive(Clone, Default)]
 pub struct Run {
     pub label: String,
+    /// The device and inode of rank 0's journal, which are the same through any path or link.
+    pub inode: Option<(u64, u64)>,
     pub world: usize,
     pub injected: Option<String>,
     /// The journals that can be trusted.
     pub journals: BTreeMap<Rank, TraceJournal>,
     pub missing: Vec<Rank>,
+    /// What is wrong with the journals themselves.
     pub findings: Vec<Finding>,
+    /// Why the run failed its own checks. Only tpgate's runs have checks of their own.
+    pub failure: Option<Finding>,
+    pub notes: Vec<String>,
 }
 
 impl Run {
     pub fn read(path: &Path) -> Result<Self> {
         let TraceHeader { id, world, injected, incident } = TraceHeader::read(path)?;
         let label = printable(&path.to_string_lossy());
-        let mut run = Self { label: label.clone(), world, injected, ..Self::default() };
+        let first = fs::metadata(folder::journal_path(path, Rank(0))).ok();
+        let inode = first.map(|file| (file.dev(), file.ino()));
+        let mut run = Self { label: label.clone(), inode, world, injected, ..Self::default() };
         let mut fail = |kind, who: &[Rank], message| {
             run.findings.push(Finding::new(kind, who.to_vec(), message))
         };
@@ -77,6 +88,11 @@ impl Run {
                 format!("{} of {label} left no journal\n{advice}", ranks(&run.missing)),
             );
         }
+        if run.journals.values().any(|journal| journal.from_tpgate) {
+            run.failure = own_failure(path, &label)?;
+        } else {
+            origin::drop_strays(&mut run);
+        }
         Ok(run)
     }
 
@@ -90,4 +106,22 @@ impl Run {
         }
         cases
     }
+}
+
+/// Judges one of tpgate's own runs as `tpgate check` does, and returns the cause if it fails.
+fn own_failure(path: &Path, label: &str) -> Result<Option<Finding>> {
+    let (header, evidence) = folder::read(path)?;
+    let verdict = report::verdict(path, &header, &evidence);
+    if verdict.verdict == Outcome::Pass {
+        return Ok(None);
+    }
+    let cause = verdict.findings.into_iter().next().unwrap_or_else(|| {
+        Finding::new(FindingKind::MissingEvidence, [], "a case did not run".to_owned())
+    });
+    let message = format!(
+        "{label} failed its own checks: {}\n`tpgate check {}` gives its whole report",
+        cause.message,
+        shell_word(label)
+    );
+    Ok(Some(Finding { message, ..cause }))
 }

@@ -17,6 +17,9 @@ use tpgate_numerics::precision::Numerics;
 use super::Run;
 use crate::verdict::Examined;
 
+/// How far apart two ranks' sketches of the same values may be, relative to their norm.
+const MAX_REPLICA_ERROR: f32 = 2e-5;
+
 /// Which of a site's tensors is compared.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
@@ -45,7 +48,7 @@ struct Replica<'a>(&'a Row);
 impl PartialEq for Replica<'_> {
     fn eq(&self, other: &Self) -> bool {
         let error = self.0.error(other.0);
-        error <= tpgate_evidence::bounds::SUM || !(self.0.is_finite() || other.0.is_finite())
+        error <= MAX_REPLICA_ERROR || !(self.0.is_finite() || other.0.is_finite())
     }
 }
 
@@ -94,6 +97,30 @@ impl<'a> RunCase<'a> {
         let last =
             layers.filter_map(|site| self.rows(site, TensorRole::Result).into_keys().next_back());
         last.max().map_or(0, |last| last + 1)
+    }
+
+    /// The ranks that ran the case and traced no site.
+    pub fn untraced_ranks(&self) -> Vec<Rank> {
+        let untraced = self.ranks.iter().filter(|(_, sequence)| sequence.sites.is_empty());
+        untraced.map(|(rank, _)| *rank).collect()
+    }
+
+    /// Finds a value that is not finite, even at a site or a token that the other run did not trace.
+    pub fn not_finite(&self) -> Option<Finding> {
+        let in_results = self.sites().into_iter().find_map(|site| {
+            let mut rows = self.rows(site, TensorRole::Result).into_iter();
+            rows.find(|(_, row)| !row.is_finite()).map(|(position, _)| (site, position))
+        });
+        let (site, position) = in_results.or_else(|| {
+            let mut tops = self.ranks.iter().flat_map(|(_, sequence)| &sequence.top);
+            let (next, _) = tops.find(|(_, top)| !top.is_finite())?;
+            Some((Site::LOGITS, next.saturating_sub(1)))
+        })?;
+        let message = format!("{} is not finite at {site}, token {position}", self.run.label);
+        Some(Finding {
+            token_index: Some(position),
+            ..Finding::new(FindingKind::TraceDiffers, [], message).at(site)
+        })
     }
 
     /// Finds ranks that did not run the case, or that were fed different tokens from the rest.

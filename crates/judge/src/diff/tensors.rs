@@ -24,8 +24,6 @@ pub struct SiteComparison<'a> {
     tokens: &'a [TokenId],
     pub noise: NoiseModel,
     pub site_errors: Vec<SiteErrors>,
-    /// The positions at which the logits were compared.
-    pub logit_positions: BTreeSet<usize>,
     /// The number of leading positions that both runs traced.
     pub traced_len: usize,
 }
@@ -38,7 +36,6 @@ impl<'a> SiteComparison<'a> {
             tokens,
             noise: NoiseModel::new(precision),
             site_errors: Vec::new(),
-            logit_positions: BTreeSet::new(),
             traced_len,
         }
     }
@@ -79,9 +76,6 @@ impl<'a> SiteComparison<'a> {
         }
         if diff.errors.is_empty() {
             return None;
-        }
-        if site == Site::LOGITS {
-            self.logit_positions.extend(diff.errors.keys());
         }
 
         let segments = shards::segments(self.sides, site, &diff);
