@@ -24,7 +24,7 @@ def test_a_run_folder_is_compared_with_a_new_run(gate, stored):
     manifest = stored / "manifests/stored.json"
     new = gate.judged("run", manifest, "--model", MODEL, ranks=2).exits(0).folder
     gate("diff", stored / "passed", new).exits(0)
-    gate.judged("diff", new, stored / "wrong").blames("parity", [])
+    gate.judged("diff", new, stored / "wrong").blames("parity", [1, 2], layer=1, op="mlp")
 
 
 def test_a_manifest_its_golden_and_the_history_of_nights_are_still_used(gate, stored):

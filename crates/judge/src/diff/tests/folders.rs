@@ -162,10 +162,10 @@ fn a_journal_that_both_folders_have_is_blamed() {
 
 #[test]
 fn a_journal_that_was_recorded_at_another_time_is_from_another_run() {
-    let launched = |started| job(started, json!({"launcher_id": "7"}));
-    let gaps: [(&str, &dyn Fn(f64) -> Value, f64); 4] =
-        [("a", &at, 1.0), ("b", &at, 10.0), ("a", &launched, 1.0), ("b", &launched, 600.0)];
-    for (host, record, allowed) in gaps {
+    let gaps =
+        [("a", None, 1.0), ("b", None, 10.0), ("a", Some("7"), 1.0), ("b", Some("7"), 600.0)];
+    for (host, id, allowed) in gaps {
+        let record = |started| job(started, json!({"launcher_id": id}));
         let after = |gap: f64| strays(&[("a", record(1005.0 + gap)), (host, record(1000.0))]);
         assert_eq!((after(allowed), after(allowed + 0.5)), (vec![], vec![1]));
     }

@@ -72,10 +72,10 @@ fn assert_checked(a: &Run, b: &Run) {
 
 #[test]
 fn another_token_is_a_near_tie_only_if_the_gap_is_small_in_both_runs() {
-    let tie = "near tie at token 35, with a gap of 3.1e-1; nothing after it was compared";
-    assert_unchecked(&measured(USUAL, 0.0), &measured(OTHER, 0.31), tie);
-    let wide = ["in tp2, id 35 is 3.3e-1 below the largest logit; a near tie is at most 3.2e-1"];
-    assert_fails_at(&measured(USUAL, 0.0), &measured(OTHER, 0.33), AT, &wide);
+    let tie = "near tie at token 35, with a gap of 1.5e-1; nothing after it was compared";
+    assert_unchecked(&measured(USUAL, 0.0), &measured(OTHER, 0.15), tie);
+    let wide = ["in tp2, id 35 is 1.7e-1 below the largest logit; a near tie is at most 1.6e-1"];
+    assert_fails_at(&measured(USUAL, 0.0), &measured(OTHER, 0.17), AT, &wide);
     let unlisted =
         ["tp1 has id 35", "tp2 has id 7", "id 7 is not among the 2 largest logits of tp1"];
     assert_fails_at(&measured(USUAL, 0.0), &measured(TokenId(7), 0.0), AT, &unlisted);
