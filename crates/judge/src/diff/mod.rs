@@ -41,8 +41,7 @@ pub fn compare(
     only: Option<&str>,
     precision: Option<Precision>,
 ) -> Result<Verdict> {
-    let sound = runs.iter().all(|run| run.findings.is_empty());
-    let overlap = if sound { origin::overlap(runs)? } else { origin::Overlap::default() };
+    let overlap = origin::overlap(runs)?;
     let subject = runs[subject_index(runs)];
     let hellos = || subject.journals.values().filter_map(|journal| journal.hello.as_ref());
     let first = hellos().next();
@@ -60,7 +59,7 @@ pub fn compare(
     verdict.notes(runs.iter().flat_map(|run| run.notes.clone()).chain(overlap.note));
     if let Err(error) = cases(runs, only, precision, &mut verdict) {
         // A run that is broken or failed fails the gate, even if there was nothing to compare.
-        if sound && failures.is_empty() {
+        if failures.is_empty() && runs.iter().all(|run| run.findings.is_empty()) {
             return Err(error);
         }
         verdict.notes([printable(&format!("{error:#}"))]);

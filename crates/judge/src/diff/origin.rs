@@ -96,7 +96,6 @@ pub fn drop_strays(run: &mut Run) {
 }
 
 /// What follows from the two folders having journals in common.
-#[derive(Default)]
 pub struct Overlap {
     pub finding: Option<Finding>,
     pub note: Option<String>,

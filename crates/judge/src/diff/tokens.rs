@@ -81,8 +81,9 @@ pub fn check(
         );
         return fail(common_len, message);
     }
-    let none = (common_len == prompt_len).then_some("the runs do not both go on past the prompt");
-    let generated = Examined::records("generated token", common_len - prompt_len);
+    let generated = common_len - prompt_len;
+    let none = (generated == 0).then_some("the runs do not both go on past the prompt");
+    let generated = Examined::records("generated token", generated);
     CheckResult::ran(generated, []).unless_skipped(last_choice.or(none.map(str::to_owned)))
 }
 

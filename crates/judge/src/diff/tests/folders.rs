@@ -188,6 +188,7 @@ fn a_journal_with_other_ids_is_from_another_run() {
         assert_eq!(strays(&[with(2.0, &ours), with(1.0, &Value::Null)]), [1]);
     }
     assert_eq!(strays(&[("a", at(1.0)), ("a", no_job())]), [1]);
+    assert_eq!(strays(&[("a", at(1.0)), ("a", no_job()), ("a", no_job())]), [0]);
     let named = |started| ("a", job(started, json!({"run_id": "x"})));
     assert!(strays(&[named(0.0), named(9999.0)]).is_empty(), "a run id outweighs the clocks");
 }
@@ -204,7 +205,7 @@ fn an_error_or_a_missing_or_misplaced_journal_is_blamed_on_its_rank() {
     assert_reports(&good, &read(&crashed), Outcome::Fail, &["left no journal", "missing: rank 1"]);
     let killed = read(stored("killed"));
     assert_eq!(killed.findings[0].kind, Some(FindingKind::Interrupted));
-    assert_eq!(verdict(&killed, &killed).verdict, Outcome::Fail);
+    assert_eq!(verdict(&good, &killed).verdict, Outcome::Fail);
     let wrong = verdict(&read(stored("passed")), &read(stored("wrong")));
     assert!(wrong.injected.is_some_and(|fault| fault.contains("rank=1")));
 }
