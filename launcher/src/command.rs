@@ -7,12 +7,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tpgate_base::launch::MpiFlavor;
+use tpgate_base::{invocation, launch::MpiFlavor};
 use tpgate_collector::CollectorAddress;
 
 use super::hostfile::Hosts;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 pub enum Launcher {
     Openmpi,
     Mpich,
@@ -27,6 +28,9 @@ pub struct LaunchArgs {
     /// The hosts to run on, as lines of `name slots=N` or `name:N`
     #[arg(long, value_name = "FILE")]
     hostfile: Option<PathBuf>,
+    /// The hosts to run on, in place of a hostfile
+    #[arg(long, value_name = "NAME:N,…", conflicts_with = "hostfile")]
+    hosts: Option<String>,
     /// The launcher to use [default: that of the MPI that tpgate was built against]
     #[arg(long, ignore_case = true)]
     launcher: Option<Launcher>,
@@ -84,6 +88,9 @@ impl LaunchArgs {
     }
 
     pub fn hosts(&self) -> Result<Hosts> {
+        if let Some(list) = &self.hosts {
+            return Hosts::parse(&list.replace(',', "\n")).context("--hosts");
+        }
         Ok(self.hostfile.as_deref().map(Hosts::read).transpose()?.unwrap_or_default())
     }
 
@@ -120,6 +127,40 @@ impl LaunchArgs {
         rank_hosts.iter().all(here) && !allocated && !placed_by_hand
     }
 
+    fn launcher(&self) -> Launcher {
+        self.launcher.unwrap_or(match self.mpi {
+            MpiFlavor::OpenMpi => Launcher::Openmpi,
+            MpiFlavor::Mpich => Launcher::Mpich,
+        })
+    }
+
+    /// Like [`Self::argv`], but for a `tpgate-launch` that starts this job alone, on the same hosts.
+    pub fn relaunch_argv(
+        &self,
+        world: usize,
+        rank_hosts: &[String],
+        variables: &[&str],
+    ) -> Result<Vec<String>> {
+        let mut argv =
+            vec![invocation::program_word(&env::current_exe()?), "-n".into(), world.to_string()];
+        let mut add = |flag: &str, value: String| argv.extend([flag.to_owned(), value]);
+        if !rank_hosts.is_empty() {
+            add("--hosts", hosts_with_counts(rank_hosts));
+        }
+        if let Some(launcher) = self.launcher {
+            add("--launcher", launcher.to_string());
+        }
+        if self.tpgate.is_some() {
+            add("--tpgate", self.program()?.to_string_lossy().into());
+        }
+        let forwarded = variables.iter().filter(|_| self.launcher() == Launcher::Openmpi);
+        let words = forwarded
+            .flat_map(|&name| ["-x", name])
+            .chain(self.launcher_arg.iter().map(String::as_str));
+        argv.extend(words.map(|word| format!("--launcher-arg={word}")));
+        Ok(argv)
+    }
+
     /// Returns the command line up to tpgate's own arguments. `variables` names the environment
     /// variables that are set for this job alone.
     pub fn argv(
@@ -129,10 +170,9 @@ impl LaunchArgs {
         variables: &[&str],
     ) -> Result<Vec<String>> {
         let built_for_open_mpi = self.mpi == MpiFlavor::OpenMpi;
-        let own = if built_for_open_mpi { Launcher::Openmpi } else { Launcher::Mpich };
         let (count, mut argv) = (world.to_string(), Vec::new());
         let mut add = |more: &[&str]| argv.extend(more.iter().map(|word| (*word).to_owned()));
-        let launcher = self.launcher.unwrap_or(own);
+        let launcher = self.launcher();
         match launcher {
             Launcher::Openmpi => {
                 let program = find_program(

@@ -8,6 +8,7 @@ mod command;
 mod hostfile;
 mod nightly;
 mod processes;
+mod relay;
 mod supervise;
 
 use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};

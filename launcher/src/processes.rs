@@ -35,7 +35,7 @@ fn descendants() -> Vec<(Pid, bool)> {
     found
 }
 
-fn wait_until(seconds: u64, done: impl Fn() -> bool) -> bool {
+pub fn wait_until(seconds: u64, done: impl Fn() -> bool) -> bool {
     let deadline = Instant::now() + Duration::from_secs(seconds);
     while !done() {
         if Instant::now() > deadline {

@@ -12,11 +12,15 @@ use std::{
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use signal_hook::iterator::Signals;
-use tpgate_base::{refusal::RefusalKind, text};
+use tpgate_base::{
+    invocation::{Invocation, RunCommands},
+    refusal::RefusalKind,
+    text,
+};
 use tpgate_collector::RunOutcome;
 use tpgate_manifest::options::Options;
 
-use super::{command::LaunchArgs, processes};
+use super::{command::LaunchArgs, processes, relay};
 
 pub struct Job<'a> {
     pub start: &'a LaunchArgs,
@@ -30,10 +34,21 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
+    fn variables(&self) -> Vec<&str> {
+        self.environment.iter().map(|(name, _)| *name).collect()
+    }
+
     fn argv(&self) -> Result<Vec<String>> {
-        let variables: Vec<&str> = self.environment.iter().map(|(name, _)| *name).collect();
-        Ok([self.start.argv(self.world, &self.rank_hosts, &variables)?, self.arguments.clone()]
-            .concat())
+        let start = self.start.argv(self.world, &self.rank_hosts, &self.variables())?;
+        Ok([start, self.arguments.clone()].concat())
+    }
+
+    fn commands(&self) -> Result<RunCommands> {
+        let start = self.start.relaunch_argv(self.world, &self.rank_hosts, &self.variables())?;
+        let mut invocation = Invocation::here([start, self.arguments.clone()].concat());
+        let own = self.environment.iter().map(|(name, value)| ((*name).to_owned(), value.clone()));
+        invocation.environment.extend(own);
+        Ok(invocation.commands(&self.start.program()?))
     }
 
     pub fn command_line(&self) -> Result<String> {
@@ -77,12 +92,15 @@ impl Supervisor {
             job.world,
             local,
             job.arguments.clone(),
+            job.commands()?,
         )?;
         let mut command = Command::new(&argv[0]);
         command
             .args(&argv[1..])
             .envs(collector.address.to_environment())
-            .envs(job.environment.clone());
+            .envs(job.environment.clone())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         // The launcher gets its own process group, so that Ctrl-C reaches only this process, which
         // writes the verdict.
         let (child, handle) =
@@ -96,6 +114,7 @@ impl Supervisor {
                 return Ok(collector.run());
             }
         };
+        let relays = relay::start(&mut child);
         let (launcher, waiter_handle) = (Pid::from_raw(child.id() as i32), handle.clone());
         let waiting = thread::spawn(move || {
             waiter_handle.job_ended(
@@ -114,6 +133,7 @@ impl Supervisor {
             collecting.join()
         });
         processes::end_all(launcher, || waiting.is_finished());
+        processes::wait_until(5, || relays.iter().all(thread::JoinHandle::is_finished));
         outcome.ok().context("the collector failed, which is a bug in tpgate")
     }
 }

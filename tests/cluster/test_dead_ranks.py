@@ -72,6 +72,7 @@ def test_a_rank_that_never_reaches_mpi_is_named(gate, fate):
     done = Job(gate, [*LAUNCHED, "--tpgate", script, "--timeout", 4]).end()
     assert 2 in done.exits(1).verdict["missing_ranks"]
     assert "never started" in done.cause["message"]
+    assert done.verdict["blamed_ranks"] == [2] or "sleep" not in fate
 
 
 def test_the_channel_is_on_loopback_alone_when_all_ranks_are_local(gate):

@@ -40,6 +40,8 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         if hub.silent:
             return hub.released.wait(120)
+        if hub.only_status:
+            return self.reply(hub.only_status, {})
         if self.path == "/storage":
             hub.storage_tokens.append(self.headers["Authorization"])
             return self.send_file(WEIGHTS, hub.commits[OLD][WEIGHTS], {"ETag": '"other"'})
@@ -90,7 +92,7 @@ def hub(model, tmp_path):
         server.main, server.token, server.failing, server.requests = OLD, None, [], []
         server.breaks, server.sent, server.ranges, server.etag = [], 0, True, None
         server.storage, server.storage_tokens, server.tunnels = None, [], []
-        server.bad_answers, server.times = [], []
+        server.bad_answers, server.times, server.only_status = [], [], None
         server.silent, server.released = False, threading.Event()
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -268,3 +270,33 @@ def test_a_silent_hub_is_refused_without_a_cache_and_ignored_with_one(gate, hub)
     run(gate, hub).exits(0)
     hub.silent = True
     gate.judged(*words, ranks=3, env=env).exits(0)
+
+
+@pytest.fixture
+def lacks_a_file(gate, hub):
+    """A pinned model whose cache has everything but its generation config."""
+    run(gate, hub).exits(0)
+    (link,) = Path(hub.env["HF_HUB_CACHE"]).glob("*/snapshots/*/generation_config.json")
+    return f"some/model@{OLD}", link
+
+
+@pytest.mark.parametrize("status", [429, 503, 401, 404])
+def test_a_hub_that_answers_only_errors_is_no_evidence_that_a_file_is_absent(
+    gate, hub, lacks_a_file, status
+):
+    pinned, link = lacks_a_file
+    link.unlink()
+    hub.only_status = status
+    run(gate, hub, pinned).refuses(link.name, "HF_HUB_OFFLINE")
+    hub.only_status = None
+    assert not any(link.name in note for note in run(gate, hub, pinned).exits(0).verdict["notes"])
+
+
+def test_without_a_hub_the_verdict_names_what_the_cache_lacks(gate, hub, lacks_a_file):
+    pinned, link = lacks_a_file
+    link.resolve().unlink()
+    run(gate, hub, pinned, HF_HUB_OFFLINE="1").refuses(link.name, "lost")
+    link.unlink()
+    hub.silent = True
+    notes = run(gate, hub, pinned, HF_HUB_ETAG_TIMEOUT="1").exits(0).verdict["notes"]
+    assert any(note.endswith(f"cache lacks: {link.name}") for note in notes)

@@ -1,6 +1,6 @@
 //! Shell completions, help and usage errors, for both `tpgate` and `tpgate-launch`.
 
-use crate::{exit::Exit, ids::Rank, launch, text};
+use crate::{exit::Exit, launch, text};
 
 pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Exit {
     let (name, mut script) = (command.get_name().to_owned(), Vec::new());
@@ -9,10 +9,10 @@ pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> E
     Exit::Passed
 }
 
-/// Prints help or a usage error. Every rank has the same arguments, so only rank 0 prints.
+/// Prints help or a usage error. Of the ranks that have the same arguments, only the first prints.
 pub fn usage(error: &clap::Error) -> Exit {
     let message = error.to_string().lines().map(text::printable).collect::<Vec<_>>().join("\n");
-    match (launch::launched().is_none_or(|own| own.rank == Rank(0)), error.use_stderr()) {
+    match (launch::launched().is_none_or(|own| own.is_first_of_its_command()), error.use_stderr()) {
         (true, true) => text::print_error(&message),
         (true, false) => drop(error.print()),
         (false, _) => launch::wait_for_rank_0_to_print(),

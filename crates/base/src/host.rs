@@ -18,6 +18,7 @@ const SHOWN_PREFIXES: &[&str] = &[
     "OMPI_MCA_coll",
     "OMPI_MCA_pml",
     "OMP_",
+    "TPGATE_INSTRUCTIONS",
     "TPGATE_THREADS",
     "UCX_",
 ];
@@ -28,11 +29,14 @@ pub fn name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn may_be_shown(name: &str, value: &str) -> bool {
+pub(crate) fn is_secret(name: &str, value: &str) -> bool {
     let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']));
+    has_login || SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word))
+}
+
+pub(crate) fn may_be_shown(name: &str, value: &str) -> bool {
     SHOWN_PREFIXES.iter().any(|start| name.starts_with(start))
-        && !SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word))
-        && !has_login
+        && !is_secret(name, value)
         // Each rank sets this to a log file of its own, so it always differs between ranks.
         && name != "NCCL_DEBUG_FILE"
 }

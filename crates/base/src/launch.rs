@@ -31,6 +31,22 @@ pub struct LauncherEnv {
     pub variable: &'static str,
 }
 
+impl LauncherEnv {
+    /// Whether `srun` started this process.
+    pub fn is_slurm(&self) -> bool {
+        env::var("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks == self.world.to_string())
+    }
+
+    /// Whether this is the first rank that has its arguments. Open MPI says how many ranks each
+    /// part of a command such as `mpirun -n 1 A : -n 2 B` has.
+    pub fn is_first_of_its_command(&self) -> bool {
+        let counts = env::var("OMPI_APP_CTX_NUM_PROCS").unwrap_or_default();
+        let mut counts = counts.split(' ').flat_map(str::parse::<usize>);
+        let mut firsts = std::iter::successors(Some(0), |first| Some(first + counts.next()?));
+        firsts.any(|first| first == self.rank.0)
+    }
+}
+
 pub fn launched() -> Option<LauncherEnv> {
     let number = |name| env::var(name).ok()?.parse().ok();
     LAUNCHERS.iter().find_map(|&(rank, variable)| {

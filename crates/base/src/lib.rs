@@ -7,6 +7,7 @@ pub mod exit;
 pub mod files;
 pub mod host;
 pub mod ids;
+pub mod invocation;
 pub mod launch;
 pub mod progress;
 pub mod refusal;

@@ -30,6 +30,11 @@ impl Progress {
     pub fn waiting(&self) -> bool {
         self.calls % 2 == 1
     }
+
+    /// Whether the rank has yet to get through its first call, which starts MPI.
+    pub fn starting(&self) -> bool {
+        self.calls <= 1
+    }
 }
 
 impl std::fmt::Display for Progress {

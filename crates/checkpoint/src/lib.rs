@@ -3,6 +3,7 @@
 
 mod config;
 mod config_diff;
+mod disk;
 pub mod family;
 mod fields;
 mod hub;

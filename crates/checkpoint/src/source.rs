@@ -2,8 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -14,7 +12,10 @@ use tpgate_base::{
     refusal::{RefusalKind, RefuseAs},
 };
 
-use super::hub::Hub;
+use super::{
+    disk::{Change, DiskFile},
+    hub::Hub,
+};
 
 pub enum Source {
     Folder(PathBuf),
@@ -32,7 +33,7 @@ pub struct OpenFile {
 }
 
 enum Backing {
-    File(File),
+    File(DiskFile),
     Memory(Arc<[u8]>),
 }
 
@@ -80,8 +81,21 @@ impl Source {
         let Some(path) = path else { return Ok(None) };
         let metadata = path.metadata().with_context(|| format!("{label}: cannot read it"))?;
         ensure!(metadata.is_file(), "{label}: not a regular file");
-        let file = File::open(path).with_context(|| format!("{label}: cannot read it"))?;
-        Ok(Some(OpenFile { label, size: metadata.len() as usize, backing: Backing::File(file) }))
+        let file = DiskFile::open(path).with_context(|| format!("{label}: cannot read it"))?;
+        Ok(Some(OpenFile { label, size: file.size(), backing: Backing::File(file) }))
+    }
+
+    /// A note on the files that were taken as absent only because the hub's cache lacks them.
+    pub fn unconfirmed_files(&self) -> Option<String> {
+        let Self::Hub(hub) = self else { return None };
+        let names = hub.unconfirmed();
+        (!names.is_empty()).then(|| {
+            format!(
+                "{}: the hub was not reached, so the model is taken to lack what its cache lacks: {}",
+                hub.id,
+                names.join(", ")
+            )
+        })
     }
 
     pub fn required(&self, name: &str) -> Result<OpenFile> {
@@ -106,13 +120,21 @@ impl OpenFile {
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         tpgate_base::progress::tick();
         match &self.backing {
-            Backing::File(file) => file.read_exact_at(into, offset as u64).with_context(|| {
+            Backing::File(file) => file.read_at(offset, into).with_context(|| {
                 format!("{}: cannot read at byte {offset}; is it truncated?", self.label)
             }),
             Backing::Memory(bytes) => {
                 into.copy_from_slice(bytes.get(offset..offset + into.len()).context("truncated")?);
                 Ok(())
             }
+        }
+    }
+
+    /// How the file has changed since it was opened; see [`DiskFile::change`].
+    pub fn change(&self, same_bytes: impl FnOnce() -> bool) -> Option<Change> {
+        match &self.backing {
+            Backing::File(file) => file.change(same_bytes),
+            Backing::Memory(_) => None,
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, tensor::Metadata};
-use tpgate_base::digest::Digest;
+use tpgate_base::{digest::Digest, refusal::RefusalKind};
 use tpgate_numerics::{
     precision::Precision,
     weight::{self, Weight},
@@ -40,7 +40,10 @@ pub struct Tensors {
     entries: BTreeMap<String, Entry>,
     /// How many rows and columns share one FP8 scale.
     block: Option<[usize; 2]>,
+    on_change: OnceLock<ChangeHandler>,
 }
+
+type ChangeHandler = Box<dyn Fn(&str) + Send + Sync>;
 
 pub fn scale_name(weight: &str) -> String {
     format!("{weight}_scale_inv")
@@ -129,7 +132,28 @@ impl Tensors {
                 );
             }
         }
-        Ok(Self { label, files, entries, block })
+        Ok(Self { label, files, entries, block, on_change: OnceLock::new() })
+    }
+
+    /// Sets a function that is told which file has changed and how, before the read that found the
+    /// change fails.
+    pub fn on_change(&self, handler: impl Fn(&str) + Send + Sync + 'static) {
+        let _ = self.on_change.set(Box::new(handler));
+    }
+
+    /// Passes on the result of reading a tensor, unless its file has changed since it was opened.
+    /// Bytes of two checkpoints would look like a rank's wrong arithmetic.
+    fn unless_changed<T>(&self, entry: &Entry, read: Result<T>) -> Result<T> {
+        let same_bytes = || {
+            self.entries.values().filter(|other| other.file == entry.file).all(|other| {
+                other.digest.get().is_none_or(|then| self.hash(other).is_ok_and(|now| now == *then))
+            })
+        };
+        let file = &self.files[entry.file];
+        let Some(change) = file.change(same_bytes) else { return read };
+        let what = format!("{} was {change} after it was opened", file.label);
+        self.on_change.get().inspect(|handler| handler(&what));
+        bail!(RefusalKind::Io.because(format!("{what}; try again once nothing is writing to it")))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -169,9 +193,15 @@ impl Tensors {
                 &[rows.div_ceil(block_rows), cols.div_ceil(block_cols)],
             ),
             (dtype, ..) if float_type(dtype).is_some() => Ok(()),
-            (dtype, ..) => bail!(
-                "{file}: tensor `{name}` is {dtype}; use bf16, fp16, f32, or FP8 with a `quantization_config`"
-            ),
+            (dtype, ..) => {
+                // Block scales without their `quantization_config` mean that the config is wrong.
+                let is_damaged = dtype == Dtype::F8_E4M3 && self.has(&scale_name(name));
+                let kind =
+                    if is_damaged { RefusalKind::BadInput } else { RefusalKind::Unsupported };
+                bail!(kind.because(format!(
+                    "{file}: tensor `{name}` is {dtype}; use bf16, fp16, f32, or FP8 with a `quantization_config`"
+                )))
+            }
         }
     }
 
@@ -182,6 +212,11 @@ impl Tensors {
         if let Some(digest) = entry.digest.get() {
             return Ok(*digest);
         }
+        let digest = self.unless_changed(entry, self.hash(entry))?;
+        Ok(*entry.digest.get_or_init(|| digest))
+    }
+
+    fn hash(&self, entry: &Entry) -> Result<Digest> {
         let (mut hasher, mut buffer) =
             (Xxh3Default::new(), vec![0; READ_BYTES.min(entry.bytes.len())]);
         for start in entry.bytes.clone().step_by(READ_BYTES) {
@@ -189,7 +224,7 @@ impl Tensors {
             self.files[entry.file].read_at(start, buffer)?;
             hasher.update(buffer);
         }
-        Ok(*entry.digest.get_or_init(|| Digest(hasher.digest())))
+        Ok(Digest(hasher.digest()))
     }
 
     /// Fills `out` with the stored bytes of a slice.
@@ -223,7 +258,7 @@ impl Tensors {
     fn read_stored(&self, entry: &Entry, slice: &TensorSlice) -> Result<Weight> {
         let precision = float_type(entry.dtype).context("a scale must be bf16, fp16 or f32")?;
         let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), precision);
-        self.copy(entry, slice, weight.bytes_mut())?;
+        self.unless_changed(entry, self.copy(entry, slice, weight.bytes_mut()))?;
         Ok(weight)
     }
 
@@ -269,7 +304,8 @@ impl Tensors {
         let [block_rows, block_cols] = self.block.context("FP8 without a block size")?;
         let scales = self.scales(&spec.name)?;
         let mut bytes = vec![0; slice.row_count() * slice.cols.len()];
-        self.copy(self.entry(&spec.name)?, slice, &mut bytes)?;
+        let entry = self.entry(&spec.name)?;
+        self.unless_changed(entry, self.copy(entry, slice, &mut bytes))?;
         let table: Vec<f32> = (0..=255).map(decode_e4m3).collect();
         let blocks: Vec<usize> = slice.cols.clone().map(|col| col / block_cols).collect();
         let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), precision);

@@ -67,6 +67,33 @@ impl Tokenizer {
         Ok(encoding.get_ids().iter().copied().map(TokenId).collect())
     }
 
+    /// Like [`Self::encode`], but gives `None` as soon as the text is sure to have more than
+    /// `limit` tokens. That is worth knowing, since encoding takes 250 bytes of memory for each byte.
+    pub fn encode_within(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        limit: usize,
+    ) -> Result<Option<Vec<TokenId>>> {
+        const PIECE_BYTES: usize = 64 << 10;
+        const EDGE_BYTES: usize = 1 << 10;
+        const EDGE_TOKENS: usize = 16;
+        let count = |text: &str| self.encode(text, false).map(|ids| ids.len());
+        let (mut rest, mut at_least) = (text, 0);
+        while text.len() > limit && rest.len() > PIECE_BYTES {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            // A cut changes the tokens around it, so those near either end are not counted.
+            let head = &piece[..piece.floor_char_boundary(EDGE_BYTES)];
+            let tail = &piece[piece.floor_char_boundary(piece.len() - EDGE_BYTES)..];
+            at_least += count(piece)?.saturating_sub(count(head)? + count(tail)? + EDGE_TOKENS);
+            if at_least > limit {
+                return Ok(None);
+            }
+        }
+        self.encode(text, add_special_tokens).map(Some)
+    }
+
     pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> Result<String> {
         let ids: Vec<u32> = tokens.iter().map(|token| token.0).collect();
         self.inner

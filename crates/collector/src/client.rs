@@ -102,6 +102,18 @@ impl CollectorClient {
         let _ = self.shared.post_mortem.set(post_mortem);
     }
 
+    /// Returns a function that ends the run because a file of the checkpoint has changed. It never
+    /// returns, so that nothing which was computed from that file becomes evidence.
+    pub fn checkpoint_changed(&self) -> impl Fn(&str) + Send + Sync + 'static {
+        let shared = self.shared.clone();
+        move |what| {
+            shared.send(&ToCollector::CheckpointChanged(what.to_owned()));
+            loop {
+                thread::park();
+            }
+        }
+    }
+
     pub fn send_controls_report(&self, controls_report: ControlsReport) {
         self.shared.send(&ToCollector::ControlsReport(controls_report));
     }

@@ -10,7 +10,15 @@ use std::{
 };
 
 use anyhow::Result;
-use tpgate_base::{exit::Exit, ids::Rank, refusal::Refusal, text, vote::Vote};
+use tpgate_base::{
+    exit::Exit,
+    files,
+    ids::Rank,
+    invocation::{self, RunCommands},
+    refusal::Refusal,
+    text,
+    vote::Vote,
+};
 use tpgate_evidence::{
     Event, Evidence, Incident, IncidentKind, Journal, RunId, SCHEMA,
     folder::{Folder, Header},
@@ -19,11 +27,11 @@ use tpgate_judge::{
     report,
     verdict::{Outcome, Verdict},
 };
-use tpgate_manifest::options::Options;
+use tpgate_manifest::{fault::Kind, options::Options};
 
 use super::{
     HEARTBEAT_INTERVAL,
-    listener::{self, CollectorAddress},
+    listener::{self, CollectorAddress, Listening},
     watchdog::Watchdog,
     wire::{self, ControlsReport, ToCollector, ToRank},
 };
@@ -73,6 +81,8 @@ pub struct Collector {
     refusals: BTreeMap<Rank, Refusal>,
     controls_report: ControlsReport,
     job_ended: Option<(Instant, String)>,
+    commands: RunCommands,
+    _listening: Listening,
 }
 
 /// How a run ended.
@@ -103,9 +113,13 @@ impl Collector {
         world: usize,
         local: bool,
         arguments: Vec<String>,
+        mut commands: RunCommands,
     ) -> Result<Self> {
+        // A replay computes one site of one rank, and these faults need another site or rank.
+        let injected = options.inject.as_ref().map(|fault| fault.kind);
+        commands.tpgate.take_if(|_| matches!(injected, Some(Kind::Stale | Kind::BadReference)));
         let (sender, messages) = mpsc::channel();
-        let address = listener::open(local, world, sender.clone())?;
+        let (address, listening) = listener::open(local, world, sender.clone())?;
         let header = Header {
             schema: SCHEMA,
             id: RunId::Random(listener::random_hex()?),
@@ -127,6 +141,8 @@ impl Collector {
             refusals: BTreeMap::new(),
             controls_report: ControlsReport::default(),
             job_ended: None,
+            commands,
+            _listening: listening,
         })
     }
 
@@ -214,7 +230,11 @@ impl Collector {
                 self.connections.insert(rank, connection);
                 self.watchdog.joined(rank, host, now);
             }
-            Message::Received(rank, message) => self.handle_rank_message(rank, *message, now)?,
+            Message::Received(rank, message) => {
+                if let Some(incident) = self.handle_rank_message(rank, *message, now)? {
+                    return Ok(Some(Ending::Incident(incident)));
+                }
+            }
             Message::Closed(rank, when) => {
                 self.connections.remove(&rank);
                 self.watchdog.closed(rank, when);
@@ -234,7 +254,7 @@ impl Collector {
         rank: Rank,
         message: ToCollector,
         now: Instant,
-    ) -> Result<()> {
+    ) -> Result<Option<Incident>> {
         let mut progress = None;
         match message {
             ToCollector::Heartbeat(latest) => progress = Some(latest),
@@ -252,9 +272,15 @@ impl Collector {
                 self.watchdog.finished(rank);
             }
             ToCollector::DeviceLogSent => {}
+            // The rank that is first to notice is no more at fault than any other.
+            ToCollector::CheckpointChanged(what) => {
+                let why =
+                    format!("a change to the checkpoint on {}: {what}", self.watchdog.host(rank));
+                return Ok(Some(self.watchdog.report(IncidentKind::Signalled(why), Vec::new())));
+            }
         }
         self.watchdog.received(rank, progress, now);
-        Ok(())
+        Ok(None)
     }
 
     fn evidence(&self, incident: Option<Incident>) -> Evidence {
@@ -298,6 +324,9 @@ impl Collector {
             if incident.is_some() { 3 * HEARTBEAT_INTERVAL } else { 50 * HEARTBEAT_INTERVAL };
         self.folder.header.controls = std::mem::take(&mut self.controls_report.findings);
         let closed = self.folder.close(incident.clone());
+        let closed = closed.and_then(|()| {
+            files::write_json(&self.folder.path.join(invocation::FILE), &self.commands)
+        });
         let evidence = self.evidence(incident);
         let verdict = report::verdict(&self.folder.path, &self.folder.header, &evidence);
         let written = closed.and_then(|()| report::publish(&self.folder.path, &verdict));

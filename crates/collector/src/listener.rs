@@ -4,12 +4,14 @@ use std::{
     env, fs,
     io::BufReader,
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream},
-    sync::mpsc::Sender,
+    os::fd::AsRawFd,
+    sync::{Arc, mpsc::Sender},
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -79,20 +81,38 @@ fn addresses(local: bool) -> Result<(IpAddr, Vec<IpAddr>)> {
     Ok((chosen, vec![chosen]))
 }
 
+/// Stops listening when it is dropped. A night has a listener for each of its jobs.
+pub struct Listening(Arc<TcpListener>);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _ = shutdown(self.0.as_raw_fd(), Shutdown::Both);
+    }
+}
+
 /// Starts listening, and forwards everything that the ranks send to `sender`. Each rank may connect
 /// only once.
-pub fn open(local: bool, world: usize, sender: Sender<Message>) -> Result<CollectorAddress> {
+pub fn open(
+    local: bool,
+    world: usize,
+    sender: Sender<Message>,
+) -> Result<(CollectorAddress, Listening)> {
     let (bound, advertised) = addresses(local)?;
     let listener = TcpListener::bind((bound, 0))
         .with_context(|| format!("cannot listen on {bound}; check {ADDRESS_VARIABLE}"))?;
     let (port, secret) = (listener.local_addr()?.port(), random_hex()?);
     let addresses = advertised.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
     let address = CollectorAddress { addresses, secret: secret.clone() };
-    let (rank_count, joined) = (world, std::sync::Arc::new(std::sync::Mutex::new(Vec::new())));
+    let (rank_count, joined) = (world, Arc::new(std::sync::Mutex::new(Vec::new())));
+    let listener = Arc::new(listener);
+    let listening = Listening(listener.clone());
     thread::spawn(move || {
         for stream in listener.incoming() {
             let Ok(stream) = stream else {
                 thread::sleep(super::HEARTBEAT_INTERVAL);
+                if Arc::strong_count(&listener) == 1 {
+                    break;
+                }
                 continue;
             };
             let (secret, sender, joined) = (secret.clone(), sender.clone(), joined.clone());
@@ -108,7 +128,7 @@ pub fn open(local: bool, world: usize, sender: Sender<Message>) -> Result<Collec
             });
         }
     });
-    Ok(address)
+    Ok((address, listening))
 }
 
 /// Compares two secrets in a time that does not depend on where they differ.
@@ -148,7 +168,7 @@ mod tests {
     #[test]
     fn only_a_rank_of_the_run_with_its_secret_is_accepted_and_only_once() {
         let (sender, messages) = std::sync::mpsc::channel();
-        let CollectorAddress { addresses, secret } = open(true, 2, sender).unwrap();
+        let (CollectorAddress { addresses, secret }, _listening) = open(true, 2, sender).unwrap();
         assert!(addresses[0].ip().is_loopback());
         let connect = |secret: &str, rank| {
             let mut stream = TcpStream::connect(addresses[0]).unwrap();
@@ -162,5 +182,13 @@ mod tests {
             assert_eq!(connect(secret, rank).read(&mut [0]).unwrap(), 0);
         }
         assert!(messages.try_recv().is_err());
+    }
+
+    #[test]
+    fn a_listener_that_is_dropped_ends_its_thread() {
+        let (sender, messages) = std::sync::mpsc::channel();
+        drop(open(true, 1, sender).unwrap());
+        let ended = messages.recv_timeout(Duration::from_secs(30)).err();
+        assert_eq!(ended, Some(std::sync::mpsc::RecvTimeoutError::Disconnected));
     }
 }

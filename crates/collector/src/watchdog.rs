@@ -54,7 +54,10 @@ impl Watchdog {
         let state = &mut self.states[rank.0];
         state.last_message = now;
         if progress.is_none() || progress != state.progress {
-            state.last_progress = now;
+            // Nothing that a rank reports while MPI starts is progress.
+            if !progress.as_ref().is_some_and(Progress::starting) {
+                state.last_progress = now;
+            }
             state.progress = progress.or(state.progress.take());
         }
     }
@@ -160,6 +163,19 @@ impl Watchdog {
             |state: &RankState| !state.finished && now - state.last_progress > timeout;
         let waiting = |state: &RankState| state.progress.as_ref().is_some_and(Progress::waiting);
         let stalled = self.ranks_where(|state| no_progress(state) && !waiting(state));
+        let starting = |state: &RankState| state.progress.as_ref().is_none_or(Progress::starting);
+        if self.states.iter().all(|state| starting(state) && !state.finished) {
+            // The others wait for a rank that has not connected, and its own timeout names it.
+            if !self.states.iter().all(|state| state.host.is_some() && no_progress(state)) {
+                return None;
+            }
+            if !(1..=self.states.len() / 2).contains(&stalled.len()) {
+                let why = format!(
+                    "MPI's start-up did not end within {seconds} s, and no rank stands out"
+                );
+                return Some(self.report(IncidentKind::NeverStarted(why), Vec::new()));
+            }
+        }
         if !stalled.is_empty() {
             return Some(self.report(IncidentKind::Stalled(seconds), stalled));
         }
@@ -220,6 +236,20 @@ mod tests {
         assert_eq!(only(|t| (t < 5).then_some((0, 3))), Some((IncidentKind::Silent(2.0), vec![2])));
         assert_eq!(only(|_| Some((0, 2))), Some((IncidentKind::Stalled(2.0), vec![2])));
         assert_eq!(only(|_| Some((0, 1))), Some((IncidentKind::Deadlock(2.0), vec![2])));
+    }
+
+    #[test]
+    fn while_mpi_starts_only_a_rank_that_stands_out_is_named() {
+        let asleep = |ranks: &[usize]| {
+            let heartbeat = |rank, tenth| Some((tenth, u64::from(!ranks.contains(&rank))));
+            first_incident(heartbeat, |_, _, _| ()).unwrap()
+        };
+        assert_eq!(asleep(&[2]), (IncidentKind::Stalled(2.0), vec![2]));
+        for ranks in [&[][..], &[0, 1, 3]] {
+            assert!(
+                matches!(asleep(ranks), (IncidentKind::NeverStarted(_), none) if none.is_empty())
+            );
+        }
     }
 
     #[test]

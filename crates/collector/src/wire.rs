@@ -40,6 +40,8 @@ pub enum ToCollector {
     Finished(Option<Refusal>),
     /// The answer to `SendDeviceLog`. It follows the device log, if there is one.
     DeviceLogSent,
+    /// A file of the rank's checkpoint has changed in this way, so the run cannot go on.
+    CheckpointChanged(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! This is the only crate that calls MPI, and only a rank's main thread calls it. It also keeps MPI
 //! from spinning on a core that another rank needs, when a host has more ranks than cores.
 
+mod start_up;
 mod yield_timer;
 
 use std::{
@@ -46,8 +47,14 @@ pub fn flavor() -> MpiFlavor {
     if library().contains("Open MPI") { MpiFlavor::OpenMpi } else { MpiFlavor::Mpich }
 }
 
-pub const LIBRARY: TransportLibrary =
-    TransportLibrary { prepare, start: || Ok(Box::new(Mpi::start()?)) };
+pub const LIBRARY: TransportLibrary = TransportLibrary { prepare, start };
+
+fn start() -> Result<Box<dyn Transport>> {
+    // MPICH's ranks sleep while they wait for each other, so nothing tells them from a stuck one.
+    let mpi =
+        if flavor() == MpiFlavor::OpenMpi { start_up::watch(Mpi::start) } else { Mpi::start() };
+    Ok(Box::new(mpi?))
+}
 
 /// Makes Open MPI yield its core while it waits. By default it only does so when its own launcher
 /// knows that ranks outnumber cores, which is not the case under Slurm or in a container.

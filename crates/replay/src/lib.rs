@@ -7,6 +7,7 @@
 mod recorded;
 mod replayer;
 mod report;
+mod same_model;
 
 use std::path::PathBuf;
 
@@ -19,7 +20,7 @@ use tpgate_manifest::{fault::Fault, options::BackendChoice};
 use tpgate_runtime::{cores, device::Device, fault::FaultInjector, suite};
 
 pub use self::report::ReplayReport;
-use self::{recorded::RecordedRun, replayer::Replayer};
+use self::{recorded::RecordedRun, replayer::Replayer, same_model::Match};
 
 /// What to replay, and how.
 pub struct Request {
@@ -48,11 +49,7 @@ pub fn replay(request: &Request) -> Result<ReplayReport> {
     let checkpoint =
         suite::open_checkpoint(model.map(String::as_str), revision, recorded.case.settings.task)
             .context("the run's checkpoint cannot be opened; say where it is with --model")?;
-    ensure!(
-        checkpoint.config.fields()? == setup.config,
-        "{}: not the config that the rank ran; pass the run's checkpoint with --model",
-        checkpoint.source.label("config.json")
-    );
+    let matched = same_model::check(&recorded, &checkpoint, request.model.is_some())?;
     let vocabulary = checkpoint.config.vocab_size;
     ensure!(
         recorded.tokens.iter().all(|id| id.index() < vocabulary),
@@ -77,5 +74,19 @@ pub fn replay(request: &Request) -> Result<ReplayReport> {
             printable(spec)
         ));
     }
-    report::explain(&replayer)
+    let mut report = report::explain(&replayer)?;
+    match matched {
+        Match::Same => {}
+        Match::OtherCopy => {
+            report.conclusion = Some(
+                "the fault does not reproduce with this copy of the checkpoint, so it is in the rank's own",
+            );
+        }
+        Match::Unverified => report.lines.push(
+            "note: the run has no digests of its weights, so what follows holds only if this is the \
+             checkpoint that the rank read"
+                .to_owned(),
+        ),
+    }
+    Ok(report)
 }

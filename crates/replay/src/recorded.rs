@@ -6,14 +6,17 @@ use anyhow::{Context, Result, ensure};
 use tpgate_base::{
     ids::{Rank, TokenId},
     text,
+    vote::Vote,
 };
 use tpgate_evidence::{
-    CaseRecord, Check, DisputedRow, Finding, ModelRecord,
+    CaseRecord, Check, DisputedRow, Finding, FindingKind, ModelRecord,
     capture::{self, Capture},
     folder::{self, Header},
     rank_log::RankLog,
 };
 use tpgate_model::Rows;
+
+use super::same_model::Digests;
 
 pub struct RecordedRun {
     pub header: Header,
@@ -22,6 +25,10 @@ pub struct RecordedRun {
     pub case: CaseRecord,
     /// The prompt, and the generated tokens that were fed back.
     pub tokens: Vec<TokenId>,
+    /// The digests of the rank's copy of the checkpoint, or else of the copy that most ranks had.
+    pub digests: Option<Digests>,
+    /// The copies that the rank's was compared with, if the run found it wrong.
+    pub other_copies: Vec<Digests>,
     folder: PathBuf,
     findings: Vec<Finding>,
     /// Each rank's reading of the weight row on which the ranks disagreed.
@@ -62,7 +69,22 @@ impl RecordedRun {
         ensure!(!case.prompt.is_empty(), "{}: case {name:?} has no prompt", path.display());
         let disputed =
             |log: &RankLog| Some((log.rank, log.model(model.suite)?.weights?.disputed.clone()?));
+        let copies = Vote::of(logs.iter().filter_map(|log| {
+            let files = &log.model(model.suite)?.weights?.files;
+            Some((log.rank, files.iter().map(|(name, file)| (name.clone(), file.1)).collect()))
+        }));
+        let own_copy = copies.groups.iter().find(|(_, ranks)| ranks.contains(&rank));
+        let digests = own_copy.map(|(copy, _)| copy).or(copies.leader()).cloned();
+        let has_wrong_copy = verdict.findings.iter().any(|finding| {
+            finding.kind == Some(FindingKind::WrongCheckpoint)
+                && finding.case.as_deref() == Some(name)
+                && finding.ranks.contains(&rank)
+        });
+        let golden = case.oracle.golden.iter().map(|golden| golden.digests.clone());
+        let other_copies = copies.groups.into_iter().map(|(copy, _)| copy).chain(golden);
         let mut recorded = Self {
+            digests,
+            other_copies: other_copies.filter(|_| has_wrong_copy).collect(),
             rank,
             model: model.clone(),
             case: case.clone(),

@@ -11,6 +11,7 @@
 mod audit;
 mod builtin;
 pub mod comm;
+mod command;
 pub mod cores;
 pub mod device;
 pub mod fault;
@@ -19,19 +20,29 @@ pub mod job;
 mod prompt;
 pub mod suite;
 
-use std::{env, path::PathBuf, thread};
+use std::{
+    env,
+    path::PathBuf,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use tpgate_base::{
     exit::Exit,
     ids::Rank,
+    invocation::Invocation,
     launch::{launched, wait_for_rank_0_to_print},
     progress,
     refusal::{Refusal, RefusalKind, RefuseAs},
+    text,
 };
 use tpgate_collector::{CollectorAddress, CollectorClient};
+use tpgate_evidence::Call;
 use tpgate_manifest::options::Options;
 
+pub use self::command::RankCommand;
 use self::job::Job;
 use crate::comm::{OutOfStep, Peers, Transport};
 
@@ -41,7 +52,31 @@ type AfterCases<'a> = &'a dyn Fn(&Job, &CollectorClient) -> Result<()>;
 /// Returns the reason for which this rank refuses the run. It is `None` if the rank only saw that
 /// another rank had failed.
 fn refusal(error: anyhow::Error) -> Option<Refusal> {
-    (!error.is::<OutOfStep>()).then(|| Refusal::of(&error))
+    let saw_failure =
+        error.downcast_ref().is_some_and(|OutOfStep(calls)| calls.contains(&Call::GaveUp));
+    (!saw_failure).then(|| Refusal::of(&error))
+}
+
+/// Ends this process unless the returned value is dropped in time. Without `tpgate-launch`, nothing
+/// else watches the ranks until MPI has started and they have reached the collector.
+fn limit_start_up(timeout: Duration) -> mpsc::Sender<()> {
+    /// `--timeout` may be shorter than a sound start-up.
+    const EXTRA: Duration = Duration::from_secs(10);
+    let (started, waiting) = mpsc::channel();
+    let seconds = (timeout + EXTRA).as_secs();
+    thread::spawn(move || {
+        // It counts short waits, so that a job that was suspended does not time out when it resumes.
+        let wait =
+            |_| waiting.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout);
+        if (0..seconds).all(wait) {
+            text::print_error(&format!(
+                "tpgate: the job did not start within {seconds} s, so the run fails; some rank is \
+                 stuck before or in MPI's start-up, and tpgate-launch can tell which"
+            ));
+            signal_hook::low_level::exit(Exit::Failed as i32);
+        }
+    });
+    started
 }
 
 /// The library that connects the ranks. The program supplies it, so that this crate needs no MPI.
@@ -54,6 +89,7 @@ pub struct TransportLibrary {
 /// Runs this process as one rank, from start-up to the verdict, and returns its exit code.
 pub fn run_rank(
     library: &TransportLibrary,
+    command: RankCommand,
     manifests: &[PathBuf],
     options: &Options,
     after_cases: AfterCases,
@@ -72,6 +108,7 @@ pub fn run_rank(
         Ok(client) => client,
         Err(error) => return Exit::refuse(&error),
     };
+    let start_up_limit = early_client.is_none().then(|| limit_start_up(options.timeout));
     let mpi =
         match (progress::waiting(library.start).refuse_as(RefusalKind::Environment), &early_client)
         {
@@ -84,9 +121,16 @@ pub fn run_rank(
         Ok(client) => client,
         Err(exit) => return exit,
     };
+    drop(start_up_limit);
     let work = || {
-        let job = Job::open(&peers, &client, manifests, options)?;
-        job.run(&client)?;
+        let differences = command::agree(&peers, command, options)?;
+        let facts = differences.iter().map(|it| (it.flag.to_owned(), it.own.clone()));
+        let job = Job::open(&peers, &client, manifests, options, facts)?;
+        for suite in &job.prepared.suites {
+            suite.checkpoint.tensors.on_change(client.checkpoint_changed());
+        }
+        let ran = job.run(&client);
+        command::refuse(&differences).and(ran)?;
         peers.run_collectively(|| after_cases(&job, &client), |_| ())
     };
     client.finish_and_wait(work().err().and_then(refusal))
@@ -108,14 +152,17 @@ fn host_collector(peers: &Peers, options: &Options) -> Result<CollectorClient, E
         let local = peers.all_equal("loopback id", &tpgate_collector::loopback_id())?;
         let mut own_address = Err(String::new());
         if peers.rank == Rank(0) {
-            let arguments =
+            let arguments: Vec<String> =
                 env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
+            let tpgate = env::current_exe().unwrap_or_else(|_| "tpgate".into());
+            let commands = Invocation::of_own_job(&tpgate, &arguments).commands(&tpgate);
             own_address = tpgate_collector::Collector::open(
                 options,
                 options.out.as_deref(),
                 peers.world,
                 local,
                 arguments,
+                commands,
             )
             .map_err(|error| format!("{error:#}"))
             .map(|collector| {

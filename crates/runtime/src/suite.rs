@@ -191,6 +191,7 @@ impl Suite {
             );
         }
         let tokenizer = tokenizers.get(&self.checkpoint)?;
+        self.notes.extend(self.checkpoint.source.unconfirmed_files());
         for case in &manifest.testcases {
             let record = prompt::record(
                 manifest,

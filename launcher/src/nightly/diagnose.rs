@@ -18,6 +18,8 @@ pub enum Diagnosis {
     /// The same rank failed again, but there was no other device or host to move it to.
     FollowsRankUnmoved,
     FollowsDevice,
+    /// It failed in the same way again, and names no rank or all of them.
+    Repeats,
     Flaky,
 }
 
@@ -29,6 +31,7 @@ impl fmt::Display for Diagnosis {
                 "follows the rank, but there was no other device or host to try it on"
             }
             Self::FollowsDevice => "follows the device (its hardware, or that host's files)",
+            Self::Repeats => "it failed in the same way again, and singles out no rank",
             Self::Flaky => "flaky: it did not fail in the same way again",
         })
     }
@@ -58,9 +61,11 @@ pub fn rotated_gpus(verdict: &Verdict) -> Option<(&'static str, String)> {
     Some((VISIBLE_DEVICES, gpus.join(",")))
 }
 
-/// Returns the hosts and devices, in `run`, of the ranks that the verdict `blaming` blames.
+/// Returns the hosts and devices, in `run`, of the ranks that the verdict `blaming` blames. If it
+/// blames none, any of them could be at fault.
 fn blamed_devices<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<(&'a str, &'a DeviceId)> {
-    let blamed = run.ranks.iter().filter(|info| blaming.blamed_ranks.contains(&info.rank));
+    let ranks = &blaming.blamed_ranks;
+    let blamed = run.ranks.iter().filter(|info| ranks.is_empty() || ranks.contains(&info.rank));
     blamed.map(|info| (info.host.as_str(), &info.device)).collect()
 }
 
@@ -75,15 +80,23 @@ pub fn diagnose(
         |other: &Verdict| other.verdict == Outcome::Fail && check(other) == check(first);
     let same_check_and_ranks =
         |other: &Verdict| same_check(other) && other.blamed_ranks == first.blamed_ranks;
-    // A job that never started says nothing about the code or the GPUs.
-    let second = if first.ranks.is_empty() { None } else { rerun(true)? };
+    // A job that never started, or that lacks a golden, says nothing about the code or the GPUs.
+    let lacks_golden =
+        |cause: &tpgate_evidence::Finding| cause.kind == Some(FindingKind::NoPromptOracle);
+    let second = if first.ranks.is_empty() || first.findings.first().is_some_and(lacks_golden) {
+        None
+    } else {
+        rerun(true)?
+    };
     let Some(second) = second else { return Ok(None) };
     // A fault that names no rank or every rank points at no device.
     let not_device_specific = first.blamed_ranks.is_empty()
         || (first.blamed_ranks.len() == first.world_size && first.world_size > 1);
     let moved = blamed_devices(&second, first) != blamed_devices(first, first);
     Ok(Some(if same_check_and_ranks(&second) {
-        if moved || not_device_specific {
+        if not_device_specific {
+            Diagnosis::Repeats
+        } else if moved {
             Diagnosis::FollowsRank
         } else {
             Diagnosis::FollowsRankUnmoved
@@ -91,6 +104,7 @@ pub fn diagnose(
     } else if !moved {
         Diagnosis::Flaky
     } else if same_check(&second)
+        && !not_device_specific
         && blamed_devices(&second, &second) == blamed_devices(first, first)
     {
         Diagnosis::FollowsDevice
@@ -123,6 +137,26 @@ mod tests {
             vec![CaseVerdict { verdict: Outcome::Pass, ..CaseVerdict::default() }],
             blamed.map(finding).into_iter().collect(),
         )
+    }
+
+    fn without_rank(gpus: &str, kind: FindingKind) -> Verdict {
+        run(gpus, None).with_findings(&[Finding::new(kind, [], String::new())])
+    }
+
+    #[test]
+    fn a_finding_that_names_no_rank_follows_none() {
+        let wrong = |gpus| without_rank(gpus, FindingKind::WrongOutput);
+        for (moved, wanted) in [
+            (wrong("abc"), Diagnosis::Repeats),
+            (wrong("def"), Diagnosis::Repeats),
+            (run("bca", None), Diagnosis::Flaky),
+            (run("def", None), Diagnosis::FollowsDevice),
+        ] {
+            let rerun = |is_moved| Ok(Some(if is_moved { moved.clone() } else { wrong("abc") }));
+            assert_eq!(diagnose(&wrong("abc"), rerun).unwrap(), Some(wanted));
+        }
+        let no_golden = without_rank("abc", FindingKind::NoPromptOracle);
+        assert_eq!(diagnose(&no_golden, |_| panic!("it was run again")).unwrap(), None);
     }
 
     #[test]

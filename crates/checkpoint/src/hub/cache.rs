@@ -71,6 +71,11 @@ impl Cache {
         }
     }
 
+    /// Whether the snapshot has a link of this name, even one whose blob has been deleted.
+    pub fn lists(&self, commit: &str, name: &str) -> bool {
+        self.path("snapshots", commit, name).symlink_metadata().is_ok()
+    }
+
     /// Waits for a lock, which is held until the file is dropped. A read-only cache needs none.
     fn lock(&self, name: &str) -> Option<File> {
         fs::create_dir_all(&self.locks).ok()?;

@@ -76,6 +76,8 @@ pub struct Client {
     token: Option<String>,
     /// Whether a request has timed out. Each further file would only cost the same wait again.
     silent: AtomicBool,
+    /// Whether any request has had an answer, even an error.
+    answered: AtomicBool,
 }
 
 pub enum Metadata {
@@ -137,7 +139,12 @@ impl Client {
             url: format!("{}/{id}", endpoint.trim_end_matches('/')),
             token: token(),
             silent: false.into(),
+            answered: false.into(),
         }
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.answered.load(Relaxed)
     }
 
     fn url_of(&self, revision: &str, name: &str) -> String {
@@ -161,6 +168,7 @@ impl Client {
             };
             let wait = match &response {
                 Ok(answer) => {
+                    self.answered.store(true, Relaxed);
                     is_busy(answer.status()).then(|| retry_after(answer).unwrap_or(backoff))
                 }
                 Err(ureq::Error::Timeout(_)) => {

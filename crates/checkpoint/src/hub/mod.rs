@@ -5,12 +5,10 @@ mod client;
 mod verify;
 
 use std::{
+    collections::BTreeSet,
     env,
     path::PathBuf,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Mutex, OnceLock, PoisonError},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -30,8 +28,8 @@ pub struct Hub {
     client: Client,
     /// The commit that the first file came from, so that a moving branch cannot mix two.
     commit: OnceLock<String>,
-    /// Whether the hub has answered any request.
-    reached: AtomicBool,
+    /// The files that were taken as absent without the hub's word for it.
+    unconfirmed: Mutex<BTreeSet<String>>,
 }
 
 /// Whether the text is safe as one part of a path and of a URL.
@@ -79,12 +77,16 @@ impl Hub {
             cache: Cache::of(id),
             client: Client::new(id),
             commit: OnceLock::new(),
-            reached: false.into(),
+            unconfirmed: Mutex::default(),
         }))
     }
 
     pub fn commit(&self) -> Option<&str> {
         self.commit.get().map(String::as_str)
+    }
+
+    pub fn unconfirmed(&self) -> Vec<String> {
+        self.unconfirmed.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
     }
 
     /// The file's place in the cache, or `None` if the model has no such file.
@@ -96,19 +98,34 @@ impl Hub {
             cached => match progress::waiting_for_server(|| self.download(revision, name)) {
                 Ok(entry) => Ok(entry),
                 Err(_) if matches!(cached, Entry::File { .. }) => Ok(cached),
-                // With no hub at all, a cache that gave us files is taken as complete. Once the
-                // hub has answered, a failure must not pass for a file that the model lacks.
-                Err(_) if self.commit().is_some() && !self.reached.load(Relaxed) => Ok(cached),
+                // With no hub at all, the cache is used as it is offline. A hub that answers with
+                // errors is there, and may well have the file.
+                Err(_) if self.commit().is_some() && !self.client.has_answered() => Ok(cached),
                 failure => failure,
             },
         };
-        let entry = entry.with_context(|| {
-            format!(
+        let entry = entry.with_context(|| match self.commit() {
+            None => format!(
                 "{}: no such folder, and the hub did not give {name} at {revision} (check the id, \
                  set HF_TOKEN for a gated model, or pass --model FOLDER)",
                 self.id
-            )
+            ),
+            Some(_) => format!(
+                "{}: the hub did not give {name} at {revision}, nor say that there is none (try \
+                 again, or set HF_HUB_OFFLINE=1 if the cache has the whole model)",
+                self.id
+            ),
         })?;
+        if let Entry::Unknown = entry {
+            ensure!(
+                !self.cache.lists(revision, name),
+                RefusalKind::ModelUnavailable.because(format!(
+                    "{}: the hub cache has lost the bytes of {name}; download it again",
+                    self.id
+                ))
+            );
+            self.unconfirmed.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned());
+        }
         let Entry::File { commit, path } = entry else { return Ok(None) };
         self.commit.get_or_init(|| commit);
         Ok(Some(path))
@@ -118,11 +135,19 @@ impl Hub {
     fn download(&self, revision: &str, name: &str) -> Result<Entry> {
         let unavailable = RefusalKind::ModelUnavailable;
         let metadata = self.client.metadata(revision, name).refuse_as(unavailable)?;
-        self.reached.store(true, Relaxed);
         let file = match metadata {
             Metadata::File(file) => file,
-            Metadata::Absent { commit } => {
-                commit.inspect(|commit| self.cache.note_absent(commit, name));
+            Metadata::Absent { commit: Some(commit) } => {
+                self.cache.note_absent(&commit, name);
+                return Ok(Entry::Absent);
+            }
+            // A mirror or a proxy that does not know the model at all gives this answer too.
+            Metadata::Absent { commit: None } => {
+                let config = || self.client.metadata(revision, "config.json");
+                ensure!(
+                    self.commit().is_none() || matches!(config(), Ok(Metadata::File(_))),
+                    unavailable.because("it does not know the model")
+                );
                 return Ok(Entry::Absent);
             }
         };

@@ -3,6 +3,7 @@
 use std::{fs, os::unix::fs::symlink, process::Command, sync::mpsc, thread, time::Duration};
 
 use serde_json::{Map, Value, json};
+use tpgate_base::refusal::{Refusal, RefusalKind};
 use tpgate_testing::{
     assert_refused,
     files::{resize, write_json},
@@ -86,9 +87,10 @@ fn an_absent_tensor_is_named() {
 }
 
 #[test]
-fn a_tensor_of_integers_is_named_with_its_type() {
+fn a_tensor_of_integers_is_unsupported_and_named_with_its_type() {
     let model = with_tensors(|table, _| table[NORM]["dtype"] = json!("I16"));
     assert_refused(model.open(), &[NORM, "I16"]);
+    assert_eq!(Refusal::of(&model.open().err().unwrap()).kind, RefusalKind::Unsupported);
 }
 
 #[test]

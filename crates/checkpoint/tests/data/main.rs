@@ -3,6 +3,8 @@
 mod accepted;
 mod bad_config;
 mod bad_files;
+mod changed;
+mod long_prompts;
 mod synth;
 
 use std::{

@@ -78,7 +78,9 @@ fn seconds(case: &CaseVerdict) -> f64 {
 fn failure(verdict: &Verdict, findings: &[&Finding]) -> Mark {
     // A case with no finding of its own may have failed because of a finding on the whole run.
     let cause = findings.first().copied().or(verdict.findings.first());
-    let reproduce = verdict.reproduce.as_ref().map(|command| format!("reproduce: {command}"));
+    // The command is for the run's first finding, and may not show any other.
+    let reproduce = verdict.reproduce.as_ref().filter(|_| cause == verdict.findings.first());
+    let reproduce = reproduce.map(|command| format!("reproduce: {command}"));
     let evidence = findings.iter().flat_map(|finding| finding.message.lines());
     Mark {
         element: Element::Failure,

@@ -12,6 +12,7 @@ const MAX_FINDINGS: usize = 10;
 const MAX_ROWS: usize = 200;
 const MAX_VALUES: usize = 6;
 const MAX_CHARACTERS: usize = 400;
+const MAX_LINE: usize = 2000;
 
 /// A code fence that is longer than any run of backticks in `text`, and at least `min_len` long.
 fn fence(text: &str, min_len: usize) -> String {
@@ -28,7 +29,7 @@ fn code(text: &str) -> String {
 }
 
 fn block(text: &str) -> String {
-    let lines = text.lines().take(40).map(|line| printable(&shorten(line, 5 * MAX_CHARACTERS)));
+    let lines = text.lines().take(40).map(|line| printable(&shorten(line, MAX_LINE)));
     let body = lines.collect::<Vec<_>>().join("\n");
     format!("{0}text\n{body}\n{0}", fence(&body, 3))
 }
@@ -92,7 +93,12 @@ pub fn render(verdict: &Verdict) -> String {
     }
     parts.extend(verdict.findings.first().map(finding));
     if let Some(command) = &verdict.reproduce {
-        parts.extend(["### Reproduce".to_owned(), block(command)]);
+        // A command that was cut short would do something else.
+        let shown = match command.len() {
+            0..=MAX_LINE => block(command),
+            _ => "The command is long, and is in `verdict.json`.".to_owned(),
+        };
+        parts.extend(["### Reproduce".to_owned(), shown]);
     }
     if !verdict.cases.is_empty() {
         let mut cases: Vec<&CaseVerdict> = verdict.cases.iter().collect();

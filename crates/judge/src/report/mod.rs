@@ -5,56 +5,25 @@ mod html;
 mod junit;
 mod markdown;
 mod next_steps;
+mod reproduce;
 pub mod terminal;
 
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use minijinja::{AutoEscape, Environment, value::Serde};
-use tpgate_base::{files, ids::Rank, text};
-use tpgate_evidence::{Check, Evidence, folder::Header};
+use tpgate_base::{files, ids::Rank};
+use tpgate_evidence::{Evidence, folder::Header};
 
-use crate::verdict::{self, Outcome, RankInfo, Verdict};
+use crate::verdict::{self, RankInfo, Verdict};
 
 /// Judges a run, and then adds what the judge must not see: the command line, the injected fault
 /// and the findings of the controls.
 pub fn verdict(folder: &Path, header: &Header, evidence: &Evidence) -> Verdict {
-    let mut verdict = crate::judge(evidence);
-    verdict.reproduce = reproduce(&verdict, folder, header);
+    let mut verdict = crate::judge(evidence).with_findings(&header.controls);
+    verdict.reproduce = reproduce::command(&verdict, folder, header, evidence);
     verdict.injected.clone_from(&header.injected);
-    verdict.with_findings(&header.controls)
-}
-
-/// The command that reproduces a failure. It is `tpgate replay` if the cause is in values that can
-/// be recomputed, and otherwise the run's original command.
-fn reproduce(verdict: &Verdict, folder: &Path, header: &Header) -> Option<String> {
-    let cause = verdict.findings.first().filter(|_| verdict.verdict != Outcome::Pass)?;
-    let replayable = matches!(
-        cause.check,
-        Check::Weights | Check::Collective | Check::Parity | Check::Runtime | Check::Output
-    );
-    if let Some(rank) = cause.ranks.first().filter(|_| replayable && cause.case.is_some()) {
-        let folder = if folder.to_string_lossy().starts_with('-') {
-            Path::new(".").join(folder)
-        } else {
-            folder.into()
-        };
-        let words = ["tpgate", "replay", &folder.to_string_lossy(), "--rank", &rank.to_string()]
-            .map(str::to_owned)
-            .to_vec();
-        return Some(text::shell_line(words));
-    }
-    let mut words =
-        ["mpirun", "-n", &header.world.to_string(), "tpgate"].map(str::to_owned).to_vec();
-    let mut arguments = header.arguments.iter();
-    while let Some(word) = arguments.next() {
-        match word.as_str() {
-            "--out" => drop(arguments.next()),
-            word if word.starts_with("--out=") => {}
-            word => words.push(word.to_owned()),
-        }
-    }
-    Some(text::shell_line(words))
+    verdict
 }
 
 /// Fills a template. Every value is escaped, so users' text stays text in HTML and in XML.

@@ -186,7 +186,7 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
     }
     page.lines.extend(verdict.reproduce.iter().map(|command| match command.len() {
         0..=MAX_COMMAND_BYTES => format!("reproduce: {}", printable(command)),
-        _ => "reproduce: the command is long, and is in verdict.json".to_owned(),
+        _ => "the command that reproduces this is long, and is in verdict.json".to_owned(),
     }));
     page.lines.extend(extra);
     let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
