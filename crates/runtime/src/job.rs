@@ -60,6 +60,7 @@ impl<'a> Job<'a> {
         client: &CollectorClient,
         manifests: &[PathBuf],
         options: &'a Options,
+        differing_flags: impl Iterator<Item = (String, String)>,
     ) -> Result<Self> {
         let (rank, world) = (peers.rank, peers.world);
         let request = DeviceRequest {
@@ -68,6 +69,7 @@ impl<'a> Job<'a> {
             timeout: options.timeout,
         };
         let mut facts = tpgate_base::host::facts();
+        facts.extend(differing_flags);
         let open = || {
             let fault_rank =
                 options.inject.as_ref().and_then(|fault| fault.rank).unwrap_or_default();

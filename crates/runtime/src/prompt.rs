@@ -19,10 +19,11 @@ pub fn record(
 ) -> Result<CaseRecord> {
     // The built-in cases can run on any model, including one that has no chat template.
     let is_builtin = manifest.path.is_none() && options.prompt.is_none();
-    let prompt = match case.use_chat_template && (tokenizer.can_chat() || !is_builtin) {
-        true => tokenizer.encode(&tokenizer.chat(&case.text(), case.enable_thinking)?, false)?,
-        false => tokenizer.encode(&case.text(), true)?,
-    };
+    let (text, add_special_tokens) =
+        match case.use_chat_template && (tokenizer.can_chat() || !is_builtin) {
+            true => (tokenizer.chat(&case.text(), case.enable_thinking)?, false),
+            false => (case.text(), true),
+        };
     let (config, case_new_tokens) = (&checkpoint.config, case.new_tokens(manifest.task));
     let settings = Settings {
         task: manifest.task,
@@ -38,13 +39,19 @@ pub fn record(
         runs: case.determinism_reruns + 1,
         eos: checkpoint.eos.clone(),
     };
-    ensure!(!prompt.is_empty(), "the prompt is empty once it is tokenised; give it some text");
-    let (count, new, rows) = (prompt.len(), settings.max_new_tokens, settings.kv_rows);
+    let (new, rows) = (settings.max_new_tokens, settings.kv_rows);
     let limit = if manifest.max_sequence_length.is_some() {
         "`max_sequence_length`"
     } else {
         "the model's `max_position_embeddings`"
     };
+    let Some(prompt) = tokenizer.encode_within(&text, add_special_tokens, rows)? else {
+        bail!(
+            "the prompt is too long: its tokens do not fit in {rows} cache rows ({limit}); shorten it"
+        );
+    };
+    ensure!(!prompt.is_empty(), "the prompt is empty once it is tokenised; give it some text");
+    let count = prompt.len();
     ensure!(
         count + new.saturating_sub(1) <= rows,
         "the prompt is too long: {count} tokens and {new} new ones do not fit in {rows} cache rows \
