@@ -125,13 +125,14 @@ def test_closed_outputs_change_no_exit_code(gate, model, closed):
     case = ["--model", model, "--prompt", "Hi " * 300, "--max-new-tokens", 2]
     night = spoil.manifest(gate.home / "night", model, case={"expected_prompt_tokens": 5})
     wrong = ["--inject", "drop:rank=1"]
+    many_receipts = ["--model", model, "--max-new-tokens", 2, "--inject", "slow:rank=0,by=0.1"]
     reader, writer = os.pipe()
     os.close(reader)
     script = 'exec "$@"' + (" >&- 2>&-" if closed == "descriptors" else "")
     for code, *words in [
         (0, TPGATE, *case, "--out", "good"),
         (0, LAUNCH, "-n", 2, *case, "--out", "launched"),
-        (0, LAUNCH, "-n", 2, "run", "--model", model, "--max-new-tokens", 2),
+        (0, LAUNCH, "-n", 4, *many_receipts),
         (1, LAUNCH, "-n", 2, *case, *wrong, "--out", "bad"),
         (0, LAUNCH, "-n", 3, "controls", *case, *wrong),
         (0, LAUNCH, "nightly", night, "--backend", "cpu", "-n", 2),
