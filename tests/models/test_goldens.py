@@ -86,6 +86,10 @@ def test_wrong_maths_that_all_ranks_share_misses_the_goldens_output(gate, model,
     path = made.manifest(tmp_path, "case", model, CASE, task=task)
     gate.judged("run", path, ranks=2).exits(0)
     made.edit_json(model / "config.json", lambda it: it["rope_parameters"].update(rope_theta=9e3))
+    assert "rope_theta" in gate.judged("run", path, ranks=2).exits(1).cause["message"]
+    # A golden of version 1 has no config, so only its output can show the difference.
+    as_version_1 = {"schema": 1, "config": None, "eos_token_ids": None}
+    made.edit_json(tmp_path / "goldens/case.json", lambda it: it.update(as_version_1))
     gate.judged("run", path, ranks=2).blames("output", [])
 
 

@@ -26,10 +26,11 @@ def test_logits_have_the_same_bits_at_every_world_and_chunk_size(gate, request, 
     assert digest(1, 64) != digest(3, 64)
 
 
-def test_one_ulp_in_a_partial_is_caught_and_replayed_only_in_exact_mode(gate):
+@pytest.mark.parametrize("mode", [[], ["--exact"]], ids=str)
+def test_one_ulp_in_a_partial_is_caught_and_replayed_where_bits_are_promised(gate, mode):
     flags = ["--case", "chat", "--inject", "ulp:rank=1,layer=2"]
-    gate.judged(*flags, ranks=3).exits(0)
-    done = gate.judged(*flags, "--exact", ranks=3).blames("parity", [1], layer=2, token_index=26)
+    gate.judged(*flags, "--reference", "plain", ranks=3).exits(0)
+    done = gate.judged(*flags, *mode, ranks=3).blames("parity", [1], layer=2, token_index=26)
     assert "token 26, element 42" in gate("replay", done.folder, "--rank", 1).exits(1).stdout
 
 

@@ -24,7 +24,9 @@ def test_controls_catch_every_fault_on_every_rank(gate, flags):
     table = tried(done)
     assert len(table) >= 35
     assert all(count == ("1" if "rank=all" in fault else "4") for fault, count in table.items())
-    assert ("ulp:chunk=1" in table) == ("--exact" in flags)
+    assert ("ulp:chunk=1" in table) == ("plain" not in flags)
+    assert {f"scale:by=1.02@{it}" for it in ["decode", "last-token", "six-token-run"]} <= set(table)
+    assert {"swap_columns", "permute_columns", "cancel", "swap_result:rank=all"} <= set(table)
     assert "output-only" in done.stdout and "smallest scale error" in done.stdout
 
 

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use signal_hook::{iterator::Signals, low_level};
-use tpgate_base::{exit::Exit, ids::Rank, progress, refusal::Refusal, text};
+use tpgate_base::{digest::Digest, exit::Exit, ids::Rank, progress, refusal::Refusal, text};
 use tpgate_evidence::{Event, RunId, Sink};
 
 use super::{
@@ -36,6 +36,8 @@ pub struct CollectorClient {
     pub run_id: RunId,
     shared: Arc<Shared>,
     finished: mpsc::Receiver<Exit>,
+    /// The digest of the order of the records that were sent.
+    order: Mutex<Digest>,
 }
 
 fn handshake(address: &SocketAddr, join: &Join, timeout: Duration) -> Result<(TcpStream, RunId)> {
@@ -93,7 +95,7 @@ impl CollectorClient {
             // Unwinding would wait in MPI_Finalize for ranks that never come.
             low_level::exit(Exit::Failed as i32);
         }));
-        Ok(Self { run_id, shared, finished })
+        Ok(Self { run_id, shared, finished, order: Mutex::default() })
     }
 
     /// Sets the function that produces this rank's device log, which is added to the run folder if
@@ -126,7 +128,12 @@ impl CollectorClient {
 }
 
 impl Sink for CollectorClient {
-    fn record(&self, event: Event) {
+    fn record(&self, mut event: Event) {
+        let mut so_far = self.order.lock().unwrap_or_else(PoisonError::into_inner);
+        *so_far = event.add_to_order(*so_far);
+        if let Event::Done { order } = &mut event {
+            *order = Some(*so_far);
+        }
         self.shared.send(&ToCollector::Event(event));
     }
 

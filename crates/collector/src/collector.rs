@@ -297,7 +297,7 @@ impl Collector {
     /// Whether the cases ran to their end and failed. A later refusal must not replace such a
     /// failure.
     fn has_failed(&self) -> bool {
-        let done = |events: &Vec<Event>| matches!(events.last(), Some(Event::Done {}));
+        let done = |events: &Vec<Event>| matches!(events.last(), Some(Event::Done { .. }));
         let verdict =
             || report::verdict(&self.folder.path, &self.folder.header, &self.evidence(None));
         self.events.values().any(done) && verdict().verdict != Outcome::Pass

@@ -179,7 +179,7 @@ impl<'a> TrialRunner<'a> {
             .chain(weights.map(Event::Weights))
             .for_each(|event| sink.record(event));
         job.run_case(&self.engine, Some(&loaded), case, &sink, &injector, false);
-        sink.record(Event::Done {});
+        sink.record(Event::Done { order: None });
 
         let all =
             peers.all_gather("trial", &(injector.fired() || sink.fired(), memory_sink.0.take()))?;

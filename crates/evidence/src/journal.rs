@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tpgate_base::{digest::Digest, ids::Rank};
 
@@ -71,10 +71,18 @@ pub struct Journal {
 impl Journal {
     /// A damaged file gives the events that come before the damage.
     pub(crate) fn read(path: &Path, rank: Rank) -> Self {
-        let mut events = Vec::new();
+        let (mut events, mut order) = (Vec::new(), Digest::default());
         let read = read_records(path, |line| {
-            events.push(serde_json::from_str(line)?);
+            let event: Event = serde_json::from_str(line)?;
+            order = event.add_to_order(order);
+            events.push(event);
             Ok(())
+        });
+        let read = read.and_then(|()| match events.last() {
+            Some(Event::Done { order: Some(sent) }) if *sent != order => {
+                bail!("a record is missing, doubled or out of place")
+            }
+            _ => Ok(()),
         });
         Self { rank, events, damage: read.err().map(|error| format!("{error:#}")) }
     }

@@ -30,14 +30,14 @@ pub use oracle::{Oracle, Task, Thresholds};
 pub use receipt::Receipt;
 pub use records::*;
 use serde::{Deserialize, Serialize};
-use tpgate_base::{ids::Rank, progress::Progress};
+use tpgate_base::{digest::Digest, ids::Rank, progress::Progress};
 
 /// The format version in which a run folder and its journals are written. Version 1 is still read.
 pub const SCHEMA: u32 = 2;
 
 /// One line of a journal. The lines after a `Model`, `Case` or `Run` event belong to that model,
 /// case or run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     Hello(Hello),
@@ -58,7 +58,28 @@ pub enum Event {
     /// An error from the device or a library.
     Runtime(String),
     CaseEnd {},
-    Done {},
+    Done {
+        /// The [`Event::add_to_order`] digest of the records that the rank sent before this one.
+        /// The seal cannot stand in for it, since the collector makes the seal from what arrived.
+        #[serde(default)]
+        order: Option<Digest>,
+    },
+}
+
+impl Event {
+    /// Extends a digest of which records were sent, and in what order. It leaves out their values,
+    /// which the checks judge, and errors, which any thread may send.
+    pub fn add_to_order(&self, order: Digest) -> Digest {
+        let (name, position) = match self {
+            Self::Runtime(_) | Self::Done { .. } => return order,
+            Self::Trace(trace) => (trace.module.as_str(), trace.start),
+            Self::Window(window) => ("", window.positions.start),
+            Self::Case(case) => (case.name.as_str(), 0),
+            _ => ("", 0),
+        };
+        let kind: &str = self.into();
+        order.then(Digest::of(format!("{kind} {name} {position}").as_bytes()).0)
+    }
 }
 
 /// The destination to which a rank sends its evidence.

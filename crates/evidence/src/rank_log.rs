@@ -96,7 +96,7 @@ impl<'a> RankLog<'a> {
                 self.cases.insert(&record.name, case_log).is_none().then_some(())?;
                 *open = Some(&record.name);
             }
-            (Event::Done {}, None) => self.done = true,
+            (Event::Done { .. }, None) => self.done = true,
             (Event::CaseEnd {}, Some(case)) => (case.ended, *open) = (true, None),
             (Event::OutOfStep(calls), Some(case)) => set_once(&mut case.out_of_step, calls)?,
             (Event::Run(run), Some(case)) if *run == case.runs.len() => {

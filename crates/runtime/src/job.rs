@@ -156,7 +156,7 @@ impl<'a> Job<'a> {
         if let Some(error) = load_error.filter(|_| !loaded) {
             return Err(error);
         }
-        sink.record(Event::Done {});
+        sink.record(Event::Done { order: None });
         let fired = peers.all_gather("fired", &fired)?.contains(&true);
         match fault.filter(|_| !fired && links_checked) {
             Some(fault) => Err(anyhow!(

@@ -20,6 +20,7 @@ fn a_prompt_that_just_fits_is_encoded_and_one_that_is_far_too_long_is_not() {
         let whole = tokenizer.encode(&prompt, true).unwrap();
         let within = |limit| tokenizer.encode_within(&prompt, true, limit).unwrap();
         assert_eq!(within(whole.len()).as_ref(), Some(&whole));
-        assert_eq!(within(whole.len() / 8), None);
+        // So few long tokens fit in a piece that its edges can account for all of them.
+        assert!(text == long_token || within(whole.len() / 8).is_none());
     }
 }

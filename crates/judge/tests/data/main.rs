@@ -1,5 +1,6 @@
 //! Logs and run folders on disk, and the verdicts that they get.
 
+mod edited_runs;
 mod endings;
 mod goldens;
 mod log_lines;

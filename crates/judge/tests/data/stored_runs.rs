@@ -51,10 +51,12 @@ fn a_stored_run_gets_the_verdict_that_it_had() {
 }
 
 #[test]
-fn a_stored_run_agrees_with_itself_and_differs_from_the_wrong_one() {
+fn a_stored_run_agrees_with_the_next_release_and_differs_from_the_wrong_one() {
+    for pair in stored_releases().windows(2) {
+        compare(&pair[0].join("passed"), &pair[1].join("passed")).passes();
+    }
     for release in stored_releases() {
         let passed = release.join("passed");
-        compare(&passed, &passed).passes();
         compare(&passed, &release.join("wrong")).blames(Check::Parity, &[1]);
     }
 }
@@ -80,7 +82,8 @@ fn a_damaged_journal_is_blamed_on_its_rank_by_both_check_and_diff() {
                 None => fs::remove_file(copy.path().join(JOURNAL)).unwrap(),
             }
             check(copy.path()).blames(Check::RollCall, &[1]);
-            compare(&passed, copy.path()).blames(Check::RollCall, &[1]);
+            let other = stored_releases().into_iter().find(|other| *other != release).unwrap();
+            compare(&other.join("passed"), copy.path()).blames(Check::RollCall, &[1]);
         }
     }
 }

@@ -144,8 +144,8 @@ impl SiteAuditor<'_> {
             };
             ranks.iter().map(measure_rank).collect()
         };
-        // A yardstick can only widen a bound, so it is measured only if a value is near its bound without one. It never
-        // looks at the ranks' partials, so a fault cannot change it.
+        // A yardstick can only widen a bound, so it is measured only if a value is near its bound
+        // without one. It never reads the ranks' partials, so a fault cannot change it.
         let parity = measure_all(&[])?;
         let is_near_bound = |parity: &Parity| bounds.ratio(parity).exceeds(NEAR_BOUND);
         if !(bounds.uses_yardstick && parity.iter().any(is_near_bound)) {

@@ -39,7 +39,11 @@ fn ratio(evidence: &Evidence) -> f32 {
 fn each_statistic_is_held_to_its_yardstick_and_to_no_less_than_its_floor() {
     type Set = fn(&mut Phase, Reading);
     let statistics: [(Set, f32, &str); 3] = [
-        (|phase, it| phase.errors = vec![it], 5e-3, "off by 2.0e-2; rounding can explain 1.5e-2 at"),
+        (
+            |phase, it| phase.errors = vec![it],
+            5e-3,
+            "off by 2.0e-2; rounding can explain 1.5e-2 at",
+        ),
         (
             |phase, it| phase.factors = vec![it],
             5e-3,
@@ -73,7 +77,8 @@ fn no_yardstick_lifts_the_bound_on_a_token() {
 fn a_phase_has_a_median_of_its_own_if_it_has_eight_tokens() {
     let ending_in = |tokens: usize| {
         measured(on_gpus(Precision::Fp16), MLP, |parity| {
-            let phase = |start, errors| Phase { error: ErrorSeries::of(start, errors), ..Phase::default() };
+            let phase =
+                |start, errors| Phase { error: ErrorSeries::of(start, errors), ..Phase::default() };
             let start = 16 - tokens;
             parity.phases = vec![phase(0, vec![0.0; start]), phase(start, vec![2e-3; tokens])];
         })
@@ -95,7 +100,9 @@ fn one_token_locates_a_fault_better_than_many() {
 #[test]
 fn other_bits_fail_and_give_way_to_a_measured_error_at_the_same_token() {
     let with = |error: ErrorSeries| {
-        measured(clean(4), MLP, |parity| (parity.other_bits, parity.error) = (Some(3), error.clone()))
+        measured(clean(4), MLP, |parity| {
+            (parity.other_bits, parity.error) = (Some(3), error.clone())
+        })
     };
     for (error, words, worst) in [
         (errors(0..0, 0.0), "has other bits", f32::INFINITY),

@@ -171,7 +171,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
             }),
         ]);
     }
-    events.extend([Event::CaseEnd {}, Event::Done {}]);
+    events.extend([Event::CaseEnd {}, Event::Done { order: None }]);
     Journal { rank, events, damage: None }
 }
 
