@@ -9,7 +9,7 @@ use tpgate_base::{
     ids::{MAX_RANKS, TokenId},
     text,
 };
-use tpgate_checkpoint::{Source, Tokenizer};
+use tpgate_checkpoint::{Chat, Source, Tokenizer};
 use tpgate_evidence::{RunId, folder, folder::TraceHeader};
 use tpgate_judge::{
     logs::{Decoded, Expected, Generation, ids_to_decode},
@@ -233,7 +233,8 @@ fn local_tokenizer(manifest: &Manifest) -> Option<Tokenizer> {
 
 fn tokenise(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<TokenId>> {
     match case.use_chat_template {
-        true => tokenizer.encode(&tokenizer.chat(&case.text(), case.enable_thinking)?, false),
+        true => tokenizer
+            .encode(&tokenizer.chat(&Chat::user(&case.text(), case.enable_thinking))?, false),
         false => tokenizer.encode(&case.text(), true),
     }
 }

@@ -27,6 +27,7 @@ pub use config_diff::config_differences;
 use layout::Layout;
 use serde_json::Value;
 pub use source::Source;
+pub use template::Chat;
 pub use tensors::Tensors;
 pub use tokenizer::Tokenizer;
 use tpgate_base::ids::TokenId;

@@ -2,7 +2,8 @@
 
 use std::{io, sync::LazyLock};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
+use jiff::civil::DateTime;
 use minijinja::{Environment, Error, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use regex::Regex;
 use serde_json::{Map, Value as Json, json};
@@ -14,17 +15,40 @@ use super::python::{self, invalid};
 /// longest prompt 30 times.
 const MAX_STEPS: u64 = 4_000_000;
 
-pub fn render(
-    source: &str,
-    special: &Map<String, Json>,
-    message: &str,
-    thinking: Option<bool>,
-) -> Result<String> {
+/// A conversation for a chat template to format.
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    pub messages: Vec<Json>,
+    pub tools: Option<Vec<Json>>,
+    /// The template's `enable_thinking`, which is undefined if this is `None`.
+    pub thinking: Option<bool>,
+    /// A date and time such as `2026-12-27T11:00:00`, which `strftime_now` prints in place of the
+    /// clock's.
+    pub now: Option<String>,
+}
+
+impl Chat {
+    /// A conversation of one message from the user.
+    pub fn user(text: &str, thinking: Option<bool>) -> Self {
+        Self {
+            messages: vec![json!({"role": "user", "content": text})],
+            thinking,
+            ..Self::default()
+        }
+    }
+}
+
+pub fn render(source: &str, special: &Map<String, Json>, chat: &Chat) -> Result<String> {
+    let now: DateTime = match &chat.now {
+        Some(now) => now.parse().with_context(|| format!("`{now}` is not a date and time"))?,
+        None => jiff::ZonedDateTime::now().datetime(),
+    };
     let mut context = special.clone();
-    context.insert("messages".into(), json!([{"role": "user", "content": message}]));
+    context.insert("messages".into(), json!(chat.messages));
+    context.insert("tools".into(), json!(chat.tools));
     context.insert("add_generation_prompt".into(), true.into());
-    context.extend(["tools", "documents"].map(|key| (key.to_owned(), Json::Null)));
-    context.extend(thinking.map(|on| ("enable_thinking".to_owned(), on.into())));
+    context.insert("documents".into(), Json::Null);
+    context.extend(chat.thinking.map(|on| ("enable_thinking".to_owned(), on.into())));
 
     // transformers adds a `generation` tag, which marks the assistant's text and renders its body
     // unchanged. minijinja lacks it, so it is replaced with a `with` block, which renders the same.
@@ -44,8 +68,8 @@ pub fn render(
         env.add_filter("tojson", python::tojson);
         env.add_filter("trim", python::trim);
         env.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-        env.add_function("strftime_now", |format: String| {
-            jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
+        env.add_function("strftime_now", move |format: String| {
+            jiff::fmt::strtime::format(format, now).map_err(invalid)
         });
         env.template_from_str(&source)?.render_captured_to(Serde(&context), &mut out).map(drop)
     };

@@ -8,7 +8,7 @@ use tokenizers::{
 };
 use tpgate_base::ids::TokenId;
 
-use super::{Source, template};
+use super::{Chat, Source, template};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -52,13 +52,13 @@ impl Tokenizer {
         self.template.is_some()
     }
 
-    /// Formats one user message with the chat template, up to the start of the assistant's reply.
-    pub fn chat(&self, message: &str, thinking: Option<bool>) -> Result<String> {
+    /// Formats a conversation with the chat template, up to the start of the assistant's reply.
+    pub fn chat(&self, chat: &Chat) -> Result<String> {
         let (label, text) = self.template.as_ref().context(
             "the checkpoint has no chat_template.jinja and no `chat_template` in \
              tokenizer_config.json; use a plain prompt",
         )?;
-        template::render(text, &self.special, message, thinking).context(label.clone())
+        template::render(text, &self.special, chat).context(label.clone())
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use tpgate_base::{ids::TokenId, text};
-use tpgate_checkpoint::{Checkpoint, Tokenizer};
+use tpgate_checkpoint::{Chat, Checkpoint, Tokenizer};
 use tpgate_evidence::{CaseRecord, Oracle, Settings, Task, golden::Golden};
 use tpgate_manifest::{Case, DEFAULT_CHUNK, Manifest, options::Options};
 
@@ -21,7 +21,7 @@ pub fn record(
     let is_builtin = manifest.path.is_none() && options.prompt.is_none();
     let (text, add_special_tokens) =
         match case.use_chat_template && (tokenizer.can_chat() || !is_builtin) {
-            true => (tokenizer.chat(&case.text(), case.enable_thinking)?, false),
+            true => (tokenizer.chat(&Chat::user(&case.text(), case.enable_thinking))?, false),
             false => (case.text(), true),
         };
     let (config, case_new_tokens) = (&checkpoint.config, case.new_tokens(manifest.task));
