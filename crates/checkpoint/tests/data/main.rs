@@ -16,7 +16,7 @@ use anyhow::Result;
 use serde_json::Value;
 use tempfile::TempDir;
 use tpgate_base::ids::TokenId;
-use tpgate_checkpoint::{Checkpoint, Source, Tokenizer};
+use tpgate_checkpoint::{Chat, Checkpoint, Source, Tokenizer};
 use tpgate_testing::files::{copy_folder, in_repository, merged, read_json, write_json};
 
 const WEIGHTS: &str = "model.safetensors";
@@ -70,6 +70,6 @@ impl Model {
 fn open(folder: &Path) -> Result<(Checkpoint, Vec<TokenId>)> {
     let checkpoint = Checkpoint::open(Source::locate(folder.to_str().unwrap(), None)?, true)?;
     let tokenizer = Tokenizer::open(&checkpoint.source)?;
-    let prompt = tokenizer.encode(&tokenizer.chat("Größe\n東京", None)?, false)?;
+    let prompt = tokenizer.encode(&tokenizer.chat(&Chat::user("Größe\n東京", None))?, false)?;
     Ok((checkpoint, prompt))
 }
