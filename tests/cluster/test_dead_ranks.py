@@ -59,9 +59,14 @@ def test_without_the_launcher_the_death_of_rank_0_leaves_a_folder_that_fails(gat
 
 
 def test_ranks_do_not_outlive_a_killed_launcher(gate):
-    job = Job(gate, [*LAUNCHED, *ENDLESS]).wait_until_running(4)
+    # The launcher passes on what the ranks print, so their last words need a file of their own.
+    script = gate.home / "start"
+    script.write_text(f'#!/bin/sh\nexec {TPGATE} "$@" >> ranks.log 2>&1\n')
+    script.chmod(0o755)
+    job = Job(gate, [*LAUNCHED, "--tpgate", script, *ENDLESS]).wait_until_running(4)
     job.process.kill()
-    assert "lost the run's collector" in job.end().stderr
+    job.end()
+    assert "lost the run's collector" in (gate.home / "ranks.log").read_text()
 
 
 @pytest.mark.parametrize("fate", ["exit 3", "exit 0", "kill -9 $$", "exec sleep 600"])

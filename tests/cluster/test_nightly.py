@@ -15,10 +15,13 @@ from jobs import ENDLESS, Job, wait_for
 def night(gate, small_model):
     """Runs a night over two manifests, of which `b` asks for three ranks."""
     folder = gate.home / "manifests"
-    shutil.copytree(ROOT / "crates/runtime/src/builtin/goldens", folder / "goldens")
-    suite = json.loads((ROOT / "crates/runtime/src/builtin/suite.json").read_text())
-    for name, case, more in [("a", 0, {}), ("b", 3, {"tensor_parallel_size": 3})]:
-        own = {"name": name, "hf_id": str(small_model), "testcases": [suite["testcases"][case]]}
+    (folder / "goldens").mkdir(parents=True)
+    builtin = ROOT / "crates/runtime/src/builtin"
+    suite = json.loads((builtin / "suite.json").read_text())
+    for name, index, more in [("a", 0, {}), ("b", 3, {"tensor_parallel_size": 3})]:
+        case = suite["testcases"][index]
+        shutil.copy(builtin / "goldens" / f"{case['name']}.json", folder / "goldens")
+        own = {"name": name, "hf_id": str(small_model), "testcases": [case]}
         (folder / f"{name}.json").write_text(json.dumps(suite | own | more))
 
     def run(*flags):
@@ -134,6 +137,7 @@ def test_a_fault_that_was_found_before_an_interruption_is_not_forgotten(gate, ni
     case = {"name": "endless", "prompt": ENDLESS[1], "expected_prompt_tokens": len(ENDLESS[1])}
     endless = {"hf_id": manifest["hf_id"], "prefill_chunk": 1, "testcases": [case]}
     (gate.home / "manifests/a.json").write_text(json.dumps(endless))
+    (gate.home / "manifests/goldens/chat.json").unlink()
     flags = wrapper(gate, '[ -e go ] || set -- "$@" --inject drop:rank=1')
     job = Job(gate, [*NIGHT, *flags])
     wait_for(lambda: list(job.folder.glob("*/*/*.safetensors")))

@@ -8,7 +8,8 @@ import shutil
 
 import spoil
 
-CASE = {"prompt": "Größe\n東京", "use_chat_template": True}
+# The case is a sampled one, because such a case's golden needs no logits.
+CASE = {"prompt": "Größe\n東京", "use_chat_template": True, "do_sample": True, "top_k": 1}
 
 
 def outcome(done):
