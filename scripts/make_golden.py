@@ -147,7 +147,8 @@ class Reference:
         generation = folder / "generation_config.json"
         settings = [read_json(generation)] if generation.exists() else []
         settings += [config, config.get("text_config", {})]
-        eos: Any = next((one["eos_token_id"] for one in settings if "eos_token_id" in one), [])
+        stated = (one.get("eos_token_id") for one in settings)
+        eos: Any = next((ids for ids in stated if ids is not None), [])
         self.eos = eos if isinstance(eos, list) else [eos]
 
         self.digests = dict(sorted((name, digest(tensor)) for name, tensor in stored(folder)))

@@ -20,7 +20,8 @@ def hi(tmp_path):
 def test_a_golden_that_is_shorter_than_the_run_judges_the_steps_that_it_has(gate, hi):
     longer = ["run", hi, *TIER, "--max-new-tokens", 8]
     done = gate.judged(*longer).exits(0)
-    assert len(done.case["token_ids"]) == 8 and "golden" in " ".join(done.verdict["notes"])
+    assert len(done.case["token_ids"]) == 8
+    assert "only the first 4 of 8 generated tokens" in " ".join(done.verdict["notes"])
 
     def spoil(golden):
         step = golden["steps"][0]
