@@ -6,12 +6,15 @@ Needs: pip install torch transformers accelerate xxhash
 """
 
 import argparse
+import functools
 import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -28,17 +31,45 @@ SPELLINGS = {
     "fp16": ["f16", "float16", "half"],
     "bf16": ["bfloat16"],
 }
-NOT_THE_TEXT_MODEL = re.compile(r"^(model\.)?(visual|vision_tower|mtp)\.|rotary_emb\.inv_freq$")
+NOT_THE_TEXT_MODEL = re.compile(
+    r"^((language_)?model\.)*(visual|vision_tower|vision_model|multi_modal_projector|mtp)\."
+    r"|rotary_emb\.inv_freq$"
+)
 
 
 def read_json(path: Path) -> Json:
     try:
-        value = json.loads(path.read_bytes())
+        # JSON has no Infinity or NaN, so they are kept in the form that transformers 5 saves.
+        value = json.loads(path.read_bytes(), parse_constant=lambda name: {"__float__": name})
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     if not isinstance(value, dict):
         raise ValueError(f"{path}: not a JSON object")
-    return {key: item for key, item in value.items() if item is not None}
+    return value
+
+
+def without_nulls(keys: Json) -> Json:
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def cases_of(manifest: Json) -> Iterator[Json]:
+    """The cases, with the keys of TensorRT-Model-Connect's older layout rewritten as tpgate's."""
+    defaults: Json = {}
+    if manifest.keys() & {"task_strategy", "runtime_strategy", "max_cache_length"}:
+        precision = manifest.get("precision", "fp32")
+        defaults = {"max_new_tokens": 30, "reference_precision": precision} | manifest
+    for own in map(without_nulls, manifest["testcases"]):
+        case = defaults | own
+        if "prompt" in own:
+            case.pop("prompt_repeat", None)
+        for holder in [case, case.get("metadata", {})]:
+            case.update(holder.get("contract_config") or {})
+        family, is_rendered = case.get("reference_family"), "<|im_start|>" in case.get("prompt", "")
+        if family == "multimodal_chat_qwen35" or (
+            family == "chat_qwen3_posttrained" and not is_rendered
+        ):
+            case.update(use_chat_template=True, enable_thinking=False)
+        yield case
 
 
 def precision_of(case: Json) -> str:
@@ -65,6 +96,15 @@ def text_of(case: Json) -> str:
     repeat = case["prompt_repeat"]
     copies = repeat.get("separator", "").join([repeat["text"]] * repeat["count"])
     return str(copies + repeat.get("suffix", ""))
+
+
+def conversation_of(case: Json) -> list[Json]:
+    if "messages" in case:
+        return list(case["messages"])
+    system = (
+        [{"role": "system", "content": case["system_prompt"]}] if "system_prompt" in case else []
+    )
+    return [*system, {"role": "user", "content": text_of(case)}]
 
 
 def file_name(case: str) -> str:
@@ -131,10 +171,10 @@ class Reference:
 
     def __init__(self, folder: Path, precision: str, embeds: bool) -> None:
         self.precision, self.embeds = precision, embeds
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.folder = folder
         self.config = config = read_json(folder / "config.json")
         options: Json = {"dtype": DTYPES[precision], "output_loading_info": True}
-        if "quantization_config" in config:
+        if config.get("quantization_config"):
             refuse_ragged_blocks(folder, config["quantization_config"]["weight_block_size"])
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
@@ -146,29 +186,49 @@ class Reference:
 
         generation = folder / "generation_config.json"
         settings = [read_json(generation)] if generation.exists() else []
-        settings += [config, config.get("text_config", {})]
+        settings += [config, config.get("text_config") or {}]
         stated = (one.get("eos_token_id") for one in settings)
         eos: Any = next((ids for ids in stated if ids is not None), [])
         self.eos = eos if isinstance(eos, list) else [eos]
 
         self.digests = dict(sorted((name, digest(tensor)) for name, tensor in stored(folder)))
         tied = self.model.get_output_embeddings().weight is self.model.get_input_embeddings().weight
-        if embeds or tied:
+        if (embeds or tied) and any("embed_tokens." in name for name in self.digests):
             self.digests = {k: v for k, v in self.digests.items() if "lm_head." not in k}
 
-    def prompt(self, case: Json) -> list[int]:
-        text, chat = text_of(case), case.get("use_chat_template", False)
-        if chat:
-            options = {key: case[key] for key in ["enable_thinking"] if key in case}
-            message = {"role": "user", "content": text}
-            rendered = self.tokenizer.apply_chat_template(
-                [message], add_generation_prompt=True, tokenize=False, **options
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(self.folder)
+
+    def render(self, case: Json, now: datetime) -> str:
+        options = {key: case[key] for key in ["enable_thinking", "tools"] if key in case}
+        tokenizer, messages = self.tokenizer, conversation_of(case)
+        # The clock is held, so that the golden's date is the one that the template prints.
+        with mock.patch("transformers.utils.chat_template_utils.datetime", now=lambda: now):
+            return str(
+                tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, tokenize=False, **options
+                )
             )
-            text = str(rendered)
+
+    def prompt(self, case: Json, now: datetime) -> list[int]:
+        if "prompt_token_ids" in case:
+            return list(case["prompt_token_ids"])
+        needs_template = bool(case.keys() & {"messages", "system_prompt", "tools"})
+        chat = case.get("use_chat_template", needs_template)
+        text = self.render(case, now) if chat else text_of(case)
         ids = list(self.tokenizer(text, add_special_tokens=not chat)["input_ids"])
         if not ids:
             raise ValueError("the prompt is empty")
         return ids
+
+    def decode(self, tokens: list[int]) -> str:
+        """A prompt of ids needs no tokenizer, and without one the answer has no text."""
+        names = ["tokenizer.json", "vocab.json", "tokenizer.model"]
+        if not any((self.folder / name).exists() for name in names):
+            return ""
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(tokens, **options))
 
     def continuation(self, case: Json, prompt: list[int]) -> Iterator[Json]:
         """Decodes greedily. `generate` would add the checkpoint's own sampling defaults."""
@@ -196,18 +256,18 @@ class Reference:
 
     @torch.no_grad()
     def golden(self, case: Json) -> Json:
-        prompt = self.prompt(case)
+        now = datetime.now().replace(microsecond=0)
+        prompt = self.prompt(case, now)
         steps = [] if self.embeds or samples(case) else list(self.continuation(case, prompt))
         tokens = [step["token"] for step in steps]
         return {
             "schema": 2,
             "made_by": f"transformers {transformers.__version__}, torch {torch.__version__}",
+            "made_at": now.isoformat(),
             "precision": self.precision,
             "prompt_token_ids": prompt,
             "steps": steps,
-            "text": self.tokenizer.decode(
-                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            ),
+            "text": self.decode(tokens),
             "embedding": self.embedding(prompt) if self.embeds else None,
             "digests": self.digests,
             "config": self.config,
@@ -226,12 +286,12 @@ def write(path: Path, golden: Json) -> None:
 
 
 def record(path: Path, names: Sequence[str], override: str | None) -> Iterator[str]:
-    manifest = read_json(path)
-    cases = [{k: v for k, v in case.items() if v is not None} for case in manifest["testcases"]]
-    cases = [case for case in cases if not names or case["name"] in names]
+    manifest = without_nulls(read_json(path))
+    embeds = "embedding" in (manifest.get("task"), manifest.get("task_strategy"))
+    cases = [case for case in cases_of(manifest) if not names or case["name"] in names]
     for precision in sorted({precision_of(case) for case in cases}):
         folder = locate(path, manifest, override)
-        reference = Reference(folder, precision, manifest.get("task") == "embedding")
+        reference = Reference(folder, precision, embeds)
         for case in (case for case in cases if precision_of(case) == precision):
             target = path.parent / "goldens" / file_name(case["name"])
             write(target, reference.golden(case))

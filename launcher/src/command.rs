@@ -25,7 +25,7 @@ pub enum Launcher {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Starting ranks")]
 pub struct LaunchArgs {
-    /// The hosts to run on, as lines of `name slots=N` or `name:N`
+    /// The hosts to run on, as Open MPI, MPICH, Slurm, PBS or Grid Engine lists them
     #[arg(long, value_name = "FILE")]
     hostfile: Option<PathBuf>,
     /// The hosts to run on, in place of a hostfile
@@ -89,7 +89,7 @@ impl LaunchArgs {
 
     pub fn hosts(&self) -> Result<Hosts> {
         if let Some(list) = &self.hosts {
-            return Hosts::parse(&list.replace(',', "\n")).context("--hosts");
+            return Hosts::parse_list(list).context("--hosts");
         }
         Ok(self.hostfile.as_deref().map(Hosts::read).transpose()?.unwrap_or_default())
     }

@@ -9,7 +9,7 @@ use tpgate_base::{
     ids::{MAX_RANKS, TokenId},
     text,
 };
-use tpgate_checkpoint::{Chat, Source, Tokenizer};
+use tpgate_checkpoint::{Source, Tokenizer};
 use tpgate_evidence::{RunId, folder, folder::TraceHeader};
 use tpgate_judge::{
     logs::{Decoded, Expected, Generation, ids_to_decode},
@@ -17,8 +17,9 @@ use tpgate_judge::{
     verdict::{Outcome, Verdict},
 };
 use tpgate_logs::log::Log;
-use tpgate_manifest::{Case, Manifest};
+use tpgate_manifest::Manifest;
 use tpgate_numerics::precision::Precision;
+use tpgate_runtime::tokenize::Tokenizing;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +35,7 @@ pub struct Args {
 
 #[derive(clap::Args, Default, PartialEq)]
 struct LogFlags {
-    /// How many ranks ran [default: the manifest's, else what tpgate's own receipts say]
+    /// How many ranks ran [default: the manifest's, else what tpgate's own receipts say, else 1]
     #[arg(long, value_name = "N", value_parser = Ranged::<usize>::new().range(1..=MAX_RANKS as u64))]
     world: Option<usize>,
     /// The prompt's length, which every rank must report
@@ -190,7 +191,13 @@ fn expect_from_manifest(
     let case = &manifest.testcases[0];
     expected.case = Some(case.name.clone());
     expected.oracle = case.oracle();
-    expected.capacity = manifest.max_sequence_length;
+    expected.capacity =
+        manifest.max_sequence_length.filter(|_| case.trtmc.kv_cache_bytes.is_none());
+    expected.max_receipts = case.trtmc.one_receipt.then_some(case.determinism_reruns + 1);
+    if case.trtmc.needs_golden && case.golden.is_none() {
+        let note = "`require_answer_and_distance` needs a golden, so the distance is unchecked";
+        expected.notes.push(note.to_owned());
+    }
     expected.generation = Some(Generation {
         max_new_tokens: case.new_tokens(manifest.task),
         repeatable: case.sampling().is_none() || case.seed.is_some(),
@@ -200,15 +207,21 @@ fn expect_from_manifest(
             .is_none()
             .then(|| manifest.precision.unwrap_or(Precision::Bf16)),
     });
-    if flags.model.is_none() && (expected.oracle.knows_prompt() || flags.expect_tokens.is_some()) {
+    if flags.model.is_none()
+        && (expected.oracle.knows_prompt_length() || flags.expect_tokens.is_some())
+    {
         return Ok(None);
     }
     let advice = || {
         format!("{}: cannot count the prompt (--model or --expect-tokens would)", manifest.label())
     };
-    let source = locate(manifest, flags.model.as_deref());
-    let tokenizer = source.and_then(|source| Tokenizer::open(&source)).with_context(advice)?;
-    expected.prompt = Some(tokenise(&tokenizer, case).with_context(advice)?);
+    let source = locate(manifest, flags.model.as_deref()).with_context(advice)?;
+    let tokenizer = Tokenizer::open(&source).with_context(advice)?;
+    let tokenizing =
+        Tokenizing { tokenizer: &tokenizer, source: &source, now: tpgate_checkpoint::now() };
+    expected.prompt = tokenizing.prompt(case, usize::MAX).with_context(advice)?;
+    expected.bare_prompt_tokens = tokenizing.bare_count(case).with_context(advice)?;
+    expected.notes.extend(tokenizer.note.clone());
     Ok(Some(tokenizer))
 }
 
@@ -229,12 +242,4 @@ fn local_tokenizer(manifest: &Manifest) -> Option<Tokenizer> {
         hub.offline = true;
     }
     Tokenizer::open(&source).ok()
-}
-
-fn tokenise(tokenizer: &Tokenizer, case: &Case) -> Result<Vec<TokenId>> {
-    match case.use_chat_template {
-        true => tokenizer
-            .encode(&tokenizer.chat(&Chat::user(&case.text(), case.enable_thinking))?, false),
-        false => tokenizer.encode(&case.text(), true),
-    }
 }

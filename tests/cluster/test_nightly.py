@@ -56,6 +56,24 @@ def test_each_manifest_runs_at_its_own_world_in_each_precision(night):
     assert len(xml.parse(done.folder / "junit.xml").findall(".//testcase")) >= 6
 
 
+@pytest.mark.parametrize("command", ["nightly", "run"])
+@pytest.mark.parametrize("mistake", ['{"colour": 1, ', "{,"])
+def test_an_unreadable_manifest_fails_the_gate_and_the_others_run(gate, night, command, mistake):
+    folder = gate.home / "manifests"
+    (folder / "a.json").write_text(mistake + (folder / "a.json").read_text()[1:])
+    (folder / "family.json").write_text(json.dumps({"schema": 1, "may_not_run": {"a": "not ours"}}))
+    done = night() if command == "nightly" else gate.judged("run", "manifests", ranks=3)
+    unreadable, other = done.exits(1).verdict["cases"]
+    assert (unreadable["verdict"], other["verdict"]) == ("not_run", "pass")
+    assert "a.json" in unreadable["why"] and "line 1" in unreadable["why"]
+
+
+def test_the_help_claims_no_default_that_a_night_lacks(gate):
+    text = gate.command([LAUNCH, "nightly", "--help"]).exits(0).stdout
+    assert "[default: nightly]" in text
+    assert "built-in suite" not in text and "[default: auto]" not in text
+
+
 def test_the_back_end_must_be_named_and_cuda_never_passes_on_cpus(gate, night):
     gate.command([LAUNCH, "nightly", "manifests", "--worlds", 2]).refuses("--backend")
     done = gate.command([LAUNCH, "nightly", "manifests", "--worlds", 2, "--backend", "cuda"])

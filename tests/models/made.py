@@ -59,6 +59,17 @@ def save_tokenizer(folder):
     ).save_pretrained(folder)
 
 
+def save_as_vocab_and_merges(folder):
+    """Replaces `tokenizer.json` with the files that transformers 4's slow tokenizers save."""
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["content"]: token["id"] for token in saved["added_tokens"]}
+    merges = [it if isinstance(it, str) else " ".join(it) for it in saved["model"]["merges"]]
+    (folder / "vocab.json").write_text(json.dumps(saved["model"]["vocab"]))
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
+    (folder / "added_tokens.json").write_text(json.dumps(added))
+    (folder / "tokenizer.json").unlink()
+
+
 def create(folder, config, dtype=torch.float32, kind=transformers.AutoModelForCausalLM, **saving):
     torch.manual_seed(1)
     model = kind.from_config(config)

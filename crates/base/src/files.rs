@@ -104,19 +104,21 @@ pub fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T
     parse().with_context(|| path.display().to_string())
 }
 
-/// Rewords a serde error so that it names the field. For an unknown key, it suggests the most
-/// similar known key where serde would list them all.
+/// Rewords a serde error so that it names the field. For an unknown key, it suggests a known
+/// key if one is near.
 fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Error {
     let (field, cause) = (error.path().to_string(), error.inner());
     let message = cause.to_string();
     if let Some((unknown, known)) =
         message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
     {
-        let nearest = crate::text::nearest(unknown, known.split('`').skip(1).step_by(2));
-        let (line, column) = (cause.line(), cause.column());
-        return anyhow!(
-            "unknown key `{field}` at line {line} column {column}; did you mean `{nearest}`?"
-        );
+        let advice = crate::text::suggest(unknown, known.split('`').skip(1).step_by(2));
+        return match (cause.line(), cause.column()) {
+            (0, _) => anyhow!("unknown key `{field}`; {advice}"),
+            (line, column) => {
+                anyhow!("unknown key `{field}` at line {line} column {column}; {advice}")
+            }
+        };
     }
     let types = [
         ("usize", "a whole number from 0"),

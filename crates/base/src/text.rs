@@ -88,15 +88,34 @@ pub fn bytes(count: usize) -> String {
     indicatif::HumanBytes(count as u64).to_string()
 }
 
-/// The known name that `unknown` most resembles.
-pub fn nearest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
-    let distance = |name: &&str| strsim::damerau_levenshtein(&unknown.to_lowercase(), name);
-    known.into_iter().min_by_key(distance).unwrap_or_default()
+/// The known name that `unknown` could be a misspelling of, if there is one.
+pub fn nearest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let distance =
+        |name: &str| strsim::damerau_levenshtein(&unknown.to_lowercase(), &name.to_lowercase());
+    let is_near = |name: &&str| distance(name) <= (name.len().max(unknown.len()) / 3).clamp(1, 4);
+    known.into_iter().filter(is_near).min_by_key(|name| distance(name))
+}
+
+/// Advice on an unknown name: the nearest known one if any is near, and otherwise all of them.
+pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let known = Vec::from_iter(known);
+    match nearest(unknown, known.iter().copied()) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("use one of: {}", shorten(&known.join(", "), 700)),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_name_that_is_near_is_guessed() {
+        let advice = |name| suggest(name, ["name", "top_k", "max_new_tokens"]);
+        assert_eq!(advice("max_tokens"), "did you mean `max_new_tokens`?");
+        assert_eq!(advice("Nmae"), "did you mean `name`?");
+        assert_eq!(advice("messages"), "use one of: name, top_k, max_new_tokens");
+    }
 
     #[test]
     fn a_hostile_name_becomes_one_harmless_word() {

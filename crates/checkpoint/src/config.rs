@@ -8,7 +8,7 @@ use tpgate_base::refusal::RefusalKind::Unsupported;
 use tpgate_numerics::precision::Precision;
 
 use super::{
-    family::{self, Biases},
+    family::{self, Biases, Windows},
     fields::Fields,
     rope::Rope,
 };
@@ -30,6 +30,9 @@ pub struct Config {
     pub num_key_value_heads: usize,
     pub head_dim: usize,
     pub max_position_embeddings: usize,
+    /// The most tokens for which tpgate computes what transformers does, with the key that says so.
+    #[serde(skip)]
+    pub context_limit: Option<(usize, &'static str)>,
     pub rms_norm_eps: f32,
     pub tie_word_embeddings: bool,
     pub qkv_bias: bool,
@@ -85,9 +88,22 @@ const UNIMPLEMENTED: &[&str] = &[
 
 /// Whether a key is known to have no effect on inference, judging by its prefix or suffix.
 pub(super) fn is_irrelevant_key(key: &str) -> bool {
-    let starts = ["_", "mtp_", "transformers", "is_llama", "architectures", "initializer_range"];
+    let starts = [
+        "_",
+        "tokenizer_class",
+        "mtp_",
+        "transformers",
+        "is_llama",
+        "architectures",
+        "initializer_range",
+    ];
     let ends = ["_token_id", "_dropout", "use_cache", "pretraining_tp", "model_type", "dtype"];
     starts.iter().any(|start| key.starts_with(start)) || ends.iter().any(|end| key.ends_with(end))
+}
+
+/// Whether a value is null or an empty block.
+fn is_absent(value: &Value) -> bool {
+    value.is_null() || value.as_object().is_some_and(Map::is_empty)
 }
 
 impl Config {
@@ -95,7 +111,7 @@ impl Config {
         let top = json.as_object().context("a model's config must be a JSON object")?;
         let model_type =
             top.get("model_type").and_then(Value::as_str).context("`model_type` is missing")?;
-        let text = top.get("text_config").filter(|text| text.is_object()).unwrap_or(json);
+        let text = top.get("text_config").filter(|text| !is_absent(text)).unwrap_or(json);
         let experts = ["num_experts", "num_local_experts", "n_routed_experts"];
         ensure!(
             !model_type.contains("moe") && !experts.iter().any(|key| text[key].as_u64() > Some(0)),
@@ -109,8 +125,9 @@ impl Config {
         })?;
 
         let mut fields = Fields(text.as_object().cloned().unwrap_or_default());
+        fields.0.retain(|_, value| value.is_null() || !is_absent(value));
         for key in ["tie_word_embeddings", "quantization_config", "dtype", "torch_dtype"] {
-            if let Some(value) = top.get(key).filter(|value| !value.is_null()) {
+            if let Some(value) = top.get(key).filter(|value| !is_absent(value)) {
                 fields.0.insert(key.to_owned(), value.clone());
             }
         }
@@ -128,7 +145,8 @@ impl Config {
 
         let hidden_size = fields.size("hidden_size", None, MAX_WIDTH)?;
         let heads = fields.size("num_attention_heads", None, MAX_HEADS)?;
-        let kv_heads = fields.size("num_key_value_heads", Some(heads), heads)?;
+        let usual = family.kv_heads.filter(|_| !fields.0.contains_key("num_key_value_heads"));
+        let kv_heads = fields.size("num_key_value_heads", usual.or(Some(heads)), heads)?;
         ensure!(heads % kv_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
         let head_dim =
             fields.size("head_dim", family.head_dim.or(Some(hidden_size / heads)), 512)?;
@@ -141,24 +159,33 @@ impl Config {
             Unsupported
                 .because(format!("`mlp_bias` is not implemented for family {}", family.name))
         );
+        let attention_bias = attention_bias && family.biases != Biases::Never;
+        let layers = fields.size("num_hidden_layers", None, 1024)?;
+        let window = sliding_window(&mut fields, family.windows, layers, limit)?;
+        let rope = Rope::read(&mut fields, head_dim, limit, family.partial_rotary)?;
+        let context_limits = [
+            window.map(|window| (window, "`sliding_window`")),
+            (rope.kind == "dynamic").then_some((limit, "dynamic `rope_scaling`")),
+        ];
         let old_dtype = fields.optional("torch_dtype").unwrap_or(None);
         Ok(Self {
             family: family.name,
             vocab_size: fields.size("vocab_size", None, 1 << 22)?,
             hidden_size,
             intermediate_size: fields.size("intermediate_size", None, MAX_WIDTH)?,
-            layer_types: layer_types(&mut fields, family.deltanet)?,
+            layer_types: layer_types(&mut fields, layers, family.deltanet)?,
             num_attention_heads: heads,
             num_key_value_heads: kv_heads,
             head_dim,
             max_position_embeddings: limit,
+            context_limit: context_limits.into_iter().flatten().min(),
             rms_norm_eps: fields.positive("rms_norm_eps", Some(1e-6))? as f32,
             tie_word_embeddings: fields.or("tie_word_embeddings", false)?,
             qkv_bias: attention_bias || family.biases == Biases::Qkv,
             output_bias: attention_bias && family.biases != Biases::Qkv,
             mlp_bias,
             qk_norm: family.qk_norm,
-            rope: Rope::read(&mut fields, head_dim, limit, family.partial_rotary)?,
+            rope,
             gated_attention: family.gated_attention,
             zero_centred_norms: family.zero_centred_norms,
             deltanet: family.deltanet.then(|| DeltaConfig::read(&mut fields)).transpose()?,
@@ -188,9 +215,21 @@ impl Config {
 
     /// Each field as text, so that the configs that different ranks read can be compared.
     pub fn fields(&self) -> Result<std::collections::BTreeMap<String, String>> {
-        let json = serde_json::to_value(self)?;
+        let mut json = serde_json::to_value(self)?;
+        json["rope_theta"] = self.rope.theta.into();
         let fields = json.as_object().into_iter().flatten();
         Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
+    }
+
+    /// How many tokens the model is meant for. Rope scaling may stretch `max_position_embeddings`.
+    pub fn context_length(&self) -> usize {
+        self.rope.scaled_length.clamp(self.max_position_embeddings, MAX_POSITIONS)
+    }
+
+    /// The bytes that one token takes in the whole model's KV cache.
+    pub fn kv_row_bytes(&self, precision: Precision) -> usize {
+        let layers = self.layer_types.iter().filter(|&&op| op == Op::Attention).count();
+        2 * layers * self.num_key_value_heads * self.head_dim * precision.bytes()
     }
 
     /// The MLP's intermediate rows are assigned to ranks in blocks of this size, and exact mode
@@ -218,15 +257,38 @@ impl DeltaConfig {
     }
 }
 
-fn layer_types(fields: &mut Fields, deltanet: bool) -> Result<Vec<Op>> {
-    let layers = fields.size("num_hidden_layers", None, 1024)?;
-    let window: Option<usize> = fields.optional("sliding_window")?;
-    let use_window: Option<bool> = fields.optional("use_sliding_window")?;
-    let full_layers = fields.or("max_window_layers", 0)?;
+/// Returns the window that the config switches on, if it is one that leaves some prompts unchanged.
+/// A window that the model's own layers apply within its context is refused.
+fn sliding_window(
+    fields: &mut Fields,
+    windows: Windows,
+    layers: usize,
+    max_positions: usize,
+) -> Result<Option<usize>> {
+    let is_default = !fields.0.contains_key("sliding_window") && windows != Windows::OnlyInCache;
+    let window = fields.optional("sliding_window")?.or(is_default.then_some(4096));
+    let asked = fields.or("use_sliding_window", false)?;
+    let full_layers = fields.or("max_window_layers", 28)?;
+    // `layer_types` overrides these keys, and is refused if it has a sliding layer.
+    let is_listed = fields.0.get("layer_types").is_some_and(Value::is_array);
+    let is_on = match windows {
+        Windows::OnlyInCache => return Ok(window),
+        Windows::UnlessNull => true,
+        Windows::Optional => asked && full_layers < layers && !is_listed,
+        Windows::Never => false,
+    };
+    let Some(window) = window.filter(|_| is_on) else { return Ok(None) };
     ensure!(
-        !use_window.unwrap_or(window.is_some()) || full_layers >= layers,
-        Unsupported.because("`use_sliding_window` or `sliding_window` is set, and sliding attention is not implemented")
+        window >= max_positions,
+        Unsupported.because(format!(
+            "`sliding_window` is {window} and is switched on, and sliding attention is not \
+             implemented; use a checkpoint without it"
+        ))
     );
+    Ok(Some(window))
+}
+
+fn layer_types(fields: &mut Fields, layers: usize, deltanet: bool) -> Result<Vec<Op>> {
     let interval =
         if deltanet { fields.size("full_attention_interval", Some(4), 1024)? } else { 1 };
     let Some(names) = fields.optional::<Vec<String>>("layer_types")? else {

@@ -47,7 +47,8 @@ pub fn config_differences(own: &Value, other: &Value) -> Vec<String> {
         .map(|key| format!("`{key}` is {} and not {}", shown(own.get(key)), shown(other.get(key))))
         .collect();
     if lines.is_empty() {
-        lines.push("an empty block, such as `rope_scaling`, is in only one of them".to_owned());
+        lines
+            .push("a key, such as `sliding_window`, is null in one and absent in the other".into());
     }
     lines
 }

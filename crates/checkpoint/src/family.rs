@@ -8,12 +8,26 @@ use tpgate_base::refusal::RefusalKind::Unsupported;
 /// Where a family's linear layers have biases.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Biases {
+    /// There are none, whatever the config says.
+    Never,
     /// The q, k and v projections always have biases, whatever the config says.
     Qkv,
     /// All four attention projections have biases if the config sets `attention_bias`.
     Attention,
     /// As for `Attention`, and the MLP projections have biases if the config sets `mlp_bias`.
     AttentionAndMlp,
+}
+
+/// What switches on sliding attention in a family.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Windows {
+    /// Nothing does, but transformers' KV cache keeps only `sliding_window` tokens if that is set.
+    OnlyInCache,
+    /// Every layer slides unless `sliding_window` is null.
+    UnlessNull,
+    /// `use_sliding_window` does, for the layers from `max_window_layers` on.
+    Optional,
+    Never,
 }
 
 pub struct Family {
@@ -23,6 +37,7 @@ pub struct Family {
     /// Whether a model is of this family, given its `model_type` and its text model's config.
     matches_config: fn(&str, &Value) -> bool,
     pub biases: Biases,
+    pub windows: Windows,
     pub qk_norm: bool,
     /// Whether most layers have a gated DeltaNet in place of attention.
     pub deltanet: bool,
@@ -37,6 +52,9 @@ pub struct Family {
     /// What transformers assumes for a config without `head_dim`. `None` means the hidden size
     /// divided by the number of heads.
     pub head_dim: Option<usize>,
+    /// What transformers assumes for a config without `num_key_value_heads`. `None` means one for
+    /// each query head.
+    pub kv_heads: Option<usize>,
 }
 
 fn is_qwen3_5(model_type: &str) -> bool {
@@ -52,6 +70,7 @@ const QWEN3: Family = Family {
     alias: Some("qwen"),
     matches_config: |model_type, _| model_type == "qwen3",
     biases: Biases::Attention,
+    windows: Windows::Optional,
     qk_norm: true,
     deltanet: false,
     gated_attention: false,
@@ -59,12 +78,14 @@ const QWEN3: Family = Family {
     partial_rotary: None,
     max_positions: 32768,
     head_dim: Some(128),
+    kv_heads: None,
 };
 
 const QWEN3_5: Family = Family {
     name: "qwen3_5",
     alias: None,
     matches_config: |model_type, text| is_qwen3_5(model_type) && !is_qwen3_8(text),
+    windows: Windows::Never,
     deltanet: true,
     gated_attention: true,
     zero_centred_norms: true,
@@ -73,16 +94,29 @@ const QWEN3_5: Family = Family {
     ..QWEN3
 };
 
+const LLAMA: Family = Family {
+    name: "llama",
+    alias: None,
+    matches_config: |model_type, _| model_type == "llama",
+    biases: Biases::AttentionAndMlp,
+    windows: Windows::OnlyInCache,
+    max_positions: 2048,
+    qk_norm: false,
+    head_dim: None,
+    ..QWEN3
+};
+
 const FAMILIES: &[Family] = &[
+    LLAMA,
     Family {
-        name: "llama",
-        alias: None,
-        matches_config: |model_type, _| model_type == "llama",
-        biases: Biases::AttentionAndMlp,
-        max_positions: 2048,
-        qk_norm: false,
-        head_dim: None,
-        ..QWEN3
+        name: "mistral",
+        alias: Some("llama"),
+        matches_config: |model_type, _| model_type == "mistral",
+        biases: Biases::Never,
+        windows: Windows::UnlessNull,
+        max_positions: 131_072,
+        kv_heads: Some(8),
+        ..LLAMA
     },
     Family {
         name: "qwen2",

@@ -73,14 +73,17 @@ pub enum Projection {
 pub struct Layout {
     /// The part of a tensor name that comes before `layers.0`, such as `model.`.
     pub prefix: String,
+    /// The name of the embedding. It is the head's if a tied checkpoint stores only that.
+    pub embedding: String,
     /// The name of the tensor that serves as the LM head, if the model has a head.
     pub head: Option<String>,
 }
 
 impl Layout {
     pub fn usual(config: &Config) -> Self {
-        let head = if config.tie_word_embeddings { "model.embed_tokens" } else { "lm_head" };
-        Self { prefix: "model.".to_owned(), head: Some(format!("{head}.weight")) }
+        let embedding = "model.embed_tokens.weight".to_owned();
+        let head = if config.tie_word_embeddings { &embedding } else { "lm_head.weight" };
+        Self { prefix: "model.".to_owned(), head: Some(head.to_owned()), embedding }
     }
 
     pub fn final_norm(&self) -> String {
@@ -100,12 +103,7 @@ impl Layout {
         let hidden = Axis::Replicated(config.hidden_size);
         let layer = format!("{}layers.{}", self.prefix, site.layer.unwrap_or_default());
         match site.op {
-            Op::Embed => builder.add(
-                format!("{}.weight", builder.module),
-                Role::Out,
-                Axis::Vocab,
-                Some(hidden),
-            ),
+            Op::Embed => builder.add(self.embedding.clone(), Role::Out, Axis::Vocab, Some(hidden)),
             Op::Logits => {
                 builder.add(self.final_norm(), Role::Norm, hidden, None);
                 self.head.iter().for_each(|head| {

@@ -24,10 +24,11 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Context, Result, bail};
 pub use config::{Config, DeltaConfig};
 pub use config_diff::config_differences;
+pub use jiff::civil::DateTime;
 use layout::Layout;
 use serde_json::Value;
 pub use source::Source;
-pub use template::Chat;
+pub use template::{Chat, now};
 pub use tensors::Tensors;
 pub use tokenizer::Tokenizer;
 use tpgate_base::ids::TokenId;
@@ -47,9 +48,10 @@ pub struct Checkpoint {
 /// Whether this is a tensor that tpgate has no use for: part of a vision tower or of multi-token
 /// prediction, or the rope frequencies, which it computes itself.
 fn is_ignored_tensor(name: &str) -> bool {
-    let within = name.strip_prefix("model.").unwrap_or(name);
-    ["visual.", "vision_tower.", "mtp."].iter().any(|part| within.starts_with(part))
-        || name.ends_with("rotary_emb.inv_freq")
+    const PARTS: [&str; 5] =
+        ["visual", "vision_tower", "vision_model", "multi_modal_projector", "mtp"];
+    let part = name.split('.').find(|part| !["model", "language_model"].contains(part));
+    part.is_some_and(|part| PARTS.contains(&part)) || name.ends_with("rotary_emb.inv_freq")
 }
 
 pub fn read_config(source: &Source) -> Result<(Config, Value)> {
@@ -64,7 +66,9 @@ pub fn find_config(model: &str) -> Result<(Config, Value)> {
     if path.is_dir() || !(path.exists() || model.ends_with(".json")) {
         return read_config(&Source::locate(model, None)?);
     }
-    let json = tpgate_base::files::read_json(path)?;
+    let text = tpgate_base::files::read_text(path)?;
+    let json =
+        tpgate_base::files::parse_json(&python::standard_json(&text)).context(model.to_owned())?;
     Ok((Config::parse(&json).context(model.to_owned())?, json))
 }
 
@@ -76,27 +80,33 @@ impl Checkpoint {
         let tensors = Arc::new(Tensors::open(&source, config.weight_block_size)?);
         let prefixes =
             ["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
-        let embedding = |prefix: &str| format!("{prefix}embed_tokens.weight");
-        let prefix =
-            prefixes.into_iter().find(|at| tensors.has(&embedding(at))).unwrap_or("model.");
+        let stores = |prefix: &str, name: &str| tensors.has(&format!("{prefix}{name}.weight"));
+        let prefix_of = |name| prefixes.into_iter().find(|at| stores(at, name));
+        let prefix = prefix_of("embed_tokens").or(prefix_of("norm")).unwrap_or("model.");
 
         let stored_head = ["lm_head.weight", "language_model.lm_head.weight"]
             .into_iter()
             .find(|name| tensors.has(name));
+        let embedding = match stored_head {
+            Some(head) if config.tie_word_embeddings && !stores(prefix, "embed_tokens") => {
+                head.to_owned()
+            }
+            _ => format!("{prefix}embed_tokens.weight"),
+        };
         let head = match stored_head {
             _ if !with_head => None,
-            None if config.tie_word_embeddings => Some(embedding(prefix)),
+            None if config.tie_word_embeddings => Some(embedding.clone()),
             // A stored head is treated as tied only if it equals the embedding. If it differs, it
             // is used in spite of `tie_word_embeddings`, as in transformers.
             Some(stored)
                 if config.tie_word_embeddings
-                    && tensors.digest(stored)? == tensors.digest(&embedding(prefix))? =>
+                    && tensors.digest(stored)? == tensors.digest(&embedding)? =>
             {
-                Some(embedding(prefix))
+                Some(embedding.clone())
             }
             stored => Some(stored.unwrap_or("lm_head.weight").to_owned()),
         };
-        let layout = Layout { prefix: prefix.to_owned(), head };
+        let layout = Layout { prefix: prefix.to_owned(), embedding, head };
 
         let mut used = BTreeSet::new();
         for spec in layout.all(&config) {
@@ -121,8 +131,7 @@ impl Checkpoint {
 
     /// The precision that the checkpoint is stored in.
     pub fn precision(&self) -> Result<Precision> {
-        let stored =
-            self.tensors.stored_as(&format!("{}embed_tokens.weight", self.layout.prefix))?;
+        let stored = self.tensors.stored_as(&self.layout.embedding)?;
         Ok(stored.or(self.config.dtype).unwrap_or(Precision::Bf16))
     }
 
@@ -134,8 +143,7 @@ impl Checkpoint {
 
 fn eos_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
     const GENERATION: &str = "generation_config.json";
-    let generation: Value =
-        source.optional(GENERATION)?.map(|file| file.json()).transpose()?.unwrap_or_default();
+    let generation: Value = source.json_or_default(GENERATION)?;
     for (file, json) in [
         (GENERATION, &generation),
         ("config.json", config),

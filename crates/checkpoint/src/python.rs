@@ -1,9 +1,13 @@
-//! Replacements for the filters and string methods in which minijinja differs from Python, so that
+//! Replacements for the filters, tests and string methods in which minijinja differs from Python, so that
 //! a chat template renders as it does in transformers.
 
-use std::fmt::Write as _;
+use std::{borrow::Cow, fmt::Write as _, sync::LazyLock};
 
-use minijinja::{Error, ErrorKind, State, Value, value::Kwargs};
+use minijinja::{
+    Error, ErrorKind, State, Value,
+    value::{Kwargs, ValueKind},
+};
+use regex::{Captures, Regex};
 use serde_json::Value as Json;
 
 pub fn invalid(cause: impl ToString) -> Error {
@@ -18,6 +22,15 @@ fn is_space(c: char) -> bool {
 
 pub fn trim(text: String, characters: Option<String>) -> String {
     text.trim_matches(|c| characters.as_ref().map_or(is_space(c), |own| own.contains(c))).into()
+}
+
+/// In Jinja, strings, dicts and undefined values are iterable and are sequences, and none is not.
+pub fn is_iterable(value: &Value) -> bool {
+    !(value.is_none() || is_number(value))
+}
+
+pub fn is_number(value: &Value) -> bool {
+    matches!(value.kind(), ValueKind::Number | ValueKind::Bool)
 }
 
 pub fn method(
@@ -36,6 +49,34 @@ pub fn method(
             text.replace("\r\n", "\n").split_terminator(|c| BREAKS.contains(c)).collect()
         }
         _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),
+    })
+}
+
+/// Python's `str` of a value. It differs from minijinja's in the exponents of floats.
+pub fn string(state: &State, value: &Value) -> Result<Value, Error> {
+    static STRING_OR_FLOAT: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[0-9.]+e-?[0-9]+"#)
+            .expect("a fixed pattern")
+    });
+    let own = minijinja::filters::string(state, value)?;
+    let as_python = |text: &str| text.parse().map_or_else(|_| text.to_owned(), float);
+    Ok(match (value.kind(), own.as_str()) {
+        (ValueKind::Number, Some(text)) if !value.is_integer() => as_python(text).into(),
+        (ValueKind::Seq | ValueKind::Map, Some(text)) => {
+            STRING_OR_FLOAT.replace_all(text, |found: &Captures| as_python(&found[0])).into()
+        }
+        _ => own,
+    })
+}
+
+/// Rewrites the `Infinity` and `NaN` that Python puts in JSON, in the form that transformers 5 saves.
+pub fn standard_json(text: &str) -> Cow<'_, str> {
+    static STRING_OR_CONSTANT: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("a fixed pattern")
+    });
+    STRING_OR_CONSTANT.replace_all(text, |found: &Captures| match &found[0] {
+        string if string.starts_with('"') => string.to_owned(),
+        constant => format!(r#"{{"__float__":"{constant}"}}"#),
     })
 }
 

@@ -15,6 +15,14 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// YaRN's attention factor, which multiplies the cosines and sines. It is 1 without YaRN.
     pub gain: f32,
+    #[serde(skip)]
+    pub(super) theta: f64,
+    /// The `rope_type`.
+    #[serde(skip)]
+    pub(super) kind: String,
+    /// The length that YaRN or linear scaling stretches the context to, or else 0.
+    #[serde(skip)]
+    pub(super) scaled_length: usize,
 }
 
 impl Rope {
@@ -59,26 +67,29 @@ impl Rope {
         // The frequencies are computed in f32, as in transformers. At a large position, a
         // difference of one ulp in a frequency changes the angle noticeably.
         let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / dim as f32);
-        let mut rope = Self { frequencies: (0..dim / 2).map(frequency).collect(), gain: 1.0 };
-        rope.scale(params, theta, original_max, limit).context(key)?;
+        let frequencies = (0..dim / 2).map(frequency).collect();
+        let mut rope =
+            Self { frequencies, gain: 1.0, theta, kind: String::new(), scaled_length: 0 };
+        rope.scale(params, original_max, limit).context(key)?;
         Ok(rope)
     }
 
-    fn scale(
-        &mut self,
-        mut params: Fields,
-        theta: f64,
-        original_max: f64,
-        limit: usize,
-    ) -> Result<()> {
+    fn scale(&mut self, mut params: Fields, original_max: f64, limit: usize) -> Result<()> {
         let kind = params.or("type", "default".to_owned())?;
-        match params.or("rope_type", kind)?.as_str() {
+        self.kind = params.or("rope_type", kind)?;
+        match self.kind.as_str() {
             "default" => {}
-            "linear" => self.interpolate(params.positive("factor", None)?, |_, _| 1.0),
+            // Dynamic scaling begins only beyond `max_position_embeddings`.
+            "dynamic" => drop(params.positive("factor", None)?),
+            "linear" => {
+                let factor = params.positive("factor", None)?;
+                self.scaled_length = (limit as f64 * factor) as usize;
+                self.interpolate(factor, |_, _| 1.0);
+            }
             "llama3" => self.llama3(&mut params, original_max)?,
-            "yarn" => self.yarn(&mut params, theta, original_max, limit)?,
+            "yarn" => self.yarn(&mut params, original_max, limit)?,
             other => bail!(Unsupported.because(format!(
-                "`rope_type` {other:?} is not implemented; yarn, llama3 and linear are"
+                "`rope_type` {other:?} is not implemented; yarn, llama3, linear and dynamic are"
             ))),
         }
         match params.0.iter().find(|(_, value)| !value.is_null()) {
@@ -108,14 +119,9 @@ impl Rope {
         Ok(())
     }
 
-    fn yarn(
-        &mut self,
-        params: &mut Fields,
-        theta: f64,
-        original_max: f64,
-        limit: usize,
-    ) -> Result<()> {
+    fn yarn(&mut self, params: &mut Fields, original_max: f64, limit: usize) -> Result<()> {
         let factor = params.positive("factor", Some(limit as f64 / original_max))?;
+        self.scaled_length = (original_max * factor) as usize;
         let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
         let (mscale, mscale_all_dim): (f64, f64) =
             (params.or("mscale", 0.0)?, params.or("mscale_all_dim", 0.0)?);
@@ -126,7 +132,7 @@ impl Rope {
         };
         self.gain = params.positive("attention_factor", Some(usual))? as f32;
 
-        let pairs = self.frequencies.len() as f64;
+        let (pairs, theta) = (self.frequencies.len() as f64, self.theta);
         let pair_with_rotations =
             |rotations: f64| pairs * (original_max / (rotations * TAU)).ln() / theta.ln();
         let mut first = pair_with_rotations(params.positive("beta_fast", Some(32.0))?);

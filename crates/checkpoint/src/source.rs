@@ -7,9 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
 use tpgate_base::{
     files,
-    refusal::{RefusalKind, RefuseAs},
+    refusal::{Refusal, RefusalKind},
 };
 
 use super::{
@@ -19,7 +20,7 @@ use super::{
 
 pub enum Source {
     Folder(PathBuf),
-    Hub(Hub),
+    Hub(Box<Hub>),
     Memory(BTreeMap<&'static str, Arc<[u8]>>),
 }
 
@@ -33,7 +34,7 @@ pub struct OpenFile {
 }
 
 enum Backing {
-    File(DiskFile),
+    File(Box<DiskFile>),
     Memory(Arc<[u8]>),
 }
 
@@ -46,7 +47,7 @@ impl Source {
         }
         ensure!(!path.exists(), "{model}: not a folder; name the folder that holds config.json");
         match Hub::new(model, revision)? {
-            Some(hub) => Ok(Self::Hub(hub)),
+            Some(hub) => Ok(Self::Hub(hub.into())),
             None => bail!(RefusalKind::ModelUnavailable.because(format!(
                 "{model}: no such folder, and not a hub id such as Qwen/Qwen3-0.6B"
             ))),
@@ -82,7 +83,7 @@ impl Source {
         let metadata = path.metadata().with_context(|| format!("{label}: cannot read it"))?;
         ensure!(metadata.is_file(), "{label}: not a regular file");
         let file = DiskFile::open(path).with_context(|| format!("{label}: cannot read it"))?;
-        Ok(Some(OpenFile { label, size: file.size(), backing: Backing::File(file) }))
+        Ok(Some(OpenFile { label, size: file.size(), backing: Backing::File(file.into()) }))
     }
 
     /// A note on the files that were taken as absent only because the hub's cache lacks them.
@@ -98,21 +99,29 @@ impl Source {
         })
     }
 
-    pub fn required(&self, name: &str) -> Result<OpenFile> {
-        let advice = match self {
-            Self::Hub(hub) if hub.offline => {
-                "not in the hub cache; unset HF_HUB_OFFLINE to download it"
-            }
-            Self::Hub(_) => {
-                "no such folder, and not on the hub or in its cache; check the id and the revision"
-            }
-            _ => "missing; copy or download the whole checkpoint again",
+    /// The error for a file that is needed and absent. `more` is further advice, or is empty.
+    pub fn missing(&self, name: &str, more: &str) -> Refusal {
+        let (kind, advice) = match self {
+            Self::Hub(hub) if hub.offline => (
+                RefusalKind::ModelUnavailable,
+                "not in the hub cache; unset HF_HUB_OFFLINE to download it",
+            ),
+            Self::Hub(_) => (
+                RefusalKind::ModelUnavailable,
+                "no such folder, and not on the hub or in its cache; check the id and the revision",
+            ),
+            _ => (RefusalKind::BadInput, "missing; copy or download the whole checkpoint again"),
         };
-        let found = self.optional(name)?.with_context(|| format!("{}: {advice}", self.label(name)));
-        match self {
-            Self::Hub(_) => found.refuse_as(RefusalKind::ModelUnavailable),
-            Self::Folder(_) | Self::Memory(_) => found,
-        }
+        let separator = if more.is_empty() { "" } else { "; " };
+        kind.because(format!("{}: {advice}{separator}{more}", self.label(name)))
+    }
+
+    pub fn required(&self, name: &str) -> Result<OpenFile> {
+        self.optional(name)?.ok_or_else(|| self.missing(name, "").into())
+    }
+
+    pub fn json_or_default<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+        Ok(self.optional(name)?.map(|file| file.json()).transpose()?.unwrap_or_default())
     }
 }
 
@@ -151,7 +160,7 @@ impl OpenFile {
         files::decode(&bytes).context(self.label.clone())
     }
 
-    pub fn json<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
-        files::parse_json(&self.text()?).context(self.label.clone())
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        files::parse_json(&super::python::standard_json(&self.text()?)).context(self.label.clone())
     }
 }

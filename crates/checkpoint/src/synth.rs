@@ -133,6 +133,7 @@ impl Synth {
         let mut layout = Layout::usual(&config);
         if json.get("text_config").is_some() {
             layout.prefix.push_str("language_model.");
+            layout.embedding = layout.embedding.replace("model.", &layout.prefix);
             layout.head = layout.head.map(|head| head.replace("model.", &layout.prefix));
         }
         Ok(Self { json, config, layout, seed })

@@ -2,7 +2,7 @@
 
 use std::{io, sync::LazyLock};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use jiff::civil::DateTime;
 use minijinja::{Environment, Error, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use regex::Regex;
@@ -22,29 +22,24 @@ pub struct Chat {
     pub tools: Option<Vec<Json>>,
     /// The template's `enable_thinking`, which is undefined if this is `None`.
     pub thinking: Option<bool>,
-    /// A date and time such as `2026-12-27T11:00:00`, which `strftime_now` prints in place of the
-    /// clock's.
-    pub now: Option<String>,
+    /// What `strftime_now` prints.
+    pub now: DateTime,
 }
 
-impl Chat {
-    /// A conversation of one message from the user.
-    pub fn user(text: &str, thinking: Option<bool>) -> Self {
-        Self {
-            messages: vec![json!({"role": "user", "content": text})],
-            thinking,
-            ..Self::default()
-        }
-    }
+/// The local date and time.
+pub fn now() -> DateTime {
+    jiff::ZonedDateTime::now().datetime()
 }
 
 pub fn render(source: &str, special: &Map<String, Json>, chat: &Chat) -> Result<String> {
-    let now: DateTime = match &chat.now {
-        Some(now) => now.parse().with_context(|| format!("`{now}` is not a date and time"))?,
-        None => jiff::ZonedDateTime::now().datetime(),
-    };
+    let now = chat.now;
+    // transformers drops a message's null keys, such as the `content` of a tool call.
+    let mut messages = chat.messages.clone();
+    for message in messages.iter_mut().filter_map(Json::as_object_mut) {
+        message.retain(|_, value| !value.is_null());
+    }
     let mut context = special.clone();
-    context.insert("messages".into(), json!(chat.messages));
+    context.insert("messages".into(), messages.into());
     context.insert("tools".into(), json!(chat.tools));
     context.insert("add_generation_prompt".into(), true.into());
     context.insert("documents".into(), Json::Null);
@@ -66,7 +61,14 @@ pub fn render(source: &str, special: &Map<String, Json>, chat: &Chat) -> Result<
         env.set_fuel(Some(MAX_STEPS));
         env.set_unknown_method_callback(python::method);
         env.add_filter("tojson", python::tojson);
+        env.set_formatter(|out, state, value| {
+            Ok(write!(out, "{}", python::string(state, value)?)?)
+        });
+        env.add_filter("string", python::string);
         env.add_filter("trim", python::trim);
+        env.add_test("iterable", python::is_iterable);
+        env.add_test("sequence", python::is_iterable);
+        env.add_test("number", python::is_number);
         env.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         env.add_function("strftime_now", move |format: String| {
             jiff::fmt::strtime::format(format, now).map_err(invalid)

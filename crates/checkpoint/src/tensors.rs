@@ -95,7 +95,10 @@ fn indexed_files(source: &Source) -> Result<Vec<OpenFile>> {
         weight_map: BTreeMap<String, String>,
     }
     let Some(index) = source.optional(INDEX)? else {
-        return Ok(vec![source.required("model.safetensors")?]);
+        let advice = "pickled weights such as pytorch_model.bin are not read, since they can run \
+            code, so convert those with: python3 -c 'import sys, transformers; d = sys.argv[1]; \
+            transformers.AutoModelForCausalLM.from_pretrained(d).save_pretrained(d)' FOLDER";
+        bail!(source.missing("model.safetensors", advice));
     };
     let names: BTreeSet<String> = index.json::<Index>()?.weight_map.into_values().collect();
     let open = |name: &String| {

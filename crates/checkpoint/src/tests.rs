@@ -84,7 +84,8 @@ proptest! {
     #[test]
     fn tojson_reads_back_as_the_message(message in "\\PC*[\\x00-\\x1f\"\\\\]?", ascii: bool) {
         let source = format!("{{{{ messages | tojson(indent=1, ensure_ascii={ascii}) }}}}");
-        let rendered = template::render(&source, &Default::default(), &Chat::user(&message, None)).unwrap();
+        let chat = Chat { messages: vec![json!({"content": message})], ..Chat::default() };
+        let rendered = template::render(&source, &Default::default(), &chat).unwrap();
         prop_assert!(!ascii || rendered.is_ascii());
         prop_assert_eq!(&serde_json::from_str::<Value>(&rendered).unwrap()[0]["content"], &message);
     }

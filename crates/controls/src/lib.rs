@@ -106,6 +106,7 @@ fn trial_case(job: &Job, suite: &Suite) -> Result<CaseRecord> {
         pieces: Vec::new(),
         make_golden: None,
         golden_config_differences: Vec::new(),
+        bare_prompt_tokens: None,
     })
 }
 

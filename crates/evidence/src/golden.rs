@@ -8,7 +8,7 @@ use serde_json::Value;
 use tpgate_base::{digest::Digest, ids::TokenId};
 use tpgate_numerics::precision::Precision;
 
-/// The newest format version of a golden. Version 1 has no `config` and no `eos_token_ids`.
+/// The newest format version of a golden. Version 1 has no `made_at`, `config` or `eos_token_ids`.
 const SCHEMA: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,9 @@ const SCHEMA: u32 = 2;
 pub struct Golden {
     pub schema: u32,
     pub made_by: String,
+    /// The local date and time at which the prompt was rendered, which a chat template may print.
+    #[serde(default)]
+    pub made_at: Option<String>,
     pub precision: Precision,
     pub prompt_token_ids: Vec<TokenId>,
     /// The greedy continuation. Empty for a sampled case and for an embedding.

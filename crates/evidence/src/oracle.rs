@@ -37,6 +37,14 @@ pub struct Oracle {
     /// then covers only the start of the output.
     #[serde(default)]
     pub only_start: bool,
+    /// The length of the bare prompt, which is the case's text without template or special tokens.
+    #[serde(default)]
+    pub bare_prompt_tokens: Option<usize>,
+    #[serde(default)]
+    pub min_bare_prompt_tokens: Option<usize>,
+    /// How many tokens must be generated, so that an early end of the sequence fails.
+    #[serde(default)]
+    pub new_tokens: Option<usize>,
 }
 
 impl Oracle {
@@ -50,7 +58,16 @@ impl Oracle {
     }
 
     pub fn knows_prompt(&self) -> bool {
+        self.knows_prompt_length() || self.bare_prompt_tokens.is_some()
+    }
+
+    /// Whether the number of tokens that are fed is known without a tokenizer.
+    pub fn knows_prompt_length(&self) -> bool {
         self.prompt_tokens.is_some() || self.prompts().next().is_some()
+    }
+
+    pub fn counts_bare_prompt(&self) -> bool {
+        self.bare_prompt_tokens.or(self.min_bare_prompt_tokens).is_some()
     }
 }
 

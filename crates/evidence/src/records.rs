@@ -1,12 +1,13 @@
 //! The records that describe a rank, its model, its cases and its results.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
+    text,
 };
 use tpgate_numerics::{Sampling, precision::Numerics};
 
@@ -111,6 +112,26 @@ pub struct Setup {
     pub sketch_key: Option<Digest>,
 }
 
+/// Describes each of the config's fields in which `own` differs from `other`.
+pub fn config_differences(
+    own: &BTreeMap<String, String>,
+    other: &BTreeMap<String, String>,
+) -> Vec<String> {
+    let keys: BTreeSet<&String> = own.keys().chain(other.keys()).collect();
+    let keys: Vec<_> = keys.into_iter().filter(|key| own.get(*key) != other.get(*key)).collect();
+    let shown = |value: Option<&String>| text::shorten(value.map_or("absent", |it| it), 60);
+    // `rope` is a list of frequencies, which says nothing to a reader.
+    let explains_rope = keys.iter().any(|key| ["rope_theta", "head_dim"].contains(&key.as_str()));
+    let line = |key: &&String| match key.as_str() {
+        "rope" if explains_rope => None,
+        "rope" => Some("`rope_scaling` or `rope_parameters` gives other frequencies".to_owned()),
+        _ => {
+            Some(format!("`{key}` is {} and not {}", shown(own.get(*key)), shown(other.get(*key))))
+        }
+    };
+    keys.iter().filter_map(line).collect()
+}
+
 impl Setup {
     /// Whether a correct partial has the reference's bits. The CPU kernels give the same bits for
     /// any sharding, and in exact mode so do all the others.
@@ -183,6 +204,9 @@ pub struct CaseRecord {
     /// the two compute the same.
     #[serde(default)]
     pub golden_config_differences: Vec<String>,
+    /// The length of the prompt without template or special tokens, if an oracle counts that.
+    #[serde(default)]
+    pub bare_prompt_tokens: Option<usize>,
 }
 
 impl CaseRecord {

@@ -33,6 +33,21 @@ pub fn quoted(text: &str) -> String {
     format!("\"{}\"", text::printable(&text::shorten(text, 120)))
 }
 
+/// What is wrong with the length of the bare prompt, to follow the name of whoever counted it.
+pub fn bare_prompt_miss(oracle: &Oracle, count: Option<usize>) -> Option<String> {
+    let is_missed = |wanted: Option<usize>, holds: fn(&usize, &usize) -> bool| {
+        wanted.filter(|wanted| !count.is_some_and(|count| holds(&count, wanted)))
+    };
+    let exact = is_missed(oracle.bare_prompt_tokens, usize::eq).map(|it| ("expected", it));
+    let floor = is_missed(oracle.min_bare_prompt_tokens, usize::ge).map(|it| ("minimum", it));
+    let (key, wanted) = exact.or(floor)?;
+    let count = count.map_or("an unknown number of".to_owned(), |count| count.to_string());
+    Some(format!(
+        "has {count} prompt tokens without template or special tokens, where \
+         `{key}_prompt_tokens` is {wanted}"
+    ))
+}
+
 /// Returns one message for each of the manifest's expected outputs that is not met.
 pub fn text_misses(oracle: &Oracle, tokens: Option<&[TokenId]>, text: Option<&str>) -> Vec<String> {
     let mut misses = Vec::new();
@@ -49,6 +64,12 @@ pub fn text_misses(oracle: &Oracle, tokens: Option<&[TokenId]>, text: Option<&st
             "generated token {at} is {} where `expected_continuation_token_ids` has {}",
             token(ids),
             token(wanted)
+        ));
+    }
+    if let Some((ids, wanted)) = tokens.zip(oracle.new_tokens).filter(|(ids, n)| ids.len() != *n) {
+        misses.push(format!(
+            "{} tokens were generated, and `reference_mode` calls for exactly {wanted}",
+            ids.len()
         ));
     }
     let Some(text) = text else { return misses };

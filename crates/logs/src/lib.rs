@@ -8,6 +8,7 @@ pub mod log;
 mod prefix;
 mod reassembler;
 mod receipt;
+mod trtmc;
 
 use std::{
     collections::BTreeSet,
@@ -29,6 +30,7 @@ use tpgate_base::{
     ids::Rank,
     text::{printable, shorten},
 };
+use trtmc::Report;
 
 use crate::log::{Log, LogLocation, Problem, ProblemKind};
 
@@ -38,8 +40,10 @@ static KV_CACHE_ROWS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(?:\[[a-z.]+\] )?KV cache rows=([0-9]+)(?: |$)").unwrap());
 /// A quick first filter for receipts, cache sizes and JSON. Most lines have none of them and no
 /// failure, and are skipped without being parsed.
-static RELEVANT: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\[trtmc\.pre|\[tpgate\.pr|KV cache rows=|\{").unwrap());
+static RELEVANT: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\[trtmc(?:\.pre|\.engine|-perf|\] Batched)|\[tpgate\.pr|KV cache rows=|\{")
+        .unwrap()
+});
 
 /// Reads the files in order; `-` is stdin. A file that is named twice is read once, so that it
 /// cannot pass for a repeat of the run.
@@ -58,6 +62,10 @@ pub fn read(paths: &[PathBuf]) -> Result<Log> {
         };
         read.with_context(|| format!("{}: cannot read it", path.display()))?;
     }
+    let mut others = std::mem::take(&mut log.other_receipts).into_iter();
+    if log.receipts.entries.is_empty() {
+        log.receipts = others.find(|lines| !lines.entries.is_empty()).unwrap_or_default();
+    }
     Ok(log)
 }
 
@@ -68,6 +76,7 @@ fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io:
         at,
         rank,
         launcher: None,
+        report_launcher: None,
         indented: None,
         reassembler: LineReassembler::default(),
     };
@@ -89,6 +98,8 @@ struct Scanner<'a> {
     /// The launcher whose tag was on the file's first receipt. It is `Some(None)` if that receipt
     /// had no tag.
     launcher: Option<Option<Launcher>>,
+    /// The same for the other lines that report on a prefill.
+    report_launcher: Option<Option<Launcher>>,
     /// A JSON object that spans several lines and is still open: the tag of its writer, and its
     /// text so far.
     indented: Option<(Option<Tag>, String)>,
@@ -111,7 +122,7 @@ impl Scanner<'_> {
             return self.find_failure(None, &text);
         }
         let (tag, body) = match prefix::split(&text) {
-            (Some(tag), written, body) if tag.launcher != Launcher::Slurm => {
+            (Some(tag), written, body) if tag.launcher.tags_pieces() => {
                 let (writer, body) = self.reassembler.finish(tag, body);
                 // Open MPI also repeats its tag in a long line, such as a JSON result.
                 let repeats = writer == tag && tag.launcher == Launcher::OpenMpi;
@@ -185,6 +196,10 @@ impl Scanner<'_> {
         // Engines write their reports to stderr. Text on stdout that looks like a report is part of
         // a prompt or an answer.
         let on_stdout = tag.is_some_and(|tag| tag.on_stdout);
+        let text = prefix::without_log_header(tag, text);
+        if let Some(report) = trtmc::read(text).filter(|_| !on_stdout) {
+            return self.add_report(report, tag, text);
+        }
         let rows = KV_CACHE_ROWS.captures(text).filter(|_| !on_stdout);
         if let Some(rows) = rows.and_then(|found| found[1].parse().ok()) {
             self.log.cache_rows.add(rows, 0, rank, 0, &self.at);
@@ -219,6 +234,22 @@ impl Scanner<'_> {
                 }
             }
             Some(_) => drop(self.log.quoted_receipt.get_or_insert_with(|| self.at.clone())),
+        }
+    }
+
+    fn add_report(&mut self, report: Report, tag: Option<Tag>, text: &str) {
+        let (rank, launcher) = (self.rank(tag), tag.map(|tag| tag.launcher));
+        // A line under another kind of prefix may be an echo, so it does not count for any rank.
+        if *self.report_launcher.get_or_insert(launcher) != launcher {
+            return;
+        }
+        let (log, at, size) = (&mut *self.log, &self.at, text.len());
+        log.ended_after_receipts &= !log.receipts.entries.is_empty();
+        match report {
+            Report::Batched(prefill) => log.other_receipts[0].add(prefill, size, rank, 0, at),
+            Report::Timed(prefill) => log.other_receipts[1].add(prefill, size, rank, 0, at),
+            Report::Launches(count) => log.launches.add(count, size, rank, 0, at),
+            Report::Ids(ids) => log.prompt_ids.add(ids, 2 * size, rank, 0, at),
         }
     }
 

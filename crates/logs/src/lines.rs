@@ -5,6 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use tpgate_base::files;
 
+use crate::prefix;
+
 /// This is enough for a JSON result that repeats the longest allowed prompt.
 pub const MAX_LINE_BYTES: usize = files::MAX_PROMPT_BYTES + (1 << 20);
 /// A longer line is split into pieces that overlap by this many bytes, so that a phrase at the
@@ -19,6 +21,15 @@ pub struct Line<'a> {
     pub text: &'a str,
     /// False for the later pieces of a line that is too long to hold.
     pub at_start: bool,
+}
+
+/// Whether the carriage returns in a text divide it into lines. If only its start has a rank's tag,
+/// it is one line of that rank, with a progress bar in it.
+fn has_lines_of_its_own(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes.trim_ascii_end());
+    let is_tagged = |part| prefix::split(&prefix::without_colour(part)).0.is_some();
+    let mut tags = text.split('\r').map(is_tagged);
+    text.contains('\r') && (tags.next() == Some(false) || tags.any(|tagged| tagged))
 }
 
 /// Calls `each` for every line. Invalid bytes become U+FFFD and are not an error, because a log may
@@ -37,14 +48,21 @@ pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()>
         .strip_bom(true)
         .build(start.as_slice().chain(source));
     let mut reader = BufReader::with_capacity(1 << 16, decoded);
+    // A carriage return ends a line only in a log that has no other line endings. Elsewhere it is a
+    // progress bar's, or part of an echoed prompt that must not pass for a line of its own.
+    let mut first = Vec::new();
+    reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut first)?;
+    let has_one_line = !first.ends_with(b"\n") || reader.fill_buf()?.is_empty();
+    let ending = if has_one_line && has_lines_of_its_own(&first) { b'\r' } else { b'\n' };
+    let mut reader = first.as_slice().chain(reader);
     let (mut bytes, mut number, mut at_start) = (Vec::new(), 1, true);
-    while reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut bytes)? > 0 {
+    while reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(ending, &mut bytes)? > 0 {
         let text =
             str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
         // Concatenated files have a byte-order mark where each of them begins.
         let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);
         each(Line { number, text, at_start });
-        at_start = bytes.ends_with(b"\n");
+        at_start = bytes.ends_with(&[ending]);
         number += usize::from(at_start);
         bytes.drain(..bytes.len().saturating_sub(if at_start { 0 } else { OVERLAP }));
     }
@@ -69,7 +87,7 @@ mod tests {
         fn every_encoding_and_line_ending_gives_the_same_lines(
             written in prop::collection::vec("[a-z\\[][ -~é中🦀]{0,20}", 1..6),
             mark in prop::sample::select(&["", "\u{feff}"][..]),
-            ending in prop::sample::select(&["\n", "\r\n", "\r\r\n"][..]),
+            ending in prop::sample::select(&["\n", "\r\n", "\r\r\n", "\r"][..]),
         ) {
             let text = mark.to_owned() + &written.join(ending);
             let wide = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();

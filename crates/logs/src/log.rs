@@ -79,8 +79,8 @@ impl<T: Ord> ValueCounts<T> {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Prefill {
     pub tokens: usize,
-    pub launches: usize,
-    pub max_chunk: usize,
+    /// The number of launches and the size of the largest, if the line gives them.
+    pub chunks: Option<(usize, usize)>,
     pub tpgate: Option<TpgateFields>,
 }
 
@@ -128,6 +128,12 @@ pub struct Log {
     /// How many lines were read, whatever they hold.
     pub lines: usize,
     pub receipts: ValueCounts<Prefill>,
+    /// Lines that stand in for the receipts of an engine that prints none, the most telling first.
+    pub(crate) other_receipts: [ValueCounts<Prefill>; 2],
+    /// The number of prefill launches, where that has a line of its own.
+    pub launches: ValueCounts<usize>,
+    /// The ids that were fed, where the engine lists them.
+    pub prompt_ids: ValueCounts<Vec<TokenId>>,
     /// The host and device that each rank's receipts name.
     pub devices: ValueCounts<(String, DeviceId)>,
     pub cache_rows: ValueCounts<usize>,

@@ -12,6 +12,16 @@ pub enum Launcher {
     Mpich,
     Slurm,
     Torchrun,
+    Vllm,
+    DeepSpeed,
+    Sglang,
+}
+
+impl Launcher {
+    /// Whether it tags each piece of output that it reads, even one that is not a whole line.
+    pub fn tags_pieces(self) -> bool {
+        matches!(self, Self::OpenMpi | Self::Mpich | Self::Torchrun)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,9 +36,12 @@ static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]_][^\x07\x1b]*(?:\x07|\x1b\\)|\([A-Z0-9])").unwrap()
 });
 
+/// The job, the step and the time, which `gh run view` puts before each line.
+static CI_STEP: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^[^\t\[]+\t[^\t]+\t[0-9]{4}-\S+Z ").unwrap());
+
 static STAMPS: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?x) ^
-        (?: [^\t\[]+ \t [^\t]+ \t [0-9]{4}-\S+Z \x20 )?       # gh run view: job, step and time
         (?: \s* \[? (?:[A-Z][a-z]{2}\x20+){2} [0-9]{1,2} \x20 [0-9:]{8} \x20 [0-9]{4} \]?   # Open MPI
             (?: <std[a-z]+>: )?
           | \s* \[? (?: [0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T\x20] | [A-Z][a-z]{2} \x20+ [0-9]{1,2}\x20 )?
@@ -43,22 +56,69 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
           \[ (?:[^\],\s]+,)? ([0-9]{1,9}) \] (?:\[[^\]]*\])? <std(?:out|err|diag)> :?
         | \[ ([0-9]{1,9}) \] \x20
         | ([0-9]{1,9}) : \x20
-        | \[ [A-Za-z_]+ ([0-9]{1,9}) \] : )";
+        | \[ [A-Za-z_]+ ([0-9]{1,9}) \] :
+        | (?: \( EngineCore [^()]* \) \x20 )*
+          \( (?: Worker (?:_[A-Z]+[0-9]+)*? _TP | VllmWorker (?: - | \x20 rank= | \x20 TP ) ) ([0-9]{1,9})
+          (?: _[A-Z]+[0-9]+ )* \x20 pid=[0-9]+ \) \x20
+        | \[INFO\] \x20 \[ [^\]]* :log_dist \] \x20 \[ Rank \x20 ([0-9]{1,9}) \] \x20
+        # SGLang's bracket opens before the time stamp.
+        | (?: [A-Z_]+[0-9]+ \x20 )* TP ([0-9]{1,9}) (?: \x20 [A-Z_]+[0-9]+ )* \] \x20 )";
     Regex::new(pattern).unwrap()
 });
+
+/// The name of a container before a line of Docker Compose, or of a host before one of pdsh.
+static ORIGIN: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r"(?x) ^ (?: (?<replica> [\w.-]+ [-_] [0-9]+ ) \x20+ \| | [a-z][\w.-]* \x20+ \|
+        | (?: localhost | [\w.-]* [0-9.-] [\w.-]* ) : ) \x20";
+    Regex::new(pattern).unwrap()
+});
+
+/// What vLLM's logger puts between the worker's name and the message.
+static VLLM_HEADER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^(?:INFO|DEBUG) [0-9-]+ [0-9:.]+ \[[^\]]+:[0-9]+\] ").unwrap());
+
+/// The part of a line's text that may be a report, such as a receipt.
+pub fn without_log_header(tag: Option<Tag>, text: &str) -> &str {
+    let header =
+        tag.filter(|tag| tag.launcher == Launcher::Vllm).and_then(|_| VLLM_HEADER.find(text));
+    &text[header.map_or(0, |header| header.end())..]
+}
 
 pub fn without_colour(line: &str) -> Cow<'_, str> {
     if line.contains('\x1b') { ESCAPES.replace_all(line, "") } else { line.into() }
 }
 
-/// Skips a line's time stamps, and returns its parsed tag, that tag's text, and the rest of the
-/// line.
+/// Skips a line's time stamps and the name of its host or container, and returns its parsed tag,
+/// that tag's text, and the rest of the line.
 pub fn split(line: &str) -> (Option<Tag>, &str, &str) {
+    // Any text can be a step's name, so a tag at the start of the line is looked for first.
+    let own @ (tag, ..) = split_after_origin(line);
+    CI_STEP
+        .find(line)
+        .filter(|_| tag.is_none())
+        .map_or(own, |it| split_after_origin(&line[it.end()..]))
+}
+
+fn split_after_origin(line: &str) -> (Option<Tag>, &str, &str) {
+    let own @ (tag, _, rest) = split_at_tag(line);
+    let Some(origin) = ORIGIN.captures(rest).filter(|_| tag.is_none()) else { return own };
+    let inner @ (tag, ..) = split_at_tag(&rest[origin[0].len()..]);
+    // Without a tag, the name may well be the start of a message, as in `python3: not found`.
+    let is_tagged = tag.is_some_and(|tag| tag.launcher != Launcher::Slurm);
+    if is_tagged || origin.name("replica").is_some() { inner } else { own }
+}
+
+/// Like [`split`], but only time stamps may come before the tag.
+pub fn split_at_tag(line: &str) -> (Option<Tag>, &str, &str) {
     use Launcher::*;
-    let rest = &line[STAMPS.find(line).map_or(0, |stamps| stamps.end())..];
+    let (stamps, rest) = line.split_at(STAMPS.find(line).map_or(0, |stamps| stamps.end()));
     let tagged = TAG.captures(rest).and_then(|found| {
-        let mut groups = [OpenMpi, Mpich, Slurm, Torchrun].into_iter().zip(found.iter().skip(1));
+        let launchers = [OpenMpi, Mpich, Slurm, Torchrun, Vllm, DeepSpeed, Sglang];
+        let mut groups = launchers.into_iter().zip(found.iter().skip(1));
         let (launcher, rank) = groups.find_map(|(launcher, rank)| Some((launcher, rank?)))?;
+        if launcher == Sglang && !stamps.contains('[') {
+            return None;
+        }
         let (rank, (written, body)) =
             (Rank(rank.as_str().parse().ok()?), rest.split_at(found[0].len()));
         Some((Some(Tag { launcher, rank, on_stdout: written.contains("<stdout>") }), written, body))
@@ -106,6 +166,15 @@ pub mod tests {
         "  R: ",
         "[defaultR]:",
         "[rankR]:",
+        "(Worker_TPR pid=311) ",
+        "(Worker_TPR_EP7 pid=311) ",
+        "(EngineCore_DP0 pid=9) (Worker_PP0_TPR pid=311) ",
+        "(VllmWorker-R pid=311) ",
+        "(VllmWorker rank=R pid=311) ",
+        "[2026-12-26 03:00:01 TPR] ",
+        "[2026-12-26 03:00:01 DP0 TPR EP7] ",
+        "node07: [rankR]: ",
+        "engine-1  | [1,R]<stderr>:",
     ];
 
     proptest! {
@@ -127,6 +196,8 @@ pub mod tests {
         fn a_tag_after_other_words_is_not_a_tag(
             words in "[a-z]{1,9}[ :\"]", tag in select(TAGGED),
         ) {
+            // Letters before the name of a host or container only make that name longer.
+            prop_assume!(!tag.starts_with(char::is_lowercase) || words.ends_with('"'));
             prop_assert_eq!(split(&(words + &tag.replace('R', "3"))).0, None);
         }
     }

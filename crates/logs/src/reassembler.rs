@@ -58,7 +58,7 @@ impl LineReassembler {
 fn next_tag(launcher: Launcher, body: &str) -> Option<(usize, Tag, &str)> {
     let near = &body[..body.floor_char_boundary(MAX_REPORT_BYTES)];
     near.match_indices(|c: char| c == '[' || c.is_ascii_uppercase()).find_map(|(at, _)| {
-        let (tag, _, rest) = prefix::split(&near[at..]);
+        let (tag, _, rest) = prefix::split_at_tag(&near[at..]);
         let tag = tag.filter(|tag| tag.launcher == launcher)?;
         Some((at, tag, &body[near.len() - rest.len()..]))
     })

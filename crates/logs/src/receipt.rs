@@ -79,9 +79,8 @@ fn parse(text: &str) -> Option<ParsedReceipt> {
         let host_and_device = (word("host")?.to_owned(), word("device")?.into());
         origin = Some(Origin { rank: Rank(number("rank")?), run: number("run")?, host_and_device });
     }
-    let (tokens, launches, max_chunk) =
-        (number("tokens")?, number("launches")?, number("max_chunk")?);
-    Some(ParsedReceipt::Complete(Prefill { tokens, launches, max_chunk, tpgate }, origin))
+    let (tokens, chunks) = (number("tokens")?, Some((number("launches")?, number("max_chunk")?)));
+    Some(ParsedReceipt::Complete(Prefill { tokens, chunks, tpgate }, origin))
 }
 
 #[cfg(test)]
@@ -120,8 +119,8 @@ mod tests {
         fn our_receipt_reads_back_as_it_was_written(r in receipts()) {
             let case = word(&r.case);
             let tpgate = Some(TpgateFields { case, world: 64, kv_rows: 256, digest: r.digest });
-            let (tokens, launches, max_chunk) = (r.tokens(), r.chunks.len(), r.max_chunk());
-            let prefill = Prefill { tokens, launches, max_chunk, tpgate };
+            let chunks = Some((r.chunks.len(), r.max_chunk()));
+            let prefill = Prefill { tokens: r.tokens(), chunks, tpgate };
             let host_and_device = (word(&r.host), word(&r.device.to_string()).into());
             let origin = Origin { rank: r.rank, run: r.run, host_and_device };
             let expected = ParsedReceipt::Complete(prefill, Some(origin));

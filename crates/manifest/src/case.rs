@@ -1,11 +1,14 @@
 //! A test case: one prompt, its generation settings and its expected results.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tpgate_base::{files::MAX_PROMPT_BYTES, ids::TokenId};
+use serde_json::Value;
+use tpgate_base::ids::TokenId;
 use tpgate_evidence::{Oracle, Task, Thresholds, golden::Golden};
 use tpgate_numerics::{Sampling, precision::Precision};
+
+use super::{prompt::Repeat, trtmc};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, strum::Display,
@@ -19,18 +22,6 @@ pub enum Tier {
     Nightly,
 }
 
-/// A prompt made of `text` repeated `count` times, joined by `separator` and followed by `suffix`.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Repeat {
-    text: String,
-    #[serde(default)]
-    separator: String,
-    count: usize,
-    #[serde(default)]
-    suffix: String,
-}
-
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Case {
@@ -39,9 +30,17 @@ pub struct Case {
     pub premerge: bool,
     pub prompt: Option<String>,
     pub prompt_repeat: Option<Repeat>,
+    /// A conversation for the chat template, in place of `prompt`.
+    pub messages: Option<Vec<Value>>,
+    /// The JSON schemas of the tools that the chat template offers.
+    pub tools: Option<Vec<Value>>,
+    /// A system message before `prompt`.
+    pub system_prompt: Option<String>,
+    /// The ids to feed, with no template or tokenizer.
+    pub prompt_token_ids: Option<Vec<TokenId>>,
     pub max_new_tokens: Option<usize>,
-    #[serde(default)]
-    pub use_chat_template: bool,
+    /// If it is absent, the template is used for `messages`, `tools` and `system_prompt`.
+    pub use_chat_template: Option<bool>,
     pub enable_thinking: Option<bool>,
     #[serde(default)]
     pub do_sample: bool,
@@ -67,6 +66,8 @@ pub struct Case {
     pub thresholds: Thresholds,
     #[serde(skip)]
     pub golden: Option<Golden>,
+    #[serde(skip)]
+    pub trtmc: trtmc::CaseSettings,
 }
 
 /// What a case produces, which decides what its golden holds.
@@ -87,23 +88,7 @@ impl Case {
             (1..=200).contains(&name_length),
             "`name` must have 1 to 200 characters once it is percent-encoded"
         );
-        let bytes = match (&self.prompt, &self.prompt_repeat) {
-            (Some(prompt), None) => prompt.len(),
-            (None, Some(Repeat { text, separator, count, suffix })) => {
-                ensure!(
-                    *count > 0 && !text.is_empty(),
-                    "`prompt_repeat` is empty; give it a `text` and a `count`"
-                );
-                (text.len() + separator.len()).saturating_mul(*count).saturating_add(suffix.len())
-            }
-            _ => bail!("give exactly one of `prompt` and `prompt_repeat`"),
-        };
-        ensure!(bytes > 0, "`prompt` is empty; give it some text");
-        ensure!(
-            bytes <= MAX_PROMPT_BYTES,
-            "the prompt is over the limit of {}; shorten `prompt` or lower `prompt_repeat.count`",
-            tpgate_base::text::bytes(MAX_PROMPT_BYTES)
-        );
+        self.validate_prompt()?;
         let check_range = |key: &str, value: Option<f32>, low: f32, high: f32| {
             ensure!(
                 value.is_none_or(|value| (low..=high).contains(&value)),
@@ -156,15 +141,6 @@ impl Case {
         Ok(())
     }
 
-    pub fn text(&self) -> String {
-        match &self.prompt_repeat {
-            Some(repeat) => {
-                vec![repeat.text.as_str(); repeat.count].join(&repeat.separator) + &repeat.suffix
-            }
-            None => self.prompt.clone().unwrap_or_default(),
-        }
-    }
-
     pub fn new_tokens(&self, task: Task) -> usize {
         if task == Task::Embedding { 0 } else { self.max_new_tokens.unwrap_or(20) }
     }
@@ -187,7 +163,10 @@ impl Case {
     pub fn oracle(&self) -> Oracle {
         Oracle {
             prompt_tokens: self.expected_prompt_tokens,
-            prompt_token_ids: self.expected_prompt_token_ids.clone(),
+            prompt_token_ids: self
+                .expected_prompt_token_ids
+                .clone()
+                .or(self.prompt_token_ids.clone()),
             continuation_token_ids: self.expected_continuation_token_ids.clone(),
             continuation_text: self.expected_continuation_text.clone(),
             answers: self.expected_answers.clone(),
@@ -196,8 +175,11 @@ impl Case {
             kv_cache_rows: self.expected_kv_cache_rows,
             thresholds: self.thresholds,
             golden: self.golden.clone(),
-            no_thinking: self.enable_thinking == Some(false),
+            no_thinking: self.enable_thinking == Some(false) && !self.trtmc.may_think,
             only_start: false,
+            bare_prompt_tokens: self.trtmc.bare_prompt_tokens,
+            min_bare_prompt_tokens: self.trtmc.min_bare_prompt_tokens,
+            new_tokens: self.trtmc.exact_length.then(|| self.new_tokens(Task::TextGeneration)),
         }
     }
 }

@@ -54,7 +54,8 @@ fn name_of(file: &Path) -> String {
 }
 
 /// The cases of every manifest that can use `folder`, whether or not it is in this run. Only their
-/// names are read, so that a manifest with a mistake in it still accounts for its files.
+/// names are read, so that a manifest with a mistake in it still accounts for its files. In one that
+/// is not even JSON, every string counts as a name.
 fn cases_that_can_use(folder: &Path) -> Vec<String> {
     let beside =
         entries(folder.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new(".")));
@@ -68,7 +69,13 @@ fn cases_that_can_use(folder: &Path) -> Vec<String> {
         let cases = manifest["testcases"].as_array().into_iter().flatten();
         cases.filter_map(|case| Some(case["name"].as_str()?.to_owned())).collect()
     };
-    candidates.filter_map(|path| files::read_json(&path).ok()).flat_map(names_in).collect()
+    let names = |text: String| match files::parse_json(&text) {
+        Ok(manifest) => names_in(manifest),
+        Err(_) => text.split(['"', '\'']).map(str::to_owned).collect(),
+    };
+    let texts = candidates.filter_map(|path| files::read_bytes(&path, files::MAX_TEXT_BYTES).ok());
+    let decode = |bytes: Vec<u8>| files::detect_encoding(&bytes).decode(&bytes).0.into_owned();
+    texts.map(decode).flat_map(names).collect()
 }
 
 /// The files in a folder that look like a case's. A backup such as `a.json.bak` counts only if

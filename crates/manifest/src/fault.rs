@@ -115,7 +115,8 @@ impl FromStr for Fault {
         let Ok(kind) = Kind::from_str(name.trim(), true) else {
             let known: Vec<String> = Kind::value_variants().iter().map(Kind::to_string).collect();
             let nearest = text::nearest(name, known.iter().map(String::as_str));
-            bail!("no such fault; did you mean `{nearest}`? The kinds are: {}", known.join(", "));
+            let guess = nearest.map_or(".".to_owned(), |kind| format!("; did you mean `{kind}`?"));
+            bail!("no such fault{guess} The kinds are: {}", known.join(", "));
         };
         let (layer, op, chunk, token, by) = (None, None, None, None, None);
         let mut fault =
@@ -153,7 +154,7 @@ impl FromStr for Fault {
                             .context("`by` must be a number")?,
                     )
                 }
-                _ => bail!("unknown key `{key}`; did you mean `{}`?", text::nearest(key, KEYS)),
+                _ => bail!("unknown key `{key}`; {}", text::suggest(key, KEYS)),
             }
         }
         ensure!(

@@ -7,22 +7,23 @@ mod family_notes;
 pub mod fault;
 mod find;
 pub mod options;
+mod prompt;
+mod select;
 #[cfg(test)]
 mod tests;
 mod thresholds;
+mod trtmc;
 mod weakness;
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 pub use case::{Case, Tier};
 use case_files::CaseFile;
 pub use family_notes::FamilyNotes;
 pub use find::{find, find_notes};
 use schemars::JsonSchema;
+pub use select::{load_all, load_each, select};
 use serde::Deserialize;
 use serde_json::Value;
 use tpgate_base::files;
@@ -69,11 +70,20 @@ pub struct Manifest {
     /// The keys that were given but have no effect in tpgate.
     #[serde(skip)]
     pub ignored: Vec<String>,
+    /// Why the file could not be read, if this only stands in for it; see [`load_each`].
+    #[serde(skip)]
+    pub unreadable: Option<String>,
 }
 
 impl Manifest {
     pub fn parse(text: &str) -> Result<Self> {
-        let mut manifest: Self = files::parse_unambiguous_json(text)?;
+        let written: Value = files::parse_unambiguous_json(text)?;
+        let mut json = written.clone();
+        let trtmc::Translation { cases, ignored } = trtmc::translate(&mut json)?;
+        // An error in the text itself can be given with its line and column.
+        let mut manifest: Self =
+            if json == written { files::parse_json(text)? } else { files::from_value(&json)? };
+        manifest.testcases.iter_mut().zip(cases).for_each(|(case, trtmc)| case.trtmc = trtmc);
         manifest.validate()?;
         let other_engine_keys = [
             ("bundle", &manifest.bundle),
@@ -85,11 +95,13 @@ impl Manifest {
             .iter()
             .filter(|(_, value)| value.is_some())
             .map(|(key, _)| key.to_string())
+            .chain(ignored)
             .collect();
         Ok(manifest)
     }
 
     pub fn from_case(case: Case) -> Result<Self> {
+        ensure!(!case.text().is_empty(), "`prompt` is empty; give it some text");
         let manifest = Self { name: case.name.clone(), testcases: vec![case], ..Self::default() };
         manifest.validate().map(|()| manifest)
     }
@@ -155,6 +167,11 @@ impl Manifest {
         Self { name: self.name, testcases, ..Self::default() }
     }
 
+    /// The most tokens in one of a case's prefill launches.
+    pub fn chunk(&self, case: &Case) -> usize {
+        self.prefill_chunk.or(case.trtmc.prefill_chunk).unwrap_or(DEFAULT_CHUNK)
+    }
+
     pub fn label(&self) -> String {
         self.path.as_ref().map_or_else(|| self.name.clone(), |path| path.display().to_string())
     }
@@ -174,48 +191,4 @@ impl Manifest {
         let asked = asked.as_str().map_or_else(|| asked.to_string(), str::to_lowercase);
         (!matches!(asked.as_str(), "" | "none" | "false")).then_some(asked)
     }
-}
-
-/// Reads the manifests that `paths` name or contain. It refuses a golden or a threshold file beside
-/// them that belongs to no case.
-pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Manifest>> {
-    let manifests: Vec<Manifest> =
-        find(paths)?.iter().map(|path| Manifest::load(path)).collect::<Result<_>>()?;
-    case_files::refuse_unused(&manifests)?;
-    Ok(manifests)
-}
-
-/// Keeps the cases that `names` and `tier` select, and drops any manifest that has no case left.
-pub fn select(
-    mut manifests: Vec<Manifest>,
-    names: &[String],
-    tier: Option<Tier>,
-) -> Result<Vec<Manifest>> {
-    let known =
-        || manifests.iter().flat_map(|manifest| &manifest.testcases).map(|case| case.name.as_str());
-    if let Some(name) = names.iter().find(|name| !known().any(|case| case == *name)) {
-        bail!(
-            "--case {name:?} selects nothing; did you mean {:?}?",
-            tpgate_base::text::nearest(name, known())
-        );
-    }
-    let mut manifest_of_case = BTreeMap::new();
-    for manifest in &mut manifests {
-        manifest.testcases.retain(|case| {
-            (names.is_empty() || names.contains(&case.name))
-                && (case.premerge || tier != Some(Tier::Premerge))
-        });
-        for case in &manifest.testcases {
-            if let Some(first) = manifest_of_case.insert(case.name.clone(), manifest.label()) {
-                bail!(
-                    "{}: case `name` {:?} is also used in {first}; rename one",
-                    manifest.label(),
-                    case.name
-                );
-            }
-        }
-    }
-    manifests.retain(|manifest| !manifest.testcases.is_empty());
-    ensure!(!manifests.is_empty(), "--tier premerge selects no case; set `premerge` on one");
-    Ok(manifests)
 }

@@ -31,7 +31,7 @@ pub fn read(path: &Path, case: &Case, task: Task, ignored: &mut Vec<String>) -> 
             _ => true,
         };
         ignored.extend(has_no_use.then(|| format!("threshold_overrides.{key}")));
-        let nearest = tpgate_base::text::nearest(&key, [NED, COSINE]);
+        let is_near = |known: &&str| strsim::damerau_levenshtein(&key.to_lowercase(), known) <= 2;
         match (key.as_str(), value.as_f64()) {
             (NED, Some(ned)) if (0.0..1.0).contains(&ned) => thresholds.ned = ned,
             (COSINE, Some(cosine)) if cosine > 0.0 && cosine <= 1.0 => {
@@ -40,7 +40,7 @@ pub fn read(path: &Path, case: &Case, task: Task, ignored: &mut Vec<String>) -> 
             (NED | COSINE, _) => bail!(
                 "{file}: `{key}` is {value}; give a number between 0 and 1 that a run could miss"
             ),
-            _ if strsim::damerau_levenshtein(&key.to_lowercase(), nearest) <= 2 => {
+            _ if let Some(nearest) = [NED, COSINE].into_iter().find(is_near) => {
                 bail!("{file}: unknown key `{key}`; did you mean `{nearest}`?")
             }
             _ => {}

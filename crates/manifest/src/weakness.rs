@@ -2,7 +2,7 @@
 
 use tpgate_evidence::Task;
 
-use super::{Case, DEFAULT_CHUNK, Manifest};
+use super::{Case, Manifest};
 
 /// Whether the full chunks after the first are identical, and there are at least two of them.
 /// Feeding one chunk again in place of the next would then go unnoticed. The first chunk is left
@@ -13,7 +13,7 @@ fn chunks_alike<T: PartialEq>(tokens: &[T], chunk: usize) -> bool {
 }
 
 pub fn weaknesses(manifest: &Manifest, case: &Case) -> Vec<&'static str> {
-    let (oracle, chunk) = (case.oracle(), manifest.prefill_chunk.unwrap_or(DEFAULT_CHUNK));
+    let (oracle, chunk) = (case.oracle(), manifest.chunk(case));
     let alike = match oracle.prompts().next() {
         Some((_, tokens)) => chunks_alike(tokens, chunk),
         // Without a tokenizer, words and punctuation stand in for tokens.

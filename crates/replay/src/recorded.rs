@@ -52,8 +52,8 @@ impl RecordedRun {
             .with_context(|| format!("{}: the run has no case to replay", path.display()))?;
         ensure!(
             names().any(|known| known == name),
-            "--case {name:?} is not in the run; did you mean {:?}?",
-            text::nearest(name, names())
+            "--case {name:?} is not in the run; {}",
+            text::suggest(name, names())
         );
 
         // A rank that died may not have recorded the case, and any other rank's record will do.

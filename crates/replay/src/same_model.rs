@@ -25,13 +25,12 @@ pub enum Match {
 const ADVICE: &str = "pass the run's checkpoint with --model";
 
 fn check_config(recorded: &RecordedRun, checkpoint: &Checkpoint) -> Result<()> {
-    let (here, then) = (checkpoint.config.fields()?, &recorded.model.setup.config);
-    if let Some(key) = then.keys().chain(here.keys()).find(|key| here.get(*key) != then.get(*key)) {
-        let [here, then] = [&here, then].map(|config| config.get(key).map_or("absent", |it| it));
+    let (mut here, then) = (checkpoint.config.fields()?, &recorded.model.setup.config);
+    // An older run has fewer fields.
+    here.retain(|key, _| then.contains_key(key));
+    if let Some(difference) = tpgate_evidence::config_differences(&here, then).first() {
         let file = checkpoint.source.label("config.json");
-        bail!(
-            "{file}: not the config that the rank ran: `{key}` is {here} and not {then}; {ADVICE}"
-        );
+        bail!("{file}: not the config that the rank ran: {difference}; {ADVICE}");
     }
     Ok(())
 }

@@ -105,8 +105,10 @@ impl<'a> Job<'a> {
         log::info!("started host={:?} device={}", hello.host, hello.device);
         sink.record(Event::Hello(hello.clone()));
 
+        // All ranks go by rank 0's clock, since a chat template may print the date.
+        let now = peers.all_gather("time", &tpgate_checkpoint::now().to_string())?[0].parse()?;
         let mut prepared =
-            peers.run_collectively(|| suite::prepare(manifests, options, world), |_| ())?;
+            peers.run_collectively(|| suite::prepare(manifests, options, world, now), |_| ())?;
         exchange_refusals(peers, &mut prepared)?;
         let agenda = Agenda {
             cases: std::mem::take(&mut prepared.planned),

@@ -19,6 +19,7 @@ mod generate;
 pub mod job;
 mod prompt;
 pub mod suite;
+pub mod tokenize;
 
 use std::{
     env,

@@ -3,66 +3,90 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail, ensure};
-use tpgate_base::{ids::TokenId, text};
-use tpgate_checkpoint::{Chat, Checkpoint, Tokenizer};
+use anyhow::{Context, Result, bail, ensure};
+use tpgate_base::{ids::TokenId, refusal::RefusalKind::Unsupported, text};
+use tpgate_checkpoint::{Checkpoint, DateTime, Tokenizer};
 use tpgate_evidence::{CaseRecord, Oracle, Settings, Task, golden::Golden};
-use tpgate_manifest::{Case, DEFAULT_CHUNK, Manifest, options::Options};
+use tpgate_manifest::{Case, Manifest, options::Options};
 
+use crate::tokenize::Tokenizing;
+
+/// The most rows that a case's KV cache may have, and what sets that limit.
+fn cache_limit(
+    manifest: &Manifest,
+    case: &Case,
+    checkpoint: &Checkpoint,
+) -> Result<(usize, &'static str)> {
+    let config = &checkpoint.config;
+    let own = match manifest.max_sequence_length {
+        Some(rows) => (rows, "`max_sequence_length`"),
+        None => (config.context_length(), "the model's `max_position_embeddings`"),
+    };
+    let Some(bytes) = case.trtmc.kv_cache_bytes else { return Ok(own) };
+    let precision = manifest.precision.map_or_else(|| checkpoint.precision(), Ok)?;
+    Ok(own.min((bytes / config.kv_row_bytes(precision).max(1), "`kv_cache_size`")))
+}
+
+/// `now` is the time that a chat template prints, unless the case's oracles are of another day.
 pub fn record(
     manifest: &Manifest,
     case: &Case,
     options: &Options,
     checkpoint: &Checkpoint,
-    tokenizer: &Tokenizer,
+    (tokenizer, now): (&Tokenizer, DateTime),
     notes: &mut Vec<String>,
 ) -> Result<CaseRecord> {
+    let (config, case_new_tokens) = (&checkpoint.config, case.new_tokens(manifest.task));
+    let new = options.max_new_tokens.filter(|_| manifest.task != Task::Embedding);
+    let new = new.unwrap_or(case_new_tokens);
+    let (rows, limit) = cache_limit(manifest, case, checkpoint)?;
     // The built-in cases can run on any model, including one that has no chat template.
     let is_builtin = manifest.path.is_none() && options.prompt.is_none();
-    let (text, add_special_tokens) =
-        match case.use_chat_template && (tokenizer.can_chat() || !is_builtin) {
-            true => (tokenizer.chat(&Chat::user(&case.text(), case.enable_thinking))?, false),
-            false => (case.text(), true),
+    let plain = Case { use_chat_template: Some(false), ..case.clone() };
+    let case = if is_builtin && !tokenizer.can_chat() { &plain } else { case };
+    let tokenizing = Tokenizing { tokenizer, source: &checkpoint.source, now };
+    let prompt = tokenizing.prompt(case, rows)?.with_context(|| {
+        format!("the prompt is too long: its tokens do not fit in {rows} cache rows ({limit}); shorten it")
+    })?;
+    let (count, fed) = (prompt.len(), prompt.len() + new.saturating_sub(1));
+    ensure!(
+        fed <= rows,
+        "the prompt is too long: {count} tokens and {new} new ones do not fit in {rows} cache rows \
+         ({limit}); shorten it or lower `max_new_tokens`"
+    );
+    if let Some((most, key)) = config.context_limit.filter(|&(most, _)| fed > most) {
+        bail!(Unsupported.because(format!(
+            "{count} tokens and {new} new ones reach beyond position {most}, where the config's {key} \
+             takes effect, which is not implemented; shorten the prompt"
+        )));
+    }
+    if let Some(id) = prompt.iter().find(|id| id.index() >= config.vocab_size) {
+        let (source, advice) = match case.prompt_token_ids {
+            Some(_) => ("`prompt_token_ids`".to_owned(), "they are"),
+            None => (checkpoint.source.label("tokenizer.json"), "it is"),
         };
-    let (config, case_new_tokens) = (&checkpoint.config, case.new_tokens(manifest.task));
+        bail!(
+            "{source} gives id {id}, and `vocab_size` is {}; check that {advice} this checkpoint's",
+            config.vocab_size
+        );
+    }
+    // The cache gets the rows that rope scaling adds only if the case needs them.
+    let usual = manifest.max_sequence_length.unwrap_or(config.max_position_embeddings);
     let settings = Settings {
         task: manifest.task,
-        chunk: options.chunk.or(manifest.prefill_chunk).unwrap_or(DEFAULT_CHUNK),
-        kv_rows: manifest.max_sequence_length.unwrap_or(config.max_position_embeddings),
-        max_new_tokens: options
-            .max_new_tokens
-            .filter(|_| manifest.task != Task::Embedding)
-            .unwrap_or(case_new_tokens),
+        chunk: options.chunk.unwrap_or(manifest.chunk(case)),
+        kv_rows: if fed <= usual { rows.min(usual) } else { rows },
+        max_new_tokens: new,
         sampling: case.sampling(),
         repetition_penalty: case.repetition_penalty.unwrap_or(1.0),
         seed: case.seed.unwrap_or(0),
         runs: case.determinism_reruns + 1,
         eos: checkpoint.eos.clone(),
     };
-    let (new, rows) = (settings.max_new_tokens, settings.kv_rows);
-    let limit = if manifest.max_sequence_length.is_some() {
-        "`max_sequence_length`"
-    } else {
-        "the model's `max_position_embeddings`"
-    };
-    let Some(prompt) = tokenizer.encode_within(&text, add_special_tokens, rows)? else {
-        bail!(
-            "the prompt is too long: its tokens do not fit in {rows} cache rows ({limit}); shorten it"
-        );
-    };
-    ensure!(!prompt.is_empty(), "the prompt is empty once it is tokenised; give it some text");
-    let count = prompt.len();
-    ensure!(
-        count + new.saturating_sub(1) <= rows,
-        "the prompt is too long: {count} tokens and {new} new ones do not fit in {rows} cache rows \
-         ({limit}); shorten it or lower `max_new_tokens`"
-    );
-    if let Some(id) = prompt.iter().find(|id| id.index() >= config.vocab_size) {
-        let file = checkpoint.source.label("tokenizer.json");
-        bail!(
-            "{file} gives id {id}, and `vocab_size` is {}; check that it is this checkpoint's",
-            config.vocab_size
-        );
+    if case.trtmc.needs_golden && case.golden.is_none() {
+        let what = "`require_answer_and_distance` needs a golden to measure the distance from";
+        ensure!(options.tier.is_none(), "{what}, which --tier must check; make one");
+        notes.push(format!("{}: {what}, so that is unchecked", case.name));
     }
     let mut oracle = case.oracle();
     let dropped = fit_oracles(&mut oracle, new, case_new_tokens);
@@ -97,12 +121,14 @@ pub fn record(
         pieces,
         make_golden,
         golden_config_differences,
+        bare_prompt_tokens: tokenizing.bare_count(case)?,
     })
 }
 
 /// Adapts the oracles to a run of `new` tokens, where the case asks for `asked`. Returns whether the
 /// expected text had to be dropped.
 fn fit_oracles(oracle: &mut Oracle, new: usize, asked: usize) -> bool {
+    oracle.new_tokens = oracle.new_tokens.map(|count| count.min(new)).filter(|_| new <= asked);
     if new >= asked {
         let ended_early =
             oracle.continuation_token_ids.as_ref().is_some_and(|ids| ids.len() < asked);

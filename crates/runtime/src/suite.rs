@@ -4,8 +4,11 @@
 use std::{cell::RefCell, path::PathBuf, rc::Rc};
 
 use anyhow::{Context, Result, bail, ensure};
-use tpgate_base::refusal::{Refusal, RefusalKind::Unsupported};
-use tpgate_checkpoint::{Checkpoint, Source, Tokenizer, family, plan::Plan};
+use tpgate_base::refusal::{
+    Refusal,
+    RefusalKind::{BadInput, Unsupported},
+};
+use tpgate_checkpoint::{Checkpoint, DateTime, Source, Tokenizer, family, plan::Plan};
 use tpgate_evidence::{CaseRecord, PlannedCase, Task};
 use tpgate_manifest::{Case, FamilyNotes, Manifest, options::Options};
 use tpgate_numerics::precision::Numerics;
@@ -34,7 +37,7 @@ impl TokenizerCache {
         let cached =
             self.0.take().filter(|(cached, _)| *cached == key).map(|(_, tokenizer)| tokenizer);
         let tokenizer =
-            cached.map_or_else(|| Tokenizer::open(&checkpoint.source).map(Rc::new), Ok)?;
+            cached.map_or_else(|| Tokenizer::open_or_empty(&checkpoint.source).map(Rc::new), Ok)?;
         self.0.replace(Some((key, tokenizer.clone())));
         Ok(tokenizer)
     }
@@ -58,35 +61,41 @@ fn manifests(paths: &[PathBuf], options: &Options) -> Result<Vec<Manifest>> {
                 name,
                 prompt,
                 premerge: true,
-                use_chat_template: options.chat,
+                use_chat_template: Some(options.chat),
                 ..Case::default()
             };
             vec![Manifest::from_case(case).context("--prompt")?]
         }
-        None if !paths.is_empty() => tpgate_manifest::load_all(paths)?,
+        None if !paths.is_empty() => tpgate_manifest::load_each(paths)?,
         None if options.model.is_some() => vec![builtin::manifest()?.for_any_model()],
         None => vec![builtin::manifest()?],
     };
     tpgate_manifest::select(all, &options.case, options.tier)
 }
 
-/// Opens every manifest. If a model cannot be run, its cases are marked `not_run` and the others go
-/// on. A mistake in a manifest refuses the whole run.
-pub fn prepare(paths: &[PathBuf], options: &Options, world: usize) -> Result<Prepared> {
+/// Opens every manifest. If one cannot be run, its cases are marked `not_run` and the others go on.
+/// `now` is the time that chat templates print.
+pub fn prepare(
+    paths: &[PathBuf],
+    options: &Options,
+    world: usize,
+    now: DateTime,
+) -> Result<Prepared> {
     let mut prepared = Prepared::default();
     for (index, manifest) in manifests(paths, options)?.iter().enumerate() {
-        let path_prefix = || {
-            manifest.path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default()
+        let prefix =
+            manifest.path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default();
+        let opened = match &manifest.unreadable {
+            Some(why) => Err(BadInput.because(why)),
+            None => Suite::open(index, manifest, options, world, &prepared.tokenizers)
+                .and_then(|suite| suite.with_cases(manifest, options, &prepared.tokenizers, now))
+                .map_err(|error| Refusal::of(&error).prefixed(&prefix)),
         };
-        let mut cannot_run = None;
-        match Suite::open(index, manifest, options, world, &prepared.tokenizers) {
-            Ok(mut suite) => {
-                let added = suite.add_cases(manifest, options, &prepared.tokenizers);
-                added.map_err(|error| Refusal::of(&error).prefixed(&path_prefix()))?;
-                prepared.suites.push(suite);
-            }
-            Err(error) => cannot_run = Some(Refusal::of(&error).prefixed(&path_prefix())),
+        if let (Ok(suite), Some(fault)) = (&opened, &options.inject) {
+            crate::fault::site_of(fault, &suite.checkpoint.config)
+                .with_context(|| format!("{prefix}--inject"))?;
         }
+        let cannot_run = opened.map(|suite| prepared.suites.push(suite)).err();
         prepared.refusals.extend(manifest.testcases.iter().map(|_| cannot_run.clone()));
         let family =
             manifest.path.as_deref().map(FamilyNotes::beside).transpose()?.unwrap_or_default();
@@ -133,15 +142,22 @@ impl Suite {
             "`hf_id` is missing; add it, or pass --model"
         );
         let revision = manifest.hf_revision.as_deref().filter(|_| model == manifest.model());
+        let quantized = manifest.quantized();
+        let refuse_unless = |can_run: bool| match &quantized {
+            Some(asked) if !can_run => Err(Unsupported.because(format!(
+                "`quantization` {asked} asks for another engine's own calibration, which tpgate \
+                 cannot repeat; use a checkpoint that is stored as block-scaled FP8"
+            ))),
+            _ => Ok(()),
+        };
+        // Weights that cannot be used are not downloaded.
+        refuse_unless(quantized.as_deref() == Some("fp8"))?;
         let checkpoint = open_checkpoint(model.as_deref(), revision, manifest.task)?;
-        if let Some(asked) = manifest.quantized() {
-            ensure!(
-                asked == "fp8" && checkpoint.config.weight_block_size.is_some(),
-                Unsupported.because(format!("`quantization` {asked} asks for another engine's own calibration, which tpgate \
-                 cannot repeat; use a checkpoint that is stored as block-scaled FP8"))
-            );
+        refuse_unless(checkpoint.config.weight_block_size.is_some())?;
+        let tokenizer = tokenizers.get(&checkpoint)?;
+        if manifest.testcases.iter().any(|case| case.prompt_token_ids.is_none()) {
+            tokenizer.ensure_present()?;
         }
-        tokenizers.get(&checkpoint)?;
         let precision =
             options.precision.or(manifest.precision).map_or_else(|| checkpoint.precision(), Ok)?;
         let model = match &checkpoint.source {
@@ -159,12 +175,13 @@ impl Suite {
         })
     }
 
-    fn add_cases(
-        &mut self,
+    fn with_cases(
+        mut self,
         manifest: &Manifest,
         options: &Options,
         tokenizers: &TokenizerCache,
-    ) -> Result<()> {
+        now: DateTime,
+    ) -> Result<Self> {
         let config = &self.checkpoint.config;
         if let Some(asked) = manifest
             .family
@@ -176,9 +193,6 @@ impl Suite {
                 "`family` is {asked:?} but family {} claims {file}; correct `family` or the model",
                 config.family
             );
-        }
-        if let Some(fault) = &options.inject {
-            crate::fault::site_of(fault, config).context("--inject")?;
         }
         for (keys, what) in [
             (&manifest.ignored, manifest.label()),
@@ -192,17 +206,18 @@ impl Suite {
         }
         let tokenizer = tokenizers.get(&self.checkpoint)?;
         self.notes.extend(self.checkpoint.source.unconfirmed_files());
+        self.notes.extend(tokenizer.note.clone());
         for case in &manifest.testcases {
             let record = prompt::record(
                 manifest,
                 case,
                 options,
                 &self.checkpoint,
-                &tokenizer,
+                (&tokenizer, now),
                 &mut self.notes,
             );
             self.cases.push(record.with_context(|| format!("case {:?}", case.name))?);
         }
-        Ok(())
+        Ok(self)
     }
 }

@@ -40,6 +40,11 @@ use super::{
 
 #[derive(clap::Args)]
 #[command(mut_arg("out", |flag| flag.help("The folder that holds every night [default: nights]")))]
+#[command(mut_arg("manifests", |flag| flag.help("Manifests, or folders of them; at least one")))]
+#[command(mut_arg("backend", |flag| flag.help("What to compute on; cpu or cuda must be named").hide_default_value(true)))]
+#[command(mut_arg("tier", |flag| flag.help("The tier to run; a case without a golden or expected prompt fails [default: nightly]")))]
+#[command(mut_arg("world", |flag| flag.hide(true)), mut_arg("prompt", |flag| flag.hide(true)))]
+#[command(mut_arg("chat", |flag| flag.hide(true)))]
 pub struct Args {
     /// World sizes for manifests that ask for none [default: the hostfile's slots]
     #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', value_parser = count(tpgate_base::ids::MAX_RANKS))]
@@ -78,6 +83,10 @@ fn entries(args: &Args, manifest: &Manifest, hosts: &Hosts) -> Result<Vec<Entry>
     let (path, options) = (manifest.path.clone().unwrap_or_default(), &args.cases.options);
     let mut worlds =
         manifest.tensor_parallel_size.map_or_else(|| args.worlds.clone(), |own| vec![own]);
+    // The one job of an unreadable manifest records why it cannot run.
+    if manifest.unreadable.is_some() {
+        worlds = vec![1];
+    }
     worlds.extend(hosts.slots().filter(|_| worlds.is_empty()));
     ensure!(
         !worlds.is_empty(),
@@ -118,7 +127,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let tier = options.tier.unwrap_or(Tier::Nightly);
     flags.push(format!("--tier={tier}"));
     let manifests = tpgate_manifest::select(
-        tpgate_manifest::load_all(&args.cases.manifests)?,
+        tpgate_manifest::load_each(&args.cases.manifests)?,
         &options.case,
         Some(tier),
     )?;

@@ -17,7 +17,11 @@ fn config_with(keys: &Value) -> Result<Config> {
 fn an_option_that_changes_the_maths_is_refused_by_name() {
     for (keys, word) in [
         (json!({"hidden_act": "gelu"}), "hidden_act"),
-        (json!({"use_sliding_window": true, "sliding_window": 8}), "sliding"),
+        (
+            json!({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1}),
+            "sliding",
+        ),
+        (json!({"model_type": "mistral"}), "`sliding_window` is 4096"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"rope_scaling": {"rope_type": "linear", "factor": 2, "alpha": 3}}), "alpha"),

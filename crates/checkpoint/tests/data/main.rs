@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::{Chat, Checkpoint, Source, Tokenizer};
@@ -70,6 +70,8 @@ impl Model {
 fn open(folder: &Path) -> Result<(Checkpoint, Vec<TokenId>)> {
     let checkpoint = Checkpoint::open(Source::locate(folder.to_str().unwrap(), None)?, true)?;
     let tokenizer = Tokenizer::open(&checkpoint.source)?;
-    let prompt = tokenizer.encode(&tokenizer.chat(&Chat::user("Größe\n東京", None))?, false)?;
+    let messages = vec![json!({"role": "user", "content": "Größe\n東京"})];
+    let text = tokenizer.chat(&checkpoint.source, &Chat { messages, ..Chat::default() })?;
+    let prompt = tokenizer.encode(&text, false)?;
     Ok((checkpoint, prompt))
 }

@@ -18,7 +18,7 @@ use run_case::RunCase;
 use tensors::SiteComparison;
 use tpgate_base::{
     ids::Site,
-    text::{nearest, printable, ranks},
+    text::{printable, ranks, suggest},
 };
 use tpgate_evidence::{Check, Finding, FindingKind, Real, trace_journal::Sequence};
 use tpgate_numerics::precision::Precision;
@@ -88,8 +88,11 @@ fn cases(
             .flatten()
             .chain(unpaired.iter().map(|entry| &entry.1))
             .map(|case| case.name.as_str());
-        let near = nearest(name, known);
-        ensure!(near == name, "--case {name:?} selects nothing; did you mean {near:?}?");
+        ensure!(
+            known.clone().any(|case| case == name),
+            "--case {name:?} selects nothing; {}",
+            suggest(name, known)
+        );
         pairs.retain(|pair| pair.iter().any(|case| case.name == name));
         unpaired.retain(|(_, case)| case.name == name && pairs.is_empty());
     }

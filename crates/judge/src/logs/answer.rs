@@ -35,7 +35,11 @@ pub fn ids_to_decode(log: &Log, oracle: &Oracle) -> impl Iterator<Item = Vec<Tok
 }
 
 pub fn has_oracle(oracle: &Oracle) -> bool {
-    wants_text(oracle) || oracle.continuation_token_ids.is_some() || golden(oracle).is_some()
+    wants_text(oracle) || wants_ids(oracle) || golden(oracle).is_some()
+}
+
+fn wants_ids(oracle: &Oracle) -> bool {
+    oracle.continuation_token_ids.is_some() || oracle.new_tokens.is_some()
 }
 
 fn wants_text(oracle: &Oracle) -> bool {
@@ -54,7 +58,7 @@ pub fn compare(
     let (oracle, limit) = (&expected.oracle, generation.max_new_tokens);
     let (ids, text) = (answer.token_ids.as_deref(), answer.text.as_deref());
     match ids {
-        None if oracle.continuation_token_ids.is_some() => Err("it has no `token_ids`".to_owned()),
+        None if wants_ids(oracle) => Err("it has no `token_ids`".to_owned()),
         Some(ids) if !(limit.min(1)..=limit).contains(&ids.len()) => {
             Err(format!("it has {} tokens, and `max_new_tokens` is {limit}", ids.len()))
         }

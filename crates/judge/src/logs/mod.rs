@@ -31,6 +31,10 @@ pub struct Expected {
     pub oracle: Oracle,
     /// The prompt as the checkpoint's tokenizer and template give it.
     pub prompt: Option<Vec<TokenId>>,
+    /// That tokenizer's count of the prompt without template or special tokens.
+    pub bare_prompt_tokens: Option<usize>,
+    /// The most receipts that a rank may have.
+    pub max_receipts: Option<usize>,
     /// The case's `max_sequence_length`, which the logged size of the KV cache must match.
     pub capacity: Option<usize>,
     pub generation: Option<Generation>,
@@ -149,7 +153,7 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
             Examined::by_rank("receipt", world, receipts.iter().filter_map(|report| report.rank));
         let found = roll_call::case(log, &receipts, world, &mut missing);
         case.check(Check::RollCall, CheckResult::ran(ranks, found));
-        prefill::prompt(&receipts, expected, &mut case);
+        prefill::prompt(log, &receipts, expected, &mut case);
         prefill::chunks(log, &receipts, expected, &mut case);
         for check in [Check::Weights, Check::Collective, Check::Parity] {
             skip(&mut case, check, "a log holds no tensors");

@@ -13,11 +13,14 @@ use tpgate_evidence::{Check, Finding, FindingKind};
 use tpgate_logs::log::{Log, Prefill};
 
 use super::{
-    Expected, Receipts, Reported, grouped_findings, minority_findings, reported_values, skip,
+    Expected, Receipts, Reported, grouped_findings, minority_findings, reported_values, skip, who,
 };
-use crate::verdict::{CaseBuilder, CheckResult, Examined};
+use crate::{
+    oracles,
+    verdict::{CaseBuilder, CheckResult, Examined},
+};
 
-pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) {
+pub fn prompt(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) {
     if receipts.is_empty() {
         return skip(case, Check::Prompt, "there is no receipt");
     }
@@ -50,9 +53,28 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) 
         );
     }
 
-    let (has_count, has_digests) =
-        (counts().next().is_some(), receipts.iter().all(|report| report.value.tpgate.is_some()));
-    if has_count || receipts.len() > 1 {
+    let listed: Vec<_> = reported_values(&log.prompt_ids, expected.world).collect();
+    if found.is_empty() {
+        found = wrong_ids(&listed, receipts[0].value.tokens, &known);
+    }
+    match (expected.bare_prompt_tokens, expected.oracle.counts_bare_prompt()) {
+        (None, true) => skip(case, Check::Prompt, "the bare prompt was not counted; pass --model"),
+        (count, _) => {
+            found.extend(oracles::bare_prompt_miss(&expected.oracle, count).map(|what| {
+                Finding::new(
+                    FindingKind::WrongPrompt,
+                    [],
+                    format!("the checkpoint's tokenizer {what}"),
+                )
+            }))
+        }
+    }
+
+    let lists_ids = |rank| listed.iter().any(|report| report.rank == rank);
+    let has_count = counts().next().is_some();
+    let has_digests =
+        receipts.iter().all(|report| report.value.tpgate.is_some() || lists_ids(report.rank));
+    if has_count || receipts.len() > 1 || !found.is_empty() {
         case.check(
             Check::Prompt,
             CheckResult::ran(Examined::records("receipt", receipts.len()), found),
@@ -79,13 +101,74 @@ pub fn prompt(receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) 
     }
 }
 
+/// Checks the ids that the engine lists against its receipts' count, the known ids and each other.
+fn wrong_ids(
+    listed: &[Reported<Vec<TokenId>>],
+    tokens: usize,
+    known: &[(&str, &[TokenId])],
+) -> Vec<Finding> {
+    let found = grouped_findings(FindingKind::WrongPrompt, listed, |ids| {
+        if ids.len() != tokens {
+            return Some(format!("listed {} prompt ids, and its receipt has {tokens}", ids.len()));
+        }
+        known.iter().find_map(|(source, known)| {
+            let at = ids.iter().zip(*known).position(|(fed, known)| fed != known)?;
+            Some(format!("fed id {} as token {at}, where {source} has {}", ids[at], known[at]))
+        })
+    });
+    if !found.is_empty() {
+        return found;
+    }
+    let digest = |ids: &Vec<TokenId>| Digest::of_tokens(ids);
+    minority_findings(FindingKind::WrongPrompt, listed, digest, |it| {
+        format!("ids with digest {it}")
+    })
+}
+
+/// Checks the count of launches for an engine whose receipts do not give it.
+fn separate_launches(
+    log: &Log,
+    receipts: &Receipts,
+    expected: &Expected,
+    case: &mut CaseBuilder,
+) -> Vec<Finding> {
+    skip(case, Check::Chunks, "the engine's prefill lines do not give the size of its chunks");
+    let Some(wanted) = expected.oracle.prefill_chunks else { return Vec::new() };
+    let launches: Vec<_> = reported_values(&log.launches, expected.world).collect();
+    let is_silent = |report: &&Reported<Prefill>| launches.iter().all(|it| it.rank != report.rank);
+    let silent: BTreeSet<_> = receipts.iter().filter(is_silent).map(|report| report.rank).collect();
+    let mut found = grouped_findings(FindingKind::WrongChunks, &launches, |&count| {
+        (count != wanted)
+            .then(|| format!("fed the prompt with launches={count}, not the expected {wanted}"))
+    });
+    if !silent.is_empty() {
+        let silent = Vec::from_iter(silent.into_iter().flatten());
+        let message =
+            format!("{} logged no count of launches, and {wanted} are expected", who(&silent));
+        found.push(Finding::new(FindingKind::WrongChunks, silent, message));
+    }
+    found
+}
+
+fn extra_receipts(receipts: &Receipts, most: usize) -> Option<Finding> {
+    let mut counts = BTreeMap::<Option<Rank>, usize>::new();
+    receipts.iter().for_each(|it| *counts.entry(it.rank).or_default() += it.occurrences.count);
+    counts.retain(|_, count| *count > most);
+    let (count, ranks) = (counts.values().max()?, Vec::from_iter(counts.keys().flatten().copied()));
+    let message = format!(
+        "{} has {count} receipts, and `expected_runtime_prefill_tokens` allows {most}",
+        who(&ranks)
+    );
+    Some(Finding::new(FindingKind::WrongChunks, ranks, message))
+}
+
 pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut CaseBuilder) {
     if receipts.is_empty() {
         return skip(case, Check::Chunks, "there is no receipt");
     }
     let oracle = &expected.oracle;
     let mut found = grouped_findings(FindingKind::WrongChunks, receipts, |prefill| {
-        let &Prefill { tokens, launches, max_chunk, .. } = prefill;
+        let (tokens, (launches, max_chunk)) = (prefill.tokens, prefill.chunks?);
         // One chunk has `max_chunk` tokens, and each of the others has from 1 to `max_chunk`.
         let possible = max_chunk.saturating_add(launches.saturating_sub(1))
             ..=max_chunk.saturating_mul(launches);
@@ -107,6 +190,11 @@ pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Ca
     {
         found.extend(chunking_mismatch(receipts));
     }
+    let has_chunks = receipts.iter().all(|report| report.value.chunks.is_some());
+    if !has_chunks {
+        found.extend(separate_launches(log, receipts, expected, case));
+    }
+    found.extend(expected.max_receipts.and_then(|most| extra_receipts(receipts, most)));
     let rows = cache_rows(log, receipts, expected.world);
     found.extend(wrong_cache_rows(&rows, receipts, expected));
     let reporting: BTreeSet<_> = rows.iter().map(|report| report.rank).collect();
@@ -121,18 +209,17 @@ pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Ca
             skip(case, Check::Chunks, &format!("{unlogged} to compare with `max_sequence_length`"));
         }
     }
-    let examined = Examined::records("receipt", receipts.len());
-    case.check(Check::Chunks, CheckResult::ran(examined, found));
+    if has_chunks || oracle.prefill_chunks.is_some() || !rows.is_empty() || !found.is_empty() {
+        let examined = Examined::records("receipt", receipts.len());
+        case.check(Check::Chunks, CheckResult::ran(examined, found));
+    }
 }
 
 /// Repeats may be chunked differently, but the ranks of one run may not.
 fn chunking_mismatch(receipts: &Receipts) -> Option<Finding> {
     let mut chunkings = BTreeMap::<Rank, BTreeSet<(usize, usize)>>::new();
     for report in receipts {
-        chunkings
-            .entry(report.rank?)
-            .or_default()
-            .insert((report.value.launches, report.value.max_chunk));
+        chunkings.entry(report.rank?).or_default().insert(report.value.chunks?);
     }
     let usual = Vote::weighted(chunkings.values().map(|chunking| (chunking, 1))).winner().copied();
     let odd: Vec<Rank> = chunkings
@@ -140,7 +227,7 @@ fn chunking_mismatch(receipts: &Receipts) -> Option<Finding> {
         .filter(|(_, chunking)| Some(*chunking) != usual)
         .map(|(rank, _)| *rank)
         .collect();
-    let chunking = |report: &&Reported<Prefill>| (report.value.launches, report.value.max_chunk);
+    let chunking = |report: &&Reported<Prefill>| report.value.chunks.unwrap_or_default();
     let mut odd_receipts = receipts.iter().filter(|report| report.rank == odd.first().copied());
     let report = odd_receipts
         .clone()

@@ -45,6 +45,8 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
         &log.devices.overflow,
         &log.cache_rows.overflow,
         &log.answers.overflow,
+        &log.launches.overflow,
+        &log.prompt_ids.overflow,
     ];
     found.extend(full.into_iter().flatten().next().map(|at| {
         Finding::new(

@@ -71,16 +71,17 @@ impl Page {
             if causes.iter().any(|finding| !finding.ranks.is_empty() && key(finding) == key(cause))
                 || index >= MAX_IN_FULL
             {
-                self.entry(Outcome::Fail, name, cause.cause());
+                self.entry(Outcome::Fail, name, &headline(cause));
                 continue;
             }
             causes.push(cause);
-            self.entry(Outcome::Fail, name, &cause.message);
+            self.entry(Outcome::Fail, name, &headline(cause));
+            cause.message.lines().skip(1).for_each(|line| self.detail(&printable(line)));
             group
                 .iter()
                 .skip(1)
                 .take(2)
-                .for_each(|next| self.detail(&format!("also: {}", printable(next.cause()))));
+                .for_each(|next| self.detail(&format!("also: {}", printable(&headline(next)))));
         }
         if let Some(more @ 1..) = groups.count().checked_sub(MAX_ENTRIES) {
             self.detail(&format!("and {more} more, in verdict.json"));
@@ -123,6 +124,11 @@ impl Page {
             self.lines.push(format!("ranks differ in {}: {}", printable(fact), parts.join("; ")));
         }
     }
+}
+
+/// A finding's first line, and the check that it comes from.
+fn headline(finding: &Finding) -> String {
+    format!("{} [{} check]", finding.cause(), finding.check)
 }
 
 fn summary(case: &CaseVerdict) -> String {

@@ -1,17 +1,18 @@
 //! The `prompt` check. Every rank must have the same prompt token ids, and they must be the
 //! expected ones.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use serde_json::{Value, json};
 use tpgate_base::{
     ids::{Rank, TokenId},
     text,
     vote::Vote,
 };
-use tpgate_evidence::{Finding, FindingKind, Settings};
+use tpgate_evidence::{Finding, FindingKind, Settings, config_differences};
 
 use super::case::CaseEvidence;
-use crate::verdict::CheckResult;
+use crate::{oracles, verdict::CheckResult};
 
 /// How many tokens are shown before and after a difference.
 const CONTEXT: usize = 8;
@@ -60,6 +61,14 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         findings
             .extend(finding.map(|finding| Finding { ranks: dissent.blamed.clone(), ..finding }));
     }
+    if findings.is_empty() {
+        let misses = evidence.case_logs.iter().filter_map(|(log, case_log)| {
+            Some((log.rank, oracles::bare_prompt_miss(oracle, case_log.record.bare_prompt_tokens)?))
+        });
+        for (what, ranks) in Vote::of(misses).groups {
+            findings.extend(evidence.blame(FindingKind::WrongPrompt, &ranks, &what));
+        }
+    }
     // The verdict blames the ranks of the first finding, so that finding names every rank with a
     // wrong prompt, even if they are wrong in different ways.
     let mut all: Vec<Rank> = findings.iter().flat_map(|finding| finding.ranks.clone()).collect();
@@ -101,10 +110,30 @@ fn settings_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
             "has other oracles or another golden for this case".to_owned()
         }
         (odd, usual) => {
-            format!("has other settings for this case\nit has {odd:?}\nthe rest have {usual:?}")
+            let differences = config_differences(&settings_by_key(odd), &settings_by_key(usual));
+            format!("has other settings for this case\n{}", differences.join("\n"))
         }
     };
     evidence.blame(FindingKind::SettingsDiffer, &dissent.blamed, &(what + dissent.tie_note()))
+}
+
+/// Each setting as text, under the key that a manifest or a config has for it.
+fn settings_by_key(settings: &Settings) -> BTreeMap<String, String> {
+    let Settings { task, kv_rows, max_new_tokens, repetition_penalty, seed, runs, eos, .. } =
+        settings;
+    let own = json!({
+        "task": task, "max_sequence_length": kv_rows, "max_new_tokens": max_new_tokens,
+        "repetition_penalty": repetition_penalty, "seed": seed, "eos_token_id": eos,
+        "determinism_reruns": runs.saturating_sub(1),
+    });
+    // These numbers are f32, and would show a tail of false digits as f64.
+    let shown = |value: &Value| match value.as_f64() {
+        Some(number) if value.is_f64() => (number as f32).to_string(),
+        _ => value.to_string(),
+    };
+    let blocks = [own, json!(settings.sampling)];
+    let pairs = blocks.iter().filter_map(Value::as_object).flatten();
+    pairs.map(|(key, value)| (key.clone(), shown(value))).collect()
 }
 
 fn difference(

@@ -9,7 +9,7 @@ use tpgate_base::{
     text::{self, printable},
     vote::Vote,
 };
-use tpgate_evidence::{Check, Finding, FindingKind, Setup, WeightsRecord};
+use tpgate_evidence::{Check, Finding, FindingKind, Setup, WeightsRecord, config_differences};
 
 use super::case::CaseEvidence;
 use crate::verdict::{CheckResult, Examined};
@@ -70,25 +70,18 @@ fn config_against_golden(evidence: &CaseEvidence) -> Option<Finding> {
 }
 
 fn setup_difference(odd: &Setup, usual: &Setup) -> String {
-    let shown = |setup: &Setup, key: &str| {
-        printable(&text::shorten(setup.config.get(key).map_or("absent", |value| value), 60))
+    let differences = config_differences(&odd.config, &usual.config);
+    if !differences.is_empty() {
+        let lines: Vec<String> = differences.iter().map(|line| printable(line)).collect();
+        return format!("read another config: {}", lines.join("\n"));
+    }
+    let shown = |setup: &Setup| {
+        let exact = if setup.numerics.exact { " with --exact" } else { "" };
+        format!("in {}{exact}", setup.numerics.precision)
     };
-    match odd
-        .config
-        .keys()
-        .chain(usual.config.keys())
-        .find(|key| odd.config.get(*key) != usual.config.get(*key))
-    {
-        Some(key) => format!(
-            "read another config: `{}` is {} and not {}",
-            printable(key),
-            shown(odd, key),
-            shown(usual, key)
-        ),
-        None => format!(
-            "was set up with {:?} and the rest with {:?}, or with another --reference",
-            odd.numerics, usual.numerics
-        ),
+    match odd.numerics == usual.numerics {
+        true => "was set up with another back end or --reference than the rest".to_owned(),
+        false => format!("runs {}, and the rest {}", shown(odd), shown(usual)),
     }
 }
 

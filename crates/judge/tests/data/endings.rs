@@ -53,7 +53,8 @@ fn a_failure_is_found_after_an_engines_prefix_and_inside_unfinished_json() {
         ["(Worker_TP2 pid=311) ", "[2026-12-26 03:00:01 TP2] ", "node07: [rank2]: ", "{\n"]
     {
         for line in ["ValueError: bad", "-bash: line 1: 311 Killed engine", "ERROR no reply"] {
-            after_good_log(&format!("{before}{line}\n")).blames(Runtime, &[]);
+            let ranks: &[usize] = if before.contains('2') { &[2] } else { &[] };
+            after_good_log(&format!("{before}{line}\n")).blames(Runtime, ranks);
         }
     }
 }

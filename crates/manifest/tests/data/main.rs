@@ -2,6 +2,7 @@
 
 mod accepted;
 mod refused;
+mod trtmc;
 mod unused;
 mod weak_cases;
 

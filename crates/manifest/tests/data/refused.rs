@@ -19,6 +19,12 @@ fn a_bad_key_of_a_manifest_is_refused_by_file_and_field() {
         (json!({"task": "speech"}), &["`task`", "embedding"]),
         (json!({"schema": 2}), &["`schema`", "upgrade"]),
         (json!({"prefill_chunk": 0}), &["`prefill_chunk`"]),
+        (
+            json!({"max_cache_length": 8, "max_sequence_length": 9}),
+            &["`max_cache_length`", "remove"],
+        ),
+        (json!({"task_strategy": "speech_to_text"}), &["`task_strategy`"]),
+        (json!({"max_cache_length": 8, "presicion": "fp16"}), &["presicion"]),
         (json!({"testcases": []}), &["`testcases`", "empty"]),
     ];
     for (top, words) in table {
@@ -34,7 +40,23 @@ fn a_bad_key_of_a_case_is_refused_by_file_and_field() {
         (json!({"top_p": 0}), &["`top_p`"]),
         (json!({"expected_answers": [" "]}), &["`expected_answers`", "checks nothing"]),
         (json!({"prompt_repeat": {"text": "a", "count": 2}}), &["exactly one"]),
-        (json!({"prompt": ""}), &["`prompt`", "empty"]),
+        (json!({"colour": 1}), &["unknown key", "use one of"]),
+        (json!({"messages": [{"role": "user"}]}), &["exactly one"]),
+        (json!({"prompt": null, "messages": []}), &["`messages`", "empty"]),
+        (json!({"prompt": null, "messages": ["Hi"]}), &["`messages[0]`", "`role`"]),
+        (json!({"prompt": null, "prompt_token_ids": []}), &["`prompt_token_ids`", "empty"]),
+        (json!({"prompt": null, "prompt_token_ids": [1], "tools": []}), &["fed as they are"]),
+        (json!({"tools": ["search"]}), &["`tools[0]`"]),
+        (
+            json!({"system_prompt": "x", "use_chat_template": false}),
+            &["`system_prompt`", "template"],
+        ),
+        (json!({"reference_family": "chat_other"}), &["`reference_family`", "sampling_top_p"]),
+        (json!({"contract_config": {"use_chat_templat": true}}), &["did you mean"]),
+        (json!({"metadata": {"expected": 1}}), &["`metadata.expected`"]),
+        (json!({"reference": "none"}), &["`expected_answers`"]),
+        (json!({"kv_cache_size": "lots"}), &["`kv_cache_size`", "bytes"]),
+        (json!({"trace_id": "x", "top_kk": 1}), &["did you mean `top_k`"]),
     ];
     for (case, words) in table {
         assert_refused(Folder::with(case, &json!({})).load(), &[&["case.json"], *words].concat());

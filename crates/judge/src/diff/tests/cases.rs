@@ -30,7 +30,7 @@ fn cases_are_paired_by_name_and_then_by_prompt() {
     assert_eq!(outcomes(&a, &b, Some("y")), ["renamed Pass"]);
     assert_eq!(outcomes(&a, &b, Some("renamed")), ["renamed Pass"]);
     assert_refused(compare([&a, &b], Some("z"), None), &["a and b have no case with the same"]);
-    assert_refused(compare([&a, &b], Some("neww"), None), &["selects nothing", "\"new\"?"]);
+    assert_refused(compare([&a, &b], Some("neww"), None), &["selects nothing", "`new`?"]);
 }
 
 #[test]

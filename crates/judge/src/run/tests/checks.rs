@@ -250,7 +250,7 @@ fn a_bad_copy_or_config_is_blamed_on_its_rank_even_rank_0() {
         &with!([2], Model(model) => model.setup.numerics.exact = true),
         Weights,
         &[2],
-        "exact: true",
+        "runs in fp32 with --exact, and the rest in fp32",
     );
 }
 
@@ -330,6 +330,7 @@ fn a_wrong_result_is_blamed_by_the_sum_and_else_by_its_bits() {
         "other all-reduce results",
     );
     fails(&with!([1], Link(probes) => probes[0].wrong = 1), Collective, &[1], "link check");
+    assert_eq!(crate::judge(&clean(2)).ranks[1].link.len(), 1);
 }
 
 #[test]

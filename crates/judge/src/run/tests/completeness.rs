@@ -104,6 +104,7 @@ fn a_case_that_did_not_run_fails_the_gate_unless_it_is_excused() {
     };
     assert_eq!(outcomes(&beside(None, Some("no model"))), (Outcome::Fail, Outcome::NotRun));
     let mut excused = beside(Some("gated"), Some("no model"));
+    assert_eq!(judge(&excused).cases[1].why.as_deref(), Some("no model (allowed: gated)"));
     assert_eq!(outcomes(&excused), (Outcome::Pass, Outcome::NotRun));
     fails(&beside(Some("gated"), None), Check::RollCall, &[0, 1], "no rank reported");
     edit!(excused, 0..2, Agenda(agenda) => agenda.cases.remove(0));

@@ -32,6 +32,7 @@ fn case() -> CaseRecord {
         rms: 1.0,
     };
     let golden = Golden {
+        made_at: None,
         schema: 2,
         made_by: String::new(),
         precision: Precision::Fp32,
@@ -59,6 +60,7 @@ fn case() -> CaseRecord {
             eos: ids([7]),
         },
         oracle: Oracle { golden: Some(golden), ..Oracle::default() },
+        bare_prompt_tokens: None,
         make_golden: Some("make it".into()),
         golden_config_differences: Vec::new(),
     }

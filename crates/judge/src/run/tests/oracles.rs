@@ -112,3 +112,54 @@ fn thinking_fails_a_case_that_turns_it_off_unless_the_golden_thinks_too() {
     assert!(passes(&with(false, "<think>Paris", "")) && passes(&with(true, "Paris", "")));
     assert!(passes(&with(true, "<think>Paris", "<think>Paris")));
 }
+
+#[test]
+fn the_bare_prompt_is_counted_apart_from_what_is_fed() {
+    let counted = |count, exactly, at_least| {
+        with!(ALL, Case(case) => {
+            case.bare_prompt_tokens = count;
+            (case.oracle.bare_prompt_tokens, case.oracle.min_bare_prompt_tokens) = (exactly, at_least)
+        })
+    };
+    assert!(
+        passes(&counted(Some(7), Some(7), Some(7))) && passes(&counted(Some(7), None, Some(6)))
+    );
+    let everyone = &[0, 1, 2, 3];
+    fails(
+        &counted(Some(7), Some(6), None),
+        Check::Prompt,
+        everyone,
+        "`expected_prompt_tokens` is 6",
+    );
+    fails(
+        &counted(Some(7), None, Some(8)),
+        Check::Prompt,
+        everyone,
+        "`minimum_prompt_tokens` is 8",
+    );
+    fails(&counted(None, None, Some(1)), Check::Prompt, everyone, "an unknown number");
+}
+
+#[test]
+fn a_case_may_ask_for_an_exact_number_of_new_tokens() {
+    let asking = |count| with!(ALL, Case(case) => case.oracle.new_tokens = Some(count));
+    assert!(passes(&asking(2)));
+    fails(&asking(3), Check::Output, &[], "calls for exactly 3");
+}
+
+#[test]
+fn settings_and_configs_that_differ_are_shown_as_keys_and_values() {
+    let penalty = with!([2], Case(case) => case.settings.repetition_penalty = 1.1);
+    fails(&penalty, Check::Prompt, &[2], "case\n`repetition_penalty` is 1.1 and not 1");
+    let seed = with!([2], Case(case) => case.settings.seed = 16_777_217);
+    fails(&seed, Check::Prompt, &[2], "`seed` is 16777217 and not");
+    let kernels = with!([1], Model(model) => model.setup.same_kernels ^= true);
+    fails(&kernels, Check::Weights, &[1], "--reference");
+    let with_keys = |keys: &[&str]| {
+        with!([1], Model(model) => {
+            model.setup.config.extend(keys.iter().map(|key| (key.to_string(), "5".to_owned())))
+        })
+    };
+    fails(&with_keys(&["rope", "rope_theta"]), Check::Weights, &[1], "config: `rope_theta` is 5");
+    fails(&with_keys(&["rope"]), Check::Weights, &[1], "config: `rope_scaling` or");
+}

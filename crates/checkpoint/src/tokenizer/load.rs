@@ -1,0 +1,148 @@
+//! Builds a checkpoint's tokenizer from its files, as transformers' `AutoTokenizer` does.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Tokenizer,
+    TokenizerImpl, models::bpe::BPE, processors::template::TemplateProcessing,
+};
+use tpgate_base::{files, refusal::RefusalKind::Unsupported};
+
+use super::{
+    Source,
+    added::{AddedTokens, Token},
+    class::Class,
+};
+use crate::source::OpenFile;
+
+pub const SAVED: &str = "tokenizer.json";
+
+pub struct Loaded {
+    pub tokenizer: Tokenizer,
+    /// The special tokens, such as `bos_token`, which a template may use as variables.
+    pub special: Map<String, Value>,
+    /// A warning that transformers may tokenise differently.
+    pub note: Option<String>,
+}
+
+/// The file that holds the vocabulary, if the checkpoint has one.
+pub fn vocabulary(source: &Source) -> Result<Option<OpenFile>> {
+    source.optional(SAVED)?.map_or_else(|| source.optional("vocab.json"), |file| Ok(Some(file)))
+}
+
+/// `file` is the result of [`vocabulary`], and `settings` is `tokenizer_config.json`.
+pub fn load(source: &Source, file: &OpenFile, settings: &Value) -> Result<Loaded> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Outline {
+        added_tokens: Vec<Token>,
+    }
+    let broken = |error| anyhow!("{}: {error}; copy or download it again", file.label);
+    let (text, is_saved) = (file.text()?, file.label.ends_with(SAVED));
+    let outline: Outline = match is_saved {
+        true => serde_json::from_str(&text).map_err(Into::into).map_err(broken)?,
+        false => Outline::default(),
+    };
+    let config: Value = source.json_or_default("config.json")?;
+    let declared = [settings, &config].into_iter().find_map(|it| it["tokenizer_class"].as_str());
+    let byte_level = text.contains("\"ByteLevel\"");
+    let chosen = Class::choose(config["model_type"].as_str().unwrap_or(""), declared, byte_level);
+    let note = declared.filter(|_| chosen.is_none()).map(|declared| {
+        format!(
+            "{}: used as it is, since `tokenizer_class` {declared} is not implemented; a golden \
+             shows whether transformers gives the same ids",
+            file.label
+        )
+    });
+    let class = chosen.unwrap_or(Class::AsSaved);
+
+    let mut tokenizer = match (is_saved, class) {
+        (true, Class::AsSaved) => parse(&text).map_err(broken)?,
+        (true, _) => rebuild(&text, class, settings).map_err(broken)?,
+        (false, _) => {
+            ensure!(
+                !matches!(class, Class::AsSaved | Class::Llama),
+                Unsupported.because(format!(
+                    "{}: it needs a `tokenizer_class` of Qwen2Tokenizer or GPT2Tokenizer in \
+                     tokenizer_config.json; set one, or add {SAVED}",
+                    file.label
+                ))
+            );
+            class.build(vocabulary_and_merges(source, file, &text)?, settings).map_err(broken)?
+        }
+    };
+    let added = AddedTokens::read(source, settings, outline.added_tokens, class)?;
+    added.add_to(&mut tokenizer, class).map_err(broken)?;
+    let special = added.variables();
+    // transformers leaves `add_bos_token` and `add_eos_token` to `tokenizer.json` if there is one.
+    if !is_saved {
+        add_bos_and_eos(&mut tokenizer, settings, &special).map_err(broken)?;
+    }
+    tokenizer.set_encode_special_tokens(settings["split_special_tokens"] == true);
+    // Padding or truncation settings left over from training would silently change the prompt.
+    tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
+    Ok(Loaded { tokenizer, special, note })
+}
+
+/// Parses `tokenizer.json`, trying BPE first. That is faster, because the `tokenizers` crate copies
+/// the model twice when it has to work out the model's type.
+fn parse(json: &str) -> tokenizers::Result<Tokenizer> {
+    type Bpe = TokenizerImpl<
+        BPE,
+        NormalizerWrapper,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >;
+    serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| json.parse())
+}
+
+/// Builds a class's tokenizer from the two parts of `tokenizer.json` that the class keeps.
+fn rebuild(json: &str, class: Class, settings: &Value) -> tokenizers::Result<Tokenizer> {
+    #[derive(Deserialize)]
+    struct Kept {
+        model: BPE,
+        post_processor: Option<PostProcessorWrapper>,
+    }
+    let Kept { model, post_processor } = serde_json::from_str(json)?;
+    let mut tokenizer = class.build(model, settings)?;
+    tokenizer.with_post_processor(post_processor);
+    Ok(tokenizer)
+}
+
+fn vocabulary_and_merges(source: &Source, file: &OpenFile, vocabulary: &str) -> Result<BPE> {
+    let vocabulary: tokenizers::models::bpe::Vocab =
+        files::parse_json(vocabulary).context(file.label.clone())?;
+    let merges = source.required("merges.txt")?;
+    let text = merges.text()?;
+    let lines = (1..).zip(text.lines());
+    let pair = |(number, line): (usize, &str)| {
+        let (left, right) = line.split_once(' ').with_context(|| {
+            format!("{}: line {number} is not two tokens; download it again", merges.label)
+        })?;
+        Ok((left.to_owned(), right.to_owned()))
+    };
+    let lines = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with("#version"));
+    let pairs = lines.map(pair).collect::<Result<_>>()?;
+    let model = BPE::builder().vocab_and_merges(vocabulary, pairs).build();
+    model.map_err(|error| anyhow!("{}: {error}; check that it belongs to vocab.json", merges.label))
+}
+
+fn add_bos_and_eos(
+    tokenizer: &mut Tokenizer,
+    settings: &Value,
+    special: &Map<String, Value>,
+) -> tokenizers::Result<()> {
+    let [bos, eos] = ["bos_token", "eos_token"].map(|name| {
+        let text = special.get(name).filter(|_| settings[format!("add_{name}")] == true)?;
+        Some((name, tokenizer.token_to_id(text.as_str()?)?))
+    });
+    let pieces = [bos.map(|(name, _)| name), Some("$A"), eos.map(|(name, _)| name)];
+    let processor = TemplateProcessing::builder()
+        .try_single(Vec::from_iter(pieces.into_iter().flatten()))?
+        .special_tokens(Vec::from_iter(bos.into_iter().chain(eos)))
+        .build()?;
+    tokenizer.with_post_processor(Some(processor));
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! Reads hostfiles, and assigns ranks to their hosts. Every syntax works with any launcher.
+
+mod hostlist;
+mod line;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use hostlist::MAX_HOSTS;
+use tpgate_base::{ids::MAX_RANKS, text};
+
+/// Each host's name and number of slots, in order. It is empty if there is no hostfile.
+#[derive(Debug, Default, PartialEq)]
+pub struct Hosts(Vec<(String, usize)>);
+
+impl Hosts {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&tpgate_base::files::read_text(path)?)
+            .with_context(|| path.display().to_string())
+    }
+
+    /// Parses a hostfile's lines that are joined by commas.
+    pub fn parse_list(list: &str) -> Result<Self> {
+        Self::parse(&Vec::from_iter(hostlist::items(list)).join("\n"))
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let (mut hosts, mut ignored) = (Vec::<(String, usize)>::new(), Vec::new());
+        for (number, line) in (1..).zip(text.lines()) {
+            let line = line.split('#').next().and_then(|line| line.split("//").next());
+            let Some(line) = line.filter(|line| !line.trim().is_empty()) else { continue };
+            let column = line.len() - line.trim_start().len() + 1;
+            let line =
+                line::parse(line).with_context(|| format!("line {number} column {column}"))?;
+            ignored.extend(line.ignored);
+            for (name, slots) in line.hosts {
+                match hosts.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
+                    Some((_, earlier)) => *earlier += slots,
+                    None => hosts.push((name, slots)),
+                }
+                ensure!(hosts.len() <= MAX_HOSTS, "more hosts than the limit of {MAX_HOSTS}");
+            }
+        }
+        if !ignored.is_empty() {
+            text::print_error(&format!(
+                "note: ignored in the hostfile: {}; --launcher-arg passes such settings on",
+                text::printable(&text::shorten(&ignored.join(", "), 200))
+            ));
+        }
+        ensure!(!hosts.is_empty(), "it names no host; add a line such as `node01 slots=4`");
+        Ok(Self(hosts))
+    }
+
+    pub fn slots(&self) -> Option<usize> {
+        (!self.0.is_empty())
+            .then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MAX_RANKS))
+    }
+
+    /// Returns each rank's host, after rotating the list by `rotation` hosts. Hosts are filled in
+    /// order. If there are more ranks than slots, they are spread in proportion to the slots.
+    pub fn assign(&self, world: usize, rotation: usize) -> Vec<String> {
+        let hosts = self.0.iter().cycle().skip(rotation).take(self.0.len());
+        let slots: Vec<&String> = hosts
+            .flat_map(|(name, slots)| std::iter::repeat_n(name, *slots))
+            .take(MAX_RANKS)
+            .collect();
+        (0..world)
+            .filter_map(|rank| slots.get(rank * slots.len().min(world) / world))
+            .map(|name| (*name).clone())
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn hosts_fill_in_order_and_rotate_for_a_rerun() {
+        let hosts = Hosts::parse("a slots=2 # first\n\nb:1\nb\n").unwrap();
+        assert_eq!(hosts.assign(3, 0), ["a", "a", "b"]);
+        assert_eq!(hosts.assign(3, 1), ["b", "b", "a"]);
+        assert_eq!(hosts.assign(6, 0), ["a", "a", "a", "b", "b", "b"]);
+        assert!(
+            format!("{:#}", Hosts::parse("a\n -oX=y").unwrap_err()).starts_with("line 2 column 2")
+        );
+    }
+
+    #[test]
+    fn each_schedulers_hostfile_has_its_own_meaning() {
+        let table: &[(&str, &[(&str, usize)])] = &[
+            ("node01 max_slots=4", &[("node01", 4)]),
+            ("node01 slots=2 max-slots=4 // spare", &[("node01", 2)]),
+            ("node01 cpu=2\nnode02 count=3 user=ci", &[("node01", 2), ("ci@node02", 3)]),
+            ("node01:4:ifhn=node01-ib\nnode02:2 binding=rr", &[("node01", 4), ("node02", 2)]),
+            ("gpu[01-02] slots=4", &[("gpu01", 4), ("gpu02", 4)]),
+            ("gpu[09-10,7],cpu*2", &[("gpu09", 1), ("gpu10", 1), ("gpu7", 1), ("cpu", 2)]),
+            ("r[1-2]n[3]-ib", &[("r1n3-ib", 1), ("r2n3-ib", 1)]),
+            ("a.example\na.example\nb np=2", &[("a.example", 2), ("b", 2)]),
+            ("node01 4 all.q@node01 UNDEFINED\nb 2 q@b 0,0:0,1", &[("node01", 4), ("b", 2)]),
+        ];
+        for (text, hosts) in table {
+            let hosts = hosts.iter().map(|&(name, slots)| (name.to_owned(), slots));
+            assert_eq!(Hosts::parse(text).unwrap(), Hosts(hosts.collect()), "{text}");
+        }
+        assert_eq!(Hosts::parse_list("g[1,2]:2,b slots=3").unwrap().slots(), Some(7));
+    }
+
+    #[test]
+    fn a_bad_line_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("gpu[04-01]", "bad range"),
+            ("gpu[01-04", "bad range"),
+            ("gpu[0-99999999999]", "limit"),
+            ("a:2 slots=3", "cannot use"),
+            ("a b", "cannot use"),
+            ("a user=-oProxy", "not a host name"),
+        ] {
+            tpgate_testing::assert_refused(Hosts::parse(text), &["line 1", cause]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(tpgate_testing::seeded())]
+        #[test]
+        fn both_spellings_mean_the_same(name in "[a-z][a-z0-9.-]{0,9}", slots in 1..99usize, gap in "[ \t]{1,3}") {
+            let wanted = Hosts(vec![(name.clone(), slots)]);
+            prop_assert_eq!(&Hosts::parse(&format!("{gap}{name}{gap}Slots{gap}={gap}{slots}#x")).unwrap(), &wanted);
+            prop_assert_eq!(&Hosts::parse(&format!("{name}:{slots}{gap}")).unwrap(), &wanted);
+        }
+
+        #[test]
+        fn no_host_name_can_be_mistaken_for_a_flag_or_a_list(line in r"[-a,;:= #$1s*\[\]]{0,12}") {
+            let names = Hosts::parse(&line).map(|hosts| hosts.assign(1, 0)).unwrap_or_default();
+            prop_assert!(names.iter().all(|name| !name.starts_with('-') && !name.contains([',', ';', '$', ':'])));
+        }
+    }
+}
