@@ -24,7 +24,11 @@ def their_ids(tokenizer, case):
     return rendered["input_ids"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_SEEDS", 60))))
+# The seeds after the range give a special token different options in different places.
+SEEDS = sorted({*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 60))), 107, 231, 234, 254, 402})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_varied_checkpoint_gives_transformers_ids_text_and_logits(gate, seed):
     dice, model = random.Random(seed), gate.home / "model"
     varied.save_checkpoint(dice, model)

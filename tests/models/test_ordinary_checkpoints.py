@@ -9,6 +9,7 @@ import made
 import pytest
 import torch
 import transformers
+import varied
 from gate import TINY
 from safetensors.torch import load_file
 
@@ -43,6 +44,23 @@ def test_an_edited_checkpoint_gives_the_recorded_ids_and_logits(gate, model, edi
     assert done.exits(0).case["prompt_token_ids"] == edit["prompt_token_ids"]
     wanted = torch.tensor(edit["first_logits"])
     assert torch.allclose(made.saved(done, "one")[0, :8], wanted, atol=1e-4)
+
+
+def test_legacy_decides_whether_a_space_follows_a_special_token(gate, tmp_path):
+    model, counts = tmp_path / "model", []
+    made.create(model, made.dense("llama", 2, 1, vocab_size=varied.VOCAB))
+    (model / "tokenizer.json").write_text(varied.trained("prepend"))
+    for legacy in [True, False]:
+        settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy}
+        (model / "tokenizer_config.json").write_text(json.dumps(settings))
+        done = run(gate, model, HELLO | {"prompt": "a</s>?"}, "--tier=nightly", golden=True)
+        counts.append(len(done.exits(0).case["prompt_token_ids"]))
+    assert counts == [4, 3]
+
+
+def test_mistral_without_a_window_runs(gate, tmp_path):
+    made.create(tmp_path / "model", made.dense("mistral", 4, 2, sliding_window=None))
+    run(gate, tmp_path / "model", HELLO, "--tier=nightly", golden=True, family="mistral").exits(0)
 
 
 def test_a_tied_checkpoint_may_store_only_its_head(gate, model):

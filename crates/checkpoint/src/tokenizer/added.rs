@@ -19,7 +19,7 @@ const USUAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// A token as the files write it.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Token {
     id: u32,
@@ -99,9 +99,7 @@ impl AddedTokens {
 
     pub fn add_to(&self, tokenizer: &mut Tokenizer, class: Class) -> tokenizers::Result<()> {
         let named = || self.named.iter().map(|(_, token)| token);
-        let known = tokenizer.get_added_tokens_decoder();
-        let is_known = |token: &Token| known.values().any(|known| *known == token.added());
-        let numbered = self.numbered.values().filter(|token| !is_known(token)).map(|token| {
+        let numbered = self.numbered.values().map(|token| {
             let is_named = named().any(|named| named.content == token.content);
             Token { special: token.special || is_named, ..token.clone() }.added()
         });
@@ -109,9 +107,14 @@ impl AddedTokens {
 
         let listed = tokenizer.get_added_vocabulary().get_vocab();
         let special = || named().chain(&self.unnamed);
-        let unlisted = special().filter(|token| !listed.contains_key(&token.content));
-        let unlisted: Vec<_> = unlisted.map(Token::added).collect();
-        tokenizer.add_tokens(unlisted)?;
+        let mut unlisted: Vec<&Token> = Vec::new();
+        for token in special().filter(|token| !listed.contains_key(&token.content)) {
+            // A token takes the options that it is last added with, and a repeat is not added again.
+            if !unlisted.contains(&token) {
+                unlisted.push(token);
+            }
+        }
+        tokenizer.add_tokens(unlisted.into_iter().map(Token::added))?;
         // This class drops options such as `lstrip` from all of its special tokens.
         if class == Class::Qwen2 {
             tokenizer.add_tokens(special().map(|token| AddedToken::from(&token.content, true)))?;
