@@ -98,7 +98,12 @@ fn a_timing_line_gives_the_tokens_and_claims_nothing_about_chunks() {
     let verdict = judge(&timed, &four_ranks());
     assert!(!verdict.passes().says("size of its chunks").cases[0].checks_run.contains(&Chunks));
     judge(timed.replace("20 tokens", "24 tokens"), &four_ranks()).blames(Prompt, ALL);
-    judge(timed.clone() + &tagged(ALL, LAUNCHES), &launches(2)).passes();
+    let counted = judge(timed.clone() + &tagged(ALL, LAUNCHES), &launches(2));
+    let with_rows = judge(timed.clone() + &tagged(ALL, "[trtmc] KV cache rows=64"), &four_ranks());
+    assert!(
+        [counted, with_rows].iter().all(|it| it.passes().cases[0].checks_run.contains(&Chunks))
+    );
+    judge(timed.repeat(2), &Expected { max_receipts: Some(1), ..four_ranks() }).blames(Chunks, ALL);
     judge(timed.clone() + &tagged(ALL, LAUNCHES), &launches(3)).blames(Chunks, ALL);
     judge(timed + &tagged(&[0, 1, 3], LAUNCHES), &launches(2)).blames(Chunks, &[2]);
 }

@@ -157,6 +157,7 @@ fn ranks_that_share_a_gpu_are_blamed_unless_that_is_allowed() {
     let on = |rank, device| ours(rank).replace("cpu", device);
     let log = on(0, "GPU-a") + &on(1, "GPU-b") + &on(2, "GPU-a");
     judge(&log, &world(3)).blames(RollCall, &[0, 2]);
+    judge(on(0, "GPU-a") + &on(1, "GPU-b") + &on(2, "GPU-c"), &world(3)).passes();
     judge(&log, &Expected { share_gpu: true, ..world(3) }).passes();
 }
 
