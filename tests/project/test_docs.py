@@ -35,6 +35,10 @@ def test_the_failure_in_the_readme_is_what_the_program_prints(gate):
     printed = gate.shell(re.sub(r"\s+# exits 1$", " || true", blocks(readme)[0], flags=re.M)).stdout
     shown = re.search(r"^```text\n(.*?)^```", readme.read_text(), re.M | re.S)[1].splitlines()
     printed = re.sub(r"\(\S+, cpu\)", "(node07, cpu)", printed)
+    printed = re.sub(r"reproduce: (\w+=\S+ )*", "reproduce: ", printed)
+    printed = printed.replace(str(gate.home), "/ci")
+    # The error is estimated from a sketch, whose key is new in each run.
+    printed = re.sub(r"partial is off by \d\.\de-[23];", "partial is off by 1.1e-2;", printed)
     assert [line for line in shown if line.rstrip(" …") not in printed] == []
 
 

@@ -96,12 +96,20 @@ pub fn nearest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> O
     known.into_iter().filter(is_near).min_by_key(|name| distance(name))
 }
 
-/// Advice on an unknown name: the nearest known one if any is near, and otherwise all of them.
+/// Advice on an unknown key: the nearest known one if any is near, and otherwise all of them.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let known = Vec::from_iter(known);
+    advise(unknown, Vec::from_iter(known), |key| format!("`{key}`"))
+}
+
+/// Like [`suggest`], for a name that the user chose, such as a case's.
+pub fn suggest_name<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    advise(unknown, Vec::from_iter(known), |name| format!("{name:?}"))
+}
+
+fn advise(unknown: &str, known: Vec<&str>, quote: fn(&str) -> String) -> String {
     match nearest(unknown, known.iter().copied()) {
-        Some(name) => format!("did you mean `{name}`?"),
-        None => format!("use one of: {}", shorten(&known.join(", "), 700)),
+        Some(name) => format!("did you mean {}?", quote(name)),
+        None => format!("use one of: {}", printable(&shorten(&known.join(", "), 700))),
     }
 }
 

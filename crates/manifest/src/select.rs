@@ -52,7 +52,10 @@ pub fn select(
         || manifests.iter().flat_map(|manifest| &manifest.testcases).map(|case| case.name.as_str());
     if let Some(name) = names.iter().find(|name| !known().any(|case| case == *name)) {
         refuse_unreadable(&manifests)?;
-        bail!("--case {name:?} selects nothing; {}", tpgate_base::text::suggest(name, known()));
+        bail!(
+            "--case {name:?} selects nothing; {}",
+            tpgate_base::text::suggest_name(name, known())
+        );
     }
     let mut manifest_of_case = BTreeMap::new();
     for manifest in manifests.iter_mut().filter(|manifest| manifest.unreadable.is_none()) {

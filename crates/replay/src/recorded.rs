@@ -53,7 +53,7 @@ impl RecordedRun {
         ensure!(
             names().any(|known| known == name),
             "--case {name:?} is not in the run; {}",
-            text::suggest(name, names())
+            text::suggest_name(name, names())
         );
 
         // A rank that died may not have recorded the case, and any other rank's record will do.

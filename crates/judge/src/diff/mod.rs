@@ -18,7 +18,7 @@ use run_case::RunCase;
 use tensors::SiteComparison;
 use tpgate_base::{
     ids::Site,
-    text::{printable, ranks, suggest},
+    text::{printable, ranks, suggest_name},
 };
 use tpgate_evidence::{Check, Finding, FindingKind, Real, trace_journal::Sequence};
 use tpgate_numerics::precision::Precision;
@@ -91,10 +91,10 @@ fn cases(
         ensure!(
             known.clone().any(|case| case == name),
             "--case {name:?} selects nothing; {}",
-            suggest(name, known)
+            suggest_name(name, known)
         );
         pairs.retain(|pair| pair.iter().any(|case| case.name == name));
-        unpaired.retain(|(_, case)| case.name == name && pairs.is_empty());
+        unpaired.clear();
     }
     if pairs.is_empty() {
         bail!("{} and {} have no case with the same name or prompt", runs[0].label, runs[1].label);

@@ -30,7 +30,7 @@ fn cases_are_paired_by_name_and_then_by_prompt() {
     assert_eq!(outcomes(&a, &b, Some("y")), ["renamed Pass"]);
     assert_eq!(outcomes(&a, &b, Some("renamed")), ["renamed Pass"]);
     assert_refused(compare([&a, &b], Some("z"), None), &["a and b have no case with the same"]);
-    assert_refused(compare([&a, &b], Some("neww"), None), &["selects nothing", "`new`?"]);
+    assert_refused(compare([&a, &b], Some("neww"), None), &["selects nothing", "\"new\"?"]);
 }
 
 #[test]
@@ -72,6 +72,15 @@ fn a_token_belongs_to_the_prompt_if_it_does_in_either_run() {
     assert_eq!(changed(30, 30, None), (Check::Output, vec![]));
     assert_eq!(changed(29, 30, Some(1)), (Check::Prompt, vec![1]));
     assert_eq!(changed(30, 30, Some(1)), (Check::Output, vec![1]));
+}
+
+#[test]
+fn ranks_that_generate_different_tokens_still_have_their_sites_compared() {
+    let run = edited(flat(3, Precision::Fp32), |rank, it| {
+        it.prompt_len = 30;
+        it.tokens[30] = if rank == 1 { TokenId(99) } else { it.tokens[30] };
+    });
+    assert!(verdict(&flat(1, Precision::Fp32), &run).cases[0].checks_run.contains(&Check::Parity));
 }
 
 #[test]

@@ -104,6 +104,11 @@ fn run_again(edit: impl Fn(&mut Value)) -> TempDir {
 }
 
 #[test]
+fn a_run_is_named_by_its_folder() {
+    assert_eq!(read(stored("passed")).label, stored("passed").display().to_string());
+}
+
+#[test]
 fn a_run_that_failed_its_own_checks_fails_with_its_own_finding() {
     let good = read(stored("passed"));
     assert_eq!(cause(&good, &read(run_again(|_| ()))), None);
