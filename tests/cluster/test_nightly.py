@@ -175,6 +175,7 @@ def test_a_fault_that_was_found_before_an_interruption_is_not_forgotten(gate, ni
         ("calibrated", 0),
         ("truncated", 1),
         ("calibrated and truncated", 1),
+        ("int4 and truncated", 1),
         ("gone", 1),
         ("rank", 1),
     ],
@@ -187,6 +188,8 @@ def test_may_not_run_excuses_only_what_is_unsupported(
     manifest = json.loads((folder / "a.json").read_text()) | {"hf_id": str(model)}
     if "calibrated" in trouble or trouble == "rank":
         manifest["quantization"] = "fp8"
+    if "int4" in trouble:
+        manifest["quantization"] = "int4_awq"
     if "truncated" in trouble:
         os.truncate(model / "model.safetensors", 5000)
     if trouble == "gone":

@@ -142,18 +142,17 @@ impl Suite {
             "`hf_id` is missing; add it, or pass --model"
         );
         let revision = manifest.hf_revision.as_deref().filter(|_| model == manifest.model());
-        let quantized = manifest.quantized();
-        let refuse_unless = |can_run: bool| match &quantized {
-            Some(asked) if !can_run => Err(Unsupported.because(format!(
-                "`quantization` {asked} asks for another engine's own calibration, which tpgate \
-                 cannot repeat; use a checkpoint that is stored as block-scaled FP8"
-            ))),
-            _ => Ok(()),
-        };
-        // Weights that cannot be used are not downloaded.
-        refuse_unless(quantized.as_deref() == Some("fp8"))?;
+        // The checkpoint is opened first, so that a damaged one is never excused as unsupported.
         let checkpoint = open_checkpoint(model.as_deref(), revision, manifest.task)?;
-        refuse_unless(checkpoint.config.weight_block_size.is_some())?;
+        if let Some(asked) = manifest.quantized() {
+            ensure!(
+                asked == "fp8" && checkpoint.config.weight_block_size.is_some(),
+                Unsupported.because(format!(
+                    "`quantization` {asked} asks for another engine's own calibration, which tpgate \
+                     cannot repeat; use a checkpoint that is stored as block-scaled FP8"
+                ))
+            );
+        }
         let tokenizer = tokenizers.get(&checkpoint)?;
         if manifest.testcases.iter().any(|case| case.prompt_token_ids.is_none()) {
             tokenizer.ensure_present()?;

@@ -1,5 +1,5 @@
 //! Rewrites the keys of TensorRT-Model-Connect's manifests as tpgate's own. A manifest that has none
-//! of them is left as it is. `docs/manifests.md` gives the meaning of each.
+//! of them is left as it is. `docs/trtmc.md` gives the meaning of each.
 
 mod older;
 
