@@ -19,6 +19,7 @@ Examples:
   mpirun -n 4 tpgate --model DIR --chat --prompt Hello    one prompt on your checkpoint
   mpirun -n 4 tpgate controls                             show that the checks can fail
   tpgate replay runs/NAME --rank 2                        redo a blamed rank's work
+  tpgate audit run                                        judge `TPGATE_TAP=run vllm serve …`
 
 Exit codes: 0 passed, 1 the gate failed, 2 bad input or set-up.";
 
@@ -39,6 +40,8 @@ struct Cli {
 enum Command {
     /// Run cases and judge them
     Run(Cases),
+    /// Judge a tapped engine's run, such as vLLM's, against its checkpoint
+    Audit(commands::audit::Args),
     /// Judge a run folder again, or another engine's logs
     Check(commands::check::Args),
     /// Recompute one rank's work in one process, and name the first value that differs
@@ -96,6 +99,7 @@ pub fn main() -> ExitCode {
         None => Ok(commands::run::run(Cases { manifests: Vec::new(), options: cli.options })),
         Some(Command::Run(cases)) => Ok(commands::run::run(cases)),
         Some(Command::Controls(cases)) => Ok(commands::controls::run(cases)),
+        Some(Command::Audit(args)) => commands::audit::run(args),
         Some(Command::Check(args)) => commands::check::run(args),
         Some(Command::Replay(args)) => commands::replay::run(args),
         Some(Command::Diff(args)) => commands::diff::run(args),

@@ -111,7 +111,7 @@ pub fn print_and_publish(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> 
 fn judge_run_folder(path: &Path) -> Result<Verdict> {
     ensure!(
         TraceHeader::read(path)?.id != RunId::Tap,
-        "{}: a tapped run is judged against another; use `tpgate diff`",
+        "{}: a tapped run is judged by `tpgate audit`, or against another by `tpgate diff`",
         path.display()
     );
     let (header, evidence) = folder::read(path)?;

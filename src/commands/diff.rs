@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use tpgate_base::exit::Exit;
-use tpgate_judge::diff;
+use tpgate_judge::diff::{self, Run};
 use tpgate_numerics::precision::Precision;
 
 use super::check::{create_out_folder, print_and_publish};
@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let (a, b) = (diff::Run::read(&args.a)?, diff::Run::read(&args.b)?);
+    let (a, b) = (Run::read(&args.a)?, Run::read(&args.b)?);
     let verdict = diff::compare([&a, &b], args.case.as_deref(), args.precision)?;
     print_and_publish(&verdict, create_out_folder(args.out.as_deref())?.as_deref())
 }

@@ -1,5 +1,6 @@
 //! The commands of `tpgate`, one in each file. They read flags, call the crates and print.
 
+pub mod audit;
 pub mod check;
 pub mod controls;
 pub mod coverage;

@@ -1,9 +1,11 @@
-"""Records which job a rank ran in, so that `diff` can tell when a journal is from another run."""
+"""Records which job a rank ran in, so that a journal from another run can be told apart."""
 
 import os
 import time
 from collections import Counter
 from collections.abc import Mapping
+
+from xxhash import xxh3_64_intdigest
 
 # For each launcher: the variable that shows it started this process, the one that has its world
 # size, and those that together name the job. They are in the order in which launchers nest,
@@ -42,7 +44,9 @@ class Job:
         _opened[launched, rank, world] += 1
         self._ids = {"run_id": run_id, "launcher_id": launched, "earlier_taps": earlier}
         self._started = time.time()
+        # The ranks never communicate, so their sketches' key comes from an id that they share.
+        self.key = xxh3_64_intdigest((run_id or launched or "").encode()) % 2**32
 
-    def record(self) -> dict[str, object]:
-        """The journal's `job` record, for a recording that ends now."""
-        return {"started": self._started, "ended": time.time(), **self._ids}
+    def record(self, ended: bool) -> dict[str, object]:
+        """The journal's `job` record, for a recording that begins or ends now."""
+        return {"started": self._started, **({"ended": time.time()} if ended else {}), **self._ids}

@@ -1,44 +1,74 @@
-"""Finds a decoder's parts, and where in its sequence a call starts."""
+"""Finds a decoder's parts, under the paths that they have in a checkpoint."""
 
-import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch.nn import Module
+
+from .shard import describe
 
 BLOCK = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp)")
 CLOSING = ("o_proj", "out_proj", "down_proj")
-POSITIONS = ("cache_position", "position_ids", "positions", "input_pos", "start_pos")
+HEAD = "lm_head"
+
+
+@dataclass
+class Block:
+    """One attention, DeltaNet or MLP module."""
+
+    path: str
+    module: Module
+    norm: Module | None
+    # The row-parallel projection that ends the block.
+    closing: Module | None
+
+    @property
+    def is_mlp(self) -> bool:
+        return self.path.endswith(".mlp")
 
 
 @dataclass
 class Sites:
-    """The modules to hook, with the paths that they have in a checkpoint."""
-
     decoder: Module
-    embed: tuple[str, Module]
-    blocks: list[tuple[str, Module, Module | None]]
+    embed_path: str
+    embed: Module
+    blocks: list[Block]
+    final_norm: Module | None
     head: Module | None
+
+    def shards(self) -> dict[str, dict[str, int]]:
+        """This rank's part of the vocabulary, and of each closing projection's input columns."""
+        found = {block.path: describe(block.closing, 1) for block in self.blocks}
+        for block in self.blocks:
+            if (shard := found[block.path]) and getattr(block.closing, "bias", None) is not None:
+                shard["bias"] = True
+        found |= {self.embed_path: describe(self.embed, 0), HEAD: describe(self.head, 0)}
+        return {path: shard for path, shard in found.items() if shard is not None}
 
 
 def find(model: Module, names: Mapping[str, str]) -> Sites:
     modules = {
         ".".join(names.get(word, word) for word in path.split(".")): module
-        for path, module in model.named_modules()
+        # An LM head may be the same module as the embedding.
+        for path, module in model.named_modules(remove_duplicate=False)
     }
 
     def named(name: str) -> str | None:
         return next((path for path in modules if path.split(".")[-1] == name), None)
 
-    embed, head = named("embed_tokens"), named("lm_head")
+    def block(path: str) -> Block:
+        layer, _, kind = path.rpartition(".")
+        norm = "post_attention_layernorm" if kind == "mlp" else "input_layernorm"
+        closing = (modules[at] for name in CLOSING if (at := f"{path}.{name}") in modules)
+        return Block(path, modules[path], modules.get(f"{layer}.{norm}"), next(closing, None))
+
+    embed, head = named("embed_tokens"), named(HEAD)
     # A vision tower has layers too, so only those under the embedding's parent module count.
     prefix = (embed or "").removesuffix("embed_tokens")
     blocks = [
-        (path, module, next(filter(None, (modules.get(f"{path}.{n}") for n in CLOSING)), None))
-        for path, module in modules.items()
+        block(path)
+        for path in modules
         if path.startswith(prefix) and BLOCK.fullmatch(path.removeprefix(prefix))
     ]
     if embed is None or not blocks:
@@ -46,18 +76,7 @@ def find(model: Module, names: Mapping[str, str]) -> Sites:
             f"{type(model).__name__} has no `embed_tokens` with `layers.N.self_attn` or "
             '`layers.N.mlp` beside it; map its names, as in names={"feed_forward": "mlp"}'
         )
-    decoder = modules[prefix.rstrip(".")]
-    return Sites(decoder, (embed, modules[embed]), blocks, modules[head] if head else None)
-
-
-def starts_afresh(decoder: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this call feeds position 0. False if the decoder tracks positions internally."""
-    known = inspect.signature(decoder.forward).parameters
-    given = {**dict(zip(known, args, strict=False)), **kwargs}
-    cache = given.get("past_key_values")
-    if cache is not None and hasattr(cache, "get_seq_length"):
-        return bool(cache.get_seq_length() == 0)
-    for name in POSITIONS:
-        if given.get(name) is not None:
-            return bool(torch.as_tensor(given[name]).flatten()[0] == 0)
-    return cache is None and any(name in known for name in ("past_key_values", *POSITIONS))
+    decoder, final_norm = modules[prefix.rstrip(".")], modules.get(f"{prefix}norm")
+    return Sites(
+        decoder, embed, modules[embed], blocks, final_norm, modules[head] if head else None
+    )

@@ -1,44 +1,41 @@
-"""Sketches: 16 signed sums and a norm, which summarise one token's row."""
+"""Sketches, which summarise one token's row as 16 signed sums, its norm and 16 keyed sums."""
 
-import base64
-import math
 from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 LANES = 16
+SKETCH_BYTES = 4 * (2 * LANES + 1)
 TOP_LOGITS = 16
 
 
-@lru_cache
+def mixed(first: int, count: int) -> NDArray[np.uint32]:
+    """Pseudo-random bits for each of `count` consecutive numbers."""
+    key = (np.arange(count, dtype=np.uint32) + np.uint32(first) + 1) * np.uint32(0x9E3779B1)
+    bits: NDArray[np.uint32] = (key ^ (key >> 15)) * np.uint32(0x85EBCA6B)
+    return bits
+
+
 def signs(width: int) -> torch.Tensor:
     """-1 for each column whose key has its top bit set, else 1."""
-    key = np.arange(1, width + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
-    key = (key ^ (key >> 15)) * np.uint32(0x85EBCA6B)
-    return torch.from_numpy(np.where(key >> 31, -1, 1).astype(np.float32))
+    return torch.from_numpy(np.where(mixed(0, width) >> 31, -1, 1).astype(np.float32))
 
 
-def encode(values: torch.Tensor) -> str:
-    return base64.b64encode(values.cpu().numpy().astype("<f4").tobytes()).decode()
+@lru_cache(maxsize=16)
+def weights(key: int, width: int, device: torch.device) -> torch.Tensor:
+    """What each column adds to each of the 32 sums. TF32 and bf16 hold these numbers exactly."""
+    fixed = torch.zeros(width, LANES, dtype=torch.float32, device="cpu")
+    fixed[np.arange(width), np.arange(width) % LANES] = signs(width)
+    bits = mixed(key, width * LANES).reshape(width, LANES)
+    keyed = np.where(bits >> 31, -1, 1) * (96 + (bits >> 25 & 63)) / 512
+    return torch.cat([fixed, torch.from_numpy(keyed.astype(np.float32))], dim=1).to(device)
 
 
-def sketch(rows: torch.Tensor) -> str:
-    """For each row, its 16 signed sums and then its norm."""
+def sketch(rows: torch.Tensor, key: int) -> torch.Tensor:
     rows = rows.float()
-    count, width = rows.shape
-    signed = torch.nn.functional.pad(rows * signs(width).to(rows.device), (0, -width % LANES))
-    lanes = signed.reshape(count, -1, LANES).sum(1)
-    return encode(torch.cat([lanes, rows.norm(dim=1, keepdim=True)], dim=1))
-
-
-def top_logits(logits: torch.Tensor) -> dict[str, object]:
-    """The largest logits of one token, from which `diff` measures whether a choice was close."""
-    logits = logits.float()
-    values, ids = logits.topk(min(TOP_LOGITS, len(logits)))
-    rms = float(logits.square().mean().sqrt())
-    return {
-        "ids": ids.tolist(),
-        "logits": encode(values),
-        "rms": rms if math.isfinite(rms) else "NaN",
-    }
+    with torch.autocast(rows.device.type, enabled=False):
+        sums = rows @ weights(key, rows.shape[1], rows.device)
+    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return torch.cat([sums[:, :LANES], norms, sums[:, LANES:]], dim=1)

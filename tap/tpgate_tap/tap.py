@@ -1,45 +1,34 @@
-"""The tap's module hooks. They only read tensors, and never communicate between ranks."""
+"""`Tap`, which records transformers or a hand-written engine."""
 
-import atexit
 import os
-import socket
 import sys
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn import Module
 
-from . import sites
+from . import checkpoint, process, sites
+from .calls import Call, Part, logit_rows
+from .generate import GenerateWatch
+from .hooks import Hooks, first_activation
 from .job import Job
-from .journal import SCHEMA, Journal
-from .shard import Pieces, ReduceWatch, local, owned_columns
-from .sketch import sketch, top_logits
-
-# From finest to coarsest.
-PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-
-
-def first_tensor(*values: Any) -> torch.Tensor | None:
-    """The first tensor of activations among a module's arguments or results."""
-    for value in values:
-        if isinstance(value, tuple | list):
-            value = first_tensor(*value)
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return value
-    return None
+from .recorder import TRACE_TOKENS, Budget, Recorder, Setup
+from .sequences import Sequences
+from .shard import ReduceWatch, local
 
 
 class Tap:
-    """Hooks `model` and writes this rank's journal into `folder`, until closed or until exit.
+    """Hooks `model` and records this rank's work into `folder`, until closed or until exit.
 
-    Each sequence is a case: the first is named `case`, the next `case-2`, and so on. Positions
-    below `tokens` are traced. `names` maps the model's module names to a checkpoint's. `rank` and
-    `world` default to those of torch.distributed. `run_id` is a name that all ranks of this run
+    Each request is a case: the first is named `case`, the next `case-2`, and so on. `diff` compares
+    the positions below `tokens`. `names` maps the model's module names to a checkpoint's. `rank`
+    and `world` default to those of torch.distributed. `run_id` is a name that all ranks of this run
     share and no other run has; without it, the launcher's id and the clock tell runs apart.
+    `source` is the folder or hub id that the weights came from, which a model of transformers
+    knows itself. Recording stops after `max_tokens`, or after `max_bytes` on all ranks together.
     """
 
     def __init__(
@@ -48,196 +37,179 @@ class Tap:
         folder: str | os.PathLike[str],
         *,
         case: str = "prompt",
-        tokens: int = 512,
+        tokens: int = TRACE_TOKENS,
         names: Mapping[str, str] | None = None,
         rank: int | None = None,
         world: int | None = None,
         run_id: str | None = None,
+        source: str | os.PathLike[str] | None = None,
+        max_tokens: int | None = None,
+        max_bytes: int | None = None,
     ) -> None:
         joined = dist.is_available() and dist.is_initialized()
-        self._rank = rank if rank is not None else dist.get_rank() if joined else 0
-        self._world = world if world is not None else dist.get_world_size() if joined else 1
-        if tokens < 1 or not 0 <= self._rank < self._world:
+        rank = rank if rank is not None else dist.get_rank() if joined else 0
+        world = world if world is not None else dist.get_world_size() if joined else 1
+        if tokens < 1 or not 0 <= rank < world:
             raise ValueError("`tokens` must be at least 1, and `rank` from 0 to `world` - 1")
         if run_id is not None and not (isinstance(run_id, str) and run_id):
             raise ValueError("`run_id` must be a string that is not empty, or be left out")
-        found = sites.find(model, names or {})
-        self._journal = Journal(Path(folder), self._rank, self._world)
-        self._job = Job(run_id, self._rank, self._world, joined)
-        self._failure: str | None = None
-        self._limit, self._case, self._fresh = tokens, case, True
-        self._uses: Counter[str] = Counter()
-        self._start = self._end = self._vocabulary = 0
-        self._precision = -1
-        self._pieces: dict[tuple[str, int], Pieces] = {}
-        self._hello(next(model.parameters()).device, dist.get_backend() if joined else "none")
+        found, config = sites.find(model, names or {}), getattr(model, "config", None)
+        revision = None if source else getattr(config, "_commit_hash", None)
+        source = source or getattr(config, "_name_or_path", None)
+        setup = Setup(
+            Path(folder),
+            rank,
+            world,
+            budget=Budget(max_tokens, max_bytes),
+            job=Job(run_id, rank, world, joined),
+            collective=str(dist.get_backend()) if joined else "none",
+            checkpoint=checkpoint.describe(str(source), revision, rank, world) if source else None,
+            trace_tokens=tokens,
+        )
+        self._recorder = recorder = Recorder(found, setup)
+        self._sequences = Sequences(recorder, case)
+        self._vocabulary = getattr(config, "vocab_size", getattr(found.embed, "num_embeddings", 0))
+        self._call: Call | None = None
+        self._parts: list[Part] = []
+        self._embedding: tuple[Tensor | None, Any] = (None, None)
+        self._size = 0
+        self._finished = False
 
-        self._embed_path, embed = found.embed
-        self._hooks = [
-            found.decoder.register_forward_pre_hook(self._called, with_kwargs=True),
-            found.decoder.register_forward_hook(self._returned, always_call=True),
-            embed.register_forward_hook(self._embedded, with_kwargs=True),
+        def before(module: Module, hook: Any) -> Any:
+            return module.register_forward_pre_hook(hook, with_kwargs=True)
+
+        def after(module: Module, hook: Any) -> Any:
+            return module.register_forward_hook(hook, always_call=True)
+
+        self._hooks = Hooks(found, recorder, pieces=True)
+        self._watch = ReduceWatch(self._hooks.reducing) if world > 1 else None
+        # The module during whose call all-reduces are being watched.
+        self._watched: Module | None = None
+        self._hooks.handles += [
+            before(found.decoder, recorder.guarded(self._called)),
+            after(found.decoder, recorder.guarded(self._returned)),
+            found.embed.register_forward_hook(recorder.guarded(self._embedded), with_kwargs=True),
+            (found.blocks[0].norm or found.blocks[0].module).register_forward_pre_hook(
+                recorder.guarded(self._first_layer), with_kwargs=True, prepend=True
+            ),
         ]
-        for block in found.blocks:
-            self._hook_block(*block)
-        if found.head is not None:
-            self._hooks.append(found.head.register_forward_hook(self._scored))
-        atexit.register(self._exiting)
+        if found.head is not None and found.head is not found.embed:
+            self._hooks.handles.append(after(found.head, recorder.guarded(self._scored)))
+        # An engine may call its layers without calling the decoder, so each is watched too.
+        inner = [module for block in found.blocks for module in (block.norm, block.module)]
+        for module in [found.decoder, *inner, found.final_norm] if self._watch else []:
+            if module is not None:
+                self._hooks.handles += [before(module, self._enter), after(module, self._leave)]
+        self._generate = GenerateWatch(model, recorder, self._sequences, self._end_step)
+        process.register(self._finish)
 
-    def begin(self, case: str) -> None:
-        """Makes the next call the start of a sequence, with this name."""
-        self._case, self._fresh = case, True
+    def begin(self, case: str, prompt: Iterable[int] | None = None, greedy: bool = False) -> None:
+        """Makes the next call the start of a request, with this name.
+
+        With `prompt`, the audit checks that those ids are fed, and a cached prefix can be followed.
+        With `greedy` too, it checks that each later token had the largest logit.
+        """
+        ids = None if prompt is None else [int(token) for token in prompt]
+        self._sequences.announced[case] = (ids, greedy)
+        self._sequences.case, self._sequences.fresh = case, True
+
+    def batch(self, cases: Iterable[str], counts: Iterable[int] | None = None) -> None:
+        """Names the requests in the next call, in order. `counts` are their numbers of tokens."""
+        self._sequences.next_batch = (list(cases), None if counts is None else list(counts))
 
     def close(self) -> None:
         """Removes the hooks and seals the journal."""
-        self._finish(None)
+        self._finish(None, False)
 
     def __enter__(self) -> "Tap":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._finish(error)
+        self._finish(error, False)
 
-    def _exiting(self) -> None:
-        # At an interactive prompt, the last exception did not end the program.
-        self._finish(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-
-    def _finish(self, error: BaseException | None) -> None:
-        if not self._hooks:
+    def _finish(self, error: BaseException | None, signalled: bool) -> None:
+        if self._finished:
             return
-        atexit.unregister(self._exiting)
-        while self._hooks:
-            self._hooks.pop().remove()
-        failure = self._failure if error is None else f"{type(error).__name__}: {error}"
-        if failure is not None:
-            self._journal.write("runtime", failure)
-        self._journal.write("job", self._job.record())
-        self._journal.close()
+        self._finished = True
+        process.unregister(self._finish)
+        self._hooks.remove()
+        self._generate.patches.remove()
+        # A program's own handler of SIGTERM usually ends it with one of these.
+        signalled |= isinstance(error, KeyboardInterrupt)
+        if isinstance(error, SystemExit) and not error.code:
+            signalled = self._recorder.step is not None and self._call is not None
+        elif error is not None and not signalled:
+            self._recorder.fail(f"{type(error).__name__}: {error}")
+        if not signalled:
+            self._recorder.guarded(self._end_step)()
+        self._recorder.close(interrupted=signalled)
 
-    def _hello(self, device: torch.device, collective: str) -> None:
-        on_gpu = device.type == "cuda"
-        hello = {
-            "schema": SCHEMA,
-            "run_id": "tap",
-            "rank": self._rank,
-            "world": self._world,
-            "host": socket.gethostname(),
-            "device": f"GPU-{torch.cuda.get_device_properties(device).uuid}" if on_gpu else "cpu",
-            "backend": device.type,
-            "collective": str(collective),
-            "facts": {"torch": str(torch.__version__)},
-        }
-        self._journal.write("hello", hello)
+    def _end_step(self) -> None:
+        self._hooks.close_block()
+        self._recorder.end_step()
 
-    def _called(self, decoder: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._fresh = self._fresh or sites.starts_afresh(decoder, args, kwargs)
+    def _enter(self, module: Module, args: Any, kwargs: Any) -> None:
+        if self._watch and self._watched is None and self._recorder.recording:
+            self._watched = module
+            self._watch.__enter__()
+
+    def _leave(self, module: Module, args: Any, output: Any) -> None:
+        if self._watch and self._watched is module:
+            self._watched = None
+            self._watch.__exit__(None, None, None)
+
+    def _called(self, decoder: Module, args: Any, kwargs: Any) -> None:
+        self._end_step()
+        self._call = Call(decoder, args, kwargs)
+
+    def _embedded(self, embed: Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._end_step()
+        self._embedding = (local([*args, *kwargs.values()][0]), output)
+
+    def _first_layer(self, module: Module, args: Any, kwargs: Any) -> None:
+        """Begins a step. A multimodal model embeds its tokens before it calls its decoder."""
+        recorder, sequences, call = self._recorder, self._sequences, self._call or Call()
+        (ids, embedded), self._embedding = self._embedding, (None, None)
+        # A sharded embedding may be given ids that count from the start of its shard.
+        if call.ids is not None and (ids is None or ids.numel() == call.ids.numel()):
+            ids = call.ids
+        self._end_step()
+        if not recorder.has_room():
+            recorder.unrecorded["tokens"] += 0 if ids is None else ids.numel()
+            recorder.unrecorded["requests"] += sequences.generating is None and call.past == 0
+            return
+        if ids is None or (call.embeds is not None and call.embeds is not embedded):
+            for sequence in sequences.generating or [sequences.create(sequences.case)]:
+                recorder.unfollowed(sequence.name, "it was given embeddings, and not token ids")
+            return
+        call.mask = self._generate.mask if call.mask is None else call.mask
+        segments, self._parts = sequences.follow(call, call.parts(ids, len(sequences.previous)))
+        if any(segment.start == 0 for segment in segments):
+            # The weights may have changed since the last request.
+            self._hooks.forget_weights()
+        self._size, rows = ids.numel(), [row for part in self._parts for row in part.rows]
+        if rows:
+            recorder.begin_step(segments, self._size, rows)
+            self._hooks.add_embedding(first_activation(embedded))
 
     def _returned(self, decoder: Module, args: Any, output: Any) -> None:
+        call, self._call = self._call, None
         # PyTorch passes no output if the call raised, and the engine may go on to catch that.
         error = sys.exc_info()[1]
-        if output is None and error is not None and self._failure is None:
-            self._failure = f"a forward pass raised {type(error).__name__}: {error}"
+        if output is None and error is not None:
+            self._recorder.fail(f"a forward pass raised {type(error).__name__}: {error}")
+        elif call is not None and self._recorder.step is not None:
+            made = getattr(output, "cache", None) or getattr(output, "past_key_values", None)
+            self._sequences.tag(made if call.cache is None else call.cache, self._parts)
 
-    def _embedded(self, embed: Any, args: Any, kwargs: Any, output: torch.Tensor) -> None:
-        ids = local([*args, *kwargs.values()][0])
-        if ids.dim() > 1 and min(ids.shape) > 1:
-            raise ValueError(f"the tap follows one sequence, but the ids are {list(ids.shape)}")
-        if self._fresh:
-            self._uses[self._case] += 1
-            use = self._uses[self._case]
-            self._journal.write("case", {"name": self._case + (f"-{use}" if use > 1 else "")})
-            self._fresh, self._end = False, 0
-            # The weights may have changed since the last sequence.
-            self._pieces.clear()
-        self._start, self._end = self._end, self._end + ids.numel()
-        self._vocabulary = getattr(embed, "num_embeddings", 0)
-        self._journal.write("fed", ids.flatten().tolist())
-        if (rows := self._rows(output)) is not None:
-            self._trace(self._embed_path, self._start, {"result": sketch(rows)})
-
-    def _rows(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
-        """A row for each traced token of this launch; None if the tensor does not have them."""
-        if tensor is None or self._start >= self._limit:
-            return None
-        rows = local(tensor).reshape(-1, local(tensor).shape[-1])
-        return rows[: self._limit - self._start] if len(rows) == self._end - self._start else None
-
-    def _trace(self, path: str, start: int, fields: Mapping[str, object]) -> None:
-        self._journal.write("trace", {"module": path, "start": start, **fields})
-
-    def _note_precision(self, dtype: torch.dtype) -> None:
-        coarseness = list(PRECISIONS).index(dtype) if dtype in PRECISIONS else 0
-        if coarseness > self._precision:
-            self._precision = coarseness
-            numerics = {"precision": list(PRECISIONS.values())[coarseness], "exact": False}
-            self._journal.write("model", {"setup": {"numerics": numerics}})
-
-    def _hook_block(self, path: str, block: Module, closing: Any) -> None:
-        seen: dict[str, Any] = {}
-
-        def reducing(tensor: torch.Tensor) -> None:
-            if (rows := self._rows(tensor)) is not None:
-                seen["partial"] = rows.clone()
-
-        watch = ReduceWatch(reducing)
-
-        def entering(_: Module, args: Any, kwargs: Any) -> None:
-            seen.clear()
-            rows = self._rows(first_tensor(kwargs.get("hidden_states"), *args))
-            seen["input"] = None if rows is None else sketch(rows)
-            watch.__enter__()
-
-        def projecting(_: Module, args: Any) -> None:
-            seen["closing"] = self._rows(first_tensor(*args))
-
-        def leaving(_: Module, args: Any, output: Any) -> None:
-            if seen:
-                watch.__exit__(None, None, None)
-                if (result := self._rows(first_tensor(output))) is not None:
-                    self._note_precision(result.dtype)
-                    fields = {"input": seen["input"], "result": sketch(result)}
-                    self._trace(
-                        path, self._start, fields | self._shard_fields(path, closing, seen, result)
-                    )
-            seen.clear()
-
-        self._hooks.append(block.register_forward_pre_hook(entering, with_kwargs=True))
-        self._hooks.append(block.register_forward_hook(leaving, always_call=True))
-        if closing is not None:
-            self._hooks.append(closing.register_forward_pre_hook(projecting))
-
-    def _shard_fields(
-        self, path: str, closing: Any, seen: dict[str, Any], result: torch.Tensor
-    ) -> dict[str, object]:
-        """The trace fields that describe this rank's own contribution to the result."""
-        fields: dict[str, object] = {}
-        partial, weight = seen.get("partial"), getattr(closing, "weight", None)
-        reduced = partial is not None and partial.shape == result.shape
-        # Some engines add a bias before the all-reduce and some after, so such partials differ.
-        if partial is not None and reduced and getattr(closing, "bias", None) is None:
-            fields["partial"] = sketch(partial)
-        plain = isinstance(weight, torch.Tensor) and weight.dtype in PRECISIONS
-        if weight is None or not plain or seen.get("closing") is None:
-            return fields
-        world = self._world if reduced else 1
-        if (path, world) not in self._pieces and len(weight) == result.shape[1]:
-            owned = owned_columns(weight, self._rank % world, world)
-            if owned is not None and owned[0]:
-                self._pieces[path, world] = Pieces(closing, *owned)
-        pieces = self._pieces.get((path, world))
-        if pieces is not None and (values := pieces.of(seen["closing"])) is not None:
-            fields |= {"columns": pieces.edges, "pieces": values}
-        return fields
-
-    def _scored(self, _: Module, args: Any, output: Any) -> None:
-        logits = first_tensor(output)
-        if logits is None or self._end == 0:
+    def _scored(self, head: Module, args: Any, output: Any) -> None:
+        logits, step = first_activation(output), self._recorder.step
+        if logits is None or step is None:
             return
-        last = local(logits).reshape(-1, local(logits).shape[-1])[-1:]
-        # Logits for only one rank's slice of the vocabulary cannot be compared with another run.
-        if last.shape[1] < self._vocabulary:
-            return
-        self._journal.write("likeliest", int(last.argmax()))
-        self._journal.write("top", top_logits(last[0]))
-        if self._end <= self._limit:
-            self._trace("lm_head", self._end - 1, {"result": sketch(last)})
+        self._hooks.close_block()
+        logits = local(logits).reshape(-1, local(logits).shape[-1])
+        found = logit_rows(self._parts, self._size, len(logits))
+        if list(found.values()) != list(range(len(logits))):
+            logits = logits[list(found.values())]
+        self._recorder.add_logits(list(found), logits, whole=logits.shape[1] >= self._vocabulary)
+        self._recorder.end_step()

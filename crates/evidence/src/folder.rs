@@ -160,6 +160,7 @@ pub fn ranks_in(folder: &Path) -> Result<Vec<Rank>> {
 /// The part of `run.json` that another engine writes too.
 #[derive(Deserialize)]
 pub struct TraceHeader {
+    pub schema: u32,
     pub id: RunId,
     pub world: usize,
     pub injected: Option<String>,
@@ -168,18 +169,19 @@ pub struct TraceHeader {
 
 impl TraceHeader {
     pub fn read(folder: &Path) -> Result<Self> {
-        read_header(folder, |header: &Self| header.world)
+        read_header(folder, crate::tap::SCHEMA, |header: &Self| header.world)
     }
 }
 
 /// Reads only the fields of `run.json` that `T` has, since other engines write fewer than tpgate.
 fn read_header<T: serde::de::DeserializeOwned>(
     folder: &Path,
+    newest: u32,
     world: impl Fn(&T) -> usize,
 ) -> Result<T> {
     let path = folder.join(HEADER);
     ensure!(path.exists(), "{}: not a run folder, since it has no {HEADER}", folder.display());
-    let header = files::read_versioned(&path, SCHEMA)?;
+    let header = files::read_versioned(&path, newest)?;
     ensure!(
         (1..=MAX_RANKS).contains(&world(&header)),
         "{}: `world` must be from 1 to {MAX_RANKS}",
@@ -189,7 +191,7 @@ fn read_header<T: serde::de::DeserializeOwned>(
 }
 
 pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
-    let header = read_header(folder, |header: &Header| header.world)?;
+    let header = read_header(folder, SCHEMA, |header: &Header| header.world)?;
     let journals = ranks_in(folder)?
         .into_iter()
         .map(|rank| Journal::read(&journal_path(folder, rank), rank))

@@ -13,6 +13,7 @@ use tpgate_base::{digest::Digest, ids::Rank};
 
 use crate::Event;
 
+pub(crate) const NO_SEAL: &str = "it has no seal, so it was cut short";
 const MAX_LINE_BYTES: u64 = 256 << 20;
 /// Only lines this short are tried as a seal, so that large records are not parsed twice.
 const MAX_SEAL_BYTES: usize = 256;
@@ -32,7 +33,17 @@ impl Seal {
 
 /// Passes each record of a journal to `each`, and then verifies the seal. Every command reads
 /// journals through this function. An error means that the file cannot be trusted.
-pub(crate) fn read_records(path: &Path, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+pub(crate) fn read_records(path: &Path, each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    ensure!(read_records_so_far(path, each)?, NO_SEAL);
+    Ok(())
+}
+
+/// Like [`read_records`], but a journal may lack its seal, and then its last line may be torn.
+/// Returns whether it has one.
+pub(crate) fn read_records_so_far(
+    path: &Path,
+    mut each: impl FnMut(&str) -> Result<()>,
+) -> Result<bool> {
     let mut reader = BufReader::new(File::open(path)?);
     let (mut line, mut expected, mut found) = (Vec::new(), Seal::default(), None);
     for number in 1usize.. {
@@ -40,6 +51,7 @@ pub(crate) fn read_records(path: &Path, mut each: impl FnMut(&str) -> Result<()>
         if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
             break;
         }
+        let is_torn = !line.ends_with(b"\n") && (line.len() as u64) < MAX_LINE_BYTES;
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
         if line.is_empty() {
             continue;
@@ -49,15 +61,17 @@ pub(crate) fn read_records(path: &Path, mut each: impl FnMut(&str) -> Result<()>
             found = serde_json::from_slice::<Seal>(line).ok();
         }
         if found.is_none() {
+            if is_torn {
+                break;
+            }
             ensure!(!line.starts_with(br#"{"sealed""#), "its seal is torn");
             expected.add(line);
             let mut take = || each(str::from_utf8(line)?);
             take().with_context(|| format!("line {number} is broken"))?;
         }
     }
-    let found = found.context("it has no seal, so it was cut short")?;
-    ensure!(found == expected, "it was changed after the run");
-    Ok(())
+    ensure!(found.is_none_or(|found| found == expected), "it was changed after the run");
+    Ok(found.is_some())
 }
 
 pub struct Journal {

@@ -1,6 +1,7 @@
 //! The records that ranks write during a run, and the code that stores and reads them. This crate
 //! does not decide whether a run passed; the judge does.
 
+pub mod audit;
 pub mod bounds;
 pub mod capture;
 mod collective;
@@ -15,6 +16,7 @@ mod oracle;
 pub mod rank_log;
 mod receipt;
 mod records;
+pub mod tap;
 pub mod trace;
 pub mod trace_journal;
 

@@ -7,13 +7,14 @@ use serde::{Deserialize, Serialize};
 use tpgate_base::ids::{Op, Site, TokenId};
 use tpgate_numerics::{SKETCH, Summary};
 
-/// The sketch of one token's activations, followed by their norm.
+/// The sketch of one token's activations, followed by their norm. A negative norm stands for one
+/// that was not recorded, and its size is an estimate.
 #[derive(Clone, Copy, Debug)]
 pub struct Row(pub [f32; Floats::ROW]);
 
 impl Row {
     pub fn norm(&self) -> f32 {
-        self.0[SKETCH]
+        self.0[SKETCH].abs()
     }
 
     /// The sum of the sketch, which is what `Trace::pieces` add up to.
@@ -39,7 +40,16 @@ impl Row {
         let difference = |at: usize| f64::from(self.0[at]) - f64::from(other.0[at]);
         let sketched = (0..SKETCH).map(|at| difference(at).powi(2)).sum::<f64>().sqrt();
         let size = self.norm().max(other.norm()).max(f32::MIN_POSITIVE);
-        (sketched.max(difference(SKETCH).abs()) / f64::from(size)) as f32
+        let has_norms = self.0[SKETCH] >= 0.0 && other.0[SKETCH] >= 0.0;
+        let norms = if has_norms { difference(SKETCH).abs() } else { 0.0 };
+        (sketched.max(norms) / f64::from(size)) as f32
+    }
+
+    /// Whether two ranks hold the same values. Devices may sum a sketch in different orders, so a
+    /// small error is allowed.
+    pub fn is_copy_of(&self, other: &Row) -> bool {
+        self.error(other) <= crate::audit::MAX_COPY_ERROR
+            || !(self.is_finite() || other.is_finite())
     }
 }
 
@@ -92,23 +102,24 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// The site that `module` names. Any prefix of the module path is ignored.
     pub fn site(&self) -> Result<Site> {
-        let layer = self.module.rsplit('.').nth(1).and_then(|word| word.parse().ok());
-        let blocks =
-            layer.into_iter().flat_map(|layer| Op::in_layers().map(move |op| Site::at(layer, op)));
-        let named = |site: &Site| format!(".{}", self.module).ends_with(&site.module("."));
-        let head = self.module.rsplit('.').next() == Some("lm_head");
-        blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(
-            || {
-                format!(
-                    "`module` is {:?}; it must end in embed_tokens, lm_head, or layers.N. and \
-                     self_attn, linear_attn or mlp",
-                    self.module
-                )
-            },
-        )
+        site_of_module(&self.module)
     }
+}
+
+/// The site that a module's path names. Any prefix of the path is ignored.
+pub(crate) fn site_of_module(module: &str) -> Result<Site> {
+    let layer = module.rsplit('.').nth(1).and_then(|word| word.parse().ok());
+    let blocks =
+        layer.into_iter().flat_map(|layer| Op::in_layers().map(move |op| Site::at(layer, op)));
+    let named = |site: &Site| format!(".{module}").ends_with(&site.module("."));
+    let head = module.rsplit('.').next() == Some("lm_head");
+    blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(|| {
+        format!(
+            "`module` is {module:?}; it must end in embed_tokens, lm_head, or layers.N. and \
+             self_attn, linear_attn or mlp"
+        )
+    })
 }
 
 /// The largest logits of one forward pass, which show how close its choice of a token was.

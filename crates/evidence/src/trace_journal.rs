@@ -1,4 +1,5 @@
-//! Reads the records of a journal that `diff` needs. Another engine has to write only these.
+//! Reads the records of a journal that `diff` and `audit` need. Another engine has to write only
+//! these.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,13 +10,15 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, de::IgnoredAny};
 use tpgate_base::{
     digest::Digest,
+    files::parse_json,
     ids::{Site, TokenId},
 };
 use tpgate_numerics::precision::Numerics;
 
 use crate::{
     Hello,
-    journal::read_records,
+    journal::{NO_SEAL, read_records_so_far},
+    tap::{self, TapJournal},
     trace::{Floats, Row, TopLogits, Trace},
 };
 
@@ -51,6 +54,10 @@ pub struct Sequence {
     /// token, but a tap sees only the tokens that are fed.
     pub has_last_token: bool,
     pub sites: BTreeMap<Site, SiteTrace>,
+    /// Whether the recording ended before the engine did, so that `tokens` may not be all.
+    pub is_cut: bool,
+    /// Why the tap could not follow it.
+    pub unfollowed: Option<String>,
 }
 
 /// What a tap knows about the job that it ran in. Its ranks never communicate, so they have no
@@ -59,7 +66,8 @@ pub struct Sequence {
 pub struct Job {
     /// When recording began, in seconds since 1970 by the clock of the rank's host.
     pub started: f64,
-    pub ended: f64,
+    /// It is absent if the recording never ended.
+    pub ended: Option<f64>,
     /// An id that the user gave to this run and to no other.
     pub run_id: Option<String>,
     /// The launcher's id for the job. Other runs may have had the same one.
@@ -78,7 +86,11 @@ pub struct TraceJournal {
     pub from_tpgate: bool,
     /// A digest of all its records.
     pub digest: Digest,
-    numerics: Option<Numerics>,
+    /// A tap's requests and steps. Its `sequences` are made from them only for `diff`.
+    pub tap: Option<TapJournal>,
+    /// Whether a tap's journal lacks its seal, as it does if its process was killed.
+    pub is_unsealed: bool,
+    pub numerics: Option<Numerics>,
     /// Whether the current case's picks were made after a repetition penalty.
     penalised: bool,
     /// The run that the current lines belong to. Only the traces of run 0 are kept.
@@ -141,17 +153,26 @@ impl TraceJournal {
     /// An error means that the file cannot be trusted.
     pub fn read(path: &Path) -> Result<Self> {
         let mut journal = Self::default();
-        read_records(path, |line| {
+        journal.is_unsealed = !read_records_so_far(path, |line| {
             journal.digest = journal.digest.then(Digest::of(line.as_bytes()).0);
-            journal.add_line(tpgate_base::files::parse_json(line)?)
+            if journal.hello.as_ref().is_some_and(|hello| hello.schema == tap::SCHEMA) {
+                TapJournal::add(&mut journal.tap, parse_json(line)?)?;
+            }
+            journal.add_line(parse_json(line)?)
         })?;
+        ensure!(journal.tap.is_some() || !journal.is_unsealed, NO_SEAL);
+        if let Some(tap) = &mut journal.tap {
+            let path = path.with_extension("bin");
+            let name = path.file_name().unwrap_or_default().display();
+            tap.open_tensors(&path).with_context(|| name.to_string())?;
+        }
         Ok(journal)
     }
 
     fn add_line(&mut self, line: Line) -> Result<()> {
         ensure!(self.hello.is_none() || line.hello.is_none(), "a second `hello`");
         self.hello = self.hello.take().or(line.hello);
-        self.job = self.job.take().or(line.job);
+        self.job = line.job.or(self.job.take());
         self.from_tpgate |= line.agenda.is_some();
         self.numerics = line.model.map(|model| model.setup.numerics).or(self.numerics);
         self.errors.extend(line.runtime);

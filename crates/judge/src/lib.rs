@@ -1,14 +1,17 @@
 //! Turns evidence into a verdict, and a verdict into reports.
 //!
-//! There are three kinds of evidence: tpgate's own runs, another engine's logs, and a pair of
-//! traced runs. Each has its own checks, and all report them to the one builder in [`verdict`].
-//! The checks are pure functions that know nothing of MPI, devices, models or what was injected.
+//! There are four kinds of evidence: tpgate's own runs, another engine's logs, a tapped run's
+//! audit, and a pair of traced runs. Each has its own checks, and all report them to the one
+//! builder in [`verdict`]. The checks are pure functions that know nothing of MPI, devices, models
+//! or what was injected.
 
+pub mod audit;
 pub mod diff;
 pub mod logs;
 mod oracles;
 pub mod report;
 mod run;
+mod traced;
 pub mod verdict;
 
 pub use oracles::ned;

@@ -41,6 +41,22 @@ impl Attention {
         k.new_cache(self.heads.shared.len(), self.head_dim, capacity)
     }
 
+    /// Adds the tokens' keys and values to the cache.
+    pub fn store(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        positions: &Positions,
+        cache: &mut KvCache,
+    ) -> Result<()> {
+        let mut keys = self.k_proj.apply(k, x)?;
+        if let Some((_, k_norm)) = &self.qk_norm {
+            keys = k_norm.apply(k, &keys)?;
+        }
+        let keys = k.rope(&keys, positions.cos_sin(k)?, self.head_dim)?;
+        k.store(cache, positions.range.start, &keys, &self.v_proj.apply(k, x)?)
+    }
+
     pub fn forward(
         &self,
         k: &dyn Kernels,
@@ -49,20 +65,19 @@ impl Attention {
         cache: &mut KvCache,
     ) -> Result<Tensor> {
         let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
-        let (mut queries, mut keys) = (self.q_proj.apply(k, x)?, self.k_proj.apply(k, x)?);
+        let mut queries = self.q_proj.apply(k, x)?;
         let mut gate = None;
         if self.gated {
             let by_head = queries.reshape(2 * dim);
             queries = k.take_cols(&by_head, 0..dim)?.reshape(width);
             gate = Some(k.take_cols(&by_head, dim..2 * dim)?.reshape(width));
         }
-        if let Some((q_norm, k_norm)) = &self.qk_norm {
-            (queries, keys) = (q_norm.apply(k, &queries)?, k_norm.apply(k, &keys)?);
+        if let Some((q_norm, _)) = &self.qk_norm {
+            queries = q_norm.apply(k, &queries)?;
         }
-        let (start, cos_sin) = (positions.range.start, positions.cos_sin(k)?);
-        let (queries, keys) = (k.rope(&queries, cos_sin, dim)?, k.rope(&keys, cos_sin, dim)?);
-        k.store(cache, start, &keys, &self.v_proj.apply(k, x)?)?;
-        let attended = k.attend(&queries, cache, start, &self.heads.shared_of)?;
+        let queries = k.rope(&queries, positions.cos_sin(k)?, dim)?;
+        self.store(k, x, positions, cache)?;
+        let attended = k.attend(&queries, cache, positions.range.start, &self.heads.shared_of)?;
         match gate {
             Some(gate) => k.gate(&attended, &gate, Activation::Sigmoid),
             None => Ok(attended),

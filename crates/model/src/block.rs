@@ -41,6 +41,11 @@ impl LayerState {
         self.cache.as_ref()
     }
 
+    fn cache_for(&mut self, k: &dyn Kernels, attention: &Attention) -> &mut KvCache {
+        let capacity = self.kv_capacity.unwrap_or(usize::MAX);
+        self.cache.get_or_insert_with(|| attention.new_cache(k, capacity))
+    }
+
     pub(crate) fn snapshot(&self) -> Snapshot {
         Snapshot {
             kv_rows: self.cache().map_or(0, KvCache::rows),
@@ -67,7 +72,7 @@ enum Mixer {
 }
 
 pub struct Block {
-    norm: RmsNorm,
+    pub norm: RmsNorm,
     mixer: Mixer,
 }
 
@@ -97,15 +102,40 @@ impl Block {
         positions: &Positions,
         state: &mut LayerState,
     ) -> Result<Tensor> {
-        let x = self.norm.apply(k, x)?;
+        self.after_norm(k, &self.norm.apply(k, x)?, positions, state)
+    }
+
+    /// Like [`Self::forward`], but `x` is the norm's output.
+    pub fn after_norm(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        positions: &Positions,
+        state: &mut LayerState,
+    ) -> Result<Tensor> {
         match &self.mixer {
             Mixer::Attention(attention) => {
-                let capacity = state.kv_capacity.unwrap_or(usize::MAX);
-                let cache = state.cache.get_or_insert_with(|| attention.new_cache(k, capacity));
-                attention.forward(k, &x, positions, cache)
+                attention.forward(k, x, positions, state.cache_for(k, attention))
             }
-            Mixer::DeltaNet(deltanet) => deltanet.forward(k, &x, &mut state.recurrent),
-            Mixer::Mlp(mlp) => mlp.forward(k, &x),
+            Mixer::DeltaNet(deltanet) => deltanet.forward(k, x, &mut state.recurrent),
+            Mixer::Mlp(mlp) => mlp.forward(k, x),
+        }
+    }
+
+    /// Does only as much of [`Self::after_norm`] as later tokens need.
+    pub fn extend_state(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        positions: &Positions,
+        state: &mut LayerState,
+    ) -> Result<()> {
+        match &self.mixer {
+            Mixer::Attention(attention) => {
+                attention.store(k, x, positions, state.cache_for(k, attention))
+            }
+            Mixer::DeltaNet(deltanet) => deltanet.forward(k, x, &mut state.recurrent).map(drop),
+            Mixer::Mlp(_) => Ok(()),
         }
     }
 }

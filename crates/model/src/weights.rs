@@ -1,6 +1,6 @@
 //! Loads a rank's weight slices onto its device.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::{Context, Result};
 use tpgate_checkpoint::{
@@ -37,6 +37,26 @@ impl CheckpointWeights<'_> {
         k.load_lazily(LazyWeight::new(slice.row_count(), slice.cols.len(), move |rows| {
             tensors.read(&spec, &slice.part(rows), precision)
         }))
+    }
+
+    /// Reads a slice once, and returns one matrix for each of the given ranges of its columns.
+    pub fn split_columns(
+        &self,
+        spec: &TensorSpec,
+        slice: &TensorSlice,
+        columns: &[Range<usize>],
+    ) -> Result<Vec<Weight>> {
+        // In an fp32 run a matrix keeps its stored type. Reading zero rows shows what that is.
+        let (rows, precision) = (slice.row_count(), self.read(spec, &slice.part(0..0))?.precision);
+        let mut parts: Vec<_> =
+            columns.iter().map(|columns| Weight::zeros(rows, columns.len(), precision)).collect();
+        for (first, slab) in slice.slabs() {
+            let slab = self.read(spec, &slab)?;
+            for (part, columns) in parts.iter_mut().zip(columns) {
+                part.fill(first, &slab, columns.start);
+            }
+        }
+        Ok(parts)
     }
 }
 

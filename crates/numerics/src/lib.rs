@@ -2,6 +2,7 @@
 
 pub mod heap;
 pub mod precision;
+pub mod projection;
 pub mod sampling;
 pub mod seeded;
 mod summary;

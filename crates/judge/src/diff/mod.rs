@@ -3,8 +3,6 @@
 //! them.
 
 mod noise;
-mod origin;
-mod run;
 mod run_case;
 mod shards;
 mod tensors;
@@ -13,7 +11,6 @@ mod tests;
 mod tokens;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use run::Run;
 use run_case::RunCase;
 use tensors::SiteComparison;
 use tpgate_base::{
@@ -23,8 +20,10 @@ use tpgate_base::{
 use tpgate_evidence::{Check, Finding, FindingKind, Real, trace_journal::Sequence};
 use tpgate_numerics::precision::Precision;
 
-use crate::verdict::{
-    CaseBuilder, CheckResult, Examined, RankInfo, RunInfo, Verdict, VerdictBuilder,
+pub use crate::traced::Run;
+use crate::{
+    traced::origin,
+    verdict::{CaseBuilder, CheckResult, Examined, Verdict, VerdictBuilder},
 };
 
 /// The checks that every compared case must report.
@@ -43,23 +42,19 @@ pub fn compare(
 ) -> Result<Verdict> {
     let overlap = origin::overlap(runs)?;
     let subject = runs[subject_index(runs)];
-    let hellos = || subject.journals.values().filter_map(|journal| journal.hello.as_ref());
-    let first = hellos().next();
-    let mut verdict = VerdictBuilder::new(RunInfo {
-        world_size: subject.world,
-        backend: first.map_or("unknown".to_owned(), |hello| hello.backend.to_string()),
-        collective: first.map_or("unknown", |hello| &hello.collective).to_owned(),
-        ranks: hellos().map(RankInfo::of).collect(),
-    });
+    let mut verdict = VerdictBuilder::new(subject.info());
     verdict.missing_ranks(subject.missing.clone());
-    verdict.invalidate(runs.iter().flat_map(|run| run.findings.clone()));
+    verdict
+        .invalidate(runs.iter().flat_map(|run| run.findings.iter().chain(&run.endings)).cloned());
     let failures = runs.iter().filter_map(|run| run.failure.clone());
     let failures: Vec<Finding> = failures.chain(overlap.finding).collect();
     verdict.invalidate(failures.clone());
     verdict.notes(runs.iter().flat_map(|run| run.notes.clone()).chain(overlap.note));
     if let Err(error) = cases(runs, only, precision, &mut verdict) {
         // A run that is broken or failed fails the gate, even if there was nothing to compare.
-        if failures.is_empty() && runs.iter().all(|run| run.findings.is_empty()) {
+        if failures.is_empty()
+            && runs.iter().all(|run| run.findings.is_empty() && run.endings.is_empty())
+        {
             return Err(error);
         }
         verdict.notes([printable(&format!("{error:#}"))]);
@@ -100,6 +95,10 @@ fn cases(
         bail!("{} and {} have no case with the same name or prompt", runs[0].label, runs[1].label);
     }
     for [a, b] in pairs {
+        if let Some(why) = a.unfollowed.as_ref().or(b.unfollowed.as_ref()) {
+            not_compared(verdict, &b.name, &printable(why));
+            continue;
+        }
         let sides = [RunCase::new(runs[0], a), RunCase::new(runs[1], b)];
         let (case, note) = case(&sides, precision)?;
         verdict.case(case);
@@ -108,11 +107,15 @@ fn cases(
     }
     for (side, Sequence { name, .. }) in unpaired {
         let why = format!("only {} has this case; --case compares one alone", runs[side].label);
-        let mut case = CaseBuilder::new(name, CHECKS);
-        case.finding(Finding::new(FindingKind::MissingEvidence, [], why.clone()));
-        verdict.case_not_run(case, &why, false);
+        not_compared(verdict, name, &why);
     }
     Ok(())
+}
+
+fn not_compared(verdict: &mut VerdictBuilder, name: &str, why: &str) {
+    let mut case = CaseBuilder::new(name, CHECKS);
+    case.finding(Finding::new(FindingKind::MissingEvidence, [], why.to_owned()));
+    verdict.case_not_run(case, why, false);
 }
 
 /// The pairs of matching cases, and the unmatched cases with the index of their run.
@@ -153,6 +156,7 @@ fn case(
     let other_prompt =
         rank_mismatch.take_if(|finding| finding.check == Check::Prompt).or_else(|| {
             let differs = absent.is_none() && common_len < a.prompt_len.max(b.prompt_len);
+            let differs = differs && !tokens::recording_ends(sides, common_len);
             differs.then(|| tokens::prompts_differ(sides, common_len))
         });
     case.check(Check::RollCall, CheckResult::ran(subject.journals(), absent));

@@ -17,9 +17,6 @@ use tpgate_numerics::precision::Numerics;
 use super::Run;
 use crate::verdict::Examined;
 
-/// How far apart two ranks' sketches of the same values may be, relative to their norm.
-const MAX_REPLICA_ERROR: f32 = 2e-5;
-
 /// Which of a site's tensors is compared.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
@@ -41,14 +38,12 @@ pub struct RunCase<'a> {
     ranks: Vec<(Rank, &'a Sequence)>,
 }
 
-/// One rank's sketch of a tensor that every rank holds. Equality allows a small error, because
-/// devices may sum the sketch in different orders.
+/// One rank's sketch of a tensor that every rank holds.
 struct Replica<'a>(&'a Row);
 
 impl PartialEq for Replica<'_> {
     fn eq(&self, other: &Self) -> bool {
-        let error = self.0.error(other.0);
-        error <= MAX_REPLICA_ERROR || !(self.0.is_finite() || other.0.is_finite())
+        self.0.is_copy_of(other.0)
     }
 }
 

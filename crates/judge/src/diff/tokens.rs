@@ -25,6 +25,11 @@ pub fn prompts_differ(sides: &[RunCase; 2], position: usize) -> Finding {
     Finding { token_index: Some(position), ..Finding::new(FindingKind::WrongPrompt, [], message) }
 }
 
+/// Whether a tap's recording ended after the tokens that the runs have in common.
+pub fn recording_ends(sides: &[RunCase; 2], common_len: usize) -> bool {
+    sides.iter().any(|side| side.sequence.is_cut && side.sequence.tokens.len() == common_len)
+}
+
 /// The `output` check. The runs have their first `common_len` tokens in common, and their traces
 /// of those agree, with a relative error of about `noise`.
 pub fn check(
@@ -64,6 +69,9 @@ pub fn check(
             Ok(why) => CheckResult::not_run(format!("{why}; nothing after it was compared")),
             Err(failed) => failed,
         };
+    }
+    if a.tokens.len() != b.tokens.len() && recording_ends(sides, common_len) {
+        return CheckResult::not_run("a recording ends before the answer does");
     }
     let fed = |sequence: &Sequence| sequence.tokens.len() - usize::from(sequence.has_last_token);
     if a.tokens.len() != b.tokens.len() && fed(a) != fed(b) {

@@ -1,4 +1,4 @@
-//! Builds the verdict for runs, logs and `diff` alike, so that they share one rule for a pass.
+//! Builds the verdict for runs, logs, `audit` and `diff`, so that they share one rule for a pass.
 //!
 //! A case passes if every check that it requires has reported, at least one of them passed, none
 //! has a finding or lacks evidence, and nothing is wrong with the run as a whole.

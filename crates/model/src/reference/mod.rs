@@ -16,11 +16,11 @@ use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Rank, Site, TokenId};
 use tpgate_checkpoint::{
     Checkpoint,
-    layout::{Role, TensorSlice, TensorSpec},
+    layout::{Role, TensorSpec},
     plan::ShardSpec,
 };
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_numerics::{SketchKey, Summary, weight::Weight};
+use tpgate_numerics::{SketchKey, Summary};
 
 use crate::{
     Block, CheckpointWeights, LayerState, LoadedWeights, Positions, RmsNorm, RowParallelLinear,
@@ -117,7 +117,7 @@ impl Reference<'_> {
                     columns.start - all.cols.start..columns.end - all.cols.start
                 };
                 let columns: Vec<_> = shards.clone().map(|shard| within(&shard)).collect();
-                let weights = self.split_columns(&out, &all, &columns)?;
+                let weights = self.weights.split_columns(&out, &all, &columns)?;
                 let mut projections = Vec::new();
                 for ((shard, columns), weight) in shards.zip(columns).zip(weights) {
                     let bias = site_weights.optional(Role::OutBias)?.filter(|_| shard.adds_bias);
@@ -129,27 +129,6 @@ impl Reference<'_> {
             }
         };
         Ok(SiteReference { reference: self, site, checked_ranks, kind })
-    }
-
-    /// Reads a slice once, and returns one matrix for each of the given ranges of its columns.
-    fn split_columns(
-        &self,
-        spec: &TensorSpec,
-        slice: &TensorSlice,
-        columns: &[Range<usize>],
-    ) -> Result<Vec<Weight>> {
-        // In an fp32 run a matrix keeps its stored type. Reading zero rows shows what that is.
-        let (rows, precision) =
-            (slice.row_count(), self.weights.read(spec, &slice.part(0..0))?.precision);
-        let mut parts: Vec<_> =
-            columns.iter().map(|columns| Weight::zeros(rows, columns.len(), precision)).collect();
-        for (first, slab) in slice.slabs() {
-            let slab = self.weights.read(spec, &slab)?;
-            for (part, columns) in parts.iter_mut().zip(columns) {
-                part.fill(first, &slab, columns.start);
-            }
-        }
-        Ok(parts)
     }
 }
 

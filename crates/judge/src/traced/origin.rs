@@ -43,7 +43,8 @@ fn conflict(a: &TraceJournal, b: &TraceJournal) -> Option<String> {
         (false, None) => TWO_HOSTS_GAP,
         (false, Some(_)) => ONE_LAUNCHER_GAP,
     };
-    let gap = x.started.max(y.started) - x.ended.min(y.ended);
+    let gap = x.started.max(y.started)
+        - [x.ended, y.ended].into_iter().flatten().fold(f64::INFINITY, f64::min);
     (gap > allowed).then(|| {
         format!(
             "one ended {gap:.0} s before the other began; if only the clocks are wrong, give the \

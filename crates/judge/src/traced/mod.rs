@@ -1,9 +1,11 @@
-//! Reads one of the two runs that `diff` compares, and finds the faults that show without the
-//! other.
+//! Reads a run folder for `diff` or `audit`, and finds the faults that its journals alone show.
+
+mod extent;
+pub mod origin;
 
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tpgate_base::{
     ids::Rank,
     text::{printable, ranks, shell_word},
@@ -11,11 +13,14 @@ use tpgate_base::{
 use tpgate_evidence::{
     Finding, FindingKind,
     folder::{self, TraceHeader},
+    tap::{Extent, TapJournal},
     trace_journal::{Sequence, TraceJournal},
 };
 
-use super::origin;
-use crate::{report, verdict::Outcome};
+use crate::{
+    report,
+    verdict::{Outcome, RankInfo, RunInfo},
+};
 
 #[derive(Clone, Default)]
 pub struct Run {
@@ -29,14 +34,34 @@ pub struct Run {
     pub missing: Vec<Rank>,
     /// What is wrong with the journals themselves.
     pub findings: Vec<Finding>,
+    /// The errors and kills that ended ranks. What they had recorded until then can be trusted.
+    pub endings: Vec<Finding>,
+    /// How much of a tapped run all the ranks have recorded.
+    pub extent: Option<Extent>,
     /// Why the run failed its own checks. Only tpgate's runs have checks of their own.
     pub failure: Option<Finding>,
     pub notes: Vec<String>,
 }
 
 impl Run {
+    /// Reads the run with its traces.
     pub fn read(path: &Path) -> Result<Self> {
-        let TraceHeader { id, world, injected, incident } = TraceHeader::read(path)?;
+        let mut run = Self::read_journals(path)?;
+        let Some(extent) = run.extent else { return Ok(run) };
+        let (taps, mut sequences) = (run.taps(), Vec::new());
+        let journals = run.journals.iter().filter(|(_, journal)| journal.tap.is_some());
+        for (index, (&rank, journal)) in journals.enumerate() {
+            let made = TapJournal::sequences(&taps, index, extent, journal.numerics);
+            sequences.push(made.context(folder::journal_path(path, rank).display().to_string())?);
+        }
+        let journals = run.journals.values_mut().filter(|journal| journal.tap.is_some());
+        journals.zip(sequences).for_each(|(journal, made)| journal.sequences = made);
+        Ok(run)
+    }
+
+    /// Reads the run, and leaves a tap's tensors on disk.
+    pub(crate) fn read_journals(path: &Path) -> Result<Self> {
+        let TraceHeader { schema, id, world, injected, incident } = TraceHeader::read(path)?;
         let label = printable(&path.to_string_lossy());
         let first = fs::metadata(folder::journal_path(path, Rank(0))).ok();
         let inode = first.map(|file| (file.dev(), file.ino()));
@@ -58,19 +83,14 @@ impl Run {
                 let belongs =
                     journal.hello.as_ref().is_some_and(|hello| hello.belongs_to(&id, rank, world));
                 ensure!(belongs, "its `hello` is not that of rank {rank} of this run");
+                ensure!(
+                    journal.tap.is_some() == (schema == tpgate_evidence::tap::SCHEMA),
+                    "it is not in the format that run.json names, so it is from another run"
+                );
                 Ok(journal)
             });
             match journal {
-                Ok(journal) => {
-                    if let Some(error) = journal.errors.first() {
-                        fail(
-                            FindingKind::RuntimeError,
-                            &[rank],
-                            format!("rank {rank} of {label} met an error: {}", printable(error)),
-                        );
-                    }
-                    run.journals.insert(rank, journal);
-                }
+                Ok(journal) => drop(run.journals.insert(rank, journal)),
                 Err(error) => fail(
                     FindingKind::UntrustedEvidence,
                     &[rank],
@@ -93,7 +113,45 @@ impl Run {
         } else {
             origin::drop_strays(&mut run);
         }
+        run.extent = extent::common(&mut run);
+        run.endings = run.errors_and_kills();
         Ok(run)
+    }
+
+    fn errors_and_kills(&self) -> Vec<Finding> {
+        let label = &self.label;
+        let killed = self.journals.iter().filter(|(_, journal)| journal.is_unsealed);
+        let killed: Vec<Rank> = killed.map(|(rank, _)| *rank).collect();
+        let unsealed = (!killed.is_empty()).then(|| {
+            let message = format!(
+                "{} of {label} left a journal with no seal, so it was cut short\n\
+                 the engine was killed or is still running, or the file is incomplete",
+                ranks(&killed)
+            );
+            Finding::new(FindingKind::UntrustedEvidence, killed, message)
+        });
+        let errors = self.journals.iter().filter_map(|(&rank, journal)| {
+            let error = printable(journal.errors.first()?);
+            let message = format!("rank {rank} of {label} met an error: {error}");
+            Some(Finding::new(FindingKind::RuntimeError, [rank], message))
+        });
+        unsealed.into_iter().chain(errors).collect()
+    }
+
+    /// The journals that a tap wrote with its tensors, in rank order.
+    pub(crate) fn taps(&self) -> Vec<&TapJournal> {
+        self.journals.values().filter_map(|journal| journal.tap.as_ref()).collect()
+    }
+
+    pub(crate) fn info(&self) -> RunInfo {
+        let hellos = || self.journals.values().filter_map(|journal| journal.hello.as_ref());
+        let first = hellos().next();
+        RunInfo {
+            world_size: self.world,
+            backend: first.map_or("unknown".to_owned(), |hello| hello.backend.to_string()),
+            collective: first.map_or("unknown", |hello| &hello.collective).to_owned(),
+            ranks: hellos().map(RankInfo::of).collect(),
+        }
     }
 
     /// Each case once, in running order.

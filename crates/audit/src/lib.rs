@@ -1,0 +1,191 @@
+//! Recomputes a tapped engine's work from the inputs that it really had, and measures its errors.
+//!
+//! The work is ordered by site, so the checkpoint is read once and one site's weights are held at a
+//! time. Since every stage starts from the engine's own input, an error does not carry over to the
+//! next. The judge turns the measurements into a verdict.
+
+mod block;
+mod head;
+mod pass;
+mod same_model;
+mod stream;
+mod sums;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use rayon::prelude::*;
+pub use same_model::{ensure_not_wrong_everywhere, ensure_same_model};
+use tpgate_base::ids::{Op, Site};
+use tpgate_checkpoint::Checkpoint;
+use tpgate_evidence::{
+    audit::{RequestAudit, rounding},
+    tap::{TapJournal, TensorName, requests::Request},
+};
+use tpgate_kernels::{Kernels, cpu::Path};
+use tpgate_model::CheckpointWeights;
+use tpgate_numerics::{
+    precision::Precision,
+    projection::{Projection, Sketch},
+};
+
+use crate::{
+    block::BlockAudit,
+    head::HeadAudit,
+    pass::{Missing, PassAudit},
+};
+
+pub struct Auditor<'a> {
+    k: &'a dyn Kernels,
+    checkpoint: &'a Checkpoint,
+    /// The journal of every rank, in rank order.
+    ranks: &'a [&'a TapJournal],
+    projection: Projection,
+    path: Path,
+    /// Whether several requests are audited at once, which suits a CPU's cores.
+    in_parallel: bool,
+}
+
+impl<'a> Auditor<'a> {
+    /// The kernels must compute in the engine's precision.
+    pub fn new(
+        k: &'a dyn Kernels,
+        checkpoint: &'a Checkpoint,
+        ranks: &'a [&'a TapJournal],
+        in_parallel: bool,
+    ) -> Self {
+        let config = &checkpoint.config;
+        let sites = config.sites(false).into_iter();
+        let widths = sites.filter_map(|site| closing_width(checkpoint, site));
+        let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
+        let projection = Projection::new(ranks[0].key, width);
+        Self { k, checkpoint, ranks, projection, path: Path::detect(), in_parallel }
+    }
+
+    /// Returns an audit for each request. `progress` is told of each site as its turn comes.
+    pub fn run(
+        &self,
+        requests: &[Request],
+        mut progress: impl FnMut(Site),
+    ) -> Result<Vec<RequestAudit>> {
+        let config = &self.checkpoint.config;
+        let begin = |request: &Request| {
+            let longest = request.passes.iter().map(|pass| pass.rows.len()).max();
+            let limit = config.context_limit.filter(|(most, _)| longest > Some(*most));
+            let unfinished = limit.map(|(most, key)| {
+                format!("it reaches position {most}, where the config's {key} takes effect")
+            });
+            RequestAudit { unfinished, ..RequestAudit::default() }
+        };
+        let mut audits: Vec<RequestAudit> = requests.iter().map(begin).collect();
+        let sites = config.sites(true);
+        for (index, &site) in sites.iter().enumerate() {
+            progress(site);
+            let next = sites.get(index + 1).copied().unwrap_or(site);
+            let mut each = |check: &(dyn Fn(&mut PassAudit) -> Result<()> + Sync)| {
+                self.for_each_pass(site, requests, &mut audits, check)
+            };
+            match site.op {
+                Op::Embed => each(&|pass| stream::check_embedding(pass, next))?,
+                Op::Logits => {
+                    let head = HeadAudit::load(self)?;
+                    each(&|pass| head.check(pass))?;
+                }
+                Op::Attention | Op::Deltanet | Op::Mlp => {
+                    let block = BlockAudit::load(self, site, next)?;
+                    each(&|pass| block.check(pass))?;
+                }
+            }
+        }
+        Ok(audits)
+    }
+
+    fn for_each_pass(
+        &self,
+        site: Site,
+        requests: &[Request],
+        audits: &mut [RequestAudit],
+        check: &(dyn Fn(&mut PassAudit) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let of_request = |(request, audit): (&Request, &mut RequestAudit)| {
+            for pass in &request.passes {
+                if audit.unfinished.is_some() {
+                    break;
+                }
+                if let Err(error) = check(&mut PassAudit::new(self, site, request, pass, audit)) {
+                    audit.unfinished = Some(error.downcast::<Missing>()?.0);
+                }
+            }
+            Ok(())
+        };
+        match self.in_parallel {
+            true => requests.par_iter().zip(audits).try_for_each(of_request),
+            false => requests.iter().zip(audits).try_for_each(of_request),
+        }
+    }
+
+    fn precision(&self) -> Precision {
+        self.k.numerics().precision
+    }
+
+    fn rounding(&self) -> f32 {
+        rounding(self.precision())
+    }
+
+    fn weights(&self) -> CheckpointWeights<'a> {
+        CheckpointWeights(self.checkpoint, self.precision())
+    }
+
+    fn hidden(&self) -> usize {
+        self.checkpoint.config.hidden_size
+    }
+
+    /// Sketches some columns of each row of a matrix that is `width` wide.
+    fn sketch_columns(&self, values: &[f32], width: usize, columns: &Range<usize>) -> Vec<Sketch> {
+        let mut sketches = Vec::with_capacity(values.len() / width);
+        self.path.run(
+            #[inline(always)]
+            || {
+                for row in values.chunks_exact(width) {
+                    sketches.push(self.projection.sketch(&row[columns.clone()]));
+                }
+            },
+        );
+        sketches
+    }
+
+    fn sketch_rows(&self, values: &[f32], width: usize) -> Vec<Sketch> {
+        self.sketch_columns(values, width, &(0..width))
+    }
+
+    /// Whole rows of a tensor that all ranks share, from whichever rank stored them.
+    fn shared_rows(&self, site: Site, name: TensorName, rows: &[usize]) -> Result<Vec<f32>> {
+        for rank in self.ranks {
+            if let Some(values) = rank.whole_rows(site, name, rows, self.hidden())? {
+                return Ok(values);
+            }
+        }
+        Err(Missing::tensor(site, name).into())
+    }
+
+    /// Puts recorded rows on the device. An engine under autocast keeps some of them in fp32.
+    fn upload(&self, mut values: Vec<f32>, width: usize) -> Result<tpgate_kernels::Tensor> {
+        self.precision().round_all(&mut values);
+        self.k.tensor(values.len() / width, width, values)
+    }
+}
+
+/// The number of input columns of the projection that ends a block.
+fn closing_width(checkpoint: &Checkpoint, site: Site) -> Option<usize> {
+    let whole = tpgate_model::shard_ranges::shard_of(&checkpoint.config, 0..1, 1);
+    Some(tpgate_model::shard_ranges::columns(&checkpoint.config, site, &whole)?.len())
+}
+
+/// The different ranges among the ranks', in order, if together they are exactly `0..total`.
+fn tiling(ranges: &[Range<usize>], total: usize) -> Option<Vec<Range<usize>>> {
+    let mut distinct: Vec<_> = ranges.iter().filter(|range| !range.is_empty()).cloned().collect();
+    distinct.sort_by_key(|range| (range.start, range.end));
+    distinct.dedup();
+    let end = distinct.iter().try_fold(0, |end, range| (range.start == end).then_some(range.end));
+    (end == Some(total)).then_some(distinct)
+}

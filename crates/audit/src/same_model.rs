@@ -1,0 +1,105 @@
+//! Refuses a checkpoint that is not the engine's, since every rank would seem wrong against it.
+
+use anyhow::{Result, bail, ensure};
+use tpgate_base::{
+    ids::{Site, TokenId},
+    text::printable,
+};
+use tpgate_checkpoint::Checkpoint;
+use tpgate_evidence::{
+    Real,
+    audit::RequestAudit,
+    tap::{TapJournal, TensorName, requests::Request},
+};
+
+use crate::{closing_width, tiling};
+
+fn refusal(model: &str, ranks: &[&TapJournal], why: &str) -> String {
+    let advice = match &ranks[0].checkpoint {
+        Some(loaded) => format!("pass --model with the files that it loaded from {}", loaded.model),
+        None => "pass --model with the one that it loaded".to_owned(),
+    };
+    printable(&format!(
+        "{model}: this is another checkpoint than the engine's, since {why}; {advice}"
+    ))
+}
+
+/// Compares the shapes, and the digests of the files that the engine loaded. Returns whether the
+/// tap had a digest for every tensor. `model` is what the user calls the checkpoint.
+pub fn ensure_same_model(
+    model: &str,
+    checkpoint: &Checkpoint,
+    ranks: &[&TapJournal],
+    requests: &[Request],
+) -> Result<bool> {
+    if let Some(why) = shape_difference(checkpoint, ranks, requests) {
+        bail!(refusal(model, ranks, &why));
+    }
+    let mut compared = std::collections::BTreeSet::new();
+    for (rank, journal) in ranks.iter().enumerate() {
+        let digests = journal.checkpoint.iter().flat_map(|loaded| &loaded.digests);
+        for (name, digest) in digests.filter(|(name, _)| checkpoint.used.contains(*name)) {
+            ensure!(
+                checkpoint.tensors.digest(name)? == *digest,
+                refusal(model, ranks, &format!("`{name}` differs from rank {rank}'s file"))
+            );
+            compared.insert(name);
+        }
+    }
+    Ok(compared.len() == checkpoint.used.len())
+}
+
+fn shape_difference(
+    checkpoint: &Checkpoint,
+    ranks: &[&TapJournal],
+    requests: &[Request],
+) -> Option<String> {
+    let (config, recorded) = (&checkpoint.config, ranks[0].sites());
+    let sites = config.sites(true);
+    let layers = |sites: &[Site]| sites.iter().filter_map(|site| Some(site.layer?.0 + 1)).max();
+    if let (Some(own), Some(engine)) = (layers(&sites), layers(&recorded))
+        && own != engine
+    {
+        return Some(format!("it has {own} layers and the engine has {engine}"));
+    }
+    if let Some(site) = recorded.iter().find(|site| !sites.contains(site)) {
+        return Some(format!("it has no {site}"));
+    }
+    let widths = recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, 0));
+    if let Some(engine) = widths.into_iter().find(|width| *width != config.hidden_size) {
+        return Some(format!(
+            "its `hidden_size` is {} and the engine's is {engine}",
+            config.hidden_size
+        ));
+    }
+    for &site in &sites {
+        if let Some(total) = closing_width(checkpoint, site)
+            && let Some(columns) = TapJournal::columns(ranks, site, Some(total))
+            && tiling(&columns, total).is_none()
+        {
+            return Some(format!("the ranks' shards of {site} do not make up its {total} columns"));
+        }
+    }
+    let fed = requests.iter().flat_map(|request| &request.passes).flat_map(|pass| &pass.tokens);
+    let largest: &TokenId = fed.max().filter(|token| token.index() >= config.vocab_size)?;
+    Some(format!("the engine was fed id {largest} and its `vocab_size` is {}", config.vocab_size))
+}
+
+/// For a recording without digests. No fault of an engine spoils every block on every rank, while
+/// each is judged from its own input; another checkpoint does.
+pub fn ensure_not_wrong_everywhere(
+    model: &str,
+    ranks: &[&TapJournal],
+    audits: &[RequestAudit],
+) -> Result<()> {
+    let is_wrong =
+        |ratio: &Option<Real>| ratio.is_some_and(|it| it.0.is_finite() && it.exceeds(1.0));
+    let wrong_everywhere = |audit: &RequestAudit| {
+        let blocks = audit.ratios.iter().filter(|(site, _)| site.layer.is_some());
+        let mut ratios = blocks.flat_map(|(_, ratios)| ratios).peekable();
+        audit.unfinished.is_none() && ratios.peek().is_some() && ratios.all(is_wrong)
+    };
+    let why = "every block of every rank differs from it";
+    ensure!(!audits.iter().any(wrong_everywhere), refusal(model, ranks, why));
+    Ok(())
+}

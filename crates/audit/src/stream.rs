@@ -1,0 +1,118 @@
+//! Checks what every rank computes for itself between the blocks: the embedding and the norms.
+
+use anyhow::Result;
+use tpgate_base::{
+    ids::{Rank, Site},
+    vote::Vote,
+};
+use tpgate_checkpoint::layout::Role;
+use tpgate_evidence::{
+    audit::{Compared, MAX_COPY_ERROR, Sample, Stage},
+    tap::{TapJournal, TensorName},
+};
+use tpgate_model::RmsNorm;
+use tpgate_numerics::{precision::Precision, projection::Sketch};
+
+use crate::pass::{ByRank, PassAudit, chunks, sample_of_sketches};
+
+/// Compares the first norm's input with the rows of the embedding table.
+pub fn check_embedding(pass: &mut PassAudit, first_block: Site) -> Result<()> {
+    let (auditor, checkpoint) = (pass.auditor, pass.auditor.checkpoint);
+    let specs = checkpoint.layout.at(&checkpoint.config, Site::EMBED);
+    let got = pass.required(first_block, TensorName::Residual)?;
+    let mut samples = vec![Vec::new(); got.len()];
+    for table in specs.iter().filter(|spec| spec.role == Role::Out) {
+        for (row, position) in pass.positions().enumerate() {
+            let token = pass.pass.tokens[position].index();
+            let slice = table.row_slice(token..token + 1);
+            let stored = checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0);
+            // Under autocast, the embedding is not rounded to the precision of the blocks.
+            let mut rounded = stored.clone();
+            auditor.precision().round_all(&mut rounded);
+            let expected = auditor.sketch_rows(&[stored, rounded].concat(), auditor.hidden());
+            for (samples, got) in samples.iter_mut().zip(&got) {
+                let [a, b] = [0, 1].map(|at| {
+                    sample_of_sketches(position, &got[row], &expected[at], MAX_COPY_ERROR)
+                });
+                samples.push(if b.error < a.error { b } else { a });
+            }
+        }
+    }
+    let mut compared: Vec<_> =
+        samples.iter().map(|it| pass.compare(Stage::Embedding, it)).collect();
+    // If all ranks got wrong rows, but only for tokens that one rank looks up, that rank is blamed.
+    let vocabulary = Some(checkpoint.config.vocab_size);
+    if compared.iter().all(|rank| rank.breach.is_some())
+        && let Some(ranges) = TapJournal::columns(auditor.ranks, Site::EMBED, vocabulary)
+    {
+        let wrong = samples.iter().flatten().filter(|it| it.error.is_nan() || it.error > it.noise);
+        let tokens: Vec<usize> = wrong.map(|it| pass.pass.tokens[it.position].index()).collect();
+        let owns = |rank: usize| tokens.iter().any(|token| ranges[rank].contains(token));
+        if (0..ranges.len()).any(owns) {
+            (0..ranges.len()).filter(|rank| !owns(*rank)).for_each(|rank| {
+                compared[rank] = Compared::default();
+            });
+        }
+    }
+    pass.record(Site::EMBED, Stage::Embedding, &compared, None);
+    Ok(())
+}
+
+/// Checks the site's norm on every rank, and that the ranks agree on its input and its output.
+/// Returns the sketches of its input.
+pub fn check_norm(pass: &mut PassAudit, norm: &RmsNorm) -> Result<ByRank<Sketch>> {
+    let (auditor, site, mut expected) = (pass.auditor, pass.site, Vec::new());
+    let residual = pass.required(site, TensorName::Residual)?;
+    for chunk in chunks(pass.positions()) {
+        let rows = auditor.shared_rows(site, TensorName::Residual, &pass.pass.rows[chunk])?;
+        let normed = norm.apply(auditor.k, &auditor.upload(rows, auditor.hidden())?)?;
+        expected.extend(auditor.sketch_rows(&auditor.k.download(&normed)?.real(), normed.cols));
+    }
+    let input = pass.required(site, TensorName::Input)?;
+    let of_rank = |got: &Vec<Sketch>| {
+        let rows = pass.positions().zip(got.iter().zip(&expected));
+        rows.map(|(at, (got, expected))| sample_of_sketches(at, got, expected, auditor.rounding()))
+            .collect()
+    };
+    let samples: Vec<Vec<Sample>> = input.iter().map(of_rank).collect();
+    pass.judge(Stage::Norm, &samples);
+    for (stage, copies) in [(Stage::ResidualCopies, &residual), (Stage::InputCopies, &input)] {
+        check_copies(pass, stage, |rank, row| Some(copies[rank][row]));
+    }
+    Ok(residual)
+}
+
+/// One rank's sketch of a row that all ranks hold.
+#[derive(Clone, Copy)]
+pub struct Replica(pub Sketch);
+
+impl PartialEq for Replica {
+    fn eq(&self, other: &Self) -> bool {
+        let bound = MAX_COPY_ERROR * self.0.norm.max(other.0.norm);
+        // Rows that are not finite fail the other stages.
+        self.0.distance(&other.0) <= bound.into()
+            || !(self.0.norm.is_finite() || other.0.norm.is_finite())
+    }
+}
+
+/// Finds the first row on which the ranks' copies differ, and blames the minority.
+pub fn check_copies(
+    pass: &mut PassAudit,
+    stage: Stage,
+    copy: impl Fn(usize, usize) -> Option<Sketch>,
+) {
+    let world = pass.auditor.ranks.len();
+    for (row, position) in pass.positions().enumerate() {
+        let ballots = (0..world).filter_map(|at| Some((Rank(at), Replica(copy(at, row)?))));
+        let vote = Vote::of(ballots);
+        let Some(dissent) = vote.dissent() else { continue };
+        let mut sample = sample_of_sketches(position, &dissent.odd.0, &dissent.usual.0, 0.0);
+        sample.noise = MAX_COPY_ERROR;
+        let of_rank = |rank| match dissent.blamed.contains(&rank) {
+            true => pass.compare(stage, &[sample]),
+            false => Compared::default(),
+        };
+        let compared: Vec<Compared> = Rank::all(world).map(of_rank).collect();
+        return pass.record(pass.site, stage, &compared, None);
+    }
+}

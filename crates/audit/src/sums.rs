@@ -1,0 +1,113 @@
+//! Checks sums from their sketches, which are linear, and finds the term that explains a wrong one.
+
+use tpgate_base::ids::Site;
+use tpgate_evidence::audit::{Cause, Compared, Comparison, Sample, Stage, Statistic};
+use tpgate_numerics::projection::Lanes;
+
+use crate::pass::{MIN_NORM, PassAudit};
+
+/// One term explains a token's error if it accounts for this share of the error's square.
+const EXPLAINED: f64 = 0.8;
+
+/// One token's sum.
+pub struct SumRow {
+    pub position: usize,
+    pub terms: Vec<Lanes>,
+    /// For each rank, its result less the sum of the terms.
+    pub excess: Vec<Lanes>,
+    /// The length that rounding can give the excess.
+    pub noise: f32,
+}
+
+impl SumRow {
+    /// One term or, without an index, all of them together.
+    fn term(&self, index: Option<usize>) -> Lanes {
+        index.map_or_else(|| Lanes::total(self.terms.iter().copied()), |index| self.terms[index])
+    }
+
+    fn sample(&self, rank: usize, index: Option<usize>) -> Sample {
+        let (excess, term) = (self.excess[rank], self.term(index));
+        let size = term.length().max(MIN_NORM);
+        Sample {
+            position: self.position,
+            // A single term is looked at only for a steady factor on it.
+            error: if index.is_none() { (excess.length() / size) as f32 } else { 0.0 },
+            factor: (excess.dot(term) / (size * size)) as f32,
+            noise: (f64::from(self.noise).max(MIN_NORM) / size) as f32,
+        }
+    }
+}
+
+/// Judges each rank's sums. `term_of` gives the term that each rank computed, if the ranks did.
+pub fn check(pass: &mut PassAudit, site: Site, stage: Stage, rows: &[SumRow], term_of: &[usize]) {
+    let Some(first) = rows.first() else { return };
+    let count = if first.terms.len() > 1 { first.terms.len() } else { 0 };
+    let indices = || [None].into_iter().chain((0..count).map(Some));
+    let mut compared = Vec::<Compared>::new();
+    for rank in 0..first.excess.len() {
+        let of_term = |index| {
+            pass.compare(stage, &Vec::from_iter(rows.iter().map(|row| row.sample(rank, index))))
+        };
+        compared.push(match rank > 0 && rows.iter().all(|row| row.excess[rank] == row.excess[0]) {
+            true => compared[0],
+            false => indices().map(of_term).fold(Compared::default(), Compared::then),
+        });
+    }
+    let mut cause = None;
+    if let Some(breach) = compared[0].breach
+        && count > 0
+        && compared.iter().all(|rank| rank.breach.is_some())
+    {
+        let wrong = rows_of(rows, &breach);
+        if wrong.iter().all(|row| is_not_summed(row, term_of)) {
+            cause = Some(Cause::NotSummed);
+        } else if let Some((index, times)) = best_term(wrong, indices(), &breach) {
+            cause = Some(Cause::Term(times));
+            for (rank, _) in term_of.iter().enumerate().filter(|(_, term)| **term != index) {
+                compared[rank] = Compared::default();
+            }
+        }
+    }
+    pass.record(site, stage, &compared, cause);
+}
+
+/// The rows that a comparison is about.
+fn rows_of<'a>(rows: &'a [SumRow], breach: &Comparison) -> &'a [SumRow] {
+    let rest = &rows[rows.partition_point(|row| row.position < breach.position)..];
+    match breach.statistic {
+        Statistic::Token => &rest[..1],
+        Statistic::SteadyFactor(count) | Statistic::MeanError(count) => &rest[..count],
+    }
+}
+
+fn is_not_summed(row: &SumRow, term_of: &[usize]) -> bool {
+    row.excess.iter().zip(term_of).all(|(excess, &own)| {
+        let result = excess.plus(1.0, row.term(None));
+        result.minus(row.terms[own]).length() <= (1.0 - EXPLAINED) * excess.length()
+    })
+}
+
+/// The term whose scale best explains the excess, and how many times it was counted. There is none
+/// if a factor on the whole sum explains it better.
+fn best_term(
+    rows: &[SumRow],
+    indices: impl Iterator<Item = Option<usize>>,
+    breach: &Comparison,
+) -> Option<(usize, f32)> {
+    let weighted = |of: &dyn Fn(&SumRow) -> f64| -> f64 {
+        rows.iter().map(|row| of(row) / f64::from(row.noise).max(MIN_NORM).powi(2)).sum()
+    };
+    let fit = |index| {
+        let along = weighted(&|row| row.excess[0].dot(row.term(index)));
+        let slope = along / weighted(&|row| row.term(index).dot(row.term(index))).max(MIN_NORM);
+        (index, slope, slope * along)
+    };
+    let (index, slope, explained) = indices.map(fit).max_by(|a, b| a.2.total_cmp(&b.2))?;
+    // A steady factor is found beneath the rounding, so it accounts for little of the error.
+    let is_steady = matches!(breach.statistic, Statistic::SteadyFactor(_));
+    let error = weighted(&|row| row.excess[0].dot(row.excess[0]));
+    let rounding = if is_steady { 0.0 } else { rows.len() as f64 };
+    let is_clear =
+        if is_steady { explained > 0.0 } else { explained >= EXPLAINED * (error - rounding) };
+    Some((index.filter(|_| is_clear)?, (1.0 + slope) as f32))
+}

@@ -1,0 +1,231 @@
+//! What an audit of a tapped run measures, and the bounds that it holds each measurement to.
+//!
+//! Every error is divided by the noise that rounding can cause for that token at that stage, and
+//! the bounds are multiples of that noise. `docs/figures.md` has the measurements behind them.
+
+use std::collections::BTreeMap;
+
+use tpgate_base::ids::{Rank, Site, TokenId};
+use tpgate_numerics::precision::Precision;
+
+use crate::Real;
+
+/// How far apart two ranks' sketches of the same values may be, relative to their norm.
+pub const MAX_COPY_ERROR: f32 = 2e-5;
+
+/// The most that one rounding changes a value, relative to its size. In fp32, the order of a sum
+/// matters more than its last rounding.
+pub fn rounding(precision: Precision) -> f32 {
+    match precision {
+        Precision::Fp32 => 5e-5,
+        Precision::Fp16 => 1.0 / 2048.0,
+        Precision::Bf16 => 1.0 / 256.0,
+    }
+}
+
+/// How far below the largest logit a greedy choice may be. `size` is that of the largest logits.
+pub fn tie(precision: Precision, size: f32) -> f32 {
+    3.0 * rounding(precision) * size
+}
+
+/// The steps of a site, in the order in which they run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Embedding,
+    /// The addition of the previous site's result to the residual.
+    Addition,
+    ResidualCopies,
+    Norm,
+    InputCopies,
+    /// Attention or DeltaNet, up to its closing projection.
+    Heads,
+    /// A closing projection or the LM head, from the input that it really had.
+    Projection,
+    /// A whole block, from its input to its partial.
+    Partial,
+    /// A whole block whose partials were not seen, so that only their sum can be judged.
+    UnseenPartials,
+    Sum,
+    ResultCopies,
+    /// The logits of the whole vocabulary, after the ranks have gathered them.
+    Gather,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Prefill,
+    Decode,
+    /// The rest of a prefill whose first tokens came from the prefix cache.
+    AfterCacheHit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Statistic {
+    /// One token's error.
+    Token,
+    /// The mean factor over this many tokens.
+    SteadyFactor(usize),
+    /// The mean error over this many tokens.
+    MeanError(usize),
+}
+
+/// A measured value beside its bound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Comparison {
+    pub statistic: Statistic,
+    pub phase: Phase,
+    /// The token, or the first of the tokens.
+    pub position: usize,
+    pub value: Real,
+    pub bound: f32,
+}
+
+impl Comparison {
+    pub fn ratio(&self) -> Real {
+        Real(if self.value.0 == 0.0 { 0.0 } else { self.value.0.abs() / self.bound })
+    }
+}
+
+/// How one token's row differs from the expected one. All three are relative to its norm.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
+    pub position: usize,
+    pub error: f32,
+    /// The slope of the row's regression on the expected one, less 1.
+    pub factor: f32,
+    /// The error that rounding can cause here. It never depends on the engine's result.
+    pub noise: f32,
+}
+
+/// Bounds in multiples of the noise. A mean over `n` different tokens is held to `a + b / √n`.
+struct Limits {
+    token: f32,
+    mean_error: (f32, f32),
+    steady_factor: (f32, f32),
+}
+
+impl Stage {
+    fn limits(self) -> Limits {
+        let (token, mean_error, steady_factor) = match self {
+            Self::Embedding | Self::ResidualCopies | Self::InputCopies | Self::ResultCopies => {
+                (1.0, (1.0, 0.0), (1.0, 0.0))
+            }
+            Self::Addition | Self::Sum | Self::UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
+            Self::Norm => (5.0, (2.0, 3.0), (0.8, 4.0)),
+            Self::Projection | Self::Gather => (3.0, (1.5, 1.5), (0.4, 2.0)),
+            Self::Heads => (4.0, (1.2, 2.8), (0.6, 3.0)),
+            Self::Partial => (4.0, (1.2, 2.8), (0.2, 1.5)),
+        };
+        Limits { token, mean_error, steady_factor }
+    }
+
+    /// Compares the samples of one phase with their bounds. `tokens` is the whole sequence. Returns
+    /// the largest ratio of a value to its bound, and where the bounds are first exceeded.
+    pub fn compare(self, phase: Phase, samples: &[Sample], tokens: &[TokenId]) -> Compared {
+        let limits = self.limits();
+        let of_token = |sample: &Sample| Comparison {
+            statistic: Statistic::Token,
+            phase,
+            position: sample.position,
+            value: Real(sample.error),
+            bound: limits.token * sample.noise,
+        };
+        let exceeds = |comparison: &Comparison| comparison.ratio().exceeds(1.0);
+        let first_wrong = samples.iter().position(|sample| exceeds(&of_token(sample)));
+        // A steady error in the tokens before the first wrong one shows where the fault starts.
+        let before = &samples[..first_wrong.unwrap_or(samples.len())];
+        let means = limits.means(phase, before, tokens);
+        let all = means.iter().flatten().copied().chain(samples.iter().map(of_token));
+        all.map(|it| Compared { worst: Some(it), breach: Some(it).filter(exceeds) })
+            .fold(Compared::default(), Compared::then)
+    }
+}
+
+impl Limits {
+    fn means(&self, phase: Phase, of: &[Sample], tokens: &[TokenId]) -> Option<[Comparison; 2]> {
+        let position = of.first()?.position;
+        // Repeats of one token are rounded alike, so together they count as one sample.
+        let mut repeats = BTreeMap::<TokenId, f32>::new();
+        of.iter().for_each(|sample| *repeats.entry(tokens[sample.position]).or_default() += 1.0);
+        let count = (of.len() as f32).powi(2) / repeats.values().map(|n| n * n).sum::<f32>();
+        // Each token is weighted by the inverse of its noise.
+        let weight: f32 = of.iter().map(|sample| 1.0 / sample.noise).sum();
+        let mean = |statistic, (a, b): (f32, f32), value: fn(&Sample) -> f32| Comparison {
+            statistic,
+            phase,
+            position,
+            value: Real(of.iter().map(|sample| value(sample) / sample.noise).sum::<f32>() / weight),
+            bound: (a + b / count.sqrt()) * of.len() as f32 / weight,
+        };
+        Some([
+            mean(Statistic::SteadyFactor(of.len()), self.steady_factor, |sample| sample.factor),
+            mean(Statistic::MeanError(of.len()), self.mean_error, |sample| sample.error),
+        ])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Compared {
+    /// The comparison that comes nearest to its bound, or goes furthest beyond it.
+    pub worst: Option<Comparison>,
+    pub breach: Option<Comparison>,
+}
+
+impl Compared {
+    pub fn ratio(&self) -> Option<Real> {
+        self.worst.map(|worst| worst.ratio())
+    }
+
+    /// Adds a comparison of later tokens, or of other evidence.
+    pub fn then(self, later: Compared) -> Compared {
+        let is_worse = match (self.ratio(), later.ratio()) {
+            (Some(own), Some(other)) => !own.0.is_nan() && other.exceeds(own.0),
+            (own, _) => own.is_none(),
+        };
+        let worst = if is_worse { later.worst } else { self.worst };
+        Compared { worst, breach: self.breach.or(later.breach) }
+    }
+}
+
+/// What best explains a wrong sum.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    /// The blamed rank's term was counted this many times, and not once.
+    Term(f32),
+    /// Every rank went on with its own partial.
+    NotSummed,
+}
+
+/// The first place at which a request exceeds a bound.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Breach {
+    pub site: Site,
+    pub stage: Stage,
+    pub ranks: Vec<Rank>,
+    pub comparison: Comparison,
+    pub cause: Option<Cause>,
+}
+
+/// A greedy choice that did not have the largest logit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WrongChoice {
+    pub position: usize,
+    pub chosen: TokenId,
+    pub likeliest: TokenId,
+    pub gap: Real,
+    pub bound: f32,
+}
+
+/// The result of auditing one request.
+#[derive(Clone, Debug, Default)]
+pub struct RequestAudit {
+    /// For each site and rank, the largest ratio of an error to its bound.
+    pub ratios: BTreeMap<Site, Vec<Option<Real>>>,
+    pub breach: Option<Breach>,
+    /// Why the audit could not be finished.
+    pub unfinished: Option<String>,
+    pub sums_checked: usize,
+    pub logits_checked: usize,
+    pub choices_checked: usize,
+    pub wrong_choice: Option<WrongChoice>,
+}

@@ -1,0 +1,165 @@
+//! Reads rows from a rank's file of tensors. The file is read by position, so memory does not grow
+//! with it.
+
+use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use tpgate_base::ids::Site;
+use tpgate_numerics::{
+    SKETCH, SketchKey, Summary, Values,
+    projection::{Lanes, Projection, Sketch},
+    weight::widen,
+};
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::{
+    TapJournal, TensorName,
+    layout::{Dtype, SKETCH_FLOATS, Slot},
+};
+use crate::trace::{Floats, Row};
+
+const READ_BYTES: u64 = 1 << 18;
+
+/// The part of a request for rows that one read can answer.
+struct Run<'a> {
+    count: usize,
+    /// Where those rows are in the file, if it has them.
+    stored: Option<(&'a Slot, u64)>,
+}
+
+impl TapJournal {
+    /// Opens the rank's tensors, and verifies them against the digests of the steps.
+    pub(crate) fn open_tensors(&mut self, path: &Path) -> Result<()> {
+        let file = File::open(path).context("cannot read it; copy it along with its journal")?;
+        let (size, mut buffer) = (file.metadata()?.len(), vec![0; READ_BYTES as usize]);
+        for (number, step) in self.steps.iter().enumerate() {
+            let length = self.layouts[step.layout].size.of(step.rows, step.logits.len());
+            let (end, mut hasher) = (step.offset.saturating_add(length), Xxh3Default::new());
+            ensure!(end <= size, "it ends inside step {number}, so it was cut short");
+            for start in (step.offset..end).step_by(READ_BYTES as usize) {
+                let buffer = &mut buffer[..READ_BYTES.min(end - start) as usize];
+                file.read_exact_at(buffer, start)?;
+                hasher.update(buffer);
+            }
+            ensure!(
+                hasher.digest() == step.digest.0,
+                "step {number} does not match its digest, so the file was changed or is from \
+                 another run"
+            );
+        }
+        self.file = Some(Arc::new(file));
+        Ok(())
+    }
+
+    /// Finds the leading rows that lie side by side. A sketch is preferred if `sketch` is set.
+    fn run(&self, site: Site, name: TensorName, sketch: bool, rows: &[usize]) -> Run<'_> {
+        let steps = &self.steps[..self.steps.partition_point(|step| step.first_row <= rows[0])];
+        let Some(step) = steps.last().filter(|step| rows[0] < step.first_row + step.rows) else {
+            return Run { count: 1, stored: None };
+        };
+        let (slots, first) = (&self.layouts[step.layout].slots, rows[0] - step.first_row);
+        let slot = slots.get(&(site, name, sketch)).or_else(|| slots.get(&(site, name, false)));
+        let (count, index) = if slot.is_some_and(|slot| slot.is_logits) {
+            (1, step.logit_index(first))
+        } else {
+            let following = rows.iter().zip(rows[0]..step.first_row + step.rows);
+            (following.take_while(|(row, next)| *row == next).count(), Some(first))
+        };
+        let stored = slot.zip(index).map(|(slot, index)| {
+            let start = step.offset + slot.before.of(step.rows, step.logits.len());
+            (slot, start + (index * slot.row_bytes()) as u64)
+        });
+        Run { count, stored }
+    }
+
+    /// Passes each row's stored values to `each`, or `None` if the row has none.
+    pub(super) fn for_each_row(
+        &self,
+        (site, name): (Site, TensorName),
+        sketch: bool,
+        mut rows: &[usize],
+        mut each: impl FnMut(Option<(&Slot, &[f32])>),
+    ) -> Result<()> {
+        let mut words = Vec::<u32>::new();
+        while !rows.is_empty() {
+            let Run { count, stored } = self.run(site, name, sketch, rows);
+            rows = &rows[count..];
+            let Some(((slot, offset), file)) = stored.zip(self.file.as_ref()) else {
+                (0..count).for_each(|_| each(None));
+                continue;
+            };
+            let size = count * slot.row_bytes();
+            words.resize(size.div_ceil(4), 0);
+            let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..size];
+            file.read_exact_at(bytes, offset).context("a rank's tensors changed while in use")?;
+            let values = widen(slot.dtype.precision(), bytes);
+            values.chunks_exact(values.len() / count).for_each(|row| each(Some((slot, row))));
+        }
+        Ok(())
+    }
+
+    /// The number of columns that a tensor has in this row, if it was recorded in any form.
+    pub fn width(&self, site: Site, name: TensorName, row: usize) -> Option<usize> {
+        Some(self.run(site, name, true, &[row]).stored?.0.width)
+    }
+
+    /// Whole rows, one after the other, or `None` unless all are stored with `width` columns.
+    pub fn whole_rows(
+        &self,
+        site: Site,
+        name: TensorName,
+        rows: &[usize],
+        width: usize,
+    ) -> Result<Option<Vec<f32>>> {
+        let mut all = Vec::new();
+        self.for_each_row((site, name), false, rows, |row| {
+            all.extend(row.filter(|(slot, _)| slot.width == width).map_or(&[][..], |row| row.1));
+        })?;
+        Ok((all.len() == rows.len() * width).then_some(all))
+    }
+
+    /// The keyed sketch of each row that has one.
+    pub fn sketches(
+        &self,
+        site: Site,
+        name: TensorName,
+        rows: &[usize],
+    ) -> Result<Vec<Option<Sketch>>> {
+        let sketch = |(slot, values): (&Slot, &[f32])| match slot.dtype {
+            Dtype::Sketch => {
+                let lanes = std::array::from_fn(|lane| values[SKETCH_FLOATS - SKETCH + lane]);
+                Sketch { lanes: Lanes(lanes), norm: values[SKETCH] }
+            }
+            _ => self.projection().sketch(values),
+        };
+        let mut all = Vec::with_capacity(rows.len());
+        self.for_each_row((site, name), true, rows, |row| all.push(row.map(sketch)))?;
+        Ok(all)
+    }
+
+    fn projection(&self) -> &Projection {
+        let slots = self.layouts.iter().flat_map(|layout| layout.slots.values());
+        let widths = slots.filter(|slot| slot.dtype != Dtype::Sketch).map(|slot| slot.width);
+        self.projection.get_or_init(|| Projection::new(self.key, widths.max().unwrap_or(0)))
+    }
+
+    /// Each row's sketch as a trace has it.
+    pub(super) fn trace_rows(
+        &self,
+        site: Site,
+        name: TensorName,
+        rows: &[usize],
+    ) -> Result<Vec<Option<Row>>> {
+        let row = |values: &[f32]| Row(std::array::from_fn(|at| values[at]));
+        let sketch = |(slot, values): (&Slot, &[f32])| match slot.dtype {
+            Dtype::Sketch => row(values),
+            _ => {
+                let values = Values::Real(values.to_vec());
+                row(&Floats::of(&Summary::of_rows(&values, slot.width, SketchKey::Fixed)).0)
+            }
+        };
+        let mut all = Vec::with_capacity(rows.len());
+        self.for_each_row((site, name), true, rows, |row| all.push(row.map(sketch)))?;
+        Ok(all)
+    }
+}

@@ -1,0 +1,159 @@
+//! Turns a tap's requests into the traces that `diff` compares.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tpgate_base::ids::{Site, TokenId};
+use tpgate_numerics::{SKETCH, precision::Numerics};
+
+use super::{
+    Extent, TapJournal, TensorName,
+    requests::{Request, follow},
+};
+use crate::{
+    Real,
+    trace::{Floats, Row, TopLogits},
+    trace_journal::{Rows, Sequence, SiteTrace},
+};
+
+impl TapJournal {
+    /// The largest logits that a row gave, if they were recorded.
+    pub fn top_logits(&self, row: usize) -> Result<Option<TopLogits>> {
+        let whole = |name| match self.width(Site::LOGITS, name, row) {
+            Some(width) => self.whole_rows(Site::LOGITS, name, &[row], width),
+            None => Ok(None),
+        };
+        let (Some(ids), Some(logits)) = (whole(TensorName::TopIds)?, whole(TensorName::TopLogits)?)
+        else {
+            return Ok(None);
+        };
+        let vocabulary = self.width(Site::LOGITS, TensorName::Result, row).unwrap_or(1);
+        let all = self.sketches(Site::LOGITS, TensorName::Result, &[row])?[0].unwrap_or_default();
+        Ok(Some(TopLogits {
+            ids: ids.iter().map(|bits| TokenId(bits.to_bits())).collect(),
+            logits: Floats(logits),
+            rms: Real(all.norm / (vocabulary as f32).sqrt()),
+        }))
+    }
+
+    /// The sequences of the rank at `index` among `ranks`, which are in rank order.
+    pub fn sequences(
+        ranks: &[&Self],
+        index: usize,
+        extent: Extent,
+        numerics: Option<Numerics>,
+    ) -> Result<Vec<Sequence>> {
+        let (journal, sites) = (ranks[index], ranks[index].sites());
+        let sequence = |request: Request| {
+            let (mut sequence, rows) = journal.tokens_of(request, extent)?;
+            sequence.numerics = numerics;
+            let rows = &rows[..rows.len().min(journal.trace_tokens)];
+            for &site in &sites {
+                let trace = Self::trace(ranks, index, site, rows)?;
+                if !(trace.input.is_empty() && trace.result.is_empty()) {
+                    sequence.sites.insert(site, trace);
+                }
+            }
+            // A sharded embedding module may return a partial, and the first norm gets the sum.
+            if let Some(&first) = sites.iter().find(|site| site.layer.is_some()) {
+                let result = by_position(journal.trace_rows(first, TensorName::Residual, rows)?);
+                if !result.is_empty() {
+                    sequence.sites.insert(Site::EMBED, SiteTrace { result, ..Default::default() });
+                }
+            }
+            Ok(sequence)
+        };
+        let was_recorded = |it: &Request| !it.passes.is_empty() || it.unfollowed.is_some();
+        follow(journal, extent)?.into_iter().filter(was_recorded).map(sequence).collect()
+    }
+
+    /// A request's tokens and choices, and the row that computed each token that was kept.
+    fn tokens_of(&self, request: Request, extent: Extent) -> Result<(Sequence, Vec<usize>)> {
+        let mut last = request.passes.last().cloned().unwrap_or_default();
+        if let Some(choice) = request.choices.last() {
+            last.rows.truncate(choice.position);
+            last.tokens.truncate(choice.position);
+        }
+        let mut sequence = Sequence {
+            prompt_len: request.prompt.len().min(last.tokens.len()),
+            tokens: last.tokens,
+            is_cut: extent.is_cut,
+            unfollowed: request.unfollowed,
+            name: request.name,
+            ..Sequence::default()
+        };
+        // A cached position's logits belong to the request that computed it.
+        let own = request.passes.iter().flat_map(|pass| {
+            pass.rows.iter().enumerate().take(last.rows.len()).skip(pass.first_own)
+        });
+        let chosen = request.choices.iter().filter_map(|it| Some((it.position - 1, it.row?)));
+        let own = own.map(|(position, row)| (position, *row));
+        for (position, row) in Rows::from_iter(own.chain(chosen)) {
+            let Some(top) = self.top_logits(row)? else { continue };
+            // Of several tokens with the largest logit, the engine's own choice is the likeliest.
+            let taken = sequence.tokens.get(position + 1).copied();
+            let taken = taken.filter(|token| top.gap(*token) == Some(0.0));
+            sequence.likeliest.insert(position + 1, taken.unwrap_or(top.ids[0]));
+            sequence.greedy.extend(taken.map(|_| position + 1));
+            sequence.top.insert(position + 1, top);
+        }
+        Ok((sequence, last.rows))
+    }
+
+    fn trace(ranks: &[&Self], index: usize, site: Site, rows: &[usize]) -> Result<SiteTrace> {
+        let journal = ranks[index];
+        let read = |name| journal.trace_rows(site, name, rows).map(by_position);
+        let mut trace = SiteTrace { result: read(TensorName::Result)?, ..SiteTrace::default() };
+        // The final norm's output is left out, since tpgate's own traces do not have it.
+        if site.layer.is_some() {
+            (trace.input, trace.partial) = (read(TensorName::Input)?, read(TensorName::Partial)?);
+        }
+        let outputs = ranks.iter().map(|rank| rank.trace_rows(site, TensorName::Output, rows));
+        let outputs = outputs.collect::<Result<Vec<_>>>()?;
+        for (position, own) in by_position(outputs[index].clone()) {
+            let all: Vec<Row> = outputs.iter().filter_map(|rank| rank[position]).collect();
+            let is_copy = |at: usize| all[..at].iter().any(|other| other.is_copy_of(&all[at]));
+            if all.len() == 1 || (0..all.len()).any(is_copy) {
+                trace.result.insert(position, own);
+            } else {
+                trace.partial.insert(position, own);
+                trace.result.insert(position, Row::sum(&all));
+            }
+        }
+        let mut position = 0;
+        journal.for_each_row((site, TensorName::Pieces), false, rows, |row| {
+            if let Some((slot, values)) = row
+                && (trace.columns.is_empty() || trace.columns == slot.edges)
+            {
+                trace.columns.clone_from(&slot.edges);
+                trace.pieces.insert(position, values.to_vec());
+            }
+            position += 1;
+        })?;
+        // If the tap saw no sum, it took this rank's columns for the whole projection's.
+        let own = Self::columns(ranks, site, None).map(|all| all[index].clone());
+        if let Some(Range { start, end }) = own.filter(|_| !trace.partial.is_empty())
+            && (trace.columns.first(), trace.columns.last()) != (Some(&start), Some(&end))
+        {
+            (trace.columns, trace.pieces) = (vec![start, end], Rows::new());
+        }
+        // Some engines add a bias before the all-reduce and some after, so such partials differ.
+        if journal.shards.get(&site).is_some_and(|shard| shard.bias) {
+            trace.partial.clear();
+        }
+        Ok(trace)
+    }
+}
+
+fn by_position(rows: Vec<Option<Row>>) -> Rows {
+    rows.into_iter().enumerate().filter_map(|(position, row)| Some((position, row?))).collect()
+}
+
+impl Row {
+    /// The sketch of a sum. Its norm cannot be had from the terms, so it is marked as unknown.
+    fn sum(terms: &[Row]) -> Row {
+        let mut sum = Row(std::array::from_fn(|at| terms.iter().map(|term| term.0[at]).sum()));
+        sum.0[SKETCH] = -sum.lanes().iter().map(|lane| lane * lane).sum::<f32>().sqrt();
+        sum
+    }
+}

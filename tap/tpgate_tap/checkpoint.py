@@ -1,0 +1,66 @@
+"""Records which checkpoint the engine loaded.
+
+It digests the files and not the weights in memory. That is how `audit` tells another checkpoint,
+which is the user's mistake, from a wrong shard, which is the engine's.
+"""
+
+import json
+import struct
+from functools import lru_cache
+from pathlib import Path
+
+from xxhash import xxh3_64
+
+READ_BYTES = 1 << 20
+
+
+def find_folder(model: str, revision: str | None) -> Path | None:
+    if Path(model).is_dir():
+        return Path(model).resolve()
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+    except (ImportError, ValueError):
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    names = json.loads(index.read_bytes())["weight_map"].values()
+    return [folder / name for name in sorted(set(names))]
+
+
+@lru_cache(maxsize=256)
+def digests(path: Path, _changed_ns: int, rank: int, world: int) -> dict[str, str]:
+    """The digests of this rank's share of a file's tensors. The ranks take turns."""
+    found = {}
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        header = json.loads(file.read(length))
+        for name in sorted(header.keys() - {"__metadata__"})[rank::world]:
+            start, end = header[name]["data_offsets"]
+            file.seek(8 + length + start)
+            digest = xxh3_64()
+            for at in range(start, end, READ_BYTES):
+                digest.update(file.read(min(READ_BYTES, end - at)))
+            found[name] = digest.hexdigest()
+    return found
+
+
+def describe(model: str, revision: str | None, rank: int, world: int) -> dict[str, object]:
+    """The journal's `checkpoint`. It has no digests if the weights are not in local safetensors."""
+    folder, tensors = find_folder(model, revision), dict[str, str]()
+    try:
+        for path in weight_files(folder) if folder else []:
+            tensors |= digests(path, path.stat().st_ctime_ns, rank, world)
+    except (OSError, ValueError, KeyError, struct.error):
+        tensors = {}
+    if folder and folder.parent.name == "snapshots" and not Path(model).is_dir():
+        model = f"{model}@{folder.name}"
+    elif folder:
+        model = str(folder)
+    return {"model": model, "folder": folder and str(folder), "digests": tensors}

@@ -1,0 +1,87 @@
+"""Learns the prompts, the settings and the answers of transformers' `generate`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .patch import Patches
+from .recorder import Recorder
+from .sequences import Sequences
+
+
+class GenerateWatch:
+    """`end_step` records the forward pass that is still open."""
+
+    def __init__(
+        self, model: Module, recorder: Recorder, sequences: Sequences, end_step: Callable[[], None]
+    ) -> None:
+        self._recorder, self._sequences, self._end_step = recorder, sequences, end_step
+        self._given: dict[str, Any] = {}
+        self._width, self._stops, self._pad = 0, set[int](), None
+        # The attention mask of the prompts, for a cache whose forward passes are not given it.
+        self.mask: Tensor | None = None
+        self.patches = Patches()
+        # Only here can the tap see the settings after transformers has merged their sources.
+        if hasattr(model, "generate") and hasattr(model, "_get_logits_processor"):
+            self.patches.wrap(model, "generate", self._generate)
+            self.patches.wrap(model, "_get_logits_processor", self._get_logits_processor)
+
+    def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = args[0] if args else kwargs.get("inputs")
+        self._given = {"ids": kwargs.get("input_ids", inputs), "mask": kwargs.get("attention_mask")}
+        try:
+            output = original(*args, **kwargs)
+            self._recorder.guarded(self._finished)(output)
+            return output
+        finally:
+            self._sequences.generating, self._given, self.mask = None, {}, None
+
+    def _get_logits_processor(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        processors = original(*args, **kwargs)
+        started = functools.partial(self._started, len(processors) > 0)
+        self._recorder.guarded(started)(
+            args[0] if args else kwargs.get("generation_config"), kwargs
+        )
+        return processors
+
+    def _started(self, changes_logits: bool, config: Any, kwargs: dict[str, Any]) -> None:
+        ids, self._given["ids"] = self._given.get("ids"), None
+        self._end_step()
+        if not isinstance(ids, Tensor) or ids.dim() != 2:
+            return
+        if not self._recorder.has_room():
+            self._recorder.unrecorded["requests"] += len(ids)
+            return
+        masks = [self._given["mask"], (kwargs.get("model_kwargs") or {}).get("attention_mask")]
+        fitting = (it for it in masks if isinstance(it, Tensor) and it.dim() == 2)
+        mask = next(fitting, torch.ones_like(ids))
+        beams = config.num_beams or 1
+        copies = max(beams, config.num_return_sequences or 1)
+        greedy = not (config.do_sample or changes_logits or beams > 1)
+        self.mask, self._width = mask.repeat_interleave(copies, 0), ids.shape[1]
+        eos = config.eos_token_id
+        self._stops = set(torch.as_tensor([] if eos is None else eos).flatten().tolist())
+        self._pad = config.pad_token_id
+        # With a cache, `generate` may be given only the tokens that the cache lacks.
+        rows = zip(ids.repeat_interleave(copies, 0), self.mask.bool(), strict=True)
+        prompts = [row[kept].tolist() if len(row) == len(kept) else None for row, kept in rows]
+        sequences = self._sequences
+        sequences.generating = [sequences.create(sequences.case, it, greedy) for it in prompts]
+        for sequence in sequences.generating if beams > 1 else []:
+            why = "beam search moves sequences between the rows of its batch"
+            self._recorder.unfollowed(sequence.name, why)
+
+    def _finished(self, output: Any) -> None:
+        self._end_step()
+        answers = getattr(output, "sequences", output)[:, self._width :].tolist()
+        for sequence, tokens in zip(self._sequences.generating or [], answers, strict=False):
+            # A row that has ended is filled with padding until the whole batch has.
+            ends = (at for at, token in enumerate(tokens) if token in (*self._stops, self._pad))
+            end = next(ends, len(tokens))
+            if sequence.prompt is not None and self._recorder.recording:
+                end += len(answers) == 1 or not self._stops.isdisjoint(tokens[end : end + 1])
+                self._recorder.sampled(sequence.name, len(sequence.prompt), tokens[:end])

@@ -1,0 +1,96 @@
+"""Installs vLLM and the tap in an environment of their own, and runs the engine on CPUs."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import traffic
+from gate import ROOT, SMOLLM2
+
+HERE = Path(__file__).parent
+VENV = Path(os.environ.get("TPGATE_VLLM_VENV", ROOT / ".venv-vllm"))
+RUNNERS = {
+    "V1": {"VLLM_USE_V2_MODEL_RUNNER": "0"},
+    "V2": {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+}
+# Small blocks and steps give cache hits and chunked prefill on short prompts.
+ENGINE = {
+    "model": SMOLLM2,
+    "tensor_parallel_size": 3,
+    "dtype": "bfloat16",
+    "max_model_len": 256,
+    "max_num_batched_tokens": 96,
+    "max_num_seqs": 16,
+    "block_size": 32,
+    "enable_prefix_caching": True,
+    "compilation_config": {"custom_ops": ["none"]},
+}
+# Each has the arguments of `Faults.inject`, and the check, layer and op that must name it.
+FAULTS = {
+    "mlp": (["mlp", 1, 14, 0.01], "parity", 14, "mlp"),
+    "o_proj": (["o_proj", 2, 7, 0.02], "parity", 7, "attention"),
+    "rope_base": (["rope_base", None, 0, -0.9], "parity", 0, "attention"),
+    "stale_slot": (["stale_slot", 1, 9, 5], "parity", 9, "attention"),
+    "corrupt_prefix": (["corrupt_prefix", 0, 12, 0.25], "parity", 12, "attention"),
+    "swapped_caches": (["swapped_caches", None, 0, 0], "parity", 0, "attention"),
+    "lost_term": (["lost_term", 2, 20, 1.0], "collective", 20, "mlp"),
+    "final_norm": (["final_norm", None, 0, 0.02], "parity", None, "logits"),
+    "head": (["head", 1, 0, 0.02], "parity", None, "logits"),
+}
+
+
+def install():
+    subprocess.run([HERE / "install", VENV], check=True)
+    with tempfile.TemporaryDirectory() as work:
+        # setuptools builds in the source folder, and would reuse files that it had left there.
+        stale = shutil.ignore_patterns("build", "*.egg-info")
+        source = shutil.copytree(ROOT / "tap", Path(work, "tap"), ignore=stale)
+        pip = [VENV / "bin/uv", "pip", "install", "--quiet", "--python", VENV / "bin/python"]
+        again = ["--no-deps", "--reinstall-package", "tpgate-tap"]
+        subprocess.run([*pip, *again, source, "xxhash"], check=True)
+
+
+def in_environment(words, runner, **env):
+    """The arguments of `subprocess.run` for a command in vLLM's environment."""
+    paths = {"PYTHONPATH": str(HERE), "PATH": f"{VENV}/bin:{os.environ['PATH']}"}
+    return {
+        "args": ["bash", "-c", '. "$0" && exec "$@"', HERE / "env.sh", *map(str, words)],
+        "env": {**os.environ, **paths, **RUNNERS[runner], **env},
+    }
+
+
+def record(home, runner, recordings, tapped=True, **engine):
+    """Makes each recording in a folder under `home`, and returns what the engine printed."""
+    home.mkdir(parents=True, exist_ok=True)
+    plan, log = home / "plan.json", home / "engine.log"
+    plan.write_text(json.dumps({"engine": ENGINE | engine, "recordings": recordings}))
+    tap = {"TPGATE_TAP": str(home / recordings[0]["name"])} if tapped else {}
+    with log.open("w") as file:
+        how = in_environment(["python", HERE / "offline.py", plan], runner, **tap)
+        done = subprocess.run(**how, stdout=file, stderr=file, timeout=3000)
+    assert done.returncode == 0, log.read_text()[-6000:]
+    return log.read_text()
+
+
+def client_saw(folder):
+    return json.loads(folder.with_name(f"{folder.name}.json").read_text())
+
+
+def varied(tokenizer, name, count, seed=0):
+    return {"name": name, "batches": [[asdict(it) for it in traffic.varied(tokenizer, count, seed)]]}
+
+
+def greedy(prompt, max_tokens=4):
+    return {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+
+
+def probe(tokenizer, name, fault=None):
+    """Two requests in one batch, and then one that finds the second's prefix in the cache."""
+    plain = tokenizer.encode(" ".join(traffic.SENTENCES[11:13]))
+    chats = [traffic.chat(tokenizer, text) for text in traffic.SENTENCES[:2]]
+    batches = [[greedy(plain), greedy(chats[0])], [greedy(chats[1], 3)]]
+    return {"name": name, "batches": batches, "fault": fault}

@@ -1,0 +1,142 @@
+"""An extension of vLLM's worker, which injects faults and starts a new recording for each."""
+
+from pathlib import Path
+
+import torch
+from tpgate_tap.patch import Patches
+from tpgate_tap.vllm_worker import WorkerTap
+from vllm.distributed import get_tp_group
+
+
+class Faults:
+    """vLLM mixes this class into its worker, so `self` is the worker."""
+
+    def next_recording(self, folder):
+        """Seals the recording, takes out the fault and, if `folder` is given, records there."""
+        for undo in reversed(vars(self).pop("undo", [])):
+            undo()
+        self.tpgate_tap.close()
+        if folder:
+            self.tpgate_tap = WorkerTap(self, Path(folder))
+
+    def gpu_warm_up(self):
+        """Runs the warm-up that only a GPU's worker calls by itself."""
+        from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+
+    def inject(self, kind, rank, layer, size):
+        self.patches = Patches()
+        self.undo = [self.patches.remove]
+        self.decoder = self.get_model().model
+        if rank in (None, self.rank):
+            getattr(self, f"_{kind}")(layer, size)
+
+    def _scale(self, owner, method, size):
+        def scaled(original, *args, **kwargs):
+            result = original(*args, **kwargs)
+            if isinstance(result, tuple):
+                return result[0] * (1 + size), *result[1:]
+            return result * (1 + size)
+
+        self.patches.wrap(owner, method, scaled)
+
+    def _mlp(self, layer, size):
+        self._scale(self.decoder.layers[layer].mlp.down_proj.quant_method, "apply", size)
+
+    def _o_proj(self, layer, size):
+        self._scale(self.decoder.layers[layer].self_attn.o_proj.quant_method, "apply", size)
+
+    def _final_norm(self, layer, size):
+        self._scale(self.decoder.norm, "forward", size)
+
+    def _head(self, layer, size):
+        self._scale(self.get_model().logits_processor, "_apply_head", size)
+
+    def _rope_base(self, layer, size):
+        rope = self.decoder.layers[0].self_attn.rotary_emb
+        right, base = rope.cos_sin_cache.clone(), rope.base
+        rope.base = base * (1 + size)
+        rope.cos_sin_cache.copy_(rope._compute_cos_sin_cache())
+        rope.base = base
+        self.undo.append(lambda: rope.cos_sin_cache.copy_(right))
+
+    def _during(self, module, owner, method, around):
+        """Wraps a method only while `module` runs."""
+
+        def forward(original, *args, **kwargs):
+            inner = Patches()
+            inner.wrap(owner, method, around)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                inner.remove()
+
+        self.patches.wrap(module, "forward", forward)
+
+    def _lost_term(self, layer, size):
+        """The library loses this rank's term, after the tap has seen a correct partial."""
+        library, mlp = get_tp_group().device_communicator, self.decoder.layers[layer].mlp
+        self._during(mlp, library, "all_reduce", lambda reduce, x: reduce(x * (1 - size)))
+
+    def _deferred_sums(self, layer, size):
+        """This is no fault: the next norm does each attention's sum."""
+        for each in self.decoder.layers:
+            projection = each.self_attn.o_proj
+            projection.reduce_results = False
+            self.undo.append(lambda it=projection: setattr(it, "reduce_results", True))
+            self.patches.wrap(
+                each.post_attention_layernorm,
+                "forward",
+                lambda norm, x, residual: norm(get_tp_group().all_reduce(x), residual),
+            )
+
+    def _once(self, when, change):
+        """Calls `change` with each request's blocks, before the first step that `when` accepts."""
+        blocks, waiting = [], [True]
+
+        def execute_model(original, output):
+            blocks.extend(new.block_ids[0] for new in output.scheduled_new_reqs)
+            if waiting and when(output, blocks):
+                waiting.clear()
+                with torch.inference_mode():
+                    change(blocks)
+            return original(output)
+
+        self.patches.wrap(self, "execute_model", execute_model)
+
+    def _cache(self, layer):
+        """The keys and the values, each as [block, head, slot, channel]."""
+        cache = self.decoder.layers[layer].self_attn.attn.kv_cache
+        return cache.view(*cache.shape[:2], 2 * cache.shape[2], -1).chunk(2, dim=2)
+
+    def _stale_slot(self, layer, size):
+        """One slot of the second request holds what the first request has at that position."""
+
+        def change(blocks):
+            for half in self._cache(layer):
+                half[blocks[1][0], :, size] = half[blocks[0][0], :, size]
+
+        self._once(all_are_decoding, change)
+
+    def _corrupt_prefix(self, layer, size):
+        def change(blocks):
+            self._cache(layer)[1][blocks[-1][0]] *= 1 + size
+
+        def hit(output, blocks):
+            return any(new.num_computed_tokens for new in output.scheduled_new_reqs)
+
+        self._once(hit, change)
+
+    def _swapped_caches(self, layer, size):
+        def change(blocks):
+            pair = [blocks[0][0], blocks[1][0]]
+            for half in (it for at in range(len(self.decoder.layers)) for it in self._cache(at)):
+                half[pair] = half[pair[::-1]]
+
+        self._once(all_are_decoding, change)
+
+
+def all_are_decoding(output, blocks):
+    counts = list(output.num_scheduled_tokens.values())
+    return len(counts) > 1 and set(counts) == {1}
