@@ -55,6 +55,7 @@ class GenerateWatch:
             return
         if not self._recorder.has_room():
             self._recorder.unrecorded["requests"] += len(ids)
+            self._sequences.generating = []
             return
         masks = [self._given["mask"], (kwargs.get("model_kwargs") or {}).get("attention_mask")]
         fitting = (it for it in masks if isinstance(it, Tensor) and it.dim() == 2)

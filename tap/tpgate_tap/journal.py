@@ -12,6 +12,7 @@ from typing import BinaryIO
 from xxhash import xxh3_64_intdigest
 
 SCHEMA = 3
+Records = dict[str, object]
 
 
 def earlier_run(folder: Path) -> FileExistsError:
@@ -22,9 +23,15 @@ def earlier_run(folder: Path) -> FileExistsError:
 
 def create_private(path: Path) -> BinaryIO:
     try:
-        return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))
+        return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
     except FileExistsError:
         raise earlier_run(path.parent) from None
+
+
+def extended(text: bytes, seal: int, kind: str, value: object) -> tuple[bytes, int]:
+    """Adds a record to some lines, and to their seal."""
+    line = json.dumps({kind: value}, separators=(",", ":")).encode()
+    return text + line + b"\n", xxh3_64_intdigest(struct.pack("<QQ", seal, xxh3_64_intdigest(line)))
 
 
 class Journal:
@@ -36,24 +43,34 @@ class Journal:
                 header.write(json.dumps({"schema": SCHEMA, **run}).encode())
         self._lines = create_private(folder / f"rank-{rank}.jsonl")
         self.tensors = create_private(folder / f"rank-{rank}.bin")
+        # The length and the seal of the records so far. One assignment changes both, so a signal's
+        # handler finds them consistent wherever it interrupts.
+        self._written = (0, 0)
+        self._length = 0
 
     def size(self) -> int:
-        return self._lines.tell() + self.tensors.tell()
+        return self._written[0] + self.tensors.tell()
 
-    def write(self, kind: str, value: object) -> None:
-        # A line may point to tensors, so they must reach the file before it does.
+    def write(self, records: Records, ending: Records | None = None) -> None:
+        """Appends records. `ending` and a seal follow them, until the next write replaces both."""
+        (offset, seal), text = self._written, b""
+        for kind, value in records.items():
+            text, seal = extended(text, seal, kind, value)
+        written = (offset + len(text), seal)
+        if ending is not None:
+            for kind, value in ending.items():
+                text, seal = extended(text, seal, kind, value)
+            text, _ = extended(text, seal, "sealed", f"{seal:016x}")
+        # Spaces cover what is left of a longer ending, so that one write does it all.
+        text = text[:-1].ljust(self._length - offset - 1) + b"\n"
+        self._length = offset + len(text)
+        # A record may point to tensors, so they must reach the file before it does.
         self.tensors.flush()
-        self._lines.write(json.dumps({kind: value}, separators=(",", ":")).encode() + b"\n")
+        self._lines.seek(offset)
+        self._lines.write(text)
         self._lines.flush()
+        self._written = written
 
     def close(self) -> None:
-        """Ends the journal with its seal.
-
-        The seal is computed from the file, since a signal can interrupt any write.
-        """
-        with self._lines, self.tensors:
-            self._lines.seek(0)
-            seal = 0
-            for line in self._lines:
-                seal = xxh3_64_intdigest(struct.pack("<QQ", seal, xxh3_64_intdigest(line.strip())))
-            self.write("sealed", f"{seal:016x}")
+        self._lines.close()
+        self.tensors.close()

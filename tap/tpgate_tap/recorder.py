@@ -16,7 +16,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from .job import Job
-from .journal import SCHEMA, Journal
+from .journal import SCHEMA, Journal, Records
 from .sites import HEAD, Sites
 from .sketch import SKETCH_BYTES, TOP_LOGITS
 from .step import DTYPES, Entry, Segment, Step
@@ -60,6 +60,8 @@ class Setup:
     checkpoint: dict[str, object] | None
     trace_tokens: int = TRACE_TOKENS
     facts: dict[str, str] = field(default_factory=dict)
+    # Whether the journal is whole after every write, for an engine that kills its own workers.
+    always_sealed: bool = False
 
 
 class Recorder:
@@ -76,10 +78,24 @@ class Recorder:
         weight = next(sites.embed.parameters())
         self._row_bytes = self._estimate_row_bytes(sites, weight)
         self._journal = Journal(setup.folder, setup.rank, setup.world)
-        self._journal.write("hello", self._hello(weight.device))
-        self._journal.write("job", setup.job.record(ended=False))
+        self._write("hello", self._hello(weight.device))
+        self._write("job", setup.job.record(ended=False))
         tap = {"key": setup.job.key, "trace_tokens": setup.trace_tokens, "shards": self.shards}
-        self._journal.write("tap", {**tap, "checkpoint": setup.checkpoint})
+        self._write("tap", {**tap, "checkpoint": setup.checkpoint})
+
+    def _ending(self, interrupted: bool, is_open: bool) -> Records:
+        ending = {"interrupted": interrupted, "open": is_open, "unrecorded": self.unrecorded}
+        return {"ending": ending, "job": self._setup.job.record(ended=True)}
+
+    def _write(self, kind: str, value: object) -> None:
+        is_in_step = self.step is not None and kind != "step"
+        ending = self._ending(is_in_step, True) if self._setup.always_sealed else None
+        self._journal.write({kind: value}, ending)
+
+    def refresh_ending(self) -> None:
+        """Brings up to date what a journal that is always sealed says of the engine."""
+        if self._setup.always_sealed and not self._closed:
+            self._journal.write({}, self._ending(self.step is not None, True))
 
     def keeps_rows(self, site_index: int) -> bool:
         """All ranks have the same input at a site, so they take turns to store it whole."""
@@ -130,7 +146,7 @@ class Recorder:
         self.step = None
         try:
             if not self._closed:
-                self._journal.write("runtime", message)
+                self._write("runtime", message)
         except OSError as error:
             self.recording = False
             log.error("tpgate: cannot write to %s: %s", self._setup.folder, error)
@@ -142,15 +158,15 @@ class Recorder:
             self._names[name] += 1
             unique = f"{name}-{self._names[name]}"
         self._names[unique] += 1
-        self._journal.write("request", {"name": unique, "prompt": prompt, "greedy": greedy})
+        self._write("request", {"name": unique, "prompt": prompt, "greedy": greedy})
         return unique
 
     def unfollowed(self, request: str, why: str) -> None:
-        self._journal.write("unfollowed", {"request": request, "why": why})
+        self._write("unfollowed", {"request": request, "why": why})
 
     def sampled(self, request: str, start: int, tokens: list[int]) -> None:
         if tokens and not self._closed:
-            self._journal.write("sampled", {"request": request, "start": start, "tokens": tokens})
+            self._write("sampled", {"request": request, "start": start, "tokens": tokens})
 
     def _rows_left(self) -> int:
         budget = self._setup.budget
@@ -168,7 +184,7 @@ class Recorder:
         budget, self.recording = self._setup.budget, False
         by_tokens = self.rows_recorded >= budget.max_tokens
         spent = f"{budget.max_tokens} tokens" if by_tokens else f"{budget.max_bytes} bytes"
-        self._journal.write("stopped", spent)
+        self._write("stopped", spent)
         log.warning("tpgate: the tap has spent its budget of %s, and records no more", spent)
 
     def begin_step(self, segments: list[Segment], size: int, rows: list[int]) -> None:
@@ -176,6 +192,7 @@ class Recorder:
         kept = rows[: max(1, self._rows_left())]
         self.unrecorded["tokens"] += len(rows) - len(kept)
         self.step = Step(self._journal.tensors, self._setup.job.key, segments, size, kept)
+        self.refresh_ending()
 
     def is_cut(self, step: Step) -> bool:
         """Whether the budget ends inside this step."""
@@ -189,11 +206,11 @@ class Recorder:
         if coarsest > self._precision:
             self._precision = coarsest
             numerics = {"precision": DTYPES[PRECISIONS[coarsest]], "exact": False}
-            self._journal.write("model", {"setup": {"numerics": numerics}})
+            self._write("model", {"setup": {"numerics": numerics}})
         if step.layout != self._layout:
             self._layout = step.layout
-            self._journal.write("layout", [entry.record() for entry in step.layout])
-        self._journal.write("step", record)
+            self._write("layout", [entry.record() for entry in step.layout])
+        self._write("step", record)
         self.step, self.rows_recorded = None, self.rows_recorded + len(step.kept)
         if self.is_cut(step):
             self._stop()
@@ -223,13 +240,9 @@ class Recorder:
         if self._closed:
             return
         try:
-            if interrupted:
-                self._journal.write("interrupted", True)
-            else:
+            if not interrupted:
                 self.guarded(self.end_step)()
-            if any(self.unrecorded.values()):
-                self._journal.write("unrecorded", self.unrecorded)
-            self._journal.write("job", self._setup.job.record(ended=True))
+            self._journal.write({}, self._ending(interrupted, False))
             self._journal.close()
         except OSError as error:
             log.error("tpgate: cannot finish the journal in %s: %s", self._setup.folder, error)

@@ -12,6 +12,8 @@ from .step import Segment
 # A cache of transformers gets this attribute, which says whose rows it holds. A copy of the cache
 # has it too, and that is how a reused prefix is traced to the request that computed it.
 TAG = "_tpgate_tap"
+# It stands for a row or a token that the tap did not see.
+UNSEEN = -1
 ADVICE = "name the requests with tap.begin() or tap.batch()"
 
 
@@ -126,13 +128,16 @@ class Sequences:
         start = len(sequence.rows) if part.start is None else part.start
         segment, is_first = Segment(sequence.name, start, part.tokens), not sequence.rows
         if is_first and start > 0:
-            segment.cached = (in_cache or self._computed_before(sequence.prompt, start))[:start]
+            rows = (in_cache or self._computed_before(sequence.prompt, start))[:start]
+            segment.cached = [] if UNSEEN in rows else rows
             sequence.rows = list(segment.cached)
             sequence.tokens = (sequence.prompt or [])[:start]
         if start > len(sequence.rows):
             why = f"it goes on from position {start}, and the tap cannot tell what came before"
             self._recorder.unfollowed(sequence.name, f"{why}; {ADVICE}")
             segment.cached = []
+            sequence.rows += [UNSEEN] * (start - len(sequence.rows))
+        sequence.tokens += [UNSEEN] * (start - len(sequence.tokens))
         sequence.rows[start:] = range(row, row + len(part.tokens))
         sequence.tokens[start:] = part.tokens
         if sequence.greedy and self.generating is None and sequence.prompt and not is_first:

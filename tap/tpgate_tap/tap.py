@@ -173,16 +173,19 @@ class Tap:
         # A sharded embedding may be given ids that count from the start of its shard.
         if call.ids is not None and (ids is None or ids.numel() == call.ids.numel()):
             ids = call.ids
+        call.mask = self._generate.mask if call.mask is None else call.mask
         self._end_step()
         if not recorder.has_room():
-            recorder.unrecorded["tokens"] += 0 if ids is None else ids.numel()
-            recorder.unrecorded["requests"] += sequences.generating is None and call.past == 0
+            parts = [] if ids is None else call.parts(ids, len(sequences.previous))
+            recorder.unrecorded["tokens"] += sum(len(part.tokens) for part in parts)
+            started = sum((part.positions or []).count(0) for part in parts) or sequences.fresh
+            recorder.unrecorded["requests"] += 0 if sequences.generating is not None else started
+            sequences.fresh = False
             return
         if ids is None or (call.embeds is not None and call.embeds is not embedded):
             for sequence in sequences.generating or [sequences.create(sequences.case)]:
                 recorder.unfollowed(sequence.name, "it was given embeddings, and not token ids")
             return
-        call.mask = self._generate.mask if call.mask is None else call.mask
         segments, self._parts = sequences.follow(call, call.parts(ids, len(sequences.previous)))
         if any(segment.start == 0 for segment in segments):
             # The weights may have changed since the last request.

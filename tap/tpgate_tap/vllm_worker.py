@@ -1,6 +1,7 @@
 """Records one worker of vLLM, under either of its model runners."""
 
 import multiprocessing.util
+import time
 from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
@@ -22,6 +23,7 @@ from .vllm_plugin import refusal, require
 from .vllm_requests import Requests
 
 Original = Callable[..., Any]
+KILL_WAIT_SECONDS = 1
 
 
 def require_hooks(worker: Any, is_v2: bool) -> None:
@@ -61,6 +63,8 @@ def setup_for(worker: Any, folder: Path, is_v2: bool) -> Setup:
         budget=Budget(),
         checkpoint=checkpoint.describe(model.model, model.revision, rank, world),
         facts={"vllm": vllm.__version__, "model_runner": "V2" if is_v2 else "V1"},
+        # When `vllm serve` gets SIGTERM, it sends its workers SIGKILL at once.
+        always_sealed=True,
     )
 
 
@@ -148,6 +152,7 @@ class WorkerTap:
         self._requests.schedule(output)
         if not self._in_real_step:
             self._recorder.unrecorded["tokens"] += tokens
+            self._recorder.refresh_ending()
 
     def _run_engine(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         # These are wrapped anew each time, so that the tap sees the logits after any other wrapper.
@@ -160,6 +165,8 @@ class WorkerTap:
         try:
             result = original(*args, **kwargs)
         except Exception as error:
+            # If vLLM is killing its workers one by one, a lost peer is no fault of the run.
+            time.sleep(KILL_WAIT_SECONDS)
             self._recorder.fail(f"a step raised {type(error).__name__}: {error}")
             raise
         finally:

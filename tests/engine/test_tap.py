@@ -9,8 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from gate import MPIRUN, ROOT, Gate
-
-sys.path.insert(0, str(ROOT / "tap"))
 from tpgate_tap import Tap
 from tpgate_tap.job import launcher_id
 
@@ -64,7 +62,8 @@ def test_the_partial_is_caught_before_the_all_reduce(runs):
 
 def test_a_journal_from_an_earlier_tap_in_the_same_job_is_blamed(gate, runs, tmp_path):
     mixed = shutil.copytree(runs / "fp32-mlp", tmp_path / "mixed")
-    shutil.copy(runs / "fp32-3/rank-1.jsonl", mixed)
+    for path in runs.glob("fp32-3/rank-1.*"):
+        shutil.copy(path, mixed)
     done = gate.judged("diff", runs / "fp32-1", mixed).blames("roll_call", [1])
     assert "different numbers of taps" in done.stdout
 
@@ -234,7 +233,6 @@ def test_the_tap_refuses_what_it_cannot_follow(tmp_path):
         Tap(Homemade(), tmp_path / "unnamed")
     with pytest.raises(ValueError, match="`run_id` must be"):
         tapped(tmp_path / "unnamed", Homemade(), IDS, run_id="")
-    with pytest.raises(ValueError, match="one sequence"):
-        tapped(tmp_path / "batch", Homemade(), IDS.reshape(2, 10))
+    tapped(tmp_path / "batch", Homemade(), IDS.reshape(2, 10))
     with pytest.raises(FileExistsError, match="never overwritten"):
         tapped(tmp_path / "batch", Homemade(), IDS)

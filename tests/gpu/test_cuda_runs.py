@@ -4,7 +4,10 @@ import re
 import shutil
 
 import pytest
+import torch
+from gate import ROOT
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 PROMPT = "Nineteen tokens: 19"
 
@@ -150,3 +153,16 @@ def test_only_a_cpu_reference_catches_a_fault_common_to_all_gpus(gate, host, mod
     gate.judged(*words, ranks=2, env=host(checked=0, gemm_skew=5)).exits(0)
     done = gate.judged(*words, "--reference", "cpu", ranks=2, env=host(checked=0, gemm_skew=5))
     done.blames("parity", [0, 1], layer=0)
+
+
+def test_an_audit_uses_the_gpu_and_finds_the_same_fault(gate, host, models, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tap")
+    from tpgate_tap import Tap
+
+    model = AutoModelForCausalLM.from_pretrained(models / "hybrid", dtype=torch.bfloat16)
+    for name in ("right", "wrong"):
+        with Tap(model, gate.home / name):
+            model.generate(torch.arange(3, 12)[None], max_new_tokens=3, do_sample=False)
+        model.model.layers[1].self_attn.v_proj.weight.data *= 1.2
+    assert "on the cuda back end" in gate("audit", "right", env=host()).exits(0).stderr
+    gate.judged("audit", "wrong", env=host()).blames("parity", [0], layer=1, op="attention")

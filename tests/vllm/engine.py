@@ -29,12 +29,13 @@ ENGINE = {
     "enable_prefix_caching": True,
     "compilation_config": {"custom_ops": ["none"]},
 }
+SMALL_CACHE = {"num_gpu_blocks_override": 5, "max_model_len": 128}
 # Each has the arguments of `Faults.inject`, and the check, layer and op that must name it.
 FAULTS = {
     "mlp": (["mlp", 1, 14, 0.01], "parity", 14, "mlp"),
     "o_proj": (["o_proj", 2, 7, 0.02], "parity", 7, "attention"),
     "rope_base": (["rope_base", None, 0, -0.9], "parity", 0, "attention"),
-    "stale_slot": (["stale_slot", 1, 9, 5], "parity", 9, "attention"),
+    "stale_slot": (["stale_slot", 1, 0, 5], "parity", 0, "attention"),
     "corrupt_prefix": (["corrupt_prefix", 0, 12, 0.25], "parity", 12, "attention"),
     "swapped_caches": (["swapped_caches", None, 0, 0], "parity", 0, "attention"),
     "lost_term": (["lost_term", 2, 20, 1.0], "collective", 20, "mlp"),
@@ -63,12 +64,12 @@ def in_environment(words, runner, **env):
     }
 
 
-def record(home, runner, recordings, tapped=True, **engine):
+def record(home, runner, recordings, env=None, **engine):
     """Makes each recording in a folder under `home`, and returns what the engine printed."""
     home.mkdir(parents=True, exist_ok=True)
     plan, log = home / "plan.json", home / "engine.log"
     plan.write_text(json.dumps({"engine": ENGINE | engine, "recordings": recordings}))
-    tap = {"TPGATE_TAP": str(home / recordings[0]["name"])} if tapped else {}
+    tap = {"TPGATE_TAP": str(home / recordings[0]["name"]), **(env or {})}
     with log.open("w") as file:
         how = in_environment(["python", HERE / "offline.py", plan], runner, **tap)
         done = subprocess.run(**how, stdout=file, stderr=file, timeout=3000)
@@ -81,7 +82,10 @@ def client_saw(folder):
 
 
 def varied(tokenizer, name, count, seed=0):
-    return {"name": name, "batches": [[asdict(it) for it in traffic.varied(tokenizer, count, seed)]]}
+    return {
+        "name": name,
+        "batches": [[asdict(it) for it in traffic.varied(tokenizer, count, seed)]],
+    }
 
 
 def greedy(prompt, max_tokens=4):
@@ -94,3 +98,30 @@ def probe(tokenizer, name, fault=None):
     chats = [traffic.chat(tokenizer, text) for text in traffic.SENTENCES[:2]]
     batches = [[greedy(plain), greedy(chats[0])], [greedy(chats[1], 3)]]
     return {"name": name, "batches": batches, "fault": fault}
+
+
+def preempted(name):
+    """Two requests that each outgrow half of `SMALL_CACHE`."""
+    batch = [greedy(list(range(first, first + 62)), 6) for first in (1000, 2000)]
+    return {"name": name, "batches": [batch]}
+
+
+def recomputed_tokens(folder):
+    """How many times a request was fed a position that it had been fed before."""
+    records = map(json.loads, (folder / "rank-0.jsonl").read_text().splitlines())
+    segments = [it for record in records for it in record.get("step", {}).get("segments", [])]
+    fed = [(it["request"], it["start"] + at) for it in segments for at in range(len(it["tokens"]))]
+    return len(fed) - len(set(fed))
+
+
+def assert_a_case_for_each(done, answers):
+    """The audit passed, and has each request as the client saw it."""
+    cases = done.exits(0).verdict["cases"]
+    audited = sorted((case["prompt_token_ids"], case["token_ids"]) for case in cases)
+    assert audited == sorted((answer["prompt"], answer["tokens"]) for answer in answers)
+    assert all({"prompt", "parity"} <= set(case["checks_run"]) for case in cases)
+
+
+def assert_named(done, fault):
+    (_, rank, *_), check, layer, op = FAULTS[fault]
+    done.blames(check, [0, 1, 2] if rank is None else [rank], layer=layer, op=op)

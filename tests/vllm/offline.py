@@ -6,7 +6,6 @@ client saw of each is written to NAME.json.
 """
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -43,9 +42,8 @@ def main(plan_path):
     for index, recording in enumerate(plan["recordings"]):
         if index > 0:
             assert llm.reset_prefix_cache()
-            if "TPGATE_TAP" in os.environ:
-                folder = recording.get("tapped", True) and str(home / recording["name"])
-                llm.collective_rpc("next_recording", args=(folder,))
+            folder = recording.get("tapped", True) and str(home / recording["name"])
+            llm.collective_rpc("next_recording", args=(folder,))
         if recording.get("gpu_warm_up"):
             llm.collective_rpc("gpu_warm_up")
         if fault := recording.get("fault"):

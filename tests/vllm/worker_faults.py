@@ -1,6 +1,7 @@
 """An extension of vLLM's worker, which injects faults and starts a new recording for each."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from tpgate_tap.patch import Patches
@@ -21,9 +22,12 @@ class Faults:
 
     def gpu_warm_up(self):
         """Runs the warm-up that only a GPU's worker calls by itself."""
+        from vllm import SamplingParams
         from vllm.v1.worker.gpu.warmup import warmup_kernels
 
-        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        # Triton's interpreter cannot run all the sampler's kernels.
+        with patch.object(SamplingParams, "for_sampler_warmup", SamplingParams):
+            warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
 
     def inject(self, kind, rank, layer, size):
         self.patches = Patches()

@@ -11,7 +11,6 @@ use recorded::Outputs;
 use tpgate_base::ids::Site;
 use tpgate_evidence::{
     audit::{Compared, Sample, Stage},
-    bounds::NEAR_BOUND,
     tap::TensorName,
 };
 use tpgate_numerics::projection::{Lanes, Sketch};
@@ -25,7 +24,14 @@ use crate::{
 
 /// How many perturbed runs the yardstick has, as it is refined. It can only widen a bound, so it is
 /// refined only while a value is near its bound.
-const YARDSTICK_RUNS: [Range<u64>; 2] = [0..2, 2..8];
+const YARDSTICK_RUNS: [Range<u64>; 3] = [0..2, 2..8, 8..24];
+/// A value above this fraction of its bound is near it.
+const NEAR_BOUND: f32 = 0.7;
+/// A value above this multiple of its bound is far beyond it.
+const FAR_BEYOND: f32 = 4.0;
+/// Every block rounds several times in a row, so its yardstick is taken to be at least this many
+/// roundings. Most MLPs are within their bounds without one.
+const MIN_YARDSTICK: f32 = 2.5;
 
 pub struct BlockAudit {
     /// It is absent if the tap did not say which columns each rank has.
@@ -70,8 +76,16 @@ impl BlockAudit {
         let (mut compared, mut squares) = (compare(&yardstick), yardstick.clone());
         let needs_yardstick_for_sum = expected.heads.is_none() && outputs.has_unseen_partials();
         for runs in YARDSTICK_RUNS {
+            // Once an earlier site has failed, a rough yardstick is enough for the heat map.
+            if runs.start > 0 && pass.audit.breach.as_ref().is_some_and(|it| it.site < site) {
+                let is_far =
+                    |rank: &Compared| rank.ratio().is_some_and(|it| it.exceeds(FAR_BEYOND));
+                if compared.iter().any(is_far) {
+                    break;
+                }
+            }
             let is_near = |rank: &Compared| rank.ratio().is_some_and(|it| it.exceeds(NEAR_BOUND));
-            if !(needs_yardstick_for_sum || compared.iter().any(is_near)) {
+            if !((needs_yardstick_for_sum && runs.start < 8) || compared.iter().any(is_near)) {
                 break;
             }
             for seed in runs.clone() {
@@ -86,7 +100,7 @@ impl BlockAudit {
         pass.record(site, stage, &compared, None);
         if expected.heads.is_some() {
             yardstick.iter_mut().for_each(|rank| rank.fill(0.0));
-            pass.judge(Stage::Projection, &evidence.of_partials(&yardstick));
+            pass.judge(Stage::Projection, &evidence.of_partials(&yardstick, evidence.rounding));
         }
 
         let term_of = &weights.term_of;
@@ -117,6 +131,7 @@ impl<'a> Evidence<'a> {
                 rows.filter_map(|(row, got)| {
                     Some(got.as_ref()?.distance(&expected.partial(weights, rank, row, *share)))
                 })
+                .filter(|distance| distance.is_finite())
                 .sum()
             };
             let shares = [0.0, 1.0, 1.0 / weights.term_of.len() as f32];
@@ -140,11 +155,12 @@ impl<'a> Evidence<'a> {
 
     /// The samples of the part of the block that magnifies rounding errors.
     fn of_block(&self, yardstick: &ByRank<f32>) -> ByRank<Sample> {
-        let Some(heads) = &self.expected.heads else { return self.of_partials(yardstick) };
+        let floor = MIN_YARDSTICK * self.rounding;
+        let Some(heads) = &self.expected.heads else { return self.of_partials(yardstick, floor) };
         let of_rank = |rank: usize| {
             let with_noise = |row: usize| {
                 let size = f64::from(heads.sketches[rank][row].norm).max(MIN_NORM) as f32;
-                let noise = self.rounding.max(yardstick[rank][row] / size);
+                let noise = floor.max(yardstick[rank][row] / size);
                 Sample { noise, ..heads.samples[rank][row] }
             };
             self.rows().map(with_noise).collect()
@@ -152,14 +168,14 @@ impl<'a> Evidence<'a> {
         (0..yardstick.len()).map(of_rank).collect()
     }
 
-    fn of_partials(&self, yardstick: &ByRank<f32>) -> ByRank<Sample> {
+    fn of_partials(&self, yardstick: &ByRank<f32>, floor: f32) -> ByRank<Sample> {
         let of_rank = |rank: usize| {
             let of_row = |row: usize| {
                 let got = self.outputs.partials[rank][row]?;
                 let expected =
                     self.expected.partial(self.weights, rank, row, self.bias_shares[rank]);
                 let size = f64::from(expected.norm).max(MIN_NORM) as f32;
-                let noise = self.rounding.max(yardstick[rank][row] / size);
+                let noise = floor.max(yardstick[rank][row] / size);
                 Some(sample_of_sketches(self.first + row, &got, &expected, noise))
             };
             self.rows().filter_map(of_row).collect()

@@ -85,8 +85,8 @@ fn shape_difference(
     Some(format!("the engine was fed id {largest} and its `vocab_size` is {}", config.vocab_size))
 }
 
-/// For a recording without digests. No fault of an engine spoils every block on every rank, while
-/// each is judged from its own input; another checkpoint does.
+/// For a recording without digests. Each site is judged from its own input, so no single fault of
+/// an engine spoils both the embedding and every block on every rank. Another checkpoint does.
 pub fn ensure_not_wrong_everywhere(
     model: &str,
     ranks: &[&TapJournal],
@@ -95,11 +95,11 @@ pub fn ensure_not_wrong_everywhere(
     let is_wrong =
         |ratio: &Option<Real>| ratio.is_some_and(|it| it.0.is_finite() && it.exceeds(1.0));
     let wrong_everywhere = |audit: &RequestAudit| {
+        let embedding = audit.ratios.get(&Site::EMBED).is_some_and(|it| it.iter().any(is_wrong));
         let blocks = audit.ratios.iter().filter(|(site, _)| site.layer.is_some());
-        let mut ratios = blocks.flat_map(|(_, ratios)| ratios).peekable();
-        audit.unfinished.is_none() && ratios.peek().is_some() && ratios.all(is_wrong)
+        embedding && audit.unfinished.is_none() && blocks.flat_map(|it| it.1).all(is_wrong)
     };
-    let why = "every block of every rank differs from it";
+    let why = "the embedding and every block of every rank differ from it";
     ensure!(!audits.iter().any(wrong_everywhere), refusal(model, ranks, why));
     Ok(())
 }

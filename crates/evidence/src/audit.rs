@@ -97,7 +97,8 @@ pub struct Sample {
     pub noise: f32,
 }
 
-/// Bounds in multiples of the noise. A mean over `n` different tokens is held to `a + b / √n`.
+/// Bounds in multiples of the noise. A mean over `n` different tokens is held to
+/// `a + b / √n + c / n`, where `c` makes that the bound on one token if `n` is 1.
 struct Limits {
     token: f32,
     mean_error: (f32, f32),
@@ -111,10 +112,10 @@ impl Stage {
                 (1.0, (1.0, 0.0), (1.0, 0.0))
             }
             Self::Addition | Self::Sum | Self::UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
-            Self::Norm => (5.0, (2.0, 3.0), (0.8, 4.0)),
-            Self::Projection | Self::Gather => (3.0, (1.5, 1.5), (0.4, 2.0)),
-            Self::Heads => (4.0, (1.2, 2.8), (0.6, 3.0)),
-            Self::Partial => (4.0, (1.2, 2.8), (0.2, 1.5)),
+            Self::Norm => (5.0, (2.0, 3.0), (0.8, 3.0)),
+            Self::Projection | Self::Gather => (3.0, (1.5, 1.5), (0.5, 2.0)),
+            Self::Heads => (2.0, (0.8, 1.2), (0.5, 1.2)),
+            Self::Partial => (2.5, (0.9, 1.2), (0.1, 0.6)),
         };
         Limits { token, mean_error, steady_factor }
     }
@@ -155,7 +156,7 @@ impl Limits {
             phase,
             position,
             value: Real(of.iter().map(|sample| value(sample) / sample.noise).sum::<f32>() / weight),
-            bound: (a + b / count.sqrt()) * of.len() as f32 / weight,
+            bound: (a + b / count.sqrt() + (self.token - a - b) / count) * of.len() as f32 / weight,
         };
         Some([
             mean(Statistic::SteadyFactor(of.len()), self.steady_factor, |sample| sample.factor),
@@ -228,4 +229,41 @@ pub struct RequestAudit {
     pub logits_checked: usize,
     pub choices_checked: usize,
     pub wrong_choice: Option<WrongChoice>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Where the bounds are first exceeded, if each token's error is all in its factor.
+    fn breach(errors: &[f32], token: fn(usize) -> usize) -> Option<(Statistic, usize)> {
+        let sample = |(position, &factor): (usize, &f32)| Sample {
+            position,
+            error: factor.abs(),
+            factor,
+            noise: 1.0,
+        };
+        let samples: Vec<Sample> = errors.iter().enumerate().map(sample).collect();
+        let tokens: Vec<TokenId> = (0..errors.len()).map(|at| TokenId(token(at) as u32)).collect();
+        let compared = Stage::Partial.compare(Phase::Prefill, &samples, &tokens);
+        assert_eq!(compared.ratio().unwrap().exceeds(1.0), compared.breach.is_some());
+        compared.breach.map(|breach| (breach.statistic, breach.position))
+    }
+
+    #[test]
+    fn a_small_factor_counts_only_if_it_is_steady_over_different_tokens() {
+        assert_eq!(breach(&[-0.5; 36], |at| at), Some((Statistic::SteadyFactor(36), 0)));
+        assert_eq!(breach(&[0.5, -0.5].repeat(18), |at| at), None);
+        assert_eq!(breach(&[0.5; 36], |_| 7), None);
+        assert_eq!(breach(&[2.0, -2.0].repeat(18), |at| at), Some((Statistic::MeanError(36), 0)));
+    }
+
+    #[test]
+    fn a_fault_is_placed_where_it_starts() {
+        let late = [[0.0; 20], [9.0; 20]].concat();
+        assert_eq!(breach(&late, |at| at), Some((Statistic::Token, 20)));
+        let growing = [[1.0; 20], [9.0; 20]].concat();
+        assert_eq!(breach(&growing, |at| at), Some((Statistic::SteadyFactor(20), 0)));
+        assert_eq!(breach(&[0.0, f32::NAN, 0.0], |at| at), Some((Statistic::Token, 1)));
+    }
 }

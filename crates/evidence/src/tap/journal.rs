@@ -28,8 +28,7 @@ pub struct Line {
     pub step: Option<Step>,
     pub sampled: Option<Sampled>,
     pub stopped: Option<String>,
-    pub unrecorded: Option<Unrecorded>,
-    pub interrupted: Option<bool>,
+    pub ending: Option<Ending>,
 }
 
 #[derive(Deserialize)]
@@ -84,6 +83,17 @@ pub struct Sampled {
     /// The position of the first token.
     pub start: usize,
     pub tokens: Vec<TokenId>,
+}
+
+/// How the recording ended.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Ending {
+    /// Whether a signal ended it, perhaps in the middle of a step.
+    pub interrupted: bool,
+    /// Whether the tap had not been closed, because its process was killed or is still running.
+    pub open: bool,
+    pub unrecorded: Unrecorded,
 }
 
 /// What the engine did after the tap's budget was spent.
@@ -159,9 +169,7 @@ pub struct TapJournal {
     pub steps: Vec<Step>,
     /// The budget that was spent, if one was.
     pub stopped: Option<String>,
-    pub unrecorded: Unrecorded,
-    /// Whether a signal ended the recording, perhaps in the middle of a step.
-    pub interrupted: bool,
+    pub ending: Ending,
     pub(super) trace_tokens: usize,
     pub(super) shards: BTreeMap<Site, Shard>,
     pub(super) events: Vec<Event>,
@@ -190,8 +198,7 @@ impl TapJournal {
         journal.events.extend(line.unfollowed.map(Event::Unfollowed));
         journal.events.extend(line.sampled.map(Event::Sampled));
         journal.stopped = journal.stopped.take().or(line.stopped);
-        journal.unrecorded = line.unrecorded.unwrap_or(journal.unrecorded);
-        journal.interrupted |= line.interrupted == Some(true);
+        journal.ending = line.ending.unwrap_or(journal.ending);
         if let Some(layout) = line.layout.map(Layout::new).transpose()? {
             let known = journal.layouts.iter().position(|known| *known == layout);
             journal.current_layout = known.or(Some(journal.layouts.len()));

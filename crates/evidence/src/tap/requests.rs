@@ -102,10 +102,11 @@ pub fn follow(journal: &TapJournal, extent: Extent) -> Result<Vec<Request>> {
             Event::Sampled(sampled) => all[find(&by_name, &sampled.request)?].sampled(sampled),
             Event::Step(index) => {
                 let step = &journal.steps[*index];
-                has_ended = step.first_row + step.tokens() > extent.rows;
+                let step_end = step.first_row + step.tokens();
+                has_ended = step_end > extent.rows;
                 for (segment, tokens, first_row) in recorded_segments(step, extent) {
                     let records = &mut all[find(&by_name, &segment.request)?];
-                    records.feed(segment, tokens, first_row, &mut table);
+                    records.feed(segment, tokens, (first_row, step_end), &mut table);
                     let rows = (first_row..first_row + tokens.len()).zip(segment.start..);
                     let has_logits = |row| step.logit_index(row - step.first_row).is_some();
                     let with_logits = rows.filter(|(row, _)| !has_ended && has_logits(*row));
@@ -143,20 +144,25 @@ impl<'a> Records<'a> {
         &mut self,
         segment: &'a Segment,
         tokens: &'a [TokenId],
-        first_row: usize,
+        (first_row, step_end): (usize, usize),
         table: &mut RowTable,
     ) {
         let start = segment.start;
+        if self.unfollowed.is_some() {
+            return;
+        }
         if !segment.cached.is_empty() {
             let known = |row: &usize| table.get(*row).is_some_and(Option::is_some);
             self.rows = cached_rows(segment).take(start).take_while(known).collect();
         }
         if self.rows.len() < start {
             // The budget may have ended before the rows that it hit, in their common step.
-            if cached_rows(segment).take(start).all(|row| row < table.len()) {
+            let is_unrecorded = |row| (table.len()..step_end).contains(&row);
+            if !cached_rows(segment).take(start).any(is_unrecorded) {
+                let seen = self.rows.len();
                 self.give_up(format!(
-                    "it goes on from position {start}, but the tap did not see position {} computed",
-                    self.rows.len()
+                    "it goes on from position {start}, but the tap did not see position {seen} \
+                     computed"
                 ));
             }
             return;
@@ -175,7 +181,8 @@ impl<'a> Records<'a> {
     fn sampled(&mut self, sampled: &Sampled) {
         let first = self.new.prompt.as_ref().map(Vec::len);
         let kept = first.and_then(|first| sampled.start.checked_sub(first));
-        let Some(kept) = kept.filter(|kept| *kept <= self.choices.len()) else {
+        let Some(kept) = kept.filter(|kept| *kept <= self.choices.len() && sampled.start > 0)
+        else {
             let start = sampled.start;
             return self.give_up(format!("its token at position {start} follows no known token"));
         };

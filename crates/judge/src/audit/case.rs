@@ -21,10 +21,6 @@ pub struct Evidence<'a> {
     pub ranks: &'a [RankInfo],
 }
 
-fn at_token(kind: FindingKind, position: usize, message: String) -> Finding {
-    Finding { token_index: Some(position), ..Finding::new(kind, [], message) }
-}
-
 impl Evidence<'_> {
     pub fn add_to(self, verdict: &mut VerdictBuilder, precision: Option<Precision>, text: String) {
         let request = self.request;
@@ -73,6 +69,12 @@ impl Evidence<'_> {
         verdict.case(case);
     }
 
+    /// In an `output` finding, the token's index counts only the generated tokens.
+    fn at_token(&self, kind: FindingKind, position: usize, message: String) -> Finding {
+        let before = if kind.check() == Check::Output { self.request.prompt.len() } else { 0 };
+        Finding { token_index: Some(position - before), ..Finding::new(kind, [], message) }
+    }
+
     /// A wrong token in the prompt if `in_prompt` is set, and otherwise one after it.
     fn wrong_token(&self, in_prompt: bool) -> Option<Finding> {
         let WrongToken { position, expected, fed } = self.request.wrong_token?;
@@ -90,7 +92,7 @@ impl Evidence<'_> {
             ),
         };
         (in_prompt == (position < self.request.prompt.len()))
-            .then(|| at_token(kind, position, message))
+            .then(|| self.at_token(kind, position, message))
     }
 
     fn check_prompt(&self, case: &mut CaseBuilder) {
@@ -115,7 +117,7 @@ impl Evidence<'_> {
             request.choices.iter().find(|choice| choice.position > computed).map(|it| {
                 let message =
                     format!("token {} was chosen before the one before it was fed", it.position);
-                at_token(FindingKind::InvalidOutput, it.position, message)
+                self.at_token(FindingKind::InvalidOutput, it.position, message)
             });
         let not_likeliest = audit.wrong_choice.map(|wrong| {
             let WrongChoice { position, chosen, likeliest, gap, bound } = wrong;
@@ -124,7 +126,7 @@ impl Evidence<'_> {
                  logit is {gap} below the largest; a tie here is at most {}",
                 tpgate_evidence::Real(bound)
             );
-            at_token(FindingKind::WrongOutput, position, message).at(Site::LOGITS)
+            self.at_token(FindingKind::WrongOutput, position, message).at(Site::LOGITS)
         });
         let found = self.wrong_token(false).or(too_early).or(not_likeliest);
         let skipped = match (request.choices.len(), request.greedy) {

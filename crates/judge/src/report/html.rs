@@ -13,6 +13,8 @@ use super::rank_differences;
 use crate::verdict::{CaseVerdict, Outcome, SiteErrors, Verdict};
 
 const MAX_FINDINGS: usize = 100;
+/// Only this many cases get a heat map. Those that failed come first, and then the nearest to it.
+const MAX_HEAT_MAPS: usize = 64;
 const MAX_VALUES: usize = 16;
 /// With more ranks than this, the heat map groups them into about this many rows.
 const MAX_ROWS: usize = 32;
@@ -38,6 +40,13 @@ fn page(verdict: &Verdict) -> Value {
     });
     let mut cases: Vec<&CaseVerdict> = verdict.cases.iter().collect();
     cases.sort_by_key(|case| (case.verdict != Outcome::Fail, case.verdict == Outcome::Pass));
+    if cases.len() > MAX_HEAT_MAPS {
+        let worst = |case: &CaseVerdict| case.worst_ratio().map_or(0, |it| it.0.abs().to_bits());
+        let passed = cases.partition_point(|case| case.verdict != Outcome::Pass);
+        cases[passed..].sort_by_cached_key(|case| std::cmp::Reverse(worst(case)));
+    }
+    let cases =
+        cases.iter().enumerate().map(|(at, shown)| case(verdict, shown, at < MAX_HEAT_MAPS));
     json!({
         "verdict": verdict.verdict,
         "world": verdict.world_size,
@@ -49,14 +58,14 @@ fn page(verdict: &Verdict) -> Value {
         "blamed": listed(&verdict.blamed_ranks),
         "findings": findings.collect::<Vec<_>>(),
         "more_findings": verdict.findings.len().saturating_sub(MAX_FINDINGS),
-        "cases": cases.into_iter().map(|shown| case(verdict, shown)).collect::<Vec<_>>(),
+        "cases": cases.collect::<Vec<_>>(),
         "differences": differences.collect::<Vec<_>>(),
         "notes": verdict.notes.iter().map(|note| printable(note)).collect::<Vec<_>>(),
     })
 }
 
-fn case(verdict: &Verdict, case: &CaseVerdict) -> Value {
-    let sites = &case.error_over_bound;
+fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
+    let sites = if with_heat_map { &case.error_over_bound[..] } else { &[] };
     let layers = sites.chunk_by(|a, b| a.site.layer.is_some() && a.site.layer == b.site.layer);
     let layers = layers.map(|layer_sites| {
         let label = layer_sites[0]

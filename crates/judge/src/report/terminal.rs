@@ -1,7 +1,7 @@
 //! Renders the terminal report, which gives the cause, the evidence and the next step. It fits on
 //! about one screen at any world size.
 
-use std::{env, fs, io::IsTerminal};
+use std::{collections::HashSet, env, fs, io::IsTerminal};
 
 use tpgate_base::{
     launch,
@@ -13,6 +13,8 @@ use crate::verdict::{CaseVerdict, Outcome, Verdict};
 
 const MAX_IN_FULL: usize = 6;
 const MAX_ENTRIES: usize = 16;
+/// With more cases than this, only `MAX_ENTRIES` of them are listed.
+const MAX_CASES: usize = 64;
 const MAX_COMMAND_BYTES: usize = 1000;
 const MAX_FACTS: usize = 6;
 const MAX_VALUES: usize = 3;
@@ -58,6 +60,31 @@ impl Page {
 
     fn detail(&mut self, line: &str) {
         self.lines.push(format!("{:1$}{line}", "", self.width + 7));
+    }
+
+    /// Prints a line for each case that has no finding to speak for it.
+    fn cases(&mut self, verdict: &Verdict) {
+        let found: HashSet<_> = verdict.findings.iter().filter_map(|it| it.case.as_ref()).collect();
+        let listed = verdict.cases.iter();
+        let mut listed: Vec<_> = listed
+            .filter(|case| case.verdict != Outcome::Fail || !found.contains(&case.name))
+            .collect();
+        let more = if listed.len() > MAX_CASES { listed.len() - MAX_ENTRIES } else { 0 };
+        if more > 0 {
+            listed.sort_by_key(|case| case.verdict == Outcome::Pass);
+            listed.truncate(MAX_ENTRIES);
+        }
+        for case in listed {
+            let text = match case.verdict {
+                Outcome::Pass => summary(case),
+                Outcome::NotRun => case.why.clone().unwrap_or_default(),
+                Outcome::Fail => "it fails because the whole run did".to_owned(),
+            };
+            self.entry(case.verdict, &case.name, &text);
+        }
+        if more > 0 {
+            self.detail(&format!("and {more} more cases, in verdict.json"));
+        }
     }
 
     /// Prints each case's first finding in full, and one line for each of its next two. A case that
@@ -171,20 +198,7 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
     )));
     page.lines.extend(verdict.injected.iter().map(|spec| format!("injected: {}", printable(spec))));
     page.lines.extend(verdict.notes.iter().map(|note| format!("note: {}", printable(note))));
-    for case in &verdict.cases {
-        let found =
-            || verdict.findings.iter().any(|finding| finding.case.as_ref() == Some(&case.name));
-        match case.verdict {
-            Outcome::Pass => page.entry(Outcome::Pass, &case.name, &summary(case)),
-            Outcome::NotRun => {
-                page.entry(Outcome::NotRun, &case.name, case.why.as_deref().unwrap_or_default())
-            }
-            Outcome::Fail if !found() => {
-                page.entry(Outcome::Fail, &case.name, "it fails because the whole run did")
-            }
-            Outcome::Fail => {}
-        }
-    }
+    page.cases(verdict);
     page.not_run(&verdict.cases);
     page.findings(&verdict.findings);
     if verdict.verdict != Outcome::Pass {

@@ -12,11 +12,11 @@ pub fn common(run: &mut Run) -> Option<Extent> {
     let rows = taps().map(|(.., tap)| tap.rows()).min()?;
     let (most_rows, most_steps) = taps().map(|(.., tap)| (tap.rows(), tap.steps.len())).max()?;
     let is_cut = taps().any(|(_, journal, tap)| {
-        tap.stopped.is_some() || tap.interrupted || journal.is_unsealed || tap.rows() > rows
+        tap.stopped.is_some() || tap.ending.interrupted || journal.is_unsealed || tap.rows() > rows
     });
     let short = taps().filter(|(_, journal, tap)| {
         // Ranks wait for each other in every step, so a signal leaves them at most one apart.
-        let was_signalled = tap.interrupted && tap.steps.len() + 1 >= most_steps;
+        let was_signalled = tap.ending.interrupted && tap.steps.len() + 1 >= most_steps;
         let has_failed = journal.is_unsealed || !journal.errors.is_empty();
         tap.rows() < most_rows && !(tap.stopped.is_some() || was_signalled || has_failed)
     });

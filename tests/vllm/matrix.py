@@ -1,0 +1,203 @@
+"""The long tests and the benchmark of `tpgate audit`. Any wrong verdict ends it with an error."""
+
+import argparse
+import json
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+import engine
+import made
+import transformers
+from gate import SMOLLM2, TPGATE, Gate
+from server import serving
+from test_audit_transformers import assert_a_case_for_each_request, families, send_traffic
+
+# For each kind of fault, smaller sizes than the one that must be caught.
+LADDERS = {
+    "mlp": [0.005, 0.003, 0.002, 0.001],
+    "o_proj": [0.01, 0.005, 0.003, 0.002],
+    "rope_base": [-0.1, -0.03, -0.01],
+    "corrupt_prefix": [0.1, 0.05, 0.02],
+    "lost_term": [0.05, 0.02, 0.01],
+    "final_norm": [0.01, 0.005, 0.003],
+    "head": [0.01, 0.005, 0.003],
+}
+LAYERS = 30
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def report_clean(what, done):
+    cases = done.verdict["cases"]
+    sites = [site for case in cases for site in case["error_over_bound"]]
+    worst = max(ratio for site in sites for ratio in site["ranks"] if ratio is not None)
+    tokens = sum(len(case["prompt_token_ids"]) + len(case["token_ids"]) for case in cases)
+    row(what, f"{len(cases)} requests", f"{tokens} tokens", "no alarm", f"worst {worst:.2f}")
+
+
+def check_offline(gate, what, folder):
+    done = gate.judged("audit", folder, timeout=3000)
+    engine.assert_a_case_for_each(done, engine.client_saw(folder)["answers"])
+    report_clean(what, done)
+    return done
+
+
+def offline(gate, tokenizer, runner, count):
+    recording = engine.varied(tokenizer, "varied", count, seed=list(engine.RUNNERS).index(runner))
+    engine.record(gate.home, runner, [recording])
+    check_offline(gate, f"vLLM {runner}, offline", gate.home / "varied")
+
+
+def served(gate, tokenizer, runner, count):
+    requests = engine.varied(tokenizer, "", count, seed=2 + list(engine.RUNNERS).index(runner))
+    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3"
+    with serving(gate.home, runner, line) as server:
+        answers = server.send(requests["batches"][0])
+        server.stop()
+    done = gate.judged("audit", "run", timeout=3000)
+    engine.assert_a_case_for_each(done, answers)
+    report_clean(f"vLLM {runner}, served", done)
+
+
+def faults(gate, tokenizer, runner, _count):
+    """Each fault beside the text and `diff`. Under V1, it also finds the smallest that is caught."""
+    recordings = {"clean": None} | {name: fault[0] for name, fault in engine.FAULTS.items()}
+    if runner == "V1":
+        for name, sizes in LADDERS.items():
+            recordings |= {f"{name}{size}": [*engine.FAULTS[name][0][:3], size] for size in sizes}
+        recordings |= {f"slot{at}": ["stale_slot", at % 3, at, 5 + at % 7] for at in range(LAYERS)}
+    engine.record(gate.home, runner, [engine.probe(tokenizer, *it) for it in recordings.items()])
+    clean = engine.client_saw(gate.home / "clean")["answers"]
+    gate.judged("audit", "clean").exits(0)
+
+    def place(done):
+        cause = done.code == 1 and done.cause
+        return cause and (cause["ranks"], cause["layer"], cause["op"])
+
+    for name, (fault, *_) in engine.FAULTS.items():
+        done = gate.judged("audit", name)
+        engine.assert_named(done, name)
+        sizes = [size for size in LADDERS.get(name, []) if f"{name}{size}" in recordings]
+        found = [it for it in sizes if place(gate.judged("audit", f"{name}{it}")) == place(done)]
+        text = "same" if engine.client_saw(gate.home / name)["answers"] == clean else "differs"
+        diff = place(gate.judged("diff", "clean", name)) or "passes"
+        smallest = [fault[3], *found][-1]
+        row(runner, name, f"audit {place(done)}", f"text {text}", f"diff {diff}", smallest)
+    if runner == "V1":
+        places = [place(gate.judged("audit", f"slot{at}")) for at in range(LAYERS)]
+        assert all(it in (False, ([at % 3], at, "attention")) for at, it in enumerate(places))
+        row("one stale slot, in each layer in turn", f"{sum(map(bool, places))} of {LAYERS} caught")
+
+
+def variants(gate, tokenizer, runner, _count):
+    """Speculation, preemption, a budget, another family, and sampling that is sharded by request."""
+    probe = engine.probe(tokenizer, "clean")
+    if runner == "V2":
+        engine.record(gate.home, runner, [probe], enable_batch_sharded_sampling=True)
+        check_offline(gate, "vLLM V2, sharded sampling", gate.home / "clean")
+        return
+    texts = ["one two three one two three one two four one two", "a b a c a b a c a d a"]
+    repeating = {
+        "name": "run",
+        "batches": [[engine.greedy(tokenizer.encode(it), 24) for it in texts]],
+    }
+    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+    alone = {"tensor_parallel_size": 1}
+    engine.record(gate.home / "ngram", runner, [repeating], speculative_config=ngram, **alone)
+    done = check_offline(gate, "vLLM V1, n-gram speculation", gate.home / "ngram/run")
+    assert "speculative tokens were rejected" in done.stdout
+
+    recordings = [repeating, engine.preempted("preempted")]
+    engine.record(gate.home / "plain", runner, recordings, **engine.SMALL_CACHE)
+    gate("diff", "ngram/run", "plain/run").exits(0)
+    assert engine.recomputed_tokens(gate.home / "plain/preempted") > 0
+    check_offline(gate, "vLLM V1, preemption", gate.home / "plain/preempted")
+
+    qwen = gate.home / "qwen3"
+    made.create(qwen, made.dense("qwen3", 4, 1, head_dim=64, attention_bias=True))
+    recording = engine.varied(transformers.AutoTokenizer.from_pretrained(qwen), "run", 20)
+    how = {"model": str(qwen), "tensor_parallel_size": 2, "dtype": "float16"}
+    engine.record(gate.home / "cut", runner, [recording], {"TPGATE_TAP_MAX_TOKENS": "900"}, **how)
+    done = gate.judged("audit", "cut/run").exits(0)
+    assert f"900 tokens; {20 - len(done.verdict['cases'])} later requests" in done.stdout
+    report_clean("vLLM V1, a small Qwen3 in fp16 on 2 ranks, up to a budget", done)
+
+
+def through_transformers(gate, _tokenizer, world, count):
+    small = families(gate.home / "models")
+    # transformers cannot divide SmolLM2's three KV heads between two ranks.
+    real = {1: [SMOLLM2, f"{SMOLLM2}:bfloat16:eager"], 2: [], 3: [SMOLLM2]}[world]
+    models = [*real, *small]
+    send_traffic(gate, gate.home, world, count, models)
+    for index, model in enumerate(models):
+        done = gate.judged("audit", str(index), timeout=3000)
+        assert_a_case_for_each_request(done, json.loads((gate.home / f"{index}.json").read_text()))
+        report_clean(f"transformers on {world}, {Path(model).name}", done)
+
+
+def cost(gate, tokenizer, runner, count):
+    """One engine answers the same requests with and without the tap, in turn."""
+
+    def recording(name, count, tapped):
+        requests = engine.varied(tokenizer, name, count)["batches"][0]
+        batch = [engine.greedy(it["prompt"], it["max_tokens"]) for it in requests]
+        return {"name": name, "batches": [batch], "tapped": tapped}
+
+    few, rounds = count // 10, range(5)
+    plan = [recording("warm-up", few, True)]
+    plan += [recording(f"{it}-{at}", few, it) for at in rounds for it in (False, True)]
+    plan += [recording("many", count, True), recording("many-untapped", count, False)]
+    engine.record(gate.home, runner, plan)
+
+    def seconds(name):
+        return engine.client_saw(gate.home / name)["seconds"]
+
+    ratios = [seconds(f"True-{at}") / seconds(f"False-{at}") for at in rounds]
+    row(
+        f"tap over eager, {few} requests",
+        f"{statistics.median(ratios):.2f}",
+        *sorted(round(it, 2) for it in ratios),
+    )
+    row(f"tap over eager, {count} requests", f"{seconds('many') / seconds('many-untapped'):.2f}")
+    start_up = engine.client_saw(gate.home / "many")["start_up"]
+    for name, requests in [("True-0", few), ("many", count)]:
+        timed = ["/usr/bin/time", "-f", "%e %M", TPGATE, "audit", name, "--out", gate.fresh()]
+        audit, kilobytes = gate.command(timed).exits(0).stderr.splitlines()[-1].split()
+        size = sum(path.stat().st_size for path in (gate.home / name).iterdir())
+        row(
+            f"{requests} requests",
+            f"engine {start_up:.0f} + {seconds(name):.1f} s",
+            f"audit {audit} s",
+            f"{int(kilobytes) // 1024} MB",
+            f"folder {size >> 20} MB",
+        )
+
+
+BY_RUNNER = [faults, offline, served, variants]
+PARTS = {f"{part.__name__}-{it}": (part, it) for part in BY_RUNNER for it in engine.RUNNERS}
+PARTS |= {f"transformers-{world}": (through_transformers, world) for world in (1, 2, 3)}
+PARTS |= {"cost": (cost, "V1")}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--requests", type=int, default=200)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    engine.install()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    for name in args.parts or PARTS:
+        (part, setting), home = PARTS[name], Path(tempfile.mkdtemp(prefix=f"tpgate-{name}-"))
+        print(f"{name}, in {home}, which is kept if it fails", flush=True)
+        part(Gate(home), tokenizer, setting, args.requests)
+        shutil.rmtree(home)
+
+
+if __name__ == "__main__":
+    main()

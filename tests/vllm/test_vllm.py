@@ -1,0 +1,117 @@
+"""The plugin and `tpgate audit` on real vLLM. `scripts/audit-matrix` has the long version."""
+
+import re
+import subprocess
+import time
+
+import engine
+import pytest
+import transformers
+from gate import ROOT, SMOLLM2
+from server import serving
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm2):
+    engine.install()
+    return transformers.AutoTokenizer.from_pretrained(smollm2)
+
+
+@pytest.fixture(scope="module")
+def offline(tmp_path_factory, tokenizer):
+    """Recordings of the V2 runner, whose cache is so small that two long answers do not fit."""
+    home = tmp_path_factory.mktemp("offline")
+    recordings = [engine.probe(tokenizer, "clean") | {"gpu_warm_up": True}]
+    recordings.append(engine.probe(tokenizer, "deferred", ["deferred_sums", None, 0, 0]))
+    recordings += [engine.probe(tokenizer, name, it[0]) for name, it in engine.FAULTS.items()]
+    recordings.append(engine.preempted("preempted"))
+    engine.record(home, "V2", recordings, **engine.SMALL_CACHE)
+    return home
+
+
+@pytest.mark.parametrize("name", ["clean", "deferred", "preempted"])
+def test_a_clean_run_passes_with_a_case_for_each_request(gate, offline, name):
+    done = gate.judged("audit", offline / name)
+    engine.assert_a_case_for_each(done, engine.client_saw(offline / name)["answers"])
+    assert all(len(case["checks_run"]) == 5 for case in done.verdict["cases"])
+    assert done.verdict["ranks"][2]["facts"]["model_runner"] == "V2"
+
+
+def test_the_recordings_have_a_cache_hit_and_a_preemption(offline):
+    assert engine.client_saw(offline / "clean")["answers"][2]["cached"] == 32
+    assert engine.recomputed_tokens(offline / "preempted") > 0
+
+
+@pytest.mark.parametrize("fault", engine.FAULTS)
+def test_each_fault_is_named_at_its_first_site(gate, offline, fault):
+    done = gate.judged("audit", offline / fault)
+    engine.assert_named(done, fault)
+    decode = ["stale_slot", "swapped_caches"]
+    phase = {"corrupt_prefix": "after a cache hit", **dict.fromkeys(decode, "in decode")}
+    assert phase.get(fault, "in prefill") in done.cause["message"].splitlines()[0]
+
+
+def test_diff_accepts_deferred_sums_and_cache_hits_and_compares_logits(gate, offline):
+    done = gate.judged("diff", offline / "clean", offline / "deferred").exits(0)
+    assert done.stdout.count("62 sites agree") == 3
+    gate.judged("diff", offline / "clean", offline / "lost_term").exits(1)
+
+
+def test_the_readmes_two_lines_work_and_sigterm_may_come_during_a_step(gate, tokenizer):
+    lines = re.search(
+        r"^(TPGATE_TAP=.*?) +#.*\n(tpgate audit.*)", (ROOT / "README.md").read_text(), re.M
+    )
+    serve = lines[1].replace("MODEL", SMOLLM2).replace("size 4", "size 3")
+    with serving(gate.home, "V1", serve) as server:
+        answers = server.send(engine.varied(tokenizer, "", 12)["batches"][0])
+        with server.post(engine.greedy([5, 6, 7], 200)):
+            time.sleep(3)
+            server.process.terminate()
+            time.sleep(3)
+        # The server waits for its connections to close.
+        server.process.wait(120)
+    assert "Eager mode is on" in (gate.home / "engine.log").read_text()
+    done = gate.shell(f"{lines[2]} --out verdict")
+    done.folder = gate.home / "verdict"
+    cut = done.exits(0).verdict["cases"][-1]
+    assert cut["prompt_token_ids"] == [5, 6, 7] and len(cut["token_ids"]) < 200
+    engine.assert_a_case_for_each(
+        done, [*answers, {"prompt": [5, 6, 7], "tokens": cut["token_ids"]}]
+    )
+
+
+REFUSALS = """
+import os, sys, pathlib
+from vllm.engine.arg_utils import EngineArgs
+from tpgate_tap import vllm_plugin
+
+def attempt(action):
+    try:
+        print("outcome:", action())
+    except Exception as error:
+        print("outcome:", error)
+
+def eager(**more):
+    return EngineArgs(model=sys.argv[1], **more).create_engine_config().model_config.enforce_eager
+
+attempt(eager)
+os.environ["TPGATE_TAP"] = "run"
+vllm_plugin.register()
+attempt(eager)
+attempt(lambda: eager(pipeline_parallel_size=2))
+os.mkdir("run")
+pathlib.Path("run/run.json").touch()
+attempt(eager)
+del EngineArgs.create_engine_config
+attempt(vllm_plugin.register)
+"""
+
+
+def test_the_plugin_does_nothing_unasked_and_refuses_what_it_cannot_record(
+    gate, tokenizer, smollm2
+):
+    how = engine.in_environment(["python", "-c", REFUSALS, smollm2], "V1")
+    done = subprocess.run(**how, cwd=gate.home, capture_output=True, text=True, timeout=300)
+    outcomes = re.findall(r"^outcome: (.*)", done.stdout, re.M)
+    words = ["False", "True", "pipeline-parallel", "never overwritten", "no EngineArgs.create_"]
+    assert len(outcomes) == 5 and all(map(str.__contains__, outcomes, words)), done.stdout
