@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use tpgate_audit::{Auditor, ensure_not_wrong_everywhere, ensure_same_model};
+use tpgate_audit::{Auditor, ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors};
 use tpgate_base::{
     exit::Exit,
     ids::{Site, TokenId},
@@ -85,7 +85,7 @@ fn audit(
             (loaded.model.clone(), opened?)
         }
     };
-    let has_digests = ensure_same_model(&model, &checkpoint, ranks, &tapped.requests)?;
+    ensure_same_shapes(&model, &checkpoint, ranks, &tapped.requests)?;
 
     let cores = cores::for_single_process()?;
     let has_threads = cores.threads() > 1;
@@ -98,7 +98,14 @@ fn audit(
         "auditing {requests} requests, {tokens} tokens in {precision}, on the {} back end",
         device.backend
     ));
-    let audits = auditor.run(&tapped.requests, progress(checkpoint.config.sites(true).len()))?;
+    let (mut show, mut has_digests) = (progress(checkpoint.config.sites(true).len()), true);
+    // A site's tensors are digested just before they are loaded, so that the disk is read once.
+    let audits = auditor.run(&tapped.requests, |site| {
+        show(site);
+        has_digests &= ensure_same_tensors(&model, &checkpoint, ranks, site)?;
+        Ok(())
+    })?;
+    drop(show);
 
     let mut notes = vec![text::printable(&format!("audited against {model}"))];
     if !has_digests {

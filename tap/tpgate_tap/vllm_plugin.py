@@ -4,6 +4,7 @@ What it cannot record, it refuses while the engine starts. After that, it raises
 """
 
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from .journal import earlier_run
 from .recorder import Budget
 
 VARIABLE = "TPGATE_TAP"
+# The workers of a dense model are told that there is one replica, however many there are.
+HAS_REPLICAS = "TPGATE_TAP_HAS_REPLICAS"
 TRIED = ("0.32.0",)
 
 
@@ -81,8 +84,11 @@ def configure(
             )
     if getattr(parallel, "use_ubatching", False):
         raise refusal("the tap cannot follow micro-batches; drop --enable-dbo")
-    # Further API servers and hosts of one engine come here too, but never after rank 0 has loaded.
-    if (folder / "run.json").exists():
+    if parallel.data_parallel_size > 1:
+        os.environ[HAS_REPLICAS] = "1"
+    # Further API servers come here too, as children, and perhaps after the recording has begun.
+    is_first = multiprocessing.parent_process() is None
+    if is_first and any((place / "run.json").exists() for place in (folder, folder / "dp-0")):
         raise earlier_run(folder)
     say(
         f"recording prompts and activations into {folder}, up to {budget.max_tokens} tokens or "

@@ -1,6 +1,7 @@
 """Records one worker of vLLM, under either of its model runners."""
 
 import multiprocessing.util
+import os
 import time
 from bisect import bisect_right
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from .hooks import Hooks
 from .job import Job
 from .patch import Patches
 from .recorder import Budget, Recorder, Setup
-from .vllm_plugin import refusal, require
+from .vllm_plugin import HAS_REPLICAS, refusal, require
 from .vllm_requests import Requests
 
 Original = Callable[..., Any]
@@ -50,7 +51,7 @@ def setup_for(worker: Any, folder: Path, is_v2: bool) -> Setup:
     config, group = worker.vllm_config, get_tp_group()
     rank, world, model = group.rank_in_group, group.world_size, config.model_config
     replica = getattr(config.parallel_config, "data_parallel_index", 0)
-    if replica or dist.get_world_size() > world or config.parallel_config.data_parallel_size > 1:
+    if replica or HAS_REPLICAS in os.environ or config.parallel_config.data_parallel_size > 1:
         folder /= f"dp-{replica}"
     # Under an external launcher each rank makes a config of its own, with an id of its own.
     shares_config = config.parallel_config.distributed_executor_backend != "external_launcher"

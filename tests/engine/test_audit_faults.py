@@ -234,3 +234,18 @@ def test_requests_that_cannot_be_told_apart_are_not_run(audit):
 
     done = audit(work).exits(1)
     assert done.verdict["cases"][2]["verdict"] == "not_run" and "tap.batch()" in done.stdout
+
+
+def test_a_long_prompt_passes_and_a_late_token_is_named(audit):
+    prompt = [(token * at) % 263 for at in range(1, 13) for token in PROMPT]
+
+    def change(heads):
+        heads[450:451] *= 1.1
+        return heads
+
+    def work(engine, tap):
+        answer(engine, tap, prompt=prompt, count=1)
+
+    audit(work).exits(0)
+    done = audit(work, spoil=spoiling("layers.0.self_attn.heads", [2], change))
+    done.blames("parity", [2], layer=0, op="attention", token_index=450)

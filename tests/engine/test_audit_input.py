@@ -144,7 +144,7 @@ def test_a_bad_budget_is_refused_by_name(audit, monkeypatch):
         audit(world=1)
 
 
-def test_an_error_in_the_tap_fails_the_audit_and_leaves_the_engine_alone(llama, gate, monkeypatch):
+def test_an_error_in_the_tap_fails_the_audit_and_leaves_the_engine_alone(llama, gate):
     expected = handwritten.run(llama, gate.fresh(), two_requests)
 
     def work(engine, tap):

@@ -35,7 +35,7 @@ FAULTS = {
     "mlp": (["mlp", 1, 14, 0.01], "parity", 14, "mlp"),
     "o_proj": (["o_proj", 2, 7, 0.02], "parity", 7, "attention"),
     "rope_base": (["rope_base", None, 0, -0.9], "parity", 0, "attention"),
-    "stale_slot": (["stale_slot", 1, 0, 5], "parity", 0, "attention"),
+    "stale_slot": (["stale_slot", 1, 0, 6], "parity", 0, "attention"),
     "corrupt_prefix": (["corrupt_prefix", 0, 12, 0.25], "parity", 12, "attention"),
     "swapped_caches": (["swapped_caches", None, 0, 0], "parity", 0, "attention"),
     "lost_term": (["lost_term", 2, 20, 1.0], "collective", 20, "mlp"),
@@ -96,7 +96,7 @@ def probe(tokenizer, name, fault=None):
     """Two requests in one batch, and then one that finds the second's prefix in the cache."""
     plain = tokenizer.encode(" ".join(traffic.SENTENCES[11:13]))
     chats = [traffic.chat(tokenizer, text) for text in traffic.SENTENCES[:2]]
-    batches = [[greedy(plain), greedy(chats[0])], [greedy(chats[1], 3)]]
+    batches = [[greedy(plain, 3), greedy(chats[0], 3)], [greedy(chats[1], 1)]]
     return {"name": name, "batches": batches, "fault": fault}
 
 

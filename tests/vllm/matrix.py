@@ -64,12 +64,12 @@ def served(gate, tokenizer, runner, count):
 
 
 def faults(gate, tokenizer, runner, _count):
-    """Each fault beside the text and `diff`. Under V1, it also finds the smallest that is caught."""
+    """Each fault beside the text and `diff`. Under V1, it also finds the smallest one caught."""
     recordings = {"clean": None} | {name: fault[0] for name, fault in engine.FAULTS.items()}
     if runner == "V1":
         for name, sizes in LADDERS.items():
             recordings |= {f"{name}{size}": [*engine.FAULTS[name][0][:3], size] for size in sizes}
-        recordings |= {f"slot{at}": ["stale_slot", at % 3, at, 5 + at % 7] for at in range(LAYERS)}
+        recordings |= {f"slot{at}": ["stale_slot", at % 3, at, 6 + at % 7] for at in range(LAYERS)}
     engine.record(gate.home, runner, [engine.probe(tokenizer, *it) for it in recordings.items()])
     clean = engine.client_saw(gate.home / "clean")["answers"]
     gate.judged("audit", "clean").exits(0)
@@ -94,7 +94,7 @@ def faults(gate, tokenizer, runner, _count):
 
 
 def variants(gate, tokenizer, runner, _count):
-    """Speculation, preemption, a budget, another family, and sampling that is sharded by request."""
+    """Speculation, preemption, a budget, another family, and sampling sharded by request."""
     probe = engine.probe(tokenizer, "clean")
     if runner == "V2":
         engine.record(gate.home, runner, [probe], enable_batch_sharded_sampling=True)
@@ -125,6 +125,18 @@ def variants(gate, tokenizer, runner, _count):
     done = gate.judged("audit", "cut/run").exits(0)
     assert f"900 tokens; {20 - len(done.verdict['cases'])} later requests" in done.stdout
     report_clean("vLLM V1, a small Qwen3 in fp16 on 2 ranks, up to a budget", done)
+
+
+def replicas(gate, tokenizer, runner, _count):
+    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --data-parallel-size 2"
+    with serving(gate.home, runner, line) as server:
+        answers = server.send(engine.varied(tokenizer, "", 24)["batches"][0])
+        server.stop()
+    gate("audit", "run").refuses("run/dp-0")
+    audits = [gate.judged("audit", f"run/dp-{at}").exits(0) for at in range(2)]
+    assert sum(len(done.verdict["cases"]) for done in audits) == len(answers)
+    for done in audits:
+        report_clean("vLLM V1, one of two data-parallel replicas", done)
 
 
 def through_transformers(gate, _tokenizer, world, count):
@@ -180,7 +192,7 @@ def cost(gate, tokenizer, runner, count):
 BY_RUNNER = [faults, offline, served, variants]
 PARTS = {f"{part.__name__}-{it}": (part, it) for part in BY_RUNNER for it in engine.RUNNERS}
 PARTS |= {f"transformers-{world}": (through_transformers, world) for world in (1, 2, 3)}
-PARTS |= {"cost": (cost, "V1")}
+PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")}
 
 
 def main():

@@ -2,6 +2,7 @@
 
 mod recompute;
 mod recorded;
+mod yardstick;
 
 use std::ops::Range;
 
@@ -10,10 +11,11 @@ use recompute::{Expected, Weights};
 use recorded::Outputs;
 use tpgate_base::ids::Site;
 use tpgate_evidence::{
-    audit::{Compared, Sample, Stage},
+    audit::{Sample, Stage},
     tap::TensorName,
 };
 use tpgate_numerics::projection::{Lanes, Sketch};
+use yardstick::Yardstick;
 
 use crate::{
     Auditor,
@@ -22,13 +24,6 @@ use crate::{
     sums::{self, SumRow},
 };
 
-/// How many perturbed runs the yardstick has, as it is refined. It can only widen a bound, so it is
-/// refined only while a value is near its bound.
-const YARDSTICK_RUNS: [Range<u64>; 3] = [0..2, 2..8, 8..24];
-/// A value above this fraction of its bound is near it.
-const NEAR_BOUND: f32 = 0.7;
-/// A value above this multiple of its bound is far beyond it.
-const FAR_BEYOND: f32 = 4.0;
 /// Every block rounds several times in a row, so its yardstick is taken to be at least this many
 /// roundings. Most MLPs are within their bounds without one.
 const MIN_YARDSTICK: f32 = 2.5;
@@ -69,37 +64,15 @@ impl BlockAudit {
         let evidence = Evidence::new(pass, weights, &expected, &outputs);
 
         let stage = if expected.heads.is_some() { Stage::Heads } else { Stage::Partial };
-        let mut yardstick = vec![vec![0.0; pass.positions().len()]; weights.term_of.len()];
-        let compare = |yardstick: &ByRank<f32>| -> Vec<Compared> {
-            evidence.of_block(yardstick).iter().map(|of| pass.compare(stage, of)).collect()
-        };
-        let (mut compared, mut squares) = (compare(&yardstick), yardstick.clone());
-        let needs_yardstick_for_sum = expected.heads.is_none() && outputs.has_unseen_partials();
-        for runs in YARDSTICK_RUNS {
-            // Once an earlier site has failed, a rough yardstick is enough for the heat map.
-            if runs.start > 0 && pass.audit.breach.as_ref().is_some_and(|it| it.site < site) {
-                let is_far =
-                    |rank: &Compared| rank.ratio().is_some_and(|it| it.exceeds(FAR_BEYOND));
-                if compared.iter().any(is_far) {
-                    break;
-                }
-            }
-            let is_near = |rank: &Compared| rank.ratio().is_some_and(|it| it.exceeds(NEAR_BOUND));
-            if !((needs_yardstick_for_sum && runs.start < 8) || compared.iter().any(is_near)) {
-                break;
-            }
-            for seed in runs.clone() {
-                weights.add_perturbed_run(pass, &expected, seed, &mut squares)?;
-            }
-            for (yardstick, squares) in yardstick.iter_mut().flatten().zip(squares.iter().flatten())
-            {
-                *yardstick = (squares / runs.end as f32).sqrt();
-            }
-            compared = compare(&yardstick);
+        let (mut yardstick, block) = (Yardstick::new(pass), (weights, &expected));
+        if expected.heads.is_none() && outputs.has_unseen_partials() {
+            yardstick.measure_all(pass, block)?;
         }
+        let compared = yardstick.compare(pass, block, stage, |it| evidence.of_block(it))?;
         pass.record(site, stage, &compared, None);
         if expected.heads.is_some() {
-            yardstick.iter_mut().for_each(|rank| rank.fill(0.0));
+            // The partials were computed from the engine's own heads, and are rounded just once.
+            yardstick = Yardstick::new(pass);
             pass.judge(Stage::Projection, &evidence.of_partials(&yardstick, evidence.rounding));
         }
 
@@ -154,33 +127,33 @@ impl<'a> Evidence<'a> {
     }
 
     /// The samples of the part of the block that magnifies rounding errors.
-    fn of_block(&self, yardstick: &ByRank<f32>) -> ByRank<Sample> {
+    fn of_block(&self, yardstick: &Yardstick) -> ByRank<Sample> {
         let floor = MIN_YARDSTICK * self.rounding;
         let Some(heads) = &self.expected.heads else { return self.of_partials(yardstick, floor) };
         let of_rank = |rank: usize| {
             let with_noise = |row: usize| {
                 let size = f64::from(heads.sketches[rank][row].norm).max(MIN_NORM) as f32;
-                let noise = floor.max(yardstick[rank][row] / size);
+                let noise = floor.max(yardstick.at(rank, row) / size);
                 Sample { noise, ..heads.samples[rank][row] }
             };
             self.rows().map(with_noise).collect()
         };
-        (0..yardstick.len()).map(of_rank).collect()
+        (0..self.bias_shares.len()).map(of_rank).collect()
     }
 
-    fn of_partials(&self, yardstick: &ByRank<f32>, floor: f32) -> ByRank<Sample> {
+    fn of_partials(&self, yardstick: &Yardstick, floor: f32) -> ByRank<Sample> {
         let of_rank = |rank: usize| {
             let of_row = |row: usize| {
                 let got = self.outputs.partials[rank][row]?;
                 let expected =
                     self.expected.partial(self.weights, rank, row, self.bias_shares[rank]);
                 let size = f64::from(expected.norm).max(MIN_NORM) as f32;
-                let noise = floor.max(yardstick[rank][row] / size);
+                let noise = floor.max(yardstick.at(rank, row) / size);
                 Some(sample_of_sketches(self.first + row, &got, &expected, noise))
             };
             self.rows().filter_map(of_row).collect()
         };
-        (0..yardstick.len()).map(of_rank).collect()
+        (0..self.bias_shares.len()).map(of_rank).collect()
     }
 
     /// A sum of `terms`, to which `bias_share` of the bias is added, and each rank's `results`.
@@ -212,13 +185,14 @@ impl<'a> Evidence<'a> {
     }
 
     /// Where the partials were not seen, the reference's stand in for them.
-    fn of_unseen(&self, yardstick: &ByRank<f32>) -> Vec<SumRow> {
+    fn of_unseen(&self, yardstick: &Yardstick) -> Vec<SumRow> {
         let ranks = &self.weights.rank_of_term;
         let of_row = |row: usize| {
             let results = self.outputs.result_lanes(row)?;
             let term = |&rank: &usize| self.expected.partial(self.weights, rank, row, 0.0);
             let mut sum = self.sum(row, &Vec::from_iter(ranks.iter().map(term)), 1.0, &results);
-            sum.noise = ranks.iter().fold(sum.noise, |noise, &at| noise.hypot(yardstick[at][row]));
+            sum.noise =
+                ranks.iter().fold(sum.noise, |noise, &at| noise.hypot(yardstick.at(at, row)));
             Some(sum)
         };
         self.rows().filter(|row| !self.outputs.has_partials(*row)).filter_map(of_row).collect()

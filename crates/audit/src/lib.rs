@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use rayon::prelude::*;
-pub use same_model::{ensure_not_wrong_everywhere, ensure_same_model};
+pub use same_model::{ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors};
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::Checkpoint;
 use tpgate_evidence::{
@@ -62,11 +62,11 @@ impl<'a> Auditor<'a> {
         Self { k, checkpoint, ranks, projection, path: Path::detect(), in_parallel }
     }
 
-    /// Returns an audit for each request. `progress` is told of each site as its turn comes.
+    /// Returns an audit for each request. `before_site` is called as each site's turn comes.
     pub fn run(
         &self,
         requests: &[Request],
-        mut progress: impl FnMut(Site),
+        mut before_site: impl FnMut(Site) -> Result<()>,
     ) -> Result<Vec<RequestAudit>> {
         let config = &self.checkpoint.config;
         let begin = |request: &Request| {
@@ -80,7 +80,7 @@ impl<'a> Auditor<'a> {
         let mut audits: Vec<RequestAudit> = requests.iter().map(begin).collect();
         let sites = config.sites(true);
         for (index, &site) in sites.iter().enumerate() {
-            progress(site);
+            before_site(site)?;
             let next = sites.get(index + 1).copied().unwrap_or(site);
             let mut each = |check: &(dyn Fn(&mut PassAudit) -> Result<()> + Sync)| {
                 self.for_each_pass(site, requests, &mut audits, check)

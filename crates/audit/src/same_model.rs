@@ -5,7 +5,7 @@ use tpgate_base::{
     ids::{Site, TokenId},
     text::printable,
 };
-use tpgate_checkpoint::Checkpoint;
+use tpgate_checkpoint::{Checkpoint, scale_name};
 use tpgate_evidence::{
     Real,
     audit::RequestAudit,
@@ -24,29 +24,43 @@ fn refusal(model: &str, ranks: &[&TapJournal], why: &str) -> String {
     ))
 }
 
-/// Compares the shapes, and the digests of the files that the engine loaded. Returns whether the
-/// tap had a digest for every tensor. `model` is what the user calls the checkpoint.
-pub fn ensure_same_model(
+/// Compares the shapes. `model` is what the user calls the checkpoint.
+pub fn ensure_same_shapes(
     model: &str,
     checkpoint: &Checkpoint,
     ranks: &[&TapJournal],
     requests: &[Request],
-) -> Result<bool> {
-    if let Some(why) = shape_difference(checkpoint, ranks, requests) {
-        bail!(refusal(model, ranks, &why));
+) -> Result<()> {
+    match shape_difference(checkpoint, ranks, requests) {
+        Some(why) => bail!(refusal(model, ranks, &why)),
+        None => Ok(()),
     }
-    let mut compared = std::collections::BTreeSet::new();
-    for (rank, journal) in ranks.iter().enumerate() {
-        let digests = journal.checkpoint.iter().flat_map(|loaded| &loaded.digests);
-        for (name, digest) in digests.filter(|(name, _)| checkpoint.used.contains(*name)) {
+}
+
+/// Compares a site's tensors with the digests of the files that the engine loaded. Returns whether
+/// the tap had a digest for each of them.
+pub fn ensure_same_tensors(
+    model: &str,
+    checkpoint: &Checkpoint,
+    ranks: &[&TapJournal],
+    site: Site,
+) -> Result<bool> {
+    let specs = checkpoint.layout.at(&checkpoint.config, site);
+    let names = specs.into_iter().flat_map(|spec| [scale_name(&spec.name), spec.name]);
+    let mut has_all = true;
+    for name in names.filter(|name| checkpoint.used.contains(name)) {
+        let mut recorded = ranks.iter().enumerate();
+        let recorded = recorded
+            .find_map(|(rank, it)| Some((rank, it.checkpoint.as_ref()?.digests.get(&name)?)));
+        has_all &= recorded.is_some();
+        if let Some((rank, digest)) = recorded {
             ensure!(
-                checkpoint.tensors.digest(name)? == *digest,
+                checkpoint.tensors.digest(&name)? == *digest,
                 refusal(model, ranks, &format!("`{name}` differs from rank {rank}'s file"))
             );
-            compared.insert(name);
         }
     }
-    Ok(compared.len() == checkpoint.used.len())
+    Ok(has_all)
 }
 
 fn shape_difference(

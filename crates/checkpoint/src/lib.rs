@@ -29,7 +29,7 @@ use layout::Layout;
 use serde_json::Value;
 pub use source::Source;
 pub use template::{Chat, now};
-pub use tensors::Tensors;
+pub use tensors::{Tensors, scale_name};
 pub use tokenizer::Tokenizer;
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::precision::Precision;

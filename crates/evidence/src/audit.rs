@@ -120,6 +120,10 @@ impl Stage {
         Limits { token, mean_error, steady_factor }
     }
 
+    pub fn token_bound(self, sample: &Sample) -> f32 {
+        self.limits().token * sample.noise
+    }
+
     /// Compares the samples of one phase with their bounds. `tokens` is the whole sequence. Returns
     /// the largest ratio of a value to its bound, and where the bounds are first exceeded.
     pub fn compare(self, phase: Phase, samples: &[Sample], tokens: &[TokenId]) -> Compared {
@@ -129,7 +133,7 @@ impl Stage {
             phase,
             position: sample.position,
             value: Real(sample.error),
-            bound: limits.token * sample.noise,
+            bound: self.token_bound(sample),
         };
         let exceeds = |comparison: &Comparison| comparison.ratio().exceeds(1.0);
         let first_wrong = samples.iter().position(|sample| exceeds(&of_token(sample)));

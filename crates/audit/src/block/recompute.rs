@@ -107,26 +107,30 @@ impl Weights {
         self.terms.len() > 1
     }
 
-    /// Runs the block up to its closing projection, and passes on the pass's own chunks. The keys
+    /// Runs the block up to its closing projection, and passes on the chunks of `spans`. The keys
     /// and values come from the recorded inputs, so nothing of the engine's cache is trusted.
     fn run(
         &self,
         k: &dyn Kernels,
         pass: &PassAudit,
+        spans: &[Range<usize>],
         mut each: impl FnMut(Range<usize>, Tensor) -> Result<()>,
     ) -> Result<()> {
-        let (auditor, own, mut state) = (pass.auditor, pass.positions(), LayerState::default());
-        let history = if pass.site.has_history() { 0..own.start } else { 0..0 };
-        for chunk in chunks(history).chain(chunks(own.clone())) {
-            let rows = &pass.pass.rows[chunk.clone()];
-            let input = auditor.shared_rows(pass.site, TensorName::Input, rows)?;
-            let input = auditor.upload(input, auditor.hidden())?;
-            let positions = Positions::new(&auditor.checkpoint.config, chunk.clone());
-            if chunk.start < own.start {
-                self.block.extend_state(k, &input, &positions, &mut state)?;
-            } else {
-                each(chunk, self.block.after_norm(k, &input, &positions, &mut state)?)?;
+        let (auditor, mut state, mut end) = (pass.auditor, LayerState::default(), 0);
+        for span in spans {
+            let history = if pass.site.has_history() { end..span.start } else { 0..0 };
+            for chunk in chunks(history).chain(chunks(span.clone())) {
+                let rows = &pass.pass.rows[chunk.clone()];
+                let input = auditor.shared_rows(pass.site, TensorName::Input, rows)?;
+                let input = auditor.upload(input, auditor.hidden())?;
+                let positions = Positions::new(&auditor.checkpoint.config, chunk.clone());
+                if chunk.start < span.start {
+                    self.block.extend_state(k, &input, &positions, &mut state)?;
+                } else {
+                    each(chunk, self.block.after_norm(k, &input, &positions, &mut state)?)?;
+                }
             }
+            end = span.end;
         }
         Ok(())
     }
@@ -170,7 +174,7 @@ impl Weights {
         let mut heads =
             Heads { sketches: vec![Vec::new(); world], samples: vec![Vec::new(); world] };
         let mut partials = vec![Vec::new(); world];
-        self.run(auditor.k, pass, |chunk, whole| {
+        self.run(auditor.k, pass, &[pass.positions()], |chunk, whole| {
             if !has_heads {
                 let terms = self.project_all(auditor, &whole)?;
                 partials
@@ -210,11 +214,12 @@ impl Weights {
         &self,
         pass: &PassAudit,
         expected: &Expected,
+        spans: &[Range<usize>],
         seed: u64,
         squares: &mut ByRank<f32>,
     ) -> Result<()> {
         let (auditor, first) = (pass.auditor, pass.positions().start);
-        self.run(&Perturbed::new(auditor.k, seed), pass, |chunk, whole| {
+        self.run(&Perturbed::new(auditor.k, seed), pass, spans, |chunk, whole| {
             let terms: ByRank<Sketch> = if expected.heads.is_some() {
                 let values = auditor.k.download(&whole)?;
                 let sketch =

@@ -47,7 +47,12 @@ pub struct Measured<'a> {
 
 impl TappedRun {
     pub fn read(path: &Path) -> Result<Self> {
-        let (header, folder) = (TraceHeader::read(path)?, path.display());
+        let folder = path.display();
+        ensure!(
+            !path.join("dp-0").is_dir(),
+            "{folder}: it holds a run for each data-parallel replica; audit each, from {folder}/dp-0 on"
+        );
+        let header = TraceHeader::read(path)?;
         ensure!(
             header.id == RunId::Tap,
             "{folder}: this is one of tpgate's own runs, which audit themselves; use `tpgate check`"

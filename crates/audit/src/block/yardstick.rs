@@ -1,0 +1,113 @@
+//! Estimates how far rounding can move each token's result, from perturbed runs of the reference.
+//!
+//! A yardstick can only widen a bound, so it is measured, and then refined, only for the tokens
+//! that are near theirs without it. It never reads the engine's results, so a fault cannot widen it.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tpgate_evidence::audit::{Compared, Comparison, Sample, Stage, Statistic};
+
+use super::recompute::{Expected, Weights};
+use crate::pass::{ByRank, PassAudit};
+
+/// How many perturbed runs a token has had after each refinement.
+const RUNS: [u64; 3] = [2, 8, 24];
+/// A value above this fraction of its bound is near it.
+const NEAR_BOUND: f32 = 0.7;
+/// A value above this multiple of its bound is far beyond it.
+const FAR_BEYOND: f32 = 4.0;
+/// Neighbouring tokens are refined together, since a few cost no more than one.
+const GROUP_ROWS: usize = 16;
+
+pub struct Yardstick {
+    /// The sum, over the runs, of the square of the distance that each row moved.
+    squares: ByRank<f32>,
+    /// How many runs each group of rows has had.
+    runs: Vec<u64>,
+}
+
+impl Yardstick {
+    pub fn new(pass: &PassAudit) -> Self {
+        let rows = pass.positions().len();
+        let squares = vec![vec![0.0; rows]; pass.auditor.ranks.len()];
+        Self { squares, runs: vec![0; rows.div_ceil(GROUP_ROWS)] }
+    }
+
+    /// The distance that rounding moves a row by, or 0 if it has not been measured.
+    pub fn at(&self, rank: usize, row: usize) -> f32 {
+        (self.squares[rank][row] / self.runs[row / GROUP_ROWS].max(1) as f32).sqrt()
+    }
+
+    /// Gives more runs to those of the wanted groups that have had the fewest. Returns false if
+    /// they have all had enough.
+    fn refine(
+        &mut self,
+        pass: &PassAudit,
+        (weights, expected): (&Weights, &Expected),
+        wanted: &[bool],
+    ) -> Result<bool> {
+        let groups = || (0..wanted.len()).filter(|group| wanted[*group]);
+        let Some(done) = groups().map(|group| self.runs[group]).min() else { return Ok(false) };
+        let Some(&next) = RUNS.iter().find(|runs| **runs > done) else { return Ok(false) };
+        let (own, mut spans) = (pass.positions(), Vec::<Range<usize>>::new());
+        for group in groups() {
+            if self.runs[group] > done {
+                continue;
+            }
+            self.runs[group] = next;
+            let start = own.start + group * GROUP_ROWS;
+            let end = own.end.min(start + GROUP_ROWS);
+            match spans.last_mut() {
+                Some(last) if last.end == start => last.end = end,
+                _ => spans.push(start..end),
+            }
+        }
+        for seed in done..next {
+            weights.add_perturbed_run(pass, expected, &spans, seed, &mut self.squares)?;
+        }
+        Ok(true)
+    }
+
+    /// Measures every token, for a check that cannot say which ones need it.
+    pub fn measure_all(&mut self, pass: &PassAudit, block: (&Weights, &Expected)) -> Result<()> {
+        while self.runs.iter().any(|runs| *runs < RUNS[1]) {
+            self.refine(pass, block, &vec![true; self.runs.len()])?;
+        }
+        Ok(())
+    }
+
+    /// Compares each rank's samples with their bounds, and refines the yardstick as that needs.
+    pub fn compare(
+        &mut self,
+        pass: &PassAudit,
+        block: (&Weights, &Expected),
+        stage: Stage,
+        samples_with: impl Fn(&Self) -> ByRank<Sample>,
+    ) -> Result<Vec<Compared>> {
+        let has_failed_before = pass.audit.breach.as_ref().is_some_and(|it| it.site < pass.site);
+        loop {
+            let samples = samples_with(self);
+            let compared: Vec<Compared> =
+                samples.iter().map(|it| pass.compare(stage, it)).collect();
+            let all = || compared.iter().flat_map(|rank| [rank.worst, rank.breach]).flatten();
+            let any = |test: &dyn Fn(&Comparison) -> bool| all().any(|it| test(&it));
+            let is_measured = self.runs[0] > 0;
+            // Once an earlier site has failed, a rough yardstick is enough for the heat map.
+            if is_measured && has_failed_before && any(&|it| it.ratio().exceeds(FAR_BEYOND)) {
+                return Ok(compared);
+            }
+            let needs_all = any(&|it| {
+                it.ratio().exceeds(NEAR_BOUND) && !(is_measured && it.statistic == Statistic::Token)
+            });
+            let mut wanted = vec![needs_all; self.runs.len()];
+            for sample in samples.iter().flatten() {
+                let group = (sample.position - pass.positions().start) / GROUP_ROWS;
+                wanted[group] |= sample.error > NEAR_BOUND * stage.token_bound(sample);
+            }
+            if !self.refine(pass, block, &wanted)? {
+                return Ok(compared);
+            }
+        }
+    }
+}
