@@ -38,7 +38,7 @@ def chat(tokenizer, text, system=SYSTEM):
     return tokenizer.encode(rendered, add_special_tokens=False)
 
 
-def varied(tokenizer, count, seed=0):
+def varied(tokenizer, count, seed=0, longest_answer=16):
     """Chats that share a prefix, plain text, random ids, one repeated token and single tokens."""
     draw, requests = random.Random(seed), []
     for _ in range(count):
@@ -46,5 +46,6 @@ def varied(tokenizer, count, seed=0):
         ids = [draw.randrange(len(tokenizer)) for _ in range(draw.randint(2, 60))]
         kinds = [chat(tokenizer, text), tokenizer.encode(text), ids, ids[:1] * len(ids), ids[:1]]
         prompt = draw.choices(kinds, weights=[8, 8, 2, 1, 1])[0][:200]
-        requests.append(Request(prompt, draw.randint(1, 16), draw.choice([0.0, 0.0, 0.0, 0.8])))
+        new_tokens = draw.randint(1, longest_answer)
+        requests.append(Request(prompt, new_tokens, draw.choice([0.0, 0.0, 0.0, 0.8])))
     return requests

@@ -25,6 +25,8 @@ class GenerateWatch:
         # The attention mask of the prompts, for a cache whose forward passes are not given it.
         self.mask: Tensor | None = None
         self.patches = Patches()
+        # What torch.compile returns passes `generate` on to the model inside it.
+        model = getattr(model, "_orig_mod", model)
         # Only here can the tap see the settings after transformers has merged their sources.
         if hasattr(model, "generate") and hasattr(model, "_get_logits_processor"):
             self.patches.wrap(model, "generate", self._generate)
@@ -78,11 +80,19 @@ class GenerateWatch:
 
     def _finished(self, output: Any) -> None:
         self._end_step()
+        if not (self._sequences.generating and self._recorder.recording):
+            return
         answers = getattr(output, "sequences", output)[:, self._width :].tolist()
-        for sequence, tokens in zip(self._sequences.generating or [], answers, strict=False):
-            # A row that has ended is filled with padding until the whole batch has.
-            ends = (at for at, token in enumerate(tokens) if token in (*self._stops, self._pad))
-            end = next(ends, len(tokens))
-            if sequence.prompt is not None and self._recorder.recording:
-                end += len(answers) == 1 or not self._stops.isdisjoint(tokens[end : end + 1])
-                self._recorder.sampled(sequence.name, len(sequence.prompt), tokens[:end])
+        for sequence, tokens in zip(self._sequences.generating, answers, strict=False):
+            if sequence.prompt is not None:
+                own = self._without_padding(tokens) if len(answers) > 1 else tokens
+                self._recorder.sampled(sequence.name, len(sequence.prompt), own)
+
+    def _without_padding(self, tokens: list[int]) -> list[int]:
+        """A row that has ended is filled with padding until the whole batch has."""
+        for at, token in enumerate(tokens):
+            if token in self._stops:
+                return tokens[: at + 1]
+            if token == self._pad and set(tokens[at:]) == {token}:
+                return tokens[:at]
+        return tokens

@@ -55,8 +55,9 @@ class Sequences:
         self._by_cache: dict[int, list[Sequence]] = {}
 
     def create(self, name: str, prompt: list[int] | None = None, greedy: bool = False) -> Sequence:
+        announced = self.announced.pop(name, (None, False))
         if prompt is None:
-            prompt, greedy = self.announced.pop(name, (None, False))
+            prompt, greedy = announced
         unique = self._recorder.request(name, prompt, greedy)
         sequence = Sequence(unique, prompt, greedy, len(self._all))
         self._by_name[name] = sequence

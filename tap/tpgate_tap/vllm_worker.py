@@ -2,6 +2,7 @@
 
 import multiprocessing.util
 import os
+import re
 import time
 from bisect import bisect_right
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from .vllm_requests import Requests
 
 Original = Callable[..., Any]
 KILL_WAIT_SECONDS = 1
+WARM_UP_ID = re.compile(r"_warmup_\d+_")
 
 
 def require_hooks(worker: Any, is_v2: bool) -> None:
@@ -131,9 +133,12 @@ class WorkerTap:
             self._warming_up = False
 
     def _execute_model(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._in_real_step = False
+        self._in_real_step, self._ids = False, []
         self._recorder.guarded(self._schedule)([*args, *kwargs.values()][0])
         output = self._run_engine(original, *args, **kwargs)
+        if self._in_real_step and self._recorder.recording and not self._ids:
+            self._recorder.recording = False
+            self._recorder.fail(f"vLLM {vllm.__version__} ran a step past the tap's hooks")
         # With an output, no call of `sample_tokens` follows.
         if output is not None:
             self._recorder.guarded(self._end_step)()
@@ -142,8 +147,7 @@ class WorkerTap:
     def _schedule(self, output: Any) -> None:
         self._end_step()
         # On a GPU, the V2 runner warms up with made-up requests that come this way.
-        made_up = any(name.startswith("_warmup_") for name in output.num_scheduled_tokens)
-        if self._warming_up or made_up:
+        if self._warming_up or any(map(WARM_UP_ID.fullmatch, output.num_scheduled_tokens)):
             return
         if self._requests is None:
             groups = self._runner.kv_cache_config.kv_cache_groups

@@ -37,10 +37,12 @@ def test_a_clean_engine_passes_with_uneven_shards(audit, way, dtype, world):
 
 
 @each_way
-def test_a_bias_may_be_split_but_not_added_on_every_rank(audit, way):
+def test_a_bias_may_be_split_but_must_be_added_once(audit, way):
     audit(**way, bias=lambda rank, world: 1 / world).exits(0)
-    cause = audit(**way, bias=lambda rank, world: 1).exits(1).cause
-    assert (cause["layer"], cause["op"], cause["ranks"]) == (0, "attention", ALL)
+    for share, times in [(1, 3), (0, 0)]:
+        cause = audit(**way, bias=lambda *_, share=share: share).exits(1).cause
+        assert (cause["layer"], cause["op"], cause["ranks"]) == (0, "attention", ALL)
+        assert f"bias {times} times" in cause["message"]
 
 
 @each_way

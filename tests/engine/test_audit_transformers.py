@@ -160,3 +160,11 @@ def test_autocast_is_audited_in_its_own_precision(gate, llama):
 def test_a_model_without_a_head_says_that_its_logits_were_not_checked(gate, model):
     done = audited(gate, model.model, lambda: model.model(IDS)).exits(0)
     assert "no recorded logits" in done.stdout
+
+
+def test_a_choice_without_its_logits_or_a_skipped_layer_is_no_pass(gate, model):
+    with Tap(model, gate.home / "headless", names={"lm_head": "other"}):
+        model.generate(IDS, max_new_tokens=2, do_sample=True)
+    assert "gave no logits" in gate("audit", "headless").exits(1).stdout
+    model.config.num_hidden_layers = 1
+    assert "layer 1 attention" in audited(gate, model, lambda: model(IDS)).exits(1).case["why"]

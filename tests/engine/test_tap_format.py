@@ -113,9 +113,15 @@ def test_the_documented_format_can_be_audited_and_compared(gate, model, sketch, 
     gate.judged("audit", "wrong", "--model", TINY).blames("parity", [0], layer=1, op="mlp")
 
 
-@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/stored/*/tapped")), ids=str)
+@pytest.mark.parametrize(
+    "stored", sorted(ROOT.glob("tests/stored/*/tapped")), ids=lambda it: it.parent.name
+)
 def test_an_earlier_taps_journal_still_opens(gate, model, stored):
     with Tap(model, gate.home / "new"):
         model.generate(torch.tensor([IDS[:8]]), max_new_tokens=3, do_sample=False)
     assert "output" in gate.judged("diff", stored, "new").exits(0).case["checks_run"]
-    gate("audit", stored, "--model", TINY).refuses("only sketches", "tpgate diff")
+    done = gate("audit", stored, "--model", TINY)
+    if (stored / "rank-0.bin").exists():
+        done.exits(0)
+    else:
+        done.refuses("only sketches", "tpgate diff")

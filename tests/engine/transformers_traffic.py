@@ -76,7 +76,8 @@ def main(home, count, models):
             attn_implementation=attention,
             distributed_config=plan,
         )
-        requests = traffic.varied(transformers.AutoTokenizer.from_pretrained(source), count, index)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        requests = traffic.varied(tokenizer, count, index, longest_answer=6)
         torch.manual_seed(index)
         with Tap(model, home / str(index)):
             sent = send(model, requests)

@@ -81,11 +81,10 @@ def client_saw(folder):
     return json.loads(folder.with_name(f"{folder.name}.json").read_text())
 
 
-def varied(tokenizer, name, count, seed=0):
-    return {
-        "name": name,
-        "batches": [[asdict(it) for it in traffic.varied(tokenizer, count, seed)]],
-    }
+def varied(tokenizer, name, count, seed=0, runner="V1"):
+    # The V2 runner's sampler is interpreted here, and takes a third of a second for each token.
+    requests = traffic.varied(tokenizer, count, seed, 16 if runner == "V1" else 4)
+    return {"name": name, "batches": [[asdict(request) for request in requests]]}
 
 
 def greedy(prompt, max_tokens=4):

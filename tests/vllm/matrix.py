@@ -18,13 +18,14 @@ from test_audit_transformers import assert_a_case_for_each_request, families, se
 LADDERS = {
     "mlp": [0.005, 0.003, 0.002, 0.001],
     "o_proj": [0.01, 0.005, 0.003, 0.002],
-    "rope_base": [-0.1, -0.03, -0.01],
+    "rope_base": [-0.5, -0.3, -0.2, -0.1],
     "corrupt_prefix": [0.1, 0.05, 0.02],
     "lost_term": [0.05, 0.02, 0.01],
     "final_norm": [0.01, 0.005, 0.003],
     "head": [0.01, 0.005, 0.003],
 }
 LAYERS = 30
+ROUNDS = 5
 
 
 def row(*cells):
@@ -47,13 +48,15 @@ def check_offline(gate, what, folder):
 
 
 def offline(gate, tokenizer, runner, count):
-    recording = engine.varied(tokenizer, "varied", count, seed=list(engine.RUNNERS).index(runner))
+    recording = engine.varied(
+        tokenizer, "varied", count, list(engine.RUNNERS).index(runner), runner
+    )
     engine.record(gate.home, runner, [recording])
     check_offline(gate, f"vLLM {runner}, offline", gate.home / "varied")
 
 
 def served(gate, tokenizer, runner, count):
-    requests = engine.varied(tokenizer, "", count, seed=2 + list(engine.RUNNERS).index(runner))
+    requests = engine.varied(tokenizer, "", count, 2 + list(engine.RUNNERS).index(runner), runner)
     line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3"
     with serving(gate.home, runner, line) as server:
         answers = server.send(requests["batches"][0])
@@ -118,7 +121,7 @@ def variants(gate, tokenizer, runner, _count):
     check_offline(gate, "vLLM V1, preemption", gate.home / "plain/preempted")
 
     qwen = gate.home / "qwen3"
-    made.create(qwen, made.dense("qwen3", 4, 1, head_dim=64, attention_bias=True))
+    made.create(qwen, made.dense("qwen3", 4, 1, head_dim=64))
     recording = engine.varied(transformers.AutoTokenizer.from_pretrained(qwen), "run", 20)
     how = {"model": str(qwen), "tensor_parallel_size": 2, "dtype": "float16"}
     engine.record(gate.home / "cut", runner, [recording], {"TPGATE_TAP_MAX_TOKENS": "900"}, **how)
@@ -143,12 +146,38 @@ def through_transformers(gate, _tokenizer, world, count):
     small = families(gate.home / "models")
     # transformers cannot divide SmolLM2's three KV heads between two ranks.
     real = {1: [SMOLLM2, f"{SMOLLM2}:bfloat16:eager"], 2: [], 3: [SMOLLM2]}[world]
-    models = [*real, *small]
-    send_traffic(gate, gate.home, world, count, models)
-    for index, model in enumerate(models):
-        done = gate.judged("audit", str(index), timeout=3000)
-        assert_a_case_for_each_request(done, json.loads((gate.home / f"{index}.json").read_text()))
-        report_clean(f"transformers on {world}, {Path(model).name}", done)
+    # On several ranks, the small models share one count of requests.
+    shared = count if world == 1 else count // len(small)
+    for name, models, each in [("real", real, count), ("small", small, shared)]:
+        home = gate.home / name
+        if models:
+            send_traffic(gate, home, world, each, models)
+        for index, model in enumerate(models):
+            done = gate.judged("audit", home / str(index), timeout=3000)
+            assert_a_case_for_each_request(done, json.loads((home / f"{index}.json").read_text()))
+            report_clean(f"transformers on {world}, {Path(model).name}", done)
+
+
+def in_turn(name, batch):
+    """Five rounds of one batch, without the tap and then with it."""
+    runs = [(f"{name}-{tapped}-{at}", tapped) for at in range(ROUNDS) for tapped in (False, True)]
+    return [{"name": name, "batches": [batch], "tapped": tapped} for name, tapped in runs]
+
+
+def report_overhead(gate, name):
+    def seconds(tapped, at):
+        return engine.client_saw(gate.home / f"{name}-{tapped}-{at}")["seconds"]
+
+    ratios = sorted(round(seconds(True, at) / seconds(False, at), 2) for at in range(ROUNDS))
+    row(f"tap over eager, {name}", statistics.median(ratios), f"{ratios[0]} to {ratios[-1]}")
+
+
+def prefill_cost(gate, _tokenizer, runner, _count):
+    """Prefill in large steps is where the engine spends least on a token, so the tap costs most."""
+    batch = [engine.greedy(list(range(at, at + 192)), 1) for at in range(1000, 3000, 200)]
+    plan = [{"name": "warm-up", "batches": [batch]}, *in_turn("prefill", batch)]
+    engine.record(gate.home, runner, plan, max_num_batched_tokens=512)
+    report_overhead(gate, "prefill")
 
 
 def cost(gate, tokenizer, runner, count):
@@ -159,24 +188,19 @@ def cost(gate, tokenizer, runner, count):
         batch = [engine.greedy(it["prompt"], it["max_tokens"]) for it in requests]
         return {"name": name, "batches": [batch], "tapped": tapped}
 
-    few, rounds = count // 10, range(5)
+    few = count // 10
     plan = [recording("warm-up", few, True)]
-    plan += [recording(f"{it}-{at}", few, it) for at in rounds for it in (False, True)]
+    plan += in_turn("few", plan[0]["batches"][0])
     plan += [recording("many", count, True), recording("many-untapped", count, False)]
     engine.record(gate.home, runner, plan)
 
     def seconds(name):
         return engine.client_saw(gate.home / name)["seconds"]
 
-    ratios = [seconds(f"True-{at}") / seconds(f"False-{at}") for at in rounds]
-    row(
-        f"tap over eager, {few} requests",
-        f"{statistics.median(ratios):.2f}",
-        *sorted(round(it, 2) for it in ratios),
-    )
+    report_overhead(gate, "few")
     row(f"tap over eager, {count} requests", f"{seconds('many') / seconds('many-untapped'):.2f}")
     start_up = engine.client_saw(gate.home / "many")["start_up"]
-    for name, requests in [("True-0", few), ("many", count)]:
+    for name, requests in [("few-True-0", few), ("many", count)]:
         timed = ["/usr/bin/time", "-f", "%e %M", TPGATE, "audit", name, "--out", gate.fresh()]
         audit, kilobytes = gate.command(timed).exits(0).stderr.splitlines()[-1].split()
         size = sum(path.stat().st_size for path in (gate.home / name).iterdir())
@@ -192,6 +216,7 @@ def cost(gate, tokenizer, runner, count):
 BY_RUNNER = [faults, offline, served, variants]
 PARTS = {f"{part.__name__}-{it}": (part, it) for part in BY_RUNNER for it in engine.RUNNERS}
 PARTS |= {f"transformers-{world}": (through_transformers, world) for world in (1, 2, 3)}
+PARTS |= {"prefill-cost": (prefill_cost, "V1")}
 PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")}
 
 

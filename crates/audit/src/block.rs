@@ -164,6 +164,7 @@ impl<'a> Evidence<'a> {
         SumRow {
             position: self.first + row,
             terms: terms.iter().map(|term| term.lanes).collect(),
+            bias: bias.lanes,
             excess: results.iter().map(|result| result.minus(total)).collect(),
             // A library may round after each term that it adds.
             noise: self.rounding * size * (terms.len().max(2) as f32 - 1.0).sqrt(),
@@ -211,6 +212,7 @@ impl<'a> Evidence<'a> {
                     excess: growth.zip(&results).map(|(grown, sum)| grown.minus(*sum)).collect(),
                     noise: self.rounding * (size + results[0].length() as f32),
                     terms: vec![results[0]],
+                    bias: Lanes::default(),
                 });
             } else if let Some(mut sum) = self.sum_of_partials(row, &Vec::from_iter(growth)) {
                 sum.noise += self.rounding * size;

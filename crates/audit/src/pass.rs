@@ -32,8 +32,8 @@ impl Missing {
             _ => "that module",
         };
         Self(format!(
-            "the tap recorded no {name} at {site}; if {module} has another name, give the tap \
-             `names`"
+            "the tap recorded no {name} at {site}; either the engine skipped it, or {module} has \
+             another name, which the tap needs in `names`"
         ))
     }
 }

@@ -13,6 +13,8 @@ const EXPLAINED: f64 = 0.8;
 pub struct SumRow {
     pub position: usize,
     pub terms: Vec<Lanes>,
+    /// The projection's bias, which is zero if it has none. The excess allows for it once.
+    pub bias: Lanes,
     /// For each rank, its result less the sum of the terms.
     pub excess: Vec<Lanes>,
     /// The length that rounding can give the excess.
@@ -61,6 +63,8 @@ pub fn check(pass: &mut PassAudit, site: Site, stage: Stage, rows: &[SumRow], te
         let wrong = rows_of(rows, &breach);
         if wrong.iter().all(|row| is_not_summed(row, term_of)) {
             cause = Some(Cause::NotSummed);
+        } else if let Some(times) = bias_count(&wrong[0]) {
+            cause = Some(Cause::Bias(times));
         } else if let Some((index, times)) = best_term(wrong, indices(), &breach) {
             cause = Some(Cause::Term(times));
             for (rank, _) in term_of.iter().enumerate().filter(|(_, term)| **term != index) {
@@ -85,6 +89,14 @@ fn is_not_summed(row: &SumRow, term_of: &[usize]) -> bool {
         let result = excess.plus(1.0, row.term(None));
         result.minus(row.terms[own]).length() <= (1.0 - EXPLAINED) * excess.length()
     })
+}
+
+/// How many times the bias was counted, if that explains the excess.
+fn bias_count(row: &SumRow) -> Option<f32> {
+    let (excess, bias) = (row.excess[0], row.bias);
+    let slope = excess.dot(bias) / bias.dot(bias);
+    let is_clear = slope * excess.dot(bias) >= EXPLAINED * excess.dot(excess) && slope.abs() > 0.5;
+    is_clear.then_some(1.0 + slope as f32)
 }
 
 /// The term whose scale best explains the excess, and how many times it was counted. There is none

@@ -1,7 +1,7 @@
 //! What an audit of a tapped run measures, and the bounds that it holds each measurement to.
 //!
 //! Every error is divided by the noise that rounding can cause for that token at that stage, and
-//! the bounds are multiples of that noise. `docs/figures.md` has the measurements behind them.
+//! the bounds are multiples of that noise. `docs/audit.md` has the measurements behind them.
 
 use std::collections::BTreeMap;
 
@@ -197,6 +197,8 @@ impl Compared {
 pub enum Cause {
     /// The blamed rank's term was counted this many times, and not once.
     Term(f32),
+    /// The projection's bias was counted this many times, and not once.
+    Bias(f32),
     /// Every rank went on with its own partial.
     NotSummed,
 }

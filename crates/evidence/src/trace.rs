@@ -1,5 +1,5 @@
 //! Trace records, which hold a sketch of each token's activations at one module. `tpgate diff`
-//! compares them between runs. Other engines write them too; `docs/own-engine.md` has the format.
+//! compares them between runs. Other engines write them too; `docs/tap-format.md` has the format.
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};

@@ -1,7 +1,7 @@
 //! The records of a tap's journal.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::File,
     ops::Range,
     sync::{Arc, OnceLock},
@@ -230,10 +230,12 @@ impl TapJournal {
         self.steps.last().map_or(0, |step| step.first_row + step.rows)
     }
 
-    /// The sites that any step has a tensor of, in the order in which they run.
+    /// The sites that the engine has, in the order in which they run.
     pub fn sites(&self) -> Vec<Site> {
         let keys = self.layouts.iter().flat_map(|layout| layout.slots.keys());
-        Vec::from_iter(std::collections::BTreeSet::from_iter(keys.map(|key| key.0)))
+        Vec::from_iter(BTreeSet::from_iter(
+            keys.map(|key| key.0).chain(self.shards.keys().copied()),
+        ))
     }
 
     /// The columns that each rank holds at a site, given all the journals in rank order. `total` is

@@ -129,15 +129,16 @@ impl Evidence<'_> {
             self.at_token(FindingKind::WrongOutput, position, message).at(Site::LOGITS)
         });
         let found = self.wrong_token(false).or(too_early).or(not_likeliest);
+        let has_logits = request.choices.iter().all(|choice| choice.row.is_some());
         let skipped = match (request.choices.len(), request.greedy) {
             (0, _) => Some("no choice of a token was recorded"),
-            (_, false) => Some("its tokens were sampled, or its logits adjusted"),
             _ if audit.unfinished.is_some() => Some("the audit did not reach the logits"),
-            (_, true) => None,
+            (_, false) if has_logits => Some("its tokens were sampled, or its logits adjusted"),
+            _ => None,
         };
-        // A greedy choice whose logits were not recorded is missing evidence.
+        // A choice whose logits were not recorded is missing evidence.
         let all_checked = audit.choices_checked == request.choices.len();
-        let examined = Examined::records("logits for a greedy choice", usize::from(all_checked));
+        let examined = Examined::records("logits for a chosen token", usize::from(all_checked));
         CheckResult::ran(examined, found).unless_skipped(skipped.map(str::to_owned))
     }
 }

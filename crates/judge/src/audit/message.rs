@@ -85,6 +85,9 @@ pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Fin
     let others: Vec<Rank> = Rank::all(known.len()).filter(|rank| !ranks.contains(rank)).collect();
     match cause {
         Some(Cause::NotSummed) => lines.push("each rank went on with its own partial".to_owned()),
+        Some(Cause::Bias(times)) => {
+            lines.push(format!("the sum has the projection's bias {:.0} times", times.abs()));
+        }
         Some(Cause::Term(times)) if times.abs() < 0.05 => {
             lines.push("its term is missing from the sum".to_owned());
         }
@@ -92,7 +95,7 @@ pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Fin
         None if others.is_empty() => {}
         None => lines[1] += &format!("; within it: {}", text::ranks(&others)),
     }
-    lines.push(advice.to_owned());
+    lines.extend((!matches!(cause, Some(Cause::Bias(_)))).then(|| advice.to_owned()));
     let later = audit.ratios.range(site..).skip(1);
     let mut later = later.filter(|(_, ranks)| ranks.iter().flatten().any(|it| it.exceeds(1.0)));
     lines.extend(later.next().map(|(next, _)| match later.count() {

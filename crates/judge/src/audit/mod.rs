@@ -52,6 +52,10 @@ impl TappedRun {
             !path.join("dp-0").is_dir(),
             "{folder}: it holds a run for each data-parallel replica; audit each, from {folder}/dp-0 on"
         );
+        ensure!(
+            path.exists(),
+            "{folder}: no such folder; if TPGATE_TAP named it, install the tap in vLLM's environment"
+        );
         let header = TraceHeader::read(path)?;
         ensure!(
             header.id == RunId::Tap,
