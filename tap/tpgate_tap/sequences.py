@@ -14,6 +14,8 @@ from .step import Segment
 TAG = "_tpgate_tap"
 # It stands for a row or a token that the tap did not see.
 UNSEEN = -1
+# Without its prompt, a request that drops a whole step is speculating only if the step is short.
+MAX_DRAFTS = 8
 ADVICE = "name the requests with tap.begin() or tap.batch()"
 
 
@@ -29,14 +31,18 @@ class Sequence:
     rows: list[int] = field(default_factory=list)
     # Where its latest segment began, or None before the second segment.
     last_start: int | None = None
+    # Where its first segment ended.
+    first_end: int = 0
 
-    def may_go_on_from(self, start: int) -> bool:
+    def may_go_on_from(self, start: int, count: int) -> bool:
         """Going back is speculation if only drafts are dropped, and otherwise another request."""
         if start >= len(self.rows):
             return start == len(self.rows)
         if self.prompt is not None:
             return start >= len(self.prompt)
-        return self.last_start is not None and start > self.last_start
+        if self.last_start is not None and start > self.last_start:
+            return True
+        return start >= self.first_end and max(len(self.rows) - start, count) <= MAX_DRAFTS
 
 
 class Sequences:
@@ -111,7 +117,7 @@ class Sequences:
             if tag[:2] != (self._id, id(call.cache)) or part.batch_row not in tag[2]:
                 return None
             same_place = self._all[tag[2][part.batch_row][0]]
-        if same_place is not None and same_place.may_go_on_from(start):
+        if same_place is not None and same_place.may_go_on_from(start, len(part.tokens)):
             return same_place
         waiting = [it for it in previous if len(it.rows) == start]
         if not waiting and (same_place is None or start > len(same_place.rows)):
@@ -145,6 +151,7 @@ class Sequences:
             chosen = max(len(sequence.prompt), min(start, (sequence.last_start or 0) + 1))
             self._recorder.sampled(sequence.name, chosen, sequence.tokens[chosen : start + 1])
         sequence.last_start = None if is_first else start
+        sequence.first_end = len(sequence.rows) if is_first else sequence.first_end
         return segment
 
     def _computed_before(self, prompt: list[int] | None, length: int) -> list[int]:

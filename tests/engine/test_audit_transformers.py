@@ -168,3 +168,22 @@ def test_a_choice_without_its_logits_or_a_skipped_layer_is_no_pass(gate, model):
     assert "gave no logits" in gate("audit", "headless").exits(1).stdout
     model.config.num_hidden_layers = 1
     assert "layer 1 attention" in audited(gate, model, lambda: model(IDS)).exits(1).case["why"]
+
+
+def test_diff_accepts_a_reused_prefix_and_drafts_that_are_taken_back(gate, model):
+    with Tap(model, gate.home / "plain"):
+        tokens = model.generate(IDS, max_new_tokens=4)
+    with Tap(model, gate.home / "cached"):
+        cache = model(IDS[:, :30], use_cache=True).cache
+        model.generate(IDS, max_new_tokens=4, cache=cache)
+    with Tap(model, gate.home / "drafts"):
+        cache = model(IDS, use_cache=True).cache
+        for at in range(40, 43):
+            model(torch.tensor([[1, 2]]), cache=cache)
+            cache.crop(-2)
+            model(tokens[:, at : at + 1], cache=cache)
+    for name in ("cached", "drafts"):
+        assert (
+            gate.judged("diff", "plain", name).exits(0).case["prompt_token_ids"] == IDS[0].tolist()
+        )
+        gate("audit", name).exits(0)

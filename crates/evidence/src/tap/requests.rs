@@ -245,7 +245,9 @@ impl Request {
             // Rows that this segment replaces were rejected drafts, or else are being recomputed.
             let replaced = if is_hit { 0 } else { start };
             let accepted = pass.tokens[replaced..].iter().zip(tokens.iter().skip(replaced));
-            let end = replaced + accepted.take_while(|(fed, token)| fed == token).count();
+            let accepted = accepted.take_while(|(fed, token)| fed == token).count();
+            // Without the prompt, the tap only guessed that they were drafts, so all are judged.
+            let end = if self.prompt_is_stated { replaced + accepted } else { pass.rows.len() };
             self.rejected += pass.rows.len() - end;
             if end > replaced.max(pass.first_own) {
                 let (rows, tokens) = (pass.rows[..end].to_vec(), pass.tokens[..end].to_vec());

@@ -1,6 +1,6 @@
 //! Turns a tap's requests into the traces that `diff` compares.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use anyhow::Result;
 use tpgate_base::ids::{Site, TokenId};
@@ -63,8 +63,19 @@ impl TapJournal {
             }
             Ok(sequence)
         };
-        let was_recorded = |it: &Request| !it.passes.is_empty() || it.unfollowed.is_some();
-        follow(journal, extent)?.into_iter().filter(was_recorded).map(sequence).collect()
+        let requests = follow(journal, extent)?;
+        let passes = requests.iter().flat_map(|request| &request.passes);
+        let hits = passes.filter(|pass| pass.after_cache_hit);
+        let reused: BTreeSet<usize> =
+            hits.flat_map(|it| &it.rows[..it.first_own]).copied().collect();
+        // A request that only filled the cache is compared as a part of those that used it.
+        let is_compared = |request: &Request| match request.passes.last() {
+            Some(pass) if request.generated.is_empty() => {
+                !pass.rows.iter().all(|row| reused.contains(row))
+            }
+            last => last.is_some() || request.unfollowed.is_some(),
+        };
+        requests.into_iter().filter(is_compared).map(sequence).collect()
     }
 
     /// A request's tokens and choices, and the row that computed each token that was kept.
