@@ -12,7 +12,7 @@ from torch.nn import Module
 from .recorder import Recorder
 from .shard import Pieces
 from .sites import HEAD, Block, Sites
-from .step import Step
+from .step import Step, batch_elements
 
 
 def activations(*values: Any) -> list[Tensor]:
@@ -88,10 +88,14 @@ class Hooks:
 
     def _add_shared(self, step: Step, index: int, path: str, name: str, tensor: Any) -> None:
         """Adds a tensor that every rank should have the same copy of."""
-        if (rows := step.rows(tensor)) is not None:
+        # A large tensor is written at once, before the engine can change it, and so needs no copy.
+        is_large = tensor is not None and 2 * tensor.numel() >= batch_elements(tensor)
+        if (rows := step.rows(tensor, copy=not is_large)) is not None:
             step.add_sketches(path, name, rows)
             if self._recorder.keeps_rows(index):
                 step.add_rows(path, name, rows)
+            if is_large:
+                step.flush()
 
     def add_embedding(self, output: Tensor | None) -> None:
         """The first norm's input is the embedding, so this is only for a decoder without norms."""

@@ -34,7 +34,7 @@ def weights(key: int, width: int, device: torch.device) -> torch.Tensor:
 
 
 def sketch(rows: torch.Tensor, key: int) -> torch.Tensor:
-    rows = rows.float()
+    """`rows` must be in fp32."""
     with torch.autocast(rows.device.type, enabled=False):
         sums = rows @ weights(key, rows.shape[1], rows.device)
     norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)

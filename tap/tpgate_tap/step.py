@@ -62,6 +62,7 @@ class Step:
         self._index = None if kept[-1] == len(kept) - 1 else torch.tensor(kept, device="cpu")
         self._waiting: list[tuple[bool, torch.Tensor]] = []
         self._elements = 0
+        self._buffer: torch.Tensor | None = None
 
     def rows(self, tensor: torch.Tensor | None, copy: bool = True) -> torch.Tensor | None:
         """The recorded tokens' rows, or None if the tensor does not have a row for each token.
@@ -96,8 +97,22 @@ class Step:
         self.layout.append(entry)
         self._waiting.append((entry.dtype == "sketch", rows))
         self._elements += rows.numel()
-        if self._elements >= (CPU_BATCH if rows.is_cpu else GPU_BATCH):
+        if self._elements >= batch_elements(rows):
             self.flush()
+
+    def _sketch(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Widens the rows into one buffer, since fresh memory costs more than the arithmetic."""
+        count, width = sum(map(len, parts)), parts[0].shape[1]
+        capacity = max(width, 2 * batch_elements(parts[0]))
+        if count * width > capacity:
+            slabs = (slab for part in parts for slab in part.split(capacity // width))
+            return torch.cat([self._sketch([slab]) for slab in slabs])
+        buffer = self._buffer
+        if buffer is None or len(buffer) < count * width or buffer.device != parts[0].device:
+            # An engine may enter and leave inference mode during a step.
+            with torch.inference_mode(False):
+                buffer = self._buffer = parts[0].new_empty(count * width, dtype=torch.float32)
+        return sketch(torch.cat(parts, out=buffer[: count * width].view(count, width)), self._key)
 
     def flush(self) -> None:
         def kind(waiting: tuple[bool, torch.Tensor]) -> tuple[int, torch.device]:
@@ -107,9 +122,7 @@ class Step:
         to_sketch = [waiting for waiting in self._waiting if waiting[0]]
         for alike in set(map(kind, to_sketch)):
             parts = [waiting[1] for waiting in to_sketch if kind(waiting) == alike]
-            rows = torch.cat(parts) if len(parts) > 1 else parts[0]
-            slabs = rows.split(max(1, GPU_BATCH // alike[0]))
-            sketched[alike] = as_bytes(torch.cat([sketch(slab, self._key) for slab in slabs]))
+            sketched[alike] = as_bytes(self._sketch(parts))
         for waiting in self._waiting:
             if waiting[0]:
                 rest, size = sketched[kind(waiting)], len(waiting[1]) * SKETCH_BYTES
@@ -130,6 +143,10 @@ class Step:
             "offset": self._offset,
             "digest": self._digest.hexdigest(),
         }
+
+
+def batch_elements(like: torch.Tensor) -> int:
+    return CPU_BATCH if like.is_cpu else GPU_BATCH
 
 
 def as_bytes(tensor: torch.Tensor) -> Any:

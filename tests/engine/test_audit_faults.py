@@ -251,3 +251,9 @@ def test_a_long_prompt_passes_and_a_late_token_is_named(audit):
     audit(work).exits(0)
     done = audit(work, spoil=spoiling("layers.0.self_attn.heads", [2], change))
     done.blames("parity", [2], layer=0, op="attention", token_index=450)
+
+
+@pytest.mark.parametrize("elements", [100, 3000])
+def test_tensors_that_are_larger_than_the_taps_buffer_are_recorded(audit, monkeypatch, elements):
+    monkeypatch.setattr("tpgate_tap.step.CPU_BATCH", elements)
+    audit(deferred=True).exits(0)

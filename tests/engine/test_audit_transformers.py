@@ -1,4 +1,4 @@
-"""`tpgate audit` on real transformers: each family, alone and sharded, and every way to feed it."""
+"""`tpgate audit` on real transformers: each family, and every way to feed it."""
 
 import json
 import sys
@@ -43,19 +43,14 @@ def assert_a_case_for_each_request(done, sent):
     assert sum("output" in case["checks_run"] for case in cases) > len(cases) / 4
 
 
-@pytest.mark.parametrize("world", [1, 2])
-def test_clean_traffic_passes_on_each_family(gate, tmp_path, world):
+def test_clean_traffic_passes_on_each_family(gate, tmp_path):
+    """`scripts/audit-matrix` does this with more requests, and on two and three ranks."""
     models = families(tmp_path / "models")
-    if world == 1:
-        models += [f"{models[0]}:float16", f"{models[3]}:float32", f"{models[2]}:bfloat16:eager"]
-    else:
-        # `scripts/audit-matrix` has every family on every number of ranks.
-        models = [models[0], models[4]]
-    send_traffic(gate, tmp_path, world, 20, models)
+    models += [f"{models[0]}:float16", f"{models[3]}:float32", f"{models[2]}:bfloat16:eager"]
+    send_traffic(gate, tmp_path, 1, 20, models)
     for index in range(len(models)):
         done = gate.judged("audit", tmp_path / str(index))
         assert_a_case_for_each_request(done, json.loads((tmp_path / f"{index}.json").read_text()))
-        assert ("collective" in done.case["checks_run"]) == (world > 1)
 
 
 @pytest.fixture

@@ -56,6 +56,17 @@ def test_a_spoiled_shard_is_named_although_the_text_is_the_same(gate, runs, good
     gate.judged("diff", runs / good, spoiled).blames("parity", [rank], layer=layer, op=op)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_same_recordings_are_audited_one_by_one(gate, runs, precision):
+    for name in ("1", "chunked", "3"):
+        done = gate.judged("audit", runs / f"{precision}-{name}").exits(0)
+        assert ("collective" in done.case["checks_run"]) == (name == "3")
+    for op, rank, layer in [("mlp", 1, 14), ("attention", 2, 7)]:
+        gate.judged("audit", runs / f"{precision}-{op}").blames(
+            "parity", [rank], layer=layer, op=op
+        )
+
+
 def test_the_partial_is_caught_before_the_all_reduce(runs):
     assert '"partial"' in (runs / "fp32-3/rank-1.jsonl").read_text()
 

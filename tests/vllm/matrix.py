@@ -97,7 +97,7 @@ def faults(gate, tokenizer, runner, _count):
 
 
 def variants(gate, tokenizer, runner, _count):
-    """Speculation, preemption, a budget, another family, and sampling sharded by request."""
+    """Speculation, preemption, and sampling that is sharded by request."""
     probe = engine.probe(tokenizer, "clean")
     if runner == "V2":
         engine.record(gate.home, runner, [probe], enable_batch_sharded_sampling=True)
@@ -120,6 +120,8 @@ def variants(gate, tokenizer, runner, _count):
     assert engine.recomputed_tokens(gate.home / "plain/preempted") > 0
     check_offline(gate, "vLLM V1, preemption", gate.home / "plain/preempted")
 
+
+def budget(gate, _tokenizer, runner, _count):
     qwen = gate.home / "qwen3"
     made.create(qwen, made.dense("qwen3", 4, 1, head_dim=64))
     recording = engine.varied(transformers.AutoTokenizer.from_pretrained(qwen), "run", 20)
@@ -169,7 +171,9 @@ def report_overhead(gate, name):
         return engine.client_saw(gate.home / f"{name}-{tapped}-{at}")["seconds"]
 
     ratios = sorted(round(seconds(True, at) / seconds(False, at), 2) for at in range(ROUNDS))
-    row(f"tap over eager, {name}", statistics.median(ratios), f"{ratios[0]} to {ratios[-1]}")
+    eager = sorted(round(seconds(False, at), 1) for at in range(ROUNDS))
+    spread = f"{ratios[0]} to {ratios[-1]}, of {eager[0]} to {eager[-1]} s"
+    row(f"tap over eager, {name}", statistics.median(ratios), spread)
 
 
 def prefill_cost(gate, _tokenizer, runner, _count):
@@ -216,7 +220,7 @@ def cost(gate, tokenizer, runner, count):
 BY_RUNNER = [faults, offline, served, variants]
 PARTS = {f"{part.__name__}-{it}": (part, it) for part in BY_RUNNER for it in engine.RUNNERS}
 PARTS |= {f"transformers-{world}": (through_transformers, world) for world in (1, 2, 3)}
-PARTS |= {"prefill-cost": (prefill_cost, "V1")}
+PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")}
 
 
