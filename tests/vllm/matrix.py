@@ -18,7 +18,7 @@ from test_audit_transformers import assert_a_case_for_each_request, families, se
 LADDERS = {
     "mlp": [0.005, 0.003, 0.002, 0.001],
     "o_proj": [0.01, 0.005, 0.003, 0.002],
-    "rope_base": [-0.5, -0.3, -0.2, -0.1],
+    "rope_base": [-0.1, -0.03, -0.01],
     "corrupt_prefix": [0.1, 0.05, 0.02],
     "lost_term": [0.05, 0.02, 0.01],
     "final_norm": [0.01, 0.005, 0.003],
