@@ -220,6 +220,8 @@ class WorkerTap:
         self._hooks.close_block()
         if logits is not None and len(logits) == len(self._logit_rows):
             self._recorder.add_logits(self._logit_rows, logits, whole)
+            # Only the first rank answers, and the others may be killed while they still sample.
+            self._recorder.end_step()
 
     def _sampled_v1(self, output: Any, *_: Any) -> None:
         discarded = self._runner.discard_request_mask.np

@@ -196,3 +196,22 @@ def test_the_verdict_fits_its_schema(audit):
     jsonschema.validate(
         done.verdict, json.loads((ROOT / "schemas/verdict.schema.json").read_text())
     )
+
+
+@pytest.mark.parametrize("peer_failed", [False, True])
+def test_a_worker_killed_in_a_step_is_blamed_only_if_a_peer_failed(audit, peer_failed):
+    def work(engine, tap):
+        recorder = tap._recorder
+        recorder._setup.always_sealed = True
+        answer(engine, tap)
+        if engine.rank.rank == 2:
+            recorder._journal.write({}, recorder._ending(interrupted=True, is_open=True))
+            recorder._closed = True
+        elif peer_failed:
+            recorder.fail("connection closed by peer")
+
+    done = audit(work)
+    if peer_failed:
+        assert "died during a step" in done.blames("roll_call", [2]).stdout
+    else:
+        assert "workers were killed" in done.exits(0).stdout

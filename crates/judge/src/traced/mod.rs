@@ -135,14 +135,13 @@ impl Run {
             let message = format!("rank {rank} of {label} met an error: {error}");
             Some(Finding::new(FindingKind::RuntimeError, [rank], message))
         });
-        // An engine that is being stopped kills all its workers, or lets all finish their step.
+        // An engine that is being stopped kills workers in any state, but none records an error.
         let endings =
             self.journals.iter().filter_map(|(&at, it)| Some((at, it.tap.as_ref()?.ending)));
-        let died = endings.clone().filter(|(_, ending)| ending.open && ending.interrupted);
+        let died = endings.filter(|(_, ending)| ending.open && ending.interrupted);
         let died: Vec<Rank> = died.map(|(rank, _)| rank).collect();
-        let others_went_on = endings.clone().any(|(_, ending)| !ending.open)
-            || self.journals.values().any(|journal| !journal.errors.is_empty());
-        let died = (others_went_on && !died.is_empty()).then(|| {
+        let others_failed = self.journals.values().any(|journal| !journal.errors.is_empty());
+        let died = (others_failed && !died.is_empty()).then(|| {
             let message = format!("{} of {label} died during a step", ranks(&died));
             Finding::new(FindingKind::RankDied, died, message)
         });
