@@ -148,9 +148,9 @@ def through_transformers(gate, _tokenizer, world, count):
     small = families(gate.home / "models")
     # transformers cannot divide SmolLM2's three KV heads between two ranks.
     real = {1: [SMOLLM2, f"{SMOLLM2}:bfloat16:eager"], 2: [], 3: [SMOLLM2]}[world]
-    # On several ranks, the small models share one count of requests.
+    # Several ranks are slow, so SmolLM2 gets half the requests and the small models share them.
     shared = count if world == 1 else count // len(small)
-    for name, models, each in [("real", real, count), ("small", small, shared)]:
+    for name, models, each in [("real", real, count if world == 1 else count // 2), ("small", small, shared)]:
         home = gate.home / name
         if models:
             send_traffic(gate, home, world, each, models)
