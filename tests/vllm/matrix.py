@@ -150,7 +150,8 @@ def through_transformers(gate, _tokenizer, world, count):
     real = {1: [SMOLLM2, f"{SMOLLM2}:bfloat16:eager"], 2: [], 3: [SMOLLM2]}[world]
     # Several ranks are slow, so SmolLM2 gets half the requests and the small models share them.
     shared = count if world == 1 else count // len(small)
-    for name, models, each in [("real", real, count if world == 1 else count // 2), ("small", small, shared)]:
+    alone = count if world == 1 else count // 2
+    for name, models, each in [("real", real, alone), ("small", small, shared)]:
         home = gate.home / name
         if models:
             send_traffic(gate, home, world, each, models)
