@@ -30,20 +30,17 @@ LIMITS = ["f32 GFLOP/s", "bf16 GFLOP/s", "fresh pages GB/s", "reading GB/s"]
 Trials = dict[str, Callable[[], Figures]]
 
 
-def prepare(name: str) -> Model:
-    folder = STORE / name
-    if name == "smollm2-135m":
-        manifest = json.loads((ROOT / f"manifests/llama/{name}.json").read_text())
-        cached = snapshot_download(
-            manifest["hf_id"],
-            revision=manifest["hf_revision"],
-            allow_patterns=["*.json", "*.safetensors"],
-            ignore_patterns="*/*",
+def cached_checkpoint(manifest: dict[str, str]) -> Path:
+    wanted = ["*.json", "*.safetensors"]
+    revision = manifest["hf_revision"]
+    return Path(
+        snapshot_download(
+            manifest["hf_id"], revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
         )
-        folder = Path(cached)
-    elif not folder.exists():
-        like = ROOT / f"manifests/synthetic/shapes/{name}/config.json"
-        engines.timed([TPGATE, "synth", "--like", like, "--to", folder])
+    )
+
+
+def with_prompt(name: str, folder: Path) -> Model:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     # The prompt ends inside a sentence, so that a real model has something to continue.
     ids = tokenizer.encode(" ".join((ROOT / "LICENSE").read_text().split())).ids[:PROMPT_TOKENS]
@@ -51,6 +48,17 @@ def prepare(name: str) -> Model:
         name, folder, tokenizer.decode(ids), STORE / f"{name}.json", STORE / f"{name}.gguf"
     )
     model.ids.write_text(json.dumps(ids))
+    return model
+
+
+def prepare(name: str) -> Model:
+    folder = STORE / name
+    if name == "smollm2-135m":
+        folder = cached_checkpoint(json.loads((ROOT / f"manifests/llama/{name}.json").read_text()))
+    elif not folder.exists():
+        like = ROOT / f"manifests/synthetic/shapes/{name}/config.json"
+        engines.timed([TPGATE, "synth", "--like", like, "--to", folder])
+    model = with_prompt(name, folder)
     if not model.gguf.exists():
         convert(folder, model.gguf)
     return model

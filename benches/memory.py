@@ -38,10 +38,10 @@ def largest_layer(folder: Path) -> int:
     return max(sizes.values())
 
 
-def allowance(folder: Path, ranks: int, tokens: int) -> float:
+def allowance(folder: Path, ranks: int, tokens: int, *flags: str, margin: float = MARGIN) -> float:
     """The allowance in MB of the rank that holds the most."""
     config = config_of(folder)
-    plan, _ = timed([TPGATE, "plan", "--model", folder, "--world", ranks, "--json"])
+    plan, _ = timed([TPGATE, "plan", "--model", folder, "--world", ranks, "--json", *flags])
 
     def own(rank: dict[str, Any]) -> int:
         heads = rank["attention"]["shared"], rank["deltanet"]["own"]
@@ -51,4 +51,4 @@ def allowance(folder: Path, ranks: int, tokens: int) -> float:
     every_head = config["num_key_value_heads"], config.get("linear_num_value_heads", 0)
     history = cache(config, tokens, *every_head) / ranks
     most = max(map(own, json.loads(plan.stdout)["ranks"]))
-    return (most + history + largest_layer(folder) + MARGIN) / 2**20
+    return (most + history + largest_layer(folder) + margin) / 2**20

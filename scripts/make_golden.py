@@ -6,10 +6,12 @@ Needs: pip install torch transformers accelerate xxhash
 """
 
 import argparse
+import copy
 import functools
 import json
 import re
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -21,6 +23,7 @@ import transformers
 import xxhash
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 Json = dict[str, Any]
 
@@ -35,6 +38,8 @@ NOT_THE_TEXT_MODEL = re.compile(
     r"^((language_)?model\.)*(visual|vision_tower|vision_model|multi_modal_projector|mtp)\."
     r"|rotary_emb\.inv_freq$"
 )
+PACKED_PARTS = ["qweight", "qzeros", "scales", "g_idx"]
+QUANTIZATION_PARTS = re.compile(rf"(\.({'|'.join(PACKED_PARTS)})|_scale|_scale_inv|_zero_point)$")
 
 
 def read_json(path: Path) -> Json:
@@ -151,19 +156,89 @@ def digest(tensor: torch.Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
 
 
-def refuse_ragged_blocks(folder: Path, block: list[int]) -> None:
-    """Refuses an FP8 matrix that ends in a partial block.
+def quantization_of(folder: Path, config: Json) -> Json:
+    """The checkpoint's description of its quantisation, wherever its tool has put that."""
+    for holder in [config, config.get("text_config") or {}]:
+        if found := holder.get("quantization_config") or holder.get("compression_config"):
+            return dict(found)
+    own_files = (folder / name for name in ["quantize_config.json", "quant_config.json"])
+    return next((read_json(path) for path in own_files if path.exists()), {})
 
-    transformers would misread it, because it divides a matrix evenly among its scales, whatever
-    the config says.
-    """
-    for name, tensor in stored(folder):
-        sizes = zip(tensor.shape, block, strict=False)
-        if tensor.element_size() == 1 and any(size > step and size % step for size, step in sizes):
-            raise ValueError(
-                f"{folder}: `{name}` ends in a partial FP8 block, which transformers dequantises "
-                "wrongly; give this case `expected_*` oracles in place of a golden"
-            )
+
+def unpack(words: torch.Tensor, bits: int, dim: int) -> torch.Tensor:
+    """Splits each word along `dim` into its fields, from the lowest bits up."""
+    fields = [(words >> shift) & (2**bits - 1) for shift in range(0, 32, bits)]
+    return torch.stack(fields, dim + 1).flatten(dim, dim + 1)
+
+
+def unpacked_weight(parts: dict[str, torch.Tensor], settings: Json) -> torch.Tensor:
+    """An AWQ or GPTQ matrix. Both store it transposed, and AWQ packs its words the other way."""
+    bits, scales = settings.get("bits") or settings["w_bit"], parts["scales"].float()
+    rows, zeros = scales.shape[1], unpack(parts["qzeros"], bits, 1)
+    if parts["qweight"].shape[1] == rows:
+        values = unpack(parts["qweight"], bits, 0)
+        if "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format")):
+            zeros = (zeros + 1) % 2**bits
+    else:
+        # A word has its even outputs first, and then its odd ones.
+        values, zeros = (
+            it.unflatten(1, (-1, 2, 16 // bits)).transpose(2, 3).flatten(1)
+            for it in (unpack(parts["qweight"], bits, 1), zeros)
+        )
+    size = settings.get("group_size") or settings.get("q_group_size") or 128
+    in_order = torch.arange(len(values)) // (size if size > 0 else len(values))
+    groups = parts.get("g_idx", in_order).long()
+    return ((values[: len(groups), :rows] - zeros[groups, :rows]) * scales[groups]).T
+
+
+def scaled_weight(weight: torch.Tensor, scales: torch.Tensor, settings: Json) -> torch.Tensor:
+    """An FP8 matrix, or those of all a layer's experts."""
+    groups = (group["weights"] or {} for group in settings.get("config_groups", {}).values())
+    sizes = [settings.get("weight_block_size"), *(it.get("block_structure") for it in groups)]
+    scales = scales.float().reshape(*weight.shape[:-2], -1)
+    if scales.shape[-1] in (1, weight.shape[-2]) and not any(sizes):
+        return weight.float() * scales[..., None]
+    (tall, wide), (rows, cols) = next(filter(None, sizes)), weight.shape[-2:]
+    scales = scales.unflatten(-1, (-(-rows // tall), -1))
+    return (
+        weight.float()
+        * scales[..., torch.arange(rows)[:, None] // tall, torch.arange(cols) // wide]
+    )
+
+
+def dequantized(
+    tensors: dict[str, torch.Tensor], settings: Json, dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    """transformers needs a GPU or another package for most formats, so they are undone here."""
+    plain = {name: it for name, it in tensors.items() if not QUANTIZATION_PARTS.search(name)}
+    for name, tensor in tensors.items():
+        if name.endswith(".qweight"):
+            module = name.removesuffix("qweight")
+            parts = {it: tensors[module + it] for it in PACKED_PARTS if module + it in tensors}
+            plain[f"{module}weight"] = unpacked_weight(parts, settings).to(dtype).contiguous()
+        elif tensor.dtype == torch.float8_e4m3fn and name in plain:
+            scales = tensors.get(f"{name}_scale_inv", tensors.get(f"{name}_scale"))
+            if scales is None:
+                raise ValueError(f"tensor `{name}_scale` is missing")
+            plain[name] = scaled_weight(tensor, scales, settings).to(dtype)
+    return plain
+
+
+def load(folder: Path, config: Json, dtype: torch.dtype) -> Any:
+    """Returns the model and transformers' account of its tensors."""
+    options: Json = {"dtype": dtype, "output_loading_info": True}
+    if not any(it.dtype in (torch.float8_e4m3fn, torch.int32) for _, it in stored(folder)):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    tensors = dequantized(dict(stored(folder)), quantization_of(folder, config), dtype)
+    plain = copy.deepcopy(config)
+    for holder in [plain, plain.get("text_config") or {}]:
+        holder.pop("quantization_config", None)
+        holder.pop("compression_config", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(plain))
+        save_file(tensors, Path(scratch, "model.safetensors"), {"format": "pt"})
+        del tensors
+        return transformers.AutoModelForCausalLM.from_pretrained(scratch, **options)
 
 
 class Reference:
@@ -173,12 +248,7 @@ class Reference:
         self.precision, self.embeds = precision, embeds
         self.folder = folder
         self.config = config = read_json(folder / "config.json")
-        options: Json = {"dtype": DTYPES[precision], "output_loading_info": True}
-        if config.get("quantization_config"):
-            refuse_ragged_blocks(folder, config["quantization_config"]["weight_block_size"])
-            options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-        self.model, loading = loaded
+        self.model, loading = load(folder, config, DTYPES[precision])
         # transformers would fill these with random numbers.
         missing = [key for key in loading["missing_keys"] if not (embeds and "lm_head" in key)]
         if missing:

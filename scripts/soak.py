@@ -24,6 +24,24 @@ WORDS = (ROOT / "LICENSE").read_text().split()
 Json = dict[str, Any]
 
 
+def experts(dice: random.Random) -> Json:
+    family = dice.choice(["qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "granitemoe"])
+    settings = {
+        "model_type": family,
+        "num_experts": dice.choice([8, 11, 32, 64]),
+        "num_experts_per_tok": dice.choice([1, 2, 4, 8]),
+        "moe_intermediate_size": dice.choice([24, 64, 100]),
+        "shared_expert_intermediate_size": dice.choice([32, 90]),
+    }
+    if family == "granitemoe":
+        factors = {"embedding_multiplier": 12, "attention_multiplier": 0.2, "logits_scaling": 6}
+        return settings | factors | {"residual_multiplier": 0.22, "intermediate_size": 64}
+    if family == "qwen3_5_moe_text":
+        return settings
+    dense_layers = dice.choice([[], [0], [1, 2]])
+    return settings | {"norm_topk_prob": dice.random() < 0.5, "mlp_only_layers": dense_layers}
+
+
 def config(dice: random.Random) -> Json:
     heads, kv_heads = dice.choice([(8, 2), (9, 3), (14, 2), (28, 4), (8, 1), (12, 12)])
     return {
@@ -45,10 +63,10 @@ def config(dice: random.Random) -> Json:
     }
 
 
-def manifest(dice: random.Random, folder: Path, name: str, model: str | None) -> Json:
-    if model is None:
+def manifest(dice: random.Random, folder: Path, name: str, args: argparse.Namespace) -> Json:
+    if (model := args.model) is None:
         model, like = str(folder / name), folder / f"{name}.config"
-        like.write_text(json.dumps(config(dice)))
+        like.write_text(json.dumps(config(dice) | (experts(dice) if args.experts else {})))
         seed = str(dice.randrange(1 << 30))
         synth = [str(TPGATE), "synth", "--like", str(like), "--to", model, "--seed", seed]
         subprocess.run(synth, check=True, capture_output=True)
@@ -69,9 +87,12 @@ def launch(dice: random.Random, world: int, runs: int, args: argparse.Namespace)
         folder = Path(scratch)
         paths = [folder / f"{run}.json" for run in range(runs)]
         for path in paths:
-            path.write_text(json.dumps(manifest(dice, folder, f"run{path.stem}", args.model)))
+            path.write_text(json.dumps(manifest(dice, folder, f"run{path.stem}", args)))
         command = [str(TPGATE.with_name("tpgate-launch")), "-n", str(world), *map(str, paths)]
         flags = ["--reference", args.reference, "--backend", args.backend]
+        if args.experts:
+            flags += ["--reduce-precision", dice.choice(PRECISIONS)]
+            flags += dice.choice([[], ["--expert-parallel"]])
         done = subprocess.run(
             [*command, *flags, "--out", str(folder / "run")], capture_output=True, text=True
         )
@@ -86,6 +107,11 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", help="a real checkpoint, in place of seeded ones")
+    parser.add_argument(
+        "--experts",
+        action="store_true",
+        help="mixtures of experts, sharded and summed in every way",
+    )
     parser.add_argument("--reference", default="plain")
     parser.add_argument("--backend", default="cpu")
     args = parser.parse_args()

@@ -112,9 +112,10 @@ fn audit(
         ensure_not_wrong_everywhere(&model, ranks, &audits)?;
         notes[0] += "; the tap had no digests of the engine's files to compare with it";
     }
+    notes.extend(checkpoint.quantization_note());
     let tokenizer = Tokenizer::open(&checkpoint.source).ok();
     let decode = |ids: &[TokenId]| tokenizer.as_ref()?.decode(ids, true).ok();
-    Ok(tapped.verdict(Measured { audits, decode: Some(&decode), notes }))
+    Ok(tapped.verdict(Measured { audits, decode: Some(&decode), notes, model }))
 }
 
 fn progress(sites: usize) -> impl FnMut(Site) {

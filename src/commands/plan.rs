@@ -1,4 +1,4 @@
-//! `tpgate plan`: shows which heads, rows and bytes each rank holds.
+//! `tpgate plan`: shows which heads, rows, experts and bytes each rank holds.
 
 use std::{num::NonZeroUsize, ops::Range};
 
@@ -8,7 +8,7 @@ use tpgate_base::{exit::Exit, ids::Rank, text};
 use tpgate_checkpoint::{
     Config,
     layout::Layout,
-    plan::{Plan, ShardSpec},
+    plan::{Parallelism, Plan, ShardSpec},
 };
 use tpgate_numerics::precision::Precision;
 
@@ -20,6 +20,9 @@ pub struct Args {
     /// The number of ranks
     #[arg(long, value_name = "N")]
     world: NonZeroUsize,
+    /// Give each rank whole experts, in place of splitting every expert
+    #[arg(long)]
+    expert_parallel: bool,
     /// Print JSON, in which a range excludes its `end`
     #[arg(long)]
     json: bool,
@@ -36,7 +39,8 @@ struct RankShard<'a> {
 pub fn run(args: Args) -> Result<Exit> {
     let (config, _) = tpgate_checkpoint::find_config(&args.model)?;
     let world = args.world.get();
-    let plan = Plan::new(&config, world).context(args.model)?;
+    let expert_parallel = args.expert_parallel && config.moe.is_some();
+    let plan = Plan::new(&config, Parallelism { world, expert_parallel }).context(args.model)?;
     let precision = config.dtype.unwrap_or(Precision::Bf16);
     let specs = Layout::usual(&config).all(&config);
     let rank_shard = |rank| {
@@ -50,7 +54,7 @@ pub fn run(args: Args) -> Result<Exit> {
     if args.json {
         let json = serde_json::json!({
             "schema": 1, "family": config.family, "world_size": world, "precision": precision,
-            "weight_bytes": whole, "ranks": ranks,
+            "expert_parallel": expert_parallel, "weight_bytes": whole, "ranks": ranks,
         });
         text::print(&format!("{json:#}"));
     } else {
@@ -71,9 +75,19 @@ fn table(config: &Config, ranks: &[RankShard]) -> String {
         columns.push(("DeltaNet value heads", |shard| &shard.deltanet.own));
         columns.push(("DeltaNet key heads", |shard| &shard.deltanet.shared));
     }
-    columns.push(("MLP rows", |shard| &shard.mlp));
+    if config.intermediate_size > 0 {
+        columns.push(("MLP rows", |shard| &shard.mlp));
+    }
+    if let Some(moe) = &config.moe {
+        columns.push(("experts", |shard| &shard.moe.experts));
+        columns.push(("expert rows", |shard| &shard.moe.rows));
+        if moe.shared_width > 0 {
+            columns.push(("shared expert rows", |shard| &shard.moe.shared_rows));
+        }
+    }
     columns.push(("vocabulary", |shard| &shard.vocab));
     let range_text = |range: &Range<usize>| match range.len() {
+        0 => "none".to_owned(),
         1 => range.start.to_string(),
         _ => format!("{}-{}", range.start, range.end - 1),
     };

@@ -62,6 +62,8 @@ class Setup:
     facts: dict[str, str] = field(default_factory=dict)
     # Whether the journal is whole after every write, for an engine that kills its own workers.
     always_sealed: bool = False
+    # Whether the logits are recorded after the model's `logits_scaling`.
+    scaled_logits: bool = False
 
 
 class Recorder:
@@ -81,7 +83,9 @@ class Recorder:
         self._write("hello", self._hello(weight.device))
         self._write("job", setup.job.record(ended=False))
         tap = {"key": setup.job.key, "trace_tokens": setup.trace_tokens, "shards": self.shards}
-        self._write("tap", {**tap, "checkpoint": setup.checkpoint})
+        self._write(
+            "tap", {**tap, "scaled_logits": setup.scaled_logits, "checkpoint": setup.checkpoint}
+        )
 
     def _ending(self, interrupted: bool, is_open: bool) -> Records:
         ending = {"interrupted": interrupted, "open": is_open, "unrecorded": self.unrecorded}

@@ -8,14 +8,14 @@ from torch.nn import Module
 
 from .shard import describe
 
-BLOCK = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp)")
+BLOCK = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp|moe|block_sparse_moe)")
 CLOSING = ("o_proj", "out_proj", "down_proj")
 HEAD = "lm_head"
 
 
 @dataclass
 class Block:
-    """One attention, DeltaNet or MLP module."""
+    """One attention, DeltaNet or MLP module, or a block of experts, whose path ends in `moe`."""
 
     path: str
     module: Module
@@ -25,7 +25,7 @@ class Block:
 
     @property
     def is_mlp(self) -> bool:
-        return self.path.endswith(".mlp")
+        return self.path.endswith((".mlp", ".moe"))
 
 
 @dataclass
@@ -59,7 +59,10 @@ def find(model: Module, names: Mapping[str, str]) -> Sites:
 
     def block(path: str) -> Block:
         layer, _, kind = path.rpartition(".")
-        norm = "post_attention_layernorm" if kind == "mlp" else "input_layernorm"
+        is_first = kind in ("self_attn", "linear_attn")
+        norm = "input_layernorm" if is_first else "post_attention_layernorm"
+        if kind.endswith("moe") or (kind == "mlp" and f"{path}.experts" in modules):
+            return Block(f"{layer}.moe", modules[path], modules.get(f"{layer}.{norm}"), None)
         closing = (modules[at] for name in CLOSING if (at := f"{path}.{name}") in modules)
         return Block(path, modules[path], modules.get(f"{layer}.{norm}"), next(closing, None))
 

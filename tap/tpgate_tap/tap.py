@@ -69,6 +69,8 @@ class Tap:
         self._recorder = recorder = Recorder(found, setup)
         self._sequences = Sequences(recorder, case)
         self._vocabulary = getattr(config, "vocab_size", getattr(found.embed, "num_embeddings", 0))
+        # Granite divides the logits after its LM head has returned them.
+        self._logits_scaling = getattr(config, "logits_scaling", None) or 1
         self._call: Call | None = None
         self._parts: list[Part] = []
         self._embedding: tuple[Tensor | None, Any] = (None, None)
@@ -214,5 +216,7 @@ class Tap:
         found = logit_rows(self._parts, self._size, len(logits))
         if list(found.values()) != list(range(len(logits))):
             logits = logits[list(found.values())]
+        if self._logits_scaling != 1:
+            logits = logits / self._logits_scaling
         self._recorder.add_logits(list(found), logits, whole=logits.shape[1] >= self._vocabulary)
         self._recorder.end_step()

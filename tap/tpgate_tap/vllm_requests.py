@@ -1,5 +1,6 @@
 """Follows vLLM's requests from its scheduler's output, and which rows its cache blocks hold."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +38,11 @@ class Request:
 def engine_limit(config: Any) -> str | None:
     """Why no request of this engine can be audited, if there is a reason."""
     model, cache = config.model_config, str(config.cache_config.cache_dtype)
-    if model.quantization:
-        return f"the engine's layers are quantised ({model.quantization}), and the audit's are not"
+    method = str(model.quantization)
+    # These quantise only the weights, unless Marlin is told to do more.
+    is_weight_only = "awq" in method or "gptq" in method or method == "moe_wna16"
+    if model.quantization and (not is_weight_only or os.environ.get("VLLM_MARLIN_INPUT_DTYPE")):
+        return f"the engine may quantise activations ({method}), and the audit does not"
     if cache not in ("auto", str(model.dtype).removeprefix("torch.")):
         return f"the engine's KV cache is in {cache}, and the audit's is not"
     return None

@@ -68,6 +68,7 @@ def setup_for(worker: Any, folder: Path, is_v2: bool) -> Setup:
         facts={"vllm": vllm.__version__, "model_runner": "V2" if is_v2 else "V1"},
         # When `vllm serve` gets SIGTERM, it sends its workers SIGKILL at once.
         always_sealed=True,
+        scaled_logits=True,
     )
 
 

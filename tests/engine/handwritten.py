@@ -1,4 +1,4 @@
-"""A tensor-parallel Llama in plain PyTorch, as a user might write it. Its ranks are threads.
+"""A tensor-parallel Llama or Qwen2-MoE in plain PyTorch, as a user might write it. Its ranks are threads.
 
 Its batch is flat, like vLLM's. `Setup` chooses where it sums, and may spoil any of its tensors.
 """
@@ -28,6 +28,10 @@ class Setup:
     visible: bool = True
     # How much of a closing projection's bias each rank adds, given its rank and the world size.
     bias: Callable = lambda rank, world: rank == 0
+    # How experts are divided: by "rows", as "linear" or "round robin" whole ones, or "reversed".
+    experts: str = "rows"
+    # The shared expert is split by "rows", is added "after" the sum, or has this share on each rank.
+    shared: str | Callable = "rows"
     # It is given a rank, the name of a tensor and the tensor, and returns what to go on with.
     spoil: Callable = lambda rank, name, tensor: tensor
 
@@ -97,8 +101,9 @@ class Block(Module):
         return Linear(weight[rows], bias[rows])
 
     def row_parallel(self, name, columns):
-        weight, bias = (self.weights[f"{self.name}.{name}.{it}"] for it in ("weight", "bias"))
-        return Linear(weight[:, columns], bias * self.rank.setup.bias(self.rank.rank, self.world))
+        weight, bias = (self.weights.get(f"{self.name}.{name}.{it}") for it in ("weight", "bias"))
+        share = self.rank.setup.bias(self.rank.rank, self.world)
+        return Linear(weight[:, columns], None if bias is None else bias * share)
 
     @property
     def world(self):
@@ -160,13 +165,58 @@ class Mlp(Block):
 GATE_UP = ("gate_proj", "up_proj")
 
 
+class Moe(Block):
+    """It has no module called `experts`, so the tap takes it for an MLP."""
+
+    def __init__(self, rank, name, weights, config):
+        super().__init__(rank, name, weights)
+        self.top_k, self.count = config["num_experts_per_tok"], config["num_experts"]
+        every, way = range(self.count), rank.setup.experts
+        self.rows = rank.own(config["moe_intermediate_size"]) if way == "rows" else slice(None)
+        own = {"linear": every, "reversed": every[::-1]}.get(way, every)[rank.own(self.count)]
+        self.held = {"rows": every, "round robin": every[rank.rank :: self.world]}.get(way, own)
+        is_split = rank.setup.shared == "rows"
+        self.shared_rows = (
+            rank.own(config["shared_expert_intermediate_size"]) if is_split else slice(None)
+        )
+
+    def expert(self, name, rows, x):
+        gate, up, down = (
+            self.weights[f"{self.name}.{name}.{it}.weight"] for it in (*GATE_UP, "down_proj")
+        )
+        return linear(silu(linear(x, gate[rows])) * linear(x, up[rows]), down[:, rows])
+
+    def forward(self, x):
+        logits = self.rank.spoil(
+            f"{self.name}.gate", linear(x, self.weights[f"{self.name}.gate.weight"])
+        )
+        weights, chosen = logits.float().softmax(-1).topk(self.top_k)
+        total = torch.zeros_like(x)
+        for index in self.held:
+            rows, place = (chosen == index).nonzero(as_tuple=True)
+            loaded = self.rank.spoil(f"{self.name}.index", index) % self.count
+            out = self.expert(f"experts.{loaded}", self.rows, x[rows])
+            out = self.rank.spoil(f"{self.name}.{index}", out)
+            total[rows] += out * weights[rows, place, None].to(x.dtype)
+        gate = linear(x, self.weights[f"{self.name}.shared_expert_gate.weight"]).sigmoid()
+        shared, way = (
+            gate * self.expert("shared_expert", self.shared_rows, x),
+            self.rank.setup.shared,
+        )
+        if way == "after":
+            return self.finish(total) + shared
+        return self.finish(
+            total + shared * (1 if way == "rows" else way(self.rank.rank, self.name))
+        )
+
+
 class Layer(Module):
     def __init__(self, rank, name, weights, config):
         super().__init__()
         for norm in ("input_layernorm", "post_attention_layernorm"):
             setattr(self, norm, Norm(rank, f"{name}.{norm}", weights, config["rms_norm_eps"]))
         self.self_attn = Attention(rank, f"{name}.self_attn", weights, config)
-        self.mlp = Mlp(rank, f"{name}.mlp", weights, config)
+        self.mlp = (Moe if "num_experts" in config else Mlp)(rank, f"{name}.mlp", weights, config)
 
 
 class Engine(Module):

@@ -32,7 +32,11 @@ HYBRID = {
 # "wide" and "wider" between them use the attention and DeltaNet kernels' builds for large heads,
 # and a row that the sketch kernel reads in several pieces.
 WIDE = {**HYBRID, "num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 22}
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.3, "residual_multiplier": 0.6}
 CONFIGS = {
+    "shared": {**TINY, **EXPERTS, "model_type": "qwen2_moe", "shared_expert_intermediate_size": 19},
+    "granite": {**TINY, **EXPERTS, **GRANITE, "model_type": "granitemoe", "logits_scaling": 3},
     "tiny": TINY,
     "hybrid": HYBRID,
     "wide": {**WIDE, "head_dim": 256, "linear_key_head_dim": 512, "vocab_size": 4211},

@@ -70,17 +70,21 @@ def save_as_vocab_and_merges(folder):
     (folder / "tokenizer.json").unlink()
 
 
-def create(folder, config, dtype=torch.float32, kind=transformers.AutoModelForCausalLM, **saving):
+def create(
+    folder, config, dtype=torch.float32, kind=transformers.AutoModelForCausalLM, fill=None, **saving
+):
     torch.manual_seed(1)
     model = kind.from_config(config)
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
             weight.add_(torch.randn_like(weight), alpha=0.2)
         else:
-            weight.normal_(std=weight[0].numel() ** -0.5)
+            weight.normal_(std=max(1, weight.shape[1:].numel()) ** -0.5)
         if name.endswith("A_log"):
             # With transformers' own initial values, the state decays within a token or two.
             weight.normal_(mean=-3)
+        if fill:
+            fill(name, weight)
     model.to(dtype).save_pretrained(folder, **saving)
     save_tokenizer(folder)
 

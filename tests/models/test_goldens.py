@@ -120,13 +120,6 @@ def test_the_script_refuses_in_one_line_and_invents_no_tensor(model, tmp_path, c
     assert not (tmp_path / "goldens").exists()
 
 
-def test_no_golden_is_made_from_fp8_blocks_that_transformers_misreads(tmp_path, capsys):
-    made.qwen3_fp8(tmp_path / "model")
-    path = made.manifest(tmp_path, "case", tmp_path / "model", CASE, golden=False)
-    assert make_golden.main([str(path)]) == 2
-    assert "partial FP8 block" in capsys.readouterr().err
-
-
 def test_a_golden_in_another_precision_than_its_case_asks_for_is_refused(gate, model, tmp_path):
     path = made.manifest(tmp_path, "case", model, dict(CASE, reference_precision="BFloat16"))
     gate.judged("run", path).exits(0)

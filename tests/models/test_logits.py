@@ -45,7 +45,6 @@ def run(tmp_path_factory):
                 name=f"next-{chunk}", prompt="Hi", max_new_tokens=2, use_chat_template=True
             )
             fields = dict(family=family, precision="fp32", prefill_chunk=chunk)
-            fields.update(golden=maker is not made.qwen3_fp8)
             made.manifest(home, f"first-{chunk}", home / "model", first, second, **fields)
         return home
 
@@ -65,7 +64,7 @@ def assert_close(model, done, chunks):
             assert made.distance(made.saved(done, name), wanted) <= 1e-4, name
             case = made.case_of(done, name)
             assert case["token_ids"] == wanted.argmax(-1).tolist()
-            assert ("output" in case["checks_run"]) == (reference == model)
+            assert "output" in case["checks_run"]
 
 
 @pytest.mark.parametrize("world", WORLDS)

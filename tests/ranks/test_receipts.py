@@ -12,7 +12,7 @@ RECEIPT = re.compile(
     re.M,
 )
 CHECKS = ["roll_call", "prompt", "chunks", "weights", "collective", "parity", "output", "runtime"]
-RUNS = {"chat": 1, "sampled": 3, "repeated": 2, "long-a": 1, "long-b": 1}
+RUNS = {"chat": 1, "sampled": 3, "repeated": 2, "long-a": 1, "long-b": 1, "experts": 1}
 
 
 @pytest.mark.parametrize("world", [1, 2, 3, 4, 8, 32])

@@ -67,7 +67,7 @@ def markdown(done):
 
 def test_the_summary_names_the_verdict_the_rank_and_the_next_step(runs):
     clean, faulty = (" ".join(it.content for it in markdown(runs[n])) for n in ["clean", "faulty"])
-    assert "tpgate: PASS" in clean and "5 of 5 cases passed" in clean
+    assert "tpgate: PASS" in clean and "6 of 6 cases passed" in clean
     assert all(words in faulty for words in ["tpgate: FAIL", "rank 2", FAULT, "tpgate replay"])
 
 

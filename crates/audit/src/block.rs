@@ -1,18 +1,24 @@
-//! Audits one attention, DeltaNet or MLP block, its sum, and the addition that follows it.
+//! Audits one block, its sum, and the addition that follows it.
 
-mod recompute;
+mod dense;
+mod expected;
+mod experts;
 mod recorded;
+mod sharding;
 mod yardstick;
 
 use std::ops::Range;
 
 use anyhow::Result;
-use recompute::{Expected, Weights};
+use dense::DenseReference;
+use expected::{BlockReference, Expected, Terms};
+use experts::ExpertReference;
 use recorded::Outputs;
-use tpgate_base::ids::Site;
+pub use sharding::Split;
+use tpgate_base::ids::{Op, Site};
 use tpgate_evidence::{
     audit::{Sample, Stage},
-    tap::TensorName,
+    tap::{TensorName, requests::Request},
 };
 use tpgate_numerics::projection::{Lanes, Sketch};
 use yardstick::Yardstick;
@@ -30,59 +36,90 @@ const MIN_YARDSTICK: f32 = 2.5;
 
 pub struct BlockAudit {
     /// It is absent if the tap did not say which columns each rank has.
-    weights: Option<Weights>,
+    reference: Option<Box<dyn BlockReference>>,
     next: Site,
 }
 
 /// What a block's samples are made from, whatever the yardstick.
 struct Evidence<'a> {
-    weights: &'a Weights,
+    terms: &'a Terms,
     expected: &'a Expected,
     outputs: &'a Outputs,
-    /// The share of the bias that each rank put into its partial.
-    bias_shares: Vec<f32>,
     rounding: f32,
     first: usize,
+    /// Whether the bias is a shared expert, which has rounding errors of its own.
+    bias_is_computed: bool,
 }
 
 impl BlockAudit {
     pub fn load(auditor: &Auditor, site: Site, next: Site) -> Result<Self> {
-        Ok(Self { weights: Weights::load(auditor, site)?, next })
+        Ok(Self {
+            reference: DenseReference::load(auditor, site)?.map(|it| Box::new(it) as _),
+            next,
+        })
+    }
+
+    /// `last_split` is how the previous block of experts was found to be divided.
+    pub fn of_experts(
+        auditor: &Auditor,
+        site: Site,
+        next: Site,
+        requests: &[Request],
+        last_split: &mut Option<Split>,
+    ) -> Result<Self> {
+        Ok(Self {
+            reference: Some(Box::new(ExpertReference::load(auditor, site, requests, last_split)?)),
+            next,
+        })
     }
 
     pub fn check(&self, pass: &mut PassAudit) -> Result<()> {
         let site = pass.site;
-        let weights = self.weights.as_ref().ok_or_else(|| {
+        let reference = self.reference.as_deref().ok_or_else(|| {
             Missing(format!(
                 "the tap did not find the projection that ends {site} on every rank; if it is not \
                  called `o_proj`, `out_proj` or `down_proj`, give the tap `names`"
             ))
         })?;
-        let residual = stream::check_norm(pass, &weights.block.norm)?;
-        let outputs = Outputs::read(pass, weights.is_sharded())?;
-        let expected = weights.expected(pass)?;
-        let evidence = Evidence::new(pass, weights, &expected, &outputs);
+        let (residual, terms) = (stream::check_norm(pass, reference.norm())?, reference.terms());
+        let rows = &pass.pass.rows[pass.positions()];
+        let outputs = Outputs::read(pass.auditor, site, rows, terms.is_sharded())?;
+        let expected = reference.expected(pass, &outputs)?;
+        let evidence = Evidence {
+            terms,
+            expected: &expected,
+            outputs: &outputs,
+            rounding: pass.auditor.rounding(),
+            first: pass.positions().start,
+            bias_is_computed: site.op == Op::Moe && !expected.biases.is_empty(),
+        };
 
         let stage = if expected.heads.is_some() { Stage::Heads } else { Stage::Partial };
-        let (mut yardstick, block) = (Yardstick::new(pass), (weights, &expected));
-        if expected.heads.is_none() && outputs.has_unseen_partials() {
+        let (mut yardstick, block) = (Yardstick::new(pass), (reference, &expected));
+        let adds_expert_to_sum = evidence.bias_is_computed && evidence.share_after_sum() > 0.5;
+        if expected.heads.is_none() && outputs.has_unseen_partials() || adds_expert_to_sum {
             yardstick.measure_all(pass, block)?;
         }
         let compared = yardstick.compare(pass, block, stage, |it| evidence.of_block(it))?;
         pass.record(site, stage, &compared, None);
+        if site.op == Op::Moe {
+            experts::note_experts(pass, &expected, &evidence.of_block(&yardstick));
+        }
         if expected.heads.is_some() {
             // The partials were computed from the engine's own heads, and are rounded just once.
             yardstick = Yardstick::new(pass);
             pass.judge(Stage::Projection, &evidence.of_partials(&yardstick, evidence.rounding));
         }
 
-        let term_of = &weights.term_of;
+        let term_of = &terms.term_of;
         sums::check(pass, site, Stage::UnseenPartials, &evidence.of_unseen(&yardstick), term_of);
-        let all_reduces = evidence.of_all_reduces();
+        let all_reduces = evidence.of_all_reduces(&yardstick);
         sums::check(pass, site, Stage::Sum, &all_reduces, term_of);
         stream::check_copies(pass, Stage::ResultCopies, |rank, row| outputs.results[rank][row]);
         let after = pass.required(self.next, TensorName::Residual)?;
-        let [additions, deferred] = evidence.of_additions(&residual, &after);
+        let multiplier = pass.auditor.checkpoint.config.multipliers.residual;
+        let [additions, deferred] =
+            evidence.of_additions(&yardstick, [&residual, &after], multiplier);
         sums::check(pass, site, Stage::Sum, &deferred, term_of);
         sums::check(pass, self.next, Stage::Addition, &additions, &[]);
         pass.audit.sums_checked += all_reduces.len() + deferred.len();
@@ -90,36 +127,15 @@ impl BlockAudit {
     }
 }
 
-impl<'a> Evidence<'a> {
-    fn new(
-        pass: &PassAudit,
-        weights: &'a Weights,
-        expected: &'a Expected,
-        outputs: &'a Outputs,
-    ) -> Self {
-        // Engines add the bias on one rank, or a part of it on each, or after the all-reduce.
-        let share = |rank: usize| {
-            let distance = |share: &f32| -> f64 {
-                let rows = outputs.partials[rank].iter().enumerate();
-                rows.filter_map(|(row, got)| {
-                    Some(got.as_ref()?.distance(&expected.partial(weights, rank, row, *share)))
-                })
-                .filter(|distance| distance.is_finite())
-                .sum()
-            };
-            let shares = [0.0, 1.0, 1.0 / weights.term_of.len() as f32];
-            match (weights.is_sharded(), weights.bias.is_some()) {
-                (false, _) => 1.0,
-                (true, false) => 0.0,
-                (true, true) => shares
-                    .into_iter()
-                    .min_by(|a, b| distance(a).total_cmp(&distance(b)))
-                    .unwrap_or(0.0),
-            }
-        };
-        let bias_shares = (0..weights.term_of.len()).map(share).collect();
-        let (rounding, first) = (pass.auditor.rounding(), pass.positions().start);
-        Self { weights, expected, outputs, bias_shares, rounding, first }
+impl Evidence<'_> {
+    /// The share of the bias that no rank puts into its partial.
+    fn share_after_sum(&self) -> f32 {
+        1.0 - self
+            .terms
+            .rank_of_term
+            .iter()
+            .map(|&rank| self.expected.bias_shares[rank])
+            .sum::<f32>()
     }
 
     fn rows(&self) -> Range<usize> {
@@ -138,27 +154,44 @@ impl<'a> Evidence<'a> {
             };
             self.rows().map(with_noise).collect()
         };
-        (0..self.bias_shares.len()).map(of_rank).collect()
+        (0..self.terms.term_of.len()).map(of_rank).collect()
     }
 
     fn of_partials(&self, yardstick: &Yardstick, floor: f32) -> ByRank<Sample> {
         let of_rank = |rank: usize| {
             let of_row = |row: usize| {
                 let got = self.outputs.partials[rank][row]?;
-                let expected =
-                    self.expected.partial(self.weights, rank, row, self.bias_shares[rank]);
+                let expected = self.expected.partial(rank, row);
+                // Rows of a rank that has none of a token's experts would only dilute the means.
+                if got.norm == 0.0 && expected.norm == 0.0 && !self.expected.chosen.is_empty() {
+                    return None;
+                }
                 let size = f64::from(expected.norm).max(MIN_NORM) as f32;
                 let noise = floor.max(yardstick.at(rank, row) / size);
                 Some(sample_of_sketches(self.first + row, &got, &expected, noise))
             };
             self.rows().filter_map(of_row).collect()
         };
-        (0..self.bias_shares.len()).map(of_rank).collect()
+        (0..self.terms.term_of.len()).map(of_rank).collect()
     }
 
     /// A sum of `terms`, to which `bias_share` of the bias is added, and each rank's `results`.
-    fn sum(&self, row: usize, terms: &[Sketch], bias_share: f32, results: &[Lanes]) -> SumRow {
-        let bias = self.weights.bias.as_ref().map(|bias| bias.sketch).unwrap_or_default();
+    fn sum(
+        &self,
+        yardstick: &Yardstick,
+        row: usize,
+        terms: &[Sketch],
+        bias_share: f32,
+        results: &[Lanes],
+    ) -> SumRow {
+        let bias = self.expected.bias(row);
+        let bias_noise = match self.bias_is_computed {
+            true => {
+                bias_share.abs()
+                    * yardstick.of_bias(row).max(MIN_YARDSTICK * self.rounding * bias.norm)
+            }
+            false => 0.0,
+        };
         let total = Lanes::total(terms.iter().map(|term| term.lanes)).plus(bias_share, bias.lanes);
         let size = terms.iter().map(|term| term.norm).sum::<f32>() + bias_share.abs() * bias.norm;
         SumRow {
@@ -167,31 +200,36 @@ impl<'a> Evidence<'a> {
             bias: bias.lanes,
             excess: results.iter().map(|result| result.minus(total)).collect(),
             // A library may round after each term that it adds.
-            noise: self.rounding * size * (terms.len().max(2) as f32 - 1.0).sqrt(),
+            noise: bias_noise
+                .hypot(self.rounding * size * (terms.len().max(2) as f32 - 1.0).sqrt()),
         }
     }
 
     /// The sum of the engine's partials, if it showed them.
-    fn sum_of_partials(&self, row: usize, results: &[Lanes]) -> Option<SumRow> {
-        let ranks = self.weights.rank_of_term.iter();
+    fn sum_of_partials(
+        &self,
+        yardstick: &Yardstick,
+        row: usize,
+        results: &[Lanes],
+    ) -> Option<SumRow> {
         let terms: Option<Vec<_>> =
-            ranks.clone().map(|&at| self.outputs.partials[at][row]).collect();
-        let bias_share = 1.0 - ranks.map(|&rank| self.bias_shares[rank]).sum::<f32>();
-        Some(self.sum(row, &terms?, bias_share, results))
+            self.terms.rank_of_term.iter().map(|&at| self.outputs.partials[at][row]).collect();
+        Some(self.sum(yardstick, row, &terms?, self.share_after_sum(), results))
     }
 
-    fn of_all_reduces(&self) -> Vec<SumRow> {
-        let of_row = |row| self.sum_of_partials(row, &self.outputs.result_lanes(row)?);
-        self.rows().filter(|_| self.weights.is_sharded()).filter_map(of_row).collect()
+    fn of_all_reduces(&self, yardstick: &Yardstick) -> Vec<SumRow> {
+        let of_row = |row| self.sum_of_partials(yardstick, row, &self.outputs.result_lanes(row)?);
+        self.rows().filter(|_| self.terms.is_sharded()).filter_map(of_row).collect()
     }
 
     /// Where the partials were not seen, the reference's stand in for them.
     fn of_unseen(&self, yardstick: &Yardstick) -> Vec<SumRow> {
-        let ranks = &self.weights.rank_of_term;
+        let ranks = &self.terms.rank_of_term;
         let of_row = |row: usize| {
             let results = self.outputs.result_lanes(row)?;
-            let term = |&rank: &usize| self.expected.partial(self.weights, rank, row, 0.0);
-            let mut sum = self.sum(row, &Vec::from_iter(ranks.iter().map(term)), 1.0, &results);
+            let term = |&rank: &usize| self.expected.with_share(rank, row, 0.0);
+            let mut sum =
+                self.sum(yardstick, row, &Vec::from_iter(ranks.iter().map(term)), 1.0, &results);
             sum.noise =
                 ranks.iter().fold(sum.noise, |noise, &at| noise.hypot(yardstick.at(at, row)));
             Some(sum)
@@ -200,12 +238,19 @@ impl<'a> Evidence<'a> {
     }
 
     /// Returns the additions of results to the residual. Where no result was seen, what the residual
-    /// grew by stands in for it, and those sums are returned second.
-    fn of_additions(&self, before: &ByRank<Sketch>, after: &ByRank<Sketch>) -> [Vec<SumRow>; 2] {
+    /// grew by stands in for it, and those sums are returned second. The residual is divided by the
+    /// `multiplier` that the model applies to each result.
+    fn of_additions(
+        &self,
+        yardstick: &Yardstick,
+        [before, after]: [&ByRank<Sketch>; 2],
+        multiplier: f32,
+    ) -> [Vec<SumRow>; 2] {
         let (mut additions, mut deferred) = (Vec::new(), Vec::new());
         for row in self.rows() {
             let growth = before.iter().zip(after).map(|(a, b)| b[row].lanes.minus(a[row].lanes));
-            let size = before[0][row].norm;
+            let growth = growth.map(|grown| Lanes::default().plus(multiplier.recip(), grown));
+            let size = before[0][row].norm / multiplier;
             if let Some(results) = self.outputs.result_lanes(row) {
                 additions.push(SumRow {
                     position: self.first + row,
@@ -214,7 +259,9 @@ impl<'a> Evidence<'a> {
                     terms: vec![results[0]],
                     bias: Lanes::default(),
                 });
-            } else if let Some(mut sum) = self.sum_of_partials(row, &Vec::from_iter(growth)) {
+            } else if let Some(mut sum) =
+                self.sum_of_partials(yardstick, row, &Vec::from_iter(growth))
+            {
                 sum.noise += self.rounding * size;
                 deferred.push(sum);
             }

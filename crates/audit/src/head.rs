@@ -92,8 +92,17 @@ impl HeadAudit {
             let rows: Vec<usize> = chunk.iter().map(|&at| pass.pass.rows[at]).collect();
             let input = auditor.shared_rows(Site::LOGITS, TensorName::Input, &rows)?;
             let logits = auditor.k.logits(&auditor.upload(input, auditor.hidden())?, head)?;
-            let logits = auditor.k.download(&logits)?;
-            let logits = logits.real();
+            let mut logits = auditor.k.read(&logits)?;
+            let first_row = |ranks: &ByRank<Option<Sketch>>| {
+                Vec::from_iter(ranks.iter().filter_map(|it| it[chunk[0] - first]))
+            };
+            let factor = logit_factor(
+                auditor,
+                &logits[..head.rows],
+                &first_row(&own),
+                &first_row(&gathered),
+            );
+            logits.iter_mut().for_each(|logit| *logit *= factor);
             let add = |samples: &mut Vec<Sample>, got: &[Option<Sketch>], expected: &[Sketch]| {
                 samples.extend(chunk.iter().zip(expected).filter_map(|(&at, expected)| {
                     Some(sample_of_sketches(at, &got[at - first]?, expected, auditor.rounding()))
@@ -117,6 +126,20 @@ impl HeadAudit {
         pass.audit.logits_checked += positions.len();
         Ok(())
     }
+}
+
+/// The factor that the recorded logits should have. Unless the tap knows better, it may have seen
+/// them before the model's `logits_scaling` or after it, and one token's norm shows which.
+fn logit_factor(auditor: &Auditor, unscaled: &[f32], own: &[Sketch], gathered: &[Sketch]) -> f32 {
+    let factor = auditor.checkpoint.config.multipliers.logits;
+    if factor == 1.0 || auditor.ranks[0].scaled_logits {
+        return factor;
+    }
+    let got = gathered
+        .first()
+        .map_or_else(|| own.iter().fold(0f32, |norm, it| norm.hypot(it.norm)), |it| it.norm);
+    let ratio = got / auditor.sketch_rows(unscaled, unscaled.len())[0].norm;
+    if ratio.ln().abs() < (ratio / factor).ln().abs() { 1.0 } else { factor }
 }
 
 /// If a greedy choice was made from this position's logits, holds it to the reference's logits and

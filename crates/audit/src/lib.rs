@@ -17,7 +17,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 pub use same_model::{ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors};
 use tpgate_base::ids::{Op, Site};
-use tpgate_checkpoint::Checkpoint;
+use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::{
     audit::{RequestAudit, rounding},
     tap::{TapJournal, TensorName, requests::Request},
@@ -30,9 +30,9 @@ use tpgate_numerics::{
 };
 
 use crate::{
-    block::BlockAudit,
+    block::{BlockAudit, Split},
     head::HeadAudit,
-    pass::{Missing, PassAudit},
+    pass::{ByRank, Missing, PassAudit},
 };
 
 pub struct Auditor<'a> {
@@ -78,7 +78,7 @@ impl<'a> Auditor<'a> {
             RequestAudit { unfinished, ..RequestAudit::default() }
         };
         let mut audits: Vec<RequestAudit> = requests.iter().map(begin).collect();
-        let sites = config.sites(true);
+        let (sites, mut last_split) = (config.sites(true), None::<Split>);
         for (index, &site) in sites.iter().enumerate() {
             before_site(site)?;
             let next = sites.get(index + 1).copied().unwrap_or(site);
@@ -90,6 +90,11 @@ impl<'a> Auditor<'a> {
                 Op::Logits => {
                     let head = HeadAudit::load(self)?;
                     each(&|pass| head.check(pass))?;
+                }
+                Op::Moe => {
+                    let block =
+                        BlockAudit::of_experts(self, site, next, requests, &mut last_split)?;
+                    each(&|pass| block.check(pass))?;
                 }
                 Op::Attention | Op::Deltanet | Op::Mlp => {
                     let block = BlockAudit::load(self, site, next)?;
@@ -158,6 +163,16 @@ impl<'a> Auditor<'a> {
         self.sketch_columns(values, width, &(0..width))
     }
 
+    /// Each rank's sketch of each row, where it recorded one.
+    fn sketches(
+        &self,
+        site: Site,
+        name: TensorName,
+        rows: &[usize],
+    ) -> Result<ByRank<Option<Sketch>>> {
+        self.ranks.iter().map(|rank| rank.sketches(site, name, rows)).collect()
+    }
+
     /// Whole rows of a tensor that all ranks share, from whichever rank stored them.
     fn shared_rows(&self, site: Site, name: TensorName, rows: &[usize]) -> Result<Vec<f32>> {
         for rank in self.ranks {
@@ -177,7 +192,8 @@ impl<'a> Auditor<'a> {
 
 /// The number of input columns of the projection that ends a block.
 fn closing_width(checkpoint: &Checkpoint, site: Site) -> Option<usize> {
-    let whole = tpgate_model::shard_ranges::shard_of(&checkpoint.config, 0..1, 1);
+    let whole =
+        tpgate_model::shard_ranges::shard_of(&checkpoint.config, 0..1, Parallelism::UNSHARDED);
     Some(tpgate_model::shard_ranges::columns(&checkpoint.config, site, &whole)?.len())
 }
 

@@ -92,8 +92,7 @@ impl<'a> PassAudit<'a> {
     }
 
     pub fn optional(&self, site: Site, name: TensorName) -> Result<ByRank<Option<Sketch>>> {
-        let rows = &self.pass.rows[self.positions()];
-        self.auditor.ranks.iter().map(|rank| rank.sketches(site, name, rows)).collect()
+        self.auditor.sketches(site, name, &self.pass.rows[self.positions()])
     }
 
     pub fn required(&self, site: Site, name: TensorName) -> Result<ByRank<Sketch>> {
@@ -134,7 +133,8 @@ impl<'a> PassAudit<'a> {
         let Some(comparison) = breaches.min_by_key(|breach| breach.position) else { return };
         let place = |breach: &Breach| (breach.site, breach.stage, breach.comparison.position);
         let blamed = Rank::all(ranks.len()).filter(|rank| ranks[rank.0].breach.is_some());
-        let breach = Breach { site, stage, ranks: blamed.collect(), comparison, cause };
+        let breach =
+            Breach { site, stage, ranks: blamed.collect(), comparison, cause, expert: None };
         if self.audit.breach.as_ref().is_none_or(|earlier| place(&breach) < place(earlier)) {
             self.audit.breach = Some(breach);
         }

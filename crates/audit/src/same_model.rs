@@ -1,11 +1,13 @@
 //! Refuses a checkpoint that is not the engine's, since every rank would seem wrong against it.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail, ensure};
 use tpgate_base::{
-    ids::{Site, TokenId},
+    ids::{Op, Site, TokenId},
     text::printable,
 };
-use tpgate_checkpoint::{Checkpoint, scale_name};
+use tpgate_checkpoint::Checkpoint;
 use tpgate_evidence::{
     Real,
     audit::RequestAudit,
@@ -46,9 +48,10 @@ pub fn ensure_same_tensors(
     site: Site,
 ) -> Result<bool> {
     let specs = checkpoint.layout.at(&checkpoint.config, site);
-    let names = specs.into_iter().flat_map(|spec| [scale_name(&spec.name), spec.name]);
+    let names =
+        specs.iter().map(|spec| checkpoint.tensors.validate(spec)).collect::<Result<Vec<_>>>()?;
     let mut has_all = true;
-    for name in names.filter(|name| checkpoint.used.contains(name)) {
+    for name in BTreeSet::from_iter(names.into_iter().flatten()) {
         let mut recorded = ranks.iter().enumerate();
         let recorded = recorded
             .find_map(|(rank, it)| Some((rank, it.checkpoint.as_ref()?.digests.get(&name)?)));
@@ -76,7 +79,10 @@ fn shape_difference(
     {
         return Some(format!("it has {own} layers and the engine has {engine}"));
     }
-    if let Some(site) = recorded.iter().find(|site| !sites.contains(site)) {
+    let has = |site: &Site| {
+        sites.contains(site) || site.op == Op::Mlp && sites.contains(&Site { op: Op::Moe, ..*site })
+    };
+    if let Some(site) = recorded.iter().find(|site| !has(site)) {
         return Some(format!("it has no {site}"));
     }
     let widths = recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, 0));

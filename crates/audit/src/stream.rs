@@ -25,9 +25,14 @@ pub fn check_embedding(pass: &mut PassAudit, first_block: Site) -> Result<()> {
         for (row, position) in pass.positions().enumerate() {
             let token = pass.pass.tokens[position].index();
             let slice = table.row_slice(token..token + 1);
-            let stored = checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0);
+            let mut stored = checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0);
             // Under autocast, the embedding is not rounded to the precision of the blocks.
             let mut rounded = stored.clone();
+            auditor.precision().round_all(&mut rounded);
+            stored
+                .iter_mut()
+                .chain(&mut rounded)
+                .for_each(|it| *it *= checkpoint.config.multipliers.embedding);
             auditor.precision().round_all(&mut rounded);
             let expected = auditor.sketch_rows(&[stored, rounded].concat(), auditor.hidden());
             for (samples, got) in samples.iter_mut().zip(&got) {

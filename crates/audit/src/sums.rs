@@ -13,7 +13,8 @@ const EXPLAINED: f64 = 0.8;
 pub struct SumRow {
     pub position: usize,
     pub terms: Vec<Lanes>,
-    /// The projection's bias, which is zero if it has none. The excess allows for it once.
+    /// The projection's bias or the shared expert, and zero if there is none. The excess allows for
+    /// it once.
     pub bias: Lanes,
     /// For each rank, its result less the sum of the terms.
     pub excess: Vec<Lanes>,

@@ -29,6 +29,11 @@ pub fn name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// An id of this host's running kernel. Unlike a name, no other host can have it too.
+pub fn boot_id() -> Option<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
+}
+
 pub(crate) fn is_secret(name: &str, value: &str) -> bool {
     let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']));
     has_login || SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word))

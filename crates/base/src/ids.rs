@@ -56,6 +56,31 @@ impl TokenId {
     }
 }
 
+/// One of a layer's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expert {
+    /// One that the router chooses for some tokens, counted from 0.
+    Routed(usize),
+    /// The one that every token goes to, in a model that has it.
+    Shared,
+}
+
+impl Expert {
+    pub fn index(self) -> Option<usize> {
+        if let Self::Routed(index) = self { Some(index) } else { None }
+    }
+}
+
+impl fmt::Display for Expert {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Routed(index) => write!(f, "expert {index}"),
+            Self::Shared => f.write_str("the shared expert"),
+        }
+    }
+}
+
 /// The operations that end in an all-reduce, in the order they run.
 #[derive(
     Clone,
@@ -79,6 +104,7 @@ pub enum Op {
     Attention,
     Deltanet,
     Mlp,
+    Moe,
     Logits,
 }
 
@@ -86,7 +112,7 @@ impl Op {
     /// The operations inside a decoder layer.
     pub fn in_layers() -> impl Iterator<Item = Op> {
         Op::value_variants().iter().copied().filter(|op| match op {
-            Op::Attention | Op::Deltanet | Op::Mlp => true,
+            Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => true,
             Op::Embed | Op::Logits => false,
         })
     }
@@ -112,11 +138,12 @@ impl Site {
     pub fn has_history(self) -> bool {
         match self.op {
             Op::Attention | Op::Deltanet => true,
-            Op::Embed | Op::Mlp | Op::Logits => false,
+            Op::Embed | Op::Mlp | Op::Moe | Op::Logits => false,
         }
     }
 
-    /// The path of this site's module in the checkpoint, given a prefix such as `model.`.
+    /// The path of this site's module in the checkpoint, given a prefix such as `model.`. Families
+    /// differ in what they call a block of experts, so here it is always `moe`.
     pub fn module(self, prefix: &str) -> String {
         let layer = self.layer.unwrap_or_default();
         match self.op {
@@ -124,6 +151,7 @@ impl Site {
             Op::Attention => format!("{prefix}layers.{layer}.self_attn"),
             Op::Deltanet => format!("{prefix}layers.{layer}.linear_attn"),
             Op::Mlp => format!("{prefix}layers.{layer}.mlp"),
+            Op::Moe => format!("{prefix}layers.{layer}.moe"),
             Op::Logits => "lm_head".to_owned(),
         }
     }

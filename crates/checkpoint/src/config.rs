@@ -10,10 +10,12 @@ use tpgate_numerics::precision::Precision;
 use super::{
     family::{self, Biases, Windows},
     fields::Fields,
+    moe::MoeConfig,
+    quantization::Quantization,
     rope::Rope,
 };
 
-const MAX_WIDTH: usize = 1 << 17;
+pub(super) const MAX_WIDTH: usize = 1 << 17;
 const MAX_HEADS: usize = 4096;
 
 /// The shape of the whole model. Its sizes are never divided by the world size; see [`crate::plan`]
@@ -23,6 +25,7 @@ pub struct Config {
     pub family: &'static str,
     pub vocab_size: usize,
     pub hidden_size: usize,
+    /// The width of a dense MLP, which is 0 if every layer has experts.
     pub intermediate_size: usize,
     /// Whether each layer uses attention or DeltaNet.
     pub layer_types: Vec<Op>,
@@ -47,8 +50,9 @@ pub struct Config {
     pub zero_centred_norms: bool,
     /// The sizes of the DeltaNet layers, in a family that has them.
     pub deltanet: Option<DeltaConfig>,
-    /// How many rows and columns share one scale in an FP8 checkpoint.
-    pub weight_block_size: Option<[usize; 2]>,
+    pub moe: Option<MoeConfig>,
+    pub multipliers: Multipliers,
+    pub quantization: Option<Quantization>,
     pub dtype: Option<Precision>,
     /// The keys of the config that neither tpgate nor transformers' model of this family reads.
     #[serde(skip)]
@@ -63,6 +67,17 @@ pub struct DeltaConfig {
     pub value_dim: usize,
     /// The kernel size of the causal convolution.
     pub taps: usize,
+}
+
+/// Constant factors, which are 1 in every family but Granite's.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Multipliers {
+    pub embedding: f32,
+    /// The factor on attention's scores, beyond the usual division by the root of the head size.
+    pub attention: f32,
+    /// The factor on what each block adds to the residual.
+    pub residual: f32,
+    pub logits: f32,
 }
 
 /// Options of related architectures that would change the result if they were switched on.
@@ -96,6 +111,8 @@ pub(super) fn is_irrelevant_key(key: &str) -> bool {
         "is_llama",
         "architectures",
         "initializer_range",
+        "output_router_logits",
+        "router_aux_loss_coef",
     ];
     let ends = ["_token_id", "_dropout", "use_cache", "pretraining_tp", "model_type", "dtype"];
     starts.iter().any(|start| key.starts_with(start)) || ends.iter().any(|end| key.ends_with(end))
@@ -112,21 +129,31 @@ impl Config {
         let model_type =
             top.get("model_type").and_then(Value::as_str).context("`model_type` is missing")?;
         let text = top.get("text_config").filter(|text| !is_absent(text)).unwrap_or(json);
-        let experts = ["num_experts", "num_local_experts", "n_routed_experts"];
-        ensure!(
-            !model_type.contains("moe") && !experts.iter().any(|key| text[key].as_u64() > Some(0)),
-            Unsupported.because(format!(
-                "`model_type` {model_type:?} is a mixture of experts (MoE); use a dense model"
-            ))
-        );
         let family = family::route(model_type, text).with_context(|| {
             let vision = top.contains_key("vision_config") || top.contains_key("patch_size");
             if vision { "a vision model" } else { "an unsupported model" }
         })?;
 
+        let counts = ["num_experts", "num_local_experts", "n_routed_experts"];
+        if let Some(key) = counts.iter().find(|key| text[key].as_u64() > Some(0)) {
+            ensure!(
+                family.experts.is_some(),
+                Unsupported.because(format!(
+                    "`{key}` makes this a mixture of experts (MoE), and `model_type` {model_type:?} \
+                     is a dense family; correct one of them"
+                ))
+            );
+        }
+
         let mut fields = Fields(text.as_object().cloned().unwrap_or_default());
         fields.0.retain(|_, value| value.is_null() || !is_absent(value));
-        for key in ["tie_word_embeddings", "quantization_config", "dtype", "torch_dtype"] {
+        for key in [
+            "tie_word_embeddings",
+            "quantization_config",
+            "compression_config",
+            "dtype",
+            "torch_dtype",
+        ] {
             if let Some(value) = top.get(key).filter(|value| !is_absent(value)) {
                 fields.0.insert(key.to_owned(), value.clone());
             }
@@ -134,9 +161,7 @@ impl Config {
         let silu = [json!("silu"), json!("swish")];
         fields.require_one_of("hidden_act", &silu)?;
         fields.require_one_of("is_causal", &[json!(true)])?;
-        UNIMPLEMENTED.iter().try_for_each(|key| fields.require_one_of(key, &[json!(false)]))?;
         fields.require_one_of("attn_output_gate", &[json!(family.gated_attention)])?;
-        fields.require_one_of("mlp_only_layers", &[json!([])])?;
         fields.require_one_of("mamba_ssm_dtype", &[json!("float32")])?;
         // transformers always gates with SiLU, so no other choice could be checked against it.
         fields
@@ -150,6 +175,8 @@ impl Config {
         ensure!(heads % kv_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
         let head_dim =
             fields.size("head_dim", family.head_dim.or(Some(hidden_size / heads)), 512)?;
+        let multipliers = Multipliers::read(&mut fields, family.multipliers, head_dim)?;
+        UNIMPLEMENTED.iter().try_for_each(|key| fields.require_one_of(key, &[json!(false)]))?;
         let limit =
             fields.size("max_position_embeddings", Some(family.max_positions), MAX_POSITIONS)?;
         let (attention_bias, mlp_bias) =
@@ -159,8 +186,24 @@ impl Config {
             Unsupported
                 .because(format!("`mlp_bias` is not implemented for family {}", family.name))
         );
-        let attention_bias = attention_bias && family.biases != Biases::Never;
+        let (qkv_bias, output_bias) = match family.biases {
+            Biases::Never => (false, false),
+            Biases::Qkv => (true, false),
+            Biases::QkvByDefault => (fields.or("qkv_bias", true)?, false),
+            Biases::Attention | Biases::AttentionAndMlp => (attention_bias, attention_bias),
+        };
         let layers = fields.size("num_hidden_layers", None, 1024)?;
+        let moe = match family.experts {
+            Some(kind) => MoeConfig::read(&mut fields, kind, layers)?,
+            None => None,
+        };
+        fields.require_one_of("mlp_only_layers", &[json!([])])?;
+        let intermediate_size = if moe.as_ref().is_some_and(|moe| moe.dense_layers.is_empty()) {
+            fields.0.shift_remove("intermediate_size");
+            0
+        } else {
+            fields.size("intermediate_size", None, MAX_WIDTH)?
+        };
         let window = sliding_window(&mut fields, family.windows, layers, limit)?;
         let rope = Rope::read(&mut fields, head_dim, limit, family.partial_rotary)?;
         let context_limits = [
@@ -172,7 +215,7 @@ impl Config {
             family: family.name,
             vocab_size: fields.size("vocab_size", None, 1 << 22)?,
             hidden_size,
-            intermediate_size: fields.size("intermediate_size", None, MAX_WIDTH)?,
+            intermediate_size,
             layer_types: layer_types(&mut fields, layers, family.deltanet)?,
             num_attention_heads: heads,
             num_key_value_heads: kv_heads,
@@ -181,15 +224,17 @@ impl Config {
             context_limit: context_limits.into_iter().flatten().min(),
             rms_norm_eps: fields.positive("rms_norm_eps", Some(1e-6))? as f32,
             tie_word_embeddings: fields.or("tie_word_embeddings", false)?,
-            qkv_bias: attention_bias || family.biases == Biases::Qkv,
-            output_bias: attention_bias && family.biases != Biases::Qkv,
+            qkv_bias,
+            output_bias,
             mlp_bias,
             qk_norm: family.qk_norm,
             rope,
             gated_attention: family.gated_attention,
             zero_centred_norms: family.zero_centred_norms,
             deltanet: family.deltanet.then(|| DeltaConfig::read(&mut fields)).transpose()?,
-            weight_block_size: fp8_block_size(&mut fields).context("`quantization_config`")?,
+            moe,
+            multipliers,
+            quantization: Quantization::of_config(&mut fields)?,
             dtype: fields.optional("dtype").unwrap_or(None).or(old_dtype),
             unread: fields
                 .0
@@ -202,9 +247,13 @@ impl Config {
 
     /// Every site, in the order of the forward pass. `with_head` is false for an embedding model.
     pub fn sites(&self, with_head: bool) -> Vec<Site> {
+        let second = |layer: usize| match &self.moe {
+            Some(moe) if !moe.dense_layers.contains(&layer) => Op::Moe,
+            _ => Op::Mlp,
+        };
         let blocks = self.layer_types.iter().enumerate();
         let blocks =
-            blocks.flat_map(|(layer, &op)| [Site::at(layer, op), Site::at(layer, Op::Mlp)]);
+            blocks.flat_map(|(layer, &op)| [Site::at(layer, op), Site::at(layer, second(layer))]);
         [Site::EMBED].into_iter().chain(blocks).chain(with_head.then_some(Site::LOGITS)).collect()
     }
 
@@ -217,6 +266,8 @@ impl Config {
     pub fn fields(&self) -> Result<std::collections::BTreeMap<String, String>> {
         let mut json = serde_json::to_value(self)?;
         json["rope_theta"] = self.rope.theta.into();
+        // Stored runs have this field, and `replay` compares it.
+        json["weight_block_size"] = json!(self.quantization.as_ref().and_then(Quantization::block));
         let fields = json.as_object().into_iter().flatten();
         Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
     }
@@ -232,11 +283,27 @@ impl Config {
         2 * layers * self.num_key_value_heads * self.head_dim * precision.bytes()
     }
 
-    /// The MLP's intermediate rows are assigned to ranks in blocks of this size, and exact mode
-    /// sums each block separately. The size does not depend on the world size. It is small enough
-    /// that every rank gets a block even when there are as many ranks as query heads.
-    pub fn mlp_block(&self) -> usize {
-        1 << (self.intermediate_size / self.num_attention_heads).clamp(1, 128).ilog2()
+    /// The intermediate rows of an MLP or an expert of this `width` are assigned to ranks in blocks
+    /// of this size, and exact mode sums each block separately. The size does not depend on the
+    /// world size. It is small enough that every rank gets a block even when there are as many
+    /// ranks as query heads.
+    pub fn row_block(&self, width: usize) -> usize {
+        1 << (width / self.num_attention_heads).clamp(1, 128).ilog2()
+    }
+}
+
+impl Multipliers {
+    fn read(fields: &mut Fields, has_them: bool, head_dim: usize) -> Result<Self> {
+        if !has_them {
+            return Ok(Self { embedding: 1.0, attention: 1.0, residual: 1.0, logits: 1.0 });
+        }
+        let mut read = |key| fields.positive(key, Some(1.0));
+        Ok(Self {
+            embedding: read("embedding_multiplier")? as f32,
+            attention: (read("attention_multiplier")? * (head_dim as f64).sqrt()) as f32,
+            residual: read("residual_multiplier")? as f32,
+            logits: read("logits_scaling")?.recip() as f32,
+        })
     }
 }
 
@@ -275,6 +342,7 @@ fn sliding_window(
         Windows::OnlyInCache => return Ok(window),
         Windows::UnlessNull => true,
         Windows::Optional => asked && full_layers < layers && !is_listed,
+        Windows::IfAsked => asked,
         Windows::Never => false,
     };
     let Some(window) = window.filter(|_| is_on) else { return Ok(None) };
@@ -307,20 +375,4 @@ fn layer_types(fields: &mut Fields, layers: usize, deltanet: bool) -> Result<Vec
         ))),
     };
     names.iter().map(op).collect()
-}
-
-fn fp8_block_size(fields: &mut Fields) -> Result<Option<[usize; 2]>> {
-    let Some(quantization) = fields.optional::<Map<_, _>>("quantization_config")? else {
-        return Ok(None);
-    };
-    let mut quantization = Fields(quantization);
-    quantization.require_one_of("quant_method", &[json!("fp8")])?;
-    quantization.require_one_of("fmt", &[json!("e4m3")])?;
-    quantization.require_one_of("activation_scheme", &[json!("dynamic")])?;
-    let size: Option<[usize; 2]> = quantization.optional("weight_block_size")?;
-    ensure!(
-        size.is_some_and(|size| !size.contains(&0)),
-        Unsupported.because("only FP8 with a `weight_block_size` is implemented")
-    );
-    Ok(size)
 }

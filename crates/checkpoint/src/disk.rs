@@ -51,6 +51,12 @@ impl DiskFile {
         self.opened.len() as usize
     }
 
+    /// It is the same for two processes of one host only if they opened the same bytes.
+    pub fn identity(&self) -> [u64; 5] {
+        let (it, (seconds, nanoseconds)) = (&self.opened, status_time(&self.opened));
+        [it.dev(), it.ino(), it.len(), seconds as u64, nanoseconds as u64]
+    }
+
     fn descriptor(&self) -> io::Result<Arc<File>> {
         let mut own = lock(&self.descriptor);
         if let Some(file) = own.upgrade() {

@@ -12,6 +12,8 @@ pub enum Biases {
     Never,
     /// The q, k and v projections always have biases, whatever the config says.
     Qkv,
+    /// The q, k and v projections have biases unless the config clears `qkv_bias`.
+    QkvByDefault,
     /// All four attention projections have biases if the config sets `attention_bias`.
     Attention,
     /// As for `Attention`, and the MLP projections have biases if the config sets `mlp_bias`.
@@ -27,7 +29,22 @@ pub enum Windows {
     UnlessNull,
     /// `use_sliding_window` does, for the layers from `max_window_layers` on.
     Optional,
+    /// `use_sliding_window` does.
+    IfAsked,
     Never,
+}
+
+/// What differs among the families that have experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Experts {
+    /// It may have dense layers too, and `norm_topk_prob` says whether weights are renormalised.
+    Qwen3,
+    /// As for `Qwen3`, with a shared expert.
+    Qwen2,
+    /// Every layer has experts and a shared expert, and the weights are renormalised.
+    Qwen3_5,
+    /// Every layer has experts of `intermediate_size` rows, and the weights are renormalised.
+    Granite,
 }
 
 pub struct Family {
@@ -39,6 +56,9 @@ pub struct Family {
     pub biases: Biases,
     pub windows: Windows,
     pub qk_norm: bool,
+    pub experts: Option<Experts>,
+    /// Whether the config has factors for the embedding, attention, the residual and the logits.
+    pub multipliers: bool,
     /// Whether most layers have a gated DeltaNet in place of attention.
     pub deltanet: bool,
     /// Whether `q_proj` also gives a gate for each head's output.
@@ -72,6 +92,8 @@ const QWEN3: Family = Family {
     biases: Biases::Attention,
     windows: Windows::Optional,
     qk_norm: true,
+    experts: None,
+    multipliers: false,
     deltanet: false,
     gated_attention: false,
     zero_centred_norms: false,
@@ -132,6 +154,44 @@ const FAMILIES: &[Family] = &[
         name: "qwen3_8",
         matches_config: |model_type, text| is_qwen3_5(model_type) && is_qwen3_8(text),
         ..QWEN3_5
+    },
+    Family {
+        name: "qwen2_moe",
+        alias: Some("qwen_moe"),
+        matches_config: |model_type, _| model_type == "qwen2_moe",
+        biases: Biases::QkvByDefault,
+        windows: Windows::IfAsked,
+        qk_norm: false,
+        experts: Some(Experts::Qwen2),
+        head_dim: None,
+        kv_heads: Some(16),
+        ..QWEN3
+    },
+    Family {
+        name: "qwen3_moe",
+        alias: Some("qwen_moe"),
+        matches_config: |model_type, _| model_type == "qwen3_moe",
+        windows: Windows::IfAsked,
+        experts: Some(Experts::Qwen3),
+        head_dim: None,
+        kv_heads: Some(4),
+        ..QWEN3
+    },
+    Family {
+        name: "qwen3_5_moe",
+        matches_config: |model_type, _| matches!(model_type, "qwen3_5_moe" | "qwen3_5_moe_text"),
+        experts: Some(Experts::Qwen3_5),
+        kv_heads: Some(2),
+        ..QWEN3_5
+    },
+    Family {
+        name: "granitemoe",
+        alias: Some("granite_moe"),
+        matches_config: |model_type, _| model_type == "granitemoe",
+        biases: Biases::Attention,
+        experts: Some(Experts::Granite),
+        multipliers: true,
+        ..LLAMA
     },
 ];
 

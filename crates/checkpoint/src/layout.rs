@@ -1,8 +1,15 @@
 //! Lists the tensors that a config requires, and the axis along which each is sharded. Loading,
 //! validation, `plan` and `synth` all use this one list.
 
-use tpgate_base::ids::{Op, Site};
+mod experts;
+mod slice;
 
+use tpgate_base::ids::{Expert, Op, Site};
+
+pub use self::{
+    experts::{ExpertMatrix, ExpertNames, FusedPart},
+    slice::TensorSlice,
+};
 use super::Config;
 
 /// What a tensor's rows or columns are indexed by, which decides how they are sharded.
@@ -15,6 +22,8 @@ pub enum Axis {
     RankZeroOnly(usize),
     Vocab,
     Mlp,
+    /// The intermediate rows of one expert.
+    Expert(Expert),
     /// Sharded by query head, with this many entries for each head.
     Query(usize),
     Kv,
@@ -32,6 +41,8 @@ pub struct TensorSpec {
     pub rows: Axis,
     pub cols: Axis,
     pub shape: Vec<usize>,
+    /// Where the matrix is, if the checkpoint stores all of a layer's experts in one tensor.
+    pub fused: Option<FusedPart>,
 }
 
 /// What a tensor is for, within its site.
@@ -52,6 +63,10 @@ pub enum Role {
     DtBias,
     /// The norm on each of DeltaNet's value heads.
     HeadNorm,
+    Router,
+    /// The row that gives the shared expert's weight.
+    SharedGate,
+    Expert(Expert, ExpertMatrix),
 }
 
 /// The column-parallel projections, under the names that checkpoints give them.
@@ -77,13 +92,19 @@ pub struct Layout {
     pub embedding: String,
     /// The name of the tensor that serves as the LM head, if the model has a head.
     pub head: Option<String>,
+    pub experts: ExpertNames,
 }
 
 impl Layout {
     pub fn usual(config: &Config) -> Self {
         let embedding = "model.embed_tokens.weight".to_owned();
         let head = if config.tie_word_embeddings { &embedding } else { "lm_head.weight" };
-        Self { prefix: "model.".to_owned(), head: Some(head.to_owned()), embedding }
+        Self {
+            prefix: "model.".to_owned(),
+            head: Some(head.to_owned()),
+            embedding,
+            experts: ExpertNames::usual(config),
+        }
     }
 
     pub fn final_norm(&self) -> String {
@@ -97,9 +118,17 @@ impl Layout {
         specs.filter(|spec| seen.insert(spec.name.clone())).collect()
     }
 
+    /// The path of a site's module in the checkpoint.
+    pub fn module(&self, site: Site) -> String {
+        match site.layer.filter(|_| site.op == Op::Moe) {
+            Some(layer) => format!("{}layers.{layer}.{}", self.prefix, self.experts.block),
+            None => site.module(&self.prefix),
+        }
+    }
+
     pub fn at(&self, config: &Config, site: Site) -> Vec<TensorSpec> {
         let mut builder =
-            SpecBuilder { config, site, module: site.module(&self.prefix), specs: Vec::new() };
+            SpecBuilder { config, site, module: self.module(site), specs: Vec::new() };
         let hidden = Axis::Replicated(config.hidden_size);
         let layer = format!("{}layers.{}", self.prefix, site.layer.unwrap_or_default());
         match site.op {
@@ -109,6 +138,15 @@ impl Layout {
                 self.head.iter().for_each(|head| {
                     builder.add(head.clone(), Role::Out, Axis::Vocab, Some(hidden))
                 });
+            }
+            Op::Moe => {
+                builder.add(
+                    format!("{layer}.post_attention_layernorm.weight"),
+                    Role::Norm,
+                    hidden,
+                    None,
+                );
+                builder.experts(&self.experts);
             }
             Op::Mlp => {
                 builder.add(
@@ -147,7 +185,7 @@ impl SpecBuilder<'_> {
         let shape =
             [Some(rows), cols].into_iter().flatten().map(|axis| axis.size(self.config)).collect();
         let cols = cols.unwrap_or(Axis::Replicated(1));
-        self.specs.push(TensorSpec { name, role, site: self.site, rows, cols, shape });
+        self.specs.push(TensorSpec { name, role, site: self.site, rows, cols, shape, fused: None });
     }
 
     fn add_in_module(&mut self, name: &str, role: Role, rows: Axis, cols: Option<Axis>) {
@@ -220,6 +258,7 @@ impl Axis {
             Self::Replicated(size) | Self::RankZeroOnly(size) => size,
             Self::Vocab => config.vocab_size,
             Self::Mlp => config.intermediate_size,
+            Self::Expert(expert) => config.moe.as_ref().map_or(0, |moe| moe.width_of(expert)),
             Self::Query(per_head) => config.num_attention_heads * per_head,
             Self::Kv => config.num_key_value_heads * config.head_dim,
             Self::DeltaQkv => delta(&|d| 2 * d.key_heads * d.key_dim + d.value_heads * d.value_dim),
@@ -228,43 +267,19 @@ impl Axis {
     }
 }
 
-const MAX_PART_ELEMENTS: usize = 1 << 16;
-
-/// A part of a tensor: one or more ranges of rows, taken in order, and one range of columns.
-#[derive(Clone, Debug, PartialEq)]
-pub struct TensorSlice {
-    pub rows: Vec<std::ops::Range<usize>>,
-    pub cols: std::ops::Range<usize>,
-}
-
-impl TensorSlice {
-    pub fn row_count(&self) -> usize {
-        self.rows.iter().map(|rows| rows.len()).sum()
-    }
-
-    /// The `wanted` rows of this slice. They are counted from the start of the slice, not of the
-    /// tensor.
-    pub fn part(&self, wanted: std::ops::Range<usize>) -> TensorSlice {
-        let (mut rows, mut before) = (Vec::new(), 0);
-        for run in &self.rows {
-            let place = |row: usize| run.start + row.saturating_sub(before).min(run.len());
-            rows.push(place(wanted.start)..place(wanted.end));
-            before += run.len();
-        }
-        TensorSlice { rows, cols: self.cols.clone() }
-    }
-
-    /// Splits the slice into parts small enough for a CPU core's cache. Each part comes with the
-    /// index of its first row within the slice.
-    pub fn slabs(&self) -> impl Iterator<Item = (usize, TensorSlice)> {
-        let rows_per_part = (MAX_PART_ELEMENTS / self.cols.len().max(1)).max(16);
-        (0..self.row_count())
-            .step_by(rows_per_part)
-            .map(move |first| (first, self.part(first..first + rows_per_part)))
+impl Role {
+    /// Whether it is a matrix that ends a site or an expert.
+    pub fn is_output(self) -> bool {
+        matches!(self, Self::Out | Self::Expert(_, ExpertMatrix::Down))
     }
 }
 
 impl TensorSpec {
+    /// The name and the shape of the tensor that holds this one, unless it is packed.
+    pub fn stored(&self) -> (&str, &[usize]) {
+        self.fused.as_ref().map_or((&self.name, &self.shape), |part| (&part.tensor, &part.shape))
+    }
+
     pub fn width(&self) -> usize {
         self.shape[1..].iter().product()
     }
@@ -280,37 +295,5 @@ impl TensorSpec {
     /// Whether this is a projection or an embedding, as opposed to a small per-channel tensor.
     pub fn is_matrix(&self) -> bool {
         self.shape.len() == 2
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn listed(slice: &TensorSlice) -> Vec<usize> {
-        slice.rows.iter().cloned().flatten().collect()
-    }
-
-    proptest! {
-        #![proptest_config(tpgate_testing::seeded())]
-        #[test]
-        fn splitting_a_slice_keeps_its_rows_in_order(
-            runs in prop::collection::vec((0..99usize, 0..40usize), 1..4),
-            first in 0..99usize,
-            count in 0..99usize,
-        ) {
-            let rows = runs.iter().map(|&(start, length)| start..start + length).collect();
-            let slice = TensorSlice { rows, cols: 5..3000 };
-            let wanted: Vec<_> = listed(&slice).into_iter().skip(first).take(count).collect();
-            prop_assert_eq!(listed(&slice.part(first..first + count)), wanted);
-            let mut seen = Vec::new();
-            for (before, part) in slice.slabs() {
-                prop_assert_eq!(before, seen.len());
-                seen.extend(listed(&part));
-            }
-            prop_assert_eq!(seen, listed(&slice));
-        }
     }
 }

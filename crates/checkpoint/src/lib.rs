@@ -8,8 +8,10 @@ pub mod family;
 mod fields;
 mod hub;
 pub mod layout;
+mod moe;
 pub mod plan;
 mod python;
+mod quantization;
 mod rope;
 mod source;
 pub mod synth;
@@ -19,19 +21,21 @@ mod tensors;
 mod tests;
 mod tokenizer;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 pub use config::{Config, DeltaConfig};
 pub use config_diff::config_differences;
 pub use jiff::civil::DateTime;
-use layout::Layout;
+use layout::{ExpertNames, Layout};
+pub use moe::MoeConfig;
+use quantization::Quantization;
 use serde_json::Value;
 pub use source::Source;
 pub use template::{Chat, now};
-pub use tensors::{Tensors, scale_name};
+pub use tensors::{Scales, Tensors};
 pub use tokenizer::Tokenizer;
-use tpgate_base::ids::TokenId;
+use tpgate_base::ids::{Site, TokenId};
 use tpgate_numerics::precision::Precision;
 
 pub struct Checkpoint {
@@ -41,8 +45,8 @@ pub struct Checkpoint {
     pub tensors: Arc<Tensors>,
     /// Generation ends after any of these.
     pub eos: Vec<TokenId>,
-    /// The names of the tensors that the model reads, including their FP8 scales.
-    pub used: BTreeSet<String>,
+    /// The stored tensors that the model reads, scales included, with the first site that does.
+    pub used: BTreeMap<String, Site>,
 }
 
 /// Whether this is a tensor that tpgate has no use for: part of a vision tower or of multi-token
@@ -76,8 +80,13 @@ impl Checkpoint {
     /// Opens a checkpoint and validates its tensors from their headers, without loading the
     /// weights. `with_head` is false for an embedding model, which needs no LM head.
     pub fn open(source: Source, with_head: bool) -> Result<Self> {
-        let (config, json) = read_config(&source)?;
-        let tensors = Arc::new(Tensors::open(&source, config.weight_block_size)?);
+        let (mut config, json) = read_config(&source)?;
+        let mut tensors = Tensors::open(&source)?;
+        if config.quantization.is_none() && tensors.has_quantized() {
+            config.quantization = Quantization::of_own_file(&source)?;
+        }
+        tensors.quantization.clone_from(&config.quantization);
+        let tensors = Arc::new(tensors);
         let prefixes =
             ["model.", "model.language_model.", "language_model.model.", "language_model.", ""];
         let stores = |prefix: &str, name: &str| tensors.has(&format!("{prefix}{name}.weight"));
@@ -106,21 +115,25 @@ impl Checkpoint {
             }
             stored => Some(stored.unwrap_or("lm_head.weight").to_owned()),
         };
-        let layout = Layout { prefix: prefix.to_owned(), embedding, head };
+        let experts = ExpertNames::find(&config, |name| tensors.has(&format!("{prefix}{name}")));
+        let layout = Layout { prefix: prefix.to_owned(), embedding, head, experts };
 
-        let mut used = BTreeSet::new();
+        let mut used = BTreeMap::new();
         for spec in layout.all(&config) {
-            tensors.validate(&spec.name, &spec.shape)?;
-            if tensors.stored_as(&spec.name)?.is_none() {
-                used.insert(tensors::scale_name(&spec.name));
+            for name in tensors.validate(&spec)? {
+                used.entry(name).or_insert(spec.site);
             }
-            used.insert(spec.name);
         }
-        let is_unexpected = |name: &&str| {
-            !used.contains(*name) && Some(*name) != stored_head && !is_ignored_tensor(name)
+        // transformers saves the tensors of a shared expert even if it has no rows.
+        let is_empty_expert = |name: &str| {
+            name.contains(".shared_expert") && json["shared_expert_intermediate_size"] == 0
         };
-        if let Some(name) = tensors.names().find(is_unexpected) {
-            bail!(
+        for name in tensors.names().filter(|name| !used.contains_key(*name)) {
+            ensure!(
+                Some(name) == stored_head
+                    || is_ignored_tensor(name)
+                    || is_empty_expert(name)
+                    || tensors.is_left_by_quantization(name)?,
                 "{}: tensor `{name}` has no place in the model that config.json describes; \
                  check that both are from one checkpoint",
                 tensors.label
@@ -130,9 +143,19 @@ impl Checkpoint {
     }
 
     /// The precision that the checkpoint is stored in.
-    pub fn precision(&self) -> Result<Precision> {
-        let stored = self.tensors.stored_as(&self.layout.embedding)?;
-        Ok(stored.or(self.config.dtype).unwrap_or(Precision::Bf16))
+    pub fn precision(&self) -> Precision {
+        let stored = self.tensors.stored_as(&self.layout.embedding);
+        stored.or(self.config.dtype).unwrap_or(Precision::Bf16)
+    }
+
+    /// What a verdict says about quantised weights, if the checkpoint has them.
+    pub fn quantization_note(&self) -> Option<String> {
+        let quantization = self.config.quantization.as_ref()?;
+        Some(format!(
+            "{}: the weights are in {quantization} and were dequantised as they loaded; \
+             activations were not quantised",
+            self.source.label("config.json")
+        ))
     }
 
     /// The hub commit that the files came from.

@@ -1,11 +1,13 @@
-//! The sharding plan: which heads, MLP rows and vocabulary rows each rank holds.
+//! The sharding plan: which heads, MLP rows, experts and vocabulary rows each rank holds.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use tpgate_base::ids::Rank;
-use tpgate_base::refusal::RefusalKind::Unsupported;
+use tpgate_base::{
+    ids::{Expert, Rank},
+    refusal::RefusalKind::Unsupported,
+};
 
 use crate::{
     Config,
@@ -24,18 +26,59 @@ pub struct Heads {
     pub shared_of: Vec<usize>,
 }
 
+/// How a model is divided.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Parallelism {
+    pub world: usize,
+    /// Whether whole experts are dealt out to the ranks. Otherwise each expert's rows are split.
+    pub expert_parallel: bool,
+}
+
+impl Parallelism {
+    pub const UNSHARDED: Self = Self { world: 1, expert_parallel: false };
+
+    /// Under expert parallelism, the rank that sends a token to its experts and sums their outputs.
+    /// It also runs the shared expert for that token.
+    pub fn token_owner(self, position: usize) -> Rank {
+        Rank(position % self.world)
+    }
+}
+
+/// The part of each layer's experts that one rank holds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct ExpertShard {
+    pub experts: Range<usize>,
+    /// Its intermediate rows of each of those experts.
+    pub rows: Range<usize>,
+    /// Its intermediate rows of the shared expert.
+    pub shared_rows: Range<usize>,
+}
+
+impl ExpertShard {
+    pub fn rows_of(&self, expert: Expert) -> Range<usize> {
+        match expert {
+            Expert::Routed(index) if self.experts.contains(&index) => self.rows.clone(),
+            Expert::Routed(_) => 0..0,
+            Expert::Shared => self.shared_rows.clone(),
+        }
+    }
+}
+
 /// The part of the model that one rank holds.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ShardSpec {
     pub attention: Heads,
     pub deltanet: Heads,
     pub mlp: Range<usize>,
+    pub moe: ExpertShard,
     pub vocab: Range<usize>,
     /// Whether this rank adds the biases of the row-parallel projections. Only rank 0 does.
     pub adds_bias: bool,
 }
 
+#[derive(Clone)]
 pub struct Plan {
+    pub parallelism: Parallelism,
     shards: Vec<ShardSpec>,
 }
 
@@ -52,7 +95,15 @@ fn heads(own: Range<usize>, group: usize) -> Heads {
 }
 
 impl Plan {
-    pub fn new(config: &Config, world: usize) -> Result<Self> {
+    pub fn new(config: &Config, parallelism: Parallelism) -> Result<Self> {
+        let Parallelism { world, expert_parallel } = parallelism;
+        let moe = config.moe.as_ref();
+        let of_experts = moe.into_iter().flat_map(|moe| match expert_parallel {
+            true => {
+                vec![(moe.experts, "experts, and --expert-parallel gives each rank whole ones")]
+            }
+            false => vec![(moe.width, "rows in an expert")],
+        });
         let limits = [
             (config.num_attention_heads, "query heads (`num_attention_heads`)"),
             (
@@ -62,7 +113,8 @@ impl Plan {
             (config.intermediate_size, "MLP rows (`intermediate_size`)"),
             (config.vocab_size, "tokens (`vocab_size`)"),
         ];
-        for (count, what) in limits {
+        // A count of 0 is that of a part that the model does not have.
+        for (count, what) in of_experts.chain(limits).filter(|(count, _)| *count > 0) {
             ensure!(
                 world <= count,
                 Unsupported.because(format!(
@@ -70,9 +122,13 @@ impl Plan {
                 ))
             );
         }
-        let (queries, block) = (config.num_attention_heads, config.mlp_block());
+        let queries = config.num_attention_heads;
         let shard = |rank| {
-            let blocks = even_split(config.intermediate_size.div_ceil(block), rank, world);
+            let own_rows = |width: usize| {
+                let block = config.row_block(width);
+                let blocks = even_split(width.div_ceil(block), rank, world);
+                width.min(blocks.start * block)..width.min(blocks.end * block)
+            };
             ShardSpec {
                 attention: heads(
                     even_split(queries, rank, world),
@@ -84,16 +140,38 @@ impl Plan {
                         delta.value_heads / delta.key_heads,
                     )
                 }),
-                mlp: blocks.start * block..config.intermediate_size.min(blocks.end * block),
+                mlp: own_rows(config.intermediate_size),
+                moe: moe.map_or_else(ExpertShard::default, |moe| match expert_parallel {
+                    true => ExpertShard {
+                        experts: even_split(moe.experts, rank, world),
+                        rows: 0..moe.width,
+                        shared_rows: 0..moe.shared_width,
+                    },
+                    false => ExpertShard {
+                        experts: 0..moe.experts,
+                        rows: own_rows(moe.width),
+                        shared_rows: own_rows(moe.shared_width),
+                    },
+                }),
                 vocab: even_split(config.vocab_size, rank, world),
                 adds_bias: rank == 0,
             }
         };
-        Ok(Self { shards: (0..world).map(shard).collect() })
+        Ok(Self { parallelism, shards: (0..world).map(shard).collect() })
     }
 
     pub fn shard(&self, rank: Rank) -> &ShardSpec {
         &self.shards[rank.0]
+    }
+
+    /// Under expert parallelism, the rank that runs an expert for the token at `position`.
+    pub fn rank_of(&self, expert: Expert, position: usize) -> Rank {
+        match expert {
+            Expert::Routed(index) => {
+                Rank(self.shards.partition_point(|it| it.moe.experts.end <= index))
+            }
+            Expert::Shared => self.parallelism.token_owner(position),
+        }
     }
 }
 
@@ -102,7 +180,7 @@ impl ShardSpec {
     pub fn slice(&self, config: &Config, spec: &TensorSpec) -> Option<TensorSlice> {
         let cols = self.ranges_along(config, spec.cols).pop()?;
         Some(TensorSlice { rows: self.ranges_along(config, spec.rows), cols })
-            .filter(|slice| slice.row_count() > 0)
+            .filter(|slice| slice.row_count() > 0 && !slice.cols.is_empty())
     }
 
     fn ranges_along(&self, config: &Config, axis: Axis) -> Vec<Range<usize>> {
@@ -114,6 +192,7 @@ impl ShardSpec {
             (Axis::RankZeroOnly(size), _) if self.adds_bias => 0..size,
             (Axis::Vocab, _) => self.vocab.clone(),
             (Axis::Mlp, _) => self.mlp.clone(),
+            (Axis::Expert(expert), _) => self.moe.rows_of(expert),
             (Axis::Query(per_head), _) => head_range(&self.attention.own, per_head, 0),
             (Axis::Kv, _) => head_range(&self.attention.shared, config.head_dim, 0),
             (Axis::DeltaValue(per_head), _) => head_range(&self.deltanet.own, per_head, 0),
@@ -150,7 +229,7 @@ mod tests {
                 "model_type": "qwen3", "hidden_size": 8, "num_hidden_layers": 1, "vocab_size": vocab,
                 "num_attention_heads": kv * group, "num_key_value_heads": kv, "intermediate_size": mlp,
             })).unwrap();
-            let Ok(Plan { shards }) = Plan::new(&config, world) else {
+            let Ok(Plan { shards, .. }) = Plan::new(&config, Parallelism { world, expert_parallel: false }) else {
                 prop_assert!(world > kv * group);
                 return Ok(());
             };
@@ -165,6 +244,30 @@ mod tests {
                 for (head, local) in own.clone().zip(shared_of) {
                     prop_assert_eq!(shared.clone().nth(*local), Some(head / group));
                 }
+            }
+        }
+
+        #[test]
+        fn every_row_of_every_expert_is_owned_exactly_once(
+            (experts, width) in (1..20usize, 1..300usize),
+            world in 1..17usize,
+            expert_parallel: bool,
+        ) {
+            let config = Config::parse(&serde_json::json!({
+                "model_type": "qwen3_moe", "hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 99,
+                "num_attention_heads": 16, "num_experts": experts, "num_experts_per_tok": 1,
+                "moe_intermediate_size": width,
+            })).unwrap();
+            let Ok(plan) = Plan::new(&config, Parallelism { world, expert_parallel }) else {
+                let most = if expert_parallel { experts } else { width };
+                prop_assert!(world > most);
+                return Ok(());
+            };
+            prop_assert!(plan.shards.iter().all(|it| !it.moe.experts.is_empty() && !it.moe.rows.is_empty()));
+            for expert in (0..experts).map(Expert::Routed) {
+                prop_assert!(plan.shards.iter().flat_map(|it| it.moe.rows_of(expert)).eq(0..width));
+                let owner = plan.shard(plan.rank_of(expert, 0));
+                prop_assert!(!expert_parallel || owner.moe.rows_of(expert) == (0..width));
             }
         }
     }

@@ -139,6 +139,11 @@ impl OpenFile {
         }
     }
 
+    /// See [`DiskFile::identity`]. A file in memory has none.
+    pub fn identity(&self) -> Option<[u64; 5]> {
+        if let Backing::File(file) = &self.backing { Some(file.identity()) } else { None }
+    }
+
     /// How the file has changed since it was opened; see [`DiskFile::change`].
     pub fn change(&self, same_bytes: impl FnOnce() -> bool) -> Option<Change> {
         match &self.backing {

@@ -29,6 +29,11 @@ struct SyntheticTensor<'a> {
     seed: u64,
 }
 
+/// The size of the tensor that holds `spec`.
+fn elements(spec: &TensorSpec) -> usize {
+    spec.stored().1.iter().product()
+}
+
 impl SyntheticTensor<'_> {
     /// The mean and standard deviation of this tensor's values. Norm weights and biases are far
     /// from their neutral values, so that misusing one changes the output. Attention is made sharp,
@@ -46,7 +51,11 @@ impl SyntheticTensor<'_> {
             Role::Bias(Projection::VProj) | Role::OutBias => (0.0, 0.05),
             Role::Bias(_) | Role::DtBias => (0.0, 0.2),
             Role::Out if self.spec.site.op == Op::Embed => (0.0, 2.0 * by_width),
-            Role::Out | Role::Weight(_) | Role::Conv1d => (0.0, by_width),
+            // A trained router favours a few experts, so the last one that it chooses counts little.
+            Role::Router => (0.0, 2.0 * by_width),
+            Role::Out | Role::Weight(_) | Role::Conv1d | Role::SharedGate | Role::Expert(..) => {
+                (0.0, by_width)
+            }
         }
     }
 }
@@ -61,13 +70,13 @@ impl View for SyntheticTensor<'_> {
     }
 
     fn shape(&self) -> &[usize] {
-        &self.spec.shape
+        self.spec.stored().1
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
         let mut random = SplitMix64(Digest::of(self.spec.name.as_bytes()).then(self.seed).0);
         let ((mean, deviation), width) = (self.distribution(), self.spec.width());
-        let mut weight = Weight::zeros(self.spec.shape[0], width, self.precision);
+        let mut weight = Weight::zeros(elements(&self.spec) / width, width, self.precision);
         for row in 0..weight.rows {
             let values: Vec<f32> =
                 (0..width).map(|_| mean + deviation * random.centred()).collect();
@@ -77,7 +86,7 @@ impl View for SyntheticTensor<'_> {
     }
 
     fn data_len(&self) -> usize {
-        self.spec.shape.iter().product::<usize>() * self.precision.bytes()
+        elements(&self.spec) * self.precision.bytes()
     }
 }
 
@@ -119,17 +128,20 @@ impl Synth {
             config.vocab_size >= min_vocab,
             "`vocab_size` must be at least {min_vocab} to hold every byte"
         );
-        let elements = |spec: &TensorSpec| spec.shape.iter().product::<usize>();
         let specs = Layout::usual(&config).all(&config);
         if let Some(spec) = specs.iter().find(|spec| elements(spec) > MAX_ELEMENTS) {
             bail!(
                 "`{}` would be {:?}, beyond the limit of 2^32 elements; shrink it",
-                spec.name,
-                spec.shape
+                spec.stored().0,
+                spec.stored().1
             );
         }
         // The synthetic weights are never quantised, so the config must not say that they are.
-        json.as_object_mut().map(|top| top.shift_remove("quantization_config"));
+        for pointer in ["", "/text_config"] {
+            if let Some(Value::Object(keys)) = json.pointer_mut(pointer) {
+                keys.retain(|key, _| key != "quantization_config" && key != "compression_config");
+            }
+        }
         let mut layout = Layout::usual(&config);
         if json.get("text_config").is_some() {
             layout.prefix.push_str("language_model.");
@@ -143,9 +155,12 @@ impl Synth {
         let (config, seed) = (&self.config, self.seed);
         let precision = config.dtype.unwrap_or(Precision::Bf16);
         let view = move |spec: TensorSpec| {
-            (spec.name.clone(), SyntheticTensor { config, spec, precision, seed })
+            (spec.stored().0.to_owned(), SyntheticTensor { config, spec, precision, seed })
         };
-        self.layout.all(config).into_iter().map(view)
+        // The first part of a fused tensor stands for all of it.
+        let is_first =
+            |spec: &TensorSpec| spec.fused.as_ref().is_none_or(|it| it.expert + it.first_row == 0);
+        self.layout.all(config).into_iter().filter(is_first).map(view)
     }
 
     fn small_files(&self) -> [(&'static str, String); 5] {

@@ -1,9 +1,12 @@
 //! Reads slices of tensors from safetensors: either one file, or several files with an index.
 
+mod dequantize;
+mod encoding;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Component, Path},
-    sync::OnceLock,
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,8 +18,10 @@ use tpgate_numerics::{
 };
 use xxhash_rust::xxh3::Xxh3Default;
 
+pub use self::dequantize::Scales;
 use super::{
     layout::{TensorSlice, TensorSpec},
+    quantization::Quantization,
     source::{OpenFile, Source},
 };
 
@@ -38,16 +43,14 @@ pub struct Tensors {
     pub label: String,
     files: Vec<OpenFile>,
     entries: BTreeMap<String, Entry>,
-    /// How many rows and columns share one FP8 scale.
-    block: Option<[usize; 2]>,
+    pub(super) quantization: Option<Quantization>,
+    /// The quantised matrix that was read last, by its name. A matrix is read in many small slices
+    /// of rows, and a packed one stores each row scattered over the whole tensor.
+    last_quantized: Mutex<Option<(String, Arc<dequantize::Quantized>)>>,
     on_change: OnceLock<ChangeHandler>,
 }
 
 type ChangeHandler = Box<dyn Fn(&str) + Send + Sync>;
-
-pub fn scale_name(weight: &str) -> String {
-    format!("{weight}_scale_inv")
-}
 
 fn float_type(dtype: Dtype) -> Option<Precision> {
     match dtype {
@@ -56,16 +59,6 @@ fn float_type(dtype: Dtype) -> Option<Precision> {
         Dtype::BF16 => Some(Precision::Bf16),
         _ => None,
     }
-}
-
-fn decode_e4m3(byte: u8) -> f32 {
-    let (exponent, fraction) = (i32::from(byte >> 3 & 15), f32::from(byte & 7) / 8.0);
-    let size = match (exponent, byte & 7) {
-        (15, 7) => f32::NAN,
-        (0, _) => fraction / 64.0,
-        _ => (1.0 + fraction) * 2f32.powi(exponent - 7),
-    };
-    if byte >= 128 { -size } else { size }
 }
 
 fn read_header(file: &OpenFile) -> Result<(usize, Metadata)> {
@@ -113,7 +106,7 @@ fn indexed_files(source: &Source) -> Result<Vec<OpenFile>> {
 }
 
 impl Tensors {
-    pub fn open(source: &Source, block: Option<[usize; 2]>) -> Result<Self> {
+    pub fn open(source: &Source) -> Result<Self> {
         let (label, files) = match source.optional("model.safetensors")? {
             Some(file) => (file.label.clone(), vec![file]),
             None => (source.label(INDEX), indexed_files(source)?),
@@ -135,7 +128,8 @@ impl Tensors {
                 );
             }
         }
-        Ok(Self { label, files, entries, block, on_change: OnceLock::new() })
+        let (last_quantized, on_change) = Default::default();
+        Ok(Self { label, files, entries, quantization: None, last_quantized, on_change })
     }
 
     /// Sets a function that is told which file has changed and how, before the read that found the
@@ -176,36 +170,9 @@ impl Tensors {
         })
     }
 
-    /// The precision that a tensor is stored in, or `None` if it is stored as FP8.
-    pub fn stored_as(&self, name: &str) -> Result<Option<Precision>> {
-        Ok(float_type(self.entry(name)?.dtype))
-    }
-
-    pub fn validate(&self, name: &str, shape: &[usize]) -> Result<()> {
-        let entry = self.entry(name)?;
-        let file = &self.files[entry.file].label;
-        ensure!(
-            entry.shape == shape,
-            "{file}: tensor `{name}` has shape {:?} and config.json calls for {shape:?}; \
-             check that both are from one checkpoint",
-            entry.shape
-        );
-        match (entry.dtype, self.block, shape) {
-            (Dtype::F8_E4M3, Some([block_rows, block_cols]), [rows, cols]) => self.validate(
-                &scale_name(name),
-                &[rows.div_ceil(block_rows), cols.div_ceil(block_cols)],
-            ),
-            (dtype, ..) if float_type(dtype).is_some() => Ok(()),
-            (dtype, ..) => {
-                // Block scales without their `quantization_config` mean that the config is wrong.
-                let is_damaged = dtype == Dtype::F8_E4M3 && self.has(&scale_name(name));
-                let kind =
-                    if is_damaged { RefusalKind::BadInput } else { RefusalKind::Unsupported };
-                bail!(kind.because(format!(
-                    "{file}: tensor `{name}` is {dtype}; use bf16, fp16, f32, or FP8 with a `quantization_config`"
-                )))
-            }
-        }
+    /// The precision that a tensor is stored in, or `None` if it is quantised.
+    pub fn stored_as(&self, name: &str) -> Option<Precision> {
+        float_type(self.entries.get(name)?.dtype)
     }
 
     /// The digest of a tensor's bytes as they are stored. The tensor is streamed through a small
@@ -219,6 +186,22 @@ impl Tensors {
         Ok(*entry.digest.get_or_init(|| digest))
     }
 
+    /// It is the same for two processes of one host only if they read the same files.
+    pub fn identity(&self) -> Option<Digest> {
+        let files: Option<Vec<[u64; 5]>> = self.files.iter().map(OpenFile::identity).collect();
+        Some(Digest::of(files?.as_flattened()))
+    }
+
+    pub fn stored_bytes(&self, name: &str) -> usize {
+        self.entries.get(name).map_or(0, |entry| entry.bytes.len())
+    }
+
+    /// Takes a digest from another process with the same [`Self::identity`].
+    pub fn accept_digest(&self, name: &str, digest: Digest) -> Result<()> {
+        let _ = self.entry(name)?.digest.set(digest);
+        Ok(())
+    }
+
     fn hash(&self, entry: &Entry) -> Result<Digest> {
         let (mut hasher, mut buffer) =
             (Xxh3Default::new(), vec![0; READ_BYTES.min(entry.bytes.len())]);
@@ -230,9 +213,17 @@ impl Tensors {
         Ok(Digest(hasher.digest()))
     }
 
-    /// Fills `out` with the stored bytes of a slice.
-    fn copy(&self, entry: &Entry, slice: &TensorSlice, mut out: &mut [u8]) -> Result<()> {
-        let (stride, size) = (entry.bytes.len() / entry.shape[0], entry.dtype.bitsize() / 8);
+    /// Fills `out` with the stored bytes of a slice, from the tensor that holds `spec`.
+    fn copy(
+        &self,
+        entry: &Entry,
+        spec: &TensorSpec,
+        slice: &TensorSlice,
+        mut out: &mut [u8],
+    ) -> Result<()> {
+        let size = entry.dtype.bitsize() / 8;
+        let stride = spec.width() * size;
+        let before = spec.fused.as_ref().map_or(0, |it| it.expert * it.shape[1] + it.first_row);
         let (skipped, kept) = (slice.cols.start * size, slice.cols.len() * size);
         // If the gap between the wanted columns of one row and the next is short, reading through
         // it is cheaper than making one read for each row.
@@ -243,7 +234,7 @@ impl Tensors {
                 let count = rows_per_read.min(rows.end - first);
                 let to;
                 (to, out) = out.split_at_mut(count * kept);
-                let offset = entry.bytes.start + first * stride + skipped;
+                let offset = entry.bytes.start + (before + first) * stride + skipped;
                 if kept == stride || count == 1 {
                     file.read_at(offset, to)?;
                     continue;
@@ -258,13 +249,6 @@ impl Tensors {
         Ok(())
     }
 
-    fn read_stored(&self, entry: &Entry, slice: &TensorSlice) -> Result<Weight> {
-        let precision = float_type(entry.dtype).context("a scale must be bf16, fp16 or f32")?;
-        let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), precision);
-        self.unless_changed(entry, self.copy(entry, slice, weight.bytes_mut()))?;
-        Ok(weight)
-    }
-
     /// Reads a slice of a tensor that has been validated. Matrices are rounded to `precision`. A
     /// 16-bit matrix stays 16-bit when `precision` is fp32, because widening it would not change
     /// its values.
@@ -274,11 +258,12 @@ impl Tensors {
         slice: &TensorSlice,
         precision: Precision,
     ) -> Result<Weight> {
-        let entry = self.entry(&spec.name)?;
-        let Some(stored) = float_type(entry.dtype) else {
+        let Some(stored) = self.stored_as(spec.stored().0) else {
             return self.dequantize(spec, slice, precision);
         };
-        let weight = self.read_stored(entry, slice)?;
+        let entry = self.entry(spec.stored().0)?;
+        let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), stored);
+        self.unless_changed(entry, self.copy(entry, spec, slice, weight.bytes_mut()))?;
         if stored == precision || precision == Precision::Fp32 || !spec.is_matrix() {
             return Ok(weight);
         }
@@ -287,40 +272,5 @@ impl Tensors {
             converted.set(index * READ_BYTES / 4 / stored.bytes(), &weight::widen(stored, bytes));
         }
         Ok(converted)
-    }
-
-    /// The scale of each block of an FP8 tensor.
-    pub fn scales(&self, name: &str) -> Result<Weight> {
-        let scales = self.entry(&scale_name(name))?;
-        let rows = std::iter::once(0..scales.shape[0]).collect();
-        self.read_stored(scales, &TensorSlice { rows, cols: 0..scales.shape[1] })
-    }
-
-    /// Reads a slice of an FP8 tensor and applies its scales. An element's scale is found from its
-    /// position in the whole tensor, so a slice may start or end inside a block.
-    fn dequantize(
-        &self,
-        spec: &TensorSpec,
-        slice: &TensorSlice,
-        precision: Precision,
-    ) -> Result<Weight> {
-        let [block_rows, block_cols] = self.block.context("FP8 without a block size")?;
-        let scales = self.scales(&spec.name)?;
-        let mut bytes = vec![0; slice.row_count() * slice.cols.len()];
-        let entry = self.entry(&spec.name)?;
-        self.unless_changed(entry, self.copy(entry, slice, &mut bytes))?;
-        let table: Vec<f32> = (0..=255).map(decode_e4m3).collect();
-        let blocks: Vec<usize> = slice.cols.clone().map(|col| col / block_cols).collect();
-        let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), precision);
-        let rows = slice.rows.iter().cloned().flatten().zip(bytes.chunks_exact(slice.cols.len()));
-        for (index, (row, bytes)) in rows.enumerate() {
-            let scales = scales.row(row / block_rows);
-            let value = |(&byte, &block): (&u8, &usize)| table[usize::from(byte)] * scales[block];
-            weight.set(
-                index * bytes.len(),
-                &bytes.iter().zip(&blocks).map(value).collect::<Vec<_>>(),
-            );
-        }
-        Ok(weight)
     }
 }

@@ -57,7 +57,7 @@ proptest! {
         let Ok(config) = Config::parse(&json) else { return Ok(()) };
         prop_assert!(config.rope.cos_sin(0..3).iter().all(|value| value.is_finite()));
         prop_assert!(config.rms_norm_eps.is_normal());
-        let plan = Plan::new(&config, 1).unwrap();
+        let plan = Plan::new(&config, plan::Parallelism::UNSHARDED).unwrap();
         for spec in Layout::usual(&config).at(&config, config.sites(true)[1]) {
             let slice = plan.shard(Rank(0)).slice(&config, &spec).unwrap();
             prop_assert_eq!((slice.row_count(), slice.cols.len()), (spec.shape[0], spec.width()));

@@ -6,7 +6,7 @@ use tpgate_checkpoint::Config;
 use tpgate_evidence::{Agenda, CaseRecord, Check, Finding, FindingKind, Setup};
 use tpgate_judge::verdict::Verdict;
 use tpgate_manifest::fault::{Fault, Kind};
-use tpgate_numerics::precision::Numerics;
+use tpgate_numerics::precision::Precision;
 use tpgate_runtime::fault::site_of;
 
 /// The faults, written as for `--inject`. A fault that names no rank is injected on each rank in
@@ -37,11 +37,26 @@ const CATALOGUE: &[&str] = &[
     "overflow",
     "stale_state",
     "drop_state:chunk=1",
+    "misroute",
+    "misroute:rank=all",
+    "scale_expert",
+    "double_shared",
+    "double_shared:rank=all",
+    "drop_token",
+    "double_token",
+    "wrong_owner",
+    "corrupt_dispatch:chunk=1",
+    "corrupt_combine:chunk=1",
+    "wrong_row",
     "zero_row",
     "flip_bit",
     "wrong_heads",
     "slab",
+    "shift_experts",
     "split_block",
+    "split_block:op=attention",
+    "ignore_g_idx",
+    "fused_scale",
     "wrong_prompt",
     "long_prompt",
     "replay_chunk:chunk=2",
@@ -98,7 +113,7 @@ pub fn all() -> Vec<Control> {
 
 /// Returns the check that must detect a kind of fault. It is `None` for a kind that ends the run or
 /// only slows it down.
-fn expected_check(kind: Kind, numerics: Numerics) -> Option<Check> {
+fn expected_check(kind: Kind, exact: bool, expert_parallel: bool) -> Option<Check> {
     use Kind::*;
     Some(match kind {
         Slow | Hang | Stop | Kill => return None,
@@ -109,9 +124,11 @@ fn expected_check(kind: Kind, numerics: Numerics) -> Option<Check> {
         WrongToken => Check::Output,
         ZeroBuffer | WrongElement | SwapResult | CancelResult | PartialSum | SkipCollective
         | WrongSize => Check::Collective,
+        WrongOwner | CorruptDispatch | CorruptCombine | WrongRow => Check::Collective,
+        DropToken | DoubleToken if expert_parallel => Check::Collective,
         DeviceError => Check::Runtime,
         // In exact mode, a value that does not fit in fixed point is a runtime error.
-        Overflow if numerics.exact => Check::Runtime,
+        Overflow if exact => Check::Runtime,
         _ => Check::Parity,
     })
 }
@@ -156,13 +173,23 @@ impl Control {
     ) -> Option<String> {
         let numerics = setup.numerics;
         let why = match fault.kind {
-            kind if expected_check(kind, numerics).is_none() => {
+            kind if expected_check(kind, numerics.exact, setup.expert_parallel).is_none() => {
                 "it ends or only slows the run; use `tpgate --inject`"
             }
             Kind::Ulp if !setup.promises_same_bits() => {
                 "it shows only where the reference promises the same bits"
             }
             Kind::Nan if numerics.exact => "fixed point has no NaN",
+            Kind::WrongOwner | Kind::CorruptDispatch | Kind::CorruptCombine | Kind::WrongRow
+                if config.moe.is_some() && !setup.expert_parallel =>
+            {
+                "it needs --expert-parallel"
+            }
+            Kind::WrongElement
+                if fault.rank.is_none() && setup.reduce_precision != Precision::Fp32 =>
+            {
+                "one element that is wrong on all ranks may be within the rounding of a 16-bit sum"
+            }
             Kind::SharedGpu if agenda.share_gpu => "--share-gpu allows it",
             Kind::WrongPrompt | Kind::LongPrompt if world == 1 => "there is no second rank",
             _ => return site_of(fault, config).err().map(|error| error.to_string()),
@@ -176,9 +203,10 @@ impl Control {
         fault: &Fault,
         verdict: &Verdict,
         config: &Config,
-        numerics: Numerics,
+        setup: &Setup,
     ) -> Option<Finding> {
-        let (check, world) = (expected_check(fault.kind, numerics)?, verdict.world_size);
+        let check = expected_check(fault.kind, setup.numerics.exact, setup.expert_parallel)?;
+        let world = verdict.world_size;
         let mut ranks: Vec<Rank> = Rank::all(world).filter(|&rank| fault.affects(rank)).collect();
         ranks.extend(
             fault.rank.filter(|_| fault.kind == Kind::SharedGpu).map(|rank| rank.next(world)),
@@ -213,7 +241,9 @@ impl Control {
             cause.check,
             cause.cause()
         );
-        (cause.check != check || !right_ranks || !right_site)
+        let right_expert =
+            cause.expert.zip(fault.expert).is_none_or(|(found, asked)| found == asked);
+        (cause.check != check || !right_ranks || !right_site || !right_expert)
             .then(|| Finding::new(FindingKind::ControlFailed(check), [], message))
     }
 }
@@ -221,7 +251,6 @@ impl Control {
 #[cfg(test)]
 mod tests {
     use clap::ValueEnum;
-    use tpgate_numerics::precision::Precision;
 
     use super::*;
 
@@ -229,9 +258,12 @@ mod tests {
     fn every_kind_of_fault_that_a_rank_survives_is_a_control() {
         let kind = |spec: &&str| Kind::from_str(spec.split(':').next().unwrap(), false).unwrap();
         let tried: Vec<Kind> = CATALOGUE.iter().map(kind).collect();
-        let numerics = Numerics { precision: Precision::Fp32, exact: false };
         for &kind in Kind::value_variants() {
-            assert_eq!(tried.contains(&kind), expected_check(kind, numerics).is_some(), "{kind}");
+            assert_eq!(
+                tried.contains(&kind),
+                expected_check(kind, false, false).is_some(),
+                "{kind}"
+            );
         }
     }
 }

@@ -10,18 +10,18 @@ mod table;
 
 use std::cell::RefCell;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Rank, TokenId};
 use tpgate_collector::{CollectorClient, ControlsReport};
 use tpgate_evidence::{
-    Agenda, CaseRecord, Check, Event, Evidence, Finding, Hello, Journal, Oracle, PlannedCase,
-    Settings, Sink, WeightsRecord,
+    Agenda, CaseRecord, Check, Event, Evidence, Hello, Journal, Oracle, PlannedCase, Settings,
+    Sink, WeightsRecord,
 };
 use tpgate_judge::verdict::{Outcome, Verdict};
 use tpgate_manifest::fault::Fault;
 use tpgate_model::LoadedWeights;
 use tpgate_runtime::{
-    fault::{FaultInjector, FaultySink, site_of},
+    fault::{FaultySink, site_of},
     job::{Engine, Job},
     suite::Suite,
 };
@@ -63,12 +63,14 @@ struct TrialRunner<'a> {
 /// Runs every control, or `only` one, on each model of the job. Rank 0 sends the report to the
 /// collector.
 pub fn run(job: &Job, client: &CollectorClient, only: Option<&Fault>) -> Result<()> {
-    let mut controls_report = ControlsReport::default();
+    let (mut controls_report, mut skip_reason) = (ControlsReport::default(), None);
     for suite in &job.prepared.suites {
         let Some(runner) = TrialRunner::new(job, suite)? else { continue };
-        let (text, findings) = runner.controls(only)?;
-        controls_report.text += &text;
-        controls_report.findings.extend(findings);
+        let why = runner.controls(only, &mut controls_report)?;
+        skip_reason = skip_reason.or(why);
+    }
+    if let Some(why) = skip_reason.filter(|_| controls_report.text.is_empty()) {
+        bail!("no fault could be injected here: {why}");
     }
     if job.peers.rank == Rank(0) {
         client.send_controls_report(controls_report);
@@ -127,11 +129,7 @@ impl<'a> TrialRunner<'a> {
         if !peers.all_equal("setup", &engine.record.setup)? {
             return Ok(None);
         }
-        let loaded = engine.load(
-            peers.rank,
-            &FaultInjector::new(None, &suite.checkpoint, peers.rank, peers.world)?,
-            |_| true,
-        )?;
+        let loaded = engine.load(peers.rank, &suite.injector(None, peers.rank), |_| true)?;
         let (weights, link) =
             (job.digest_weights(&engine, &loaded)?, Event::Link(job.check_links()?));
         Ok(Some(Self { job, suite, engine, loaded, weights, link, case: trial_case(job, suite)? }))
@@ -140,10 +138,8 @@ impl<'a> TrialRunner<'a> {
     /// Runs a case once and judges it. Returns `None` if the fault changed nothing.
     fn trial(&self, case: &CaseRecord, fault: Option<&Fault>) -> Result<Option<Verdict>> {
         let (job, peers, checkpoint) = (self.job, self.job.peers, &self.suite.checkpoint);
-        let (injector, memory_sink) = (
-            FaultInjector::new(fault, checkpoint, peers.rank, peers.world)?,
-            MemorySink::default(),
-        );
+        let (injector, memory_sink) =
+            (self.suite.injector(fault, peers.rank), MemorySink::default());
         let sink = FaultySink::new(&memory_sink, fault, peers.rank, peers.world);
         let (mut loaded, mut weights) =
             (LoadedWeights(self.loaded.0.clone()), self.weights.clone());
@@ -224,7 +220,7 @@ impl<'a> TrialRunner<'a> {
                 row.add(
                     &verdict,
                     clean,
-                    control.misjudgement(&fault, &verdict, config, self.suite.numerics),
+                    control.misjudgement(&fault, &verdict, config, &self.engine.record.setup),
                 );
             }
         }
@@ -250,26 +246,32 @@ impl<'a> TrialRunner<'a> {
         Ok(smallest)
     }
 
-    fn controls(&self, only: Option<&Fault>) -> Result<(String, Vec<Finding>)> {
+    /// Adds the model's table to the report. If no fault could be tried on it, returns why.
+    fn controls(
+        &self,
+        only: Option<&Fault>,
+        report: &mut ControlsReport,
+    ) -> Result<Option<String>> {
         let clean = self.clean_trial(&self.case)?;
         if clean.verdict != Outcome::Pass {
-            return Ok((
-                "controls: the clean trial failed, so no fault was tried\n".to_owned(),
-                clean.findings,
-            ));
+            report.text += "controls: the clean trial failed, so no fault was tried\n";
+            report.findings.extend(clean.findings);
+            return Ok(None);
         }
         let controls = only.map_or_else(catalogue::all, |fault| vec![Control::only(fault)]);
         let rows =
             controls.iter().map(|control| self.row(control, &clean)).collect::<Result<Vec<_>>>()?;
-        ensure!(
-            rows.iter().any(|row| row.trials > 0),
-            "no fault could be injected here: {}",
-            rows[0].skip_reason
-        );
+        if rows.iter().all(|row| row.trials == 0) {
+            return Ok(Some(rows[0].skip_reason.clone()));
+        }
         let sweep = only.is_none() && !self.job.agenda.skipped.contains(&Check::Parity);
         let smallest = if sweep { self.smallest_scale()? } else { None };
-        let model = self.suite.model.as_deref().unwrap_or("the built-in model");
-        let text = table::render(model, self.suite.numerics.precision, &rows, smallest);
-        Ok((text, rows.into_iter().flat_map(|row| row.misjudgements).collect()))
+        let has_experts = self.suite.checkpoint.config.moe.is_some();
+        let builtin =
+            if has_experts { "the built-in model with experts" } else { "the built-in model" };
+        let model = self.suite.model.as_deref().unwrap_or(builtin);
+        report.text += &table::render(model, self.suite.numerics.precision, &rows, smallest);
+        report.findings.extend(rows.into_iter().flat_map(|row| row.misjudgements));
+        Ok(None)
     }
 }

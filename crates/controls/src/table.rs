@@ -81,8 +81,10 @@ pub fn render(
             [heading].into_iter().chain(tried.iter().map(|row| row.cells())),
         ),
     ];
-    lines
-        .extend(skipped.iter().map(|row| format!("not tried: {} ({})", row.spec, row.skip_reason)));
+    for alike in skipped.chunk_by(|a, b| a.skip_reason == b.skip_reason) {
+        let specs: Vec<&str> = alike.iter().map(|row| row.spec.as_str()).collect();
+        lines.push(format!("not tried: {} ({})", specs.join(" "), alike[0].skip_reason));
+    }
     lines.push(format!(
         "{} of {trials} faults were caught and blamed rightly; comparing the output text alone shows {caught_by_text} and names no rank",
         trials - misjudgements

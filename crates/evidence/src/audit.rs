@@ -16,14 +16,11 @@ pub const MAX_COPY_ERROR: f32 = 2e-5;
 /// The most that one rounding changes a value, relative to its size. In fp32, the order of a sum
 /// matters more than its last rounding.
 pub fn rounding(precision: Precision) -> f32 {
-    match precision {
-        Precision::Fp32 => 5e-5,
-        Precision::Fp16 => 1.0 / 2048.0,
-        Precision::Bf16 => 1.0 / 256.0,
-    }
+    precision.roundoff().max(5e-5)
 }
 
-/// How far below the largest logit a greedy choice may be. `size` is that of the largest logits.
+/// How far a logit may be below another and still be chosen over it, as a token or as an expert.
+/// `size` is that of the largest logits.
 pub fn tie(precision: Precision, size: f32) -> f32 {
     3.0 * rounding(precision) * size
 }
@@ -197,7 +194,7 @@ impl Compared {
 pub enum Cause {
     /// The blamed rank's term was counted this many times, and not once.
     Term(f32),
-    /// The projection's bias was counted this many times, and not once.
+    /// The projection's bias, or the shared expert, was counted this many times, and not once.
     Bias(f32),
     /// Every rank went on with its own partial.
     NotSummed,
@@ -211,6 +208,7 @@ pub struct Breach {
     pub ranks: Vec<Rank>,
     pub comparison: Comparison,
     pub cause: Option<Cause>,
+    pub expert: Option<usize>,
 }
 
 /// A greedy choice that did not have the largest logit.
@@ -231,6 +229,8 @@ pub struct RequestAudit {
     pub breach: Option<Breach>,
     /// Why the audit could not be finished.
     pub unfinished: Option<String>,
+    /// For each block of experts, those that none of its tokens went to.
+    pub unreached: BTreeMap<Site, Vec<usize>>,
     pub sums_checked: usize,
     pub logits_checked: usize,
     pub choices_checked: usize,

@@ -6,9 +6,12 @@
 use tpgate_base::ids::{Op, Site};
 use tpgate_numerics::precision::Precision;
 
-use super::{ErrorSeries, Parity, Reading, Real, Setup, Sum};
+use super::{
+    ErrorSeries, Parity, Reading, Real, Setup, Sum,
+    experts::{Dispatch, TransferFault},
+};
 
-/// The bound on the error between an all-reduce's result and the sum of its inputs. It allows for
+/// The bound on the error between a sum in f32 and its terms. It allows for
 /// the rounding of the f32 sketches that are compared.
 pub const SUM: f32 = 2e-5;
 /// A value above this fraction of its bound is near it.
@@ -31,6 +34,9 @@ pub struct Bounds {
     pub same_bits: bool,
     /// Whether each token is also held to its own yardstick, with prefill and decode judged apart.
     pub uses_yardstick: bool,
+    /// How far a chosen expert's logit may be below that of one that was passed over, relative to
+    /// the largest logit.
+    pub tie: f32,
 }
 
 /// What a bound applies to.
@@ -48,6 +54,8 @@ pub enum Statistic {
     Median,
     /// The mean factor over the tokens of a phase.
     SteadyFactor,
+    /// The gap between the logits of an expert that was chosen and of one that should have been.
+    Routing,
 }
 
 /// A measured value beside its bound.
@@ -82,10 +90,11 @@ impl Bounds {
         // difference, so each of its tokens is held to the median bound.
         let (token, is_block) = match site.op {
             Op::Embed | Op::Logits => (median, false),
-            Op::Attention | Op::Deltanet | Op::Mlp => (token, true),
+            Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => (token, true),
         };
         let uses_yardstick = is_block && rounds_differently && !setup.is_version_1();
-        Self { token, median, same_bits, uses_yardstick }
+        let tie = if same_bits { 0.0 } else { crate::audit::tie(setup.numerics.precision, 1.0) };
+        Self { token, median, same_bits, uses_yardstick, tie }
     }
 
     /// The smallest error that can exceed one of these bounds.
@@ -104,6 +113,7 @@ impl Bounds {
             Statistic::Error => self.token,
             Statistic::ErrorForYardstick | Statistic::Factor => at_least(self.median),
             Statistic::Bits => 0.0,
+            Statistic::Routing => self.tie,
             Statistic::Median => self.median,
             Statistic::SteadyFactor => at_least(self.median / 2.0),
         }
@@ -119,7 +129,13 @@ impl Bounds {
         let peaks = parity.error.peaks.iter().map(move |&(position, value)| {
             self.compare(Statistic::Error, Reading { position, value, ..Reading::default() })
         });
-        peaks.chain(parity.phases.iter().flat_map(move |phase| {
+        let routing = parity.wrong_route.map(|wrong| {
+            self.compare(
+                Statistic::Routing,
+                Reading { position: wrong.position, value: wrong.gap, ..Reading::default() },
+            )
+        });
+        routing.into_iter().chain(peaks).chain(parity.phases.iter().flat_map(move |phase| {
             let errors = phase.errors.iter().map(|error| (Statistic::ErrorForYardstick, *error));
             let factors = phase.factors.iter().map(|factor| (Statistic::Factor, *factor));
             factors.chain(errors).map(move |(statistic, reading)| self.compare(statistic, reading))
@@ -177,8 +193,34 @@ impl Bounds {
     }
 }
 
+/// The bound on the distance of an all-reduce's result from the sum of its inputs, relative to the
+/// sum of their norms.
+///
+/// In 16 bits, rounding the inputs and each of the additions can each cost one roundoff of that,
+/// which makes `world` of them. Among many ranks they partly cancel, and the second term is six
+/// standard deviations of their sum. A sketch may overstate one element's error by a ninth.
+pub fn sum(setup: &Setup, site: Site, world: usize) -> f32 {
+    let roundings = (world as f32).min(3.5 * (world as f32).sqrt());
+    match setup.sum_precision(site) {
+        Precision::Fp32 => SUM,
+        half => SUM + half.roundoff() * roundings * 10.0 / 9.0,
+    }
+}
+
 /// The first position at which an all-reduce went wrong.
-pub fn sum_breach(sum: &Sum) -> Option<usize> {
-    let beyond = sum.error.first_beyond(SUM).map(|peak| peak.0);
-    beyond.into_iter().chain(sum.split.as_ref().map(|split| split.position)).min()
+pub fn sum_breach(setup: &Setup, world: usize, measured: &Sum) -> Option<usize> {
+    let beyond = measured.error.first_beyond(sum(setup, measured.site, world)).map(|peak| peak.0);
+    beyond.into_iter().chain(measured.split.as_ref().map(|split| split.position)).min()
+}
+
+/// The first positions at which tokens went wrong on the way to their experts, on the way back, and
+/// as their experts' outputs were summed.
+pub fn dispatch_breaches(dispatch: &Dispatch) -> [Option<usize>; 3] {
+    let first = |returned: bool| {
+        let wrong =
+            dispatch.wrong.iter().filter(|it| (it.fault == TransferFault::Returned) == returned);
+        wrong.map(|it| it.position).min()
+    };
+    let combined = dispatch.combined.iter().filter_map(|errors| Some(errors.first_beyond(SUM)?.0));
+    [first(false), first(true), combined.min()]
 }

@@ -46,11 +46,13 @@ pub enum FindingKind {
 
     /// An all-reduce gave a wrong result.
     WrongSum,
+    /// A token did not reach each of its experts once, or did not come back as it should.
+    WrongDispatch,
     /// The ranks made different collective calls.
     OutOfStep,
     Deadlock,
 
-    /// A rank's partial is too far from the reference.
+    /// A rank's partial is too far from the reference, or its routing is wrong.
     WrongPartial,
     /// Two traces that should agree do not.
     TraceDiffers,
@@ -80,7 +82,7 @@ impl FindingKind {
             WrongPrompt | NoPromptOracle | SettingsDiffer => Check::Prompt,
             WrongChunks | WrongKvCache => Check::Chunks,
             ConfigDiffers | WrongCheckpoint | WrongShard => Check::Weights,
-            WrongSum | OutOfStep | Deadlock => Check::Collective,
+            WrongSum | WrongDispatch | OutOfStep | Deadlock => Check::Collective,
             WrongPartial | TraceDiffers => Check::Parity,
             OutputDiffers | InvalidOutput | WrongOutput => Check::Output,
             RuntimeError => Check::Runtime,
@@ -100,6 +102,9 @@ pub struct Finding {
     pub ranks: Vec<Rank>,
     pub layer: Option<Layer>,
     pub op: Option<Op>,
+    /// The expert, where the evidence names one.
+    #[serde(default)]
+    pub expert: Option<usize>,
     pub chunk: Option<usize>,
     pub token_index: Option<usize>,
     /// The first line gives the cause, and the other lines give the evidence. Control characters in
@@ -119,6 +124,7 @@ impl Finding {
             ranks,
             layer: None,
             op: None,
+            expert: None,
             chunk: None,
             token_index: None,
             message,

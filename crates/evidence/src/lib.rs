@@ -5,6 +5,7 @@ pub mod audit;
 pub mod bounds;
 pub mod capture;
 mod collective;
+pub mod experts;
 mod finding;
 pub mod folder;
 pub mod golden;
@@ -20,7 +21,7 @@ pub mod tap;
 pub mod trace;
 pub mod trace_journal;
 
-pub use collective::{Call, Probe, Reduction};
+pub use collective::{AllToAll, Call, Leg, Probe, ProbeCall, Reduction};
 pub use finding::{Finding, FindingKind};
 pub use journal::Journal;
 pub use measure::{

@@ -8,7 +8,10 @@ use tpgate_base::{
     ids::{Op, Rank, Site},
 };
 
-use super::Real;
+use super::{
+    Real,
+    experts::{Dispatch, Routing, WrongRoute},
+};
 
 /// How a case's token positions are divided into forward passes. The prompt is fed in chunks, and
 /// generated tokens are fed one at a time.
@@ -97,12 +100,25 @@ pub struct Parity {
     /// The prompt's tokens and the generated ones, measured apart, if the bounds use a yardstick.
     #[serde(default)]
     pub phases: Vec<Phase>,
+    #[serde(default)]
+    pub wrong_route: Option<WrongRoute>,
+    /// The expert that the wrong tokens went to and the others did not, if there is just one.
+    #[serde(default)]
+    pub expert: Option<usize>,
 }
 
 impl Parity {
     /// A measurement that consists of the tokens' errors alone.
     pub fn new(site: Site, subject: Rank, error: ErrorSeries) -> Self {
-        Self { site, subject, error, other_bits: None, phases: Vec::new() }
+        Self {
+            site,
+            subject,
+            error,
+            other_bits: None,
+            phases: Vec::new(),
+            wrong_route: None,
+            expert: None,
+        }
     }
 }
 
@@ -156,6 +172,10 @@ pub struct Window {
     pub results: Digest,
     pub parity: Vec<Parity>,
     pub sums: Vec<Sum>,
+    #[serde(default)]
+    pub routing: Vec<Routing>,
+    #[serde(default)]
+    pub dispatch: Vec<Dispatch>,
 }
 
 /// One rank's repeat of the parity measurements at a site that exceeded its bound in the latest

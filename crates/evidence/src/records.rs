@@ -9,7 +9,10 @@ use tpgate_base::{
     ids::{Rank, Site, TokenId},
     text,
 };
-use tpgate_numerics::{Sampling, precision::Numerics};
+use tpgate_numerics::{
+    Sampling,
+    precision::{Numerics, Precision},
+};
 
 use crate::{Backend, ChunkSchedule, DeviceId, Oracle, Real, RunId, Task};
 
@@ -110,6 +113,12 @@ pub struct Setup {
     /// The key from which the keys of all sketches are derived. Each run has another.
     #[serde(default)]
     pub sketch_key: Option<Digest>,
+    /// Whether whole experts are dealt out to the ranks. It is false for a model without experts.
+    #[serde(default)]
+    pub expert_parallel: bool,
+    /// The type in which the blocks' partials are summed.
+    #[serde(default)]
+    pub reduce_precision: Precision,
 }
 
 /// Describes each of the config's fields in which `own` differs from `other`.
@@ -137,6 +146,17 @@ impl Setup {
     /// any sharding, and in exact mode so do all the others.
     pub fn promises_same_bits(&self) -> bool {
         self.same_kernels && (self.numerics.exact || self.backend == Backend::Cpu)
+    }
+
+    /// The type in which a site's partials are summed. At the embedding and the LM head, only one
+    /// rank has a term for each element, so the all-reduce is a copy and is kept exact.
+    pub fn sum_precision(&self, site: Site) -> Precision {
+        if site.layer.is_some() { self.reduce_precision } else { Precision::Fp32 }
+    }
+
+    /// The coarsest type that the run rounds to, which decides how far its output may drift.
+    pub fn coarsest_precision(&self) -> Precision {
+        self.numerics.precision.max(self.reduce_precision)
     }
 
     /// Whether this is from a run folder of version 1, which lacks some of today's evidence.

@@ -117,7 +117,7 @@ pub(crate) fn site_of_module(module: &str) -> Result<Site> {
     blocks.chain([Site::EMBED]).find(named).or(head.then_some(Site::LOGITS)).with_context(|| {
         format!(
             "`module` is {module:?}; it must end in embed_tokens, lm_head, or layers.N. and \
-             self_attn, linear_attn or mlp"
+             self_attn, linear_attn, mlp or moe"
         )
     })
 }
@@ -168,7 +168,7 @@ mod tests {
         fn a_module_path_names_its_site_under_any_prefix(
             prefix in "([a-z_]{1,9}\\.){0,3}", layer in 0..999usize,
         ) {
-            let blocks = [Op::Attention, Op::Deltanet, Op::Mlp].map(|op| Site::at(layer, op));
+            let blocks = [Op::Attention, Op::Deltanet, Op::Mlp, Op::Moe].map(|op| Site::at(layer, op));
             for wanted in blocks.into_iter().chain([Site::EMBED, Site::LOGITS]) {
                 prop_assert_eq!(site(wanted.module(&prefix)), Some(wanted));
                 prop_assert_eq!(site(wanted.module(&prefix) + ".weight"), None);

@@ -13,7 +13,7 @@ use tpgate_base::{
     files::parse_json,
     ids::{Site, TokenId},
 };
-use tpgate_numerics::precision::Numerics;
+use tpgate_numerics::precision::{Numerics, Precision};
 
 use crate::{
     Hello,
@@ -122,6 +122,8 @@ struct Model {
 #[derive(Deserialize)]
 struct Setup {
     numerics: Numerics,
+    #[serde(default)]
+    reduce_precision: Precision,
 }
 
 #[derive(Deserialize)]
@@ -174,7 +176,11 @@ impl TraceJournal {
         self.hello = self.hello.take().or(line.hello);
         self.job = line.job.or(self.job.take());
         self.from_tpgate |= line.agenda.is_some();
-        self.numerics = line.model.map(|model| model.setup.numerics).or(self.numerics);
+        if let Some(Model { setup: Setup { numerics, reduce_precision } }) = line.model {
+            // Sums in 16 bits set two runs as far apart as computing in that type does.
+            self.numerics =
+                Some(Numerics { precision: numerics.precision.max(reduce_precision), ..numerics });
+        }
         self.errors.extend(line.runtime);
         self.run = line.run.unwrap_or(self.run);
         if let Some(Case { name, prompt: tokens, settings }) = line.case {

@@ -1,11 +1,12 @@
 //! Compares a back end with the plain kernels, by running every kernel on awkward shapes.
 
 use anyhow::Result;
+use tpgate_base::ids::Expert;
 use tpgate_numerics::{
-    Sampling, SketchKey, precision::Precision, seeded::SplitMix64, weight::Weight,
+    Sampling, SketchKey, precision::Precision, routing::Route, seeded::SplitMix64, weight::Weight,
 };
 
-use super::{Activation, DeltaRuleInputs, Kernels, Tensor, plain::Plain};
+use super::{Activation, DeltaRuleInputs, ExpertWeights, Kernels, Tensor, plain::Plain};
 
 pub struct Comparison {
     pub kernel: String,
@@ -69,6 +70,7 @@ pub(super) fn run_every_kernel(k: &dyn Kernels) -> Result<Vec<KernelOutput>> {
     harness.causality()?;
     harness.recurrence()?;
     harness.sampling()?;
+    harness.experts()?;
     Ok(harness.outputs)
 }
 
@@ -186,6 +188,40 @@ impl Harness<'_> {
         let (out, state) = self.k.delta(&inputs, &self.tensor(3 * key_dim, value_dim)?)?;
         self.record_tensor("delta", false, &out)?;
         self.record_tensor("delta state", false, &state)
+    }
+
+    fn experts(&mut self) -> Result<()> {
+        let (k, x) = (self.k, self.tensor(40, 70)?);
+        self.record_tensor("gather_rows", true, &k.gather_rows(&x, &[39, 0, 39, 7])?)?;
+        self.record_tensor(
+            "scale_rows",
+            true,
+            &k.scale_rows(&x, &Vec::from_iter((0..40).map(|row| row as f32 / 7.0)))?,
+        )?;
+        let mut matrix = |rows: usize, cols: usize| {
+            k.load(Weight::from_f32(
+                rows,
+                cols,
+                k.numerics().precision,
+                &self.values(rows * cols, 0.1),
+            ))
+        };
+        let weights = ExpertWeights {
+            gate: matrix(35, 70)?,
+            up: matrix(35, 70)?,
+            down: matrix(70, 35)?,
+            block: 16,
+        };
+        self.record_tensor("router_logits", false, &k.router_logits(&x, &weights.gate)?)?;
+        // Some tokens go to one expert twice, and some to an expert that the rank does not have.
+        let route = |position: usize| {
+            let experts =
+                [position % 3, position % 4].map(|it| (Expert::Routed(it), 0.1 + it as f32));
+            Route { position, experts: experts.into() }
+        };
+        let held = |expert| Ok((expert != Expert::Routed(3)).then(|| weights.clone()));
+        let partial = k.fused_experts(&x, &Vec::from_iter((0..40).map(route)), &held)?;
+        self.record_tensor("fused_experts", false, &partial)
     }
 
     fn sampling(&mut self) -> Result<()> {

@@ -2,12 +2,13 @@
 //! CUDA and plain implementations. Nothing here knows about models.
 //!
 //! Every back end must round at the same points: a kernel computes in f32 and rounds its result
-//! once to the run's precision. Only the results of `partial` and `logits`, and DeltaNet's
-//! recurrent state, are left unrounded.
+//! once to the run's precision. Only partials, logits and DeltaNet's recurrent state are left
+//! unrounded.
 
 pub mod against_plain;
 pub mod cpu;
 pub mod cuda;
+mod experts;
 mod forward;
 mod perturbed;
 pub mod plain;
@@ -18,12 +19,14 @@ mod tests;
 use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
+pub use experts::{ExpertWeights, Experts, group_by_expert};
 pub use perturbed::Perturbed;
 pub use tensor::{KvCache, Matrix, Tensor};
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
     Sampling, SketchKey, Summary, Values,
     precision::Numerics,
+    routing::Route,
     weight::{LazyWeight, Weight},
 };
 
@@ -68,6 +71,11 @@ pub trait Kernels: Send + Sync {
     fn view(&self, x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
     /// Concatenates the rows of all `parts`, in order.
     fn stack(&self, parts: &[Tensor]) -> Result<Tensor>;
+    /// Copies the listed rows of `x`, in that order.
+    fn gather_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor>;
+    /// Adds each row of `x` in turn to the row of `total` that `rows` lists for it, unrounded. Both
+    /// are partials, and nothing else may hold `total`.
+    fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()>;
 
     fn load(&self, weight: Weight) -> Result<Matrix>;
     /// Like `load`, but the back end may read the weight again for every product instead of keeping
@@ -93,6 +101,18 @@ pub trait Kernels: Send + Sync {
         bias: Option<&Tensor>,
         block: usize,
     ) -> Result<Tensor>;
+    /// Like `logits`, but summed in an order that is the same on every device of a back end, so that
+    /// all ranks choose the same experts.
+    fn router_logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
+        self.logits(x, w)
+    }
+    /// A rank's partial of a block of experts: for each row of `x`, the weighted sum of the outputs
+    /// of the experts on its route. An expert that `experts` does not have adds nothing.
+    fn fused_experts(&self, x: &Tensor, routes: &[Route], experts: &Experts) -> Result<Tensor> {
+        experts::run(self, x, routes, experts)
+    }
+    /// Multiplies each row by its own factor.
+    fn scale_rows(&self, x: &Tensor, factors: &[f32]) -> Result<Tensor>;
     /// `x + sum`, where `sum` may be fixed-point.
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor>;
     /// Divides each row by its root mean square, and multiplies it by `offset + weight`.
@@ -145,6 +165,16 @@ impl dyn Kernels + '_ {
         self.tensor(rows, cols, vec![0.0; rows * cols])
     }
 
+    /// A partial of zeros, which is in fixed point in exact mode.
+    pub fn zero_partial(&self, rows: usize, cols: usize) -> Result<Tensor> {
+        experts::zero_partial(self, rows, cols)
+    }
+
+    /// `x` times a constant. If that is 1, `x` is not rounded.
+    pub fn scale(&self, x: &Tensor, factor: f32) -> Result<Tensor> {
+        if factor == 1.0 { Ok(x.clone()) } else { self.scale_rows(x, &vec![factor; x.rows]) }
+    }
+
     pub fn read(&self, x: &Tensor) -> Result<Vec<f32>> {
         Ok(self.download(x)?.real().into_owned())
     }
@@ -194,6 +224,14 @@ macro_rules! host_methods {
 
         fn stack(&self, parts: &[Tensor]) -> Result<Tensor> {
             Ok(Tensor::host_stack(parts))
+        }
+
+        fn gather_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
+            Ok(x.host_gather(rows))
+        }
+
+        fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()> {
+            total.host_index_add(rows, x)
         }
 
         fn perturb(&self, x: &Tensor, key: u32) -> Result<Tensor> {

@@ -50,6 +50,9 @@ impl Kernels for Perturbed<'_> {
         fn download<'a>(x: &'a Tensor) -> Result<Cow<'a, Values>>;
         fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
         fn stack(parts: &[Tensor]) -> Result<Tensor>;
+        fn gather_rows(x: &Tensor, rows: &[usize]) -> Result<Tensor>;
+        fn index_add(total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()>;
+        fn router_logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
         fn load(weight: Weight) -> Result<Matrix>;
         fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
         fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
@@ -70,6 +73,10 @@ impl Kernels for Perturbed<'_> {
 
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor> {
         self.apply(self.kernels.add(x, sum)?)
+    }
+
+    fn scale_rows(&self, x: &Tensor, factors: &[f32]) -> Result<Tensor> {
+        self.apply(self.kernels.scale_rows(x, factors)?)
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {

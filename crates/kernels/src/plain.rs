@@ -107,6 +107,11 @@ impl Kernels for Plain {
         self.elementwise(x, |r, c| f64::from(a[r * x.cols + c] + b[r * x.cols + c]))
     }
 
+    fn scale_rows(&self, x: &Tensor, factors: &[f32]) -> Result<Tensor> {
+        let input = x.host();
+        self.elementwise(x, |r, c| f64::from(input[r * x.cols + c]) * f64::from(factors[r]))
+    }
+
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
         let (input, weight) = (x.host(), weight.host());
         let rms = |row| (dot(row, row) / x.cols as f64 + f64::from(eps)).sqrt();

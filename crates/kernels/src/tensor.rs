@@ -3,7 +3,7 @@
 
 use std::{any::Any, borrow::Cow, ops::Range, sync::Arc};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tpgate_numerics::Values;
 
 type BackendData = dyn Any + Send + Sync;
@@ -59,6 +59,45 @@ impl Tensor {
             to[padding..][..kept].copy_from_slice(&source[row * self.cols + skipped..][..kept]);
         }
         Self::on_host(rows.len(), width, Values::Real(out))
+    }
+
+    pub(super) fn host_gather(&self, rows: &[usize]) -> Self {
+        let (source, mut out) = (self.host(), Vec::with_capacity(rows.len() * self.cols));
+        rows.iter().for_each(|row| out.extend_from_slice(&source[row * self.cols..][..self.cols]));
+        Self::on_host(rows.len(), self.cols, Values::Real(out))
+    }
+
+    /// The data of a tensor that is about to be given the rows of `x`, after checking that they fit.
+    pub(super) fn data_to_add_to<T: Any>(&mut self, rows: &[usize], x: &Tensor) -> Result<&mut T> {
+        ensure!((rows.len(), self.cols, self.fixed) == (x.rows, x.cols, x.fixed));
+        ensure!(rows.iter().all(|row| *row < self.rows));
+        let data = Arc::get_mut(&mut self.data).context("a shared tensor cannot be added to")?;
+        Ok(data.downcast_mut().expect(WRONG_BACKEND))
+    }
+
+    pub(super) fn host_index_add(&mut self, rows: &[usize], x: &Tensor) -> Result<()> {
+        fn add<T: Copy>(
+            total: &mut [T],
+            rows: &[usize],
+            x: &[T],
+            cols: usize,
+            plus: impl Fn(T, T) -> T,
+        ) {
+            for (row, terms) in rows.iter().zip(x.chunks_exact(cols)) {
+                let sums = total[row * cols..][..cols].iter_mut();
+                sums.zip(terms).for_each(|(sum, term)| *sum = plus(*sum, *term));
+            }
+        }
+        match (self.data_to_add_to(rows, x)?, x.data()) {
+            (Values::Real(total), Values::Real(terms)) => {
+                add(total, rows, terms, x.cols, |a, b| a + b)
+            }
+            (Values::Fixed(total), Values::Fixed(terms)) => {
+                add(total, rows, terms, x.cols, i64::wrapping_add)
+            }
+            _ => bail!("floats and fixed-point values cannot be added"),
+        }
+        Ok(())
     }
 
     pub(super) fn host_stack(parts: &[Tensor]) -> Self {

@@ -36,12 +36,26 @@ pub enum Kind {
     Overflow,
     StaleState,
     DropState,
+    // Faults in a block of experts.
+    Misroute,
+    ScaleExpert,
+    DoubleShared,
+    DropToken,
+    DoubleToken,
+    // Faults that only expert parallelism can have.
+    WrongOwner,
+    CorruptDispatch,
+    CorruptCombine,
+    WrongRow,
     // Faults in the loaded weights.
     ZeroRow,
     FlipBit,
     WrongHeads,
     Slab,
+    ShiftExperts,
     SplitBlock,
+    IgnoreGIdx,
+    FusedScale,
     // Faults in the input tokens or the sampled token.
     WrongPrompt,
     LongPrompt,
@@ -69,7 +83,22 @@ pub enum Kind {
 impl Kind {
     pub fn affects_weights(self) -> bool {
         use Kind::*;
-        matches!(self, ZeroRow | FlipBit | WrongHeads | Slab | SplitBlock)
+        matches!(
+            self,
+            ZeroRow
+                | FlipBit
+                | WrongHeads
+                | Slab
+                | ShiftExperts
+                | SplitBlock
+                | IgnoreGIdx
+                | FusedScale
+        )
+    }
+
+    /// Whether it affects just one expert, at a block of experts.
+    pub fn takes_expert(self) -> bool {
+        matches!(self, Self::ScaleExpert | Self::ZeroRow | Self::FlipBit)
     }
 
     /// The operation that this kind of fault affects, or `None` if it is not tied to one.
@@ -79,6 +108,8 @@ impl Kind {
             SwapHeads | ZeroKv | ShortCache | RestartPositions | RopeBase | NormSpan | Overflow
             | WrongHeads => Some(Op::Attention),
             StaleState | DropState | Slab => Some(Op::Deltanet),
+            Misroute | ScaleExpert | DoubleShared | DropToken | DoubleToken | WrongOwner
+            | CorruptDispatch | CorruptCombine | WrongRow | ShiftExperts => Some(Op::Moe),
             VocabEdge | BadReference | WrongToken => Some(Op::Logits),
             ReplayChunk | Misfeed | WrongPrompt | LongPrompt | Silent | SharedGpu => {
                 Some(Op::Embed)
@@ -97,6 +128,8 @@ pub struct Fault {
     pub rank: Option<Rank>,
     pub layer: Option<Layer>,
     pub op: Option<Op>,
+    /// The expert whose output or weights are wrong. Without it, that is the first that the rank uses.
+    pub expert: Option<usize>,
     /// The prefill chunk at which the fault starts.
     pub chunk: Option<usize>,
     /// The token position at which the fault starts. It cannot be given together with `chunk`.
@@ -105,7 +138,7 @@ pub struct Fault {
     pub by: Option<f64>,
 }
 
-const KEYS: [&str; 6] = ["rank", "layer", "op", "chunk", "token", "by"];
+const KEYS: [&str; 7] = ["rank", "layer", "op", "expert", "chunk", "token", "by"];
 
 impl FromStr for Fault {
     type Err = anyhow::Error;
@@ -119,8 +152,17 @@ impl FromStr for Fault {
             bail!("no such fault{guess} The kinds are: {}", known.join(", "));
         };
         let (layer, op, chunk, token, by) = (None, None, None, None, None);
-        let mut fault =
-            Self { spec: spec.to_owned(), kind, rank: None, layer, op, chunk, token, by };
+        let mut fault = Self {
+            spec: spec.to_owned(),
+            kind,
+            rank: None,
+            layer,
+            op,
+            expert: None,
+            chunk,
+            token,
+            by,
+        };
         let mut given = Vec::new();
         for setting in settings.split(',').filter(|setting| !setting.trim().is_empty()) {
             let (key, value) = setting
@@ -136,14 +178,14 @@ impl FromStr for Fault {
                 "rank" if value == "all" => {}
                 "rank" => fault.rank = Some(Rank(number()?)),
                 "layer" => fault.layer = Some(Layer(number()?)),
+                "expert" => fault.expert = Some(number()?),
                 "chunk" => fault.chunk = Some(number()?),
                 "token" => fault.token = Some(number()?),
                 "op" => {
-                    fault.op = Some(
-                        Op::from_str(value, true)
-                            .ok()
-                            .context("`op` must be embed, attention, deltanet, mlp or logits")?,
-                    )
+                    fault.op =
+                        Some(Op::from_str(value, true).ok().context(
+                            "`op` must be embed, attention, deltanet, mlp, moe or logits",
+                        )?)
                 }
                 "by" => {
                     fault.by = Some(
@@ -165,6 +207,13 @@ impl FromStr for Fault {
             fault.chunk.is_none() || fault.token.is_none(),
             "give `chunk` or `token`, not both"
         );
+        if fault.expert.is_some() {
+            ensure!(
+                kind.takes_expert(),
+                "`{kind}` does not take `expert`; `scale_expert`, `zero_row` and `flip_bit` do"
+            );
+            ensure!(*fault.op.get_or_insert(Op::Moe) == Op::Moe, "`expert` only applies to op=moe");
+        }
         if let Some((only, asked)) = kind.op().zip(fault.op) {
             ensure!(only == asked, "`{kind}` only applies to op={only}");
         }

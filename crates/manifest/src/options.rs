@@ -59,6 +59,12 @@ pub struct Options {
     /// fp32, bf16 or fp16, in place of the manifest's
     #[arg(long)]
     pub precision: Option<Precision>,
+    /// The type in which the blocks' partials are summed: fp32, bf16 or fp16
+    #[arg(long, value_name = "PRECISION", default_value = "fp32")]
+    pub reduce_precision: Precision,
+    /// Give each rank whole experts and send tokens to them, in place of splitting every expert
+    #[arg(long)]
+    pub expert_parallel: bool,
     /// Tokens per prefill chunk, in place of the manifest's
     #[arg(long, value_name = "N", value_parser = count(1 << 24))]
     pub chunk: Option<usize>,

@@ -19,6 +19,8 @@ pub struct Attention {
     v_proj: ColumnParallelLinear,
     qk_norm: Option<(RmsNorm, RmsNorm)>,
     gated: bool,
+    /// The factor on the scores, beyond the one that the kernel applies.
+    multiplier: f32,
     heads: Heads,
     head_dim: usize,
 }
@@ -32,6 +34,7 @@ impl Attention {
             v_proj: weights.linear(Projection::VProj)?,
             qk_norm: weights.config.qk_norm.then(norms).transpose()?,
             gated: weights.config.gated_attention,
+            multiplier: weights.config.multipliers.attention,
             heads: heads.clone(),
             head_dim: weights.config.head_dim,
         })
@@ -75,7 +78,7 @@ impl Attention {
         if let Some((q_norm, _)) = &self.qk_norm {
             queries = q_norm.apply(k, &queries)?;
         }
-        let queries = k.rope(&queries, positions.cos_sin(k)?, dim)?;
+        let queries = k.scale(&k.rope(&queries, positions.cos_sin(k)?, dim)?, self.multiplier)?;
         self.store(k, x, positions, cache)?;
         let attended = k.attend(&queries, cache, positions.range.start, &self.heads.shared_of)?;
         match gate {

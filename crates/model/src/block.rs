@@ -88,7 +88,7 @@ impl Block {
                 DeltaNet::new(weights, delta_sizes(weights.config)?, &shard.deltanet)?.into(),
             ),
             Op::Mlp => Mixer::Mlp(Mlp::new(weights)?.into()),
-            Op::Embed | Op::Logits => bail!("{site} is not part of a layer"),
+            Op::Embed | Op::Moe | Op::Logits => bail!("{site} has no row-parallel projection"),
         };
         Ok(Self { norm: weights.norm(Role::Norm)?, mixer })
     }

@@ -53,8 +53,8 @@ impl RowParallelLinear {
         Ok(match site.op {
             Op::Attention => config.head_dim,
             Op::Deltanet => delta_sizes(config)?.value_dim,
-            Op::Mlp => config.mlp_block(),
-            Op::Embed | Op::Logits => bail!("{site} has no row-parallel projection"),
+            Op::Mlp => config.row_block(config.intermediate_size),
+            Op::Embed | Op::Moe | Op::Logits => bail!("{site} has no row-parallel projection"),
         })
     }
 

@@ -1,7 +1,9 @@
 //! The tensor-parallel decoder, and the unsharded reference that it is checked against.
 //!
-//! A [`Model`] holds one rank's shard of the heads, MLP rows and vocabulary. Its forward pass is a
-//! series of sites: the embedding, each layer's attention (or DeltaNet) and MLP, and the LM head.
+//! A [`Model`] holds one rank's shard of the heads, MLP rows, experts and vocabulary. Its forward
+//! pass is a series of sites: the embedding, each layer's attention (or DeltaNet) and MLP (or
+//! experts), and the LM head.
+//!
 //! At each site the rank computes a partial, and an all-reduce sums the partials of all ranks. The
 //! model does not know which device runs it, which transport sums its partials, or that it is being
 //! checked.
@@ -12,33 +14,40 @@
 mod attention;
 mod block;
 mod deltanet;
+mod expert_slices;
 mod hooks;
 mod layers;
 mod mlp;
+mod moe;
 mod positions;
 mod reference;
+mod router;
 mod site_module;
 mod weights;
 
 use anyhow::Result;
-use tpgate_base::ids::{Site, TokenId};
-use tpgate_checkpoint::{Checkpoint, Config, plan::ShardSpec};
+use tpgate_base::ids::{Rank, Site, TokenId};
+use tpgate_checkpoint::{Checkpoint, Config, plan::Plan};
 use tpgate_evidence::Reduction;
 use tpgate_kernels::{Kernels, Tensor};
 
 pub use self::{
     block::{Block, LayerState},
-    hooks::{Collective, Tap},
+    expert_slices::ExpertSlices,
+    hooks::{Collective, Exchange, Tap, Tokens},
     layers::{RmsNorm, RowParallelLinear},
     positions::Positions,
     reference::{
         Reference,
         assignment::CheckAssignment,
         audit::{Partials, SiteAudit, SiteInputs, audit_site},
+        dispatch,
+        experts::suspect_expert,
         measure,
         rows::{Difference, Rows},
         shard_ranges,
     },
+    router::Router,
     site_module::SiteModule,
     weights::{CheckpointWeights, LoadedWeights, WeightSource},
 };
@@ -47,7 +56,7 @@ pub use self::{
 pub struct Model {
     config: Config,
     embed: site_module::VocabParallelEmbedding,
-    layers: Vec<(Site, site_module::Sublayer)>,
+    layers: Vec<(Site, SiteModule)>,
     head: site_module::ParallelLmHead,
 }
 
@@ -64,16 +73,30 @@ impl ForwardPass<'_> {
         &mut self,
         site: Site,
         step: std::ops::Range<usize>,
-        partial: impl FnOnce() -> Result<Tensor>,
+        partial: impl FnOnce(&mut Self) -> Result<Tensor>,
     ) -> Result<Tensor> {
         tpgate_base::progress::update(|progress| progress.site = Some(site));
         let start = step.start;
         self.tap.before_site(site, step);
-        let partial = partial()?;
+        let partial = partial(self)?;
         let call = Reduction { site, start, elements: partial.len() };
         let sum = self.collective.all_reduce(self.kernels, call, &partial)?;
-        self.tap.after_all_reduce(site, partial, &sum);
+        self.tap.after_all_reduce(site, partial, &sum)?;
         Ok(sum)
+    }
+}
+
+/// The residual stream after a site, given the stream before it and the all-reduce's result. There
+/// is no stream before the embedding.
+pub fn next_residual(
+    k: &dyn Kernels,
+    config: &Config,
+    before: Option<&Tensor>,
+    sum: &Tensor,
+) -> Result<Tensor> {
+    match before {
+        None => k.scale(sum, config.multipliers.embedding),
+        Some(x) => k.add(x, &k.scale(sum, config.multipliers.residual)?),
     }
 }
 
@@ -81,13 +104,14 @@ impl Model {
     pub fn new(
         k: &dyn Kernels,
         checkpoint: &Checkpoint,
-        shard: &ShardSpec,
+        plan: &Plan,
+        rank: Rank,
         loaded: &LoadedWeights,
     ) -> Result<Self> {
-        let config = &checkpoint.config;
+        let (config, shard) = (&checkpoint.config, plan.shard(rank));
         let weights = |site| loaded.at_site(k, config, checkpoint.layout.at(config, site));
         let sublayer =
-            |&site: &Site| Ok((site, site_module::Sublayer::new(&weights(site), site, shard)?));
+            |&site: &Site| Ok((site, SiteModule::new(&weights(site), site, plan, rank)?));
         Ok(Self {
             config: config.clone(),
             embed: site_module::VocabParallelEmbedding::new(&weights(Site::EMBED), shard)?,
@@ -113,13 +137,16 @@ impl Model {
         let k = pass.kernels;
         let step = start..start + tokens.len();
         pass.tap.on_tokens(tokens);
-        let mut x =
-            pass.reduce_site(Site::EMBED, step.clone(), || self.embed.partial(k, tokens))?;
+        let embedded =
+            pass.reduce_site(Site::EMBED, step.clone(), |_| self.embed.partial(k, tokens))?;
+        let mut x = next_residual(k, &self.config, None, &embedded)?;
         let positions = Positions::new(&self.config, step.clone());
-        for ((site, sublayer), state) in self.layers.iter().zip(state) {
-            let sum = pass
-                .reduce_site(*site, step.clone(), || sublayer.partial(k, &x, &positions, state))?;
-            x = k.add(&x, &sum)?;
+        for ((site, module), state) in self.layers.iter().zip(state) {
+            let sum = pass.reduce_site(*site, step.clone(), |pass| match module {
+                SiteModule::Moe(moe) => moe.forward(pass, *site, &x, step.clone()),
+                _ => module.partial(k, tokens, &x, &positions, state),
+            })?;
+            x = next_residual(k, &self.config, Some(&x), &sum)?;
         }
         k.take_rows(&x, x.rows - 1..x.rows)
     }
@@ -132,7 +159,15 @@ impl Model {
         position: usize,
     ) -> Result<Tensor> {
         let k = pass.kernels;
-        pass.reduce_site(Site::LOGITS, position..position + 1, || self.head.partial(k, hidden))
+        let logits = pass
+            .reduce_site(Site::LOGITS, position..position + 1, |_| self.head.partial(k, hidden))?;
+        match self.config.multipliers.logits {
+            1.0 => Ok(logits),
+            // This is done on the host, since a kernel would round the result.
+            factor => {
+                k.tensor(1, logits.cols, k.read(&logits)?.iter().map(|it| it * factor).collect())
+            }
+        }
     }
 
     /// Returns the embedding of a prompt: its last hidden state after the final norm, scaled to

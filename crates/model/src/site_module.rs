@@ -1,15 +1,19 @@
-//! The modules that compute one rank's partial at a site: the embedding, a sublayer and the LM
-//! head.
+//! The modules that compute one rank's partial at a site: the embedding, a sublayer, a block of
+//! experts and the LM head.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use tpgate_base::ids::{Op, Site, TokenId};
-use tpgate_checkpoint::{layout::Role, plan::ShardSpec};
+use tpgate_base::ids::{Op, Rank, Site, TokenId};
+use tpgate_checkpoint::{
+    layout::Role,
+    plan::{Plan, ShardSpec},
+};
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 
 use super::{
-    Block, LayerState, Positions, RowParallelLinear, layers::RmsNorm, weights::SiteWeights,
+    Block, LayerState, Positions, RowParallelLinear, layers::RmsNorm, moe::Moe,
+    weights::SiteWeights,
 };
 
 pub struct VocabParallelEmbedding {
@@ -85,16 +89,19 @@ impl ParallelLmHead {
     }
 }
 
-/// The module of any one site, for running that site outside a whole model.
+/// The module of any one site.
 pub enum SiteModule {
     Embed(VocabParallelEmbedding),
     Sublayer(Sublayer),
+    Moe(Moe),
     Head(ParallelLmHead),
 }
 
 impl SiteModule {
-    pub fn new(weights: &SiteWeights, site: Site, shard: &ShardSpec) -> Result<Self> {
+    pub fn new(weights: &SiteWeights, site: Site, plan: &Plan, rank: Rank) -> Result<Self> {
+        let shard = plan.shard(rank);
         Ok(match site.op {
+            Op::Moe => Self::Moe(Moe::new(weights, plan, rank)?),
             Op::Embed => Self::Embed(VocabParallelEmbedding::new(weights, shard)?),
             Op::Logits => Self::Head(ParallelLmHead::new(weights, shard)?),
             Op::Attention | Op::Deltanet | Op::Mlp => {
@@ -114,6 +121,7 @@ impl SiteModule {
         match self {
             Self::Embed(embed) => embed.partial(k, tokens),
             Self::Sublayer(sublayer) => sublayer.partial(k, x, positions, state),
+            Self::Moe(moe) => moe.partial(k, x, positions.range.clone()),
             Self::Head(head) => head.partial(k, x),
         }
     }

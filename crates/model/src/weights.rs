@@ -3,11 +3,12 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::{Context, Result};
+use tpgate_base::ids::Expert;
 use tpgate_checkpoint::{
     Checkpoint, Config,
     layout::{Role, TensorSlice, TensorSpec},
 };
-use tpgate_kernels::{Kernels, Matrix, Tensor};
+use tpgate_kernels::{ExpertWeights, Kernels, Matrix, Tensor};
 use tpgate_numerics::{
     precision::Precision,
     weight::{LazyWeight, Weight},
@@ -110,7 +111,31 @@ pub struct SiteWeights<'a> {
     specs: Vec<TensorSpec>,
 }
 
+/// Each expert among a site's tensors, with its gate, up and down projections.
+pub(crate) fn expert_specs(
+    specs: &[TensorSpec],
+) -> impl Iterator<Item = (Expert, &[TensorSpec; 3])> {
+    let first = specs.iter().take_while(|spec| !matches!(spec.role, Role::Expert(..))).count();
+    specs[first..].as_chunks().0.iter().filter_map(|matrices: &[TensorSpec; 3]| {
+        match matrices[0].role {
+            Role::Expert(expert, _) => Some((expert, matrices)),
+            _ => None,
+        }
+    })
+}
+
 impl SiteWeights<'_> {
+    /// The experts of which any part is loaded.
+    pub(crate) fn experts(&self) -> BTreeMap<Expert, ExpertWeights> {
+        let loaded = |(expert, specs): (Expert, &[TensorSpec; 3])| {
+            let [gate, up, down] =
+                specs.each_ref().map(|spec| self.loaded.0.get(&spec.name).cloned());
+            let block = self.config.row_block(specs[2].width());
+            Some((expert, ExpertWeights { gate: gate?, up: up?, down: down?, block }))
+        };
+        expert_specs(&self.specs).filter_map(loaded).collect()
+    }
+
     pub fn matrix(&self, role: Role) -> Result<Matrix> {
         let spec = self.specs.iter().find(|spec| spec.role == role);
         spec.and_then(|spec| self.loaded.0.get(&spec.name))

@@ -3,6 +3,7 @@
 //! This is the only crate that calls MPI, and only a rank's main thread calls it. It also keeps MPI
 //! from spinning on a core that another rank needs, when a host has more ranks than cores.
 
+mod half_sum;
 mod start_up;
 mod yield_timer;
 
@@ -17,7 +18,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use mpi::{
     Threading,
-    datatype::{Equivalence, Partition, PartitionMut},
+    datatype::Equivalence,
     environment::Universe,
     ffi,
     raw::AsRaw,
@@ -28,13 +29,13 @@ use tpgate_base::{
     ids::Rank,
     launch::{LauncherEnv, MpiFlavor, launched},
 };
-use tpgate_numerics::Values;
+use tpgate_numerics::{Values, precision::Precision};
 use tpgate_runtime::{
     TransportLibrary,
-    comm::{Header, ProcessGroup, Transport},
+    comm::{Counts, Header, ProcessGroup, Transport},
 };
 
-use self::yield_timer::YieldTimer;
+use self::{half_sum::HalfSum, yield_timer::YieldTimer};
 
 /// The library's name and version. This does not start MPI.
 pub fn library() -> String {
@@ -106,37 +107,79 @@ impl Mpi {
         }
     }
 
+    fn communicator(&self, group: ProcessGroup) -> ffi::MPI_Comm {
+        if group == ProcessGroup::Model { self.model.as_raw() } else { self.bookkeeping.as_raw() }
+    }
+
     fn all_reduce<T: Equivalence + Default + Clone>(
         &self,
         group: ProcessGroup,
         own: &[T],
+        op: ffi::MPI_Op,
     ) -> Result<Vec<T>> {
-        let communicator =
-            if group == ProcessGroup::Model { &self.model } else { &self.bookkeeping };
         let count =
             c_int::try_from(own.len()).context("too much for one all-reduce; lower --chunk")?;
         let (mut sum, datatype) = (vec![T::default(); own.len()], T::equivalent_datatype());
-        // SAFETY: both buffers hold `count` elements of `datatype`. The crate's own wrapper
-        // discards the return code, which we need.
+        // SAFETY: both buffers hold `count` elements of `datatype`, which `op` is for. The crate's
+        // own wrapper discards the return code, which we need.
         let code = self.blocking(|| unsafe {
             let (from, to) = (own.as_ptr().cast(), sum.as_mut_ptr().cast());
-            ffi::MPI_Allreduce(
-                from,
-                to,
-                count,
-                datatype.as_raw(),
-                ffi::RSMPI_SUM,
-                communicator.as_raw(),
+            ffi::MPI_Allreduce(from, to, count, datatype.as_raw(), op, self.communicator(group))
+        });
+        check("MPI_Allreduce", code).map(|()| sum)
+    }
+
+    fn all_to_all_v<T: Equivalence + Default + Clone>(
+        &self,
+        group: ProcessGroup,
+        own: &[T],
+        counts: &Counts,
+    ) -> Result<Vec<T>> {
+        let ([send, from], [receive, to]) =
+            (counts_and_offsets(&counts.send)?, counts_and_offsets(&counts.receive)?);
+        let world = self.world();
+        ensure!(send.len() == world && receive.len() == world && from[world] as usize == own.len());
+        // MPICH takes two equal pointers for one buffer, and empty vectors would have them.
+        let mut received = Vec::with_capacity(to[world].max(1) as usize);
+        received.resize(to[world] as usize, T::default());
+        let datatype = T::equivalent_datatype().as_raw();
+        // SAFETY: there is a count and an offset for each rank, and the buffers have the sizes that
+        // those add up to.
+        let code = self.blocking(|| unsafe {
+            ffi::MPI_Alltoallv(
+                own.as_ptr().cast(),
+                send.as_ptr(),
+                from.as_ptr(),
+                datatype,
+                received.as_mut_ptr().cast(),
+                receive.as_ptr(),
+                to.as_ptr(),
+                datatype,
+                self.communicator(group),
             )
         });
-        if code != 0 {
-            let (mut text, mut length) = ([0u8; 1024], 0);
-            // SAFETY: the buffer is larger than MPI_MAX_ERROR_STRING in Open MPI and in MPICH.
-            unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut length) };
-            bail!("MPI_Allreduce failed: {}", CStr::from_bytes_until_nul(&text)?.to_string_lossy());
-        }
-        Ok(sum)
+        check("MPI_Alltoallv", code).map(|()| received)
     }
+}
+
+fn check(call: &str, code: c_int) -> Result<()> {
+    if code == 0 {
+        return Ok(());
+    }
+    let (mut text, mut length) = ([0u8; 1024], 0);
+    // SAFETY: the buffer is larger than MPI_MAX_ERROR_STRING in Open MPI and in MPICH.
+    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut length) };
+    bail!("{call} failed: {}", CStr::from_bytes_until_nul(&text)?.to_string_lossy())
+}
+
+/// The offsets end with the total.
+fn counts_and_offsets(counts: &[usize]) -> Result<[Vec<c_int>; 2]> {
+    let total = counts.iter().sum::<usize>();
+    ensure!(c_int::try_from(total).is_ok(), "too much for one all-to-all; lower --chunk");
+    let counts: Vec<c_int> = counts.iter().map(|&count| count as c_int).collect();
+    let mut offsets = vec![0];
+    counts.iter().for_each(|count| offsets.push(offsets[offsets.len() - 1] + count));
+    Ok([counts, offsets])
 }
 
 impl Transport for Mpi {
@@ -171,41 +214,38 @@ impl Transport for Mpi {
     }
 
     fn all_to_all(&self, payloads: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        fn offsets(counts: &[c_int]) -> Result<Vec<c_int>> {
-            let mut offsets = vec![0 as c_int];
-            for count in counts {
-                offsets.push(
-                    offsets[offsets.len() - 1]
-                        .checked_add(*count)
-                        .context("over 2 GiB to exchange")?,
-                );
-            }
-            Ok(offsets)
-        }
-        let send_counts: Vec<c_int> =
-            payloads.iter().map(|payload| payload.len().try_into()).collect::<Result<_, _>>()?;
-        let mut receive_counts = vec![0; self.world()];
-        self.blocking(|| {
-            self.bookkeeping.all_to_all_into(&send_counts[..], &mut receive_counts[..])
-        });
-        let (from, to, world) = (offsets(&send_counts)?, offsets(&receive_counts)?, self.world());
-        let (sent, mut received) = (payloads.concat(), vec![0u8; to[world] as usize]);
-        self.blocking(|| {
-            self.bookkeeping.all_to_all_varcount_into(
-                &Partition::new(&sent[..], &send_counts[..], &from[..world]),
-                &mut PartitionMut::new(&mut received[..], &receive_counts[..], &to[..world]),
-            )
-        });
-        Ok(to
-            .windows(2)
-            .map(|ends| received[ends[0] as usize..ends[1] as usize].to_vec())
+        let send: Vec<usize> = payloads.iter().map(Vec::len).collect();
+        let mut receive = vec![0; self.world()];
+        self.blocking(|| self.bookkeeping.all_to_all_into(&send[..], &mut receive[..]));
+        let counts = Counts { send, receive };
+        let received = self.all_to_all_v(ProcessGroup::Bookkeeping, &payloads.concat(), &counts)?;
+        let mut rest = &received[..];
+        Ok(counts
+            .receive
+            .iter()
+            .filter_map(|&count| Some(rest.split_off(..count)?.to_vec()))
             .collect())
     }
 
-    fn sum(&self, group: ProcessGroup, own: &Values) -> Result<Values> {
+    fn sum(&self, group: ProcessGroup, own: &Values, precision: Precision) -> Result<Values> {
+        // SAFETY: it is a constant of the library.
+        let plus = unsafe { ffi::RSMPI_SUM };
+        Ok(match (own, precision) {
+            (Values::Fixed(own), _) => Values::Fixed(self.all_reduce(group, own, plus)?),
+            (Values::Real(own), Precision::Fp32) => {
+                Values::Real(self.all_reduce(group, own, plus)?)
+            }
+            (Values::Real(own), _) => {
+                let half = HalfSum::new(precision)?;
+                Values::Real(half.widen(&self.all_reduce(group, &half.narrow(own), half.op)?))
+            }
+        })
+    }
+
+    fn exchange(&self, group: ProcessGroup, own: &Values, counts: &Counts) -> Result<Values> {
         Ok(match own {
-            Values::Real(own) => Values::Real(self.all_reduce(group, own)?),
-            Values::Fixed(own) => Values::Fixed(self.all_reduce(group, own)?),
+            Values::Real(own) => Values::Real(self.all_to_all_v(group, own, counts)?),
+            Values::Fixed(own) => Values::Fixed(self.all_to_all_v(group, own, counts)?),
         })
     }
 

@@ -1,8 +1,9 @@
-//! Numbers in host memory: precisions, weights, row summaries and sampling.
+//! Numbers in host memory: precisions, weights, row summaries, routing and sampling.
 
 pub mod heap;
 pub mod precision;
 pub mod projection;
+pub mod routing;
 pub mod sampling;
 pub mod seeded;
 mod summary;

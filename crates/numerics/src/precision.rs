@@ -11,6 +11,7 @@ use crate::weight::column_key;
     Clone,
     Copy,
     Debug,
+    Default,
     PartialEq,
     Eq,
     PartialOrd,
@@ -25,6 +26,7 @@ use crate::weight::column_key;
 #[schemars(description = "fp32, bf16 or fp16; float32, bfloat16, half and the like also work")]
 pub enum Precision {
     // Declared from finest to coarsest, so that `max` gives the coarser of two.
+    #[default]
     Fp32,
     Fp16,
     Bf16,
@@ -33,6 +35,21 @@ pub enum Precision {
 impl Precision {
     pub fn bytes(self) -> usize {
         if self == Self::Fp32 { 4 } else { 2 }
+    }
+
+    /// The most that rounding changes a normal value, relative to its size.
+    pub fn roundoff(self) -> f32 {
+        match self {
+            Self::Fp32 => f32::EPSILON / 2.0,
+            Self::Fp16 => 1.0 / 2048.0,
+            Self::Bf16 => 1.0 / 256.0,
+        }
+    }
+
+    /// The norm of a row of the smallest normal values, if activations come near those. A smaller
+    /// row is rounded as coarsely as that one.
+    pub fn underflow_norm(self, cols: usize) -> f64 {
+        if self == Self::Fp16 { (cols as f64).sqrt() / 16_384.0 } else { 0.0 }
     }
 
     /// How far to move a value so that it rounds to one of its two neighbours: by the first number

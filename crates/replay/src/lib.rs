@@ -46,9 +46,13 @@ pub fn replay(request: &Request) -> Result<ReplayReport> {
     let (model, setup) =
         (request.model.as_ref().or(recorded.model.model.as_ref()), &recorded.model.setup);
     let revision = recorded.model.revision.as_deref().filter(|_| request.model.is_none());
-    let checkpoint =
-        suite::open_checkpoint(model.map(String::as_str), revision, recorded.case.settings.task)
-            .context("the run's checkpoint cannot be opened; say where it is with --model")?;
+    let checkpoint = suite::open_checkpoint(
+        model.map(String::as_str),
+        revision,
+        recorded.case.settings.task,
+        recorded.has_experts(),
+    )
+    .context("the run's checkpoint cannot be opened; say where it is with --model")?;
     let matched = same_model::check(&recorded, &checkpoint, request.model.is_some())?;
     let vocabulary = checkpoint.config.vocab_size;
     ensure!(
@@ -59,7 +63,7 @@ pub fn replay(request: &Request) -> Result<ReplayReport> {
     let injected = recorded.header.injected.as_ref().filter(|_| request.inject);
     let fault: Option<Fault> = injected.map(|spec| spec.parse()).transpose()?;
     let injector =
-        FaultInjector::new(fault.as_ref(), &checkpoint, recorded.rank, recorded.header.world)?;
+        FaultInjector::new(fault.as_ref(), &checkpoint, recorded.rank, recorded.parallelism());
     let kernels = device.kernels(setup.numerics)?;
     let replayer = Replayer::new(&recorded, &checkpoint, &*kernels, &injector)?;
 

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tpgate_base::{
-    ids::{Rank, TokenId},
+    ids::{Op, Rank, TokenId},
     text,
     vote::Vote,
 };
+use tpgate_checkpoint::plan::Parallelism;
 use tpgate_evidence::{
     CaseRecord, Check, DisputedRow, Finding, FindingKind, ModelRecord,
     capture::{self, Capture},
@@ -105,6 +106,14 @@ impl RecordedRun {
             recorded.tokens.extend(output.tokens().split_last().map_or(&[][..], |(_, fed)| fed));
         }
         Ok(recorded)
+    }
+
+    pub fn parallelism(&self) -> Parallelism {
+        Parallelism { world: self.header.world, expert_parallel: self.model.setup.expert_parallel }
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.model.setup.sites.iter().any(|site| site.op == Op::Moe)
     }
 
     /// The first finding that names this rank.

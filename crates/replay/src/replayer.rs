@@ -12,7 +12,7 @@ use tpgate_evidence::{DisputedRow, ErrorSeries, Real};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
     CheckpointWeights, LayerState, LoadedWeights, Partials, Positions, Reference, Rows, SiteInputs,
-    SiteModule, WeightSource, audit_site,
+    SiteModule, WeightSource, audit_site, next_residual,
 };
 use tpgate_numerics::precision::Precision;
 use tpgate_runtime::fault::{FaultInjector, Faulty, KernelUse};
@@ -35,7 +35,7 @@ pub struct Replayer<'a> {
     k: &'a dyn Kernels,
     injector: &'a FaultInjector<'a>,
     weights: CheckpointWeights<'a>,
-    shard: ShardSpec,
+    plan: Plan,
 }
 
 impl<'a> Replayer<'a> {
@@ -45,16 +45,19 @@ impl<'a> Replayer<'a> {
         k: &'a dyn Kernels,
         injector: &'a FaultInjector<'a>,
     ) -> Result<Self> {
-        let shard =
-            Plan::new(&checkpoint.config, recorded.header.world)?.shard(recorded.rank).clone();
+        let plan = Plan::new(&checkpoint.config, recorded.parallelism())?;
         let weights = CheckpointWeights(checkpoint, recorded.model.setup.numerics.precision);
-        Ok(Self { recorded, checkpoint, k, injector, weights, shard })
+        Ok(Self { recorded, checkpoint, k, injector, weights, plan })
+    }
+
+    fn shard(&self) -> &ShardSpec {
+        self.plan.shard(self.recorded.rank)
     }
 
     fn load_weights(&self, specs: &[TensorSpec]) -> Result<LoadedWeights> {
         let weights = Faulty(&self.weights as &dyn WeightSource, self.injector);
         LoadedWeights::load(self.k, &weights, specs, |spec| {
-            self.shard.slice(&self.checkpoint.config, spec)
+            self.shard().slice(&self.checkpoint.config, spec)
         })
     }
 
@@ -71,7 +74,7 @@ impl<'a> Replayer<'a> {
             format!("the checkpoint has no row {} of `{}`", row.row, row.tensor)
         })?;
         let index = self
-            .shard
+            .shard()
             .slice(config, &spec)
             .and_then(|slice| slice.rows.into_iter().flatten().position(|own| own == row.row));
         let values = match index.filter(|_| !row.on_disk) {
@@ -112,7 +115,8 @@ impl<'a> Replayer<'a> {
         );
         let specs = self.checkpoint.layout.at(config, site);
         let loaded = self.load_weights(&specs)?;
-        let module = SiteModule::new(&loaded.at_site(k, config, specs), site, &self.shard)?;
+        let module =
+            SiteModule::new(&loaded.at_site(k, config, specs), site, &self.plan, recorded.rank)?;
         let (mut own_state, mut batches, mut replayed) =
             (LayerState::default(), Vec::new(), None::<Rows>);
         let first = input.map_or(0, |input| input.start);
@@ -156,8 +160,12 @@ impl<'a> Replayer<'a> {
         let start = captured.map_or(replayed.start, |captured| captured.start);
         let replayed = replayed.starting_at(start);
 
-        let reference =
-            Reference { kernels: k, checkpoint: self.checkpoint, weights: &self.weights, world };
+        let reference = Reference {
+            kernels: k,
+            checkpoint: self.checkpoint,
+            weights: &self.weights,
+            parallelism: self.plan.parallelism,
+        };
         let batches: Vec<_> = batches.iter().map(|(positions, x)| (positions, Some(x))).collect();
         let inputs =
             SiteInputs { tokens: &recorded.tokens, batches: &batches, input_kernels: k, start };
@@ -178,9 +186,11 @@ impl<'a> Replayer<'a> {
     /// Returns the residual stream after a site, which is its input plus all ranks' partials.
     pub fn next_input(&self, input: Option<&Rows>, partials: &[Rows]) -> Result<Rows> {
         let Rows { cols, ref values, .. } = partials[0];
-        let total = |at: usize| partials.iter().chain(input).map(|rows| rows.values[at]).sum();
-        let x =
-            self.activation(values.len() / cols, cols, (0..values.len()).map(total).collect())?;
+        let (k, rows) = (self.k, values.len() / cols);
+        let total = |at: usize| partials.iter().map(|rows| rows.values[at]).sum();
+        let sum = k.tensor(rows, cols, (0..values.len()).map(total).collect())?;
+        let before = input.map(|input| k.tensor(rows, cols, input.values.clone())).transpose()?;
+        let x = next_residual(k, &self.checkpoint.config, before.as_ref(), &sum)?;
         Ok(Rows::new(0, cols, &*self.k.download(&x)?))
     }
 }

@@ -69,7 +69,7 @@ fn explain_weights(replayer: &Replayer) -> Result<Option<ReplayReport>> {
 }
 
 fn describe_difference(replayer: &Replayer, site: Site, tensor: &str, at: &Difference) -> String {
-    let module = site.module(&replayer.checkpoint.layout.prefix);
+    let module = replayer.checkpoint.layout.module(site);
     format!(
         "first difference: the {tensor} of {module} ({site}), token {}, element {}",
         at.position, at.column
@@ -137,7 +137,11 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
     let (result, (sum, partial_norms)) =
         (Rows::from_capture(capture, "result")?, recorded.sum_of_partials(&recorded_partial)?);
     let others = recorded.other_rank_result()?.filter(|_| recorded.blamed(Check::Collective));
-    let wrong = first_beyond(&result, &sum, &partial_norms, bounds::SUM);
+    let setup = &recorded.model.setup;
+    let underflow = setup.sum_precision(site).underflow_norm(sum.cols);
+    let sizes: Vec<f64> = partial_norms.iter().map(|norm| norm + underflow).collect();
+    let wrong =
+        first_beyond(&result, &sum, &sizes, bounds::sum(setup, site, recorded.header.world));
     let (at, sum, source) = match (wrong, others) {
         (Some(at), _) => (Some(at), sum, "the sum of the ranks' partials"),
         (None, Some(others)) => {

@@ -40,11 +40,8 @@ fn first_difference(
     checkpoint: &Checkpoint,
     expected: impl Fn(&str) -> Option<Digest>,
 ) -> Result<Option<&str>> {
-    let specs = checkpoint.layout.all(&checkpoint.config);
-    let site =
-        |name: &str| specs.iter().find(|spec| name.starts_with(&spec.name)).map(|it| it.site);
-    let mut names: Vec<(Option<Site>, &str)> =
-        checkpoint.used.iter().map(|name| (site(name), name.as_str())).collect();
+    let mut names: Vec<(&Site, &str)> =
+        checkpoint.used.iter().map(|(name, site)| (site, name.as_str())).collect();
     names.sort();
     for (_, name) in names {
         if expected(name) != Some(checkpoint.tensors.digest(name)?) {
@@ -61,8 +58,14 @@ pub fn check(recorded: &RecordedRun, checkpoint: &Checkpoint, moved: bool) -> Re
     let differs = |copy: &Digests| first_difference(checkpoint, |name| copy.get(name).copied());
     let Some(own) = &recorded.digests else {
         let (model, task) = (&recorded.model, recorded.case.settings.task);
-        let open =
-            || suite::open_checkpoint(model.model.as_deref(), model.revision.as_deref(), task);
+        let open = || {
+            suite::open_checkpoint(
+                model.model.as_deref(),
+                model.revision.as_deref(),
+                task,
+                recorded.has_experts(),
+            )
+        };
         if let Some(Ok(original)) = moved.then(open)
             && let Some(name) = first_difference(checkpoint, |it| original.tensors.digest(it).ok())?
         {

@@ -52,6 +52,8 @@ fn flags(options: &Options) -> (Flags, Flags) {
         backend,
         share_gpu,
         precision,
+        reduce_precision,
+        expert_parallel,
         chunk,
         world,
         timeout,
@@ -65,6 +67,8 @@ fn flags(options: &Options) -> (Flags, Flags) {
     let before = vec![
         ("--backend", backend.to_string()),
         ("--timeout", format!("{} s", timeout.as_secs_f64())),
+        ("--reduce-precision", reduce_precision.to_string()),
+        ("--expert-parallel", expert_parallel.to_string()),
         ("--save-logits", save_logits.to_string()),
         ("--trace-tokens", trace_tokens.to_string()),
     ];

@@ -220,7 +220,7 @@ impl Run<'_> {
         let tied = |step: &&Step| {
             let golden = self.case.oracle.golden.as_ref();
             golden.is_some_and(|golden| {
-                golden.nearly_ties(step, own, auditor.setup.numerics.precision)
+                golden.nearly_ties(step, own, auditor.setup.coarsest_precision())
             })
         };
         let preferred = step.filter(tied).map_or(own, |step| step.token);

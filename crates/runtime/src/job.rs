@@ -13,8 +13,8 @@ use tpgate_base::{
 };
 use tpgate_collector::CollectorClient;
 use tpgate_evidence::{
-    Agenda, Backend, CaseRecord, Check, DeviceId, Event, Hello, ModelRecord, SCHEMA, Setup, Sink,
-    Task, WeightsRecord,
+    Agenda, Backend, CaseRecord, Check, DeviceId, Event, Hello, ModelRecord, ProbeCall, SCHEMA,
+    Setup, Sink, Task, WeightsRecord,
 };
 use tpgate_kernels::{Kernels, plain::Plain};
 use tpgate_manifest::options::{Options, ReferenceDevice};
@@ -78,6 +78,11 @@ impl<'a> Job<'a> {
                 "--inject names rank {fault_rank}, and the ranks are 0 to {}",
                 world - 1
             );
+            ensure!(
+                !options.exact || options.reduce_precision == Precision::Fp32,
+                "--exact sums in fixed point, and --reduce-precision {} in floats; leave one out",
+                options.reduce_precision
+            );
             let cores = cores::for_rank(peers)?;
             facts.extend([
                 ("threads".to_owned(), cores.threads().to_string()),
@@ -130,7 +135,8 @@ impl<'a> Job<'a> {
 
     pub fn check_links(&self) -> Result<Vec<tpgate_evidence::Probe>> {
         let kernels = self.device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
-        link::check(self.peers, self.reducer(), &*kernels)
+        let calls = ProbeCall::all_for(self.options.reduce_precision, self.options.expert_parallel);
+        link::check(self.peers, self.reducer(), &*kernels, &calls)
     }
 
     /// Runs every case. An error from here refuses the run. Any other failure is recorded in `sink`
@@ -148,7 +154,7 @@ impl<'a> Job<'a> {
         let (mut fired, mut loaded, mut load_error) = (sink.fired(), false, None);
         for suite in self.prepared.suites.iter().filter(|_| links_checked) {
             progress::update(|progress| progress.case = None);
-            let injector = FaultInjector::new(fault, &suite.checkpoint, peers.rank, peers.world)?;
+            let injector = suite.injector(fault, peers.rank);
             match self.run_suite(suite, &sink, &injector) {
                 Ok(()) => loaded = true,
                 Err(error) => load_error = load_error.or(Some(error)),
@@ -222,6 +228,8 @@ impl<'a> Job<'a> {
                 same_kernels: reference_kernels.is_none(),
                 sites,
                 sketch_key: Some(Digest::of(self.hello.run_id.to_string().as_bytes())),
+                expert_parallel: suite.plan.parallelism.expert_parallel,
+                reduce_precision: self.options.reduce_precision,
             },
             notes: suite.notes.clone(),
         };
@@ -237,8 +245,12 @@ impl<'a> Job<'a> {
         loaded: &LoadedWeights,
     ) -> Result<Option<WeightsRecord>> {
         let (kernels, checkpoint) = (&*engine.kernels, &engine.suite.checkpoint);
-        let reference =
-            Reference { kernels, checkpoint, weights: &engine.weights, world: self.peers.world };
+        let reference = Reference {
+            kernels,
+            checkpoint,
+            weights: &engine.weights,
+            parallelism: engine.suite.plan.parallelism,
+        };
         let wanted = !self.agenda.skipped.contains(&Check::Weights);
         wanted.then(|| audit::weights::record(self.peers, kernels, &reference, loaded)).transpose()
     }
@@ -275,13 +287,17 @@ impl<'a> Job<'a> {
                 peers,
                 sink,
                 kernels,
-                collective: &CheckedCollective { peers, reducer: self.reducer() },
-                model: &Model::new(kernels, checkpoint, suite.plan.shard(peers.rank), loaded)?,
+                collective: &CheckedCollective {
+                    peers,
+                    reducer: self.reducer(),
+                    setup: &engine.record.setup,
+                },
+                model: &Model::new(kernels, checkpoint, &suite.plan, peers.rank, loaded)?,
                 reference: Reference {
                     kernels: reference_kernels,
                     checkpoint,
                     weights: &engine.weights,
-                    world: peers.world,
+                    parallelism: suite.plan.parallelism,
                 },
                 setup: &engine.record.setup,
                 skipped: &self.agenda.skipped,

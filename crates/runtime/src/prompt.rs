@@ -12,19 +12,15 @@ use tpgate_manifest::{Case, Manifest, options::Options};
 use crate::tokenize::Tokenizing;
 
 /// The most rows that a case's KV cache may have, and what sets that limit.
-fn cache_limit(
-    manifest: &Manifest,
-    case: &Case,
-    checkpoint: &Checkpoint,
-) -> Result<(usize, &'static str)> {
+fn cache_limit(manifest: &Manifest, case: &Case, checkpoint: &Checkpoint) -> (usize, &'static str) {
     let config = &checkpoint.config;
     let own = match manifest.max_sequence_length {
         Some(rows) => (rows, "`max_sequence_length`"),
         None => (config.context_length(), "the model's `max_position_embeddings`"),
     };
-    let Some(bytes) = case.trtmc.kv_cache_bytes else { return Ok(own) };
-    let precision = manifest.precision.map_or_else(|| checkpoint.precision(), Ok)?;
-    Ok(own.min((bytes / config.kv_row_bytes(precision).max(1), "`kv_cache_size`")))
+    let Some(bytes) = case.trtmc.kv_cache_bytes else { return own };
+    let precision = manifest.precision.unwrap_or_else(|| checkpoint.precision());
+    own.min((bytes / config.kv_row_bytes(precision).max(1), "`kv_cache_size`"))
 }
 
 /// `now` is the time that a chat template prints, unless the case's oracles are of another day.
@@ -39,7 +35,7 @@ pub fn record(
     let (config, case_new_tokens) = (&checkpoint.config, case.new_tokens(manifest.task));
     let new = options.max_new_tokens.filter(|_| manifest.task != Task::Embedding);
     let new = new.unwrap_or(case_new_tokens);
-    let (rows, limit) = cache_limit(manifest, case, checkpoint)?;
+    let (rows, limit) = cache_limit(manifest, case, checkpoint);
     // The built-in cases can run on any model, including one that has no chat template.
     let is_builtin = manifest.path.is_none() && options.prompt.is_none();
     let plain = Case { use_chat_template: Some(false), ..case.clone() };

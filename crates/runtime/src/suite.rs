@@ -4,16 +4,26 @@
 use std::{cell::RefCell, path::PathBuf, rc::Rc};
 
 use anyhow::{Context, Result, bail, ensure};
-use tpgate_base::refusal::{
-    Refusal,
-    RefusalKind::{BadInput, Unsupported},
+use tpgate_base::{
+    ids::Rank,
+    refusal::{
+        Refusal,
+        RefusalKind::{BadInput, Unsupported},
+    },
 };
-use tpgate_checkpoint::{Checkpoint, DateTime, Source, Tokenizer, family, plan::Plan};
+use tpgate_checkpoint::{
+    Checkpoint, DateTime, Source, Tokenizer, family,
+    plan::{Parallelism, Plan},
+};
 use tpgate_evidence::{CaseRecord, PlannedCase, Task};
-use tpgate_manifest::{Case, FamilyNotes, Manifest, options::Options};
+use tpgate_manifest::{Case, FamilyNotes, Manifest, fault::Fault, options::Options};
 use tpgate_numerics::precision::Numerics;
 
-use super::{builtin, prompt};
+use super::{
+    builtin,
+    fault::{FaultInjector, site_of},
+    prompt,
+};
 
 /// One manifest, ready to run.
 pub struct Suite {
@@ -67,8 +77,10 @@ fn manifests(paths: &[PathBuf], options: &Options) -> Result<Vec<Manifest>> {
             vec![Manifest::from_case(case).context("--prompt")?]
         }
         None if !paths.is_empty() => tpgate_manifest::load_each(paths)?,
-        None if options.model.is_some() => vec![builtin::manifest()?.for_any_model()],
-        None => vec![builtin::manifest()?],
+        None if options.model.is_some() => {
+            builtin::manifests()?.into_iter().take(1).map(Manifest::for_any_model).collect()
+        }
+        None => builtin::manifests()?,
     };
     tpgate_manifest::select(all, &options.case, options.tier)
 }
@@ -81,7 +93,7 @@ pub fn prepare(
     world: usize,
     now: DateTime,
 ) -> Result<Prepared> {
-    let mut prepared = Prepared::default();
+    let (mut prepared, mut fault_sites) = (Prepared::default(), Vec::new());
     for (index, manifest) in manifests(paths, options)?.iter().enumerate() {
         let prefix =
             manifest.path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default();
@@ -92,8 +104,8 @@ pub fn prepare(
                 .map_err(|error| Refusal::of(&error).prefixed(&prefix)),
         };
         if let (Ok(suite), Some(fault)) = (&opened, &options.inject) {
-            crate::fault::site_of(fault, &suite.checkpoint.config)
-                .with_context(|| format!("{prefix}--inject"))?;
+            let site = site_of(fault, &suite.checkpoint.config);
+            fault_sites.push(site.with_context(|| format!("{prefix}--inject")));
         }
         let cannot_run = opened.map(|suite| prepared.suites.push(suite)).err();
         prepared.refusals.extend(manifest.testcases.iter().map(|_| cannot_run.clone()));
@@ -112,19 +124,27 @@ pub fn prepare(
             }
         }));
     }
+    // A model that lacks the fault's site runs without it, but some model must have it.
+    fault_sites
+        .into_iter()
+        .reduce(|first, next| first.or_else(|error| next.or(Err(error))))
+        .transpose()?;
     match prepared.refusals.first().cloned().flatten() {
         Some(why) if prepared.suites.is_empty() => bail!(why),
         _ => Ok(prepared),
     }
 }
 
-/// Opens a model's checkpoint, or the built-in model's if `model` is `None`.
+/// Opens a model's checkpoint or, if `model` is `None`, that of the built-in model with or without
+/// experts.
 pub fn open_checkpoint(
     model: Option<&str>,
     revision: Option<&str>,
     task: Task,
+    with_experts: bool,
 ) -> Result<Checkpoint> {
-    let source = model.map_or_else(builtin::source, |model| Source::locate(model, revision))?;
+    let source = model
+        .map_or_else(|| builtin::source(with_experts), |model| Source::locate(model, revision))?;
     Checkpoint::open(source, task != Task::Embedding)
 }
 
@@ -143,13 +163,18 @@ impl Suite {
         );
         let revision = manifest.hf_revision.as_deref().filter(|_| model == manifest.model());
         // The checkpoint is opened first, so that a damaged one is never excused as unsupported.
-        let checkpoint = open_checkpoint(model.as_deref(), revision, manifest.task)?;
+        let checkpoint = open_checkpoint(
+            model.as_deref(),
+            revision,
+            manifest.task,
+            manifest.name == builtin::MOE,
+        )?;
         if let Some(asked) = manifest.quantized() {
             ensure!(
-                asked == "fp8" && checkpoint.config.weight_block_size.is_some(),
+                checkpoint.config.quantization.as_ref().is_some_and(|it| it.name() == asked),
                 Unsupported.because(format!(
                     "`quantization` {asked} asks for another engine's own calibration, which tpgate \
-                     cannot repeat; use a checkpoint that is stored as block-scaled FP8"
+                     cannot repeat; say fp8, awq or gptq, and use a checkpoint that is stored so"
                 ))
             );
         }
@@ -158,20 +183,29 @@ impl Suite {
             tokenizer.ensure_present()?;
         }
         let precision =
-            options.precision.or(manifest.precision).map_or_else(|| checkpoint.precision(), Ok)?;
+            options.precision.or(manifest.precision).unwrap_or_else(|| checkpoint.precision());
         let model = match &checkpoint.source {
             Source::Folder(folder) => Some(std::path::absolute(folder)?.display().to_string()),
             _ => model,
         };
+        let expert_parallel = options.expert_parallel && checkpoint.config.moe.is_some();
+        let unused_flag = (options.expert_parallel && !expert_parallel).then(|| {
+            let file = checkpoint.source.label("config.json");
+            format!("{file}: the model has no experts, so --expert-parallel had no effect on it")
+        });
         Ok(Self {
             index,
             model,
-            plan: Plan::new(&checkpoint.config, world)?,
+            plan: Plan::new(&checkpoint.config, Parallelism { world, expert_parallel })?,
+            notes: unused_flag.into_iter().chain(checkpoint.quantization_note()).collect(),
             checkpoint,
             numerics: Numerics { precision, exact: options.exact },
             cases: Vec::new(),
-            notes: Vec::new(),
         })
+    }
+
+    pub fn injector<'a>(&'a self, fault: Option<&'a Fault>, rank: Rank) -> FaultInjector<'a> {
+        FaultInjector::new(fault, &self.checkpoint, rank, self.plan.parallelism)
     }
 
     fn with_cases(

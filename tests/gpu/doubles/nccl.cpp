@@ -9,13 +9,17 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "fake_gpu.h"
 
 namespace {
 
+constexpr int MAX_WORLD = 64;
+
+// An all-reduce has a `count`. A group of sends has a count and an offset for each receiver.
 struct Message {
-  size_t count;
+  size_t count, counts[MAX_WORLD], offsets[MAX_WORLD];
   ncclDataType_t type;
   alignas(8) char bytes[32 << 20];
 };
@@ -26,9 +30,44 @@ struct RankSlot {
   int gpu;
   std::atomic<long> sent;
   Message messages[2];
+  // For each peer, how many sends to it have been posted, and how many of those it has taken.
+  std::atomic<long> posted[MAX_WORLD], taken[MAX_WORLD];
+  Message outbox;
 };
 
+struct Transfer {
+  bool is_send;
+  void* buffer;
+  size_t count;
+  ncclDataType_t type;
+  int peer;
+  ncclComm_t comm;
+  cudaStream_t stream;
+};
+
+bool in_group = false;
+std::vector<Transfer> group;
 const char* last_warning = "";
+
+struct Bf16 {
+  uint16_t bits;
+  operator float() const { return __builtin_bit_cast(float, (uint32_t)bits << 16); }
+  Bf16(float x = 0) {
+    uint32_t all = __builtin_bit_cast(uint32_t, x);
+    bits = x != x ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;
+  }
+  void operator+=(Bf16 other) { *this = Bf16((float)*this + (float)other); }
+};
+
+const char* name_of(ncclDataType_t type) {
+  return type == ncclInt64 ? "i64" : type == ncclFloat32 ? "f32" : type == ncclFloat16 ? "f16" : "bf16";
+}
+
+size_t size_of(ncclDataType_t type) {
+  REQUIRE(type == ncclInt64 || type == ncclFloat32 || type == ncclFloat16 || type == ncclBfloat16,
+          "a type that the double does not have");
+  return type == ncclInt64 ? 8 : type == ncclFloat32 ? 4 : 2;
+}
 
 ncclResult_t warn(ncclResult_t result, const char* words) {
   last_warning = words;
@@ -43,7 +82,7 @@ ncclResult_t warn(ncclResult_t result, const char* words) {
 struct ncclComm {
   RankSlot* slots;
   int rank, world, gpu;
-  long calls = 0;
+  long calls = 0, groups = 0;
   bool aborted = false;
   ncclResult_t error = ncclSuccess;
 
@@ -82,7 +121,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int world, ncclUniqueId id, int 
           "an id that ncclGetUniqueId did not make");
   auto* slots = (RankSlot*)mmap(nullptr, world * sizeof(RankSlot), PROT_READ | PROT_WRITE,
                                 MAP_SHARED, file, 0);
-  REQUIRE(rank < world && !slots[rank].joined, "rank %d cannot join", rank);
+  REQUIRE(rank < world && world <= MAX_WORLD && !slots[rank].joined, "rank %d cannot join", rank);
   slots[rank].gpu = gpu, slots[rank].joined = 1;
   for (int other = 0; other < world; other++) {
     while (!slots[other].joined) usleep(1000);
@@ -105,12 +144,12 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int world, ncclUniqueId id, int 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   REQUIRE(!comm->aborted && comm->gpu == fake::current_gpu(), "an aborted or foreign communicator");
-  REQUIRE(op == ncclSum && (type == ncclFloat32 || type == ncclInt64), "not a sum of f32 or i64");
-  size_t bytes = count * (type == ncclInt64 ? 8 : 4);
+  REQUIRE(op == ncclSum && !in_group, "not a plain sum");
+  size_t bytes = count * size_of(type);
   REQUIRE(bytes <= sizeof Message::bytes, "the double cannot carry %zu bytes", bytes);
   fake::check_span(from, bytes, "the input of an all-reduce");
   fake::check_span(to, bytes, "the result of an all-reduce");
-  fake::note("all-reduce %zu %s", count, type == ncclInt64 ? "i64" : "f32");
+  fake::note("all-reduce %zu %s", count, name_of(type));
   fake::enqueue(stream, [=, call = ++comm->calls] {
     if (comm->aborted) return true;
     if (fake::fails_at("DOUBLE_NCCL_ERROR", call))
@@ -128,10 +167,79 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
     }
     if (type == ncclInt64)
       comm->sum(call, (int64_t*)to, count);
+    else if (type == ncclFloat16)
+      comm->sum(call, (_Float16*)to, count);
+    else if (type == ncclBfloat16)
+      comm->sum(call, (Bf16*)to, count);
     else
       comm->sum(call, (float*)to, count);
     if (fake::fails_at("DOUBLE_NCCL_CORRUPT", call)) ((char*)to)[bytes - 4] ^= 1;
     return true;
+  });
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  REQUIRE(!in_group, "a group inside a group");
+  return in_group = true, ncclSuccess;
+}
+
+static ncclResult_t add_to_group(Transfer it) {
+  // Outside a group, two ranks that both send first would wait for each other.
+  REQUIRE(in_group, "a send or a receive outside a group");
+  REQUIRE(!it.comm->aborted && it.peer >= 0 && it.peer < it.comm->world, "no peer %d", it.peer);
+  fake::check_span(it.buffer, it.count * size_of(it.type), "the buffer of a send or a receive");
+  fake::note("%s %zu %s", it.is_send ? "send" : "receive", it.count, name_of(it.type));
+  return group.push_back(it), ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add_to_group({true, (void*)from, count, type, peer, comm, stream});
+}
+
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_to_group({false, to, count, type, peer, comm, stream});
+}
+
+// A group ends once each of its sends has been taken and each of its receives has been filled, so
+// one without a partner hangs, as it does in NCCL.
+ncclResult_t ncclGroupEnd() {
+  REQUIRE(in_group, "no group to end");
+  std::vector<Transfer> all = std::move(group);
+  in_group = false, group.clear();
+  if (all.empty()) return ncclSuccess;
+  ncclComm_t comm = all[0].comm;
+  fake::enqueue(all[0].stream, [=, call = ++comm->groups, is_posted = false]() mutable {
+    if (comm->aborted) return true;
+    RankSlot& own = comm->slots[comm->rank];
+    size_t offset = 0;
+    for (Transfer& it : all) {
+      if (is_posted || !it.is_send) continue;
+      size_t bytes = it.count * size_of(it.type);
+      REQUIRE(offset + bytes <= sizeof Message::bytes, "the double cannot carry so many bytes");
+      memcpy(own.outbox.bytes + offset, it.buffer, bytes);
+      own.outbox.counts[it.peer] = bytes, own.outbox.offsets[it.peer] = offset;
+      offset += bytes, own.posted[it.peer]++;
+    }
+    is_posted = true;
+    auto is_done = [&](Transfer& it) {
+      if (it.is_send) return own.taken[it.peer] == own.posted[it.peer];
+      RankSlot& from = comm->slots[it.peer];
+      if (from.taken[comm->rank] == from.posted[comm->rank]) return false;
+      size_t bytes = it.count * size_of(it.type);
+      REQUIRE(from.outbox.counts[comm->rank] == bytes, "a send and its receive differ in size");
+      memcpy(it.buffer, from.outbox.bytes + from.outbox.offsets[comm->rank], bytes);
+      if (fake::fails_at("DOUBLE_RECEIVE_CORRUPT", call)) ((char*)it.buffer)[bytes - 4] ^= 1;
+      return from.taken[comm->rank]++, true;
+    };
+    std::vector<Transfer> waiting;
+    for (Transfer& it : all) {
+      if (!is_done(it)) waiting.push_back(it);
+    }
+    all = waiting;
+    return all.empty();
   });
   return ncclSuccess;
 }

@@ -1,11 +1,13 @@
 //! Sorts what a block returned on each rank into partials and results.
 
 use anyhow::Result;
+use tpgate_base::ids::Site;
 use tpgate_evidence::tap::TensorName;
 use tpgate_numerics::projection::{Lanes, Sketch};
 
 use crate::{
-    pass::{ByRank, Missing, PassAudit},
+    Auditor,
+    pass::{ByRank, Missing},
     stream::Replica,
 };
 
@@ -17,8 +19,8 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub fn read(pass: &PassAudit, is_sharded: bool) -> Result<Self> {
-        let read = |name| pass.optional(pass.site, name);
+    pub fn read(auditor: &Auditor, site: Site, rows: &[usize], is_sharded: bool) -> Result<Self> {
+        let read = |name| auditor.sketches(site, name, rows);
         let (partials, results) = (read(TensorName::Partial)?, read(TensorName::Result)?);
         let (mut own, outputs) = (Self { partials, results }, read(TensorName::Output)?);
         for row in 0..outputs[0].len() {
@@ -39,7 +41,7 @@ impl Outputs {
                 }
             }
             if !own.has_partials(row) && own.result_lanes(row).is_none() {
-                return Err(Missing::tensor(pass.site, TensorName::Result).into());
+                return Err(Missing::tensor(site, TensorName::Result).into());
             }
         }
         Ok(own)

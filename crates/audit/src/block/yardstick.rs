@@ -8,7 +8,7 @@ use std::ops::Range;
 use anyhow::Result;
 use tpgate_evidence::audit::{Compared, Comparison, Sample, Stage, Statistic};
 
-use super::recompute::{Expected, Weights};
+use super::expected::{BlockReference, Expected};
 use crate::pass::{ByRank, PassAudit};
 
 /// How many perturbed runs a token has had after each refinement.
@@ -30,7 +30,7 @@ pub struct Yardstick {
 impl Yardstick {
     pub fn new(pass: &PassAudit) -> Self {
         let rows = pass.positions().len();
-        let squares = vec![vec![0.0; rows]; pass.auditor.ranks.len()];
+        let squares = vec![vec![0.0; rows]; pass.auditor.ranks.len() + 1];
         Self { squares, runs: vec![0; rows.div_ceil(GROUP_ROWS)] }
     }
 
@@ -39,12 +39,17 @@ impl Yardstick {
         (self.squares[rank][row] / self.runs[row / GROUP_ROWS].max(1) as f32).sqrt()
     }
 
+    /// The same for the row's bias.
+    pub fn of_bias(&self, row: usize) -> f32 {
+        self.at(self.squares.len() - 1, row)
+    }
+
     /// Gives more runs to those of the wanted groups that have had the fewest. Returns false if
     /// they have all had enough.
     fn refine(
         &mut self,
         pass: &PassAudit,
-        (weights, expected): (&Weights, &Expected),
+        (reference, expected): (&dyn BlockReference, &Expected),
         wanted: &[bool],
     ) -> Result<bool> {
         let groups = || (0..wanted.len()).filter(|group| wanted[*group]);
@@ -64,13 +69,17 @@ impl Yardstick {
             }
         }
         for seed in done..next {
-            weights.add_perturbed_run(pass, expected, &spans, seed, &mut self.squares)?;
+            reference.add_perturbed_run(pass, expected, &spans, seed, &mut self.squares)?;
         }
         Ok(true)
     }
 
     /// Measures every token, for a check that cannot say which ones need it.
-    pub fn measure_all(&mut self, pass: &PassAudit, block: (&Weights, &Expected)) -> Result<()> {
+    pub fn measure_all(
+        &mut self,
+        pass: &PassAudit,
+        block: (&dyn BlockReference, &Expected),
+    ) -> Result<()> {
         while self.runs.iter().any(|runs| *runs < RUNS[1]) {
             self.refine(pass, block, &vec![true; self.runs.len()])?;
         }
@@ -81,7 +90,7 @@ impl Yardstick {
     pub fn compare(
         &mut self,
         pass: &PassAudit,
-        block: (&Weights, &Expected),
+        block: (&dyn BlockReference, &Expected),
         stage: Stage,
         samples_with: impl Fn(&Self) -> ByRank<Sample>,
     ) -> Result<Vec<Compared>> {

@@ -14,10 +14,10 @@ fn contents(folder: &Path) -> Value {
     let digest = |name| (name, tensors.digest(name).unwrap());
     json!({
         "config": checkpoint.config.fields().unwrap(),
-        "precision": checkpoint.precision().unwrap(),
+        "precision": checkpoint.precision(),
         "end tokens": checkpoint.eos,
         "prompt": prompt,
-        "tensors": Vec::from_iter(checkpoint.used.iter().map(String::as_str).map(digest)),
+        "tensors": Vec::from_iter(checkpoint.used.keys().map(String::as_str).map(digest)),
     })
 }
 

@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tpgate_checkpoint::{Config, find_config, plan::Plan};
+use tpgate_checkpoint::{
+    Config, find_config,
+    plan::{Parallelism, Plan},
+};
 use tpgate_testing::assert_refused;
 
 use crate::Model;
@@ -38,9 +41,9 @@ fn an_option_that_changes_the_maths_is_refused_by_name() {
 }
 
 #[test]
-fn a_mixture_of_experts_or_a_vision_model_is_refused_as_such() {
-    let experts = Model::with_config(&json!({"model_type": "qwen3_moe", "num_experts": 8}));
-    assert_refused(experts.open(), &["MoE"]);
+fn experts_in_a_dense_family_or_a_vision_model_are_refused_as_such() {
+    let experts = Model::with_config(&json!({"num_experts": 8}));
+    assert_refused(experts.open(), &["`num_experts`", "MoE"]);
     let vision = Model::with_config(&json!({"model_type": "vit", "patch_size": 16}));
     assert_refused(vision.open(), &["vision", "\"vit\""]);
 }
@@ -56,6 +59,62 @@ fn an_absurd_size_is_refused_by_name() {
 fn more_ranks_than_query_heads_are_refused() {
     let narrow = json!({"num_attention_heads": 2, "head_dim": 32, "num_key_value_heads": 1});
     let config = config_with(&narrow).unwrap();
-    assert!(Plan::new(&config, 2).is_ok());
-    assert_refused(Plan::new(&config, 3), &["3 ranks", "2 query"]);
+    let plan = |world| Plan::new(&config, Parallelism { world, expert_parallel: false });
+    assert!(plan(2).is_ok());
+    assert_refused(plan(3), &["3 ranks", "2 query"]);
+}
+
+#[test]
+fn settings_of_experts_that_cannot_hold_are_refused_by_name() {
+    let moe = |keys: Value| {
+        let mut all =
+            json!({"model_type": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2});
+        all.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        config_with(&all)
+    };
+    for (keys, word) in [
+        (json!({"num_experts_per_tok": 4}), "`num_experts_per_tok` is 4"),
+        (json!({"num_local_experts": 4}), "`num_local_experts` differ"),
+        (json!({"num_experts": 1 << 30}), "`num_experts`"),
+        (json!({"moe_intermediate_size": 0}), "`moe_intermediate_size`"),
+        (json!({"mlp_only_layers": "none"}), "`mlp_only_layers`"),
+        (json!({"model_type": "qwen3_5_moe", "norm_topk_prob": false}), "`norm_topk_prob`"),
+        (json!({"model_type": "qwen3_5_moe", "mlp_only_layers": [0]}), "`mlp_only_layers`"),
+        (json!({"use_sliding_window": true, "sliding_window": 8}), "`sliding_window` is 8"),
+        (json!({"model_type": "mixtral"}), "no family claims"),
+    ] {
+        assert_refused(moe(keys), &["config.json", word]);
+    }
+    let plan =
+        |world| Plan::new(&moe(json!({})).unwrap(), Parallelism { world, expert_parallel: true });
+    assert!(plan(3).is_ok());
+    assert_refused(plan(4), &["4 ranks", "3 experts", "--expert-parallel"]);
+}
+
+#[test]
+fn an_unknown_packing_is_refused_by_name() {
+    let group = |weights: Value| json!({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}});
+    for (quantization, word) in [
+        (json!({"quant_method": "bitsandbytes"}), "\"bitsandbytes\""),
+        (json!({"bits": 4}), "`quant_method` is missing"),
+        (json!({"quant_method": "awq", "bits": 4, "version": "GEMV"}), "`version` is \"GEMV\""),
+        (json!({"quant_method": "awq", "bits": 4, "zero_point": false}), "`zero_point`"),
+        (json!({"quant_method": "gptq", "bits": 3}), "`bits` is 3"),
+        (json!({"quant_method": "gptq", "bits": 4, "group_size": 0}), "`group_size` is 0"),
+        (json!({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}), "\"marlin\""),
+        (json!({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 8}}}), "`dynamic`"),
+        (json!({"quant_method": "fp8", "fmt": "e5m2"}), "\"e5m2\""),
+        (json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), "\"NVFP4\""),
+        (
+            json!({"quant_method": "compressed-tensors", "format": "pack-quantized"}),
+            "pack-quantized",
+        ),
+        (group(json!({"type": "int", "num_bits": 8})), "`config_groups.a.weights`"),
+        (group(json!({"type": "float", "strategy": "group"})), "`strategy` is \"group\""),
+    ] {
+        assert_refused(
+            config_with(&json!({"quantization_config": quantization})),
+            &["config.json", word],
+        );
+    }
 }

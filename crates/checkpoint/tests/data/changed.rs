@@ -18,7 +18,7 @@ use crate::{Model, WEIGHTS};
 fn read_after(change: impl FnOnce(&Path)) -> Result<()> {
     let model = Model::new();
     let (checkpoint, _) = model.open()?;
-    checkpoint.used.iter().try_for_each(|name| checkpoint.tensors.digest(name).map(drop))?;
+    checkpoint.used.keys().try_for_each(|name| checkpoint.tensors.digest(name).map(drop))?;
     // A file's times advance only with the kernel's tick.
     thread::sleep(Duration::from_millis(30));
     change(&model.path(WEIGHTS));

@@ -36,6 +36,8 @@ pub struct Setup {
     #[serde(default)]
     key: u32,
     trace_tokens: Option<usize>,
+    #[serde(default)]
+    scaled_logits: bool,
     shards: BTreeMap<String, Shard>,
     checkpoint: Option<EngineCheckpoint>,
 }
@@ -165,6 +167,8 @@ pub struct Extent {
 pub struct TapJournal {
     /// The key of the sketches.
     pub key: u32,
+    /// Whether the logits are known to be recorded after the model's `logits_scaling`.
+    pub scaled_logits: bool,
     pub checkpoint: Option<EngineCheckpoint>,
     pub steps: Vec<Step>,
     /// The budget that was spent, if one was.
@@ -183,12 +187,19 @@ pub struct TapJournal {
 impl TapJournal {
     /// Takes in a line. `journal` is `None` until the `tap` record has been read.
     pub(crate) fn add(journal: &mut Option<Self>, line: Line) -> Result<()> {
-        if let Some(Setup { key, trace_tokens, shards, checkpoint }) = line.tap {
+        if let Some(Setup { key, trace_tokens, scaled_logits, shards, checkpoint }) = line.tap {
             ensure!(journal.is_none(), "a second `tap`");
             let at_site = |(module, shard): (String, Shard)| Ok((site_of_module(&module)?, shard));
             let shards = shards.into_iter().map(at_site).collect::<Result<_>>()?;
             let trace_tokens = trace_tokens.unwrap_or(512);
-            *journal = Some(Self { key, trace_tokens, shards, checkpoint, ..Self::default() });
+            *journal = Some(Self {
+                key,
+                trace_tokens,
+                scaled_logits,
+                shards,
+                checkpoint,
+                ..Self::default()
+            });
         }
         let Some(journal) = journal else {
             ensure!(line.step.is_none() && line.request.is_none(), "no `tap` comes before it");

@@ -4,7 +4,7 @@
 use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use tpgate_base::ids::Site;
+use tpgate_base::ids::{Op, Site};
 use tpgate_numerics::{
     SKETCH, SketchKey, Summary, Values,
     projection::{Lanes, Projection, Sketch},
@@ -58,7 +58,11 @@ impl TapJournal {
             return Run { count: 1, stored: None };
         };
         let (slots, first) = (&self.layouts[step.layout].slots, rows[0] - step.first_row);
-        let slot = slots.get(&(site, name, sketch)).or_else(|| slots.get(&(site, name, false)));
+        let at =
+            |site| slots.get(&(site, name, sketch)).or_else(|| slots.get(&(site, name, false)));
+        // A tap may not have known that an `mlp` has experts.
+        let slot =
+            at(site).or_else(|| at(Site { op: Op::Mlp, ..site }).filter(|_| site.op == Op::Moe));
         let (count, index) = if slot.is_some_and(|slot| slot.is_logits) {
             (1, step.logit_index(first))
         } else {

@@ -41,6 +41,10 @@ fn describe(stage: Stage, op: Op) -> (&'static str, &'static str) {
         (Stage::Projection, _) => {
             ("its partial", "the heads are right, so look at the projection after them")
         }
+        (Stage::Partial, Op::Moe) => (
+            "its partial",
+            "the block's input is right, so look at the routing and the rank's experts",
+        ),
         (Stage::Partial, _) => ("its partial", "the block's input is right"),
         (Stage::UnseenPartials, _) => (
             "the block's result",
@@ -70,7 +74,7 @@ fn measurement(what: &str, comparison: &Comparison) -> String {
 }
 
 pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Finding {
-    let Breach { site, stage, ranks, comparison, cause } = breach;
+    let Breach { site, stage, ranks, comparison, cause, expert } = breach;
     let phase = match comparison.phase {
         Phase::Prefill => "in prefill",
         Phase::Decode => "in decode",
@@ -86,7 +90,9 @@ pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Fin
     match cause {
         Some(Cause::NotSummed) => lines.push("each rank went on with its own partial".to_owned()),
         Some(Cause::Bias(times)) => {
-            lines.push(format!("the sum has the projection's bias {:.0} times", times.abs()));
+            let term =
+                if site.op == Op::Moe { "the shared expert" } else { "the projection's bias" };
+            lines.push(format!("the sum has {term} {:.0} times", times.abs()));
         }
         Some(Cause::Term(times)) if times.abs() < 0.05 => {
             lines.push("its term is missing from the sum".to_owned());
@@ -96,6 +102,7 @@ pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Fin
         None => lines[1] += &format!("; within it: {}", text::ranks(&others)),
     }
     lines.extend((!matches!(cause, Some(Cause::Bias(_)))).then(|| advice.to_owned()));
+    lines.extend(expert.map(|it| format!("the wrong tokens are those of expert {it}")));
     let later = audit.ratios.range(site..).skip(1);
     let mut later = later.filter(|(_, ranks)| ranks.iter().flatten().any(|it| it.exceeds(1.0)));
     lines.extend(later.next().map(|(next, _)| match later.count() {
@@ -107,5 +114,5 @@ pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Fin
         _ => FindingKind::WrongPartial,
     };
     let finding = Finding::new(kind, ranks.clone(), lines.join("\n")).at(*site);
-    Finding { token_index: Some(position), ..finding }
+    Finding { token_index: Some(position), expert: *expert, ..finding }
 }

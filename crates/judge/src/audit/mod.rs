@@ -43,6 +43,8 @@ pub struct Measured<'a> {
     pub audits: Vec<RequestAudit>,
     pub decode: Option<&'a Decode<'a>>,
     pub notes: Vec<String>,
+    /// The checkpoint, as the user knows it.
+    pub model: String,
 }
 
 impl TappedRun {
@@ -99,6 +101,8 @@ impl TappedRun {
         verdict.missing_ranks(self.run.missing.clone());
         verdict.invalidate(self.run.findings.clone());
         verdict.notes(notes::of_recording(self).into_iter().chain(measured.notes));
+        let parts = measured.audits.iter().flat_map(|audit| &audit.unreached);
+        verdict.unreached_experts(&measured.model, parts.map(|(site, experts)| (*site, experts)));
 
         // The first finding is taken as the cause. Among requests that fail at the same place, the
         // one that shows the most ranks, and that owes nothing to the cache, describes it best.

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use run_case::RunCase;
 use tensors::SiteComparison;
 use tpgate_base::{
-    ids::Site,
+    ids::{Op, Site},
     text::{printable, ranks, suggest_name},
 };
 use tpgate_evidence::{Check, Finding, FindingKind, Real, trace_journal::Sequence};
@@ -224,8 +224,13 @@ fn coverage(comparison: &SiteComparison, common_len: usize, case: &str) -> Strin
     let unseen = [Site::EMBED, Site::LOGITS]
         .into_iter()
         .filter(|site| comparison.site_errors.iter().all(|errors| errors.site != *site));
+    let has_experts = comparison.site_errors.iter().any(|errors| errors.site.op == Op::Moe);
+    let rerouted = match has_experts && comparison.noise.rounds_to_16_bits {
+        true => "; at blocks of experts, a minority of tokens may differ, as near ties cause",
+        false => "",
+    };
     format!(
-        "{}: {} sites agree on {} of {common_len} tokens, with noise of {}{}",
+        "{}: {} sites agree on {} of {common_len} tokens, with noise of {}{}{rerouted}",
         printable(case),
         comparison.site_errors.len(),
         comparison.traced_len,

@@ -19,6 +19,9 @@ const MAX_GROWTH: f32 = 16.0;
 /// Limits how far a token's error may jump at one site, so that a lost row, whose relative error is
 /// 1, is caught even in bf16.
 const MAX_JUMP: f32 = 0.7;
+/// In 16 bits, two correct runs often send a token to different experts where their logits nearly
+/// tie. Its result may then be unrelated to the other run's, so only most tokens can be compared.
+const MAX_REROUTED: f32 = 4.0;
 /// With fewer distinct tokens than this, the median error is not meaningful.
 const MIN_MEDIAN_TOKENS: usize = 8;
 /// With fewer distinct tokens than this, [`gain`] is not meaningful.
@@ -69,6 +72,7 @@ pub struct Breach {
 
 pub struct NoiseModel {
     base_level: f32,
+    pub rounds_to_16_bits: bool,
     /// The largest median error so far.
     pub level: f32,
     /// Each token's largest error so far.
@@ -82,7 +86,12 @@ impl NoiseModel {
             Precision::Fp16 => 1e-3,
             Precision::Bf16 => 8e-3,
         };
-        Self { base_level, level: base_level, inherited: BTreeMap::new() }
+        Self {
+            base_level,
+            rounds_to_16_bits: precision != Precision::Fp32,
+            level: base_level,
+            inherited: BTreeMap::new(),
+        }
     }
 
     fn median_bound(&self, site: Site) -> f32 {
@@ -103,7 +112,8 @@ impl NoiseModel {
         let multiple = match site.op {
             Op::Embed => 1.0,
             Op::Logits => 5.0,
-            Op::Attention | Op::Deltanet | Op::Mlp => MAX_TOKEN_MULTIPLE,
+            Op::Moe if self.rounds_to_16_bits => return MAX_REROUTED,
+            Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => MAX_TOKEN_MULTIPLE,
         };
         let limit =
             if diff.repeats.contains(&position) { f32::MAX } else { MAX_JUMP + 2.0 * inherited };

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use tpgate_base::{
-    ids::{Rank, Site, TokenId},
+    ids::{Op, Rank, Site, TokenId},
     text::ranks,
 };
 use tpgate_evidence::{Finding, FindingKind, Real};
@@ -79,15 +79,22 @@ impl<'a> SiteComparison<'a> {
         }
 
         let segments = shards::segments(self.sides, site, &diff);
+        // Two correct runs may divide a block of experts in ways whose partials are unrelated.
         let gains: Vec<f32> = segments
             .iter()
+            .filter(|_| site.op != Op::Moe)
             .map(|segment| noise::gain(&segment.pairs(&diff.distinct)).unwrap_or(0.0))
             .collect();
         let (gain, gain_bound) =
             (gains.iter().copied().fold(0.0, f32::max), self.noise.gain_bound(site));
         let ratio = self.noise.ratio(site, &diff).worse(Real(gain / gain_bound));
         let (found, blamed) = if let Some(breach) = self.noise.breach(site, &diff) {
-            let (faulty, hint) = self.blame(&segments, &breach);
+            let (faulty, hint) = match self.blame(&segments, &breach) {
+                (faulty, _) if faulty.is_empty() && site.op == Op::Moe => {
+                    (faulty, "a near tie between experts can also do this; `tpgate audit` can tell")
+                }
+                blamed => blamed,
+            };
             let found = self.finding(site, &breach, role, &faulty, hint);
             (Some(found.clone()), found.ranks)
         } else if gain > gain_bound {

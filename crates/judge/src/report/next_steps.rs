@@ -30,7 +30,7 @@ pub fn lines(verdict: &Verdict) -> Vec<String> {
     }
     let ran = |check: &&Check| verdict.cases.iter().all(|case| case.checks_run.contains(check));
     let proved = Check::VARIANTS.iter().filter(ran);
-    let mut lines = vec!["\nProved, on a small built-in Qwen3 with random weights:".to_owned()];
+    let mut lines = vec!["\nProved, on small built-in Qwen models with random weights:".to_owned()];
     lines.extend(proved.map(|&check| format!("  {check:<10}  {}", claim(check))));
     // A majority vote needs at least three ranks to single out the faulty one.
     let launch = format!("tpgate-launch -n {}", verdict.world_size.max(3));

@@ -7,12 +7,13 @@ use tpgate_base::{
     vote::Vote,
 };
 use tpgate_evidence::{
-    CaseRecord, Check, Finding, FindingKind, PlannedCase, Setup,
+    CaseRecord, Check, Finding, FindingKind, PlannedCase, Setup, Window,
     rank_log::{CaseLog, RankLog, RunLog},
 };
+use tpgate_numerics::precision::Precision;
 
 use super::{
-    chunks, collective, output, parity, prompt,
+    chunks, collective, experts, output, parity, prompt,
     roll_call::{self, RollCall},
     weights,
 };
@@ -72,6 +73,27 @@ impl<'a> CaseEvidence<'a> {
             .filter_map(move |(log, case_log)| Some((log.rank, case_log.runs.get(run)?)))
     }
 
+    /// Every rank's windows, each with its run.
+    pub fn windows(&self) -> impl Iterator<Item = (usize, &'a Window)> {
+        self.runs().flat_map(|run| {
+            self.run(run).flat_map(|(_, log)| &log.windows).map(move |it| (run, *it))
+        })
+    }
+
+    pub fn fault(
+        &self,
+        run: usize,
+        site: Site,
+        position: usize,
+        stage: Stage,
+        finding: Finding,
+    ) -> Fault {
+        Fault {
+            order: (self.order(run, position, site), stage),
+            finding: self.locate(finding, site, position),
+        }
+    }
+
     /// A finding whose message is the ranks' names followed by `what`, or `None` if there are no
     /// ranks.
     pub fn blame(&self, kind: FindingKind, ranks: &[Rank], what: &str) -> Option<Finding> {
@@ -101,6 +123,23 @@ impl<'a> CaseEvidence<'a> {
 
 /// The run, the first position of the forward pass, and the site.
 pub type ExecutionOrder = (usize, usize, Site);
+
+/// The steps of one site, in the order in which they run. Most sites have only two of them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Routing,
+    Dispatch,
+    Partial,
+    Return,
+    Combine,
+    AllReduce,
+}
+
+/// A wrong value, and when it was computed.
+pub struct Fault {
+    pub order: (ExecutionOrder, Stage),
+    pub finding: Finding,
+}
 
 /// A judged case that is not in the verdict yet, because an incident may have to be listed first.
 pub struct JudgedCase {
@@ -179,22 +218,20 @@ impl JudgedCase {
             loading.chain(&case_log.errors).map(|error| (log.rank, *error))
         });
         // Once one value is wrong, others go wrong because of it, so only the first is reported.
-        let (mismatch, bad_sum) =
-            (parity::first_mismatch(evidence), collective::first_bad_sum(evidence));
-        let sum_first = bad_sum
-            .as_ref()
-            .is_some_and(|sum| mismatch.as_ref().is_none_or(|mismatch| sum.0 < mismatch.order));
-        let (mismatch, bad_sum) = if sum_first { (None, bad_sum) } else { (mismatch, None) };
+        let faults = [parity::first_mismatch(evidence), collective::first_bad_sum(evidence)];
+        let faults = faults.into_iter().flatten().chain(experts::faults(evidence));
+        let first = faults.min_by_key(|fault| fault.order).map(|fault| fault.finding);
+        let of = |check| first.clone().filter(|finding| finding.check == check);
         let journals = Examined::records("journal", evidence.case_logs.len());
         let results = [
             (Check::RollCall, roll_call::check(evidence)),
             (Check::Prompt, prompt),
             (Check::Chunks, chunks::check(evidence)),
             (Check::Weights, weights::check(evidence)),
-            (Check::Parity, parity::check(evidence, mismatch.as_ref())),
+            (Check::Parity, parity::check(evidence, of(Check::Parity))),
             (
                 Check::Collective,
-                collective::check(evidence, bad_sum.map(|sum| sum.1), mismatch.is_some()),
+                collective::check(evidence, of(Check::Collective), of(Check::Parity).is_some()),
             ),
             (Check::Runtime, CheckResult::ran(journals, super::runtime(roll_call, errors))),
             (Check::Output, output),
@@ -216,6 +253,12 @@ impl JudgedCase {
         }
         if evidence.setup.is_version_1() {
             self.notes.push(VERSION_1_NOTE.to_owned());
+        }
+        if evidence.setup.reduce_precision != Precision::Fp32 {
+            self.notes.push(format!(
+                "the blocks' partials were summed in {}",
+                evidence.setup.reduce_precision
+            ));
         }
         let model = evidence.case_logs[0].0.model(evidence.planned.suite);
         case.builtin_model = model.is_some_and(|model| model.record.model.is_none());

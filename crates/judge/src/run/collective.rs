@@ -2,11 +2,11 @@
 //! give every rank the sum of its inputs.
 
 use tpgate_base::{ids::Rank, text, vote::Vote};
-use tpgate_evidence::{Call, Check, Finding, FindingKind, Sum, bounds};
+use tpgate_evidence::{Call, Check, Finding, FindingKind, ProbeCall, Sum, bounds};
 
 use super::{
-    case::{CaseEvidence, ExecutionOrder},
-    parity,
+    case::{CaseEvidence, Fault, Stage},
+    experts, parity,
     roll_call::RollCall,
 };
 use crate::verdict::{CheckResult, Examined};
@@ -19,8 +19,14 @@ pub fn link(roll_call: &RollCall) -> Option<Finding> {
         .filter_map(|log| Some((log.rank, log.link?.iter().find(|probe| probe.wrong > 0)?)));
     let (ranks, probes): (Vec<Rank>, Vec<_>) = failed.unzip();
     let probe = probes.first()?;
+    let what = match probe.call {
+        ProbeCall::AllReduce => "a wrong sum",
+        ProbeCall::AllReduceFp16 => "a wrong sum in fp16",
+        ProbeCall::AllReduceBf16 => "a wrong sum in bf16",
+        ProbeCall::AllToAll => "wrong values from an all-to-all",
+    };
     let message = format!(
-        "{} got a wrong sum in the link check\n{} of {} elements are wrong, from element {} on",
+        "{} got {what} in the link check\n{} of {} elements are wrong, from element {} on",
         roll_call.name(&ranks),
         probe.wrong,
         probe.elements,
@@ -29,13 +35,13 @@ pub fn link(roll_call: &RollCall) -> Option<Finding> {
     Some(Finding::new(FindingKind::WrongSum, ranks, message))
 }
 
-pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<(ExecutionOrder, Finding)> {
-    let sums = evidence.runs().flat_map(|run| {
-        let sums = evidence
-            .run(run)
-            .flat_map(|(_, run_log)| &run_log.windows)
-            .flat_map(|window| &window.sums);
-        sums.filter_map(move |sum| Some((run, bounds::sum_breach(sum)?, sum)))
+pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<Fault> {
+    let (setup, world) = (evidence.setup, evidence.roll_call.world);
+    let sums = evidence.windows().flat_map(|(run, window)| {
+        window
+            .sums
+            .iter()
+            .filter_map(move |sum| Some((run, bounds::sum_breach(setup, world, sum)?, sum)))
     });
     let (run, position, sum) =
         sums.min_by_key(|&(run, position, sum)| evidence.order(run, position, sum.site))?;
@@ -45,11 +51,12 @@ pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<(ExecutionOrder, Finding
         evidence.describe_position(sum.site, position)
     );
     let finding = evidence.blame(FindingKind::WrongSum, &ranks, &what)?;
-    Some((evidence.order(run, position, sum.site), evidence.locate(finding, sum.site, position)))
+    Some(evidence.fault(run, sum.site, position, Stage::AllReduce, finding))
 }
 
 fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Rank>, String) {
-    let (everyone, bound) = (Rank::all(evidence.roll_call.world), bounds::SUM);
+    let world = evidence.roll_call.world;
+    let (everyone, bound) = (Rank::all(world), bounds::sum(evidence.setup, sum.site, world));
     let off =
         |error| format!("it is off the sum of the inputs by {error}; the bound is {bound:.1e}");
     let Some(split) = sum.split.as_ref().filter(|split| split.position == position) else {
@@ -97,14 +104,7 @@ fn out_of_step(evidence: &CaseEvidence) -> Option<Finding> {
         dissent.tie_note()
     );
     let finding = evidence.blame(FindingKind::OutOfStep, &dissent.blamed, &what)?;
-    let place = |call: &&Call| {
-        if let Call::AllReduce(reduction) = call {
-            Some((reduction.start, reduction.site))
-        } else {
-            None
-        }
-    };
-    Some(match [dissent.usual, dissent.odd].into_iter().filter_map(place).min() {
+    Some(match [dissent.usual, dissent.odd].into_iter().filter_map(|call| call.place()).min() {
         Some((start, site)) => evidence.locate(finding, site, start),
         None => finding,
     })
@@ -143,10 +143,14 @@ pub fn check(
 ) -> CheckResult {
     let first = if earlier_mismatch { None } else { bad_sum.or_else(|| digest_mismatch(evidence)) };
     let world = evidence.roll_call.world;
+    let calls = ProbeCall::all_for(evidence.setup.reduce_precision, evidence.setup.expert_parallel);
     // A rank that did not open the case is reported for its windows, and not for its link check.
     let lacks_link_check = |rank: &Rank| {
         let found = evidence.case_logs.binary_search_by_key(rank, |(log, _)| log.rank);
-        found.is_ok_and(|at| evidence.case_logs[at].0.link.is_none_or(<[_]>::is_empty))
+        found.is_ok_and(|at| {
+            let probes = evidence.case_logs[at].0.link.unwrap_or_default();
+            !calls.iter().all(|call| probes.iter().any(|probe| probe.call == *call))
+        })
     };
     let links = Examined::by_rank(
         "link check",
@@ -155,7 +159,8 @@ pub fn check(
     );
     let sums = parity::coverage(evidence, |windows, site, rows| {
         let mut sums = windows.iter().flat_map(|(_, window)| &window.sums);
-        let summed = sums.any(|sum| sum.site == site && sum.error.rows == rows);
+        let summed = sums.any(|sum| sum.site == site && sum.error.rows == rows)
+            && experts::is_covered(evidence, Check::Collective, windows, site, rows);
         if summed { Rank::all(world).collect() } else { Vec::new() }
     });
     let alone = (world == 1).then(|| "there is no second rank".to_owned());

@@ -3,6 +3,7 @@
 mod case;
 mod chunks;
 mod collective;
+mod experts;
 mod incident;
 mod output;
 mod parity;
@@ -38,6 +39,7 @@ pub fn judge(evidence: &Evidence) -> Verdict {
         }
         case.add_to(&mut verdict);
     }
+    experts::list_unreached(&roll_call, &mut verdict);
     verdict.findings(incident.take_if(|finding| !is_deadlock(finding)));
     let outside_cases =
         roll_call.present.iter().flat_map(|log| log.errors.iter().map(|error| (log.rank, *error)));

@@ -169,7 +169,7 @@ fn repeat_differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding
 }
 
 fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> Option<Finding> {
-    let precision = evidence.setup.numerics.precision;
+    let precision = evidence.setup.coarsest_precision();
     if let Some(wanted) = &golden.embedding {
         let min_cosine = evidence.record.oracle.thresholds.cosine.unwrap_or(
             match precision.max(golden.precision) {

@@ -14,12 +14,15 @@ use tpgate_evidence::{
     rank_log::RunLog,
 };
 
-use super::case::{CaseEvidence, ExecutionOrder};
+use super::{
+    case::{CaseEvidence, ExecutionOrder, Fault, Stage},
+    experts,
+};
 use crate::verdict::{CheckResult, Examined, SiteErrors};
 
 /// The earliest measurements that exceed their bounds.
-pub struct Mismatch {
-    pub order: ExecutionOrder,
+struct Mismatch {
+    order: ExecutionOrder,
     /// For each measurement, the checker, the rank that it measured, and the breach.
     breaches: Vec<(Rank, Rank, Comparison)>,
 }
@@ -48,7 +51,7 @@ fn measurements<'a>(evidence: &'a CaseEvidence) -> impl Iterator<Item = (usize, 
     })
 }
 
-pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Mismatch> {
+pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Fault> {
     let breaches: Vec<_> = measurements(evidence)
         .filter_map(|(run, checker, parity)| {
             Some((first_above(evidence, run, 1.0, parity)?, checker, parity.subject))
@@ -56,31 +59,29 @@ pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Mismatch> {
         .collect();
     let order = breaches.iter().map(|((order, _), ..)| *order).min()?;
     let earliest = breaches.into_iter().filter(|((breach_order, _), ..)| *breach_order == order);
-    Some(Mismatch {
-        order,
-        breaches: earliest
-            .map(|((_, breach), checker, subject)| (checker, subject, breach))
-            .collect(),
-    })
+    let breaches = earliest.map(|((_, breach), checker, subject)| (checker, subject, breach));
+    let finding = assign_blame(evidence, &Mismatch { order, breaches: breaches.collect() })?;
+    Some(Fault { order: (order, Stage::Partial), finding })
 }
 
-pub fn check(evidence: &CaseEvidence, mismatch: Option<&Mismatch>) -> CheckResult {
+pub fn check(evidence: &CaseEvidence, finding: Option<Finding>) -> CheckResult {
     let world = evidence.roll_call.world;
     let measured = coverage(evidence, |windows, site, rows| {
         let all = windows.iter().flat_map(|(checker, window)| {
             window.parity.iter().map(move |parity| (*checker, parity))
         });
         let bounds = Bounds::at(evidence.setup, site);
-        let complete =
-            all.filter(|(_, parity)| parity.site == site && bounds.is_complete(parity, rows));
+        let has_routing = experts::is_covered(evidence, Check::Parity, windows, site, rows);
+        let complete = all.filter(|(_, parity)| {
+            has_routing && parity.site == site && bounds.is_complete(parity, rows)
+        });
         // A rank's measurement of itself does not count, unless it is the only rank.
         complete
             .filter(|(checker, parity)| parity.subject != *checker || world == 1)
             .map(|(_, parity)| parity.subject)
             .collect()
     });
-    CheckResult::ran(measured, mismatch.and_then(|mismatch| assign_blame(evidence, mismatch)))
-        .unless_skipped(evidence.skips(Check::Parity))
+    CheckResult::ran(measured, finding).unless_skipped(evidence.skips(Check::Parity))
 }
 
 /// Examines whether every rank's windows cover every token of every run, and whether each window
@@ -192,12 +193,35 @@ fn assign_blame(evidence: &CaseEvidence, mismatch: &Mismatch) -> Option<Finding>
     };
     ranks.sort();
     ranks.dedup();
-    let what = format!("is wrong at {}\n{what}", evidence.describe_position(site, breach.position));
-    Some(evidence.locate(
-        evidence.blame(FindingKind::WrongPartial, &ranks, &what)?,
-        site,
-        breach.position,
-    ))
+    let place = evidence.describe_position(site, breach.position);
+    let (expert, hint) = suspect_expert(evidence, mismatch, &ranks).unzip();
+    let what = format!("is wrong at {place}\n{what}{}", hint.unwrap_or_default());
+    let finding = Finding { expert, ..evidence.blame(FindingKind::WrongPartial, &ranks, &what)? };
+    Some(evidence.locate(finding, site, breach.position))
+}
+
+/// The expert that every measurement of the blamed ranks points to, with a line that says why.
+fn suspect_expert(
+    evidence: &CaseEvidence,
+    mismatch: &Mismatch,
+    blamed: &[Rank],
+) -> Option<(usize, String)> {
+    let suspects = measurements(evidence).filter_map(|(run, _, measured)| {
+        let (order, breach) = first_above(evidence, run, 1.0, measured)?;
+        let of_route =
+            measured.wrong_route.filter(|_| breach.statistic == Statistic::Routing).map(|it| {
+                (
+                    it.chosen,
+                    format!("\nit chose expert {} over expert {}", it.chosen, it.passed_over),
+                )
+            });
+        let of_tokens =
+            measured.expert.map(|it| (it, format!("\nthe wrong tokens are those of expert {it}")));
+        (order == mismatch.order && blamed.contains(&measured.subject))
+            .then(|| of_route.or(of_tokens))
+    });
+    suspects
+        .reduce(|first, next| first.filter(|first| next.is_some_and(|next| next.0 == first.0)))?
 }
 
 fn describe(site: Site, whose: &str, breach: Comparison) -> String {
@@ -209,6 +233,9 @@ fn describe(site: Site, whose: &str, breach: Comparison) -> String {
     };
     let (factor, percent) = (1.0 + value.0, 100.0 * breach.bound);
     let what = match breach.statistic {
+        Statistic::Routing => format!(
+            "is from an expert whose logit is {value} below another's, relative to the largest; a tie here is at most {bound}"
+        ),
         _ if !value.0.is_finite() => "is not finite".to_owned(),
         Statistic::Error => format!("is off by {value}; the bound here is {bound}{hint}"),
         Statistic::ErrorForYardstick => {

@@ -132,7 +132,15 @@ fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
         printable(&name),
         first_wrong_element(records, ranks[0], &name)
     );
-    Some(evidence.blame(FindingKind::WrongCheckpoint, &ranks, &what)?.at(site))
+    let row = records
+        .get(&ranks[0])
+        .and_then(|it| it.disputed.as_ref())
+        .filter(|row| is_stored_in(&row.tensor, &name));
+    let expert = expert_of(row.map_or(&name, |row| &row.tensor));
+    Some(Finding {
+        expert,
+        ..evidence.blame(FindingKind::WrongCheckpoint, &ranks, &what)?.at(site)
+    })
 }
 
 /// Compares each shard, as its owner's device holds it, with the same shard as other ranks read it
@@ -149,7 +157,11 @@ fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
     for (&owner, all) in
         readings.iter().filter(|(_, all)| all.iter().any(|(_, shard)| *shard != all[0].1))
     {
-        let site = |name: &String| records.get(&all[0].0)?.files.get(name).map(|(site, _)| *site);
+        let site = |name: &String| {
+            let files = &records.get(&all[0].0)?.files;
+            let mut nearby = files.range(stem(name).to_owned()..).map(|(_, file)| file);
+            Some(files.get(name).or_else(|| nearby.next())?.0)
+        };
         let names: BTreeSet<_> =
             all.iter().flat_map(|(_, shard)| shard.keys()).map(|name| (site(name), name)).collect();
         faults.extend(names.into_iter().find_map(|(site, name)| {
@@ -172,29 +184,51 @@ fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
                 printable(name),
                 first_wrong_element(records, dissent.blamed[0], name)
             );
-            Some((site.unwrap_or(Site::EMBED), dissent.blamed, detail))
+            Some((site.unwrap_or(Site::EMBED), dissent.blamed, detail, expert_of(name)))
         }));
     }
     faults.sort();
-    let finding = |same_site: &[(Site, Vec<Rank>, String)]| {
+    let finding = |same_site: &[(Site, Vec<Rank>, String, Option<usize>)]| {
         let ranks: BTreeSet<Rank> =
-            same_site.iter().flat_map(|(_, ranks, _)| ranks).copied().collect();
-        let (site, _, detail) = &same_site[0];
+            same_site.iter().flat_map(|(_, ranks, ..)| ranks).copied().collect();
+        let (site, _, detail, expert) = &same_site[0];
         let what = format!("holds wrong weights at {site}\n{detail}");
-        Some(evidence.blame(FindingKind::WrongShard, &Vec::from_iter(ranks), &what)?.at(*site))
+        let finding = evidence.blame(FindingKind::WrongShard, &Vec::from_iter(ranks), &what)?;
+        Some(Finding { expert: *expert, ..finding.at(*site) })
     };
     faults.chunk_by(|a, b| a.0 == b.0).filter_map(finding).collect()
 }
 
+/// How the names of the tensors that store a matrix begin. `down_proj[3]` is a part of `down_proj`,
+/// and `o_proj.weight` may be stored as `o_proj.qweight` and `o_proj.scales`.
+fn stem(matrix: &str) -> &str {
+    matrix.split('[').next().unwrap_or(matrix).trim_end_matches("weight")
+}
+
+fn is_stored_in(matrix: &str, tensor: &str) -> bool {
+    matrix == tensor || !tensor.contains('[') && tensor.starts_with(stem(matrix))
+}
+
+/// The expert in a name such as `experts.3.up_proj.weight` or `experts.down_proj[3]`.
+fn expert_of(matrix: &str) -> Option<usize> {
+    let (_, rest) = matrix.split_once('[').or(matrix.split_once(".experts."))?;
+    rest.split(['.', ',', ']']).next()?.parse().ok()
+}
+
 /// A line that names the first wrong element, if the ranks kept its row.
 fn first_wrong_element(records: &Records, rank: Rank, name: &str) -> String {
-    let row = |record: &&'_ WeightsRecord| record.disputed.clone().filter(|row| row.tensor == name);
+    let row = |record: &&'_ WeightsRecord| {
+        record.disputed.clone().filter(|row| is_stored_in(&row.tensor, name))
+    };
     let line = || {
         let blamed = row(records.get(&rank)?)?;
         records.values().filter_map(row).find_map(|other| {
             let (column, actual, expected) = blamed.first_difference(&other.values)?;
+            let within =
+                (blamed.tensor != name).then(|| format!("in `{}`, ", printable(&blamed.tensor)));
             Some(format!(
-                "\nrow {}, column {column} is {actual:e} and not {expected:e}",
+                "\n{}row {}, column {column} is {actual:e} and not {expected:e}",
+                within.unwrap_or_default(),
                 blamed.row
             ))
         })

@@ -4,7 +4,7 @@
 //! has a finding or lacks evidence, and nothing is wrong with the run as a whole.
 
 use tpgate_base::{
-    ids::Rank,
+    ids::{Rank, Site},
     text::{self, printable},
 };
 use tpgate_evidence::{Check, Finding, FindingKind};
@@ -163,6 +163,17 @@ impl VerdictBuilder {
         let named = |finding| Finding { case: Some(case.name.clone()), ..finding };
         self.verdict.findings.extend(findings.into_iter().map(named));
         self.verdict.cases.push(case);
+    }
+
+    /// Lists the experts of one model that every one of `parts` left out.
+    pub fn unreached_experts<'a>(
+        &mut self,
+        model: &str,
+        parts: impl Iterator<Item = (Site, &'a Vec<usize>)>,
+    ) {
+        let layers = super::unreached::of_model(model, parts);
+        self.notes(super::unreached::note(&layers));
+        self.verdict.unreached_experts.extend(layers);
     }
 
     /// Reorders the findings. The first one is taken as the cause, and its ranks are blamed.

@@ -4,6 +4,7 @@ mod builder;
 mod check;
 #[cfg(test)]
 mod tests;
+mod unreached;
 
 use std::collections::BTreeMap;
 
@@ -19,6 +20,7 @@ use tpgate_base::{
 };
 use tpgate_evidence::{Check, DeviceId, Finding, Hello, Probe, Real, Timing};
 use tpgate_numerics::precision::Precision;
+pub use unreached::Unreached;
 
 pub const FILE: &str = "verdict.json";
 pub const SCHEMA: u32 = 1;
@@ -54,6 +56,9 @@ pub struct Verdict {
     pub cases: Vec<CaseVerdict>,
     /// Information that does not affect the verdict.
     pub notes: Vec<String>,
+    /// The experts that were not tested, because no token went to them.
+    #[serde(default)]
+    pub unreached_experts: Vec<Unreached>,
     pub ranks: Vec<RankInfo>,
     /// The `--inject` argument of the run. It is added after judging, so the judge never sees it.
     pub injected: Option<String>,
@@ -141,6 +146,7 @@ impl Verdict {
             findings: Vec::new(),
             cases: Vec::new(),
             notes: Vec::new(),
+            unreached_experts: Vec::new(),
             ranks,
             injected: None,
             reproduce: None,

@@ -230,6 +230,10 @@ impl Kernels for Cpu {
         rounded!(self, x.rows, x.cols, pointwise::add(&x.host(), &sum.host()))
     }
 
+    fn scale_rows(&self, x: &Tensor, factors: &[f32]) -> Result<Tensor> {
+        rounded!(self, x.rows, x.cols, pointwise::scale_rows(&x.host(), x.cols, factors))
+    }
+
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
         rounded!(self, x.rows, x.cols, pointwise::rms_norm(&x.host(), &weight.host(), offset, eps))
     }

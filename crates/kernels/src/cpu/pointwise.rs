@@ -85,6 +85,15 @@ pub fn gate(x: &[f32], gate: &[f32], activation: Activation) -> Vec<f32> {
 }
 
 #[inline(always)]
+pub fn scale_rows(x: &[f32], cols: usize, factors: &[f32]) -> Vec<f32> {
+    let mut out = x.to_vec();
+    for (row, factor) in out.chunks_exact_mut(cols).zip(factors) {
+        row.iter_mut().for_each(|value| *value *= factor);
+    }
+    out
+}
+
+#[inline(always)]
 pub fn rms_norm(x: &[f32], weight: &[f32], offset: f32, eps: f32) -> Vec<f32> {
     let mut out = x.to_vec();
     for row in out.chunks_exact_mut(weight.len()) {

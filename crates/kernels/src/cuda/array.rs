@@ -108,11 +108,16 @@ impl Array {
         Ok(Self::of(Buffer::new(gpu, count * kind.bytes())?, kind))
     }
 
-    /// Returns the send and receive buffers for an all-reduce of `x`. The first holds its elements
-    /// as f32 or i64, and the second is an uninitialised array of the same type and length.
-    pub fn all_reduce_buffers(x: &Tensor) -> Result<(Self, Self)> {
-        let input = x.data::<Self>().to(if x.fixed { Kind::Fixed } else { Kind::Fp32 })?;
-        Ok((input.clone(), Self::new(&input.buffer.gpu, input.kind, x.len())?))
+    /// Returns the send and receive buffers for a collective call. The first holds the elements of
+    /// `x` in `precision`, or as i64 if they are fixed-point. The second is an uninitialised array
+    /// of that type, with `received` elements.
+    pub fn collective_buffers(
+        x: &Tensor,
+        precision: Precision,
+        received: usize,
+    ) -> Result<(Self, Self)> {
+        let input = x.data::<Self>().to(if x.fixed { Kind::Fixed } else { precision.into() })?;
+        Ok((input.clone(), Self::new(&input.buffer.gpu, input.kind, received)?))
     }
 
     pub fn address(&self) -> u64 {
@@ -128,7 +133,7 @@ impl Array {
         self.buffer.bytes / self.kind.bytes() - self.offset
     }
 
-    pub(super) fn skip(&self, count: usize) -> Self {
+    pub fn skip(&self, count: usize) -> Self {
         assert!(count <= self.len());
         Self { offset: self.offset + count, ..self.clone() }
     }

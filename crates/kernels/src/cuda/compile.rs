@@ -23,7 +23,7 @@ pub const STRETCH: usize = 2048;
 /// The shared memory for a reduction over a thread block: 8 bytes for each of up to 32 warps.
 pub const FOLD_BYTES: usize = 256;
 
-pub const KERNELS: [&str; 20] = [
+pub const KERNELS: [&str; 22] = [
     "add",
     "attend_128",
     "attend_256",
@@ -34,6 +34,7 @@ pub const KERNELS: [&str; 20] = [
     "delta_512",
     "delta_steps",
     "gate",
+    "index_add",
     "join_segments",
     "perturb",
     "pick_rows",
@@ -42,6 +43,7 @@ pub const KERNELS: [&str; 20] = [
     "rope",
     "row_digests",
     "sample",
+    "scale_rows",
     "summarize",
     "window",
 ];

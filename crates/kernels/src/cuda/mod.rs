@@ -50,11 +50,15 @@ impl Cuda {
         Self { gpu, numerics, kind: numerics.precision.into(), head_maps: Mutex::default() }
     }
 
+    fn indices(&self, entries: &[usize]) -> Result<Buffer> {
+        let ints: Vec<i32> = entries.iter().map(|&entry| entry as i32).collect();
+        Buffer::from_host(&self.gpu, &ints)
+    }
+
     fn head_map(&self, entries: &[usize]) -> Result<Arc<Buffer>> {
         let mut head_maps = self.head_maps.lock().unwrap_or_else(PoisonError::into_inner);
         if !head_maps.contains_key(entries) {
-            let ints: Vec<i32> = entries.iter().map(|&entry| entry as i32).collect();
-            head_maps.insert(entries.to_vec(), Buffer::from_host(&self.gpu, &ints)?.into());
+            head_maps.insert(entries.to_vec(), self.indices(entries)?.into());
         }
         Ok(head_maps[entries].clone())
     }
@@ -105,6 +109,19 @@ impl Cuda {
                 None => Ok(out.into_tensor(x.rows, w.rows)),
             };
         }
+        self.product_in_order(x, w, bias, kind, span)
+    }
+
+    /// Like [`Self::product`], but never through cuBLAS.
+    fn product_in_order(
+        &self,
+        x: &Tensor,
+        w: &Matrix,
+        bias: Option<&Tensor>,
+        kind: Kind,
+        span: usize,
+    ) -> Result<Tensor> {
+        let (gpu, weights) = (&self.gpu, w.data::<Array>());
         let out = Array::new(gpu, kind, x.rows * w.rows)?;
         let overflow =
             (kind == Kind::Fixed).then(|| Buffer::zeroed(gpu, size_of::<i32>())).transpose()?;
@@ -182,6 +199,21 @@ impl Kernels for Cuda {
         Ok(all.into_tensor(rows, cols))
     }
 
+    fn gather_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
+        ensure!(rows.iter().all(|&row| row < x.rows));
+        let inputs: [&dyn Argument; 3] = [x, &self.indices(rows)?, &x.cols];
+        self.elementwise("pick_rows", real_kind(x), [rows.len(), x.cols], &inputs)
+    }
+
+    fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()> {
+        let total: &Array = total.data_to_add_to(rows, x)?;
+        self.gpu.launch_elementwise(
+            "index_add",
+            x.cols,
+            &[total, x, &self.indices(rows)?, &rows.len()],
+        )
+    }
+
     fn load(&self, weight: Weight) -> Result<Matrix> {
         let array =
             Array::of(Buffer::from_host(&self.gpu, weight.bytes())?, weight.precision.into());
@@ -213,6 +245,17 @@ impl Kernels for Cuda {
 
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
         self.product(x, w, None, Kind::Fp32, w.cols)
+    }
+
+    fn router_logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
+        ensure!(x.cols == w.cols);
+        self.product_in_order(x, w, None, Kind::Fp32, w.cols)
+    }
+
+    fn scale_rows(&self, x: &Tensor, factors: &[f32]) -> Result<Tensor> {
+        ensure!(factors.len() == x.rows);
+        let inputs: [&dyn Argument; 3] = [x, &Buffer::from_host(&self.gpu, factors)?, &x.cols];
+        self.elementwise("scale_rows", self.kind, [x.rows, x.cols], &inputs)
     }
 
     fn partial(

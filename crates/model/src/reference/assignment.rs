@@ -29,7 +29,7 @@ impl CheckAssignment {
         // each round, so that a repeating pattern of layer types does not always fall on the same
         // ranks.
         let offset = match site.op {
-            Op::Mlp => world / 2,
+            Op::Mlp | Op::Moe => world / 2,
             Op::Embed | Op::Attention | Op::Deltanet | Op::Logits => 0,
         };
         let rotation = layer.0 + layer.0 / world + offset;

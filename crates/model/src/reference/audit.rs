@@ -67,18 +67,36 @@ pub fn audit_site(
     let (k, mut audited) = (reference.kernels(), Vec::new());
     for &(positions, input) in inputs.batches {
         let input = input.map(|input| k.fetch(inputs.input_kernels, input)).transpose()?;
-        let batch = Batch { tokens: &inputs.tokens[positions.range.clone()], positions, input };
+        let batch = Batch {
+            tokens: &inputs.tokens[positions.range.clone()],
+            positions,
+            input,
+            chosen: Vec::new(),
+        };
         if positions.range.start < inputs.start {
             reference.partials(k, &batch, state)?;
         } else {
             audited.push(batch);
         }
     }
+    let bounds = Bounds::at(setup, reference.site);
+    let routes: Vec<_> = match partials {
+        Partials::Summaries { ranks, .. } => {
+            ranks.iter().map(|(_, it)| &it.experts.routes[..]).collect()
+        }
+        Partials::Rows(_) => Vec::new(),
+    };
+    let mut wrong_routes = vec![None; routes.len()];
+    if let Some(experts) = reference.experts() {
+        for batch in &mut audited {
+            experts.choose(k, batch, (&routes, inputs.start), bounds.tie, &mut wrong_routes)?;
+        }
+    }
     let auditor = SiteAuditor { reference, batches: &audited, start: inputs.start };
     match partials {
         Partials::Summaries { ranks, key, decode_start } => {
-            let bounds = Bounds::at(setup, reference.site);
-            let parity = auditor.of_summaries(bounds, ranks, key, decode_start, state)?;
+            let mut parity = auditor.of_summaries(bounds, ranks, key, decode_start, state)?;
+            parity.iter_mut().zip(wrong_routes).for_each(|(parity, it)| parity.wrong_route = it);
             Ok(SiteAudit { parity, expected: Vec::new() })
         }
         Partials::Rows(ranks) => auditor.of_rows(ranks, state),
@@ -132,6 +150,11 @@ impl SiteAuditor<'_> {
                 let deviations = measure::deviations(got, &expected[index], &tokens);
                 let mut parity =
                     measure::parity(bounds, self.reference.site, rank, self.start, &deviations);
+                parity.expert = self.reference.experts().and_then(|experts| {
+                    let is_wrong: Vec<bool> =
+                        deviations.iter().map(|it| it.stands_out(bounds)).collect();
+                    experts.suspect(index, self.batches, &is_wrong)
+                });
                 if bounds.uses_yardstick {
                     let of_run = |run: &Vec<Vec<Summary>>| {
                         run[index].iter().zip(&expected[index]).map(Deviation::of).collect()

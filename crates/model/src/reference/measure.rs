@@ -6,8 +6,10 @@ use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
 };
-use tpgate_evidence::{ErrorSeries, Parity, Real, Split, Sum, bounds::Bounds};
+use tpgate_evidence::{ErrorSeries, Parity, Real, Setup, Split, Sum, bounds::Bounds};
 use tpgate_numerics::Summary;
+
+use super::dispatch::ExpertSummaries;
 
 /// One rank's summaries of one site, with one entry for each token.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -17,6 +19,14 @@ pub struct SiteSummaries {
     pub results: Vec<Summary>,
     /// The tokens that the model was fed. It is empty except at the embedding.
     pub fed: Vec<TokenId>,
+    pub experts: ExpertSummaries,
+}
+
+impl SiteSummaries {
+    /// What the rank put into the all-reduce.
+    fn summands(&self) -> &[Summary] {
+        if self.experts.summands.is_empty() { &self.partials } else { &self.experts.summands }
+    }
 }
 
 /// The relative error that is reported when two rows are known to be completely different.
@@ -50,6 +60,15 @@ impl Deviation {
     /// For a row that cannot be compared with the reference's.
     fn unrelated(error: f32) -> Self {
         Self { error, factor: 0.0, other_bits: true, negligible: false }
+    }
+
+    /// Whether the row is wrong by itself, as far as that can be told without its yardstick.
+    pub fn stands_out(&self, bounds: Bounds) -> bool {
+        self.has_wrong_bits(bounds) || Real(self.error).exceeds(bounds.median)
+    }
+
+    fn has_wrong_bits(&self, bounds: Bounds) -> bool {
+        self.other_bits && (bounds.token == 0.0 || bounds.same_bits && !self.negligible)
     }
 
     pub fn of((got, expected): (&Summary, &Summary)) -> Self {
@@ -96,30 +115,47 @@ pub(crate) fn parity(
     deviations: &[Deviation],
 ) -> Parity {
     let errors = ErrorSeries::of(start, deviations.iter().map(|row| row.error).collect());
-    let is_wrong = |row: &Deviation| {
-        row.other_bits && (bounds.token == 0.0 || bounds.same_bits && !row.negligible)
-    };
-    let other_bits = deviations.iter().position(is_wrong).map(|row| start + row);
+    let other_bits =
+        deviations.iter().position(|row| row.has_wrong_bits(bounds)).map(|row| start + row);
     Parity { other_bits, ..Parity::new(site, subject, errors) }
 }
 
-/// Compares an all-reduce's result with the sum of the ranks' partials, and finds the first row for
-/// which the ranks received different results. `exact` is whether the run is in exact mode.
-pub fn sum(site: Site, start: usize, ranks: &[&SiteSummaries], exact: bool) -> Sum {
-    let (mut errors, mut split) = (Vec::new(), None);
-    for row in 0..ranks[0].results.len() {
+/// The sum of some rows, with the sum of their norms in place of its own norm.
+pub(super) struct Terms {
+    total: Summary,
+    exact: bool,
+}
+
+impl Terms {
+    pub fn of<'a>(terms: impl IntoIterator<Item = &'a Summary>, exact: bool) -> Self {
         let mut total = Summary::default();
-        for partial in ranks.iter().map(|summaries| &summaries.partials[row]) {
-            total.sketch.iter_mut().zip(partial.sketch).for_each(|(sum, part)| *sum += part);
-            total.norm += partial.norm;
-            total.digest = total.digest.wrapping_add(partial.digest);
+        for term in terms {
+            total.sketch.iter_mut().zip(term.sketch).for_each(|(sum, part)| *sum += part);
+            total.norm += term.norm;
+            total.digest = total.digest.wrapping_add(term.digest);
         }
-        let error = |result: &Summary| match relative(result.sketch_distance(&total), total.norm) {
-            // In exact mode digests are additive. A block's partials are integers, and at the
-            // embedding and the LM head each element is zero on all ranks but one.
-            _ if exact && result.digest != total.digest => TOTAL_MISMATCH,
-            error => error,
-        };
+        Self { total, exact }
+    }
+
+    /// How far `sum` is from the sum of the terms, relative to their norms and `underflow`.
+    pub fn error(&self, sum: &Summary, underflow: f64) -> f32 {
+        // In exact mode digests are additive. A block's partials are integers, and at the embedding
+        // and the LM head each element is zero on all ranks but one.
+        if self.exact && sum.digest != self.total.digest {
+            return TOTAL_MISMATCH;
+        }
+        relative(sum.sketch_distance(&self.total), self.total.norm + underflow)
+    }
+}
+
+/// Compares an all-reduce's result with the sum of its inputs, and finds the first row for which the
+/// ranks received different results. A row has `cols` columns.
+pub fn sum(setup: &Setup, site: Site, start: usize, cols: usize, ranks: &[&SiteSummaries]) -> Sum {
+    let (mut errors, mut split) = (Vec::new(), None);
+    let underflow = setup.sum_precision(site).underflow_norm(cols);
+    for row in 0..ranks[0].results.len() {
+        let terms = Terms::of(ranks.iter().map(|rank| &rank.summands()[row]), setup.numerics.exact);
+        let error = |result: &Summary| terms.error(result, underflow);
         let results = ranks.iter().map(|summaries| &summaries.results[row]);
         if results.clone().all(|result| result.digest == ranks[0].results[row].digest) {
             errors.push(error(&ranks[0].results[row]));

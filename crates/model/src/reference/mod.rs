@@ -5,6 +5,8 @@
 
 pub mod assignment;
 pub mod audit;
+pub mod dispatch;
+pub mod experts;
 pub mod measure;
 mod phases;
 pub mod rows;
@@ -17,11 +19,12 @@ use tpgate_base::ids::{Op, Rank, Site, TokenId};
 use tpgate_checkpoint::{
     Checkpoint,
     layout::{Role, TensorSpec},
-    plan::ShardSpec,
+    plan::{Parallelism, ShardSpec},
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::{SketchKey, Summary};
 
+use self::experts::ExpertReference;
 use crate::{
     Block, CheckpointWeights, LayerState, LoadedWeights, Positions, RmsNorm, RowParallelLinear,
     WeightSource,
@@ -36,7 +39,7 @@ pub struct Reference<'a> {
     pub kernels: &'a dyn Kernels,
     pub checkpoint: &'a Checkpoint,
     pub weights: &'a CheckpointWeights<'a>,
-    pub world: usize,
+    pub parallelism: Parallelism,
 }
 
 /// The reference for one site, loaded for a range of ranks.
@@ -54,6 +57,8 @@ pub(crate) struct Batch<'a> {
     tokens: &'a [TokenId],
     positions: &'a Positions<'a>,
     input: Option<Tensor>,
+    /// At a block of experts, those that each token goes to.
+    chosen: Vec<Vec<usize>>,
 }
 
 enum SiteKind {
@@ -64,17 +69,18 @@ enum SiteKind {
     /// The block and, for each rank, its columns of the block's output and its slice of the
     /// projection.
     Block(Block, Vec<(Range<usize>, RowParallelLinear)>),
+    Experts(ExpertReference),
 }
 
 impl Reference<'_> {
     /// Returns a rank's input columns of the site's row-parallel projection, if the site has one.
     pub fn columns(&self, site: Site, rank: Rank) -> Option<Range<usize>> {
-        let config = &self.checkpoint.config;
-        shard_ranges::columns(
-            config,
-            site,
-            &shard_ranges::shard_of(config, rank.0..rank.0 + 1, self.world),
-        )
+        shard_ranges::columns(&self.checkpoint.config, site, &self.shard(rank))
+    }
+
+    /// The part of the model that a rank should hold.
+    pub fn shard(&self, rank: Rank) -> ShardSpec {
+        shard_ranges::shard_of(&self.checkpoint.config, rank.0..rank.0 + 1, self.parallelism)
     }
 
     pub fn positions(&self, positions: Range<usize>) -> Positions<'_> {
@@ -84,13 +90,18 @@ impl Reference<'_> {
     pub fn load(&self, site: Site, checked_ranks: Range<usize>) -> Result<SiteReference<'_>> {
         let (k, config) = (self.kernels, &self.checkpoint.config);
         let specs = self.checkpoint.layout.at(config, site);
+        if site.op == Op::Moe {
+            let kind =
+                SiteKind::Experts(ExpertReference::load(self, specs, checked_ranks.clone())?);
+            return Ok(SiteReference { reference: self, site, checked_ranks, kind });
+        }
         let out = specs
             .iter()
             .find(|spec| spec.role == Role::Out)
             .context("the model has no head")?
             .clone();
-        let joined = shard_ranges::shard_of(config, checked_ranks.clone(), self.world);
-        let slice_of = |spec: &TensorSpec| match checked_ranks.len() == self.world {
+        let joined = shard_ranges::shard_of(config, checked_ranks.clone(), self.parallelism);
+        let slice_of = |spec: &TensorSpec| match checked_ranks.len() == self.parallelism.world {
             true => Some(spec.whole()),
             false => joined.slice(config, spec),
         };
@@ -100,9 +111,7 @@ impl Reference<'_> {
             |spec, slice| self.weights.load_lazily(k, spec, slice),
         )?;
         let site_weights = loaded.at_site(k, config, specs);
-        let shards = checked_ranks
-            .clone()
-            .map(|rank| shard_ranges::shard_of(config, rank..rank + 1, self.world));
+        let shards = checked_ranks.clone().map(|rank| self.shard(Rank(rank)));
         let kind = match site.op {
             Op::Embed => SiteKind::Embed(out, shards.map(|shard| shard.vocab).collect()),
             Op::Logits => SiteKind::Head(
@@ -110,7 +119,7 @@ impl Reference<'_> {
                 out,
                 shards.map(|shard| shard.vocab).collect(),
             ),
-            Op::Attention | Op::Deltanet | Op::Mlp => {
+            Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => {
                 let all = slice_of(&out).context("an empty projection")?;
                 let within = |shard: &ShardSpec| {
                     let columns = shard_ranges::columns(config, site, shard).unwrap_or_default();
@@ -137,6 +146,10 @@ impl SiteReference<'_> {
         self.reference.kernels
     }
 
+    fn experts(&self) -> Option<&ExpertReference> {
+        if let SiteKind::Experts(experts) = &self.kind { Some(experts) } else { None }
+    }
+
     /// Returns what each rank's partial should be for a batch. A block is computed with `k`, which
     /// must be the reference's kernels or wrap them.
     pub(crate) fn partials(
@@ -157,6 +170,7 @@ impl SiteReference<'_> {
                     |vocab| self.padded(head, vocab, &self.logits(head, vocab, &x)?, 0..x.rows);
                 vocab_ranges.iter().map(padded).collect()
             }
+            SiteKind::Experts(experts) => experts.partials(k, self.reference.weights, batch),
             SiteKind::Block(block, projections) => {
                 let whole = block.forward(k, input()?, positions, state)?;
                 projections

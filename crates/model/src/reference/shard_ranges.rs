@@ -1,14 +1,14 @@
-//! Computes which heads, MLP rows and tokens of the vocabulary each rank should own.
+//! Computes which heads, MLP rows, experts and tokens of the vocabulary each rank should own.
 //!
 //! `tpgate_checkpoint::plan` computes the same ranges with a formula. They are found here by
 //! counting instead, so that the code that checks the plan cannot repeat a mistake in it.
 
 use std::ops::Range;
 
-use tpgate_base::ids::{Op, Site};
+use tpgate_base::ids::{Expert, Op, Site};
 use tpgate_checkpoint::{
     Config,
-    plan::{Heads, ShardSpec},
+    plan::{ExpertShard, Heads, Parallelism, ShardSpec},
 };
 
 /// Returns the items that `ranks` own, out of `count`. A rank's number of items is counted by
@@ -26,16 +26,30 @@ fn heads(count: usize, shared_count: usize, ranks: &Range<usize>, world: usize) 
 }
 
 /// Returns the joined shards of a range of ranks.
-pub fn shard_of(config: &Config, ranks: Range<usize>, world: usize) -> ShardSpec {
-    let (rows, block) = (config.intermediate_size, config.mlp_block());
-    let blocks = owned_range(rows.div_ceil(block), &ranks, world);
+pub fn shard_of(config: &Config, ranks: Range<usize>, parallelism: Parallelism) -> ShardSpec {
+    let Parallelism { world, expert_parallel } = parallelism;
+    let rows_of = |width: usize| {
+        let block = config.row_block(width);
+        let blocks = owned_range(width.div_ceil(block), &ranks, world);
+        width.min(blocks.start * block)..width.min(blocks.end * block)
+    };
+    let expert_rows = |width: usize| if expert_parallel { 0..width } else { rows_of(width) };
     ShardSpec {
         attention: heads(config.num_attention_heads, config.num_key_value_heads, &ranks, world),
         deltanet: config
             .deltanet
             .map(|d| heads(d.value_heads, d.key_heads, &ranks, world))
             .unwrap_or_default(),
-        mlp: blocks.start * block..rows.min(blocks.end * block),
+        mlp: rows_of(config.intermediate_size),
+        moe: config.moe.as_ref().map_or_else(ExpertShard::default, |moe| ExpertShard {
+            experts: if expert_parallel {
+                owned_range(moe.experts, &ranks, world)
+            } else {
+                0..moe.experts
+            },
+            rows: expert_rows(moe.width),
+            shared_rows: expert_rows(moe.shared_width),
+        }),
         vocab: owned_range(config.vocab_size, &ranks, world),
         adds_bias: ranks.contains(&0),
     }
@@ -48,6 +62,18 @@ pub fn columns(config: &Config, site: Site, shard: &ShardSpec) -> Option<Range<u
         Op::Attention => head_columns(&shard.attention, config.head_dim),
         Op::Deltanet => head_columns(&shard.deltanet, config.deltanet?.value_dim),
         Op::Mlp => Some(shard.mlp.clone()),
-        Op::Embed | Op::Logits => None,
+        Op::Embed | Op::Moe | Op::Logits => None,
     }
+}
+
+/// Whether a rank, whose shard this is, runs an expert for the token at `position`.
+pub fn runs(
+    shard: &ExpertShard,
+    rank: usize,
+    parallelism: Parallelism,
+    position: usize,
+    expert: Expert,
+) -> bool {
+    let is_owner = !parallelism.expert_parallel || parallelism.token_owner(position).0 == rank;
+    !shard.rows_of(expert).is_empty() && (is_owner || expert != Expert::Shared)
 }

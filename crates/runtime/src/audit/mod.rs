@@ -5,8 +5,10 @@
 //! closes, the ranks exchange summaries of them. Each rank then runs the reference for the sites
 //! that are assigned to it, one site at a time and over the whole window.
 
+mod experts;
 mod recheck;
 mod residual;
+mod trace;
 pub mod weights;
 mod window_policy;
 
@@ -15,23 +17,27 @@ use std::{collections::BTreeMap, ops::Range};
 use anyhow::Result;
 use tpgate_base::{
     digest::Digest,
-    ids::{Rank, Site, TokenId},
+    ids::{Op, Rank, Site, TokenId},
 };
 use tpgate_evidence::{
     CaseRecord, Check, ChunkSchedule, Event, Setup, Sink, Window,
     bounds::{self, Bounds},
-    trace::{Floats, Trace},
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
-    CheckAssignment, Collective, LayerState, Model, Partials, Reference, SiteInputs, Tap,
+    CheckAssignment, Collective, Exchange, LayerState, Model, Partials, Reference, SiteInputs, Tap,
     audit_site,
+    dispatch::{self, ExpertSummaries},
     measure::{self, SiteSummaries},
 };
-use tpgate_numerics::{SketchKey, Summary};
+use tpgate_numerics::{SketchKey, routing::Route};
 
 use self::{residual::Residual, window_policy::WindowPolicy};
 use crate::comm::Peers;
+
+/// A window reads nearly all experts again while each token uses few of them, so a model with experts
+/// gets windows that are this many times larger.
+const MOE_BUDGET_FACTOR: f64 = 3.5;
 
 /// The parts of the audit that are shared by all the runs of one case.
 pub struct Auditor<'a> {
@@ -55,6 +61,7 @@ pub struct Auditor<'a> {
 struct SiteTensors {
     partials: Vec<Tensor>,
     results: Vec<Tensor>,
+    experts: ExpertSummaries,
 }
 
 /// The audit of one run of one case.
@@ -83,12 +90,39 @@ impl Tap for Audit<'_> {
         self.fed.extend(tokens);
     }
 
-    fn after_all_reduce(&mut self, site: Site, partial: Tensor, sum: &Tensor) {
-        if self.enabled {
-            let buffered = self.buffered.entry(site).or_default();
-            buffered.partials.push(partial);
-            buffered.results.push(sum.clone());
+    fn on_experts(
+        &mut self,
+        site: Site,
+        routes: &[Route],
+        exchange: Option<Exchange>,
+    ) -> Result<()> {
+        if !self.enabled {
+            return Ok(());
         }
+        let buffered = self.buffered.entry(site).or_default();
+        buffered.experts.routes.extend_from_slice(routes);
+        let step = routes[0].position..routes[0].position + routes.len();
+        exchange
+            .map_or(Ok(()), |exchange| buffered.add_exchange(self.auditor.kernels, &exchange, step))
+    }
+
+    fn after_all_reduce(&mut self, site: Site, partial: Tensor, sum: &Tensor) -> Result<()> {
+        if !self.enabled {
+            return Ok(());
+        }
+        let is_summand = site.op == Op::Moe && self.auditor.setup.expert_parallel;
+        let key = is_summand
+            .then(|| self.sketch_key(site).skip(self.start + self.fed.len() - partial.rows));
+        let buffered = self.buffered.entry(site).or_default();
+        match key {
+            // The partial is what the rank's experts computed, which `on_experts` has kept.
+            Some(key) => {
+                buffered.experts.summands.extend(self.auditor.kernels.summarize(&partial, key)?)
+            }
+            None => buffered.partials.push(partial),
+        }
+        buffered.results.push(sum.clone());
+        Ok(())
     }
 }
 
@@ -103,12 +137,13 @@ impl<'a> Auditor<'a> {
         // never fixed-point.
         let (real, fixed) = (2 * size_of::<f32>(), 2 * size_of::<i64>());
         let element = if self.setup.numerics.exact { fixed } else { real };
+        let factor = if config.moe.is_some() { MOE_BUDGET_FACTOR } else { 1.0 };
         WindowPolicy {
             schedule: case.schedule(),
             end: case.prompt.len().saturating_add(case.settings.max_new_tokens.saturating_sub(1)),
             token_bytes: config.sites(false).len() * config.hidden_size * element,
             head_bytes: config.vocab_size * real,
-            budget: self.kernels.audit_budget(),
+            budget: (self.kernels.audit_budget() as f64 * factor) as usize,
         }
     }
 
@@ -170,7 +205,8 @@ impl Audit<'_> {
     fn summarize_window(&self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
         let mut all = BTreeMap::new();
         for (&site, buffered) in &self.buffered {
-            let mut summaries = SiteSummaries::default();
+            let mut summaries =
+                SiteSummaries { experts: buffered.experts.clone(), ..SiteSummaries::default() };
             let start = self.schedule.at(site, window.positions.clone()).start;
             let mut key = self.sketch_key(site).skip(start);
             for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
@@ -209,8 +245,10 @@ impl Audit<'_> {
         let received: Vec<BTreeMap<Site, SiteSummaries>> =
             auditor.peers.all_to_all("summaries", wanted)?;
 
-        let (mut residual, whole) =
-            (Residual::default(), auditor.reference.positions(positions.clone()));
+        let (mut residual, whole) = (
+            Residual::new(&auditor.reference.checkpoint.config),
+            auditor.reference.positions(positions.clone()),
+        );
         for (&site, buffered) in &self.buffered {
             tpgate_base::progress::update(|progress| progress.site = Some(site));
             let rows = self.schedule.at(site, positions.clone());
@@ -218,13 +256,8 @@ impl Audit<'_> {
             let summaries: Vec<&SiteSummaries> =
                 received.iter().filter_map(|from| from.get(&site)).collect();
             if let Some(CheckAssignment { checked_ranks, checks_all_reduce }) = assignment.clone() {
-                if checks_all_reduce && auditor.is_checking(Check::Collective) {
-                    window.sums.push(measure::sum(
-                        site,
-                        rows.start,
-                        &summaries,
-                        auditor.setup.numerics.exact,
-                    ));
+                if checks_all_reduce {
+                    self.compare_ranks(&mut window, site, rows.start, &summaries);
                 }
                 if auditor.is_checking(Check::Parity) {
                     let input = residual.last(k, rows.len())?;
@@ -262,6 +295,33 @@ impl Audit<'_> {
         Ok((window, own))
     }
 
+    /// Measures what needs no reference: the routing, the all-to-alls and the all-reduce.
+    fn compare_ranks(
+        &self,
+        window: &mut Window,
+        site: Site,
+        start: usize,
+        ranks: &[&SiteSummaries],
+    ) {
+        let Auditor { setup, ref reference, .. } = *self.auditor;
+        let config = &reference.checkpoint.config;
+        let moe = config.moe.as_ref().filter(|_| site.op == Op::Moe);
+        window.routing.extend(moe.map(|moe| dispatch::routing(site, start, moe.experts, ranks)));
+        if !self.auditor.is_checking(Check::Collective) {
+            return;
+        }
+        if moe.is_some() && setup.expert_parallel {
+            window.dispatch.push(dispatch::dispatch(
+                reference,
+                site,
+                start,
+                ranks,
+                setup.numerics.exact,
+            ));
+        }
+        window.sums.push(measure::sum(setup, site, start, config.hidden_size, ranks));
+    }
+
     fn as_partials<'p>(&self, site: Site, ranks: &'p [(Rank, &'p SiteSummaries)]) -> Partials<'p> {
         Partials::Summaries {
             ranks,
@@ -279,46 +339,21 @@ impl Audit<'_> {
                 measured.site,
             ))
         });
-        let sums = window.sums.iter().filter_map(|sum| Some((bounds::sum_breach(sum)?, sum.site)));
-        parity.chain(sums).map(|(position, site)| (self.schedule.step(position).start, site)).min()
-    }
-
-    /// Records the sketches that `diff` compares. Only the first run of a case is traced.
-    fn trace(
-        &self,
-        site: Site,
-        rows: Range<usize>,
-        own: &SiteTensors,
-        with_result: bool,
-    ) -> Result<()> {
-        let count = rows.end.min(self.auditor.trace_tokens).saturating_sub(rows.start);
-        let columns = self.auditor.reference.columns(site, self.auditor.peers.rank);
-        if self.run > 0 || count == 0 || (columns.is_none() && !with_result) {
-            return Ok(());
-        }
-        // Traces of different runs are compared, so their sketches have no key.
-        let summaries = |steps: &[Tensor]| -> Result<Vec<Summary>> {
-            let mut all = Vec::new();
-            for step in steps {
-                if all.len() < count {
-                    all.extend(self.auditor.kernels.summarize(step, SketchKey::Fixed)?);
-                }
-            }
-            all.truncate(count);
-            Ok(all)
-        };
-        let result = with_result.then(|| summaries(&own.results)).transpose()?;
-        let partial = columns.is_some().then(|| summaries(&own.partials)).transpose()?;
-        let total = |row: &Summary| row.sketch.iter().sum();
-        self.auditor.sink.record(Event::Trace(Trace {
-            module: site.module(&self.auditor.reference.checkpoint.layout.prefix),
-            start: rows.start,
-            input: None,
-            partial: None,
-            result: result.map(|rows| Floats::of(&rows)),
-            pieces: partial.map(|rows| Floats(rows.iter().map(total).collect())),
-            columns: columns.map_or_else(Vec::new, |columns| vec![columns.start, columns.end]),
-        }));
-        Ok(())
+        let (setup, world) = (self.auditor.setup, self.auditor.peers.world);
+        let sums = window
+            .sums
+            .iter()
+            .filter_map(|sum| Some((bounds::sum_breach(setup, world, sum)?, sum.site)));
+        let splits =
+            window.routing.iter().filter_map(|it| Some((it.split.as_ref()?.position, it.site)));
+        let transfers = window.dispatch.iter().filter_map(|it| {
+            Some((bounds::dispatch_breaches(it).into_iter().flatten().min()?, it.site))
+        });
+        parity
+            .chain(sums)
+            .chain(splits)
+            .chain(transfers)
+            .map(|(position, site)| (self.schedule.step(position).start, site))
+            .min()
     }
 }

@@ -21,8 +21,9 @@ const BATCH_TOKENS: usize = 512;
 struct ResultsTap(BTreeMap<Site, Tensor>);
 
 impl Tap for ResultsTap {
-    fn after_all_reduce(&mut self, site: Site, _: Tensor, sum: &Tensor) {
+    fn after_all_reduce(&mut self, site: Site, _: Tensor, sum: &Tensor) -> Result<()> {
         self.0.insert(site, sum.clone());
+        Ok(())
     }
 }
 
@@ -36,7 +37,7 @@ impl Audit<'_> {
     ) -> Result<()> {
         let (auditor, k) = (self.auditor, self.auditor.kernels);
         let rows = self.schedule.at(site, window.clone());
-        let mut residual = Residual::default();
+        let mut residual = Residual::new(&auditor.reference.checkpoint.config);
         self.buffered
             .range(..site)
             .try_for_each(|(_, buffered)| residual.add(k, &buffered.results))?;
@@ -112,11 +113,11 @@ impl Audit<'_> {
                 tap: &mut results,
             };
             auditor.model.forward(&mut pass, &mut state, &self.tokens[step.clone()], step.start)?;
-            let mut residual = Residual::default();
+            let mut residual = Residual::new(&auditor.reference.checkpoint.config);
             results.0.range(..site).try_for_each(|(_, sum)| {
                 residual.add(auditor.kernels, std::slice::from_ref(sum))
             })?;
-            inputs.extend(residual.0);
+            inputs.extend(residual.steps);
         }
         inputs
             .chunks(BATCH_TOKENS.div_ceil(self.schedule.chunk))

@@ -1,14 +1,17 @@
 //! Gathers the evidence for the `weights` check: digests of the checkpoint on each rank's disk, and
 //! of each rank's shard as it was loaded.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use tpgate_base::{digest::Digest, ids::Rank};
-use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
+use tpgate_base::{digest::Digest, host, ids::Rank};
+use tpgate_checkpoint::{
+    Checkpoint,
+    layout::{TensorSlice, TensorSpec},
+};
 use tpgate_evidence::{DisputedRow, Real, WeightsRecord};
 use tpgate_kernels::{Kernels, cpu::Path};
-use tpgate_model::{LoadedWeights, Reference, WeightSource, shard_ranges};
+use tpgate_model::{LoadedWeights, Reference, WeightSource};
 use tpgate_numerics::precision::Precision;
 
 use crate::comm::Peers;
@@ -36,10 +39,10 @@ pub fn record(
         WeightChecker { peers, kernels, reference, loaded },
         checkpoint.layout.all(&checkpoint.config),
     );
-    let spec_of = |name: &str| specs.iter().find(|spec| name.starts_with(&spec.name));
+    share_digests(peers, checkpoint)?;
     let mut record = WeightsRecord::default();
-    for (name, spec) in checkpoint.used.iter().filter_map(|name| Some((name, spec_of(name)?))) {
-        record.files.insert(name.clone(), (spec.site, checkpoint.tensors.digest(name)?));
+    for (name, &site) in &checkpoint.used {
+        record.files.insert(name.clone(), (site, checkpoint.tensors.digest(name)?));
     }
     let digest = |(name, matrix): (&String, _)| {
         Ok((name.clone(), Digest::of(&kernels.row_digests(matrix)?)))
@@ -52,13 +55,21 @@ pub fn record(
         let copies = peers.all_gather("files", &record.files)?;
         let differs =
             |name: &&String| copies.iter().any(|copy| copy.get(*name) != record.files.get(*name));
-        if let Some(spec) = copies[0]
+        let first = copies[0]
             .keys()
             .filter(differs)
-            .filter_map(|name| spec_of(name))
-            .min_by_key(|spec| spec.site)
-        {
-            record.disputed = checker.disputed_row(spec, spec.whole(), None)?;
+            .filter_map(|name| Some((checkpoint.used.get(name)?, name)))
+            .min();
+        // A fused tensor holds many matrices, of which any may be the one that differs.
+        for spec in specs.iter().filter(|spec| first.is_some_and(|(site, _)| *site == spec.site)) {
+            let is_held = checkpoint
+                .tensors
+                .validate(spec)?
+                .iter()
+                .any(|it| first.is_some_and(|(_, name)| it == name));
+            if is_held && record.disputed.is_none() {
+                record.disputed = checker.disputed_row(spec, spec.whole(), None)?;
+            }
         }
         return Ok(record);
     }
@@ -77,22 +88,52 @@ pub fn record(
     for (owner, names) in
         Rank::all(peers.world).zip(disputes).filter(|(_, names)| !names.is_empty())
     {
+        let names = BTreeSet::from_iter(names);
         let disputed: Vec<TensorSpec> =
             specs.iter().filter(|spec| names.contains(&spec.name)).cloned().collect();
         if owner != rank && owner != rank.next(peers.world) {
             record.shards.push((owner, checker.digest_shard(owner, &disputed)?));
         }
-        if let (None, Some(slice)) = (&record.disputed, checker.slice_of(owner, &disputed[0])) {
-            record.disputed = checker.disputed_row(&disputed[0], slice, Some(owner))?;
+        // This is the tensor that the judge will name.
+        let Some(first) = disputed.iter().min_by_key(|spec| (spec.site, &spec.name)) else {
+            continue;
+        };
+        if let (None, Some(slice)) = (&record.disputed, checker.slice_of(owner, first)) {
+            record.disputed = checker.disputed_row(first, slice, Some(owner))?;
         }
     }
     Ok(record)
 }
 
+/// Ranks that have opened the very same files on one host each digest a part of them, and give each
+/// other the results.
+fn share_digests(peers: &Peers, checkpoint: &Checkpoint) -> Result<()> {
+    let (tensors, mut names) = (&checkpoint.tensors, Vec::from_iter(checkpoint.used.keys()));
+    let listed =
+        names.iter().fold(Digest::default(), |all, name| all.then(Digest::of(name.as_bytes()).0));
+    let own = host::boot_id().zip(tensors.identity()).map(|files| (files, listed));
+    let copies = peers.all_gather("copies", &own)?;
+    let shares = |rank: &Rank| *rank == peers.rank || own.is_some() && copies[rank.0] == own;
+    let group: Vec<Rank> = Rank::all(peers.world).filter(shares).collect();
+    // Dealt out in order of size, the parts are about equal.
+    names.sort_by_key(|name| tensors.stored_bytes(name));
+    let part = |rank: Rank| {
+        names.iter().zip(group.iter().cycle()).filter(move |it| *it.1 == rank).map(|it| it.0)
+    };
+    let digests = part(peers.rank).map(|name| tensors.digest(name)).collect::<Result<Vec<_>>>()?;
+    let received: Vec<Vec<Digest>> =
+        peers.all_to_all("digests", |to| if shares(&to) { &digests[..] } else { &[] })?;
+    for &rank in &group {
+        part(rank)
+            .zip(&received[rank.0])
+            .try_for_each(|(name, digest)| tensors.accept_digest(name, *digest))?;
+    }
+    Ok(())
+}
+
 impl WeightChecker<'_> {
     fn slice_of(&self, owner: Rank, spec: &TensorSpec) -> Option<TensorSlice> {
-        let config = &self.reference.checkpoint.config;
-        shard_ranges::shard_of(config, owner.0..owner.0 + 1, self.peers.world).slice(config, spec)
+        self.reference.shard(owner).slice(&self.reference.checkpoint.config, spec)
     }
 
     fn row_digests(
@@ -113,7 +154,7 @@ impl WeightChecker<'_> {
 
     fn digest_shard(&self, owner: Rank, specs: &[TensorSpec]) -> Result<ShardDigests> {
         let config = &self.reference.checkpoint.config;
-        let shard = shard_ranges::shard_of(config, owner.0..owner.0 + 1, self.peers.world);
+        let shard = self.reference.shard(owner);
         let digest = |(spec, slice): (&TensorSpec, TensorSlice)| {
             let rows = self.row_digests(&slice, |slab| self.reference.weights.read(spec, slab))?;
             Ok((spec.name.clone(), Digest::of(&rows)))

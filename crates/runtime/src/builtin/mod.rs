@@ -1,5 +1,5 @@
-//! The built-in suite: a small Qwen3 with seeded weights, and goldens made by transformers. These
-//! commands regenerate the goldens:
+//! The built-in suite: a small Qwen3 and a small Qwen2-MoE with seeded weights, and goldens made by
+//! transformers. These commands regenerate the goldens, here and likewise in `moe/`:
 //!
 //! ```text
 //! tpgate synth --like crates/runtime/src/builtin/config.json --to /tmp/builtin
@@ -14,23 +14,37 @@ use tpgate_manifest::Manifest;
 /// The default seed of `tpgate synth`.
 const SEED: u64 = 0;
 
+/// The name of the manifest whose model has experts.
+pub const MOE: &str = "built-in-moe";
+
 macro_rules! goldens {
-    ($($case:literal),*) => { [$(($case, include_str!(concat!("goldens/", $case, ".json")))),*] };
+    ($folder:literal, $($case:literal),*) => {
+        &[$(($case, include_str!(concat!($folder, $case, ".json")))),*]
+    };
 }
 
-const GOLDENS: [(&str, &str); 5] = goldens!("chat", "sampled", "repeated", "long-a", "long-b");
-
-pub fn manifest() -> Result<Manifest> {
-    let mut manifest = Manifest::parse(include_str!("suite.json"))?;
+fn with_goldens(manifest: &str, goldens: &[(&str, &str)]) -> Result<Manifest> {
+    let mut manifest = Manifest::parse(manifest)?;
     for case in &mut manifest.testcases {
-        let golden = GOLDENS.iter().find(|(name, _)| *name == case.name);
+        let golden = goldens.iter().find(|(name, _)| *name == case.name);
         case.golden = Some(files::parse_json(golden.context("a built-in case has no golden")?.1)?);
     }
     Ok(manifest)
 }
 
-pub fn source() -> Result<Source> {
-    Synth::like(files::parse_json(include_str!("config.json"))?, SEED)?.in_memory()
+/// The dense model's manifest comes first.
+pub fn manifests() -> Result<Vec<Manifest>> {
+    let dense = goldens!("goldens/", "chat", "sampled", "repeated", "long-a", "long-b");
+    Ok(vec![
+        with_goldens(include_str!("suite.json"), dense)?,
+        with_goldens(include_str!("moe/suite.json"), goldens!("moe/goldens/", "experts"))?,
+    ])
+}
+
+pub fn source(with_experts: bool) -> Result<Source> {
+    let config =
+        if with_experts { include_str!("moe/config.json") } else { include_str!("config.json") };
+    Synth::like(files::parse_json(config)?, SEED)?.in_memory()
 }
 
 #[cfg(test)]
@@ -43,7 +57,7 @@ mod tests {
 
     #[test]
     fn the_long_prompts_differ_in_the_third_chunk_alone_and_have_different_answers() {
-        let manifest = manifest().unwrap();
+        let manifest = manifests().unwrap().remove(0);
         let [a, b] = ["long-a", "long-b"].map(|name| {
             manifest
                 .testcases

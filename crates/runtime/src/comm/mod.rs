@@ -1,4 +1,4 @@
-//! Communication between ranks: the transport, the all-reduce and typed exchanges. Nothing here
+//! Communication between ranks: the transport, the collective calls and typed exchanges. Nothing here
 //! knows about the model's layers or weights.
 
 pub mod link;
@@ -8,15 +8,15 @@ mod peers;
 pub mod threads;
 
 use anyhow::Result;
-use tpgate_base::ids::Rank;
-use tpgate_evidence::{Call, Reduction};
+use tpgate_base::{ids::Rank, progress};
+use tpgate_evidence::{AllToAll, Call, Reduction, Setup};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::Collective;
-use tpgate_numerics::Values;
+use tpgate_model::{Collective, Tokens};
+use tpgate_numerics::{Values, precision::Precision};
 
 pub use self::peers::{OutOfStep, Peers};
 
-/// Which communicator a call uses. The model's all-reduces are kept apart from tpgate's own
+/// Which communicator a call uses. The model's calls are kept apart from tpgate's own
 /// traffic, so that a profiler can tell them apart.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ProcessGroup {
@@ -35,24 +35,46 @@ pub trait Transport {
     fn all_gather_headers(&self, own: &Header) -> Result<Vec<Header>>;
     /// Sends `payloads[r]` to rank `r`, and returns what each rank sent to this one.
     fn all_to_all(&self, payloads: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>>;
-    fn sum(&self, group: ProcessGroup, own: &Values) -> Result<Values>;
+    /// Floats are rounded to `precision`, and so is each addition.
+    fn sum(&self, group: ProcessGroup, own: &Values, precision: Precision) -> Result<Values>;
+    /// An all-to-all of a tensor's elements.
+    fn exchange(&self, group: ProcessGroup, own: &Values, counts: &Counts) -> Result<Values>;
     /// Tells the transport that this host has more ranks than cores, so that it must yield its core
     /// while it waits.
     fn set_oversubscribed(&self) {}
 }
 
+/// How many elements an all-to-all sends to each rank, and how many it receives from each.
+pub struct Counts {
+    pub send: Vec<usize>,
+    pub receive: Vec<usize>,
+}
+
 /// An encoded [`Call`], which says what collective call a rank is about to make.
 pub type Header = [u8; 48];
 
-/// A library's all-reduce of tensors that are on a device.
+/// A library's collective calls on tensors that are on a device.
 pub trait Reducer {
     /// The library's name, as the verdict shows it.
     fn name(&self) -> &'static str;
-    fn sum(&self, kernels: &dyn Kernels, group: ProcessGroup, own: &Tensor) -> Result<Tensor>;
+    fn sum(
+        &self,
+        kernels: &dyn Kernels,
+        group: ProcessGroup,
+        own: &Tensor,
+        precision: Precision,
+    ) -> Result<Tensor>;
+    /// The counts must be of whole rows.
+    fn exchange(
+        &self,
+        kernels: &dyn Kernels,
+        group: ProcessGroup,
+        own: &Tensor,
+        counts: &Counts,
+    ) -> Result<Tensor>;
 }
 
-/// An all-reduce that copies the tensor to host memory, sums it over the transport and copies the
-/// sum back.
+/// Copies a tensor to host memory, makes the call over the transport and copies the result back.
 pub struct HostReducer<'a>(pub &'a dyn Transport);
 
 impl Reducer for HostReducer<'_> {
@@ -60,24 +82,63 @@ impl Reducer for HostReducer<'_> {
         "mpi"
     }
 
-    fn sum(&self, kernels: &dyn Kernels, group: ProcessGroup, own: &Tensor) -> Result<Tensor> {
+    fn sum(
+        &self,
+        kernels: &dyn Kernels,
+        group: ProcessGroup,
+        own: &Tensor,
+        precision: Precision,
+    ) -> Result<Tensor> {
         let values = kernels.download(own)?;
         kernels.upload(
             own.rows,
             own.cols,
-            tpgate_base::progress::waiting(|| self.0.sum(group, &values))?,
+            progress::waiting(|| self.0.sum(group, &values, precision))?,
         )
+    }
+
+    fn exchange(
+        &self,
+        kernels: &dyn Kernels,
+        group: ProcessGroup,
+        own: &Tensor,
+        counts: &Counts,
+    ) -> Result<Tensor> {
+        let values = kernels.download(own)?;
+        let received = progress::waiting(|| self.0.exchange(group, &values, counts))?;
+        kernels.upload(received.len() / own.cols, own.cols, received)
     }
 }
 
-/// An all-reduce that first checks that every rank is making the same call. A library that is given
+/// Checks before each call that every rank is making the same one. A library that is given
 /// mismatched calls hangs, aborts or returns garbage, and does not say which rank was at fault.
 pub struct CheckedCollective<'a> {
     pub peers: &'a Peers<'a>,
     pub reducer: &'a dyn Reducer,
+    pub setup: &'a Setup,
 }
 
 impl Collective for CheckedCollective<'_> {
+    /// The routes go first, as bookkeeping, so that every rank knows how many rows to expect.
+    fn all_to_all(
+        &self,
+        kernels: &dyn Kernels,
+        call: AllToAll,
+        outgoing: &Tokens,
+    ) -> Result<Tokens> {
+        let routes: Vec<Vec<_>> =
+            self.peers.all_to_all_as(Call::AllToAll(call), |to| &outgoing.routes[to.0])?;
+        let [send, receive] = [&outgoing.routes, &routes]
+            .map(|all| all.iter().map(|it| it.len() * outgoing.rows.cols).collect());
+        let rows = self.reducer.exchange(
+            kernels,
+            ProcessGroup::Model,
+            &outgoing.rows,
+            &Counts { send, receive },
+        )?;
+        Ok(Tokens { routes, rows })
+    }
+
     fn all_reduce(
         &self,
         kernels: &dyn Kernels,
@@ -85,6 +146,6 @@ impl Collective for CheckedCollective<'_> {
         partial: &Tensor,
     ) -> Result<Tensor> {
         self.peers.checked_barrier(Call::AllReduce(call))?;
-        self.reducer.sum(kernels, ProcessGroup::Model, partial)
+        self.reducer.sum(kernels, ProcessGroup::Model, partial, self.setup.sum_precision(call.site))
     }
 }

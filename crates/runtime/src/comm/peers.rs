@@ -29,6 +29,10 @@ pub struct Peers<'a> {
     waited: std::cell::Cell<std::time::Duration>,
 }
 
+fn bookkeeping(topic: &str) -> Call {
+    Call::Exchange(tpgate_base::digest::Digest::of(topic.as_bytes()).0)
+}
+
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok(bincode::serde::encode_to_vec(value, bincode::config::standard())?)
 }
@@ -80,8 +84,8 @@ impl<'a> Peers<'a> {
         Err(OutOfStep(headers.iter().map(|header| decode(header)).collect::<Result<_>>()?).into())
     }
 
-    fn exchange<T: DeserializeOwned>(&self, topic: &str, payloads: Vec<Vec<u8>>) -> Result<Vec<T>> {
-        self.checked_barrier(Call::Exchange(tpgate_base::digest::Digest::of(topic.as_bytes()).0))?;
+    fn exchange<T: DeserializeOwned>(&self, call: Call, payloads: Vec<Vec<u8>>) -> Result<Vec<T>> {
+        self.checked_barrier(call)?;
         progress::waiting(|| self.transport.all_to_all(payloads))?
             .iter()
             .map(|bytes| decode(bytes))
@@ -94,7 +98,7 @@ impl<'a> Peers<'a> {
         topic: &str,
         own: &T,
     ) -> Result<Vec<T>> {
-        self.exchange(topic, vec![encode(own)?; self.world])
+        self.exchange(bookkeeping(topic), vec![encode(own)?; self.world])
     }
 
     /// Sends `payload(r)` to each rank `r`, and returns what each rank sent to this one.
@@ -103,8 +107,17 @@ impl<'a> Peers<'a> {
         topic: &str,
         payload: impl Fn(Rank) -> T,
     ) -> Result<Vec<U>> {
+        self.all_to_all_as(bookkeeping(topic), payload)
+    }
+
+    /// The same, as a part of one of the model's calls.
+    pub fn all_to_all_as<T: Serialize, U: DeserializeOwned>(
+        &self,
+        call: Call,
+        payload: impl Fn(Rank) -> T,
+    ) -> Result<Vec<U>> {
         self.exchange(
-            topic,
+            call,
             Rank::all(self.world).map(|to| encode(&payload(to))).collect::<Result<_>>()?,
         )
     }

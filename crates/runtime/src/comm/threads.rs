@@ -1,12 +1,12 @@
-//! A transport for tests, in which each rank is a thread of one process.
+//! A transport for tests of the bookkeeping, in which each rank is a thread of one process.
 
 use std::sync::{Barrier, Mutex};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tpgate_base::ids::Rank;
-use tpgate_numerics::Values;
+use tpgate_numerics::{Values, precision::Precision};
 
-use super::{Header, ProcessGroup, Transport};
+use super::{Counts, Header, ProcessGroup, Transport};
 
 struct Threads<'a> {
     rank: Rank,
@@ -23,16 +23,6 @@ pub fn world<T: Send>(size: usize, work: impl Fn(&dyn Transport) -> T + Sync) ->
         let threads: Vec<_> = Rank::all(size).map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
-}
-
-impl Threads<'_> {
-    fn total<T: bytemuck::Pod + std::iter::Sum>(&self, own: &[T]) -> Result<Vec<T>> {
-        let all = self.all_to_all(vec![bytemuck::cast_slice(own).to_vec(); self.world()])?;
-        let element = |bytes: &[u8], at: usize| {
-            bytemuck::pod_read_unaligned::<T>(&bytes[at * size_of::<T>()..][..size_of::<T>()])
-        };
-        Ok((0..own.len()).map(|at| all.iter().map(|bytes| element(bytes, at)).sum()).collect())
-    }
 }
 
 impl Transport for Threads<'_> {
@@ -63,10 +53,11 @@ impl Transport for Threads<'_> {
         Ok(received)
     }
 
-    fn sum(&self, _: ProcessGroup, own: &Values) -> Result<Values> {
-        Ok(match own {
-            Values::Real(own) => Values::Real(self.total(own)?),
-            Values::Fixed(own) => Values::Fixed(self.total(own)?),
-        })
+    fn sum(&self, _: ProcessGroup, _: &Values, _: Precision) -> Result<Values> {
+        bail!("these ranks have no tensors")
+    }
+
+    fn exchange(&self, _: ProcessGroup, _: &Values, _: &Counts) -> Result<Values> {
+        bail!("these ranks have no tensors")
     }
 }

@@ -5,11 +5,12 @@ use std::{borrow::Cow, ops::Range};
 use anyhow::{Result, ensure};
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::layout::Role;
-use tpgate_kernels::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+use tpgate_kernels::{Activation, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Tensor};
 use tpgate_manifest::fault::Kind;
 use tpgate_numerics::{
     FIXED_ONE, Sampling, SketchKey, Summary, Values,
     precision::{Numerics, Precision},
+    routing::Route,
     weight::{LazyWeight, Weight},
 };
 
@@ -103,6 +104,8 @@ impl Kernels for FaultyKernels<'_> {
         fn download<'a>(x: &'a Tensor) -> Result<Cow<'a, Values>>;
         fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
         fn stack(parts: &[Tensor]) -> Result<Tensor>;
+        fn gather_rows(x: &Tensor, rows: &[usize]) -> Result<Tensor>;
+        fn scale_rows(x: &Tensor, factors: &[f32]) -> Result<Tensor>;
         fn load(weight: Weight) -> Result<Matrix>;
         fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
         fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
@@ -137,6 +140,31 @@ impl Kernels for FaultyKernels<'_> {
             }
             _ => self.corrupt_partial(correct),
         }
+    }
+
+    fn router_logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
+        let correct = self.0.0.router_logits(x, w)?;
+        match self.active_fault() {
+            Some(Kind::Misroute) => self.1.misroute(self.0.0, &correct),
+            _ => Ok(correct),
+        }
+    }
+
+    fn fused_experts(&self, x: &Tensor, routes: &[Route], experts: &Experts) -> Result<Tensor> {
+        let (k, correct) = (self.0.0, self.0.0.fused_experts(x, routes, experts)?);
+        match self.active_fault().and_then(|kind| self.1.wrong_routes(kind, routes)) {
+            Some(wrong) => self.1.substitute(k, &correct, k.fused_experts(x, &wrong, experts)?),
+            None => self.corrupt_partial(correct),
+        }
+    }
+
+    fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()> {
+        if self.active_fault() != Some(Kind::WrongRow) || total.rows < 2 || rows.is_empty() {
+            return self.0.0.index_add(total, rows, x);
+        }
+        self.1.mark_fired();
+        let next: Vec<usize> = rows.iter().map(|row| (row + 1) % total.rows).collect();
+        self.0.0.index_add(total, &next, x)
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {

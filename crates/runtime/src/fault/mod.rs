@@ -4,6 +4,7 @@
 
 mod collective;
 mod columns;
+mod experts;
 mod feed;
 mod kernels;
 mod process;
@@ -18,7 +19,7 @@ use std::{
 
 use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
-use tpgate_checkpoint::Checkpoint;
+use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::ChunkSchedule;
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_manifest::fault::{Fault, Kind};
@@ -27,12 +28,12 @@ use tpgate_numerics::Values;
 pub use self::{kernels::KernelUse, sink::FaultySink, site::site_of};
 
 /// Injects one fault on one rank. It does nothing if there is no fault, or if the fault is for
-/// another rank.
+/// another rank or for a site that the model lacks.
 pub struct FaultInjector<'a> {
     target: Option<(&'a Fault, Site)>,
     checkpoint: &'a Checkpoint,
     rank: Rank,
-    world: usize,
+    parallelism: Parallelism,
     state: Mutex<InjectorState>,
 }
 
@@ -48,6 +49,8 @@ struct InjectorState {
     fired: bool,
     /// The partial of the previous step, which the `stale` fault reuses.
     previous: Option<Tensor>,
+    /// The expert that the fault has settled on, if it affects just one.
+    expert: Option<usize>,
 }
 
 /// Wraps a rank's kernels, weights, all-reduce or tap so that the injector can corrupt it.
@@ -58,13 +61,11 @@ impl<'a> FaultInjector<'a> {
         fault: Option<&'a Fault>,
         checkpoint: &'a Checkpoint,
         rank: Rank,
-        world: usize,
-    ) -> Result<Self> {
-        let target = fault
-            .map(|fault| anyhow::Ok((fault, site_of(fault, &checkpoint.config)?)))
-            .transpose()?;
-        let target = target.filter(|(fault, _)| fault.affects(rank));
-        Ok(Self { target, checkpoint, rank, world, state: Mutex::default() })
+        parallelism: Parallelism,
+    ) -> Self {
+        let own = fault.filter(|fault| fault.affects(rank));
+        let target = own.and_then(|fault| Some((fault, site_of(fault, &checkpoint.config).ok()?)));
+        Self { target, checkpoint, rank, parallelism, state: Mutex::default() }
     }
 
     fn state(&self) -> MutexGuard<'_, InjectorState> {
@@ -113,6 +114,13 @@ impl<'a> FaultInjector<'a> {
         self.target.and_then(|(fault, _)| fault.by).unwrap_or(default)
     }
 
+    /// Whether a fault that affects just one expert affects this one. Unless the fault names one, the
+    /// first that is asked about is taken.
+    fn affects_expert(&self, expert: usize) -> bool {
+        let named = self.target.and_then(|(fault, _)| fault.expert);
+        *self.state().expert.get_or_insert(named.unwrap_or(expert)) == expert
+    }
+
     fn at_target_site(&self) -> bool {
         self.target.is_some_and(|(_, site)| self.state().site == Some(site))
     }
@@ -123,7 +131,15 @@ impl<'a> FaultInjector<'a> {
         let kind = self.kind().filter(|_| self.at_target_site())?;
         let once = matches!(
             kind,
-            Nan | Ulp | Overflow | ZeroKv | ZeroBuffer | WrongElement | SkipCollective | WrongToken
+            Nan | Ulp
+                | Overflow
+                | ZeroKv
+                | ZeroBuffer
+                | WrongElement
+                | SkipCollective
+                | WrongToken
+                | CorruptDispatch
+                | CorruptCombine
         );
         let state = self.state();
         (state.step.end > state.start_position? && !(once && state.fired_in_run)).then_some(kind)

@@ -2,11 +2,13 @@
 
 use std::{ops::Range, thread, time::Duration};
 
+use anyhow::Result;
 use signal_hook::{consts, low_level};
 use tpgate_base::ids::{Site, TokenId};
 use tpgate_kernels::Tensor;
 use tpgate_manifest::fault::Kind;
-use tpgate_model::Tap;
+use tpgate_model::{Exchange, Tap};
+use tpgate_numerics::routing::Route;
 
 use super::Faulty;
 
@@ -33,7 +35,16 @@ impl Tap for Faulty<'_, &mut dyn Tap> {
         injector.mark_fired();
     }
 
-    fn after_all_reduce(&mut self, site: Site, partial: Tensor, sum: &Tensor) {
-        self.0.after_all_reduce(site, partial, sum);
+    fn on_experts(
+        &mut self,
+        site: Site,
+        routes: &[Route],
+        exchange: Option<Exchange>,
+    ) -> Result<()> {
+        self.0.on_experts(site, routes, exchange)
+    }
+
+    fn after_all_reduce(&mut self, site: Site, partial: Tensor, sum: &Tensor) -> Result<()> {
+        self.0.after_all_reduce(site, partial, sum)
     }
 }

@@ -1,6 +1,6 @@
 //! Chooses the site in a model at which a fault is injected.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::{Layer, Op, Site};
 use tpgate_checkpoint::Config;
 use tpgate_manifest::fault::{Fault, Kind};
@@ -8,12 +8,22 @@ use tpgate_manifest::fault::{Fault, Kind};
 /// Returns the site that a fault affects. If the fault names no layer, that is the first site of
 /// the right operation from the middle layer on, or else the last such site.
 pub fn site_of(fault: &Fault, config: &Config) -> Result<Site> {
-    let default_op =
-        if fault.kind == Kind::DoubleBias && !config.mlp_bias { Op::Attention } else { Op::Mlp };
-    let (op, layers) =
-        (fault.op.or(fault.kind.op()).unwrap_or(default_op), config.layer_types.len());
-    let mut sites = config.sites(true);
-    sites.retain(|site| site.op == op && (fault.layer.is_none() || site.layer == fault.layer));
+    let (mut sites, layers) = (config.sites(true), config.layer_types.len());
+    sites.retain(|site| fault.layer.is_none() || site.layer == fault.layer);
+    let default_op = match fault.kind {
+        Kind::DoubleBias if !config.mlp_bias => Op::Attention,
+        _ if sites.iter().any(|site| site.op == Op::Moe) => Op::Moe,
+        _ => Op::Mlp,
+    };
+    let op = fault.op.or(fault.kind.op()).unwrap_or(default_op);
+    if let Some((expert, moe)) = fault.expert.zip(config.moe.as_ref()) {
+        ensure!(
+            expert < moe.experts,
+            "the model has no expert {expert}; its experts are 0 to {}",
+            moe.experts - 1
+        );
+    }
+    sites.retain(|site| site.op == op);
     let middle = sites.iter().find(|site| site.layer >= Some(Layer(layers / 2)));
     middle.or(sites.last()).copied().with_context(|| match fault.layer {
         Some(layer) => {

@@ -110,6 +110,8 @@ fn journal(rank: Rank, world: usize) -> Journal {
         same_kernels: true,
         sites: SITES.into(),
         sketch_key: Some(Digest(1)),
+        expert_parallel: false,
+        reduce_precision: Precision::Fp32,
     };
     let shard = |owner: Rank| {
         (owner, [("o".to_owned(), Digest(owner.0 as u64)), ("down".to_owned(), Digest(1))].into())
@@ -121,7 +123,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
             cases: vec![PlannedCase { name: case.name.clone(), ..PlannedCase::default() }],
             ..Agenda::default()
         }),
-        Event::Link(vec![Probe { elements: 1, wrong: 0, first_wrong: None, bus_bandwidth: 1 }]),
+        Event::Link(vec![Probe { elements: 1, bus_bandwidth: 1, ..Probe::default() }]),
         Event::Model(
             ModelRecord {
                 suite: 0,

@@ -22,6 +22,23 @@ KERNEL add(int count, Array out, Array x, Array y, int period) {
   if (at < count) put(out, at, get(x, at) + get(y, at % period));
 }
 
+// Adds each row of `x` to the row of `total` that `rows` lists for it. One thread does a whole
+// column, so a row that is listed twice gets its terms in order.
+KERNEL index_add(int cols, Array total, Array x, const int* rows, int count) {
+  unsigned col = thread_index();
+  if (col >= cols) return;
+  for (int row = 0; row < count; row++) {
+    i64 from = (i64)row * cols + col, to = (i64)rows[row] * cols + col;
+    if (total.kind == FIXED) ((u64*)total.at)[to] += ((const u64*)x.at)[from];
+    else put(total, to, get(total, to) + get(x, from));
+  }
+}
+
+KERNEL scale_rows(int count, Array out, Array x, const float* factors, int cols) {
+  unsigned at = thread_index();
+  if (at < count) put(out, at, get(x, at) * factors[at / cols]);
+}
+
 KERNEL gate(int count, Array out, Array x, Array gates, int silu) {
   unsigned at = thread_index();
   if (at >= count) return;

@@ -1,77 +1,44 @@
-//! Computes what each rank should have at a block, from the input that the engine had.
+//! The reference for attention, DeltaNet and an MLP, which each end in one row-parallel projection.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::Site;
-use tpgate_checkpoint::layout::{Role, TensorSpec};
-use tpgate_evidence::{
-    audit::Sample,
-    tap::{TapJournal, TensorName},
+use tpgate_checkpoint::{
+    layout::{Role, TensorSpec},
+    plan::Parallelism,
 };
+use tpgate_evidence::tap::{TapJournal, TensorName};
 use tpgate_kernels::{Kernels, Matrix, Perturbed, Tensor};
-use tpgate_model::{Block, LayerState, LoadedWeights, Positions, shard_ranges};
+use tpgate_model::{Block, LayerState, LoadedWeights, Positions, RmsNorm, shard_ranges};
 use tpgate_numerics::projection::Sketch;
 
+use super::{
+    expected::{BlockReference, Expected, Heads, Terms, dot, squared_move},
+    recorded::Outputs,
+};
 use crate::{
     Auditor, closing_width,
     pass::{ByRank, PassAudit, chunks, sample},
     tiling,
 };
 
-pub struct Bias {
+struct Bias {
     values: Vec<f32>,
-    pub sketch: Sketch,
+    sketch: Sketch,
 }
 
 /// A whole block, with its closing projection divided as the engine's ranks have it.
-pub struct Weights {
-    pub block: Block,
+pub struct DenseReference {
+    block: Block,
     /// Each term of the sum: its input columns of the projection, and its part of the matrix.
-    terms: Vec<(Range<usize>, Matrix)>,
-    /// The term that each rank computes, and the first rank that computes each term.
-    pub term_of: Vec<usize>,
-    pub rank_of_term: Vec<usize>,
-    pub bias: Option<Bias>,
+    parts: Vec<(Range<usize>, Matrix)>,
+    terms: Terms,
+    bias: Option<Bias>,
 }
 
-/// The reference's heads, and how the engine's differ from them.
-pub struct Heads {
-    pub sketches: ByRank<Sketch>,
-    pub samples: ByRank<Sample>,
-}
-
-pub struct Expected {
-    /// It is absent for an MLP, and if the tap did not see the closing projection's input.
-    pub heads: Option<Heads>,
-    /// Each partial without the bias, and its dot product with the bias. If there are `heads`, it
-    /// is computed from the engine's own.
-    partials: ByRank<(Sketch, f64)>,
-}
-
-impl Expected {
-    /// The partial of a rank that adds `share` of the bias.
-    pub fn partial(&self, weights: &Weights, rank: usize, row: usize, share: f32) -> Sketch {
-        let (plain, dot) = self.partials[rank][row];
-        let Some(Bias { sketch: bias, .. }) = &weights.bias else { return plain };
-        let squares = f64::from(plain.norm).powi(2) + f64::from(share * bias.norm).powi(2);
-        let norm = (squares + 2.0 * f64::from(share) * dot).abs().sqrt() as f32;
-        Sketch { lanes: plain.lanes.plus(share, bias.lanes), norm }
-    }
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    let mut sums = [0.0; 8];
-    let mut add = |a: &[f32], b: &[f32]| {
-        (0..a.len()).for_each(|at| sums[at] += f64::from(a[at]) * f64::from(b[at]));
-    };
-    let ((whole, rest), (other, other_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    whole.iter().zip(other).for_each(|(a, b)| add(a, b));
-    add(rest, other_rest);
-    sums.iter().sum()
-}
-
-impl Weights {
+impl DenseReference {
+    /// Returns `None` if the tap did not say which columns each rank has.
     pub fn load(auditor: &Auditor, site: Site) -> Result<Option<Self>> {
         let (k, checkpoint, source) = (auditor.k, auditor.checkpoint, auditor.weights());
         let total = closing_width(checkpoint, site).context("not a block")?;
@@ -92,19 +59,18 @@ impl Weights {
         let weights = loaded.at_site(k, config, specs);
         let bias = weights.optional(Role::OutBias)?.map(|bias| k.read(&bias)).transpose()?;
         Ok(Some(Self {
-            block: Block::new(&weights, site, &shard_ranges::shard_of(config, 0..1, 1))?,
-            rank_of_term: ranges.iter().filter_map(rank_of).collect(),
-            terms: ranges.into_iter().zip(matrices).collect(),
-            term_of,
+            block: Block::new(
+                &weights,
+                site,
+                &shard_ranges::shard_of(config, 0..1, Parallelism::UNSHARDED),
+            )?,
+            terms: Terms { term_of, rank_of_term: ranges.iter().filter_map(rank_of).collect() },
+            parts: ranges.into_iter().zip(matrices).collect(),
             bias: bias.map(|values| Bias {
                 sketch: auditor.sketch_rows(&values, values.len())[0],
                 values,
             }),
         }))
-    }
-
-    pub fn is_sharded(&self) -> bool {
-        self.terms.len() > 1
     }
 
     /// Runs the block up to its closing projection, and passes on the chunks of `spans`. The keys
@@ -137,7 +103,7 @@ impl Weights {
 
     /// Applies one term's part of the projection to its columns.
     fn project(&self, auditor: &Auditor, term: usize, x: &Tensor) -> Result<Vec<(Sketch, f64)>> {
-        let partial = auditor.k.logits(x, &self.terms[term].1)?;
+        let partial = auditor.k.logits(x, &self.parts[term].1)?;
         let values = auditor.k.download(&partial)?;
         let values = values.real();
         let with_bias = |row| self.bias.as_ref().map_or(0.0, |bias| dot(row, &bias.values));
@@ -147,14 +113,14 @@ impl Weights {
 
     fn project_all(&self, auditor: &Auditor, whole: &Tensor) -> Result<ByRank<(Sketch, f64)>> {
         let of_term = |term: usize| {
-            self.project(auditor, term, &auditor.k.take_cols(whole, self.terms[term].0.clone())?)
+            self.project(auditor, term, &auditor.k.take_cols(whole, self.parts[term].0.clone())?)
         };
-        (0..self.terms.len()).map(of_term).collect()
+        (0..self.parts.len()).map(of_term).collect()
     }
 
     /// The engine's input of the closing projection on one rank, in that rank's columns.
     fn engine_heads(&self, pass: &PassAudit, rank: usize, rows: &[usize]) -> Result<Vec<f32>> {
-        let (journal, own) = (pass.auditor.ranks[rank], &self.terms[self.term_of[rank]].0);
+        let (journal, own) = (pass.auditor.ranks[rank], &self.parts[self.terms.term_of[rank]].0);
         let width = journal.width(pass.site, TensorName::Heads, rows[0]).unwrap_or(own.len());
         let values = journal.whole_rows(pass.site, TensorName::Heads, rows, width)?;
         let values = values.ok_or_else(|| crate::Missing::tensor(pass.site, TensorName::Heads))?;
@@ -163,13 +129,42 @@ impl Weights {
         Ok(values.chunks_exact(width).flat_map(|row| &row[own.clone()]).copied().collect())
     }
 
-    pub fn expected(&self, pass: &PassAudit) -> Result<Expected> {
-        let (auditor, world) = (pass.auditor, self.term_of.len());
-        let total = self.terms.last().map_or(0, |term| term.0.end);
-        let has_heads = auditor.ranks.iter().zip(&self.term_of).all(|(journal, &term)| {
+    /// Engines add the bias on one rank, or a part of it on each, or after the all-reduce.
+    fn bias_share(&self, rank: usize, expected: &Expected, outputs: &Outputs) -> f32 {
+        let distance = |share: &f32| -> f64 {
+            let rows = outputs.partials[rank].iter().enumerate();
+            let each = rows.filter_map(|(row, got)| {
+                Some(got.as_ref()?.distance(&expected.with_share(rank, row, *share)))
+            });
+            each.filter(|distance| distance.is_finite()).sum()
+        };
+        let shares = [0.0, 1.0, 1.0 / self.terms.term_of.len() as f32];
+        match (self.bias.is_some(), self.terms.is_sharded()) {
+            (false, _) => 0.0,
+            (true, false) => 1.0,
+            (true, true) => {
+                shares.into_iter().min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0.0)
+            }
+        }
+    }
+}
+
+impl BlockReference for DenseReference {
+    fn norm(&self) -> &RmsNorm {
+        &self.block.norm
+    }
+
+    fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
+        let (auditor, world) = (pass.auditor, self.terms.term_of.len());
+        let total = self.parts.last().map_or(0, |term| term.0.end);
+        let has_heads = auditor.ranks.iter().zip(&self.terms.term_of).all(|(journal, &term)| {
             let row = pass.pass.rows[pass.pass.first_own];
             let width = journal.width(pass.site, TensorName::Heads, row);
-            width == Some(self.terms[term].0.len()) || width == Some(total)
+            width == Some(self.parts[term].0.len()) || width == Some(total)
         });
         let mut heads =
             Heads { sketches: vec![Vec::new(); world], samples: vec![Vec::new(); world] };
@@ -179,14 +174,14 @@ impl Weights {
                 let terms = self.project_all(auditor, &whole)?;
                 partials
                     .iter_mut()
-                    .zip(&self.term_of)
+                    .zip(&self.terms.term_of)
                     .for_each(|(all, &at)| all.extend(&terms[at]));
                 return Ok(());
             }
             let whole = auditor.k.download(&whole)?;
             let whole = whole.real();
-            for (rank, &term) in self.term_of.iter().enumerate() {
-                let own = &self.terms[term].0;
+            for (rank, &term) in self.terms.term_of.iter().enumerate() {
+                let own = &self.parts[term].0;
                 let got = self.engine_heads(pass, rank, &pass.pass.rows[chunk.clone()])?;
                 let rows = got.chunks_exact(own.len()).zip(whole.chunks_exact(total));
                 heads.samples[rank].extend(chunk.clone().zip(rows).map(|(at, (got, expected))| {
@@ -205,12 +200,16 @@ impl Weights {
             }
             Ok(())
         })?;
-        Ok(Expected { heads: has_heads.then_some(heads), partials })
+        let biases =
+            self.bias.iter().flat_map(|bias| pass.positions().map(|_| bias.sketch)).collect();
+        let expected =
+            Expected { heads: has_heads.then_some(heads), partials, biases, ..Expected::default() };
+        let bias_shares =
+            (0..world).map(|rank| self.bias_share(rank, &expected, outputs)).collect();
+        Ok(Expected { bias_shares, ..expected })
     }
 
-    /// Runs the block with every rounding one step wrong, and adds to `squares` the square of how
-    /// far that moves each rank's heads, or else its partial.
-    pub fn add_perturbed_run(
+    fn add_perturbed_run(
         &self,
         pass: &PassAudit,
         expected: &Expected,
@@ -224,18 +223,16 @@ impl Weights {
                 let values = auditor.k.download(&whole)?;
                 let sketch =
                     |term: &(_, _)| auditor.sketch_columns(&values.real(), whole.cols, &term.0);
-                self.terms.iter().map(sketch).collect()
+                self.parts.iter().map(sketch).collect()
             } else {
                 let terms = self.project_all(auditor, &whole)?.into_iter();
                 terms.map(|rows| rows.into_iter().map(|row| row.0).collect()).collect()
             };
-            for (rank, &term) in self.term_of.iter().enumerate() {
+            for (rank, &term) in self.terms.term_of.iter().enumerate() {
                 for (row, moved) in (chunk.start - first..).zip(&terms[term]) {
                     let heads = expected.heads.as_ref().map(|heads| heads.sketches[rank][row]);
-                    let distance = moved.distance(&heads.unwrap_or(expected.partials[rank][row].0));
-                    // A run that overflows says nothing of the noise, and must not excuse anything.
                     squares[rank][row] +=
-                        if distance.is_finite() { distance.powi(2) as f32 } else { 0.0 };
+                        squared_move(moved, &heads.unwrap_or(expected.partials[rank][row].0));
                 }
             }
             Ok(())

@@ -1,0 +1,342 @@
+//! The reference for a block of experts.
+//!
+//! Fused kernels do not show which experts they chose. Where the router's logits nearly tie, each
+//! choice that the tie allows is computed, and the one that is nearest to the engine's partials is
+//! taken. It is the same choice for all ranks, so ranks that route differently are still wrong.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::{Expert, Site};
+use tpgate_checkpoint::layout::Role;
+use tpgate_evidence::{
+    audit::{Sample, Stage, tie},
+    tap::{TensorName, requests::Request},
+};
+use tpgate_kernels::{Kernels, Perturbed, Tensor};
+use tpgate_model::{ExpertSlices, LoadedWeights, RmsNorm, Router, suspect_expert};
+use tpgate_numerics::{
+    projection::Lanes,
+    routing::{Route, RouterLogits},
+};
+
+use super::{
+    MIN_YARDSTICK,
+    expected::{BlockReference, Expected, Terms, dot, squared_move},
+    recorded::Outputs,
+    sharding::{Probe, Sharding, Shared, Split, only_shared},
+};
+use crate::{
+    Auditor,
+    pass::{ByRank, Missing, PassAudit, chunks},
+};
+
+/// How many tokens the sharding is found from, and among how many those without a tie are sought.
+const PROBE_ROWS: (usize, usize) = (32, 256);
+/// How many experts on each side of the last one chosen may be exchanged in a tie.
+const MAX_TIED: usize = 6;
+
+pub struct ExpertReference {
+    norm: RmsNorm,
+    router: Router,
+    sharding: Sharding,
+    terms: Terms,
+}
+
+/// The choices that differ from `chosen` in one expert, and that are within a tie of the best.
+fn tied_choices(auditor: &Auditor, logits: &RouterLogits, chosen: &[usize]) -> Vec<Vec<usize>> {
+    let (ranking, bound) = (logits.ranking(), tie(auditor.precision(), 1.0));
+    let is_allowed = |choice: &[usize]| logits.margin(choice).is_some_and(|it| it.gap <= bound);
+    let near =
+        &ranking[chosen.len().saturating_sub(MAX_TIED)..ranking.len().min(chosen.len() + MAX_TIED)];
+    let (inside, outside): (Vec<usize>, Vec<usize>) =
+        near.iter().partition(|it| chosen.contains(it));
+    let mut choices = Vec::new();
+    // The likeliest exchanges come first, so each search can stop at the first that is ruled out.
+    for dropped in inside.iter().rev() {
+        let with = |added: &usize| {
+            let mut choice: Vec<usize> =
+                chosen.iter().map(|it| if it == dropped { *added } else { *it }).collect();
+            choice.sort();
+            choice
+        };
+        choices.extend(outside.iter().map(with).take_while(|choice| is_allowed(choice)));
+    }
+    choices
+}
+
+fn input(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<Tensor> {
+    auditor.upload(auditor.shared_rows(site, TensorName::Input, rows)?, auditor.hidden())
+}
+
+impl ExpertReference {
+    pub fn load(
+        auditor: &Auditor,
+        site: Site,
+        requests: &[Request],
+        last_split: &mut Option<Split>,
+    ) -> Result<Self> {
+        let (k, config) = (auditor.k, &auditor.checkpoint.config);
+        let (moe, specs) = (
+            config.moe.as_ref().context("no experts")?,
+            auditor.checkpoint.layout.at(config, site),
+        );
+        let loaded = LoadedWeights::load(k, &auditor.weights(), &specs, ExpertSlices::others)?;
+        let weights = loaded.at_site(k, config, specs.clone());
+        let (norm, router) = (weights.norm(Role::Norm)?, Router::new(&weights)?);
+
+        // The rows are taken from all over the recording, since a run of one token says little.
+        let passes = requests.iter().flat_map(|request| &request.passes);
+        let all = passes.flat_map(|pass| &pass.rows[pass.first_own..]).copied();
+        let mut rows: Vec<usize> = all.clone().step_by(all.count() / PROBE_ROWS.1 + 1).collect();
+        let recorded = match input(auditor, site, &rows) {
+            Err(error) if error.is::<Missing>() => {
+                rows.clear();
+                k.zeros(0, auditor.hidden())?
+            }
+            recorded => recorded?,
+        };
+        let logits =
+            if rows.is_empty() { Vec::new() } else { router.rounded_logits(k, &recorded)? };
+        let mut order = Vec::from_iter(0..rows.len());
+        order.sort_by_cached_key(|&at| {
+            let is_tied =
+                !tied_choices(auditor, &logits[at], &logits[at].top(moe.top_k)).is_empty();
+            (is_tied, at.reverse_bits())
+        });
+        order.truncate(PROBE_ROWS.0);
+        let routes = order
+            .iter()
+            .map(|&at| router.route(at, &logits[at], &logits[at].top(moe.top_k)))
+            .collect();
+        let (rows, input) =
+            (Vec::from_iter(order.iter().map(|&at| rows[at])), k.gather_rows(&recorded, &order)?);
+        let sharding = Probe { auditor, site, specs: &specs, moe, rows: &rows, input, routes }
+            .find(last_split.as_ref())?;
+        *last_split = Some(sharding.split.clone());
+
+        let world = auditor.ranks.len();
+        let terms = match sharding.split {
+            Split::Whole => Terms { term_of: vec![0; world], rank_of_term: vec![0] },
+            _ => Terms { term_of: (0..world).collect(), rank_of_term: (0..world).collect() },
+        };
+        Ok(Self { norm, router, sharding, terms })
+    }
+
+    /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`.
+    fn compute(
+        &self,
+        auditor: &Auditor,
+        k: &dyn Kernels,
+        x: &Tensor,
+        routes: &[Route],
+    ) -> Result<Expected> {
+        let (Sharding { split, routed, shared, shared_slices }, weights) =
+            (&self.sharding, auditor.weights());
+        let shared_routes: Vec<Route> = routes.iter().map(only_shared).collect();
+        let of_shared = shared_slices.partials(k, &weights, x, &shared_routes)?;
+        let (bias, bias_shares) = match shared {
+            Shared::Shares(shares) if routes[0].has(Expert::Shared) => {
+                (k.read(&of_shared[0])?, shares.clone())
+            }
+            _ => (Vec::new(), vec![0.0; self.terms.term_of.len()]),
+        };
+        let of_term = |(rank, mut partial): (usize, Tensor)| -> Result<(Vec<_>, Vec<_>)> {
+            let own: Vec<Route> = routes.iter().map(|route| split.own(rank, route)).collect();
+            if let Shared::Rows(_) = shared {
+                k.index_add(&mut partial, &Vec::from_iter(0..x.rows), &of_shared[rank])?;
+            }
+            let values = k.read(&partial)?;
+            let mut dots =
+                values.chunks_exact(x.cols).zip(bias.chunks_exact(x.cols)).map(|(a, b)| dot(a, b));
+            let sketches = auditor.sketch_rows(&values, x.cols).into_iter();
+            let experts = own.iter().map(|route| route.experts.iter().map(|it| it.0).collect());
+            Ok((sketches.map(|it| (it, dots.next().unwrap_or(0.0))).collect(), experts.collect()))
+        };
+        let terms = split
+            .partials(auditor, k, routed, x, routes)?
+            .into_iter()
+            .enumerate()
+            .map(of_term)
+            .collect::<Result<Vec<_>>>()?;
+        let (partials, own_experts) =
+            self.terms.term_of.iter().map(|&term| terms[term].clone()).unzip();
+        let (biases, chosen) =
+            (auditor.sketch_rows(&bias, x.cols), routes.iter().map(Route::chosen).collect());
+        Ok(Expected { heads: None, partials, biases, bias_shares, chosen, own_experts })
+    }
+
+    /// How far row `at` of `expected` is from the engine's `row`, and whether that is plainly no more
+    /// than rounding on every rank.
+    fn misfit(
+        &self,
+        auditor: &Auditor,
+        expected: &Expected,
+        at: usize,
+        outputs: &Outputs,
+        row: usize,
+    ) -> (f64, bool) {
+        let distances: Vec<(f64, f64)> =
+            match outputs.result_lanes(row).filter(|_| !outputs.has_partials(row)) {
+                Some(results) => {
+                    let terms = self
+                        .terms
+                        .rank_of_term
+                        .iter()
+                        .map(|&rank| expected.with_share(rank, at, 0.0).lanes);
+                    let total = Lanes::total(terms.chain([expected.bias(at).lanes]));
+                    results
+                        .iter()
+                        .map(|result| (result.minus(total).length(), total.length()))
+                        .collect()
+                }
+                None => {
+                    let of_rank = |rank: usize| {
+                        let (got, wanted) = (
+                            outputs.partials[rank][row].unwrap_or_default(),
+                            expected.partial(rank, at),
+                        );
+                        (got.distance(&wanted), wanted.norm.into())
+                    };
+                    (0..outputs.partials.len()).map(of_rank).collect()
+                }
+            };
+        let floor = f64::from(MIN_YARDSTICK * auditor.rounding());
+        // A rank whose partial is not finite must not keep the others from their choice.
+        let total = distances.iter().map(|it| it.0).filter(|it| it.is_finite()).sum();
+        (total, distances.iter().all(|(distance, size)| *distance <= floor * size))
+    }
+
+    /// Computes a chunk, whose first row is the pass's `first_row`, with the choices that fit best.
+    fn resolve_ties(
+        &self,
+        pass: &PassAudit,
+        x: &Tensor,
+        outputs: &Outputs,
+        first_row: usize,
+    ) -> Result<Expected> {
+        let (auditor, k, top_k) = (pass.auditor, pass.auditor.k, self.router.top_k);
+        let logits = self.router.rounded_logits(k, x)?;
+        let route = |at: usize, chosen: &[usize]| self.router.route(at, &logits[at], chosen);
+        let routes: Vec<Route> = (0..x.rows).map(|at| route(at, &logits[at].top(top_k))).collect();
+        let mut best = self.compute(auditor, k, x, &routes)?;
+        let misfit = |expected: &Expected, at, row| {
+            self.misfit(auditor, expected, at, outputs, first_row + row)
+        };
+        let mut open = Vec::from_iter(0..x.rows);
+        for _ in 0..top_k {
+            open.retain(|&row| !misfit(&best, row, row).1);
+            let of_row = |row: usize| {
+                tied_choices(auditor, &logits[row], &best.chosen[row])
+                    .into_iter()
+                    .map(move |it| route(row, &it))
+            };
+            let others: Vec<Route> = open.drain(..).flat_map(of_row).collect();
+            for routes in chunks(0..others.len()).map(|chunk| &others[chunk]) {
+                let rows: Vec<usize> = routes.iter().map(|route| route.position).collect();
+                let other = self.compute(auditor, k, &k.gather_rows(x, &rows)?, routes)?;
+                for (at, &row) in rows.iter().enumerate() {
+                    if misfit(&other, at, row).0 < misfit(&best, row, row).0 {
+                        best.set_row(row, &other, at);
+                        open.push(row);
+                    }
+                }
+            }
+            open.dedup();
+        }
+        Ok(best)
+    }
+}
+
+impl Expected {
+    /// The shared expert is left as it is, since it does not depend on the choice.
+    fn set_row(&mut self, row: usize, from: &Expected, at: usize) {
+        self.chosen[row].clone_from(&from.chosen[at]);
+        for rank in 0..self.partials.len() {
+            self.partials[rank][row] = from.partials[rank][at];
+            self.own_experts[rank][row].clone_from(&from.own_experts[rank][at]);
+        }
+    }
+
+    fn append(mut self, more: Expected) -> Self {
+        self.partials.iter_mut().zip(more.partials).for_each(|(all, more)| all.extend(more));
+        self.own_experts.iter_mut().zip(more.own_experts).for_each(|(all, more)| all.extend(more));
+        self.biases.extend(more.biases);
+        self.chosen.extend(more.chosen);
+        self
+    }
+}
+
+impl BlockReference for ExpertReference {
+    fn norm(&self) -> &RmsNorm {
+        &self.norm
+    }
+
+    fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
+        let of_chunk = |chunk: Range<usize>| {
+            let x = input(pass.auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
+            self.resolve_ties(pass, &x, outputs, chunk.start - pass.positions().start)
+        };
+        let all = chunks(pass.positions()).map(of_chunk).collect::<Result<Vec<_>>>()?;
+        all.into_iter().reduce(Expected::append).context("a pass has no rows")
+    }
+
+    fn add_perturbed_run(
+        &self,
+        pass: &PassAudit,
+        expected: &Expected,
+        spans: &[Range<usize>],
+        seed: u64,
+        squares: &mut ByRank<f32>,
+    ) -> Result<()> {
+        let (auditor, k) = (pass.auditor, &Perturbed::new(pass.auditor.k, seed));
+        for chunk in spans.iter().cloned().flat_map(chunks) {
+            let x = input(auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
+            let rows = chunk.start - pass.positions().start..chunk.end - pass.positions().start;
+            let logits = self.router.rounded_logits(k, &x)?;
+            let routes = rows
+                .clone()
+                .zip(&logits)
+                .map(|(row, it)| self.router.route(row, it, &expected.chosen[row]));
+            let moved = self.compute(auditor, k, &x, &Vec::from_iter(routes))?;
+            let world = expected.partials.len();
+            for (at, row) in rows.enumerate() {
+                for (rank, squares) in squares[..world].iter_mut().enumerate() {
+                    squares[row] +=
+                        squared_move(&moved.partial(rank, at), &expected.partial(rank, row));
+                }
+                squares[world][row] += squared_move(&moved.bias(at), &expected.bias(row));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Records which experts the pass left out and, if its partials are the request's first fault, the
+/// expert that explains them.
+pub fn note_experts(pass: &mut PassAudit, expected: &Expected, samples: &ByRank<Sample>) {
+    let (site, first) = (pass.site, pass.positions().start);
+    let mut is_reached =
+        vec![false; pass.auditor.checkpoint.config.moe.as_ref().map_or(0, |moe| moe.experts)];
+    expected.chosen.iter().flatten().for_each(|&expert| is_reached[expert] = true);
+    let unreached =
+        pass.audit.unreached.entry(site).or_insert_with(|| (0..is_reached.len()).collect());
+    unreached.retain(|&expert| !is_reached[expert]);
+
+    let breach =
+        pass.audit.breach.as_mut().filter(|it| (it.site, it.stage) == (site, Stage::Partial));
+    let Some(breach) = breach.filter(|it| it.expert.is_none()) else { return };
+    let of_rank = |rank: usize| {
+        let token = |it: &Sample| {
+            let is_wrong = it.error.is_nan() || it.error > Stage::Partial.token_bound(it);
+            (expected.own_experts[rank][it.position - first].clone(), is_wrong)
+        };
+        suspect_expert(&Vec::from_iter(samples[rank].iter().map(token)))
+    };
+    let suspects = breach.ranks.iter().map(|rank| of_rank(rank.0));
+    breach.expert = suspects.reduce(|first, next| first.filter(|_| first == next)).flatten();
+}

@@ -1,0 +1,67 @@
+"""Small mixtures of experts that transformers itself creates. Six experts do not divide by four."""
+
+import made
+import torch
+import transformers
+
+EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=44)
+
+
+def create(folder, config, *how, **saving):
+    def fill(name, weight):
+        if weight.dim() == 3 and "experts" in name:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+
+    made.create(folder, config, *how, fill=fill, **saving)
+
+
+def qwen3_moe(folder, **options):
+    """Experts are stored one by one, and the first layer is dense."""
+    shape = dict(EXPERTS, num_hidden_layers=3, mlp_only_layers=[0], norm_topk_prob=True)
+    create(folder, made.dense("qwen3_moe", 4, 2, **shape | options))
+
+
+def qwen3_moe_fused(folder, **options):
+    """Each token has one expert, so most ranks get no token while decoding."""
+    shape = dict(EXPERTS, num_experts_per_tok=1, num_hidden_layers=4, decoder_sparse_step=2)
+    config = made.dense("qwen3_moe", 4, 2, **shape | options)
+    create(folder, config, torch.bfloat16, save_original_format=False)
+
+
+def qwen2_moe(folder, **options):
+    shape = dict(EXPERTS, shared_expert_intermediate_size=70)
+    create(folder, made.dense("qwen2_moe", 6, 2, **shape | options))
+
+
+def qwen2_moe_one_busy_expert(folder):
+    """Every token goes to expert 4. It has no shared expert and no biases."""
+    qwen2_moe(folder, num_experts_per_tok=1, shared_expert_intermediate_size=0, qkv_bias=False)
+
+    def favour(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 8
+        for layer in range(2):
+            tensors[f"model.layers.{layer}.mlp.gate.weight"][4, 0] = 2
+
+    made.edit_tensors(folder, favour)
+
+
+def qwen3_5_moe(folder):
+    """As Qwen publishes it: nested, fused, and with a vision tower."""
+    text = dict(made.HYBRID, **EXPERTS, shared_expert_intermediate_size=30)
+    del text["intermediate_size"]
+    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=48)
+    vision.update(num_position_embeddings=4, patch_size=2)
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    kind = transformers.AutoModelForImageTextToText
+    create(folder, config, torch.bfloat16, kind, save_original_format=False)
+
+
+def granitemoe(folder, **saving):
+    shape = dict(num_local_experts=6, num_experts_per_tok=3, intermediate_size=52)
+    shape.update(embedding_multiplier=3.3, attention_multiplier=0.4, residual_multiplier=0.7)
+    shape.update(logits_scaling=6.0, tie_word_embeddings=True)
+    create(folder, made.dense("granitemoe", 4, 2, **shape), **saving)
+
+
+def granitemoe_new_names(folder):
+    granitemoe(folder, save_original_format=False)
