@@ -4,7 +4,7 @@ import made
 import torch
 import transformers
 
-EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=44)
+EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=56)
 
 
 def create(folder, config, *how, **saving):
@@ -57,7 +57,7 @@ def qwen3_5_moe(folder):
 
 
 def granitemoe(folder, **saving):
-    shape = dict(num_local_experts=6, num_experts_per_tok=3, intermediate_size=52)
+    shape = dict(num_local_experts=6, num_experts_per_tok=3, intermediate_size=88)
     shape.update(embedding_multiplier=3.3, attention_multiplier=0.4, residual_multiplier=0.7)
     shape.update(logits_scaling=6.0, tie_word_embeddings=True)
     create(folder, made.dense("granitemoe", 4, 2, **shape), **saving)
