@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     Auditor,
-    pass::{ByRank, Missing, PassAudit, chunks},
+    pass::{ByRank, MIN_NORM, Missing, PassAudit, chunks},
 };
 
 /// How many tokens the sharding is found from, and among how many those without a tie are sought.
@@ -98,29 +98,41 @@ impl ExpertReference {
         };
         let logits =
             if rows.is_empty() { Vec::new() } else { router.rounded_logits(k, &recorded)? };
+        let is_tied =
+            |at: usize| !tied_choices(auditor, &logits[at], &logits[at].top(moe.top_k)).is_empty();
         let mut order = Vec::from_iter(0..rows.len());
-        order.sort_by_cached_key(|&at| {
-            let is_tied =
-                !tied_choices(auditor, &logits[at], &logits[at].top(moe.top_k)).is_empty();
-            (is_tied, at.reverse_bits())
-        });
+        order.sort_by_cached_key(|&at| (is_tied(at), at.reverse_bits()));
         order.truncate(PROBE_ROWS.0);
-        let routes = order
-            .iter()
-            .map(|&at| router.route(at, &logits[at], &logits[at].top(moe.top_k)))
-            .collect();
         let (rows, input) =
             (Vec::from_iter(order.iter().map(|&at| rows[at])), k.gather_rows(&recorded, &order)?);
-        let sharding = Probe { auditor, site, specs: &specs, moe, rows: &rows, input, routes }
-            .find(last_split.as_ref())?;
-        *last_split = Some(sharding.split.clone());
-
+        let probe = Probe { auditor, specs: &specs, moe, rows: &rows, input };
         let world = auditor.ranks.len();
-        let terms = match sharding.split {
-            Split::Whole => Terms { term_of: vec![0; world], rank_of_term: vec![0] },
-            _ => Terms { term_of: (0..world).collect(), rank_of_term: (0..world).collect() },
+        let terms = Terms { term_of: vec![0; world], rank_of_term: vec![0] };
+        let mut reference = Self { norm, router, sharding: probe.whole(), terms };
+        // Missing evidence is reported for each request that lacks it.
+        let outputs = Outputs::read(auditor, site, &rows, true).ok();
+        let Some(outputs) =
+            outputs.filter(|it| world > 1 && !rows.is_empty() && !it.has_unseen_partials())
+        else {
+            return Ok(reference);
         };
-        Ok(Self { norm, router, sharding, terms })
+
+        // The sum does not depend on the sharding, so it can settle the ties that are left.
+        let has_tie = order.last().is_some_and(|&at| is_tied(at));
+        let chosen = match has_tie {
+            true => reference.resolve_ties(auditor, &probe.input, &outputs.summed(), 0)?.chosen,
+            false => order.iter().map(|&at| logits[at].top(moe.top_k)).collect(),
+        };
+        let route =
+            |(&at, chosen): (&usize, &Vec<usize>)| reference.router.route(at, &logits[at], chosen);
+        let routes = Vec::from_iter(order.iter().zip(&chosen).map(route));
+        reference.sharding = probe.find(&routes, &outputs, last_split.as_ref())?;
+        *last_split = Some(reference.sharding.split.clone());
+        if reference.sharding.split != Split::Whole {
+            reference.terms =
+                Terms { term_of: (0..world).collect(), rank_of_term: (0..world).collect() };
+        }
+        Ok(reference)
     }
 
     /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`.
@@ -202,20 +214,23 @@ impl ExpertReference {
                 }
             };
         let floor = f64::from(MIN_YARDSTICK * auditor.rounding());
-        // A rank whose partial is not finite must not keep the others from their choice.
-        let total = distances.iter().map(|it| it.0).filter(|it| it.is_finite()).sum();
+        // Logarithms make the ranks that fit count for more than one that is far off, and a rank
+        // whose partial is not finite does not keep the others from their choice.
+        let noise = (floor * outputs.largest_norm(row)).max(MIN_NORM);
+        let total =
+            distances.iter().map(|it| (it.0 + noise).ln()).filter(|it| it.is_finite()).sum();
         (total, distances.iter().all(|(distance, size)| *distance <= floor * size))
     }
 
     /// Computes a chunk, whose first row is the pass's `first_row`, with the choices that fit best.
     fn resolve_ties(
         &self,
-        pass: &PassAudit,
+        auditor: &Auditor,
         x: &Tensor,
         outputs: &Outputs,
         first_row: usize,
     ) -> Result<Expected> {
-        let (auditor, k, top_k) = (pass.auditor, pass.auditor.k, self.router.top_k);
+        let (k, top_k) = (auditor.k, self.router.top_k);
         let logits = self.router.rounded_logits(k, x)?;
         let route = |at: usize, chosen: &[usize]| self.router.route(at, &logits[at], chosen);
         let routes: Vec<Route> = (0..x.rows).map(|at| route(at, &logits[at].top(top_k))).collect();
@@ -279,7 +294,7 @@ impl BlockReference for ExpertReference {
     fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
         let of_chunk = |chunk: Range<usize>| {
             let x = input(pass.auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
-            self.resolve_ties(pass, &x, outputs, chunk.start - pass.positions().start)
+            self.resolve_ties(pass.auditor, &x, outputs, chunk.start - pass.positions().start)
         };
         let all = chunks(pass.positions()).map(of_chunk).collect::<Result<Vec<_>>>()?;
         all.into_iter().reduce(Expected::append).context("a pass has no rows")

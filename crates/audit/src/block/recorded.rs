@@ -47,6 +47,23 @@ impl Outputs {
         Ok(own)
     }
 
+    /// The results alone. Where a row has none, the sum of its partials stands in.
+    pub fn summed(&self) -> Self {
+        let sum = |row: usize| {
+            let lanes = Lanes::total(self.partials.iter().filter_map(|it| Some(it[row]?.lanes)));
+            Sketch { lanes, norm: lanes.length() as f32 }
+        };
+        let rows = 0..self.results[0].len();
+        let results = rows.clone().map(|row| self.results[0][row].or_else(|| Some(sum(row))));
+        Self { partials: vec![vec![None; rows.len()]], results: vec![results.collect()] }
+    }
+
+    /// The largest finite norm that any rank recorded for the row.
+    pub fn largest_norm(&self, row: usize) -> f64 {
+        let norms = self.partials.iter().chain(&self.results).filter_map(|it| Some(it[row]?.norm));
+        norms.filter(|it| it.is_finite()).fold(0.0, f32::max).into()
+    }
+
     pub fn has_partials(&self, row: usize) -> bool {
         self.partials.iter().all(|rank| rank[row].is_some())
     }

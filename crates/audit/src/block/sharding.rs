@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_base::ids::{Expert, Site};
+use tpgate_base::ids::Expert;
 use tpgate_checkpoint::{MoeConfig, layout::TensorSpec};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::ExpertSlices;
@@ -139,13 +139,11 @@ pub struct Sharding {
 /// Some recorded tokens of one block.
 pub struct Probe<'a> {
     pub auditor: &'a Auditor<'a>,
-    pub site: Site,
     pub specs: &'a [TensorSpec],
     pub moe: &'a MoeConfig,
-    /// Their rows in the journals, their inputs, and their routes.
+    /// Their rows in the journals, and their inputs.
     pub rows: &'a [usize],
     pub input: Tensor,
-    pub routes: Vec<Route>,
 }
 
 impl Probe<'_> {
@@ -157,15 +155,20 @@ impl Probe<'_> {
         partials.iter().map(of_term).collect()
     }
 
-    fn of_shared_slices(&self, slices: &ExpertSlices) -> Result<ByRank<Lanes>> {
-        let (auditor, routes) = (self.auditor, Vec::from_iter(self.routes.iter().map(only_shared)));
+    fn of_shared_slices(&self, slices: &ExpertSlices, routes: &[Route]) -> Result<ByRank<Lanes>> {
+        let (auditor, routes) = (self.auditor, Vec::from_iter(routes.iter().map(only_shared)));
         self.lanes(&slices.partials(auditor.k, &auditor.weights(), &self.input, &routes)?)
     }
 
     /// What each rank's partial has of the shared expert.
-    fn of_shared(&self, shared: &Shared, whole: &[Lanes]) -> Result<ByRank<Lanes>> {
+    fn of_shared(
+        &self,
+        shared: &Shared,
+        whole: &[Lanes],
+        routes: &[Route],
+    ) -> Result<ByRank<Lanes>> {
         match shared {
-            Shared::Rows(_) => self.of_shared_slices(&shared.slices(self.specs, self.moe)),
+            Shared::Rows(_) => self.of_shared_slices(&shared.slices(self.specs, self.moe), routes),
             Shared::Shares(shares) => {
                 let of_rank = |&share: &f32| {
                     whole.iter().map(|it| Lanes::default().plus(share, *it)).collect()
@@ -193,21 +196,19 @@ impl Probe<'_> {
     }
 
     /// `likely` is tried first, and is taken if it fits.
-    pub fn find(&self, likely: Option<&Split>) -> Result<Sharding> {
+    pub fn find(
+        &self,
+        routes: &[Route],
+        outputs: &Outputs,
+        likely: Option<&Split>,
+    ) -> Result<Sharding> {
         let (world, rows) = (self.auditor.ranks.len(), 0..self.rows.len());
-        // Missing evidence is reported for each request that lacks it.
-        let outputs = Outputs::read(self.auditor, self.site, self.rows, true).ok();
-        let Some(outputs) =
-            outputs.filter(|it| world > 1 && !rows.is_empty() && !it.has_unseen_partials())
-        else {
-            return Ok(self.whole());
-        };
         let unsharded = self.whole();
-        let shared_whole = self.of_shared_slices(&unsharded.shared_slices)?.remove(0);
+        let shared_whole = self.of_shared_slices(&unsharded.shared_slices, routes)?.remove(0);
         let all_shared = Shared::all(self.moe, world);
         let of_shared = all_shared
             .iter()
-            .map(|it| self.of_shared(it, &shared_whole))
+            .map(|it| self.of_shared(it, &shared_whole, routes))
             .collect::<Result<Vec<_>>>()?;
 
         let mut splits = Split::all(self.moe, world);
@@ -227,7 +228,7 @@ impl Probe<'_> {
                 self.auditor.k,
                 &slices,
                 &self.input,
-                &self.routes,
+                routes,
             )?)?;
             totals = rows
                 .clone()
