@@ -18,6 +18,7 @@ AS_ANYONE = {
 }
 TINY = ROOT / "manifests/synthetic/tiny-qwen3"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 

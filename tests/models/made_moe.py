@@ -5,6 +5,8 @@ import torch
 import transformers
 
 EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=56)
+# These are wide enough for vLLM, which divides them evenly among its ranks.
+VLLM_WIDTHS = dict(moe_intermediate_size=128, shared_expert_intermediate_size=192)
 
 
 def create(folder, config, *how, **saving):

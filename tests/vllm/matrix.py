@@ -9,8 +9,9 @@ from pathlib import Path
 
 import engine
 import made
+import made_moe
 import transformers
-from gate import SMOLLM2, TPGATE, Gate
+from gate import GRANITE, SMOLLM2, TPGATE, Gate
 from server import serving
 from test_audit_transformers import assert_a_case_for_each_request, families, send_traffic
 
@@ -132,6 +133,35 @@ def budget(gate, _tokenizer, runner, _count):
     report_clean("vLLM V1, a small Qwen3 in fp16 on 2 ranks, up to a budget", done)
 
 
+def experts(gate, _tokenizer, setting, count):
+    """Clean traffic and wrong experts, on Granite or on a small model with a shared expert."""
+    name, expert_parallel = setting
+    model, layer = GRANITE, 11
+    if name == "qwen":
+        model, layer = str(gate.home / "model"), 1
+        made_moe.qwen2_moe(Path(model), head_dim=64, hidden_size=384, **made_moe.VLLM_WIDTHS)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    recordings = [engine.varied(tokenizer, "varied", count // 4)]
+    recordings.append(engine.probe(tokenizer, "shifted", ["shifted_experts", 1, layer, 0]))
+    if name == "qwen":
+        recordings.append(engine.probe(tokenizer, "twice", ["shared_expert_summed", None, 1, 0]))
+    how = {"model": model, "tensor_parallel_size": 2, "enable_expert_parallel": expert_parallel}
+    engine.record(gate.home, "V1", recordings, **how)
+    check_offline(gate, f"vLLM V1, {name}, expert parallel {expert_parallel}", gate.home / "varied")
+    gate.judged("audit", "shifted").blames("parity", [1], layer=layer, op="moe")
+    if name == "qwen":
+        done = gate.judged("audit", "twice")
+        done.blames("collective", [0, 1], layer=layer, op="moe")
+        assert "the shared expert 2 times" in done.cause["message"]
+
+
+def experts_in_transformers(gate, _tokenizer, world, count):
+    send_traffic(gate, gate.home, world, count // 4, [GRANITE])
+    done = gate.judged("audit", gate.home / "0", timeout=3000)
+    assert_a_case_for_each_request(done, json.loads((gate.home / "0.json").read_text()))
+    report_clean(f"transformers on {world}, granite", done)
+
+
 def replicas(gate, tokenizer, runner, _count):
     line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --data-parallel-size 2"
     with serving(gate.home, runner, line) as server:
@@ -221,6 +251,12 @@ def cost(gate, tokenizer, runner, count):
 BY_RUNNER = [faults, offline, served, variants]
 PARTS = {f"{part.__name__}-{it}": (part, it) for part in BY_RUNNER for it in engine.RUNNERS}
 PARTS |= {f"transformers-{world}": (through_transformers, world) for world in (1, 2, 3)}
+PARTS |= {
+    f"experts-{name}-{way}": (experts, (name, way == "ep"))
+    for name in ("qwen", "granite")
+    for way in ("tp", "ep")
+}
+PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")}
 

@@ -65,6 +65,24 @@ class Faults:
         rope.base = base
         self.undo.append(lambda: rope.cos_sin_cache.copy_(right))
 
+    def _shifted_experts(self, layer, size):
+        """Each of the rank's experts has the weights of the one before it."""
+        block = self.decoder.layers[layer]
+        experts = (getattr(block, "mlp", None) or block.block_sparse_moe).experts.routed_experts
+
+        def roll(step):
+            for weight in (experts.w13_weight, experts.w2_weight):
+                weight.data.copy_(weight.data.roll(step, 0))
+
+        roll(1)
+        self.undo.append(lambda: roll(-1))
+
+    def _shared_expert_summed(self, layer, size):
+        """The shared expert sums its own result, and the block then sums that again."""
+        projection = self.decoder.layers[layer].mlp.shared_expert.down_proj
+        projection.reduce_results = True
+        self.undo.append(lambda: setattr(projection, "reduce_results", False))
+
     def _during(self, module, owner, method, around):
         """Wraps a method only while `module` runs."""
 
