@@ -18,12 +18,17 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
-import transformers
-import xxhash
-from huggingface_hub import snapshot_download
-from safetensors import safe_open
-from safetensors.torch import save_file
+try:
+    import torch
+    import transformers
+    import xxhash
+    from huggingface_hub import snapshot_download
+    from safetensors import safe_open
+    from safetensors.torch import save_file
+except ImportError as missing:
+    ADVICE = "run `pip install torch transformers accelerate xxhash`, or use another Python"
+    print(f"error: {sys.executable}: {missing}; {ADVICE}", file=sys.stderr)
+    sys.exit(2)
 
 Json = dict[str, Any]
 

@@ -46,6 +46,10 @@ enum Command {
     Check(commands::check::Args),
     /// Recompute one rank's work in one process, and name the first value that differs
     Replay(commands::replay::Args),
+    /// Write one file from which a failure replays without the checkpoint
+    Pack(commands::pack::Args),
+    /// Record what transformers makes of a manifest's cases, as their goldens
+    Golden(commands::golden::Args),
     /// Find the first place where two runs, or two tapped engines, differ
     Diff(commands::diff::Args),
     /// Inject every known fault in turn, and fail if one is missed or wrongly blamed
@@ -102,6 +106,8 @@ pub fn main() -> ExitCode {
         Some(Command::Audit(args)) => commands::audit::run(args),
         Some(Command::Check(args)) => commands::check::run(args),
         Some(Command::Replay(args)) => commands::replay::run(args),
+        Some(Command::Golden(args)) => commands::golden::run(args),
+        Some(Command::Pack(args)) => commands::pack::run(args),
         Some(Command::Diff(args)) => commands::diff::run(args),
         Some(Command::Kernels(args)) => commands::kernels::run(args),
         Some(Command::Plan(args)) => commands::plan::run(args),

@@ -127,7 +127,7 @@ impl LaunchArgs {
         rank_hosts.iter().all(here) && !allocated && !placed_by_hand
     }
 
-    fn launcher(&self) -> Launcher {
+    pub fn launcher(&self) -> Launcher {
         self.launcher.unwrap_or(match self.mpi {
             MpiFlavor::OpenMpi => Launcher::Openmpi,
             MpiFlavor::Mpich => Launcher::Mpich,

@@ -2,9 +2,11 @@
 //!
 //! It builds the command line for Open MPI, MPICH or Slurm. It hosts the collector, so there is a
 //! verdict whichever rank dies, and it leaves no process behind. Its `nightly` command runs many
-//! such jobs and compares their results with earlier nights.
+//! such jobs and compares their results with earlier nights, and its `fleet` command runs
+//! them side by side to find the bad devices among many.
 
 mod command;
+mod fleet;
 mod hostfile;
 mod nightly;
 mod processes;
@@ -29,6 +31,7 @@ Examples:
   tpgate-launch --hostfile hosts run manifests/qwen3      one rank for each slot
   tpgate-launch -n 8 --launcher slurm controls            inside a Slurm allocation
   tpgate-launch nightly manifests --backend cuda --worlds 1,4
+  tpgate-launch fleet --hostfile hosts --backend cuda     find the bad devices and links
 
 Exit codes: 0 passed, 1 the gate failed, 2 bad input or set-up.";
 
@@ -53,6 +56,8 @@ struct Cli {
 enum Command {
     /// Run a tier of manifests across world sizes and precisions, and compare with earlier nights
     Nightly(Box<nightly::Args>),
+    /// Run groups of slots side by side, and regroup them until each failure has its cause
+    Fleet(Box<fleet::Args>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -85,6 +90,11 @@ fn forwarded_flags(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
         }
     }
     words
+}
+
+/// The flag that gives a job the link check of nights and fleets.
+fn large_messages(options: &Options) -> String {
+    format!("--link-max-bytes={}", options.link_max_bytes.unwrap_or(256 << 20))
 }
 
 /// Writes a path as an argument that cannot be mistaken for a flag.
@@ -146,7 +156,14 @@ pub fn main(mpi: MpiFlavor) -> ExitCode {
     let done = match (cli.command.take(), matches.subcommand()) {
         (Some(Command::Nightly(mut args)), Some((_, own))) => {
             args.start.mpi = mpi;
-            nightly::run(&args, forwarded_flags(own, &["out", "case", "tier", "precision"]))
+            nightly::run(
+                &args,
+                forwarded_flags(own, &["out", "case", "tier", "precision", "link-max-bytes"]),
+            )
+        }
+        (Some(Command::Fleet(mut args)), Some((_, own))) => {
+            args.start.mpi = mpi;
+            fleet::run(&args, &forwarded_flags(own, &["out", "world", "link-max-bytes"]))
         }
         (Some(Command::Completions { shell }), _) => {
             Ok(command_line::completions(shell, Cli::command()))

@@ -16,7 +16,7 @@ use tpgate_replay::Request;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A run folder
+    /// A run folder, or a file from `tpgate pack`
     run: PathBuf,
     /// The rank to replay
     #[arg(long, value_name = "R")]

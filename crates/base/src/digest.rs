@@ -29,6 +29,12 @@ impl Digest {
         Self(xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(items)))
     }
 
+    /// Like [`Self::of`], for bytes that are never in memory all at once.
+    pub fn of_reader(mut reader: impl std::io::Read) -> std::io::Result<Self> {
+        let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+        std::io::copy(&mut reader, &mut hasher).map(|_| Self(hasher.digest()))
+    }
+
     pub fn of_tokens(tokens: &[TokenId]) -> Self {
         Self::of(&tokens.iter().map(|token| token.0).collect::<Vec<_>>())
     }

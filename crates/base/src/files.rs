@@ -88,20 +88,20 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 /// Reads one of our own stored formats, in any version from 1 to `newest`.
 pub fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
+    parse_versioned(&read_text(path)?, newest).with_context(|| path.display().to_string())
+}
+
+pub fn parse_versioned<T: DeserializeOwned>(text: &str, newest: u32) -> Result<T> {
     #[derive(serde::Deserialize)]
     struct Versioned {
         schema: u32,
     }
-    let text = read_text(path)?;
-    let parse = || {
-        let Versioned { schema } = parse_json(&text)?;
-        ensure!(
-            (1..=newest).contains(&schema),
-            "`schema` is {schema} and this tpgate reads up to {newest}; upgrade it"
-        );
-        parse_unambiguous_json(&text)
-    };
-    parse().with_context(|| path.display().to_string())
+    let Versioned { schema } = parse_json(text)?;
+    ensure!(
+        (1..=newest).contains(&schema),
+        "`schema` is {schema} and this tpgate reads up to {newest}; upgrade it"
+    );
+    parse_unambiguous_json(text)
 }
 
 /// Rewords a serde error so that it names the field. For an unknown key, it suggests a known
@@ -146,12 +146,20 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
 /// Writes and syncs a temporary file, and then renames it to `path`. A reader therefore sees the
 /// whole file or none of it, even after a power failure.
 pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<()> {
+    write_atomic_with(path, |file| file.write_all(bytes))
+}
+
+/// Like [`write_atomic`], for contents that `fill` writes.
+pub fn write_atomic_with(
+    path: &Path,
+    fill: impl FnOnce(&mut File) -> std::io::Result<()>,
+) -> Result<()> {
     let write = || {
         // The umask narrows these permissions, as it does for any new file.
         let mut temporary = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(path.parent().unwrap_or(path))?;
-        temporary.write_all(bytes)?;
+        fill(temporary.as_file_mut())?;
         temporary.as_file().sync_all()?;
         temporary.persist(path).map(drop).map_err(|failed| failed.error)
     };

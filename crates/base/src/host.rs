@@ -46,6 +46,14 @@ pub(crate) fn may_be_shown(name: &str, value: &str) -> bool {
         && name != "NCCL_DEBUG_FILE"
 }
 
+/// The fact that identifies the running program: its architecture, and the digest of its file.
+pub const PROGRAM: &str = "program";
+
+fn program() -> Option<String> {
+    let digest = crate::digest::Digest::of_reader(fs::File::open("/proc/self/exe").ok()?).ok()?;
+    Some(format!("{} {digest}", env::consts::ARCH))
+}
+
 pub fn facts() -> BTreeMap<String, String> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let cpus = read("/proc/cpuinfo");
@@ -59,7 +67,8 @@ pub fn facts() -> BTreeMap<String, String> {
     let variables = env::vars_os()
         .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
         .filter(|(name, value): &(String, String)| may_be_shown(name, value));
-    own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(variables).collect()
+    let own = own.into_iter().chain(program().map(|program| (PROGRAM, program)));
+    own.map(|(name, value)| (name.to_owned(), value)).chain(variables).collect()
 }
 
 #[cfg(test)]

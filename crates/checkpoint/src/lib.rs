@@ -4,6 +4,7 @@
 mod config;
 mod config_diff;
 mod disk;
+mod excerpt;
 pub mod family;
 mod fields;
 mod hub;
@@ -26,6 +27,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result, ensure};
 pub use config::{Config, DeltaConfig};
 pub use config_diff::config_differences;
+pub use excerpt::Excerpt;
 pub use jiff::civil::DateTime;
 use layout::{ExpertNames, Layout};
 pub use moe::MoeConfig;
@@ -37,6 +39,8 @@ pub use tensors::{Scales, Tensors};
 pub use tokenizer::Tokenizer;
 use tpgate_base::ids::{Site, TokenId};
 use tpgate_numerics::precision::Precision;
+
+const GENERATION: &str = "generation_config.json";
 
 pub struct Checkpoint {
     pub source: Source,
@@ -165,7 +169,6 @@ impl Checkpoint {
 }
 
 fn eos_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
-    const GENERATION: &str = "generation_config.json";
     let generation: Value = source.json_or_default(GENERATION)?;
     for (file, json) in [
         (GENERATION, &generation),

@@ -11,7 +11,7 @@ use super::{Source, fields::Fields};
 
 /// The files in which older tools keep what newer ones put into `quantization_config`, each with
 /// the method that it implies.
-const OWN_FILES: [(&str, &str); 3] = [
+pub(crate) const OWN_FILES: [(&str, &str); 3] = [
     ("hf_quant_config.json", "modelopt"),
     ("quantize_config.json", "gptq"),
     ("quant_config.json", "awq"),

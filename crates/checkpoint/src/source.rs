@@ -1,7 +1,8 @@
-//! Where a checkpoint's files come from: a folder, the hub's cache, or memory.
+//! Where a checkpoint's files come from: a folder, the hub's cache, memory, or an excerpt.
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -9,12 +10,14 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use tpgate_base::{
+    digest::Digest,
     files,
     refusal::{Refusal, RefusalKind},
 };
 
 use super::{
     disk::{Change, DiskFile},
+    excerpt::{Excerpt, FileExcerpt},
     hub::Hub,
 };
 
@@ -22,12 +25,19 @@ pub enum Source {
     Folder(PathBuf),
     Hub(Box<Hub>),
     Memory(BTreeMap<&'static str, Arc<[u8]>>),
+    Excerpt {
+        /// What messages call it.
+        label: String,
+        excerpt: Excerpt,
+        bytes: Arc<File>,
+    },
 }
 
 /// An open file of a checkpoint. It is read at offsets instead of being memory-mapped, for two
 /// reasons. Other ranks' shards stay out of this process's memory, and a file that is truncated
 /// during the run gives an error where a mapping would crash.
 pub struct OpenFile {
+    pub name: String,
     pub label: String,
     pub size: usize,
     backing: Backing,
@@ -36,6 +46,7 @@ pub struct OpenFile {
 enum Backing {
     File(Box<DiskFile>),
     Memory(Arc<[u8]>),
+    Excerpt(FileExcerpt, Arc<File>),
 }
 
 impl Source {
@@ -59,11 +70,14 @@ impl Source {
             Self::Folder(folder) => folder.join(name).display().to_string(),
             Self::Hub(hub) => format!("{}/{name}", hub.id),
             Self::Memory(_) => format!("built-in {name}"),
+            Self::Excerpt { label, .. } => format!("{label}: {name}"),
         }
     }
 
     pub fn optional(&self, name: &str) -> Result<Option<OpenFile>> {
         let label = self.label(name);
+        let open =
+            |size, backing| OpenFile { name: name.into(), label: label.clone(), size, backing };
         let path = match self {
             // A link whose target is gone is a broken checkpoint, not an absent file.
             Self::Folder(folder) => {
@@ -71,19 +85,26 @@ impl Source {
             }
             Self::Hub(hub) => hub.fetch(name)?,
             Self::Memory(files) => {
-                let open = |bytes: &Arc<[u8]>| OpenFile {
-                    label,
-                    size: bytes.len(),
-                    backing: Backing::Memory(bytes.clone()),
-                };
-                return Ok(files.get(name).map(open));
+                return Ok(files.get(name).map(|it| open(it.len(), Backing::Memory(it.clone()))));
+            }
+            Self::Excerpt { excerpt, bytes, .. } => {
+                let file = excerpt.files.get(name);
+                return Ok(
+                    file.map(|it| open(it.size, Backing::Excerpt(it.clone(), bytes.clone())))
+                );
             }
         };
         let Some(path) = path else { return Ok(None) };
         let metadata = path.metadata().with_context(|| format!("{label}: cannot read it"))?;
         ensure!(metadata.is_file(), "{label}: not a regular file");
         let file = DiskFile::open(path).with_context(|| format!("{label}: cannot read it"))?;
-        Ok(Some(OpenFile { label, size: file.size(), backing: Backing::File(file.into()) }))
+        Ok(Some(open(file.size(), Backing::File(file.into()))))
+    }
+
+    /// The digest of a tensor, if it is known without reading that.
+    pub(crate) fn known_digest(&self, tensor: &str) -> Option<Digest> {
+        let Self::Excerpt { excerpt, .. } = self else { return None };
+        excerpt.digests.get(tensor).copied()
     }
 
     /// A note on the files that were taken as absent only because the hub's cache lacks them.
@@ -136,6 +157,9 @@ impl OpenFile {
                 into.copy_from_slice(bytes.get(offset..offset + into.len()).context("truncated")?);
                 Ok(())
             }
+            Backing::Excerpt(file, bytes) => {
+                file.read_at(bytes, offset, into).with_context(|| self.label.clone())
+            }
         }
     }
 
@@ -148,7 +172,7 @@ impl OpenFile {
     pub fn change(&self, same_bytes: impl FnOnce() -> bool) -> Option<Change> {
         match &self.backing {
             Backing::File(file) => file.change(same_bytes),
-            Backing::Memory(_) => None,
+            Backing::Memory(_) | Backing::Excerpt(..) => None,
         }
     }
 

@@ -5,6 +5,7 @@ mod encoding;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     path::{Component, Path},
     sync::{Arc, Mutex, OnceLock},
 };
@@ -25,7 +26,7 @@ use super::{
     source::{OpenFile, Source},
 };
 
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: usize = 100_000_000;
 /// Buffered reads are split into pieces of about this size, which fits in a CPU core's cache.
 const READ_BYTES: usize = 256 << 10;
@@ -34,7 +35,7 @@ struct Entry {
     file: usize,
     dtype: Dtype,
     shape: Vec<usize>,
-    bytes: std::ops::Range<usize>,
+    bytes: Range<usize>,
     digest: OnceLock<Digest>,
 }
 
@@ -42,6 +43,8 @@ pub struct Tensors {
     /// The name, for error messages, of the file that lists the tensors.
     pub label: String,
     files: Vec<OpenFile>,
+    /// The length of each file's header.
+    header_bytes: Vec<usize>,
     entries: BTreeMap<String, Entry>,
     pub(super) quantization: Option<Quantization>,
     /// The quantised matrix that was read last, by its name. A matrix is read in many small slices
@@ -111,14 +114,16 @@ impl Tensors {
             Some(file) => (file.label.clone(), vec![file]),
             None => (source.label(INDEX), indexed_files(source)?),
         };
-        let mut entries = BTreeMap::new();
+        let (mut entries, mut header_bytes) = (BTreeMap::new(), Vec::new());
         for (file, opened) in files.iter().enumerate() {
             let (start, metadata) = read_header(opened).map_err(|error| {
                 anyhow::anyhow!("{}: {error:#}; copy or download it again", opened.label)
             })?;
+            header_bytes.push(start);
             for (name, info) in metadata.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-                let (dtype, shape, digest) = (info.dtype, info.shape.clone(), OnceLock::new());
+                let digest = source.known_digest(&name).map_or_else(OnceLock::new, OnceLock::from);
+                let (dtype, shape) = (info.dtype, info.shape.clone());
                 let earlier =
                     entries.insert(name.clone(), Entry { file, dtype, shape, bytes, digest });
                 ensure!(
@@ -129,7 +134,15 @@ impl Tensors {
             }
         }
         let (last_quantized, on_change) = Default::default();
-        Ok(Self { label, files, entries, quantization: None, last_quantized, on_change })
+        Ok(Self {
+            label,
+            files,
+            header_bytes,
+            entries,
+            quantization: None,
+            last_quantized,
+            on_change,
+        })
     }
 
     /// Sets a function that is told which file has changed and how, before the read that found the
@@ -184,6 +197,34 @@ impl Tensors {
         }
         let digest = self.unless_changed(entry, self.hash(entry))?;
         Ok(*entry.digest.get_or_init(|| digest))
+    }
+
+    pub(crate) fn known_digests(&self) -> BTreeMap<String, Digest> {
+        let known = |(name, entry): (&String, &Entry)| Some((name.clone(), *entry.digest.get()?));
+        self.entries.iter().filter_map(known).collect()
+    }
+
+    /// The name of each file, and the bytes of its header.
+    pub(crate) fn header_places(&self) -> Vec<(&str, Range<usize>)> {
+        self.files
+            .iter()
+            .zip(&self.header_bytes)
+            .map(|(file, &end)| (&*file.name, 0..end))
+            .collect()
+    }
+
+    /// The name of the file that has a tensor, and the bytes of its `rows` or of all of it.
+    pub(crate) fn place(
+        &self,
+        name: &str,
+        rows: Option<Range<usize>>,
+    ) -> Result<(&str, Range<usize>)> {
+        let Entry { file, shape, bytes, .. } = self.entry(name)?;
+        let at = |row: usize| bytes.start + row.min(shape[0]) * (bytes.len() / shape[0].max(1));
+        Ok((
+            &self.files[*file].name,
+            rows.map_or(bytes.clone(), |rows| at(rows.start)..at(rows.end)),
+        ))
     }
 
     /// It is the same for two processes of one host only if they read the same files.

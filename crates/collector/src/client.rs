@@ -36,6 +36,7 @@ pub struct CollectorClient {
     pub run_id: RunId,
     shared: Arc<Shared>,
     finished: mpsc::Receiver<Exit>,
+    soak_judged: mpsc::Receiver<Option<f64>>,
     /// The digest of the order of the records that were sent.
     order: Mutex<Digest>,
 }
@@ -71,6 +72,7 @@ impl CollectorClient {
         // surviving ranks.
         signal_hook::flag::register(signal_hook::consts::SIGUSR1, Arc::default())?;
         let (finish, finished) = mpsc::channel();
+        let (judged, soak_judged) = mpsc::channel();
         let [for_heartbeats, for_receiving, for_signals, for_panics] =
             [(); 4].map(|()| shared.clone());
         thread::spawn(move || {
@@ -79,7 +81,7 @@ impl CollectorClient {
                 thread::sleep(HEARTBEAT_INTERVAL);
             }
         });
-        thread::spawn(move || for_receiving.receive_loop(stream, timeout, &finish));
+        thread::spawn(move || for_receiving.receive_loop(stream, timeout, &finish, &judged));
         thread::spawn(move || {
             if let Some(signal) = signals.forever().next() {
                 for_signals.send(&ToCollector::Signal(super::signal_name(signal)));
@@ -95,7 +97,7 @@ impl CollectorClient {
             // Unwinding would wait in MPI_Finalize for ranks that never come.
             low_level::exit(Exit::Failed as i32);
         }));
-        Ok(Self { run_id, shared, finished, order: Mutex::default() })
+        Ok(Self { run_id, shared, finished, soak_judged, order: Mutex::default() })
     }
 
     /// Sets the function that produces this rank's device log, which is added to the run folder if
@@ -114,6 +116,18 @@ impl CollectorClient {
                 thread::park();
             }
         }
+    }
+
+    /// Has one case of a soak judged. `run` records it, and returns the bytes that it gave to
+    /// collective calls. Returns the seconds that the soak has lasted, or `None` if the run has failed.
+    pub fn soak_case(&self, is_first: bool, run: impl FnOnce() -> usize) -> Option<f64> {
+        let order = || self.order.lock().unwrap_or_else(PoisonError::into_inner);
+        let before = *order();
+        self.shared.send(&ToCollector::SoakCaseEnded { bytes: run(), is_first });
+        let seconds = progress::waiting(|| self.soak_judged.recv()).ok()??;
+        // The records of a case that has passed never reach the journal.
+        *order() = before;
+        Some(seconds)
     }
 
     pub fn send_controls_report(&self, controls_report: ControlsReport) {
@@ -163,10 +177,12 @@ impl Shared {
         mut stream: TcpStream,
         timeout: Duration,
         finish: &mpsc::Sender<Exit>,
+        judged: &mpsc::Sender<Option<f64>>,
     ) {
         while let Some(message) = next_message(&mut stream, timeout + 10 * HEARTBEAT_INTERVAL) {
             match message {
                 ToRank::Welcome(_) | ToRank::Heartbeat => {}
+                ToRank::SoakJudged(seconds) => drop(judged.send(seconds)),
                 ToRank::SendDeviceLog => {
                     // The log is made on its own thread, because a driver that has lost its GPU may
                     // never answer.

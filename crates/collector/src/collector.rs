@@ -32,6 +32,7 @@ use tpgate_manifest::{fault::Kind, options::Options};
 use super::{
     HEARTBEAT_INTERVAL,
     listener::{self, CollectorAddress, Listening},
+    soak::SoakTracker,
     watchdog::Watchdog,
     wire::{self, ControlsReport, ToCollector, ToRank},
 };
@@ -80,6 +81,7 @@ pub struct Collector {
     events: BTreeMap<Rank, Vec<Event>>,
     refusals: BTreeMap<Rank, Refusal>,
     controls_report: ControlsReport,
+    soak: SoakTracker,
     job_ended: Option<(Instant, String)>,
     commands: RunCommands,
     _listening: Listening,
@@ -129,6 +131,7 @@ impl Collector {
             injected: options.inject.as_ref().map(|fault| fault.spec.clone()),
             controls: Vec::new(),
             incident: None,
+            soak: None,
         };
         Ok(Self {
             address,
@@ -140,6 +143,7 @@ impl Collector {
             events: BTreeMap::new(),
             refusals: BTreeMap::new(),
             controls_report: ControlsReport::default(),
+            soak: SoakTracker::default(),
             job_ended: None,
             commands,
             _listening: listening,
@@ -148,7 +152,7 @@ impl Collector {
 
     /// Collects evidence until the run ends, prints the result, and tells the ranks how to exit.
     pub fn run(mut self) -> RunOutcome {
-        let ending = self.listen();
+        let ending = self.listen().and_then(|ending| self.store_soak().map(|()| ending));
         let abrupt = !matches!(ending, Ok(Ending::AllFinished));
         let refusal = match &ending {
             Ok(Ending::Abandoned(why)) => Some(why.clone()),
@@ -202,7 +206,9 @@ impl Collector {
                 self.watchdog.slowest_progress().filter(|_| now - last_printed > PROGRESS_EVERY)
             {
                 last_printed = now;
-                text::print_error(&format!("tpgate: {} s, {progress}", (now - began).as_secs()));
+                let soak = self.soak.totals.as_ref().map(|soak| format!("; so far {soak}"));
+                let (seconds, soak) = ((now - began).as_secs(), soak.unwrap_or_default());
+                text::print_error(&format!("tpgate: {seconds} s, {progress}{soak}"));
             }
         }
     }
@@ -259,9 +265,14 @@ impl Collector {
         match message {
             ToCollector::Heartbeat(latest) => progress = Some(latest),
             ToCollector::Event(event) => {
-                self.folder.append(rank, &event)?;
-                if !matches!(event, Event::Trace(_)) {
-                    self.events.entry(rank).or_default().push(event);
+                self.soak.hold(rank, event).map_or(Ok(()), |event| self.store(rank, event))?
+            }
+            ToCollector::SoakCaseEnded { bytes, is_first } => {
+                if self.soak.case_ended(rank, bytes) == self.folder.header.world {
+                    let passed = self.soak.judge(self.evidence(None), is_first);
+                    self.store_soak()?;
+                    let totals = self.soak.totals.as_ref().filter(|_| passed);
+                    self.broadcast(&ToRank::SoakJudged(totals.map(|soak| soak.seconds)));
                 }
             }
             ToCollector::Attach(name, bytes) => self.folder.attach(&name, &bytes)?,
@@ -283,13 +294,31 @@ impl Collector {
         Ok(None)
     }
 
+    fn store(&mut self, rank: Rank, event: Event) -> Result<()> {
+        self.folder.append(rank, &event)?;
+        if !matches!(event, Event::Trace(_)) {
+            self.events.entry(rank).or_default().push(event);
+        }
+        Ok(())
+    }
+
+    /// Keeps the soak's totals, and the records of a case that has not passed.
+    fn store_soak(&mut self) -> Result<()> {
+        self.folder.header.soak.clone_from(&self.soak.totals);
+        for (rank, events) in self.soak.take_pending() {
+            events.into_iter().try_for_each(|event| self.store(rank, event))?;
+        }
+        Ok(())
+    }
+
     fn evidence(&self, incident: Option<Incident>) -> Evidence {
         let journal = |(rank, events)| Journal { rank, events, damage: None };
-        let Header { id, world, .. } = self.folder.header.clone();
+        let Header { id, world, soak, .. } = self.folder.header.clone();
         Evidence {
             id,
             world,
             incident,
+            soak,
             journals: self.events.clone().into_iter().map(journal).collect(),
         }
     }

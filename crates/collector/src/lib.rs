@@ -7,6 +7,7 @@
 mod client;
 mod collector;
 mod listener;
+mod soak;
 mod watchdog;
 mod wire;
 

@@ -42,6 +42,13 @@ pub enum ToCollector {
     DeviceLogSent,
     /// A file of the rank's checkpoint has changed in this way, so the run cannot go on.
     CheckpointChanged(String),
+    /// The rank has ended a case of the soak, and waits for `SoakJudged`.
+    SoakCaseEnded {
+        /// What it gave to collective calls.
+        bytes: usize,
+        /// Whether this is the first on its model.
+        is_first: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,6 +58,8 @@ pub enum ToRank {
     Heartbeat,
     /// The gate has failed, so the rank should send its device log.
     SendDeviceLog,
+    /// The seconds that the soak has lasted, or `None` if the run has failed.
+    SoakJudged(Option<f64>),
     /// Tells the rank to exit. `abrupt` means that it must not shut MPI down, because some rank
     /// will never reach that call.
     Finish {

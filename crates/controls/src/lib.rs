@@ -166,6 +166,7 @@ impl<'a> TrialRunner<'a> {
                 cases: vec![planned],
                 expected_world: None,
                 tiered: false,
+                soak_seconds: None,
                 ..job.agenda.clone()
             }),
             self.link.clone(),
@@ -191,6 +192,7 @@ impl<'a> TrialRunner<'a> {
             world: peers.world,
             incident: None,
             journals: journals.collect(),
+            soak: None,
         };
         Ok(fired.then(|| tpgate_judge::judge(&evidence)))
     }

@@ -4,6 +4,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 use tpgate_base::ids::Site;
 use tpgate_numerics::precision::Precision;
 
@@ -74,7 +75,17 @@ impl fmt::Display for Call {
 }
 
 /// The collective call that a probe of the link check makes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
+    VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum ProbeCall {
     #[default]
@@ -82,23 +93,48 @@ pub enum ProbeCall {
     AllReduceFp16,
     AllReduceBf16,
     AllToAll,
+    /// `--exact` sends fixed-point values.
+    AllReduceInt64,
+    AllToAllInt64,
 }
 
 impl ProbeCall {
     /// Every call that a run with these settings makes.
-    pub fn all_for(reduce_precision: Precision, expert_parallel: bool) -> Vec<Self> {
-        let half = match reduce_precision {
-            Precision::Fp32 => None,
-            Precision::Fp16 => Some(Self::AllReduceFp16),
-            Precision::Bf16 => Some(Self::AllReduceBf16),
+    pub fn all_for(reduce_precision: Precision, expert_parallel: bool, exact: bool) -> Vec<Self> {
+        let is_made = |call: &Self| match call {
+            Self::AllReduce => true,
+            Self::AllReduceFp16 => reduce_precision == Precision::Fp16,
+            Self::AllReduceBf16 => reduce_precision == Precision::Bf16,
+            Self::AllToAll => expert_parallel,
+            Self::AllReduceInt64 => exact,
+            Self::AllToAllInt64 => expert_parallel && exact,
         };
-        [Self::AllReduce]
-            .into_iter()
-            .chain(half)
-            .chain(expert_parallel.then_some(Self::AllToAll))
-            .collect()
+        Self::VARIANTS.iter().copied().filter(is_made).collect()
+    }
+
+    pub fn is_int64(self) -> bool {
+        matches!(self, Self::AllReduceInt64 | Self::AllToAllInt64)
+    }
+
+    /// Every call that any run makes.
+    pub fn all() -> Vec<Self> {
+        Self::VARIANTS.to_vec()
+    }
+
+    /// The element counts to try. Libraries choose their algorithm by size, and odd sizes exercise
+    /// the handling of remainders. A rank holds 16-bit terms in 32 bits, and `max_bytes` counts those.
+    pub fn sizes(self, max_bytes: Option<usize>) -> Vec<usize> {
+        let most = max_bytes.unwrap_or(0) / if self.is_int64() { 8 } else { 4 };
+        let larger = std::iter::successors(Some(most), |size| (size / 4).checked_sub(1));
+        let mut sizes = Vec::from_iter(larger.take_while(|size| *size > 1 << 20));
+        sizes.extend(USUAL_SIZES);
+        sizes.sort();
+        sizes
     }
 }
+
+/// The element counts that every run tries.
+pub const USUAL_SIZES: [usize; 9] = [1, 2, 7, 64, 509, 4096, 32_771, 131_072, 1 << 20];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Probe {

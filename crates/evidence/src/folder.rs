@@ -32,6 +32,8 @@ pub struct Header {
     /// The faults that `controls` injected and the judge got wrong.
     pub controls: Vec<crate::Finding>,
     pub incident: Option<Incident>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub soak: Option<crate::Soak>,
 }
 
 pub fn journal_path(folder: &Path, rank: Rank) -> PathBuf {
@@ -201,6 +203,7 @@ pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
         world: header.world,
         incident: header.incident.clone(),
         journals,
+        soak: header.soak.clone(),
     };
     Ok((header, evidence))
 }

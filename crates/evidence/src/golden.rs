@@ -1,4 +1,4 @@
-//! Reads a golden: the output of transformers for one case, as `scripts/make_golden.py` records it.
+//! Reads a golden: the output of transformers for one case, as `tpgate golden` records it.
 
 use std::{collections::BTreeMap, path::Path};
 

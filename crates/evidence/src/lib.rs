@@ -17,11 +17,12 @@ mod oracle;
 pub mod rank_log;
 mod receipt;
 mod records;
+mod soak;
 pub mod tap;
 pub mod trace;
 pub mod trace_journal;
 
-pub use collective::{AllToAll, Call, Leg, Probe, ProbeCall, Reduction};
+pub use collective::{AllToAll, Call, Leg, Probe, ProbeCall, Reduction, USUAL_SIZES};
 pub use finding::{Finding, FindingKind};
 pub use journal::Journal;
 pub use measure::{
@@ -33,6 +34,7 @@ pub use oracle::{Oracle, Task, Thresholds};
 pub use receipt::Receipt;
 pub use records::*;
 use serde::{Deserialize, Serialize};
+pub use soak::Soak;
 use tpgate_base::{digest::Digest, ids::Rank, progress::Progress};
 
 /// The format version in which a run folder and its journals are written. Version 1 is still read.
@@ -48,6 +50,8 @@ pub enum Event {
     Link(Vec<Probe>),
     Model(Box<ModelRecord>),
     Weights(WeightsRecord),
+    /// A case of the soak follows, which the agenda could not list.
+    SoakCase(PlannedCase),
     Case(Box<CaseRecord>),
     Run(usize),
     Receipt(Receipt),
@@ -128,4 +132,5 @@ pub struct Evidence {
     pub world: usize,
     pub incident: Option<Incident>,
     pub journals: Vec<Journal>,
+    pub soak: Option<Soak>,
 }

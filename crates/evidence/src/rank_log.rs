@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use tpgate_base::ids::Rank;
 
 use crate::{
-    Agenda, Call, CaseRecord, Event, Hello, Journal, ModelRecord, Output, Probe, Receipt, Recheck,
-    WeightsRecord, Window,
+    Agenda, Call, CaseRecord, Event, Hello, Journal, ModelRecord, Output, PlannedCase, Probe,
+    Receipt, Recheck, WeightsRecord, Window,
 };
 
 #[derive(Default)]
@@ -14,6 +14,8 @@ pub struct RankLog<'a> {
     pub rank: Rank,
     pub hello: Option<&'a Hello>,
     pub agenda: Option<&'a Agenda>,
+    /// The cases of the soak that are in the journal, because they did not pass.
+    pub soak_cases: Vec<&'a PlannedCase>,
     pub link: Option<&'a [Probe]>,
     pub models: Vec<ModelLog<'a>>,
     pub cases: BTreeMap<&'a str, CaseLog<'a>>,
@@ -88,6 +90,7 @@ impl<'a> RankLog<'a> {
             (Event::Weights(record), None) => {
                 set_once(&mut self.models.last_mut()?.weights, record)?
             }
+            (Event::SoakCase(planned), None) => self.soak_cases.push(planned),
             (Event::Case(record), None) => {
                 let (runs, errors) = (Vec::new(), Vec::new());
                 let model = self.models.last().map(|model| model.record);

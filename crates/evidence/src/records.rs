@@ -76,6 +76,12 @@ pub struct Agenda {
     pub tiered: bool,
     pub share_gpu: bool,
     pub skipped: Vec<Check>,
+    /// How long the soak must last, if the run has one.
+    #[serde(default)]
+    pub soak_seconds: Option<f64>,
+    /// The largest message of the link check, if that was to try every call.
+    #[serde(default)]
+    pub link_max_bytes: Option<usize>,
 }
 
 /// One case that a rank was asked to run.

@@ -95,6 +95,15 @@ pub struct Options {
     /// How many leading tokens of each case to record for `tpgate diff`
     #[arg(long, value_name = "N", default_value = "512")]
     pub trace_tokens: usize,
+    /// After the cases, keep checking fresh seeded prompts for this long, such as 10m
+    #[arg(long, value_name = "TIME", value_parser = duration, conflicts_with = "skip")]
+    pub duration: Option<Duration>,
+    /// Check every collective and type, with messages up to this size, such as 256MiB
+    #[arg(long, value_name = "SIZE", value_parser = link_bytes)]
+    pub link_max_bytes: Option<usize>,
+    /// Each rank's GPU, as its index among those that the rank sees [default: the first that is free]
+    #[arg(long, value_name = "INDEX,…", value_delimiter = ',')]
+    pub devices: Vec<usize>,
 }
 
 #[derive(clap::Args)]
@@ -114,6 +123,17 @@ pub fn count(max: usize) -> clap::builder::RangedU64ValueParser<usize> {
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let timeout = tpgate_base::duration::parse(text).filter(|time| time.as_millis() >= 500);
     timeout.ok_or("give a number of seconds, at least 0.5, or a time such as 2m")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let time = tpgate_base::duration::parse(text).filter(|time| !time.is_zero());
+    time.ok_or("give a time above 0, such as 90s, 10m or 1.5h")
+}
+
+/// MPI counts elements in 32 bits, which sets the limit.
+fn link_bytes(text: &str) -> Result<usize, &'static str> {
+    let size = text.parse::<bytesize::ByteSize>().ok().filter(|size| size.as_u64() <= 2 << 30);
+    size.map(|size| size.as_u64() as usize).ok_or("give a size of at most 2GiB, such as 256MiB")
 }
 
 fn skippable(name: &str) -> Result<Check, &'static str> {

@@ -1,9 +1,10 @@
-//! `tpgate replay`, which recomputes one rank's work from a run folder, in a single process.
+//! `tpgate replay`, which recomputes one rank's work from a run folder or a pack, in a single process.
 //!
 //! It compares the result with the reference and with what the rank recorded, and names the first
 //! value that differs. A fault that appears again is in the code or the data. One that does not
 //! came from the device, the transport or chance.
 
+mod pack;
 mod recorded;
 mod replayer;
 mod report;
@@ -16,14 +17,17 @@ use tpgate_base::{
     ids::Rank,
     text::{self, printable},
 };
+use tpgate_checkpoint::Checkpoint;
+use tpgate_evidence::Task;
 use tpgate_manifest::{fault::Fault, options::BackendChoice};
 use tpgate_runtime::{cores, device::Device, fault::FaultInjector, suite};
 
-pub use self::report::ReplayReport;
-use self::{recorded::RecordedRun, replayer::Replayer, same_model::Match};
+use self::{pack::Unpacked, recorded::RecordedRun, replayer::Replayer, same_model::Match};
+pub use self::{pack::pack, report::ReplayReport};
 
 /// What to replay, and how.
 pub struct Request {
+    /// A run folder or a pack.
     pub run: PathBuf,
     pub rank: Rank,
     /// The case to replay. The default is the first case that failed, or else the first of all.
@@ -35,25 +39,41 @@ pub struct Request {
     pub inject: bool,
 }
 
+/// Opens the checkpoint that `model` names, or else the pack's or the rank's own, and makes sure that
+/// it is the one that the run used.
+fn open_checkpoint(
+    recorded: &RecordedRun,
+    model: Option<&str>,
+    pack: Option<&Unpacked>,
+) -> Result<(Checkpoint, Match)> {
+    let (record, task) = (&recorded.model, recorded.case.settings.task);
+    let revision = record.revision.as_deref().filter(|_| model.is_none());
+    let checkpoint = match pack.filter(|_| model.is_none()) {
+        Some(pack) => Checkpoint::open(pack.source(recorded)?, task != Task::Embedding)?,
+        None => suite::open_checkpoint(
+            model.or(record.model.as_deref()),
+            revision,
+            task,
+            recorded.has_experts(),
+        )
+        .context("the run's checkpoint cannot be opened; say where it is with --model")?,
+    };
+    same_model::check(recorded, &checkpoint, model.is_some()).map(|matched| (checkpoint, matched))
+}
+
 /// Replays the rank and returns what it found. It first prints what it is about to do, since that
 /// can take a while.
 pub fn replay(request: &Request) -> Result<ReplayReport> {
-    let mut recorded = RecordedRun::read(&request.run, request.rank, request.case.as_deref())?;
+    let pack = request.run.is_file().then(|| Unpacked::open(&request.run)).transpose()?;
+    let folder = pack.as_ref().map_or(&*request.run, |pack| pack.folder.path());
+    let mut recorded = RecordedRun::read(folder, request.rank, request.case.as_deref())?;
     let device = Device::for_single_process(cores::for_single_process()?, request.backend)?;
     // A back end other than the run's sums in a different order, so the bounds for identical
     // kernels do not apply.
     recorded.model.setup.same_kernels &= recorded.model.setup.backend == device.backend;
-    let (model, setup) =
-        (request.model.as_ref().or(recorded.model.model.as_ref()), &recorded.model.setup);
-    let revision = recorded.model.revision.as_deref().filter(|_| request.model.is_none());
-    let checkpoint = suite::open_checkpoint(
-        model.map(String::as_str),
-        revision,
-        recorded.case.settings.task,
-        recorded.has_experts(),
-    )
-    .context("the run's checkpoint cannot be opened; say where it is with --model")?;
-    let matched = same_model::check(&recorded, &checkpoint, request.model.is_some())?;
+    let (checkpoint, matched) =
+        open_checkpoint(&recorded, request.model.as_deref(), pack.as_ref())?;
+    let setup = &recorded.model.setup;
     let vocabulary = checkpoint.config.vocab_size;
     ensure!(
         recorded.tokens.iter().all(|id| id.index() < vocabulary),

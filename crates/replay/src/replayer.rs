@@ -23,7 +23,7 @@ use super::recorded::RecordedRun;
 pub struct ReplayedSite {
     /// The rank's partial, as the replay computed it.
     pub replayed: Rows,
-    /// What each rank's partial should be.
+    /// What each rank's partial should be. For a captured partial, it has only this rank's.
     pub expected: Vec<Rows>,
     /// The errors of `replayed`, and then those of the recorded partial if one was given.
     pub errors: Vec<ErrorSeries>,
@@ -172,8 +172,10 @@ impl<'a> Replayer<'a> {
         let partials: Vec<_> =
             [&replayed].into_iter().chain(captured).map(|rows| (recorded.rank, rows)).collect();
         let (setup, mut state) = (&recorded.model.setup, LayerState::default());
+        let ranks =
+            if captured.is_some() { recorded.rank.0..recorded.rank.0 + 1 } else { 0..world };
         let audit = audit_site(
-            &reference.load(site, 0..world)?,
+            &reference.load(site, ranks)?,
             setup,
             &inputs,
             &mut state,

@@ -99,7 +99,7 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
         recorded.capture(None)?.map(|input| Rows::from_capture(&input, "input")).transpose()?;
     let ReplayedSite { replayed, mut expected, errors } =
         replayer.replay_site(site, input.as_ref(), Some(&recorded_partial))?;
-    let expected = expected.swap_remove(recorded.rank.0);
+    let expected = expected.swap_remove(0);
     let (bounds, norms) = (Bounds::at(&recorded.model.setup, site), expected.norms());
     // The run may have blamed this rank for less than the median bound. A partial that the replay
     // computes with at least half of that error has reproduced it.

@@ -63,6 +63,9 @@ fn flags(options: &Options) -> (Flags, Flags) {
         reference,
         skip,
         trace_tokens,
+        duration,
+        link_max_bytes,
+        devices,
     } = options;
     let before = vec![
         ("--backend", backend.to_string()),
@@ -71,6 +74,9 @@ fn flags(options: &Options) -> (Flags, Flags) {
         ("--expert-parallel", expert_parallel.to_string()),
         ("--save-logits", save_logits.to_string()),
         ("--trace-tokens", trace_tokens.to_string()),
+        ("--duration", given(duration.map(|time| format!("{} s", time.as_secs_f64())))),
+        ("--link-max-bytes", given(*link_max_bytes)),
+        ("--devices", format!("{devices:?}")),
     ];
     let digest =
         |text: &String| format!("digest {}", tpgate_base::digest::Digest::of(text.as_bytes()));

@@ -1,7 +1,7 @@
 //! The steps of a run that all ranks take together: opening devices, agreeing on the cases,
 //! checking the links, loading each model and running its cases.
 
-use std::path::PathBuf;
+use std::{cell::Cell, path::PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use tpgate_base::{
@@ -25,11 +25,12 @@ use super::{
     cores,
     device::{Device, DeviceRequest},
     generate::CaseRunner,
+    soak::Soak,
     suite::{self, Prepared, Suite},
 };
 use crate::{
     audit::{self, Auditor},
-    comm::{CheckedCollective, HostReducer, OutOfStep, Peers, Reducer, link},
+    comm::{CheckedCollective, HostReducer, OutOfStep, Peers, Reducer, link::Link},
     fault::{FaultInjector, Faulty, FaultySink, KernelUse},
 };
 
@@ -40,6 +41,8 @@ pub struct Job<'a> {
     pub hello: Hello,
     pub agenda: Agenda,
     pub prepared: Prepared,
+    /// What this rank has given to the model's collective calls.
+    pub(crate) collective_bytes: Cell<usize>,
     device: Device,
     host_reducer: HostReducer<'a>,
 }
@@ -67,6 +70,7 @@ impl<'a> Job<'a> {
             backend: options.backend,
             share_gpu: options.share_gpu,
             timeout: options.timeout,
+            ordinals: options.devices.clone(),
         };
         let mut facts = tpgate_base::host::facts();
         facts.extend(differing_flags);
@@ -82,6 +86,11 @@ impl<'a> Job<'a> {
                 !options.exact || options.reduce_precision == Precision::Fp32,
                 "--exact sums in fixed point, and --reduce-precision {} in floats; leave one out",
                 options.reduce_precision
+            );
+            ensure!(
+                [0, world].contains(&options.devices.len()),
+                "--devices lists {} GPUs for {world} ranks; give one index for each rank",
+                options.devices.len()
             );
             let cores = cores::for_rank(peers)?;
             facts.extend([
@@ -121,12 +130,15 @@ impl<'a> Job<'a> {
             tiered: options.tier.is_some(),
             share_gpu: options.share_gpu,
             skipped: options.skip.clone(),
+            soak_seconds: options.duration.map(|time| time.as_secs_f64()),
+            link_max_bytes: options.link_max_bytes,
         };
         sink.record(Event::Agenda(agenda.clone()));
         if !peers.all_equal("agenda", &(&agenda, device.id == DeviceId::NoGpu, &hello.backend))? {
             prepared.suites.clear();
         }
-        Ok(Self { peers, options, hello, agenda, prepared, device, host_reducer })
+        let collective_bytes = Cell::default();
+        Ok(Self { peers, options, hello, agenda, prepared, collective_bytes, device, host_reducer })
     }
 
     fn reducer(&self) -> &dyn Reducer {
@@ -135,15 +147,22 @@ impl<'a> Job<'a> {
 
     pub fn check_links(&self) -> Result<Vec<tpgate_evidence::Probe>> {
         let kernels = self.device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
-        let calls = ProbeCall::all_for(self.options.reduce_precision, self.options.expert_parallel);
-        link::check(self.peers, self.reducer(), &*kernels, &calls)
+        let Options { reduce_precision, expert_parallel, exact, link_max_bytes, timeout, .. } =
+            *self.options;
+        let calls = match link_max_bytes {
+            Some(_) => ProbeCall::all(),
+            None => ProbeCall::all_for(reduce_precision, expert_parallel, exact),
+        };
+        let link = Link { peers: self.peers, reducer: self.reducer(), k: &*kernels };
+        link.check(&calls, link_max_bytes, timeout)
     }
 
-    /// Runs every case. An error from here refuses the run. Any other failure is recorded in `sink`
+    /// Runs every case. An error from here refuses the run. Any other failure is recorded
     /// as evidence for the judge.
-    pub fn run(&self, sink: &dyn Sink) -> Result<()> {
+    pub fn run(&self, client: &CollectorClient) -> Result<()> {
         let (peers, fault) = (self.peers, self.options.inject.as_ref());
-        let sink = FaultySink::new(sink, fault, peers.rank, peers.world);
+        let (sink, soak) =
+            (FaultySink::new(client, fault, peers.rank, peers.world), Soak::new(self, client));
         let links_checked = !self.prepared.suites.is_empty()
             && peers
                 .run_collectively(
@@ -155,7 +174,7 @@ impl<'a> Job<'a> {
         for suite in self.prepared.suites.iter().filter(|_| links_checked) {
             progress::update(|progress| progress.case = None);
             let injector = suite.injector(fault, peers.rank);
-            match self.run_suite(suite, &sink, &injector) {
+            match self.run_suite(suite, &sink, &injector, &soak) {
                 Ok(()) => loaded = true,
                 Err(error) => load_error = load_error.or(Some(error)),
             }
@@ -178,7 +197,13 @@ impl<'a> Job<'a> {
 
     /// Loads one suite's model and runs its cases. An error means that the model could not be
     /// loaded.
-    fn run_suite(&self, suite: &Suite, sink: &FaultySink, injector: &FaultInjector) -> Result<()> {
+    fn run_suite(
+        &self,
+        suite: &Suite,
+        sink: &FaultySink,
+        injector: &FaultInjector,
+        soak: &Soak,
+    ) -> Result<()> {
         let failed = record_error(sink);
         let engine = self.peers.run_collectively(|| self.engine(suite), failed)?;
         sink.record(Event::Model(engine.record.clone().into()));
@@ -193,15 +218,14 @@ impl<'a> Job<'a> {
             Ok(Some(loaded))
         };
         let loaded = self.peers.run_collectively(load, failed);
+        let weights = loaded.as_ref().ok().and_then(Option::as_ref);
         for case in &suite.cases {
-            self.run_case(
-                &engine,
-                loaded.as_ref().ok().and_then(Option::as_ref),
-                case,
-                sink,
-                injector,
-                true,
-            );
+            self.run_case(&engine, weights, case, sink, injector, true);
+        }
+        if weights.is_some() {
+            soak.run(suite, sink, |case| {
+                self.run_case(&engine, weights, case, sink, injector, false)
+            });
         }
         loaded.map(drop)
     }
@@ -291,6 +315,7 @@ impl<'a> Job<'a> {
                     peers,
                     reducer: self.reducer(),
                     setup: &engine.record.setup,
+                    bytes: &self.collective_bytes,
                 },
                 model: &Model::new(kernels, checkpoint, &suite.plan, peers.rank, loaded)?,
                 reference: Reference {

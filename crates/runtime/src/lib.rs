@@ -18,6 +18,7 @@ pub mod fault;
 mod generate;
 pub mod job;
 mod prompt;
+mod soak;
 pub mod suite;
 pub mod tokenize;
 

@@ -98,16 +98,14 @@ pub fn record(
         Some(golden) => config_differences(golden, checkpoint)?,
         None => Vec::new(),
     };
-    let make_golden = manifest.path.as_ref().map(|path| {
-        let own =
-            ["python3", "scripts/make_golden.py", &path.to_string_lossy(), "--case", &case.name]
+    let make_golden =
+        manifest.path.as_ref().map(|path| {
+            let own = ["tpgate", "golden", &path.to_string_lossy(), "--case", &case.name]
                 .map(str::to_owned);
-        text::shell_line(
-            own.into_iter().chain(
+            text::shell_line(own.into_iter().chain(
                 options.model.iter().flat_map(|model| ["--model".to_owned(), model.clone()]),
-            ),
-        )
-    });
+            ))
+        });
     let pieces = pieces(tokenizer, &prompt, &oracle)?;
     Ok(CaseRecord {
         name: case.name.clone(),

@@ -51,6 +51,29 @@ impl Hosts {
         Ok(Self(hosts))
     }
 
+    /// The nodes of a Slurm allocation. `counts` is written as in `SLURM_TASKS_PER_NODE`, such as
+    /// `8(x3),4`, and its last number goes for any further nodes.
+    pub fn of_allocation(nodes: &str, counts: &str) -> Result<Self> {
+        let (mut hosts, mut each) = (Self::parse_list(nodes)?, Vec::new());
+        for item in counts.split(',') {
+            let (count, times) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
+            let count = count.parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
+            let both = count.zip(times.parse::<usize>().ok());
+            let (count, times) =
+                both.with_context(|| format!("{counts:?} is not a list of counts"))?;
+            each.extend(std::iter::repeat_n(count, times.min(MAX_HOSTS)));
+        }
+        for (at, (_, slots)) in hosts.0.iter_mut().enumerate() {
+            *slots = each.get(at).or(each.last()).copied().unwrap_or(1);
+        }
+        Ok(hosts)
+    }
+
+    /// Each host's name and number of slots.
+    pub fn list(&self) -> &[(String, usize)] {
+        &self.0
+    }
+
     pub fn slots(&self) -> Option<usize> {
         (!self.0.is_empty())
             .then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MAX_RANKS))
@@ -106,6 +129,13 @@ mod tests {
             assert_eq!(Hosts::parse(text).unwrap(), Hosts(hosts.collect()), "{text}");
         }
         assert_eq!(Hosts::parse_list("g[1,2]:2,b slots=3").unwrap().slots(), Some(7));
+    }
+
+    #[test]
+    fn an_allocation_gives_each_node_its_count() {
+        let hosts = |counts| Hosts::of_allocation("g[1-3]", counts).unwrap();
+        assert_eq!(hosts("2(x2),1"), Hosts::parse_list("g1:2,g2:2,g3").unwrap());
+        assert_eq!(hosts("8"), Hosts::parse_list("g[1-3]:8").unwrap());
     }
 
     #[test]

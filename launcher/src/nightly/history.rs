@@ -1,13 +1,14 @@
 //! Reads earlier nights, reports what has changed since them, and deletes their old run folders.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Component, Path},
 };
 
 use anyhow::{Context, Result};
 use tpgate_base::text;
-use tpgate_judge::verdict::Outcome;
+use tpgate_judge::verdict::{Outcome, Trend, TrendPoint};
 
 use super::{
     StoredNight,
@@ -16,6 +17,7 @@ use super::{
 
 /// How many earlier passes a case's error and time are compared with.
 const RECENT_PASSES: usize = 7;
+const TREND_NIGHTS: usize = 30;
 
 /// Reads the earlier nights, oldest first. A night that cannot be read is skipped with a warning,
 /// so that it cannot stop this one.
@@ -64,24 +66,47 @@ fn change(now: &Score, before: &[&Score], tracked: bool) -> Vec<String> {
     changes
 }
 
-pub fn changes<'a>(
-    night: &Night,
-    earlier: impl DoubleEndedIterator<Item = &'a Night>,
-) -> Vec<String> {
-    let jobs = earlier.rev().filter(|old| old.backend == night.backend).flat_map(|old| &old.jobs);
-    let scores = jobs.flat_map(|job| job.cases.iter().map(|score| (job.key(&score.name), score)));
-    let scores: Vec<_> = scores.filter(|(_, score)| score.verdict != Outcome::NotRun).collect();
-    let mut changes = Vec::new();
-    for (job, now) in night.jobs.iter().flat_map(|job| job.cases.iter().map(move |now| (job, now)))
-    {
+/// Each case's results in the nights in which it ran, the oldest first.
+fn by_case<'a>(nights: &[&'a Night]) -> BTreeMap<String, Vec<(&'a Night, &'a Score)>> {
+    let mut cases = BTreeMap::<_, Vec<_>>::new();
+    for &night in nights {
+        for (job, score) in night.scores().filter(|(_, score)| score.verdict != Outcome::NotRun) {
+            cases.entry(job.key(&score.name)).or_default().push((night, score));
+        }
+    }
+    cases
+}
+
+/// `earlier` has the nights on the same back end, the oldest first.
+pub fn changes(night: &Night, earlier: &[&Night]) -> Vec<String> {
+    let (history, mut changes) = (by_case(earlier), Vec::new());
+    for (job, now) in night.scores() {
         let key = job.key(&now.name);
-        let before: Vec<&Score> =
-            scores.iter().filter(|(old, _)| *old == key).map(|(_, score)| *score).collect();
+        let before = Vec::from_iter(history.get(&key).into_iter().flatten().rev().map(|it| it.1));
         changes.extend(
             change(now, &before, job.tracked).into_iter().map(|what| format!("{key}: {what}")),
         );
     }
     changes
+}
+
+/// The latest results of each of the night's cases, with those that failed in it first.
+pub fn trends(night: &Night, earlier: &[&Night]) -> Vec<Trend> {
+    let history = by_case(&[earlier, &[night]].concat());
+    let point = |(night, score): &(&Night, &Score)| TrendPoint {
+        started: night.started.clone(),
+        verdict: score.verdict,
+        error_over_bound: score.error_over_bound,
+        milliseconds: score.timing.prefill_ms + score.timing.decode_ms,
+    };
+    let mut scores = Vec::from_iter(night.scores());
+    scores.sort_by_key(|(_, score)| score.verdict != Outcome::Fail);
+    let trend = |case: String| {
+        let all = history.get(&case)?;
+        let nights = all[all.len().saturating_sub(TREND_NIGHTS)..].iter().map(point).collect();
+        Some(Trend { case, nights })
+    };
+    scores.into_iter().map(|(job, score)| job.key(&score.name)).filter_map(trend).collect()
 }
 
 /// Deletes the run folders that these nights made, and nothing else.
@@ -113,7 +138,13 @@ mod tests {
 
     fn score(verdict: Outcome, error: f32, prefill_ms: f64) -> Score {
         let timing = Timing { prefill_ms, ..Timing::default() };
-        Score { name: "a".into(), verdict, error_over_bound: Some(Real(error)), timing }
+        Score {
+            name: "a".into(),
+            verdict,
+            error_over_bound: Some(Real(error)),
+            timing,
+            ..Score::default()
+        }
     }
 
     #[test]

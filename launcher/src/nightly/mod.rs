@@ -2,8 +2,10 @@
 
 mod diagnose;
 mod history;
+mod last_good;
 mod lock;
 mod night;
+mod sweep;
 
 use std::{
     path::{Path, PathBuf},
@@ -31,6 +33,7 @@ use tpgate_numerics::precision::Precision;
 use self::{
     lock::NightLock,
     night::{Entry, Night, State},
+    sweep::NcclSetting,
 };
 use super::{
     command::LaunchArgs,
@@ -44,7 +47,8 @@ use super::{
 #[command(mut_arg("backend", |flag| flag.help("What to compute on; cpu or cuda must be named").hide_default_value(true)))]
 #[command(mut_arg("tier", |flag| flag.help("The tier to run; a case without a golden or expected prompt fails [default: nightly]")))]
 #[command(mut_arg("world", |flag| flag.hide(true)), mut_arg("prompt", |flag| flag.hide(true)))]
-#[command(mut_arg("chat", |flag| flag.hide(true)))]
+#[command(mut_arg("link_max_bytes", |flag| flag.help("The largest message of the link check, which one job of each world size runs [default: 256MiB]")))]
+#[command(mut_arg("devices", |flag| flag.hide(true)), mut_arg("chat", |flag| flag.hide(true)))]
 pub struct Args {
     /// World sizes for manifests that ask for none [default: the hostfile's slots]
     #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', value_parser = count(tpgate_base::ids::MAX_RANKS))]
@@ -52,6 +56,12 @@ pub struct Args {
     /// Precisions to run each manifest in [default: its own]
     #[arg(long, value_name = "P,…", value_delimiter = ',')]
     precisions: Vec<Precision>,
+    /// Run each job of several ranks with each of these values of NCCL_ALGO
+    #[arg(long, value_name = "ALGO,…", value_delimiter = ',', ignore_case = true, value_parser = sweep::ALGOS)]
+    nccl_algos: Vec<String>,
+    /// Run each job of several ranks with each of these values of NCCL_PROTO
+    #[arg(long, value_name = "PROTO,…", value_delimiter = ',', ignore_case = true, value_parser = sweep::PROTOS)]
+    nccl_protos: Vec<String>,
     /// Continue the latest night if it is unfinished and nothing has changed since
     #[arg(long)]
     resume: bool,
@@ -110,7 +120,25 @@ fn entries(args: &Args, manifest: &Manifest, hosts: &Hosts) -> Result<Vec<Entry>
     let pairs = worlds
         .iter()
         .flat_map(|&world| precisions.iter().map(move |&precision| (world, precision)));
-    Ok(pairs.map(|(world, precision)| Entry { world, precision, ..entry.clone() }).collect())
+    let swept = |(world, precision)| {
+        let settings = match world {
+            1 => vec![NcclSetting::default()],
+            _ => NcclSetting::all(&args.nccl_algos, &args.nccl_protos),
+        };
+        let entry = Entry { world, precision, ..entry.clone() };
+        settings.into_iter().map(move |nccl| Entry { nccl, ..entry.clone() })
+    };
+    Ok(pairs.flat_map(swept).collect())
+}
+
+/// One job of each world size and NCCL setting tries large messages: the first that gets to run.
+fn needs_large_messages(entry: &Entry, earlier: &[Entry]) -> bool {
+    let has_tried = |job: &Entry| {
+        job.large_messages
+            && job.state != State::NotRun
+            && (job.world, &job.nccl) == (entry.world, &entry.nccl)
+    };
+    entry.world > 1 && !earlier.iter().any(has_tried)
 }
 
 pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
@@ -124,6 +152,11 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
         options.world.is_none(),
         "a night has several world sizes; use --worlds in place of --world"
     );
+    ensure!(
+        options.backend == BackendChoice::Cuda
+            || args.nccl_algos.len() + args.nccl_protos.len() == 0,
+        "--nccl-algos and --nccl-protos would change nothing on CPUs; leave them out, or use --backend cuda"
+    );
     let tier = options.tier.unwrap_or(Tier::Nightly);
     flags.push(format!("--tier={tier}"));
     let manifests = tpgate_manifest::select(
@@ -132,22 +165,23 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
         Some(tier),
     )?;
     let hosts = args.start.hosts()?;
-    let jobs = manifests
+    let mut jobs = manifests
         .iter()
         .map(|manifest| entries(args, manifest, &hosts))
         .collect::<Result<Vec<_>>>()?
         .concat();
     // Results may only be carried over from the same program, manifests, goldens and flags.
     let program = Digest::of(&files::read_bytes(&args.start.program()?, 1 << 31)?);
-    let launcher = args.start.launcher_settings();
+    let launcher = format!("{} {:?}", args.start.launcher_settings(), options.link_max_bytes);
     let plan =
         Digest::of(format!("{manifests:?}{jobs:?}{flags:?}{launcher}").as_bytes()).then(program.0);
     let deadline = args.deadline.map(|time| Instant::now() + time);
     let runner = NightRunner { args, flags, hosts, supervisor: Supervisor::new()?, deadline };
     if args.start.dry_run {
-        jobs.iter().try_for_each(|entry| {
-            runner.job(entry, None).command_line().map(|line| text::print(&line))
-        })?;
+        for index in 0..jobs.len() {
+            jobs[index].large_messages = needs_large_messages(&jobs[index], &jobs[..index]);
+            text::print(&runner.job(&jobs[index], None).command_line()?);
+        }
         return Ok(Exit::Passed);
     }
 
@@ -168,8 +202,11 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let old = args.keep.map_or(0, |keep| earlier.len().saturating_sub(keep - 1));
     let prunable: Vec<_> = earlier[..old].iter().filter(|(it, _)| !lock::is_running(it)).collect();
     let finished = runner.run_pending(&folder, &mut night)?;
-    night.changes = history::changes(&night, earlier.iter().map(|(_, night)| night));
-    let verdict = night.close(&folder, finished)?;
+    let alike =
+        Vec::from_iter(earlier.iter().map(|it| &it.1).filter(|old| old.backend == night.backend));
+    night.changes = [history::changes(&night, &alike), last_good::changes(&night, &alike)].concat();
+    let mut verdict = night.close(&folder, finished)?;
+    verdict.trends = history::trends(&night, &alike);
     report::publish(&folder, &verdict)?;
     text::print(&night.table(&folder));
     history::prune(prunable.into_iter().filter(|(it, _)| !lock::is_running(it)))?;
@@ -191,13 +228,19 @@ impl NightRunner<'_> {
                 .filter(|_| !self.args.cases.options.case.is_empty())
                 .map(|name| format!("--case={name}")),
         );
+        arguments
+            .extend(entry.large_messages.then(|| super::large_messages(&self.args.cases.options)));
         Job {
             start: &self.args.start,
             world: entry.world,
             rank_hosts: self.hosts.assign(entry.world, moved.is_some().into()),
             arguments,
             options: &self.args.cases.options,
-            environment: moved.and_then(diagnose::rotated_gpus).into_iter().collect(),
+            environment: moved
+                .and_then(diagnose::rotated_gpus)
+                .into_iter()
+                .chain(entry.nccl.variables())
+                .collect(),
         }
     }
 
@@ -245,6 +288,7 @@ impl NightRunner<'_> {
             if entry.state != State::Pending {
                 continue;
             }
+            entry.large_messages = needs_large_messages(&entry, &night.jobs[..index]);
             let attempt = if self.stop_reason().is_none() {
                 Some(self.attempt(folder, &mut entry, None)?)
             } else {

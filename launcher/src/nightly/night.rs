@@ -1,15 +1,22 @@
 //! `night.json`, which records the jobs of one night and the result of each.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{digest::Digest, files, text::printable};
 use tpgate_evidence::{Finding, Real, Timing};
-use tpgate_judge::verdict::{CaseVerdict, Outcome, RunInfo, Verdict};
+use tpgate_judge::verdict::{self, CaseVerdict, CheckpointId, Outcome, RunInfo, Verdict};
 use tpgate_numerics::precision::Precision;
 
-use super::diagnose::Diagnosis;
+use super::{
+    diagnose::Diagnosis,
+    last_good,
+    sweep::{self, NcclSetting},
+};
 
 pub const FILE: &str = "night.json";
 pub const SCHEMA: u32 = 1;
@@ -27,12 +34,17 @@ pub enum State {
 }
 
 /// One case's result.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Score {
     pub name: String,
     pub verdict: Outcome,
     pub error_over_bound: Option<Real>,
     pub timing: Timing,
+    /// This and the next three are absent from nights of the first release.
+    pub prompt_digest: Option<Digest>,
+    pub logits_digest: Option<Digest>,
+    pub text: Option<String>,
+    pub checkpoint: Option<CheckpointId>,
 }
 
 /// One job, which is a manifest at one world size and precision, and its result.
@@ -43,6 +55,11 @@ pub struct Entry {
     pub world: usize,
     /// The precision to run in, or `None` for the manifest's own.
     pub precision: Option<Precision>,
+    #[serde(default)]
+    pub nccl: NcclSetting,
+    /// Whether it runs the link check with large messages.
+    #[serde(default)]
+    pub large_messages: bool,
     /// The names of the cases to run.
     pub selected: Vec<String>,
     /// Whether the manifest is in the performance suite.
@@ -57,6 +74,9 @@ pub struct Entry {
     pub cases: Vec<Score>,
     pub findings: Vec<Finding>,
     pub diagnosis: Option<Diagnosis>,
+    /// The program, libraries, drivers and settings of the first attempt's ranks.
+    #[serde(default)]
+    pub facts: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -75,7 +95,9 @@ pub struct Night {
 
 impl Entry {
     fn setting(&self) -> String {
-        format!("n{}{}", self.world, self.precision.map(|it| format!(" {it}")).unwrap_or_default())
+        let nccl = self.nccl.variables().into_iter().map(|(_, value)| value);
+        let words = self.precision.map(|it| it.to_string()).into_iter().chain(nccl);
+        words.fold(format!("n{}", self.world), |all, word| format!("{all} {word}"))
     }
 
     pub fn label(&self) -> String {
@@ -97,8 +119,39 @@ impl Entry {
             verdict: case.verdict,
             error_over_bound: case.worst_ratio(),
             timing: case.timing,
+            prompt_digest: case.precision.map(|_| Digest::of_tokens(&case.prompt_token_ids)),
+            logits_digest: case.logits_digest,
+            text: case.logits_digest.map(|_| case.text.clone()),
+            checkpoint: case.checkpoint.clone(),
         };
+        self.facts = last_good::facts(verdict);
         self.cases = verdict.cases.iter().map(score).collect();
+    }
+
+    /// The job's cases under their names in the night. `run` is the verdict of its first attempt.
+    fn case_verdicts(&self, run: Option<&Verdict>) -> Vec<CaseVerdict> {
+        // A case of a soak is there only if it failed.
+        let soaked = self.cases.iter().map(|it| &it.name).filter(|it| !self.selected.contains(it));
+        let case = |name: &String| {
+            let score = self.cases.iter().find(|score| score.name == *name);
+            let verdict = score.map_or(Outcome::NotRun, |score| score.verdict);
+            let own = run.and_then(|run| run.cases.iter().find(|case| case.name == *name));
+            let timing = score.map(|score| score.timing).unwrap_or_default();
+            let own = own.cloned().unwrap_or(CaseVerdict { timing, ..CaseVerdict::default() });
+            let why = self.why.as_deref().filter(|_| verdict == Outcome::NotRun).map(printable);
+            CaseVerdict {
+                name: self.key(name),
+                verdict,
+                why: own.why.clone().or(why),
+                excused: self.state == State::NotRun && self.may_not_run,
+                run_folder: run.and(self.runs.first().cloned()),
+                reproduce: run
+                    .filter(|_| verdict == Outcome::Fail)
+                    .and_then(|run| run.reproduce.clone()),
+                ..own
+            }
+        };
+        self.selected.iter().chain(soaked).map(case).collect()
     }
 }
 
@@ -117,6 +170,10 @@ impl Night {
         }
     }
 
+    pub fn scores(&self) -> impl Iterator<Item = (&Entry, &Score)> {
+        self.jobs.iter().flat_map(|job| job.cases.iter().map(move |score| (job, score)))
+    }
+
     pub fn read(folder: &Path) -> Result<Self> {
         files::read_versioned(&folder.join(FILE), SCHEMA)
     }
@@ -128,21 +185,25 @@ impl Night {
     /// Saves the night, and returns all its cases as one verdict for the reports.
     pub fn close(&mut self, folder: &Path, finished: bool) -> Result<Verdict> {
         let (mut cases, mut findings) = (Vec::new(), Vec::new());
+        let (mut reproduce, mut notes) = (None, self.changes.clone());
         for entry in &self.jobs {
-            cases.extend(entry.selected.iter().map(|name| {
-                let score = entry.cases.iter().find(|score| score.name == *name);
-                let verdict = score.map_or(Outcome::NotRun, |score| score.verdict);
-                CaseVerdict {
-                    name: entry.key(name),
-                    verdict,
-                    why: entry.why.as_deref().filter(|_| verdict == Outcome::NotRun).map(printable),
-                    excused: entry.state == State::NotRun && entry.may_not_run,
-                    timing: score.map(|score| score.timing).unwrap_or_default(),
-                    ..CaseVerdict::default()
-                }
-            }));
-            let follow_up =
-                entry.diagnosis.map(|it| format!("\non a rerun: {it}")).unwrap_or_default();
+            // Someone may have deleted a run folder before the night was resumed.
+            let read = |name| {
+                files::read_versioned(&folder.join(name).join(verdict::FILE), verdict::SCHEMA).ok()
+            };
+            let run: Option<Verdict> =
+                entry.runs.first().filter(|_| entry.state != State::Pending).and_then(read);
+            cases.extend(entry.case_verdicts(run.as_ref()));
+            notes.extend(
+                run.iter().flat_map(|run| &run.notes).map(|it| format!("{}: {it}", entry.label())),
+            );
+            reproduce = reproduce.or(run.and_then(|run| run.reproduce));
+            let follow_up: String = (entry
+                .diagnosis
+                .iter()
+                .map(|it| format!("\non a rerun: {it}")))
+            .chain(sweep::follows(entry, &self.jobs).map(|it| format!("\nin the sweep: {it}")))
+            .collect();
             findings.extend(entry.findings.iter().map(|finding| Finding {
                 case: finding.case.as_ref().map(|case| entry.key(case)),
                 message: format!(
@@ -160,7 +221,7 @@ impl Night {
             ranks: Vec::new(),
         };
         let mut all = Verdict::combine(run, cases, findings);
-        all.notes.clone_from(&self.changes);
+        (all.notes, all.reproduce) = (notes, reproduce);
         (self.finished, self.verdict) = (finished, all.verdict);
         self.save(folder).map(|()| all)
     }
@@ -176,6 +237,7 @@ impl Night {
                 State::NotRun | State::Pending => "NOT RUN",
             };
             let parts = entry.why.iter().cloned().chain(entry.diagnosis.map(|it| it.to_string()));
+            let parts = parts.chain(sweep::follows(entry, &self.jobs));
             lines.push(
                 printable(&format!(
                     "{state:7} {}  {}",

@@ -69,12 +69,13 @@ impl Tensors {
         if ACTIVATION_SCALES.iter().any(|ending| name.ends_with(ending)) {
             return Ok(true);
         }
-        // AutoGPTQ gives every matrix a bias, and compressed-tensors may store its zero points.
-        let is_spare = name.ends_with(".weight_zero_point")
-            || name
-                .strip_suffix(".bias")
-                .is_some_and(|module| self.has(&format!("{module}.qweight")));
-        Ok(is_spare && self.words(name, None)?.iter().all(|word| *word == 0))
+        Ok(self.is_spare(name) && self.words(name, None)?.iter().all(|word| *word == 0))
+    }
+
+    /// AutoGPTQ gives every matrix a bias, and compressed-tensors may store its zero points.
+    pub(crate) fn is_spare(&self, name: &str) -> bool {
+        name.ends_with(".weight_zero_point")
+            || name.strip_suffix(".bias").is_some_and(|it| self.has(&format!("{it}.qweight")))
     }
 
     fn ensure_shape(&self, name: &str, shapes: &[Vec<usize>]) -> Result<()> {

@@ -15,6 +15,7 @@ use crate::verdict::{CaseVerdict, Outcome, SiteErrors, Verdict};
 const MAX_FINDINGS: usize = 100;
 /// Only this many cases get a heat map. Those that failed come first, and then the nearest to it.
 const MAX_HEAT_MAPS: usize = 64;
+const MAX_TRENDS: usize = 200;
 const MAX_VALUES: usize = 16;
 /// With more ranks than this, the heat map groups them into about this many rows.
 const MAX_ROWS: usize = 32;
@@ -59,6 +60,8 @@ fn page(verdict: &Verdict) -> Value {
         "findings": findings.collect::<Vec<_>>(),
         "more_findings": verdict.findings.len().saturating_sub(MAX_FINDINGS),
         "cases": cases.collect::<Vec<_>>(),
+        "fleet": verdict.fleet.as_ref().map(super::fleet_map::section),
+        "trends": Vec::from_iter(verdict.trends.iter().take(MAX_TRENDS).map(super::trends::row)),
         "differences": differences.collect::<Vec<_>>(),
         "notes": verdict.notes.iter().map(|note| printable(note)).collect::<Vec<_>>(),
     })
@@ -74,9 +77,17 @@ fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
             .map_or(layer_sites[0].site.op.to_string(), |layer| layer.to_string());
         json!({"label": label, "width": layer_sites.len()})
     });
-    let rows = row_ranges(verdict, sites).into_iter().map(|ranks_in_row| {
+    // In a verdict that covers many runs, each run has ranks of its own.
+    let cause = || verdict.findings.iter().find(|it| it.case.as_ref() == Some(&case.name));
+    let blamed_ranks = match case.run_folder {
+        Some(_) => cause().map_or(&[][..], |cause| &cause.ranks),
+        None => &verdict.blamed_ranks,
+    };
+    let ranges = row_ranges(&[blamed_ranks, &verdict.missing_ranks].concat(), sites);
+    let is_grouped = ranges.iter().any(|ranks| ranks.len() > 1);
+    let rows = ranges.into_iter().map(|ranks_in_row| {
         let ranks: Vec<Rank> = ranks_in_row.clone().map(Rank).collect();
-        let blamed = ranks.iter().all(|rank| verdict.blamed_ranks.contains(rank));
+        let blamed = ranks.iter().all(|rank| blamed_ranks.contains(rank));
         let cells: Vec<Value> =
             sites.iter().map(|errors| cell(errors, ranks_in_row.clone())).collect();
         json!({"label": text::ranks(&ranks), "blamed": blamed, "cells": cells})
@@ -98,16 +109,19 @@ fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
         "worst": case.worst_ratio().map(|ratio| ratio.to_string()),
         "layers": layers.collect::<Vec<_>>(),
         "rows": rows.collect::<Vec<_>>(),
+        "is_grouped": is_grouped,
+        "run": case.run_folder.as_ref().map(|name| [text::word(name), printable(name)]),
+        "reproduce": case.reproduce.as_deref().map(printable),
     })
 }
 
 /// Divides the ranks into the rows of the heat map. Ranks that are blamed or missing, and then the
 /// first to exceed a bound, each get a row of their own.
-fn row_ranges(verdict: &Verdict, sites: &[SiteErrors]) -> Vec<Range<usize>> {
+fn row_ranges(named: &[Rank], sites: &[SiteErrors]) -> Vec<Range<usize>> {
     let world = sites.iter().map(|errors| errors.ranks.len()).max().unwrap_or(0);
     let beyond = sites.iter().flat_map(|errors| errors.ranks.iter().enumerate());
     let beyond = beyond.filter(|(_, ratio)| ratio.is_some_and(|ratio| ratio.exceeds(1.0)));
-    let named = verdict.blamed_ranks.iter().chain(&verdict.missing_ranks).map(|rank| rank.0);
+    let named = named.iter().map(|rank| rank.0);
     let mut seen = BTreeSet::new();
     let suspects = named.chain(beyond.map(|(rank, _)| rank));
     let suspects = suspects.filter(|&rank| rank < world && seen.insert(rank)).take(MAX_SUSPECTS);

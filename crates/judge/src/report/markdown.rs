@@ -5,7 +5,7 @@ use tpgate_base::text::{self, printable, shorten};
 use tpgate_evidence::Finding;
 
 use super::rank_differences;
-use crate::verdict::{CaseVerdict, Outcome, Verdict};
+use crate::verdict::{CaseVerdict, Outcome, Verdict, fleet::Suspect};
 
 // These keep the page well under the 1 MiB that GitHub shows of a summary.
 const MAX_FINDINGS: usize = 10;
@@ -99,6 +99,23 @@ pub fn render(verdict: &Verdict) -> String {
             _ => "The command is long, and is in `verdict.json`.".to_owned(),
         };
         parts.extend(["### Reproduce".to_owned(), shown]);
+    }
+    if let Some(fleet) = &verdict.fleet {
+        let row = |it: &Suspect| {
+            [code(&it.host), code(it.device.as_deref().unwrap_or("")), code(&it.why)]
+        };
+        parts.push(format!(
+            "### Fleet\n\n{} hosts are cleared. {}.",
+            fleet.cleared.len(),
+            fleet.coverage()
+        ));
+        if !fleet.suspects.is_empty() {
+            parts.push(table(
+                ["suspect", "device", "why"],
+                fleet.suspects.iter().map(row).collect(),
+            ));
+            parts.push(block(&fleet.drain.join("\n")));
+        }
     }
     if !verdict.cases.is_empty() {
         let mut cases: Vec<&CaseVerdict> = verdict.cases.iter().collect();

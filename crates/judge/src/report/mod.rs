@@ -1,12 +1,14 @@
 //! Renders a verdict for the terminal, and as JUnit XML, Markdown and HTML. The reports know
 //! nothing about models.
 
+mod fleet_map;
 mod html;
 mod junit;
 mod markdown;
 mod next_steps;
 mod reproduce;
 pub mod terminal;
+mod trends;
 
 use std::{collections::BTreeSet, path::Path};
 

@@ -2,6 +2,7 @@
 
 use strum::VariantArray;
 use tpgate_base::{
+    digest::Digest,
     ids::{Rank, Site},
     text::printable,
     vote::Vote,
@@ -17,7 +18,7 @@ use super::{
     roll_call::{self, RollCall},
     weights,
 };
-use crate::verdict::{CaseBuilder, CheckResult, Examined, VerdictBuilder};
+use crate::verdict::{CaseBuilder, CheckResult, CheckpointId, Examined, VerdictBuilder};
 
 const VERSION_1_NOTE: &str = "this run folder is of version 1, so it is judged without keyed \
     sketches, digests of partials and yardsticks";
@@ -261,6 +262,12 @@ impl JudgedCase {
             ));
         }
         let model = evidence.case_logs[0].0.model(evidence.planned.suite);
+        case.checkpoint = model.map(|model| CheckpointId {
+            revision: model.record.revision.clone(),
+            digest: model.weights.map(|weights| {
+                weights.files.values().fold(Digest::default(), |all, (_, one)| all.then(one.0))
+            }),
+        });
         case.builtin_model = model.is_some_and(|model| model.record.model.is_none());
         self.notes
             .extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));

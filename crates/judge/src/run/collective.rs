@@ -1,7 +1,7 @@
 //! The `collective` check. The ranks must make the same collective calls, and each all-reduce must
 //! give every rank the sum of its inputs.
 
-use tpgate_base::{ids::Rank, text, vote::Vote};
+use tpgate_base::{host, ids::Rank, text, vote::Vote};
 use tpgate_evidence::{Call, Check, Finding, FindingKind, ProbeCall, Sum, bounds};
 
 use super::{
@@ -9,7 +9,7 @@ use super::{
     experts, parity,
     roll_call::RollCall,
 };
-use crate::verdict::{CheckResult, Examined};
+use crate::verdict::{CheckResult, Examined, RankInfo};
 
 /// The finding for a failed link check, which runs before the cases and belongs to none of them.
 pub fn link(roll_call: &RollCall) -> Option<Finding> {
@@ -23,7 +23,8 @@ pub fn link(roll_call: &RollCall) -> Option<Finding> {
         ProbeCall::AllReduce => "a wrong sum",
         ProbeCall::AllReduceFp16 => "a wrong sum in fp16",
         ProbeCall::AllReduceBf16 => "a wrong sum in bf16",
-        ProbeCall::AllToAll => "wrong values from an all-to-all",
+        ProbeCall::AllReduceInt64 => "a wrong sum of 64-bit integers",
+        ProbeCall::AllToAll | ProbeCall::AllToAllInt64 => "wrong values from an all-to-all",
     };
     let message = format!(
         "{} got {what} in the link check\n{} of {} elements are wrong, from element {} on",
@@ -33,6 +34,18 @@ pub fn link(roll_call: &RollCall) -> Option<Finding> {
         probe.first_wrong.unwrap_or_default()
     );
     Some(Finding::new(FindingKind::WrongSum, ranks, message))
+}
+
+/// A note for a link check that left out some of the large sizes that it was asked for.
+pub fn untried_sizes(roll_call: &RollCall) -> Option<String> {
+    let (max_bytes, probes) = (roll_call.agenda?.link_max_bytes?, roll_call.present.first()?.link?);
+    let asked: usize = ProbeCall::all().iter().map(|call| call.sizes(Some(max_bytes)).len()).sum();
+    (probes.len() < asked).then(|| {
+        format!(
+            "the link check left out its {} largest messages, which could have outlasted --timeout",
+            asked - probes.len()
+        )
+    })
 }
 
 pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<Fault> {
@@ -143,7 +156,16 @@ pub fn check(
 ) -> CheckResult {
     let first = if earlier_mismatch { None } else { bad_sum.or_else(|| digest_mismatch(evidence)) };
     let world = evidence.roll_call.world;
-    let calls = ProbeCall::all_for(evidence.setup.reduce_precision, evidence.setup.expert_parallel);
+    let (setup, agenda) = (evidence.setup, evidence.roll_call.agenda);
+    let calls = match agenda.and_then(|agenda| agenda.link_max_bytes) {
+        Some(_) => ProbeCall::all(),
+        None => {
+            // The releases that did not identify their program had no probe of integers either.
+            let is_identified = |info: &RankInfo| info.facts.contains_key(host::PROGRAM);
+            let exact = setup.numerics.exact && evidence.roll_call.ranks.iter().any(is_identified);
+            ProbeCall::all_for(setup.reduce_precision, setup.expert_parallel, exact)
+        }
+    };
     // A rank that did not open the case is reported for its windows, and not for its link check.
     let lacks_link_check = |rank: &Rank| {
         let found = evidence.case_logs.binary_search_by_key(rank, |(log, _)| log.rank);

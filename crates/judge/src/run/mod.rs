@@ -9,6 +9,7 @@ mod output;
 mod parity;
 mod prompt;
 mod roll_call;
+mod soak;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -27,7 +28,7 @@ pub fn judge(evidence: &Evidence) -> Verdict {
         evidence.incident.as_ref().map(|incident| incident::finding(&roll_call, incident));
     let is_deadlock = |finding: &Finding| finding.kind == Some(FindingKind::Deadlock);
     verdict.findings(collective::link(&roll_call));
-    for planned in roll_call.agenda.iter().flat_map(|agenda| &agenda.cases) {
+    for planned in soak::all_cases(&roll_call) {
         let case = case::judge(&roll_call, planned);
         // An incident is listed before the findings of the case that it cut short, as their cause.
         // The exception is a deadlock after an error: there the error is the cause, and the other
@@ -45,6 +46,8 @@ pub fn judge(evidence: &Evidence) -> Verdict {
         roll_call.present.iter().flat_map(|log| log.errors.iter().map(|error| (log.rank, *error)));
     verdict.findings(runtime(&roll_call, outside_cases));
     verdict.findings(incident);
+    verdict.notes(collective::untried_sizes(&roll_call));
+    verdict.soak(evidence.soak.clone(), soak::cut_short(&roll_call, evidence.soak.as_ref()));
     verdict.finish()
 }
 

@@ -9,7 +9,7 @@ use tpgate_base::{
     text,
     vote::Vote,
 };
-use tpgate_evidence::{Finding, FindingKind, Settings, config_differences};
+use tpgate_evidence::{Agenda, Finding, FindingKind, Settings, config_differences};
 
 use super::case::CaseEvidence;
 use crate::{oracles, verdict::CheckResult};
@@ -77,7 +77,9 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     findings.extend(settings_mismatch(evidence));
 
     let make = evidence.record.make_golden.as_deref();
-    if !oracle.knows_prompt() && evidence.roll_call.agenda.is_some_and(|agenda| agenda.tiered) {
+    // A soak's prompts are random ids, which no template or tokenizer has touched.
+    let needs_oracle = |agenda: &Agenda| agenda.tiered && agenda.cases.contains(evidence.planned);
+    if !oracle.knows_prompt() && evidence.roll_call.agenda.is_some_and(needs_oracle) {
         let advice = make
             .map_or("put the case in a manifest, and make a golden for it".to_owned(), |make| {
                 format!("make one with: {make}")

@@ -1,9 +1,10 @@
 //! The `roll_call` check. Every rank must report exactly once, for this run, and from a GPU that no
 //! other rank uses.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tpgate_base::{
+    host,
     ids::{MAX_RANKS, Rank},
     text::printable,
     vote::Vote,
@@ -49,7 +50,14 @@ impl<'a> RollCall<'a> {
         });
         let missing = lost.map(|incident| incident.ranks.clone()).unwrap_or_default();
         let info = |log: &&RankLog| {
-            Some(RankInfo { link: log.link.unwrap_or_default().into(), ..RankInfo::of(log.hello?) })
+            let outputs =
+                log.cases.values().flat_map(|case| &case.runs).filter_map(|run| run.output);
+            let busy_ms = outputs.fold(0.0, |sum, output| sum + output.busy_ms);
+            Some(RankInfo {
+                link: log.link.unwrap_or_default().into(),
+                busy_ms,
+                ..RankInfo::of(log.hello?)
+            })
         };
         let ranks = present.iter().filter_map(info).collect();
         let mut roll_call =
@@ -96,6 +104,7 @@ impl<'a> RollCall<'a> {
                 &format!("{what}{}", dissent.tie_note()),
             );
         }
+        roll_call.check_programs();
         roll_call.check_devices();
         roll_call
     }
@@ -141,6 +150,24 @@ impl<'a> RollCall<'a> {
             self.name(&odd)
         );
         Some((Finding::new(FindingKind::WrongWorldSize, odd, message), missing))
+    }
+
+    /// A stale program on one host may lack a check. Only those for one architecture can be equal.
+    fn check_programs(&mut self) {
+        let mut by_architecture = BTreeMap::<_, Vec<_>>::new();
+        for log in &self.present {
+            let program =
+                log.hello.and_then(|hello| hello.facts.get(host::PROGRAM)?.split_once(' '));
+            if let Some((architecture, digest)) = program {
+                by_architecture.entry(architecture).or_default().push((log.rank, digest));
+            }
+        }
+        for vote in by_architecture.into_values().map(Vote::of) {
+            let Some(dissent) = vote.dissent() else { continue };
+            let what = "runs another build of tpgate than the rest; copy one build to every host";
+            let what = format!("{what}{}", dissent.tie_note());
+            self.blame(FindingKind::SetupDiffers, dissent.blamed.clone(), &what);
+        }
     }
 
     fn check_devices(&mut self) {

@@ -7,7 +7,7 @@ use tpgate_base::{
     ids::{Rank, Site},
     text::{self, printable},
 };
-use tpgate_evidence::{Check, Finding, FindingKind};
+use tpgate_evidence::{Check, Finding, FindingKind, Soak};
 
 use super::{
     CaseVerdict, NotRun, Outcome, RankInfo, Verdict,
@@ -174,6 +174,15 @@ impl VerdictBuilder {
         let layers = super::unreached::of_model(model, parts);
         self.notes(super::unreached::note(&layers));
         self.verdict.unreached_experts.extend(layers);
+    }
+
+    /// Adds what a soak checked. `cut_short` is left out if another finding explains it.
+    pub fn soak(&mut self, soak: Option<Soak>, cut_short: Option<Finding>) {
+        self.notes(soak.iter().map(Soak::to_string));
+        self.verdict.soak = soak;
+        if self.verdict.findings.is_empty() {
+            self.findings(cut_short);
+        }
     }
 
     /// Reorders the findings. The first one is taken as the cause, and its ranks are blamed.

@@ -2,6 +2,7 @@
 
 mod builder;
 mod check;
+pub mod fleet;
 #[cfg(test)]
 mod tests;
 mod unreached;
@@ -18,7 +19,7 @@ use tpgate_base::{
     ids::{Rank, Site, TokenId},
     text::{self, printable},
 };
-use tpgate_evidence::{Check, DeviceId, Finding, Hello, Probe, Real, Timing};
+use tpgate_evidence::{Check, DeviceId, Finding, Hello, Probe, Real, Soak, Timing};
 use tpgate_numerics::precision::Precision;
 pub use unreached::Unreached;
 
@@ -59,6 +60,15 @@ pub struct Verdict {
     /// The experts that were not tested, because no token went to them.
     #[serde(default)]
     pub unreached_experts: Vec<Unreached>,
+    /// What `--duration` checked beyond the cases.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub soak: Option<Soak>,
+    /// It is there only in the verdict of `tpgate-launch fleet`.
+    #[serde(flatten)]
+    pub fleet: Option<fleet::Fleet>,
+    /// For the page of a night: each case's results in the latest nights.
+    #[serde(skip)]
+    pub trends: Vec<Trend>,
     pub ranks: Vec<RankInfo>,
     /// The `--inject` argument of the run. It is added after judging, so the judge never sees it.
     pub injected: Option<String>,
@@ -88,9 +98,40 @@ pub struct CaseVerdict {
     /// The parity error divided by its bound, for each site in execution order. A value above 1
     /// fails.
     pub error_over_bound: Vec<SiteErrors>,
+    pub checkpoint: Option<CheckpointId>,
+    /// In a verdict that covers many runs, the case's own run folder, relative to this verdict's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_folder: Option<String>,
+    /// In such a verdict, the command that reproduces the case's failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reproduce: Option<String>,
     /// Whether the case ran on the built-in model, whose seeded weights give meaningless text.
     #[serde(skip)]
     pub builtin_model: bool,
+}
+
+/// The weights that a case ran on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct CheckpointId {
+    /// The hub's commit.
+    pub revision: Option<String>,
+    /// A digest of all tensors' digests, unless the `weights` check was skipped.
+    pub digest: Option<Digest>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Trend {
+    pub case: String,
+    /// The oldest comes first.
+    pub nights: Vec<TrendPoint>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TrendPoint {
+    pub started: String,
+    pub verdict: Outcome,
+    pub error_over_bound: Option<Real>,
+    pub milliseconds: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -119,6 +160,9 @@ pub struct RankInfo {
     /// Library versions and settings.
     pub facts: BTreeMap<String, String>,
     pub link: Vec<Probe>,
+    /// Its time in the cases' prefill and decode, without its waits for other ranks.
+    #[serde(default)]
+    pub busy_ms: f64,
 }
 
 impl Verdict {
@@ -147,6 +191,9 @@ impl Verdict {
             cases: Vec::new(),
             notes: Vec::new(),
             unreached_experts: Vec::new(),
+            soak: None,
+            fleet: None,
+            trends: Vec::new(),
             ranks,
             injected: None,
             reproduce: None,
@@ -172,7 +219,7 @@ impl Verdict {
 impl RankInfo {
     pub(crate) fn of(hello: &Hello) -> Self {
         let Hello { rank, host, device, facts, .. } = hello.clone();
-        Self { rank, host, device, facts, link: Vec::new() }
+        Self { rank, host, device, facts, link: Vec::new(), busy_ms: 0.0 }
     }
 
     /// Gives "rank 2 (node07, cpu)" or "each of ranks 0 and 1", so that a verb in the singular can

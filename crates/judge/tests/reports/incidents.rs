@@ -8,8 +8,13 @@ use crate::*;
 fn cause(kind: IncidentKind, ranks: &[usize], progress: Vec<Option<Progress>>) -> Finding {
     let incident =
         Some(Incident { kind, ranks: ranks.iter().copied().map(Rank).collect(), progress });
-    let evidence =
-        Evidence { id: RunId::Random("run".into()), world: 3, incident, journals: vec![] };
+    let evidence = Evidence {
+        id: RunId::Random("run".into()),
+        world: 3,
+        incident,
+        journals: vec![],
+        soak: None,
+    };
     tpgate_judge::judge(&evidence).findings.remove(0)
 }
 

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! tpgate synth --like crates/runtime/src/builtin/config.json --to /tmp/builtin
-//! scripts/make_golden.py crates/runtime/src/builtin/suite.json --model /tmp/builtin
+//! tpgate golden crates/runtime/src/builtin/suite.json --model /tmp/builtin
 //! ```
 
 use anyhow::{Context, Result};

@@ -1,79 +1,113 @@
 //! The link check. It makes each kind of collective call on inputs whose result is exact in any
 //! order, so any difference from the expected result is a fault.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tpgate_evidence::{Call, Probe, ProbeCall};
+use tpgate_evidence::{Call, Probe, ProbeCall, USUAL_SIZES};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::{Values, precision::Precision};
 
 use super::{Counts, Peers, ProcessGroup::Bookkeeping, Reducer};
 
-/// The element counts to try. Libraries choose their algorithm by size, and odd sizes exercise the
-/// handling of remainders.
-const SIZES: [usize; 9] = [1, 2, 7, 64, 509, 4096, 32_771, 131_072, 1 << 20];
 /// This many terms below it have a sum that even bf16 holds exactly.
 const HALF_TERMS: usize = 16;
+/// An integer is multiplied by this, so that both halves of its 64 bits are used.
+const BOTH_HALVES: i64 = (1 << 32) + 0xff_ffff;
 
-struct Link<'a> {
-    peers: &'a Peers<'a>,
-    reducer: &'a dyn Reducer,
-    k: &'a dyn Kernels,
+pub struct Link<'a> {
+    pub peers: &'a Peers<'a>,
+    pub reducer: &'a dyn Reducer,
+    pub k: &'a dyn Kernels,
 }
 
-pub fn check(
-    peers: &Peers,
-    reducer: &dyn Reducer,
-    k: &dyn Kernels,
-    calls: &[ProbeCall],
-) -> Result<Vec<Probe>> {
-    let link = Link { peers, reducer, k };
-    let probe = |(call, elements)| match call {
-        ProbeCall::AllReduce => link.all_reduce(elements),
-        ProbeCall::AllReduceFp16 => link.half_all_reduce(call, Precision::Fp16, elements),
-        ProbeCall::AllReduceBf16 => link.half_all_reduce(call, Precision::Bf16, elements),
-        ProbeCall::AllToAll => link.all_to_all(elements),
-    };
-    calls.iter().flat_map(|&call| SIZES.map(|elements| (call, elements))).map(probe).collect()
+/// How many of `got` are not the expected values, and the first that is not.
+fn compare<T: PartialEq>(got: &[T], expected: impl Iterator<Item = T>) -> (usize, Option<usize>) {
+    expected.enumerate().fold((0, None), |(count, first), (at, value)| {
+        if got.get(at) == Some(&value) { (count, first) } else { (count + 1, first.or(Some(at))) }
+    })
 }
 
 impl Link<'_> {
+    /// A call's sizes stop growing before one could take so long that the link would seem dead.
+    pub fn check(
+        &self,
+        calls: &[ProbeCall],
+        max_bytes: Option<usize>,
+        timeout: Duration,
+    ) -> Result<Vec<Probe>> {
+        let mut probes = Vec::new();
+        for &call in calls {
+            let mut last = Duration::ZERO;
+            for elements in call.sizes(max_bytes) {
+                let is_slow = || self.peers.all_gather("slow link", &(last > timeout / 16));
+                if !USUAL_SIZES.contains(&elements) && is_slow()?.contains(&true) {
+                    break;
+                }
+                let began = Instant::now();
+                probes.push(match call {
+                    ProbeCall::AllReduce | ProbeCall::AllReduceInt64 => {
+                        self.all_reduce(call, elements)
+                    }
+                    ProbeCall::AllReduceFp16 => {
+                        self.half_all_reduce(call, Precision::Fp16, elements)
+                    }
+                    ProbeCall::AllReduceBf16 => {
+                        self.half_all_reduce(call, Precision::Bf16, elements)
+                    }
+                    ProbeCall::AllToAll | ProbeCall::AllToAllInt64 => {
+                        self.all_to_all(call, elements)
+                    }
+                }?);
+                last = began.elapsed();
+            }
+        }
+        Ok(probes)
+    }
+
     /// Times one call. nccl-tests counts `element_bytes` for each element that goes to another rank.
     fn probe(
         &self,
         call: ProbeCall,
-        [own, expected]: [Vec<usize>; 2],
+        own: impl Iterator<Item = usize>,
+        expected: impl Iterator<Item = usize>,
         element_bytes: usize,
         run: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<Probe> {
-        let (k, world, elements) = (self.k, self.peers.world, expected.len());
-        let own = k.tensor(own.len(), 1, own.iter().map(|&value| value as f32).collect())?;
+        let (k, world) = (self.k, self.peers.world);
+        let (real, fixed) = (|value| value as u32 as f32, |value| value as i64 * BOTH_HALVES);
+        let own = match call.is_int64() {
+            true => Values::Fixed(own.map(fixed).collect()),
+            false => Values::Real(own.map(real).collect()),
+        };
+        let own = k.upload(own.len(), 1, own)?;
         self.peers.checked_barrier(Call::Exchange(call as u64))?;
         let began = Instant::now();
         let result = run(&own)?;
-        k.download(&k.take_rows(&result, 0..elements.min(1))?)?;
-        let (seconds, result) = (began.elapsed().as_secs_f64(), k.read(&result)?);
-        let wrong: Vec<usize> =
-            (0..elements).filter(|&at| result[at] != expected[at] as f32).collect();
+        k.download(&k.take_rows(&result, 0..result.rows.min(1))?)?;
+        let (seconds, elements) = (began.elapsed().as_secs_f64(), result.rows);
+        let (wrong, first_wrong) = match &*k.download(&result)? {
+            Values::Fixed(got) => compare(got, expected.map(fixed)),
+            Values::Real(got) => compare(got, expected.map(real)),
+        };
         let bytes_moved = (element_bytes * elements * (world - 1)) as f64 / world as f64;
         Ok(Probe {
             call,
             elements,
-            first_wrong: wrong.first().copied(),
-            wrong: wrong.len(),
+            first_wrong,
+            wrong,
             bus_bandwidth: (bytes_moved / seconds) as u64,
         })
     }
 
     /// The inputs are whole numbers whose sum is below 2^24, so f32 adds them exactly. They differ by
     /// rank, by element and by size.
-    fn all_reduce(&self, elements: usize) -> Result<Probe> {
+    fn all_reduce(&self, call: ProbeCall, elements: usize) -> Result<Probe> {
         let (rank, world) = (self.peers.rank.0, self.peers.world);
         let bases = (0..elements).map(|at| (at + elements) % 1021 + 1);
-        let both = bases.map(|base| (base + rank, base * world + world * (world - 1) / 2));
-        let (own, sums) = both.unzip();
-        self.probe(ProbeCall::AllReduce, [own, sums], 8, |own| {
+        let own = bases.clone().map(|base| base + rank);
+        let sums = bases.map(|base| base * world + world * (world - 1) / 2);
+        self.probe(call, own, sums, if call.is_int64() { 16 } else { 8 }, |own| {
             self.reducer.sum(self.k, Bookkeeping, own, Precision::Fp32)
         })
     }
@@ -85,23 +119,32 @@ impl Link<'_> {
         precision: Precision,
         elements: usize,
     ) -> Result<Probe> {
+        const VALUES: usize = HALF_TERMS - 1;
         let (rank, world) = (self.peers.rank.0, self.peers.world);
         let turns = world.div_ceil(HALF_TERMS);
-        let term = |rank: usize, at: usize| {
-            (at % 1021 * (rank + 1) + at / 1021 + elements) % (HALF_TERMS - 1) + 1
+        // The terms follow from an element's turn and two small numbers, so tables can hold them.
+        let table = |has_rank: &dyn Fn(usize) -> bool| -> Vec<usize> {
+            let entry = |at: usize| {
+                let (turn, a, b) = (at / VALUES.pow(2), at / VALUES % VALUES, at % VALUES);
+                let ranks = (turn..world).step_by(turns).filter(|rank| has_rank(*rank));
+                ranks.map(|rank| (a * (rank + 1) + b) % VALUES + 1).sum()
+            };
+            (0..turns * VALUES.pow(2)).map(entry).collect()
         };
-        let own =
-            (0..elements).map(|at| if at % turns == rank % turns { term(rank, at) } else { 0 });
-        let sums = (0..elements)
-            .map(|at| (at % turns..world).step_by(turns).map(|rank| term(rank, at)).sum());
-        self.probe(call, [own.collect(), sums.collect()], 4, |own| {
-            self.reducer.sum(self.k, Bookkeeping, own, precision)
-        })
+        let values = |table: Vec<usize>| {
+            (0..elements).map(move |at| {
+                let turn = if turns == 1 { 0 } else { at % turns };
+                table[(turn * VALUES + at % 1021 % VALUES) * VALUES
+                    + (at / 1021 + elements) % VALUES]
+            })
+        };
+        let (own, sums) = (values(table(&|other| other == rank)), values(table(&|_| true)));
+        self.probe(call, own, sums, 4, |own| self.reducer.sum(self.k, Bookkeeping, own, precision))
     }
 
     /// As with tokens, the counts are uneven, and some are 0. Each value tells its sender, its
     /// receiver and its place.
-    fn all_to_all(&self, elements: usize) -> Result<Probe> {
+    fn all_to_all(&self, call: ProbeCall, elements: usize) -> Result<Probe> {
         let (rank, world) = (self.peers.rank.0, self.peers.world);
         let count =
             |from: usize, to: usize| elements.div_ceil(world) * ((2 * from + to + elements) % 3);
@@ -113,9 +156,9 @@ impl Link<'_> {
             send: (0..world).map(|to| count(rank, to)).collect(),
             receive: (0..world).map(|from| count(from, rank)).collect(),
         };
-        let own = (0..world).flat_map(|to| message(rank, to)).collect();
-        let expected = (0..world).flat_map(|from| message(from, rank)).collect();
-        self.probe(ProbeCall::AllToAll, [own, expected], 4, |own| {
+        let own = (0..world).flat_map(|to| message(rank, to));
+        let expected = (0..world).flat_map(|from| message(from, rank));
+        self.probe(call, own, expected, if call.is_int64() { 8 } else { 4 }, |own| {
             self.reducer.exchange(self.k, Bookkeeping, own, &counts)
         })
     }

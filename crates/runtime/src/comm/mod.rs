@@ -116,6 +116,15 @@ pub struct CheckedCollective<'a> {
     pub peers: &'a Peers<'a>,
     pub reducer: &'a dyn Reducer,
     pub setup: &'a Setup,
+    /// A running count of the bytes that this rank gives to the calls.
+    pub bytes: &'a std::cell::Cell<usize>,
+}
+
+impl CheckedCollective<'_> {
+    fn count(&self, elements: usize, precision: Precision) {
+        let size = if self.setup.numerics.exact { 8 } else { precision.bytes() };
+        self.bytes.update(|bytes| bytes + elements * size);
+    }
 }
 
 impl Collective for CheckedCollective<'_> {
@@ -136,6 +145,7 @@ impl Collective for CheckedCollective<'_> {
             &outgoing.rows,
             &Counts { send, receive },
         )?;
+        self.count(outgoing.rows.rows * outgoing.rows.cols, Precision::Fp32);
         Ok(Tokens { routes, rows })
     }
 
@@ -146,6 +156,8 @@ impl Collective for CheckedCollective<'_> {
         partial: &Tensor,
     ) -> Result<Tensor> {
         self.peers.checked_barrier(Call::AllReduce(call))?;
-        self.reducer.sum(kernels, ProcessGroup::Model, partial, self.setup.sum_precision(call.site))
+        let precision = self.setup.sum_precision(call.site);
+        self.count(partial.rows * partial.cols, precision);
+        self.reducer.sum(kernels, ProcessGroup::Model, partial, precision)
     }
 }

@@ -26,6 +26,8 @@ pub struct DeviceRequest {
     pub backend: BackendChoice,
     pub share_gpu: bool,
     pub timeout: Duration,
+    /// Each rank's CUDA ordinal. If it is empty, each takes the first GPU that is free.
+    pub ordinals: Vec<usize>,
 }
 
 pub struct Device {
@@ -83,7 +85,8 @@ impl Device {
             return Ok(Self::on_cpu(cores, None));
         }
         let gpus = peers.all_gather("gpus", &VisibleGpus::find())?;
-        let assignments = match placement::place(&gpus, request.backend, request.share_gpu)? {
+        let placed = placement::place(&gpus, &request.ordinals, request.backend, request.share_gpu);
+        let assignments = match placed? {
             Placement::Cpu(why) => return Ok(Self::on_cpu(cores, Some(why))),
             Placement::Uneven(mut assignments) => {
                 return Ok(Self::unopened(cores, assignments.remove(peers.rank.0)));
@@ -118,7 +121,7 @@ impl Device {
         if backend == BackendChoice::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
-        match placement::place(&[VisibleGpus::find()], backend, false)? {
+        match placement::place(&[VisibleGpus::find()], &[], backend, false)? {
             Placement::Cpu(why) => Ok(Self::on_cpu(cores, Some(why))),
             Placement::Cuda(assignments) => Self::on_gpu(cores, &assignments[0], backend),
             Placement::Uneven(_) => unreachable!("a single rank cannot have an uneven placement"),

@@ -27,23 +27,30 @@ pub enum Placement {
 }
 
 /// Each rank in turn takes the least used GPU that it sees. UUIDs are unique across hosts, so this
-/// works whether a rank sees all of its host's GPUs, some of them, or only one.
-fn assign_gpus(gpus: &[VisibleGpus]) -> Vec<Result<GpuAssignment, String>> {
+/// works whether a rank sees all of its host's GPUs, some of them, or only one. A rank that
+/// has an entry in `ordinals` takes that GPU.
+fn assign_gpus(gpus: &[VisibleGpus], ordinals: &[usize]) -> Vec<Result<GpuAssignment, String>> {
     let mut taken = HashMap::<String, usize>::new();
-    let mut assign = |uuids: &[String]| {
+    let mut assign = |uuids: &[String], wanted: Option<&usize>| {
         let each = uuids.iter().enumerate().map(|(ordinal, uuid)| GpuAssignment {
             ordinal,
             uuid: uuid.clone(),
             earlier_ranks: taken.get(uuid).copied().unwrap_or(0),
         });
         let assignment = each
+            .filter(|assignment| wanted.is_none_or(|wanted| *wanted == assignment.ordinal))
             .min_by_key(|assignment| assignment.earlier_ranks)
-            .ok_or("the driver shows no GPU")?;
+            .ok_or_else(|| match wanted {
+                Some(index) => {
+                    format!("the driver shows {} GPUs, so none has index {index}", uuids.len())
+                }
+                None => "the driver shows no GPU".to_owned(),
+            })?;
         taken.insert(assignment.uuid.clone(), assignment.earlier_ranks + 1);
         Ok(assignment)
     };
-    let each = gpus.iter().map(|gpus| match gpus {
-        VisibleGpus::Seen(uuids) => assign(uuids),
+    let each = gpus.iter().enumerate().map(|(rank, gpus)| match gpus {
+        VisibleGpus::Seen(uuids) => assign(uuids, ordinals.get(rank)),
         VisibleGpus::Absent(why) | VisibleGpus::Broken(why) => Err(why.clone()),
     });
     each.collect()
@@ -65,8 +72,13 @@ pub fn first_failure<T>(outcomes: &[Result<T, String>]) -> Option<String> {
 
 /// Chooses the back end and the GPUs. `auto` falls back to the CPU only when nothing suggests that
 /// a GPU has died.
-pub fn place(gpus: &[VisibleGpus], backend: BackendChoice, share_gpu: bool) -> Result<Placement> {
-    let assignments = assign_gpus(gpus);
+pub fn place(
+    gpus: &[VisibleGpus],
+    ordinals: &[usize],
+    backend: BackendChoice,
+    share_gpu: bool,
+) -> Result<Placement> {
+    let assignments = assign_gpus(gpus, ordinals);
     match first_failure(&assignments) {
         Some(why) if backend == BackendChoice::Cuda => bail!("--backend cuda needs a GPU: {why}"),
         Some(why) if gpus.iter().all(|gpus| matches!(gpus, VisibleGpus::Absent(_))) => {
@@ -116,7 +128,7 @@ mod tests {
         });
         let name =
             |assignment: &GpuAssignment| format!("{}{}", assignment.uuid, assignment.ordinal);
-        match place(&gpus.collect::<Vec<_>>(), backend, share_gpu) {
+        match place(&gpus.collect::<Vec<_>>(), &[], backend, share_gpu) {
             Ok(Placement::Cpu(_)) => "cpu".into(),
             Ok(Placement::Cuda(assignments)) => assignments.iter().map(name).collect(),
             Ok(Placement::Uneven(assignments)) => assignments
@@ -144,6 +156,16 @@ mod tests {
         assert_eq!(placed("a - a", BackendChoice::Auto, true), "a0-a0");
         assert_eq!(placed("abc abc abc abc", BackendChoice::Auto, false), "a0b1c2-");
         assert!(placed("! !", BackendChoice::Auto, false).starts_with("no GPU works: ECC"));
+    }
+
+    #[test]
+    fn a_rank_that_is_given_a_gpu_takes_no_other() {
+        let gpus = [(); 2].map(|()| VisibleGpus::Seen(vec!["a".into(), "b".into(), "c".into()]));
+        let uuids = |ordinals| {
+            Vec::from_iter(assign_gpus(&gpus, ordinals).into_iter().map(|it| Some(it.ok()?.uuid)))
+        };
+        assert_eq!(uuids(&[2, 0]), [Some("c".to_owned()), Some("a".to_owned())]);
+        assert_eq!(uuids(&[3, 1]), [None, Some("b".to_owned())]);
     }
 
     #[test]

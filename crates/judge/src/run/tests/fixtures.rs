@@ -181,7 +181,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
 
 pub fn clean(world: usize) -> Evidence {
     let journals = Rank::all(world).map(|rank| journal(rank, world)).collect();
-    Evidence { id: "run".into(), world, incident: None, journals }
+    Evidence { id: "run".into(), world, incident: None, journals, soak: None }
 }
 
 /// `edit!(evidence, ranks, Variant(record) => change)` changes every such event of those ranks.

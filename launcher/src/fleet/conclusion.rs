@@ -1,0 +1,67 @@
+//! Puts every failure of a finished fleet down to something.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    analysis::Analysis,
+    cause::{Cause, Slot},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Conclusion {
+    Proven(Cause),
+    /// The cause is one of these, and the fleet lacked the partners or the rounds to tell which.
+    OneOf(Vec<Cause>),
+    /// These devices failed, and passed at other times in the same company or in any.
+    Intermittent(Vec<Slot>),
+    /// With the ranks that the failure follows, if it follows any.
+    Software(Vec<usize>),
+}
+
+impl Conclusion {
+    /// The causes whose hosts and devices are suspects.
+    pub fn causes(&self) -> Vec<Cause> {
+        match self {
+            Self::Proven(cause) => vec![*cause],
+            Self::OneOf(causes) => causes.clone(),
+            Self::Intermittent(slots) => slots.iter().copied().map(Cause::Device).collect(),
+            Self::Software(_) => Vec::new(),
+        }
+    }
+}
+
+/// Each conclusion comes with the failures that it explains.
+pub fn conclude(analysis: &Analysis) -> Vec<(Conclusion, Vec<usize>)> {
+    let Analysis { trials, possible, proven, open, intermittent, .. } = analysis;
+    let mut all =
+        Vec::from_iter(proven.iter().map(|it| (Conclusion::Proven(*it), possible[it].clone())));
+    all.extend(
+        intermittent.iter().map(|(slot, own)| (Conclusion::Intermittent(vec![*slot]), own.clone())),
+    );
+    if analysis.is_software() {
+        let ranks = analysis.followed_ranks().unwrap_or_default().to_vec();
+        all.push((Conclusion::Software(ranks), open.keys().copied().collect()));
+        return all;
+    }
+    let (mut undecided, mut by_chance) =
+        (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    for (&at, causes) in open {
+        // A cause that is all that is left for some failure explains its other failures too.
+        let mut left =
+            Vec::from_iter(causes.iter().copied().filter(|it| analysis.isolating(*it) > 0));
+        left.extend(causes.iter().filter(|_| !causes.iter().any(|it| analysis.isolating(*it) > 0)));
+        let trial = &trials[at];
+        let named =
+            trial.slots.iter().filter(|slot| trial.blamed.is_empty() || trial.blames(**slot));
+        match left.is_empty() {
+            true => by_chance.entry(BTreeSet::from_iter(named.copied())).or_default().push(at),
+            false => undecided.entry(left).or_default().push(at),
+        }
+    }
+    all.extend(undecided.into_iter().map(|(causes, own)| (Conclusion::OneOf(causes), own)));
+    let by_chance = by_chance.into_iter();
+    all.extend(
+        by_chance.map(|(slots, own)| (Conclusion::Intermittent(Vec::from_iter(slots)), own)),
+    );
+    all
+}
