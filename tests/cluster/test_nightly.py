@@ -33,6 +33,7 @@ def night(gate, small_model):
 
 
 NIGHT = [LAUNCH, "nightly", "manifests", "--backend", "cpu", "--worlds", "2"]
+NIGHT += ["--link-max-bytes", "8MiB"]
 PAUSE_AT_B = 'case "$*" in *b.json*) [ -e go ] || { touch at-b; sleep 600; };; esac'
 
 

@@ -3,7 +3,7 @@ import sys
 import pytest
 from gate import ROOT
 
-sys.path[:0] = [str(ROOT / "tap"), str(ROOT / "tests/models")]
+sys.path[:0] = [str(ROOT / "tap")]
 
 
 @pytest.fixture(scope="session")

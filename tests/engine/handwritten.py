@@ -1,6 +1,7 @@
-"""A tensor-parallel Llama or Qwen2-MoE in plain PyTorch, as a user might write it. Its ranks are threads.
+"""A tensor-parallel Llama or Qwen2-MoE in plain PyTorch, as a user might write it.
 
-Its batch is flat, like vLLM's. `Setup` chooses where it sums, and may spoil any of its tensors.
+Its ranks are threads, and its batch is flat, like vLLM's.
+`Setup` chooses where it sums, and may spoil any of its tensors.
 """
 
 import json
@@ -30,7 +31,7 @@ class Setup:
     bias: Callable = lambda rank, world: rank == 0
     # How experts are divided: by "rows", as "linear" or "round robin" whole ones, or "reversed".
     experts: str = "rows"
-    # The shared expert is split by "rows", is added "after" the sum, or has this share on each rank.
+    # The shared expert is split by "rows", is added "after" the sum, or has this share on a rank.
     shared: str | Callable = "rows"
     # It is given a rank, the name of a tensor and the tensor, and returns what to go on with.
     spoil: Callable = lambda rank, name, tensor: tensor

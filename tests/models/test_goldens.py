@@ -1,7 +1,8 @@
-"""scripts/make_golden.py, and what a run does with its goldens."""
+"""`tpgate golden`, and what a run does with its goldens."""
 
 import json
 import shutil
+import sys
 
 import made
 import pytest
@@ -125,3 +126,22 @@ def test_a_golden_in_another_precision_than_its_case_asks_for_is_refused(gate, m
     gate.judged("run", path).exits(0)
     made.manifest(tmp_path, "case", model, dict(CASE, reference_precision="fp32"), golden=False)
     gate.judged("run", path).refuses("goldens/case.json", "bf16", "reference_precision")
+
+
+def test_the_printed_command_makes_the_golden_without_a_checkout(gate, model):
+    (folder := gate.home / "my manifests").mkdir()
+    cases = [dict(CASE, name=name) for name in ["-one", "two"]]
+    (folder / "a.json").write_text(json.dumps({"hf_id": str(model), "testcases": cases}))
+    (gate.home / "torch.py").write_text("raise SystemExit('a file of the user was imported')")
+    red = gate.judged("run", folder, "--case=-one", "--tier", "nightly").exits(1)
+    command = red.cause["message"].split("make one with: ")[1]
+    gate.shell(f"PYTHON={sys.executable} {command}").exits(0)
+    assert len(list((folder / "goldens").iterdir())) == 1
+    gate.judged("run", folder, "--case=-one", "--tier", "nightly").exits(0)
+
+
+def test_golden_says_which_python_lacks_what(gate, model):
+    (gate.home / "a.json").write_text(json.dumps({"hf_id": str(model), "testcases": []}))
+    gate.command([sys.executable, "-m", "venv", "--without-pip", "bare"]).exits(0)
+    gate("golden", ".", env={"PYTHON": "bare/bin/python"}).refuses("torch", "pip install")
+    gate("golden", "a.json", env={"PYTHON": "absent"}).refuses("absent", "PYTHON")

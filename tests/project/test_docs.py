@@ -50,7 +50,7 @@ def test_every_kind_of_fault_is_documented(gate):
 
 def test_the_quickstart_ends_in_a_pass(gate):
     done = gate.command([ROOT / "scripts/quickstart", "--out", gate.home / "run"]).exits(0)
-    assert "tpgate: 4 ranks" in done.stdout and "PASS: 5 of 5" in done.stdout
+    assert "tpgate: 4 ranks" in done.stdout and "PASS: 6 of 6" in done.stdout
     assert "\ufffd" not in done.stdout and "0.00" not in done.stdout
     checks = json.loads((gate.home / "run/verdict.json").read_text())["cases"][0]["checks_run"]
     proved, _, after = done.stdout.partition("Proved")[2].partition("Run next:")

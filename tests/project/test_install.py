@@ -29,7 +29,7 @@ def test_cargo_installs_both_programs_from_a_git_url(gate, target):
     install = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "--root", root]
     subprocess.run([*install, "--target-dir", target], cwd=gate.home, check=True)
     done = gate.command([root / "bin/tpgate-launch", "-n", 4]).exits(0)
-    assert "PASS: 5 of 5" in done.stdout
+    assert "PASS: 6 of 6" in done.stdout
 
 
 def test_the_wheel_installs_without_rust_and_passes_on_the_hosts_mpi(gate, target):
@@ -46,7 +46,7 @@ def test_the_wheel_installs_without_rust_and_passes_on_the_hosts_mpi(gate, targe
     gate.command([sys.executable, "-m", "venv", venv]).exits(0)
     gate.command([venv / "bin/pip", "install", "--no-index", programs], env=env).exits(0)
     for command in ([*MPIRUN, "-n", 4, "tpgate"], ["tpgate-launch", "-n", 4]):
-        assert "PASS: 5 of 5" in gate.command(command, env=env).exits(0).stdout
+        assert "PASS: 6 of 6" in gate.command(command, env=env).exits(0).stdout
 
 
 def test_help_version_and_completions(gate):

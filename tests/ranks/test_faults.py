@@ -1,9 +1,7 @@
 """A wrong value is blamed on its rank, layer and operation, and replays in one process."""
 
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from gate import ROOT
@@ -119,12 +117,10 @@ def test_one_changed_bit_on_one_disk_is_blamed_on_that_rank(gate, hosts, small_m
 
 
 @pytest.mark.parametrize(("rank", "call", "layer"), [(0, 3, 1), (2, 26, 2)])
-def test_one_wrong_element_from_the_mpi_library_is_blamed_on_its_rank(gate, rank, call, layer):
-    library = gate.home / "wrong.so"
-    source = Path(__file__).with_name("one_wrong_element.c")
-    subprocess.run(["mpicc", "-shared", "-fPIC", "-o", library, source], check=True)
-    preload = ["-x", f"LD_PRELOAD={library}", "-x", f"WRONG_CALL={call}", "-x", "NCCL_KEY=hunter2"]
-    done = gate.apart(*[(preload if r == rank else [], ["--case", "chat"]) for r in range(4)])
+def test_one_wrong_element_from_mpi_is_blamed_on_its_rank(gate, preload, rank, call, layer):
+    library = preload("one_wrong_element")
+    wrong = ["-x", f"LD_PRELOAD={library}", "-x", f"WRONG_CALL={call}", "-x", "NCCL_KEY=hunter2"]
+    done = gate.apart(*[(wrong if r == rank else [], ["--case", "chat"]) for r in range(4)])
     done.blames("collective", [rank], layer=layer)
     assert f"ranks differ in LD_PRELOAD: {str(library)[:20]}" in done.stdout
     assert not any(b"hunter2" in path.read_bytes() for path in done.folder.iterdir())

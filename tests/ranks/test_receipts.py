@@ -23,7 +23,7 @@ def test_the_built_in_suite_passes_with_a_receipt_from_every_rank_for_every_run(
     assert signed == sorted((rank, *run) for rank in range(world) for run in runs)
     wanted = [check for check in CHECKS if world > 1 or check != "collective"]
     assert all(case["checks_run"] == wanted for case in done.verdict["cases"])
-    assert done.stdout.count("PASS: 5 of 5") == 1
+    assert done.stdout.count("PASS: 6 of 6") == 1
     assert "\x1b" not in done.stdout
 
 

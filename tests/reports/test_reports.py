@@ -1,13 +1,11 @@
 """The reports of real runs, read as CI and a browser read them."""
 
 import json
-import shutil
 from xml.etree import ElementTree
 
 import pytest
 from gate import MPIRUN, ROOT, TPGATE, Gate
 from markdown_it import MarkdownIt
-from playwright.sync_api import sync_playwright
 
 HOSTILE = "../<img src=x onerror=alert(1)>\"'&]]>`|\\|```\n# [a](b) \x1b[2J\x00"
 SHOWN = HOSTILE.replace("\n", "\\n").replace("\x1b", "\\u{1b}").replace("\x00", "\\u{0}")
@@ -79,19 +77,8 @@ def test_the_summary_shows_hostile_text_only_as_code(runs):
 
 
 @pytest.fixture(scope="module")
-def show(runs):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-        def show(name, **options):
-            page, events = browser.new_page(**options), []
-            for kind in ["request", "dialog", "console", "pageerror"]:
-                page.on(kind, lambda _, kind=kind: events.append(kind))
-            page.goto((runs[name].folder / "report.html").as_uri())
-            assert events == ["request"], "the page loads nothing else and runs nothing"
-            return page
-
-        yield show
+def show(runs, browse):
+    return lambda name, **options: browse(runs[name].folder, **options)
 
 
 def colour(cell):

@@ -21,6 +21,9 @@ const TIGHTEST: (f32, f32) = (2e-4, 2e-5);
 /// A correct device rounds only a few values differently, so it stays below the yardstick. This
 /// margin allows for the yardstick being estimated from a few runs.
 const YARDSTICK_MARGIN: f32 = 1.5;
+/// In f32 a product of `n` terms is off by about `sqrt(n) / 3` steps, where the yardstick has one. This
+/// covers the widths of today's models.
+const FP32_YARDSTICK_MARGIN: f32 = 32.0;
 /// Fewer tokens than this have no meaningful median.
 const MIN_MEDIAN_ROWS: usize = 8;
 
@@ -34,6 +37,9 @@ pub struct Bounds {
     pub same_bits: bool,
     /// Whether each token is also held to its own yardstick, with prefill and decode judged apart.
     pub uses_yardstick: bool,
+    /// Whether a token may exceed `token` if its yardstick shows that it magnifies rounding. DeltaNet
+    /// normalises each head's output, which is nearly 0 if the query is nearly orthogonal to the keys.
+    pub allows_ill_conditioned: bool,
     /// How far a chosen expert's logit may be below that of one that was passed over, relative to
     /// the largest logit.
     pub tie: f32,
@@ -94,7 +100,8 @@ impl Bounds {
         };
         let uses_yardstick = is_block && rounds_differently && !setup.is_version_1();
         let tie = if same_bits { 0.0 } else { crate::audit::tie(setup.numerics.precision, 1.0) };
-        Self { token, median, same_bits, uses_yardstick, tie }
+        let allows_ill_conditioned = site.op == Op::Deltanet && !same_bits && !rounds_differently;
+        Self { token, median, same_bits, uses_yardstick, allows_ill_conditioned, tie }
     }
 
     /// The smallest error that can exceed one of these bounds.
@@ -111,6 +118,9 @@ impl Bounds {
         let at_least = |floor: f32| floor.max(YARDSTICK_MARGIN * yardstick);
         match statistic {
             Statistic::Error => self.token,
+            Statistic::ErrorForYardstick if self.allows_ill_conditioned => {
+                self.token.max(FP32_YARDSTICK_MARGIN * yardstick)
+            }
             Statistic::ErrorForYardstick | Statistic::Factor => at_least(self.median),
             Statistic::Bits => 0.0,
             Statistic::Routing => self.tie,
@@ -135,6 +145,9 @@ impl Bounds {
                 Reading { position: wrong.position, value: wrong.gap, ..Reading::default() },
             )
         });
+        let ill_conditioned = parity.ill_conditioned.iter();
+        let peaks = peaks
+            .chain(ill_conditioned.map(move |it| self.compare(Statistic::ErrorForYardstick, *it)));
         routing.into_iter().chain(peaks).chain(parity.phases.iter().flat_map(move |phase| {
             let errors = phase.errors.iter().map(|error| (Statistic::ErrorForYardstick, *error));
             let factors = phase.factors.iter().map(|factor| (Statistic::Factor, *factor));

@@ -100,6 +100,9 @@ pub struct Parity {
     /// The prompt's tokens and the generated ones, measured apart, if the bounds use a yardstick.
     #[serde(default)]
     pub phases: Vec<Phase>,
+    /// In fp32, the tokens whose yardstick gives them a wider bound. In `error` they count as 0.
+    #[serde(default)]
+    pub ill_conditioned: Vec<Reading>,
     #[serde(default)]
     pub wrong_route: Option<WrongRoute>,
     /// The expert that the wrong tokens went to and the others did not, if there is just one.
@@ -116,6 +119,7 @@ impl Parity {
             error,
             other_bits: None,
             phases: Vec::new(),
+            ill_conditioned: Vec::new(),
             wrong_route: None,
             expert: None,
         }

@@ -98,14 +98,16 @@ pub fn record(
         Some(golden) => config_differences(golden, checkpoint)?,
         None => Vec::new(),
     };
-    let make_golden =
-        manifest.path.as_ref().map(|path| {
-            let own = ["tpgate", "golden", &path.to_string_lossy(), "--case", &case.name]
-                .map(str::to_owned);
-            text::shell_line(own.into_iter().chain(
-                options.model.iter().flat_map(|model| ["--model".to_owned(), model.clone()]),
-            ))
-        });
+    let make_golden = manifest.path.as_ref().map(|path| {
+        // A value that starts with a dash must be joined to its flag.
+        let flag = |flag: &str, value: &String| match value.starts_with('-') {
+            true => vec![format!("{flag}={value}")],
+            false => vec![flag.to_owned(), value.clone()],
+        };
+        let own = ["tpgate", "golden", &path.to_string_lossy()].map(str::to_owned);
+        let model = options.model.iter().flat_map(|model| flag("--model", model));
+        text::shell_line(own.into_iter().chain(flag("--case", &case.name)).chain(model))
+    });
     let pieces = pieces(tokenizer, &prompt, &oracle)?;
     Ok(CaseRecord {
         name: case.name.clone(),

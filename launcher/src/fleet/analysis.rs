@@ -20,7 +20,7 @@ pub struct Analysis<'a> {
     pub proven: Vec<Cause>,
     /// The failures that no proven cause explains, each with its simplest possible causes.
     pub open: BTreeMap<usize, Vec<Cause>>,
-    /// Devices that have passed, but were blamed alone in jobs that had no other device in common.
+    /// Devices that have passed, but were blamed alone in failures that no one cause explains.
     pub intermittent: BTreeMap<Slot, Vec<usize>>,
 }
 
@@ -68,10 +68,8 @@ impl<'a> Analysis<'a> {
         }
         for (slot, failures) in blamed {
             let ranks = BTreeSet::from_iter(failures.iter().map(|&at| self.trials[at].blamed[0]));
-            let explains_all = |(cause, all): (&Cause, &Vec<usize>)| {
-                cause.names(slot) && failures.iter().all(|at| all.contains(at))
-            };
-            if ranks.len() > 1 && !self.possible.iter().any(explains_all) {
+            let explains_all = |all: &Vec<usize>| failures.iter().all(|at| all.contains(at));
+            if ranks.len() > 1 && !self.possible.values().any(explains_all) {
                 self.open.retain(|at, _| !failures.contains(at));
                 self.intermittent.insert(slot, failures);
             }

@@ -15,7 +15,7 @@ use super::{
 /// How many rounds may follow those in which all slots run.
 const MAX_MORE_ROUNDS: usize = 10;
 /// How many free slots are weighed for each place in a group.
-const CHOICES: usize = 64;
+const CHOICES: usize = 24;
 /// How often a group is run, in different orders, if nothing but chance can explain its failure.
 const MAX_REPEATS: usize = 3;
 
@@ -35,7 +35,7 @@ struct Round<'a> {
     /// The slots that no group has yet, in the order in which they are tried.
     free: Vec<Slot>,
     /// A job to which one of these applies would say nothing about anything else.
-    avoided: HashSet<Cause>,
+    avoided: BTreeSet<Cause>,
     met: HashSet<Cause>,
     groups: Vec<Vec<Slot>>,
 }
@@ -216,9 +216,11 @@ impl Round<'_> {
                 continue;
             }
             let cost = |group: &[Slot], slot: Slot| {
-                let old = links(Cause::added(group, slot)).filter(|link| self.met.contains(link));
-                let same_host = group.iter().filter(|other| other.host == slot.host);
-                2 * old.count() + same_host.count() + usize::from(analysis.has_passed(slot))
+                let of_pair = |other: &Slot| {
+                    let link = Cause::Pair(slot.min(*other), slot.max(*other)).widened();
+                    2 * usize::from(self.met.contains(&link)) + usize::from(other.host == slot.host)
+                };
+                group.iter().map(of_pair).sum::<usize>() + usize::from(analysis.has_passed(slot))
             };
             let Some(group) = self.fill(vec![first], size, None, cost) else { continue };
             let has_news = group.iter().any(|slot| !analysis.has_passed(*slot))

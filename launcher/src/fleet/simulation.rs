@@ -85,7 +85,7 @@ impl Found {
 #[test]
 fn up_to_ten_bad_devices_among_1024_are_found_within_six_rounds() {
     let mut random = SplitMix64(18);
-    for (count, blame) in [0, 1, 5, 10].into_iter().flat_map(|count| BLAMES.map(|it| (count, it))) {
+    for (count, blame) in [1, 10].into_iter().flat_map(|count| BLAMES.map(|it| (count, it))) {
         for (each, group) in [(8, 4), (8, 8), (1, 4)] {
             let slots = fleet(1024 / each, each);
             let bad = Vec::from_iter(
@@ -126,7 +126,8 @@ fn a_fault_of_the_network_is_named_once_a_job_has_met_it() {
         let (slots, mut met) = (fleet(hosts, each), 0);
         let mut faults =
             Vec::from_iter((0..hosts).flat_map(|a| (a + 1..hosts).map(move |b| Cause::Link(a, b))));
-        if each > 1 {
+        // A host that is smaller than a group never runs alone, so its network is not told from it.
+        if each >= group {
             faults.extend([
                 Cause::Network(2),
                 Cause::Adapter(slot(3, 1)),

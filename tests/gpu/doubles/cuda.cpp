@@ -355,7 +355,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
   REQUIRE((int)shared <= function->shared_limit, "%s: %u bytes of shared memory", name, shared);
   fake::note("launch %s", name);
   if (fake::fails_at("DOUBLE_KERNEL_HANG", ++launches)) fake::enqueue(stream, [] { return false; });
-  if (fake::fails_at("DOUBLE_KERNEL_ERROR", launches))
+  bool is_bad_gpu = fake::setting("DOUBLE_BAD_GPU", -1) == current->gpu && launches == 20;
+  if (fake::fails_at("DOUBLE_KERNEL_ERROR", launches) || is_bad_gpu)
     later(stream, [] { sticky = CUDA_ERROR_ECC_UNCORRECTABLE; });
   return later(stream, function->bind({{x, y, z}, threads, shared}, arguments));
 }

@@ -173,7 +173,9 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
       comm->sum(call, (Bf16*)to, count);
     else
       comm->sum(call, (float*)to, count);
-    if (fake::fails_at("DOUBLE_NCCL_CORRUPT", call)) ((char*)to)[bytes - 4] ^= 1;
+    const char *proto = getenv("NCCL_PROTO"), *bad = getenv("DOUBLE_BAD_PROTO");
+    if (fake::fails_at("DOUBLE_NCCL_CORRUPT", call) || (proto && bad && !strcmp(proto, bad)))
+      ((char*)to)[bytes - 4] ^= 1;
     return true;
   });
   return ncclSuccess;

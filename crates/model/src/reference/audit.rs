@@ -155,11 +155,19 @@ impl SiteAuditor<'_> {
                         deviations.iter().map(|it| it.stands_out(bounds)).collect();
                     experts.suspect(index, self.batches, &is_wrong)
                 });
+                let of_run = |run: &Vec<Vec<Summary>>| {
+                    run[index].iter().zip(&expected[index]).map(Deviation::of).collect()
+                };
+                let perturbed: Vec<Vec<Deviation>> = perturbed.iter().map(of_run).collect();
+                if bounds.allows_ill_conditioned {
+                    (parity.error, parity.ill_conditioned) = phases::set_apart_ill_conditioned(
+                        bounds,
+                        self.start,
+                        &deviations,
+                        &perturbed,
+                    );
+                }
                 if bounds.uses_yardstick {
-                    let of_run = |run: &Vec<Vec<Summary>>| {
-                        run[index].iter().zip(&expected[index]).map(Deviation::of).collect()
-                    };
-                    let perturbed: Vec<Vec<Deviation>> = perturbed.iter().map(of_run).collect();
                     parity.phases =
                         phases::measure(bounds, self.start, decode_start, &deviations, &perturbed);
                 }
@@ -171,7 +179,9 @@ impl SiteAuditor<'_> {
         // without one. It never reads the ranks' partials, so a fault cannot change it.
         let parity = measure_all(&[])?;
         let is_near_bound = |parity: &Parity| bounds.ratio(parity).exceeds(NEAR_BOUND);
-        if !(bounds.uses_yardstick && parity.iter().any(is_near_bound)) {
+        if !((bounds.uses_yardstick || bounds.allows_ill_conditioned)
+            && parity.iter().any(is_near_bound))
+        {
             return Ok(parity);
         }
         let perturbed_run = |seed| {

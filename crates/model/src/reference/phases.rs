@@ -10,6 +10,37 @@ use tpgate_evidence::{
 
 use super::measure::Deviation;
 
+/// Applies one statistic to a rank's deviations and to those of each perturbed run.
+fn reading(
+    position: usize,
+    statistic: &dyn Fn(&[Deviation]) -> f32,
+    got: &[Deviation],
+    perturbed: &[Vec<Deviation>],
+) -> Reading {
+    let squares: f32 = perturbed.iter().map(|run| statistic(run).powi(2)).sum();
+    let yardstick = Real((squares / perturbed.len().max(1) as f32).sqrt());
+    Reading { position, value: Real(statistic(got)), yardstick }
+}
+
+/// Returns the errors of the tokens that have the usual bound, and the readings of the others. The
+/// arguments are those of [`measure`].
+pub fn set_apart_ill_conditioned(
+    bounds: Bounds,
+    start: usize,
+    got: &[Deviation],
+    perturbed: &[Vec<Deviation>],
+) -> (ErrorSeries, Vec<Reading>) {
+    let (mut errors, mut apart) = (Vec::new(), Vec::new());
+    for row in 0..got.len() {
+        let own = reading(start + row, &|run| run[row].error, got, perturbed);
+        let bound = bounds.compare(Statistic::ErrorForYardstick, own).bound;
+        let is_apart = bound > bounds.token && bound.is_finite();
+        errors.push(if is_apart { 0.0 } else { own.value.0 });
+        apart.extend(is_apart.then_some(own));
+    }
+    (ErrorSeries::of(start, errors), apart)
+}
+
 /// `got` has a rank's deviations from position `start` on. `perturbed` has the same for each
 /// perturbed run of the reference, and may be empty.
 pub fn measure(
@@ -19,11 +50,8 @@ pub fn measure(
     got: &[Deviation],
     perturbed: &[Vec<Deviation>],
 ) -> Vec<Phase> {
-    // Applies one statistic to the rank's deviations and to those of each perturbed run.
     let read = |row: usize, statistic: &dyn Fn(&[Deviation]) -> f32| {
-        let squares: f32 = perturbed.iter().map(|run| statistic(run).powi(2)).sum();
-        let yardstick = Real((squares / perturbed.len().max(1) as f32).sqrt());
-        Reading { position: start + row, value: Real(statistic(got)), yardstick }
+        reading(start + row, statistic, got, perturbed)
     };
     let phase = |rows: Range<usize>| {
         let peaks = |statistic, of: fn(&Deviation) -> f32| {

@@ -66,16 +66,15 @@ fn needed_weights(
     let config = &checkpoint.config;
     let vocab = Plan::new(config, recorded.parallelism())?.shard(recorded.rank).vocab.clone();
     let site = recorded.capture(Some(recorded.rank))?.map(|capture| capture.place.site);
-    let disputed = recorded.disputed_row().map(|(own, _)| own);
-    let mut needed = Vec::new();
-    for spec in checkpoint.layout.all(config) {
+    let with_rows = |spec: TensorSpec| {
         let rows = matches!(spec.rows, Axis::Vocab).then(|| vocab.clone());
-        let disputed = disputed.filter(|row| row.tensor == spec.name);
-        if let Some(row) = disputed.filter(|_| rows.is_some()) {
-            needed.push((spec.clone(), Some(row.row..row.row + 1)));
-        }
-        if disputed.is_some() || site == Some(spec.site) {
-            needed.push((spec, rows));
+        (spec, rows)
+    };
+    let at_site = site.into_iter().flat_map(|site| checkpoint.layout.at(config, site));
+    let mut needed = Vec::from_iter(at_site.map(with_rows));
+    if let Some((own, _)) = recorded.disputed_row() {
+        for spec in checkpoint.layout.all(config).into_iter().filter(|it| it.name == own.tensor) {
+            needed.extend([(spec.clone(), Some(own.row..own.row + 1)), with_rows(spec)]);
         }
     }
     Ok(needed)
