@@ -18,7 +18,7 @@ use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
 use tpgate_base::{command_line, exit::Exit, launch::MpiFlavor, text};
-use tpgate_manifest::options::{Cases, Options, count};
+use tpgate_manifest::options::{BackendChoice, Cases, Options, count};
 
 use self::{
     command::LaunchArgs,
@@ -94,7 +94,9 @@ fn forwarded_flags(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
 
 /// The flag that gives a job the link check of nights and fleets.
 fn large_messages(options: &Options) -> String {
-    format!("--link-max-bytes={}", options.link_max_bytes.unwrap_or(256 << 20))
+    // Ranks on CPUs often share a host's memory with many others.
+    let usual = if options.backend == BackendChoice::Cuda { 256 << 20 } else { 128 << 20 };
+    format!("--link-max-bytes={}", options.link_max_bytes.unwrap_or(usual))
 }
 
 /// Writes a path as an argument that cannot be mistaken for a flag.

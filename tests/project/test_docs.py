@@ -7,21 +7,20 @@ from pathlib import Path
 
 import pytest
 from gate import ROOT
+from pages import blocks, script
 
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)
+# test_install.py runs the walk-through, from the wheel.
+WITH_COMMANDS = [page for page in PAGES if blocks(page) and page.name != "walkthrough.md"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda it: it.name)
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda it: it.name)
 def test_the_commands_on_a_page_run_in_order(gate, page):
     for name in ["manifests", "scripts", "hostfiles", "tap", "target"]:
         (gate.home / name).symlink_to(ROOT / name)
-    script = "".join(blocks(page))
-    script = re.sub(r"\s+# exits 1$", ' && exit 9 || test "$?" = 1', script, flags=re.M)
-    gate.shell(f"PATH={Path(sys.executable).parent}:$PATH\nset -x\n{script}").exits(0)
+    gate.shell(f"PATH={Path(sys.executable).parent}:$PATH\nset -x\n{script(page)}").exits(0)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)

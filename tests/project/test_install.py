@@ -1,6 +1,7 @@
 """The programs work away from the checkout, however they were installed."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import zipfile
 
 import pytest
 from gate import LAUNCH, MPIRUN, RELEASE, ROOT
+from pages import blocks, script
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,7 @@ def test_cargo_installs_both_programs_from_a_git_url(gate, target):
     assert "PASS: 6 of 6" in done.stdout
 
 
-def test_the_wheel_installs_without_rust_and_passes_on_the_hosts_mpi(gate, target):
+def test_the_wheel_installs_without_rust_and_the_walkthrough_works_from_it(gate, target):
     dist, venv = gate.home / "dist", gate.home / "venv"
     building = {"CARGO_TARGET_DIR": str(target), "PYTHON": sys.executable}
     gate.command([ROOT / "scripts/package", dist], env=building, timeout=1800).exits(0)
@@ -47,6 +49,16 @@ def test_the_wheel_installs_without_rust_and_passes_on_the_hosts_mpi(gate, targe
     gate.command([venv / "bin/pip", "install", "--no-index", programs], env=env).exits(0)
     for command in ([*MPIRUN, "-n", 4, "tpgate"], ["tpgate-launch", "-n", 4]):
         assert "PASS: 6 of 6" in gate.command(command, env=env).exits(0).stdout
+
+    def on_any_host_and_day(text):
+        text = re.sub(r"\(\S+, cpu\)|since the pass of \S+ \S+", "", text)
+        return re.sub(r"[0-9a-f]{16}", "", text)
+
+    page = ROOT / "docs/walkthrough.md"
+    done = gate.command(["bash", "-ec", script(page)], env=env | {"PYTHON": sys.executable})
+    printed = on_any_host_and_day(done.exits(0).stdout).splitlines()
+    shown = on_any_host_and_day("".join(blocks(page, "text"))).splitlines()
+    assert [line for line in shown if line not in printed] == []
 
 
 def test_help_version_and_completions(gate):

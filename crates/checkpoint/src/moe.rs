@@ -50,7 +50,8 @@ impl MoeConfig {
         let renormalise = if matches!(kind, Experts::Qwen2 | Experts::Qwen3) {
             let step = fields.size("decoder_sparse_step", Some(1), 1024)?;
             let listed: BTreeSet<usize> = fields.or("mlp_only_layers", BTreeSet::new())?;
-            let is_dense = |at: &usize| experts == 0 || listed.contains(at) || (at + 1) % step > 0;
+            let is_dense =
+                |at: &usize| experts == 0 || listed.contains(at) || !(at + 1).is_multiple_of(step);
             dense_layers.extend((0..layers).filter(is_dense));
             fields.or("norm_topk_prob", false)?
         } else {

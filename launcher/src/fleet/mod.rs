@@ -38,7 +38,7 @@ const MAX_GROUP: usize = 64;
 
 #[derive(clap::Args)]
 #[command(mut_arg("out", |flag| flag.help("The folder for the reports and each job's run folder [default: fleets/<time>]")))]
-#[command(mut_arg("link_max_bytes", |flag| flag.help("The largest message of each job's link check [default: 256MiB]")))]
+#[command(mut_arg("link_max_bytes", |flag| flag.help("The largest message of each job's link check [default: 256MiB with --backend cuda, else 128MiB]")))]
 #[command(mut_arg("world", |flag| flag.hide(true)), mut_arg("devices", |flag| flag.hide(true)))]
 pub struct Args {
     /// The number of ranks in one job [default: the manifests' own, else half the slots, from 2 to 4]

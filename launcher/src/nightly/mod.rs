@@ -47,7 +47,7 @@ use super::{
 #[command(mut_arg("backend", |flag| flag.help("What to compute on; cpu or cuda must be named").hide_default_value(true)))]
 #[command(mut_arg("tier", |flag| flag.help("The tier to run; a case without a golden or expected prompt fails [default: nightly]")))]
 #[command(mut_arg("world", |flag| flag.hide(true)), mut_arg("prompt", |flag| flag.hide(true)))]
-#[command(mut_arg("link_max_bytes", |flag| flag.help("The largest message of the link check, which one job of each world size runs [default: 256MiB]")))]
+#[command(mut_arg("link_max_bytes", |flag| flag.help("The largest message of the link check, which one job of each world size runs [default: 256MiB with --backend cuda, else 128MiB]")))]
 #[command(mut_arg("devices", |flag| flag.hide(true)), mut_arg("chat", |flag| flag.hide(true)))]
 pub struct Args {
     /// World sizes for manifests that ask for none [default: the hostfile's slots]
