@@ -8,6 +8,8 @@
 #SBATCH --requeue
 set -euo pipefail
 
+# The GPUs are asked for by the node. --gpus-per-task would hide each rank's GPU from the others, which
+# can break NCCL's peer-to-peer transport.
 # The deadline leaves time to write the reports. Only a requeued job resumes its earlier run.
 exec tpgate-launch nightly "${1:-manifests}" --backend "${2:-cuda}" --launcher slurm \
     --worlds "1,$SLURM_NTASKS" --deadline 3.9h --keep 14 ${SLURM_RESTART_COUNT:+--resume}

@@ -50,8 +50,42 @@ pub struct LaunchArgs {
 
 /// The prefixes of the environment variables that Open MPI is told to forward to other hosts. MPICH
 /// and Slurm forward all variables by themselves.
-const FORWARDED_PREFIXES: [&str; 6] =
-    ["HF_", "LD_LIBRARY_PATH", "NCCL_", "RUST_LOG", "TPGATE_THREADS", "TRANSFORMERS_OFFLINE"];
+const FORWARDED_PREFIXES: &[&str] = &[
+    "CUBLAS_",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_VISIBLE_DEVICES",
+    "HF_",
+    "LD_LIBRARY_PATH",
+    "NCCL_",
+    "RUST_LOG",
+    "TPGATE_ROTATE_GPUS",
+    "TPGATE_TENSOR_CORE_ATTENTION",
+    "TPGATE_THREADS",
+    "TRANSFORMERS_OFFLINE",
+    "UCX_",
+    "XDG_CACHE_HOME",
+];
+/// These are forwarded too, in upper or lower case.
+const PROXY_VARIABLES: [&str; 4] = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"];
+
+fn is_forwarded(name: &str) -> bool {
+    // Slurm gives each host its own list of GPUs.
+    let is_set_by_slurm = name == "CUDA_VISIBLE_DEVICES" && env::var_os("SLURM_JOB_ID").is_some();
+    (FORWARDED_PREFIXES.iter().any(|start| name.starts_with(start)) && !is_set_by_slurm)
+        || PROXY_VARIABLES.contains(&name.to_uppercase().as_str())
+}
+
+/// Whether Slurm would show each task only its own GPU, which can break NCCL's peer-to-peer transport.
+fn slurm_binds_gpus(arguments: &[String]) -> bool {
+    let variables = ["SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_TRES_PER_TASK"];
+    let is_set = |name: &&str| {
+        env::var(name).is_ok_and(|value| !name.contains("TRES") || value.contains("gpu"))
+    };
+    let binds = |word: &String| {
+        ["--gpus-per-task", "--ntasks-per-gpu"].iter().any(|flag| word.starts_with(flag))
+    };
+    variables.iter().any(is_set) || arguments.iter().any(binds)
+}
 
 /// MPICH's launcher, Hydra, can crash when a rank dies and take the other ranks with it at once.
 /// This shell wrapper keeps a dead rank's connection to Hydra open for a second, so that the
@@ -195,9 +229,7 @@ impl LaunchArgs {
                     add(&["--host", &rank_hosts.join(","), "--map-by", "seq"]);
                 }
                 let set = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-                let forwarded: Vec<String> = set
-                    .filter(|name| FORWARDED_PREFIXES.iter().any(|start| name.starts_with(start)))
-                    .collect();
+                let forwarded: Vec<String> = set.filter(|name| is_forwarded(name)).collect();
                 let names = CollectorAddress::VARIABLES
                     .iter()
                     .chain(variables)
@@ -227,6 +259,9 @@ impl LaunchArgs {
                     "--kill-on-bad-exit=0",
                     "--export=ALL",
                 ]);
+                if slurm_binds_gpus(&self.launcher_arg) {
+                    add(&["--gpu-bind=none"]);
+                }
                 if !rank_hosts.is_empty() {
                     add(&[
                         "--distribution=arbitrary",

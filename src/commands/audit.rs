@@ -90,6 +90,9 @@ fn audit(
     let cores = cores::for_single_process()?;
     let has_threads = cores.threads() > 1;
     let device = Device::for_single_process(cores, args.backend)?;
+    if let Some(fault) = &device.fault {
+        anyhow::bail!("{}: {fault}; audit on another GPU, or pass --backend cpu", device.id);
+    }
     let kernels = device.kernels(Numerics { precision, exact: false })?;
     let auditor =
         Auditor::new(&*kernels, &checkpoint, ranks, has_threads && device.backend == Backend::Cpu);

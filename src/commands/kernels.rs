@@ -42,7 +42,7 @@ fn worst(comparisons: Vec<Comparison>) -> Vec<Comparison> {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let device = Device::for_single_process(Cores::new(Path::detect(), 1)?, args.backend)?;
+    let device = Device::without_self_test(Cores::new(Path::detect(), 1)?, args.backend)?;
     print(&format!("{} kernels on {}", device.backend, device.id));
     device.why.iter().for_each(|why| print(&format!("  chosen because {why}")));
     device.facts.iter().for_each(|(key, value)| print(&format!("  {key}: {value}")));
@@ -50,6 +50,7 @@ pub fn run(args: Args) -> Result<Exit> {
         && let VisibleGpus::Seen(all) = VisibleGpus::find()
     {
         print(&format!("  visible GPUs: {}", all.len()));
+        print(&format!("  their UUIDs: {}", all.join(" ")));
     }
     print(&format!("\n     {:<11} {:<20} {:>8} {:>8}", "mode", "kernel", "error", "bound"));
     let every = vec![Precision::Fp32, Precision::Fp16, Precision::Bf16];

@@ -16,9 +16,8 @@ from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent / "doubles"
 NVIDIA = Path(sysconfig.get_path("purelib")) / "nvidia"
-# The first name of each is the one that tpgate tries first, so a real library is never taken.
 LIBRARIES = {
-    "cuda": ["libcuda.so", "libcuda.so.1"],
+    "cuda": ["libcuda.so.1"],
     "nvrtc": ["libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"],
     "cublas": ["libcublas.so", "libcublas.so.12", "libcublas.so.13"],
     "nccl": ["libnccl.so.2"],
@@ -55,6 +54,13 @@ def linked(folder):
     return ["-shared", "-Wl,-z,nodelete", folder / "cuda.so", f"-Wl,-rpath,{folder}"]
 
 
+def stub_source(folder):
+    """As in the toolkit's stub of the driver, each function returns CUDA_ERROR_STUB_LIBRARY."""
+    symbols = subprocess.check_output(["nm", "-D", folder / "cuda.so"], text=True)
+    names = re.findall(r" T (cu[A-Z]\w+)", symbols)
+    return "".join(f'extern "C" int {name}() {{ return 34; }}\n' for name in names)
+
+
 def build(cache):
     """The folder of the doubles, which is reused until their source changes."""
     files = [Path(__file__), *sorted(SOURCES.iterdir())]
@@ -65,6 +71,9 @@ def build(cache):
             if draft:
                 link = ["-shared", "-Wl,-z,nodelete"] if name == "cuda" else linked(folder)
                 compile_cpp(SOURCES / f"{name}.cpp", *link, "-o", draft)
+    with building(folder / "stub.so") as draft:
+        if draft:
+            compile_cpp("-x", "c++", "-", "-shared", "-o", draft, source=stub_source(folder))
     with building(folder / "threads.o") as draft:
         if draft:
             compile_cpp("-c", "-fvisibility=hidden", SOURCES / "threads.cpp", "-o", draft)
@@ -79,6 +88,8 @@ def environment(folder, links, without=()):
             (links / alias).symlink_to(folder / f"{name}.so")
     return {
         "LD_LIBRARY_PATH": str(links),
+        # What the double of NVRTC compiles depends on DOUBLE_* variables, so no cache is shared.
+        "XDG_CACHE_HOME": str(links / "cache"),
         "DOUBLE_FOLDER": str(folder),
         "DOUBLE_PYTHON": sys.executable,
         "DOUBLE_COMPILER": os.path.abspath(__file__),

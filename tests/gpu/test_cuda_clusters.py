@@ -1,8 +1,11 @@
 """Nights and fleets on the CUDA path, with the doubles of NVIDIA's libraries."""
 
+import itertools
 import json
+import os
+import shlex
 
-from gate import LAUNCH
+from gate import LAUNCH, TPGATE
 
 SMALL = ["--backend", "cuda", "--link-max-bytes", "1MiB", "--timeout", 4]
 
@@ -33,3 +36,41 @@ def test_a_night_says_which_nccl_setting_a_failure_follows(gate, host, models):
     [folder] = (gate.home / "nights").iterdir()
     assert "NCCL_PROTO=LL" in json.loads((folder / "verdict.json").read_text())["reproduce"]
     gate.command([*words, "--backend", "cpu"]).refuses("--nccl-protos", "CPUs")
+
+
+def test_a_night_moves_a_world_of_one_off_a_gpu_that_the_scheduler_chose(gate, host, models):
+    # Like Slurm, this wrapper overwrites the list of visible GPUs.
+    wrapper = gate.home / "scheduled"
+    wrapper.write_text(f'#!/bin/sh\nCUDA_VISIBLE_DEVICES=2,3 exec {TPGATE} "$@"\n')
+    wrapper.chmod(0o755)
+    words = [LAUNCH, "nightly", manifest(gate, models), "-n", 1, "--tpgate", wrapper, *SMALL]
+    assert "follows the device" in gate.command(words, env=host(bad_gpu=2)).exits(1).stdout
+    assert {call[-1] for calls in host.calls("join") for call in calls} == {"2", "3"}
+
+
+def test_a_fleet_finds_a_silent_fault_in_one_gpus_tensor_cores(gate, host, models):
+    words = [LAUNCH, "fleet", "--hosts", "localhost:4", manifest(gate, models), *SMALL]
+    env = host(bad_tensor_cores=3, checked=0)
+    done = gate.command([*words, "--out", "f"], env=env, folder=gate.home / "f").exits(1)
+    [suspect] = done.verdict["suspects"]
+    assert suspect["device"].startswith("GPU-a3") and "tensor cores" in suspect["why"]
+
+
+def dry_run(gate, *flags, **env):
+    return shlex.split(gate.command([LAUNCH, "--dry-run", *flags], env=env).exits(0).stdout)
+
+
+def test_open_mpi_is_told_to_forward_what_other_hosts_need(gate):
+    names = ["CUDA_VISIBLE_DEVICES", "UCX_TLS", "https_proxy", "NO_PROXY", "XDG_CACHE_HOME"]
+    words = dry_run(gate, "--hosts", "a:1,b:1", **dict.fromkeys(names, "1"))
+    assert set(names) <= {name for flag, name in itertools.pairwise(words) if flag == "-x"}
+    assert names[0] not in dry_run(gate, "-n", 2, SLURM_JOB_ID="7", CUDA_VISIBLE_DEVICES="1")
+
+
+def test_srun_is_told_not_to_hide_the_ranks_gpus_from_each_other(gate):
+    (gate.home / "srun").write_text("#!/bin/sh\necho slurm 24.05\n")
+    (gate.home / "srun").chmod(0o755)
+    flags, path = ["-n", 2, "--launcher", "slurm"], f"{gate.home}:{os.environ['PATH']}"
+    assert "--gpu-bind=none" in dry_run(gate, *flags, PATH=path, SLURM_GPUS_PER_TASK="1")
+    assert "--gpu-bind=none" in dry_run(gate, *flags, "--launcher-arg=--gpus-per-task=1", PATH=path)
+    assert "--gpu-bind=none" not in dry_run(gate, *flags, PATH=path)

@@ -1,5 +1,7 @@
 """GPU hosts with a missing library or GPU, with shared GPUs, or with failing hardware."""
 
+import shutil
+
 import pytest
 from gpu_doubles import NVIDIA
 
@@ -151,4 +153,50 @@ def test_a_failure_without_nvml_still_leaves_a_log(gate, host, case):
 
 def test_ranks_that_cannot_join_do_not_hang(gate, host, case):
     done = gate.judged(*case, "--timeout", 3, ranks=2, env=host(join_hang=1, checked=0))
-    done.refuses("ncclCommInitRank did not return")
+    done.refuses("ncclCommInitRankConfig did not finish")
+    assert host.calls("abort") == [["abort"]] * 2
+
+
+def test_the_first_folder_with_a_library_wins_whatever_its_name(gate, host):
+    env = host(without=["nvrtc"], driver=13000, checked=0)
+    later = gate.home / "later"
+    later.mkdir()
+    (later / "libnvrtc.so").symlink_to(host.doubles / "nvrtc.so")
+    env["LD_LIBRARY_PATH"] += f":{NVIDIA / 'cuda_nvrtc' / 'lib'}:{later}"
+    assert "nvrtc: 12." in gate("kernels", "--backend", "cuda", env=env).stdout
+
+
+def test_a_library_that_is_too_new_for_the_driver_is_passed_over(gate, host, case):
+    env = host(driver=12080, toolkit=12, checked=0)
+    env["LD_LIBRARY_PATH"] = f"{NVIDIA / 'cu13' / 'lib'}:{env['LD_LIBRARY_PATH']}"
+    assert gate.judged(*case, env=env).exits(0).verdict["ranks"][0]["facts"]["nvrtc"] == "12.0"
+
+
+@pytest.mark.parametrize("name", ["libcuda.so", "libcuda.so.1"])
+def test_a_toolkits_stub_does_not_hide_the_driver(gate, host, case, name):
+    env, stubs = host(checked=0), gate.home / "stubs"
+    stubs.mkdir()
+    shutil.copy(host.doubles / "stub.so", stubs / name)
+    env["LD_LIBRARY_PATH"] = f"{stubs}:{env['LD_LIBRARY_PATH']}"
+    assert gate.judged(*case, env=env).exits(0).verdict["backend"] == "cuda"
+
+
+def test_a_stub_alone_is_named(gate, host, case):
+    skip_if_installed(gate, ["cuda"])
+    shutil.copy(host.doubles / "stub.so", gate.home / "libcuda.so.1")
+    done = gate.judged(*case, "--backend", "cuda", env={"LD_LIBRARY_PATH": str(gate.home)})
+    done.refuses("toolkit's stub", str(gate.home))
+
+
+def test_ranks_that_cannot_see_each_others_gpus_are_told_what_to_change(gate, host, case):
+    ranks = [(["-x", f"CUDA_VISIBLE_DEVICES={gpu}"], case) for gpu in (0, 1)]
+    done = gate.apart(*ranks, env=host(checked=0, isolated=1))
+    done.refuses("invalid device ordinal", "--gpu-bind=none", "--gpus-per-node")
+
+
+def test_mig_slices_run_and_are_named_as_nvidia_smi_names_them(gate, host, case):
+    verdict = gate.judged(*case, ranks=2, env=host(mig=1, checked=0)).exits(0).verdict
+    assert (verdict["backend"], verdict["collective"]) == ("cuda", "mpi")
+    assert all("MIG-a" in rank["device"] for rank in verdict["ranks"])
+    done = gate.judged(*case, "--inject", "nan:rank=0", env=host(mig=1, checked=0)).exits(1)
+    assert "ECC errors since" in (done.folder / "rank-0.device.log").read_text()

@@ -53,7 +53,9 @@ def compile_with_real_nvrtc(gate, host, toolkit, architecture):
     return image.read_bytes(), {call.split()[1] for call in host.calls("kernel")[0]}
 
 
-@pytest.mark.parametrize(("toolkit", "architecture"), [(13, 80), (13, 90), (12, 80), (12, 90)])
+@pytest.mark.parametrize(
+    ("toolkit", "architecture"), [(13, 75), (13, 80), (13, 90), (13, 100), (13, 120), (12, 90)]
+)
 def test_the_real_nvrtc_compiles_every_kernel(gate, host, toolkit, architecture):
     cubin, wanted = compile_with_real_nvrtc(gate, host, toolkit, architecture)
     (machine,), (flags,) = struct.unpack_from("<H", cubin, 18), struct.unpack_from("<I", cubin, 48)
@@ -65,3 +67,4 @@ def test_the_real_nvrtc_compiles_every_kernel(gate, host, toolkit, architecture)
 def test_a_gpu_newer_than_nvrtc_is_given_ptx(gate, host):
     ptx, wanted = compile_with_real_nvrtc(gate, host, 12, 150)
     assert set(re.findall(r"\.entry (\w+)", ptx.decode())) == wanted
+    assert b"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in ptx

@@ -1,5 +1,6 @@
 """`scripts/gpu-check`, and the bundle that carries it to a GPU host."""
 
+import json
 import re
 import shutil
 import sys
@@ -15,7 +16,7 @@ def quick(gate, models):
     shapes = gate.home / "my shapes" / "tiny"
     shapes.mkdir(parents=True)
     shutil.copy(models / "tiny.json", shapes / "config.json")
-    flags = ["--case", "sampled", "--inject", "scale:rank=1", "--tokens", 9]
+    flags = ["--case", "sampled", "--inject", "scale:rank=1", "--tokens", 9, "--runs", 4]
     return [*flags, "--shapes", shapes.parent, "--out", "my logs"]
 
 
@@ -31,7 +32,15 @@ def test_the_bundle_passes_on_its_own_mpi_and_says_what_it_could_not_test(gate, 
 
     steps = dict(re.findall(r"^PASS (\S+) *(.*)$", done.stdout, re.MULTILINE))
     assert {"kernels", "exact-digests", "cpu-witness", "controls", "tiny"} < steps.keys()
-    assert (steps["suite-2"], steps["suite-4"]) == ("over nccl", "over nccl, sharing GPUs")
+    assert {"bf16", "controls-bf16", "sums-in-bf16", "expert-parallel"} < steps.keys()
+    assert any(name.startswith("kernels-GPU-a1") for name in steps)
+    assert steps["suite-2"].startswith("over nccl;")
+    assert steps["suite-4"].startswith("over nccl, sharing GPUs")
+    cases = json.loads((gate.home / "my logs/tiny-clean-bf16/verdict.json").read_text())["cases"]
+    sites = [site for case in cases for site in case["error_over_bound"]]
+    worst = max(max(site["ranks"]) for site in sites if site["op"] == "mlp")
+    assert len(cases) == 2 and f"mlp {worst:.2g}" in steps["tiny-clean-bf16"]
+    assert (gate.home / "my logs/figures.txt").read_text() == done.stdout
     assert re.search(r"tiny: tpgate [\d.]+ ms", done.stdout)
     untested = done.stdout.split("Not tested here:")[1]
     assert "4 ranks on 4 GPUs" in untested and "PyTorch" in untested
@@ -42,10 +51,16 @@ def test_the_bundle_passes_on_its_own_mpi_and_says_what_it_could_not_test(gate, 
     assert [path for path in mpi if not path.startswith(str(bundle))] == []
 
 
-def test_a_step_that_fails_fails_the_check(gate, host, models):
-    env = host(checked=0, memory=2 << 20) | {"PYTHON": "no-python"}
+def test_a_step_that_fails_fails_the_check_and_the_others_go_on(gate, host, models):
+    env = host(checked=0, gpus=5, bad_gpu=4, driver=12080, toolkit=12)
+    env |= {"PYTHON": sys.executable, "TPGATE_TENSOR_CORE_ATTENTION": "0"}
     done = gate.command([SCRIPTS / "gpu-check", *quick(gate, models)], env=env).exits(1)
-    assert "FAIL suite-4" in done.stdout and "PASS kernels" in done.stdout
+    assert "FAIL suite-5" in done.stdout and "PASS suite-4" in done.stdout
+    assert "PASS audit" in done.stdout
+    facts = json.loads((gate.home / "my logs/suite-1/verdict.json").read_text())["ranks"][0][
+        "facts"
+    ]
+    assert "cuda_nvrtc" in facts["LD_LIBRARY_PATH"] and "cu13" not in facts["LD_LIBRARY_PATH"]
 
 
 def test_a_host_without_a_gpu_is_refused(gate, host):
@@ -59,5 +74,6 @@ def test_bad_flags_are_refused(gate, flags):
 
 
 def test_transformers_can_be_timed_on_a_synthetic_checkpoint(gate, models):
-    words = [sys.executable, SCRIPTS / "gpu_prefill.py", models / "hybrid", 9, "--device", "cpu"]
-    assert float(gate.command(words).exits(0).stdout) > 0
+    words = [sys.executable, SCRIPTS / "gpu_peer.py", models / "hybrid", 9, 3, "--device", "cpu"]
+    prefill, decode = map(float, gate.command(words).exits(0).stdout.split())
+    assert prefill > 0 and decode > 0

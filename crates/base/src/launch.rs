@@ -59,3 +59,8 @@ pub fn launched() -> Option<LauncherEnv> {
 pub fn wait_for_rank_0_to_print() {
     thread::sleep(std::time::Duration::from_millis(500));
 }
+
+/// If this variable is set, each rank takes the GPU after the one that it would have had. The ranks do
+/// this themselves, because Slurm overwrites `CUDA_VISIBLE_DEVICES` and only they know how many GPUs
+/// their host has.
+pub const ROTATE_GPUS: &str = "TPGATE_ROTATE_GPUS";

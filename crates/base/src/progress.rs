@@ -1,12 +1,13 @@
 //! Tracks what this process is doing, so that the heartbeat thread can report it.
 
 use std::{
+    cell::Cell,
     sync::{
         Mutex, MutexGuard, PoisonError,
         mpsc::{self, RecvTimeoutError},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
@@ -79,9 +80,27 @@ pub fn waiting<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Runs a call that waits for a server, and reports progress meanwhile, so that this rank is not
-/// blamed for the server's delay. The call must have timeouts of its own.
-pub fn waiting_for_server<T>(call: impl FnOnce() -> T) -> T {
+thread_local! {
+    static WAITED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+/// Like [`waiting`], for a call whose time goes to waiting for the slowest rank.
+pub fn waiting_for_slowest<T>(call: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    let result = waiting(call);
+    WAITED.set(WAITED.get() + began.elapsed());
+    result
+}
+
+/// How long this thread has waited for slower ranks so far.
+pub fn waited() -> Duration {
+    WAITED.get()
+}
+
+/// Runs a long call that cannot report its own progress, such as one to a server or a compiler, and
+/// reports progress meanwhile, so that this rank is not blamed for the delay. The call must be sure to
+/// end.
+pub fn ticking<T>(call: impl FnOnce() -> T) -> T {
     let (done, ended) = mpsc::channel::<()>();
     thread::scope(|scope| {
         scope.spawn(move || {

@@ -125,6 +125,9 @@ pub struct Setup {
     /// The type in which the blocks' partials are summed.
     #[serde(default)]
     pub reduce_precision: Precision,
+    /// Whether the library may add the same partials in another order each time, as NCCL's NVLS does.
+    #[serde(default)]
+    pub sum_order_varies: bool,
 }
 
 /// Describes each of the config's fields in which `own` differs from `other`.

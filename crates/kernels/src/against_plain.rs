@@ -21,25 +21,29 @@ impl Comparison {
     }
 }
 
-pub fn compare(kernels: &dyn Kernels) -> Result<Vec<Comparison>> {
-    // The bound allows for a different order of summation, which makes a few results round to the
-    // neighbouring value.
-    let rounding = match kernels.numerics().precision {
+/// The bound on a kernel's relative error. It allows for a different order of summation, which makes a
+/// few results round to the neighbouring value.
+pub(super) fn rounding_bound(precision: Precision) -> f64 {
+    match precision {
         Precision::Fp32 => 2e-6,
         Precision::Fp16 => 1e-4,
         Precision::Bf16 => 6e-4,
-    };
+    }
+}
+
+pub(super) fn relative_error(values: &[f64], wanted: &[f64]) -> f64 {
+    let squared_error: f64 = values.iter().zip(wanted).map(|(a, b)| (a - b).powi(2)).sum();
+    let squared_norm: f64 = wanted.iter().map(|value| value.powi(2)).sum();
+    if values.len() == wanted.len() { (squared_error / squared_norm).sqrt() } else { f64::INFINITY }
+}
+
+pub fn compare(kernels: &dyn Kernels) -> Result<Vec<Comparison>> {
+    let rounding = rounding_bound(kernels.numerics().precision);
     let plain_outputs = run_every_kernel(&Plain(kernels.numerics()))?;
-    let compare = |(ours, plain): (KernelOutput, KernelOutput)| {
-        let squared_error: f64 =
-            ours.values.iter().zip(&plain.values).map(|(a, b)| (a - b).powi(2)).sum();
-        let squared_norm: f64 = plain.values.iter().map(|value| value.powi(2)).sum();
-        let same_shape = ours.values.len() == plain.values.len();
-        Comparison {
-            kernel: ours.kernel,
-            error: if same_shape { (squared_error / squared_norm).sqrt() } else { f64::INFINITY },
-            bound: if ours.must_be_equal { 0.0 } else { rounding },
-        }
+    let compare = |(ours, plain): (KernelOutput, KernelOutput)| Comparison {
+        kernel: ours.kernel,
+        error: relative_error(&ours.values, &plain.values),
+        bound: if ours.must_be_equal { 0.0 } else { rounding },
     };
     Ok(run_every_kernel(kernels)?.into_iter().zip(plain_outputs).map(compare).collect())
 }
@@ -67,6 +71,9 @@ pub(super) fn run_every_kernel(k: &dyn Kernels) -> Result<Vec<KernelOutput>> {
     harness.attention(24, &[1, 7, 255, 1, 10], 1.0)?;
     // These inputs give attention scores far beyond the largest fp16 value.
     harness.attention(160, &[5, 1], 300.0)?;
+    // Heads of 128 are the usual size, and those of 20 are too odd for a GPU's tensor cores.
+    harness.attention(128, &[70, 1], 1.0)?;
+    harness.attention(20, &[19, 1], 1.0)?;
     harness.causality()?;
     harness.recurrence()?;
     harness.sampling()?;
@@ -112,6 +119,8 @@ impl Harness<'_> {
             self.record("row_digests", true, k.row_digests(&w)?);
             self.record_tensor("rows", true, &k.rows(&w, &[Some(rows - 1), None, Some(0)])?)?;
             self.record_tensor("linear", false, &k.linear(&x, &w, Some(&bias))?)?;
+            // Without a bias, cuBLAS itself rounds the result to 16 bits.
+            self.record_tensor("linear, no bias", false, &k.linear(&x, &w, None)?)?;
             self.record_tensor("logits", false, &k.logits(&x, &w)?)?;
             let (partial, residual) =
                 (k.partial(&x, &w, Some(&bias), 16)?, self.tensor(tokens, rows)?);
@@ -165,9 +174,10 @@ impl Harness<'_> {
 
     /// A NaN must not reach earlier tokens, or a fault would be blamed on the wrong one.
     fn causality(&mut self) -> Result<()> {
-        let (k, mut cache) = (self.k, self.k.new_cache(1, 4, 3));
-        let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat())?;
-        k.store(&mut cache, 0, &x, &x)?;
+        let (k, mut cache) = (self.k, self.k.new_cache(1, 8, 4));
+        let x = k.tensor(4, 8, [[1.0; 8], [2.0; 8], [3.0; 8], [f32::NAN; 8]].concat())?;
+        let values = k.tensor(4, 8, [[1.0; 8], [2.0; 8], [f32::NAN; 8], [3.0; 8]].concat())?;
+        k.store(&mut cache, 0, &x, &values)?;
         let out = k.read(&k.attend(&x, &cache, 0, &[0])?)?;
         self.record("attend past a NaN", true, out.iter().map(|value| u8::from(value.is_nan())));
         Ok(())

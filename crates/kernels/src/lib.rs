@@ -148,6 +148,14 @@ pub trait Kernels: Send + Sync {
     fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)>;
 
     fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
+    /// Summarises the rows of all the tensors, in order. A device sends them back in one copy.
+    fn summarize_all(&self, tensors: &[(&Tensor, SketchKey)]) -> Result<Vec<Summary>> {
+        let mut all = Vec::new();
+        for &(x, key) in tensors {
+            all.extend(self.summarize(x, key)?);
+        }
+        Ok(all)
+    }
     /// Moves each element to a neighbouring value of the run's precision, up or down as `key`
     /// decides.
     fn perturb(&self, x: &Tensor, key: u32) -> Result<Tensor>;

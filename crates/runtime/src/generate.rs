@@ -48,14 +48,14 @@ fn milliseconds(time: Duration) -> f64 {
 
 impl CaseRunner<'_> {
     pub fn run(&self, case: &CaseRecord, index: usize) -> Result<()> {
-        let Auditor { peers, sink, kernels, model, .. } = *self.auditor;
+        let Auditor { sink, kernels, model, .. } = *self.auditor;
         sink.record(Event::Run(index));
         self.injector.begin(case.schedule());
         let audit = self.auditor.begin(case, index);
         let (auditing, audit_waits) = Default::default();
         let state = model.new_state(case.settings.kv_rows);
         let mut run = Run { runner: self, case, audit, state, auditing, audit_waits };
-        let (began, waited) = (Instant::now(), peers.waited());
+        let (began, waited) = (Instant::now(), progress::waited());
         let hidden = run.prefill(index)?;
         // Kernels run asynchronously, so the prefill is only known to be over once a result is read
         // back.
@@ -78,7 +78,7 @@ impl CaseRunner<'_> {
         run.flush(true)?;
         let working = began.elapsed() - run.auditing;
         output.busy_ms =
-            milliseconds(working.saturating_sub(peers.waited() - waited - run.audit_waits));
+            milliseconds(working.saturating_sub(progress::waited() - waited - run.audit_waits));
         output.timing = Timing {
             prefill_ms: milliseconds(prefill),
             decode_ms: milliseconds(working - prefill),
@@ -116,11 +116,10 @@ impl Run<'_> {
     }
 
     fn flush(&mut self, last: bool) -> Result<()> {
-        let peers = self.runner.auditor.peers;
-        let (began, waited) = (Instant::now(), peers.waited());
+        let (began, waited) = (Instant::now(), progress::waited());
         self.audit.flush(last)?;
         self.auditing += began.elapsed();
-        self.audit_waits += peers.waited() - waited;
+        self.audit_waits += progress::waited() - waited;
         Ok(())
     }
 

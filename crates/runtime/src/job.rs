@@ -163,7 +163,11 @@ impl<'a> Job<'a> {
         let (peers, fault) = (self.peers, self.options.inject.as_ref());
         let (sink, soak) =
             (FaultySink::new(client, fault, peers.rank, peers.world), Soak::new(self, client));
+        let trust_device =
+            || self.device.fault.as_ref().map_or(Ok(()), |why| Err(anyhow!("{why}")));
         let links_checked = !self.prepared.suites.is_empty()
+            && (self.device.backend == Backend::Cpu
+                || peers.run_collectively(trust_device, record_error(&sink)).is_ok())
             && peers
                 .run_collectively(
                     || self.check_links().map(|probes| sink.record(Event::Link(probes))),
@@ -254,8 +258,9 @@ impl<'a> Job<'a> {
                 sketch_key: Some(Digest::of(self.hello.run_id.to_string().as_bytes())),
                 expert_parallel: suite.plan.parallelism.expert_parallel,
                 reduce_precision: self.options.reduce_precision,
+                sum_order_varies: self.device.sum_order_varies && !numerics.exact,
             },
-            notes: suite.notes.clone(),
+            notes: suite.notes.iter().chain(&self.device.note).cloned().collect(),
         };
         let (kernels, weights) =
             (self.device.kernels(numerics)?, CheckpointWeights(checkpoint, numerics.precision));

@@ -96,10 +96,13 @@ pub fn run_rank(
     options: &Options,
     after_cases: AfterCases,
 ) -> Exit {
-    // SAFETY: this is the first thing that a rank does, so it has no other thread yet.
+    let repeats_need_same_bits = options.backend != tpgate_manifest::options::BackendChoice::Cpu
+        && !options.exact
+        && suite::has_repeats(manifests, options);
+    // SAFETY: a rank has no other thread yet.
     unsafe {
         (library.prepare)();
-        crate::comm::nccl::prepare(options.share_gpu);
+        crate::comm::nccl::prepare(options.share_gpu, repeats_need_same_bits);
     }
     let launched_rank = launched().map_or(Rank(0), |launched| launched.rank);
     // When `tpgate-launch` hosts the collector, the rank connects before MPI starts. The collector

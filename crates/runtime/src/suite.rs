@@ -85,6 +85,16 @@ fn manifests(paths: &[PathBuf], options: &Options) -> Result<Vec<Manifest>> {
     tpgate_manifest::select(all, &options.case, options.tier)
 }
 
+/// Whether any case is to run more than once. A manifest that cannot be read is reported later.
+pub fn has_repeats(paths: &[PathBuf], options: &Options) -> bool {
+    // A pipe can be read only once, so it is taken to have repeats.
+    if paths.iter().any(|path| !path.is_file() && !path.is_dir()) {
+        return true;
+    }
+    let all = manifests(paths, options).unwrap_or_default();
+    all.iter().flat_map(|manifest| &manifest.testcases).any(|case| case.determinism_reruns > 0)
+}
+
 /// Opens every manifest. If one cannot be run, its cases are marked `not_run` and the others go on.
 /// `now` is the time that chat templates print.
 pub fn prepare(

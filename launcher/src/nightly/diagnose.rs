@@ -1,15 +1,12 @@
 //! Reruns a failed job on other devices, to tell whether the failure follows the rank, follows the
 //! device, or is flaky.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    env, fmt,
-};
+use std::{collections::BTreeSet, fmt};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tpgate_evidence::{DeviceId, FindingKind};
-use tpgate_judge::verdict::{Outcome, Verdict};
+use tpgate_judge::verdict::{Outcome, RankInfo, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -47,26 +44,20 @@ pub fn was_only_interrupted(verdict: &Verdict) -> bool {
 
 /// Returns the environment variable that moves each rank to the next GPU of its host.
 pub fn rotated_gpus(verdict: &Verdict) -> Option<(&'static str, String)> {
-    const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
-    let mut used: BTreeMap<&str, BTreeSet<&DeviceId>> = BTreeMap::new();
-    for info in verdict.ranks.iter().filter(|info| info.device != DeviceId::Cpu) {
-        used.entry(&info.host).or_default().insert(&info.device);
-    }
-    let count = used.values().map(BTreeSet::len).max()?;
-    let mut gpus: Vec<String> = match env::var(VISIBLE_DEVICES) {
-        Ok(listed) => listed.split(',').map(str::to_owned).collect(),
-        Err(_) => (0..count).map(|gpu| gpu.to_string()).collect(),
-    };
-    gpus.rotate_left(1);
-    Some((VISIBLE_DEVICES, gpus.join(",")))
+    let has_gpus = verdict.ranks.iter().any(|info| info.device != DeviceId::Cpu);
+    has_gpus.then(|| (tpgate_base::launch::ROTATE_GPUS, "1".to_owned()))
 }
 
-/// Returns the hosts and devices, in `run`, of the ranks that the verdict `blaming` blames. If it
-/// blames none, any of them could be at fault.
-fn blamed_devices<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<(&'a str, &'a DeviceId)> {
+/// Returns what the ranks that the verdict `blaming` blames really ran on in `run`: a GPU's UUID, or
+/// else a host's name. If it blames no rank, any of them could be at fault.
+fn blamed_devices<'a>(run: &'a Verdict, blaming: &Verdict) -> BTreeSet<&'a str> {
     let ranks = &blaming.blamed_ranks;
     let blamed = run.ranks.iter().filter(|info| ranks.is_empty() || ranks.contains(&info.rank));
-    blamed.map(|info| (info.host.as_str(), &info.device)).collect()
+    let device = |info: &'a RankInfo| match &info.device {
+        DeviceId::Gpu(uuid) => uuid.as_str(),
+        _ => info.host.as_str(),
+    };
+    blamed.map(device).collect()
 }
 
 /// Diagnoses the failure in `first`. `rerun(moved)` runs the job again, with the ranks moved to
@@ -120,7 +111,7 @@ pub fn diagnose(
 mod tests {
     use tpgate_base::ids::Rank;
     use tpgate_evidence::Finding;
-    use tpgate_judge::verdict::{CaseVerdict, RankInfo, RunInfo};
+    use tpgate_judge::verdict::{CaseVerdict, RunInfo};
 
     use super::*;
 

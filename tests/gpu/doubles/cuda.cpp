@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
@@ -42,19 +43,25 @@ std::deque<std::function<bool()>> queue;
 CUresult sticky = CUDA_SUCCESS;
 bool started;
 long launches;
+bool is_set_up;
 
 // Sizes of live allocations by address, and freed addresses by size.
 std::map<CUdeviceptr, size_t> live;
 std::multimap<size_t, CUdeviceptr> freed;
 size_t used, end = 4096;
+// Sizes of pinned host allocations by address.
+std::map<const char*, size_t> pinned;
 
 std::vector<int> visible() {
   std::vector<int> gpus;
   int count = fake::setting("DOUBLE_GPUS", 4);
   if (const char* list = getenv("CUDA_VISIBLE_DEVICES")) {
     std::istringstream words(list);
-    for (std::string word; getline(words, word, ',') && stoi(word) < count;)
-      gpus.push_back(stoi(word));
+    for (std::string word; getline(words, word, ',');) {
+      int gpu = isdigit(word[0]) ? stoi(word) : stoi(word.substr(5, 1), nullptr, 16);
+      if (gpu >= count) break;
+      gpus.push_back(gpu);
+    }
   } else {
     for (int gpu = 0; gpu < count; gpu++) gpus.push_back(gpu);
   }
@@ -140,6 +147,13 @@ void note(const char* format, ...) {
   fflush(file);
 }
 
+void end_set_up() { is_set_up = true; }
+
+bool sees(int gpu) {
+  auto gpus = visible();
+  return std::count(gpus.begin(), gpus.end(), gpu);
+}
+
 int current_gpu() {
   REQUIRE(current, "a call from a thread with no current context");
   return current->gpu;
@@ -200,7 +214,7 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice) {
-  snprintf(name, length, "Test Double");
+  snprintf(name, length, fake::setting("DOUBLE_MIG", 0) ? "Test Double MIG 1g.10gb" : "Test Double");
   return CUDA_SUCCESS;
 }
 
@@ -246,8 +260,6 @@ CUresult cuStreamCreate(CUstream* stream, unsigned) {
   return *stream = &the_stream, CUDA_SUCCESS;
 }
 
-CUresult cuStreamQuery(CUstream) { return advance(); }
-
 CUresult cuStreamSynchronize(CUstream) {
   fake::note("wait");
   while (advance() == CUDA_ERROR_NOT_READY) usleep(1000);
@@ -260,9 +272,19 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return later(stream, [event, turn = ++event->recorded] { event->reached = turn; });
 }
 
+// The GPU gets no further than it must, so that work which the host forgets to wait for stays undone.
 CUresult cuEventQuery(CUevent event) {
-  advance();
+  while (!sticky && event->reached != event->recorded && queue.front()()) queue.pop_front();
   return sticky ? sticky : event->reached == event->recorded ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  while (cuEventQuery(event) == CUDA_ERROR_NOT_READY) usleep(1000);
+  return sticky;
+}
+
+CUresult cuMemHostAlloc(void** at, size_t bytes, unsigned) {
+  return pinned[(char*)(*at = malloc(bytes))] = bytes, CUDA_SUCCESS;
 }
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
@@ -289,6 +311,12 @@ CUresult cuMemsetD8Async(CUdeviceptr at, unsigned char value, size_t bytes, CUst
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   fake::check_span((void*)to, bytes, "a copy to the device");
+  // Pinned memory is read only when the GPU gets to the copy.
+  if (auto found = pinned.find((const char*)from); found != pinned.end()) {
+    REQUIRE(bytes <= found->second, "a copy from beyond a pinned buffer");
+    fake::note("upload %zu pinned", bytes);
+    return later(stream, [=] { memcpy((void*)to, from, bytes); });
+  }
   fake::note("upload %zu", bytes);
   return later(stream, [=, staged = std::string((const char*)from, bytes)] {
     memcpy((void*)to, staged.data(), bytes);
@@ -298,7 +326,10 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
   fake::check_span((void*)from, bytes, "a copy from the device");
   fake::note("download %zu", bytes);
-  return later(stream, [=] { memcpy(to, (void*)from, bytes); });
+  later(stream, [=] { memcpy(to, (void*)from, bytes); });
+  // A copy to ordinary memory blocks, even behind an all-reduce that will never end.
+  while (advance() == CUDA_ERROR_NOT_READY) usleep(1000);
+  return sticky;
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
@@ -354,6 +385,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
           name, threads);
   REQUIRE((int)shared <= function->shared_limit, "%s: %u bytes of shared memory", name, shared);
   fake::note("launch %s", name);
+  if (!is_set_up) return later(stream, function->bind({{x, y, z}, threads, shared}, arguments));
   if (fake::fails_at("DOUBLE_KERNEL_HANG", ++launches)) fake::enqueue(stream, [] { return false; });
   bool is_bad_gpu = fake::setting("DOUBLE_BAD_GPU", -1) == current->gpu && launches == 20;
   if (fake::fails_at("DOUBLE_KERNEL_ERROR", launches) || is_bad_gpu)

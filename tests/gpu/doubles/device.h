@@ -27,6 +27,12 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern float4 shared[];
 void __syncthreads();
 uint64_t exchange_in_warp(uint64_t own, int gap);
+void emulate_ldmatrix(unsigned* fragment, const unsigned short* row, bool transposed);
+void emulate_mma(float* sums, const unsigned* operands, bool is_bf16);
+// Waits for the whole warp, and then calls `work` once with every lane's `own`.
+void with_whole_warp(void* own, void (*work)(void** all));
+// Checks a read of 16 bytes of shared memory that a lane asked for.
+void check_shared_row(const void* at, unsigned lane);
 void run_grid(const char* name, const fake::Launch& launch, unsigned max_threads,
               const std::function<void()>& thread);
 #pragma GCC visibility pop

@@ -21,6 +21,10 @@ bool fails_at(const char* name, long call);
 // Appends a line to this process's file in the folder DOUBLE_LOG, if there is one.
 void note(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
+// Starts the count of launches by which tests choose one to go wrong.
+void end_set_up();
+// Whether this process is shown the GPU with this physical number.
+bool sees(int gpu);
 // The physical number of the GPU whose context is current on this thread.
 int current_gpu();
 // Queues work, which is called until it says that it is done.

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -85,14 +86,25 @@ struct ncclComm {
   long calls = 0, groups = 0;
   bool aborted = false;
   ncclResult_t error = ncclSuccess;
+  // The call that is in progress. It advances each time that the host asks, and says when it is done.
+  std::function<bool()> in_progress;
+
+  ncclResult_t begin(std::function<void()> call) {
+    REQUIRE(!in_progress, "a call while another is in progress");
+    in_progress = [call, asked = 0]() mutable { return asked++ ? call(), true : false; };
+    return ncclInProgress;
+  }
 
   template <class T>
   void sum(long call, T* out, size_t count) const {
+    // The switch's order changes from call to call.
+    bool nvls = fake::setting("DOUBLE_NVSWITCH", 0) && fake::setting("NCCL_NVLS_ENABLE", 2);
+    size_t shift = nvls ? call * 2654435761u >> 16 : 0;
     for (size_t i = 0; i < count; i++) {
       out[i] = 0;
       // As in a ring, each element's sum starts at another rank.
       for (int turn = 0; turn < world; turn++) {
-        out[i] += ((T*)slots[(i + turn) % world].messages[call % 2].bytes)[i];
+        out[i] += ((T*)slots[(i + shift + turn) % world].messages[call % 2].bytes)[i];
       }
     }
   }
@@ -115,7 +127,30 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return close(mkstemp(name)), ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* comm, int world, ncclUniqueId id, int rank) {
+static ncclResult_t refusal_to_join(const RankSlot* slots, int world) {
+  bool sharing = fake::setting("DOUBLE_NCCL", 23007) >= 23000 &&
+                 fake::setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
+  for (int a = 0; a < world; a++) {
+    if (fake::setting("DOUBLE_ISOLATED", 0) && !fake::sees(slots[a].gpu))
+      return warn(ncclUnhandledCudaError, "Cuda failure 101 'invalid device ordinal'");
+    for (int b = 0; b < a; b++) {
+      // NCCL tells GPUs apart by their bus ids, which the slices of one GPU share.
+      if (fake::setting("DOUBLE_MIG", 0)) return warn(ncclInvalidUsage, "Duplicate GPU detected");
+      if (slots[a].gpu == slots[b].gpu && (!sharing || fake::setting("DOUBLE_NO_SHARING", 0)))
+        return warn(ncclInvalidUsage, "two ranks on one GPU");
+    }
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int world, ncclUniqueId id, int rank,
+                                    ncclConfig_t* given) {
+  const ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
+  ncclConfig_t config = defaults;
+  memcpy(&config, given, std::min(given->size, sizeof config));
+  REQUIRE(config.magic == defaults.magic && config.version >= NCCL_VERSION(2, 14, 0) &&
+              config.blocking == 0 && config.cgaClusterSize == NCCL_CONFIG_UNDEF_INT,
+          "not the config of a non-blocking communicator");
   int file = open(id.internal + 100, O_RDWR), gpu = fake::current_gpu();
   REQUIRE(file >= 0 && !ftruncate(file, world * sizeof(RankSlot)),
           "an id that ncclGetUniqueId did not make");
@@ -123,22 +158,16 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int world, ncclUniqueId id, int 
                                 MAP_SHARED, file, 0);
   REQUIRE(rank < world && world <= MAX_WORLD && !slots[rank].joined, "rank %d cannot join", rank);
   slots[rank].gpu = gpu, slots[rank].joined = 1;
-  for (int other = 0; other < world; other++) {
-    while (!slots[other].joined) usleep(1000);
-  }
-  unlink(id.internal + 100);
-  while (fake::setting("DOUBLE_JOIN_HANG", 0)) sleep(1);
-  bool sharing = fake::setting("DOUBLE_NCCL", 23007) >= 23000 &&
-                 fake::setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
-  for (int a = 0; a < world; a++) {
-    for (int b = 0; b < a; b++) {
-      if (slots[a].gpu == slots[b].gpu && (!sharing || fake::setting("DOUBLE_NO_SHARING", 0))) {
-        return warn(ncclInvalidUsage, "two ranks on one GPU");
-      }
-    }
-  }
-  fake::note("join %d of %d on GPU %d", rank, world, gpu);
-  return *comm = new ncclComm{slots, rank, world, gpu}, ncclSuccess;
+  ncclComm_t comm = *out = new ncclComm{slots, rank, world, gpu};
+  comm->in_progress = [=] {
+    if (!std::all_of(slots, slots + world, [](RankSlot& it) { return it.joined > 0; })) return false;
+    unlink(id.internal + 100);
+    if (fake::setting("DOUBLE_JOIN_HANG", 0)) return false;
+    if ((comm->error = refusal_to_join(slots, world))) return true;
+    fake::note("join %d of %d on GPU %d", rank, world, gpu);
+    return fake::end_set_up(), true;
+  };
+  return ncclInProgress;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
@@ -150,7 +179,7 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
   fake::check_span(from, bytes, "the input of an all-reduce");
   fake::check_span(to, bytes, "the result of an all-reduce");
   fake::note("all-reduce %zu %s", count, name_of(type));
-  fake::enqueue(stream, [=, call = ++comm->calls] {
+  auto work = [=, call = ++comm->calls] {
     if (comm->aborted) return true;
     if (fake::fails_at("DOUBLE_NCCL_ERROR", call))
       comm->error = warn(ncclRemoteError, "the cable is cut");
@@ -177,8 +206,8 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
     if (fake::fails_at("DOUBLE_NCCL_CORRUPT", call) || (proto && bad && !strcmp(proto, bad)))
       ((char*)to)[bytes - 4] ^= 1;
     return true;
-  });
-  return ncclSuccess;
+  };
+  return comm->begin([=] { fake::enqueue(stream, work); });
 }
 
 ncclResult_t ncclGroupStart() {
@@ -213,7 +242,7 @@ ncclResult_t ncclGroupEnd() {
   in_group = false, group.clear();
   if (all.empty()) return ncclSuccess;
   ncclComm_t comm = all[0].comm;
-  fake::enqueue(all[0].stream, [=, call = ++comm->groups, is_posted = false]() mutable {
+  auto work = [=, call = ++comm->groups, is_posted = false]() mutable {
     if (comm->aborted) return true;
     RankSlot& own = comm->slots[comm->rank];
     size_t offset = 0;
@@ -242,13 +271,14 @@ ncclResult_t ncclGroupEnd() {
     }
     all = waiting;
     return all.empty();
-  });
-  return ncclSuccess;
+  };
+  return comm->begin([=] { fake::enqueue(all[0].stream, work); });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
   REQUIRE(!comm->aborted, "a question to an aborted communicator");
-  return *error = comm->error, ncclSuccess;
+  if (comm->in_progress && comm->in_progress()) comm->in_progress = nullptr;
+  return *error = comm->in_progress ? ncclInProgress : comm->error, ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {

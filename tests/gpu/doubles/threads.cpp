@@ -29,6 +29,8 @@ struct Thread {
   Fiber* fiber;
   uint64_t offered, given;
   int gap;
+  // If this is set, the warp waits for it and not for a shuffle.
+  void (*work)(void** all);
 } threads[1024];
 
 // Who has touched a word of shared memory since the last barrier. MANY is several threads.
@@ -88,12 +90,15 @@ void run_warp(unsigned first) {
       shuffling += lanes[lane].state == AT_SHUFFLE;
     }
     if (!shuffling) return;
+    void* all[32];
     for (unsigned lane = 0; lane < 32; lane++) {
-      REQUIRE(shuffling == 32 && lanes[lane].gap == lanes[0].gap, "%s: lanes missed a shuffle",
-              kernel);
+      REQUIRE(shuffling == 32 && lanes[lane].gap == lanes[0].gap && lanes[lane].work == lanes[0].work,
+              "%s: lanes missed a shuffle", kernel);
+      all[lane] = (void*)lanes[lane].offered;
       lanes[lane].given = lanes[lane ^ lanes[0].gap].offered;
       lanes[lane].state = READY;
     }
+    if (lanes[0].work) lanes[0].work(all);
   }
 }
 
@@ -142,10 +147,25 @@ void __syncthreads() { pause(AT_BARRIER); }
 
 uint64_t exchange_in_warp(uint64_t own, int gap) {
   threads[threadIdx.x].offered = own;
-  threads[threadIdx.x].gap = gap;
+  threads[threadIdx.x].gap = gap, threads[threadIdx.x].work = nullptr;
   pause(AT_SHUFFLE);
   return threads[threadIdx.x].given;
 }
+
+void with_whole_warp(void* own, void (*work)(void** all)) {
+  Thread& thread = threads[threadIdx.x];
+  thread.offered = (uint64_t)own, thread.gap = 0, thread.work = work;
+  pause(AT_SHUFFLE);
+}
+
+void check_shared_row(const void* at, unsigned lane) {
+  size_t offset = (uintptr_t)at - (uintptr_t)shared;
+  REQUIRE(offset < SHARED_BYTES && offset % 16 == 0, "%s: a row that ldmatrix cannot load", kernel);
+  threadIdx.x = threadIdx.x / 32 * 32 + lane;
+  access<16, false>((uintptr_t)at);
+}
+
+#include "tensor_cores.h"
 
 void run_grid(const char* name, const fake::Launch& launch, unsigned max_threads,
               const std::function<void()>& thread) {

@@ -95,7 +95,7 @@ impl Hub {
         let entry = match self.cache.find(revision, name) {
             cached if self.offline => Ok(cached),
             cached @ (Entry::File { .. } | Entry::Absent) if is_commit(revision) => Ok(cached),
-            cached => match progress::waiting_for_server(|| self.download(revision, name)) {
+            cached => match progress::ticking(|| self.download(revision, name)) {
                 Ok(entry) => Ok(entry),
                 Err(_) if matches!(cached, Entry::File { .. }) => Ok(cached),
                 // With no hub at all, the cache is used as it is offline. A hub that answers with

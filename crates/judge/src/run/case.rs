@@ -20,6 +20,8 @@ use super::{
 };
 use crate::verdict::{CaseBuilder, CheckResult, CheckpointId, Examined, VerdictBuilder};
 
+const NVLS_NOTE: &str = "each repeat was checked, but they were not compared with each other, because \
+    NCCL was allowed to use NVLS, which does not always sum in the same order";
 const VERSION_1_NOTE: &str = "this run folder is of version 1, so it is judged without keyed \
     sketches, digests of partials and yardsticks";
 
@@ -251,6 +253,9 @@ impl JudgedCase {
             (case.token_ids, case.text) = (output.tokens(), output.text.clone());
             (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
             self.notes.extend(output::unchecked(evidence, output));
+            if evidence.setup.sum_order_varies && evidence.record.settings.runs > 1 {
+                self.notes.push(NVLS_NOTE.to_owned());
+            }
         }
         if evidence.setup.is_version_1() {
             self.notes.push(VERSION_1_NOTE.to_owned());

@@ -45,6 +45,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             run_outputs
                 .iter()
                 .enumerate()
+                .filter(|_| !evidence.setup.sum_order_varies)
                 .find_map(|(run, repeat)| repeat_differs(first, run, repeat)),
         );
         findings.extend(
@@ -64,7 +65,8 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
         || oracle.continuation_text.is_some()
         || oracle.answers.is_some();
     let no_oracle = (!golden && !listed && settings.sampling.is_none()).then(|| {
-        let repeats = if settings.runs > 1 { "the repeats agree, but " } else { "" };
+        let were_compared = settings.runs > 1 && !evidence.setup.sum_order_varies;
+        let repeats = if were_compared { "the repeats agree, but " } else { "" };
         format!("{repeats}no golden or expected continuation vouches for the answer")
     });
     CheckResult::ran(examined, findings).unless_vacuous(no_oracle)

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
-use cudarc::driver::result as driver;
 use tpgate_numerics::precision::Precision;
 
-use super::{Gpu, libraries::NameCall};
+use super::Gpu;
 use crate::Tensor;
 
 /// The type of an array's elements. A result that is rounded to 16 bits is also stored in 16 bits.
@@ -63,30 +62,32 @@ impl Buffer {
     pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let buffer = Self::new(gpu, bytes)?;
         // SAFETY: the buffer has this many bytes.
-        unsafe { driver::memset_d8_async(buffer.address, 0, bytes, gpu.stream()?) }
-            .name_call("cuMemsetD8Async")?;
+        gpu.api.check("cuMemsetD8Async", unsafe {
+            (gpu.api.cuMemsetD8Async)(buffer.address, 0, bytes, gpu.stream()?)
+        })?;
         Ok(buffer)
     }
 
     pub fn from_host<T: Pod>(gpu: &Arc<Gpu>, values: &[T]) -> Result<Self> {
         let buffer = Self::new(gpu, size_of_val(values))?;
-        if !values.is_empty() {
-            // SAFETY: the sizes are equal. The driver has staged pageable memory by the time it
-            // returns, so `values` need not outlive the call.
-            unsafe { driver::memcpy_htod_async(buffer.address, values, gpu.stream()?) }
-                .name_call("copying to the GPU")?;
-        }
+        // SAFETY: the sizes are equal.
+        unsafe { gpu.upload(buffer.address, bytemuck::cast_slice(values))? };
         Ok(buffer)
     }
 
     pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); self.bytes / size_of::<T>()];
-        if !values.is_empty() {
+        let (gpu, bytes) = (&self.gpu, size_of_val(&values[..]));
+        // A copy to ordinary memory blocks until the GPU gets to it.
+        gpu.finish_collectives()?;
+        if bytes > 0 {
+            let to = values.as_mut_ptr().cast();
             // SAFETY: `values` is no larger than the buffer, and outlives the wait.
-            unsafe { driver::memcpy_dtoh_async(&mut values, self.address, self.gpu.stream()?) }
-                .name_call("copying from the GPU")?;
+            gpu.api.check("copying from the GPU", unsafe {
+                (gpu.api.cuMemcpyDtoHAsync_v2)(to, self.address, bytes, gpu.stream()?)
+            })?;
         }
-        self.gpu.synchronize()?;
+        gpu.synchronize()?;
         Ok(values)
     }
 }
@@ -156,8 +157,9 @@ impl Array {
         }
         let bytes = count * self.kind.bytes();
         // SAFETY: both arrays have this many bytes.
-        unsafe { driver::memcpy_dtod_async(self.address(), from.address(), bytes, gpu.stream()?) }
-            .name_call("copying on the GPU")
+        gpu.api.check("copying on the GPU", unsafe {
+            (gpu.api.cuMemcpyDtoDAsync_v2)(self.address(), from.address(), bytes, gpu.stream()?)
+        })
     }
 }
 
@@ -200,6 +202,14 @@ impl Argument for f32 {
 impl Argument for Buffer {
     fn slot(&self) -> Result<[u64; 2]> {
         Ok([self.address, 0])
+    }
+}
+
+/// A pointer that is this many bytes into a buffer.
+impl Argument for (&Buffer, usize) {
+    fn slot(&self) -> Result<[u64; 2]> {
+        ensure!(self.1 <= self.0.bytes);
+        Ok([self.0.address + self.1 as u64, 0])
     }
 }
 

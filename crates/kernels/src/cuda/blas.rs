@@ -2,21 +2,35 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::{
-    cublas::{
-        result::{self as cublas, CublasError},
-        sys::{self, cublasComputeType_t::*, cublasOperation_t::*, cudaDataType},
-    },
+    cublas::sys::{self, cublasComputeType_t::*, cublasOperation_t::*, cudaDataType},
     driver::sys::CUstream,
 };
 
-use super::array::{Array, Kind};
+use super::{
+    api::{Cublas, Status},
+    array::{Array, Kind},
+};
 
-pub struct Blas(Mutex<sys::cublasHandle_t>);
+pub struct Blas {
+    api: Cublas,
+    handle: Mutex<sys::cublasHandle_t>,
+}
 
-fn failed(call: &'static str) -> impl Fn(CublasError) -> anyhow::Error {
-    move |error| anyhow!("{call} failed: {:?}", error.0)
+fn check(call: &str, status: Status) -> Result<()> {
+    let name = match status {
+        1 => "CUBLAS_STATUS_NOT_INITIALIZED",
+        3 => "CUBLAS_STATUS_ALLOC_FAILED",
+        7 => "CUBLAS_STATUS_INVALID_VALUE",
+        8 => "CUBLAS_STATUS_ARCH_MISMATCH",
+        13 => "CUBLAS_STATUS_EXECUTION_FAILED",
+        14 => "CUBLAS_STATUS_INTERNAL_ERROR",
+        15 => "CUBLAS_STATUS_NOT_SUPPORTED",
+        _ => "an error",
+    };
+    ensure!(status == 0, "{call} failed: {name} ({status})");
+    Ok(())
 }
 
 fn data_type(array: &Array) -> cudaDataType {
@@ -30,16 +44,17 @@ fn data_type(array: &Array) -> cudaDataType {
 
 impl Blas {
     /// The stream's context must be current, here and in `multiply`.
-    pub fn new(stream: CUstream) -> Result<Self> {
-        let handle = cublas::create_handle().map_err(failed("cublasCreate"))?;
+    pub fn new(api: Cublas, stream: CUstream) -> Result<Self> {
+        let mut handle = std::ptr::null_mut();
         // Without this, cuBLAS may add up the parts of a split-K product in 16 bits.
         let mode = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-        // SAFETY: the handle is new, and the stream is never destroyed.
+        // SAFETY: the handle is used only once it is created, and the stream is never destroyed.
         unsafe {
-            cublas::set_stream(handle, stream.cast()).map_err(failed("cublasSetStream"))?;
-            sys::cublasSetMathMode(handle, mode).result().map_err(failed("cublasSetMathMode"))?;
+            check("cublasCreate", (api.cublasCreate_v2)(&mut handle))?;
+            check("cublasSetStream", (api.cublasSetStream_v2)(handle, stream.cast()))?;
+            check("cublasSetMathMode", (api.cublasSetMathMode)(handle, mode))?;
         }
-        Ok(Self(Mutex::new(handle)))
+        Ok(Self { api, handle: Mutex::new(handle) })
     }
 
     /// `out = x·wᵀ`, all row-major. cuBLAS is column-major, so it is asked for `outᵀ = w·xᵀ`.
@@ -58,11 +73,11 @@ impl Blas {
         let compute =
             if w.kind == Kind::Fp32 { CUBLAS_COMPUTE_32F_PEDANTIC } else { CUBLAS_COMPUTE_32F };
         let (one, zero) = (1f32, 0f32);
-        let handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the array lengths were checked above. The scalars `one` and `zero` are f32, as
         // the compute type requires, and are read from the host before the call returns.
-        unsafe {
-            cublas::gemm_ex(
+        check("cublasGemmEx", unsafe {
+            (self.api.cublasGemmEx)(
                 *handle,
                 CUBLAS_OP_T,
                 CUBLAS_OP_N,
@@ -83,7 +98,6 @@ impl Blas {
                 compute,
                 sys::cublasGemmAlgo_t::CUBLAS_GEMM_DFALT,
             )
-        }
-        .map_err(failed("cublasGemmEx"))
+        })
     }
 }

@@ -1,12 +1,20 @@
 //! Assembles the CUDA source of the kernels, and compiles it with NVRTC for the GPU in use.
 
-use std::ffi::{CStr, CString};
+use std::{
+    ffi::{CString, c_char},
+    ptr,
+};
 
-use anyhow::{Context, Result, bail};
-use cudarc::nvrtc::{result as nvrtc, sys};
+use anyhow::{Context, Result, bail, ensure};
+use cudarc::nvrtc::sys::nvrtcProgram;
 use tpgate_numerics::{FIXED_LIMIT, FIXED_ONE, SKETCH};
 
-use super::array::Kind;
+use super::{
+    api::{Nvrtc, Status},
+    array::Kind,
+    cache,
+    libraries::Found,
+};
 
 /// One thread block of `product` computes this many tokens by this many weight rows.
 pub const TILE: usize = 32;
@@ -16,6 +24,11 @@ pub const DEPTH: usize = 128;
 pub const QUERIES: usize = 16;
 /// How many keys one thread block of `attend` handles.
 pub const SEGMENT: usize = 256;
+/// How many query tokens one thread block of `attend_mma` handles. Each warp takes 16.
+pub const MMA_QUERIES: usize = 64;
+pub const MMA_THREADS: usize = MMA_QUERIES / 16 * 32;
+/// How many elements of the keys, and of the values, `attend_mma` holds in shared memory at a time.
+pub const MMA_TILE_ELEMENTS: usize = 64 * 128;
 /// How many elements of one column of DeltaNet's state each thread keeps in registers.
 pub const CELLS: usize = 16;
 /// How many columns `summarize` holds in shared memory at a time.
@@ -23,11 +36,15 @@ pub const STRETCH: usize = 2048;
 /// The shared memory for a reduction over a thread block: 8 bytes for each of up to 32 warps.
 pub const FOLD_BYTES: usize = 256;
 
-pub const KERNELS: [&str; 22] = [
+pub const KERNELS: [&str; 26] = [
     "add",
     "attend_128",
     "attend_256",
     "attend_512",
+    "attend_mma_bf16_128",
+    "attend_mma_bf16_256",
+    "attend_mma_fp16_128",
+    "attend_mma_fp16_256",
     "convolve",
     "delta_128",
     "delta_256",
@@ -60,7 +77,8 @@ fn source() -> String {
         "constexpr int FP32 = {fp32}, FP16 = {fp16}, BF16 = {bf16}, FIXED = {fixed};\n\
          constexpr int TILE = {TILE}, DEPTH = {DEPTH}, QUERIES = {QUERIES}, SEGMENT = {SEGMENT};\n\
          constexpr int CELLS = {CELLS}, STRETCH = {STRETCH}, SKETCH = {SKETCH};\n\
-         constexpr int FOLD_BYTES = {FOLD_BYTES};\n\
+         constexpr int FOLD_BYTES = {FOLD_BYTES}, MMA_QUERIES = {MMA_QUERIES};\n\
+         constexpr int MMA_THREADS = {MMA_THREADS}, MMA_TILE_ELEMENTS = {MMA_TILE_ELEMENTS};\n\
          constexpr double FIXED_ONE = {FIXED_ONE:?};\n\
          constexpr float FIXED_LIMIT = {FIXED_LIMIT:?}f;\n{}",
         files!(
@@ -68,6 +86,7 @@ fn source() -> String {
             "pointwise.cu",
             "product.cu",
             "attention.cu",
+            "attention_mma.cu",
             "delta.cu",
             "summary.cu",
             "sample.cu"
@@ -75,23 +94,45 @@ fn source() -> String {
     )
 }
 
-struct Program(sys::nvrtcProgram);
+fn check(status: Status) -> Result<()> {
+    ensure!(status == 0, "NVRTC failed with error {status}");
+    Ok(())
+}
 
-impl Drop for Program {
+struct Program<'a>(&'a Nvrtc, nvrtcProgram);
+
+impl Drop for Program<'_> {
     fn drop(&mut self) {
         // SAFETY: the program was created, and is destroyed once.
-        let _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { (self.0.nvrtcDestroyProgram)(&mut self.1) };
+    }
+}
+
+impl Program<'_> {
+    /// Reads one of the program's outputs, given NVRTC's pair of functions for it.
+    fn output(
+        &self,
+        size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> Status,
+        read: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> Status,
+    ) -> Result<Vec<u8>> {
+        let mut count = 0;
+        // SAFETY: the program is alive, and the output is as long as NVRTC says it must be.
+        unsafe {
+            check(size(self.1, &mut count))?;
+            let mut bytes = vec![0u8; count];
+            check(read(self.1, bytes.as_mut_ptr().cast())).map(|()| bytes)
+        }
     }
 }
 
 /// The newest architecture that NVRTC supports and that a GPU of `architecture` can run.
-fn target(architecture: i32) -> Result<i32> {
+fn target(api: &Nvrtc, architecture: i32) -> Result<i32> {
     let mut count = 0;
     // SAFETY: the list is as long as NVRTC says it must be.
     let known = unsafe {
-        sys::nvrtcGetNumSupportedArchs(&mut count).result()?;
+        check((api.nvrtcGetNumSupportedArchs)(&mut count))?;
         let mut known = vec![0; count as usize];
-        sys::nvrtcGetSupportedArchs(known.as_mut_ptr()).result()?;
+        check((api.nvrtcGetSupportedArchs)(known.as_mut_ptr()))?;
         known
     };
     known.into_iter().filter(|&known| known <= architecture).max().with_context(|| {
@@ -99,33 +140,32 @@ fn target(architecture: i32) -> Result<i32> {
     })
 }
 
-/// Compiles the kernels. If NVRTC supports the GPU's architecture, the result is machine code,
+/// Returns the compiled kernels. If NVRTC supports the GPU's architecture, they are machine code,
 /// because a driver rejects PTX from a newer NVRTC even within one major version. For a GPU that is
-/// newer than NVRTC, the result is PTX, which the driver compiles.
-pub fn image(architecture: i32) -> Result<Vec<u8>> {
-    let target = target(architecture)?;
+/// newer than NVRTC, they are PTX, which the driver compiles.
+pub fn image(Found { api, version }: &Found<Nvrtc>, architecture: i32) -> Result<Vec<u8>> {
+    let (target, source) = (target(api, architecture)?, source());
     let native = target == architecture;
     let flag = format!("--gpu-architecture={}_{target}", if native { "sm" } else { "compute" });
-    let options = [&flag, "--std=c++17", "--fmad=false", "--device-as-default-execution-space"];
-    let program = Program(nvrtc::create_program(&CString::new(source())?, Some(c"tpgate.cu"))?);
-    // SAFETY: the program is alive, and the image is as long as NVRTC says it must be.
-    unsafe {
-        if let Err(error) = nvrtc::compile_program(program.0, &options) {
-            let log = nvrtc::get_program_log(program.0)?;
-            let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default();
-            bail!(
-                "NVRTC cannot compile for sm_{architecture} ({:?}): {}",
-                error.0,
-                log.to_string_lossy()
-            );
+    let flag = CString::new(flag)?;
+    let options = [&flag, c"--std=c++17", c"--fmad=false", c"--device-as-default-execution-space"];
+    cache::get_or_compile(&format!("{version} {options:?} {source}"), || {
+        let (source, options) = (CString::new(&*source)?, options.map(|option| option.as_ptr()));
+        let (mut handle, name, none) = (ptr::null_mut(), c"tpgate.cu".as_ptr(), ptr::null());
+        // SAFETY: the strings end in zeros, and there are no headers.
+        check(unsafe {
+            (api.nvrtcCreateProgram)(&mut handle, source.as_ptr(), name, 0, none, none)
+        })?;
+        let program = Program(api, handle);
+        // SAFETY: the program is alive, and NVRTC is told the number of options.
+        if unsafe { (api.nvrtcCompileProgram)(handle, options.len() as _, options.as_ptr()) } != 0 {
+            let log = program.output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)?;
+            let log = String::from_utf8_lossy(&log);
+            bail!("NVRTC cannot compile for sm_{architecture}: {}", log.trim_end_matches('\0'));
         }
-        if !native {
-            return Ok(bytemuck::cast_slice(&nvrtc::get_ptx(program.0)?).to_vec());
+        match native {
+            true => program.output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
+            false => program.output(api.nvrtcGetPTXSize, api.nvrtcGetPTX),
         }
-        let mut size = 0;
-        sys::nvrtcGetCUBINSize(program.0, &mut size).result()?;
-        let mut image = vec![0u8; size];
-        sys::nvrtcGetCUBIN(program.0, image.as_mut_ptr().cast()).result()?;
-        Ok(image)
-    }
+    })
 }

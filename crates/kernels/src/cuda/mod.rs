@@ -1,16 +1,21 @@
 //! The CUDA back end. Weights, activations and caches stay on the GPU, and the host waits only when
 //! it reads something back.
 //!
-//! tpgate's own kernels sum in one fixed order, whatever the chunk size or the shard. cuBLAS
-//! chooses its order from the shapes of the matrices, so `--exact` does not use it.
+//! tpgate's kernels for CUDA cores sum in one fixed order, whatever the chunk size or the shard. cuBLAS
+//! and attention on tensor cores choose their order from the shapes, so `--exact` uses neither.
 
+mod api;
 mod array;
+mod attention;
 mod blas;
+mod cache;
 mod compile;
+mod delta;
 mod gpu;
 mod health;
 mod libraries;
-mod mixers;
+mod self_test;
+mod upload;
 
 use std::{
     borrow::Cow,
@@ -23,11 +28,12 @@ use anyhow::{Result, ensure};
 pub use array::Array;
 use array::{Argument, Buffer, Key, Kind};
 use compile::{DEPTH, FOLD_BYTES, STRETCH, TILE};
-pub use gpu::Gpu;
 use gpu::Grid;
+pub use gpu::{Event, Gpu};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub use health::Health;
-pub use libraries::{VisibleGpus, driver};
+pub use libraries::{MIG_PREFIX, VisibleGpus, driver};
+pub use self_test::SelfTest;
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
     OVERFLOW, Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight,
@@ -303,7 +309,7 @@ impl Kernels for Cuda {
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
-        KvCache::new(heads, head_dim, capacity, mixers::KvArrays::None)
+        KvCache::new(heads, head_dim, capacity, attention::KvArrays::None)
     }
 
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
@@ -311,7 +317,7 @@ impl Kernels for Cuda {
     }
 
     fn read_cache(&self, cache: &KvCache, rows: usize) -> Result<[Tensor; 2]> {
-        let [keys, values] = mixers::stored(cache)?;
+        let [keys, values] = attention::stored(cache)?;
         let cols = cache.heads * cache.head_dim;
         ensure!(rows <= cache.rows());
         let first = |all: &Array| {
@@ -345,14 +351,24 @@ impl Kernels for Cuda {
     }
 
     fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>> {
-        let summaries = Buffer::new(&self.gpu, x.rows * size_of::<Summary>())?;
-        let threads = 32 * x.cols.div_ceil(128).clamp(1, 16);
-        let grid = Grid([x.rows, 1, 1], threads, FOLD_BYTES + STRETCH * size_of::<f32>());
-        let (keyed, first_key) = match key {
-            SketchKey::Fixed => (0usize, 0),
-            SketchKey::Keyed(first) => (1, first),
-        };
-        self.gpu.launch("summarize", grid, &[&summaries, x, &x.cols, &keyed, &Key(first_key)])?;
+        self.summarize_all(&[(x, key)])
+    }
+
+    fn summarize_all(&self, tensors: &[(&Tensor, SketchKey)]) -> Result<Vec<Summary>> {
+        let bytes = |x: &Tensor| x.rows * size_of::<Summary>();
+        let summaries = Buffer::new(&self.gpu, tensors.iter().map(|(x, _)| bytes(x)).sum())?;
+        let mut offset = 0;
+        for &(x, key) in tensors {
+            let threads = 32 * x.cols.div_ceil(128).clamp(1, 16);
+            let grid = Grid([x.rows, 1, 1], threads, FOLD_BYTES + STRETCH * size_of::<f32>());
+            let (keyed, first_key) = match key {
+                SketchKey::Fixed => (0usize, 0),
+                SketchKey::Keyed(first) => (1, first),
+            };
+            let out = (&summaries, offset);
+            self.gpu.launch("summarize", grid, &[&out, x, &x.cols, &keyed, &Key(first_key)])?;
+            offset += bytes(x);
+        }
         summaries.read()
     }
 

@@ -203,16 +203,23 @@ impl Audit<'_> {
     }
 
     fn summarize_window(&self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
+        let mut tensors = Vec::new();
+        for (&site, buffered) in &self.buffered {
+            let start = self.schedule.at(site, window.positions.clone()).start;
+            let mut key = self.sketch_key(site).skip(start);
+            for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
+                tensors.extend([(partial, key), (result, key)]);
+                key = key.skip(partial.rows);
+            }
+        }
+        let mut rows = self.auditor.kernels.summarize_all(&tensors)?.into_iter();
         let mut all = BTreeMap::new();
         for (&site, buffered) in &self.buffered {
             let mut summaries =
                 SiteSummaries { experts: buffered.experts.clone(), ..SiteSummaries::default() };
-            let start = self.schedule.at(site, window.positions.clone()).start;
-            let mut key = self.sketch_key(site).skip(start);
             for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
-                summaries.partials.extend(self.auditor.kernels.summarize(partial, key)?);
-                summaries.results.extend(self.auditor.kernels.summarize(result, key)?);
-                key = key.skip(partial.rows);
+                summaries.partials.extend(rows.by_ref().take(partial.rows));
+                summaries.results.extend(rows.by_ref().take(result.rows));
                 window.calls += 1;
                 window.results = window.results.then(result.len() as u64);
             }

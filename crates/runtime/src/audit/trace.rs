@@ -29,12 +29,13 @@ impl Audit<'_> {
         }
         // Traces of different runs are compared, so their sketches have no key.
         let summaries = |steps: &[Tensor]| -> Result<Vec<Summary>> {
-            let mut all = Vec::new();
-            for step in steps {
-                if all.len() < count {
-                    all.extend(auditor.kernels.summarize(step, SketchKey::Fixed)?);
-                }
-            }
+            let mut before = 0;
+            let traced = steps.iter().take_while(|step| {
+                before += step.rows;
+                before - step.rows < count
+            });
+            let traced = Vec::from_iter(traced.map(|step| (step, SketchKey::Fixed)));
+            let mut all = auditor.kernels.summarize_all(&traced)?;
             all.truncate(count);
             Ok(all)
         };

@@ -1,145 +1,59 @@
 //! NCCL's all-reduce and grouped sends, on the stream that computes the partials.
 
 mod api;
+mod communicator;
+mod variables;
 
 use std::{
-    cell::Cell,
     ffi::c_int,
-    ptr,
-    sync::{Arc, mpsc},
-    thread,
-    time::{Duration, Instant},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use cudarc::driver::sys::CUstream;
-use tpgate_base::{ids::Rank, progress};
+use anyhow::{Result, ensure};
+use tpgate_base::ids::Rank;
 use tpgate_kernels::{
     Kernels, Tensor,
     cuda::{Array, Gpu},
 };
 use tpgate_numerics::precision::Precision;
 
-use self::api::{Api, Communicator, SUM, UniqueId, api, data_type};
-pub use self::api::{allows_sharing, log, prepare, unique_id, version};
+use self::{
+    api::{Api, SUM, UniqueId, api, data_type},
+    communicator::Communicator,
+};
+pub use self::{
+    api::{unique_id, version},
+    variables::{allows_sharing, log, may_use_nvls, prepare},
+};
 use super::{Counts, ProcessGroup, Reducer};
-
-/// How long before the timeout a wait is given up. The watchdog ends the job at the timeout, and
-/// the communicator must be aborted before that.
-const ABORT_MARGIN: Duration = Duration::from_millis(250);
 
 pub struct Nccl {
     api: &'static Api,
-    gpu: Arc<Gpu>,
-    /// `None` once aborted.
-    communicator: Cell<Option<Communicator>>,
-    world: usize,
-    timeout: Duration,
+    communicator: Arc<Mutex<Communicator>>,
+}
+
+fn lock(communicator: &Mutex<Communicator>) -> MutexGuard<'_, Communicator> {
+    communicator.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Nccl {
-    /// Creates the communicator. Every rank must call this together.
+    /// Creates the communicator. Every rank must call this together. `hint` is added to each error.
     pub fn join(
-        gpu: Arc<Gpu>,
+        gpu: &Arc<Gpu>,
         id: &[u8],
-        rank: Rank,
-        world: usize,
+        place: (Rank, usize),
         timeout: Duration,
+        hint: &'static str,
     ) -> Result<Self> {
         let (api, id) = (api()?, UniqueId(id.try_into()?));
-        let ((sender, receiver), own_gpu) = (mpsc::channel(), gpu.clone());
-        // `ncclCommInitRank` blocks until every rank has joined, so it runs on a thread that can be
-        // abandoned. NCCL's topology search needs more stack than a thread has by default.
-        thread::Builder::new().stack_size(16 << 20).spawn(move || {
-            sender.send(own_gpu.stream().and_then(|_| {
-                let mut handle = ptr::null_mut();
-                // SAFETY: this thread is bound to the GPU, and the pointer is to a handle.
-                let status =
-                    unsafe { (api.init_rank)(&mut handle, world as c_int, id, rank.0 as c_int) };
-                api.check("ncclCommInitRank", status).map(|()| handle.expose_provenance())
-            }))
-        })?;
-        let handle =
-            progress::waiting(|| receiver.recv_timeout(timeout.saturating_sub(ABORT_MARGIN)))
-                .map_err(|_| anyhow!("ncclCommInitRank did not return within {timeout:?}"))??;
-        let communicator = Cell::new(Some(ptr::with_exposed_provenance_mut(handle)));
-        Ok(Self { api, gpu, communicator, world, timeout })
-    }
-
-    /// Starts a call and waits for it, so that an error or a hang is attributed to the right one. If
-    /// it fails, the communicator is aborted.
-    fn call(
-        &self,
-        name: &str,
-        start: impl FnOnce(Communicator, CUstream) -> Result<()>,
-    ) -> Result<()> {
-        let communicator =
-            self.communicator.get().context("NCCL was aborted by an earlier failure")?;
-        let run = || {
-            let stream = self.gpu.stream()?;
-            if self.world == 1 {
-                return start(communicator, stream);
-            }
-            self.gpu.record_event()?;
-            // The first call connects to the other ranks, and so may wait for them.
-            progress::waiting(|| start(communicator, stream))?;
-            // Until it reaches the mark, the GPU is running this rank's own kernels. A GPU that hangs
-            // there is this rank's fault, so this wait must not be reported as waiting for other ranks.
-            self.poll(communicator, name, &format!("the work before {name}"), || {
-                self.gpu.event_done()
-            })?;
-            progress::waiting(|| self.poll(communicator, name, name, || self.gpu.idle()))
-        };
-        run().map_err(|error| {
-            self.abort();
-            anyhow!("{error}; the communicator was aborted")
-        })
-    }
-
-    fn poll(
-        &self,
-        communicator: Communicator,
-        call: &str,
-        what: &str,
-        done: impl Fn() -> Result<bool>,
-    ) -> Result<()> {
-        let began = Instant::now();
-        loop {
-            // Errors are checked after `done`, so that one raised just as the work ends is not
-            // missed.
-            let (done, mut state) = (done()?, 0);
-            // SAFETY: the communicator has not been aborted.
-            let asked = unsafe { (self.api.async_error)(communicator, &mut state) };
-            self.api.check("ncclCommGetAsyncError", asked)?;
-            self.api.check(call, state)?;
-            match began.elapsed() {
-                _ if done => return Ok(()),
-                waited if waited + ABORT_MARGIN > self.timeout => {
-                    self.abort();
-                    // All ranks time out at once. Making no progress for a little longer lets the
-                    // watchdog, which sees them all, name the rank that held up the others.
-                    thread::sleep(6 * ABORT_MARGIN);
-                    bail!("{what} did not finish within {:?}", self.timeout);
-                }
-                waited if waited < Duration::from_millis(2) => thread::yield_now(),
-                waited => thread::sleep((waited / 32).min(Duration::from_millis(2))),
-            }
-        }
-    }
-
-    /// Stops NCCL's kernels, which would otherwise spin on the GPU for ever.
-    fn abort(&self) {
-        if let Some(communicator) = self.communicator.take() {
-            // SAFETY: the communicator is live, and is not used again.
-            unsafe { (self.api.abort)(communicator) };
-        }
-    }
-}
-
-/// The communicator is aborted, because `ncclCommDestroy` would wait for ranks that may be gone.
-impl Drop for Nccl {
-    fn drop(&mut self) {
-        self.abort();
+        let joined = Communicator::join(api, gpu.clone(), id, place, timeout, hint)?;
+        let communicator = Arc::new(Mutex::new(joined));
+        let weak = Arc::downgrade(&communicator);
+        gpu.set_collective_wait(Box::new(move || {
+            weak.upgrade().map_or(Ok(()), |communicator| lock(&communicator).finish(0))
+        }));
+        Ok(Self { api, communicator })
     }
 }
 
@@ -159,7 +73,7 @@ impl Reducer for Nccl {
     ) -> Result<Tensor> {
         let (api, kind) = (self.api, data_type(own, precision));
         let (from, to) = Array::collective_buffers(own, precision, own.len())?;
-        self.call("ncclAllReduce", |communicator, stream| {
+        lock(&self.communicator).queue("ncclAllReduce", |communicator, stream| {
             let (from, to) = (from.address() as _, to.address() as _);
             // SAFETY: both arrays hold this many elements of this type, and are freed in the
             // stream's order.
@@ -185,7 +99,7 @@ impl Reducer for Nccl {
             ("ncclSend", api.send, &from, &counts.send),
             ("ncclRecv", api.receive, &to, &counts.receive),
         ];
-        self.call("NCCL's all-to-all", |communicator, stream| {
+        lock(&self.communicator).queue("NCCL's all-to-all", |communicator, stream| {
             // SAFETY: it takes no arguments.
             api.check("ncclGroupStart", unsafe { (api.group_start)() })?;
             let queued = sides.into_iter().try_for_each(|(name, function, array, counts)| {

@@ -26,7 +26,6 @@ pub struct Peers<'a> {
     pub rank: Rank,
     pub world: usize,
     transport: &'a dyn Transport,
-    waited: std::cell::Cell<std::time::Duration>,
 }
 
 fn bookkeeping(topic: &str) -> Call {
@@ -47,12 +46,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 
 impl<'a> Peers<'a> {
     pub fn new(transport: &'a dyn Transport) -> Self {
-        Self {
-            rank: transport.rank(),
-            world: transport.world(),
-            transport,
-            waited: Default::default(),
-        }
+        Self { rank: transport.rank(), world: transport.world(), transport }
     }
 
     pub fn host_reducer(&self) -> super::HostReducer<'a> {
@@ -67,17 +61,11 @@ impl<'a> Peers<'a> {
         self.transport.set_oversubscribed();
     }
 
-    /// How long this rank has waited for others so far.
-    pub fn waited(&self) -> std::time::Duration {
-        self.waited.get()
-    }
-
     /// Waits for all ranks, and fails with [`OutOfStep`] unless they all passed the same `call`.
     pub fn checked_barrier(&self, call: Call) -> Result<()> {
-        let (mut header, began): (Header, _) = ([0; _], std::time::Instant::now());
+        let mut header: Header = [0; _];
         bincode::serde::encode_into_slice(call, &mut header, bincode::config::standard())?;
-        let headers = progress::waiting(|| self.transport.all_gather_headers(&header))?;
-        self.waited.update(|waited| waited + began.elapsed());
+        let headers = progress::waiting_for_slowest(|| self.transport.all_gather_headers(&header))?;
         if headers.iter().all(|other| *other == header) {
             return Ok(());
         }

@@ -1,6 +1,7 @@
 //! Opens the device that a rank computes on, and chooses the library that sums its partials.
 
 mod placement;
+mod tensor_cores;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,7 +17,10 @@ use tpgate_kernels::{
 use tpgate_manifest::options::BackendChoice;
 use tpgate_numerics::precision::Numerics;
 
-use self::placement::{GpuAssignment, Placement};
+use self::{
+    placement::{GpuAssignment, Placement, Preference},
+    tensor_cores::{Diagnosis, Tested},
+};
 use crate::comm::{
     Peers, Reducer,
     nccl::{self, Nccl},
@@ -37,6 +41,12 @@ pub struct Device {
     pub why: Option<String>,
     /// Library versions and the GPU's name.
     pub facts: BTreeMap<String, String>,
+    /// What the verdict should say about this device.
+    pub note: Option<String>,
+    /// Why the device must not be trusted, if its self-test showed that.
+    pub fault: Option<String>,
+    /// Whether an all-reduce of the same floats may give other bits the next time.
+    pub sum_order_varies: bool,
     cores: Cores,
     nccl: Option<Nccl>,
     gpu: Option<(Arc<Gpu>, Arc<Health>)>,
@@ -62,14 +72,15 @@ fn ok_on_all_ranks<T>(peers: &Peers, topic: &str, own: Result<T>) -> Result<T> {
     own
 }
 
-fn join_nccl(peers: &Peers, gpu: &Arc<Gpu>, timeout: Duration) -> Result<Nccl> {
+const HIDDEN_PEERS_HINT: &str = "; ranks on this host cannot see each other's GPUs, which can break \
+    NCCL's peer-to-peer transport, so show each rank all of the host's GPUs (with Slurm, use \
+    --gpus-per-node or add --gpu-bind=none) or set NCCL_P2P_DISABLE=1";
+
+fn join_nccl(peers: &Peers, gpu: &Arc<Gpu>, timeout: Duration, hint: &'static str) -> Result<Nccl> {
     let id = if peers.rank == Rank(0) { nccl::unique_id() } else { Ok(Vec::new()) };
     let id = &gather_results(peers, "nccl id", id)?[0];
-    ok_on_all_ranks(
-        peers,
-        "nccl join",
-        Nccl::join(gpu.clone(), id, peers.rank, peers.world, timeout),
-    )
+    let joined = Nccl::join(gpu, id, (peers.rank, peers.world), timeout, hint);
+    ok_on_all_ranks(peers, "nccl join", joined)
 }
 
 impl Device {
@@ -84,8 +95,12 @@ impl Device {
         if request.backend == BackendChoice::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
-        let gpus = peers.all_gather("gpus", &VisibleGpus::find())?;
-        let placed = placement::place(&gpus, &request.ordinals, request.backend, request.share_gpu);
+        let rotates = std::env::var_os(tpgate_base::launch::ROTATE_GPUS).is_some();
+        let own = (VisibleGpus::find(), (tpgate_base::host::name(), rotates));
+        let (gpus, (hosts, rotates)): (Vec<_>, (Vec<_>, Vec<_>)) =
+            peers.all_gather("gpus", &own)?.into_iter().unzip();
+        let preference = Preference { ordinals: &request.ordinals, rotates: rotates[0] };
+        let placed = placement::place(&gpus, preference, request.backend, request.share_gpu);
         let assignments = match placed? {
             Placement::Cpu(why) => return Ok(Self::on_cpu(cores, Some(why))),
             Placement::Uneven(mut assignments) => {
@@ -96,14 +111,21 @@ impl Device {
         let own = Self::on_gpu(cores, &assignments[peers.rank.0], request.backend);
         let mut device = ok_on_all_ranks(peers, "gpu", own)?;
         let gpu = device.gpu()?.clone();
+        let tested = gather_results(peers, "self-test", tensor_cores::test(&gpu))?;
+        device.apply_self_test(&tested[peers.rank.0], &tested)?;
+        let sees_its_peers = placement::sees_its_peers(peers.rank, &gpus, &hosts, &assignments);
+        let hint = if sees_its_peers { "" } else { HIDDEN_PEERS_HINT };
+        let has_slices = assignments.iter().any(|it| it.uuid.starts_with(cuda::MIG_PREFIX));
         let max_ranks_per_gpu =
             assignments.iter().map(|assignment| assignment.earlier_ranks + 1).max().unwrap_or(1);
-        if max_ranks_per_gpu == 1 {
+        if has_slices && peers.world > 1 {
+            device.facts.insert("staged".into(), "NCCL does not connect MIG slices".into());
+        } else if max_ranks_per_gpu == 1 {
             ok_on_all_ranks(peers, "nccl", with_cpu_hint(nccl::version(), request.backend))?;
-            device.nccl = Some(join_nccl(peers, &gpu, request.timeout)?);
+            device.nccl = Some(join_nccl(peers, &gpu, request.timeout, hint)?);
         } else if request.share_gpu {
             let allowed = ok_on_all_ranks(peers, "nccl", nccl::allows_sharing(max_ranks_per_gpu));
-            match allowed.and_then(|()| join_nccl(peers, &gpu, request.timeout)) {
+            match allowed.and_then(|()| join_nccl(peers, &gpu, request.timeout, hint)) {
                 Ok(nccl) => device.nccl = Some(nccl),
                 Err(why) => drop(device.facts.insert("staged".into(), why.to_string())),
             }
@@ -113,15 +135,43 @@ impl Device {
         // names them.
         if device.nccl.is_some() {
             device.facts.insert("nccl".into(), nccl::version()?);
+            let may_use_nvls = peers.all_gather("nvls", &nccl::may_use_nvls())?.contains(&true);
+            device.sum_order_varies = may_use_nvls && peers.world > 1;
         }
         Ok(device)
     }
 
+    fn apply_self_test(&mut self, own: &Tested, all: &[Tested]) -> Result<()> {
+        match tensor_cores::diagnose(own, all) {
+            Some(Diagnosis::BadGpu(why)) => self.fault = Some(why),
+            Some(Diagnosis::OwnBug(why)) => {
+                self.gpu()?.disable_tensor_core_attention();
+                self.note = Some(why);
+            }
+            None => {}
+        }
+        let cores = if self.gpu()?.has_tensor_core_attention() { "tensor" } else { "CUDA" };
+        self.facts.insert("16-bit attention".into(), format!("on {cores} cores"));
+        Ok(())
+    }
+
     pub fn for_single_process(cores: Cores, backend: BackendChoice) -> Result<Device> {
+        let mut device = Self::without_self_test(cores, backend)?;
+        if let Some((gpu, _)) = &device.gpu {
+            device.apply_self_test(&tensor_cores::test(gpu)?, &[])?;
+        }
+        for problem in device.note.iter().chain(&device.fault) {
+            tpgate_base::text::print_error(&format!("warning: {problem}"));
+        }
+        Ok(device)
+    }
+
+    /// Opens a device with all its kernels enabled, for a caller that tests them itself.
+    pub fn without_self_test(cores: Cores, backend: BackendChoice) -> Result<Device> {
         if backend == BackendChoice::Cpu {
             return Ok(Self::on_cpu(cores, None));
         }
-        match placement::place(&[VisibleGpus::find()], &[], backend, false)? {
+        match placement::place(&[VisibleGpus::find()], Preference::default(), backend, false)? {
             Placement::Cpu(why) => Ok(Self::on_cpu(cores, Some(why))),
             Placement::Cuda(assignments) => Self::on_gpu(cores, &assignments[0], backend),
             Placement::Uneven(_) => unreachable!("a single rank cannot have an uneven placement"),
@@ -134,6 +184,9 @@ impl Device {
             id: DeviceId::Cpu,
             why,
             facts: BTreeMap::from([("instructions".into(), cores.path.name().into())]),
+            note: None,
+            fault: None,
+            sum_order_varies: false,
             cores,
             nccl: None,
             gpu: None,

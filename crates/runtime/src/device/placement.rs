@@ -26,19 +26,30 @@ pub enum Placement {
     Uneven(Vec<Result<GpuAssignment, String>>),
 }
 
+/// Which GPUs the ranks ask for.
+#[derive(Clone, Copy, Default)]
+pub struct Preference<'a> {
+    /// Each rank's CUDA ordinal, or nothing.
+    pub ordinals: &'a [usize],
+    /// Whether each rank takes the GPU after the one that it would have had.
+    pub rotates: bool,
+}
+
 /// Each rank in turn takes the least used GPU that it sees. UUIDs are unique across hosts, so this
 /// works whether a rank sees all of its host's GPUs, some of them, or only one. A rank that
 /// has an entry in `ordinals` takes that GPU.
-fn assign_gpus(gpus: &[VisibleGpus], ordinals: &[usize]) -> Vec<Result<GpuAssignment, String>> {
+fn assign_gpus(gpus: &[VisibleGpus], preference: Preference) -> Vec<Result<GpuAssignment, String>> {
+    let Preference { ordinals, rotates } = preference;
     let mut taken = HashMap::<String, usize>::new();
     let mut assign = |uuids: &[String], wanted: Option<&usize>| {
-        let each = uuids.iter().enumerate().map(|(ordinal, uuid)| GpuAssignment {
-            ordinal,
-            uuid: uuid.clone(),
-            earlier_ranks: taken.get(uuid).copied().unwrap_or(0),
-        });
-        let assignment = each
-            .filter(|assignment| wanted.is_none_or(|wanted| *wanted == assignment.ordinal))
+        let assignment = (0..uuids.len())
+            .filter(|ordinal| wanted.is_none_or(|wanted| wanted == ordinal))
+            .map(|ordinal| (ordinal + usize::from(rotates)) % uuids.len())
+            .map(|ordinal| GpuAssignment {
+                ordinal,
+                uuid: uuids[ordinal].clone(),
+                earlier_ranks: taken.get(&uuids[ordinal]).copied().unwrap_or(0),
+            })
             .min_by_key(|assignment| assignment.earlier_ranks)
             .ok_or_else(|| match wanted {
                 Some(index) => {
@@ -54,6 +65,17 @@ fn assign_gpus(gpus: &[VisibleGpus], ordinals: &[usize]) -> Vec<Result<GpuAssign
         VisibleGpus::Absent(why) | VisibleGpus::Broken(why) => Err(why.clone()),
     });
     each.collect()
+}
+
+/// Whether a rank can see the GPUs of the other ranks on its host.
+pub fn sees_its_peers(
+    Rank(rank): Rank,
+    gpus: &[VisibleGpus],
+    hosts: &[String],
+    assignments: &[GpuAssignment],
+) -> bool {
+    let mut peers = hosts.iter().zip(assignments).filter(|(host, _)| **host == hosts[rank]);
+    peers.all(|(_, peer)| matches!(&gpus[rank], VisibleGpus::Seen(all) if all.contains(&peer.uuid)))
 }
 
 /// Returns the error of the lowest rank that failed. It names the ranks that had that error, unless
@@ -74,11 +96,11 @@ pub fn first_failure<T>(outcomes: &[Result<T, String>]) -> Option<String> {
 /// a GPU has died.
 pub fn place(
     gpus: &[VisibleGpus],
-    ordinals: &[usize],
+    preference: Preference,
     backend: BackendChoice,
     share_gpu: bool,
 ) -> Result<Placement> {
-    let assignments = assign_gpus(gpus, ordinals);
+    let assignments = assign_gpus(gpus, preference);
     match first_failure(&assignments) {
         Some(why) if backend == BackendChoice::Cuda => bail!("--backend cuda needs a GPU: {why}"),
         Some(why) if gpus.iter().all(|gpus| matches!(gpus, VisibleGpus::Absent(_))) => {
@@ -128,7 +150,7 @@ mod tests {
         });
         let name =
             |assignment: &GpuAssignment| format!("{}{}", assignment.uuid, assignment.ordinal);
-        match place(&gpus.collect::<Vec<_>>(), &[], backend, share_gpu) {
+        match place(&gpus.collect::<Vec<_>>(), Preference::default(), backend, share_gpu) {
             Ok(Placement::Cpu(_)) => "cpu".into(),
             Ok(Placement::Cuda(assignments)) => assignments.iter().map(name).collect(),
             Ok(Placement::Uneven(assignments)) => assignments
@@ -161,11 +183,12 @@ mod tests {
     #[test]
     fn a_rank_that_is_given_a_gpu_takes_no_other() {
         let gpus = [(); 2].map(|()| VisibleGpus::Seen(vec!["a".into(), "b".into(), "c".into()]));
-        let uuids = |ordinals| {
-            Vec::from_iter(assign_gpus(&gpus, ordinals).into_iter().map(|it| Some(it.ok()?.uuid)))
+        let uuids = |ordinals, rotates| -> String {
+            let assigned = assign_gpus(&gpus, Preference { ordinals, rotates });
+            assigned.into_iter().map(|it| it.map_or("-".into(), |it| it.uuid)).collect()
         };
-        assert_eq!(uuids(&[2, 0]), [Some("c".to_owned()), Some("a".to_owned())]);
-        assert_eq!(uuids(&[3, 1]), [None, Some("b".to_owned())]);
+        assert_eq!([uuids(&[2, 0], false), uuids(&[3, 1], false)], ["ca", "-b"]);
+        assert_eq!([uuids(&[2, 0], true), uuids(&[], true)], ["ab", "bc"]);
     }
 
     #[test]

@@ -115,6 +115,7 @@ impl Kernels for FaultyKernels<'_> {
         fn read_cache(cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
         fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
         fn summarize(x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
+        fn summarize_all(tensors: &[(&Tensor, SketchKey)]) -> Result<Vec<Summary>>;
         fn perturb(x: &Tensor, key: u32) -> Result<Tensor>;
     }
 

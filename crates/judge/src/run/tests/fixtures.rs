@@ -112,6 +112,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
         sketch_key: Some(Digest(1)),
         expert_parallel: false,
         reduce_precision: Precision::Fp32,
+        sum_order_varies: false,
     };
     let shard = |owner: Rank| {
         (owner, [("o".to_owned(), Digest(owner.0 as u64)), ("down".to_owned(), Digest(1))].into())
