@@ -40,7 +40,7 @@ def test_a_spinning_rank_is_named_with_its_place_and_earlier_cases_are_kept(gate
     done = gate.judged("--timeout", 3, "--inject", "hang:rank=2,layer=1,chunk=3", ranks=4)
     lost(done.blames("roll_call", [2], case="long-a", chunk=3, layer=1), [2], "no progress")
     outcomes = [case["verdict"] for case in done.verdict["cases"]]
-    assert outcomes == ["pass", "pass", "pass", "fail", "not_run"]
+    assert outcomes == ["pass", "pass", "pass", "fail", "not_run", "not_run"]
     assert gate.judged("check", done.folder).verdict == done.verdict
 
 

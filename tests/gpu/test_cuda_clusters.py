@@ -44,6 +44,7 @@ def test_a_night_moves_a_world_of_one_off_a_gpu_that_the_scheduler_chose(gate, h
     wrapper.write_text(f'#!/bin/sh\nCUDA_VISIBLE_DEVICES=2,3 exec {TPGATE} "$@"\n')
     wrapper.chmod(0o755)
     words = [LAUNCH, "nightly", manifest(gate, models), "-n", 1, "--tpgate", wrapper, *SMALL]
+    words += ["--skip", "weights"]
     assert "follows the device" in gate.command(words, env=host(bad_gpu=2)).exits(1).stdout
     assert {call[-1] for calls in host.calls("join") for call in calls} == {"2", "3"}
 

@@ -200,3 +200,8 @@ def test_mig_slices_run_and_are_named_as_nvidia_smi_names_them(gate, host, case)
     assert all("MIG-a" in rank["device"] for rank in verdict["ranks"])
     done = gate.judged(*case, "--inject", "nan:rank=0", env=host(mig=1, checked=0)).exits(1)
     assert "ECC errors since" in (done.folder / "rank-0.device.log").read_text()
+
+
+def test_an_error_in_the_link_check_blames_only_the_rank_that_met_it(gate, host, case):
+    done = odd_one(gate, [*case, "--timeout", 3], host(checked=0), "DOUBLE_NCCL_ERROR=3")
+    assert "the cable is cut" in done.blames("runtime", [2]).cause["message"]

@@ -104,7 +104,7 @@ def repeated(gate, models, env, reruns=1):
     case = {"name": "a", "prompt": "Hello", "max_new_tokens": 2, "determinism_reruns": reruns}
     manifest = {"hf_id": str(models / "tiny"), "precision": "fp32", "testcases": [case]}
     (gate.home / "m.json").write_text(json.dumps(manifest))
-    done = gate.judged("m.json", ranks=3, env=env).exits(0)
+    done = gate.judged("run", "m.json", ranks=3, env=env).exits(0)
     pinned = done.verdict["ranks"][0]["facts"].get("NCCL_NVLS_ENABLE")
     return pinned, "not compared with each other" in " ".join(done.stdout.split())
 

@@ -348,9 +348,9 @@ impl Collector {
     }
 
     fn publish_verdict(&mut self, incident: Option<Incident>) -> RunOutcome {
-        // After a death, mpirun leaves the survivors one second.
+        // After a death, Open MPI 5 kills the survivors within half a second.
         let timeout =
-            if incident.is_some() { 3 * HEARTBEAT_INTERVAL } else { 50 * HEARTBEAT_INTERVAL };
+            if incident.is_some() { 2 * HEARTBEAT_INTERVAL } else { 50 * HEARTBEAT_INTERVAL };
         self.folder.header.controls = std::mem::take(&mut self.controls_report.findings);
         let closed = self.folder.close(incident.clone());
         let closed = closed.and_then(|()| {

@@ -7,8 +7,9 @@ use tpgate_base::{ids::Rank, progress::Progress};
 use tpgate_evidence::{Incident, IncidentKind};
 
 /// How long to wait after a death or a signal before reporting it. Other ranks may be hit by the
-/// same cause in that time, and the rest send one more heartbeat.
-const GRACE: Duration = Duration::from_millis(200);
+/// same cause in that time, and the rest send one more heartbeat. It must be short, because
+/// Open MPI 5 sends the survivors SIGTERM after 0.25 s and SIGKILL after 0.5 s.
+const GRACE: Duration = Duration::from_millis(150);
 
 #[derive(Clone)]
 struct RankState {
@@ -127,7 +128,7 @@ impl Watchdog {
             // the others there, so they are not blamed either.
             let whole_host_died =
                 self.states.iter().all(|state| state.host != *host || state.closed.is_some());
-            let last = if whole_host_died { first } else { first + GRACE / 4 };
+            let last = if whole_host_died { first } else { first + GRACE / 3 };
             let died_with_first = |state: &RankState| state.closed.is_some_and(|when| when <= last);
             let dead = self.ranks_where(|state| died_with_first(state) && state.host == *host);
             return Some(self.report(IncidentKind::Died, dead));

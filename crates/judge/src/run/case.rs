@@ -179,7 +179,11 @@ pub fn judge(roll_call: &RollCall, planned: &PlannedCase) -> JudgedCase {
             judged.run_checks(&evidence);
             judged.describe(&evidence);
         }
-        None if roll_call.cut_short || !roll_call.findings.is_empty() => {
+        // An error outside the cases, as in the link check, stops all ranks but is the fault of one.
+        None if roll_call.cut_short
+            || !roll_call.findings.is_empty()
+            || roll_call.present.iter().any(|log| !log.errors.is_empty()) =>
+        {
             judged.finished = false;
             judged.not_run = Some(("the run ended before it".to_owned(), false));
         }
