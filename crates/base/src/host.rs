@@ -19,6 +19,7 @@ const SHOWN_PREFIXES: &[&str] = &[
     "OMPI_MCA_pml",
     "OMP_",
     "TPGATE_INSTRUCTIONS",
+    "TPGATE_SPARE_MEMORY",
     "TPGATE_THREADS",
     "UCX_",
 ];

@@ -2,12 +2,16 @@
 
 mod dequantize;
 mod encoding;
+mod held;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Range,
     path::{Component, Path},
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -30,6 +34,9 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: usize = 100_000_000;
 /// Buffered reads are split into pieces of about this size, which fits in a CPU core's cache.
 const READ_BYTES: usize = 256 << 10;
+/// If a slice has fewer bytes than this in each row, whole rows are read, because a system call for
+/// each would cost too much.
+const MIN_ROW_READ_BYTES: usize = 128;
 
 struct Entry {
     file: usize,
@@ -37,6 +44,15 @@ struct Entry {
     shape: Vec<usize>,
     bytes: Range<usize>,
     digest: OnceLock<Digest>,
+    /// The part of the digest that earlier reads have already computed.
+    running: Mutex<Option<Box<RunningDigest>>>,
+}
+
+/// The hash of a tensor's first `bytes`.
+#[derive(Default)]
+struct RunningDigest {
+    hasher: Xxh3Default,
+    bytes: usize,
 }
 
 pub struct Tensors {
@@ -51,6 +67,8 @@ pub struct Tensors {
     /// of rows, and a packed one stores each row scattered over the whole tensor.
     last_quantized: Mutex<Option<(String, Arc<dequantize::Quantized>)>>,
     on_change: OnceLock<ChangeHandler>,
+    held: held::HeldSlices,
+    is_digesting: AtomicBool,
 }
 
 type ChangeHandler = Box<dyn Fn(&str) + Send + Sync>;
@@ -124,8 +142,8 @@ impl Tensors {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
                 let digest = source.known_digest(&name).map_or_else(OnceLock::new, OnceLock::from);
                 let (dtype, shape) = (info.dtype, info.shape.clone());
-                let earlier =
-                    entries.insert(name.clone(), Entry { file, dtype, shape, bytes, digest });
+                let entry = Entry { file, dtype, shape, bytes, digest, running: Mutex::default() };
+                let earlier = entries.insert(name.clone(), entry);
                 ensure!(
                     earlier.is_none(),
                     "{}: tensor `{name}` is also in another file",
@@ -133,7 +151,7 @@ impl Tensors {
                 );
             }
         }
-        let (last_quantized, on_change) = Default::default();
+        let (last_quantized, on_change, held, is_digesting) = Default::default();
         Ok(Self {
             label,
             files,
@@ -142,6 +160,8 @@ impl Tensors {
             quantization: None,
             last_quantized,
             on_change,
+            held,
+            is_digesting,
         })
     }
 
@@ -156,7 +176,10 @@ impl Tensors {
     fn unless_changed<T>(&self, entry: &Entry, read: Result<T>) -> Result<T> {
         let same_bytes = || {
             self.entries.values().filter(|other| other.file == entry.file).all(|other| {
-                other.digest.get().is_none_or(|then| self.hash(other).is_ok_and(|now| now == *then))
+                other
+                    .digest
+                    .get()
+                    .is_none_or(|then| self.hash(other, None).is_ok_and(|now| now == *then))
             })
         };
         let file = &self.files[entry.file];
@@ -188,14 +211,15 @@ impl Tensors {
         float_type(self.entries.get(name)?.dtype)
     }
 
-    /// The digest of a tensor's bytes as they are stored. The tensor is streamed through a small
-    /// buffer, and the digest is cached.
+    /// The digest of a tensor's bytes as they are stored. Whatever of it was not read under
+    /// [`Self::digesting`] is streamed through a small buffer. The digest is cached.
     pub fn digest(&self, name: &str) -> Result<Digest> {
         let entry = self.entry(name)?;
         if let Some(digest) = entry.digest.get() {
             return Ok(*digest);
         }
-        let digest = self.unless_changed(entry, self.hash(entry))?;
+        let running = entry.running.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let digest = self.unless_changed(entry, self.hash(entry, running))?;
         Ok(*entry.digest.get_or_init(|| digest))
     }
 
@@ -243,10 +267,33 @@ impl Tensors {
         Ok(())
     }
 
-    fn hash(&self, entry: &Entry) -> Result<Digest> {
-        let (mut hasher, mut buffer) =
-            (Xxh3Default::new(), vec![0; READ_BYTES.min(entry.bytes.len())]);
-        for start in entry.bytes.clone().step_by(READ_BYTES) {
+    /// Runs `work`. A tensor that it reads in order from the first byte is hashed on the way, so that
+    /// [`Self::digest`] need not read those bytes again.
+    pub fn digesting<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.is_digesting.store(true, Relaxed);
+        let result = work();
+        self.is_digesting.store(false, Relaxed);
+        result
+    }
+
+    /// Reads from a tensor, at an offset in its file.
+    fn read_at(&self, entry: &Entry, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.files[entry.file].read_at(offset, into)?;
+        if self.is_digesting.load(Relaxed) && entry.digest.get().is_none() {
+            let mut running = entry.running.lock().unwrap_or_else(PoisonError::into_inner);
+            if offset - entry.bytes.start == running.as_ref().map_or(0, |it| it.bytes) {
+                let running = running.get_or_insert_default();
+                running.hasher.update(into);
+                running.bytes += into.len();
+            }
+        }
+        Ok(())
+    }
+
+    fn hash(&self, entry: &Entry, running: Option<Box<RunningDigest>>) -> Result<Digest> {
+        let RunningDigest { mut hasher, bytes } = *running.unwrap_or_default();
+        let mut buffer = vec![0; READ_BYTES.min(entry.bytes.len() - bytes)];
+        for start in (entry.bytes.start + bytes..entry.bytes.end).step_by(READ_BYTES) {
             let buffer = &mut buffer[..READ_BYTES.min(entry.bytes.end - start)];
             self.files[entry.file].read_at(start, buffer)?;
             hasher.update(buffer);
@@ -266,10 +313,9 @@ impl Tensors {
         let stride = spec.width() * size;
         let before = spec.fused.as_ref().map_or(0, |it| it.expert * it.shape[1] + it.first_row);
         let (skipped, kept) = (slice.cols.start * size, slice.cols.len() * size);
-        // If the gap between the wanted columns of one row and the next is short, reading through
-        // it is cheaper than making one read for each row.
-        let rows_per_read = if stride - kept > 8192 { 1 } else { (READ_BYTES / stride).max(1) };
-        let (file, mut buffer) = (&self.files[entry.file], Vec::new());
+        let reads_whole_rows = kept == stride || kept < MIN_ROW_READ_BYTES;
+        let rows_per_read = if reads_whole_rows { (READ_BYTES / stride).max(1) } else { 1 };
+        let mut buffer = Vec::new();
         for rows in &slice.rows {
             for first in rows.clone().step_by(rows_per_read) {
                 let count = rows_per_read.min(rows.end - first);
@@ -277,11 +323,11 @@ impl Tensors {
                 (to, out) = out.split_at_mut(count * kept);
                 let offset = entry.bytes.start + (before + first) * stride + skipped;
                 if kept == stride || count == 1 {
-                    file.read_at(offset, to)?;
+                    self.read_at(entry, offset, to)?;
                     continue;
                 }
                 buffer.resize((count - 1) * stride + kept, 0);
-                file.read_at(offset, &mut buffer)?;
+                self.read_at(entry, offset, &mut buffer)?;
                 for (to, from) in to.chunks_exact_mut(kept).zip(buffer.chunks(stride)) {
                     to.copy_from_slice(&from[..kept]);
                 }
@@ -299,6 +345,9 @@ impl Tensors {
         slice: &TensorSlice,
         precision: Precision,
     ) -> Result<Weight> {
+        if let Some(weight) = self.read_held(spec, slice, precision) {
+            return Ok(weight);
+        }
         let Some(stored) = self.stored_as(spec.stored().0) else {
             return self.dequantize(spec, slice, precision);
         };

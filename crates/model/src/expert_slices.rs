@@ -91,6 +91,17 @@ impl ExpertSlices {
         Ok(loaded.clone())
     }
 
+    /// Reads the `wanted` experts without waiting for a token to go to them.
+    pub fn load_now(
+        &self,
+        k: &dyn Kernels,
+        weights: &CheckpointWeights,
+        wanted: impl Fn(&Expert) -> bool,
+    ) -> Result<()> {
+        let mut experts = self.experts.keys().copied().filter(wanted);
+        experts.try_for_each(|expert| self.load(k, weights, expert).map(drop))
+    }
+
     /// For each slice, the partial of a rank that has that slice of every expert on the routes.
     pub fn partials(
         &self,

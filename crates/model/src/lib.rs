@@ -38,7 +38,7 @@ pub use self::{
     layers::{RmsNorm, RowParallelLinear},
     positions::Positions,
     reference::{
-        Reference,
+        Reference, ResidentSite, SiteReference,
         assignment::CheckAssignment,
         audit::{Partials, SiteAudit, SiteInputs, audit_site},
         dispatch,

@@ -64,6 +64,18 @@ impl Weight {
         widen(self.precision, &self.bytes()[row * width..][..width])
     }
 
+    /// Copies these columns of the given ranges of rows into a new matrix.
+    pub fn select(&self, rows: &[Range<usize>], cols: Range<usize>) -> Self {
+        let (size, count) = (self.precision.bytes(), rows.iter().map(Range::len).sum());
+        let mut selected = Self::zeros(count, cols.len(), self.precision);
+        let width = cols.len() * size;
+        let to = selected.bytes_mut().chunks_exact_mut(width.max(1));
+        for (to, row) in to.zip(rows.iter().cloned().flatten()) {
+            to.copy_from_slice(&self.bytes()[(row * self.cols + cols.start) * size..][..width]);
+        }
+        selected
+    }
+
     /// Copies the rows of `from` into this matrix, starting at row `first_row`. Each row of `from`
     /// is read from column `first_col` on.
     pub fn fill(&mut self, first_row: usize, from: &Weight, first_col: usize) {

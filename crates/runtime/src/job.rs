@@ -1,7 +1,11 @@
 //! The steps of a run that all ranks take together: opening devices, agreeing on the cases,
 //! checking the links, loading each model and running its cases.
 
-use std::{cell::Cell, path::PathBuf};
+use std::{
+    cell::{Cell, OnceCell},
+    collections::BTreeMap,
+    path::PathBuf,
+};
 
 use anyhow::{Result, anyhow, ensure};
 use tpgate_base::{
@@ -29,7 +33,10 @@ use super::{
     suite::{self, Prepared, Suite},
 };
 use crate::{
-    audit::{self, Auditor},
+    audit::{
+        self, Auditor,
+        checker_weights::{CheckerWeights, Keep},
+    },
     comm::{CheckedCollective, HostReducer, OutOfStep, Peers, Reducer, link::Link},
     fault::{FaultInjector, Faulty, FaultySink, KernelUse},
 };
@@ -54,6 +61,8 @@ pub struct Engine<'a> {
     /// The reference's kernels, if they are not the model's own.
     reference_kernels: Option<Box<dyn Kernels>>,
     weights: CheckpointWeights<'a>,
+    /// It is set once the rank's own shard is loaded.
+    checker_weights: OnceCell<CheckerWeights>,
     pub record: ModelRecord,
 }
 
@@ -264,10 +273,18 @@ impl<'a> Job<'a> {
         };
         let (kernels, weights) =
             (self.device.kernels(numerics)?, CheckpointWeights(checkpoint, numerics.precision));
-        Ok(Engine { suite, kernels, reference_kernels, weights, record })
+        Ok(Engine {
+            suite,
+            kernels,
+            reference_kernels,
+            weights,
+            checker_weights: OnceCell::new(),
+            record,
+        })
     }
 
-    /// Returns the evidence for the `weights` check, or `None` if that check is skipped.
+    /// Reads the weights that this rank needs as a checker. Returns the evidence for the `weights` check,
+    /// or `None` if that check is skipped.
     pub fn digest_weights(
         &self,
         engine: &Engine,
@@ -275,13 +292,27 @@ impl<'a> Job<'a> {
     ) -> Result<Option<WeightsRecord>> {
         let (kernels, checkpoint) = (&*engine.kernels, &engine.suite.checkpoint);
         let reference = Reference {
-            kernels,
+            kernels: engine.reference_kernels.as_deref().unwrap_or(kernels),
             checkpoint,
             weights: &engine.weights,
             parallelism: engine.suite.plan.parallelism,
         };
-        let wanted = !self.agenda.skipped.contains(&Check::Weights);
-        wanted.then(|| audit::weights::record(self.peers, kernels, &reference, loaded)).transpose()
+        let is_checking = |check| !self.agenda.skipped.contains(&check);
+        let keep = match (self.options.reference, &self.device.backend) {
+            _ if !is_checking(Check::Parity) || engine.checker_weights.get().is_some() => {
+                Keep::Nothing
+            }
+            (ReferenceDevice::Plain, _) => Keep::OnHost,
+            (ReferenceDevice::Cpu, _) | (_, Backend::Cpu) => Keep::Loaded,
+            _ => Keep::OnHost,
+        };
+        let (sites, mut checked) =
+            (&engine.record.setup.sites, is_checking(Check::Weights).then(BTreeMap::new));
+        let read = || CheckerWeights::read(self.peers, &reference, sites, keep, checked.as_mut());
+        let kept = checkpoint.tensors.digesting(read)?;
+        engine.checker_weights.get_or_init(|| kept);
+        let record = |it| audit::weights::record(self.peers, kernels, &reference, loaded, it);
+        checked.map(record).transpose()
     }
 
     /// Records a case, and runs it if the weights are loaded. Receipts are printed, and traces and
@@ -312,7 +343,15 @@ impl<'a> Job<'a> {
             let faulty_reference = Faulty((reference_kernels, KernelUse::Reference), injector);
             let reference_kernels =
                 if injector.affects_reference() { &faulty_reference } else { reference_kernels };
+            // A fault in the reference must be there from the moment that its weights are loaded.
+            let kept = engine.checker_weights.get().filter(|_| !injector.affects_reference());
+            let nothing_kept = engine
+                .checker_weights
+                .get()
+                .map(CheckerWeights::without_weights)
+                .unwrap_or_default();
             let auditor = Auditor {
+                checker_weights: kept.unwrap_or(&nothing_kept),
                 peers,
                 sink,
                 kernels,
@@ -349,6 +388,12 @@ impl<'a> Job<'a> {
             sink.record(Event::OutOfStep(calls));
         }
         sink.record(Event::CaseEnd {});
+    }
+}
+
+impl Drop for Engine<'_> {
+    fn drop(&mut self) {
+        self.suite.checkpoint.tensors.release_all();
     }
 }
 

@@ -17,6 +17,7 @@ pub mod device;
 pub mod fault;
 mod generate;
 pub mod job;
+mod memory;
 mod prompt;
 mod soak;
 pub mod suite;

@@ -121,7 +121,7 @@ impl Tensors {
         let (mut words, start) =
             (vec![0; length.div_ceil(4)], entry.bytes.start + index.unwrap_or(0) * length);
         let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..length];
-        self.unless_changed(entry, self.files[entry.file].read_at(start, bytes))?;
+        self.unless_changed(entry, self.read_at(entry, start, bytes))?;
         Ok(words)
     }
 

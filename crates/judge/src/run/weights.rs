@@ -50,12 +50,28 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
                 .iter()
                 .filter(|(_, shard)| !shard.is_empty())
                 .map(|(owner, _)| *owner);
-            !record.files.is_empty() && owners.take(2).eq([*rank, rank.next(world)])
+            !record.files.is_empty()
+                && match record.read_by_site {
+                    true => is_read_by_checkers(&records, *rank, world),
+                    false => owners.take(2).eq([*rank, rank.next(world)]),
+                }
         })
     };
     let digests =
         Examined::by_rank("digests of its weights", world, Rank::all(world).filter(is_complete));
     CheckResult::ran(digests, findings)
+}
+
+/// Whether a rank gave digests of its shard, and each has a second one that a checker read.
+fn is_read_by_checkers(records: &Records, rank: Rank, world: usize) -> bool {
+    let Some((_, own)) = records[&rank].shards.first().filter(|(owner, _)| *owner == rank) else {
+        return false;
+    };
+    let checkers = records.iter().filter(|(reader, _)| **reader != rank || world == 1);
+    let readings = checkers.flat_map(|(_, record)| record.shards.iter().skip(1));
+    let of_rank = readings.filter(|(owner, _)| *owner == rank);
+    let read: BTreeSet<&String> = of_rank.flat_map(|(_, shard)| shard.keys()).collect();
+    !own.is_empty() && own.keys().all(|name| read.contains(name))
 }
 
 fn config_against_golden(evidence: &CaseEvidence) -> Option<Finding> {
@@ -165,10 +181,11 @@ fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
         let names: BTreeSet<_> =
             all.iter().flat_map(|(_, shard)| shard.keys()).map(|name| (site(name), name)).collect();
         faults.extend(names.into_iter().find_map(|(site, name)| {
-            // The owner and the rank before it read every tensor. The other ranks read only the
-            // tensors on which those two disagree.
+            // The owner and one checker read every tensor. The other ranks read only the tensors on
+            // which those two disagree.
             let asked = all.iter().filter(|(reader, shard)| {
-                *reader == owner || reader.next(world) == owner || shard.contains_key(name)
+                let reads_all = !records[reader].read_by_site && reader.next(world) == owner;
+                *reader == owner || reads_all || shard.contains_key(name)
             });
             let vote = Vote::of(asked.map(|(reader, shard)| (*reader, shard.get(name))));
             let mut dissent = vote.dissent()?;

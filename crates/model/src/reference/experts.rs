@@ -37,6 +37,7 @@ impl ExpertReference {
         reference: &Reference,
         specs: Vec<TensorSpec>,
         ranks: Range<usize>,
+        is_resident: bool,
     ) -> Result<Self> {
         let (k, parallelism) = (reference.kernels, reference.parallelism);
         let shards: Vec<_> = ranks.map(|rank| (rank, reference.shard(Rank(rank)).moe)).collect();
@@ -44,7 +45,14 @@ impl ExpertReference {
         let distinct = &shards[..if parallelism.expert_parallel { 1 } else { shards.len() }];
         let (routed, shared) =
             distinct.iter().map(|(_, it)| (it.rows.clone(), it.shared_rows.clone())).unzip();
-        let slices = ExpertSlices::new(&specs, routed, shared, true);
+        let slices = ExpertSlices::new(&specs, routed, shared, !is_resident);
+        if is_resident {
+            let is_checked = |expert: &Expert| {
+                let owns = |index| shards.iter().any(|(_, shard)| shard.experts.contains(&index));
+                expert.index().is_none_or(owns)
+            };
+            slices.load_now(k, reference.weights, is_checked)?;
+        }
         let loaded = LoadedWeights::load(k, reference.weights, &specs, ExpertSlices::others)?;
         let weights = loaded.at_site(k, &reference.checkpoint.config, specs);
         let (norm, router) = (weights.norm(Role::Norm)?, Router::new(&weights)?);

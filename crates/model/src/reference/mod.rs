@@ -12,7 +12,7 @@ mod phases;
 pub mod rows;
 pub mod shard_ranges;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Rank, Site, TokenId};
@@ -21,7 +21,7 @@ use tpgate_checkpoint::{
     layout::{Role, TensorSpec},
     plan::{Parallelism, ShardSpec},
 };
-use tpgate_kernels::{Kernels, Tensor};
+use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_numerics::{SketchKey, Summary};
 
 use self::experts::ExpertReference;
@@ -48,7 +48,17 @@ pub struct SiteReference<'a> {
     pub(crate) site: Site,
     /// The ranks whose partials it computes, in this order.
     pub(crate) checked_ranks: Range<usize>,
-    kind: SiteKind,
+    kind: Arc<SiteKind>,
+}
+
+/// The weights of a [`SiteReference`], all loaded, so that it can be used again without reading.
+#[derive(Clone)]
+pub struct ResidentSite(Arc<SiteKind>);
+
+/// The LM head. Its matrices for each [`HEAD_ROWS_PER_LOAD`] rows are listed if they stay loaded.
+struct Head {
+    spec: TensorSpec,
+    resident: Vec<(usize, Matrix)>,
 }
 
 /// Consecutive tokens, with the site's input for them on the reference's back end. The embedding
@@ -65,7 +75,7 @@ enum SiteKind {
     /// The embedding table, and each rank's range of the vocabulary.
     Embed(TensorSpec, Vec<Range<usize>>),
     /// The final norm, the LM head, and each rank's range of the vocabulary.
-    Head(RmsNorm, TensorSpec, Vec<Range<usize>>),
+    Head(RmsNorm, Head, Vec<Range<usize>>),
     /// The block and, for each rank, its columns of the block's output and its slice of the
     /// projection.
     Block(Block, Vec<(Range<usize>, RowParallelLinear)>),
@@ -87,13 +97,36 @@ impl Reference<'_> {
         Positions::new(&self.checkpoint.config, positions)
     }
 
+    /// Prepares a site for one use. The back end may read its matrices as it multiplies by them.
     pub fn load(&self, site: Site, checked_ranks: Range<usize>) -> Result<SiteReference<'_>> {
+        let weights = ResidentSite(self.load_kind(site, &checked_ranks, false)?.into());
+        Ok(self.with_resident(site, checked_ranks, weights))
+    }
+
+    pub fn load_resident(&self, site: Site, checked_ranks: &Range<usize>) -> Result<ResidentSite> {
+        Ok(ResidentSite(self.load_kind(site, checked_ranks, true)?.into()))
+    }
+
+    pub fn with_resident(
+        &self,
+        site: Site,
+        checked_ranks: Range<usize>,
+        weights: ResidentSite,
+    ) -> SiteReference<'_> {
+        SiteReference { reference: self, site, checked_ranks, kind: weights.0 }
+    }
+
+    fn load_kind(
+        &self,
+        site: Site,
+        checked_ranks: &Range<usize>,
+        is_resident: bool,
+    ) -> Result<SiteKind> {
         let (k, config) = (self.kernels, &self.checkpoint.config);
         let specs = self.checkpoint.layout.at(config, site);
         if site.op == Op::Moe {
-            let kind =
-                SiteKind::Experts(ExpertReference::load(self, specs, checked_ranks.clone())?);
-            return Ok(SiteReference { reference: self, site, checked_ranks, kind });
+            let experts = ExpertReference::load(self, specs, checked_ranks.clone(), is_resident)?;
+            return Ok(SiteKind::Experts(experts));
         }
         let out = specs
             .iter()
@@ -108,17 +141,25 @@ impl Reference<'_> {
         let loaded = LoadedWeights::load_with(
             &specs,
             |spec| slice_of(spec).filter(|_| spec.role != Role::Out),
-            |spec, slice| self.weights.load_lazily(k, spec, slice),
+            |spec, slice| match is_resident {
+                true => k.load(self.weights.read(spec, &slice)?),
+                false => self.weights.load_lazily(k, spec, slice),
+            },
         )?;
         let site_weights = loaded.at_site(k, config, specs);
         let shards = checked_ranks.clone().map(|rank| self.shard(Rank(rank)));
         let kind = match site.op {
             Op::Embed => SiteKind::Embed(out, shards.map(|shard| shard.vocab).collect()),
-            Op::Logits => SiteKind::Head(
-                site_weights.norm(Role::Norm)?,
-                out,
-                shards.map(|shard| shard.vocab).collect(),
-            ),
+            Op::Logits => {
+                let (vocab_ranges, mut resident) =
+                    (Vec::from_iter(shards.map(|it| it.vocab)), Vec::new());
+                for rows in vocab_ranges.iter().filter(|_| is_resident).flat_map(head_slabs) {
+                    let weight = self.weights.read(&out, &out.row_slice(rows.clone()))?;
+                    resident.push((rows.start, k.load(weight)?));
+                }
+                let head = Head { spec: out, resident };
+                SiteKind::Head(site_weights.norm(Role::Norm)?, head, vocab_ranges)
+            }
             Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => {
                 let all = slice_of(&out).context("an empty projection")?;
                 let within = |shard: &ShardSpec| {
@@ -137,8 +178,13 @@ impl Reference<'_> {
                 SiteKind::Block(Block::new(&site_weights, site, &joined)?, projections)
             }
         };
-        Ok(SiteReference { reference: self, site, checked_ranks, kind })
+        Ok(kind)
     }
+}
+
+fn head_slabs(vocab: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let firsts = vocab.clone().step_by(HEAD_ROWS_PER_LOAD);
+    firsts.map(|first| first..vocab.end.min(first + HEAD_ROWS_PER_LOAD))
 }
 
 impl SiteReference<'_> {
@@ -147,7 +193,7 @@ impl SiteReference<'_> {
     }
 
     fn experts(&self) -> Option<&ExpertReference> {
-        if let SiteKind::Experts(experts) = &self.kind { Some(experts) } else { None }
+        if let SiteKind::Experts(experts) = &*self.kind { Some(experts) } else { None }
     }
 
     /// Returns what each rank's partial should be for a batch. A block is computed with `k`, which
@@ -160,7 +206,7 @@ impl SiteReference<'_> {
     ) -> Result<Vec<Tensor>> {
         let Batch { tokens, positions, .. } = *batch;
         let input = || batch.input.as_ref().context("a block needs its input");
-        match &self.kind {
+        match &*self.kind {
             SiteKind::Embed(table, vocab_ranges) => {
                 vocab_ranges.iter().map(|vocab| self.embed(table, vocab, tokens)).collect()
             }
@@ -190,7 +236,7 @@ impl SiteReference<'_> {
         key: SketchKey,
     ) -> Result<Vec<Vec<Summary>>> {
         let key = key.skip(batch.positions.range.start);
-        let (SiteKind::Head(norm, head, vocab_ranges), Some(input)) = (&self.kind, &batch.input)
+        let (SiteKind::Head(norm, head, vocab_ranges), Some(input)) = (&*self.kind, &batch.input)
         else {
             let partials = self.partials(k, batch, state)?;
             return partials.iter().map(|partial| k.summarize(partial, key)).collect();
@@ -227,21 +273,25 @@ impl SiteReference<'_> {
     /// Returns some rows of one rank's logits, with zeros for the rest of the vocabulary.
     fn padded(
         &self,
-        head: &TensorSpec,
+        head: &Head,
         vocab: &Range<usize>,
         logits: &Tensor,
         rows: Range<usize>,
     ) -> Result<Tensor> {
-        self.reference.kernels.view(logits, rows, -(vocab.start as isize), head.shape[0])
+        self.reference.kernels.view(logits, rows, -(vocab.start as isize), head.spec.shape[0])
     }
 
     /// Returns the logits for one rank's range of the vocabulary.
-    fn logits(&self, head: &TensorSpec, vocab: &Range<usize>, x: &Tensor) -> Result<Tensor> {
+    fn logits(&self, head: &Head, vocab: &Range<usize>, x: &Tensor) -> Result<Tensor> {
         let (k, mut rows) = (self.reference.kernels, vec![0.0; x.rows * vocab.len()]);
-        for first in vocab.clone().step_by(HEAD_ROWS_PER_LOAD) {
-            let slab = first..vocab.end.min(first + HEAD_ROWS_PER_LOAD);
-            let weight =
-                self.reference.weights.load_lazily(k, head, head.row_slice(slab.clone()))?;
+        for slab in head_slabs(vocab) {
+            let (first, Head { spec, resident }) = (slab.start, head);
+            let weight = match resident.binary_search_by_key(&first, |(first, _)| *first) {
+                Ok(index) => resident[index].1.clone(),
+                Err(_) => {
+                    self.reference.weights.load_lazily(k, spec, spec.row_slice(slab.clone()))?
+                }
+            };
             let logits = k.read(&k.logits(x, &weight)?)?;
             for (row, part) in
                 rows.chunks_exact_mut(vocab.len()).zip(logits.chunks_exact(slab.len()))

@@ -5,6 +5,7 @@
 //! closes, the ranks exchange summaries of them. Each rank then runs the reference for the sites
 //! that are assigned to it, one site at a time and over the whole window.
 
+pub mod checker_weights;
 mod experts;
 mod recheck;
 mod residual;
@@ -20,7 +21,7 @@ use tpgate_base::{
     ids::{Op, Rank, Site, TokenId},
 };
 use tpgate_evidence::{
-    CaseRecord, Check, ChunkSchedule, Event, Setup, Sink, Window,
+    Backend, CaseRecord, Check, ChunkSchedule, Event, Setup, Sink, Window,
     bounds::{self, Bounds},
 };
 use tpgate_kernels::{Kernels, Tensor};
@@ -32,7 +33,7 @@ use tpgate_model::{
 };
 use tpgate_numerics::{SketchKey, routing::Route};
 
-use self::{residual::Residual, window_policy::WindowPolicy};
+use self::{checker_weights::CheckerWeights, residual::Residual, window_policy::WindowPolicy};
 use crate::comm::Peers;
 
 /// A window reads nearly all experts again while each token uses few of them, so a model with experts
@@ -47,6 +48,7 @@ pub struct Auditor<'a> {
     pub collective: &'a dyn Collective,
     pub model: &'a Model,
     pub reference: Reference<'a>,
+    pub checker_weights: &'a CheckerWeights,
     pub setup: &'a Setup,
     pub skipped: &'a [Check],
     /// Positions below this are traced for `diff`.
@@ -78,8 +80,10 @@ pub struct Audit<'a> {
     start: usize,
     buffered: BTreeMap<Site, SiteTensors>,
     window_policy: WindowPolicy,
-    /// The reference's KV cache or recurrent state for each site that this rank checks.
-    reference_states: BTreeMap<Site, LayerState>,
+    /// What each rank checks.
+    assignments: Vec<BTreeMap<Site, CheckAssignment>>,
+    /// The reference's KV cache or recurrent state, by the site and the first of the checked ranks.
+    reference_states: BTreeMap<(Site, usize), LayerState>,
     /// The audit is off if its checks are skipped. It also turns off after the first mismatch,
     /// since later errors would only be consequences of that one.
     enabled: bool,
@@ -138,18 +142,26 @@ impl<'a> Auditor<'a> {
         let (real, fixed) = (2 * size_of::<f32>(), 2 * size_of::<i64>());
         let element = if self.setup.numerics.exact { fixed } else { real };
         let factor = if config.moe.is_some() { MOE_BUDGET_FACTOR } else { 1.0 };
+        let usual = (self.kernels.audit_budget() as f64 * factor) as usize;
         WindowPolicy {
             schedule: case.schedule(),
             end: case.prompt.len().saturating_add(case.settings.max_new_tokens.saturating_sub(1)),
             token_bytes: config.sites(false).len() * config.hidden_size * element,
             head_bytes: config.vocab_size * real,
-            budget: (self.kernels.audit_budget() as f64 * factor) as usize,
+            budget: match self.setup.backend {
+                Backend::Cpu => usual.max(self.checker_weights.window_budget),
+                _ => usual,
+            },
         }
     }
 
     pub fn begin(&'a self, case: &'a CaseRecord, run: usize) -> Audit<'a> {
+        let (sites, world) = (self.reference.checkpoint.config.sites(true), self.peers.world);
         Audit {
             auditor: self,
+            assignments: Rank::all(world)
+                .map(|it| CheckAssignment::all(it, &sites, world))
+                .collect(),
             case: &case.name,
             run,
             schedule: case.schedule(),
@@ -238,14 +250,13 @@ impl Audit<'_> {
         positions: Range<usize>,
     ) -> Result<(Window, BTreeMap<Site, SiteSummaries>)> {
         let (auditor, k) = (self.auditor, self.auditor.kernels);
-        let (rank, world) = (auditor.peers.rank, auditor.peers.world);
+        let rank = auditor.peers.rank;
         let mut window = Window { positions: positions.clone(), ..Window::default() };
         let own = self.summarize_window(&mut window)?;
         let wanted = |to: Rank| -> BTreeMap<&Site, &SiteSummaries> {
             let needs = |site: Site| {
-                CheckAssignment::of(to, site, world).is_some_and(|assignment| {
-                    assignment.checks_all_reduce || assignment.checked_ranks.contains(&rank.0)
-                })
+                let assignment = self.assignments[to.0].get(&site);
+                assignment.is_some_and(|it| it.checks_all_reduce || it.checks(rank))
             };
             own.iter().filter(|(site, _)| needs(**site)).collect()
         };
@@ -259,7 +270,7 @@ impl Audit<'_> {
         for (&site, buffered) in &self.buffered {
             tpgate_base::progress::update(|progress| progress.site = Some(site));
             let rows = self.schedule.at(site, positions.clone());
-            let assignment = CheckAssignment::of(rank, site, world);
+            let assignment = self.assignments[rank.0].get(&site).cloned();
             let summaries: Vec<&SiteSummaries> =
                 received.iter().filter_map(|from| from.get(&site)).collect();
             if let Some(CheckAssignment { checked_ranks, checks_all_reduce }) = assignment.clone() {
@@ -281,12 +292,16 @@ impl Audit<'_> {
                     let nothing = SiteSummaries::default();
                     let theirs =
                         |rank: usize| (Rank(rank), received[rank].get(&site).unwrap_or(&nothing));
-                    let partials: Vec<_> = checked_ranks.clone().map(theirs).collect();
-                    let reference = auditor.reference.load(site, checked_ranks)?;
-                    let partials = self.as_partials(site, &partials);
-                    let state = self.reference_states.entry(site).or_default();
-                    let audit = audit_site(&reference, auditor.setup, &inputs, state, partials)?;
-                    window.parity.extend(audit.parity);
+                    for ranks in checked_ranks {
+                        let partials: Vec<_> = ranks.clone().map(theirs).collect();
+                        let partials = self.as_partials(site, &partials);
+                        let state = self.reference_states.entry((site, ranks.start)).or_default();
+                        let reference =
+                            auditor.checker_weights.site(&auditor.reference, site, ranks)?;
+                        let audit =
+                            audit_site(&reference, auditor.setup, &inputs, state, partials)?;
+                        window.parity.extend(audit.parity);
+                    }
                 }
             }
             self.trace(

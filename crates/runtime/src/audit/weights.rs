@@ -11,12 +11,12 @@ use tpgate_checkpoint::{
 };
 use tpgate_evidence::{DisputedRow, Real, WeightsRecord};
 use tpgate_kernels::{Kernels, cpu::Path};
-use tpgate_model::{LoadedWeights, Reference, WeightSource};
+use tpgate_model::{CheckAssignment, LoadedWeights, Reference, WeightSource};
 use tpgate_numerics::precision::Precision;
 
 use crate::comm::Peers;
 
-type ShardDigests = BTreeMap<String, Digest>;
+pub type ShardDigests = BTreeMap<String, Digest>;
 
 struct WeightChecker<'a> {
     peers: &'a Peers<'a>,
@@ -25,14 +25,15 @@ struct WeightChecker<'a> {
     loaded: &'a LoadedWeights,
 }
 
-/// Digests this rank's files and loaded shard, and reads the next rank's shard from disk as its
-/// second checker. If digests differ, it also records the first row that differs. Every rank must
-/// call this together.
+/// Digests this rank's files and loaded shard, and compares that with what its checkers read. `checked`
+/// is what this rank read for the ranks that it checks. If digests differ, it also records the first
+/// row that differs. Every rank must call this together.
 pub fn record(
     peers: &Peers,
     kernels: &dyn Kernels,
     reference: &Reference,
     loaded: &LoadedWeights,
+    checked: BTreeMap<Rank, ShardDigests>,
 ) -> Result<WeightsRecord> {
     let (checkpoint, rank) = (reference.checkpoint, peers.rank);
     let (checker, specs) = (
@@ -40,7 +41,7 @@ pub fn record(
         checkpoint.layout.all(&checkpoint.config),
     );
     share_digests(peers, checkpoint)?;
-    let mut record = WeightsRecord::default();
+    let mut record = WeightsRecord { read_by_site: true, ..WeightsRecord::default() };
     for (name, &site) in &checkpoint.used {
         record.files.insert(name.clone(), (site, checkpoint.tensors.digest(name)?));
     }
@@ -48,8 +49,7 @@ pub fn record(
         Ok((name.clone(), Digest::of(&kernels.row_digests(matrix)?)))
     };
     let own: ShardDigests = loaded.0.iter().map(digest).collect::<Result<_>>()?;
-    let neighbour = checker.digest_shard(rank.next(peers.world), &specs)?;
-    record.shards = vec![(rank, own.clone()), (rank.next(peers.world), neighbour.clone())];
+    record.shards = [(rank, own.clone())].into_iter().chain(checked.clone()).collect();
 
     if !peers.all_equal("files", &record.files)? {
         let copies = peers.all_gather("files", &record.files)?;
@@ -73,11 +73,10 @@ pub fn record(
         }
         return Ok(record);
     }
-    // Each rank receives the digests that its second checker computed for its shard. Then all ranks
-    // learn the names of the tensors on which the two disagree.
-    let received: Vec<Option<ShardDigests>> =
-        peers.all_to_all("shards", |to| (to == rank.next(peers.world)).then_some(&neighbour))?;
-    let from_checker = received.into_iter().flatten().next().unwrap_or_default();
+    // Each rank receives the digests that its checkers computed for its shard. Then all ranks learn
+    // the names of the tensors on which they disagree.
+    let received: Vec<Option<ShardDigests>> = peers.all_to_all("shards", |to| checked.get(&to))?;
+    let from_checker: ShardDigests = received.into_iter().flatten().flatten().collect();
     let differing: Vec<&String> = specs
         .iter()
         .map(|spec| &spec.name)
@@ -91,8 +90,13 @@ pub fn record(
         let names = BTreeSet::from_iter(names);
         let disputed: Vec<TensorSpec> =
             specs.iter().filter(|spec| names.contains(&spec.name)).cloned().collect();
-        if owner != rank && owner != rank.next(peers.world) {
-            record.shards.push((owner, checker.digest_shard(owner, &disputed)?));
+        if owner != rank {
+            let is_new = |spec: &&TensorSpec| {
+                checked.get(&owner).is_none_or(|it| !it.contains_key(&spec.name))
+            };
+            record
+                .shards
+                .push((owner, checker.digest_shard(owner, disputed.iter().filter(is_new))?));
         }
         // This is the tensor that the judge will name.
         let Some(first) = disputed.iter().min_by_key(|spec| (spec.site, &spec.name)) else {
@@ -115,11 +119,16 @@ fn share_digests(peers: &Peers, checkpoint: &Checkpoint) -> Result<()> {
     let copies = peers.all_gather("copies", &own)?;
     let shares = |rank: &Rank| *rank == peers.rank || own.is_some() && copies[rank.0] == own;
     let group: Vec<Rank> = Rank::all(peers.world).filter(shares).collect();
-    // Dealt out in order of size, the parts are about equal.
+    // A site's main checker has digested its tensors while reading them. If it is on another host, they
+    // are dealt out in order of size, which makes the parts about equal.
     names.sort_by_key(|name| tensors.stored_bytes(name));
-    let part = |rank: Rank| {
-        names.iter().zip(group.iter().cycle()).filter(move |it| *it.1 == rank).map(|it| it.0)
+    let reader = |(name, dealt): (&&String, &Rank)| {
+        let main = CheckAssignment::main_checker(checkpoint.used[*name], peers.world);
+        if shares(&main) { main } else { *dealt }
     };
+    let readers = Vec::from_iter(names.iter().zip(group.iter().cycle()).map(reader));
+    let part =
+        |rank: Rank| names.iter().zip(&readers).filter(move |it| *it.1 == rank).map(|it| it.0);
     let digests = part(peers.rank).map(|name| tensors.digest(name)).collect::<Result<Vec<_>>>()?;
     let received: Vec<Vec<Digest>> =
         peers.all_to_all("digests", |to| if shares(&to) { &digests[..] } else { &[] })?;
@@ -131,39 +140,46 @@ fn share_digests(peers: &Peers, checkpoint: &Checkpoint) -> Result<()> {
     Ok(())
 }
 
+fn row_digests(
+    slice: &TensorSlice,
+    read: impl Fn(&TensorSlice) -> Result<tpgate_numerics::weight::Weight>,
+) -> Result<Vec<u32>> {
+    let (mut digests, path) = (Vec::new(), Path::detect());
+    for (_, slab) in slice.slabs() {
+        let slab = read(&slab)?;
+        digests.extend(path.run(
+            #[inline(always)]
+            || slab.row_digests(),
+        ));
+    }
+    Ok(digests)
+}
+
+/// The digest of a slice as the checkpoint gives it.
+pub fn digest_slice(
+    reference: &Reference,
+    spec: &TensorSpec,
+    slice: &TensorSlice,
+) -> Result<Digest> {
+    Ok(Digest::of(&row_digests(slice, |slab| reference.weights.read(spec, slab))?))
+}
+
 impl WeightChecker<'_> {
     fn slice_of(&self, owner: Rank, spec: &TensorSpec) -> Option<TensorSlice> {
         self.reference.shard(owner).slice(&self.reference.checkpoint.config, spec)
     }
 
-    fn row_digests(
+    fn digest_shard<'s>(
         &self,
-        slice: &TensorSlice,
-        read: impl Fn(&TensorSlice) -> Result<tpgate_numerics::weight::Weight>,
-    ) -> Result<Vec<u32>> {
-        let (mut digests, path) = (Vec::new(), Path::detect());
-        for (_, slab) in slice.slabs() {
-            let slab = read(&slab)?;
-            digests.extend(path.run(
-                #[inline(always)]
-                || slab.row_digests(),
-            ));
-        }
-        Ok(digests)
-    }
-
-    fn digest_shard(&self, owner: Rank, specs: &[TensorSpec]) -> Result<ShardDigests> {
+        owner: Rank,
+        specs: impl Iterator<Item = &'s TensorSpec>,
+    ) -> Result<ShardDigests> {
         let config = &self.reference.checkpoint.config;
         let shard = self.reference.shard(owner);
         let digest = |(spec, slice): (&TensorSpec, TensorSlice)| {
-            let rows = self.row_digests(&slice, |slab| self.reference.weights.read(spec, slab))?;
-            Ok((spec.name.clone(), Digest::of(&rows)))
+            Ok((spec.name.clone(), digest_slice(self.reference, spec, &slice)?))
         };
-        specs
-            .iter()
-            .filter_map(|spec| Some((spec, shard.slice(config, spec)?)))
-            .map(digest)
-            .collect()
+        specs.filter_map(|spec| Some((spec, shard.slice(config, spec)?))).map(digest).collect()
     }
 
     /// Finds the first row of a slice that is not the same on all ranks. If there is an `owner`,
@@ -181,7 +197,7 @@ impl WeightChecker<'_> {
         let loaded = self.loaded.0.get(&spec.name).filter(|_| owner == Some(self.peers.rank));
         let own = match loaded {
             Some(matrix) => self.kernels.row_digests(matrix)?,
-            None => self.row_digests(&slice, read)?,
+            None => row_digests(&slice, read)?,
         };
         let all = self.peers.all_gather("rows", &own)?;
         let mut rows = slice.rows.iter().cloned().flatten().enumerate();

@@ -90,6 +90,25 @@ fn every_rank_site_and_token_must_be_measured_and_not_by_that_rank_alone() {
 }
 
 #[test]
+fn every_tensor_of_a_shard_needs_a_checker_on_another_rank() {
+    let by_site = || {
+        let mut evidence = clean(3);
+        edit!(evidence, 0..3, Weights(weights) => weights.read_by_site = true);
+        evidence
+    };
+    // Rank 0 has read rank 1's shard. It makes no difference which other rank reads a tensor.
+    let moved_to = |reader: usize| {
+        let (mut evidence, mut taken) = (by_site(), None);
+        edit!(evidence, [0], Weights(weights) => taken = weights.shards[1].1.remove_entry("o"));
+        let reading = (tpgate_base::ids::Rank(1), taken.into_iter().collect());
+        edit!(evidence, [reader], Weights(weights) => weights.shards.push(Clone::clone(&reading)));
+        evidence
+    };
+    passes(&moved_to(2));
+    fails(&moved_to(1), Check::RollCall, &[1], "digests of its weights");
+}
+
+#[test]
 fn a_case_that_did_not_run_fails_the_gate_unless_it_is_excused() {
     let beside = |excuse: Option<&str>, cannot_run: Option<&str>| {
         let (excuse, cannot_run) = (excuse.map(str::to_owned), cannot_run.map(str::to_owned));
