@@ -25,7 +25,9 @@ from to_gguf import convert
 from tokenizers import Tokenizer
 
 STORE = ROOT / "target/bench"
-COLUMNS = ["total s", "work s", "prefill tok/s", "decode tok/s", "MB", "folder MB"]
+MOE = "granite-3.1-1b-a400m"
+MODELS = ["smollm2-135m", "qwen3-0.6b", "qwen35-0.8b", "qwen3-8b-thin", MOE]
+COLUMNS = ["total s", "work s", "prefill tok/s", "decode tok/s", "MB", "read MB"]
 LIMITS = ["f32 GFLOP/s", "bf16 GFLOP/s", "fresh pages GB/s", "reading GB/s"]
 Trials = dict[str, Callable[[], Figures]]
 
@@ -55,8 +57,12 @@ def prepare(name: str) -> Model:
     folder = STORE / name
     if name == "smollm2-135m":
         folder = cached_checkpoint(json.loads((ROOT / f"manifests/llama/{name}.json").read_text()))
+    elif name == MOE:
+        manifest = json.loads((ROOT / f"manifests/granitemoe/{name}.json").read_text())
+        return with_prompt(name, cached_checkpoint(manifest))
     elif not folder.exists():
-        like = ROOT / f"manifests/synthetic/shapes/{name}/config.json"
+        places = [ROOT / "benches/shapes" / name, ROOT / "manifests/synthetic/shapes" / name]
+        like = next(filter(Path.exists, places), places[-1]) / "config.json"
         engines.timed([TPGATE, "synth", "--like", like, "--to", folder])
     model = with_prompt(name, folder)
     if not model.gguf.exists():
@@ -64,41 +70,31 @@ def prepare(name: str) -> Model:
     return model
 
 
-def warm(trial: Callable[[], Figures]) -> Callable[[], Figures]:
-    """Runs an engine's first trial twice, so that its code and weights are in the page cache."""
-    return lambda: [trial(), trial()][1]
-
-
 def trials(model: Model, llama: str) -> Trials:
     ours, work = partial(engines.tpgate, model), partial(engines.work, model)
-    kv_heads = memory.config_of(model.folder)["num_key_value_heads"]
-    sharded = next(ranks for ranks in range(2, kv_heads + 1) if kv_heads % ranks == 0)
-    every: Trials = {"1 rank on 1 core, unchecked": warm(partial(ours, 1, *UNCHECKED, threads=1))}
-    for ranks, name in [(1, "1 rank"), (2, "2 ranks"), (4, "4 ranks")]:
-        every[f"{name}, unchecked"] = partial(ours, ranks, *UNCHECKED)
-        every[name] = partial(ours, ranks)
-    every["2 ranks, exact"] = partial(ours, 2, "--exact")
+    every: Trials = {
+        # These come first in each round, so that every ratio to them is from the same minutes.
+        "1 core's limits": partial(limits, 1),
+        "the machine's limits": partial(limits, CORES),
+        "1 rank on 1 core, unchecked": partial(ours, 1, *UNCHECKED, TPGATE_THREADS="1"),
+        "1 rank, unchecked": partial(ours, 1, *UNCHECKED),
+        "2 ranks, unchecked": partial(ours, 2, *UNCHECKED),
+        "2 ranks": partial(ours, 2),
+        "2 ranks, exact": partial(ours, 2, "--exact"),
+        "4 ranks, no spare memory": partial(ours, 4, TPGATE_SPARE_MEMORY="0"),
+    }
     for phase, (prompt, new) in engines.phases(model).items():
         every[f"{phase} on 4 ranks, unchecked"] = partial(work, 4, prompt, new, *UNCHECKED)
         every[f"{phase} on 4 ranks"] = partial(work, 4, prompt, new)
-    return every | {
-        "llama.cpp": partial(engines.llama, model, llama, 0),
-        "llama.cpp, flash attention": partial(engines.llama, model, llama, 1),
-        "transformers": warm(partial(engines.transformers, model, 1, "bfloat16")),
-        f"transformers, tp_plan on {sharded}": partial(
-            engines.transformers, model, sharded, "bfloat16"
-        ),
-    }
+    if model.gguf.exists():
+        every["llama.cpp"] = partial(engines.llama, model, llama, 0)
+        every["llama.cpp, flash attention"] = partial(engines.llama, model, llama, 1)
+    return every | {"transformers": partial(engines.transformers, model, 1, engines.PEER_DTYPE)}
 
 
-def long_prompts() -> Trials:
-    def run(tokens: int) -> Figures:
-        text = " ".join(map(str, range(tokens)))[:tokens]
-        model = ["--model", ROOT / "manifests/synthetic/tiny-qwen3", "--max-new-tokens", 1]
-        case, figures = engines.judged(2, [*model, "--prompt", text])
-        return figures | {"work s": sum(case["timing"].values()) / 1e3}
-
-    return {f"{tokens} tokens, 2 ranks": partial(run, tokens) for tokens in (3277, 32769)}
+def limits(cores: int) -> Figures:
+    done, _ = engines.timed([STORE / "machine"], OMP_NUM_THREADS=str(cores))
+    return dict(zip(LIMITS, map(float, done.stdout.split()), strict=True))
 
 
 def measure(title: str, every: Trials, count: int, columns: list[str] = COLUMNS) -> list[Round]:
@@ -124,24 +120,12 @@ def compare(columns: dict[str, list[Figures]]) -> None:
     table(["ratio", *columns], rows)
 
 
-def machine(rounds: int) -> None:
-    program, source = STORE / "machine", Path(__file__).with_name("machine.c")
-    flags = ["-O2", "-march=native", "-funroll-loops", "-fopenmp"]
-    engines.timed(["cc", *flags, "-o", program, source])
-
-    def limits(cores: int) -> Figures:
-        done, _ = engines.timed([program], OMP_NUM_THREADS=str(cores))
-        return dict(zip(LIMITS, map(float, done.stdout.split()), strict=True))
-
-    measure("cores", {str(cores): partial(limits, cores) for cores in (1, CORES)}, rounds, LIMITS)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-bench", default="llama-bench")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="sample tpgate with perf instead")
-    parser.add_argument("models", nargs="*", default=["smollm2-135m", "qwen3-0.6b", "qwen35-0.8b"])
+    parser.add_argument("models", nargs="*", default=MODELS)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be 1 or more")
@@ -153,14 +137,14 @@ def main() -> None:
         for model in models:
             measure(f"{model.name}, ms", samples.trials(model), args.rounds, list(samples.KINDS))
         return
-    machine(args.rounds)
-    rounds = measure("tiny-qwen3", long_prompts(), args.rounds)
-    compare({"tiny-qwen3": list(map(ratios.of_long_prompts, rounds))})
-    columns = {}
+    flags = ["-O2", "-march=native", "-funroll-loops", "-fopenmp"]
+    engines.timed(["cc", *flags, "-o", STORE / "machine", Path(__file__).with_name("machine.c")])
+    # This brings transformers' code into the page cache, and has Python cache its bytecode.
+    engines.transformers(models[0], 1, engines.PEER_DTYPE)
     for model in models:
-        rounds = measure(model.name, trials(model, args.llama_bench), args.rounds)
-        columns[model.name] = [ratios.of_model(model, figures) for figures in rounds]
-    compare(columns)
+        engines.work(model, 1, "a", 1, *UNCHECKED)
+        rounds = measure(model.name, trials(model, args.llama_bench), args.rounds, COLUMNS + LIMITS)
+        compare({model.name: [ratios.of_model(model, figures) for figures in rounds]})
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,10 @@ RUN = (TPGATE, "run", "--backend", "cpu")
 MEASURED = ("time", "-f", "KB %M")
 CORES = len(os.sched_getaffinity(0))
 UNCHECKED = ("--skip", "weights,collective,parity")
+# PyTorch is several times faster in fp32 than in bf16 on a processor without bf16 instructions.
+PEER_DTYPE = "bfloat16" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+# A shell's count of the bytes read includes those of the children that it has waited for.
+COUNTED = ("sh", "-c", '"$@" && grep rchar /proc/$$/io', "sh")
 PROMPT_TOKENS, NEW_TOKENS = 512, 16
 
 Figures = dict[str, float]
@@ -48,14 +53,18 @@ def peak(stderr: str) -> float:
 
 
 def judged(ranks: int, flags: list[Any], **env: str) -> tuple[dict[str, Any], Figures]:
-    """The first case's verdict, with the time from launch to exit and the largest rank's memory."""
+    """The first case's verdict, the time to exit, the largest rank's memory and all ranks' reads."""
     with tempfile.TemporaryDirectory() as scratch:
         out, sizes = Path(scratch) / "run", Path(scratch) / "sizes"
-        measured = [*MEASURED, "-a", "-o", sizes, *RUN]
-        _, seconds = timed([*MPIRUN, "-n", ranks, *measured, *flags, "--out", out], **env)
+        measured = [*COUNTED, *MEASURED, "-a", "-o", sizes, *RUN]
+        done, seconds = timed([*MPIRUN, "-n", ranks, *measured, *flags, "--out", out], **env)
         case = json.loads((out / "verdict.json").read_text())["cases"][0]
-        stored = sum(path.stat().st_size for path in out.iterdir()) / 2**20
-        return case, {"total s": seconds, "MB": peak(sizes.read_text()), "folder MB": stored}
+        read = sum(map(int, re.findall(r"rchar: (\d+)", done.stdout))) / 2**20
+        return case, {"total s": seconds, "MB": peak(sizes.read_text()), "read MB": read}
+
+
+def stored_mb(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 2**20
 
 
 def request(model: Model, prompt: str, new_tokens: int) -> list[Any]:
@@ -67,11 +76,9 @@ def phases(model: Model) -> dict[str, tuple[str, int]]:
     return {"prefill": (model.prompt, 1), "decode": (model.prompt[:8], 64)}
 
 
-def tpgate(model: Model, ranks: int, *flags: Any, threads: int = 0) -> Figures:
+def tpgate(model: Model, ranks: int, *flags: Any, **env: str) -> Figures:
     own = request(model, model.prompt, NEW_TOKENS)
-    case, figures = judged(
-        ranks, [*own, *flags], **{"TPGATE_THREADS": str(threads)} if threads else {}
-    )
+    case, figures = judged(ranks, [*own, *flags], **env)
     timing, decoded = case["timing"], len(case["token_ids"]) - 1
     return figures | {
         "prefill tok/s": 1e3 * len(case["prompt_token_ids"]) / timing["prefill_ms"],

@@ -17,9 +17,9 @@ WAYS = {"rows split": (), "expert parallel": ("--expert-parallel",)}
 def main() -> None:
     STORE.mkdir(parents=True, exist_ok=True)
     model = with_prompt(MANIFEST.stem, cached_checkpoint(json.loads(MANIFEST.read_text())))
-    every: Trials = {"transformers": partial(engines.transformers, model, 1, "bfloat16")}
+    every: Trials = {"transformers": partial(engines.transformers, model, 1, engines.PEER_DTYPE)}
     for way, flags in WAYS.items():
-        every[way] = partial(engines.tpgate, model, RANKS, *flags)
+        every[way] = partial(engines.tpgate, model, RANKS, *flags, TPGATE_SPARE_MEMORY="0")
         every[f"{way}, unchecked"] = partial(engines.tpgate, model, RANKS, *flags, *UNCHECKED)
     # This brings the weights and transformers' code into the page cache.
     every["transformers"]()

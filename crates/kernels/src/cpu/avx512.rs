@@ -4,7 +4,7 @@
 //! each. This matches the order of operations with the other instruction sets. The one difference
 //! is that it flushes subnormal numbers to zero.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use super::product::{Element, ElementKind, PANEL, Product, TILE, TileFn};
 
@@ -24,10 +24,27 @@ unsafe fn column<E: Element>(from: *const E, step: usize) -> __m512 {
             ElementKind::F32 | ElementKind::Bf16Dot => words(),
             ElementKind::F16 => _mm512_castps_si512(_mm512_cvtph_ps(halves())),
             ElementKind::Bf16 => _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves())),
-            ElementKind::Bf16Pair if step == 0 => {
-                _mm512_and_si512(words(), _mm512_set1_epi32(-0x10000))
+            // Each half is loaded by its own instruction. The compiler would load the word once, keep
+            // it for the second step, and then have too few registers for the sums.
+            ElementKind::Bf16Pair => {
+                let half;
+                match step {
+                    0 => asm!(
+                        "vpandd {}, {}, [{}]",
+                        lateout(zmm_reg) half,
+                        in(zmm_reg) _mm512_set1_epi32(-0x10000),
+                        in(reg) from,
+                        options(readonly, nostack, preserves_flags)
+                    ),
+                    _ => asm!(
+                        "vpslld {}, zmmword ptr [{}], 16",
+                        lateout(zmm_reg) half,
+                        in(reg) from,
+                        options(readonly, nostack, preserves_flags)
+                    ),
+                }
+                half
             }
-            ElementKind::Bf16Pair => _mm512_slli_epi32::<16>(words()),
         })
     }
 }
@@ -44,7 +61,7 @@ unsafe fn multiply_add<E: Element>(x: __m512, weights: __m512, mut sum: __m512) 
     // assembly lets it share a loop with the other element types, which must not be compiled with
     // the BF16 feature.
     unsafe {
-        std::arch::asm!(
+        asm!(
             "vdpbf16ps {}, {}, {}",
             inout(zmm_reg) sum,
             in(zmm_reg) x,
