@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 import engines
-import memory
 import ratios
 import samples
 from engines import CORES, PROMPT_TOKENS, ROOT, TPGATE, UNCHECKED, Figures, Model

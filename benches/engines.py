@@ -53,7 +53,7 @@ def peak(stderr: str) -> float:
 
 
 def judged(ranks: int, flags: list[Any], **env: str) -> tuple[dict[str, Any], Figures]:
-    """The first case's verdict, the time to exit, the largest rank's memory and all ranks' reads."""
+    """The first case's verdict, the time to exit, the peak memory and all ranks' reads."""
     with tempfile.TemporaryDirectory() as scratch:
         out, sizes = Path(scratch) / "run", Path(scratch) / "sizes"
         measured = [*COUNTED, *MEASURED, "-a", "-o", sizes, *RUN]

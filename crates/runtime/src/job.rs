@@ -162,6 +162,9 @@ impl<'a> Job<'a> {
             Some(_) => ProbeCall::all(),
             None => ProbeCall::all_for(reduce_precision, expert_parallel, exact),
         };
+        // A rank with other flags is named by the `weights` check, so it must not get out of step here.
+        let wanted = self.peers.all_gather("link calls", &calls)?.concat();
+        let calls = Vec::from_iter(ProbeCall::all().into_iter().filter(|it| wanted.contains(it)));
         let link = Link { peers: self.peers, reducer: self.reducer(), k: &*kernels };
         link.check(&calls, link_max_bytes, timeout)
     }
