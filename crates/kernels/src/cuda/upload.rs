@@ -32,7 +32,7 @@ impl Gpu {
         };
         match bytes.len() {
             0 => return Ok(()),
-            ..=MAX_DIRECT_BYTES => return copy(0, bytes.as_ptr(), bytes.len()),
+            1..=MAX_DIRECT_BYTES => return copy(0, bytes.as_ptr(), bytes.len()),
             _ => self.finish_collectives()?,
         }
         let mut buffers = self.pinned.lock().unwrap_or_else(PoisonError::into_inner);
