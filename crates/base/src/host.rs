@@ -1,6 +1,6 @@
 //! Describes the host and its environment, so that a failing rank can be compared with the others.
 
-use std::{collections::BTreeMap, env, fs};
+use std::{collections::BTreeMap, env, fs, os::unix::fs::MetadataExt};
 
 /// Prefixes of the environment variables that configure tpgate and the libraries that it uses.
 const SHOWN_PREFIXES: &[&str] = &[
@@ -50,11 +50,18 @@ pub(crate) fn may_be_shown(name: &str, value: &str) -> bool {
 /// The fact that identifies the running program: its architecture, and the digest of its file.
 pub const PROGRAM: &str = "program";
 
-fn program() -> Option<String> {
+pub fn program() -> Option<String> {
     let digest = crate::digest::Digest::of_reader(fs::File::open("/proc/self/exe").ok()?).ok()?;
     Some(format!("{} {digest}", env::consts::ARCH))
 }
 
+/// It is the same for two processes only if they run the same file on the same host.
+pub fn program_identity() -> Option<(String, u64, u64)> {
+    let file = fs::metadata("/proc/self/exe").ok()?;
+    Some((boot_id()?, file.dev(), file.ino()))
+}
+
+/// All the facts but [`PROGRAM`].
 pub fn facts() -> BTreeMap<String, String> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let cpus = read("/proc/cpuinfo");
@@ -68,8 +75,7 @@ pub fn facts() -> BTreeMap<String, String> {
     let variables = env::vars_os()
         .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
         .filter(|(name, value): &(String, String)| may_be_shown(name, value));
-    let own = own.into_iter().chain(program().map(|program| (PROGRAM, program)));
-    own.map(|(name, value)| (name.to_owned(), value)).chain(variables).collect()
+    own.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(variables).collect()
 }
 
 #[cfg(test)]

@@ -82,7 +82,7 @@ impl<'a> Job<'a> {
             ordinals: options.devices.clone(),
         };
         let mut facts = tpgate_base::host::facts();
-        facts.extend(differing_flags);
+        facts.extend(program_fact(peers)?.into_iter().chain(differing_flags));
         let open = || {
             let fault_rank =
                 options.inject.as_ref().and_then(|fault| fault.rank).unwrap_or_default();
@@ -417,6 +417,16 @@ impl Engine<'_> {
             shard.slice(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
         })
     }
+}
+
+/// Identifies this rank's program. Of the ranks that run one file, only the first reads it.
+fn program_fact(peers: &Peers) -> Result<Option<(String, String)>> {
+    let own = tpgate_base::host::program_identity();
+    let all = peers.all_gather("program files", &own)?;
+    let first = all.iter().position(|it| own.is_some() && *it == own).unwrap_or(peers.rank.0);
+    let program = (first == peers.rank.0).then(tpgate_base::host::program).flatten();
+    let program = peers.all_gather("programs", &program)?.swap_remove(first);
+    Ok(program.map(|program| (tpgate_base::host::PROGRAM.to_owned(), program)))
 }
 
 /// Returns a callback that records this rank's own error as evidence.
