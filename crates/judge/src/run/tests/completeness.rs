@@ -97,15 +97,12 @@ fn every_tensor_of_a_shard_needs_a_checker_on_another_rank() {
         evidence
     };
     // Rank 0 has read rank 1's shard. It makes no difference which other rank reads a tensor.
-    let moved_to = |reader: usize| {
-        let (mut evidence, mut taken) = (by_site(), None);
-        edit!(evidence, [0], Weights(weights) => taken = weights.shards[1].1.remove_entry("o"));
-        let reading = (tpgate_base::ids::Rank(1), taken.into_iter().collect());
-        edit!(evidence, [reader], Weights(weights) => weights.shards.push(Clone::clone(&reading)));
-        evidence
-    };
-    passes(&moved_to(2));
-    fails(&moved_to(1), Check::RollCall, &[1], "digests of its weights");
+    let (mut evidence, mut taken) = (by_site(), None);
+    edit!(evidence, [0], Weights(weights) => taken = weights.shards[1].1.remove_entry("o"));
+    fails(&evidence, Check::RollCall, &[1], "digests of its weights");
+    let reading = (tpgate_base::ids::Rank(1), taken.into_iter().collect());
+    edit!(evidence, [2], Weights(weights) => weights.shards.push(Clone::clone(&reading)));
+    passes(&evidence);
 }
 
 #[test]
