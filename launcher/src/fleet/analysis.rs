@@ -53,7 +53,11 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn has_passed(&self, slot: Slot) -> bool {
-        self.ruled_out.contains(&Cause::Device(slot))
+        self.is_ruled_out(Cause::Device(slot))
+    }
+
+    pub fn is_ruled_out(&self, cause: Cause) -> bool {
+        self.ruled_out.contains(&cause)
     }
 
     fn find_intermittent(&mut self) {

@@ -132,7 +132,9 @@ impl Round<'_> {
             let fits = |slot: &&Slot| {
                 !group.contains(slot) && Cause::added(&group, **slot).all(is_harmless)
             };
-            let choices = self.free.iter().filter(fits).take(CHOICES);
+            // Few slots have already passed with both ends of a link, so its test weighs them all.
+            let count = if tested.is_some_and(|it| it.level() == 2) { usize::MAX } else { CHOICES };
+            let choices = self.free.iter().filter(fits).take(count);
             group.push(*choices.min_by_key(|slot| cost(&group, **slot))?);
         }
         Some(group)
@@ -156,7 +158,14 @@ impl Round<'_> {
         }
         let cost = |group: &[Slot], slot: Slot| {
             let stays_in_host = cause.level() == 1 && group.iter().all(|it| it.host == slot.host);
+            // Each untried link in the test of a link would be another explanation for its failure.
+            let is_untried = |other: &Cause| {
+                other.widened() != cause.widened() && !analysis.is_ruled_out(*other)
+            };
+            let untried =
+                Cause::added(group, slot).filter(|_| cause.level() == 2).filter(is_untried);
             overlap(slot)
+                + 20 * untried.count()
                 + 100 * usize::from(!analysis.has_passed(slot))
                 + 1000 * usize::from(stays_in_host)
         };
@@ -189,7 +198,10 @@ impl Round<'_> {
         // The wider form of a cause comes first, since its pass rules out more.
         let mut causes = Vec::from_iter(causes);
         causes.sort_by_key(|it| {
-            (it.level(), self.analysis.isolating(*it) >= 2, !is_blamed(it), it.widened() != *it)
+            // A link that has failed twice leaves its ends to the tests that can clear its rivals.
+            let can_wait =
+                self.analysis.isolating(*it) >= 2 || it.level() == 2 && possible[it].len() >= 2;
+            (it.level(), can_wait, !is_blamed(it), it.widened() != *it)
         });
         for cause in causes {
             self.test_of(cause, size).into_iter().for_each(|group| self.add(group));
