@@ -96,7 +96,11 @@ def test_only_summaries_come_back_from_the_gpu(gate, host, models):
     # The link check reads whole buffers, before the model picks its first row.
     sizes = [int(c.split()[1]) for c in calls[calls.index("launch pick_rows") :] if "download" in c]
     summary, row_of_logits = 80, 4 * 263
-    assert set(sizes) <= {4, summary, len(PROMPT) * summary, row_of_logits}
+    # One copy has the window's partials and results. The others, in whole summaries, are the trace.
+    summaries = [size // summary for size in sizes if size not in (4, row_of_logits)]
+    assert all(size in (4, row_of_logits) or size % summary == 0 for size in sizes)
+    window, *traces = sorted(summaries, reverse=True)
+    assert window == 2 * (5 * max(traces) + 3) and max(traces) == len(PROMPT) + 2
 
 
 @pytest.mark.parametrize(

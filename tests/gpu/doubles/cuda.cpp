@@ -147,6 +147,8 @@ void note(const char* format, ...) {
   fflush(file);
 }
 
+bool run_queue() { return advance() != CUDA_ERROR_NOT_READY; }
+
 void end_set_up() { is_set_up = true; }
 
 bool sees(int gpu) {

@@ -1,6 +1,7 @@
 // The simulated GPU that the doubles share. It lives in the double of libcuda.
 //
-// Work is queued and done only when the host waits, so a result that is read too early is wrong.
+// Work is queued and done only when the host waits or starts a collective, so a result
+// that is read too early is wrong.
 // A call that breaks a library's documented rules prints `double: …` and ends the process.
 #pragma once
 
@@ -29,6 +30,8 @@ bool sees(int gpu);
 int current_gpu();
 // Queues work, which is called until it says that it is done.
 void enqueue(const void* stream, std::function<bool()> work);
+// Does the queued work until some has to wait, and says whether all is done.
+bool run_queue();
 // Ends the process unless these bytes lie within one live allocation.
 void check_span(const void* at, size_t bytes, const char* what);
 

@@ -207,7 +207,8 @@ ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataTyp
       ((char*)to)[bytes - 4] ^= 1;
     return true;
   };
-  return comm->begin([=] { fake::enqueue(stream, work); });
+  // A real GPU sends its part while its host is busy with something else, so this one does so now.
+  return comm->begin([=] { fake::enqueue(stream, work), fake::run_queue(); });
 }
 
 ncclResult_t ncclGroupStart() {
@@ -272,7 +273,11 @@ ncclResult_t ncclGroupEnd() {
     all = waiting;
     return all.empty();
   };
-  return comm->begin([=] { fake::enqueue(all[0].stream, work); });
+  // For the same reason it takes its peers' parts now, unless they are very late.
+  return comm->begin([=] {
+    fake::enqueue(all[0].stream, work);
+    for (int waited = 0; !fake::run_queue() && waited < 2000; waited++) usleep(1000);
+  });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
