@@ -141,7 +141,9 @@ def test_each_quantised_format_matches_its_dequantised_self(gate, formats, shard
 )
 def test_a_quantised_weight_that_is_cut_wrongly_is_named(gate, formats, name, fault):
     flags = ["--case", name, "--inject", f"{fault}:rank=1,layer=1"]
-    done = gate.judged("run", formats / "manifests", *flags, ranks=3)
+    # Among three ranks, rank 1's rows would begin exactly at the edge of a block.
+    ranks = 4 if name == "fp8-blocks-fused" else 3
+    done = gate.judged("run", formats / "manifests", *flags, ranks=ranks)
     done.blames("weights", [1], layer=1, op="mlp" if FORMATS[name][0] is dense else "moe")
     assert "reproduces" in gate.shell(done.verdict["reproduce"]).exits(1).stdout
 
