@@ -34,7 +34,7 @@ def test_the_bundle_passes_on_its_own_mpi_and_says_what_it_could_not_test(gate, 
     assert {"kernels", "exact-digests", "cpu-witness", "controls", "tiny"} < steps.keys()
     assert {"bf16", "controls-bf16", "sums-in-bf16", "expert-parallel"} < steps.keys()
     assert any(name.startswith("kernels-GPU-a1") for name in steps)
-    assert steps["suite-2"].startswith("over nccl;")
+    assert steps["bf16"].startswith("over nccl;")
     assert steps["suite-4"].startswith("over nccl, sharing GPUs")
     cases = json.loads((gate.home / "my logs/tiny-clean-bf16/verdict.json").read_text())["cases"]
     sites = [site for case in cases for site in case["error_over_bound"]]
