@@ -52,11 +52,11 @@ def test_the_bundle_passes_on_its_own_mpi_and_says_what_it_could_not_test(gate, 
 
 
 def test_a_step_that_fails_fails_the_check_and_the_others_go_on(gate, host, models):
-    env = host(checked=0, gpus=5, bad_gpu=4, driver=12080, toolkit=12)
-    env |= {"PYTHON": sys.executable, "TPGATE_TENSOR_CORE_ATTENTION": "0"}
+    env = host(checked=0, gpus=5, bad_tensor_cores=4, driver=12080, toolkit=12)
+    env |= {"PYTHON": sys.executable}
     done = gate.command([SCRIPTS / "gpu-check", *quick(gate, models)], env=env).exits(1)
     assert "FAIL suite-5" in done.stdout and "PASS suite-4" in done.stdout
-    assert "PASS audit" in done.stdout
+    assert "FAIL kernels-GPU-a4" in done.stdout and "PASS audit" in done.stdout
     facts = json.loads((gate.home / "my logs/suite-1/verdict.json").read_text())["ranks"][0][
         "facts"
     ]
