@@ -88,7 +88,7 @@ def trials(model: Model, llama: str) -> Trials:
     if model.gguf.exists():
         every["llama.cpp"] = partial(engines.llama, model, llama, 0)
         every["llama.cpp, flash attention"] = partial(engines.llama, model, llama, 1)
-    return every | {"transformers": partial(engines.transformers, model, 1, engines.PEER_DTYPE)}
+    return every | {"transformers": partial(engines.transformers, model)}
 
 
 def limits(cores: int) -> Figures:
@@ -139,7 +139,7 @@ def main() -> None:
     flags = ["-O2", "-march=native", "-funroll-loops", "-fopenmp"]
     engines.timed(["cc", *flags, "-o", STORE / "machine", Path(__file__).with_name("machine.c")])
     # This brings transformers' code into the page cache, and has Python cache its bytecode.
-    engines.transformers(models[0], 1, engines.PEER_DTYPE)
+    engines.transformers(models[0])
     for model in models:
         engines.work(model, 1, "a", 1, *UNCHECKED)
         rounds = measure(model.name, trials(model, args.llama_bench), args.rounds, COLUMNS + LIMITS)

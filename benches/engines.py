@@ -103,13 +103,11 @@ def llama(model: Model, program: str, flash: int) -> Figures:
     return {"prefill tok/s": rates[0], "decode tok/s": rates[1], "MB": peak(prefill.stderr)}
 
 
-def transformers(model: Model, ranks: int, dtype: str) -> Figures:
-    sharded = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+def transformers(model: Model, dtype: str = PEER_DTYPE) -> Figures:
     script = [Path(__file__).with_name("answer.py"), model.folder, model.ids, NEW_TOKENS, dtype]
     # Without its cache of bytecode, Python would compile torch and transformers at every launch.
-    env = {"OMP_NUM_THREADS": str(max(1, CORES // ranks)), "PYTHONDONTWRITEBYTECODE": ""}
-    python = [*MEASURED, sys.executable, *(sharded if ranks > 1 else [])]
-    done, seconds = timed([*python, *script], **env)
+    env = {"OMP_NUM_THREADS": str(CORES), "PYTHONDONTWRITEBYTECODE": ""}
+    done, seconds = timed([*MEASURED, sys.executable, *script], **env)
     prefill, decode = json.loads(done.stdout.splitlines()[-1])
     return {
         "total s": seconds,

@@ -17,7 +17,7 @@ WAYS = {"rows split": (), "expert parallel": ("--expert-parallel",)}
 def main() -> None:
     STORE.mkdir(parents=True, exist_ok=True)
     model = with_prompt(MANIFEST.stem, cached_checkpoint(json.loads(MANIFEST.read_text())))
-    every: Trials = {"transformers": partial(engines.transformers, model, 1, engines.PEER_DTYPE)}
+    every: Trials = {"transformers": partial(engines.transformers, model)}
     for way, flags in WAYS.items():
         every[way] = partial(engines.tpgate, model, RANKS, *flags, TPGATE_SPARE_MEMORY="0")
         every[f"{way}, unchecked"] = partial(engines.tpgate, model, RANKS, *flags, *UNCHECKED)

@@ -10,7 +10,7 @@ def test_a_peer_s_memory_leaves_out_the_benchmark_s_own(small_model, tmp_path):
     ids.write_text("[1, 2, 3]")
     model = engines.Model("small", small_model, "", ids, tmp_path / "unused.gguf")
     ballast = b"x" * (1536 << 20)
-    assert 100 < engines.transformers(model, 1, "bfloat16")["MB"] < len(ballast) / 2**20
+    assert 100 < engines.transformers(model, "bfloat16")["MB"] < len(ballast) / 2**20
 
 
 def test_the_soak_passes_a_deltanet_token_whose_terms_cancel(gate):
