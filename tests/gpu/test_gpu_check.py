@@ -1,6 +1,7 @@
 """`scripts/gpu-check`, and the bundle that carries it to a GPU host."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -61,6 +62,18 @@ def test_a_step_that_fails_fails_the_check_and_the_others_go_on(gate, host, mode
         "facts"
     ]
     assert "cuda_nvrtc" in facts["LD_LIBRARY_PATH"] and "cu13" not in facts["LD_LIBRARY_PATH"]
+
+
+def test_a_step_that_meets_the_time_limit_is_no_pass(gate, host, models):
+    # bash counts on from the SECONDS that it is given, so the limit comes while the first step runs.
+    launcher = gate.home / "bin/mpirun"
+    launcher.parent.mkdir()
+    launcher.write_text("#!/bin/sh\nexec sleep 600\n")
+    launcher.chmod(0o755)
+    env = host(checked=0) | {"PATH": f"{launcher.parent}:{os.environ['PATH']}", "SECONDS": "50"}
+    done = gate.command([SCRIPTS / "gpu-check", *quick(gate, models), "--minutes", 1], env=env)
+    assert re.search(r"^FAIL \S+ +it hung, or --minutes 1", done.exits(1).stdout, re.MULTILINE)
+    assert "controls: it did not fit" in done.stdout
 
 
 def test_a_host_without_a_gpu_is_refused(gate, host):
