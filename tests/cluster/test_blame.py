@@ -10,6 +10,8 @@ import pytest
 from gate import LAUNCH, MPIRUN, ROOT, TPGATE
 from jobs import ENDLESS, Job
 
+pytestmark = pytest.mark.alone
+
 TINY = ROOT / "manifests/synthetic/tiny-qwen3"
 WEIGHTS = "model.safetensors"
 SHORT = ["--prompt", "Hi", "--max-new-tokens", 2]

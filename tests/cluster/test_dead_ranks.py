@@ -7,6 +7,8 @@ import pytest
 from gate import LAUNCH, MPIRUN, TPGATE
 from jobs import ENDLESS, Job, wait_for
 
+pytestmark = pytest.mark.alone
+
 PLAIN = [*MPIRUN, "-n", 4, TPGATE]
 LAUNCHED = [LAUNCH, "-n", 4]
 

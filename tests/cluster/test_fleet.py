@@ -9,6 +9,8 @@ import pytest
 from gate import LAUNCH, TPGATE
 from jobs import Job, wait_for
 
+pytestmark = pytest.mark.alone
+
 QUICK = ["--case", "chat", "--link-max-bytes", "1MiB"]
 WRONG = 'set -- "$@" --inject "scale:rank=$OMPI_COMM_WORLD_RANK,by=1.05"'
 

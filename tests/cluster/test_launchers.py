@@ -9,6 +9,8 @@ import pytest
 from gate import LAUNCH, ROOT
 from jobs import ENDLESS, Job
 
+pytestmark = pytest.mark.alone
+
 NEAR, FAR = "10.211.0.1", "10.211.0.2"
 
 

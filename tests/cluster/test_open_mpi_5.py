@@ -8,9 +8,12 @@ from gate import LAUNCH, MPIRUN, ROOT, TPGATE
 from jobs import ENDLESS, Job
 
 PREFIX = ROOT / "target/open-mpi-5"
-pytestmark = pytest.mark.skipif(
-    not PREFIX.exists(), reason="scripts/install-tests needs micromamba to install Open MPI 5"
-)
+pytestmark = [
+    pytest.mark.alone,
+    pytest.mark.skipif(
+        not PREFIX.exists(), reason="scripts/install-tests needs micromamba to install Open MPI 5"
+    ),
+]
 
 
 @pytest.mark.parametrize("how", [[*MPIRUN, "-n", 4, TPGATE], [LAUNCH, "-n", 4]])

@@ -5,7 +5,10 @@ import json
 import os
 import shlex
 
+import pytest
 from gate import LAUNCH, TPGATE
+
+pytestmark = pytest.mark.alone
 
 SMALL = ["--backend", "cuda", "--link-max-bytes", "1MiB", "--timeout", 4]
 

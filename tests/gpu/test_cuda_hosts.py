@@ -5,6 +5,8 @@ import shutil
 import pytest
 from gpu_doubles import NVIDIA
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture
 def case(models):

@@ -65,7 +65,7 @@ def test_a_step_that_fails_fails_the_check_and_the_others_go_on(gate, host, mode
 
 
 def test_a_step_that_meets_the_time_limit_is_no_pass(gate, host, models):
-    # bash counts on from the SECONDS that it is given, so the limit comes while the first step runs.
+    # bash counts on from the SECONDS that it is given, which brings the limit near.
     launcher = gate.home / "bin/mpirun"
     launcher.parent.mkdir()
     launcher.write_text("#!/bin/sh\nexec sleep 600\n")

@@ -12,26 +12,28 @@ from gate import LAUNCH, MPIRUN, RELEASE, ROOT
 from pages import blocks, script
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    """A copy of the built dependencies, so that an install leaves the tested binaries alone.
-
-    Our own crates are left out, since Cargo would take them as built from the files it installs.
-    """
-    folder = tmp_path_factory.mktemp("target")
+@pytest.fixture
+def target(tmp_path):
+    """A copy of the release build, so that an install leaves the tested binaries alone."""
     shutil.copytree(
-        RELEASE, folder / "release", ignore=shutil.ignore_patterns("incremental", "*tpgate*")
+        RELEASE, tmp_path / "target/release", ignore=shutil.ignore_patterns("incremental")
     )
-    yield folder
-    shutil.rmtree(folder)
+    yield tmp_path / "target"
+    shutil.rmtree(tmp_path / "target")
 
 
 def test_cargo_installs_both_programs_from_a_git_url(gate, target):
+    # Cargo would take our own crates as built from the files that it installs, so they are removed.
+    # They are compiled again without optimisation, which would be most of the test's time.
+    for path in list(target.glob("**/*tpgate*")):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     root = gate.home / "installed"
     install = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "--root", root]
+    for crate in ROOT.glob("crates/*"):
+        install += ["--config", f"profile.release.package.tpgate-{crate.name}.opt-level=0"]
     subprocess.run([*install, "--target-dir", target], cwd=gate.home, check=True)
-    done = gate.command([root / "bin/tpgate-launch", "-n", 4]).exits(0)
-    assert "PASS: 6 of 6" in done.stdout
+    done = gate.command([root / "bin/tpgate-launch", "-n", 2, "run", "--case", "sampled"]).exits(0)
+    assert "PASS: 1 of 1" in done.stdout
 
 
 def test_the_wheel_installs_without_rust_and_the_walkthrough_works_from_it(gate, target):

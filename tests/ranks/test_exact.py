@@ -26,6 +26,23 @@ def test_logits_have_the_same_bits_at_every_world_and_chunk_size(gate, request, 
     assert digest(1, 64) != digest(3, 64)
 
 
+@pytest.mark.parametrize(
+    ("model", "precision", "digest"),
+    [
+        (None, "fp32", "7090d283de0c96fa"),
+        (None, "bf16", "6601867dc1fd15da"),
+        (None, "fp16", "a8a8fee0e01be0e1"),
+        ("hybrid_model", "bf16", "2f86bd1553df22a9"),
+    ],
+)
+def test_the_digests_that_users_pin_are_those_that_were_released(
+    gate, request, model, precision, digest
+):
+    flags = ["--model", request.getfixturevalue(model)] if model else []
+    flags += ["--exact", "--backend", "cpu", "--precision", precision, "--case", "long-a"]
+    assert gate.judged(*flags, ranks=2).exits(0).case["logits_digest"] == digest
+
+
 @pytest.mark.parametrize("mode", [[], ["--exact"]], ids=str)
 def test_one_ulp_in_a_partial_is_caught_and_replayed_where_bits_are_promised(gate, mode):
     flags = ["--case", "chat", "--inject", "ulp:rank=1,layer=2"]
