@@ -43,6 +43,7 @@ impl Tensor {
 
     pub(super) fn on_host(rows: usize, cols: usize, values: Values) -> Self {
         assert_eq!(rows * cols, values.len());
+        tpgate_numerics::heap::advise_huge_pages();
         Self::new(rows, cols, matches!(values, Values::Fixed(_)), values)
     }
 
@@ -51,12 +52,15 @@ impl Tensor {
     }
 
     pub(super) fn host_view(&self, rows: Range<usize>, first: isize, width: usize) -> Self {
-        let mut out = vec![0.0; rows.len() * width];
+        let mut out = Vec::with_capacity(rows.len() * width);
         let (skipped, padding) = (first.max(0) as usize, (-first).max(0) as usize);
         let kept = (self.cols - skipped).min(width - padding);
         let source = self.host();
-        for (to, row) in out.chunks_exact_mut(width).zip(rows.clone()) {
-            to[padding..][..kept].copy_from_slice(&source[row * self.cols + skipped..][..kept]);
+        for row in rows.clone() {
+            let end = out.len() + width;
+            out.resize(out.len() + padding, 0.0);
+            out.extend_from_slice(&source[row * self.cols + skipped..][..kept]);
+            out.resize(end, 0.0);
         }
         Self::on_host(rows.len(), width, Values::Real(out))
     }

@@ -1,6 +1,6 @@
 //! Tests of the CPU kernels and the sampler.
 
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::{precision::Precision, seeded::SplitMix64};
 
 use super::{
     cpu::{Cores, Cpu, Path},
@@ -144,5 +144,50 @@ fn the_sampler_draws_in_proportion_from_what_the_filters_leave() {
     assert_eq!(counts(0, 1.0, 0.0), [4, 40, 12, 24]);
     for filtered in [counts(2, 1.0, 0.0), counts(0, 0.7, 0.0), counts(0, 1.0, 0.4)] {
         assert_eq!(filtered, [0, 50, 0, 30]);
+    }
+}
+
+#[test]
+fn every_instruction_set_summarises_rows_of_any_width_with_the_same_bits() {
+    let mut random = SplitMix64(8);
+    for cols in (1..50).chain([577]) {
+        let mut real: Vec<f32> = (0..3 * cols).map(|_| random.centred() * 1e3).collect();
+        (real[0], real[cols]) = (-0.0, 1e-42);
+        let fixed = real.iter().map(|&value| (f64::from(value) * 1.7e12) as i64).collect();
+        for values in [Values::Real(real), Values::Fixed(fixed)] {
+            for key in [SketchKey::Fixed, SketchKey::Keyed(u32::MAX - 1)] {
+                let expected = Summary::of_rows(&values, cols, key);
+                for path in Path::available() {
+                    let k = cpu(path, 1, Precision::Fp32, false);
+                    let got =
+                        k.summarize(&k.upload(3, cols, values.clone()).unwrap(), key).unwrap();
+                    let bytes = bytemuck::cast_slice::<Summary, u8>;
+                    assert!(bytes(&got) == bytes(&expected), "{path:?}, {cols} columns, {key:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn an_output_of_many_blocks_has_the_bits_of_its_rows_computed_one_at_a_time() {
+    let (rows, cols, outputs, mut random) = (101, 1030, 211, SplitMix64(5));
+    let mut values = |count: usize| Vec::from_iter((0..count).map(|_| random.centred()));
+    let (x, weights, bias) = (values(rows * cols), values(outputs * cols), values(outputs));
+    for exact in [false, true] {
+        let run = |threads, x: &[f32]| {
+            let k = cpu(Path::detect(), threads, Precision::Bf16, exact);
+            let w = k.load(Weight::from_f32(outputs, cols, Precision::Bf16, &weights)).unwrap();
+            let x = k.tensor(x.len() / cols, cols, x.to_vec()).unwrap();
+            let bias = k.tensor(1, outputs, bias.clone()).unwrap();
+            let linear = k.linear(&x, &w, Some(&bias)).unwrap();
+            let partial = k.partial(&x, &w, Some(&bias), 64).unwrap();
+            let gated = k.gate(&x, &x, crate::Activation::Silu).unwrap();
+            [k.add(&linear, &partial).unwrap(), partial, gated].map(|it| k.read(&it).unwrap())
+        };
+        let one_at_a_time = Vec::from_iter(x.chunks(cols).map(|row| run(1, row)));
+        for (index, whole) in run(3, &x).into_iter().enumerate() {
+            assert!(whole.iter().eq(one_at_a_time.iter().flat_map(|row| &row[index])));
+        }
     }
 }

@@ -7,9 +7,7 @@
 use std::ops::{Deref, DerefMut};
 
 #[cfg(target_env = "gnu")]
-use glibc::advise_huge_pages;
-#[cfg(target_env = "gnu")]
-pub use glibc::tune;
+pub use glibc::{advise_huge_pages, tune};
 
 const CACHE_LINE_BYTES: usize = 64;
 
@@ -55,7 +53,7 @@ mod glibc {
 #[cfg(not(target_env = "gnu"))]
 pub fn tune() {}
 #[cfg(not(target_env = "gnu"))]
-fn advise_huge_pages() {}
+pub fn advise_huge_pages() {}
 
 /// A buffer of 32-bit words that starts on a cache line, so that no vector load spans two lines.
 #[derive(Debug)]

@@ -35,8 +35,13 @@ impl Values {
     pub fn real(&self) -> Cow<'_, [f32]> {
         match self {
             Self::Real(values) => Cow::Borrowed(values),
-            Self::Fixed(values) => values.iter().map(|&v| (v as f64 / FIXED_ONE) as f32).collect(),
+            Self::Fixed(values) => values.iter().copied().map(Self::to_real).collect(),
         }
+    }
+
+    #[inline(always)]
+    pub fn to_real(fixed: i64) -> f32 {
+        (fixed as f64 / FIXED_ONE) as f32
     }
 
     /// Adds a block's sums to fixed-point totals, rounding to the nearest step.

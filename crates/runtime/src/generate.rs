@@ -37,8 +37,7 @@ struct Run<'a> {
     case: &'a CaseRecord,
     audit: Audit<'a>,
     state: Vec<LayerState>,
-    /// The time spent in the audit, and the part of it that was spent waiting for other ranks.
-    auditing: Duration,
+    /// The part of the audit's time that was spent waiting for other ranks.
     audit_waits: Duration,
 }
 
@@ -52,15 +51,14 @@ impl CaseRunner<'_> {
         sink.record(Event::Run(index));
         self.injector.begin(case.schedule());
         let audit = self.auditor.begin(case, index);
-        let (auditing, audit_waits) = Default::default();
         let state = model.new_state(case.settings.kv_rows);
-        let mut run = Run { runner: self, case, audit, state, auditing, audit_waits };
+        let mut run = Run { runner: self, case, audit, state, audit_waits: Duration::ZERO };
         let (began, waited) = (Instant::now(), progress::waited());
         let hidden = run.prefill(index)?;
         // Kernels run asynchronously, so the prefill is only known to be over once a result is read
         // back.
         kernels.download(&hidden)?;
-        let prefill = began.elapsed() - run.auditing;
+        let prefill = began.elapsed() - run.audit.elapsed;
 
         let (mut output, mut saved) = (Output::default(), Vec::new());
         let (name, cols) = if case.settings.task == Task::Embedding {
@@ -76,13 +74,13 @@ impl CaseRunner<'_> {
             ("logits", self.auditor.reference.checkpoint.config.vocab_size)
         };
         run.flush(true)?;
-        let working = began.elapsed() - run.auditing;
+        let working = began.elapsed() - run.audit.elapsed;
         output.busy_ms =
             milliseconds(working.saturating_sub(progress::waited() - waited - run.audit_waits));
         output.timing = Timing {
             prefill_ms: milliseconds(prefill),
             decode_ms: milliseconds(working - prefill),
-            checks_ms: milliseconds(run.auditing),
+            checks_ms: milliseconds(run.audit.elapsed),
         };
         output.text = self.tokenizer.decode(&output.tokens(), true)?;
         if self.save_logits && index == 0 {
@@ -116,9 +114,8 @@ impl Run<'_> {
     }
 
     fn flush(&mut self, last: bool) -> Result<()> {
-        let (began, waited) = (Instant::now(), progress::waited());
+        let waited = progress::waited();
         self.audit.flush(last)?;
-        self.auditing += began.elapsed();
         self.audit_waits += progress::waited() - waited;
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use tpgate_base::{
     digest::Digest,
-    ids::Rank,
+    ids::{Rank, Site},
     progress,
     refusal::{Refusal, RefusalKind, RefuseAs},
     text,
@@ -22,7 +22,9 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, plain::Plain};
 use tpgate_manifest::options::{Options, ReferenceDevice};
-use tpgate_model::{CheckpointWeights, LoadedWeights, Model, Reference, WeightSource};
+use tpgate_model::{
+    CheckAssignment, CheckpointWeights, LoadedWeights, Model, Reference, WeightSource,
+};
 use tpgate_numerics::precision::{Numerics, Precision};
 
 use super::{
@@ -35,7 +37,7 @@ use super::{
 use crate::{
     audit::{
         self, Auditor,
-        checker_weights::{CheckerWeights, Keep},
+        checker_weights::{CheckerReader, CheckerWeights, Keep},
     },
     comm::{CheckedCollective, HostReducer, OutOfStep, Peers, Reducer, link::Link},
     fault::{FaultInjector, Faulty, FaultySink, KernelUse},
@@ -61,6 +63,8 @@ pub struct Engine<'a> {
     /// The reference's kernels, if they are not the model's own.
     reference_kernels: Option<Box<dyn Kernels>>,
     weights: CheckpointWeights<'a>,
+    /// What each rank checks.
+    assignments: Vec<BTreeMap<Site, CheckAssignment>>,
     /// It is set once the rank's own shard is loaded.
     checker_weights: OnceCell<CheckerWeights>,
     pub record: ModelRecord,
@@ -276,7 +280,10 @@ impl<'a> Job<'a> {
         };
         let (kernels, weights) =
             (self.device.kernels(numerics)?, CheckpointWeights(checkpoint, numerics.precision));
+        let (all_sites, world) = (checkpoint.config.sites(true), self.peers.world);
+        let assignments = Rank::all(world).map(|it| CheckAssignment::all(it, &all_sites, world));
         Ok(Engine {
+            assignments: assignments.collect(),
             suite,
             kernels,
             reference_kernels,
@@ -309,10 +316,9 @@ impl<'a> Job<'a> {
             (ReferenceDevice::Cpu, _) | (_, Backend::Cpu) => Keep::Loaded,
             _ => Keep::OnHost,
         };
-        let (sites, mut checked) =
-            (&engine.record.setup.sites, is_checking(Check::Weights).then(BTreeMap::new));
-        let read = || CheckerWeights::read(self.peers, &reference, sites, keep, checked.as_mut());
-        let kept = checkpoint.tensors.digesting(read)?;
+        let own = &engine.assignments[self.peers.rank.0];
+        let reader = CheckerReader::new(self.peers, &reference, is_checking(Check::Weights));
+        let (kept, checked) = reader.read(own, &engine.record.setup.sites, keep)?;
         engine.checker_weights.get_or_init(|| kept);
         let record = |it| audit::weights::record(self.peers, kernels, &reference, loaded, it);
         checked.map(record).transpose()
@@ -355,6 +361,7 @@ impl<'a> Job<'a> {
                 .unwrap_or_default();
             let auditor = Auditor {
                 checker_weights: kept.unwrap_or(&nothing_kept),
+                assignments: &engine.assignments,
                 peers,
                 sink,
                 kernels,

@@ -1,4 +1,4 @@
-//! The matrix product in AVX-512, with its bf16 dot product where the processor has that.
+//! The inner loops in AVX-512, with its bf16 dot product where the processor has that.
 //!
 //! `vdpbf16ps` adds the product of the high halves and then that of the low halves, rounding after
 //! each. This matches the order of operations with the other instruction sets. The one difference
@@ -6,10 +6,18 @@
 
 use std::arch::{asm, x86_64::*};
 
-use super::product::{Element, ElementKind, PANEL, Product, TILE, TileFn};
+use super::{
+    delta::{Strip, StripUpdate},
+    product::{Element, ElementKind, PANEL, Product, TILE, TileFn},
+};
 
 /// The maximum number of panels in a tile. With `TILE` rows, its sums take 24 of the 32 registers.
 const MAX_PANELS: usize = 4;
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+pub fn run<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
 
 /// # Safety
 /// `from` must point to 16 elements.
@@ -155,4 +163,23 @@ pub unsafe fn product<E: Element>(mut p: Product<E>) {
             ]
         });
     }
+}
+
+#[target_feature(enable = "avx512f")]
+pub fn delta(update: &StripUpdate, strip: &mut [Strip]) -> [Strip; 2] {
+    let (decay, change) = (_mm512_set1_ps(update.decay), update.change);
+    let change: [__m512; 2] = bytemuck::cast(change);
+    let [mut read, mut recalled] = [[_mm512_setzero_ps(); 2]; 2];
+    let factors = update.key.iter().zip(update.query).zip(update.next_key);
+    for (row, ((&key, &query), &next_key)) in strip.iter_mut().zip(factors) {
+        let mut cells: [__m512; 2] = bytemuck::cast(*row);
+        for (half, cells) in cells.iter_mut().enumerate() {
+            let decayed = _mm512_mul_ps(*cells, decay);
+            *cells = _mm512_fmadd_ps(_mm512_set1_ps(key), change[half], decayed);
+            read[half] = _mm512_fmadd_ps(*cells, _mm512_set1_ps(query), read[half]);
+            recalled[half] = _mm512_fmadd_ps(*cells, _mm512_set1_ps(next_key), recalled[half]);
+        }
+        *row = bytemuck::cast(cells);
+    }
+    [bytemuck::cast(read), bytemuck::cast(recalled)]
 }

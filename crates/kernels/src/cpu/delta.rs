@@ -127,9 +127,14 @@ impl StripUpdate<'_> {
     #[inline(always)]
     fn run(&self, path: Path, strip: &mut [Strip]) -> [Strip; 2] {
         #[cfg(target_arch = "x86_64")]
-        if path != Path::PORTABLE {
+        if path.0 == super::InstructionSet::Avx2 {
             // SAFETY: a `Path` only exists for features that this processor has.
             return unsafe { super::avx2::delta(self, strip) };
+        }
+        #[cfg(target_arch = "x86_64")]
+        if path != Path::PORTABLE {
+            // SAFETY: as above.
+            return unsafe { super::avx512::delta(self, strip) };
         }
         let _ = path;
         let [mut read, mut recalled] = [[0.0; STRIP]; 2];

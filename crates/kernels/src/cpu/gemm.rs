@@ -12,6 +12,7 @@ use tpgate_numerics::{
 
 use super::{
     Cores, Path,
+    cores::Block,
     packed::{Packed, with_element},
     product::{self, Bf16Dot, Element, PANEL, Product, TILE},
 };
@@ -29,66 +30,73 @@ struct LeftOperand<'a> {
     pairs: Option<Vec<f32>>,
 }
 
-/// Splits the panels of a matrix with `outputs` rows among threads, and joins the threads' output
-/// columns. Each call of `task` gets a range of at most `rows` rows of `x`, a range of at most
-/// `group` panels, the buffer to write to, and that buffer's row stride.
-fn split_across_threads<T: Copy + Default + Send>(
+/// What is done to a product's results while they are in the cache.
+#[derive(Clone, Copy)]
+pub struct Epilogue<'a> {
+    pub bias: Option<&'a [f32]>,
+    /// The results are rounded to this type.
+    pub precision: Precision,
+}
+
+impl Epilogue<'_> {
+    fn apply(self, path: Path, block: &Block, out: &mut [f32]) {
+        if let Some(bias) = self.bias {
+            for row in out.chunks_exact_mut(block.stride()) {
+                row.iter_mut().zip(&bias[block.cols.clone()]).for_each(|(sum, bias)| *sum += bias);
+            }
+        }
+        super::round(path, self.precision, out);
+    }
+}
+
+impl Block {
+    fn panels(&self) -> Range<usize> {
+        self.cols.start / PANEL..self.cols.end.div_ceil(PANEL)
+    }
+
+    /// The width in whole panels.
+    fn stride(&self) -> usize {
+        self.cols.len().next_multiple_of(PANEL)
+    }
+}
+
+/// Computes a product with `outputs` columns in blocks of at most `rows` rows and `group` panels.
+/// `task` must overwrite the buffer that it is given with a block, whose rows are padded to whole panels.
+fn in_blocks<T: Copy + Default + Send>(
     cores: &Cores,
     x: &LeftOperand,
     outputs: usize,
     [rows, group]: [usize; 2],
-    task: impl Fn(Range<usize>, Range<usize>, &mut [T], usize) -> Result<()> + Send + Sync,
+    task: &(dyn Fn(&Block, &mut [T]) -> Result<()> + Sync),
 ) -> Result<Vec<T>> {
-    let (tokens, panels) = (x.rows, outputs.div_ceil(PANEL));
     // With few tokens, memory bandwidth is the limit. The 4 counts loading a weight as the cost of
     // that many multiply-adds.
-    let threads =
-        cores.task_count((tokens + 4) * outputs * x.values.len() / tokens.max(1)).min(panels);
-    let parts = cores.map(threads, |thread| {
-        let own = thread * panels / threads..(thread + 1) * panels / threads;
-        let width = own.len() * PANEL;
-        let mut out = vec![T::default(); tokens * width];
-        for row in (0..tokens).step_by(rows) {
-            for first in own.clone().step_by(group) {
-                let to = &mut out[row * width + (first - own.start) * PANEL..];
-                task(row..tokens.min(row + rows), first..own.end.min(first + group), to, width)?;
-            }
-            tpgate_base::progress::tick();
-        }
-        Ok(out)
-    });
-    let mut parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
-    if threads == 1 && outputs.is_multiple_of(PANEL) {
-        return Ok(parts.remove(0));
-    }
-    let mut out = Vec::with_capacity(tokens * outputs + PANEL);
-    for token in 0..tokens {
-        for part in &parts {
-            let width = part.len() / tokens;
-            out.extend_from_slice(&part[token * width..][..width]);
-        }
-        out.truncate((token + 1) * outputs);
-    }
-    Ok(out)
+    let work = (x.rows + 4) * outputs * x.values.len() / x.rows.max(1);
+    let group = group.min(outputs.div_ceil(PANEL * cores.task_count(work)));
+    cores.by_blocks([x.rows, outputs], [rows, group * PANEL], work, &|block, buffer| {
+        tpgate_base::progress::tick();
+        buffer.resize(block.rows.len() * block.stride(), T::default());
+        task(&block, buffer).map(|()| block.stride())
+    })
 }
 
 /// Multiplies by a matrix that is not loaded. It reads, packs and multiplies one group of panels at
 /// a time, so that the weights stay in the core's cache between those steps.
-pub fn multiply_unread(cores: &Cores, w: &LazyWeight, x: &[f32]) -> Result<Vec<f32>> {
+pub fn multiply_unread(
+    cores: &Cores,
+    w: &LazyWeight,
+    x: &[f32],
+    epilogue: Epilogue,
+) -> Result<Vec<f32>> {
     let read = |rows| w.read(rows).map(|weight| Packed::new(cores.path, weight));
     let empty = read(0..0)?;
     let x = empty.left_operand(cores.path, x);
-    split_across_threads(
-        cores,
-        &x,
-        w.rows,
-        [x.rows.max(1), empty.panels_per_group()],
-        |rows, panels, out, stride| {
-            let group = read(panels.start * PANEL..w.rows.min(panels.end * PANEL))?;
-            group.multiply_range(cores.path, &x, [rows, 0..w.cols, 0..panels.len()], out, stride);
-            Ok(())
-        },
-    )
+    in_blocks(cores, &x, w.rows, [x.rows, empty.panels_per_group()], &|block, out| {
+        let ranges = [block.rows.clone(), 0..w.cols, 0..block.panels().len()];
+        read(block.cols.clone())?.multiply_range(cores.path, &x, ranges, out, block.stride());
+        epilogue.apply(cores.path, block, out);
+        Ok(())
+    })
 }
 
 impl Packed {
@@ -136,65 +144,42 @@ impl Packed {
         (GROUP_BYTES / (PANEL * self.cols * self.precision.bytes())).max(1).next_multiple_of(4)
     }
 
-    pub fn multiply(&self, cores: &Cores, x: &[f32]) -> Result<Vec<f32>> {
+    pub fn multiply(&self, cores: &Cores, x: &[f32], epilogue: Epilogue) -> Result<Vec<f32>> {
         let x = self.left_operand(cores.path, x);
         // With less than one tile of rows, each weight is read only once, so grouping gains
         // nothing.
         let group = if x.rows < TILE { self.rows } else { self.panels_per_group() };
-        split_across_threads(
-            cores,
-            &x,
-            self.rows,
-            [MAX_ROWS, group],
-            |rows, panels, out, stride| {
-                self.multiply_range(cores.path, &x, [rows, 0..self.cols, panels], out, stride);
-                Ok(())
-            },
-        )
+        in_blocks(cores, &x, self.rows, [MAX_ROWS, group], &|block, out| {
+            let ranges = [block.rows.clone(), 0..self.cols, block.panels()];
+            self.multiply_range(cores.path, &x, ranges, out, block.stride());
+            epilogue.apply(cores.path, block, out);
+            Ok(())
+        })
     }
 
-    /// Sums each group of `block` columns separately, and adds those sums in fixed point.
-    pub fn multiply_fixed(&self, cores: &Cores, x: &[f32], block: usize) -> Result<Vec<i64>> {
-        if self.paired() && block % 2 == 1 {
-            return self.unpaired().multiply_fixed(cores, x, block);
+    /// Sums each group of `columns` columns separately, and adds those sums in fixed point.
+    pub fn multiply_fixed(&self, cores: &Cores, x: &[f32], columns: usize) -> Result<Vec<i64>> {
+        if self.paired() && columns % 2 == 1 {
+            return self.unpaired().multiply_fixed(cores, x, columns);
         }
         let x = &self.left_operand(cores.path, x);
-        split_across_threads(
-            cores,
-            x,
-            self.rows,
-            [MAX_ROWS, self.panels_per_group()],
-            |rows, panels, out: &mut [i64], stride| {
-                let width = panels.len() * PANEL;
-                let (mut sums, mut totals) = (vec![0.0; TILE.min(rows.len()) * width], Vec::new());
-                for first in rows.clone().step_by(TILE) {
+        in_blocks(cores, x, self.rows, [MAX_ROWS, self.panels_per_group()], &|block, out| {
+            let (width, rows) = (block.stride(), &block.rows);
+            let mut sums = vec![0.0; TILE.min(rows.len()) * width];
+            for (first, totals) in rows.clone().step_by(TILE).zip(out.chunks_mut(TILE * width)) {
+                totals.fill(0);
+                for start in (0..self.cols).step_by(columns) {
                     let tile = first..rows.end.min(first + TILE);
-                    totals.clear();
-                    totals.resize(tile.len() * width, 0);
-                    for start in (0..self.cols).step_by(block) {
-                        let cols = start..self.cols.min(start + block);
-                        self.multiply_range(
-                            cores.path,
-                            x,
-                            [tile.clone(), cols, panels.clone()],
-                            &mut sums,
-                            width,
-                        );
-                        cores.path.run(
-                            #[inline(always)]
-                            || Values::accumulate(&mut totals, &sums),
-                        )?;
-                    }
-                    for (to, from) in out[(first - rows.start) * stride..]
-                        .chunks_mut(stride)
-                        .zip(totals.chunks(width))
-                    {
-                        to[..width].copy_from_slice(from);
-                    }
+                    let ranges = [tile, start..self.cols.min(start + columns), block.panels()];
+                    self.multiply_range(cores.path, x, ranges, &mut sums, width);
+                    cores.path.run(
+                        #[inline(always)]
+                        || Values::accumulate(totals, &sums),
+                    )?;
                 }
-                Ok(())
-            },
-        )
+            }
+            Ok(())
+        })
     }
 
     /// Returns an f32 copy of the matrix. It is needed when the block size is odd, because a block

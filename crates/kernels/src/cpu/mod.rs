@@ -8,21 +8,25 @@ mod attention;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod cores;
 mod delta;
 mod gemm;
 mod packed;
 mod pointwise;
 mod product;
+#[cfg(target_arch = "x86_64")]
+mod summary;
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
+pub use cores::Cores;
+use gemm::Epilogue;
 use packed::Packed;
-use rayon::prelude::*;
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
     Sampling, SketchKey, Summary, Values,
-    precision::Numerics,
+    precision::{Numerics, Precision},
     weight::{LazyWeight, Weight},
 };
 
@@ -58,7 +62,13 @@ impl Path {
                     && is_x86_feature_detected!("f16c"),
             ),
             #[cfg(target_arch = "x86_64")]
-            (InstructionSet::Avx512, is_x86_feature_detected!("avx512f")),
+            (
+                InstructionSet::Avx512,
+                is_x86_feature_detected!("avx512f")
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512dq")
+                    && is_x86_feature_detected!("avx512vl"),
+            ),
             #[cfg(target_arch = "x86_64")]
             (InstructionSet::Avx512Bf16, is_x86_feature_detected!("avx512bf16")),
         ];
@@ -73,56 +83,18 @@ impl Path {
         self.0.into()
     }
 
-    /// Runs `work`, compiled with AVX2 unless this path is the portable one. `work` must be
-    /// `#[inline(always)]`, or it is compiled without those features.
+    /// Runs `work`, compiled for this instruction set. `work` must be `#[inline(always)]`, or it is
+    /// compiled without those features.
     #[inline(always)]
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
-        #[cfg(target_arch = "x86_64")]
-        if self != Path::PORTABLE {
+        match self.0 {
             // SAFETY: `available` found the features.
-            return unsafe { avx2::run(work) };
-        }
-        work()
-    }
-}
-
-/// The instruction set and the thread pool that one rank computes with.
-#[derive(Clone)]
-pub struct Cores {
-    pub path: Path,
-    pool: Option<Arc<rayon::ThreadPool>>,
-}
-
-impl Cores {
-    pub fn new(path: Path, threads: usize) -> Result<Self> {
-        // The calling thread joins the pool, because handing each product to another thread would
-        // cost a wake-up. A thread can belong to only one pool.
-        let builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
-        let builder = if rayon::current_thread_index().is_none() {
-            builder.use_current_thread()
-        } else {
-            builder
-        };
-        let pool = (threads > 1).then(|| builder.build());
-        Ok(Self { path, pool: pool.transpose()?.map(Arc::new) })
-    }
-
-    pub fn threads(&self) -> usize {
-        self.pool.as_ref().map_or(1, |pool| pool.current_num_threads())
-    }
-
-    /// How many parallel tasks to split `work` multiply-adds into. Waking a thread costs about as
-    /// much as 100,000 of them.
-    fn task_count(&self, work: usize) -> usize {
-        self.threads().min(work / 100_000).max(1)
-    }
-
-    fn map<T: Send>(&self, count: usize, task: impl Fn(usize) -> T + Send + Sync) -> Vec<T> {
-        match &self.pool {
-            Some(pool) if count > 1 => {
-                pool.install(|| (0..count).into_par_iter().map(task).collect())
-            }
-            _ => (0..count).map(task).collect(),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 | InstructionSet::Avx512Bf16 => unsafe { avx512::run(work) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => unsafe { avx2::run(work) },
+            _ => work(),
         }
     }
 }
@@ -133,42 +105,69 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Runs `work` through [`Path::run`], and rounds its result to the run's precision.
-    #[inline(always)]
-    fn rounded(&self, rows: usize, cols: usize, work: impl FnOnce() -> Vec<f32>) -> Result<Tensor> {
-        let values = self.cores.path.run(
-            #[inline(always)]
-            || {
-                let mut values = work();
-                self.numerics.precision.round_all(&mut values);
-                values
-            },
-        );
+    /// Rounds a result to the run's precision.
+    fn rounded(&self, rows: usize, cols: usize, mut values: Vec<f32>) -> Result<Tensor> {
+        round(self.cores.path, self.numerics.precision, &mut values);
         self.upload(rows, cols, Values::Real(values))
     }
 
-    fn product(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Vec<f32>> {
-        let mut out = match w.unread() {
-            Some(w) => gemm::multiply_unread(&self.cores, w, &x.host()),
-            None => w.data::<Packed>().multiply(&self.cores, &x.host()),
+    /// Runs a row-wise kernel and rounds its result. `kernel` gets a range of rows and a copy of them
+    /// from `x`, which it changes in place. It must be `#[inline(always)]`; see [`Path::run`].
+    fn row_wise(
+        &self,
+        x: &Tensor,
+        rows: usize,
+        kernel: impl Fn(Range<usize>, &mut [f32]) + Sync,
+    ) -> Result<Tensor> {
+        let (path, input) = (self.cores.path, x.host());
+        let out = self.cores.by_rows([rows, x.cols], &|rows, buffer| {
+            buffer.extend_from_slice(rows_of(&input, x.cols, &rows));
+            path.run(
+                #[inline(always)]
+                || kernel(rows, buffer),
+            );
+            round(path, self.numerics.precision, buffer);
+        })?;
+        self.upload(rows, x.cols, Values::Real(out))
+    }
+
+    fn product(
+        &self,
+        x: &Tensor,
+        w: &Matrix,
+        bias: Option<&Tensor>,
+        precision: Precision,
+    ) -> Result<Tensor> {
+        let bias = bias.map(Tensor::host);
+        let epilogue = Epilogue { bias: bias.as_deref(), precision };
+        let out = match w.unread() {
+            Some(w) => gemm::multiply_unread(&self.cores, w, &x.host(), epilogue),
+            None => w.data::<Packed>().multiply(&self.cores, &x.host(), epilogue),
         }?;
-        if let Some(bias) = bias.map(Tensor::host) {
-            for row in out.chunks_exact_mut(w.rows) {
-                row.iter_mut().zip(bias.iter()).for_each(|(value, bias)| *value += bias);
-            }
-        }
-        Ok(out)
+        self.upload(x.rows, w.rows, Values::Real(out))
     }
 }
 
-/// Calls `Cpu::rounded` with `$call` wrapped in the always-inlined closure that it needs.
-macro_rules! rounded {
-    ($cpu:expr, $rows:expr, $cols:expr, $call:expr) => {
-        $cpu.rounded(
-            $rows,
-            $cols,
+fn round(path: Path, precision: Precision, values: &mut [f32]) {
+    path.run(
+        #[inline(always)]
+        || precision.round_all(values),
+    );
+}
+
+#[inline(always)]
+fn rows_of<'a>(values: &'a [f32], cols: usize, rows: &Range<usize>) -> &'a [f32] {
+    &values[rows.start * cols..rows.end * cols]
+}
+
+/// Calls `Cpu::row_wise` with the always-inlined closure that it needs.
+macro_rules! row_wise {
+    ($cpu:expr, $x:expr, $count:expr, |$rows:pat_param, $values:ident| $call:expr) => {
+        $cpu.row_wise(
+            $x,
+            $count,
             #[inline(always)]
-            || $call,
+            |$rows, $values| $call,
         )
     };
 }
@@ -201,12 +200,11 @@ impl Kernels for Cpu {
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
-        let product = self.product(x, w, bias)?;
-        rounded!(self, x.rows, w.rows, product)
+        self.product(x, w, bias, self.numerics.precision)
     }
 
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
-        self.upload(x.rows, w.rows, Values::Real(self.product(x, w, None)?))
+        self.product(x, w, None, Precision::Fp32)
     }
 
     fn partial(
@@ -217,7 +215,7 @@ impl Kernels for Cpu {
         block: usize,
     ) -> Result<Tensor> {
         if !self.numerics.exact {
-            return self.upload(x.rows, w.rows, Values::Real(self.product(x, w, bias)?));
+            return self.product(x, w, bias, Precision::Fp32);
         }
         let mut totals = w.data::<Packed>().multiply_fixed(&self.cores, &x.host(), block)?;
         if let Some(bias) = bias.map(Tensor::host) {
@@ -227,23 +225,38 @@ impl Kernels for Cpu {
     }
 
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor> {
-        rounded!(self, x.rows, x.cols, pointwise::add(&x.host(), &sum.host()))
+        let sum = sum.data::<Values>();
+        row_wise!(self, x, x.rows, |rows, values| {
+            pointwise::add(values, sum, rows.start * x.cols)
+        })
     }
 
     fn scale_rows(&self, x: &Tensor, factors: &[f32]) -> Result<Tensor> {
-        rounded!(self, x.rows, x.cols, pointwise::scale_rows(&x.host(), x.cols, factors))
+        row_wise!(self, x, x.rows, |rows, values| {
+            pointwise::scale_rows(values, x.cols, &factors[rows])
+        })
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
-        rounded!(self, x.rows, x.cols, pointwise::rms_norm(&x.host(), &weight.host(), offset, eps))
+        let weight = weight.host();
+        row_wise!(self, x, x.rows, |_, values| pointwise::rms_norm(values, &weight, offset, eps))
     }
 
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor> {
-        rounded!(self, x.rows, x.cols, pointwise::gate(&x.host(), &gate.host(), activation))
+        let gate = gate.host();
+        row_wise!(self, x, x.rows, |rows, values| {
+            pointwise::gate(values, rows_of(&gate, x.cols, &rows), activation)
+        })
     }
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
-        rounded!(self, x.rows, x.cols, pointwise::rope(x, cos_sin, head_dim))
+        let table = cos_sin.host();
+        row_wise!(self, x, x.rows, |rows, values| {
+            let angles = rows_of(&table, cos_sin.cols, &rows).chunks_exact(cos_sin.cols);
+            for (row, angles) in values.chunks_exact_mut(x.cols).zip(angles) {
+                pointwise::rope(row, angles, head_dim);
+            }
+        })
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
@@ -278,21 +291,29 @@ impl Kernels for Cpu {
         kv_head_of: &[usize],
     ) -> Result<Tensor> {
         let blocks = cache.data::<attention::KvBlocks>();
-        rounded!(self, q.rows, q.cols, blocks.attend(&self.cores, q, start, kv_head_of))
+        self.rounded(q.rows, q.cols, blocks.attend(&self.cores, q, start, kv_head_of))
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
-        rounded!(self, x.rows + 1 - taps.cols, x.cols, pointwise::convolve(x, taps))
+        let (input, by_tap) = (x.host(), pointwise::by_tap(&taps.host(), taps.cols));
+        row_wise!(self, x, x.rows + 1 - taps.cols, |rows, values| {
+            pointwise::convolve(values, &input[rows.start * x.cols..], &by_tap)
+        })
     }
 
     fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
         let (out, next) = delta::run(&self.cores, inputs, &state.host());
         let out =
-            rounded!(self, inputs.qkv.rows, inputs.key_head_of.len() * inputs.value_dim, out)?;
+            self.rounded(inputs.qkv.rows, inputs.key_head_of.len() * inputs.value_dim, out)?;
         Ok((out, self.upload(state.rows, state.cols, Values::Real(next))?))
     }
 
     fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>> {
+        #[cfg(target_arch = "x86_64")]
+        if matches!(self.cores.path.0, InstructionSet::Avx512 | InstructionSet::Avx512Bf16) {
+            // SAFETY: a `Path` only exists for features that this processor has.
+            return Ok(unsafe { summary::of_rows(x.data(), x.cols, key) });
+        }
         Ok(self.cores.path.run(
             #[inline(always)]
             || Summary::of_rows(x.data(), x.cols, key),

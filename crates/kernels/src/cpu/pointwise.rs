@@ -1,7 +1,9 @@
-//! Elementwise and row-wise kernels. They are always inlined, so that the compiler vectorises them
-//! for the caller's instruction set.
+//! Elementwise and row-wise kernels, which work in place. They are always inlined, so that the
+//! compiler vectorises them for the caller's instruction set.
 
-use crate::{Activation, Tensor};
+use tpgate_numerics::Values;
+
+use crate::Activation;
 
 const LANES: usize = 16;
 
@@ -52,84 +54,80 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// Adds the elements of `sum` from index `start` on.
 #[inline(always)]
-fn combine(a: &[f32], b: &[f32], each: impl Fn(f32, f32) -> f32) -> Vec<f32> {
-    let mut out = a.to_vec();
-    for (a, b) in out.iter_mut().zip(b) {
-        *a = each(*a, *b);
+pub fn add(x: &mut [f32], sum: &Values, start: usize) {
+    match sum {
+        Values::Real(sum) => {
+            for (x, sum) in x.iter_mut().zip(&sum[start..]) {
+                *x += sum;
+            }
+        }
+        Values::Fixed(sum) => {
+            for (x, &sum) in x.iter_mut().zip(&sum[start..]) {
+                *x += Values::to_real(sum);
+            }
+        }
     }
-    out
 }
 
 #[inline(always)]
-pub fn add(x: &[f32], sum: &[f32]) -> Vec<f32> {
-    combine(x, sum, |x, sum| x + sum)
-}
-
-#[inline(always)]
-pub fn gate(x: &[f32], gate: &[f32], activation: Activation) -> Vec<f32> {
+pub fn gate(x: &mut [f32], gate: &[f32], activation: Activation) {
     match activation {
-        Activation::Silu => combine(
-            x,
-            gate,
-            #[inline(always)]
-            |x, gate| x * (gate * sigmoid(gate)),
-        ),
-        Activation::Sigmoid => combine(
-            x,
-            gate,
-            #[inline(always)]
-            |x, gate| x * sigmoid(gate),
-        ),
+        Activation::Silu => {
+            for (x, &gate) in x.iter_mut().zip(gate) {
+                *x *= gate * sigmoid(gate);
+            }
+        }
+        Activation::Sigmoid => {
+            for (x, &gate) in x.iter_mut().zip(gate) {
+                *x *= sigmoid(gate);
+            }
+        }
     }
 }
 
 #[inline(always)]
-pub fn scale_rows(x: &[f32], cols: usize, factors: &[f32]) -> Vec<f32> {
-    let mut out = x.to_vec();
-    for (row, factor) in out.chunks_exact_mut(cols).zip(factors) {
+pub fn scale_rows(x: &mut [f32], cols: usize, factors: &[f32]) {
+    for (row, factor) in x.chunks_exact_mut(cols).zip(factors) {
         row.iter_mut().for_each(|value| *value *= factor);
     }
-    out
 }
 
 #[inline(always)]
-pub fn rms_norm(x: &[f32], weight: &[f32], offset: f32, eps: f32) -> Vec<f32> {
-    let mut out = x.to_vec();
-    for row in out.chunks_exact_mut(weight.len()) {
+pub fn rms_norm(x: &mut [f32], weight: &[f32], offset: f32, eps: f32) {
+    for row in x.chunks_exact_mut(weight.len()) {
         let scale = 1.0 / (sum_of_squares(row) / row.len() as f32 + eps).sqrt();
         for (value, weight) in row.iter_mut().zip(weight) {
             *value = *value * scale * (offset + weight);
         }
     }
-    out
 }
 
+/// Rotates the heads of one token.
 #[inline(always)]
-pub fn rope(x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Vec<f32> {
-    let (mut out, pairs) = (x.host().into_owned(), cos_sin.cols / 2);
-    for (row, cos_sin) in
-        out.chunks_exact_mut(x.cols).zip(cos_sin.host().chunks_exact(cos_sin.cols))
-    {
-        let (cos, sin) = cos_sin.split_at(pairs);
-        for head in row.chunks_exact_mut(head_dim) {
-            let (first, second) = head.split_at_mut(pairs);
-            for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
-                (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-            }
+pub fn rope(row: &mut [f32], cos_sin: &[f32], head_dim: usize) {
+    let (cos, sin) = cos_sin.split_at(cos_sin.len() / 2);
+    for head in row.chunks_exact_mut(head_dim) {
+        let (first, second) = head.split_at_mut(cos.len());
+        for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
+            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         }
     }
-    out
 }
 
+/// Rearranges a convolution's weights, which list each channel's taps, to list each tap's channels.
+pub fn by_tap(weights: &[f32], taps: usize) -> Vec<Vec<f32>> {
+    (0..taps).map(|tap| weights[tap..].iter().step_by(taps).copied().collect()).collect()
+}
+
+/// Overwrites `out` with the convolution of `input`, whose first row is the oldest that `out` needs.
 #[inline(always)]
-pub fn convolve(x: &Tensor, taps: &Tensor) -> Vec<f32> {
-    let (input, weights) = (x.host(), taps.host());
-    let by_tap = |tap: usize| weights[tap..].iter().step_by(taps.cols).copied().collect();
-    let by_tap: Vec<Vec<f32>> = (0..taps.cols).map(by_tap).collect();
-    let mut out = vec![0.0; (x.rows + 1 - taps.cols) * x.cols];
-    for (token, row) in out.chunks_exact_mut(x.cols).enumerate() {
-        for (past, weights) in input[token * x.cols..].chunks_exact(x.cols).zip(&by_tap) {
+pub fn convolve(out: &mut [f32], input: &[f32], by_tap: &[Vec<f32>]) {
+    let cols = by_tap[0].len();
+    out.fill(0.0);
+    for (token, row) in out.chunks_exact_mut(cols).enumerate() {
+        for (past, weights) in input[token * cols..].chunks_exact(cols).zip(by_tap) {
             for ((sum, value), weight) in row.iter_mut().zip(past).zip(weights) {
                 *sum += value * weight;
             }
@@ -138,5 +136,4 @@ pub fn convolve(x: &Tensor, taps: &Tensor) -> Vec<f32> {
             *sum *= sigmoid(*sum);
         }
     }
-    out
 }

@@ -10,7 +10,10 @@ use tpgate_base::{
     ids::{Op, Rank, Site},
     progress,
 };
-use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
+use tpgate_checkpoint::{
+    layout::{TensorSlice, TensorSpec},
+    plan::ShardSpec,
+};
 use tpgate_model::{CheckAssignment, Reference, ResidentSite, SiteReference};
 
 use super::weights::{ShardDigests, digest_slice};
@@ -34,106 +37,151 @@ pub struct CheckerWeights {
     /// The bytes that a window may buffer, if memory allows more than usual and weights have to be read
     /// again for each one. It is the same on all ranks.
     pub window_budget: usize,
+    /// Whether every rank has all its sites' weights loaded.
+    pub all_loaded: bool,
 }
 
-/// The slices that a rank reads for one site.
-fn slices(
-    reference: &Reference,
+/// The digests of each checked rank's shard, at the sites where this rank checks it.
+pub type CheckedDigests = BTreeMap<Rank, ShardDigests>;
+
+/// What a rank reads for one of the sites that it checks.
+struct SiteRead<'a> {
     site: Site,
-    assignment: &CheckAssignment,
-) -> Vec<(TensorSpec, TensorSlice)> {
-    let config = &reference.checkpoint.config;
-    let only = reference.shard(Rank(assignment.checked_ranks[0].start));
-    let slice = |spec: TensorSpec| {
-        let reads_all = assignment.checks_all_reduce && site.layer.is_some();
-        let slice = if reads_all { spec.whole() } else { only.slice(config, &spec)? };
-        Some((spec, slice))
-    };
-    reference.checkpoint.layout.at(config, site).into_iter().filter_map(slice).collect()
+    assignment: &'a CheckAssignment,
+    /// Whether the slices are whole tensors, in place of one rank's shard.
+    is_whole: bool,
+    slices: Vec<(TensorSpec, TensorSlice)>,
+    /// Whether the reference would use the slices again.
+    is_wanted: bool,
+    bytes: usize,
+}
+
+pub struct CheckerReader<'a> {
+    peers: &'a Peers<'a>,
+    reference: &'a Reference<'a>,
+    shards: Vec<ShardSpec>,
+    /// It is `None` if the `weights` check is skipped.
+    digests: Option<CheckedDigests>,
+    kept: CheckerWeights,
+}
+
+impl<'a> CheckerReader<'a> {
+    pub fn new(peers: &'a Peers<'a>, reference: &'a Reference<'a>, with_digests: bool) -> Self {
+        let shards = Rank::all(peers.world).map(|rank| reference.shard(rank)).collect();
+        let digests = with_digests.then(BTreeMap::new);
+        Self { peers, reference, shards, digests, kept: CheckerWeights::default() }
+    }
+
+    /// Reads the weights of this rank's assignments. Every rank must call this together.
+    pub fn read(
+        mut self,
+        assignments: &BTreeMap<Site, CheckAssignment>,
+        used_sites: &[Site],
+        keep: Keep,
+    ) -> Result<(CheckerWeights, Option<CheckedDigests>)> {
+        let plan = |(&site, assignment)| {
+            self.plan(site, assignment, keep != Keep::Nothing && used_sites.contains(&site))
+        };
+        let mut sites = Vec::from_iter(assignments.iter().map(plan));
+        // The head comes first, so that an embedding that is tied to it is read only once.
+        sites.sort_by_key(|it| it.site != Site::LOGITS);
+        let needed = sites.iter().filter(|it| it.is_wanted).map(|it| it.bytes).sum();
+        let mut spare = self.divide_memory(needed, keep)?;
+
+        let (tensors, is_digesting) = (&self.reference.checkpoint.tensors, self.digests.is_some());
+        let mut read_all = || {
+            sites.iter().try_for_each(|site| {
+                let is_kept = site.is_wanted && site.bytes <= spare;
+                spare -= if is_kept { site.bytes } else { 0 };
+                self.read_site(site, if is_kept { keep } else { Keep::Nothing })
+            })
+        };
+        if is_digesting { tensors.digesting(read_all) } else { read_all() }?;
+        Ok((self.kept, self.digests))
+    }
+
+    fn plan<'s>(&self, site: Site, assignment: &'s CheckAssignment, is_used: bool) -> SiteRead<'s> {
+        let (checkpoint, precision) = (self.reference.checkpoint, self.reference.weights.1);
+        let is_whole = assignment.checks_all_reduce && site.layer.is_some();
+        let only = &self.shards[assignment.checked_ranks[0].start];
+        let slice = |spec: TensorSpec| {
+            let slice =
+                if is_whole { spec.whole() } else { only.slice(&checkpoint.config, &spec)? };
+            Some((spec, slice))
+        };
+        let specs = checkpoint.layout.at(&checkpoint.config, site);
+        let slices = Vec::from_iter(specs.into_iter().filter_map(slice));
+        let elements: usize = slices.iter().map(|(_, it)| it.row_count() * it.cols.len()).sum();
+        // The reference reads only the embedding's rows that tokens select.
+        let is_wanted = is_used && site.op != Op::Embed;
+        SiteRead {
+            site,
+            assignment,
+            is_whole,
+            slices,
+            is_wanted,
+            bytes: elements * precision.bytes(),
+        }
+    }
+
+    /// Returns the bytes that this rank may keep. If any rank cannot keep all that it needs, half of the
+    /// spare memory goes to larger windows.
+    fn divide_memory(&mut self, needed: usize, keep: Keep) -> Result<usize> {
+        let spare = crate::memory::spare(self.peers)?;
+        let all = self.peers.all_gather("spare memory", &(spare, needed, keep == Keep::Loaded))?;
+        if all.iter().any(|(spare, needed, _)| spare < needed) {
+            self.kept.window_budget = all.iter().map(|(spare, ..)| spare / 2).min().unwrap_or(0);
+        } else {
+            self.kept.all_loaded = all.iter().all(|&(.., is_loaded)| is_loaded);
+        }
+        Ok(spare - self.kept.window_budget)
+    }
+
+    fn read_site(&mut self, read: &SiteRead, keep: Keep) -> Result<()> {
+        let (reference, is_kept) = (self.reference, keep != Keep::Nothing);
+        let (config, tensors) = (&reference.checkpoint.config, &reference.checkpoint.tensors);
+        for (spec, slice) in &read.slices {
+            let owners = self.owners_to_digest(read.assignment, spec);
+            if is_kept || (read.is_whole && !owners.is_empty()) {
+                tensors.hold(spec, slice.clone(), reference.weights.1)?;
+            }
+            for owner in owners {
+                let slice = self.shards[owner.0].slice(config, spec);
+                if let Some((all, slice)) = self.digests.as_mut().zip(slice) {
+                    let digest = digest_slice(reference, spec, &slice)?;
+                    all.entry(owner).or_default().insert(spec.name.clone(), digest);
+                }
+            }
+            if !is_kept && read.is_whole {
+                tensors.release(spec);
+            }
+            progress::tick();
+        }
+        if keep == Keep::Loaded {
+            for ranks in &read.assignment.checked_ranks {
+                let resident = reference.load_resident(read.site, ranks)?;
+                self.kept.resident.insert((read.site, ranks.start), resident);
+            }
+            read.slices.iter().for_each(|(spec, _)| tensors.release(spec));
+        }
+        Ok(())
+    }
+
+    /// The checked ranks whose slice of a tensor this rank has yet to digest.
+    fn owners_to_digest(&self, assignment: &CheckAssignment, spec: &TensorSpec) -> Vec<Rank> {
+        let (Some(digests), peers) = (&self.digests, self.peers) else { return Vec::new() };
+        let is_due = |&owner: &Rank| {
+            assignment.checks(owner)
+                && (owner != peers.rank || peers.world == 1)
+                && !digests.get(&owner).is_some_and(|it| it.contains_key(&spec.name))
+        };
+        Rank::all(peers.world).filter(is_due).collect()
+    }
 }
 
 impl CheckerWeights {
-    /// Every rank must call this together. If `digests` is given, it receives the digests of each
-    /// checked rank's shard at this rank's sites.
-    pub fn read(
-        peers: &Peers,
-        reference: &Reference,
-        used_sites: &[Site],
-        keep: Keep,
-        mut digests: Option<&mut BTreeMap<Rank, ShardDigests>>,
-    ) -> Result<Self> {
-        let (checkpoint, precision) = (reference.checkpoint, reference.weights.1);
-        let (config, tensors) = (&checkpoint.config, &checkpoint.tensors);
-        let assignments = CheckAssignment::all(peers.rank, &config.sites(true), peers.world);
-        let shards = Vec::from_iter(Rank::all(peers.world).map(|rank| reference.shard(rank)));
-        // The reference reads only the embedding's rows that tokens select.
-        let is_wanted = |site: &Site| {
-            keep != Keep::Nothing && site.op != Op::Embed && used_sites.contains(site)
-        };
-        let bytes = |slices: &[(TensorSpec, TensorSlice)]| -> usize {
-            let elements = slices.iter().map(|(_, slice)| slice.row_count() * slice.cols.len());
-            elements.sum::<usize>() * precision.bytes()
-        };
-        let sites = Vec::from_iter(
-            assignments.iter().map(|(&site, it)| (site, it, slices(reference, site, it))),
-        );
-        let wanted = sites.iter().filter(|(site, ..)| is_wanted(site));
-        let needed: usize = wanted.map(|(.., slices)| bytes(slices)).sum();
-        let mut spare = crate::memory::spare(peers)?;
-        let all = peers.all_gather("spare memory", &(spare, needed))?;
-        let mut kept = Self::default();
-        if all.iter().any(|(spare, needed)| spare < needed) {
-            kept.window_budget = all.iter().map(|(spare, _)| spare / 2).min().unwrap_or(0);
-            spare -= kept.window_budget;
-        }
-
-        // The head comes first, so that an embedding that is tied to it is read only once.
-        let (head, others): (Vec<_>, Vec<_>) = sites.iter().partition(|it| it.0 == Site::LOGITS);
-        for (site, assignment, slices) in head.into_iter().chain(others) {
-            let is_kept = is_wanted(site) && bytes(slices) <= spare;
-            for (spec, slice) in slices {
-                let owners = Rank::all(peers.world).filter(|&owner| {
-                    let is_done = |all: &BTreeMap<_, ShardDigests>| {
-                        all.get(&owner).is_some_and(|it| it.contains_key(&spec.name))
-                    };
-                    assignment.checks(owner)
-                        && (owner != peers.rank || peers.world == 1)
-                        && digests.as_deref().is_some_and(|all| !is_done(all))
-                });
-                let owners = Vec::from_iter(owners);
-                let is_shared = site.layer.is_some() && assignment.checks_all_reduce;
-                if is_kept || (is_shared && !owners.is_empty()) {
-                    tensors.hold(spec, slice.clone(), precision)?;
-                }
-                for owner in owners {
-                    if let (Some(all), Some(slice)) =
-                        (&mut digests, shards[owner.0].slice(config, spec))
-                    {
-                        let digest = digest_slice(reference, spec, &slice)?;
-                        all.entry(owner).or_default().insert(spec.name.clone(), digest);
-                    }
-                }
-                if !is_kept && site.layer.is_some() {
-                    tensors.release(spec);
-                }
-                progress::tick();
-            }
-            if is_kept {
-                spare -= bytes(slices);
-            }
-            if is_kept && keep == Keep::Loaded {
-                for ranks in &assignment.checked_ranks {
-                    let resident = reference.load_resident(*site, ranks)?;
-                    kept.resident.insert((*site, ranks.start), resident);
-                }
-                slices.iter().for_each(|(spec, _)| tensors.release(spec));
-            }
-        }
-        Ok(kept)
-    }
-
     pub fn without_weights(&self) -> Self {
-        Self { window_budget: self.window_budget, ..Self::default() }
+        Self { resident: BTreeMap::new(), ..*self }
     }
 
     /// The reference for some ranks at one of this rank's sites.

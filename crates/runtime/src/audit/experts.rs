@@ -8,7 +8,7 @@ use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{Exchange, Tokens, dispatch::Transfer};
 use tpgate_numerics::SketchKey;
 
-use super::SiteTensors;
+use super::SiteBuffer;
 
 /// A row has another index on each rank, so the digests must not depend on it.
 fn digests(k: &dyn Kernels, rows: &Tensor) -> Result<Vec<u64>> {
@@ -25,17 +25,18 @@ fn transfers(k: &dyn Kernels, tokens: &Tokens) -> Result<Vec<Transfer>> {
         .collect())
 }
 
-impl SiteTensors {
+impl SiteBuffer {
     pub(super) fn add_exchange(
         &mut self,
         k: &dyn Kernels,
         exchange: &Exchange,
         step: Range<usize>,
     ) -> Result<()> {
-        self.experts.inputs.extend(digests(k, exchange.input)?);
-        self.experts.arrived.extend(transfers(k, exchange.arrived)?);
-        self.experts.returned.extend(transfers(k, exchange.returned)?);
-        self.experts.collected.extend(transfers(k, exchange.collected)?);
+        let experts = &mut self.summaries.experts;
+        experts.inputs.extend(digests(k, exchange.input)?);
+        experts.arrived.extend(transfers(k, exchange.arrived)?);
+        experts.returned.extend(transfers(k, exchange.returned)?);
+        experts.collected.extend(transfers(k, exchange.collected)?);
         self.partials.push(exchange.returned.scatter(k, step)?);
         Ok(())
     }

@@ -5,6 +5,7 @@
 //! closes, the ranks exchange summaries of them. Each rank then runs the reference for the sites
 //! that are assigned to it, one site at a time and over the whole window.
 
+mod buffer;
 pub mod checker_weights;
 mod experts;
 mod recheck;
@@ -13,7 +14,11 @@ mod trace;
 pub mod weights;
 mod window_policy;
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use tpgate_base::{
@@ -27,13 +32,15 @@ use tpgate_evidence::{
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
     CheckAssignment, Collective, Exchange, LayerState, Model, Partials, Reference, SiteInputs, Tap,
-    audit_site,
-    dispatch::{self, ExpertSummaries},
+    audit_site, dispatch,
     measure::{self, SiteSummaries},
 };
 use tpgate_numerics::{SketchKey, routing::Route};
 
-use self::{checker_weights::CheckerWeights, residual::Residual, window_policy::WindowPolicy};
+use self::{
+    buffer::SiteBuffer, checker_weights::CheckerWeights, residual::Residual,
+    window_policy::WindowPolicy,
+};
 use crate::comm::Peers;
 
 /// A window reads nearly all experts again while each token uses few of them, so a model with experts
@@ -49,6 +56,8 @@ pub struct Auditor<'a> {
     pub model: &'a Model,
     pub reference: Reference<'a>,
     pub checker_weights: &'a CheckerWeights,
+    /// What each rank checks.
+    pub assignments: &'a [BTreeMap<Site, CheckAssignment>],
     pub setup: &'a Setup,
     pub skipped: &'a [Check],
     /// Positions below this are traced for `diff`.
@@ -56,14 +65,6 @@ pub struct Auditor<'a> {
     /// Whether a run of this case has captured tensors. `replay` needs only the first run that went
     /// wrong.
     pub captured: std::cell::Cell<bool>,
-}
-
-/// One site's partials and all-reduce results in the open window, with one tensor for each step.
-#[derive(Default)]
-struct SiteTensors {
-    partials: Vec<Tensor>,
-    results: Vec<Tensor>,
-    experts: ExpertSummaries,
 }
 
 /// The audit of one run of one case.
@@ -78,15 +79,15 @@ pub struct Audit<'a> {
     fed: Vec<TokenId>,
     /// The first position of the open window.
     start: usize,
-    buffered: BTreeMap<Site, SiteTensors>,
+    buffered: BTreeMap<Site, SiteBuffer>,
     window_policy: WindowPolicy,
-    /// What each rank checks.
-    assignments: Vec<BTreeMap<Site, CheckAssignment>>,
     /// The reference's KV cache or recurrent state, by the site and the first of the checked ranks.
     reference_states: BTreeMap<(Site, usize), LayerState>,
     /// The audit is off if its checks are skipped. It also turns off after the first mismatch,
     /// since later errors would only be consequences of that one.
     enabled: bool,
+    /// The time that the checks have taken, during the forward pass and between steps.
+    pub elapsed: Duration,
 }
 
 impl Tap for Audit<'_> {
@@ -103,11 +104,10 @@ impl Tap for Audit<'_> {
         if !self.enabled {
             return Ok(());
         }
-        let buffered = self.buffered.entry(site).or_default();
-        buffered.experts.routes.extend_from_slice(routes);
+        let (k, buffered) = (self.auditor.kernels, self.buffer(site));
+        buffered.summaries.experts.routes.extend_from_slice(routes);
         let step = routes[0].position..routes[0].position + routes.len();
-        exchange
-            .map_or(Ok(()), |exchange| buffered.add_exchange(self.auditor.kernels, &exchange, step))
+        exchange.map_or(Ok(()), |exchange| buffered.add_exchange(k, &exchange, step))
     }
 
     fn after_all_reduce(&mut self, site: Site, partial: Tensor, sum: &Tensor) -> Result<()> {
@@ -117,15 +117,20 @@ impl Tap for Audit<'_> {
         let is_summand = site.op == Op::Moe && self.auditor.setup.expert_parallel;
         let key = is_summand
             .then(|| self.sketch_key(site).skip(self.start + self.fed.len() - partial.rows));
-        let buffered = self.buffered.entry(site).or_default();
+        let (Auditor { kernels: k, setup, .. }, began) = (self.auditor, Instant::now());
+        let buffered = self.buffer(site);
         match key {
             // The partial is what the rank's experts computed, which `on_experts` has kept.
-            Some(key) => {
-                buffered.experts.summands.extend(self.auditor.kernels.summarize(&partial, key)?)
-            }
+            Some(key) => buffered.summaries.experts.summands.extend(k.summarize(&partial, key)?),
             None => buffered.partials.push(partial),
         }
         buffered.results.push(sum.clone());
+        // A CPU still has both tensors in its cache. A GPU would have to be waited for, so there the
+        // summaries are made when the window closes.
+        if setup.backend == Backend::Cpu {
+            buffer::summarize(*k, [buffered])?;
+            self.elapsed += began.elapsed();
+        }
         Ok(())
     }
 }
@@ -148,6 +153,8 @@ impl<'a> Auditor<'a> {
             end: case.prompt.len().saturating_add(case.settings.max_new_tokens.saturating_sub(1)),
             token_bytes: config.sites(false).len() * config.hidden_size * element,
             head_bytes: config.vocab_size * real,
+            // Each expert gets few of a window's tokens, so its product needs a long window.
+            short_in_prefill: self.checker_weights.all_loaded && config.moe.is_none(),
             budget: match self.setup.backend {
                 Backend::Cpu => usual.max(self.checker_weights.window_budget),
                 _ => usual,
@@ -156,12 +163,8 @@ impl<'a> Auditor<'a> {
     }
 
     pub fn begin(&'a self, case: &'a CaseRecord, run: usize) -> Audit<'a> {
-        let (sites, world) = (self.reference.checkpoint.config.sites(true), self.peers.world);
         Audit {
             auditor: self,
-            assignments: Rank::all(world)
-                .map(|it| CheckAssignment::all(it, &sites, world))
-                .collect(),
             case: &case.name,
             run,
             schedule: case.schedule(),
@@ -171,6 +174,7 @@ impl<'a> Auditor<'a> {
             buffered: BTreeMap::new(),
             window_policy: self.window_policy(case),
             reference_states: BTreeMap::new(),
+            elapsed: Duration::ZERO,
             enabled: self.is_checking(Check::Parity) || self.is_checking(Check::Collective),
         }
     }
@@ -190,6 +194,7 @@ impl Audit<'_> {
         {
             return Ok(());
         }
+        let began = Instant::now();
         log::debug!("auditing case={:?} positions={positions:?}", self.case);
         let (window, summaries) = self.measure(positions.clone())?;
         let mismatch = self.first_mismatch(&window);
@@ -204,6 +209,7 @@ impl Audit<'_> {
         self.start = positions.end;
         self.buffered.clear();
         self.fed.clear();
+        self.elapsed += began.elapsed();
         Ok(())
     }
 
@@ -214,24 +220,23 @@ impl Audit<'_> {
         SketchKey::Keyed(run_key.then(Digest::of(place.as_bytes()).0).0 as u32)
     }
 
-    fn summarize_window(&self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
-        let mut tensors = Vec::new();
-        for (&site, buffered) in &self.buffered {
-            let start = self.schedule.at(site, window.positions.clone()).start;
-            let mut key = self.sketch_key(site).skip(start);
-            for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
-                tensors.extend([(partial, key), (result, key)]);
-                key = key.skip(partial.rows);
-            }
-        }
-        let mut rows = self.auditor.kernels.summarize_all(&tensors)?.into_iter();
+    fn buffer(&mut self, site: Site) -> &mut SiteBuffer {
+        let (auditor, start) = (self.auditor, self.schedule.at(site, self.start..usize::MAX).start);
+        let key = self.sketch_key(site).skip(start);
+        // Only the first run of a case is traced.
+        let traced = if self.run == 0 { auditor.trace_tokens.saturating_sub(start) } else { 0 };
+        let own = auditor.assignments[auditor.peers.rank.0].get(&site);
+        let is_traced = [site.layer.is_some(), own.is_some_and(|it| it.checks_all_reduce)];
+        let traced_rows = is_traced.map(|is_traced| if is_traced { traced } else { 0 });
+        self.buffered.entry(site).or_insert_with(|| SiteBuffer::new(key, traced_rows))
+    }
+
+    fn summarize_window(&mut self, window: &mut Window) -> Result<BTreeMap<Site, SiteSummaries>> {
+        buffer::summarize(self.auditor.kernels, self.buffered.values_mut())?;
         let mut all = BTreeMap::new();
-        for (&site, buffered) in &self.buffered {
-            let mut summaries =
-                SiteSummaries { experts: buffered.experts.clone(), ..SiteSummaries::default() };
-            for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
-                summaries.partials.extend(rows.by_ref().take(partial.rows));
-                summaries.results.extend(rows.by_ref().take(result.rows));
+        for (&site, buffered) in &mut self.buffered {
+            let mut summaries = std::mem::take(&mut buffered.summaries);
+            for result in &buffered.results {
                 window.calls += 1;
                 window.results = window.results.then(result.len() as u64);
             }
@@ -255,7 +260,7 @@ impl Audit<'_> {
         let own = self.summarize_window(&mut window)?;
         let wanted = |to: Rank| -> BTreeMap<&Site, &SiteSummaries> {
             let needs = |site: Site| {
-                let assignment = self.assignments[to.0].get(&site);
+                let assignment = auditor.assignments[to.0].get(&site);
                 assignment.is_some_and(|it| it.checks_all_reduce || it.checks(rank))
             };
             own.iter().filter(|(site, _)| needs(**site)).collect()
@@ -270,10 +275,11 @@ impl Audit<'_> {
         for (&site, buffered) in &self.buffered {
             tpgate_base::progress::update(|progress| progress.site = Some(site));
             let rows = self.schedule.at(site, positions.clone());
-            let assignment = self.assignments[rank.0].get(&site).cloned();
             let summaries: Vec<&SiteSummaries> =
                 received.iter().filter_map(|from| from.get(&site)).collect();
-            if let Some(CheckAssignment { checked_ranks, checks_all_reduce }) = assignment.clone() {
+            if let Some(CheckAssignment { checked_ranks, checks_all_reduce }) =
+                auditor.assignments[rank.0].get(&site).cloned()
+            {
                 if checks_all_reduce {
                     self.compare_ranks(&mut window, site, rows.start, &summaries);
                 }
@@ -304,12 +310,7 @@ impl Audit<'_> {
                     }
                 }
             }
-            self.trace(
-                site,
-                rows,
-                buffered,
-                assignment.is_some_and(|assignment| assignment.checks_all_reduce),
-            )?;
+            self.trace(site, rows.start, buffered);
             if site != Site::LOGITS {
                 residual.add(k, &buffered.results)?;
             }

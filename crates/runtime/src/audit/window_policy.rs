@@ -1,12 +1,16 @@
 //! Decides when an audit window closes.
 //!
-//! Every window reads the reference's weights again, so there should be few. Every byte that a
+//! Every window passes over the reference's weights again, so there should be few. Every byte that a
 //! window buffers is newly allocated, so they should be small. A run is therefore divided into as
-//! few windows as the memory budget allows, and those are made about equal in size.
+//! few windows as the memory budget allows, and those are made about equal in size. The exception is
+//! a prefill whose reference has its weights loaded, since arithmetic then sets the cost of a pass.
 
 use tpgate_evidence::ChunkSchedule;
 
 const MAX_WINDOW_TOKENS: usize = 1024;
+/// A short window closes once it has this many tokens and bytes. The next one reuses its buffers
+/// while they are still in the processor's last cache.
+const SHORT_WINDOW: (usize, usize) = (64, 8 << 20);
 
 /// The policy uses only values that the ranks have agreed on, so all ranks close their windows at
 /// the same step.
@@ -20,6 +24,7 @@ pub struct WindowPolicy {
     /// The bytes that are buffered for each token at the LM head.
     pub head_bytes: usize,
     pub budget: usize,
+    pub short_in_prefill: bool,
 }
 
 impl WindowPolicy {
@@ -34,7 +39,11 @@ impl WindowPolicy {
         let (buffered, remaining) = (self.bytes(start, next), self.bytes(start, self.end));
         let with_next = self.bytes(start, self.schedule.step(next).end);
         let even_size = remaining / remaining.div_ceil(self.budget).max(1);
-        next - start >= MAX_WINDOW_TOKENS || with_next > self.budget || buffered >= even_size
+        let is_long_enough = next - start >= SHORT_WINDOW.0 && buffered >= SHORT_WINDOW.1;
+        (self.short_in_prefill && next < self.schedule.prompt && is_long_enough)
+            || next - start >= MAX_WINDOW_TOKENS
+            || with_next > self.budget
+            || buffered >= even_size
     }
 }
 
@@ -46,7 +55,14 @@ mod tests {
 
     fn window_policy(prompt: usize, chunk: usize, new: usize, budget: usize) -> WindowPolicy {
         let schedule = ChunkSchedule { prompt, chunk };
-        WindowPolicy { schedule, end: prompt + new - 1, token_bytes: 10, head_bytes: 30, budget }
+        WindowPolicy {
+            schedule,
+            end: prompt + new - 1,
+            token_bytes: 10,
+            head_bytes: 30,
+            budget,
+            short_in_prefill: false,
+        }
     }
 
     fn windows(window_policy: WindowPolicy) -> Vec<std::ops::Range<usize>> {
@@ -65,6 +81,14 @@ mod tests {
         assert_eq!(windows(window_policy(512, 64, 16, 5750)).len(), 1);
         assert_eq!(windows(window_policy(512, 64, 16, 5749)), [0..320, 320..527]);
         assert_eq!(windows(window_policy(2100, 64, 1, 1 << 30)), [0..1024, 1024..2048, 2048..2100]);
+    }
+
+    #[test]
+    fn short_windows_end_with_the_prefill() {
+        let long = WindowPolicy { token_bytes: 1 << 20, ..window_policy(150, 32, 200, 1 << 30) };
+        assert_eq!(windows(long).len(), 1);
+        let short = WindowPolicy { short_in_prefill: true, ..long };
+        assert_eq!(windows(short), [0..64, 64..128, 128..349]);
     }
 
     proptest! {
