@@ -96,11 +96,12 @@ def test_only_summaries_come_back_from_the_gpu(gate, host, models):
     # The link check reads whole buffers, before the model picks its first row.
     sizes = [int(c.split()[1]) for c in calls[calls.index("launch pick_rows") :] if "download" in c]
     summary, row_of_logits = 80, 4 * 263
-    # One copy has the window's partials and results. The others, in whole summaries, are the trace.
     summaries = [size // summary for size in sizes if size not in (4, row_of_logits)]
     assert all(size in (4, row_of_logits) or size % summary == 0 for size in sizes)
-    window, *traces = sorted(summaries, reverse=True)
-    assert window == 2 * (5 * max(traces) + 3) and max(traces) == len(PROMPT) + 2
+    # One copy has the window: a partial and a result at five sites and the head, and the trace of
+    # the results and of the four layers' partials.
+    tokens = len(PROMPT) + 2
+    assert [count for count in summaries if count > 1] == [3 * (5 * tokens + 3) + 4 * tokens]
 
 
 @pytest.mark.parametrize(

@@ -65,10 +65,10 @@ def test_the_host_waits_neither_for_each_all_reduce_nor_for_each_summary(gate, h
     def waits(tokens):
         words = ["--model", models / "tiny", "--prompt", "a" * tokens, "--max-new-tokens", 1]
         gate.judged(*words, "--chunk", 2, "--skip", "parity", ranks=2, env=host(checked=0)).exits(0)
-        return [len(host.calls(kind)[0]) for kind in ("all-reduce", "wait")]
+        return [sum(map(len, host.calls(kind))) for kind in ("all-reduce", "wait")]
 
     (few_calls, few_waits), (many_calls, many_waits) = waits(4), waits(40)
-    assert many_calls - few_calls == 18 * 5 and many_waits == few_waits
+    assert many_calls - few_calls == 2 * 18 * 5 and many_waits == few_waits
 
 
 def test_kernels_are_compiled_once_for_each_gpu_and_nvrtc(gate, host, case):
