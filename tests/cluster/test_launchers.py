@@ -94,6 +94,7 @@ def test_cutting_the_link_names_the_far_ranks(gate, two_hosts):
         ('"$OMPI_COMM_WORLD_RANK" = 2', "the rank (code"),
     ],
 )
+@pytest.mark.long
 def test_a_rerun_on_other_hosts_tells_hardware_from_code(
     gate, two_hosts, tmp_path_factory, when, diagnosis
 ):

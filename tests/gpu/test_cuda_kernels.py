@@ -54,7 +54,15 @@ def compile_with_real_nvrtc(gate, host, toolkit, architecture):
 
 
 @pytest.mark.parametrize(
-    ("toolkit", "architecture"), [(13, 75), (13, 80), (13, 90), (13, 100), (13, 120), (12, 90)]
+    ("toolkit", "architecture"),
+    [
+        (13, 80),
+        (13, 90),
+        (13, 100),
+        (13, 120),
+        pytest.param(13, 75, marks=pytest.mark.long),
+        pytest.param(12, 90, marks=pytest.mark.long),
+    ],
 )
 def test_the_real_nvrtc_compiles_every_kernel(gate, host, toolkit, architecture):
     cubin, wanted = compile_with_real_nvrtc(gate, host, toolkit, architecture)

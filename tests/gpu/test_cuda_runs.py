@@ -29,6 +29,7 @@ def logits(done):
     return load_file(done.exits(0).folder / "prompt.logits.safetensors")["logits"]
 
 
+@pytest.mark.long
 def test_four_ranks_pass_the_built_in_suite_on_a_gpu_each(gate, host):
     cases = ["--case", "chat", "--case", "sampled"]
     done = gate.judged(*cases, ranks=4, env=host(checked=0)).exits(0)
@@ -64,7 +65,10 @@ def test_a_cpu_reference_accepts_every_partial_and_gets_the_same_logits(
     assert ((ours - theirs) ** 2).sum() ** 0.5 <= bound * (theirs**2).sum() ** 0.5
 
 
-@pytest.mark.parametrize(("model", "precision"), [("tiny", "bf16"), ("hybrid", "fp32")])
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [("tiny", "bf16"), pytest.param("hybrid", "fp32", marks=pytest.mark.long)],
+)
 def test_exact_logits_depend_on_neither_the_world_nor_the_chunk(
     gate, host, models, model, precision
 ):

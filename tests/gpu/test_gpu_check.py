@@ -47,11 +47,16 @@ def test_the_bundle_passes_on_its_own_mpi_and_says_what_it_could_not_test(gate, 
     assert "4 ranks on 4 GPUs" in untested and "PyTorch" in untested
 
     logs = "".join(path.read_text() for path in gate.home.glob("loaded.*"))
-    mpi = set(re.findall(r"calling init: (\S*(?:mpi|open-|pmix|hwloc|event)[^\s]*)", logs))
+    mpi = set(
+        re.findall(
+            r"calling init: (\S*/[^\s/]*(?:mpi|open-|pmix|hwloc|event|mca_)[^\s/]*)$", logs, re.M
+        )
+    )
     assert any("mca_" in path for path in mpi)
     assert [path for path in mpi if not path.startswith(str(bundle))] == []
 
 
+@pytest.mark.long
 def test_a_step_that_fails_fails_the_check_and_the_others_go_on(gate, host, models):
     env = host(checked=0, gpus=5, bad_tensor_cores=4, driver=12080, toolkit=12)
     env |= {"PYTHON": sys.executable}

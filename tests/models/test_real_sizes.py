@@ -26,6 +26,7 @@ def test_smollm2_on_four_ranks_gives_transformers_tokens(gate, smollm2):
 
 
 @pytest.mark.parametrize("name", ["qwen3-0.6b", "qwen35-0.8b"])
+@pytest.mark.long
 def test_full_shapes_pass_on_four_ranks_and_match_transformers(gate, tmp_path, name):
     model = tmp_path / "model"
     gate(
@@ -40,6 +41,7 @@ def test_full_shapes_pass_on_four_ranks_and_match_transformers(gate, tmp_path, n
         shutil.rmtree(model)
 
 
+@pytest.mark.long
 def test_32769_tokens_pass_in_513_chunks(gate):
     done = gate.judged("run", LONG, "--tier", "nightly", ranks=2).exits(0)
     assert done.stderr.count("tokens=32769 launches=513 max_chunk=64 kv_rows=40960") == 2

@@ -3,6 +3,7 @@
 import sys
 
 import engines
+import pytest
 
 
 def test_a_peer_s_memory_leaves_out_the_benchmark_s_own(small_model, tmp_path):
@@ -13,6 +14,7 @@ def test_a_peer_s_memory_leaves_out_the_benchmark_s_own(small_model, tmp_path):
     assert 100 < engines.transformers(model, "bfloat16")["MB"] < len(ballast) / 2**20
 
 
+@pytest.mark.long
 def test_the_soak_passes_a_deltanet_token_whose_terms_cancel(gate):
     # In the 21st run, an fp32 query is nearly orthogonal to its keys, which magnifies rounding.
     words = [sys.executable, engines.ROOT / "scripts/soak.py", "--experts", "--runs", 24]

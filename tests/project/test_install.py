@@ -22,6 +22,7 @@ def target(tmp_path):
     shutil.rmtree(tmp_path / "target")
 
 
+@pytest.mark.long
 def test_cargo_installs_both_programs_from_a_git_url(gate, target):
     # Cargo would take our own crates as built from the files that it installs, so they are removed.
     # They are compiled again without optimisation, which would be most of the test's time.

@@ -5,7 +5,11 @@ import pytest
 
 @pytest.mark.parametrize(
     ("model", "precision"),
-    [("small_model", "bf16"), ("small_model", "fp32"), ("hybrid_model", "fp16")],
+    [
+        ("small_model", "bf16"),
+        pytest.param("small_model", "fp32", marks=pytest.mark.long),
+        ("hybrid_model", "fp16"),
+    ],
 )
 def test_logits_have_the_same_bits_at_every_world_and_chunk_size(gate, request, model, precision):
     flags = [

@@ -29,7 +29,11 @@ def test_experts_that_a_short_prompt_leaves_out_are_listed(gate):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], [EP, "--precision", "bf16", "--reduce-precision", "bf16"], [EP, "--exact"]],
+    [
+        pytest.param([], marks=pytest.mark.long),
+        [EP, "--precision", "bf16", "--reduce-precision", "bf16"],
+        pytest.param([EP, "--exact"], marks=pytest.mark.long),
+    ],
     ids=str,
 )
 def test_controls_catch_every_fault_on_every_rank(gate, flags):

@@ -15,7 +15,11 @@ def tried(done):
 
 @pytest.mark.parametrize(
     "flags",
-    [["--precision", "fp32"], ["--precision", "bf16", "--reference", "plain"], ["--exact"]],
+    [
+        ["--precision", "fp32"],
+        pytest.param(["--precision", "bf16", "--reference", "plain"], marks=pytest.mark.long),
+        pytest.param(["--exact"], marks=pytest.mark.long),
+    ],
 )
 def test_controls_catch_every_fault_on_every_rank(gate, flags):
     done = gate.judged("controls", "--case", "chat", *flags, ranks=4).exits(0)
@@ -134,5 +138,6 @@ def test_a_straggler_is_reported_and_a_slow_rank_is_not_a_dead_one(gate):
     assert any(note.startswith("rank 1") and "straggler" in note for note in notes)
 
 
+@pytest.mark.long
 def test_a_sample_of_clean_runs_raises_no_false_alarm(gate):
     gate.command([sys.executable, ROOT / "scripts/soak.py", "--runs", 48, "--seed", 1]).exits(0)

@@ -3,7 +3,10 @@
 import json
 import shutil
 
+import pytest
 from gate import MPIRUN, TPGATE
+
+pytestmark = pytest.mark.alone
 
 
 def size(folder):
@@ -29,7 +32,7 @@ def test_a_clean_soak_counts_its_work_and_keeps_none_of_it(gate):
 
 
 def test_each_model_gets_its_share_of_the_time(gate):
-    done = gate.judged("--duration", 1, "--expert-parallel", ranks=2).exits(0)
+    done = gate.judged("--duration", 3, "--expert-parallel", ranks=2).exits(0)
     assert done.verdict["soak"]["cases"] > 2 and len(done.verdict["cases"]) == 6
 
 

@@ -10,6 +10,9 @@ import transformers
 from gate import ROOT, SMOLLM2
 from server import serving
 
+# One fault each in prefill, in decode, after a cache hit and in the sum. The script has them all.
+FAULTS = ["mlp", "stale_slot", "corrupt_prefix", "lost_term"]
+
 
 @pytest.fixture(scope="module")
 def tokenizer(smollm2):
@@ -23,7 +26,7 @@ def offline(tmp_path_factory, tokenizer):
     home = tmp_path_factory.mktemp("offline")
     recordings = [engine.probe(tokenizer, "clean") | {"gpu_warm_up": True}]
     recordings.append(engine.probe(tokenizer, "deferred", ["deferred_sums", None, 0, 0]))
-    recordings += [engine.probe(tokenizer, name, it[0]) for name, it in engine.FAULTS.items()]
+    recordings += [engine.probe(tokenizer, name, engine.FAULTS[name][0]) for name in FAULTS]
     recordings.append(engine.preempted("preempted"))
     engine.record(home, "V2", recordings, **engine.SMALL_CACHE)
     return home
@@ -42,12 +45,11 @@ def test_the_recordings_have_a_cache_hit_and_a_preemption(offline):
     assert engine.recomputed_tokens(offline / "preempted") > 0
 
 
-@pytest.mark.parametrize("fault", engine.FAULTS)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_named_at_its_first_site(gate, offline, fault):
     done = gate.judged("audit", offline / fault)
     engine.assert_named(done, fault)
-    decode = ["stale_slot", "swapped_caches"]
-    phase = {"corrupt_prefix": "after a cache hit", **dict.fromkeys(decode, "in decode")}
+    phase = {"corrupt_prefix": "after a cache hit", "stale_slot": "in decode"}
     assert phase.get(fault, "in prefill") in done.cause["message"].splitlines()[0]
 
 
