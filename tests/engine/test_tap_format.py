@@ -117,8 +117,10 @@ def test_the_documented_format_can_be_audited_and_compared(gate, model, sketch, 
     "stored", sorted(ROOT.glob("tests/stored/*/tapped")), ids=lambda it: it.parent.name
 )
 def test_an_earlier_taps_journal_still_opens(gate, model, stored):
+    # The stored runs chose id 81 at a near tie, where some processors choose id 21.
+    prompt = torch.tensor([IDS[:8]])
     with Tap(model, gate.home / "new"):
-        model.generate(torch.tensor([IDS[:8]]), max_new_tokens=3, do_sample=False)
+        model.generate(prompt, max_new_tokens=3, do_sample=False, suppress_tokens=[21])
     assert "output" in gate.judged("diff", stored, "new").exits(0).case["checks_run"]
     done = gate("audit", stored, "--model", TINY)
     if (stored / "rank-0.bin").exists():
