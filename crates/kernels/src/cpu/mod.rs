@@ -14,7 +14,6 @@ mod gemm;
 mod packed;
 mod pointwise;
 mod product;
-#[cfg(target_arch = "x86_64")]
 mod summary;
 
 use std::{borrow::Cow, ops::Range};
@@ -309,14 +308,6 @@ impl Kernels for Cpu {
     }
 
     fn summarize(&self, x: &Tensor, key: SketchKey) -> Result<Vec<Summary>> {
-        #[cfg(target_arch = "x86_64")]
-        if matches!(self.cores.path.0, InstructionSet::Avx512 | InstructionSet::Avx512Bf16) {
-            // SAFETY: a `Path` only exists for features that this processor has.
-            return Ok(unsafe { summary::of_rows(x.data(), x.cols, key) });
-        }
-        Ok(self.cores.path.run(
-            #[inline(always)]
-            || Summary::of_rows(x.data(), x.cols, key),
-        ))
+        Ok(summary::of_rows(self.cores.path, x.data(), x.cols, key))
     }
 }

@@ -148,13 +148,16 @@ impl<'a> Auditor<'a> {
         let element = if self.setup.numerics.exact { fixed } else { real };
         let factor = if config.moe.is_some() { MOE_BUDGET_FACTOR } else { 1.0 };
         let usual = (self.kernels.audit_budget() as f64 * factor) as usize;
+        // Each expert gets few of a window's tokens, so its product needs a long window.
+        let is_short = self.checker_weights.all_loaded && config.moe.is_none();
         WindowPolicy {
             schedule: case.schedule(),
             end: case.prompt.len().saturating_add(case.settings.max_new_tokens.saturating_sub(1)),
             token_bytes: config.sites(false).len() * config.hidden_size * element,
             head_bytes: config.vocab_size * real,
-            // Each expert gets few of a window's tokens, so its product needs a long window.
-            short_in_prefill: self.checker_weights.all_loaded && config.moe.is_none(),
+            short_in_prefill: is_short,
+            // Unless the reference promises the same bits, it needs many tokens to see a small fault.
+            short_in_decode: is_short && self.setup.promises_same_bits(),
             budget: match self.setup.backend {
                 Backend::Cpu => usual.max(self.checker_weights.window_budget),
                 _ => usual,

@@ -3,14 +3,17 @@
 //! Every window passes over the reference's weights again, so there should be few. Every byte that a
 //! window buffers is newly allocated, so they should be small. A run is therefore divided into as
 //! few windows as the memory budget allows, and those are made about equal in size. The exception is
-//! a prefill whose reference has its weights loaded, since arithmetic then sets the cost of a pass.
+//! a run whose reference has its weights loaded, since arithmetic then sets the cost of a pass.
 
 use tpgate_evidence::ChunkSchedule;
 
 const MAX_WINDOW_TOKENS: usize = 1024;
-/// A short window closes once it has this many tokens and bytes. The next one reuses its buffers
-/// while they are still in the processor's last cache.
-const SHORT_WINDOW: (usize, usize) = (64, 8 << 20);
+/// A short window closes once it has this many bytes, and enough tokens. The next one reuses its
+/// buffers while they are still in the processor's last cache.
+const SHORT_WINDOW_BYTES: usize = 8 << 20;
+const SHORT_PREFILL_TOKENS: usize = 64;
+/// A generated token also buffers two rows as wide as the vocabulary, so fewer of them are held.
+const SHORT_DECODE_TOKENS: usize = 16;
 
 /// The policy uses only values that the ranks have agreed on, so all ranks close their windows at
 /// the same step.
@@ -25,6 +28,7 @@ pub struct WindowPolicy {
     pub head_bytes: usize,
     pub budget: usize,
     pub short_in_prefill: bool,
+    pub short_in_decode: bool,
 }
 
 impl WindowPolicy {
@@ -39,8 +43,12 @@ impl WindowPolicy {
         let (buffered, remaining) = (self.bytes(start, next), self.bytes(start, self.end));
         let with_next = self.bytes(start, self.schedule.step(next).end);
         let even_size = remaining / remaining.div_ceil(self.budget).max(1);
-        let is_long_enough = next - start >= SHORT_WINDOW.0 && buffered >= SHORT_WINDOW.1;
-        (self.short_in_prefill && next < self.schedule.prompt && is_long_enough)
+        let has_enough_tokens = if next < self.schedule.prompt {
+            self.short_in_prefill && next - start >= SHORT_PREFILL_TOKENS
+        } else {
+            self.short_in_decode && next - start.max(self.schedule.prompt) >= SHORT_DECODE_TOKENS
+        };
+        (has_enough_tokens && buffered >= SHORT_WINDOW_BYTES)
             || next - start >= MAX_WINDOW_TOKENS
             || with_next > self.budget
             || buffered >= even_size
@@ -62,6 +70,7 @@ mod tests {
             head_bytes: 30,
             budget,
             short_in_prefill: false,
+            short_in_decode: false,
         }
     }
 
@@ -84,11 +93,13 @@ mod tests {
     }
 
     #[test]
-    fn short_windows_end_with_the_prefill() {
+    fn each_phase_has_short_windows_only_if_they_are_asked_for() {
         let long = WindowPolicy { token_bytes: 1 << 20, ..window_policy(150, 32, 200, 1 << 30) };
         assert_eq!(windows(long).len(), 1);
         let short = WindowPolicy { short_in_prefill: true, ..long };
         assert_eq!(windows(short), [0..64, 64..128, 128..349]);
+        let both = windows(WindowPolicy { short_in_decode: true, end: 200, ..short });
+        assert_eq!(both, [0..64, 64..128, 128..166, 166..182, 182..198, 198..200]);
     }
 
     proptest! {

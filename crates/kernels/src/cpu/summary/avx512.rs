@@ -1,9 +1,10 @@
-//! [`Summary::of_rows`] in AVX-512, with the same bits. It makes one pass over a row, and keeps the
-//! keys in registers. The compiler vectorises only a part of the portable code.
+//! Summaries in AVX-512. A group of columns takes one register.
 
 use std::arch::x86_64::*;
 
-use tpgate_numerics::{SKETCH, SketchKey, Summary, Values, weight::column_key};
+use tpgate_numerics::{SKETCH, SketchKey, Summary, Values};
+
+use super::keys::{KEY_FACTORS, KeySchedule};
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 pub fn of_rows(values: &Values, cols: usize, key: SketchKey) -> Vec<Summary> {
@@ -55,16 +56,8 @@ fn of_row<T: Copy + Default>(
     load: impl Fn(&[T; SKETCH], __m512i) -> (__m512, __m512i),
 ) -> Summary {
     let all = |word: u32| _mm512_set1_epi32(word as i32);
-    let (offset, weight_bits, rotations) = match key {
-        SketchKey::Fixed => (0, 0x8000_0000, 1),
-        SketchKey::Keyed(row_key) => (column_key(row_key as usize), 0x801f_ffff, SKETCH),
-    };
-    let lanes: __m512i = bytemuck::cast(std::array::from_fn::<u32, SKETCH, _>(|lane| lane as u32));
-    // This is the first step of `column_key`, which is linear in the column.
-    const FIRST_FACTOR: u32 = 0x9e37_79b1;
-    let columns = _mm512_add_epi32(lanes, all(offset.wrapping_add(1)));
-    let mut spread = _mm512_mullo_epi32(columns, all(FIRST_FACTOR));
-
+    let schedule = KeySchedule::of(key);
+    let mut spread: __m512i = bytemuck::cast(schedule.first_spread);
     let mut by_rotation = [_mm512_setzero_ps(); SKETCH];
     let (mut squares, mut digest) = ([_mm512_setzero_pd(); 2], _mm512_setzero_si512());
     // The last group is padded with zeros, which change no sum.
@@ -72,15 +65,15 @@ fn of_row<T: Copy + Default>(
     last[..rest.len()].copy_from_slice(rest);
     for index in 0..row.len().div_ceil(SKETCH) {
         let mixed = _mm512_xor_si512(spread, _mm512_srli_epi32::<15>(spread));
-        let mixed = _mm512_mullo_epi32(mixed, all(0x85eb_ca6b));
+        let mixed = _mm512_mullo_epi32(mixed, all(KEY_FACTORS[1]));
         let keys = _mm512_or_si512(_mm512_xor_si512(mixed, _mm512_srli_epi32::<13>(mixed)), all(1));
-        spread = _mm512_add_epi32(spread, all(FIRST_FACTOR.wrapping_mul(SKETCH as u32)));
+        spread = _mm512_add_epi32(spread, all(KeySchedule::STEP));
 
         let (values, terms) = load(whole.get(index).unwrap_or(&last), keys);
         digest = _mm512_add_epi64(digest, terms);
-        let weights =
-            _mm512_or_si512(_mm512_and_si512(keys, all(weight_bits)), all(1f32.to_bits()));
-        let rotation = (_mm512_cvtsi512_si32(keys) as u32 >> 24) as usize & (rotations - 1);
+        let weights = _mm512_and_si512(keys, all(schedule.weight_bits));
+        let weights = _mm512_or_si512(weights, all(1f32.to_bits()));
+        let rotation = schedule.rotation(_mm512_cvtsi512_si32(keys));
         let sums = &mut by_rotation[rotation];
         *sums = _mm512_add_ps(*sums, _mm512_mul_ps(values, _mm512_castsi512_ps(weights)));
         // The square of an f32 is exact in f64, so fusing the addition changes nothing.
@@ -91,7 +84,8 @@ fn of_row<T: Copy + Default>(
     }
 
     let mut sketch = by_rotation[0];
-    if rotations > 1 {
+    if schedule.rotations > 1 {
+        let lanes: __m512i = bytemuck::cast(std::array::from_fn::<u32, SKETCH, _>(|it| it as u32));
         for (rotation, &sums) in by_rotation.iter().enumerate().skip(1) {
             let from = _mm512_sub_epi32(lanes, all(rotation as u32));
             sketch = _mm512_add_ps(sketch, _mm512_permutexvar_ps(from, sums));
