@@ -101,6 +101,20 @@ impl Summary {
         }
         summaries
     }
+
+    /// Finishes a keyed sketch. `by_rotation[n]` is the sum of the groups that are to be rotated by
+    /// `n` entries.
+    #[inline(always)]
+    pub fn keyed_sketch(by_rotation: &[[f32; SKETCH]; SKETCH]) -> [f32; SKETCH] {
+        let mut sketch = by_rotation[0];
+        for (rotation, &sums) in by_rotation.iter().enumerate().skip(1) {
+            // A rotated group is a run of entries in two copies of the group.
+            let twice = [sums; 2];
+            let rotated = &twice.as_flattened()[SKETCH - rotation..][..SKETCH];
+            sketch.iter_mut().zip(rotated).for_each(|(sum, term)| *sum += term);
+        }
+        sketch.map(|sum| sum * (8.0 / 9.0))
+    }
 }
 
 /// Returns a row's sketch and norm. The columns are taken in groups of `SKETCH`. In a keyed sketch,
@@ -126,15 +140,7 @@ fn project<const KEYED: bool>(row: &[f32], keys: &[u32]) -> ([f32; SKETCH], f64)
         add(values, keys);
     }
     add(rest, rest_keys);
-    let mut sketch = by_rotation[0];
-    if KEYED {
-        for (rotation, sums) in by_rotation.iter().enumerate().skip(1) {
-            for (entry, sum) in sketch.iter_mut().enumerate() {
-                *sum += sums[(entry + SKETCH - rotation) % SKETCH];
-            }
-        }
-        sketch = sketch.map(|sum| sum * (8.0 / 9.0));
-    }
+    let sketch = if KEYED { Summary::keyed_sketch(&by_rotation) } else { by_rotation[0] };
     (sketch, squares.iter().sum::<f64>().sqrt())
 }
 

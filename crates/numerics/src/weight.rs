@@ -139,12 +139,15 @@ pub fn widen(precision: Precision, bytes: &[u8]) -> Vec<f32> {
     }
 }
 
+/// The two multipliers in [`column_key`].
+pub const KEY_FACTORS: [u32; 2] = [0x9e37_79b1, 0x85eb_ca6b];
+
 /// A pseudo-random multiplier for a column. It is odd, so that two different values still differ
 /// after a wrapping multiplication by it.
 #[inline(always)]
 pub fn column_key(column: usize) -> u32 {
-    let mixed = (column as u32).wrapping_add(1).wrapping_mul(0x9e37_79b1);
-    let mixed = (mixed ^ (mixed >> 15)).wrapping_mul(0x85eb_ca6b);
+    let mixed = (column as u32).wrapping_add(1).wrapping_mul(KEY_FACTORS[0]);
+    let mixed = (mixed ^ (mixed >> 15)).wrapping_mul(KEY_FACTORS[1]);
     (mixed ^ (mixed >> 13)) | 1
 }
 

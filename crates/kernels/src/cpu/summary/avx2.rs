@@ -2,9 +2,9 @@
 
 use std::arch::x86_64::*;
 
-use tpgate_numerics::{SKETCH, SketchKey, Summary};
+use tpgate_numerics::{SKETCH, SketchKey, Summary, weight::KEY_FACTORS};
 
-use super::keys::{KEY_FACTORS, KeySchedule};
+use super::keys::KeySchedule;
 
 #[target_feature(enable = "avx2,fma")]
 pub fn of_rows(values: &[f32], cols: usize, key: SketchKey) -> Vec<Summary> {
@@ -51,18 +51,13 @@ fn of_row(row: &[f32], schedule: KeySchedule) -> Summary {
         }
     }
 
-    let mut sketch: [f32; SKETCH] = bytemuck::cast(by_rotation[0]);
-    if schedule.rotations > 1 {
-        for (rotation, &sums) in by_rotation.iter().enumerate().skip(1) {
-            // A rotated group is a run of lanes in two copies of the group.
-            let twice: [f32; 2 * SKETCH] = bytemuck::cast([sums; 2]);
-            let rotated = &twice[SKETCH - rotation..][..SKETCH];
-            sketch.iter_mut().zip(rotated).for_each(|(sum, term)| *sum += term);
-        }
-        sketch = sketch.map(|sum| sum * (8.0 / 9.0));
-    }
+    let by_rotation: &[[f32; SKETCH]; SKETCH] = bytemuck::cast_ref(&by_rotation);
     Summary {
-        sketch,
+        sketch: if schedule.rotations > 1 {
+            Summary::keyed_sketch(by_rotation)
+        } else {
+            by_rotation[0]
+        },
         norm: bytemuck::cast::<_, [f64; SKETCH]>(squares).iter().sum::<f64>().sqrt(),
         digest: bytemuck::cast::<_, [u64; 4]>(digest).into_iter().fold(0, u64::wrapping_add),
     }

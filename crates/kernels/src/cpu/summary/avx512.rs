@@ -2,9 +2,9 @@
 
 use std::arch::x86_64::*;
 
-use tpgate_numerics::{SKETCH, SketchKey, Summary, Values};
+use tpgate_numerics::{SKETCH, SketchKey, Summary, Values, weight::KEY_FACTORS};
 
-use super::keys::{KEY_FACTORS, KeySchedule};
+use super::keys::KeySchedule;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 pub fn of_rows(values: &Values, cols: usize, key: SketchKey) -> Vec<Summary> {

@@ -1,9 +1,9 @@
 //! What the vector code needs to make a row's keys one group of columns at a time.
 
-use tpgate_numerics::{SKETCH, SketchKey, weight::column_key};
-
-/// The two multipliers in [`column_key`].
-pub const KEY_FACTORS: [u32; 2] = [0x9e37_79b1, 0x85eb_ca6b];
+use tpgate_numerics::{
+    SKETCH, SketchKey,
+    weight::{KEY_FACTORS, column_key},
+};
 
 pub struct KeySchedule {
     /// The first step of [`column_key`] for the first group. That step is linear in the column, so
