@@ -46,7 +46,8 @@ class Handler(BaseHTTPRequestHandler):
             hub.storage_tokens.append(self.headers["Authorization"])
             return self.send_file(WEIGHTS, hub.commits[OLD][WEIGHTS], {"ETag": '"other"'})
         if self.path.startswith("/old/name/"):
-            return self.reply(307, {"Location": self.path.replace("/old/name/", "/some/model/")})
+            moved = self.path.replace("/old/name/", "/some/model/")
+            return self.reply(307, {"Location": hub.redirects_to + moved})
         repository, _, rest = self.path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         hub.requests.append((self.command, name))
@@ -93,7 +94,7 @@ def hub(model, tmp_path):
         server.breaks, server.sent, server.ranges, server.etag = [], 0, True, None
         server.storage, server.storage_tokens, server.tunnels = None, [], []
         server.bad_answers, server.times, server.only_status = [], [], None
-        server.silent, server.released = False, threading.Event()
+        server.silent, server.released, server.redirects_to = False, threading.Event(), ""
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -201,7 +202,9 @@ def test_a_download_that_was_given_up_is_resumed_by_the_next_run(gate, hub):
     assert hub.sent == len(hub.commits[OLD][WEIGHTS])
 
 
-def test_redirects_are_followed_and_the_storage_host_gets_no_token(gate, hub):
+@pytest.mark.parametrize("origin", ["", "//127.0.0.1:{}", "http://127.0.0.1:{}"])
+def test_redirects_are_followed_and_the_storage_host_gets_no_token(gate, hub, origin):
+    hub.redirects_to = origin.format(hub.server_port)
     hub.token, hub.storage = "hf_made_up", f"http://localhost:{hub.server_port}/storage"
     run(gate, hub, "old/name", HF_TOKEN=hub.token).exits(0)
     assert hub.storage_tokens == [None]
@@ -213,6 +216,13 @@ def test_the_token_that_a_login_stored_is_used(gate, hub, tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "home" / "token").write_text(f"{hub.token}\n")
     run(gate, hub).exits(0)
+
+
+def test_a_boolean_variable_is_false_unless_it_says_true(gate, hub):
+    hub.token = "hf_made_up"
+    env = {"HF_TOKEN": hub.token, "HF_HUB_OFFLINE": "0", "TRANSFORMERS_OFFLINE": "1"}
+    run(gate, hub, **env, HF_HUB_DISABLE_IMPLICIT_TOKEN="On").refuses("log in")
+    run(gate, hub, **env, HF_HUB_DISABLE_IMPLICIT_TOKEN="false").exits(0)
 
 
 def test_a_proxy_is_used_unless_no_proxy_names_the_hub(gate, hub):
@@ -259,6 +269,12 @@ def test_retry_after_is_waited_for_and_no_rank_is_blamed(gate, hub):
     words = ["run", "--model", "some/model", *PROMPT, "--timeout", 2]
     assert is_new(gate.judged(*words, ranks=3, env=hub.env))
     assert hub.times[1] - hub.times[0] >= 4
+
+
+def test_a_rate_limit_is_waited_out(gate, hub):
+    limited = (429, {"RateLimit": '"resolvers";r=0;t=0'}, b"")
+    hub.main, hub.bad_answers = NEW, [limited] * 4
+    assert is_new(run(gate, hub)) and hub.times[-1] - hub.times[0] >= 3
 
 
 def test_a_silent_hub_is_refused_without_a_cache_and_ignored_with_one(gate, hub):

@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, Result};
 use tpgate_base::files;
 
-use super::{client::RemoteFile, home, is_commit, is_name, variable};
+use super::{client::RemoteFile, home, is_commit, is_name, path_variable};
 
 pub struct Cache {
     folder: PathBuf,
@@ -43,8 +43,8 @@ fn cannot_write(path: &Path) -> String {
 
 impl Cache {
     pub fn of(id: &str) -> Self {
-        let root = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
-        let root = root.map_or_else(|| home().join("hub"), PathBuf::from);
+        let root = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
+        let root = root.unwrap_or_else(|| home().join("hub"));
         let name = format!("models--{}", id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }

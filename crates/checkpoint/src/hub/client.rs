@@ -23,12 +23,16 @@ use ureq::{
     typestate::WithoutBody,
 };
 
-use super::{home, is_name, variable, verify};
+use super::{home, is_name, is_true, path_variable, variable, verify};
 
 /// How often a request is tried while it gets nowhere.
 const ATTEMPTS: u32 = 3;
-/// A server that asks for a longer wait than this is not tried again.
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// How often it is tried if the server says each time how long to wait.
+const PATIENT_ATTEMPTS: u32 = 6;
+/// A server that asks for a longer wait is not tried again. The hub counts over five minutes.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
+/// A redirect to one of these, or to the place that it comes from, stays within the hub.
+const HUB_ORIGINS: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
 const MAX_REDIRECTS: usize = 8;
 /// Without a terminal there is no progress bar, and downloads of this size get one line.
 const ANNOUNCED_BYTES: u64 = 50 << 20;
@@ -99,11 +103,47 @@ fn timeout(name: &str, usual_seconds: u64) -> Duration {
 
 /// How long the server asks a client to wait, as a number of seconds or until a date.
 fn retry_after(response: &Response<Body>) -> Option<Duration> {
+    let limit = header(response, "ratelimit").and_then(rate_limit_reset);
+    if limit.is_some() && response.status() == StatusCode::TOO_MANY_REQUESTS {
+        return limit;
+    }
     let text = header(response, "retry-after")?;
     text.parse().ok().map(Duration::from_secs).or_else(|| {
         let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
         date.duration_since(jiff::Timestamp::now()).try_into().ok()
     })
+}
+
+/// The wait in a header such as `"resolvers";r=0;t=55`, if no request remains.
+fn rate_limit_reset(header: &str) -> Option<Duration> {
+    let pairs = || header.split([';', ',']).filter_map(|part| part.split_once('='));
+    let number = |key| pairs().find(|pair| pair.0.trim() == key)?.1.trim().parse::<u64>().ok();
+    // The seconds are rounded down, so one more is waited.
+    Some(Duration::from_secs(number("t")?.saturating_add(1))).filter(|_| number("r") == Some(0))
+}
+
+fn origin(url: &Uri) -> (Option<&str>, Option<String>, u16) {
+    let usual_port = if url.scheme_str() == Some("https") { 443 } else { 80 };
+    (url.scheme_str(), url.host().map(str::to_lowercase), url.port_u16().unwrap_or(usual_port))
+}
+
+/// Where a redirect leads, if that is within the hub. The storage service is not, and the headers
+/// that describe a file there are on the redirect itself.
+fn redirect_within_hub(from: &Uri, response: &Response<Body>) -> Option<Uri> {
+    let is_plain =
+        response.status().is_redirection() && header(response, "x-linked-etag").is_none();
+    let to = header(response, "location").filter(|_| is_plain)?;
+    let (scheme, host) = (from.scheme_str()?, from.authority()?);
+    let to: Uri = match to {
+        _ if to.starts_with("//") => format!("{scheme}:{to}"),
+        _ if to.starts_with('/') => format!("{scheme}://{host}{to}"),
+        _ if to.split('?').next()?.contains("://") => to.to_owned(),
+        _ => format!("{scheme}://{host}{}/{to}", from.path().rsplit_once('/')?.0),
+    }
+    .parse()
+    .ok()?;
+    let hubs = HUB_ORIGINS.map(Uri::from_static);
+    hubs.iter().chain([from]).any(|hub| origin(hub) == origin(&to)).then_some(to)
 }
 
 fn unexpected(status: StatusCode) -> anyhow::Error {
@@ -115,12 +155,13 @@ fn unexpected(status: StatusCode) -> anyhow::Error {
 }
 
 fn token() -> Option<String> {
-    if variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some() {
+    if is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
         return None;
     }
-    let paths = variable("HF_TOKEN_PATH").map(Into::into).into_iter().chain([home().join("token")]);
+    let paths = path_variable("HF_TOKEN_PATH").into_iter().chain([home().join("token")]);
     let stored = paths.filter_map(|path| fs::read_to_string(path).ok());
-    let mut tokens = variable("HF_TOKEN").into_iter().chain(stored).map(|it| it.trim().to_owned());
+    let given = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
+    let mut tokens = given.into_iter().chain(stored).map(|it| it.trim().to_owned());
     tokens.find(|token| !token.is_empty())
 }
 
@@ -154,7 +195,12 @@ impl Client {
     }
 
     /// Sends a request with the token, and again if the network or the server fails.
-    fn send(&self, request: impl Fn() -> RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
+    /// `may_wait` is whether to wait for as long as a busy server asks.
+    fn send(
+        &self,
+        may_wait: bool,
+        request: impl Fn() -> RequestBuilder<WithoutBody>,
+    ) -> Result<Response<Body>> {
         ensure!(!self.silent.load(Relaxed), unavailable("it does not answer"));
         let mut attempt = 1;
         loop {
@@ -164,12 +210,15 @@ impl Client {
             };
             let backoff = Duration::from_millis(200) * attempt;
             let is_busy = |status: StatusCode| {
-                status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS
+                let later = [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS];
+                status.is_server_error() || later.contains(&status)
             };
+            let asked = response.as_ref().ok().and_then(retry_after);
+            let attempts = asked.map_or(ATTEMPTS, |_| if may_wait { PATIENT_ATTEMPTS } else { 1 });
             let wait = match &response {
                 Ok(answer) => {
                     self.answered.store(true, Relaxed);
-                    is_busy(answer.status()).then(|| retry_after(answer).unwrap_or(backoff))
+                    is_busy(answer.status()).then(|| asked.unwrap_or(backoff))
                 }
                 Err(ureq::Error::Timeout(_)) => {
                     self.silent.store(true, Relaxed);
@@ -177,30 +226,33 @@ impl Client {
                 }
                 Err(_) => Some(backoff),
             };
-            match wait.filter(|&wait| attempt < ATTEMPTS && wait <= MAX_RETRY_AFTER) {
-                Some(wait) => thread::sleep(wait),
+            match wait.filter(|&wait| attempt < attempts && wait <= MAX_RETRY_AFTER) {
+                Some(wait) => {
+                    if asked.is_some() {
+                        text::print_error(&format!(
+                            "the hub asks for a wait of {} s",
+                            wait.as_secs()
+                        ));
+                    }
+                    thread::sleep(wait);
+                }
                 None => return response.map_err(unavailable),
             }
             attempt += 1;
         }
     }
 
-    pub fn metadata(&self, revision: &str, name: &str) -> Result<Metadata> {
+    pub fn metadata(&self, revision: &str, name: &str, may_wait: bool) -> Result<Metadata> {
         let mut url: Uri = self.url_of(revision, name).parse().context("HF_ENDPOINT")?;
         for _ in 0..MAX_REDIRECTS {
             let limit = Some(timeout("HF_HUB_ETAG_TIMEOUT", 10));
             let head =
                 || AGENT.head(&url).config().max_redirects(0).timeout_per_read(limit).build();
-            let response = self.send(head)?;
-            // A redirect within the hub is followed. One to the storage service is not, since the
-            // headers that describe the file are on the redirect itself.
-            let location = header(&response, "location").filter(|to| to.starts_with('/'));
-            let Some(path) = location.filter(|_| response.status().is_redirection()) else {
-                return Metadata::of(&response);
-            };
-            let mut parts = url.into_parts();
-            parts.path_and_query = Some(path.parse()?);
-            url = parts.try_into()?;
+            let response = self.send(may_wait, head)?;
+            match redirect_within_hub(&url, &response) {
+                Some(to) => url = to,
+                None => return Metadata::of(&response),
+            }
         }
         bail!("it redirected more than {MAX_REDIRECTS} times")
     }
@@ -255,7 +307,7 @@ impl Client {
         bar: &ProgressBar,
     ) -> Result<Option<anyhow::Error>> {
         let held = draft.metadata()?.len();
-        let response = self.send(|| match held {
+        let response = self.send(true, || match held {
             0 => AGENT.get(url),
             _ => AGENT.get(url).header("range", format!("bytes={held}-")),
         })?;

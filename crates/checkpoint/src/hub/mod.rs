@@ -47,11 +47,23 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// Reads a boolean variable as `huggingface_hub` does, for which any other value is false.
+fn is_true(value: Option<String>) -> bool {
+    value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
+/// A variable that names a path. No shell has expanded a `~` in it if a container's file set it.
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(name)?);
+    let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest)));
+    Some(in_home.unwrap_or(path))
+}
+
 /// The folder that holds the cache and the token, unless variables of their own move them.
 fn home() -> PathBuf {
-    let caches = variable("XDG_CACHE_HOME").map(PathBuf::from);
+    let caches = path_variable("XDG_CACHE_HOME");
     let caches = caches.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"));
-    variable("HF_HOME").map_or(caches.join("huggingface"), PathBuf::from)
+    path_variable("HF_HOME").unwrap_or(caches.join("huggingface"))
 }
 
 impl Hub {
@@ -66,13 +78,11 @@ impl Hub {
             revision.split('/').all(is_name),
             "`hf_revision` {revision:?} is not a commit, branch or tag"
         );
-        let switched_on = |name| {
-            variable(name)
-                .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
-        };
         Ok(Some(Self {
             id: id.to_owned(),
-            offline: switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE"),
+            offline: is_true(
+                variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")),
+            ),
             revision,
             cache: Cache::of(id),
             client: Client::new(id),
@@ -95,7 +105,7 @@ impl Hub {
         let entry = match self.cache.find(revision, name) {
             cached if self.offline => Ok(cached),
             cached @ (Entry::File { .. } | Entry::Absent) if is_commit(revision) => Ok(cached),
-            cached => match progress::ticking(|| self.download(revision, name)) {
+            cached => match progress::ticking(|| self.download(revision, name, &cached)) {
                 Ok(entry) => Ok(entry),
                 Err(_) if matches!(cached, Entry::File { .. }) => Ok(cached),
                 // With no hub at all, the cache is used as it is offline. A hub that answers with
@@ -132,9 +142,11 @@ impl Hub {
     }
 
     /// Asks the hub about a file, and brings the cache up to date with the answer.
-    fn download(&self, revision: &str, name: &str) -> Result<Entry> {
+    fn download(&self, revision: &str, name: &str, cached: &Entry) -> Result<Entry> {
+        // A file that the cache knows of is not worth waiting out a rate limit for.
+        let may_wait = matches!(cached, Entry::Unknown);
         let unavailable = RefusalKind::ModelUnavailable;
-        let metadata = self.client.metadata(revision, name).refuse_as(unavailable)?;
+        let metadata = self.client.metadata(revision, name, may_wait).refuse_as(unavailable)?;
         let file = match metadata {
             Metadata::File(file) => file,
             Metadata::Absent { commit: Some(commit) } => {
@@ -143,7 +155,7 @@ impl Hub {
             }
             // A mirror or a proxy that does not know the model at all gives this answer too.
             Metadata::Absent { commit: None } => {
-                let config = || self.client.metadata(revision, "config.json");
+                let config = || self.client.metadata(revision, "config.json", may_wait);
                 ensure!(
                     self.commit().is_none() || matches!(config(), Ok(Metadata::File(_))),
                     unavailable.because("it does not know the model")
