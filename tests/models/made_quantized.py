@@ -72,8 +72,9 @@ def gptq(folder, bits=4, size=24, desc_act=False, version="gptq", own_file=None)
             size if size > 0 else cols
         )
         values, zeros, scales, restored = integers(weight, bits, groups)
-        zeros = (zeros - int(version == "gptq")) % 2**bits
-        parts = dict(qweight=pack(values.T, bits).T, qzeros=pack(zeros, bits), scales=scales)
+        # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+        ones = pack(torch.full_like(zeros, version == "gptq"), bits)
+        parts = dict(qweight=pack(values.T, bits).T, qzeros=pack(zeros, bits) - ones, scales=scales)
         parts.update(g_idx=groups.int())
         if own_file and f"{module}bias" not in has:
             parts.update(bias=torch.zeros(rows, dtype=torch.half))

@@ -85,12 +85,12 @@ impl Packed {
         let (mask, per_word) = ((1u32 << bits) - 1, 32 / bits);
         let (row_words, width) = (self.rows.div_ceil(per_word), cols.len());
         let places: Vec<_> = rows.iter().map(|&row| self.place_of_row(row)).collect();
-        // The offset wraps around, since a zero point of 0 is stored as the largest value.
-        let offset = u32::from(format == PackedFormat::Gptq);
+        // GPTQModel stores each zero point less 1, by subtracting from the whole word. A zero point
+        // of 0 then borrows from the next field, so the ones are added back to the whole word too.
+        let ones = if format == PackedFormat::Gptq { u32::MAX / mask } else { 0 };
         let of_group = |group: usize| {
             rows.iter().zip(&places).map(move |(&row, &(word, shift))| {
-                let zero =
-                    (self.zeros[group * row_words + word] >> shift).wrapping_add(offset) & mask;
+                let zero = self.zeros[group * row_words + word].wrapping_add(ones) >> shift & mask;
                 (zero as f32, scales.at(row, group))
             })
         };
