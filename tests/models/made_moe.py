@@ -47,9 +47,9 @@ def qwen2_moe_one_busy_expert(folder):
     made.edit_tensors(folder, favour)
 
 
-def qwen3_5_moe(folder):
+def qwen3_5_moe(folder, **options):
     """As Qwen publishes it: nested, fused, and with a vision tower."""
-    text = dict(made.HYBRID, **EXPERTS, shared_expert_intermediate_size=30)
+    text = dict(made.HYBRID, **EXPERTS, shared_expert_intermediate_size=30, **options)
     del text["intermediate_size"]
     vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=48)
     vision.update(num_position_embeddings=4, patch_size=2)

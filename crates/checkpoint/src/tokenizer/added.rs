@@ -59,11 +59,12 @@ pub struct AddedTokens {
 }
 
 impl AddedTokens {
-    /// `settings` is `tokenizer_config.json`, and `saved` is the list in `tokenizer.json`.
+    /// `settings` is `tokenizer_config.json`, and `saved` and `padding` are from `tokenizer.json`.
     pub fn read(
         source: &Source,
         settings: &Value,
         saved: Vec<Token>,
+        padding: &Value,
         class: Class,
     ) -> Result<Self> {
         let mut special = settings.as_object().cloned().unwrap_or_default();
@@ -85,6 +86,10 @@ impl AddedTokens {
         };
         for &(name, text) in class.default_tokens() {
             special.entry(name).or_insert(text.into());
+        }
+        // The other classes have a `pad_token` of their own, if only `None`.
+        if matches!(class, Class::AsSaved | Class::Llama) && padding["pad_token"].is_string() {
+            special.entry("pad_token").or_insert(padding["pad_token"].clone());
         }
         Ok(Self { numbered, named: named_tokens(&special), unnamed: unnamed_tokens(&special) })
     }

@@ -6,7 +6,7 @@ use tokenizers::{
     DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer, models::bpe::BPE,
 };
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
     /// `tokenizer.json` is used as it is.
     AsSaved,
@@ -17,24 +17,6 @@ pub enum Class {
 }
 
 impl Class {
-    /// The class that `AutoTokenizer` picks, or `None` if it is one that is not implemented.
-    /// `declared` is the checkpoint's `tokenizer_class`.
-    pub fn choose(model_type: &str, declared: Option<&str>, byte_level: bool) -> Option<Self> {
-        Some(match (model_type, declared.map(|name| name.trim_end_matches("Fast"))) {
-            ("mistral", _) => Self::AsSaved,
-            ("qwen2", _) | ("qwen3", None) => Self::Qwen2,
-            ("qwen3_5", _) | ("qwen3_5_text", None) => Self::Qwen3_5,
-            (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
-            (_, Some("Qwen3_5Tokenizer")) => Self::Qwen3_5,
-            (_, Some("GPT2Tokenizer")) => Self::Gpt2,
-            (_, Some("LlamaTokenizer")) if !byte_level => Self::Llama,
-            (_, None | Some("LlamaTokenizer" | "PreTrainedTokenizer" | "TokenizersBackend")) => {
-                Self::AsSaved
-            }
-            _ => return None,
-        })
-    }
-
     /// The special tokens that the class assumes where the checkpoint's files name none.
     pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         const END: &str = "<|endoftext|>";

@@ -12,11 +12,14 @@ use tpgate_base::{files, refusal::RefusalKind::Unsupported};
 use super::{
     Source,
     added::{AddedTokens, Token},
+    choice,
     class::Class,
+    mistral,
 };
 use crate::source::OpenFile;
 
 pub const SAVED: &str = "tokenizer.json";
+const UNMERGED: &str = "vocab.json";
 
 pub struct Loaded {
     pub tokenizer: Tokenizer,
@@ -27,8 +30,15 @@ pub struct Loaded {
 }
 
 /// The file that holds the vocabulary, if the checkpoint has one.
-pub fn vocabulary(source: &Source) -> Result<Option<OpenFile>> {
-    source.optional(SAVED)?.map_or_else(|| source.optional("vocab.json"), |file| Ok(Some(file)))
+pub fn vocabulary(source: &Source, settings: &Value) -> Result<Option<OpenFile>> {
+    // A checkpoint may have a file such as `tokenizer.4.0.0.json` for each release from then on.
+    let versioned = settings["fast_tokenizer_files"].as_array().into_iter().flatten();
+    let is_for_version_5 = |name: &&str| {
+        let major = name.strip_prefix("tokenizer.").and_then(|rest| rest.split('.').next());
+        major.and_then(|it| it.parse::<u32>().ok()).is_some_and(|it| it <= 5) && !name.contains('/')
+    };
+    let saved = versioned.filter_map(Value::as_str).filter(is_for_version_5).max().unwrap_or(SAVED);
+    source.optional(saved)?.map_or_else(|| source.optional(UNMERGED), |file| Ok(Some(file)))
 }
 
 /// `file` is the result of [`vocabulary`], and `settings` is `tokenizer_config.json`.
@@ -37,18 +47,17 @@ pub fn load(source: &Source, file: &OpenFile, settings: &Value) -> Result<Loaded
     #[serde(default)]
     struct Outline {
         added_tokens: Vec<Token>,
+        padding: Value,
     }
     let broken = |error| anyhow!("{}: {error}; copy or download it again", file.label);
-    let (text, is_saved) = (file.text()?, file.label.ends_with(SAVED));
+    let (text, is_saved) = (file.text()?, file.name != UNMERGED);
     let outline: Outline = match is_saved {
         true => serde_json::from_str(&text).map_err(Into::into).map_err(broken)?,
         false => Outline::default(),
     };
     let config: Value = source.json_or_default("config.json")?;
-    let declared = [settings, &config].into_iter().find_map(|it| it["tokenizer_class"].as_str());
-    let byte_level = text.contains("\"ByteLevel\"");
-    let chosen = Class::choose(config["model_type"].as_str().unwrap_or(""), declared, byte_level);
-    let note = declared.filter(|_| chosen.is_none()).map(|declared| {
+    let chosen = choice::class(source, &config, settings, text.contains("\"ByteLevel\""));
+    let note = chosen.err().map(|declared| {
         format!(
             "{}: used as it is, since `tokenizer_class` {declared} is not implemented; a golden \
              shows whether transformers gives the same ids",
@@ -72,8 +81,9 @@ pub fn load(source: &Source, file: &OpenFile, settings: &Value) -> Result<Loaded
             class.build(vocabulary_and_merges(source, file, &text)?, settings).map_err(broken)?
         }
     };
-    let added = AddedTokens::read(source, settings, outline.added_tokens, class)?;
+    let added = AddedTokens::read(source, settings, outline.added_tokens, &outline.padding, class)?;
     added.add_to(&mut tokenizer, class).map_err(broken)?;
+    mistral::fix_regex(&mut tokenizer, &config, settings).map_err(broken)?;
     let special = added.variables();
     // transformers leaves `add_bos_token` and `add_eos_token` to `tokenizer.json` if there is one.
     if !is_saved {

@@ -1,8 +1,10 @@
 //! Converts between text and token ids, and applies the checkpoint's chat template.
 
 mod added;
+mod choice;
 mod class;
 mod load;
+mod mistral;
 
 use anyhow::{Context, Result, anyhow, bail};
 use jiff::{SignedDuration, civil::DateTime};
@@ -49,13 +51,13 @@ impl Tokenizer {
             missing: None,
             note: None,
         };
-        let Some(file) = load::vocabulary(source)? else {
+        let settings: Value = Value::Object(source.json_or_default(SETTINGS)?);
+        let Some(file) = load::vocabulary(source, &settings)? else {
             let advice = "if the checkpoint has only a tokenizer.model, convert that with: \
                 python3 -c 'import sys, transformers; d = sys.argv[1]; \
                 transformers.AutoTokenizer.from_pretrained(d).save_pretrained(d)' FOLDER";
             return Ok(Self { missing: Some(source.missing(load::SAVED, advice)), ..tokenizer });
         };
-        let settings: Value = Value::Object(source.json_or_default(SETTINGS)?);
         let in_settings = |name| {
             let label = format!("{}: `chat_template`", source.label(SETTINGS));
             Some((label, named_template(&settings["chat_template"], name)?.to_owned()))
