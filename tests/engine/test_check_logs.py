@@ -197,3 +197,21 @@ def test_bad_input_is_refused(gate, manifest, tmp_path):
     gate("check", tmp_path, "--world", 4).refuses("flags for logs")
     gate("check", tmp_path, "--exit-code", 1).refuses("flags for logs")
     gate("check", os.devnull, *manifest(), "--case", "frnace").refuses('"france"')
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "code"),
+    [
+        ("error-at-shutdown", ["--exit-code", 0], 0),
+        ("error-at-shutdown", [], 1),
+        ("two-prefixes", ["--exit-code", 0], 0),
+        ("error-in-a-field", ["--exit-code", 0], 1),
+        ("error-in-a-field", [], 1),
+        ("ends-waiting", [], 1),
+    ],
+)
+def test_logs_of_vllm(gate, name, flags, code):
+    log = Path(__file__).with_name("logs") / f"{name}.log"
+    done = gate.judged("check", log, "--world", 2, "--expect-tokens", 20, *flags).exits(code)
+    assert [finding["check"] for finding in done.verdict["findings"]] == ["runtime"] * code
+    assert ("died unexpectedly" in done.stdout) == (name == "error-at-shutdown")

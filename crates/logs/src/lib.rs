@@ -20,7 +20,7 @@ use std::{
 
 use answer::Json;
 use anyhow::{Context, Result};
-use failure::CleanEnding;
+use failure::{CleanEnding, Failure};
 use lines::Line;
 use prefix::{Launcher, Tag};
 use reassembler::LineReassembler;
@@ -35,6 +35,8 @@ use trtmc::Report;
 use crate::log::{Log, LogLocation, Problem, ProblemKind};
 
 const MAX_PROBLEMS_PER_KIND: usize = 64;
+/// A healthy engine may say once that it is waiting, as while its workers compile.
+const MIN_WAITS: usize = 2;
 
 static KV_CACHE_ROWS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(?:\[[a-z.]+\] )?KV cache rows=([0-9]+)(?: |$)").unwrap());
@@ -79,9 +81,15 @@ fn scan(log: &mut Log, name: &str, rank: Option<Rank>, source: impl Read) -> io:
         report_launcher: None,
         indented: None,
         reassembler: LineReassembler::default(),
+        waits: None,
     };
     lines::each(source, |line| scanner.line(line))?;
     scanner.close_indented();
+    if let Some((line, text, count)) = scanner.waits.take().filter(|waits| waits.2 >= MIN_WAITS) {
+        scanner.at.line = line;
+        let text = format!("the log ends with {count} lines that say: {text}");
+        scanner.keep(ProblemKind::Error, None, &text, false);
+    }
     for (rank, text) in std::mem::take(&mut scanner.reassembler.0) {
         if receipt::read(text.trim()).is_some() {
             scanner.add_problem(ProblemKind::TornReceipt, Some(rank), &text);
@@ -104,12 +112,22 @@ struct Scanner<'a> {
     /// text so far.
     indented: Option<(Option<Tag>, String)>,
     reassembler: LineReassembler,
+    /// If the latest lines say that a process is waiting: the first one's number and text, and how
+    /// many there are.
+    waits: Option<(usize, String, usize)>,
 }
 
 impl Scanner<'_> {
     fn line(&mut self, line: Line) {
         self.log.lines += 1;
         let text = prefix::without_colour(line.text);
+        match failure::is_waiting(&text) {
+            Some(true) => {
+                self.waits.get_or_insert_with(|| (line.number, text.to_string(), 0)).2 += 1
+            }
+            Some(false) => self.waits = None,
+            None => {}
+        }
         let idle = self.indented.is_none() && self.reassembler.0.is_empty();
         if idle && !RELEVANT.is_match(&text) && !failure::may_be_in(&text) {
             return;
@@ -254,17 +272,24 @@ impl Scanner<'_> {
     }
 
     fn find_failure(&mut self, tag: Option<Tag>, text: &str) {
-        if let Some((kind, start)) = failure::find(text, tag.is_some_and(|tag| tag.on_stdout)) {
+        if let Some(Failure { kind, start, is_certain }) =
+            failure::find(text, tag.is_some_and(|tag| tag.on_stdout))
+        {
             let shown = &text[text.floor_char_boundary(start.saturating_sub(100))..];
-            self.add_problem(kind, self.rank(tag), shown);
+            self.keep(kind, self.rank(tag), shown, is_certain);
         }
     }
 
     fn add_problem(&mut self, kind: ProblemKind, rank: Option<Rank>, text: &str) {
-        let kept = || self.log.problems.iter().filter(|kept| kept.kind == kind);
+        self.keep(kind, rank, text, true);
+    }
+
+    fn keep(&mut self, kind: ProblemKind, rank: Option<Rank>, text: &str, is_certain: bool) {
+        let alike = |kept: &&Problem| (kept.kind, kept.is_certain) == (kind, is_certain);
+        let kept = || self.log.problems.iter().filter(alike);
         if kept().all(|kept| kept.rank != rank) && kept().count() < MAX_PROBLEMS_PER_KIND {
             let text = printable(&shorten(text, 240));
-            self.log.problems.push(Problem { kind, rank, at: self.at.clone(), text });
+            self.log.problems.push(Problem { kind, rank, at: self.at.clone(), text, is_certain });
         }
     }
 }

@@ -121,6 +121,8 @@ pub struct Problem {
     pub rank: Option<Rank>,
     pub at: LogLocation,
     pub text: String,
+    /// Whether it is beyond doubt, even if the job exited with 0.
+    pub is_certain: bool,
 }
 
 #[derive(Default)]

@@ -57,7 +57,8 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
         | \[ ([0-9]{1,9}) \] \x20
         | ([0-9]{1,9}) : \x20
         | \[ [A-Za-z_]+ ([0-9]{1,9}) \] :
-        | (?: \( EngineCore [^()]* \) \x20 )*
+        # vLLM and Ray put the names of the processes that a line passes through before its worker's.
+        | (?: \( [^()]* pid=[0-9]+ [^()]* \) \x20 )*?
           \( (?: Worker (?:_[A-Z]+[0-9]+)*? _TP | VllmWorker (?: - | \x20 rank= | \x20 TP ) ) ([0-9]{1,9})
           (?: _[A-Z]+[0-9]+ )* \x20 pid=[0-9]+ \) \x20
         | \[INFO\] \x20 \[ [^\]]* :log_dist \] \x20 \[ Rank \x20 ([0-9]{1,9}) \] \x20
@@ -79,8 +80,7 @@ static VLLM_HEADER: LazyLock<Regex> =
 
 /// The part of a line's text that may be a report, such as a receipt.
 pub fn without_log_header(tag: Option<Tag>, text: &str) -> &str {
-    let header =
-        tag.filter(|tag| tag.launcher == Launcher::Vllm).and_then(|_| VLLM_HEADER.find(text));
+    let header = tag.and_then(|_| VLLM_HEADER.find(text));
     &text[header.map_or(0, |header| header.end())..]
 }
 
@@ -91,6 +91,19 @@ pub fn without_colour(line: &str) -> Cow<'_, str> {
 /// Skips a line's time stamps and the name of its host or container, and returns its parsed tag,
 /// that tag's text, and the rest of the line.
 pub fn split(line: &str) -> (Option<Tag>, &str, &str) {
+    let (tag, written, mut body) = split_once(line);
+    // A second tag for the same rank says nothing new. One for another rank may be an echo.
+    while let Some(tag) = tag
+        && let (Some(inner), _, rest) = split_at_tag(body)
+        && inner.rank == tag.rank
+        && !(tag.launcher == inner.launcher && tag.launcher == Launcher::OpenMpi)
+    {
+        body = rest;
+    }
+    (tag, written, body)
+}
+
+fn split_once(line: &str) -> (Option<Tag>, &str, &str) {
     // Any text can be a step's name, so a tag at the start of the line is looked for first.
     let own @ (tag, ..) = split_after_origin(line);
     CI_STEP
@@ -169,6 +182,10 @@ pub mod tests {
         "(Worker_TPR pid=311) ",
         "(Worker_TPR_EP7 pid=311) ",
         "(EngineCore_DP0 pid=9) (Worker_PP0_TPR pid=311) ",
+        "(Worker pid=311) (Worker_TPR pid=311) ",
+        "(Worker_TPR pid=311) (Worker_TPR pid=311) ",
+        "(RayWorkerWrapper pid=5, ip=10.0.0.2) (Worker_TPR pid=311) ",
+        "[defaultR]:[rankR]: ",
         "(VllmWorker-R pid=311) ",
         "(VllmWorker rank=R pid=311) ",
         "[2026-12-26 03:00:01 TPR] ",

@@ -168,7 +168,10 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
     }
     // If an error kept ranks from reporting, it is the cause and goes first. Otherwise it goes
     // after the findings of `roll_call`, `prompt` and `chunks`.
-    let has_error = log.problems.iter().any(|problem| problem.kind == ProblemKind::Error);
+    let has_error = log
+        .problems
+        .iter()
+        .any(|it| it.kind == ProblemKind::Error && !runtime::is_excused(it, expected));
     let fatal = has_error && !missing.is_empty();
     verdict.sort_findings(|finding| match finding.check {
         Check::Runtime if fatal => None,
@@ -176,7 +179,7 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
         check => Some(check),
     });
     verdict.missing_ranks(missing);
-    verdict.notes(expected.notes.iter().cloned().chain(runtime::note(log, expected)));
+    verdict.notes(expected.notes.iter().cloned().chain(runtime::notes(log, expected)));
     let quoted_receipt = log.quoted_receipt.as_ref();
     verdict.notes(
         quoted_receipt

@@ -8,11 +8,18 @@ use super::{Expected, who};
 
 const MAX_LINES_PER_KIND: usize = 8;
 
+/// A job that exited with 0 got over any error that is not beyond doubt.
+pub fn is_excused(problem: &Problem, expected: &Expected) -> bool {
+    expected.exit_code == Some(0) && !problem.is_certain
+}
+
 /// The findings for error lines, then those for deaths, and then the one for the exit code. Each
 /// kind is in log order, so the first finding is the likeliest cause.
 pub fn findings(log: &Log, expected: &Expected) -> Vec<Finding> {
     let of_kind = |kind| {
-        log.problems.iter().filter(move |problem| problem.kind == kind).take(MAX_LINES_PER_KIND)
+        let counts =
+            move |problem: &&Problem| problem.kind == kind && !is_excused(problem, expected);
+        log.problems.iter().filter(counts).take(MAX_LINES_PER_KIND)
     };
     let for_line = |problem: &Problem| {
         let ranks = Vec::from_iter(problem.rank.or((expected.world == 1).then_some(Rank(0))));
@@ -27,12 +34,18 @@ pub fn findings(log: &Log, expected: &Expected) -> Vec<Finding> {
     lines.map(for_line).chain(for_exit_code).collect()
 }
 
-/// A job can die without a word after its last receipt, so the verdict says when it cannot tell.
-pub fn note(log: &Log, expected: &Expected) -> Option<String> {
+/// Lists the errors that the exit code excuses. Also, a job can die without a word after its last
+/// receipt, so the verdict says when it cannot tell.
+pub fn notes(log: &Log, expected: &Expected) -> Vec<String> {
+    let excused = log.problems.iter().filter(|problem| is_excused(problem, expected));
+    let excused = excused.take(MAX_LINES_PER_KIND).map(|Problem { at, text, .. }| {
+        format!("the job exited with 0, so this error fails nothing ({at}): {text}")
+    });
     let known = expected.exit_code.is_some()
         || log.shows_clean_ending()
         || !findings(log, expected).is_empty();
-    (!known).then(|| {
+    let unknown = (!known).then(|| {
         "the log shows nothing of how the job ended; pass its exit code with --exit-code N".into()
-    })
+    });
+    excused.chain(unknown).collect()
 }

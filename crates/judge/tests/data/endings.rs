@@ -87,13 +87,64 @@ fn any_exit_code_but_zero_fails_a_good_log() {
         judge(receipts(ALL, 20) + lines, &Expected { exit_code: Some(code), ..four_ranks() })
     };
     exited(0, "").passes().omits(UNKNOWN_ENDING);
-    exited(0, "Killed").blames(Runtime, &[]);
     for code in [1, 137, -9] {
         exited(code, "PASS: 1 of 1 cases passed")
             .blames(Runtime, &[])
             .says(&format!("the job exited with code {code}"));
     }
     exited(1, &stderr(&[2], "Killed")).blames(Runtime, &[2]);
+}
+
+#[test]
+fn with_exit_code_zero_only_a_failure_beyond_doubt_fails() {
+    let exited = |line: &str| {
+        judge(receipts(ALL, 20) + line, &Expected { exit_code: Some(0), ..four_ranks() })
+    };
+    for line in [
+        "RuntimeError: CUDA error: an illegal memory access was encountered",
+        "node1:7:7 [0] transport/net.cc:1 NCCL WARN NET/IB : Got completion with error 12",
+        "NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.",
+        "Segmentation fault (core dumped)",
+        r#"{"level": "error", "msg": "step failed", "cause": "CUDA error: out of memory"}"#,
+    ] {
+        exited(line).blames(Runtime, &[]);
+        // Notes cannot crowd it out, however many come first.
+        exited(&("ValueError: bad\n".repeat(5000) + line)).blames(Runtime, &[]);
+    }
+    for line in ["Killed", "ValueError: bad", "ERROR Engine core proc died unexpectedly"] {
+        exited(line).passes().says("exited with 0, so this error fails nothing").says(line);
+    }
+}
+
+#[test]
+fn a_fatal_phrase_counts_in_any_field_but_a_prompt_or_an_answer() {
+    let error = "CUDA error: an illegal memory access was encountered";
+    let forms = |field: &str| {
+        [
+            format!("worker stopped, {field}=\"{error}\""),
+            format!("stopped: {{'{field}': '{error}'}}"),
+            format!("{{\"step\": 3, \"{field}\": \"{error}\"}}"),
+            format!("{{\"step\": {{\"{field}\": [\"{error}\"]}}}}"),
+        ]
+    };
+    for line in ["context", "subtext", "why", "pretext"].into_iter().flat_map(forms) {
+        assert_eq!(checks(&after_good_log(&line)), [Runtime], "{line}");
+    }
+    for line in ["prompt", "generated_text", "answer"].into_iter().flat_map(forms) {
+        assert_eq!(checks(&after_good_log(&line)), [], "{line}");
+    }
+}
+
+#[test]
+fn a_log_that_ends_with_a_process_still_waiting_fails() {
+    let wait = "INFO No available shared memory broadcast block found in 60 seconds.\n";
+    let idle = "INFO Avg generation throughput: 0.0 tokens/s\n";
+    after_good_log(&[wait, wait].concat()).blames(Runtime, &[]);
+    after_good_log(&[wait, idle, wait, idle].concat()).blames(Runtime, &[]);
+    // A slow start prints it too, and then goes on.
+    after_good_log(wait).passes();
+    after_good_log(&[wait, wait, "INFO init engine took 130 seconds\n"].concat()).passes();
+    judge(wait.repeat(3) + &receipts(ALL, 20), &four_ranks()).passes();
 }
 
 #[test]

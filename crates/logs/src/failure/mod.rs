@@ -13,8 +13,13 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use crate::log::ProblemKind;
 
-/// A failure, and the offset in the text near which it is reported.
-pub type Failure = (ProblemKind, usize);
+pub struct Failure {
+    pub kind: ProblemKind,
+    /// The offset in the text near which it is reported.
+    pub start: usize,
+    /// Whether it is beyond doubt, even if the job exited with 0.
+    pub is_certain: bool,
+}
 
 /// A line that shows that a job ended well.
 pub enum CleanEnding {
@@ -33,7 +38,14 @@ fn any_of(phrases: &[&str]) -> Regex {
         Some(rest) => format!("{CLAUSE_START}{rest}"),
         None => (*phrase).to_owned(),
     };
-    compile(&phrases.iter().map(expand).collect::<Vec<_>>().join("|"))
+    compile(
+        &phrases
+            .iter()
+            .map(expand)
+            .collect::<Vec<_>>()
+            .join("|")
+            .replace("<text field>", TEXT_FIELD),
+    )
 }
 
 macro_rules! regex {
@@ -58,7 +70,7 @@ pub fn may_be_in(line: &str) -> bool {
 /// it came from there.
 pub fn find(text: &str, on_stdout: bool) -> Option<Failure> {
     match record::parse(text) {
-        Some(record) => record::failure(&record).map(|kind| (kind, 0)),
+        Some(record) => record::failure(&record).map(|failure| Failure { start: 0, ..failure }),
         None => find_in_text(text, on_stdout, false),
     }
 }
@@ -91,7 +103,11 @@ fn find_in_text(text: &str, on_stdout: bool, mild: bool) -> Option<Failure> {
     .into_iter()
     .find_map(|(kind, phrases, limit)| {
         let start = phrases.find(&text)?.start();
-        (start < limit).then_some((kind, start))
+        (start < limit).then(|| Failure {
+            kind,
+            start,
+            is_certain: regex!(CERTAIN).is_match(&text),
+        })
     })
 }
 
@@ -106,6 +122,18 @@ fn blanked(phrases: &Regex, mut text: Vec<u8>) -> Vec<u8> {
             .for_each(|byte| *byte = b'~');
     }
     text
+}
+
+/// Whether a line says that a process is waiting for another, shows that the job goes on, or neither.
+pub fn is_waiting(line: &str) -> Option<bool> {
+    let is_quoted = || !regex!(WAITS).is_match(&blanked(regex!(HARMLESS_PHRASES), line.into()));
+    let waits = regex!(WAITS).is_match(line.as_bytes()) && !is_quoted();
+    (waits || !regex!(IDLE_LINES).is_match(line.as_bytes())).then_some(waits)
+}
+
+fn is_text_field(name: &str) -> bool {
+    regex!(&[r"\A(?:<text field>|messages|choices|inputs?|query|question)$"])
+        .is_match(name.as_bytes())
 }
 
 pub fn clean_ending(text: &str) -> Option<CleanEnding> {

@@ -1,7 +1,7 @@
 //! The phrases by which a line of a log is recognised. Each is a regular expression over bytes.
 //!
 //! A leading `^` means the start of a clause, so that a phrase is found after any logger's prefix.
-//! `\A` means the start of the text that follows the launcher's prefix.
+//! `<text field>` means [`TEXT_FIELD`]. `\A` means the start of the text that follows the launcher's prefix.
 //!
 //! When you add a phrase, add a line that has it under `crates/judge/tests/data/lines/`.
 
@@ -24,6 +24,38 @@ pub const FATAL_ERRORS: &[&str] = &[
     // An HTTP server's access log.
     r#"HTTP/[0-9.]+" 5[0-9]{2} (?:Internal Server Error|Bad Gateway|Gateway Time)"#,
 ];
+
+/// Of the failures, those that are beyond doubt even if the job exited with 0: an error of CUDA or
+/// NCCL, an Xid, or a crash. A healthy server prints many of the others, above all as it shuts down.
+pub const CERTAIN: &[&str] = &[
+    // CUDA, its libraries and the driver.
+    r"(?i:illegal memory access|misaligned address|gpuassert)|device-side assert triggered",
+    r"(?:illegal instruction|uncorrectable \w+ error) (?:was )?encountered|unspecified launch failure",
+    r"(?i:\b(?:cuda|hip|cublas|cudnn|cutlass|nvrtc|nccl)(?: runtime| driver| kernel)? (?:error|failure|exception)\b)",
+    r"\b(?:cuda|hip)Error[A-Z][a-z]{2}|\bCUDA_ERROR_[A-Z]|\bCU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_[A-RT-Z]",
+    r"Xid|NVRM: |has fallen off the bus|GPU is lost|GPU Reset Required|Memory access fault by GPU",
+    // NCCL.
+    r"NCCL WARN |\bnccl[A-Z][A-Za-z]+Error\b|ncclInvalid[AU]|NCCL operations have failed",
+    r"Watchdog caught collective operation timeout|Timeout at NCCL work",
+    // Crashes.
+    r"(?i:segmentation (?:fault|violation))|[Ss]egfault|Bus error|\(core dumped\)|Fatal Python error",
+    r"\bSIG(?:SEGV|ABRT|BUS|ILL|FPE)\b|(?i:signal:? \(?(?:4|6|7|8|11)\b)|Process received signal",
+    r"(?i:exit[ _]?(?:code|status)\s*[:=]?\s*\(?(?:-(?:4|6|7|8|11)|13[24569])\b)",
+    r"terminate called|panicked at |double free|stack smashing|\w+Sanitizer: |Kernel panic",
+    r"MPI_ABORT was invoked|application called MPI_Abort|general protection fault",
+    // tpgate's own verdict.
+    r"FAIL: [0-9]+ of [0-9]+ ",
+];
+
+/// A process says that it is still waiting for another. That is a hang if the log ends with it.
+pub const WAITS: &[&str] = &[r"No available shared memory broadcast block found in "];
+
+/// What a server goes on printing while its engine hangs.
+pub const IDLE_LINES: &[&str] =
+    &[r#"generation throughput: 0\.0 |"GET /(?:health|metrics|ping)|\A\s*$"#];
+
+/// The names of the fields that quote a prompt or an answer.
+pub const TEXT_FIELD: &str = r"(?i:(?:(?:assistant|chat|completion|decoded|delta|expected|final|full|generated|input|message|model|new|output|prompt|raw|reasoning|response|system|user)_?)*(?:prompt|text|generated|output|response|answer|completion|content)s?)";
 
 /// Errors, unless a mild log level comes before them.
 pub const ERRORS: &[&str] = &[
@@ -209,7 +241,7 @@ pub const RECOVERIES: &[&str] = &[
 /// Parts of a line that are left out before it is searched.
 pub const HARMLESS_PHRASES: &[&str] = &[
     // A prompt or a model's text.
-    r#"(?i:\b\w*(?:prompt|text|generated|output|response|answer|completion|content)s?)["']? ?[:=] ?\[?(?:"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?)"#,
+    r#"\b<text field>["']? ?[:=] ?\[?(?:"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?)"#,
     r"(?:\A|\] )(?i:(?:generated |model |output |input )?(?:prompt|text|generated|output|response|answer|completion|assistant|user))(?: ?[0-9]+| ?\[[^\]]*\])?(?:: |=).*",
     r"\bcase=\S+",
     // A count of none, a measured error, or a setting.
