@@ -136,3 +136,12 @@ def test_unpacking_writes_nothing_outside_its_folder(gate, whole, is_listed):
         assert_refused(gate, repacked(whole, add), "outside")
     assert_refused(gate, repacked(whole, lambda *_: None, link="run.json"), "not a regular file")
     assert not (gate.home / "outside").exists()
+
+
+def test_a_full_temporary_folder_is_named_and_the_pack_is_not_blamed(gate, whole):
+    (gate.home / "p").write_bytes(whole)
+    (gate.home / "small").mkdir()
+    replay = "trap '' XFSZ; ulimit -f 1; TMPDIR=$PWD/small tpgate replay p --rank 2"
+    done = gate.shell(replay)
+    done.refuses(gate.home / "small", "no room", "TMPDIR")
+    assert "unaltered" not in done.stderr

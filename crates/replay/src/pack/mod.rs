@@ -5,11 +5,12 @@ mod archive;
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, File},
+    io::{self, ErrorKind},
     ops::Range,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tpgate_base::{
     ids::Rank,
     text::{self, printable},
@@ -24,7 +25,9 @@ use tpgate_evidence::{Event, capture, folder};
 use self::archive::Contents;
 use crate::recorded::RecordedRun;
 
-const NO_TEMPORARY_FOLDER: &str = "cannot make a temporary folder; set TMPDIR";
+const NO_TEMPORARY_FOLDER: &str = "cannot make a temporary folder; free its disk, or set TMPDIR";
+const NO_ROOM: [ErrorKind; 3] =
+    [ErrorKind::StorageFull, ErrorKind::QuotaExceeded, ErrorKind::FileTooLarge];
 
 /// A pack's files, in a temporary folder that is deleted with this value.
 pub struct Unpacked {
@@ -37,9 +40,16 @@ impl Unpacked {
     pub fn open(pack: &Path) -> Result<Self> {
         let (folder, label) = (tempfile::tempdir().context(NO_TEMPORARY_FOLDER)?, pack.display());
         let contents = archive::unpack(pack, folder.path()).map_err(|error| {
-            anyhow::anyhow!(
-                "{label}: not a whole, unaltered pack: {error:#}; copy or pack it again"
-            )
+            let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+            match causes.find(|cause| NO_ROOM.contains(&cause.kind())) {
+                Some(cause) => anyhow!(
+                    "{}: this disk has no room to unpack {label}: {cause}; free some, or set TMPDIR",
+                    std::env::temp_dir().display()
+                ),
+                None => {
+                    anyhow!("{label}: not a whole, unaltered pack: {error:#}; copy or pack it again")
+                }
+            }
         })?;
         Ok(Self { folder, contents, label: label.to_string() })
     }
