@@ -1,6 +1,7 @@
 //! `tpgate audit`: judges one tapped run against its checkpoint.
 
 use std::{
+    cell::LazyCell,
     io::{IsTerminal, stderr},
     path::{Path, PathBuf},
     time::{Duration, Instant},
@@ -17,11 +18,12 @@ use tpgate_base::{
 use tpgate_checkpoint::{Checkpoint, Source, Tokenizer};
 use tpgate_evidence::{
     Backend,
-    tap::{EngineCheckpoint, TapJournal},
+    audit::RequestAudit,
+    tap::{Arithmetic, EngineCheckpoint, TapJournal},
 };
 use tpgate_judge::{
-    audit::{Measured, TappedRun},
-    verdict::Verdict,
+    audit::{Asked, Measured, TappedRun},
+    verdict::{UsersText, Verdict},
 };
 use tpgate_manifest::options::BackendChoice;
 use tpgate_numerics::precision::{Numerics, Precision};
@@ -39,6 +41,14 @@ pub struct Args {
     /// The engine's checkpoint [default: the one that the tap recorded]
     #[arg(long, value_name = "DIR|HUB_ID")]
     model: Option<String>,
+    /// Judge only this request; it may be given more than once
+    #[arg(long = "case", value_name = "NAME")]
+    cases: Vec<String>,
+    /// The precision that the engine should compute in [default: the one that it was asked for]
+    #[arg(long, value_name = "fp32|bf16|fp16")]
+    precision: Option<Precision>,
+    #[command(flatten)]
+    text: ShowText,
     /// The back end to compute on
     #[arg(long, ignore_case = true, default_value = "auto")]
     backend: BackendChoice,
@@ -47,15 +57,35 @@ pub struct Args {
     out: Option<PathBuf>,
 }
 
+#[derive(clap::Args)]
+pub struct ShowText {
+    /// Include the recorded requests' text and token ids; only you can then read the files
+    #[arg(long)]
+    show_text: bool,
+}
+
+impl ShowText {
+    pub fn choice(&self) -> UsersText {
+        if self.show_text { UsersText::Shown } else { UsersText::Hidden }
+    }
+}
+
 pub fn run(args: Args) -> Result<Exit> {
-    let tapped = TappedRun::read(&args.run)?;
+    let named = LazyCell::new(|| open(args.model.as_ref()?, false).ok());
+    let trusted = |tensor: &str| named.as_ref()?.tensors.digest(tensor).ok();
+    let asked = Asked { cases: &args.cases, precision: args.precision, trusted: &trusted };
+    let tapped = TappedRun::read(&args.run, &asked)?;
     // A folder that cannot be used is refused before the work, and not after it.
     let out = create_out_folder(args.out.as_deref())?;
     let verdict = match tapped.measurable() {
-        Some((ranks, precision)) => audit(&args, &tapped, &ranks, precision)?,
-        None => tapped.verdict(Measured::default()),
+        Some(ranks) => audit(&args, &tapped, &ranks)?,
+        None => tapped.verdict(Measured::default(), args.text.choice()),
     };
-    print_and_publish(&verdict, out.as_deref())
+    print_and_publish(&verdict, out.as_ref())
+}
+
+fn open(model: &str, with_head: bool) -> Result<Checkpoint> {
+    Checkpoint::open(Source::locate(model, None)?, with_head)
 }
 
 /// The folder that the engine loaded from, if this host has it, and otherwise the model's name.
@@ -64,61 +94,96 @@ fn recorded_model(loaded: &EngineCheckpoint) -> String {
     folder.unwrap_or(&loaded.model).clone()
 }
 
-fn audit(
-    args: &Args,
-    tapped: &TappedRun,
-    ranks: &[&TapJournal],
-    precision: Precision,
-) -> Result<Verdict> {
+/// Returns the checkpoint, and what the user calls it.
+fn open_checkpoint(args: &Args, ranks: &[&TapJournal]) -> Result<(String, Checkpoint)> {
     let has_logits = ranks.iter().flat_map(|rank| &rank.steps).any(|step| !step.logits.is_empty());
-    let open = |model: &str| Checkpoint::open(Source::locate(model, None)?, has_logits);
-    let (model, checkpoint) = match (&args.model, &ranks[0].checkpoint) {
-        (Some(model), _) => (model.clone(), open(model)?),
-        (None, loaded) => {
-            let run = args.run.display();
-            let loaded = loaded.as_ref().with_context(|| {
-                format!("{run}: the tap did not record the engine's checkpoint; pass --model")
-            })?;
-            let opened = open(&recorded_model(loaded)).with_context(|| {
-                format!("{run}: cannot open the engine's checkpoint (--model would name a copy)")
-            });
-            (loaded.model.clone(), opened?)
-        }
-    };
-    ensure_same_shapes(&model, &checkpoint, ranks, &tapped.requests)?;
-
-    let cores = cores::for_single_process()?;
-    let has_threads = cores.threads() > 1;
-    let device = Device::for_single_process(cores, args.backend)?;
-    if let Some(fault) = &device.fault {
-        anyhow::bail!("{}: {fault}; audit on another GPU, or pass --backend cpu", device.id);
+    if let Some(model) = &args.model {
+        return Ok((model.clone(), open(model, has_logits)?));
     }
-    let kernels = device.kernels(Numerics { precision, exact: false })?;
-    let auditor =
-        Auditor::new(&*kernels, &checkpoint, ranks, has_threads && device.backend == Backend::Cpu);
-    let (requests, tokens) = (tapped.requests.len(), ranks[0].rows());
-    text::print_error(&format!(
-        "auditing {requests} requests, {tokens} tokens in {precision}, on the {} back end",
-        device.backend
-    ));
-    let (mut show, mut has_digests) = (progress(checkpoint.config.sites(true).len()), true);
-    // A site's tensors are digested just before they are loaded, so that the disk is read once.
-    let audits = auditor.run(&tapped.requests, |site| {
-        show(site);
-        has_digests &= ensure_same_tensors(&model, &checkpoint, ranks, site)?;
-        Ok(())
+    let run = args.run.display();
+    let loaded = ranks[0].checkpoint.as_ref().with_context(|| {
+        format!("{run}: the tap did not record the engine's checkpoint; pass --model")
     })?;
-    drop(show);
+    let checkpoint = open(&recorded_model(loaded), has_logits).with_context(|| {
+        format!("{run}: cannot open the engine's checkpoint (--model would name a copy)")
+    })?;
+    Ok((loaded.model.clone(), checkpoint))
+}
+
+fn audit(args: &Args, tapped: &TappedRun, ranks: &[&TapJournal]) -> Result<Verdict> {
+    let (model, mut checkpoint) = open_checkpoint(args, ranks)?;
+    ensure_same_shapes(&model, &checkpoint, ranks, &tapped.requests)?;
+    let settings = ranks[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
+    let overrides = settings.transpose().context(args.run.display().to_string())?;
+    let (audits, has_digests) = measure(args, tapped, ranks, &model, &checkpoint)?;
 
     let mut notes = vec![text::printable(&format!("audited against {model}"))];
     if !has_digests {
         ensure_not_wrong_everywhere(&model, ranks, &audits)?;
         notes[0] += "; the tap had no digests of the engine's files to compare with it";
     }
+    notes.extend(overrides.filter(|lines| !lines.is_empty()).map(|lines| {
+        let lines = text::printable(&lines.join("; "));
+        format!("the engine's own config was used, which differs from the checkpoint's: {lines}")
+    }));
+    if checkpoint.config.multipliers.logits != 1.0 && !ranks[0].scaled_logits {
+        let note = "the tap cannot tell if it saw the logits before `logits_scaling` or after it, \
+                    so that factor shows only in the odds of sampled tokens";
+        notes.push(note.to_owned());
+    }
     notes.extend(checkpoint.quantization_note());
-    let tokenizer = Tokenizer::open(&checkpoint.source).ok();
-    let decode = |ids: &[TokenId]| tokenizer.as_ref()?.decode(ids, true).ok();
-    Ok(tapped.verdict(Measured { audits, decode: Some(&decode), notes, model }))
+    let text = args.text.choice();
+    let tokenizer = (text == UsersText::Shown).then(|| Tokenizer::open(&checkpoint.source).ok());
+    let decode = |ids: &[TokenId]| tokenizer.as_ref()?.as_ref()?.decode(ids, true).ok();
+    Ok(tapped.verdict(Measured { audits, decode: Some(&decode), notes, model }, text))
+}
+
+/// Returns each request's audit, and whether the tap had a digest of every tensor.
+fn measure(
+    args: &Args,
+    tapped: &TappedRun,
+    ranks: &[&TapJournal],
+    model: &str,
+    checkpoint: &Checkpoint,
+) -> Result<(Vec<RequestAudit>, bool)> {
+    let cores = cores::for_single_process()?;
+    let has_threads = cores.threads() > 1;
+    let device = Device::for_single_process(cores, args.backend)?;
+    if let Some(fault) = &device.fault {
+        anyhow::bail!("{}: {fault}; audit on another GPU, or pass --backend cpu", device.id);
+    }
+    let in_parallel = has_threads && device.backend == Backend::Cpu;
+    // Nearly every run has one arithmetic, and so one pass through the checkpoint.
+    let mut groups = Vec::<(&Arithmetic, Vec<usize>)>::new();
+    for (index, arithmetic) in tapped.arithmetics.iter().enumerate() {
+        match groups.iter_mut().find(|(known, _)| *known == arithmetic) {
+            _ if tapped.requests[index].passes.is_empty() => {}
+            Some((_, group)) => group.push(index),
+            None => groups.push((arithmetic, vec![index])),
+        }
+    }
+    let (mut audits, mut has_digests) =
+        (vec![RequestAudit::default(); tapped.requests.len()], true);
+    for (arithmetic, group) in groups {
+        let (precision, backend) = (arithmetic.precision, &device.backend);
+        let kernels = device.kernels(Numerics { precision, exact: false })?;
+        let requests = Vec::from_iter(group.iter().map(|index| &tapped.requests[*index]));
+        let tokens: usize = requests.iter().map(|request| request.own_rows().count()).sum();
+        text::print_error(&format!(
+            "auditing {} requests, {tokens} tokens in {precision}, on the {backend} back end",
+            requests.len()
+        ));
+        let mut show = progress(checkpoint.config.sites(true).len());
+        let auditor = Auditor::new(&*kernels, checkpoint, ranks, arithmetic, in_parallel);
+        // A site's tensors are digested just before they are loaded, so that the disk is read once.
+        let measured = auditor.run(&requests, |site| {
+            show(site);
+            has_digests &= ensure_same_tensors(model, checkpoint, ranks, site)?;
+            Ok(())
+        })?;
+        group.into_iter().zip(measured).for_each(|(index, audit)| audits[index] = audit);
+    }
+    Ok((audits, has_digests))
 }
 
 fn progress(sites: usize) -> impl FnMut(Site) {

@@ -10,7 +10,10 @@ use tpgate_base::{
     text,
 };
 use tpgate_checkpoint::{Source, Tokenizer};
-use tpgate_evidence::{RunId, folder, folder::TraceHeader};
+use tpgate_evidence::{
+    RunId,
+    folder::{self, Claimed, TraceHeader},
+};
 use tpgate_judge::{
     logs::{Decoded, Expected, Generation, ids_to_decode},
     report,
@@ -65,7 +68,7 @@ pub fn run(args: Args) -> Result<Exit> {
     let (folders, files): (Vec<_>, Vec<_>) = args.paths.iter().partition(|path| path.is_dir());
     let Some(folder) = folders.first() else {
         let out = create_out_folder(args.out.as_deref())?;
-        return print_and_publish(&judge_logs(&args.paths, &args.logs)?, out.as_deref());
+        return print_and_publish(&judge_logs(&args.paths, &args.logs)?, out.as_ref());
     };
     if let Some(file) = files.first() {
         ensure!(file.exists(), "{}: no such file or folder", file.display());
@@ -87,23 +90,23 @@ pub fn run(args: Args) -> Result<Exit> {
         if folders.len() > 1 {
             text::print(&format!("{}:", text::printable(&folder.to_string_lossy())));
         }
-        print_and_publish(verdict, out.as_deref())?;
+        print_and_publish(verdict, out.as_ref())?;
     }
     Ok(Exit::of(verdicts.iter().all(|verdict| verdict.verdict == Outcome::Pass)))
 }
 
 /// Creates the folder for `--out`. Call this before reading logs, so that a bad folder does not
 /// waste stdin, which cannot be read twice.
-pub fn create_out_folder(out: Option<&Path>) -> Result<Option<PathBuf>> {
+pub fn create_out_folder(out: Option<&Path>) -> Result<Option<Claimed>> {
     out.map(|out| folder::create(Some(out), "runs")).transpose()
 }
 
 /// Prints a verdict, and then writes it to `out`. It prints first, so that the result is not lost
 /// if the folder cannot be written.
-pub fn print_and_publish(verdict: &Verdict, out: Option<&Path>) -> Result<Exit> {
+pub fn print_and_publish(verdict: &Verdict, out: Option<&Claimed>) -> Result<Exit> {
     text::print(report::terminal::render(verdict, report::terminal::colour()).trim_end());
     if let Some(out) = out {
-        report::publish(out, verdict)?;
+        report::publish(&out.path, verdict)?;
     }
     Ok(Exit::of(verdict.verdict == Outcome::Pass))
 }

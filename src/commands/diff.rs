@@ -7,6 +7,7 @@ use tpgate_base::exit::Exit;
 use tpgate_judge::diff::{self, Run};
 use tpgate_numerics::precision::Precision;
 
+use super::audit::ShowText;
 use super::check::{create_out_folder, print_and_publish};
 
 #[derive(clap::Args)]
@@ -21,6 +22,8 @@ pub struct Args {
     /// Allow the rounding error of this precision [default: the coarser of the two runs']
     #[arg(long, value_name = "fp32|bf16|fp16")]
     precision: Option<Precision>,
+    #[command(flatten)]
+    text: ShowText,
     /// Write verdict.json and the reports to this new folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -28,6 +31,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Exit> {
     let (a, b) = (Run::read(&args.a)?, Run::read(&args.b)?);
-    let verdict = diff::compare([&a, &b], args.case.as_deref(), args.precision)?;
-    print_and_publish(&verdict, create_out_folder(args.out.as_deref())?.as_deref())
+    let verdict =
+        diff::compare([&a, &b], args.case.as_deref(), args.precision, args.text.choice())?;
+    print_and_publish(&verdict, create_out_folder(args.out.as_deref())?.as_ref())
 }

@@ -111,19 +111,16 @@ class Call:
 
 
 def logit_rows(parts: list[Part], size: int, count: int) -> dict[int, int]:
-    """Maps rows of a step to their place among `count` rows of logits.
+    """Maps rows of the batch to their place among `count` rows of logits.
 
     The batch has `size` rows, padding included. An LM head is given all of them, the last few of
     each row of the batch, or the last of each packed sequence.
     """
-    rows = [row for part in parts for row in part.rows]
     batch_rows = parts[-1].batch_row + 1
     if count != size and count == len(parts) > batch_rows:
-        places = {part.rows[-1]: place for place, part in enumerate(parts)}
-    elif count % batch_rows == 0 and size % batch_rows == 0 and count <= size:
+        return {part.rows[-1]: place for place, part in enumerate(parts)}
+    if count % batch_rows == 0 and size % batch_rows == 0 and count <= size:
         width, kept = size // batch_rows, count // batch_rows
         last = (row for row in range(size) if row % width >= width - kept)
-        places = {row: place for place, row in enumerate(last)}
-    else:
-        places = {}
-    return {index: places[row] for index, row in enumerate(rows) if row in places}
+        return {row: place for place, row in enumerate(last)}
+    return {}

@@ -1,4 +1,4 @@
-"""Records which checkpoint the engine loaded.
+"""Records which checkpoint the engine loaded, and the config that it computes by.
 
 It digests the files and not the weights in memory. That is how `audit` tells another checkpoint,
 which is the user's mistake, from a wrong shard, which is the engine's.
@@ -8,10 +8,32 @@ import json
 import struct
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from xxhash import xxh3_64
 
 READ_BYTES = 1 << 20
+# The keys of a config that change what a model computes, and none of its shapes.
+SETTINGS = (
+    "attention_multiplier",
+    "embedding_multiplier",
+    "hidden_act",
+    "is_causal",
+    "logits_scaling",
+    "max_position_embeddings",
+    "max_window_layers",
+    "norm_topk_prob",
+    "num_experts_per_tok",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+    "residual_multiplier",
+    "rms_norm_eps",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+    "sliding_window",
+    "use_sliding_window",
+)
 
 
 def find_folder(model: str, revision: str | None) -> Path | None:
@@ -35,13 +57,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 @lru_cache(maxsize=256)
-def digests(path: Path, _changed_ns: int, rank: int, world: int) -> dict[str, str]:
-    """The digests of this rank's share of a file's tensors. The ranks take turns."""
+def digests(path: Path, _changed_ns: int) -> dict[str, str]:
+    """Every rank digests every tensor, since it cannot know which others share its copy."""
     found = {}
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(length))
-        for name in sorted(header.keys() - {"__metadata__"})[rank::world]:
+        for name in sorted(header.keys() - {"__metadata__"}):
             start, end = header[name]["data_offsets"]
             file.seek(8 + length + start)
             digest = xxh3_64()
@@ -51,12 +73,12 @@ def digests(path: Path, _changed_ns: int, rank: int, world: int) -> dict[str, st
     return found
 
 
-def describe(model: str, revision: str | None, rank: int, world: int) -> dict[str, object]:
+def describe(model: str, revision: str | None) -> dict[str, object]:
     """The journal's `checkpoint`. It has no digests if the weights are not in local safetensors."""
     folder, tensors = find_folder(model, revision), dict[str, str]()
     try:
         for path in weight_files(folder) if folder else []:
-            tensors |= digests(path, path.stat().st_ctime_ns, rank, world)
+            tensors |= digests(path, path.stat().st_ctime_ns)
     except (OSError, ValueError, KeyError, struct.error):
         tensors = {}
     if folder and folder.parent.name == "snapshots" and not Path(model).is_dir():
@@ -64,3 +86,13 @@ def describe(model: str, revision: str | None, rank: int, world: int) -> dict[st
     elif folder:
         model = str(folder)
     return {"model": model, "folder": folder and str(folder), "digests": tensors}
+
+
+def describe_config(config: Any) -> dict[str, object] | None:
+    """The journal's `config`, from a config of transformers."""
+    if not hasattr(config, "get_text_config"):
+        return None
+    settings = config.get_text_config().to_dict()
+    own = {key: settings[key] for key in SETTINGS if key in settings}
+    plain: dict[str, object] = json.loads(json.dumps(own, default=str), parse_constant=str)
+    return plain

@@ -37,8 +37,12 @@ def launcher_id(env: Mapping[str, str], world: int) -> str | None:
 
 
 class Job:
-    def __init__(self, run_id: str | None, rank: int, world: int, joined: bool) -> None:
-        launched = launcher_id(os.environ, world)
+    """`launched` stands in for the launcher's id, which other runs may have had too."""
+
+    def __init__(
+        self, run_id: str | None, rank: int, world: int, joined: bool, launched: str | None = None
+    ) -> None:
+        launched = launched or launcher_id(os.environ, world)
         # One job may open several taps, and the ranks of a real job open them in step.
         earlier = _opened[launched, rank, world] if joined or launched else None
         _opened[launched, rank, world] += 1

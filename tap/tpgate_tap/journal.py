@@ -1,76 +1,111 @@
-"""Writes one rank's two files in a run folder: the journal, and the tensors that it points to.
-
-They hold users' prompts, so only their owner may read them.
-"""
+"""Writes one rank's journal, and writes it anew once enough of it is about dropped requests."""
 
 import json
 import os
 import struct
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-SCHEMA = 3
+from .folder import create_private, write_at
+from .request import Request
+
 Records = dict[str, object]
+# These records apply to the steps after them, until the next of their kind.
+SETTINGS = ("model", "layout")
 
 
-def earlier_run(folder: Path) -> FileExistsError:
-    return FileExistsError(
-        f"{folder}: holds an earlier run, which is never overwritten; choose another folder"
-    )
+class Line(NamedTuple):
+    kind: str
+    text: bytes
+    request: Request | None = None
 
 
-def create_private(path: Path) -> BinaryIO:
-    try:
-        return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
-    except FileExistsError:
-        raise earlier_run(path.parent) from None
+def line(kind: str, value: object, request: Request | None = None) -> Line:
+    return Line(kind, json.dumps({kind: value}, separators=(",", ":")).encode(), request)
 
 
-def extended(text: bytes, seal: int, kind: str, value: object) -> tuple[bytes, int]:
-    """Adds a record to some lines, and to their seal."""
-    line = json.dumps({kind: value}, separators=(",", ":")).encode()
-    return text + line + b"\n", xxh3_64_intdigest(struct.pack("<QQ", seal, xxh3_64_intdigest(line)))
+def sealed_with(seal: int, lines: list[Line]) -> int:
+    for each in lines:
+        seal = xxh3_64_intdigest(struct.pack("<QQ", seal, xxh3_64_intdigest(each.text)))
+    return seal
+
+
+def joined(lines: list[Line]) -> bytes:
+    return b"".join(each.text + b"\n" for each in lines)
+
+
+class Written(NamedTuple):
+    """The records so far. One assignment changes it all, so a signal's handler finds it consistent
+    wherever it interrupts."""
+
+    file: BinaryIO
+    length: int
+    seal: int
 
 
 class Journal:
-    def __init__(self, folder: Path, rank: int, world: int) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if rank == 0:
-            with create_private(folder / "run.json") as header:
-                run = {"id": "tap", "version": "tpgate-tap", "world": world, "arguments": []}
-                header.write(json.dumps({"schema": SCHEMA, **run}).encode())
-        self._lines = create_private(folder / f"rank-{rank}.jsonl")
-        self.tensors = create_private(folder / f"rank-{rank}.bin")
-        # The length and the seal of the records so far. One assignment changes both, so a signal's
-        # handler finds them consistent wherever it interrupts.
-        self._written = (0, 0)
-        self._length = 0
+    def __init__(self, path: Path) -> None:
+        self._path, self._draft = path, path.with_name(f".{path.name}")
+        self._written = Written(create_private(path), 0, 0)
+        self._is_draft = False
+        self._lines: list[Line] = []
+        self._bytes_of: dict[Request | None, int] = {}
+        self._dropped_bytes = 0
 
     def size(self) -> int:
-        return self._written[0] + self.tensors.tell()
+        return self._written.length
 
-    def write(self, records: Records, ending: Records | None = None) -> None:
+    def write(self, lines: list[Line], ending: Records | None = None) -> None:
         """Appends records. `ending` and a seal follow them, until the next write replaces both."""
-        (offset, seal), text = self._written, b""
-        for kind, value in records.items():
-            text, seal = extended(text, seal, kind, value)
-        written = (offset + len(text), seal)
-        if ending is not None:
-            for kind, value in ending.items():
-                text, seal = extended(text, seal, kind, value)
-            text, _ = extended(text, seal, "sealed", f"{seal:016x}")
-        # Spaces cover what is left of a longer ending, so that one write does it all.
-        text = text[:-1].ljust(self._length - offset - 1) + b"\n"
-        self._length = offset + len(text)
-        # A record may point to tensors, so they must reach the file before it does.
-        self.tensors.flush()
-        self._lines.seek(offset)
-        self._lines.write(text)
-        self._lines.flush()
-        self._written = written
+        self._written = append(self._written, lines, ending)
+        self._lines += lines
+        for each in lines:
+            self._bytes_of[each.request] = self._bytes_of.get(each.request, 0) + len(each.text) + 1
 
-    def close(self) -> None:
-        self._lines.close()
-        self.tensors.close()
+    def drop(self, requests: list[Request], ending: Records | None) -> None:
+        """Takes out requests that are no longer held, so that their pages can be used again."""
+        self.write([line("dropped", it.name, it) for it in requests], ending)
+        self._dropped_bytes += sum(self._bytes_of.pop(it) for it in requests)
+        if 5 * self._dropped_bytes > self.size():
+            self._rewrite(ending)
+
+    def _rewrite(self, ending: Records | None) -> None:
+        kept, waiting = list[Line](), dict[str, Line]()
+        for each in self._lines:
+            if each.kind in SETTINGS:
+                waiting[each.kind] = each
+            elif each.request is None or each.request.is_held:
+                if each.kind == "step":
+                    kept += waiting.values()
+                    waiting.clear()
+                kept.append(each)
+        kept += waiting.values()
+        written = append(Written(create_private(self._draft), 0, 0), kept, ending)
+        old, self._written, self._is_draft = self._written.file, written, True
+        self._lines, self._dropped_bytes = kept, 0
+        self._publish()
+        old.close()
+
+    def _publish(self) -> None:
+        if self._is_draft and self._draft.exists():
+            os.replace(self._draft, self._path)
+        self._is_draft = False
+
+    def close(self, ending: Records) -> None:
+        self.write([], ending)
+        self._publish()
+        self._written.file.close()
+
+
+def append(to: Written, lines: list[Line], ending: Records | None) -> Written:
+    text, seal = joined(lines), sealed_with(to.seal, lines)
+    written = Written(to.file, to.length + len(text), seal)
+    if ending is not None:
+        last = [line(kind, value) for kind, value in ending.items()]
+        text += joined([*last, line("sealed", f"{sealed_with(seal, last):016x}")])
+    # Spaces cover what is left of a longer ending, so that one write does it all.
+    earlier = os.fstat(to.file.fileno()).st_size - to.length
+    write_at(to.file, text[:-1].ljust(earlier - 1) + b"\n" if text else b"", to.length)
+    return written

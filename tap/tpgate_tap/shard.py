@@ -12,6 +12,8 @@ from .sketch import signs
 
 # It is given an all-reduce's input, and may return a function that is then given the result.
 ReduceObserver = Callable[[torch.Tensor], Callable[[torch.Tensor], None] | None]
+# `Pieces` works on this many elements at a time, since it widens them to 64 bits.
+SLAB_ELEMENTS = 1 << 21
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,10 +72,11 @@ class Pieces:
     """Splits a projection's result by ranges of input columns, so that any shardings compare."""
 
     def __init__(self, projection: Any, columns: range, width: int) -> None:
-        weight = local(projection.weight).float()
+        weight = local(projection.weight)
         turn = signs(len(weight)).to(weight.device)
         # This avoids a matrix product, which autocast or TF32 would round.
-        self._folded = (turn[:, None] * weight).sum(0)
+        pairs = zip(turn.split(slab_rows(weight)), weight.split(slab_rows(weight)), strict=True)
+        self._folded = torch.stack([(own[:, None] * slab).sum(0) for own, slab in pairs]).sum(0)
         bias = getattr(projection, "bias", None)
         self._bias = 0.0
         if bias is not None and columns.start == 0:
@@ -109,5 +112,12 @@ class Pieces:
             rows = rows[:, first:stop]
         if rows.shape[1] != len(self._folded):
             return None
+        return torch.cat([self._of_slab(slab) for slab in rows.split(slab_rows(rows))])
+
+    def _of_slab(self, rows: torch.Tensor) -> torch.Tensor:
         totals = (rows * self._folded).cumsum(1, dtype=torch.float64)[:, self._last] + self._bias
         return totals.diff(prepend=totals.new_zeros(len(rows), 1)).float()
+
+
+def slab_rows(matrix: torch.Tensor) -> int:
+    return max(1, SLAB_ELEMENTS // matrix.shape[1])

@@ -1,37 +1,21 @@
-"""Collects the tensors of one forward pass, and appends them to the rank's file of tensors."""
+"""Collects the tensors of one forward pass, and writes each request's rows to its own block."""
 
-from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from xxhash import xxh3_64
+from numpy.typing import NDArray
 
+from .request import Segment
 from .shard import local
-from .sketch import SKETCH_BYTES, sketch
+from .sketch import sketch
+from .tensor_file import Block, TensorFile
 
 DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
 # Tensors are sketched and written together, once this many elements wait. On a CPU they should
 # still be in the cache. On a GPU each write makes the host wait, so there should be few.
 CPU_BATCH, GPU_BATCH = 1 << 19, 1 << 24
-
-
-@dataclass
-class Segment:
-    """Consecutive tokens of one request in one step."""
-
-    request: str
-    start: int
-    tokens: list[int]
-    # The rows whose keys and values the positions before `start` were taken from, after a cache
-    # hit. Rows are numbered from 0 through the whole recording.
-    cached: list[int] = field(default_factory=list)
-
-    def record(self) -> dict[str, object]:
-        runs = groupby(enumerate(self.cached), key=lambda pair: pair[1] - pair[0])
-        cached = [[rows[0][1], len(rows)] for rows in (list(run) for _, run in runs)]
-        own = {"request": self.request, "start": self.start, "tokens": self.tokens}
-        return {**own, "cached": cached} if cached else own
 
 
 class Entry(NamedTuple):
@@ -41,6 +25,8 @@ class Entry(NamedTuple):
     tensor: str
     dtype: str
     width: int
+    # For a sketch, the type of the tensor that it is of.
+    of: str | None = None
     edges: list[int] | None = None
 
     def record(self) -> dict[str, object]:
@@ -48,18 +34,20 @@ class Entry(NamedTuple):
 
 
 class Step:
-    """`size` is the number of rows in the engine's batch, and `kept` lists those to record."""
+    """`size` is the number of rows in the engine's batch, and `segments` are those to record."""
 
-    def __init__(
-        self, file: BinaryIO, key: int, segments: list[Segment], size: int, kept: list[int]
-    ) -> None:
-        self.segments, self.kept = segments, kept
+    def __init__(self, file: TensorFile, key: int, segments: list[Segment], size: int) -> None:
+        self.segments = segments
+        self.blocks = [Block(file, len(segment.tokens)) for segment in segments]
         self.layout: list[Entry] = []
-        self.logit_rows: list[int] = []
-        self.dtypes: set[torch.dtype] = set()
-        self._file, self._key, self._size = file, key, size
-        self._offset, self._digest = file.tell(), xxh3_64()
-        self._index = None if kept[-1] == len(kept) - 1 else torch.tensor(kept, device="cpu")
+        # For each segment, those of its tokens that have logits.
+        self.logit_rows: list[list[int]] = [[] for _ in segments]
+        self._key, self._size = key, size
+        self._kept = kept = [row for segment in segments for row in segment.batch_rows]
+        is_prefix = kept == list(range(len(kept)))
+        self._index = None if is_prefix else torch.tensor(kept, device="cpu")
+        # How many rows of each waiting tensor belong to each segment.
+        self._counts = [len(segment.tokens) for segment in segments]
         self._waiting: list[tuple[bool, torch.Tensor]] = []
         self._elements = 0
         self._buffer: torch.Tensor | None = None
@@ -79,19 +67,33 @@ class Step:
         if self._index is not None:
             self._index = self._index.to(rows.device)
             return rows.index_select(0, self._index)
-        if len(self.kept) < self._size:
-            rows = rows[: len(self.kept)]
+        if len(self._kept) < self._size:
+            rows = rows[: len(self._kept)]
         return rows.clone(memory_format=torch.contiguous_format) if copy else rows
 
+    def begin_logits(self, place_of: dict[int, int], logits: torch.Tensor) -> torch.Tensor | None:
+        """The recorded tokens' logits, which all tensors that are added from now on must match.
+
+        `place_of` maps rows of the batch to rows of `logits`.
+        """
+        self.flush()
+        places: list[int] = []
+        for segment, own in zip(self.segments, self.logit_rows, strict=True):
+            own += (at for at, row in enumerate(segment.batch_rows) if row in place_of)
+            places += (place_of[segment.batch_rows[at]] for at in own)
+        if not places:
+            return None
+        self._counts = [len(own) for own in self.logit_rows]
+        return logits if places == list(range(len(logits))) else logits[places]
+
     def add_sketches(self, module: str, name: str, rows: torch.Tensor) -> None:
-        self.dtypes.add(rows.dtype)
-        self._add(Entry(module, name, "sketch", rows.shape[1]), rows)
+        self._add(Entry(module, name, "sketch", rows.shape[1], DTYPES.get(rows.dtype)), rows)
 
     def add_rows(
         self, module: str, name: str, rows: torch.Tensor, edges: list[int] | None = None
     ) -> None:
         rows = rows if rows.dtype in DTYPES else rows.float()
-        self._add(Entry(module, name, DTYPES[rows.dtype], rows.shape[1], edges), rows)
+        self._add(Entry(module, name, DTYPES[rows.dtype], rows.shape[1], edges=edges), rows)
 
     def _add(self, entry: Entry, rows: torch.Tensor) -> None:
         self.layout.append(entry)
@@ -118,36 +120,49 @@ class Step:
         def kind(waiting: tuple[bool, torch.Tensor]) -> tuple[int, torch.device]:
             return waiting[1].shape[1], waiting[1].device
 
-        sketched = {}
+        sketched, tensors = {}, []
         to_sketch = [waiting for waiting in self._waiting if waiting[0]]
         for alike in set(map(kind, to_sketch)):
             parts = [waiting[1] for waiting in to_sketch if kind(waiting) == alike]
-            sketched[alike] = as_bytes(self._sketch(parts))
+            sketched[alike] = iter(np.split(as_bytes(self._sketch(parts)), len(parts)))
         for waiting in self._waiting:
-            if waiting[0]:
-                rest, size = sketched[kind(waiting)], len(waiting[1]) * SKETCH_BYTES
-                data, sketched[kind(waiting)] = rest[:size], rest[size:]
-            else:
-                data = as_bytes(waiting[1])
-            self._digest.update(data)
-            self._file.write(data)
+            tensors.append(next(sketched[kind(waiting)]) if waiting[0] else as_bytes(waiting[1]))
         self._waiting, self._elements = [], 0
+        if tensors:
+            self._write(tensors)
 
-    def record(self) -> dict[str, object]:
-        """The journal's `step` record. Nothing may be added after this."""
+    def _write(self, tensors: Sequence[NDArray[np.uint8]]) -> None:
+        edges = np.cumsum([0, *self._counts])
+        # A step of decoding has many segments of one row, and one copy gathers all their bytes.
+        single = [at for at, count in enumerate(self._counts) if count == 1]
+        rows = np.concatenate([tensor[edges[single]] for tensor in tensors], axis=1)
+        for at, row in zip(single, rows, strict=True):
+            self.blocks[at].write(row.data)
+        for at, count in enumerate(self._counts):
+            for tensor in tensors if count > 1 else ():
+                self.blocks[at].write(tensor[edges[at] : edges[at + 1]].reshape(-1).data)
+
+    def records(self) -> list[dict[str, object]]:
+        """The journal's `step` record for each segment. Nothing may be added after this."""
         self.flush()
-        return {
-            "segments": [segment.record() for segment in self.segments],
-            "rows": len(self.kept),
-            "logits": self.logit_rows,
-            "offset": self._offset,
-            "digest": self._digest.hexdigest(),
-        }
+        return [
+            {
+                "segments": [segment.record()],
+                "first_row": segment.first_row,
+                "rows": len(segment.tokens),
+                "logits": logits,
+                **block.finish(),
+            }
+            for segment, logits, block in zip(
+                self.segments, self.logit_rows, self.blocks, strict=True
+            )
+        ]
 
 
 def batch_elements(like: torch.Tensor) -> int:
     return CPU_BATCH if like.is_cpu else GPU_BATCH
 
 
-def as_bytes(tensor: torch.Tensor) -> Any:
-    return tensor.cpu().contiguous().view(torch.uint8).numpy().reshape(-1).data
+def as_bytes(rows: torch.Tensor) -> NDArray[np.uint8]:
+    data: NDArray[np.uint8] = rows.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return data.reshape(len(rows), -1)

@@ -1,7 +1,6 @@
 """Records one worker of vLLM, under either of its model runners."""
 
 import multiprocessing.util
-import os
 import re
 import time
 from bisect import bisect_right
@@ -10,85 +9,35 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 import vllm
 from torch import Tensor
 from vllm.distributed import get_tp_group
-from vllm.v1.core.sched import output as scheduler
 
-from . import checkpoint, process, sites
+from . import process
 from .hooks import Hooks
-from .job import Job
 from .patch import Patches
-from .recorder import Budget, Recorder, Setup
-from .vllm_plugin import HAS_REPLICAS, refusal, require
+from .recorder import Recorder
+from .sizes import device_bytes
 from .vllm_requests import Requests
+from .vllm_setup import arithmetic_of, find_sites, setup_for
+from .vllm_weights import WeightWatch
 
 Original = Callable[..., Any]
 KILL_WAIT_SECONDS = 1
 WARM_UP_ID = re.compile(r"_warmup_\d+_")
 
 
-def require_hooks(worker: Any, is_v2: bool) -> None:
-    require(worker, "execute_model", "sample_tokens", "compile_or_warm_up_model", "shutdown")
-    require(scheduler.SchedulerOutput, "scheduled_new_reqs", "scheduled_cached_reqs")
-    require(scheduler.SchedulerOutput, "finished_req_ids", "total_num_scheduled_tokens")
-    require(scheduler.NewRequestData, "req_id", "prompt_token_ids", "block_ids", "mm_features")
-    require(scheduler.CachedRequestData, "req_ids", "new_block_ids", "resumed_req_ids")
-    if is_v2:
-        from vllm.v1.worker.gpu.input_batch import InputBatch
-
-        require(worker.model_runner, "prepare_inputs", "sample")
-        require(InputBatch, "req_ids", "query_start_loc", "input_ids", "positions")
-        require(InputBatch, "logits_indices")
-    else:
-        require(worker.model_runner, "_prepare_inputs", "_sample", "input_batch", "input_ids")
-        require(worker.model_runner, "positions", "discard_request_mask")
-    config = worker.vllm_config
-    if not config.model_config.enforce_eager or config.compilation_config.mode:
-        raise refusal("the tap cannot see into compiled graphs; pass --enforce-eager")
-
-
-def setup_for(worker: Any, folder: Path, is_v2: bool) -> Setup:
-    config, group = worker.vllm_config, get_tp_group()
-    rank, world, model = group.rank_in_group, group.world_size, config.model_config
-    replica = getattr(config.parallel_config, "data_parallel_index", 0)
-    if replica or HAS_REPLICAS in os.environ or config.parallel_config.data_parallel_size > 1:
-        folder /= f"dp-{replica}"
-    # Under an external launcher each rank makes a config of its own, with an id of its own.
-    shares_config = config.parallel_config.distributed_executor_backend != "external_launcher"
-    return Setup(
-        folder,
-        rank,
-        world,
-        Job(f"vllm-{config.instance_id}" if shares_config else None, rank, world, joined=True),
-        collective=f"vllm over {dist.get_backend(group.device_group)}" if world > 1 else "none",
-        budget=Budget(),
-        checkpoint=checkpoint.describe(model.model, model.revision, rank, world),
-        facts={"vllm": vllm.__version__, "model_runner": "V2" if is_v2 else "V1"},
-        # When `vllm serve` gets SIGTERM, it sends its workers SIGKILL at once.
-        always_sealed=True,
-        scaled_logits=True,
-    )
-
-
 class WorkerTap:
     def __init__(self, worker: Any, folder: Path) -> None:
-        require(worker, "model_runner", "get_model", "use_v2_model_runner", "vllm_config")
+        self._sites = found = find_sites(worker)
         self._config, self._runner = worker.vllm_config, worker.model_runner
         is_v2, self._model = worker.use_v2_model_runner, worker.get_model()
-        require_hooks(worker, is_v2)
-        try:
-            found = sites.find(self._model, {})
-        except ValueError:
-            name = type(self._model).__name__
-            raise refusal(
-                f"the tap does not know the layers of {name}; use another model"
-            ) from None
-        self._recorder = recorder = Recorder(found, setup_for(worker, folder, is_v2))
+        setup, self._device = setup_for(worker, folder), worker.device
+        self._recorder = recorder = Recorder(found, setup)
         # Partials alone let `diff` compare two runs in which one's shards divide the other's.
         self._hooks = Hooks(found, recorder, pieces=recorder.world == 1)
         self._requests: Requests | None = None
+        self._arithmetic: dict[str, object] = {}
         self._warming_up = self._in_real_step = self._in_engine = False
         # The batch: its requests, where their rows begin, its positions and its rows with logits.
         self._ids: list[str] = []
@@ -97,6 +46,8 @@ class WorkerTap:
         self._logit_rows: list[int] = []
 
         self._patches = patches = Patches()
+        WeightWatch(worker, recorder, setup.checkpoint, patches)
+        patches.wrap(worker, "determine_available_memory", self._leave_room)
         patches.wrap(worker, "compile_or_warm_up_model", self._warm_up)
         patches.wrap(worker, "execute_model", self._execute_model)
         patches.wrap(worker, "sample_tokens", self._run_engine)
@@ -126,6 +77,19 @@ class WorkerTap:
 
         return around
 
+    def _leave_room(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """vLLM gives its KV cache all the memory that is left in a trial run without the tap."""
+        available = original(*args, **kwargs)
+        if self._config.cache_config.kv_cache_memory_bytes:
+            return available
+        scheduler, most = self._config.scheduler_config, self._recorder.budget.capacity
+        tokens = min(scheduler.max_num_batched_tokens, most)
+        drafts = getattr(self._config.speculative_config, "num_speculative_tokens", 0)
+        logit_rows = min(scheduler.max_num_seqs * (1 + drafts), tokens)
+        logits = logit_rows * self._config.model_config.get_vocab_size()
+        # A small cache must not be halved for the tap, which stops by itself if it finds no memory.
+        return available - min(device_bytes(self._sites, tokens, logits), available // 4)
+
     def _warm_up(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._warming_up = True
         try:
@@ -134,31 +98,29 @@ class WorkerTap:
             self._warming_up = False
 
     def _execute_model(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._recorder.guarded(self._end_step)()
         self._in_real_step, self._ids = False, []
         self._recorder.guarded(self._schedule)([*args, *kwargs.values()][0])
         output = self._run_engine(original, *args, **kwargs)
         if self._in_real_step and self._recorder.recording and not self._ids:
-            self._recorder.recording = False
-            self._recorder.fail(f"vLLM {vllm.__version__} ran a step past the tap's hooks")
+            self._recorder.stop(
+                "runtime", f"vLLM {vllm.__version__} ran a step past the tap's hooks"
+            )
         # With an output, no call of `sample_tokens` follows.
         if output is not None:
             self._recorder.guarded(self._end_step)()
         return output
 
     def _schedule(self, output: Any) -> None:
-        self._end_step()
         # On a GPU, the V2 runner warms up with made-up requests that come this way.
-        if self._warming_up or any(map(WARM_UP_ID.fullmatch, output.num_scheduled_tokens)):
+        is_warm_up = self._warming_up or any(map(WARM_UP_ID.fullmatch, output.num_scheduled_tokens))
+        if is_warm_up or not self._recorder.recording:
             return
         if self._requests is None:
-            groups = self._runner.kv_cache_config.kv_cache_groups
-            self._requests = Requests(self._recorder, self._config, groups)
-        tokens = output.total_num_scheduled_tokens
-        self._in_real_step = tokens > 0 and self._recorder.has_room()
+            self._requests = Requests(self._recorder, self._config, self._runner.kv_cache_config)
+            self._arithmetic = arithmetic_of(self._config, self._runner, self._device)
+        self._in_real_step = output.total_num_scheduled_tokens > 0
         self._requests.schedule(output)
-        if not self._in_real_step:
-            self._recorder.unrecorded["tokens"] += tokens
-            self._recorder.refresh_ending()
 
     def _run_engine(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         # These are wrapped anew each time, so that the tap sees the logits after any other wrapper.
@@ -173,7 +135,7 @@ class WorkerTap:
         except Exception as error:
             # If vLLM is killing its workers one by one, a lost peer is no fault of the run.
             time.sleep(KILL_WAIT_SECONDS)
-            self._recorder.fail(f"a step raised {type(error).__name__}: {error}")
+            self._recorder.engine_raised("a step", error)
             raise
         finally:
             patches.remove()
@@ -205,7 +167,7 @@ class WorkerTap:
         self._ids, self._edges = ids, edges
         self._positions, self._logit_rows = positions.tolist(), logits.tolist()
         segments = self._requests.segments(ids, edges, tokens.tolist(), self._positions)
-        self._recorder.begin_step(segments, len(tokens), list(range(edges[-1])))
+        self._recorder.begin_step(segments, len(tokens), self._arithmetic)
 
     def _sharded(self, sharded: Any, *_: Any) -> None:
         """Each rank samples some of the requests, so the logits come in another order."""
@@ -220,9 +182,10 @@ class WorkerTap:
     def _add_logits(self, logits: Tensor | None, whole: bool) -> None:
         self._hooks.close_block()
         if logits is not None and len(logits) == len(self._logit_rows):
-            self._recorder.add_logits(self._logit_rows, logits, whole)
-            # Only the first rank answers, and the others may be killed while they still sample.
-            self._recorder.end_step()
+            # This ends the step. Only the first rank answers, and the others may be killed while
+            # they still sample.
+            places = {row: place for place, row in enumerate(self._logit_rows)}
+            self._recorder.add_logits(places, logits, whole)
 
     def _sampled_v1(self, output: Any, *_: Any) -> None:
         discarded = self._runner.discard_request_mask.np
@@ -247,6 +210,8 @@ class WorkerTap:
     def _end_step(self) -> None:
         self._hooks.close_block()
         self._recorder.end_step()
+        if self._requests is not None:
+            self._requests.end_step(self._ids)
 
     def _shutdown(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self.close()
@@ -261,4 +226,4 @@ class WorkerTap:
     def _finish(self, error: BaseException | None, signalled: bool) -> None:
         process.unregister(self._finish)
         # vLLM turns SIGTERM into SystemExit, wherever the worker is at that moment.
-        self._recorder.close(signalled or self._in_engine or self._recorder.step is not None)
+        self._recorder.close(signalled or self._in_engine or self._recorder.is_in_step)

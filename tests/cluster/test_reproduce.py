@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import tarfile
 
 import pytest
 from gate import LAUNCH, MPIRUN, ROOT, TPGATE
@@ -16,18 +17,24 @@ def model(gate):
     return shutil.copytree(ROOT / "manifests/synthetic/tiny-qwen3", gate.home / "it's here")
 
 
-def paste(gate, done):
+def paste(gate, done, env=None):
     """Runs the last line that was printed, in a shell that has no help with finding tpgate."""
     line = re.findall(r"^reproduce: (.*)", done.stdout, re.M)[-1]
-    return gate.command(["bash", "-c", line], cwd="/")
+    return gate.command(["bash", "-c", line], cwd="/", env=env)
 
 
 def failures(done):
     return re.findall(r"^FAIL.*", done.stdout, re.M)
 
 
-def fails_again(gate, done):
-    assert failures(paste(gate, done.exits(1)).exits(1)) == failures(done) != []
+def assert_holds_no_secret(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert any(path.name == "command.json" for path in files)
+    assert [path for path in files if b"hush" in path.read_bytes()] == []
+
+
+def fails_again(gate, done, env=None):
+    assert failures(paste(gate, done.exits(1), env).exits(1)) == failures(done) != []
 
 
 @pytest.mark.parametrize(
@@ -63,13 +70,28 @@ def test_the_environment_is_set_again_but_no_secret_is_written(gate):
     library = gate.home / "wrong.so"
     source = ROOT / "tests/ranks/one_wrong_element.c"
     subprocess.run(["mpicc", "-shared", "-fPIC", "-o", library, source], check=True)
-    variables = [f"LD_PRELOAD={library}", "WRONG_CALL=3", "HF_TOKEN=hush"]
+    variables = [f"LD_PRELOAD={library}", "WRONG_CALL=3", "GH_PAT=hush"]
     flags = [f"--launcher-arg={word}" for variable in variables for word in ("-x", variable)]
     env = {"TPGATE_THREADS": "1", "NCCL_KEY": "hush"}
     done = gate.command([LAUNCH, "-n", 2, *flags, *CASE, "--out", "run"], env=env)
-    fails_again(gate, done)
-    assert "TPGATE_THREADS=1 " in done.stdout
-    assert not any(b"hush" in file.read_bytes() for file in (gate.home / "run").iterdir())
+    # The values of variables that tpgate does not know come from the shell.
+    fails_again(gate, done, {"WRONG_CALL": "3"})
+    assert "TPGATE_THREADS=1 " in done.stdout and "hush" not in done.stdout
+    gate("pack", "run", "--to", "pack").exits(0)
+    with tarfile.open(gate.home / "pack") as pack:
+        pack.extractall(gate.home / "run/unpacked", filter="data")
+    assert_holds_no_secret(gate.home / "run")
+
+
+@pytest.mark.parametrize("command", ["nightly", "fleet"])
+def test_a_night_and_a_fleet_store_no_value_of_the_launchers_arguments(gate, command):
+    manifest = {"hf_id": "it's here", "testcases": [{"name": "hi", "prompt": "Hi"}]}
+    (gate.home / "hi.json").write_text(json.dumps(manifest))
+    (gate.home / "hosts").write_text("localhost slots=2\n")
+    flags = ["--hostfile=hosts", "--backend=cpu", "--launcher-arg=-x", "--launcher-arg=GH_PAT=hush"]
+    done = gate.command([LAUNCH, command, "hi.json", *flags])
+    assert done.code in (0, 1) and "hush" not in done.stdout + done.stderr, done.stderr
+    assert_holds_no_secret(gate.home)
 
 
 def test_controls_is_run_again_with_the_fault_that_it_missed(gate):

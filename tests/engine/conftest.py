@@ -18,6 +18,13 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture
+def model(llama):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(llama, dtype="bfloat16")
+
+
+@pytest.fixture
 def audit(gate, llama):
     """Records the hand-written engine into a new folder, and audits it."""
     import handwritten
@@ -25,7 +32,7 @@ def audit(gate, llama):
     def record_and_audit(work=handwritten.answer, tap=None, **setup):
         folder = gate.fresh()
         handwritten.run(llama, folder, work, handwritten.Setup(**setup), **(tap or {}))
-        done = gate.judged("audit", folder, "--model", llama)
+        done = gate.judged("audit", folder, "--model", llama, "--show-text")
         done.recording = folder
         return done
 

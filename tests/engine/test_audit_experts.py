@@ -112,7 +112,7 @@ def test_clean_traffic_passes_on_each_family(gate, tmp_path):
         maker(tmp_path / maker.__name__)
     send_traffic(gate, tmp_path, 1, 20, [tmp_path / maker.__name__ for maker in makers])
     for index in range(len(makers)):
-        done = gate.judged("audit", tmp_path / str(index))
+        done = gate.judged("audit", tmp_path / str(index), "--show-text")
         assert_a_case_for_each_request(done, json.loads((tmp_path / f"{index}.json").read_text()))
 
 
@@ -128,6 +128,19 @@ def test_a_wrong_multiplier_is_named(gate, tmp_path, owner, setting, layer, op):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype="bfloat16")
     vars(model.get_submodule(owner))[setting] *= 1.05
     audited(gate, model, lambda: model(IDS)).blames("parity", [0], layer=layer, op=op)
+
+
+@pytest.mark.parametrize("scaling", [1.0, 6.6])
+def test_granites_logits_must_be_scaled(gate, tmp_path, scaling):
+    made_moe.granitemoe(tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype="bfloat16")
+
+    def work():
+        # The tap has the right config by now, and a greedy answer does not show the factor.
+        model.config.logits_scaling = scaling
+        model.generate(IDS, max_new_tokens=2)
+
+    audited(gate, model, work).blames("parity", [0], layer=None, op="logits")
 
 
 def test_an_engine_that_dequantises_its_weights_is_audited_against_the_quantised_ones(gate):

@@ -120,36 +120,12 @@ def test_a_rank_that_stops_recording_early_is_blamed(audit):
     audit(work).blames("roll_call", [1])
 
 
-@pytest.mark.parametrize("max_tokens", [7, 45, 60])
-def test_what_comes_after_the_budget_is_counted_and_fails_nothing(gate, audit, run, max_tokens):
-    done = audit(two_requests, tap={"max_tokens": max_tokens}).exits(0)
-    assert len(done.verdict["cases"]) == 1 + (max_tokens > 45)
-    later = f"{int(max_tokens <= 45)} later requests and {90 - max_tokens} later tokens"
-    assert f"budget of {max_tokens} tokens; {later}" in done.stdout
-    gate("diff", run, done.recording, "--case", "a").exits(0)
-
-
-def test_the_budget_of_bytes_holds_and_a_fault_within_it_is_found(audit):
-    def spoil(rank, name, tensor):
-        return tensor * 1.1 if (rank, name) == (0, "layers.1.mlp") else tensor
-
-    done = audit(two_requests, tap={"max_bytes": 300_000}, world=4, spoil=spoil)
-    done.blames("parity", [0], layer=1, op="mlp")
-    assert 150_000 < sum(path.stat().st_size for path in done.recording.iterdir()) <= 300_000
-
-
-def test_a_bad_budget_is_refused_by_name(audit, monkeypatch):
-    monkeypatch.setenv("TPGATE_TAP_MAX_BYTES", "lots")
-    with pytest.raises(ValueError, match="TPGATE_TAP_MAX_BYTES is 'lots'"):
-        audit(world=1)
-
-
 def test_an_error_in_the_tap_fails_the_audit_and_leaves_the_engine_alone(llama, gate):
     expected = handwritten.run(llama, gate.fresh(), two_requests)
 
     def work(engine, tap):
         first = answer(engine, tap)
-        tap._recorder._journal.tensors = open("/dev/full", "wb", buffering=0)  # noqa: SIM115
+        tap._open[0]._tensors.file = open("/dev/full", "wb", buffering=0)  # noqa: SIM115
         return [first, answer(engine, tap, "b", PROMPT[::-1])]
 
     assert handwritten.run(llama, gate.home / "full", work) == expected
@@ -179,7 +155,7 @@ def test_a_journal_is_whole_after_sigterm_and_readable_after_sigkill(gate, llama
     assert done.stdout.split() == [str(-term), str(-kill)]
     assert "stopped during a step" in gate.judged("audit", term).exits(0).stdout
     killed = gate.judged("audit", kill).blames("roll_call", [0])
-    assert (killed.case["verdict"], len(killed.case["token_ids"])) == ("pass", 3)
+    assert (killed.case["verdict"], killed.case["new_tokens"]) == ("pass", 3)
 
 
 def test_a_requests_name_stays_text(audit):
@@ -201,14 +177,14 @@ def test_the_verdict_fits_its_schema(audit):
 @pytest.mark.parametrize("peer_failed", [False, True])
 def test_a_worker_killed_in_a_step_is_blamed_only_if_a_peer_failed(audit, peer_failed):
     def work(engine, tap):
-        recorder = tap._recorder
+        recorder = tap._open[0]
         recorder._setup.always_sealed = True
         answer(engine, tap)
         if engine.rank.rank == 2:
-            recorder._journal.write({}, recorder._ending(interrupted=True, is_open=True))
+            recorder._journal.write([], recorder._ending(interrupted=True, is_open=True))
             recorder._closed = True
         elif peer_failed:
-            recorder.fail("connection closed by peer")
+            recorder.engine_raised("a step", OSError("connection closed by peer"))
 
     done = audit(work)
     if peer_failed:

@@ -40,7 +40,7 @@ def assert_a_case_for_each_request(done, sent):
     for case, (_, answer) in zip(cases, sent, strict=True):
         # The rest of a row is padding.
         assert case["token_ids"] == answer[: len(case["token_ids"])]
-    assert sum("output" in case["checks_run"] for case in cases) > len(cases) / 4
+        assert ("output" in case["checks_run"]) == bool(answer)
 
 
 def test_clean_traffic_passes_on_each_family(gate, tmp_path):
@@ -49,20 +49,17 @@ def test_clean_traffic_passes_on_each_family(gate, tmp_path):
     models += [f"{models[0]}:float16", f"{models[3]}:float32", f"{models[2]}:bfloat16:eager"]
     send_traffic(gate, tmp_path, 1, 20, models)
     for index in range(len(models)):
-        done = gate.judged("audit", tmp_path / str(index))
+        done = gate.judged("audit", tmp_path / str(index), "--show-text")
         assert_a_case_for_each_request(done, json.loads((tmp_path / f"{index}.json").read_text()))
 
 
-@pytest.fixture
-def model(llama):
-    return transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.bfloat16)
-
-
-def audited(gate, model, work):
+def audited(gate, model, work, *flags, **tap):
     folder = gate.fresh()
-    with Tap(model, folder):
+    with Tap(model, folder, **tap):
         work()
-    return gate.judged("audit", folder)
+    done = gate.judged("audit", folder, "--show-text", *flags)
+    done.recording = folder
+    return done
 
 
 def test_a_weight_that_changed_in_memory_is_a_fault_and_not_another_checkpoint(gate, model):
@@ -113,8 +110,7 @@ def test_other_ways_to_generate_are_followed(gate, model, how):
     cases = done.exits(0).verdict["cases"]
     assert len(cases) == 2 * how.get("num_return_sequences", 1)
     assert cases[-1]["prompt_token_ids"] == ids[1, 7:].tolist() and len(cases[-1]["token_ids"]) == 5
-    is_greedy = not how.keys() & {"do_sample", "repetition_penalty"}
-    assert ("output" in cases[0]["checks_run"]) == is_greedy
+    assert all("output" in case["checks_run"] for case in cases)
 
 
 def test_padding_on_the_right_is_left_out(gate, model):
@@ -178,7 +174,6 @@ def test_diff_accepts_a_reused_prefix_and_drafts_that_are_taken_back(gate, model
             cache.crop(-2)
             model(tokens[:, at : at + 1], cache=cache)
     for name in ("cached", "drafts"):
-        assert (
-            gate.judged("diff", "plain", name).exits(0).case["prompt_token_ids"] == IDS[0].tolist()
-        )
+        case = gate.judged("diff", "plain", name, "--show-text").exits(0).case
+        assert case["prompt_token_ids"] == IDS[0].tolist()
         gate("audit", name).exits(0)

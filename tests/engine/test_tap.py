@@ -239,9 +239,7 @@ def test_open_mpi_gives_all_its_ranks_one_id(gate):
     assert len(ids) == 1 and None not in ids
 
 
-def test_the_tap_refuses_what_it_cannot_follow(tmp_path):
-    with pytest.raises(ValueError, match="map its names"):
-        Tap(Homemade(), tmp_path / "unnamed")
+def test_the_tap_refuses_a_bad_argument_and_a_used_folder(tmp_path):
     with pytest.raises(ValueError, match="`run_id` must be"):
         tapped(tmp_path / "unnamed", Homemade(), IDS, run_id="")
     tapped(tmp_path / "batch", Homemade(), IDS.reshape(2, 10))

@@ -117,13 +117,28 @@ def test_the_documented_format_can_be_audited_and_compared(gate, model, sketch, 
     "stored", sorted(ROOT.glob("tests/stored/*/tapped")), ids=lambda it: it.parent.name
 )
 def test_an_earlier_taps_journal_still_opens(gate, model, stored):
-    # The stored runs chose id 81 at a near tie, where some processors choose id 21.
+    # Ids 21 and 81 are nearly tied, and which of them is chosen depends on the processor.
+    other = 81 if '"tokens":[21]' in (stored / "rank-0.jsonl").read_text() else 21
     prompt = torch.tensor([IDS[:8]])
     with Tap(model, gate.home / "new"):
-        model.generate(prompt, max_new_tokens=3, do_sample=False, suppress_tokens=[21])
+        model.generate(prompt, max_new_tokens=3, do_sample=False, suppress_tokens=[other])
     assert "output" in gate.judged("diff", stored, "new").exits(0).case["checks_run"]
     done = gate("audit", stored, "--model", TINY)
     if (stored / "rank-0.bin").exists():
         done.exits(0)
     else:
         done.refuses("only sketches", "tpgate diff")
+
+
+def test_recordings_in_version_3_are_judged_by_todays_rules(gate):
+    def audit(name):
+        stored = ROOT / "tests/stored/0.2.0-fd72b0f" / name
+        return gate.judged("audit", stored, "--model", TINY).exits(0)
+
+    # That tap did not record sampling settings.
+    sampled = audit("tapped-sampled")
+    assert "output" not in sampled.case["checks_run"] and "sampling settings" in sampled.stdout
+    cut = audit("tapped-to-budget").verdict
+    assert [case["verdict"] for case in cut["cases"]] == ["pass", "not_run"]
+    assert cut["coverage"]["audited"] == 1
+    assert all("collective" in it["checks_run"] for it in audit("tapped-vllm").verdict["cases"])

@@ -17,7 +17,7 @@ use recorded::Outputs;
 pub use sharding::Split;
 use tpgate_base::ids::{Op, Site};
 use tpgate_evidence::{
-    audit::{Sample, Stage},
+    audit::{ProductNoise, Sample, Stage},
     tap::{TensorName, requests::Request},
 };
 use tpgate_numerics::projection::{Lanes, Sketch};
@@ -46,6 +46,7 @@ struct Evidence<'a> {
     expected: &'a Expected,
     outputs: &'a Outputs,
     rounding: f32,
+    products: ProductNoise,
     first: usize,
     /// Whether the bias is a shared expert, which has rounding errors of its own.
     bias_is_computed: bool,
@@ -64,7 +65,7 @@ impl BlockAudit {
         auditor: &Auditor,
         site: Site,
         next: Site,
-        requests: &[Request],
+        requests: &[&Request],
         last_split: &mut Option<Split>,
     ) -> Result<Self> {
         Ok(Self {
@@ -90,6 +91,7 @@ impl BlockAudit {
             expected: &expected,
             outputs: &outputs,
             rounding: pass.auditor.rounding(),
+            products: pass.auditor.products(site),
             first: pass.positions().start,
             bias_is_computed: site.op == Op::Moe && !expected.biases.is_empty(),
         };
@@ -100,15 +102,20 @@ impl BlockAudit {
         if expected.heads.is_none() && outputs.has_unseen_partials() || adds_expert_to_sum {
             yardstick.measure_all(pass, block)?;
         }
-        let compared = yardstick.compare(pass, block, stage, |it| evidence.of_block(it))?;
-        pass.record(site, stage, &compared, None);
+        if pass.pass.has_prefix() || !site.has_history() {
+            let compared = yardstick.compare(pass, block, stage, |it| evidence.of_block(it))?;
+            pass.record(site, stage, &compared, None);
+        }
         if site.op == Op::Moe {
             experts::note_experts(pass, &expected, &evidence.of_block(&yardstick));
         }
         if expected.heads.is_some() {
             // The partials were computed from the engine's own heads, and are rounded just once.
             yardstick = Yardstick::new(pass);
-            pass.judge(Stage::Projection, &evidence.of_partials(&yardstick, evidence.rounding));
+            pass.judge(
+                Stage::Projection,
+                &evidence.of_partials(&yardstick, evidence.products.rounding),
+            );
         }
 
         let term_of = &terms.term_of;
@@ -144,13 +151,13 @@ impl Evidence<'_> {
 
     /// The samples of the part of the block that magnifies rounding errors.
     fn of_block(&self, yardstick: &Yardstick) -> ByRank<Sample> {
-        let floor = MIN_YARDSTICK * self.rounding;
+        let floor = MIN_YARDSTICK * self.products.rounding;
         let Some(heads) = &self.expected.heads else { return self.of_partials(yardstick, floor) };
         let of_rank = |rank: usize| {
             let with_noise = |row: usize| {
                 let size = f64::from(heads.sketches[rank][row].norm).max(MIN_NORM) as f32;
                 let noise = floor.max(yardstick.at(rank, row) / size);
-                Sample { noise, ..heads.samples[rank][row] }
+                self.products.allow_for_truncation(Sample { noise, ..heads.samples[rank][row] })
             };
             self.rows().map(with_noise).collect()
         };
@@ -168,7 +175,8 @@ impl Evidence<'_> {
                 }
                 let size = f64::from(expected.norm).max(MIN_NORM) as f32;
                 let noise = floor.max(yardstick.at(rank, row) / size);
-                Some(sample_of_sketches(self.first + row, &got, &expected, noise))
+                let sample = sample_of_sketches(self.first + row, &got, &expected, noise);
+                Some(self.products.allow_for_truncation(sample))
             };
             self.rows().filter_map(of_row).collect()
         };

@@ -1,21 +1,20 @@
-//! Audits the final norm, the logits and the greedy choices.
+//! Audits the final norm, the logits and the tokens that were chosen from them.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_base::ids::{Site, TokenId};
+use tpgate_base::ids::Site;
 use tpgate_checkpoint::layout::{Role, TensorSpec};
 use tpgate_evidence::{
-    Real,
-    audit::{Sample, Stage, WrongChoice, tie},
-    tap::{TapJournal, TensorName, requests::Choice},
+    audit::{Sample, Stage},
+    tap::{TapJournal, TensorName},
 };
 use tpgate_kernels::Matrix;
 use tpgate_model::{LoadedWeights, RmsNorm};
 use tpgate_numerics::projection::Sketch;
 
 use crate::{
-    Auditor,
+    Auditor, choice,
     pass::{ByRank, Missing, PassAudit, sample_of_sketches},
     stream, tiling,
 };
@@ -87,6 +86,7 @@ impl HeadAudit {
             return Err(Missing("the recorded logits do not cover the vocabulary".into()).into());
         }
 
+        let products = auditor.products(Site::LOGITS);
         let mut samples: [ByRank<Sample>; 2] = [0, 1].map(|_| vec![Vec::new(); own.len()]);
         for chunk in positions.chunks(CHUNK_ROWS) {
             let rows: Vec<usize> = chunk.iter().map(|&at| pass.pass.rows[at]).collect();
@@ -105,7 +105,9 @@ impl HeadAudit {
             logits.iter_mut().for_each(|logit| *logit *= factor);
             let add = |samples: &mut Vec<Sample>, got: &[Option<Sketch>], expected: &[Sketch]| {
                 samples.extend(chunk.iter().zip(expected).filter_map(|(&at, expected)| {
-                    Some(sample_of_sketches(at, &got[at - first]?, expected, auditor.rounding()))
+                    let sample =
+                        sample_of_sketches(at, &got[at - first]?, expected, products.rounding);
+                    Some(products.allow_for_truncation(sample))
                 }));
             };
             let whole = auditor.sketch_rows(&logits, head.rows);
@@ -117,7 +119,7 @@ impl HeadAudit {
                 }
             }
             for (&position, logits) in chunk.iter().zip(logits.chunks_exact(head.rows)) {
-                check_choice(pass, position, logits)?;
+                choice::measure(pass, position, logits, factor)?;
             }
         }
         let has_shards = samples[0].iter().any(|rank| !rank.is_empty());
@@ -140,37 +142,4 @@ fn logit_factor(auditor: &Auditor, unscaled: &[f32], own: &[Sketch], gathered: &
         .map_or_else(|| own.iter().fold(0f32, |norm, it| norm.hypot(it.norm)), |it| it.norm);
     let ratio = got / auditor.sketch_rows(unscaled, unscaled.len())[0].norm;
     if ratio.ln().abs() < (ratio / factor).ln().abs() { 1.0 } else { factor }
-}
-
-/// If a greedy choice was made from this position's logits, holds it to the reference's logits and
-/// to the engine's own.
-fn check_choice(pass: &mut PassAudit, position: usize, logits: &[f32]) -> Result<()> {
-    let (request, row) = (pass.request, pass.pass.rows[position]);
-    let choice =
-        (position + 1).checked_sub(request.prompt.len()).and_then(|at| request.choices.get(at));
-    let Some(&Choice { position, token: chosen, .. }) =
-        choice.filter(|choice| request.greedy && choice.row == Some(row))
-    else {
-        return Ok(());
-    };
-    pass.audit.choices_checked += 1;
-    let largest = logits.iter().enumerate().max_by(|a, b| a.1.total_cmp(b.1));
-    let (likeliest, &largest) = largest.unwrap_or((0, &f32::NAN));
-    let rms = (logits.iter().map(|logit| logit * logit).sum::<f32>() / logits.len() as f32).sqrt();
-    let gap = Real(largest - logits.get(chosen.index()).unwrap_or(&f32::NEG_INFINITY));
-    let bound = tie(pass.auditor.precision(), largest.abs().max(rms));
-    let mut wrong =
-        WrongChoice { position, chosen, likeliest: TokenId(likeliest as u32), gap, bound };
-    // The engine's logits are right only up to rounding, but its choice among them is exact.
-    if !gap.exceeds(bound)
-        && let Some(top) = pass.auditor.ranks[0].top_logits(row)?
-    {
-        let last = top.ids.last().and_then(|last| top.gap(*last));
-        let gap = Real(top.gap(chosen).or(last).unwrap_or(0.0));
-        wrong = WrongChoice { likeliest: top.ids[0], gap, bound: 0.0, ..wrong };
-    }
-    if wrong.gap.exceeds(wrong.bound) {
-        pass.audit.wrong_choice.get_or_insert(wrong);
-    }
-    Ok(())
 }

@@ -5,6 +5,7 @@
 //! next. The judge turns the measurements into a verdict.
 
 mod block;
+mod choice;
 mod head;
 mod pass;
 mod same_model;
@@ -19,10 +20,10 @@ pub use same_model::{ensure_not_wrong_everywhere, ensure_same_shapes, ensure_sam
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::{
-    audit::{RequestAudit, rounding},
-    tap::{TapJournal, TensorName, requests::Request},
+    audit::{ProductNoise, RequestAudit, rounding},
+    tap::{Arithmetic, TapJournal, TensorName, requests::Request},
 };
-use tpgate_kernels::{Kernels, cpu::Path};
+use tpgate_kernels::{Kernels, Perturbed, cpu::Path};
 use tpgate_model::CheckpointWeights;
 use tpgate_numerics::{
     precision::Precision,
@@ -40,6 +41,7 @@ pub struct Auditor<'a> {
     checkpoint: &'a Checkpoint,
     /// The journal of every rank, in rank order.
     ranks: &'a [&'a TapJournal],
+    arithmetic: &'a Arithmetic,
     projection: Projection,
     path: Path,
     /// Whether several requests are audited at once, which suits a CPU's cores.
@@ -47,11 +49,12 @@ pub struct Auditor<'a> {
 }
 
 impl<'a> Auditor<'a> {
-    /// The kernels must compute in the engine's precision.
+    /// The kernels must compute in the precision of `arithmetic`.
     pub fn new(
         k: &'a dyn Kernels,
         checkpoint: &'a Checkpoint,
         ranks: &'a [&'a TapJournal],
+        arithmetic: &'a Arithmetic,
         in_parallel: bool,
     ) -> Self {
         let config = &checkpoint.config;
@@ -59,17 +62,17 @@ impl<'a> Auditor<'a> {
         let widths = sites.filter_map(|site| closing_width(checkpoint, site));
         let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
         let projection = Projection::new(ranks[0].key, width);
-        Self { k, checkpoint, ranks, projection, path: Path::detect(), in_parallel }
+        Self { k, checkpoint, ranks, arithmetic, projection, path: Path::detect(), in_parallel }
     }
 
     /// Returns an audit for each request. `before_site` is called as each site's turn comes.
     pub fn run(
         &self,
-        requests: &[Request],
+        requests: &[&Request],
         mut before_site: impl FnMut(Site) -> Result<()>,
     ) -> Result<Vec<RequestAudit>> {
         let config = &self.checkpoint.config;
-        let begin = |request: &Request| {
+        let begin = |request: &&Request| {
             let longest = request.passes.iter().map(|pass| pass.rows.len()).max();
             let limit = config.context_limit.filter(|(most, _)| longest > Some(*most));
             let unfinished = limit.map(|(most, key)| {
@@ -108,11 +111,11 @@ impl<'a> Auditor<'a> {
     fn for_each_pass(
         &self,
         site: Site,
-        requests: &[Request],
+        requests: &[&Request],
         audits: &mut [RequestAudit],
         check: &(dyn Fn(&mut PassAudit) -> Result<()> + Sync),
     ) -> Result<()> {
-        let of_request = |(request, audit): (&Request, &mut RequestAudit)| {
+        let of_request = |(request, audit): (&&Request, &mut RequestAudit)| {
             for pass in &request.passes {
                 if audit.unfinished.is_some() {
                     break;
@@ -135,6 +138,16 @@ impl<'a> Auditor<'a> {
 
     fn rounding(&self) -> f32 {
         rounding(self.precision())
+    }
+
+    fn products(&self, site: Site) -> ProductNoise {
+        ProductNoise::of(self.arithmetic, site.op)
+    }
+
+    /// The kernels for one run of a site's yardstick.
+    fn perturbed(&self, site: Site, seed: u64) -> Perturbed<'a> {
+        let products = self.products(site);
+        Perturbed::new(self.k, seed).with_step(products.is_tf32.then_some(products.rounding))
     }
 
     fn weights(&self) -> CheckpointWeights<'a> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use tpgate_base::{
-    ids::{Op, Site, TokenId},
+    ids::{Op, Site},
     text::printable,
 };
 use tpgate_checkpoint::Checkpoint;
@@ -85,7 +85,8 @@ fn shape_difference(
     if let Some(site) = recorded.iter().find(|site| !has(site)) {
         return Some(format!("it has no {site}"));
     }
-    let widths = recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, 0));
+    let row = ranks[0].steps.first()?.first_row;
+    let widths = recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, row));
     if let Some(engine) = widths.into_iter().find(|width| *width != config.hidden_size) {
         return Some(format!(
             "its `hidden_size` is {} and the engine's is {engine}",
@@ -101,8 +102,9 @@ fn shape_difference(
         }
     }
     let fed = requests.iter().flat_map(|request| &request.passes).flat_map(|pass| &pass.tokens);
-    let largest: &TokenId = fed.max().filter(|token| token.index() >= config.vocab_size)?;
-    Some(format!("the engine was fed id {largest} and its `vocab_size` is {}", config.vocab_size))
+    let is_beyond = fed.max()?.index() >= config.vocab_size;
+    is_beyond
+        .then(|| format!("the engine was fed an id beyond its `vocab_size`, {}", config.vocab_size))
 }
 
 /// For a recording without digests. Each site is judged from its own input, so no single fault of

@@ -154,10 +154,23 @@ pub fn write_atomic_with(
     path: &Path,
     fill: impl FnOnce(&mut File) -> std::io::Result<()>,
 ) -> Result<()> {
+    write_with_mode(path, 0o666, fill)
+}
+
+/// Like [`write_atomic`], but only the file's owner may read it.
+pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
+    write_with_mode(path, 0o600, |file| file.write_all(bytes))
+}
+
+fn write_with_mode(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut File) -> std::io::Result<()>,
+) -> Result<()> {
     let write = || {
         // The umask narrows these permissions, as it does for any new file.
         let mut temporary = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
+            .permissions(Permissions::from_mode(mode))
             .tempfile_in(path.parent().unwrap_or(path))?;
         fill(temporary.as_file_mut())?;
         temporary.as_file().sync_all()?;

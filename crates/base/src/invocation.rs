@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{host, launch, text::shell_word};
+use crate::{host, launch, launcher_words, text::shell_word};
 
 /// The file of a run folder that holds a [`RunCommands`].
 pub const FILE: &str = "command.json";
@@ -70,26 +70,10 @@ pub fn without_out(words: &[String]) -> Vec<String> {
     kept
 }
 
-/// Quotes the last of `words`. If it gives a secret to a variable, as a launcher's arguments can,
-/// the shell is told to take the value from its own environment.
-fn quote_last(words: &[String]) -> String {
-    let is_secret = |name: &str, value: &str| {
-        let is_name = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        is_name && !name.is_empty() && host::is_secret(name, value)
-    };
-    const PASSED_ON: &str = "--launcher-arg=";
-    let plain = words.iter().rev().map(|word| word.strip_prefix(PASSED_ON).unwrap_or(word));
-    let word = words.last().map_or("", String::as_str);
-    let flag = if word.starts_with(PASSED_ON) { PASSED_ON } else { "" };
-    match plain.take(3).collect::<Vec<_>>()[..] {
-        [_, "--prompt", ..] => shell_word(word),
-        [value, name, "-env" | "-genv"] if is_secret(name, value) => format!("{flag}\"${name}\""),
-        [last, ..] => match last.split_once('=') {
-            Some((name, value)) if is_secret(name, value) => format!("{flag}{name}=\"${name}\""),
-            _ => shell_word(word),
-        },
-        [] => String::new(),
-    }
+/// Whether a variable is on the list of those whose values a run folder holds.
+fn is_recorded(name: &str, value: &str) -> bool {
+    let starts_ranks = STARTUP_PREFIXES.iter().any(|start| name.starts_with(start));
+    host::may_be_shown(name, value) || starts_ranks && !host::is_secret(name, value)
 }
 
 fn parent_of(process: &Path) -> Option<PathBuf> {
@@ -153,12 +137,9 @@ impl Invocation {
 
     /// The assignments that go before a command, each with a space after it.
     fn assignments(&self) -> String {
+        // The `NVIDIA_` variables act only when a container starts, and can be very long.
         let matters = |(name, value): &&(String, String)| {
-            let starts_ranks = STARTUP_PREFIXES.iter().any(|start| name.starts_with(start));
-            // The `NVIDIA_` variables act only when a container starts, and can be very long.
-            (host::may_be_shown(name, value) && !name.starts_with("NVIDIA_")
-                || starts_ranks && !host::is_secret(name, value))
-                && shell_word(name) == *name
+            is_recorded(name, value) && !name.starts_with("NVIDIA_") && shell_word(name) == *name
         };
         let kept: std::collections::BTreeMap<_, _> =
             self.environment.iter().filter(matters).cloned().collect();
@@ -167,7 +148,7 @@ impl Invocation {
 
     pub fn commands(&self, tpgate: &Path) -> RunCommands {
         let (words, assignments) = (without_out(&self.words), self.assignments());
-        let words: Vec<String> = (1..=words.len()).map(|end| quote_last(&words[..end])).collect();
+        let words = launcher_words::quote(&words, tpgate, is_recorded);
         let folder = shell_word(&self.folder.to_string_lossy());
         RunCommands {
             schema: SCHEMA,
@@ -201,14 +182,15 @@ mod tests {
     }
 
     #[test]
-    fn a_secret_is_left_to_the_shell_but_a_prompt_is_kept() {
-        let words =
-            "m -x HF_TOKEN=hush -genv A_KEY hush --launcher-arg=URL=x://me:hush@y --prompt KEY=1";
+    fn only_a_recorded_variable_has_its_value_stored() {
         let environment = [("NCCL_KEY", "hush"), ("HF_ENDPOINT", "https://me:hush@mirror")];
         assert_eq!(
-            commands(words, &environment).rerun,
-            "(cd '/my work' && m -x HF_TOKEN=\"$HF_TOKEN\" -genv A_KEY \"$A_KEY\" \
-             --launcher-arg=URL=\"$URL\" --prompt 'KEY=1')"
+            commands(
+                "m -x GH_PAT=hush -x NCCL_ALGO=Ring -x UCX_A=x://me:hush@y gate",
+                &environment
+            )
+            .rerun,
+            "(cd '/my work' && m -x GH_PAT=\"$GH_PAT\" -x 'NCCL_ALGO=Ring' -x UCX_A=\"$UCX_A\" gate)"
         );
     }
 }

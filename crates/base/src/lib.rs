@@ -9,6 +9,8 @@ pub mod host;
 pub mod ids;
 pub mod invocation;
 pub mod launch;
+mod launcher_words;
+pub mod lock;
 pub mod progress;
 pub mod refusal;
 pub mod table;

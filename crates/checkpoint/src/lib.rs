@@ -32,7 +32,7 @@ pub use jiff::civil::DateTime;
 use layout::{ExpertNames, Layout};
 pub use moe::MoeConfig;
 use quantization::Quantization;
-use serde_json::Value;
+use serde_json::{Map, Value};
 pub use source::Source;
 pub use template::{Chat, now};
 pub use tensors::{Scales, Tensors};
@@ -144,6 +144,37 @@ impl Checkpoint {
             );
         }
         Ok(Self { eos: eos_tokens(&source, &json)?, source, config, layout, tensors, used })
+    }
+
+    /// Computes by an engine's own settings, in place of those in config.json. Returns a description
+    /// of each that makes a difference.
+    pub fn use_settings(&mut self, settings: &Map<String, Value>) -> Result<Vec<String>> {
+        let (_, stored) = read_config(&self.source)?;
+        let mut json = stored.clone();
+        let text = if json["text_config"].as_object().is_some_and(|it| !it.is_empty()) {
+            &mut json["text_config"]
+        } else {
+            &mut json
+        };
+        if let Some(text) = text.as_object_mut() {
+            // Either key describes the whole rope, and the older one would count before the newer.
+            const ROPES: [&str; 2] = ["rope_scaling", "rope_parameters"];
+            if ROPES.iter().any(|key| settings.contains_key(*key)) {
+                text.retain(|key, _| !ROPES.contains(&key.as_str()));
+            }
+            text.extend(settings.clone());
+        }
+        let config = Config::parse(&json).context("the engine's own config")?;
+        let shapes = |config: &Config| {
+            Vec::from_iter(self.layout.all(config).into_iter().map(|spec| (spec.name, spec.shape)))
+        };
+        ensure!(
+            shapes(&config) == shapes(&self.config),
+            "the engine's own config describes other tensors than {} does",
+            self.source.label("config.json")
+        );
+        self.config = Config { quantization: self.config.quantization.take(), ..config };
+        Ok(config_differences(&json, &stored))
     }
 
     /// The precision that the checkpoint is stored in.

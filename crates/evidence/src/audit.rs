@@ -5,10 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use tpgate_base::ids::{Rank, Site, TokenId};
-use tpgate_numerics::precision::Precision;
+use tpgate_base::ids::{Op, Rank, Site, TokenId};
+use tpgate_numerics::{
+    precision::Precision,
+    standing::{Place, Standing},
+};
 
-use crate::Real;
+use crate::{Real, tap::Arithmetic};
 
 /// How far apart two ranks' sketches of the same values may be, relative to their norm.
 pub const MAX_COPY_ERROR: f32 = 2e-5;
@@ -21,8 +24,38 @@ pub fn rounding(precision: Precision) -> f32 {
 
 /// How far a logit may be below another and still be chosen over it, as a token or as an expert.
 /// `size` is that of the largest logits.
-pub fn tie(precision: Precision, size: f32) -> f32 {
-    3.0 * rounding(precision) * size
+pub fn tie(rounding: f32, size: f32) -> f32 {
+    3.0 * rounding * size
+}
+
+/// What one matrix product may add to an error, in the arithmetic that an engine was asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct ProductNoise {
+    /// The most that it changes a value, relative to its size.
+    pub rounding: f32,
+    /// Whether it is in TF32, whose step the reference's own precision does not have.
+    pub is_tf32: bool,
+}
+
+impl ProductNoise {
+    pub fn of(arithmetic: &Arithmetic, op: Op) -> Self {
+        let is_tf32 = arithmetic.precision == Precision::Fp32 && arithmetic.tf32.contains(&op);
+        let rounding = match (is_tf32, arithmetic.split_sums_in_16_bits) {
+            // Triton cuts each of a product's two factors short, by up to a step of ten bits.
+            (true, _) => 2.0 / 1024.0,
+            // The parts of a split product are each rounded, and so are their sums.
+            (false, true) => 2.0 * rounding(arithmetic.precision),
+            (false, false) => rounding(arithmetic.precision),
+        };
+        Self { rounding, is_tf32 }
+    }
+
+    /// Cutting factors short makes every product a little too small, and a block has several in a
+    /// row. That much of a sample's factor is no fault.
+    pub fn allow_for_truncation(self, sample: Sample) -> Sample {
+        let allowed = if self.is_tf32 { 2.0 * self.rounding } else { 0.0 };
+        Sample { factor: sample.factor - sample.factor.clamp(-allowed, 0.0), ..sample }
+    }
 }
 
 /// The steps of a site, in the order in which they run.
@@ -211,14 +244,20 @@ pub struct Breach {
     pub expert: Option<usize>,
 }
 
-/// A greedy choice that did not have the largest logit.
+/// How a chosen token compares with the others, after its request's penalties and biases.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct WrongChoice {
+pub struct MeasuredChoice {
     pub position: usize,
     pub chosen: TokenId,
     pub likeliest: TokenId,
+    /// How far its logit is below the largest. It is infinite if its settings rule the token out.
     pub gap: Real,
-    pub bound: f32,
+    /// How much of that the doubt about the two logits can explain.
+    pub tie: f32,
+    /// The two are there only for a sampled token. It has no place if it is at the edge of a filter,
+    /// or if the logits are not known well enough.
+    pub standing: Option<Standing>,
+    pub place: Option<Place>,
 }
 
 /// The result of auditing one request.
@@ -233,8 +272,8 @@ pub struct RequestAudit {
     pub unreached: BTreeMap<Site, Vec<usize>>,
     pub sums_checked: usize,
     pub logits_checked: usize,
-    pub choices_checked: usize,
-    pub wrong_choice: Option<WrongChoice>,
+    /// The choices whose logits were recorded, if the request's settings are known.
+    pub choices: Vec<MeasuredChoice>,
 }
 
 #[cfg(test)]

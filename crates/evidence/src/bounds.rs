@@ -99,7 +99,11 @@ impl Bounds {
             Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => (token, true),
         };
         let uses_yardstick = is_block && rounds_differently && !setup.is_version_1();
-        let tie = if same_bits { 0.0 } else { crate::audit::tie(setup.numerics.precision, 1.0) };
+        let tie = if same_bits {
+            0.0
+        } else {
+            crate::audit::tie(crate::audit::rounding(setup.numerics.precision), 1.0)
+        };
         let allows_ill_conditioned = site.op == Op::Deltanet && !same_bits && !rounds_differently;
         Self { token, median, same_bits, uses_yardstick, allows_ill_conditioned, tie }
     }

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tpgate_base::{
     files,
     ids::{MAX_RANKS, Rank},
+    lock::FolderLock,
 };
 
 use super::{Event, Evidence, Incident, IncidentKind, Journal, RunId, SCHEMA, journal::Seal};
@@ -48,23 +49,38 @@ pub struct Folder {
     attached: BTreeSet<String>,
 }
 
+/// A new folder for results, which no other command can take while this one has it.
+pub struct Claimed {
+    pub path: PathBuf,
+    _lock: FolderLock,
+}
+
 /// Creates the folder `wanted` for results. If none is given, it creates one under `parent` that is
 /// named for the current time.
-pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<PathBuf> {
-    let parent = parent.as_ref();
-    let failure = |path: &Path| {
-        format!("{}: cannot create it; pass --out with a writable place", path.display())
+pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<Claimed> {
+    let path = match wanted {
+        Some(path) => fs::create_dir_all(path).with_context(|| failure(path)).map(|()| path.into()),
+        None => create_stamped(parent.as_ref()),
+    }?;
+    let refusal = |why: &str| format!("{}: {why}; choose another --out", path.display());
+    let ensure_unused = || {
+        let is_used = [HEADER, "verdict.json"].iter().any(|file| path.join(file).exists());
+        ensure!(!is_used, refusal("holds an earlier run, which is never overwritten"));
+        Ok(())
     };
-    if let Some(path) = wanted {
-        fs::create_dir_all(path).with_context(|| failure(path))?;
-        let used = [HEADER, "verdict.json"].iter().any(|file| path.join(file).exists());
-        ensure!(
-            !used,
-            "{}: holds an earlier run, which is never overwritten; choose another --out",
-            path.display()
-        );
-        return Ok(path.to_owned());
-    }
+    // An earlier run's folder is not touched, and one may be finished just before it is locked.
+    ensure_unused()?;
+    let lock = FolderLock::take(&path)?;
+    let lock = lock.with_context(|| refusal("another command is writing its results there"))?;
+    ensure_unused()?;
+    Ok(Claimed { path, _lock: lock })
+}
+
+fn failure(path: &Path) -> String {
+    format!("{}: cannot create it; pass --out with a writable place", path.display())
+}
+
+fn create_stamped(parent: &Path) -> Result<PathBuf> {
     fs::create_dir_all(parent).with_context(|| failure(parent))?;
     let stamp = jiff::Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
     let mut path = parent.join(&stamp);
@@ -81,8 +97,8 @@ pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<PathBuf
 
 impl Folder {
     pub fn create(wanted: Option<&Path>, mut header: Header) -> Result<Self> {
-        let path = create(wanted, "runs")?;
-        // Of two runs that were given one folder at the same moment, only one gets past this.
+        let Claimed { path, _lock } = create(wanted, "runs")?;
+        // From here on this file keeps other commands out, even where there are no locks.
         File::create_new(path.join(HEADER)).with_context(|| {
             format!("{}: cannot write there; choose another --out", path.display())
         })?;
@@ -167,6 +183,8 @@ pub struct TraceHeader {
     pub world: usize,
     pub injected: Option<String>,
     pub incident: Option<Incident>,
+    /// Why a tap recorded nothing of its engine, if that is so.
+    pub unrecorded: Option<String>,
 }
 
 impl TraceHeader {

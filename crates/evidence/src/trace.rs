@@ -108,7 +108,7 @@ impl Trace {
 }
 
 /// The site that a module's path names. Any prefix of the path is ignored.
-pub(crate) fn site_of_module(module: &str) -> Result<Site> {
+pub fn site_of_module(module: &str) -> Result<Site> {
     let layer = module.rsplit('.').nth(1).and_then(|word| word.parse().ok());
     let blocks =
         layer.into_iter().flat_map(|layer| Op::in_layers().map(move |op| Site::at(layer, op)));

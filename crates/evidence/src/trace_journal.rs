@@ -56,6 +56,14 @@ pub struct Sequence {
     pub sites: BTreeMap<Site, SiteTrace>,
     /// Whether the recording ended before the engine did, so that `tokens` may not be all.
     pub is_cut: bool,
+    /// Whether the recording lacks the rows of its cached prefix.
+    pub lacks_prefix: bool,
+    /// Whether its tokens may have been drawn at random, so that no other run need have them.
+    pub is_sampled: bool,
+    /// Whether its tokens were chosen after penalties or biases. `top` is then adjusted by those.
+    pub is_adjusted: bool,
+    /// After those, how far at least the tokens that `top` does not list are below the largest.
+    pub unlisted_gap: BTreeMap<usize, f32>,
     /// Why the tap could not follow it.
     pub unfollowed: Option<String>,
 }
@@ -90,7 +98,9 @@ pub struct TraceJournal {
     pub tap: Option<TapJournal>,
     /// Whether a tap's journal lacks its seal, as it does if its process was killed.
     pub is_unsealed: bool,
-    pub numerics: Option<Numerics>,
+    /// Whether it was still being written while the run was read.
+    pub is_growing: bool,
+    numerics: Option<Numerics>,
     /// Whether the current case's picks were made after a repetition penalty.
     penalised: bool,
     /// The run that the current lines belong to. Only the traces of run 0 are kept.
@@ -137,6 +147,7 @@ struct Case {
 #[derive(Deserialize)]
 struct Settings {
     repetition_penalty: Option<f32>,
+    sampling: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -154,19 +165,21 @@ struct Pick {
 impl TraceJournal {
     /// An error means that the file cannot be trusted.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut journal = Self::default();
+        let (mut journal, tensors) = (Self::default(), path.with_extension("bin"));
+        // The tensors are locked first, so that they stay as the journal describes them.
+        let file = tap::open_locked(&tensors);
         journal.is_unsealed = !read_records_so_far(path, |line| {
             journal.digest = journal.digest.then(Digest::of(line.as_bytes()).0);
-            if journal.hello.as_ref().is_some_and(|hello| hello.schema == tap::SCHEMA) {
+            if journal.hello.as_ref().is_some_and(|hello| tap::has_tensors(hello.schema)) {
                 TapJournal::add(&mut journal.tap, parse_json(line)?)?;
             }
             journal.add_line(parse_json(line)?)
         })?;
         ensure!(journal.tap.is_some() || !journal.is_unsealed, NO_SEAL);
-        if let Some(tap) = &mut journal.tap {
-            let path = path.with_extension("bin");
-            let name = path.file_name().unwrap_or_default().display();
-            tap.open_tensors(&path).with_context(|| name.to_string())?;
+        if let Some((tap, hello)) = journal.tap.as_mut().zip(journal.hello.as_ref()) {
+            tap.finish(hello.schema, !journal.is_unsealed)?;
+            let name = tensors.file_name().unwrap_or_default().display();
+            file.and_then(|file| tap.verify_tensors(file)).with_context(|| name.to_string())?;
         }
         Ok(journal)
     }
@@ -191,6 +204,7 @@ impl TraceJournal {
             self.sequences.push(Sequence {
                 name,
                 prompt_len: tokens.len(),
+                is_sampled: settings.as_ref().is_some_and(|it| it.sampling.is_some()),
                 tokens,
                 ..Sequence::default()
             });

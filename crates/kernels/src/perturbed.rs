@@ -24,11 +24,18 @@ use crate::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 pub struct Perturbed<'a> {
     kernels: &'a dyn Kernels,
     random: Mutex<SplitMix64>,
+    /// The relative size of a step, if it is not that of the back end's own precision.
+    step: Option<f32>,
 }
 
 impl<'a> Perturbed<'a> {
     pub fn new(kernels: &'a dyn Kernels, seed: u64) -> Self {
-        Self { kernels, random: Mutex::new(SplitMix64(seed)) }
+        Self { kernels, random: Mutex::new(SplitMix64(seed)), step: None }
+    }
+
+    /// Takes steps of this relative size, for an engine that computes more coarsely than it stores.
+    pub fn with_step(self, step: Option<f32>) -> Self {
+        Self { step, ..self }
     }
 
     fn inner(&self) -> &dyn Kernels {
@@ -38,7 +45,10 @@ impl<'a> Perturbed<'a> {
     /// Perturbs a tensor, in other directions on each call.
     pub fn apply(&self, x: Tensor) -> Result<Tensor> {
         let key = self.random.lock().unwrap_or_else(PoisonError::into_inner).bits();
-        self.kernels.perturb(&x, key as u32)
+        let Some(step) = self.step else { return self.kernels.perturb(&x, key as u32) };
+        let (mut values, mut signs) = (self.kernels.read(&x)?, SplitMix64(key));
+        values.iter_mut().for_each(|value| *value *= 1.0 + step.copysign(signs.centred()));
+        self.kernels.tensor(x.rows, x.cols, values)
     }
 }
 

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Config, DeltaConfig, layout::Role, plan::ShardSpec};
 use tpgate_kernels::{Kernels, KvCache, Perturbed, Tensor};
+use tpgate_numerics::precision::Precision;
 
 use super::{
     Positions,
@@ -44,6 +45,11 @@ impl LayerState {
     fn cache_for(&mut self, k: &dyn Kernels, attention: &Attention) -> &mut KvCache {
         let capacity = self.kv_capacity.unwrap_or(usize::MAX);
         self.cache.get_or_insert_with(|| attention.new_cache(k, capacity))
+    }
+
+    /// Rounds DeltaNet's state, as an engine does that keeps it in 16 bits between its steps.
+    pub fn round_recurrent(&mut self, k: &dyn Kernels, precision: Precision) -> Result<()> {
+        self.recurrent.iter_mut().try_for_each(|state| state.round(k, precision))
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {

@@ -7,6 +7,7 @@ use tpgate_checkpoint::{
     plan::Heads,
 };
 use tpgate_kernels::{Activation, DeltaRuleInputs, Kernels, Tensor};
+use tpgate_numerics::precision::Precision;
 
 use super::{
     layers::{ColumnParallelLinear, RmsNorm},
@@ -31,6 +32,15 @@ pub struct DeltaNetState {
     /// The convolution's last `taps - 1` inputs, which may come from several short chunks.
     conv_inputs: Tensor,
     recurrent: Tensor,
+}
+
+impl DeltaNetState {
+    pub fn round(&mut self, k: &dyn Kernels, precision: Precision) -> Result<()> {
+        let mut values = k.read(&self.recurrent)?;
+        precision.round_all(&mut values);
+        self.recurrent = k.tensor(self.recurrent.rows, self.recurrent.cols, values)?;
+        Ok(())
+    }
 }
 
 impl DeltaNet {

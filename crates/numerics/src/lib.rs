@@ -1,11 +1,13 @@
 //! Numbers in host memory: precisions, weights, row summaries, routing and sampling.
 
+pub mod adjustments;
 pub mod heap;
 pub mod precision;
 pub mod projection;
 pub mod routing;
 pub mod sampling;
 pub mod seeded;
+pub mod standing;
 mod summary;
 mod values;
 pub mod weight;

@@ -13,42 +13,15 @@ pub struct Sampling {
     pub min_p: f32,
 }
 
-/// How likely a token is compared with the others, which shows whether the filters allow it. It is
-/// found by counting, so that it does not depend on the sampler's own sort.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Standing {
-    /// The number of tokens with a larger logit.
-    pub above: usize,
-    /// The total probability of those tokens, as a fraction of the probability that top-k keeps.
-    pub mass_above: f32,
-    /// This token's probability divided by that of the likeliest token.
-    pub relative: f32,
-}
-
 impl Sampling {
     /// Returns the smallest logit that top-k keeps, and the largest logit.
     fn top_k_bounds(&self, logits: &[f32]) -> (f32, f32) {
         let largest = logits[argmax(logits).index()];
-        if self.top_k == 0 || self.top_k >= logits.len() {
-            return (f32::NEG_INFINITY, largest);
-        }
-        (*logits.to_vec().select_nth_unstable_by(self.top_k - 1, |a, b| b.total_cmp(a)).1, largest)
+        (nth_largest(logits, self.top_k), largest)
     }
 
-    fn weight(&self, logit: f32, largest: f32) -> f64 {
+    pub(crate) fn weight(&self, logit: f32, largest: f32) -> f64 {
         f64::from((logit - largest) / self.temperature).exp()
-    }
-
-    pub fn standing(&self, logits: &[f32], token: TokenId) -> Standing {
-        let ((floor, largest), token_logit) = (self.top_k_bounds(logits), logits[token.index()]);
-        let mass = |keep: &dyn Fn(f32) -> bool| -> f64 {
-            logits.iter().filter(|&&l| keep(l)).map(|&l| self.weight(l, largest)).sum()
-        };
-        Standing {
-            above: logits.iter().filter(|&&logit| logit > token_logit).count(),
-            mass_above: (mass(&|logit| logit > token_logit) / mass(&|logit| logit >= floor)) as f32,
-            relative: self.weight(token_logit, largest) as f32,
-        }
     }
 
     fn sample(&self, logits: &[f32], draw: f32) -> Option<usize> {
@@ -78,8 +51,16 @@ impl Sampling {
     }
 }
 
+/// Counts from 1. It is minus infinity if `n` is 0 or there are fewer logits.
+pub(crate) fn nth_largest(logits: &[f32], n: usize) -> f32 {
+    if n == 0 || n > logits.len() {
+        return f32::NEG_INFINITY;
+    }
+    *logits.to_vec().select_nth_unstable_by(n - 1, |a, b| b.total_cmp(a)).1
+}
+
 /// The token with the largest logit. A tie goes to the lowest id.
-fn argmax(logits: &[f32]) -> TokenId {
+pub fn argmax(logits: &[f32]) -> TokenId {
     let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     TokenId(logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32)
 }

@@ -16,6 +16,7 @@ use tpgate_evidence::{
 use tpgate_kernels::{Kernels, KvCache, Tensor};
 use tpgate_model::{ForwardPass, LayerState, Tap};
 use tpgate_numerics::{Values, seeded::SplitMix64};
+use tpgate_numerics::{adjustments::penalise_repeats, standing::Logits};
 
 use crate::{
     audit::{Audit, Auditor},
@@ -169,14 +170,7 @@ impl Run<'_> {
             output.logits_digest = output.logits_digest.then(Digest::of(&values).0);
             saved.iter_mut().for_each(|saved| saved.extend(&values));
             if settings.repetition_penalty != 1.0 {
-                let penalty = settings.repetition_penalty;
-                for logit in seen.iter().map(|token| token.index()) {
-                    values[logit] = if values[logit] < 0.0 {
-                        values[logit] * penalty
-                    } else {
-                        values[logit] / penalty
-                    };
-                }
+                penalise_repeats(&mut values, &seen, settings.repetition_penalty);
                 logits = auditor.kernels.tensor(1, values.len(), values.clone())?;
             }
             let pick = self.pick(&logits, &values, random.unit(), golden.first())?;
@@ -223,8 +217,9 @@ impl Run<'_> {
         let votes = auditor.peers.all_gather("token", &preferred.0.min(values.len() as u32 - 1))?;
         let vote = Vote::weighted(votes.into_iter().map(|id| (TokenId(id), 1)));
         let taken = vote.leader().copied().unwrap_or(own);
-        let standing =
-            sampling.filter(|_| own.index() < values.len()).map(|it| it.standing(values, own));
+        let standing = sampling
+            .filter(|_| own.index() < values.len())
+            .map(|it| it.standing(&Logits::exact(values), own, false));
         let own_logit = logit(own);
         Ok(Pick {
             own,

@@ -223,7 +223,8 @@ pub fn run(args: &Args, flags: &[String]) -> Result<Exit> {
         return Ok(Exit::Passed);
     }
 
-    let folder = tpgate_evidence::folder::create(options.out.as_deref(), "fleets")?;
+    let claimed = tpgate_evidence::folder::create(options.out.as_deref(), "fleets")?;
+    let folder = claimed.path.clone();
     // The jobs of a fleet that ended without a verdict would be taken for this one's.
     ensure!(
         !folder.join("start-1.log").exists(),

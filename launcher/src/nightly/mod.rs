@@ -3,7 +3,6 @@
 mod diagnose;
 mod history;
 mod last_good;
-mod lock;
 mod night;
 mod sweep;
 
@@ -12,11 +11,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tpgate_base::{
     digest::Digest,
     exit::Exit,
     files,
+    lock::FolderLock,
     refusal::{Refusal, RefusalKind},
     text::{self, printable},
 };
@@ -31,7 +31,6 @@ use tpgate_manifest::{
 use tpgate_numerics::precision::Precision;
 
 use self::{
-    lock::NightLock,
     night::{Entry, Night, State},
     sweep::NcclSetting,
 };
@@ -190,9 +189,12 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let resumed = earlier.pop_if(|(_, last)| args.resume && !last.finished && last.plan == plan);
     let folder = match &resumed {
         Some((folder, _)) => folder.clone(),
-        None => tpgate_evidence::folder::create(None, root)?,
+        None => tpgate_evidence::folder::create(None, root)?.path,
     };
-    let _lock = NightLock::take(&folder)?;
+    let _lock = FolderLock::take(&folder)?.with_context(|| {
+        let night = folder.display();
+        format!("{night}: this night is still running; wait for it, or leave out --resume")
+    })?;
     let mut night = match resumed {
         // Another process may have added results before this one got the lock.
         Some(_) => Night::read(&folder)?,
@@ -200,7 +202,8 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     };
     // A night that overlaps this one is never pruned by it, since nobody has seen its results yet.
     let old = args.keep.map_or(0, |keep| earlier.len().saturating_sub(keep - 1));
-    let prunable: Vec<_> = earlier[..old].iter().filter(|(it, _)| !lock::is_running(it)).collect();
+    let prunable: Vec<_> =
+        earlier[..old].iter().filter(|(it, _)| !FolderLock::is_held(it)).collect();
     let finished = runner.run_pending(&folder, &mut night)?;
     let alike =
         Vec::from_iter(earlier.iter().map(|it| &it.1).filter(|old| old.backend == night.backend));
@@ -209,7 +212,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     verdict.trends = history::trends(&night, &alike);
     report::publish(&folder, &verdict)?;
     text::print(&night.table(&folder));
-    history::prune(prunable.into_iter().filter(|(it, _)| !lock::is_running(it)))?;
+    history::prune(prunable.into_iter().filter(|(it, _)| !FolderLock::is_held(it)))?;
     Ok(Exit::of(verdict.verdict == Outcome::Pass))
 }
 

@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use tpgate_base::ids::Site;
+use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{
     layout::{Role, TensorSpec},
     plan::Parallelism,
 };
 use tpgate_evidence::tap::{TapJournal, TensorName};
-use tpgate_kernels::{Kernels, Matrix, Perturbed, Tensor};
+use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_model::{Block, LayerState, LoadedWeights, Positions, RmsNorm, shard_ranges};
-use tpgate_numerics::projection::Sketch;
+use tpgate_numerics::{precision::Precision, projection::Sketch};
 
 use super::{
     expected::{BlockReference, Expected, Heads, Terms, dot, squared_move},
@@ -35,6 +35,21 @@ pub struct DenseReference {
     parts: Vec<(Range<usize>, Matrix)>,
     terms: Terms,
     bias: Option<Bias>,
+}
+
+/// Whether the engine had stored DeltaNet's state in 16 bits before it went on with this position.
+fn rounds_state_before(pass: &PassAudit, position: usize) -> bool {
+    let auditor = pass.auditor;
+    pass.site.op == Op::Deltanet
+        && auditor.arithmetic.state != Precision::Fp32
+        && auditor.ranks[0].begins_segment(pass.pass.rows[position])
+}
+
+/// The chunks in which to compute some positions. One begins wherever the state was rounded.
+fn steps(pass: &PassAudit, positions: Range<usize>) -> Vec<Range<usize>> {
+    let inner = positions.clone().skip(1).filter(|at| rounds_state_before(pass, *at));
+    let edges = Vec::from_iter([positions.start].into_iter().chain(inner).chain([positions.end]));
+    edges.windows(2).flat_map(|pair| chunks(pair[0]..pair[1])).collect()
 }
 
 impl DenseReference {
@@ -85,7 +100,10 @@ impl DenseReference {
         let (auditor, mut state, mut end) = (pass.auditor, LayerState::default(), 0);
         for span in spans {
             let history = if pass.site.has_history() { end..span.start } else { 0..0 };
-            for chunk in chunks(history).chain(chunks(span.clone())) {
+            for chunk in steps(pass, history).into_iter().chain(steps(pass, span.clone())) {
+                if rounds_state_before(pass, chunk.start) {
+                    state.round_recurrent(auditor.k, auditor.arithmetic.state)?;
+                }
                 let rows = &pass.pass.rows[chunk.clone()];
                 let input = auditor.shared_rows(pass.site, TensorName::Input, rows)?;
                 let input = auditor.upload(input, auditor.hidden())?;
@@ -169,7 +187,22 @@ impl BlockReference for DenseReference {
         let mut heads =
             Heads { sketches: vec![Vec::new(); world], samples: vec![Vec::new(); world] };
         let mut partials = vec![Vec::new(); world];
-        self.run(auditor.k, pass, &[pass.positions()], |chunk, whole| {
+        // Projects the engine's own heads on one rank, and returns them.
+        let project_heads = |all: &mut ByRank<_>, rank: usize, chunk: Range<usize>| {
+            let term = self.terms.term_of[rank];
+            let got = self.engine_heads(pass, rank, &pass.pass.rows[chunk])?;
+            let x = auditor.upload(got.clone(), self.parts[term].0.len())?;
+            all[rank].extend(self.project(auditor, term, &x)?);
+            anyhow::Ok(got)
+        };
+        // Without its prefix the heads cannot be computed again, but the projection after them can.
+        let lacks_history = pass.site.has_history() && !pass.pass.has_prefix();
+        for chunk in chunks(pass.positions()).filter(|_| lacks_history) {
+            (0..world)
+                .try_for_each(|at| project_heads(&mut partials, at, chunk.clone()).map(drop))?;
+        }
+        let spans = Vec::from_iter((!lacks_history).then(|| pass.positions()));
+        self.run(auditor.k, pass, &spans, |chunk, whole| {
             if !has_heads {
                 let terms = self.project_all(auditor, &whole)?;
                 partials
@@ -182,7 +215,7 @@ impl BlockReference for DenseReference {
             let whole = whole.real();
             for (rank, &term) in self.terms.term_of.iter().enumerate() {
                 let own = &self.parts[term].0;
-                let got = self.engine_heads(pass, rank, &pass.pass.rows[chunk.clone()])?;
+                let got = project_heads(&mut partials, rank, chunk.clone())?;
                 let rows = got.chunks_exact(own.len()).zip(whole.chunks_exact(total));
                 heads.samples[rank].extend(chunk.clone().zip(rows).map(|(at, (got, expected))| {
                     let expected = &expected[own.clone()];
@@ -192,11 +225,6 @@ impl BlockReference for DenseReference {
                     sample(at, distance, squares.map(f64::sqrt), 0.0)
                 }));
                 heads.sketches[rank].extend(auditor.sketch_columns(&whole, total, own));
-                partials[rank].extend(self.project(
-                    auditor,
-                    term,
-                    &auditor.upload(got, own.len())?,
-                )?);
             }
             Ok(())
         })?;
@@ -218,7 +246,7 @@ impl BlockReference for DenseReference {
         squares: &mut ByRank<f32>,
     ) -> Result<()> {
         let (auditor, first) = (pass.auditor, pass.positions().start);
-        self.run(&Perturbed::new(auditor.k, seed), pass, spans, |chunk, whole| {
+        self.run(&auditor.perturbed(pass.site, seed), pass, spans, |chunk, whole| {
             let terms: ByRank<Sketch> = if expected.heads.is_some() {
                 let values = auditor.k.download(&whole)?;
                 let sketch =

@@ -7,13 +7,13 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use tpgate_base::ids::{Expert, Site};
+use tpgate_base::ids::{Expert, Op, Site};
 use tpgate_checkpoint::layout::Role;
 use tpgate_evidence::{
-    audit::{Sample, Stage, tie},
+    audit::{ProductNoise, Sample, Stage, tie},
     tap::{TensorName, requests::Request},
 };
-use tpgate_kernels::{Kernels, Perturbed, Tensor};
+use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{ExpertSlices, LoadedWeights, RmsNorm, Router, suspect_expert};
 use tpgate_numerics::{
     projection::Lanes,
@@ -45,7 +45,7 @@ pub struct ExpertReference {
 
 /// The choices that differ from `chosen` in one expert, and that are within a tie of the best.
 fn tied_choices(auditor: &Auditor, logits: &RouterLogits, chosen: &[usize]) -> Vec<Vec<usize>> {
-    let (ranking, bound) = (logits.ranking(), tie(auditor.precision(), 1.0));
+    let (ranking, bound) = (logits.ranking(), tie(of_products(auditor), 1.0));
     let is_allowed = |choice: &[usize]| logits.margin(choice).is_some_and(|it| it.gap <= bound);
     let near =
         &ranking[chosen.len().saturating_sub(MAX_TIED)..ranking.len().min(chosen.len() + MAX_TIED)];
@@ -73,7 +73,7 @@ impl ExpertReference {
     pub fn load(
         auditor: &Auditor,
         site: Site,
-        requests: &[Request],
+        requests: &[&Request],
         last_split: &mut Option<Split>,
     ) -> Result<Self> {
         let (k, config) = (auditor.k, &auditor.checkpoint.config);
@@ -86,8 +86,7 @@ impl ExpertReference {
         let (norm, router) = (weights.norm(Role::Norm)?, Router::new(&weights)?);
 
         // The rows are taken from all over the recording, since a run of one token says little.
-        let passes = requests.iter().flat_map(|request| &request.passes);
-        let all = passes.flat_map(|pass| &pass.rows[pass.first_own..]).copied();
+        let all = requests.iter().flat_map(|request| request.own_rows());
         let mut rows: Vec<usize> = all.clone().step_by(all.count() / PROBE_ROWS.1 + 1).collect();
         let recorded = match input(auditor, site, &rows) {
             Err(error) if error.is::<Missing>() => {
@@ -213,7 +212,7 @@ impl ExpertReference {
                     (0..outputs.partials.len()).map(of_rank).collect()
                 }
             };
-        let floor = f64::from(MIN_YARDSTICK * auditor.rounding());
+        let floor = f64::from(MIN_YARDSTICK * of_products(auditor));
         // Logarithms make the ranks that fit count for more than one that is far off, and a rank
         // whose partial is not finite does not keep the others from their choice.
         let noise = (floor * outputs.largest_norm(row)).max(MIN_NORM);
@@ -263,6 +262,11 @@ impl ExpertReference {
     }
 }
 
+/// The rounding of a product in a block of experts.
+fn of_products(auditor: &Auditor) -> f32 {
+    ProductNoise::of(auditor.arithmetic, Op::Moe).rounding
+}
+
 impl Expected {
     /// The shared expert is left as it is, since it does not depend on the choice.
     fn set_row(&mut self, row: usize, from: &Expected, at: usize) {
@@ -308,7 +312,7 @@ impl BlockReference for ExpertReference {
         seed: u64,
         squares: &mut ByRank<f32>,
     ) -> Result<()> {
-        let (auditor, k) = (pass.auditor, &Perturbed::new(pass.auditor.k, seed));
+        let (auditor, k) = (pass.auditor, &pass.auditor.perturbed(pass.site, seed));
         for chunk in spans.iter().cloned().flat_map(chunks) {
             let x = input(auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
             let rows = chunk.start - pass.positions().start..chunk.end - pass.positions().start;

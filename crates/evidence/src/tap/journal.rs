@@ -1,166 +1,57 @@
-//! The records of a tap's journal.
+//! One rank's journal, with the requests that its recording still holds.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
     ops::Range,
     sync::{Arc, OnceLock},
 };
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
-use tpgate_base::{
-    digest::Digest,
-    ids::{MAX_POSITIONS, Site, TokenId},
-};
+use serde_json::{Map, Value};
+use tpgate_base::ids::{MAX_POSITIONS, Site};
 use tpgate_numerics::projection::Projection;
 
-use super::layout::{Entry, Layout};
+use super::{
+    Arithmetic, EngineCheckpoint, Sampler, Step,
+    layout::Layout,
+    records::{Ending, Line, NewRequest, Sampled, Setup, Shard},
+};
 use crate::trace::site_of_module;
 
-/// The keys of a line that only a tap writes.
-#[derive(Deserialize)]
-pub struct Line {
-    pub tap: Option<Setup>,
-    pub request: Option<NewRequest>,
-    pub unfollowed: Option<Unfollowed>,
-    pub layout: Option<Vec<Entry>>,
-    pub step: Option<Step>,
-    pub sampled: Option<Sampled>,
-    pub stopped: Option<String>,
-    pub ending: Option<Ending>,
-}
+/// Row numbers are kept far enough below the largest integer that sums of them cannot overflow.
+const MAX_ROW: usize = 1 << 53;
 
-#[derive(Deserialize)]
-pub struct Setup {
-    #[serde(default)]
-    key: u32,
-    trace_tokens: Option<usize>,
-    #[serde(default)]
-    scaled_logits: bool,
-    shards: BTreeMap<String, Shard>,
-    checkpoint: Option<EngineCheckpoint>,
-}
-
-/// A rank's part of a closing projection's input columns, or of the vocabulary.
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Shard {
-    /// Without it, the ranks' parts follow each other in rank order.
-    pub first: Option<u32>,
-    pub width: u32,
-    /// Whether the projection has a bias.
-    #[serde(default)]
-    pub bias: bool,
-}
-
-/// The checkpoint that the engine loaded.
-#[derive(Clone, Debug, Deserialize)]
-pub struct EngineCheckpoint {
-    /// A folder, or a hub id with its commit.
-    pub model: String,
-    /// Where its files were on the rank's host.
-    pub folder: Option<String>,
-    /// The digests of some of its tensors, as the files have them. Each rank takes a share.
-    #[serde(default)]
-    pub digests: BTreeMap<String, Digest>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct NewRequest {
-    pub name: String,
-    pub prompt: Option<Vec<TokenId>>,
-    #[serde(default)]
-    pub greedy: bool,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub struct Unfollowed {
-    pub request: String,
-    pub why: String,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-pub struct Sampled {
-    pub request: String,
-    /// The position of the first token.
-    pub start: usize,
-    pub tokens: Vec<TokenId>,
-}
-
-/// How the recording ended.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Ending {
-    /// Whether a signal ended it, perhaps in the middle of a step.
-    pub interrupted: bool,
-    /// Whether the tap had not been closed, because its process was killed or is still running.
-    pub open: bool,
-    pub unrecorded: Unrecorded,
-}
-
-/// What the engine did after the tap's budget was spent.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-pub struct Unrecorded {
-    pub requests: usize,
-    pub tokens: usize,
-}
-
-/// Consecutive tokens of one request in one step.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct Segment {
-    pub request: String,
-    pub start: usize,
-    pub tokens: Vec<TokenId>,
-    /// After a cache hit, the rows that computed the positions before `start`, as pairs of a first
-    /// row and a count.
-    #[serde(default)]
-    pub cached: Vec<(u32, u32)>,
-}
-
-/// One forward pass. It has a row for each token of its segments, and rows are numbered from 0
-/// through the whole journal.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Step {
-    pub segments: Vec<Segment>,
-    /// How many rows were recorded. In the step that spends the budget, that is not all of them.
-    pub rows: usize,
-    /// The rows that have logits, counted from the step's first.
-    #[serde(default)]
-    pub logits: Vec<usize>,
-    pub(super) offset: u64,
-    pub(super) digest: Digest,
-    #[serde(skip)]
-    pub first_row: usize,
-    #[serde(skip)]
-    pub(super) layout: usize,
-}
-
-impl Step {
-    pub fn tokens(&self) -> usize {
-        self.segments.iter().map(|segment| segment.tokens.len()).sum()
-    }
-
-    /// A row's place among those that have logits.
-    pub(super) fn logit_index(&self, row: usize) -> Option<usize> {
-        let sorted = self.logits.binary_search(&row).ok();
-        sorted.or_else(|| self.logits.iter().position(|listed| *listed == row))
-    }
-}
-
+/// A record about a request, which is given by its index.
 #[derive(Clone, Debug)]
 pub(super) enum Event {
-    Request(NewRequest),
-    Unfollowed(Unfollowed),
-    Step(usize),
-    Sampled(Sampled),
+    Unfollowed(usize, String),
+    /// The first row of a step, and the request of each of its segments.
+    Step(usize, Vec<usize>),
+    Sampled(usize, Sampled),
+    Ended(usize),
 }
 
-/// How many rows all the ranks of a run have recorded.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Extent {
-    pub rows: usize,
-    /// Whether the engine went on after them, or was stopped in the middle of its work.
-    pub is_cut: bool,
+/// The rows that all the ranks of a run have recorded: how many, by the first row of their step.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Extent(BTreeMap<usize, usize>);
+
+impl Extent {
+    pub fn common(ranks: &[&TapJournal]) -> Self {
+        let shared = |step: &Step| {
+            let own = |rank: &&TapJournal| rank.step_from(step.first_row).map_or(0, |it| it.rows);
+            Some((step.first_row, ranks.iter().map(own).min().filter(|rows| *rows > 0)?))
+        };
+        Self(ranks.iter().take(1).flat_map(|first| &first.steps).filter_map(shared).collect())
+    }
+
+    pub fn rows_of(&self, step: &Step) -> usize {
+        self.0.get(&step.first_row).copied().unwrap_or(0)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.values().sum()
+    }
 }
 
 #[derive(Clone, Default)]
@@ -170,14 +61,23 @@ pub struct TapJournal {
     /// Whether the logits are known to be recorded after the model's `logits_scaling`.
     pub scaled_logits: bool,
     pub checkpoint: Option<EngineCheckpoint>,
+    /// The engine's own settings, which take the place of those in the checkpoint's config.
+    pub config: Option<Map<String, Value>>,
+    /// In the order of their rows.
     pub steps: Vec<Step>,
-    /// The budget that was spent, if one was.
-    pub stopped: Option<String>,
+    /// Whether the tap stopped at its budget, as it did in version 3.
+    pub has_stopped: bool,
+    /// Why the engine went on unrecorded, if it could no longer be audited.
+    pub unrecorded: Option<String>,
     pub ending: Ending,
     pub(super) trace_tokens: usize,
     pub(super) shards: BTreeMap<Site, Shard>,
+    /// A request that was dropped is `None`.
+    pub(super) requests: Vec<Option<NewRequest>>,
     pub(super) events: Vec<Event>,
     pub(super) layouts: Vec<Layout>,
+    pub(super) arithmetics: Vec<Arithmetic>,
+    by_name: HashMap<String, usize>,
     current_layout: Option<usize>,
     pub(super) file: Option<Arc<File>>,
     /// For tensors that were stored whole, where a sketch would have done.
@@ -186,41 +86,79 @@ pub struct TapJournal {
 
 impl TapJournal {
     /// Takes in a line. `journal` is `None` until the `tap` record has been read.
-    pub(crate) fn add(journal: &mut Option<Self>, line: Line) -> Result<()> {
-        if let Some(Setup { key, trace_tokens, scaled_logits, shards, checkpoint }) = line.tap {
+    pub(crate) fn add(journal: &mut Option<Self>, mut line: Line) -> Result<()> {
+        if let Some(setup) = line.tap.take() {
             ensure!(journal.is_none(), "a second `tap`");
-            let at_site = |(module, shard): (String, Shard)| Ok((site_of_module(&module)?, shard));
-            let shards = shards.into_iter().map(at_site).collect::<Result<_>>()?;
-            let trace_tokens = trace_tokens.unwrap_or(512);
-            *journal = Some(Self {
-                key,
-                trace_tokens,
-                scaled_logits,
-                shards,
-                checkpoint,
-                ..Self::default()
-            });
+            *journal = Some(Self::new(setup)?);
         }
-        let Some(journal) = journal else {
-            ensure!(line.step.is_none() && line.request.is_none(), "no `tap` comes before it");
-            return Ok(());
-        };
-        journal.events.extend(line.request.map(Event::Request));
-        journal.events.extend(line.unfollowed.map(Event::Unfollowed));
-        journal.events.extend(line.sampled.map(Event::Sampled));
-        journal.stopped = journal.stopped.take().or(line.stopped);
-        journal.ending = line.ending.unwrap_or(journal.ending);
+        match journal {
+            Some(journal) => journal.add_line(line),
+            None => {
+                let needs_it =
+                    line.step.is_some() || line.request.is_some() || line.model.is_some();
+                ensure!(!needs_it, "no `tap` comes before it");
+                Ok(())
+            }
+        }
+    }
+
+    fn new(setup: Setup) -> Result<Self> {
+        let Setup { key, trace_tokens, scaled_logits, shards, checkpoint, config } = setup;
+        let at_site = |(module, shard): (String, Shard)| Ok((site_of_module(&module)?, shard));
+        Ok(Self {
+            key,
+            trace_tokens: trace_tokens.unwrap_or(512),
+            scaled_logits,
+            shards: shards.into_iter().map(at_site).collect::<Result<_>>()?,
+            checkpoint,
+            config,
+            ..Self::default()
+        })
+    }
+
+    fn find(&self, name: &str) -> Result<usize> {
+        self.by_name.get(name).copied().with_context(|| format!("no `request` is named {name:?}"))
+    }
+
+    fn add_line(&mut self, line: Line) -> Result<()> {
+        if let Some(mut new) = line.request {
+            let earlier = self.by_name.insert(new.name.clone(), self.requests.len());
+            ensure!(earlier.is_none(), "a second `request` named {:?}", new.name);
+            new.sampling = new.sampling.or(new.greedy.then(Sampler::default));
+            self.requests.push(Some(new));
+        }
+        if let Some(it) = line.unfollowed {
+            self.events.push(Event::Unfollowed(self.find(&it.request)?, it.why));
+        }
+        if let Some(sampled) = line.sampled {
+            self.events.push(Event::Sampled(self.find(&sampled.request)?, sampled));
+        }
+        if let Some(name) = line.ended {
+            self.events.push(Event::Ended(self.find(&name)?));
+        }
+        if let Some(name) = line.dropped {
+            let index = self.find(&name)?;
+            self.requests[index] = None;
+            self.by_name.remove(&name);
+        }
+        if let Some(setup) = line.model.map(|model| model.setup) {
+            let precision = setup.numerics.precision;
+            self.arithmetics.push(Arithmetic { precision, ..setup.arithmetic });
+        }
+        self.has_stopped |= line.stopped.is_some();
+        self.unrecorded = self.unrecorded.take().or(line.unrecorded);
+        if let Some(ending) = line.ending {
+            self.ending = ending;
+        }
         if let Some(layout) = line.layout.map(Layout::new).transpose()? {
-            let known = journal.layouts.iter().position(|known| *known == layout);
-            journal.current_layout = known.or(Some(journal.layouts.len()));
-            journal.layouts.extend(known.is_none().then_some(layout));
+            let known = self.layouts.iter().position(|known| *known == layout);
+            self.current_layout = known.or(Some(self.layouts.len()));
+            self.layouts.extend(known.is_none().then_some(layout));
         }
-        line.step.map_or(Ok(()), |step| journal.add_step(step))
+        line.step.map_or(Ok(()), |step| self.add_step(step))
     }
 
     fn add_step(&mut self, mut step: Step) -> Result<()> {
-        let follows_whole_step = self.steps.last().is_none_or(|last| last.rows == last.tokens());
-        ensure!(follows_whole_step, "only the last step may have fewer `rows` than tokens");
         ensure!(
             (1..=step.tokens()).contains(&step.rows),
             "`rows` must be from 1 to the number of tokens in `segments`"
@@ -230,15 +168,78 @@ impl TapJournal {
             step.segments.iter().all(|it| it.start <= MAX_POSITIONS && !it.tokens.is_empty()),
             "each of `segments` needs `tokens`, and a `start` that a model can have"
         );
+        ensure!(step.offset.is_none() || step.extents.is_empty(), "give `offset` or `extents`");
         step.layout = self.current_layout.context("no `layout` comes before it")?;
-        step.first_row = self.rows();
-        self.events.push(Event::Step(self.steps.len()));
+        step.arithmetic =
+            self.arithmetics.len().checked_sub(1).context("no `model` comes before it")?;
+        let next_row = self.steps.last().map_or(0, |last| last.first_row + last.tokens());
+        step.first_row = step.stated_first_row.unwrap_or(next_row);
+        let mut cached = step.segments.iter().flat_map(|segment| &segment.cached);
+        ensure!(
+            step.first_row < MAX_ROW && cached.all(|&(first, count)| first.max(count) < MAX_ROW),
+            "a row's number is too large"
+        );
+        let requests = step.segments.iter().map(|segment| self.find(&segment.request));
+        self.events.push(Event::Step(step.first_row, requests.collect::<Result<_>>()?));
         self.steps.push(step);
         Ok(())
     }
 
-    pub fn rows(&self) -> usize {
-        self.steps.last().map_or(0, |step| step.first_row + step.rows)
+    /// Takes out the dropped requests' steps, once the whole journal has been read.
+    pub(crate) fn finish(&mut self, schema: u32, is_sealed: bool) -> Result<()> {
+        self.steps.sort_by_key(|step| step.first_row);
+        let overlap = |pair: &[Step]| pair[0].first_row + pair[0].tokens() > pair[1].first_row;
+        ensure!(!self.steps.windows(2).any(overlap), "two steps have rows with the same number");
+        // A journal need not say what its engine served, and one without a seal cannot.
+        let (served, last) = (&mut self.ending.served, self.steps.last());
+        if served.steps == 0 {
+            served.requests = served.requests.max(self.requests.len());
+            served.steps = self.steps.len();
+            served.tokens = last.map_or(0, |last| last.first_row + last.tokens());
+        }
+        let mut dropped = BTreeSet::new();
+        for event in &self.events {
+            if let Event::Step(first_row, requests) = event
+                && requests.iter().any(|index| self.requests[*index].is_none())
+            {
+                dropped.insert(*first_row);
+            }
+        }
+        self.steps.retain(|step| !dropped.contains(&step.first_row));
+        if schema < 4 {
+            super::version3::convert(self, is_sealed);
+        }
+        Ok(())
+    }
+
+    /// The step that has a row.
+    pub(super) fn step_with(&self, row: usize) -> Option<&Step> {
+        let steps = &self.steps[..self.steps.partition_point(|step| step.first_row <= row)];
+        steps.last().filter(|step| row < step.first_row + step.rows)
+    }
+
+    pub fn step_from(&self, first_row: usize) -> Option<&Step> {
+        self.step_with(first_row).filter(|step| step.first_row == first_row)
+    }
+
+    pub(super) fn has_logits(&self, row: usize) -> bool {
+        self.step_with(row).is_some_and(|step| step.logit_index(row - step.first_row).is_some())
+    }
+
+    /// Whether a row is the first of its request's in a forward pass.
+    pub fn begins_segment(&self, row: usize) -> bool {
+        self.step_with(row).is_some_and(|step| {
+            let lengths = step.segments.iter().map(|segment| segment.tokens.len());
+            let mut firsts = lengths
+                .scan(step.first_row, |next, length| Some(std::mem::replace(next, *next + length)));
+            firsts.any(|first| first == row)
+        })
+    }
+
+    /// Whether the budget has left any of the engine's tokens out.
+    pub fn has_gaps(&self) -> bool {
+        let recorded: usize = self.steps.iter().map(|step| step.rows).sum();
+        self.has_stopped || recorded < self.ending.served.tokens
     }
 
     /// The sites that the engine has, in the order in which they run.

@@ -11,7 +11,7 @@ use crate::trace::site_of_module;
 
 /// A stored sketch has the lanes of a trace, the norm, and then the keyed lanes.
 pub const SKETCH_FLOATS: usize = 2 * SKETCH + 1;
-const MAX_WIDTH: usize = 1 << 22;
+pub const MAX_WIDTH: usize = 1 << 22;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
@@ -60,6 +60,7 @@ pub struct Entry {
     tensor: TensorName,
     dtype: Dtype,
     width: usize,
+    of: Option<Precision>,
     #[serde(default)]
     edges: Vec<usize>,
 }
@@ -83,6 +84,8 @@ pub struct Slot {
     pub dtype: Dtype,
     /// The tensor's number of columns, even if only its sketch is stored.
     pub width: usize,
+    /// The type that the engine had it in, as far as that is known.
+    pub of: Precision,
     /// For `Pieces`, the boundaries of its ranges of columns.
     pub edges: Vec<usize>,
     /// Whether it has a row only for each token that has logits.
@@ -107,7 +110,7 @@ pub struct Layout {
 impl Layout {
     pub fn new(entries: Vec<Entry>) -> Result<Self> {
         let mut layout = Self::default();
-        for Entry { module, tensor, dtype, width, edges } in entries {
+        for Entry { module, tensor, dtype, width, of, edges } in entries {
             let site = site_of_module(&module)?;
             ensure!(
                 (1..=MAX_WIDTH).contains(&width),
@@ -123,7 +126,8 @@ impl Layout {
             );
             let is_logits =
                 site == Site::LOGITS && !matches!(tensor, TensorName::Residual | TensorName::Input);
-            let slot = Slot { dtype, width, edges, is_logits, before: layout.size };
+            let of = of.unwrap_or(dtype.precision());
+            let slot = Slot { dtype, width, of, edges, is_logits, before: layout.size };
             let size = &mut layout.size;
             *if is_logits { &mut size.per_logit_row } else { &mut size.per_row } +=
                 slot.row_bytes() as u64;

@@ -1,16 +1,28 @@
 //! Reads what a tap recorded of another engine: its requests, its steps and their tensors.
 //! `docs/tap-format.md` has the format.
 
+mod arithmetic;
 mod journal;
 mod layout;
+mod passes;
+mod records;
 pub mod requests;
 mod tensors;
 #[cfg(test)]
 mod tests;
 mod traces;
+mod version3;
 
-pub use journal::{EngineCheckpoint, Extent, Segment, Step, TapJournal};
+pub use arithmetic::{Arithmetic, CoarseTensor};
+pub use journal::{Extent, TapJournal};
 pub use layout::TensorName;
+pub use records::{EngineCheckpoint, Sampler, Segment, Step};
+pub(crate) use tensors::open_locked;
 
-/// The version of a run folder that a tap writes. Those of version 1 have traces alone.
-pub const SCHEMA: u32 = 3;
+/// The version of a run folder that a tap writes.
+pub const SCHEMA: u32 = 4;
+
+/// Whether a tap's folder of this version has tensors. Those of version 1 have traces alone.
+pub fn has_tensors(schema: u32) -> bool {
+    schema >= 3
+}

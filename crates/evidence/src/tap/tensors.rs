@@ -1,7 +1,13 @@
 //! Reads rows from a rank's file of tensors. The file is read by position, so memory does not grow
 //! with it.
 
-use std::{fs::File, os::unix::fs::FileExt, path::Path, sync::Arc};
+use std::{
+    fs::{File, TryLockError},
+    os::unix::fs::FileExt,
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::{Op, Site};
@@ -13,7 +19,7 @@ use tpgate_numerics::{
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
-    TapJournal, TensorName,
+    Step, TapJournal, TensorName,
     layout::{Dtype, SKETCH_FLOATS, Slot},
 };
 use crate::trace::{Floats, Row};
@@ -23,22 +29,52 @@ const READ_BYTES: u64 = 1 << 18;
 /// The part of a request for rows that one read can answer.
 struct Run<'a> {
     count: usize,
-    /// Where those rows are in the file, if it has them.
-    stored: Option<(&'a Slot, u64)>,
+    /// Where those rows are among their step's bytes, if it has them.
+    stored: Option<(&'a Slot, &'a Step, u64)>,
+}
+
+/// Opens a file of tensors. While it is open, a tap that is still running drops no request, and so
+/// overwrites none of the bytes that its journal points to.
+pub fn open_locked(path: &Path) -> Result<File> {
+    let file = File::open(path).context("cannot read it; copy it along with its journal")?;
+    // A tap holds the lock only for a moment, unless its process has been stopped.
+    for _ in 0..500 {
+        match file.try_lock_shared() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            _ => break,
+        }
+    }
+    Ok(file)
+}
+
+impl Step {
+    /// Fills `buffer` with the step's bytes from `start` on.
+    fn read(&self, file: &File, mut start: u64, mut buffer: &mut [u8]) -> std::io::Result<()> {
+        let whole = self.offset.map(|offset| (offset, u64::MAX));
+        for &(offset, length) in whole.iter().chain(&self.extents) {
+            let count = length.saturating_sub(start).min(buffer.len() as u64) as usize;
+            let (own, rest) = buffer.split_at_mut(count);
+            file.read_exact_at(own, offset.saturating_add(start))?;
+            (start, buffer) = (start.saturating_sub(length), rest);
+            if buffer.is_empty() {
+                break;
+            }
+        }
+        if buffer.is_empty() { Ok(()) } else { Err(std::io::ErrorKind::UnexpectedEof.into()) }
+    }
 }
 
 impl TapJournal {
-    /// Opens the rank's tensors, and verifies them against the digests of the steps.
-    pub(crate) fn open_tensors(&mut self, path: &Path) -> Result<()> {
-        let file = File::open(path).context("cannot read it; copy it along with its journal")?;
-        let (size, mut buffer) = (file.metadata()?.len(), vec![0; READ_BYTES as usize]);
+    /// Takes the rank's tensors, and verifies them against the digests of the steps.
+    pub(crate) fn verify_tensors(&mut self, file: File) -> Result<()> {
+        let mut buffer = vec![0; READ_BYTES as usize];
         for (number, step) in self.steps.iter().enumerate() {
             let length = self.layouts[step.layout].size.of(step.rows, step.logits.len());
-            let (end, mut hasher) = (step.offset.saturating_add(length), Xxh3Default::new());
-            ensure!(end <= size, "it ends inside step {number}, so it was cut short");
-            for start in (step.offset..end).step_by(READ_BYTES as usize) {
-                let buffer = &mut buffer[..READ_BYTES.min(end - start) as usize];
-                file.read_exact_at(buffer, start)?;
+            let mut hasher = Xxh3Default::new();
+            for start in (0..length).step_by(READ_BYTES as usize) {
+                let buffer = &mut buffer[..READ_BYTES.min(length - start) as usize];
+                let read = step.read(&file, start, buffer);
+                read.with_context(|| format!("it ends inside step {number}, so it was cut short"))?;
                 hasher.update(buffer);
             }
             ensure!(
@@ -53,10 +89,7 @@ impl TapJournal {
 
     /// Finds the leading rows that lie side by side. A sketch is preferred if `sketch` is set.
     fn run(&self, site: Site, name: TensorName, sketch: bool, rows: &[usize]) -> Run<'_> {
-        let steps = &self.steps[..self.steps.partition_point(|step| step.first_row <= rows[0])];
-        let Some(step) = steps.last().filter(|step| rows[0] < step.first_row + step.rows) else {
-            return Run { count: 1, stored: None };
-        };
+        let Some(step) = self.step_with(rows[0]) else { return Run { count: 1, stored: None } };
         let (slots, first) = (&self.layouts[step.layout].slots, rows[0] - step.first_row);
         let at =
             |site| slots.get(&(site, name, sketch)).or_else(|| slots.get(&(site, name, false)));
@@ -70,8 +103,8 @@ impl TapJournal {
             (following.take_while(|(row, next)| *row == next).count(), Some(first))
         };
         let stored = slot.zip(index).map(|(slot, index)| {
-            let start = step.offset + slot.before.of(step.rows, step.logits.len());
-            (slot, start + (index * slot.row_bytes()) as u64)
+            let start = slot.before.of(step.rows, step.logits.len());
+            (slot, step, start + (index * slot.row_bytes()) as u64)
         });
         Run { count, stored }
     }
@@ -88,14 +121,14 @@ impl TapJournal {
         while !rows.is_empty() {
             let Run { count, stored } = self.run(site, name, sketch, rows);
             rows = &rows[count..];
-            let Some(((slot, offset), file)) = stored.zip(self.file.as_ref()) else {
+            let Some(((slot, step, start), file)) = stored.zip(self.file.as_ref()) else {
                 (0..count).for_each(|_| each(None));
                 continue;
             };
             let size = count * slot.row_bytes();
             words.resize(size.div_ceil(4), 0);
             let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..size];
-            file.read_exact_at(bytes, offset).context("a rank's tensors changed while in use")?;
+            step.read(file, start, bytes).context("a rank's tensors changed while in use")?;
             let values = widen(slot.dtype.precision(), bytes);
             values.chunks_exact(values.len() / count).for_each(|row| each(Some((slot, row))));
         }

@@ -6,7 +6,7 @@ use tpgate_base::{files::from_value, ids::TokenId};
 use tpgate_testing::assert_refused;
 
 use super::{
-    requests::{Request, WrongToken, follow},
+    requests::{LostPlace, Partial, Request, WrongToken, follow},
     *,
 };
 
@@ -33,13 +33,29 @@ fn sampled(request: &str, start: usize, tokens: &[u32]) -> Value {
     json!({"sampled": {"request": request, "start": start, "tokens": tokens}})
 }
 
-fn follow_up_to(records: &[Value], rows: usize) -> anyhow::Result<Vec<Request>> {
+fn ended(request: &str) -> Value {
+    json!({"ended": request})
+}
+
+fn read(records: &[Value], schema: u32) -> anyhow::Result<TapJournal> {
+    let model = json!({"model": {"setup": {"numerics": {"precision": "bf16", "exact": false}}}});
     let mut journal = None;
-    for record in [json!({"tap": {"shards": {}}}), json!({"layout": []})].iter().chain(records) {
+    for record in
+        [json!({"tap": {"shards": {}}}), model, json!({"layout": []})].iter().chain(records)
+    {
         TapJournal::add(&mut journal, from_value(record)?)?;
     }
-    let journal = journal.unwrap();
-    follow(&journal, Extent { rows: journal.rows().min(rows), is_cut: false })
+    let mut journal = journal.unwrap();
+    journal.finish(schema, true).map(|()| journal)
+}
+
+/// Follows the requests as far as another rank has them, which recorded only this many rows.
+fn follow_up_to(records: &[Value], rows: usize) -> anyhow::Result<Vec<Request>> {
+    let journal = read(records, SCHEMA)?;
+    let mut other = journal.clone();
+    other.steps.retain(|step| step.first_row < rows);
+    other.steps.iter_mut().for_each(|step| step.rows = step.rows.min(rows - step.first_row));
+    Ok(follow(&journal, &Extent::common(&[&journal, &other])))
 }
 
 fn followed(records: &[Value]) -> Vec<Request> {
@@ -58,9 +74,9 @@ fn a_hit_may_be_on_rows_that_come_later_in_the_same_step() {
     let b = &followed(&records)[1];
     assert_eq!((passes(b), b.wrong_token), (vec![(vec![1, 2, 0], 2)], None));
     assert!(b.passes[0].after_cache_hit);
-    // If the budget ends before those rows, the request is not recorded, and that is no failure.
+    // If the budget ends before those rows, the request lacks its prefix, and that is no failure.
     let b = &follow_up_to(&records, 2).unwrap()[1];
-    assert!(b.passes.is_empty() && b.unfollowed.is_none());
+    assert!(!b.passes[0].has_prefix() && b.unfollowed.is_none() && b.wrong_token.is_none());
 }
 
 #[test]
@@ -121,13 +137,59 @@ fn rejected_drafts_leave_the_pass_and_a_token_that_was_not_chosen_is_wrong() {
 #[test]
 fn a_gap_is_not_followed_and_a_malformed_journal_is_refused() {
     let a = request("a", &[1, 2, 3]);
-    for gap in [feed("a", 2, &[3]), sampled("a", 4, &[3])] {
-        let found = &followed(&[a.clone(), feed("a", 0, &[1]), gap])[0];
+    for gap in [vec![feed("a", 2, &[3])], vec![feed("a", 0, &[1]), sampled("a", 4, &[3])]] {
+        let found = &followed(&[vec![a.clone()], gap].concat())[0];
         assert!(found.unfollowed.is_some() && found.passes.is_empty());
     }
     assert_refused(follow_up_to(&[feed("a", 0, &[1])], 9), &["no `request`"]);
     assert_refused(follow_up_to(&[a.clone(), a.clone()], 9), &["a second `request`"]);
     assert_refused(follow_up_to(&[a, feed("a", 0, &[])], 9), &["`rows`"]);
+}
+
+#[test]
+fn a_request_is_whole_only_once_it_has_ended_and_may_then_have_lost_its_place() {
+    let outcome = |rest: &[Value]| {
+        let start = [request("a", &[1, 1, 1]), feed("a", 0, &[1])];
+        let a = followed(&[&start, rest].concat()).remove(0);
+        (a.partial, a.lost_place)
+    };
+    let (rest, end) = (feed("a", 1, &[1, 1]), ended("a"));
+    assert_eq!(outcome(&[rest.clone(), end.clone()]), (None, None));
+    assert_eq!(outcome(&[]), (Some(Partial::Cut), None));
+    assert_eq!(outcome(std::slice::from_ref(&end)), (None, Some(LostPlace::Skipped(1))));
+    assert_eq!(outcome(&[feed("a", 2, &[1])]), (Some(Partial::Cut), Some(LostPlace::Skipped(1))));
+    assert_eq!(outcome(&[feed("a", 0, &[1]), end.clone()]), (None, Some(LostPlace::Restarted(1))));
+    assert_eq!(outcome(&[rest, feed("a", 0, &[5])]).1, Some(LostPlace::Restarted(3)));
+    assert_eq!(outcome(&[feed("a", 0, &[1, 1, 1]), end]), (None, None));
+}
+
+#[test]
+fn a_dropped_request_is_gone_and_one_that_hit_its_rows_lacks_its_prefix() {
+    let records = [
+        request("a", &[1, 2]),
+        feed("a", 0, &[1, 2]),
+        request("b", &[1, 2, 3]),
+        step(&[segment("b", 2, &[3], &[(0, 2)])]),
+        ended("b"),
+        json!({"dropped": "a"}),
+    ];
+    let [b] = &followed(&records)[..] else { panic!("one request is left") };
+    assert_eq!((&*b.name, b.partial, b.wrong_token), ("b", Some(Partial::LacksPrefix), None));
+    let journal = read(&records, SCHEMA).unwrap();
+    assert!(journal.has_gaps() && journal.ending.served.requests == 2);
+}
+
+#[test]
+fn in_version_3_a_request_is_whole_unless_the_recording_ended_during_it() {
+    let partial = |last: Value| {
+        let (a, b) = (request("a", &[1]), request("b", &[2]));
+        let journal = read(&[a, feed("a", 0, &[1]), b, feed("b", 0, &[2]), last], 3).unwrap();
+        let requests = follow(&journal, &Extent::common(&[&journal]));
+        Vec::from_iter(requests.iter().map(|request| request.partial.is_some()))
+    };
+    assert_eq!(partial(json!({"ending": {}})), [false, false]);
+    assert_eq!(partial(json!({"ending": {"interrupted": true}})), [false, true]);
+    assert_eq!(partial(json!({"stopped": "2 tokens"})), [false, true]);
 }
 
 proptest! {
@@ -147,7 +209,8 @@ proptest! {
         }
         for pass in follow_up_to(&records, rows).unwrap().iter().flat_map(|it| &it.passes) {
             prop_assert!(pass.first_own < pass.rows.len() && pass.rows.len() == pass.tokens.len());
-            prop_assert!(pass.rows.iter().all(|row| *row < rows));
+            let own = if pass.has_prefix() { 0 } else { pass.first_own };
+            prop_assert!(pass.rows[own..].iter().all(|row| *row < rows));
         }
     }
 }

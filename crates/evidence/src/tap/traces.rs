@@ -7,8 +7,9 @@ use tpgate_base::ids::{Site, TokenId};
 use tpgate_numerics::{SKETCH, precision::Numerics};
 
 use super::{
-    Extent, TapJournal, TensorName,
-    requests::{Request, follow},
+    Arithmetic, Extent, Sampler, TapJournal, TensorName,
+    layout::MAX_WIDTH,
+    requests::{Partial, Request, follow},
 };
 use crate::{
     Real,
@@ -37,16 +38,12 @@ impl TapJournal {
     }
 
     /// The sequences of the rank at `index` among `ranks`, which are in rank order.
-    pub fn sequences(
-        ranks: &[&Self],
-        index: usize,
-        extent: Extent,
-        numerics: Option<Numerics>,
-    ) -> Result<Vec<Sequence>> {
+    pub fn sequences(ranks: &[&Self], index: usize, extent: &Extent) -> Result<Vec<Sequence>> {
         let (journal, sites) = (ranks[index], ranks[index].sites());
         let sequence = |request: Request| {
-            let (mut sequence, rows) = journal.tokens_of(request, extent)?;
-            sequence.numerics = numerics;
+            let precision = Arithmetic::of(&[journal], &request).between_runs();
+            let (mut sequence, rows) = journal.tokens_of(request)?;
+            sequence.numerics = Some(Numerics { precision, exact: false });
             let rows = &rows[..rows.len().min(journal.trace_tokens)];
             for &site in &sites {
                 let trace = Self::trace(ranks, index, site, rows)?;
@@ -63,7 +60,7 @@ impl TapJournal {
             }
             Ok(sequence)
         };
-        let requests = follow(journal, extent)?;
+        let requests = follow(journal, extent);
         let passes = requests.iter().flat_map(|request| &request.passes);
         let hits = passes.filter(|pass| pass.after_cache_hit);
         let reused: BTreeSet<usize> =
@@ -79,18 +76,24 @@ impl TapJournal {
     }
 
     /// A request's tokens and choices, and the row that computed each token that was kept.
-    fn tokens_of(&self, request: Request, extent: Extent) -> Result<(Sequence, Vec<usize>)> {
+    fn tokens_of(&self, request: Request) -> Result<(Sequence, Vec<usize>)> {
         let mut last = request.passes.last().cloned().unwrap_or_default();
         if let Some(choice) = request.choices.last() {
             last.rows.truncate(choice.position);
             last.tokens.truncate(choice.position);
         }
+        let sampler = request.sampler.as_ref();
+        // Choices whose settings are not known may have been sampled.
+        let is_sampled = sampler.map_or(!request.choices.is_empty(), |it| it.sampling().is_some());
         let mut sequence = Sequence {
+            is_sampled,
+            is_adjusted: sampler.is_some_and(Sampler::adjusts_logits),
             prompt_len: request.prompt.len().min(last.tokens.len()),
             tokens: last.tokens,
-            is_cut: extent.is_cut,
-            unfollowed: request.unfollowed,
-            name: request.name,
+            is_cut: request.partial == Some(Partial::Cut),
+            lacks_prefix: request.passes.iter().any(|pass| !pass.has_prefix()),
+            unfollowed: request.unfollowed.clone(),
+            name: request.name.clone(),
             ..Sequence::default()
         };
         // A cached position's logits belong to the request that computed it.
@@ -100,7 +103,25 @@ impl TapJournal {
         let chosen = request.choices.iter().filter_map(|it| Some((it.position - 1, it.row?)));
         let own = own.map(|(position, row)| (position, *row));
         for (position, row) in Rows::from_iter(own.chain(chosen)) {
-            let Some(top) = self.top_logits(row)? else { continue };
+            let Some(mut top) = self.top_logits(row)? else { continue };
+            if sequence.is_adjusted {
+                // An adjustment may raise a token that is not listed, so only the choice is known.
+                let index = (position + 1).checked_sub(request.prompt.len());
+                let Some(&chosen) = index.and_then(|at| request.generated.get(at)) else {
+                    continue;
+                };
+                let least = top.logits.0.last().copied();
+                top = adjusted(&top, &request, position + 1);
+                if sampler
+                    .is_some_and(|it| it.unknown.is_none() && !it.adjustments.may_raise_a_logit())
+                    && let Some((largest, least)) = top.logits.0.first().zip(least)
+                {
+                    sequence.unlisted_gap.insert(position + 1, largest - least);
+                }
+                sequence.likeliest.insert(position + 1, chosen);
+                sequence.top.extend((top.gap(chosen) == Some(0.0)).then_some((position + 1, top)));
+                continue;
+            }
             // Of several tokens with the largest logit, the engine's own choice is the likeliest.
             let taken = sequence.tokens.get(position + 1).copied();
             let taken = taken.filter(|token| top.gap(*token) == Some(0.0));
@@ -154,6 +175,23 @@ impl TapJournal {
         }
         Ok(trace)
     }
+}
+
+/// The listed logits after the request's penalties and biases, largest first.
+fn adjusted(top: &TopLogits, request: &Request, position: usize) -> TopLogits {
+    let listed = || top.ids.iter().copied().zip(top.logits.0.iter().copied());
+    let size = top.ids.iter().map(|id| id.index() + 1).max().unwrap_or(0).min(MAX_WIDTH);
+    let mut logits = vec![0.0; size];
+    listed().filter(|(id, _)| id.index() < size).for_each(|(id, it)| logits[id.index()] = it);
+    let generated = &request.generated[..position - request.prompt.len()];
+    for sampler in request.sampler.iter().filter(|sampler| sampler.unknown.is_none()) {
+        sampler.adjustments.apply(&mut [&mut logits], &request.prompt, generated);
+    }
+    let pairs = top.ids.iter().filter_map(|id| Some((*id, *logits.get(id.index())?)));
+    let mut pairs = Vec::from_iter(pairs.filter(|(_, logit)| *logit != f32::NEG_INFINITY));
+    pairs.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let (ids, logits) = pairs.into_iter().unzip();
+    TopLogits { ids, logits: Floats(logits), rms: top.rms }
 }
 
 fn by_position(rows: Vec<Option<Row>>) -> Rows {

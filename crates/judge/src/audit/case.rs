@@ -3,39 +3,54 @@
 use tpgate_base::ids::Site;
 use tpgate_evidence::{
     Check, Finding, FindingKind,
-    audit::{RequestAudit, WrongChoice},
-    tap::requests::{Request, WrongToken},
+    audit::RequestAudit,
+    tap::{
+        CoarseTensor,
+        requests::{LostPlace, Partial, Request, WrongToken},
+    },
 };
 use tpgate_numerics::precision::Precision;
 
-use super::message;
-use crate::verdict::{CaseBuilder, CheckResult, Examined, RankInfo, SiteErrors, VerdictBuilder};
+use super::{distribution::Skew, message};
+use crate::verdict::{
+    CaseBuilder, CheckResult, Examined, RankInfo, SiteErrors, UsersText, VerdictBuilder,
+};
 
 const CHECKS: &[Check] =
     &[Check::RollCall, Check::Prompt, Check::Collective, Check::Parity, Check::Output];
 
 pub struct Evidence<'a> {
     pub request: &'a Request,
-    /// It is absent if the run failed its roll call.
-    pub audit: Option<RequestAudit>,
+    pub precision: Precision,
+    pub coarse: Option<CoarseTensor>,
+    pub skew: Option<Skew>,
     pub ranks: &'a [RankInfo],
+    pub text: UsersText,
 }
 
 impl Evidence<'_> {
-    pub fn add_to(self, verdict: &mut VerdictBuilder, precision: Option<Precision>, text: String) {
+    /// `audit` is absent if the run failed its roll call.
+    pub fn add_to(self, verdict: &mut VerdictBuilder, audit: Option<RequestAudit>, answer: String) {
         let request = self.request;
         let mut case = CaseBuilder::new(&request.name, CHECKS);
         case.details.prompt_token_ids.clone_from(&request.prompt);
         case.details.token_ids.clone_from(&request.generated);
-        (case.details.precision, case.details.text) = (precision, text);
+        (case.details.precision, case.details.text) = (Some(self.precision), answer);
+        case.partial = request.partial.map(|partial| match partial {
+            Partial::Cut => "it was recorded only in part, and that part is right".to_owned(),
+            Partial::LacksPrefix => "the budget left out its cached prefix, so its attention was \
+                                     not checked; the rest is right"
+                .to_owned(),
+        });
 
+        let found = audit.as_ref().and_then(|audit| self.first_fault(audit));
+        let has_failed = found.is_some() || request.lost_place.is_some();
         let no_rows =
             request.passes.is_empty().then(|| "none of its tokens was recorded".to_owned());
-        let unfinished = self.audit.as_ref().and_then(|audit| audit.unfinished.clone());
-        let has_breach = self.audit.as_ref().is_some_and(|audit| audit.breach.is_some());
-        let why =
-            request.unfollowed.clone().or(no_rows).or(unfinished.clone().filter(|_| !has_breach));
-        let (Some(audit), None) = (&self.audit, &why) else {
+        let unfinished = audit.as_ref().and_then(|audit| audit.unfinished.clone());
+        let why = no_rows.or(unfinished.clone()).filter(|_| !has_failed);
+        let why = request.unfollowed.clone().or(why);
+        let (Some(audit), None) = (audit, &why) else {
             if let Some(why) = &why {
                 let message =
                     format!("it cannot be audited: {}", tpgate_base::text::printable(why));
@@ -49,7 +64,6 @@ impl Evidence<'_> {
         let journals = Examined::by_rank("journal", self.ranks.len(), ranks);
         case.check(Check::RollCall, CheckResult::ran(journals, []));
         self.check_prompt(&mut case);
-        let found = audit.breach.as_ref().map(|breach| message::finding(breach, audit, self.ranks));
         let of = |check| found.clone().filter(|finding| finding.check == check);
         let sites = Examined::records("site", audit.ratios.len());
         case.check(Check::Parity, CheckResult::ran(sites, of(Check::Parity)));
@@ -61,22 +75,57 @@ impl Evidence<'_> {
         let sums =
             CheckResult::ran(Examined::records("sum", audit.sums_checked), of(Check::Collective));
         case.check(Check::Collective, sums.unless_skipped(no_sums));
-        case.check(Check::Output, self.check_output(audit));
+        self.check_output(&audit, &mut case);
 
-        let ratios = self.audit.into_iter().flat_map(|audit| audit.ratios);
         let errors = |(site, ranks): (Site, _)| SiteErrors { site, ranks };
-        case.details.error_over_bound = ratios.map(errors).collect();
+        case.details.error_over_bound = audit.ratios.into_iter().map(errors).collect();
         verdict.case(case);
     }
 
+    /// The first site that is beyond its bounds, or that has a tensor in too coarse a type.
+    fn first_fault(&self, audit: &RequestAudit) -> Option<Finding> {
+        match (&self.coarse, &audit.breach) {
+            (Some(coarse), breach) if breach.as_ref().is_none_or(|it| coarse.site <= it.site) => {
+                Some(message::coarse_tensor(coarse, self.precision, self.ranks))
+            }
+            (_, breach) => breach.as_ref().map(|it| message::finding(it, audit, self.ranks)),
+        }
+    }
+
+    /// Where the engine lost its place in the prompt if `in_prompt` is set, and otherwise after it.
+    pub fn lost_place(&self, in_prompt: bool) -> Option<Finding> {
+        let length = self.request.prompt.len();
+        let (position, message) = match self.request.lost_place? {
+            LostPlace::Skipped(at) => (
+                at,
+                format!(
+                    "the engine never computed token {at}\nit skipped that part of the request, \
+                     whose prompt has {length} tokens"
+                ),
+            ),
+            LostPlace::Restarted(at) => (
+                at,
+                format!(
+                    "after {at} tokens the engine started again from position 0, without its cache\n\
+                     what it computed from there on has not seen the start of the request"
+                ),
+            ),
+        };
+        // Whatever follows a restart is computed without the prompt.
+        let loses_prompt =
+            position < length || matches!(self.request.lost_place?, LostPlace::Restarted(_));
+        let kind = if in_prompt { FindingKind::WrongPrompt } else { FindingKind::InvalidOutput };
+        (in_prompt == loses_prompt).then(|| self.at_token(kind, position, message))
+    }
+
     /// In an `output` finding, the token's index counts only the generated tokens.
-    fn at_token(&self, kind: FindingKind, position: usize, message: String) -> Finding {
+    pub fn at_token(&self, kind: FindingKind, position: usize, message: String) -> Finding {
         let before = if kind.check() == Check::Output { self.request.prompt.len() } else { 0 };
         Finding { token_index: Some(position - before), ..Finding::new(kind, [], message) }
     }
 
     /// A wrong token in the prompt if `in_prompt` is set, and otherwise one after it.
-    fn wrong_token(&self, in_prompt: bool) -> Option<Finding> {
+    pub fn wrong_token(&self, in_prompt: bool) -> Option<Finding> {
         let WrongToken { position, expected, fed } = self.request.wrong_token?;
         let (kind, source) = match in_prompt {
             true => (FindingKind::WrongPrompt, "the prompt has"),
@@ -84,7 +133,9 @@ impl Evidence<'_> {
         };
         let message = match fed {
             Some(fed) => {
-                format!("token {position} was fed as id {fed}, but {source} id {expected}")
+                let (fed, expected) =
+                    (self.text.id(fed, "one id"), self.text.id(expected, "another"));
+                format!("token {position} was fed as {fed}, but {source} {expected}")
             }
             None => format!(
                 "after a cache hit, token {position} is from a sequence with other tokens\nthe \
@@ -100,45 +151,14 @@ impl Evidence<'_> {
         let fed = request.passes.iter().map(|pass| pass.rows.len().min(length)).max().unwrap_or(0);
         let unknown =
             (!request.prompt_is_stated).then(|| "the tap was not told the prompt".to_owned());
-        let tokens = CheckResult::ran(Examined::records("prompt", fed), self.wrong_token(true));
+        let found = self.lost_place(true).or(self.wrong_token(true));
+        let tokens = CheckResult::ran(Examined::records("prompt", fed), found);
         case.check(Check::Prompt, tokens.unless_skipped(unknown));
-        if fed < length {
+        if fed < length && !case.failed(Check::Prompt) {
             case.check(
                 Check::Prompt,
                 CheckResult::not_run("its prefill was recorded only in part"),
             );
         }
-    }
-
-    fn check_output(&self, audit: &RequestAudit) -> CheckResult {
-        let request = self.request;
-        let computed = request.passes.iter().map(|pass| pass.rows.len()).max().unwrap_or(0);
-        let too_early =
-            request.choices.iter().find(|choice| choice.position > computed).map(|it| {
-                let message =
-                    format!("token {} was chosen before the one before it was fed", it.position);
-                self.at_token(FindingKind::InvalidOutput, it.position, message)
-            });
-        let not_likeliest = audit.wrong_choice.map(|wrong| {
-            let WrongChoice { position, chosen, likeliest, gap, bound } = wrong;
-            let message = format!(
-                "the greedy choice of token {position} is id {chosen}, and not id {likeliest}\nits \
-                 logit is {gap} below the largest; a tie here is at most {}",
-                tpgate_evidence::Real(bound)
-            );
-            self.at_token(FindingKind::WrongOutput, position, message).at(Site::LOGITS)
-        });
-        let found = self.wrong_token(false).or(too_early).or(not_likeliest);
-        let has_logits = request.choices.iter().all(|choice| choice.row.is_some());
-        let skipped = match (request.choices.len(), request.greedy) {
-            (0, _) => Some("no choice of a token was recorded"),
-            _ if audit.unfinished.is_some() => Some("the audit did not reach the logits"),
-            (_, false) if has_logits => Some("its tokens were sampled, or its logits adjusted"),
-            _ => None,
-        };
-        // A choice whose logits were not recorded is missing evidence.
-        let all_checked = audit.choices_checked == request.choices.len();
-        let examined = Examined::records("logits for a chosen token", usize::from(all_checked));
-        CheckResult::ran(examined, found).unless_skipped(skipped.map(str::to_owned))
     }
 }

@@ -7,7 +7,9 @@ use tpgate_base::{
 use tpgate_evidence::{
     Finding, FindingKind, Real,
     audit::{Breach, Cause, Comparison, Phase, RequestAudit, Stage, Statistic},
+    tap::CoarseTensor,
 };
+use tpgate_numerics::precision::Precision;
 
 use crate::verdict::RankInfo;
 
@@ -71,6 +73,16 @@ fn measurement(what: &str, comparison: &Comparison) -> String {
             if value.0 < 0.0 { "small" } else { "large" }
         ),
     }
+}
+
+pub fn coarse_tensor(tensor: &CoarseTensor, asked: Precision, known: &[RankInfo]) -> Finding {
+    let CoarseTensor { site, name, precision, ranks } = tensor;
+    let message = format!(
+        "{} is in {precision} at {site}, and the engine should compute in {asked}\nthe first such \
+         tensor is its `{name}`; if the engine is meant to be that coarse, pass --precision {precision}",
+        RankInfo::describe(known, ranks)
+    );
+    Finding::new(FindingKind::WrongPartial, ranks.clone(), message).at(*site)
 }
 
 pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Finding {

@@ -1,6 +1,7 @@
 //! Says what a tapped run's recording does not cover.
 
-use tpgate_base::text::printable;
+use tpgate_evidence::tap::Extent;
+use tpgate_numerics::precision::Precision;
 
 use super::TappedRun;
 
@@ -14,22 +15,23 @@ pub fn of_recording(tapped: &TappedRun) -> Vec<String> {
     let (run, mut notes) = (&tapped.run, vec![EAGER.to_owned()]);
     notes.extend(run.notes.clone());
     let taps = run.taps();
-    // The rank that stopped first has counted the most.
-    let stopped = taps.iter().filter(|tap| tap.stopped.is_some()).min_by_key(|tap| tap.rows());
-    if let Some((tap, budget)) = stopped.and_then(|tap| Some((tap, tap.stopped.as_ref()?))) {
-        // The first rank's requests are the verdict's, and it may have seen more than this one.
-        let requests = taps[0].ending.unrecorded.requests.saturating_add(tapped.unstarted);
+    if taps.iter().any(|tap| tap.has_stopped) {
+        notes.push("the tap stopped at its budget, and later traffic was not recorded".to_owned());
+    } else if let Some(tap) = taps.iter().find(|tap| tap.has_gaps() && !tap.ending.interrupted) {
         notes.push(format!(
-            "the tap stopped at its budget of {}; {requests} later requests and {} later tokens were \
-             not recorded",
-            printable(budget),
-            tap.ending.unrecorded.tokens
+            "the recording holds {} of the engine's {} tokens; its budget is spread over the \
+             engine's life",
+            run.extent.as_ref().map_or(0, Extent::rows),
+            tap.ending.served.tokens
         ));
     } else if taps.iter().any(|tap| tap.ending.interrupted) {
         notes.push("the engine was stopped during a step, which was not recorded".to_owned());
     }
     if taps.iter().any(|tap| tap.ending.open) {
         notes.push(KILLED.to_owned());
+    }
+    if tapped.arithmetics.iter().any(|it| it.precision == Precision::Fp32 && !it.tf32.is_empty()) {
+        notes.push("some of the engine's products may use TF32, and have its bounds".to_owned());
     }
     let rejected: usize = tapped.requests.iter().map(|request| request.rejected).sum();
     notes.extend((rejected > 0).then(|| {

@@ -15,7 +15,7 @@ use run_case::RunCase;
 use tensors::SiteComparison;
 use tpgate_base::{
     ids::{Op, Site},
-    text::{printable, ranks, suggest_name},
+    text::{printable, ranks, shell_word, suggest_name},
 };
 use tpgate_evidence::{Check, Finding, FindingKind, Real, trace_journal::Sequence};
 use tpgate_numerics::precision::Precision;
@@ -23,7 +23,7 @@ use tpgate_numerics::precision::Precision;
 pub use crate::traced::Run;
 use crate::{
     traced::origin,
-    verdict::{CaseBuilder, CheckResult, Examined, Verdict, VerdictBuilder},
+    verdict::{CaseBuilder, CheckResult, Examined, UsersText, Verdict, VerdictBuilder},
 };
 
 /// The checks that every compared case must report.
@@ -39,22 +39,28 @@ pub fn compare(
     runs: [&Run; 2],
     only: Option<&str>,
     precision: Option<Precision>,
+    text: UsersText,
 ) -> Result<Verdict> {
     let overlap = origin::overlap(runs)?;
     let subject = runs[subject_index(runs)];
     let mut verdict = VerdictBuilder::new(subject.info());
     verdict.missing_ranks(subject.missing.clone());
-    verdict
-        .invalidate(runs.iter().flat_map(|run| run.findings.iter().chain(&run.endings)).cloned());
-    let failures = runs.iter().filter_map(|run| run.failure.clone());
+    // tpgate's own runs have only the prompts that whoever compares them gave it.
+    let has_users = runs.iter().any(|run| run.is_tapped);
+    let text = if has_users { text } else { UsersText::Shown };
+    if has_users {
+        verdict.users_text(text);
+    }
+    let damage = runs.iter().flat_map(|run| [run.findings.clone(), run.endings(text)].concat());
+    let damage = Vec::from_iter(damage);
+    verdict.invalidate(damage.clone());
+    let failures = runs.iter().filter_map(|run| own_failure(run, text));
     let failures: Vec<Finding> = failures.chain(overlap.finding).collect();
     verdict.invalidate(failures.clone());
     verdict.notes(runs.iter().flat_map(|run| run.notes.clone()).chain(overlap.note));
-    if let Err(error) = cases(runs, only, precision, &mut verdict) {
+    if let Err(error) = cases(runs, only, precision, text, &mut verdict) {
         // A run that is broken or failed fails the gate, even if there was nothing to compare.
-        if failures.is_empty()
-            && runs.iter().all(|run| run.findings.is_empty() && run.endings.is_empty())
-        {
+        if failures.is_empty() && damage.is_empty() {
             return Err(error);
         }
         verdict.notes([printable(&format!("{error:#}"))]);
@@ -66,17 +72,35 @@ pub fn compare(
     Ok(verdict)
 }
 
+/// Why one of tpgate's own runs failed its checks. It may have had a recorded request's prompt, so
+/// a message that can quote that is left to `tpgate check`.
+fn own_failure(run: &Run, text: UsersText) -> Option<Finding> {
+    let (cause, label) = (run.failure.clone()?, &run.label);
+    let may_quote = matches!(cause.check, Check::Prompt | Check::Output | Check::Weights);
+    let why = match may_quote && text == UsersText::Hidden {
+        true => format!("its {} check did", cause.check),
+        false => cause.message.clone(),
+    };
+    let message = format!(
+        "{label} failed its own checks: {why}\n`tpgate check {}` gives its whole report",
+        shell_word(label)
+    );
+    Some(Finding { message, ..cause })
+}
+
 fn cases(
     runs: [&Run; 2],
     only: Option<&str>,
     precision: Option<Precision>,
+    text: UsersText,
     verdict: &mut VerdictBuilder,
 ) -> Result<()> {
     let [a, b] = runs.map(Run::cases);
     for (run, cases) in runs.iter().zip([&a, &b]) {
         ensure!(!cases.is_empty(), "{}: it ran no case, so there is nothing to compare", run.label);
     }
-    let (mut pairs, mut unpaired) = pair(a, b);
+    let has_gaps = runs.map(|run| run.taps().iter().any(|tap| tap.has_gaps()));
+    let (mut pairs, mut unpaired) = pair(a, b, has_gaps == [false; 2]);
     if let Some(name) = only {
         let known = pairs
             .iter()
@@ -99,13 +123,24 @@ fn cases(
             not_compared(verdict, &b.name, &printable(why));
             continue;
         }
-        let sides = [RunCase::new(runs[0], a), RunCase::new(runs[1], b)];
-        let (case, note) = case(&sides, precision)?;
+        if a.lacks_prefix || b.lacks_prefix {
+            let why = "a recording lacks the rows that computed its cached prefix";
+            verdict.case_not_run(CaseBuilder::new(&b.name, CHECKS), why, true);
+            continue;
+        }
+        let sides = [RunCase::new(runs[0], a, text), RunCase::new(runs[1], b, text)];
+        let (mut case, note) = case(&sides, precision)?;
+        case.partial = (a.is_cut || b.is_cut).then(|| "a recording ends before it does".to_owned());
         verdict.case(case);
         verdict.notes(note);
         verdict.notes(sides.iter().filter_map(untraced_ranks));
     }
     for (side, Sequence { name, .. }) in unpaired {
+        if has_gaps[1 - side] {
+            let why = format!("the budget of {} has left it out", runs[1 - side].label);
+            verdict.case_not_run(CaseBuilder::new(name, CHECKS), &why, true);
+            continue;
+        }
         let why = format!("only {} has this case; --case compares one alone", runs[side].label);
         not_compared(verdict, name, &why);
     }
@@ -121,10 +156,10 @@ fn not_compared(verdict: &mut VerdictBuilder, name: &str, why: &str) {
 /// The pairs of matching cases, and the unmatched cases with the index of their run.
 type Paired<'a> = (Vec<[&'a Sequence; 2]>, Vec<(usize, &'a Sequence)>);
 
-/// Pairs cases by name, and then by prompt. If each run has only one case, the two are always
-/// paired.
-fn pair<'a>(mut a: Vec<&'a Sequence>, mut b: Vec<&'a Sequence>) -> Paired<'a> {
-    let lone = a.len() == 1 && b.len() == 1;
+/// Pairs cases by name, and then by prompt. If the runs `have_all` their cases and each has only
+/// one, the two are always paired.
+fn pair<'a>(mut a: Vec<&'a Sequence>, mut b: Vec<&'a Sequence>, have_all: bool) -> Paired<'a> {
+    let lone = have_all && a.len() == 1 && b.len() == 1;
     let named = |x: &Sequence, y: &Sequence| lone || x.name == y.name;
     let prompted =
         |x: &Sequence, y: &Sequence| x.tokens[..x.prompt_len] == y.tokens[..y.prompt_len];

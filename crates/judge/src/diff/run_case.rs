@@ -15,7 +15,7 @@ use tpgate_evidence::{
 use tpgate_numerics::precision::Numerics;
 
 use super::Run;
-use crate::verdict::Examined;
+use crate::verdict::{Examined, UsersText};
 
 /// Which of a site's tensors is compared.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
@@ -35,6 +35,7 @@ pub struct RunCase<'a> {
     pub run: &'a Run,
     /// The lowest rank's records, which represent all ranks once they are known to agree.
     pub sequence: &'a Sequence,
+    pub text: UsersText,
     ranks: Vec<(Rank, &'a Sequence)>,
 }
 
@@ -48,11 +49,11 @@ impl PartialEq for Replica<'_> {
 }
 
 impl<'a> RunCase<'a> {
-    pub fn new(run: &'a Run, sequence: &'a Sequence) -> Self {
+    pub fn new(run: &'a Run, sequence: &'a Sequence, text: UsersText) -> Self {
         let find_case = |(&rank, journal): (&Rank, &'a TraceJournal)| {
             Some((rank, journal.sequences.iter().find(|other| other.name == sequence.name)?))
         };
-        Self { run, sequence, ranks: run.journals.iter().filter_map(find_case).collect() }
+        Self { run, sequence, text, ranks: run.journals.iter().filter_map(find_case).collect() }
     }
 
     /// The ranks whose journals have the case.

@@ -16,9 +16,11 @@ const TIE_MULTIPLE: f32 = 2.0;
 const MAX_LANE_MULTIPLE: f32 = 4.0;
 
 pub fn prompts_differ(sides: &[RunCase; 2], position: usize) -> Finding {
-    let [a, b] = sides.each_ref().map(|RunCase { run, sequence, .. }| {
-        let token =
-            sequence.tokens.get(position).map_or("nothing".to_owned(), |id| format!("id {id}"));
+    let [a, b] = sides.each_ref().map(|RunCase { run, sequence, text, .. }| {
+        let token = sequence
+            .tokens
+            .get(position)
+            .map_or("nothing".to_owned(), |id| text.id(*id, "a token there"));
         format!("{} has {token}, with a prompt of {} tokens", run.label, sequence.prompt_len)
     });
     let message = format!("the prompts differ at token {position}\n{a}\n{b}");
@@ -39,6 +41,9 @@ pub fn check(
     noise: f32,
 ) -> CheckResult {
     let [a, b] = sides.each_ref().map(|side| side.sequence);
+    if a.is_sampled || b.is_sampled {
+        return CheckResult::not_run("its tokens are sampled, so two right runs need not agree");
+    }
     let prompt_len = a.prompt_len.max(b.prompt_len);
     let fail = |position, message| {
         let finding = Finding::new(FindingKind::OutputDiffers, [], message);
@@ -48,7 +53,8 @@ pub fn check(
     let excuse = |what: &str, position: usize, tokens: [TokenId; 2]| {
         let choice = Choice { sides, position, tokens };
         choice.excuse(precision, noise).map_err(|why| {
-            let [a, b] = [0, 1].map(|at| format!("{} has id {}", sides[at].run.label, tokens[at]));
+            let id = |at: usize| sides[at].text.id(tokens[at], ["one token", "another"][at]);
+            let [a, b] = [0, 1].map(|at| format!("{} has {}", sides[at].run.label, id(at)));
             fail(position, format!("{what} differ at token {position}\n{a}, and {b}\n{why}"))
         })
     };
@@ -106,8 +112,18 @@ impl Choice<'_> {
     /// Says why both tokens may be right, or else why they cannot be.
     fn excuse(&self, precision: Precision, noise: f32) -> Result<String, String> {
         let position = self.position;
+        let is_unmeasured = |RunCase { sequence, .. }: &RunCase| {
+            let measures = |token: &TokenId| {
+                let unlisted = sequence.unlisted_gap.get(&position);
+                sequence.top.get(&position).is_some_and(|top| {
+                    let is_far = |gap: &f32| *gap > TIE_MULTIPLE * noise * top.scale();
+                    top.ids.contains(token) || unlisted.is_some_and(is_far)
+                })
+            };
+            sequence.is_adjusted && !self.tokens.iter().all(measures)
+        };
         let mut gaps = Vec::new();
-        for (side, token) in self.sides.iter().zip(self.tokens) {
+        for (side, token) in self.sides.iter().zip(self.tokens).filter(|it| !is_unmeasured(it.0)) {
             let (label, sequence) = (&side.run.label, side.sequence);
             let Some(top) = sequence.top.get(&position) else {
                 if sequence.greedy.contains(&position)
@@ -120,16 +136,14 @@ impl Choice<'_> {
                 ));
             };
             let bound = TIE_MULTIPLE * noise * top.scale();
-            for token in self.tokens {
+            for (token, unnamed) in self.tokens.into_iter().zip(["the first", "the second"]) {
+                let id = side.text.id(token, unnamed);
                 let gap = top.gap(token).map(Real).ok_or_else(|| {
-                    format!(
-                        "id {token} is not among the {} largest logits of {label}",
-                        top.ids.len()
-                    )
+                    format!("{id} is not among the {} largest logits of {label}", top.ids.len())
                 })?;
                 if gap.exceeds(bound) {
                     return Err(format!(
-                        "in {label}, id {token} is {gap} below the largest logit; a near tie is at \
+                        "in {label}, {id} is {gap} below the largest logit; a near tie is at \
                          most {}",
                         Real(bound)
                     ));
@@ -140,6 +154,10 @@ impl Choice<'_> {
         match gaps.into_iter().reduce(Real::worse) {
             Some(gap) => Ok(format!(
                 "the runs take different sides of a near tie at token {position}, with a gap of {gap}"
+            )),
+            None if self.sides.iter().any(is_unmeasured) => Ok(format!(
+                "the runs choose different tokens at token {position}, after penalties or biases \
+                 that leave the gap between them unknown; `tpgate audit` judges each choice"
             )),
             None => self.excuse_without_gap(precision),
         }

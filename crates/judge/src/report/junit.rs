@@ -53,6 +53,7 @@ pub fn render(verdict: &Verdict) -> String {
         ("backend", printable(&verdict.backend)),
         ("collective", printable(&verdict.collective)),
     ];
+    properties.extend(verdict.coverage.map(|coverage| ("coverage", coverage.to_string())));
     properties.extend(verdict.injected.iter().map(|spec| ("injected", printable(spec))));
     let suite = json!({
         "failures": count(&tests, Element::Failure),

@@ -67,7 +67,7 @@ fn row(case: &CaseVerdict) -> [String; 6] {
     [
         code(&case.name),
         outcome.to_owned(),
-        format!("{} + {}", case.prompt_token_ids.len(), case.token_ids.len()),
+        format!("{} + {}", case.lengths()[0], case.lengths()[1]),
         format!("{:.0} + {:.0}", case.timing.prefill_ms, case.timing.decode_ms),
         case.worst_ratio().map(|ratio| ratio.to_string()).unwrap_or_default(),
         case.why.as_deref().map_or_else(|| unchecked.collect::<Vec<_>>().join("; "), code),
@@ -87,6 +87,7 @@ pub fn render(verdict: &Verdict) -> String {
             code(&verdict.collective)
         ),
     ];
+    parts.extend(verdict.coverage.map(|coverage| format!("{coverage}.")));
     parts.extend(verdict.injected.iter().map(|spec| format!("**Injected fault:** {}", code(spec))));
     for (label, ranks) in [("Missing", &verdict.missing_ranks), ("Blamed", &verdict.blamed_ranks)] {
         parts.extend((!ranks.is_empty()).then(|| format!("**{label}:** {}", text::ranks(ranks))));

@@ -38,14 +38,16 @@ fn render_template(template: &str, values: &impl serde::Serialize) -> String {
 
 /// Writes the reports and then, last, `verdict.json`.
 pub fn publish(folder: &Path, verdict: &Verdict) -> Result<()> {
+    let write = if verdict.is_private { files::write_private } else { files::write_atomic };
     for (name, text) in [
         ("junit.xml", junit::render(verdict)),
         ("summary.md", markdown::render(verdict)),
         ("report.html", html::render(verdict)),
+        (verdict::FILE, serde_json::to_string_pretty(verdict)? + "\n"),
     ] {
-        files::write_atomic(&folder.join(name), text.as_bytes())?;
+        write(&folder.join(name), text.as_bytes())?;
     }
-    files::write_json(&folder.join(verdict::FILE), verdict)
+    Ok(())
 }
 
 /// Each value of a fact, with the ranks that have it. The values of blamed ranks come first.

@@ -159,9 +159,8 @@ fn headline(finding: &Finding) -> String {
 }
 
 fn summary(case: &CaseVerdict) -> String {
-    let mut parts =
-        vec![format!("{} + {} tokens", case.prompt_token_ids.len(), case.token_ids.len())];
-    parts.retain(|_| !case.prompt_token_ids.is_empty());
+    let [prompt, new] = case.lengths();
+    let mut parts = Vec::from_iter((prompt > 0).then(|| format!("{prompt} + {new} tokens")));
     parts.extend(case.precision.map(|precision| precision.to_string()));
     parts.extend(case.worst_ratio().map(|ratio| match ratio.0 * 100.0 {
         0.0 => "no difference measured".to_owned(),
@@ -215,6 +214,10 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
         page.label(verdict.verdict),
         verdict.cases.len()
     );
+    if verdict.verdict != Outcome::Pass && passed > 0 && passed == verdict.cases.len() {
+        last += ", but the run as a whole did not";
+    }
+    last.extend(verdict.coverage.map(|coverage| format!("; {coverage}")));
     for (what, ranks) in [("blamed", &verdict.blamed_ranks), ("missing", &verdict.missing_ranks)] {
         last.extend((!ranks.is_empty()).then(|| format!("; {what}: {}", text::ranks(ranks))));
     }

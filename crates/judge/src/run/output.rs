@@ -12,14 +12,10 @@ use tpgate_evidence::{
     Output, Pick, Real, Task,
     golden::Golden,
 };
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::{precision::Precision, standing::Standing};
 
 use super::{case::CaseEvidence, prompt::excerpt};
 use crate::{oracles, verdict::CheckResult};
-
-/// The tolerance for sums of probabilities, which the sampler and the code that checks it add up in
-/// different orders.
-const ROUNDING: f32 = 1e-4;
 
 /// A finding that names no rank, for a fault that all ranks have in common.
 fn unattributed(kind: FindingKind, message: String) -> Finding {
@@ -116,17 +112,13 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
 fn violates_settings(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
     let settings = &evidence.record.settings;
     let fault = |pick: &Pick| match settings.sampling {
-        _ if !pick.finite => Some("comes from logits that are not finite"),
-        None => (pick.above > 0).then_some("is not the likeliest one, in a greedy case"),
-        Some(sampling) if sampling.top_k > 0 && pick.above >= sampling.top_k => {
-            Some("is one that `top_k` rules out")
+        _ if !pick.finite => Some("comes from logits that are not finite".to_owned()),
+        None => (pick.above > 0).then(|| "is not the likeliest one, in a greedy case".to_owned()),
+        Some(sampling) => {
+            let (mass_above, relative) = (pick.mass_above.0, pick.relative.0);
+            let filter = sampling.rules_out(&Standing { above: pick.above, mass_above, relative });
+            filter.map(|filter| format!("is one that `{filter}` rules out"))
         }
-        Some(sampling) if pick.mass_above.exceeds(sampling.top_p + ROUNDING) => {
-            Some("is one that `top_p` rules out")
-        }
-        Some(sampling) => Real(sampling.min_p - pick.relative.0)
-            .exceeds(sampling.min_p * ROUNDING)
-            .then_some("is one that `min_p` rules out"),
     };
     if let Some((index, what)) =
         output.picks.iter().enumerate().find_map(|(index, pick)| Some((index, fault(pick)?)))

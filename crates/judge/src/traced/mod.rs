@@ -1,5 +1,6 @@
 //! Reads a run folder for `diff` or `audit`, and finds the faults that its journals alone show.
 
+mod endings;
 mod extent;
 pub mod origin;
 
@@ -8,12 +9,12 @@ use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 use anyhow::{Context, Result, ensure};
 use tpgate_base::{
     ids::Rank,
-    text::{printable, ranks, shell_word},
+    text::{printable, ranks},
 };
 use tpgate_evidence::{
-    Finding, FindingKind,
+    Finding, FindingKind, RunId,
     folder::{self, TraceHeader},
-    tap::{Extent, TapJournal},
+    tap::{self, Extent, TapJournal},
     trace_journal::{Sequence, TraceJournal},
 };
 
@@ -34,12 +35,12 @@ pub struct Run {
     pub missing: Vec<Rank>,
     /// What is wrong with the journals themselves.
     pub findings: Vec<Finding>,
-    /// The errors and kills that ended ranks. What they had recorded until then can be trusted.
-    pub endings: Vec<Finding>,
     /// How much of a tapped run all the ranks have recorded.
     pub extent: Option<Extent>,
     /// Why the run failed its own checks. Only tpgate's runs have checks of their own.
     pub failure: Option<Finding>,
+    /// Whether it is a recording of another engine, whose requests are its users' own.
+    pub is_tapped: bool,
     pub notes: Vec<String>,
 }
 
@@ -47,11 +48,11 @@ impl Run {
     /// Reads the run with its traces.
     pub fn read(path: &Path) -> Result<Self> {
         let mut run = Self::read_journals(path)?;
-        let Some(extent) = run.extent else { return Ok(run) };
+        let Some(extent) = &run.extent else { return Ok(run) };
         let (taps, mut sequences) = (run.taps(), Vec::new());
         let journals = run.journals.iter().filter(|(_, journal)| journal.tap.is_some());
-        for (index, (&rank, journal)) in journals.enumerate() {
-            let made = TapJournal::sequences(&taps, index, extent, journal.numerics);
+        for (index, (&rank, _)) in journals.enumerate() {
+            let made = TapJournal::sequences(&taps, index, extent);
             sequences.push(made.context(folder::journal_path(path, rank).display().to_string())?);
         }
         let journals = run.journals.values_mut().filter(|journal| journal.tap.is_some());
@@ -61,11 +62,18 @@ impl Run {
 
     /// Reads the run, and leaves a tap's tensors on disk.
     pub(crate) fn read_journals(path: &Path) -> Result<Self> {
-        let TraceHeader { schema, id, world, injected, incident } = TraceHeader::read(path)?;
+        let TraceHeader { schema, id, world, injected, incident, unrecorded } =
+            TraceHeader::read(path)?;
         let label = printable(&path.to_string_lossy());
         let first = fs::metadata(folder::journal_path(path, Rank(0))).ok();
         let inode = first.map(|file| (file.dev(), file.ino()));
         let mut run = Self { label: label.clone(), inode, world, injected, ..Self::default() };
+        run.is_tapped = id == RunId::Tap;
+        if let Some(why) = unrecorded {
+            let message = printable(&format!("the engine ran unrecorded: {why}"));
+            run.findings.push(Finding::new(FindingKind::MissingEvidence, [], message));
+            return Ok(run);
+        }
         let mut fail = |kind, who: &[Rank], message| {
             run.findings.push(Finding::new(kind, who.to_vec(), message))
         };
@@ -77,14 +85,15 @@ impl Run {
             );
         }
         let present = folder::ranks_in(path)?;
+        let stamps = Vec::from_iter(present.iter().map(|rank| stamp(path, *rank)));
         for &rank in &present {
             let file = folder::journal_path(path, rank);
-            let journal = TraceJournal::read(&file).and_then(|journal| {
+            let journal = read_while_written(path, rank).and_then(|journal| {
                 let belongs =
                     journal.hello.as_ref().is_some_and(|hello| hello.belongs_to(&id, rank, world));
                 ensure!(belongs, "its `hello` is not that of rank {rank} of this run");
                 ensure!(
-                    journal.tap.is_some() == (schema == tpgate_evidence::tap::SCHEMA),
+                    journal.tap.is_some() == tap::has_tensors(schema),
                     "it is not in the format that run.json names, so it is from another run"
                 );
                 Ok(journal)
@@ -98,6 +107,11 @@ impl Run {
                 ),
             }
         }
+        for (rank, before) in present.iter().zip(stamps) {
+            if let Some(journal) = run.journals.get_mut(rank) {
+                journal.is_growing = stamp(path, *rank) != before;
+            }
+        }
         run.missing =
             Rank::all(world).filter(|rank| present.binary_search(rank).is_err()).collect();
         if !run.missing.is_empty() {
@@ -109,43 +123,12 @@ impl Run {
             );
         }
         if run.journals.values().any(|journal| journal.from_tpgate) {
-            run.failure = own_failure(path, &label)?;
+            run.failure = own_failure(path)?;
         } else {
             origin::drop_strays(&mut run);
         }
         run.extent = extent::common(&mut run);
-        run.endings = run.errors_and_kills();
         Ok(run)
-    }
-
-    fn errors_and_kills(&self) -> Vec<Finding> {
-        let label = &self.label;
-        let killed = self.journals.iter().filter(|(_, journal)| journal.is_unsealed);
-        let killed: Vec<Rank> = killed.map(|(rank, _)| *rank).collect();
-        let unsealed = (!killed.is_empty()).then(|| {
-            let message = format!(
-                "{} of {label} left a journal with no seal, so it was cut short\n\
-                 the engine was killed or is still running, or the file is incomplete",
-                ranks(&killed)
-            );
-            Finding::new(FindingKind::UntrustedEvidence, killed, message)
-        });
-        let errors = self.journals.iter().filter_map(|(&rank, journal)| {
-            let error = printable(journal.errors.first()?);
-            let message = format!("rank {rank} of {label} met an error: {error}");
-            Some(Finding::new(FindingKind::RuntimeError, [rank], message))
-        });
-        // An engine that is being stopped kills workers in any state, but none records an error.
-        let endings =
-            self.journals.iter().filter_map(|(&at, it)| Some((at, it.tap.as_ref()?.ending)));
-        let died = endings.filter(|(_, ending)| ending.open && ending.interrupted);
-        let died: Vec<Rank> = died.map(|(rank, _)| rank).collect();
-        let others_failed = self.journals.values().any(|journal| !journal.errors.is_empty());
-        let died = (others_failed && !died.is_empty()).then(|| {
-            let message = format!("{} of {label} died during a step", ranks(&died));
-            Finding::new(FindingKind::RankDied, died, message)
-        });
-        unsealed.into_iter().chain(died).chain(errors).collect()
     }
 
     /// The journals that a tap wrote with its tensors, in rank order.
@@ -176,8 +159,27 @@ impl Run {
     }
 }
 
+/// It changes whenever a journal is written.
+fn stamp(folder: &Path, rank: Rank) -> Option<(u64, i64, i64)> {
+    let file = fs::metadata(folder::journal_path(folder, rank)).ok()?;
+    Some((file.len(), file.mtime(), file.mtime_nsec()))
+}
+
+/// An engine that is still running may replace its journal's last lines just as they are read.
+fn read_while_written(folder: &Path, rank: Rank) -> Result<TraceJournal> {
+    const ATTEMPTS: usize = 8;
+    let file = folder::journal_path(folder, rank);
+    for _ in 1..ATTEMPTS {
+        let (before, read) = (stamp(folder, rank), TraceJournal::read(&file));
+        if read.is_ok() || stamp(folder, rank) == before {
+            return read;
+        }
+    }
+    TraceJournal::read(&file)
+}
+
 /// Judges one of tpgate's own runs as `tpgate check` does, and returns the cause if it fails.
-fn own_failure(path: &Path, label: &str) -> Result<Option<Finding>> {
+fn own_failure(path: &Path) -> Result<Option<Finding>> {
     let (header, evidence) = folder::read(path)?;
     let verdict = report::verdict(path, &header, &evidence);
     if verdict.verdict == Outcome::Pass {
@@ -186,10 +188,5 @@ fn own_failure(path: &Path, label: &str) -> Result<Option<Finding>> {
     let cause = verdict.findings.into_iter().next().unwrap_or_else(|| {
         Finding::new(FindingKind::MissingEvidence, [], "a case did not run".to_owned())
     });
-    let message = format!(
-        "{label} failed its own checks: {}\n`tpgate check {}` gives its whole report",
-        cause.message,
-        shell_word(label)
-    );
-    Ok(Some(Finding { message, ..cause }))
+    Ok(Some(cause))
 }

@@ -4,13 +4,13 @@
 //! has a finding or lacks evidence, and nothing is wrong with the run as a whole.
 
 use tpgate_base::{
-    ids::{Rank, Site},
+    ids::{Rank, Site, TokenId},
     text::{self, printable},
 };
 use tpgate_evidence::{Check, Finding, FindingKind, Soak};
 
 use super::{
-    CaseVerdict, NotRun, Outcome, RankInfo, Verdict,
+    CaseVerdict, Coverage, NotRun, Outcome, RankInfo, Verdict,
     check::{CheckResult, State},
 };
 
@@ -24,11 +24,28 @@ pub struct RunInfo {
     pub ranks: Vec<RankInfo>,
 }
 
+/// What a verdict does with the text and the token ids of the requests that a tap recorded.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum UsersText {
+    #[default]
+    Hidden,
+    Shown,
+}
+
+impl UsersText {
+    /// Gives "id 7", or else `unnamed`.
+    pub(crate) fn id(self, token: TokenId, unnamed: &str) -> String {
+        if self == Self::Shown { format!("id {token}") } else { unnamed.to_owned() }
+    }
+}
+
 pub struct CaseBuilder {
     /// What the case computed. The builder overwrites the outcome and the lists of checks in it.
     pub details: CaseVerdict,
     /// Whether an incident ended the run inside this case, which explains any missing evidence.
     pub interrupted: bool,
+    /// Why there is evidence for only a part of the case. It can then fail, but it cannot pass.
+    pub partial: Option<String>,
     required: &'static [Check],
     findings: Vec<Finding>,
     results: Vec<(Check, CheckResult)>,
@@ -37,7 +54,8 @@ pub struct CaseBuilder {
 impl CaseBuilder {
     pub fn new(name: &str, required: &'static [Check]) -> Self {
         let details = CaseVerdict { name: name.to_owned(), ..CaseVerdict::default() };
-        Self { details, interrupted: false, required, findings: Vec::new(), results: Vec::new() }
+        let (findings, results) = Default::default();
+        Self { details, interrupted: false, partial: None, required, findings, results }
     }
 
     /// Reports a check's result. Findings are listed in the order of these calls, so report likely
@@ -60,11 +78,24 @@ pub struct VerdictBuilder {
     verdict: Verdict,
     /// Whether the run has a finding under which no case may pass.
     invalid: bool,
+    hides_text: bool,
 }
 
 impl VerdictBuilder {
     pub fn new(run: RunInfo) -> Self {
-        Self { verdict: Verdict::empty(run), invalid: false }
+        Self { verdict: Verdict::empty(run), invalid: false, hides_text: false }
+    }
+
+    /// Says that the cases are the requests of an engine's users. Call it before adding any.
+    pub fn users_text(&mut self, text: UsersText) {
+        self.hides_text = text == UsersText::Hidden;
+        self.verdict.is_private = !self.hides_text;
+    }
+
+    /// States how many requests the engine served, once the cases have been added.
+    pub fn coverage(&mut self, requests: usize) {
+        let audited = self.verdict.cases.iter().filter(|it| it.verdict != Outcome::NotRun).count();
+        self.verdict.coverage = Some(Coverage { requests: requests.max(audited), audited });
     }
 
     /// Adds findings that make all of the run's evidence unreliable. If there are any, no case that
@@ -101,7 +132,7 @@ impl VerdictBuilder {
     }
 
     pub fn case(&mut self, case: CaseBuilder) {
-        let CaseBuilder { details, interrupted, required, mut findings, results } = case;
+        let CaseBuilder { details, interrupted, partial, required, mut findings, results } = case;
         let unreported =
             required.iter().find(|check| results.iter().all(|result| result.0 != **check));
         let any = |test: fn(&State) -> bool| results.iter().any(|(_, result)| test(&result.0));
@@ -150,7 +181,11 @@ impl VerdictBuilder {
             findings.push(Finding::new(FindingKind::MissingEvidence, [], message));
         }
         let verdict = if clean && findings.is_empty() { Outcome::Pass } else { Outcome::Fail };
-        self.push(CaseVerdict { verdict, checks_run, checks_not_run, ..details }, findings);
+        let why = partial.filter(|_| verdict == Outcome::Pass);
+        let (excused, verdict) =
+            (why.is_some(), if why.is_some() { Outcome::NotRun } else { verdict });
+        let case = CaseVerdict { verdict, why, excused, checks_run, checks_not_run, ..details };
+        self.push(case, findings);
     }
 
     fn missing_evidence(&mut self, what: &str, ranks: &[Rank]) -> Finding {
@@ -159,7 +194,11 @@ impl VerdictBuilder {
         Finding::new(FindingKind::MissingEvidence, ranks.to_vec(), format!("{who} gave no {what}"))
     }
 
-    fn push(&mut self, case: CaseVerdict, findings: Vec<Finding>) {
+    fn push(&mut self, mut case: CaseVerdict, findings: Vec<Finding>) {
+        [case.prompt_tokens, case.new_tokens] = case.lengths();
+        if self.hides_text {
+            (case.prompt_token_ids, case.token_ids, case.text) = Default::default();
+        }
         let named = |finding| Finding { case: Some(case.name.clone()), ..finding };
         self.verdict.findings.extend(findings.into_iter().map(named));
         self.verdict.cases.push(case);

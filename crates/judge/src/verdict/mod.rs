@@ -9,8 +9,8 @@ mod unreached;
 
 use std::collections::BTreeMap;
 
-pub use builder::RunInfo;
 pub(crate) use builder::{CaseBuilder, VerdictBuilder};
+pub use builder::{RunInfo, UsersText};
 pub(crate) use check::{CheckResult, Examined};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -55,6 +55,9 @@ pub struct Verdict {
     /// Everything that was found wrong. The first finding is taken to be the root cause.
     pub findings: Vec<Finding>,
     pub cases: Vec<CaseVerdict>,
+    /// For a recording of another engine, how much of its traffic was judged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub coverage: Option<Coverage>,
     /// Information that does not affect the verdict.
     pub notes: Vec<String>,
     /// The experts that were not tested, because no token went to them.
@@ -74,9 +77,26 @@ pub struct Verdict {
     pub injected: Option<String>,
     /// A shell command that replays the failure, or runs the job again.
     pub reproduce: Option<String>,
+    /// Whether it holds the text of an engine's users, so that its files are for their owner alone.
+    #[serde(skip)]
+    pub is_private: bool,
     /// This field is private so that other modules can get a verdict only from the builder.
     #[serde(skip)]
     _built: (),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Coverage {
+    /// The requests that the engine served.
+    pub requests: usize,
+    /// Those that passed or failed. One that was recorded only in part counts only if it failed.
+    pub audited: usize,
+}
+
+impl std::fmt::Display for Coverage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} of {} requests were judged", self.audited, self.requests)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -85,9 +105,16 @@ pub struct CaseVerdict {
     pub verdict: Outcome,
     /// Why a case is `not_run`.
     pub why: Option<String>,
-    /// Whether the case's model family allows it not to run.
+    /// Whether it may go without running: its model family allows that, or it is a request that
+    /// was recorded only in part.
     pub excused: bool,
     pub precision: Option<Precision>,
+    /// How many tokens the prompt and the answer have.
+    #[serde(default)]
+    pub prompt_tokens: usize,
+    #[serde(default)]
+    pub new_tokens: usize,
+    /// For a recorded request, the ids and the text are empty without `--show-text`.
     pub prompt_token_ids: Vec<TokenId>,
     pub token_ids: Vec<TokenId>,
     pub text: String,
@@ -189,6 +216,7 @@ impl Verdict {
             blamed_ranks: Vec::new(),
             findings: Vec::new(),
             cases: Vec::new(),
+            coverage: None,
             notes: Vec::new(),
             unreached_experts: Vec::new(),
             soak: None,
@@ -197,6 +225,7 @@ impl Verdict {
             ranks,
             injected: None,
             reproduce: None,
+            is_private: false,
             _built: (),
         }
     }
@@ -237,6 +266,12 @@ impl RankInfo {
 }
 
 impl CaseVerdict {
+    /// How many tokens the prompt and the answer have. An older verdict has only their ids.
+    pub fn lengths(&self) -> [usize; 2] {
+        let prompt = self.prompt_tokens.max(self.prompt_token_ids.len());
+        [prompt, self.new_tokens.max(self.token_ids.len())]
+    }
+
     pub fn worst_ratio(&self) -> Option<Real> {
         self.error_over_bound
             .iter()

@@ -5,7 +5,10 @@ use std::{fs, path::Path};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tpgate_evidence::{Check, folder};
-use tpgate_judge::{diff, report, verdict::Verdict};
+use tpgate_judge::{
+    diff, report,
+    verdict::{UsersText, Verdict},
+};
 use tpgate_testing::files::{copy_folder, read_json, stored_releases};
 
 use crate::Assertions;
@@ -17,7 +20,7 @@ fn check(run: &Path) -> Verdict {
 
 fn compare(a: &Path, b: &Path) -> Verdict {
     let [a, b] = [a, b].map(|run| diff::Run::read(run).unwrap());
-    diff::compare([&a, &b], None, None).unwrap()
+    diff::compare([&a, &b], None, None, UsersText::Shown).unwrap()
 }
 
 /// The fields that may never change. A later release may reword messages and add fields.

@@ -18,7 +18,7 @@ fn with_cases(label: &str, cases: &[(&str, u32)]) -> Run {
 }
 
 fn outcomes(a: &Run, b: &Run, only: Option<&str>) -> Vec<String> {
-    let cases = compare([a, b], only, None).unwrap().cases;
+    let cases = compare([a, b], only, None, UsersText::Shown).unwrap().cases;
     cases.iter().map(|case| format!("{} {:?}", case.name, case.verdict)).collect()
 }
 
@@ -29,8 +29,14 @@ fn cases_are_paired_by_name_and_then_by_prompt() {
     assert_eq!(outcomes(&a, &b, None), ["x Fail", "renamed Pass", "z NotRun", "new NotRun"]);
     assert_eq!(outcomes(&a, &b, Some("y")), ["renamed Pass"]);
     assert_eq!(outcomes(&a, &b, Some("renamed")), ["renamed Pass"]);
-    assert_refused(compare([&a, &b], Some("z"), None), &["a and b have no case with the same"]);
-    assert_refused(compare([&a, &b], Some("neww"), None), &["selects nothing", "\"new\"?"]);
+    assert_refused(
+        compare([&a, &b], Some("z"), None, UsersText::Shown),
+        &["a and b have no case with the same"],
+    );
+    assert_refused(
+        compare([&a, &b], Some("neww"), None, UsersText::Shown),
+        &["selects nothing", "\"new\"?"],
+    );
 }
 
 #[test]
@@ -52,7 +58,10 @@ fn two_lone_cases_are_compared_whatever_their_names() {
         Outcome::Fail,
         &["the prompts differ at token 0", "b has id 2, with a prompt of 30"],
     );
-    assert_refused(compare([&a, &with_cases("idle", &[])], None, None), &["idle: it ran no case"]);
+    assert_refused(
+        compare([&a, &with_cases("idle", &[])], None, None, UsersText::Shown),
+        &["idle: it ran no case"],
+    );
 }
 
 #[test]
@@ -115,8 +124,9 @@ fn the_noise_is_that_of_the_coarser_run_unless_both_are_exact_on_one_back_end() 
         run.journals.get_mut(&Rank(0)).unwrap().hello = Some(Hello { backend, ..Hello::default() });
         run
     };
-    let used =
-        |a: &Run, b: &Run, asked| compare([a, b], None, asked).unwrap().cases[0].precision.unwrap();
+    let used = |a: &Run, b: &Run, asked| {
+        compare([a, b], None, asked, UsersText::Shown).unwrap().cases[0].precision.unwrap()
+    };
     let (exact, plain) =
         (run(Precision::Bf16, true, Backend::Cpu), run(Precision::Bf16, false, Backend::Cpu));
     assert_eq!(used(&exact, &exact, None), Precision::Fp32);
@@ -130,7 +140,7 @@ fn the_noise_is_that_of_the_coarser_run_unless_both_are_exact_on_one_back_end() 
 fn a_case_without_results_tokens_or_a_precision_is_refused() {
     let refused = |edit: fn(&mut Sequence), words| {
         let run = edited(flat(1, Precision::Fp32), |_, it| edit(it));
-        assert_refused(compare([&run, &run], None, None), &[words]);
+        assert_refused(compare([&run, &run], None, None, UsersText::Shown), &[words]);
     };
     refused(|it| it.sites.clear(), "has no layer's result");
     refused(|it| it.numerics = None, "no `model` line");

@@ -89,7 +89,7 @@ type Cause = (Check, Vec<usize>, Option<usize>, Option<usize>);
 
 /// The check, ranks, layer and token of the first finding.
 fn cause(a: &Run, b: &Run) -> Option<Cause> {
-    let verdict = compare([a, b], None, None).unwrap();
+    let verdict = compare([a, b], None, None, UsersText::Shown).unwrap();
     assert_eq!(verdict.verdict == Outcome::Pass, verdict.findings.is_empty());
     let found = verdict.findings.first()?;
     Some((
@@ -101,7 +101,7 @@ fn cause(a: &Run, b: &Run) -> Option<Cause> {
 }
 
 fn verdict(a: &Run, b: &Run) -> Verdict {
-    compare([a, b], None, None).unwrap()
+    compare([a, b], None, None, UsersText::Shown).unwrap()
 }
 
 /// Asserts that the comparison has this outcome, and that its report has all these words.

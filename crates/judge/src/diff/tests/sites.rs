@@ -74,7 +74,7 @@ fn a_missing_layer_fails_and_no_trace_at_all_is_refused() {
     let short = edited(clean(2), |_, sequence| drop(sequence.sites.pop_last()));
     assert_eq!(cause(&clean(1), &short).unwrap().2, Some(11));
     let bare = edited(clean(2), |_, sequence| sequence.sites.clear());
-    assert!(compare([&clean(1), &bare], None, None).is_err());
+    assert!(compare([&clean(1), &bare], None, None, UsersText::Shown).is_err());
 }
 
 #[test]

@@ -1,0 +1,64 @@
+"""What the recorder knows of one request, and of its tokens in one forward pass."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+
+
+@dataclass(eq=False)
+class Request:
+    name: str
+    # Its place among all the requests that the engine has served.
+    number: int
+    prompt: list[int] | None
+    # The journal's `sampling`, if the tap knows how the request's tokens are chosen.
+    sampling: dict[str, object] | None
+    max_new_tokens: int | None
+    # Whether the tap will be told when it ends. If not, it counts as running only during its steps.
+    reports_end: bool
+
+    # The engine's rows that the recording holds. Rows are numbered through the engine's whole life.
+    rows: list[range] = field(default_factory=list)
+    # How much of the budget it takes.
+    tokens: int = 0
+    # The position after its latest recorded token.
+    length: int = 0
+    # How many of its first tokens came from a cache.
+    cached_tokens: int = 0
+    is_held: bool = False
+    # Whether its later tokens are left out of the recording.
+    is_cut: bool = False
+    # Whether the recording lacks any of it, or any of its cached prefix.
+    is_partial: bool = False
+    is_unfollowed: bool = False
+    has_ended: bool = False
+    # The earlier requests that computed its cached prefix, and how many later ones need it.
+    needs: set["Request"] = field(default_factory=set)
+    needed_by: int = 0
+
+    def cut(self) -> None:
+        self.is_cut = self.is_partial = True
+
+
+@dataclass
+class Segment:
+    """Consecutive tokens of one request in one step."""
+
+    request: Request
+    start: int
+    tokens: list[int]
+    # Where each token is in the engine's flattened batch.
+    batch_rows: list[int]
+    # The number of its first row.
+    first_row: int
+    # After a cache hit, the rows that computed the positions before `start`.
+    cached: list[int] = field(default_factory=list)
+    # Whether it follows a cached prefix that the budget has left out of the recording.
+    prefix_is_unrecorded: bool = False
+
+    def record(self) -> dict[str, object]:
+        own = {"request": self.request.name, "start": self.start, "tokens": self.tokens}
+        if self.prefix_is_unrecorded:
+            return {**own, "prefix_is_unrecorded": True}
+        runs = groupby(enumerate(self.cached), key=lambda pair: pair[1] - pair[0])
+        cached = [[rows[0][1], len(rows)] for rows in (list(run) for _, run in runs)]
+        return {**own, "cached": cached} if cached else own

@@ -1,0 +1,47 @@
+"""Estimates the room that a recording takes, on disk and in the memory of the engine's device."""
+
+from .budget import Limits
+from .sites import Sites
+from .sketch import SKETCH_BYTES, TOP_LOGITS
+from .step import GPU_BATCH
+
+# A generated token has a `step` and a `sampled` record, and dropped records may add a quarter.
+JOURNAL_BYTES_PER_TOKEN = 512
+LAYOUT_BYTES_PER_BLOCK = 2048
+# The first records differ a little between ranks, so their size is rounded up in these steps.
+HEADER_STEP = 4096
+
+
+def shape(sites: Sites) -> tuple[int, int, list[int]]:
+    """The bytes of an element, the hidden size, and this rank's width of each block."""
+    weight, shards = next(sites.embed.parameters()), sites.shards()
+    widths = [shards.get(it.path, {}).get("width", weight.shape[1]) for it in sites.blocks]
+    return weight.element_size(), weight.shape[1], widths
+
+
+def row_bytes(sites: Sites, world: int) -> int:
+    """An upper bound on one token's tensors, which is the same for ranks with equal shards."""
+    size, hidden, widths = shape(sites)
+    total = -(-(len(sites.blocks) + 1) // world) * 2 * hidden * size
+    for block, width in zip(sites.blocks, widths, strict=True):
+        pieces = 4 * (width // 16 + 40)
+        total += 4 * SKETCH_BYTES + pieces + (0 if block.is_mlp else width * size)
+    return total + 5 * SKETCH_BYTES + 8 * TOP_LOGITS
+
+
+def capacity(limits: Limits, sites: Sites, world: int, header_bytes: int) -> int:
+    """How many tokens a recording may hold."""
+    fixed = (header_bytes // HEADER_STEP + 1) * HEADER_STEP
+    fixed += LAYOUT_BYTES_PER_BLOCK * (len(sites.blocks) + 1)
+    each = row_bytes(sites, world) + JOURNAL_BYTES_PER_TOKEN
+    return max(0, min(limits.max_tokens, (limits.max_bytes // world - fixed) // each))
+
+
+def device_bytes(sites: Sites, tokens: int, logits: int) -> int:
+    """An upper bound on what the tap allocates on a GPU, in a step that records this many tokens
+    and this many logits."""
+    size, hidden, widths = shape(sites)
+    # A block has a closing input, a partial, an output and a sum, and the next norm two tensors.
+    copies = tokens * (max(widths) + 5 * hidden) * size + 4 * logits
+    # These are the tensors that wait, the buffer for sketches, and one slab of `Pieces`.
+    return copies + GPU_BATCH * (size + 8 + 4)

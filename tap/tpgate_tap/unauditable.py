@@ -1,0 +1,83 @@
+"""Finds the engines that the audit could only get wrong. They are told so, and not recorded."""
+
+import os
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+# The `model_type`s that tpgate reads. Any other is still recorded, for `diff`.
+MODEL_TYPES = {
+    "granitemoe",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_moe",
+}
+
+
+def only_for_diff(config: Any) -> str | None:
+    """A warning for a model whose checkpoint the audit cannot read."""
+    model_type = getattr(config, "model_type", None)
+    if not model_type or model_type in MODEL_TYPES:
+        return None
+    return f"`tpgate audit` cannot read a {model_type!r} model, so only `tpgate diff` can judge it"
+
+
+def quantises_only_weights(method: str) -> bool:
+    return "awq" in method or "gptq" in method or method == "moe_wna16"
+
+
+def quantised(method: str) -> str:
+    return f"the engine may quantise activations ({method}), and the audit does not"
+
+
+def of_model(model: Module) -> str | None:
+    """Why a model under `Tap` cannot be audited, if there is a reason."""
+    if any(name.endswith(".lora_A") for name, _ in model.named_modules()):
+        return "the model has LoRA adapters, which its checkpoint does not; merge and save them"
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    if settings is None:
+        return None
+    method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
+    method = str(getattr(method, "value", method))
+    # transformers may have dequantised the weights as it loaded them.
+    is_packed = any(it.element_size() == 1 or it.dtype == torch.int32 for it in model.parameters())
+    quantises_inputs = any(
+        getattr(getattr(it, "quantization_scheme", None), "input_activations", None)
+        for it in model.modules()
+    )
+    if quantises_inputs or (is_packed and not quantises_only_weights(method)):
+        return quantised(method)
+    return None
+
+
+def of_vllm(config: Any) -> str | None:
+    """Why an engine of vLLM cannot be audited, if there is a reason."""
+    parallel, model = config.parallel_config, config.model_config
+    for name in ("pipeline", "prefill_context", "decode_context"):
+        if getattr(parallel, f"{name}_parallel_size", 1) > 1:
+            return f"the tap cannot follow --{name.replace('_', '-')}-parallel-size"
+    if getattr(parallel, "use_ubatching", False):
+        return "the tap cannot follow the micro-batches of --enable-dbo"
+    if getattr(parallel, "use_sequence_parallel_moe", False) and model.is_moe:
+        return (
+            "with expert, data and tensor parallelism together, the residual is split by tokens, "
+            "which the tap cannot follow"
+        )
+    if config.load_config.load_format == "dummy":
+        return "the engine's weights are random (--load-format dummy), and not its checkpoint's"
+    method, cache = str(model.quantization), str(config.cache_config.cache_dtype)
+    # Marlin can be told to quantise the inputs of weights that are otherwise all that is quantised.
+    marlin_inputs = os.environ.get("VLLM_MARLIN_INPUT_DTYPE")
+    if model.quantization and (marlin_inputs or not quantises_only_weights(method)):
+        return quantised(method)
+    if cache not in ("auto", str(model.dtype).removeprefix("torch.")):
+        return f"the engine's KV cache is in {cache}, and the audit's is not"
+    return None

@@ -1,0 +1,57 @@
+"""Keeps track of which of the engine's rows each slot of vLLM's KV cache holds."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .request import Segment
+
+UNSEEN = -1
+
+
+def extended(digest: int, token: int) -> int:
+    return hash((digest, token))
+
+
+class Slots:
+    """With `has_connector`, blocks may also be filled from elsewhere, where the tap cannot see it.
+    A slot then has a digest of its sequence too, which shows whether the block still holds it."""
+
+    def __init__(self, blocks: int, block_size: int, has_connector: bool) -> None:
+        self._block_size = block_size
+        self._rows = np.full((blocks, block_size), UNSEEN, np.int64)
+        self._digests = np.zeros_like(self._rows) if has_connector else None
+
+    def _places(self, blocks: list[int], start: int, end: int) -> tuple[NDArray[np.int64], ...]:
+        end = min(end, len(blocks) * self._block_size)
+        first = start // self._block_size
+        index, offsets = np.divmod(np.arange(start, end), self._block_size)
+        own = np.array(blocks[first : -(-end // self._block_size)], np.int64)
+        return own[index - first], offsets
+
+    def copy(self, source: int, target: int) -> None:
+        for table in (self._rows, self._digests):
+            if table is not None:
+                table[target] = table[source]
+
+    def store(self, blocks: list[int], segment: Segment) -> None:
+        start = segment.start
+        places = self._places(blocks, start, start + len(segment.tokens))
+        count = len(places[0])
+        self._rows[places] = np.arange(count) + segment.first_row
+        if self._digests is not None and count:
+            before = self._digests[self._places(blocks, start - 1, start)][0] if start else 0
+            self._digests[places] = digests(int(before), segment.tokens[:count])
+
+    def rows(self, blocks: list[int], length: int, prompt: list[int]) -> list[int]:
+        """The rows behind the first positions, or none unless the tap has seen them all."""
+        places = self._places(blocks, 0, length)
+        rows: list[int] = self._rows[places].tolist()
+        if self._digests is not None:
+            expected = digests(0, prompt[:length])
+            if self._digests[places][: len(expected)].tolist() != expected:
+                return []
+        return rows if len(rows) == length and UNSEEN not in rows else []
+
+
+def digests(digest: int, tokens: list[int]) -> list[int]:
+    return [digest := extended(digest, token) for token in tokens]
