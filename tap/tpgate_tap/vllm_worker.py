@@ -13,7 +13,7 @@ import vllm
 from torch import Tensor
 from vllm.distributed import get_tp_group
 
-from . import process
+from . import crash, process
 from .hooks import Hooks
 from .patch import Patches
 from .recorder import Recorder
@@ -61,6 +61,7 @@ class WorkerTap:
         else:
             patches.wrap(self._runner, "_prepare_inputs", self._then(self._prepared_v1))
             patches.wrap(self._runner, "_sample", self._then(self._sampled_v1))
+        self._end_crash_watch = crash.watch(setup.folder / f"rank-{setup.rank}.crash")
         process.register(self._finish, eager=False)
         # A child of multiprocessing ends without running what is registered with atexit.
         multiprocessing.util.Finalize(None, self._finish, (None, False), exitpriority=0)
@@ -225,5 +226,6 @@ class WorkerTap:
 
     def _finish(self, error: BaseException | None, signalled: bool) -> None:
         process.unregister(self._finish)
+        self._end_crash_watch()
         # vLLM turns SIGTERM into SystemExit, wherever the worker is at that moment.
         self._recorder.close(signalled or self._in_engine or self._recorder.is_in_step)

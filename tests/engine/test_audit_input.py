@@ -158,6 +158,23 @@ def test_a_journal_is_whole_after_sigterm_and_readable_after_sigkill(gate, llama
     assert (killed.case["verdict"], killed.case["new_tokens"]) == ("pass", 3)
 
 
+CRASH = """
+import ctypes, pathlib, sys
+from tpgate_tap import crash
+crash.watch(pathlib.Path(sys.argv[1], "rank-0.crash"))()
+crash.watch(pathlib.Path(sys.argv[1], "rank-1.crash"))
+ctypes.string_at(1)
+"""
+
+
+def test_a_worker_that_crashed_is_named_although_its_journal_is_whole(gate, run):
+    (run / "rank-2.crash").touch()
+    gate("audit", run).exits(0)
+    env = {"PYTHONPATH": str(ROOT / "tap"), "PYTHONFAULTHANDLER": ""}
+    gate.command([sys.executable, "-c", CRASH, run], env=env).exits(-signal.SIGSEGV)
+    assert "rank-1.crash" in gate.judged("audit", run).blames("roll_call", [1]).stdout
+
+
 def test_a_requests_name_stays_text(audit):
     name = "<b>\x1b[31m&"
     done = audit(lambda engine, tap: answer(engine, tap, name)).exits(0)

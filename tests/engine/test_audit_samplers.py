@@ -129,7 +129,7 @@ def test_a_hand_written_engine_gives_its_settings_to_begin(audit, model, tmp_pat
 
     assert_all_outputs_pass(audit(lambda *args: work(*args, int)))
     audit(lambda *args: work(*args, lambda token: token ^ 1)).blames("output", [], token_index=0)
-    with Tap(model, tmp_path / "typo") as tap, pytest.raises(ValueError, match="'topk'.*top_k"):
+    with Tap(model, tmp_path / "typo") as tap, pytest.raises(ValueError, match=r"'topk'.*top_k"):
         tap.begin("a", PROMPT, sampling={"topk": 1})
 
 

@@ -67,7 +67,7 @@ def sketch(gate):
     return of
 
 
-def write(folder, model, tensors, sketch=None):
+def write(folder, model, tensors, sketch, schema):
     layout, data = [], b""
     for (module, name), rows in tensors.items():
         is_sketched = sketch and name == "result"
@@ -82,34 +82,34 @@ def write(folder, model, tensors, sketch=None):
     step |= {"logits": [len(IDS) - 1], "offset": 0, "digest": xxh3_64_hexdigest(data)}
     chosen = int(tensors["lm_head", "result"].argmax())
     records = {
-        "hello": {"schema": 3, "run_id": "tap", "rank": 0, "world": 1, **place},
+        "hello": {"schema": schema, "run_id": "tap", "rank": 0, "world": 1, **place},
         "tap": {"key": KEY, "shards": {path: {"width": it} for path, it in widths.items()}},
         "model": {"setup": {"numerics": {"precision": "bf16", "exact": False}}},
         "request": {"name": "a", "prompt": IDS, "greedy": True},
         "layout": layout,
         "step": step,
         "sampled": {"request": "a", "start": len(IDS), "tokens": [chosen]},
-    }
+    } | ({"ended": "a"} if schema == 4 else {})
     lines, seal = [json.dumps({key: value}).encode() for key, value in records.items()], 0
     for line in lines:
         seal = xxh3_64_intdigest(struct.pack("<QQ", seal, xxh3_64_intdigest(line)))
     folder.mkdir()
-    (folder / "run.json").write_text('{"schema": 3, "id": "tap", "world": 1}')
+    (folder / "run.json").write_text(json.dumps({"schema": schema, "id": "tap", "world": 1}))
     (folder / "rank-0.jsonl").write_bytes(b"\n".join([*lines, b'{"sealed":"%016x"}' % seal]))
     (folder / "rank-0.bin").write_bytes(data)
 
 
-@pytest.mark.parametrize("sketched", [False, True])
-def test_the_documented_format_can_be_audited_and_compared(gate, model, sketch, sketched):
+@pytest.mark.parametrize(("sketched", "schema"), [(False, 4), (True, 4), (True, 3)])
+def test_the_documented_format_can_be_audited_and_compared(gate, model, sketch, sketched, schema):
     tensors, how = forward(model), sketch if sketched else None
-    write(gate.home / "right", model, tensors, how)
+    write(gate.home / "right", model, tensors, how, schema)
     assert "output" in gate.judged("audit", "right", "--model", TINY).exits(0).case["checks_run"]
     with Tap(model, gate.home / "tapped"):
         model(torch.tensor([IDS]))
     gate("diff", "right", "tapped").exits(0)
 
     tensors["layers.1.mlp", "result"] *= 1.02
-    write(gate.home / "wrong", model, tensors, how)
+    write(gate.home / "wrong", model, tensors, how, schema)
     gate.judged("audit", "wrong", "--model", TINY).blames("parity", [0], layer=1, op="mlp")
 
 

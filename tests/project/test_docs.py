@@ -9,7 +9,7 @@ import pytest
 from gate import ROOT
 from pages import blocks, script
 
-PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 # test_install.py runs the walk-through, from the wheel.

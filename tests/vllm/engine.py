@@ -29,6 +29,9 @@ ENGINE = {
     "enable_prefix_caching": True,
     "compilation_config": {"custom_ops": ["none"]},
 }
+LIKE_A_GPU = {"CPU_SHIM_SCHEDULES_LIKE_A_GPU": "1"}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192}
+WITH_YARN = {"hf_overrides": {"rope_parameters": YARN | {"rope_theta": 100_000}}}
 SMALL_CACHE = {"num_gpu_blocks_override": 5, "max_model_len": 128}
 # Each has the arguments of `Faults.inject`, and the check, layer and op that must name it.
 FAULTS = {
@@ -95,8 +98,14 @@ def probe(tokenizer, name, fault=None):
     """Two requests in one batch, and then one that finds the second's prefix in the cache."""
     plain = tokenizer.encode(" ".join(traffic.SENTENCES[11:13]))
     chats = [traffic.chat(tokenizer, text) for text in traffic.SENTENCES[:2]]
-    batches = [[greedy(plain, 3), greedy(chats[0], 3)], [greedy(chats[1], 1)]]
+    batches = [[greedy(plain, 5), greedy(chats[0], 3)], [greedy(chats[1], 1)]]
     return {"name": name, "batches": batches, "fault": fault}
+
+
+def shifted(name, **settings):
+    """The sampler is given its logits shifted by 1,000 ids."""
+    request = {"prompt": [5, 6, 7], "max_tokens": 8, **settings}
+    return {"name": name, "batches": [[request]], "fault": ["shifted_logits", None, 0, 1000]}
 
 
 def preempted(name):
@@ -113,12 +122,16 @@ def recomputed_tokens(folder):
     return len(fed) - len(set(fed))
 
 
+def audit(gate, folder):
+    return gate.judged("audit", folder, "--show-text", timeout=3000)
+
+
 def assert_a_case_for_each(done, answers):
     """The audit passed, and has each request as the client saw it."""
     cases = done.exits(0).verdict["cases"]
     audited = sorted((case["prompt_token_ids"], case["token_ids"]) for case in cases)
     assert audited == sorted((answer["prompt"], answer["tokens"]) for answer in answers)
-    assert all({"prompt", "parity"} <= set(case["checks_run"]) for case in cases)
+    assert all({"prompt", "parity", "output"} <= set(case["checks_run"]) for case in cases)
 
 
 def assert_named(done, fault):

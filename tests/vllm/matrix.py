@@ -8,10 +8,13 @@ import tempfile
 from pathlib import Path
 
 import engine
+import gpu_paths
 import made
 import made_moe
+import samplers
 import transformers
 from gate import GRANITE, SMOLLM2, TPGATE, Gate
+from rows import check_offline, report_clean, row
 from server import serving
 from test_audit_transformers import assert_a_case_for_each_request, families, send_traffic
 
@@ -29,25 +32,6 @@ LAYERS = 30
 ROUNDS = 5
 
 
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def report_clean(what, done):
-    cases = done.verdict["cases"]
-    sites = [site for case in cases for site in case["error_over_bound"]]
-    worst = max(ratio for site in sites for ratio in site["ranks"] if ratio is not None)
-    tokens = sum(len(case["prompt_token_ids"]) + len(case["token_ids"]) for case in cases)
-    row(what, f"{len(cases)} requests", f"{tokens} tokens", "no alarm", f"worst {worst:.2f}")
-
-
-def check_offline(gate, what, folder):
-    done = gate.judged("audit", folder, timeout=3000)
-    engine.assert_a_case_for_each(done, engine.client_saw(folder)["answers"])
-    report_clean(what, done)
-    return done
-
-
 def offline(gate, tokenizer, runner, count):
     recording = engine.varied(
         tokenizer, "varied", count, list(engine.RUNNERS).index(runner), runner
@@ -62,7 +46,7 @@ def served(gate, tokenizer, runner, count):
     with serving(gate.home, runner, line) as server:
         answers = server.send(requests["batches"][0])
         server.stop()
-    done = gate.judged("audit", "run", timeout=3000)
+    done = engine.audit(gate, "run")
     engine.assert_a_case_for_each(done, answers)
     report_clean(f"vLLM {runner}, served", done)
 
@@ -125,12 +109,16 @@ def variants(gate, tokenizer, runner, _count):
 def budget(gate, _tokenizer, runner, _count):
     qwen = gate.home / "qwen3"
     made.create(qwen, made.dense("qwen3", 4, 1, head_dim=64))
-    recording = engine.varied(transformers.AutoTokenizer.from_pretrained(qwen), "run", 20)
+    recording = engine.varied(transformers.AutoTokenizer.from_pretrained(qwen), "run", 200)
     how = {"model": str(qwen), "tensor_parallel_size": 2, "dtype": "float16"}
     engine.record(gate.home / "cut", runner, [recording], {"TPGATE_TAP_MAX_TOKENS": "900"}, **how)
     done = gate.judged("audit", "cut/run").exits(0)
-    assert f"900 tokens; {20 - len(done.verdict['cases'])} later requests" in done.stdout
-    report_clean("vLLM V1, a small Qwen3 in fp16 on 2 ranks, up to a budget", done)
+    numbers = [
+        int(it["name"].split("-")[0]) for it in done.verdict["cases"] if it["verdict"] == "pass"
+    ]
+    assert done.verdict["coverage"] == {"requests": 200, "audited": len(numbers)}
+    assert {number // 50 for number in numbers} == {0, 1, 2, 3}, numbers
+    report_clean("vLLM V1, a small Qwen3 in fp16 on 2 ranks, with a small budget", done)
 
 
 def experts(gate, _tokenizer, setting, count):
@@ -157,7 +145,7 @@ def experts(gate, _tokenizer, setting, count):
 
 def experts_in_transformers(gate, _tokenizer, world, count):
     send_traffic(gate, gate.home, world, count // 4, [GRANITE])
-    done = gate.judged("audit", gate.home / "0", timeout=3000)
+    done = engine.audit(gate, gate.home / "0")
     assert_a_case_for_each_request(done, json.loads((gate.home / "0.json").read_text()))
     report_clean(f"transformers on {world}, granite", done)
 
@@ -186,7 +174,7 @@ def through_transformers(gate, _tokenizer, world, count):
         if models:
             send_traffic(gate, home, world, each, models)
         for index, model in enumerate(models):
-            done = gate.judged("audit", home / str(index), timeout=3000)
+            done = engine.audit(gate, home / str(index))
             assert_a_case_for_each_request(done, json.loads((home / f"{index}.json").read_text()))
             report_clean(f"transformers on {world}, {Path(model).name}", done)
 
@@ -248,7 +236,8 @@ def cost(gate, tokenizer, runner, count):
         )
 
 
-BY_RUNNER = [faults, offline, served, variants]
+BY_RUNNER = [faults, offline, served, variants, samplers.sampled, samplers.temperature]
+BY_RUNNER += [gpu_paths.asynchronous]
 PARTS = {f"{part.__name__}-{it}": (part, it) for part in BY_RUNNER for it in engine.RUNNERS}
 PARTS |= {f"transformers-{world}": (through_transformers, world) for world in (1, 2, 3)}
 PARTS |= {
@@ -258,6 +247,7 @@ PARTS |= {
 }
 PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
+PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
 PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")}
 
 

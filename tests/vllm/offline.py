@@ -51,6 +51,7 @@ def main(plan_path):
         began = time.monotonic()
         answers = [answer for batch in recording["batches"] for answer in generate(llm, batch)]
         seen = {"answers": answers, "seconds": time.monotonic() - began, "start_up": start_up}
+        seen |= llm.collective_rpc("scheduling")[0]
         (home / f"{recording['name']}.json").write_text(json.dumps(seen))
 
 

@@ -32,12 +32,15 @@ class Server:
 
     def complete(self, request):
         with self.post(request) as connection:
-            choice = json.load(connection.getresponse())["choices"][0]
-        return {"prompt": choice["prompt_token_ids"], "tokens": choice["token_ids"]}
+            reply = json.load(connection.getresponse())
+        assert "choices" in reply, reply
+        return [
+            {"prompt": it["prompt_token_ids"], "tokens": it["token_ids"]} for it in reply["choices"]
+        ]
 
     def send(self, requests):
         with ThreadPoolExecutor(12) as pool:
-            return list(pool.map(self.complete, requests))
+            return [answer for answers in pool.map(self.complete, requests) for answer in answers]
 
     def stop(self):
         self.process.send_signal(signal.SIGTERM)
@@ -45,8 +48,9 @@ class Server:
 
 
 @contextmanager
-def serving(home, runner, line):
-    """`line` is a shell command that starts the server, to which the flags for a CPU are added."""
+def serving(home, runner, *lines):
+    """Each line is a shell command, to which the flags for a CPU are added. The first starts the
+    server, and any others its further nodes."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["--host=127.0.0.1", f"--port={port}", "--enable-prefix-caching"]
@@ -54,16 +58,21 @@ def serving(home, runner, line):
         flags.append(f"--{key.replace('_', '-')}={json.dumps(ENGINE[key])}")
     home.mkdir(parents=True, exist_ok=True)
     log = home / "engine.log"
-    with log.open("w") as file:
-        how = in_environment(["bash", "-c", f'exec env {line} "$@"', "-", *flags], runner)
-        process = subprocess.Popen(**how, cwd=home, stdout=file, stderr=file, process_group=0)
-    server, deadline = Server(process, port), time.monotonic() + 600
+    processes = []
     try:
+        for line in lines:
+            how = in_environment(["bash", "-c", f'exec env {line} "$@"', "-", *flags], runner)
+            with log.open("a") as file:
+                output = {"stdout": file, "stderr": file}
+                processes.append(subprocess.Popen(**how, **output, cwd=home, process_group=0))
+        server, deadline = Server(processes[0], port), time.monotonic() + 600
         while not server.is_up():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            is_alive = all(process.poll() is None for process in processes)
+            assert is_alive and time.monotonic() < deadline, log.read_text()[-6000:]
             time.sleep(0.5)
         yield server
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -29,6 +29,11 @@ class Faults:
         with patch.object(SamplingParams, "for_sampler_warmup", SamplingParams):
             warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
 
+    def scheduling(self):
+        config = self.vllm_config
+        executor = config.parallel_config.distributed_executor_backend
+        return {"async": config.scheduler_config.async_scheduling, "executor": executor}
+
     def inject(self, kind, rank, layer, size):
         self.patches = Patches()
         self.undo = [self.patches.remove]
@@ -56,6 +61,34 @@ class Faults:
 
     def _head(self, layer, size):
         self._scale(self.get_model().logits_processor, "_apply_head", size)
+
+    def _before_sampling(self, change):
+        sampler = self.model_runner.sampler
+        kind = type(sampler)
+
+        class Changed(kind):
+            def __call__(self, logits, *args, **kwargs):
+                return super().__call__(change(logits), *args, **kwargs)
+
+        sampler.__class__ = Changed
+        self.undo.append(lambda: setattr(sampler, "__class__", kind))
+
+    def _shifted_logits(self, layer, size):
+        self._before_sampling(lambda logits: logits.roll(size, -1))
+
+    def _temperature(self, layer, size):
+        self._before_sampling(lambda logits: logits / size)
+
+    def _replaced_weights(self, layer, size):
+        """This is no fault: a trainer gives the engine new weights."""
+        weight = self.decoder.norm.weight
+        right = weight.clone()
+        self.get_model().load_weights([("model.norm.weight", right * 2)])
+        self.undo.append(lambda: weight.data.copy_(right))
+
+    def _reloaded_weights(self, layer, size):
+        """This is no fault: the engine reads its checkpoint again."""
+        self.reload_weights()
 
     def _rope_base(self, layer, size):
         rope = self.decoder.layers[0].self_attn.rotary_emb
@@ -125,7 +158,11 @@ class Faults:
                     change(blocks)
             return original(output)
 
+        def was_injected():
+            assert not waiting, "no step was right for the fault"
+
         self.patches.wrap(self, "execute_model", execute_model)
+        self.undo.append(was_injected)
 
     def _cache(self, layer):
         """The keys and the values, each as [block, head, slot, channel]."""

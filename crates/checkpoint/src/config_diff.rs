@@ -22,6 +22,10 @@ fn flatten<'a>(prefix: &str, json: &'a Value, leaves: &mut BTreeMap<String, &'a 
             Value::Object(_) => flatten(&format!("{prefix}{key}."), value, leaves),
             // The other keys that have no effect are left out, but `model_type` picks the family.
             _ if value.is_null() || (is_irrelevant_key(key) && key != "model_type") => {}
+            // It means the same beside `rope_parameters` as inside them.
+            _ if key == "rope_theta" => drop(
+                leaves.insert(format!("{}{key}", prefix.replace("rope_parameters.", "")), value),
+            ),
             _ => drop(leaves.insert(format!("{prefix}{key}"), value)),
         }
     }

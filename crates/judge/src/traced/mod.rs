@@ -33,6 +33,8 @@ pub struct Run {
     /// The journals that can be trusted.
     pub journals: BTreeMap<Rank, TraceJournal>,
     pub missing: Vec<Rank>,
+    /// The tapped ranks that a fatal signal ended.
+    pub crashes: Vec<Finding>,
     /// What is wrong with the journals themselves.
     pub findings: Vec<Finding>,
     /// How much of a tapped run all the ranks have recorded.
@@ -112,6 +114,7 @@ impl Run {
                 journal.is_growing = stamp(path, *rank) != before;
             }
         }
+        run.crashes = present.iter().filter_map(|rank| endings::crash(path, *rank)).collect();
         run.missing =
             Rank::all(world).filter(|rank| present.binary_search(rank).is_err()).collect();
         if !run.missing.is_empty() {
