@@ -73,7 +73,7 @@ def temperature(gate, tokenizer, runner, _count):
         batch = [{"prompt": it, "max_tokens": 8, "ignore_eos": True, **settings} for it in prompts]
         for factor in factors:
             fault = ["temperature", None, 0, factor]
-            plan[name, factor] = {"name": f"run-{len(plan)}", "batches": [batch], "fault": fault}
+            plan[name, factor] = {"name": f"wrong-{len(plan)}", "batches": [batch], "fault": fault}
     engine.record(gate.home, runner, list(plan.values()), tensor_parallel_size=1)
     for (name, factor), recording in plan.items():
         done = engine.audit(gate, recording["name"])
