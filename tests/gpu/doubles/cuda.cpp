@@ -212,6 +212,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   for (int i = 0; i < 16; i++) uuid->bytes[i] = i ? i * 0x11 : 0xa0 + device;
+  uuid->bytes[15] ^= fake::setting("DOUBLE_HOST", 0);
   return CUDA_SUCCESS;
 }
 

@@ -28,7 +28,7 @@ struct Message {
 // Calls alternate between two messages, since a rank can be at most one call ahead.
 struct RankSlot {
   std::atomic<int> joined;
-  int gpu;
+  int gpu, host;
   std::atomic<long> sent;
   Message messages[2];
   // For each peer, how many sends to it have been posted, and how many of those it has taken.
@@ -84,13 +84,14 @@ struct ncclComm {
   RankSlot* slots;
   int rank, world, gpu;
   long calls = 0, groups = 0;
-  bool aborted = false;
+  bool aborted = false, blocks = false;
   ncclResult_t error = ncclSuccess;
   // The call that is in progress. It advances each time that the host asks, and says when it is done.
   std::function<bool()> in_progress;
 
   ncclResult_t begin(std::function<void()> call) {
     REQUIRE(!in_progress, "a call while another is in progress");
+    if (blocks) return call(), ncclSuccess;
     in_progress = [call, asked = 0]() mutable { return asked++ ? call(), true : false; };
     return ncclInProgress;
   }
@@ -99,6 +100,7 @@ struct ncclComm {
   void sum(long call, T* out, size_t count) const {
     // The switch's order changes from call to call.
     bool nvls = fake::setting("DOUBLE_NVSWITCH", 0) && fake::setting("NCCL_NVLS_ENABLE", 2);
+    bool is_broken = fake::setting("DOUBLE_BAD_NVSWITCH", 0) && world > 2;
     size_t shift = nvls ? call * 2654435761u >> 16 : 0;
     for (size_t i = 0; i < count; i++) {
       out[i] = 0;
@@ -107,6 +109,7 @@ struct ncclComm {
         out[i] += ((T*)slots[(i + shift + turn) % world].messages[call % 2].bytes)[i];
       }
     }
+    if (nvls && is_broken) out[count - 1] += 1;
   }
 };
 
@@ -136,7 +139,8 @@ static ncclResult_t refusal_to_join(const RankSlot* slots, int world) {
     for (int b = 0; b < a; b++) {
       // NCCL tells GPUs apart by their bus ids, which the slices of one GPU share.
       if (fake::setting("DOUBLE_MIG", 0)) return warn(ncclInvalidUsage, "Duplicate GPU detected");
-      if (slots[a].gpu == slots[b].gpu && (!sharing || fake::setting("DOUBLE_NO_SHARING", 0)))
+      bool is_same = slots[a].gpu == slots[b].gpu && slots[a].host == slots[b].host;
+      if (is_same && (!sharing || fake::setting("DOUBLE_NO_SHARING", 0)))
         return warn(ncclInvalidUsage, "two ranks on one GPU");
     }
   }
@@ -149,25 +153,30 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int world, ncclUniqueId id,
   ncclConfig_t config = defaults;
   memcpy(&config, given, std::min(given->size, sizeof config));
   REQUIRE(config.magic == defaults.magic && config.version >= NCCL_VERSION(2, 14, 0) &&
-              config.blocking == 0 && config.cgaClusterSize == NCCL_CONFIG_UNDEF_INT,
-          "not the config of a non-blocking communicator");
+              config.cgaClusterSize == NCCL_CONFIG_UNDEF_INT,
+          "not the config of a communicator");
+  bool is_2_26 = fake::setting("DOUBLE_NCCL", 23007) / 100 == 226;
+  REQUIRE(config.blocking == 0 || is_2_26, "a blocking communicator cannot be given up");
   int file = open(id.internal + 100, O_RDWR), gpu = fake::current_gpu();
   REQUIRE(file >= 0 && !ftruncate(file, world * sizeof(RankSlot)),
           "an id that ncclGetUniqueId did not make");
   auto* slots = (RankSlot*)mmap(nullptr, world * sizeof(RankSlot), PROT_READ | PROT_WRITE,
                                 MAP_SHARED, file, 0);
   REQUIRE(rank < world && world <= MAX_WORLD && !slots[rank].joined, "rank %d cannot join", rank);
-  slots[rank].gpu = gpu, slots[rank].joined = 1;
+  slots[rank].gpu = gpu, slots[rank].host = fake::setting("DOUBLE_HOST", 0), slots[rank].joined = 1;
   ncclComm_t comm = *out = new ncclComm{slots, rank, world, gpu};
   comm->in_progress = [=] {
     if (!std::all_of(slots, slots + world, [](RankSlot& it) { return it.joined > 0; })) return false;
     unlink(id.internal + 100);
-    if (fake::setting("DOUBLE_JOIN_HANG", 0)) return false;
+    // The real 2.26 hangs only now and then.
+    if (fake::setting("DOUBLE_JOIN_HANG", 0) || (is_2_26 && !config.blocking)) return false;
     if ((comm->error = refusal_to_join(slots, world))) return true;
     fake::note("join %d of %d on GPU %d", rank, world, gpu);
     return fake::end_set_up(), true;
   };
-  return ncclInProgress;
+  if (!(comm->blocks = config.blocking)) return ncclInProgress;
+  while (!comm->in_progress()) usleep(1000);
+  return comm->in_progress = nullptr, comm->error;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,

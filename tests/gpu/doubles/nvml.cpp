@@ -15,7 +15,8 @@ nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t) { return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t*) {
   const char* start = fake::setting("DOUBLE_MIG", 0) ? "MIG-a" : "GPU-a";
   bool known =
-      !strncmp(uuid, start, 5) && !strcmp(uuid + 6, "112233-4455-6677-8899-aabbccddeeff");
+      !strncmp(uuid, start, 5) && strlen(uuid) == 40 &&
+      !strncmp(uuid + 6, "112233-4455-6677-8899-aabbccddee", 32);
   return known ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
 }
 
