@@ -9,8 +9,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tpgate_base::{invocation, launch::MpiFlavor};
 use tpgate_collector::CollectorAddress;
+use tpgate_manifest::options::{BackendChoice, Options};
 
-use super::hostfile::Hosts;
+use super::{hostfile::Hosts, slurm};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "snake_case")]
@@ -58,6 +59,7 @@ const FORWARDED_PREFIXES: &[&str] = &[
     "LD_LIBRARY_PATH",
     "NCCL_",
     "RUST_LOG",
+    "TPGATE_LIST_GPUS",
     "TPGATE_ROTATE_GPUS",
     "TPGATE_SPARE_MEMORY",
     "TPGATE_TENSOR_CORE_ATTENTION",
@@ -74,18 +76,6 @@ fn is_forwarded(name: &str) -> bool {
     let is_set_by_slurm = name == "CUDA_VISIBLE_DEVICES" && env::var_os("SLURM_JOB_ID").is_some();
     (FORWARDED_PREFIXES.iter().any(|start| name.starts_with(start)) && !is_set_by_slurm)
         || PROXY_VARIABLES.contains(&name.to_uppercase().as_str())
-}
-
-/// Whether Slurm would show each task only its own GPU, which can break NCCL's peer-to-peer transport.
-fn slurm_binds_gpus(arguments: &[String]) -> bool {
-    let variables = ["SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_TRES_PER_TASK"];
-    let is_set = |name: &&str| {
-        env::var(name).is_ok_and(|value| !name.contains("TRES") || value.contains("gpu"))
-    };
-    let binds = |word: &String| {
-        ["--gpus-per-task", "--ntasks-per-gpu"].iter().any(|flag| word.starts_with(flag))
-    };
-    variables.iter().any(is_set) || arguments.iter().any(binds)
 }
 
 /// MPICH's launcher, Hydra, can crash when a rank dies and take the other ranks with it at once.
@@ -129,6 +119,31 @@ impl LaunchArgs {
         Ok(self.hostfile.as_deref().map(Hosts::read).transpose()?.unwrap_or_default())
     }
 
+    /// Each rank's host, after rotating the hosts by `rotation`. It is empty if the launcher is left
+    /// to place the ranks.
+    pub fn rank_hosts(
+        &self,
+        hosts: &Hosts,
+        options: &Options,
+        world: usize,
+        rotation: usize,
+    ) -> Vec<String> {
+        let is_open = hosts.slots().is_none() && !self.is_placed_by_hand();
+        let needs_gpus = options.backend != BackendChoice::Cpu;
+        let allocated = (is_open && needs_gpus).then(|| slurm::slots_with_gpus(world)).flatten();
+        allocated.as_ref().unwrap_or(hosts).assign(world, rotation)
+    }
+
+    fn is_placed_by_hand(&self) -> bool {
+        let parts = ["host", "file", "node", "map-by", "distribution", "ppn"];
+        self.launcher_arg.iter().any(|word| {
+            let is_short = ["-H", "-f", "-N", "-m", "-w"].iter().any(|flag| {
+                word.strip_prefix(flag).is_some_and(|rest| !rest.starts_with(char::is_alphabetic))
+            });
+            is_short || parts.iter().any(|part| word.contains(part))
+        })
+    }
+
     pub fn program(&self) -> Result<PathBuf> {
         let program = match &self.tpgate {
             Some(path) => std::path::absolute(path)?,
@@ -156,13 +171,13 @@ impl LaunchArgs {
                         .any(|name| env::var_os(name).is_some())
             }
         };
-        let placed_by_hand = self.launcher_arg.iter().any(|word| {
+        let names_hosts = self.launcher_arg.iter().any(|word| {
             word.contains("host") || word.contains("file") || ["-H", "-f"].contains(&&**word)
         });
-        rank_hosts.iter().all(here) && !allocated && !placed_by_hand
+        rank_hosts.iter().all(here) && !allocated && !names_hosts
     }
 
-    pub fn launcher(&self) -> Launcher {
+    fn launcher(&self) -> Launcher {
         self.launcher.unwrap_or(match self.mpi {
             MpiFlavor::OpenMpi => Launcher::Openmpi,
             MpiFlavor::Mpich => Launcher::Mpich,
@@ -205,7 +220,9 @@ impl LaunchArgs {
         variables: &[&str],
     ) -> Result<Vec<String>> {
         let built_for_open_mpi = self.mpi == MpiFlavor::OpenMpi;
-        let (count, mut argv) = (world.to_string(), Vec::new());
+        let slurm::Step { prefix: mut argv, binds_gpus } =
+            slurm::Step::new(rank_hosts, &self.launcher_arg);
+        let count = world.to_string();
         let mut add = |more: &[&str]| argv.extend(more.iter().map(|word| (*word).to_owned()));
         let launcher = self.launcher();
         match launcher {
@@ -260,7 +277,7 @@ impl LaunchArgs {
                     "--kill-on-bad-exit=0",
                     "--export=ALL",
                 ]);
-                if slurm_binds_gpus(&self.launcher_arg) {
+                if binds_gpus {
                     add(&["--gpu-bind=none"]);
                 }
                 if !rank_hosts.is_empty() {

@@ -10,7 +10,9 @@ mod fleet;
 mod hostfile;
 mod nightly;
 mod processes;
+mod refusals;
 mod relay;
+mod slurm;
 mod supervise;
 
 use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};
@@ -46,6 +48,9 @@ struct Cli {
     /// How many ranks to start [default: --world, else the hostfile's slots, else Slurm's tasks]
     #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = count(tpgate_base::ids::MAX_RANKS))]
     ranks: Option<usize>,
+    /// The process id of the fleet that started this job, and with which it must end
+    #[arg(long, hide = true)]
+    parent: Option<i32>,
     #[command(flatten)]
     start: LaunchArgs,
     #[command(flatten)]
@@ -106,6 +111,7 @@ fn path_argument(path: &std::path::Path) -> String {
 }
 
 fn run_one_job(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
+    cli.parent.map_or(Ok(()), processes::end_with_parent)?;
     let mut words: &[PathBuf] = &cli.cases.manifests;
     // Accept the program's name before its arguments, as `mpirun` does.
     if let Some((program, rest)) =
@@ -128,7 +134,7 @@ fn run_one_job(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
     let world = world.context("say how many ranks to start, with -n N or a --hostfile")?;
     let job = Job {
         start: &cli.start,
-        rank_hosts: hosts.assign(world, 0),
+        rank_hosts: cli.start.rank_hosts(&hosts, options, world, 0),
         world,
         arguments,
         options,

@@ -5,8 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::{Result, ensure};
 use nix::{
     sys::{
+        prctl,
         signal::{Signal, kill},
         wait::{WaitPidFlag, WaitStatus, waitpid},
     },
@@ -33,6 +35,13 @@ fn descendants() -> Vec<(Pid, bool)> {
         }
     }
     found
+}
+
+/// Has this process sent SIGTERM when its parent ends, even if that is killed.
+pub fn end_with_parent(parent: i32) -> Result<()> {
+    prctl::set_pdeathsig(Signal::SIGTERM)?;
+    ensure!(Pid::parent().as_raw() == parent, "the fleet that started this job has ended");
+    Ok(())
 }
 
 pub fn wait_until(seconds: u64, done: impl Fn() -> bool) -> bool {

@@ -20,7 +20,7 @@ use tpgate_base::{
 use tpgate_collector::RunOutcome;
 use tpgate_manifest::options::Options;
 
-use super::{command::LaunchArgs, processes, relay};
+use super::{command::LaunchArgs, processes, refusals, relay};
 
 pub struct Job<'a> {
     pub start: &'a LaunchArgs,
@@ -114,7 +114,12 @@ impl Supervisor {
                 return Ok(collector.run());
             }
         };
-        let relays = relay::start(&mut child);
+        let relay_handle = handle.clone();
+        let relays = relay::start(&mut child, move |line| {
+            if let Some(why) = refusals::in_line(line) {
+                relay_handle.turned_down(RefusalKind::Environment.because(why));
+            }
+        });
         let (launcher, waiter_handle) = (Pid::from_raw(child.id() as i32), handle.clone());
         let waiting = thread::spawn(move || {
             waiter_handle.job_ended(

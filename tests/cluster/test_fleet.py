@@ -12,7 +12,9 @@ from jobs import Job, wait_for
 pytestmark = pytest.mark.alone
 
 QUICK = ["--case", "chat", "--link-max-bytes", "1MiB"]
-WRONG = 'set -- "$@" --inject "scale:rank=$OMPI_COMM_WORLD_RANK,by=1.05"'
+# It spares the start job, so that the rounds have to find the host.
+WRONG = """{ [ "$OMPI_COMM_WORLD_SIZE" = 1 ] ||
+    set -- "$@" --inject "scale:rank=$OMPI_COMM_WORLD_RANK,by=1.05"; }"""
 
 
 @pytest.fixture
@@ -26,7 +28,17 @@ def start(gate, hosts, *flags, before="", slots=1):
     (gate.home / "hosts").write_text("".join(f"{it} slots={slots}\n" for it in hosts.names))
     (script := gate.home / "wrapped").write_text(f'#!/bin/sh\n{before}\nexec {TPGATE} "$@"\n')
     script.chmod(0o755)
-    words = [*hosts.enter, LAUNCH, "fleet", "--hostfile", "hosts", "--tpgate", script]
+    words = [
+        *hosts.enter,
+        LAUNCH,
+        "fleet",
+        "--hostfile",
+        "hosts",
+        "--tpgate",
+        script,
+        "--backend",
+        "cpu",
+    ]
     return Job(gate, [*words, *flags])
 
 
@@ -34,14 +46,14 @@ def fleet(gate, hosts, *flags, **how):
     return start(gate, hosts, *QUICK, *flags, **how).end()
 
 
-def assert_names(done, suspects, everyone):
+def assert_names(done, suspects, everyone, drains=True):
     verdict = done.exits(1).verdict
     assert sorted({it["host"] for it in verdict["suspects"]}) == suspects, done.stdout
     assert verdict["cleared"] == [it for it in everyone if it not in suspects], done.stdout
     cleared = (done.folder / "cleared.hosts").read_text().splitlines()
     assert [line.split()[0] for line in cleared] == verdict["cleared"]
     assert [shlex.split(line)[2] for line in verdict["drain"]] == [
-        f"NodeName={it}" for it in suspects
+        f"NodeName={it}" for it in suspects if drains
     ]
     assert all((done.folder / f"{it['runs'][0]}.log").exists() for it in verdict["suspects"])
 
@@ -108,7 +120,7 @@ def test_a_slow_host_is_reported_and_still_cleared(gate, hosts):
 def test_two_hosts_are_too_few_to_tell_apart(gate, hosts):
     hosts.names = hosts.names[:2]
     done = fleet(gate, hosts, before=f'[ "$(hostname)" = h2 ] && {WRONG}')
-    assert_names(done, ["h1", "h2"], hosts.names)
+    assert_names(done, ["h1", "h2"], hosts.names, drains=False)
     assert "h1 or h2" in done.stdout and "two more hosts" in done.stdout
 
 
@@ -120,10 +132,59 @@ def test_a_signal_ends_every_job_and_leaves_a_verdict(gate, hosts):
     assert "SIGTERM" in done.cause["message"] and done.verdict["cleared"] == []
 
 
+def test_a_failure_is_kept_although_a_signal_cuts_its_round_short(gate, hosts):
+    """From the second round on, h3 is wrong and the jobs without it never end."""
+    hosts.names = hosts.names[:4]
+    late = f"[ -e {gate.home}/run-1/round-2.1.log ]"
+    before = f'if {late}; then set -- "$@" --duration 10m; [ "$(hostname)" != h3 ] || {WRONG}; fi'
+    job = start(gate, hosts, *QUICK, before=before)
+    wait_for(lambda: "FAIL" in "".join(it.read_text() for it in job.folder.glob("round-2.*.log")))
+    job.process.send_signal(signal.SIGTERM)
+    verdict = job.end().exits(1).verdict
+    assert len(verdict["cleared"]) == 2 and verdict["drain"] == []
+    assert "h3" not in (job.folder / "cleared.hosts").read_text()
+    assert [it["check"] for it in verdict["findings"]] == ["parity", "roll_call"]
+
+
+def test_the_jobs_end_when_the_fleet_is_killed(gate, hosts):
+    job = start(gate, hosts, *QUICK, "--duration", "10m")
+    wait_for((job.folder / "round-1.2/rank-2.jsonl").exists)
+    job.process.kill()
+    job.end().exits(-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("when", ["at once", "once it has reported"])
+def test_a_host_whose_start_job_alone_fails_is_not_cleared(gate, hosts, when):
+    hosts.names = hosts.names[:3]
+    kill = {"at once": "kill -9 $$"}.get(when, 'set -- "$@" --inject kill:rank=0')
+    before = f'[ "$(hostname) $OMPI_COMM_WORLD_SIZE" = "h2 1" ] && {kill}'
+    assert_names(fleet(gate, hosts, before=before), ["h2"], hosts.names)
+
+
+def test_a_slot_with_no_partner_left_is_not_cleared(gate, hosts):
+    hosts.names = hosts.names[:2]
+    (hosts.folder / "h2").unlink()
+    done = fleet(gate, hosts).exits(1)
+    assert [it["host"] for it in done.verdict["suspects"]] == ["h2"]
+    assert done.verdict["cleared"] == [] and "no partner" in done.stdout
+
+
+def test_no_host_is_drained_if_all_fail_alike(gate, hosts):
+    hosts.names = hosts.names[:2]
+    done = fleet(gate, hosts, before='set -- "$@" --inject kill:rank=0').exits(1)
+    assert done.verdict["suspects"] == done.verdict["cleared"] == done.verdict["drain"] == []
+    for name in hosts.names:
+        (hosts.folder / name).unlink()
+    fleet(gate, hosts).refuses("no host can run a job", "No such file", "start-1.log")
+
+
 def test_a_mistake_in_the_command_blames_no_host(gate):
     def refused(*flags):
-        return gate.command([LAUNCH, "fleet", *flags])
+        return gate.command([LAUNCH, "fleet", "--backend", "cpu", *flags])
 
+    gate.command([LAUNCH, "fleet", "--hosts", "localhost:4"]).refuses("--backend cuda")
+    refused("--hosts", "localhost:4", "--skip", "parity").refuses("--skip")
+    refused("--hosts", "localhost:4", "--launcher-arg=--bogus").refuses("turned", "--bogus")
     refused().refuses("--hostfile")
     refused("--hosts", "localhost").refuses("--group", "1 slots")
     refused("--hosts", "localhost:4", "--group", 5).refuses("--group", "4 slots")
@@ -133,7 +194,8 @@ def test_a_mistake_in_the_command_blames_no_host(gate):
 
 def test_a_slurm_allocation_is_split_without_a_hostfile(gate):
     allocation = {"SLURM_JOB_NODELIST": "gpu[01-02]", "SLURM_GPUS_ON_NODE": "4"}
-    done = gate.command([LAUNCH, "fleet", "--dry-run", "--group", 2], env=allocation).exits(0)
+    words = [LAUNCH, "fleet", "--dry-run", "--group", 2, "--backend", "cuda"]
+    done = gate.command(words, env=allocation).exits(0)
     jobs = [shlex.split(line) for line in done.stdout.splitlines()]
     places = [(job[job.index("--hosts") + 1], job[-1]) for job in jobs]
     assert places == [(f"gpu0{at}:2", f"--devices={it}") for at in (1, 2) for it in ("0,1", "2,3")]

@@ -22,14 +22,36 @@ def manifest(gate, models):
     return "a.json"
 
 
-def test_a_fleet_names_one_gpu_of_a_host_by_its_uuid(gate, host, models):
-    words = [LAUNCH, "fleet", "--hosts", "localhost:4", manifest(gate, models), *SMALL]
-    done = gate.command([*words, "--out", "f"], env=host(bad_gpu=2), folder=gate.home / "f").exits(
-        1
-    )
+def fleet(gate, models, hosts, env, *flags):
+    words, folder = [LAUNCH, "fleet", "--hosts", hosts, manifest(gate, models)], gate.fresh()
+    return gate.command([*words, *SMALL, *flags, "--out", folder], env=env, folder=folder)
+
+
+def test_a_fleet_counts_a_hosts_gpus_and_names_the_bad_one_by_its_uuid(gate, host, models):
+    done = fleet(gate, models, "localhost", host(bad_gpu=2)).exits(1)
     [suspect] = done.verdict["suspects"]
     assert suspect["device"].startswith("GPU-a2") and "ECC" in suspect["why"]
     assert done.verdict["cleared"] == []
+
+
+def test_a_host_is_cleared_only_for_the_gpus_that_ran(gate, host, models):
+    done = fleet(gate, models, "localhost:2", host(bad_gpu=2, checked=0)).exits(0)
+    assert done.verdict["cleared_in_part"] == ["localhost"] and "only in part" in done.stdout
+    line = (done.folder / "cleared.hosts").read_text()
+    assert line == "localhost slots=2  # only the first 2 of its 4 GPUs ran\n"
+
+
+def test_a_gpu_that_is_not_there_is_a_refusal_and_no_fault(gate, host, models):
+    fleet(gate, models, "localhost:5", host(checked=0)).refuses("shows 4 GPUs", "index 4")
+    fleet(gate, models, "localhost", host(gpus=0)).refuses("needs a GPU", "shows no GPU")
+
+
+def test_a_broken_nvswitch_is_found_in_a_round_of_its_own(gate, host, models):
+    done = fleet(gate, models, "localhost", host(nvswitch=1, bad_nvswitch=1, checked=0)).exits(1)
+    assert [case["verdict"] for case in done.verdict["cases"]][-2:] == ["pass", "fail"]
+    [suspect] = done.verdict["suspects"]
+    assert (suspect["device"], suspect["runs"], done.verdict["cleared"]) == (None, ["nvls-1"], [])
+    assert "NVSwitch" in suspect["why"]
 
 
 def test_a_night_says_which_nccl_setting_a_failure_follows(gate, host, models):
@@ -53,9 +75,7 @@ def test_a_night_moves_a_world_of_one_off_a_gpu_that_the_scheduler_chose(gate, h
 
 
 def test_a_fleet_finds_a_silent_fault_in_one_gpus_tensor_cores(gate, host, models):
-    words = [LAUNCH, "fleet", "--hosts", "localhost:4", manifest(gate, models), *SMALL]
-    env = host(bad_tensor_cores=3, checked=0)
-    done = gate.command([*words, "--out", "f"], env=env, folder=gate.home / "f").exits(1)
+    done = fleet(gate, models, "localhost:4", host(bad_tensor_cores=3, checked=0)).exits(1)
     [suspect] = done.verdict["suspects"]
     assert suspect["device"].startswith("GPU-a3") and "tensor cores" in suspect["why"]
 

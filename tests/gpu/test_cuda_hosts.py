@@ -121,10 +121,15 @@ def test_a_link_that_flips_one_bit_is_caught_before_and_during_the_model(gate, h
 
 
 def test_an_asynchronous_error_aborts_and_leaves_nccls_warning(gate, host, case):
-    done = odd_one(gate, [*case, "--timeout", 4], host(checked=0), "DOUBLE_NCCL_ERROR=12")
+    done = odd_one(gate, case, host(checked=0), "DOUBLE_NCCL_ERROR=12")
     assert "the cable is cut" in done.blames("runtime", [2]).cause["message"]
     assert "NCCL WARN the cable is cut" in (done.folder / "rank-2.device.log").read_text()
     assert ["abort"] in host.calls("abort")
+
+
+def test_ranks_that_wait_for_one_that_met_an_error_do_not_wait_for_the_timeout(gate, host, case):
+    done = odd_one(gate, case, host(checked=0), "DOUBLE_NCCL_ERROR=3").blames("runtime", [2])
+    assert "inside one collective call for 1 s" in done.verdict["findings"][-1]["message"]
 
 
 def test_an_all_reduce_that_never_ends_is_aborted(gate, host, case):
@@ -140,7 +145,7 @@ def test_a_stuck_gpu_is_blamed_and_not_the_ranks_that_wait_for_it(gate, host, ca
 
 def test_a_gpu_with_a_memory_error_is_named_with_its_ecc_and_xid_state(gate, host, case):
     variables = ["DOUBLE_KERNEL_ERROR=30", "DOUBLE_ECC=2", "DOUBLE_XID=48"]
-    done = odd_one(gate, [*case, "--timeout", 4, "--skip", "weights"], host(checked=0), *variables)
+    done = odd_one(gate, [*case, "--skip", "weights"], host(checked=0), *variables)
     assert "uncorrectable ECC" in done.blames("runtime", [2]).cause["message"]
     bad, good = [(done.folder / f"rank-{rank}.device.log").read_text() for rank in (2, 0)]
     assert "Uncorrected ECC errors since the driver loaded: 2" in bad
@@ -151,6 +156,14 @@ def test_a_failure_without_nvml_still_leaves_a_log(gate, host, case):
     skip_if_installed(gate, ["nvidia-ml"])
     done = gate.judged(*case, "--inject", "nan:rank=0", env=host(without=["nvml"], checked=0))
     assert "NVML does not give it" in (done.exits(1).folder / "rank-0.device.log").read_text()
+
+
+def test_nccl_2_26_is_not_used_in_the_mode_in_which_it_hangs(gate, host, case):
+    done = gate.judged(*case, "--timeout", 5, ranks=2, env=host(nccl=22605, checked=0)).exits(0)
+    assert (done.verdict["collective"], done.verdict["ranks"][0]["facts"]["nccl"]) == (
+        "nccl",
+        "2.26.5",
+    )
 
 
 def test_ranks_that_cannot_join_do_not_hang(gate, host, case):

@@ -1,4 +1,5 @@
-//! Reads the rank and the world size that `mpirun` or `srun` puts in the environment.
+//! What passes between a launcher and its ranks outside MPI: the rank and the world size in the
+//! environment, and the choice of GPUs.
 
 use std::{env, thread};
 
@@ -64,3 +65,29 @@ pub fn wait_for_rank_0_to_print() {
 /// this themselves, because Slurm overwrites `CUDA_VISIBLE_DEVICES` and only they know how many GPUs
 /// their host has.
 pub const ROTATE_GPUS: &str = "TPGATE_ROTATE_GPUS";
+
+/// If this variable is set, each rank lists the GPUs that it sees among its facts, and opens none for
+/// that. The fact is [`GPUS_FACT`].
+pub const LIST_GPUS: &str = "TPGATE_LIST_GPUS";
+pub const GPUS_FACT: &str = "visible GPUs";
+const NO_GPUS: &str = "none: ";
+
+/// Writes the UUIDs that a rank sees, or why it sees none, as a fact.
+pub fn list_gpus(seen: Result<&[String], &str>) -> String {
+    match seen {
+        Ok([]) => format!("{NO_GPUS}the driver shows no GPU"),
+        Ok(uuids) => uuids.join(","),
+        Err(why) => format!("{NO_GPUS}{why}"),
+    }
+}
+
+pub fn parse_gpus(fact: &str) -> Result<Vec<String>, &str> {
+    fact.strip_prefix(NO_GPUS).map_or_else(|| Ok(fact.split(',').map(Into::into).collect()), Err)
+}
+
+/// The words by which a fleet knows the error of [`no_such_gpu`].
+pub const NO_SUCH_GPU: &str = "GPUs, so none has index";
+
+pub fn no_such_gpu(count: usize, index: usize) -> String {
+    format!("the driver shows {count} {NO_SUCH_GPU} {index}")
+}

@@ -48,6 +48,7 @@ pub enum Message {
     Interrupted(String),
     /// The program that started the ranks has ended. The string describes its exit status.
     JobEnded(String),
+    TurnedDown(Refusal),
     Abandoned(Refusal),
 }
 
@@ -63,6 +64,11 @@ impl CollectorHandle {
 
     pub fn job_ended(&self, status: String) {
         let _ = self.0.send(Message::JobEnded(status));
+    }
+
+    /// If the ranks never start, the run is refused for this reason, and they are not blamed.
+    pub fn turned_down(&self, why: Refusal) {
+        let _ = self.0.send(Message::TurnedDown(why));
     }
 
     /// Ends the run as refused.
@@ -83,6 +89,7 @@ pub struct Collector {
     controls_report: ControlsReport,
     soak: SoakTracker,
     job_ended: Option<(Instant, String)>,
+    turned_down: Option<Refusal>,
     commands: RunCommands,
     _listening: Listening,
 }
@@ -145,6 +152,7 @@ impl Collector {
             controls_report: ControlsReport::default(),
             soak: SoakTracker::default(),
             job_ended: None,
+            turned_down: None,
             commands,
             _listening: listening,
         })
@@ -156,6 +164,11 @@ impl Collector {
         let abrupt = !matches!(ending, Ok(Ending::AllFinished));
         let refusal = match &ending {
             Ok(Ending::Abandoned(why)) => Some(why.clone()),
+            Ok(Ending::Incident(Incident { kind: IncidentKind::NeverStarted(_), .. }))
+                if self.turned_down.is_some() =>
+            {
+                self.turned_down.take()
+            }
             _ => self.refusal().filter(|_| !self.has_failed()),
         };
         let outcome = match (refusal, ending) {
@@ -234,6 +247,8 @@ impl Collector {
                 let _ =
                     wire::send(&mut connection, &ToRank::Welcome(self.folder.header.id.clone()));
                 self.connections.insert(rank, connection);
+                // A job that had to wait for its turn has started after all.
+                self.turned_down.take_if(|_| self.connections.len() == self.folder.header.world);
                 self.watchdog.joined(rank, host, now);
             }
             Message::Received(rank, message) => {
@@ -246,6 +261,7 @@ impl Collector {
                 self.watchdog.closed(rank, when);
             }
             Message::JobEnded(status) => self.job_ended = Some((now, status)),
+            Message::TurnedDown(why) => drop(self.turned_down.get_or_insert(why)),
             Message::Abandoned(why) => return Ok(Some(Ending::Abandoned(why))),
             Message::Interrupted(signal) => {
                 let incident = self.watchdog.report(IncidentKind::Signalled(signal), Vec::new());
@@ -265,6 +281,7 @@ impl Collector {
         match message {
             ToCollector::Heartbeat(latest) => progress = Some(latest),
             ToCollector::Event(event) => {
+                self.watchdog.recorded(rank, matches!(event, Event::Runtime(_)));
                 self.soak.hold(rank, event).map_or(Ok(()), |event| self.store(rank, event))?
             }
             ToCollector::SoakCaseEnded { bytes, is_first } => {

@@ -11,6 +11,10 @@ use tpgate_evidence::{Incident, IncidentKind};
 /// Open MPI 5 sends the survivors SIGTERM after 0.25 s and SIGKILL after 0.5 s.
 const GRACE: Duration = Duration::from_millis(150);
 
+/// How long all ranks may wait after one has met an error. The others are then in a collective call
+/// that it will never finish.
+const WAIT_AFTER_ERROR: Duration = Duration::from_secs(1);
+
 #[derive(Clone)]
 struct RankState {
     /// `None` until the rank joins.
@@ -23,6 +27,8 @@ struct RankState {
     closed: Option<Instant>,
     signalled: bool,
     finished: bool,
+    /// Whether its latest record is an error of its own, which it has yet to tell the others of.
+    has_given_up: bool,
 }
 
 pub struct Watchdog {
@@ -42,6 +48,7 @@ impl Watchdog {
             closed,
             signalled: false,
             finished: false,
+            has_given_up: false,
         };
         Self { timeout, states: vec![state; world], signal: None }
     }
@@ -61,6 +68,10 @@ impl Watchdog {
             }
             state.progress = progress.or(state.progress.take());
         }
+    }
+
+    pub fn recorded(&mut self, rank: Rank, is_error: bool) {
+        self.states[rank.0].has_given_up = is_error;
     }
 
     pub fn signalled(&mut self, rank: Rank, signal: String, now: Instant) {
@@ -180,9 +191,15 @@ impl Watchdog {
         if !stalled.is_empty() {
             return Some(self.report(IncidentKind::Stalled(seconds), stalled));
         }
-        if !self.states.iter().all(|state| state.finished || no_progress(state)) {
+        let is_stuck = |state: &RankState| {
+            state.finished || waiting(state) && now - state.last_progress > WAIT_AFTER_ERROR
+        };
+        let is_in_vain = self.states.iter().any(|state| state.has_given_up && !state.finished)
+            && self.states.iter().all(is_stuck);
+        if !is_in_vain && !self.states.iter().all(|state| state.finished || no_progress(state)) {
             return None;
         }
+        let seconds = if is_in_vain { WAIT_AFTER_ERROR.as_secs_f64() } else { seconds };
         // Every unfinished rank is waiting in a collective call. Those that got through a call are
         // only waiting for those still in it, so the ranks with the fewest calls are blamed.
         let fewest = self.slowest_progress()?.calls;
@@ -237,6 +254,15 @@ mod tests {
         assert_eq!(only(|t| (t < 5).then_some((0, 3))), Some((IncidentKind::Silent(2.0), vec![2])));
         assert_eq!(only(|_| Some((0, 2))), Some((IncidentKind::Stalled(2.0), vec![2])));
         assert_eq!(only(|_| Some((0, 1))), Some((IncidentKind::Deadlock(2.0), vec![2])));
+    }
+
+    #[test]
+    fn after_an_error_the_run_ends_once_all_wait_and_not_while_one_works() {
+        let gives_up = |watchdog: &mut Watchdog, _, _| watchdog.recorded(Rank(1), true);
+        let (kind, _) = first_incident(|_, _| WAITING, gives_up).unwrap();
+        assert_eq!(kind, IncidentKind::Deadlock(1.0));
+        let slow = |rank, tenth| if rank == 3 { Some((tenth / 15, 2)) } else { WAITING };
+        assert_eq!(first_incident(slow, gives_up), None);
     }
 
     #[test]

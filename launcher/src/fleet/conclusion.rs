@@ -16,6 +16,8 @@ pub enum Conclusion {
     Intermittent(Vec<Slot>),
     /// With the ranks that the failure follows, if it follows any.
     Software(Vec<usize>),
+    /// The fleet ended before it could look for the cause.
+    Unsettled,
 }
 
 impl Conclusion {
@@ -25,9 +27,18 @@ impl Conclusion {
             Self::Proven(cause) => vec![*cause],
             Self::OneOf(causes) => causes.clone(),
             Self::Intermittent(slots) => slots.iter().copied().map(Cause::Device).collect(),
-            Self::Software(_) => Vec::new(),
+            Self::Software(_) | Self::Unsettled => Vec::new(),
         }
     }
+}
+
+/// Like [`conclude`], for a fleet that was cut short. What it had not proven is left open.
+pub fn conclude_early(analysis: &Analysis) -> Vec<(Conclusion, Vec<usize>)> {
+    let (mut settled, open): (Vec<_>, Vec<_>) =
+        conclude(analysis).into_iter().partition(|it| matches!(it.0, Conclusion::Proven(_)));
+    let open = BTreeSet::from_iter(open.into_iter().flat_map(|(_, failures)| failures));
+    settled.extend((!open.is_empty()).then(|| (Conclusion::Unsettled, Vec::from_iter(open))));
+    settled
 }
 
 /// Each conclusion comes with the failures that it explains.

@@ -15,10 +15,11 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use tpgate_base::files;
+use tpgate_base::{files, launch, text};
+use tpgate_evidence::Check;
 use tpgate_judge::verdict::{self, Verdict};
 
-use crate::supervise::Supervisor;
+use crate::{refusals, supervise::Supervisor};
 
 /// Two `mpirun`s that start at the same moment can race to make their shared session folder.
 const START_INTERVAL: Duration = Duration::from_millis(50);
@@ -27,6 +28,8 @@ pub struct Launch {
     /// The name of its run folder. Its output goes to a `.log` file beside that.
     pub name: String,
     pub argv: Vec<String>,
+    /// A variable that is set for it alone.
+    pub environment: Option<&'static str>,
 }
 
 /// A job's verdict, or the error that it ended with.
@@ -38,6 +41,8 @@ fn start(folder: &Path, launch: &Launch) -> Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
     command
         .args(&launch.argv[1..])
+        .envs(launch.environment.map(|name| (name, "1")))
+        .arg(format!("--parent={}", std::process::id()))
         .arg("--out")
         .arg(std::path::absolute(folder.join(&launch.name))?);
     // It has its own process group, so that Ctrl-C reaches it only through this process.
@@ -45,32 +50,72 @@ fn start(folder: &Path, launch: &Launch) -> Result<Child> {
     command.spawn().context("cannot start another tpgate-launch")
 }
 
+/// Whether an error says that the job was asked for wrongly, and so nothing of its hosts.
+pub fn is_refusal(error: &str) -> bool {
+    error.starts_with(refusals::TURNED_DOWN) || error.contains(launch::NO_SUCH_GPU)
+}
+
+fn log(folder: &Path, name: &str) -> String {
+    let log = fs::read(folder.join(format!("{name}.log"))).unwrap_or_default();
+    String::from_utf8_lossy(&log).into_owned()
+}
+
+/// The first thing that a job printed, which is its launcher's complaint if it never started.
+pub fn first_words(folder: &Path, name: &str) -> String {
+    let log = log(folder, name);
+    let has_words =
+        |line: &&str| line.contains(char::is_alphabetic) && !line.starts_with("tpgate: ");
+    let words = Vec::from_iter(log.lines().filter(has_words).take(2).map(str::trim)).join(" ");
+    format!("{}; see {}.log", text::shorten(&words, 300), folder.join(name).display())
+}
+
 fn read(folder: &Path, name: &str) -> Ended {
     files::read_versioned(&folder.join(name).join(verdict::FILE), verdict::SCHEMA).map_err(|_| {
-        let log = fs::read(folder.join(format!("{name}.log"))).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log);
+        let log = log(folder, name);
         let error = log.lines().rev().find_map(|line| line.strip_prefix("error: "));
         error.unwrap_or("it ended without a verdict").to_owned()
     })
 }
 
-/// Waits for all of the jobs. If this process is signalled, it ends them first.
-pub fn run_all(folder: &Path, launches: &[Launch], supervisor: &Supervisor) -> Result<Vec<Ended>> {
-    let (mut running, mut waiting, mut error) = (Vec::new(), launches.iter(), None);
+/// Whether a job that a signal may have cut short had got to a result of its own.
+fn has_result(ended: &Ended) -> bool {
+    let is_own = |verdict: &Verdict| {
+        verdict.findings.is_empty() || verdict.findings.iter().any(|it| it.check != Check::RollCall)
+    };
+    ended.as_ref().is_ok_and(is_own)
+}
+
+/// Waits for all of the jobs. If this process is signalled, it ends them first, and gives `None` for
+/// those that had no result by then.
+pub fn run_all(
+    folder: &Path,
+    launches: &[Launch],
+    supervisor: &Supervisor,
+) -> Result<Vec<Option<Ended>>> {
+    let (mut running, mut waiting, mut error) = (Vec::new(), launches.iter().enumerate(), None);
+    let mut ended_by_itself = vec![false; launches.len()];
     loop {
         let must_stop = error.is_some() || supervisor.signal().is_some();
-        match waiting.next().filter(|_| !must_stop).map(|launch| start(folder, launch)) {
-            Some(Ok(child)) => running.push(child),
-            Some(Err(failed)) => error = Some(failed),
+        match waiting.next().filter(|_| !must_stop).map(|(at, it)| (at, start(folder, it))) {
+            Some((at, Ok(child))) => running.push((at, child)),
+            Some((_, Err(failed))) => error = Some(failed),
             None if running.is_empty() => break,
             None => {}
         }
-        running.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
-        for child in running.iter().filter(|_| must_stop) {
+        running.retain_mut(|(at, child)| {
+            let is_running = matches!(child.try_wait(), Ok(None));
+            // A job takes a few seconds to clean up after it has written its verdict.
+            let has_verdict = || folder.join(&launches[*at].name).join(verdict::FILE).exists();
+            ended_by_itself[*at] |= (!is_running || has_verdict()) && supervisor.signal().is_none();
+            is_running
+        });
+        for (_, child) in running.iter().filter(|_| must_stop) {
             let _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
         }
         thread::sleep(START_INTERVAL);
     }
-    error
-        .map_or_else(|| Ok(launches.iter().map(|launch| read(folder, &launch.name)).collect()), Err)
+    let counted = |(launch, by_itself): (&Launch, bool)| {
+        Some(read(folder, &launch.name)).filter(|ended| by_itself || has_result(ended))
+    };
+    error.map_or_else(|| Ok(launches.iter().zip(ended_by_itself).map(counted).collect()), Err)
 }

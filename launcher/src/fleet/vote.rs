@@ -1,10 +1,10 @@
 //! Compares the jobs that passed with each other. A job whose devices are all wrong alike passes its own
-//! checks, and so does one that has fallen back to CPUs.
+//! checks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use tpgate_base::digest::Digest;
-use tpgate_judge::verdict::{Outcome, Verdict};
+use tpgate_judge::verdict::Verdict;
 
 use super::{GroupRun, cause::Slot};
 
@@ -17,13 +17,11 @@ fn digest(verdict: &Verdict) -> Digest {
 /// and then for each device. If two digests tie, neither counts.
 pub fn objections(runs: &[GroupRun], exact: bool) -> Vec<Option<String>> {
     fn passed(run: &GroupRun) -> Option<&Verdict> {
-        run.ended.as_ref().ok().filter(|verdict| verdict.verdict == Outcome::Pass)
+        run.ended.as_ref().ok().filter(|_| run.passed())
     }
-    let has_gpus = runs.iter().filter_map(passed).any(|verdict| verdict.backend == "cuda");
-    let fell_back = |verdict: &Verdict| has_gpus && verdict.backend != "cuda";
     let mut voters = BTreeMap::<Digest, BTreeSet<Slot>>::new();
     for run in runs.iter().filter(|_| exact) {
-        if let Some(verdict) = passed(run).filter(|verdict| !fell_back(verdict)) {
+        if let Some(verdict) = passed(run) {
             voters.entry(digest(verdict)).or_default().extend(&run.slots);
         }
     }
@@ -33,9 +31,6 @@ pub fn objections(runs: &[GroupRun], exact: bool) -> Vec<Option<String>> {
     let tally = Vec::from_iter(voters.iter().map(|(digest, slots)| (votes(slots), *digest)));
     let objection = |run: &GroupRun| {
         let verdict = passed(run)?;
-        if fell_back(verdict) {
-            return Some("it ran on CPUs, although other hosts have GPUs".to_owned());
-        }
         let own = tally.iter().find(|(_, it)| *it == digest(verdict))?;
         let ((_, devices), other) =
             tally.iter().filter(|it| it.1 != own.1 && it.0 >= own.0).max()?;

@@ -7,8 +7,8 @@ use super::hostlist;
 
 #[derive(Default)]
 pub struct Line {
-    /// Each host's name and number of slots.
-    pub hosts: Vec<(String, usize)>,
+    /// Each host's name, and its number of slots if the line gives one.
+    pub hosts: Vec<(String, Option<usize>)>,
     /// The settings that are for one launcher alone, and that tpgate-launch does not pass on.
     pub ignored: Vec<String>,
 }
@@ -48,7 +48,8 @@ impl<'a> Settings<'a> {
 }
 
 pub fn parse(line: &str) -> Result<Line> {
-    let spaced = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
+    let closed_up = |text: &str, at: &str| Vec::from_iter(text.split(at).map(str::trim)).join(at);
+    let spaced = closed_up(&closed_up(line, "="), ",");
     let (mut words, mut shared) = (spaced.split_whitespace(), Settings::default());
     let list = words.next().unwrap_or_default();
     for word in words {
@@ -59,7 +60,7 @@ pub fn parse(line: &str) -> Result<Line> {
         shared.read(word)?;
     }
     let mut parsed = Line::default();
-    for item in hostlist::items(list) {
+    for item in hostlist::items(list).filter(|item| !item.is_empty()) {
         // MPICH writes `name:4`, and Slurm `name*4`.
         let (mut parts, mut own) = (item.split([':', '*']), shared.clone());
         let names = hostlist::expand(parts.next().unwrap_or_default())?;
@@ -71,7 +72,7 @@ pub fn parse(line: &str) -> Result<Line> {
                 name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed),
                 "{name:?} is not a host name"
             );
-            parsed.hosts.push((name, own.slots.or(own.max_slots).unwrap_or(1)));
+            parsed.hosts.push((name, own.slots.or(own.max_slots)));
         }
         ensure!(
             parsed.hosts.len() <= MAX_RANKS,

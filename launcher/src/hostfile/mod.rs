@@ -9,9 +9,10 @@ use anyhow::{Context, Result, ensure};
 use hostlist::MAX_HOSTS;
 use tpgate_base::{ids::MAX_RANKS, text};
 
-/// Each host's name and number of slots, in order. It is empty if there is no hostfile.
+/// Each host's name and number of slots, in order. It is empty if there is no hostfile. A name that
+/// stands alone has no number, and counts as one slot.
 #[derive(Debug, Default, PartialEq)]
-pub struct Hosts(Vec<(String, usize)>);
+pub struct Hosts(Vec<(String, Option<usize>)>);
 
 impl Hosts {
     pub fn read(path: &Path) -> Result<Self> {
@@ -25,7 +26,7 @@ impl Hosts {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let (mut hosts, mut ignored) = (Vec::<(String, usize)>::new(), Vec::new());
+        let (mut hosts, mut ignored) = (Vec::<(String, Option<usize>)>::new(), Vec::new());
         for (number, line) in (1..).zip(text.lines()) {
             let line = line.split('#').next().and_then(|line| line.split("//").next());
             let Some(line) = line.filter(|line| !line.trim().is_empty()) else { continue };
@@ -35,7 +36,9 @@ impl Hosts {
             ignored.extend(line.ignored);
             for (name, slots) in line.hosts {
                 match hosts.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
-                    Some((_, earlier)) => *earlier += slots,
+                    Some((_, earlier)) => {
+                        *earlier = Some(earlier.unwrap_or(1) + slots.unwrap_or(1))
+                    }
                     None => hosts.push((name, slots)),
                 }
                 ensure!(hosts.len() <= MAX_HOSTS, "more hosts than the limit of {MAX_HOSTS}");
@@ -64,19 +67,30 @@ impl Hosts {
             each.extend(std::iter::repeat_n(count, times.min(MAX_HOSTS)));
         }
         for (at, (_, slots)) in hosts.0.iter_mut().enumerate() {
-            *slots = each.get(at).or(each.last()).copied().unwrap_or(1);
+            *slots = each.get(at).or(each.last()).copied();
         }
         Ok(hosts)
     }
 
-    /// Each host's name and number of slots.
-    pub fn list(&self) -> &[(String, usize)] {
+    pub fn list(&self) -> &[(String, Option<usize>)] {
         &self.0
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// Gives each host another number of slots, and leaves out those with none.
+    pub fn with_slots(&self, slots: impl Fn(&str, usize) -> usize) -> Option<Self> {
+        let all =
+            self.0.iter().map(|(name, own)| (name.clone(), Some(slots(name, own.unwrap_or(1)))));
+        Some(Self(all.filter(|(_, slots)| *slots > Some(0)).collect()))
+            .filter(|it| !it.0.is_empty())
     }
 
     pub fn slots(&self) -> Option<usize> {
         (!self.0.is_empty())
-            .then(|| self.0.iter().map(|(_, slots)| slots).sum::<usize>().min(MAX_RANKS))
+            .then(|| self.0.iter().map(|it| it.1.unwrap_or(1)).sum::<usize>().min(MAX_RANKS))
     }
 
     /// Returns each rank's host, after rotating the list by `rotation` hosts. Hosts are filled in
@@ -84,7 +98,7 @@ impl Hosts {
     pub fn assign(&self, world: usize, rotation: usize) -> Vec<String> {
         let hosts = self.0.iter().cycle().skip(rotation).take(self.0.len());
         let slots: Vec<&String> = hosts
-            .flat_map(|(name, slots)| std::iter::repeat_n(name, *slots))
+            .flat_map(|(name, slots)| std::iter::repeat_n(name, slots.unwrap_or(1)))
             .take(MAX_RANKS)
             .collect();
         (0..world)
@@ -120,13 +134,20 @@ mod tests {
             ("node01:4:ifhn=node01-ib\nnode02:2 binding=rr", &[("node01", 4), ("node02", 2)]),
             ("gpu[01-02] slots=4", &[("gpu01", 4), ("gpu02", 4)]),
             ("gpu[09-10,7],cpu*2", &[("gpu09", 1), ("gpu10", 1), ("gpu7", 1), ("cpu", 2)]),
+            ("a[1, 5], b[4] ,c slots=2", &[("a1", 2), ("a5", 2), ("b4", 2), ("c", 2)]),
+            ("a:2, b,\nc", &[("a", 2), ("b", 1), ("c", 1)]),
             ("r[1-2]n[3]-ib", &[("r1n3-ib", 1), ("r2n3-ib", 1)]),
             ("a.example\na.example\nb np=2", &[("a.example", 2), ("b", 2)]),
             ("node01 4 all.q@node01 UNDEFINED\nb 2 q@b 0,0:0,1", &[("node01", 4), ("b", 2)]),
         ];
         for (text, hosts) in table {
-            let hosts = hosts.iter().map(|&(name, slots)| (name.to_owned(), slots));
+            let hosts =
+                hosts.iter().map(|&(name, slots)| (name.into(), Some(slots).filter(|it| *it > 1)));
             assert_eq!(Hosts::parse(text).unwrap(), Hosts(hosts.collect()), "{text}");
+        }
+        for parse in [Hosts::parse, Hosts::parse_list] {
+            let names = ["g-a1", "g-a2", "g-a5", "g-b1", "g-b4"];
+            assert!(parse("g-a[1-2,5], g-b[1,4]").unwrap().names().eq(names));
         }
         assert_eq!(Hosts::parse_list("g[1,2]:2,b slots=3").unwrap().slots(), Some(7));
     }
@@ -134,7 +155,7 @@ mod tests {
     #[test]
     fn an_allocation_gives_each_node_its_count() {
         let hosts = |counts| Hosts::of_allocation("g[1-3]", counts).unwrap();
-        assert_eq!(hosts("2(x2),1"), Hosts::parse_list("g1:2,g2:2,g3").unwrap());
+        assert_eq!(hosts("2(x2),1"), Hosts::parse_list("g1:2,g2:2,g3:1").unwrap());
         assert_eq!(hosts("8"), Hosts::parse_list("g[1-3]:8").unwrap());
     }
 
@@ -156,7 +177,7 @@ mod tests {
         #![proptest_config(tpgate_testing::seeded())]
         #[test]
         fn both_spellings_mean_the_same(name in "[a-z][a-z0-9.-]{0,9}", slots in 1..99usize, gap in "[ \t]{1,3}") {
-            let wanted = Hosts(vec![(name.clone(), slots)]);
+            let wanted = Hosts(vec![(name.clone(), Some(slots))]);
             prop_assert_eq!(&Hosts::parse(&format!("{gap}{name}{gap}Slots{gap}={gap}{slots}#x")).unwrap(), &wanted);
             prop_assert_eq!(&Hosts::parse(&format!("{name}:{slots}{gap}")).unwrap(), &wanted);
         }

@@ -236,7 +236,12 @@ impl NightRunner<'_> {
         Job {
             start: &self.args.start,
             world: entry.world,
-            rank_hosts: self.hosts.assign(entry.world, moved.is_some().into()),
+            rank_hosts: self.args.start.rank_hosts(
+                &self.hosts,
+                &self.args.cases.options,
+                entry.world,
+                moved.is_some().into(),
+            ),
             arguments,
             options: &self.args.cases.options,
             environment: moved

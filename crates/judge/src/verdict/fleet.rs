@@ -11,6 +11,9 @@ pub struct Fleet {
     pub suspects: Vec<Suspect>,
     /// The hosts whose every slot passed.
     pub cleared: Vec<String>,
+    /// Those of them that have more GPUs than slots. Their other GPUs did not run.
+    #[serde(default)]
+    pub cleared_in_part: Vec<String>,
     pub rounds: usize,
     pub links: Links,
     /// The scheduler's commands that would take the suspects out of service. None has been run.

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Serialize, de::DeserializeOwned};
-use tpgate_base::ids::Rank;
+use tpgate_base::{ids::Rank, launch};
 use tpgate_evidence::{Backend, DeviceId};
 use tpgate_kernels::{
     Kernels,
@@ -83,6 +83,14 @@ fn join_nccl(peers: &Peers, gpu: &Arc<Gpu>, timeout: Duration, hint: &'static st
     ok_on_all_ranks(peers, "nccl join", joined)
 }
 
+fn gpus_fact() -> (String, String) {
+    let listed = match &VisibleGpus::find() {
+        VisibleGpus::Seen(uuids) => launch::list_gpus(Ok(uuids)),
+        VisibleGpus::Absent(why) | VisibleGpus::Broken(why) => launch::list_gpus(Err(why)),
+    };
+    (launch::GPUS_FACT.to_owned(), listed)
+}
+
 impl Device {
     /// Opens this rank's device. Every rank must call this together.
     pub fn open(peers: &Peers, cores: Cores, request: &DeviceRequest) -> Result<Device> {
@@ -93,9 +101,11 @@ impl Device {
             );
         }
         if request.backend == BackendChoice::Cpu {
-            return Ok(Self::on_cpu(cores, None));
+            let mut device = Self::on_cpu(cores, None);
+            device.facts.extend(std::env::var_os(launch::LIST_GPUS).map(|_| gpus_fact()));
+            return Ok(device);
         }
-        let rotates = std::env::var_os(tpgate_base::launch::ROTATE_GPUS).is_some();
+        let rotates = std::env::var_os(launch::ROTATE_GPUS).is_some();
         let own = (VisibleGpus::find(), (tpgate_base::host::name(), rotates));
         let (gpus, (hosts, rotates)): (Vec<_>, (Vec<_>, Vec<_>)) =
             peers.all_gather("gpus", &own)?.into_iter().unzip();

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
-use tpgate_base::{ids::Rank, text, vote::Vote};
+use tpgate_base::{ids::Rank, launch, text, vote::Vote};
 use tpgate_kernels::cuda::VisibleGpus;
 use tpgate_manifest::options::BackendChoice;
 
@@ -52,9 +52,7 @@ fn assign_gpus(gpus: &[VisibleGpus], preference: Preference) -> Vec<Result<GpuAs
             })
             .min_by_key(|assignment| assignment.earlier_ranks)
             .ok_or_else(|| match wanted {
-                Some(index) => {
-                    format!("the driver shows {} GPUs, so none has index {index}", uuids.len())
-                }
+                Some(&index) => launch::no_such_gpu(uuids.len(), index),
                 None => "the driver shows no GPU".to_owned(),
             })?;
         taken.insert(assignment.uuid.clone(), assignment.earlier_ranks + 1);

@@ -54,13 +54,17 @@ pub struct Config {
 }
 
 impl Config {
-    pub const NON_BLOCKING: Self = Self {
-        size: size_of::<Self>(),
-        magic: 0xcafe_beef,
-        version: 21_400,
-        blocking: 0,
-        next_field: c_int::MIN,
-    };
+    /// A communicator that does not block can be given up while it connects. NCCL 2.26 hangs at random
+    /// in that mode on sound hardware (PyTorch's issue 153960), so there it blocks, as PyTorch's does.
+    pub fn for_version(version: c_int) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21_400,
+            blocking: c_int::from(version / 100 == 226),
+            next_field: c_int::MIN,
+        }
+    }
 }
 
 pub struct Api {

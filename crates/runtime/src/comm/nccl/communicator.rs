@@ -1,4 +1,4 @@
-//! A non-blocking NCCL communicator, and the calls that are queued on it.
+//! An NCCL communicator, and the calls that are queued on it.
 //!
 //! The host does not wait after a call. It records an event on either side of it, and waits for those
 //! when it needs a result or is too far ahead. An error or a hang is still attributed to the call and
@@ -66,7 +66,7 @@ impl Communicator {
         hint: &'static str,
     ) -> Result<Self> {
         const NAME: &str = "ncclCommInitRankConfig";
-        let (mut handle, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
+        let (mut handle, mut config) = (ptr::null_mut(), Config::for_version(api.version));
         gpu.stream()?;
         progress::waiting(|| {
             // SAFETY: this thread is bound to the GPU, and the pointers are to a handle and a config.
