@@ -179,16 +179,17 @@ def unpack(words: torch.Tensor, bits: int, dim: int) -> torch.Tensor:
 def unpacked_weight(parts: dict[str, torch.Tensor], settings: Json) -> torch.Tensor:
     """An AWQ or GPTQ matrix. Both store it transposed, and AWQ packs its words the other way."""
     bits, scales = settings.get("bits") or settings["w_bit"], parts["scales"].float()
-    rows, zeros = scales.shape[1], unpack(parts["qzeros"], bits, 1)
+    rows = scales.shape[1]
     if parts["qweight"].shape[1] == rows:
-        values = unpack(parts["qweight"], bits, 0)
-        if "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format")):
-            zeros = (zeros + 1) % 2**bits
+        # Format `gptq` subtracts 1 from every zero point by one subtraction from the whole word.
+        is_v2 = "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format"))
+        ones = 0 if is_v2 else (2**32 - 1) // (2**bits - 1)
+        values, zeros = unpack(parts["qweight"], bits, 0), unpack(parts["qzeros"] + ones, bits, 1)
     else:
         # A word has its even outputs first, and then its odd ones.
         values, zeros = (
             it.unflatten(1, (-1, 2, 16 // bits)).transpose(2, 3).flatten(1)
-            for it in (unpack(parts["qweight"], bits, 1), zeros)
+            for it in (unpack(parts["qweight"], bits, 1), unpack(parts["qzeros"], bits, 1))
         )
     size = settings.get("group_size") or settings.get("q_group_size") or 128
     in_order = torch.arange(len(values)) // (size if size > 0 else len(values))

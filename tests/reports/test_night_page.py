@@ -91,6 +91,7 @@ def test_the_page_has_heat_maps_trends_and_links_to_the_runs(nights, browse):
 
 def test_a_fleets_page_has_its_map_and_links_to_the_jobs(gate, browse):
     words = [LAUNCH, "fleet", "--hosts", "localhost:4", "--case", "chat", "--out", "fleet"]
+    words += ["--backend", "cpu"]
     fault = 'case "$*" in *--devices=*2*) set -- "$@" --inject scale:rank=all;; esac'
     (gate.home / "wrapped").write_text(f'#!/bin/sh\n{fault}\nexec {TPGATE} "$@"\n')
     (gate.home / "wrapped").chmod(0o755)
