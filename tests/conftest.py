@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -38,3 +39,22 @@ def hybrid_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
     Gate(folder)("synth", "--like", ROOT / "tests/hybrid.json", "--to", "model").exits(0)
     return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def browse():
+    """Opens the report of a folder in Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+        def browse(folder, **options):
+            page, events = browser.new_page(**options), []
+            for kind in ["request", "dialog", "console", "pageerror"]:
+                page.on(kind, lambda _, kind=kind: events.append(kind))
+            page.goto((folder / "report.html").as_uri())
+            assert events == ["request"], "the page loads nothing else and runs nothing"
+            return page
+
+        yield browse

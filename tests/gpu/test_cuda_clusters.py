@@ -34,6 +34,19 @@ def test_a_fleet_counts_a_hosts_gpus_and_names_the_bad_one_by_its_uuid(gate, hos
     assert done.verdict["cleared"] == []
 
 
+def test_a_fleets_page_has_its_map_and_links_to_the_jobs(gate, host, models, browse):
+    fault = 'case "$*" in *--devices=*2*) set -- "$@" --inject scale:rank=all;; esac'
+    (gate.home / "wrapped").write_text(f'#!/bin/sh\n{fault}\nexec {TPGATE} "$@"\n')
+    (gate.home / "wrapped").chmod(0o755)
+    done = fleet(gate, models, "localhost", host(checked=0), "--tpgate", "wrapped").exits(1)
+    page = browse(done.folder)
+    states = [cell.get_attribute("class") for cell in page.locator("#hosts i").all()]
+    assert states == ["cleared", "cleared", "suspect", "cleared"]
+    assert "NodeName=localhost" in page.inner_text("#drain")
+    page.locator("a.run").first.click()
+    assert page.locator("td.over").count() > 0
+
+
 def test_a_host_is_cleared_only_for_the_gpus_that_ran(gate, host, models):
     done = fleet(gate, models, "localhost:2", host(bad_gpu=2, checked=0)).exits(0)
     assert done.verdict["cleared_in_part"] == ["localhost"] and "only in part" in done.stdout

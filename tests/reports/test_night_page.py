@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import yaml
-from gate import LAUNCH, RELEASE, ROOT, TPGATE, Gate
+from gate import LAUNCH, RELEASE, ROOT, Gate
 
 NAME = "a <b>%41 #?"
 WORKFLOW = ROOT / "hostfiles/nightly.github.yml"
@@ -87,21 +87,6 @@ def test_the_page_has_heat_maps_trends_and_links_to_the_runs(nights, browse):
     assert last["x"] > first["x"] and last["y"] < first["y"]
     failed.locator("a.run").click()
     assert "World size 3" in page.inner_text("body") and page.locator("#trends").count() == 0
-
-
-def test_a_fleets_page_has_its_map_and_links_to_the_jobs(gate, browse):
-    words = [LAUNCH, "fleet", "--hosts", "localhost:4", "--case", "chat", "--out", "fleet"]
-    words += ["--backend", "cpu"]
-    fault = 'case "$*" in *--devices=*2*) set -- "$@" --inject scale:rank=all;; esac'
-    (gate.home / "wrapped").write_text(f'#!/bin/sh\n{fault}\nexec {TPGATE} "$@"\n')
-    (gate.home / "wrapped").chmod(0o755)
-    gate.command([*words, "--link-max-bytes", "1MiB", "--tpgate", "wrapped"]).exits(1)
-    page = browse(gate.home / "fleet")
-    states = [cell.get_attribute("class") for cell in page.locator("#hosts i").all()]
-    assert states == ["cleared", "cleared", "suspect", "cleared"]
-    assert "NodeName=localhost" in page.inner_text("#drain")
-    page.locator("a.run").first.click()
-    assert page.locator("td.over").count() > 0
 
 
 def test_the_workflow_publishes_tonights_summary_and_no_older_one(nights, tmp_path):
