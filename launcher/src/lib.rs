@@ -15,7 +15,7 @@ mod relay;
 mod slurm;
 mod supervise;
 
-use std::{env, ffi::OsString, path::PathBuf, process::ExitCode};
+use std::{env, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
@@ -46,7 +46,7 @@ struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     /// How many ranks to start [default: --world, else the hostfile's slots, else Slurm's tasks]
-    #[arg(short = 'n', long, alias = "np", value_name = "N", value_parser = count(tpgate_base::ids::MAX_RANKS))]
+    #[arg(short = 'n', long, value_name = "N", value_parser = count(tpgate_base::ids::MAX_RANKS))]
     ranks: Option<usize>,
     /// The process id of the fleet that started this job, and with which it must end
     #[arg(long, hide = true)]
@@ -112,15 +112,7 @@ fn path_argument(path: &std::path::Path) -> String {
 
 fn run_one_job(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
     cli.parent.map_or(Ok(()), processes::end_with_parent)?;
-    let mut words: &[PathBuf] = &cli.cases.manifests;
-    // Accept the program's name before its arguments, as `mpirun` does.
-    if let Some((program, rest)) =
-        words.split_first().filter(|(word, _)| word.ends_with("tpgate") && !word.is_dir())
-    {
-        cli.start.tpgate = cli.start.tpgate.or(program.is_file().then(|| program.clone()));
-        words = rest;
-    }
-    let mut arguments: Vec<String> = words.iter().map(|word| path_argument(word)).collect();
+    let mut arguments = Vec::from_iter(cli.cases.manifests.iter().map(|word| path_argument(word)));
     let named = arguments.first().and_then(|word| word.parse().ok());
     if named.is_none() {
         arguments.insert(0, RankCommand::Run.to_string());
@@ -148,13 +140,8 @@ fn run_one_job(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
 }
 
 pub fn main(mpi: MpiFlavor) -> ExitCode {
-    let mut words: Vec<OsString> = env::args_os().collect();
-    // Drop a `--` separator. What follows it is for tpgate, whose flags this program accepts too.
-    if let Some(at) = words.windows(2).position(|pair| pair[1] == "--" && pair[0] != "--prompt") {
-        words.remove(at + 1);
-    }
     let parsed = Cli::command()
-        .try_get_matches_from(words)
+        .try_get_matches()
         .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
     let (mut cli, matches) = match parsed {
         Ok(parsed) => parsed,

@@ -26,7 +26,7 @@ def test_each_example_hostfile_gives_a_command(gate, hostfile):
 def test_the_local_hostfile_runs_however_it_is_saved(gate):
     text = (ROOT / "hostfiles/local.hosts").read_text()
     (gate.home / "my hosts").write_text(text, encoding="utf-16", newline="\r\n")
-    done = Job(gate, [LAUNCH, "--hostfile", "my hosts", "--", "--case", "chat"]).end().exits(0)
+    done = Job(gate, [LAUNCH, "--hostfile", "my hosts", "--case", "chat"]).end().exits(0)
     assert done.verdict["world_size"] == 4
 
 
