@@ -8,13 +8,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::UTF_8;
 use serde::{Serialize, de::DeserializeOwned};
 
 /// The size limit for a manifest, config, golden, template or hostfile.
 pub const MAX_TEXT_BYTES: usize = 64 << 20;
 /// The size limit for a prompt. It allows over a million tokens of ordinary text.
 pub const MAX_PROMPT_BYTES: usize = 8 << 20;
+
+pub const HAS_ZERO_BYTES: &str =
+    "it has zero bytes, as UTF-16 without a byte-order mark does; save it as UTF-8";
 
 pub fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let cannot = || format!("{}: cannot read it", path.display());
@@ -33,31 +36,17 @@ pub fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Guesses the encoding of a file from its first bytes. A byte-order mark decides it. Without one,
-/// a single zero among the first two bytes means UTF-16, and anything else means UTF-8.
-pub fn detect_encoding(start: &[u8]) -> &'static Encoding {
-    match (Encoding::for_bom(start), start) {
-        (Some((encoding, _)), _) => encoding,
-        (None, [1..=255, 0, ..]) => UTF_16LE,
-        (None, [0, 1..=255, ..]) => UTF_16BE,
-        _ => UTF_8,
-    }
-}
-
-/// Decodes UTF-8 or UTF-16, and turns every kind of line ending into `\n`.
+/// Decodes UTF-8, or UTF-16 after a byte-order mark, and turns every kind of line ending into `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let (text, encoding, had_errors) = detect_encoding(bytes).decode(bytes);
+    let (text, encoding, had_errors) = UTF_8.decode(bytes);
+    ensure!(!text.contains('\0'), HAS_ZERO_BYTES);
     if had_errors {
         let before = text.split('\u{fffd}').next().unwrap_or_default();
         let line = before.matches('\n').count() + 1;
         let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
         bail!("not valid {} at line {line} column {column}; save it as UTF-8", encoding.name());
     }
-    Ok(if text.contains('\r') {
-        text.replace("\r\n", "\n").replace('\r', "\n")
-    } else {
-        text.into()
-    })
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub fn read_text(path: &Path) -> Result<String> {

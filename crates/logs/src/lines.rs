@@ -1,4 +1,5 @@
-//! Splits a log into lines. It accepts UTF-8 and UTF-16, and uses a bounded amount of memory.
+//! Splits a log into lines. It accepts UTF-8, and UTF-16 after a byte-order mark, and uses
+//! a bounded amount of memory.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -40,10 +41,10 @@ pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()>
     if COMPRESSED.iter().any(|magic| start.starts_with(magic)) {
         return Err(io::Error::other("it is compressed; unpack it first"));
     }
-    let encoding =
-        Some(files::detect_encoding(&start)).filter(|&found| found != encoding_rs::UTF_8);
+    if let [0, 1..=255, 0] | [1..=255, 0, 1..=255] = start[..] {
+        return Err(io::Error::other(files::HAS_ZERO_BYTES));
+    }
     let decoded = DecodeReaderBytesBuilder::new()
-        .encoding(encoding)
         .utf8_passthru(true)
         .strip_bom(true)
         .build(start.as_slice().chain(source));
@@ -90,12 +91,20 @@ mod tests {
             ending in prop::sample::select(&["\n", "\r\n", "\r\r\n", "\r"][..]),
         ) {
             let text = mark.to_owned() + &written.join(ending);
-            let wide = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
-            let expected: Vec<_> = (1..).zip(written).collect();
+            let wide = |order: fn(u16) -> [u8; 2]| {
+                format!("\u{feff}{}", written.join(ending)).encode_utf16().flat_map(order).collect() };
+            let expected: Vec<_> = (1..).zip(written.clone()).collect();
             let (little, big) = (wide(u16::to_le_bytes), wide(u16::to_be_bytes));
             for bytes in [text.clone().into_bytes(), little, big] {
                 prop_assert_eq!(&lines(&bytes), &expected);
             }
+        }
+    }
+
+    #[test]
+    fn utf16_without_its_mark_is_refused_by_name() {
+        for bytes in [b"a\0b\0", b"\0a\0b"] {
+            assert!(each(&bytes[..], |_| ()).unwrap_err().to_string().contains("UTF-16"));
         }
     }
 

@@ -54,9 +54,9 @@ fn name_of(file: &Path) -> String {
 }
 
 /// The cases of every manifest that can use `folder`, whether or not it is in this run. Only their
-/// names are read, so that a manifest with a mistake in it still accounts for its files. In one that
-/// is not even JSON, every string counts as a name.
-fn cases_that_can_use(folder: &Path) -> Vec<String> {
+/// names are read, so that a manifest with a mistake in it still accounts for its files. They are not
+/// known if one of the manifests is not even JSON.
+fn cases_that_can_use(folder: &Path) -> Option<Vec<String>> {
     let beside =
         entries(folder.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new(".")));
     let is_case_folder =
@@ -69,13 +69,10 @@ fn cases_that_can_use(folder: &Path) -> Vec<String> {
         let cases = manifest["testcases"].as_array().into_iter().flatten();
         cases.filter_map(|case| Some(case["name"].as_str()?.to_owned())).collect()
     };
-    let names = |text: String| match files::parse_json(&text) {
-        Ok(manifest) => names_in(manifest),
-        Err(_) => text.split(['"', '\'']).map(str::to_owned).collect(),
-    };
-    let texts = candidates.filter_map(|path| files::read_bytes(&path, files::MAX_TEXT_BYTES).ok());
-    let decode = |bytes: Vec<u8>| files::detect_encoding(&bytes).decode(&bytes).0.into_owned();
-    texts.map(decode).flat_map(names).collect()
+    let texts = candidates.filter_map(|path| files::read_text(&path).ok());
+    let manifests =
+        texts.filter(|text| text.contains("testcases")).map(|text| files::parse_json(&text).ok());
+    Some(manifests.collect::<Option<Vec<Value>>>()?.into_iter().flat_map(names_in).collect())
 }
 
 /// The files in a folder that look like a case's. A backup such as `a.json.bak` counts only if
@@ -104,7 +101,8 @@ pub fn refuse_unused(manifests: &[Manifest]) -> Result<()> {
         }
     }
     for (folder, mut files) in unused.into_values().filter(|(_, files)| !files.is_empty()) {
-        for name in cases_that_can_use(&folder).iter().flat_map(|case| file_names(case)) {
+        let Some(cases) = cases_that_can_use(&folder) else { continue };
+        for name in cases.iter().flat_map(|case| file_names(case)) {
             files.remove(&name);
         }
         if let Some(file) = files.first() {

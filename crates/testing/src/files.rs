@@ -59,9 +59,9 @@ pub fn utf16(text: &str) -> Vec<u8> {
     format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
-/// Big-endian UTF-16 without a byte-order mark.
+/// Big-endian UTF-16, after a byte-order mark.
 pub fn utf16_big_endian(text: &str) -> Vec<u8> {
-    text.encode_utf16().flat_map(u16::to_be_bytes).collect()
+    format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_be_bytes).collect()
 }
 
 pub fn utf8_with_mark(text: &str) -> Vec<u8> {
