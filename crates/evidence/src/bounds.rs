@@ -98,7 +98,7 @@ impl Bounds {
             Op::Embed | Op::Logits => (median, false),
             Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => (token, true),
         };
-        let uses_yardstick = is_block && rounds_differently && !setup.is_version_1();
+        let uses_yardstick = is_block && rounds_differently;
         let tie = if same_bits {
             0.0
         } else {

@@ -181,10 +181,6 @@ pub struct WeightsRecord {
     /// Digests of weight shards, by the rank that owns them. This rank's shard is digested as its
     /// device holds it, and other ranks' shards as read from this rank's copy of the checkpoint.
     pub shards: Vec<(Rank, BTreeMap<String, Digest>)>,
-    /// Whether each tensor was read by its site's checker. If not, each rank read all of the next
-    /// rank's shard, as in version 1.
-    #[serde(default)]
-    pub read_by_site: bool,
     /// This rank's values for the first weight row on which the ranks disagree.
     pub disputed: Option<DisputedRow>,
 }

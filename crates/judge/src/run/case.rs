@@ -22,8 +22,8 @@ use crate::verdict::{CaseBuilder, CheckResult, CheckpointId, Examined, VerdictBu
 
 const NVLS_NOTE: &str = "each repeat was checked, but they were not compared with each other, because \
     NCCL was allowed to use NVLS, which does not always sum in the same order";
-const VERSION_1_NOTE: &str = "this run folder is of version 1, so it is judged without keyed \
-    sketches, digests of partials and yardsticks";
+const VERSION_1_NOTE: &str = "this run folder is of version 1, so its sketches have no key, and \
+    the bits of its partials were not checked";
 
 /// All the evidence on one case.
 pub struct CaseEvidence<'a> {

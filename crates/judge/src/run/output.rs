@@ -229,9 +229,7 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
             ),
         )
     };
-    // Version 1 took a golden with fewer steps as a failure, and its run folders keep that verdict.
-    let too_long = count > wanted && wanted > 0 && evidence.setup.is_version_1();
-    (count < wanted || too_long).then(wrong_length)
+    (count < wanted).then(wrong_length)
 }
 
 /// Notes on the parts of an output that its golden and its expected continuation say nothing about.

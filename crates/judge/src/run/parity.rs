@@ -81,7 +81,11 @@ pub fn check(evidence: &CaseEvidence, finding: Option<Finding>) -> CheckResult {
             .map(|(_, parity)| parity.subject)
             .collect()
     });
-    CheckResult::ran(measured, finding).unless_skipped(evidence.skips(Check::Parity))
+    let setup = evidence.setup;
+    let needs_yardsticks = setup.sites.iter().any(|site| Bounds::at(setup, *site).uses_yardstick);
+    let is_too_old = setup.is_version_1() && needs_yardsticks && finding.is_none();
+    let too_old = is_too_old.then(|| "a run folder of version 1 has no yardsticks".to_owned());
+    CheckResult::ran(measured, finding).unless_skipped(evidence.skips(Check::Parity).or(too_old))
 }
 
 /// Examines whether every rank's windows cover every token of every run, and whether each window

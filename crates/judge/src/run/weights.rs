@@ -44,18 +44,8 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     };
     let world = evidence.roll_call.world;
     let is_complete = |rank: &Rank| {
-        records.get(rank).is_some_and(|record| {
-            let owners = record
-                .shards
-                .iter()
-                .filter(|(_, shard)| !shard.is_empty())
-                .map(|(owner, _)| *owner);
-            !record.files.is_empty()
-                && match record.read_by_site {
-                    true => is_read_by_checkers(&records, *rank, world),
-                    false => owners.take(2).eq([*rank, rank.next(world)]),
-                }
-        })
+        records.get(rank).is_some_and(|record| !record.files.is_empty())
+            && is_read_by_checkers(&records, *rank, world)
     };
     let digests =
         Examined::by_rank("digests of its weights", world, Rank::all(world).filter(is_complete));
@@ -71,7 +61,8 @@ fn is_read_by_checkers(records: &Records, rank: Rank, world: usize) -> bool {
     let readings = checkers.flat_map(|(_, record)| record.shards.iter().skip(1));
     let of_rank = readings.filter(|(owner, _)| *owner == rank);
     let read: BTreeSet<&String> = of_rank.flat_map(|(_, shard)| shard.keys()).collect();
-    !own.is_empty() && own.keys().all(|name| read.contains(name))
+    // If a checker gave no record at all, that rank is blamed, and not those that it should have read.
+    !own.is_empty() && (records.len() < world || own.keys().all(|name| read.contains(name)))
 }
 
 fn config_against_golden(evidence: &CaseEvidence) -> Option<Finding> {
@@ -183,10 +174,8 @@ fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
         faults.extend(names.into_iter().find_map(|(site, name)| {
             // The owner and one checker read every tensor. The other ranks read only the tensors on
             // which those two disagree.
-            let asked = all.iter().filter(|(reader, shard)| {
-                let reads_all = !records[reader].read_by_site && reader.next(world) == owner;
-                *reader == owner || reads_all || shard.contains_key(name)
-            });
+            let asked =
+                all.iter().filter(|(reader, shard)| *reader == owner || shard.contains_key(name));
             let vote = Vote::of(asked.map(|(reader, shard)| (*reader, shard.get(name))));
             let mut dissent = vote.dissent()?;
             dissent.blamed.dedup();

@@ -41,7 +41,7 @@ pub fn record(
         checkpoint.layout.all(&checkpoint.config),
     );
     share_digests(peers, checkpoint)?;
-    let mut record = WeightsRecord { read_by_site: true, ..WeightsRecord::default() };
+    let mut record = WeightsRecord::default();
     for (name, &site) in &checkpoint.used {
         record.files.insert(name.clone(), (site, checkpoint.tensors.digest(name)?));
     }

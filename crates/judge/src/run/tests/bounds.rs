@@ -125,6 +125,11 @@ fn a_run_in_half_precision_on_gpus_needs_its_phases_unless_it_is_of_version_1() 
     assert!(passes(&without(on_gpus(Precision::Fp32), MLP)));
     let old = judge(&as_version_1(on_gpus(Precision::Bf16)));
     assert!(old.findings.is_empty() && old.notes.iter().any(|note| note.contains("version 1")));
+    assert!(!old.cases[0].checks_run.contains(&Check::Parity));
+    let wrong = measured(on_gpus(Precision::Bf16), MLP, |it| {
+        it.error = ErrorSeries::of(0, vec![0.5; it.error.rows])
+    });
+    fails(&as_version_1(wrong), Check::Parity, &[1], "layer 0 mlp");
 }
 
 #[test]

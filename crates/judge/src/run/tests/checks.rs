@@ -291,12 +291,6 @@ fn the_other_ranks_readings_decide_who_has_a_wrong_shard() {
         &[1, 2],
         "tied",
     );
-    fails(
-        &with!([1], Weights(weights) => weights.shards[1].1.remove("o")),
-        Weights,
-        &[1, 2],
-        "tied",
-    );
 }
 
 fn split(errors: [f32; 4], digests: [u64; 4], position: usize) -> Evidence {

@@ -91,18 +91,13 @@ fn every_rank_site_and_token_must_be_measured_and_not_by_that_rank_alone() {
 
 #[test]
 fn every_tensor_of_a_shard_needs_a_checker_on_another_rank() {
-    let by_site = || {
-        let mut evidence = clean(3);
-        edit!(evidence, 0..3, Weights(weights) => weights.read_by_site = true);
-        evidence
-    };
     // Rank 0 has read rank 1's shard. It makes no difference which other rank reads a tensor.
-    let (mut evidence, mut taken) = (by_site(), None);
+    let (mut evidence, mut taken) = (clean(3), None);
     edit!(evidence, [0], Weights(weights) => taken = weights.shards[1].1.remove_entry("o"));
     fails(&evidence, Check::RollCall, &[1], "digests of its weights");
     let reading = (tpgate_base::ids::Rank(1), taken.into_iter().collect());
     edit!(evidence, [2], Weights(weights) => weights.shards.push(Clone::clone(&reading)));
-    passes(&evidence);
+    assert!(passes(&evidence));
 }
 
 #[test]

@@ -138,7 +138,6 @@ fn journal(rank: Rank, world: usize) -> Journal {
         Event::Weights(WeightsRecord {
             files,
             shards: vec![shard(rank), shard(rank.next(world))],
-            read_by_site: false,
             disputed: None,
         }),
         Event::Case(case.clone().into()),
