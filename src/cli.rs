@@ -1,6 +1,6 @@
 //! Parses the command line of `tpgate`, and calls the chosen command.
 
-use std::{io::Write, process::ExitCode};
+use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tpgate_base::{
@@ -9,6 +9,10 @@ use tpgate_base::{
     launch, text,
 };
 use tpgate_manifest::options::{Cases, Options};
+use tracing_subscriber::{
+    filter::{FilterExt, Targets, filter_fn},
+    prelude::*,
+};
 
 use crate::commands;
 
@@ -77,20 +81,21 @@ pub fn version() -> String {
     )
 }
 
-/// Prints the events that `RUST_LOG` selects, each with the rank that it comes from.
-fn start_logging() {
-    let rank = launch::launched().map_or(0, |own| own.rank.0);
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"))
-        .format(move |line, event| {
-            let (now, level) = (jiff::Timestamp::now(), event.level());
-            writeln!(line, "{now:.6} {level:>5} rank={rank} {}: {}", event.target(), event.args())
-        })
-        .init();
+/// Prints the events that `RUST_LOG` selects. They carry the rank while the returned span is entered.
+fn start_logging() -> tracing::Span {
+    let chosen = std::env::var("RUST_LOG").ok().filter(|it| !it.is_empty());
+    let chosen = chosen.and_then(|it| it.parse::<Targets>().ok());
+    let filter = chosen.unwrap_or_else(|| Targets::new().with_default(tracing::Level::WARN));
+    // A span is kept whichever crate's events are chosen, so that they still say where they are from.
+    let spans = filter_fn(|it| it.is_span() && it.target().starts_with("tpgate"));
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(lines.with_filter(filter.or(spans))).init();
+    tracing::error_span!("process", rank = launch::launched().map_or(0, |own| own.rank.0))
 }
 
 pub fn main() -> ExitCode {
     tpgate_numerics::heap::tune();
-    start_logging();
+    let _span = start_logging().entered();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return usage(&error).into(),

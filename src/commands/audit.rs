@@ -19,6 +19,7 @@ use tpgate_checkpoint::{Checkpoint, Source, Tokenizer};
 use tpgate_evidence::{
     Backend,
     audit::RequestAudit,
+    statistic::Threshold,
     tap::{Arithmetic, EngineCheckpoint, TapJournal},
 };
 use tpgate_judge::{
@@ -164,6 +165,8 @@ fn measure(
     }
     let (mut audits, mut has_digests) =
         (vec![RequestAudit::default(); tapped.requests.len()], true);
+    let tokens: usize = tapped.requests.iter().map(|request| request.own_rows().count()).sum();
+    let threshold = Threshold::for_run(tokens * checkpoint.config.sites(true).len() * ranks.len());
     for (arithmetic, group) in groups {
         let (precision, backend) = (arithmetic.precision, &device.backend);
         let kernels = device.kernels(Numerics { precision, exact: false })?;
@@ -174,9 +177,16 @@ fn measure(
             requests.len()
         ));
         let mut show = progress(checkpoint.config.sites(true).len());
-        let auditor = Auditor::new(&*kernels, checkpoint, ranks, arithmetic, in_parallel);
+        let auditor = Auditor::new(
+            &*kernels,
+            checkpoint,
+            ranks,
+            (arithmetic, &requests),
+            threshold,
+            in_parallel,
+        );
         // A site's tensors are digested just before they are loaded, so that the disk is read once.
-        let measured = auditor.run(&requests, |site| {
+        let measured = auditor.run(|site| {
             show(site);
             has_digests &= ensure_same_tensors(model, checkpoint, ranks, site)?;
             Ok(())

@@ -36,9 +36,16 @@ def sums_in_16_bits(dtype: torch.dtype, device: torch.device) -> bool:
     return bool(getattr(torch.backends.cuda.matmul, flag))
 
 
+def has_fp32_scores(config: object) -> bool:
+    """Whether transformers runs a fused attention kernel. Its eager one rounds the scores."""
+    kernel = str(getattr(config, "_attn_implementation", None))
+    return "eager" not in kernel and any(it in kernel for it in ("sdpa", "flash", "flex"))
+
+
 def describe(
     dtype: torch.dtype,
     device: torch.device,
+    fp32_scores: bool,
     tf32_ops: list[str] | None = None,
     state_dtype: torch.dtype | None = None,
 ) -> dict[str, object]:
@@ -48,6 +55,7 @@ def describe(
     arithmetic = {
         "tf32": tf32 if dtype == torch.float32 else [],
         "split_sums_in_16_bits": sums_in_16_bits(dtype, device),
+        "fp32_scores": fp32_scores,
         "state": DTYPES[state_dtype or torch.float32],
     }
     numerics = {"precision": DTYPES[dtype], "exact": False}

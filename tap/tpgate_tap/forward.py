@@ -141,7 +141,8 @@ class ForwardWatch:
                 dtype, torch.get_autocast_dtype(device.type), key=arithmetic.PRECISIONS.index
             )
         self._state_dtype = state_dtype(call.cache) or self._state_dtype
-        return arithmetic.describe(dtype, device, state_dtype=self._state_dtype)
+        fp32_scores = arithmetic.has_fp32_scores(getattr(self._sites.decoder, "config", None))
+        return arithmetic.describe(dtype, device, fp32_scores, state_dtype=self._state_dtype)
 
     def _returned(self, decoder: Module, args: Any, output: Any) -> None:
         call, self._call = self._call, None

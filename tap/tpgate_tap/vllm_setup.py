@@ -90,4 +90,7 @@ def arithmetic_of(config: Any, runner: Any, device: torch.device) -> dict[str, o
     # A recurrent layer keeps the convolution's inputs, and then its state.
     state = next((spec.dtypes[-1] for spec in specs if hasattr(spec, "dtypes")), None)
     tf32_ops = TRITON_OPS if has_tf32 else None
-    return arithmetic.describe(config.model_config.dtype, device, tf32_ops, state)
+    dtype = config.model_config.dtype
+    return arithmetic.describe(
+        dtype, device, fp32_scores=True, tf32_ops=tf32_ops, state_dtype=state
+    )

@@ -1,10 +1,12 @@
 //! Audits one block, its sum, and the addition that follows it.
 
+mod altered;
 mod dense;
 mod expected;
 mod experts;
 mod recorded;
 mod sharding;
+mod variants;
 mod yardstick;
 
 use std::ops::Range;
@@ -17,8 +19,9 @@ use recorded::Outputs;
 pub use sharding::Split;
 use tpgate_base::ids::{Op, Site};
 use tpgate_evidence::{
-    audit::{ProductNoise, Sample, Stage},
-    tap::{TensorName, requests::Request},
+    audit::{ProductNoise, Sample},
+    stage::Stage,
+    tap::TensorName,
 };
 use tpgate_numerics::projection::{Lanes, Sketch};
 use yardstick::Yardstick;
@@ -55,7 +58,7 @@ struct Evidence<'a> {
 impl BlockAudit {
     pub fn load(auditor: &Auditor, site: Site, next: Site) -> Result<Self> {
         Ok(Self {
-            reference: DenseReference::load(auditor, site)?.map(|it| Box::new(it) as _),
+            reference: DenseReference::load(auditor, site, None)?.map(|it| Box::new(it) as _),
             next,
         })
     }
@@ -65,11 +68,10 @@ impl BlockAudit {
         auditor: &Auditor,
         site: Site,
         next: Site,
-        requests: &[&Request],
         last_split: &mut Option<Split>,
     ) -> Result<Self> {
         Ok(Self {
-            reference: Some(Box::new(ExpertReference::load(auditor, site, requests, last_split)?)),
+            reference: Some(Box::new(ExpertReference::load(auditor, site, last_split)?)),
             next,
         })
     }
@@ -83,6 +85,9 @@ impl BlockAudit {
             ))
         })?;
         let (residual, terms) = (stream::check_norm(pass, reference.norm())?, reference.terms());
+        if reference.rounds_all_tokens_alike() {
+            pass.groups.join();
+        }
         let rows = &pass.pass.rows[pass.positions()];
         let outputs = Outputs::read(pass.auditor, site, rows, terms.is_sharded())?;
         let expected = reference.expected(pass, &outputs)?;
@@ -105,17 +110,26 @@ impl BlockAudit {
         if pass.pass.has_prefix() || !site.has_history() {
             let compared = yardstick.compare(pass, block, stage, |it| evidence.of_block(it))?;
             pass.record(site, stage, &compared, None);
-        }
-        if site.op == Op::Moe {
-            experts::note_experts(pass, &expected, &evidence.of_block(&yardstick));
+            let samples = evidence.of_block(&yardstick);
+            let test = |pass: &PassAudit, positions: &[usize], causes| {
+                reference.test_causes(pass, (&expected, &outputs), positions, causes)
+            };
+            pass.explain(stage, &samples, &test)?;
+            pass.seek_causes(stage, &samples, &test)?;
+            if stage == Stage::Partial {
+                pass.note_smallest_factor(stage, &samples);
+            }
+            if site.op == Op::Moe {
+                experts::note_experts(pass, &expected, &samples);
+            }
         }
         if expected.heads.is_some() {
             // The partials were computed from the engine's own heads, and are rounded just once.
             yardstick = Yardstick::new(pass);
-            pass.judge(
-                Stage::Projection,
-                &evidence.of_partials(&yardstick, evidence.products.rounding),
-            );
+            let samples = evidence.of_partials(&yardstick, evidence.products.rounding);
+            pass.judge(Stage::Projection, &samples);
+            pass.explain(Stage::Projection, &samples, &|_, _, _| Ok(Vec::new()))?;
+            pass.note_smallest_factor(Stage::Projection, &samples);
         }
 
         let term_of = &terms.term_of;
@@ -155,7 +169,7 @@ impl Evidence<'_> {
         let Some(heads) = &self.expected.heads else { return self.of_partials(yardstick, floor) };
         let of_rank = |rank: usize| {
             let with_noise = |row: usize| {
-                let size = f64::from(heads.sketches[rank][row].norm).max(MIN_NORM) as f32;
+                let size = f64::from(heads.norms[rank][row]).max(MIN_NORM) as f32;
                 let noise = floor.max(yardstick.at(rank, row) / size);
                 self.products.allow_for_truncation(Sample { noise, ..heads.samples[rank][row] })
             };

@@ -6,7 +6,8 @@ use anyhow::Result;
 use tpgate_base::ids::Site;
 use tpgate_checkpoint::layout::{Role, TensorSpec};
 use tpgate_evidence::{
-    audit::{Sample, Stage},
+    audit::Sample,
+    stage::Stage,
     tap::{TapJournal, TensorName},
 };
 use tpgate_kernels::Matrix;

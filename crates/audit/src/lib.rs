@@ -5,7 +5,9 @@
 //! next. The judge turns the measurements into a verdict.
 
 mod block;
+mod causes;
 mod choice;
+mod groups;
 mod head;
 mod pass;
 mod same_model;
@@ -21,6 +23,7 @@ use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::{
     audit::{ProductNoise, RequestAudit, rounding},
+    statistic::Threshold,
     tap::{Arithmetic, TapJournal, TensorName, requests::Request},
 };
 use tpgate_kernels::{Kernels, Perturbed, cpu::Path};
@@ -32,6 +35,7 @@ use tpgate_numerics::{
 
 use crate::{
     block::{BlockAudit, Split},
+    causes::Probed,
     head::HeadAudit,
     pass::{ByRank, Missing, PassAudit},
 };
@@ -42,6 +46,9 @@ pub struct Auditor<'a> {
     /// The journal of every rank, in rank order.
     ranks: &'a [&'a TapJournal],
     arithmetic: &'a Arithmetic,
+    requests: &'a [&'a Request],
+    probed: Probed,
+    threshold: Threshold,
     projection: Projection,
     path: Path,
     /// Whether several requests are audited at once, which suits a CPU's cores.
@@ -49,12 +56,14 @@ pub struct Auditor<'a> {
 }
 
 impl<'a> Auditor<'a> {
-    /// The kernels must compute in the precision of `arithmetic`.
+    /// The kernels must compute in the precision of `arithmetic`. The threshold is that of the whole
+    /// run, which may have more requests than these.
     pub fn new(
         k: &'a dyn Kernels,
         checkpoint: &'a Checkpoint,
         ranks: &'a [&'a TapJournal],
-        arithmetic: &'a Arithmetic,
+        (arithmetic, requests): (&'a Arithmetic, &'a [&'a Request]),
+        threshold: Threshold,
         in_parallel: bool,
     ) -> Self {
         let config = &checkpoint.config;
@@ -62,16 +71,27 @@ impl<'a> Auditor<'a> {
         let widths = sites.filter_map(|site| closing_width(checkpoint, site));
         let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
         let projection = Projection::new(ranks[0].key, width);
-        Self { k, checkpoint, ranks, arithmetic, projection, path: Path::detect(), in_parallel }
+        let (probed, path) = (Probed::among(requests), Path::detect());
+        Self {
+            k,
+            checkpoint,
+            ranks,
+            arithmetic,
+            requests,
+            probed,
+            threshold,
+            projection,
+            path,
+            in_parallel,
+        }
     }
 
     /// Returns an audit for each request. `before_site` is called as each site's turn comes.
     pub fn run(
         &self,
-        requests: &[&Request],
         mut before_site: impl FnMut(Site) -> Result<()>,
     ) -> Result<Vec<RequestAudit>> {
-        let config = &self.checkpoint.config;
+        let (config, requests) = (&self.checkpoint.config, self.requests);
         let begin = |request: &&Request| {
             let longest = request.passes.iter().map(|pass| pass.rows.len()).max();
             let limit = config.context_limit.filter(|(most, _)| longest > Some(*most));
@@ -86,7 +106,7 @@ impl<'a> Auditor<'a> {
             before_site(site)?;
             let next = sites.get(index + 1).copied().unwrap_or(site);
             let mut each = |check: &(dyn Fn(&mut PassAudit) -> Result<()> + Sync)| {
-                self.for_each_pass(site, requests, &mut audits, check)
+                self.for_each_pass(site, &mut audits, check)
             };
             match site.op {
                 Op::Embed => each(&|pass| stream::check_embedding(pass, next))?,
@@ -95,8 +115,7 @@ impl<'a> Auditor<'a> {
                     each(&|pass| head.check(pass))?;
                 }
                 Op::Moe => {
-                    let block =
-                        BlockAudit::of_experts(self, site, next, requests, &mut last_split)?;
+                    let block = BlockAudit::of_experts(self, site, next, &mut last_split)?;
                     each(&|pass| block.check(pass))?;
                 }
                 Op::Attention | Op::Deltanet | Op::Mlp => {
@@ -111,11 +130,14 @@ impl<'a> Auditor<'a> {
     fn for_each_pass(
         &self,
         site: Site,
-        requests: &[&Request],
         audits: &mut [RequestAudit],
         check: &(dyn Fn(&mut PassAudit) -> Result<()> + Sync),
     ) -> Result<()> {
+        let (requests, rank) = (self.requests, tracing::Span::current());
         let of_request = |(request, audit): (&&Request, &mut RequestAudit)| {
+            let _span =
+                tracing::debug_span!(parent: &rank, "audit", request = ?request.name, %site)
+                    .entered();
             for pass in &request.passes {
                 if audit.unfinished.is_some() {
                     break;
@@ -147,7 +169,9 @@ impl<'a> Auditor<'a> {
     /// The kernels for one run of a site's yardstick.
     fn perturbed(&self, site: Site, seed: u64) -> Perturbed<'a> {
         let products = self.products(site);
-        Perturbed::new(self.k, seed).with_step(products.is_tf32.then_some(products.rounding))
+        let perturbed =
+            Perturbed::new(self.k, seed).with_rounded_scores(!self.arithmetic.fp32_scores);
+        perturbed.with_step(products.is_tf32.then_some(products.rounding))
     }
 
     fn weights(&self) -> CheckpointWeights<'a> {

@@ -5,7 +5,9 @@ use std::{fmt, ops::Range};
 use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
-    audit::{Breach, Cause, Compared, Phase, RequestAudit, Sample, Stage},
+    audit::{Breach, Compared, Phase, RequestAudit, Sample},
+    cause::Cause,
+    stage::{Series, Stage},
     tap::{
         TensorName,
         requests::{Pass, Request},
@@ -13,7 +15,7 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::projection::Sketch;
 
-use crate::Auditor;
+use crate::{Auditor, groups::Groups};
 
 /// How many rows are computed at a time.
 const CHUNK_ROWS: usize = 256;
@@ -55,6 +57,21 @@ pub struct PassAudit<'a> {
     pub request: &'a Request,
     pub pass: &'a Pass,
     pub audit: &'a mut RequestAudit,
+    pub groups: Groups,
+}
+
+/// The positions that a pass computed itself, in each phase that it has. Prefill and decode run on
+/// different kernels, so each is judged by itself.
+pub fn phases(
+    request: &Request,
+    pass: &Pass,
+) -> impl Iterator<Item = (Phase, Range<usize>)> + use<> {
+    let (start, end) = (pass.first_own, pass.rows.len());
+    let border = request.prompt.len().clamp(start, end);
+    let prefill = if pass.after_cache_hit { Phase::AfterCacheHit } else { Phase::Prefill };
+    [(prefill, start..border), (Phase::Decode, border..end)]
+        .into_iter()
+        .filter(|it| !it.1.is_empty())
 }
 
 pub fn chunks(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
@@ -83,7 +100,7 @@ impl<'a> PassAudit<'a> {
         pass: &'a Pass,
         audit: &'a mut RequestAudit,
     ) -> Self {
-        Self { auditor, site, request, pass, audit }
+        Self { auditor, site, request, pass, audit, groups: Groups::of(&pass.tokens, &[]) }
     }
 
     /// The positions that this pass computed itself.
@@ -101,21 +118,49 @@ impl<'a> PassAudit<'a> {
         Ok(complete.ok_or_else(|| Missing::tensor(site, name))?)
     }
 
-    fn phase(&self, position: usize) -> Phase {
-        match (position >= self.request.prompt.len(), self.pass.after_cache_hit) {
-            (true, _) => Phase::Decode,
-            (false, true) => Phase::AfterCacheHit,
-            (false, false) => Phase::Prefill,
-        }
+    pub fn phase(&self, position: usize) -> Phase {
+        let own = phases(self.request, self.pass).find(|it| it.1.contains(&position));
+        own.map_or(Phase::Prefill, |it| it.0)
     }
 
-    /// Holds samples to a stage's bounds. Prefill and decode run on different kernels, so each is
-    /// judged by itself.
+    /// The samples of each phase.
+    pub fn series<'s>(
+        &'s self,
+        stage: Stage,
+        samples: &'s [Sample],
+    ) -> impl Iterator<Item = Series<'s>> {
+        let (groups, threshold) = (&self.groups.by_token[..], self.auditor.threshold);
+        let (first, rest) =
+            samples.split_at(samples.partition_point(|it| it.position < self.request.prompt.len()));
+        [first, rest].into_iter().filter(|it| !it.is_empty()).map(move |samples| Series {
+            stage,
+            phase: self.phase(samples[0].position),
+            samples,
+            groups,
+            threshold,
+        })
+    }
+
+    /// Holds samples to a stage's bounds.
     pub fn compare(&self, stage: Stage, samples: &[Sample]) -> Compared {
-        let phases = samples.chunk_by(|a, b| self.phase(a.position) == self.phase(b.position));
-        let compare =
-            |of: &[Sample]| stage.compare(self.phase(of[0].position), of, &self.pass.tokens);
-        phases.map(compare).fold(Compared::default(), Compared::then)
+        self.series(stage, samples).map(|it| it.compare()).fold(Compared::default(), Compared::then)
+    }
+
+    /// Notes the smallest factor on any one of these partials, throughout the pass, that would fail.
+    pub fn note_smallest_factor(&mut self, stage: Stage, partials: &[Vec<Sample>]) {
+        let of_phase = |series: Series| match stage {
+            // Such a factor would have the yardstick measured, so only the test by scatter is sure.
+            Stage::Partial => {
+                let tested = self.test_factor(0, series.samples.iter());
+                tested.bound + tested.fit.size.abs()
+            }
+            _ => series.smallest_factor(),
+        };
+        let of_rank =
+            |samples: &Vec<Sample>| self.series(stage, samples).map(of_phase).reduce(f32::min);
+        let Some(factor) = partials.iter().filter_map(of_rank).reduce(f32::max) else { return };
+        let known = self.audit.smallest_factors.entry(self.site).or_insert(factor);
+        *known = known.min(factor);
     }
 
     /// Keeps each rank's comparison, and blames the ranks that exceed a bound.
@@ -126,8 +171,7 @@ impl<'a> PassAudit<'a> {
         }
         let all = ranks.iter().copied().fold(Compared::default(), Compared::then);
         if let Some(worst) = all.worst {
-            let (name, ratio) = (&self.request.name, worst.ratio().0);
-            log::debug!("{name:?} at {site}: {stage:?} is {ratio:.3} of its bound, {worst:?}");
+            tracing::debug!("{stage:?} is {:.3} of its bound, {worst:?}", worst.ratio().0);
         }
         let breaches = ranks.iter().filter_map(|compared| compared.breach);
         let Some(comparison) = breaches.min_by_key(|breach| breach.position) else { return };

@@ -7,13 +7,21 @@ use tpgate_base::{
 };
 use tpgate_checkpoint::layout::Role;
 use tpgate_evidence::{
-    audit::{Compared, MAX_COPY_ERROR, Sample, Stage},
+    audit::{Compared, MAX_COPY_ERROR, Sample},
+    cause::{Setting, Tested},
+    stage::Stage,
     tap::{TapJournal, TensorName},
 };
 use tpgate_model::RmsNorm;
 use tpgate_numerics::{precision::Precision, projection::Sketch};
 
-use crate::pass::{ByRank, PassAudit, chunks, sample_of_sketches};
+use crate::{
+    groups::Groups,
+    pass::{ByRank, PassAudit, chunks, sample_of_sketches},
+};
+
+/// The values that a norm's epsilon may have been given in place of the config's.
+const EPSILONS: [f32; 7] = [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12];
 
 /// Compares the first norm's input with the rows of the embedding table.
 pub fn check_embedding(pass: &mut PassAudit, first_block: Site) -> Result<()> {
@@ -73,6 +81,7 @@ pub fn check_norm(pass: &mut PassAudit, norm: &RmsNorm) -> Result<ByRank<Sketch>
         let normed = norm.apply(auditor.k, &auditor.upload(rows, auditor.hidden())?)?;
         expected.extend(auditor.sketch_rows(&auditor.k.download(&normed)?.real(), normed.cols));
     }
+    pass.groups = Groups::of(&pass.pass.tokens, &expected);
     let input = pass.required(site, TensorName::Input)?;
     let of_rank = |got: &Vec<Sketch>| {
         let rows = pass.positions().zip(got.iter().zip(&expected));
@@ -81,10 +90,36 @@ pub fn check_norm(pass: &mut PassAudit, norm: &RmsNorm) -> Result<ByRank<Sketch>
     };
     let samples: Vec<Vec<Sample>> = input.iter().map(of_rank).collect();
     pass.judge(Stage::Norm, &samples);
+    pass.explain(Stage::Norm, &samples, &|pass, positions, _| {
+        Ok(test_epsilons(pass, norm.eps, &residual[0], &samples, positions))
+    })?;
     for (stage, copies) in [(Stage::ResidualCopies, &residual), (Stage::InputCopies, &input)] {
         check_copies(pass, stage, |rank, row| Some(copies[rank][row]));
     }
     Ok(residual)
+}
+
+/// Another epsilon scales each row by a factor that follows from the size of the norm's input.
+fn test_epsilons(
+    pass: &PassAudit,
+    own: f32,
+    residual: &[Sketch],
+    samples: &ByRank<Sample>,
+    positions: &[usize],
+) -> Vec<Tested> {
+    let (first, mut tested) = (pass.positions().start, Vec::new());
+    for eps in EPSILONS.into_iter().filter(|eps| *eps != own) {
+        let factor = |position: usize| {
+            let square =
+                f64::from(residual[position - first].norm).powi(2) / pass.auditor.hidden() as f64;
+            ((square + f64::from(own)) / (square + f64::from(eps))).sqrt() - 1.0
+        };
+        tested.extend(samples.iter().enumerate().map(|(rank, samples)| {
+            let fit = pass.fit_factors(positions.iter().map(|at| &samples[at - first]), factor);
+            Tested::setting(Setting::NormEpsilon(eps), rank, fit)
+        }));
+    }
+    tested
 }
 
 /// One rank's sketch of a row that all ranks hold.

@@ -1,13 +1,19 @@
 //! Checks sums from their sketches, which are linear, and finds the term that explains a wrong one.
 
 use tpgate_base::ids::Site;
-use tpgate_evidence::audit::{Cause, Compared, Comparison, Sample, Stage, Statistic};
+use tpgate_evidence::{
+    audit::{Compared, Comparison, Sample, Statistic},
+    cause::Cause,
+    stage::Stage,
+};
 use tpgate_numerics::projection::Lanes;
 
 use crate::pass::{MIN_NORM, PassAudit};
 
 /// One term explains a token's error if it accounts for this share of the error's square.
 const EXPLAINED: f64 = 0.8;
+/// A breach starts clearly before another if it leads by this many tokens.
+const LEAD: usize = 4;
 
 /// One token's sum.
 pub struct SumRow {
@@ -53,8 +59,12 @@ pub fn check(pass: &mut PassAudit, site: Site, stage: Stage, rows: &[SumRow], te
         };
         compared.push(match rank > 0 && rows.iter().all(|row| row.excess[rank] == row.excess[0]) {
             true => compared[0],
-            false => indices().map(of_term).fold(Compared::default(), Compared::then),
+            false => indices().map(of_term).fold(Compared::default(), earlier),
         });
+    }
+    if stage == Stage::UnseenPartials {
+        let of_term = |index| Vec::from_iter(rows.iter().map(|row| row.sample(0, index)));
+        pass.note_smallest_factor(stage, &Vec::from_iter(indices().map(of_term)));
     }
     let mut cause = None;
     if let Some(breach) = compared[0].breach
@@ -76,13 +86,19 @@ pub fn check(pass: &mut PassAudit, site: Site, stage: Stage, rows: &[SumRow], te
     pass.record(site, stage, &compared, cause);
 }
 
+/// Adds the comparison of one more term. A steady factor on it places the fault if it starts clearly
+/// before what is known, and not only because one large error lifts the tokens next to it.
+fn earlier(known: Compared, term: Compared) -> Compared {
+    match (known.breach, term.breach) {
+        (Some(own), Some(other)) if other.position + LEAD <= own.position => term.then(known),
+        _ => known.then(term),
+    }
+}
+
 /// The rows that a comparison is about.
 fn rows_of<'a>(rows: &'a [SumRow], breach: &Comparison) -> &'a [SumRow] {
-    let rest = &rows[rows.partition_point(|row| row.position < breach.position)..];
-    match breach.statistic {
-        Statistic::Token => &rest[..1],
-        Statistic::SteadyFactor(count) | Statistic::MeanError(count) => &rest[..count],
-    }
+    let before = |position: usize| rows.partition_point(|row| row.position < position);
+    &rows[before(breach.position)..before(breach.last + 1)]
 }
 
 fn is_not_summed(row: &SumRow, term_of: &[usize]) -> bool {

@@ -16,7 +16,7 @@ pub struct Rope {
     /// YaRN's attention factor, which multiplies the cosines and sines. It is 1 without YaRN.
     pub gain: f32,
     #[serde(skip)]
-    pub(super) theta: f64,
+    pub theta: f64,
     /// The `rope_type`.
     #[serde(skip)]
     pub(super) kind: String,
@@ -144,6 +144,17 @@ impl Rope {
         let width = if first == last { 0.001 } else { last - first };
         self.interpolate(factor, |pair, _| (pair - first) / width);
         Ok(())
+    }
+
+    /// The same with another base. Each frequency keeps the scaling that it has.
+    pub fn with_base(&self, theta: f64) -> Self {
+        let (ratio, pairs) = (self.theta / theta, self.frequencies.len() as f64);
+        let moved = |(pair, it): (usize, &f32)| it * ratio.powf(pair as f64 / pairs) as f32;
+        Self {
+            frequencies: self.frequencies.iter().enumerate().map(moved).collect(),
+            theta,
+            ..self.clone()
+        }
     }
 
     /// Returns a row for each position, with the cosines and then the sines. They are computed in

@@ -27,6 +27,8 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 type PostMortem = Box<dyn Fn() -> String + Send + Sync>;
 
 struct Shared {
+    /// It names the rank in the events of the threads that send.
+    span: tracing::Span,
     rank: Rank,
     writer: Mutex<TcpStream>,
     post_mortem: OnceLock<PostMortem>,
@@ -66,7 +68,12 @@ impl CollectorClient {
             )
         })?;
         let writer = Mutex::new(stream.try_clone()?);
-        let shared = Arc::new(Shared { rank, writer, post_mortem: OnceLock::new() });
+        let shared = Arc::new(Shared {
+            span: tracing::Span::current(),
+            rank,
+            writer,
+            post_mortem: OnceLock::new(),
+        });
         let mut signals = Signals::new(super::SIGNALS)?;
         // MPICH's launcher sends this signal when a rank dies, and by default it would kill the
         // surviving ranks.
@@ -162,7 +169,7 @@ impl Shared {
     fn send(&self, message: &ToCollector) {
         let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
         if let Err(error) = wire::send(&mut *writer, message) {
-            log::debug!("a message was not sent to the collector: {error}");
+            tracing::debug!(parent: &self.span, "a message was not sent to the collector: {error}");
         }
     }
 

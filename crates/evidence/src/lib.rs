@@ -4,6 +4,7 @@
 pub mod audit;
 pub mod bounds;
 pub mod capture;
+pub mod cause;
 mod collective;
 pub mod experts;
 mod finding;
@@ -18,6 +19,8 @@ pub mod rank_log;
 mod receipt;
 mod records;
 mod soak;
+pub mod stage;
+pub mod statistic;
 pub mod tap;
 pub mod trace;
 pub mod trace_journal;

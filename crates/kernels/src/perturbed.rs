@@ -26,16 +26,22 @@ pub struct Perturbed<'a> {
     random: Mutex<SplitMix64>,
     /// The relative size of a step, if it is not that of the back end's own precision.
     step: Option<f32>,
+    rounds_scores: bool,
 }
 
 impl<'a> Perturbed<'a> {
     pub fn new(kernels: &'a dyn Kernels, seed: u64) -> Self {
-        Self { kernels, random: Mutex::new(SplitMix64(seed)), step: None }
+        Self { kernels, random: Mutex::new(SplitMix64(seed)), step: None, rounds_scores: false }
     }
 
     /// Takes steps of this relative size, for an engine that computes more coarsely than it stores.
     pub fn with_step(self, step: Option<f32>) -> Self {
         Self { step, ..self }
+    }
+
+    /// Also perturbs attention's scores, for an engine that rounds them before the softmax.
+    pub fn with_rounded_scores(self, rounds_scores: bool) -> Self {
+        Self { rounds_scores, ..self }
     }
 
     fn inner(&self) -> &dyn Kernels {
@@ -70,7 +76,6 @@ impl Kernels for Perturbed<'_> {
         fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
         fn partial(x: &Tensor, w: &Matrix, bias: Option<&Tensor>, block: usize) -> Result<Tensor>;
         fn new_cache(heads: usize, head_dim: usize, capacity: usize) -> KvCache;
-        fn store(cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
         fn read_cache(cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
         fn summarize(x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
         fn perturb(x: &Tensor, key: u32) -> Result<Tensor>;
@@ -99,6 +104,17 @@ impl Kernels for Perturbed<'_> {
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
         self.apply(self.kernels.rope(x, cos_sin, head_dim)?)
+    }
+
+    fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+        if !self.rounds_scores {
+            return self.kernels.store(cache, start, k, v);
+        }
+        // Moving all of a key's elements by a step in one sense moves each of its scores by a step.
+        let step = self.step.unwrap_or(self.numerics().precision.perturbation().0);
+        let mut random = self.random.lock().unwrap_or_else(PoisonError::into_inner);
+        let factors = Vec::from_iter((0..k.rows).map(|_| 1.0 + step.copysign(random.centred())));
+        self.kernels.store(cache, start, &self.kernels.scale_rows(k, &factors)?, v)
     }
 
     fn attend(

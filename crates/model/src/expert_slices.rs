@@ -28,6 +28,14 @@ struct SlicedExpert {
 /// An expert's gate, up and down projections and, once they are read, its weights.
 type Entry = ([TensorSpec; 3], Mutex<Option<Arc<SlicedExpert>>>);
 
+/// The weighted output of one slice of an expert, for the rows that go to it.
+pub struct ExpertTerm<'a> {
+    pub expert: Expert,
+    pub slice: usize,
+    pub rows: &'a [usize],
+    pub output: &'a Tensor,
+}
+
 pub struct ExpertSlices {
     experts: BTreeMap<Expert, Entry>,
     /// The intermediate rows of each slice of a routed expert, and of the shared one, in order.
@@ -110,6 +118,18 @@ impl ExpertSlices {
         x: &Tensor,
         routes: &[Route],
     ) -> Result<Vec<Tensor>> {
+        self.partials_and_terms(k, weights, x, routes, &mut |_| Ok(()))
+    }
+
+    /// Like [`Self::partials`], and `each` is shown what each expert adds to each of them.
+    pub fn partials_and_terms(
+        &self,
+        k: &dyn Kernels,
+        weights: &CheckpointWeights,
+        x: &Tensor,
+        routes: &[Route],
+        each: &mut dyn FnMut(ExpertTerm) -> Result<()>,
+    ) -> Result<Vec<Tensor>> {
         let slices = 0..self.rows[0].len().max(self.rows[1].len());
         let mut totals =
             slices.map(|_| k.zero_partial(x.rows, x.cols)).collect::<Result<Vec<_>>>()?;
@@ -122,6 +142,7 @@ impl ExpertSlices {
                 let own = k.take_cols(&active, columns.clone())?;
                 let output = k.partial(&own, down, None, weights.0.config.row_block(width))?;
                 k.index_add(&mut totals[*slice], &rows, &output)?;
+                each(ExpertTerm { expert, slice: *slice, rows: &rows, output: &output })?;
             }
         }
         Ok(totals)

@@ -13,7 +13,7 @@ use super::{block::delta_sizes, weights::SiteWeights};
 pub struct RmsNorm {
     weight: Tensor,
     pub offset: f32,
-    eps: f32,
+    pub eps: f32,
 }
 
 impl RmsNorm {

@@ -33,7 +33,7 @@ use tpgate_kernels::{Kernels, Tensor};
 
 pub use self::{
     block::{Block, LayerState},
-    expert_slices::ExpertSlices,
+    expert_slices::{ExpertSlices, ExpertTerm},
     hooks::{Collective, Exchange, Tap, Tokens},
     layers::{RmsNorm, RowParallelLinear},
     positions::Positions,

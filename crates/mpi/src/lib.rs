@@ -254,7 +254,9 @@ impl Transport for Mpi {
         if flavor() == MpiFlavor::Mpich {
             match YieldTimer::new() {
                 Ok(yield_timer) => drop(self.yield_timer.set(yield_timer)),
-                Err(error) => log::warn!("{error:#}; MPI will busy-wait without yielding its core"),
+                Err(error) => {
+                    tracing::warn!("{error:#}; MPI will busy-wait without yielding its core")
+                }
             }
         }
     }

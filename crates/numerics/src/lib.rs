@@ -1,6 +1,7 @@
 //! Numbers in host memory: precisions, weights, row summaries, routing and sampling.
 
 pub mod adjustments;
+pub mod coarse;
 pub mod heap;
 pub mod precision;
 pub mod projection;

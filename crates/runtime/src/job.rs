@@ -129,7 +129,7 @@ impl<'a> Job<'a> {
             why: device.why.clone(),
             facts,
         };
-        log::info!("started host={:?} device={}", hello.host, hello.device);
+        tracing::info!(host = ?hello.host, device = %hello.device, "started");
         sink.record(Event::Hello(hello.clone()));
 
         // All ranks go by rank 0's clock, since a chat template may print the date.
@@ -340,7 +340,8 @@ impl<'a> Job<'a> {
         progress::update(|progress| {
             (progress.case, progress.site) = (Some(case.name.clone()), None)
         });
-        log::info!("running case={:?} tokens={}", case.name, case.prompt.len());
+        let _span = tracing::error_span!("run", case = ?case.name).entered();
+        tracing::info!(tokens = case.prompt.len(), "running");
         sink.record(Event::Case(case.clone().into()));
         let work = || {
             // Ranks with different prompts would not make the same all-reduces, so they do not run

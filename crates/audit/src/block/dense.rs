@@ -5,20 +5,29 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{
+    Config,
     layout::{Role, TensorSpec},
     plan::Parallelism,
 };
-use tpgate_evidence::tap::{TapJournal, TensorName};
+use tpgate_evidence::{
+    cause::Tested,
+    tap::{TapJournal, TensorName},
+};
 use tpgate_kernels::{Kernels, Matrix, Tensor};
-use tpgate_model::{Block, LayerState, LoadedWeights, Positions, RmsNorm, shard_ranges};
-use tpgate_numerics::{precision::Precision, projection::Sketch};
+use tpgate_model::{
+    Block, LayerState, LoadedWeights, Positions, RmsNorm, RowParallelLinear, WeightSource,
+    shard_ranges,
+};
+use tpgate_numerics::{coarse::Coarse, precision::Precision, projection::Sketch, weight::Weight};
 
 use super::{
     expected::{BlockReference, Expected, Heads, Terms, dot, squared_move},
     recorded::Outputs,
 };
 use crate::{
-    Auditor, closing_width,
+    Auditor,
+    causes::Causes,
+    closing_width,
     pass::{ByRank, PassAudit, chunks, sample},
     tiling,
 };
@@ -31,6 +40,10 @@ struct Bias {
 /// A whole block, with its closing projection divided as the engine's ranks have it.
 pub struct DenseReference {
     block: Block,
+    /// The weights before the closing projection, from which a variant of the block can be made.
+    loaded: LoadedWeights,
+    /// The width of a head, if the block has heads.
+    head_dim: Option<usize>,
     /// Each term of the sum: its input columns of the projection, and its part of the matrix.
     parts: Vec<(Range<usize>, Matrix)>,
     terms: Terms,
@@ -52,9 +65,33 @@ fn steps(pass: &PassAudit, positions: Range<usize>) -> Vec<Range<usize>> {
     edges.windows(2).flat_map(|pair| chunks(pair[0]..pair[1])).collect()
 }
 
+fn new_block(
+    auditor: &Auditor,
+    site: Site,
+    loaded: &LoadedWeights,
+    config: &Config,
+) -> Result<Block> {
+    let weights = loaded.at_site(auditor.k, config, auditor.checkpoint.layout.at(config, site));
+    Block::new(&weights, site, &shard_ranges::shard_of(config, 0..1, Parallelism::UNSHARDED))
+}
+
+fn rounded(mut weight: Weight, to: Coarse) -> Weight {
+    let mut values = Vec::from_iter((0..weight.rows).flat_map(|row| weight.row(row)));
+    to.round_all(&mut values, weight.cols);
+    weight.set(0, &values);
+    weight
+}
+
+/// The distance between two rows, and their norms.
+fn distance_and_norms(a: &[f32], b: &[f32]) -> (f64, [f64; 2]) {
+    let squares = [dot(a, a), dot(b, b)];
+    ((squares[0] + squares[1] - 2.0 * dot(a, b)).abs().sqrt(), squares.map(f64::sqrt))
+}
+
 impl DenseReference {
-    /// Returns `None` if the tap did not say which columns each rank has.
-    pub fn load(auditor: &Auditor, site: Site) -> Result<Option<Self>> {
+    /// Returns `None` if the tap did not say which columns each rank has. With `coarse`, the
+    /// matrices are rounded to that type.
+    pub fn load(auditor: &Auditor, site: Site, coarse: Option<Coarse>) -> Result<Option<Self>> {
         let (k, checkpoint, source) = (auditor.k, auditor.checkpoint, auditor.weights());
         let total = closing_width(checkpoint, site).context("not a block")?;
         let Some(columns) = TapJournal::columns(auditor.ranks, site, Some(total)) else {
@@ -67,18 +104,32 @@ impl DenseReference {
 
         let (config, specs) = (&checkpoint.config, checkpoint.layout.at(&checkpoint.config, site));
         let out = specs.iter().find(|spec| spec.role == Role::Out).context("no projection")?;
-        let parts = source.split_columns(out, &out.whole(), &ranges)?;
+        let read = |spec: &TensorSpec| {
+            let weight = source.read(spec, &spec.whole())?;
+            anyhow::Ok(match coarse.filter(|_| spec.is_matrix()) {
+                Some(to) => rounded(weight, to),
+                None => weight,
+            })
+        };
+        let parts = match coarse.map(|_| read(out)).transpose()? {
+            Some(whole) => {
+                let rows = Vec::from_iter(std::iter::once(0..whole.rows));
+                ranges.iter().map(|columns| whole.select(&rows, columns.clone())).collect()
+            }
+            None => source.split_columns(out, &out.whole(), &ranges)?,
+        };
         let matrices = parts.into_iter().map(|part| k.load(part)).collect::<Result<Vec<_>>>()?;
         let rest = |spec: &TensorSpec| (spec.role != Role::Out).then(|| spec.whole());
-        let loaded = LoadedWeights::load(k, &source, &specs, rest)?;
+        let loaded = LoadedWeights::load_with(&specs, rest, |spec, _| k.load(read(spec)?))?;
         let weights = loaded.at_site(k, config, specs);
         let bias = weights.optional(Role::OutBias)?.map(|bias| k.read(&bias)).transpose()?;
         Ok(Some(Self {
-            block: Block::new(
-                &weights,
-                site,
-                &shard_ranges::shard_of(config, 0..1, Parallelism::UNSHARDED),
-            )?,
+            block: new_block(auditor, site, &loaded, config)?,
+            loaded,
+            head_dim: site
+                .has_history()
+                .then(|| RowParallelLinear::block_size(config, site))
+                .transpose()?,
             terms: Terms { term_of, rank_of_term: ranges.iter().filter_map(rank_of).collect() },
             parts: ranges.into_iter().zip(matrices).collect(),
             bias: bias.map(|values| Bias {
@@ -89,15 +140,21 @@ impl DenseReference {
     }
 
     /// Runs the block up to its closing projection, and passes on the chunks of `spans`. The keys
-    /// and values come from the recorded inputs, so nothing of the engine's cache is trusted.
+    /// and values come from the recorded inputs, so nothing of the engine's cache is trusted. A
+    /// `config` takes the place of the checkpoint's.
     fn run(
         &self,
         k: &dyn Kernels,
         pass: &PassAudit,
+        config: Option<&Config>,
         spans: &[Range<usize>],
         mut each: impl FnMut(Range<usize>, Tensor) -> Result<()>,
     ) -> Result<()> {
         let (auditor, mut state, mut end) = (pass.auditor, LayerState::default(), 0);
+        let variant =
+            config.map(|it| new_block(auditor, pass.site, &self.loaded, it)).transpose()?;
+        let (block, config) =
+            (variant.as_ref().unwrap_or(&self.block), config.unwrap_or(&auditor.checkpoint.config));
         for span in spans {
             let history = if pass.site.has_history() { end..span.start } else { 0..0 };
             for chunk in steps(pass, history).into_iter().chain(steps(pass, span.clone())) {
@@ -107,16 +164,83 @@ impl DenseReference {
                 let rows = &pass.pass.rows[chunk.clone()];
                 let input = auditor.shared_rows(pass.site, TensorName::Input, rows)?;
                 let input = auditor.upload(input, auditor.hidden())?;
-                let positions = Positions::new(&auditor.checkpoint.config, chunk.clone());
+                let positions = Positions::new(config, chunk.clone());
                 if chunk.start < span.start {
-                    self.block.extend_state(k, &input, &positions, &mut state)?;
+                    block.extend_state(k, &input, &positions, &mut state)?;
                 } else {
-                    each(chunk, self.block.after_norm(k, &input, &positions, &mut state)?)?;
+                    each(chunk, block.after_norm(k, &input, &positions, &mut state)?)?;
                 }
             }
             end = span.end;
         }
         Ok(())
+    }
+
+    fn columns(&self, rank: usize) -> Range<usize> {
+        self.parts[self.terms.term_of[rank]].0.clone()
+    }
+
+    /// The heads that a rank has whole, each with its columns among the rank's own.
+    pub fn heads_of(&self, rank: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let own = self.columns(rank);
+        self.head_dim.into_iter().flat_map(move |dim| {
+            let columns = move |head: usize| head * dim - own.start..(head + 1) * dim - own.start;
+            (own.start.div_ceil(dim)..own.end / dim).map(move |head| (head, columns(head)))
+        })
+    }
+
+    /// Each rank's rows over `spans`: its heads, or else the lanes of its partial without the bias.
+    pub fn rows(
+        &self,
+        k: &dyn Kernels,
+        pass: &PassAudit,
+        config: Option<&Config>,
+        spans: &[Range<usize>],
+        of_heads: bool,
+    ) -> Result<ByRank<Vec<f32>>> {
+        let (auditor, mut all) = (pass.auditor, vec![Vec::new(); self.terms.term_of.len()]);
+        self.run(k, pass, config, spans, |_, whole| {
+            let values = auditor.k.read(&whole)?;
+            let terms = (!of_heads).then(|| self.project_all(auditor, &whole)).transpose()?;
+            for (rank, all) in all.iter_mut().enumerate() {
+                match &terms {
+                    None => all.extend(
+                        values.chunks_exact(whole.cols).map(|it| it[self.columns(rank)].to_vec()),
+                    ),
+                    Some(terms) => all.extend(
+                        terms[self.terms.term_of[rank]].iter().map(|it| it.0.lanes.0.to_vec()),
+                    ),
+                }
+            }
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    /// The reference's rows at some positions, as [`Self::rows`] has them, and the engine's errors.
+    pub fn expected_and_errors(
+        &self,
+        pass: &PassAudit,
+        expected: &Expected,
+        outputs: &Outputs,
+        positions: &[usize],
+    ) -> Result<[ByRank<Vec<f32>>; 2]> {
+        let of_row = |rank: usize, position: usize| {
+            let row = position - pass.positions().start;
+            let Some(heads) = &expected.heads else {
+                let got = outputs.partials[rank][row].unwrap_or_default().lanes;
+                let error = got.minus(expected.partial(rank, row).lanes);
+                return Ok((expected.partials[rank][row].0.lanes.0.to_vec(), error.0.to_vec()));
+            };
+            let own = heads.rows.row(row)[self.columns(rank)].to_vec();
+            let got = self.engine_heads(pass, rank, &pass.pass.rows[position..=position])?;
+            let error = got.iter().zip(&own).map(|(got, own)| got - own).collect();
+            anyhow::Ok((own, error))
+        };
+        let of_rank = |rank| {
+            positions.iter().map(|&at| of_row(rank, at)).collect::<Result<(Vec<_>, Vec<_>)>>()
+        };
+        Ok((0..self.terms.term_of.len()).map(of_rank).collect::<Result<(Vec<_>, Vec<_>)>>()?.into())
     }
 
     /// Applies one term's part of the projection to its columns.
@@ -184,8 +308,13 @@ impl BlockReference for DenseReference {
             let width = journal.width(pass.site, TensorName::Heads, row);
             width == Some(self.parts[term].0.len()) || width == Some(total)
         });
-        let mut heads =
-            Heads { sketches: vec![Vec::new(); world], samples: vec![Vec::new(); world] };
+        let (first, kept) =
+            (pass.positions().start, if has_heads { pass.positions().len() } else { 0 });
+        let mut heads = Heads {
+            rows: Weight::zeros(kept, total, auditor.precision()),
+            norms: vec![Vec::new(); world],
+            samples: vec![Vec::new(); world],
+        };
         let mut partials = vec![Vec::new(); world];
         // Projects the engine's own heads on one rank, and returns them.
         let project_heads = |all: &mut ByRank<_>, rank: usize, chunk: Range<usize>| {
@@ -202,7 +331,7 @@ impl BlockReference for DenseReference {
                 .try_for_each(|at| project_heads(&mut partials, at, chunk.clone()).map(drop))?;
         }
         let spans = Vec::from_iter((!lacks_history).then(|| pass.positions()));
-        self.run(auditor.k, pass, &spans, |chunk, whole| {
+        self.run(auditor.k, pass, None, &spans, |chunk, whole| {
             if !has_heads {
                 let terms = self.project_all(auditor, &whole)?;
                 partials
@@ -213,18 +342,16 @@ impl BlockReference for DenseReference {
             }
             let whole = auditor.k.download(&whole)?;
             let whole = whole.real();
+            heads.rows.set((chunk.start - first) * total, &whole);
             for (rank, &term) in self.terms.term_of.iter().enumerate() {
                 let own = &self.parts[term].0;
                 let got = project_heads(&mut partials, rank, chunk.clone())?;
                 let rows = got.chunks_exact(own.len()).zip(whole.chunks_exact(total));
-                heads.samples[rank].extend(chunk.clone().zip(rows).map(|(at, (got, expected))| {
-                    let expected = &expected[own.clone()];
-                    let squares = [dot(got, got), dot(expected, expected)];
-                    let distance =
-                        (squares[0] + squares[1] - 2.0 * dot(got, expected)).abs().sqrt();
-                    sample(at, distance, squares.map(f64::sqrt), 0.0)
-                }));
-                heads.sketches[rank].extend(auditor.sketch_columns(&whole, total, own));
+                for (at, (got, expected)) in chunk.clone().zip(rows) {
+                    let (distance, norms) = distance_and_norms(got, &expected[own.clone()]);
+                    heads.samples[rank].push(sample(at, distance, norms, 0.0));
+                    heads.norms[rank].push(norms[1] as f32);
+                }
             }
             Ok(())
         })?;
@@ -246,24 +373,39 @@ impl BlockReference for DenseReference {
         squares: &mut ByRank<f32>,
     ) -> Result<()> {
         let (auditor, first) = (pass.auditor, pass.positions().start);
-        self.run(&auditor.perturbed(pass.site, seed), pass, spans, |chunk, whole| {
-            let terms: ByRank<Sketch> = if expected.heads.is_some() {
-                let values = auditor.k.download(&whole)?;
-                let sketch =
-                    |term: &(_, _)| auditor.sketch_columns(&values.real(), whole.cols, &term.0);
-                self.parts.iter().map(sketch).collect()
-            } else {
-                let terms = self.project_all(auditor, &whole)?.into_iter();
-                terms.map(|rows| rows.into_iter().map(|row| row.0).collect()).collect()
+        self.run(&auditor.perturbed(pass.site, seed), pass, None, spans, |chunk, whole| {
+            let rows = chunk.start - first..chunk.end - first;
+            let Some(heads) = &expected.heads else {
+                let terms = self.project_all(auditor, &whole)?;
+                for (rank, &term) in self.terms.term_of.iter().enumerate() {
+                    for (row, moved) in rows.clone().zip(&terms[term]) {
+                        squares[rank][row] +=
+                            squared_move(moved.0.distance(&expected.partials[rank][row].0));
+                    }
+                }
+                return Ok(());
             };
-            for (rank, &term) in self.terms.term_of.iter().enumerate() {
-                for (row, moved) in (chunk.start - first..).zip(&terms[term]) {
-                    let heads = expected.heads.as_ref().map(|heads| heads.sketches[rank][row]);
-                    squares[rank][row] +=
-                        squared_move(moved, &heads.unwrap_or(expected.partials[rank][row].0));
+            for (row, moved) in
+                rows.zip(auditor.k.download(&whole)?.real().chunks_exact(whole.cols))
+            {
+                let mut change = heads.rows.row(row);
+                change.iter_mut().zip(moved).for_each(|(own, moved)| *own -= moved);
+                for (rank, squares) in squares[..self.terms.term_of.len()].iter_mut().enumerate() {
+                    let own = &change[self.columns(rank)];
+                    squares[row] += squared_move(dot(own, own).sqrt());
                 }
             }
             Ok(())
         })
+    }
+
+    fn test_causes(
+        &self,
+        pass: &PassAudit,
+        rows: (&Expected, &Outputs),
+        positions: &[usize],
+        causes: Causes,
+    ) -> Result<Vec<Tested>> {
+        super::variants::test(self, pass, rows, positions, causes)
     }
 }

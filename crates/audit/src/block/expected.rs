@@ -4,12 +4,18 @@ use std::ops::Range;
 
 use anyhow::Result;
 use tpgate_base::ids::Expert;
-use tpgate_evidence::audit::Sample;
+use tpgate_evidence::{audit::Sample, cause::Tested};
 use tpgate_model::RmsNorm;
-use tpgate_numerics::projection::Sketch;
+use tpgate_numerics::{
+    projection::{Lanes, Sketch},
+    weight::Weight,
+};
 
 use super::recorded::Outputs;
-use crate::pass::{ByRank, PassAudit};
+use crate::{
+    causes::Causes,
+    pass::{ByRank, PassAudit},
+};
 
 /// The terms of a block's sum. Several ranks may compute the same one.
 pub struct Terms {
@@ -39,11 +45,26 @@ pub trait BlockReference: Sync {
         seed: u64,
         squares: &mut ByRank<f32>,
     ) -> Result<()>;
+    /// Fits the causes that this kind of block can have to the errors at some positions.
+    fn test_causes(
+        &self,
+        pass: &PassAudit,
+        rows: (&Expected, &Outputs),
+        positions: &[usize],
+        causes: Causes,
+    ) -> Result<Vec<Tested>>;
+    /// Whether some rounding error is the same for every token.
+    fn rounds_all_tokens_alike(&self) -> bool {
+        false
+    }
 }
 
 /// The reference's heads, and how the engine's differ from them.
 pub struct Heads {
-    pub sketches: ByRank<Sketch>,
+    /// All ranks' heads, side by side. A yardstick from their sketches would be far too small
+    /// whenever the noise lies in one direction that the sketch happens to shrink.
+    pub rows: Weight,
+    pub norms: ByRank<f32>,
     pub samples: ByRank<Sample>,
 }
 
@@ -59,9 +80,10 @@ pub struct Expected {
     pub biases: Vec<Sketch>,
     /// The share of that which each rank puts into its partial.
     pub bias_shares: Vec<f32>,
-    /// At a block of experts, those that each row went to, and those of them that each rank ran.
+    /// At a block of experts, those that each row went to, and those of them that each rank ran,
+    /// with what each adds to the rank's partial.
     pub chosen: Vec<Vec<usize>>,
-    pub own_experts: ByRank<Vec<Expert>>,
+    pub own_experts: ByRank<Vec<(Expert, Lanes)>>,
 }
 
 impl Expected {
@@ -98,6 +120,6 @@ pub fn dot(a: &[f32], b: &[f32]) -> f64 {
 
 /// What a perturbed run adds to a row's sum of squares. A run that overflows says nothing of the
 /// noise, and must not excuse anything.
-pub fn squared_move(moved: &Sketch, from: &Sketch) -> f32 {
-    Some(moved.distance(from)).filter(|it| it.is_finite()).map_or(0.0, |it| it.powi(2) as f32)
+pub fn squared_move(distance: f64) -> f32 {
+    if distance.is_finite() { distance.powi(2) as f32 } else { 0.0 }
 }

@@ -4,17 +4,20 @@
 //! choice that the tie allows is computed, and the one that is nearest to the engine's partials is
 //! taken. It is the same choice for all ranks, so ranks that route differently are still wrong.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Expert, Op, Site};
 use tpgate_checkpoint::layout::Role;
 use tpgate_evidence::{
-    audit::{ProductNoise, Sample, Stage, tie},
-    tap::{TensorName, requests::Request},
+    audit::{ProductNoise, Sample, tie},
+    cause::{Scaled, Tested},
+    stage::Stage,
+    statistic::{Along, Fit},
+    tap::TensorName,
 };
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{ExpertSlices, LoadedWeights, RmsNorm, Router, suspect_expert};
+use tpgate_model::{ExpertSlices, ExpertTerm, LoadedWeights, RmsNorm, Router, suspect_expert};
 use tpgate_numerics::{
     projection::Lanes,
     routing::{Route, RouterLogits},
@@ -28,6 +31,7 @@ use super::{
 };
 use crate::{
     Auditor,
+    causes::{Causes, expert_of},
     pass::{ByRank, MIN_NORM, Missing, PassAudit, chunks},
 };
 
@@ -35,12 +39,16 @@ use crate::{
 const PROBE_ROWS: (usize, usize) = (32, 256);
 /// How many experts on each side of the last one chosen may be exchanged in a tie.
 const MAX_TIED: usize = 6;
+/// How often the regression on all experts revises the weight of each.
+const REGRESSION_SWEEPS: usize = 50;
 
 pub struct ExpertReference {
     norm: RmsNorm,
     router: Router,
     sharding: Sharding,
     terms: Terms,
+    /// If the router gives all experts the same logit, those that the engine chooses for every token.
+    constant_choice: Option<Vec<usize>>,
 }
 
 /// The choices that differ from `chosen` in one expert, and that are within a tie of the best.
@@ -70,12 +78,7 @@ fn input(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<Tensor> {
 }
 
 impl ExpertReference {
-    pub fn load(
-        auditor: &Auditor,
-        site: Site,
-        requests: &[&Request],
-        last_split: &mut Option<Split>,
-    ) -> Result<Self> {
+    pub fn load(auditor: &Auditor, site: Site, last_split: &mut Option<Split>) -> Result<Self> {
         let (k, config) = (auditor.k, &auditor.checkpoint.config);
         let (moe, specs) = (
             config.moe.as_ref().context("no experts")?,
@@ -86,7 +89,7 @@ impl ExpertReference {
         let (norm, router) = (weights.norm(Role::Norm)?, Router::new(&weights)?);
 
         // The rows are taken from all over the recording, since a run of one token says little.
-        let all = requests.iter().flat_map(|request| request.own_rows());
+        let all = auditor.requests.iter().flat_map(|request| request.own_rows());
         let mut rows: Vec<usize> = all.clone().step_by(all.count() / PROBE_ROWS.1 + 1).collect();
         let recorded = match input(auditor, site, &rows) {
             Err(error) if error.is::<Missing>() => {
@@ -107,12 +110,16 @@ impl ExpertReference {
         let probe = Probe { auditor, specs: &specs, moe, rows: &rows, input };
         let world = auditor.ranks.len();
         let terms = Terms { term_of: vec![0; world], rank_of_term: vec![0] };
-        let mut reference = Self { norm, router, sharding: probe.whole(), terms };
+        let mut reference =
+            Self { norm, router, sharding: probe.whole(), terms, constant_choice: None };
         // Missing evidence is reported for each request that lacks it.
-        let outputs = Outputs::read(auditor, site, &rows, true).ok();
-        let Some(outputs) =
-            outputs.filter(|it| world > 1 && !rows.is_empty() && !it.has_unseen_partials())
-        else {
+        let outputs = Outputs::read(auditor, site, &rows, true).ok().filter(|_| !rows.is_empty());
+        let is_constant = |it: &RouterLogits| it.routed.iter().all(|logit| *logit == it.routed[0]);
+        if let Some(outputs) = outputs.as_ref().filter(|_| logits.iter().all(is_constant)) {
+            reference.constant_choice =
+                Some(reference.find_constant_choice(&probe, &outputs.summed())?);
+        }
+        let Some(outputs) = outputs.filter(|it| world > 1 && !it.has_unseen_partials()) else {
             return Ok(reference);
         };
 
@@ -134,14 +141,41 @@ impl ExpertReference {
         Ok(reference)
     }
 
-    /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`.
+    /// Finds which experts an engine chooses among all that tie. There are too many choices to try,
+    /// but it makes the same one for every token, so the results are regressed on each expert's.
+    fn find_constant_choice(&self, probe: &Probe, results: &Outputs) -> Result<Vec<usize>> {
+        let (auditor, x) = (probe.auditor, &probe.input);
+        let logits = self.router.rounded_logits(auditor.k, x)?;
+        let all = Vec::from_iter(0..probe.moe.experts);
+        let routes = Vec::from_iter(
+            logits.iter().enumerate().map(|(at, it)| self.router.route(at, it, &all)),
+        );
+        let each = self.compute(auditor, None, x, &routes)?;
+        let result = |row: usize| {
+            results.results[0][row].unwrap_or_default().lanes.minus(each.bias(row).lanes)
+        };
+        let (mut left, mut weights) =
+            (Vec::from_iter((0..x.rows).map(result)), vec![0.0; all.len()]);
+        for &expert in all.iter().cycle().take(REGRESSION_SWEEPS * all.len()) {
+            let own = || each.own_experts[0].iter().map(|row| row[expert].1);
+            let along: f64 = own().zip(&left).map(|(own, left)| own.dot(*left)).sum();
+            let step = (along / own().map(|it| it.dot(it)).sum::<f64>().max(MIN_NORM)) as f32;
+            weights[expert] += step;
+            left.iter_mut().zip(own()).for_each(|(left, own)| *left = left.plus(-step, own));
+        }
+        Ok(RouterLogits { routed: weights, shared: None }.top(self.router.top_k))
+    }
+
+    /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`. A run
+    /// on `perturbed` kernels leaves out each expert's own part.
     fn compute(
         &self,
         auditor: &Auditor,
-        k: &dyn Kernels,
+        perturbed: Option<&dyn Kernels>,
         x: &Tensor,
         routes: &[Route],
     ) -> Result<Expected> {
+        let k = perturbed.unwrap_or(auditor.k);
         let (Sharding { split, routed, shared, shared_slices }, weights) =
             (&self.sharding, auditor.weights());
         let shared_routes: Vec<Route> = routes.iter().map(only_shared).collect();
@@ -152,8 +186,16 @@ impl ExpertReference {
             }
             _ => (Vec::new(), vec![0.0; self.terms.term_of.len()]),
         };
-        let of_term = |(rank, mut partial): (usize, Tensor)| -> Result<(Vec<_>, Vec<_>)> {
-            let own: Vec<Route> = routes.iter().map(|route| split.own(rank, route)).collect();
+        let mut parts = vec![vec![Vec::new(); x.rows]; self.terms.rank_of_term.len()];
+        let routed =
+            split.partials(auditor, k, routed, x, routes, &mut |term, it: ExpertTerm| {
+                let values = if perturbed.is_none() { k.read(it.output)? } else { Vec::new() };
+                for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
+                    parts[term][row].push((it.expert, sketch.lanes));
+                }
+                Ok(())
+            })?;
+        let of_term = |(rank, mut partial): (usize, Tensor)| -> Result<Vec<_>> {
             if let Shared::Rows(_) = shared {
                 k.index_add(&mut partial, &Vec::from_iter(0..x.rows), &of_shared[rank])?;
             }
@@ -161,17 +203,15 @@ impl ExpertReference {
             let mut dots =
                 values.chunks_exact(x.cols).zip(bias.chunks_exact(x.cols)).map(|(a, b)| dot(a, b));
             let sketches = auditor.sketch_rows(&values, x.cols).into_iter();
-            let experts = own.iter().map(|route| route.experts.iter().map(|it| it.0).collect());
-            Ok((sketches.map(|it| (it, dots.next().unwrap_or(0.0))).collect(), experts.collect()))
+            Ok(sketches.map(|it| (it, dots.next().unwrap_or(0.0))).collect())
         };
-        let terms = split
-            .partials(auditor, k, routed, x, routes)?
-            .into_iter()
-            .enumerate()
-            .map(of_term)
-            .collect::<Result<Vec<_>>>()?;
-        let (partials, own_experts) =
-            self.terms.term_of.iter().map(|&term| terms[term].clone()).unzip();
+        let terms = routed.into_iter().enumerate().map(of_term).collect::<Result<Vec<_>>>()?;
+        let (partials, own_experts) = self
+            .terms
+            .term_of
+            .iter()
+            .map(|&term| (terms[term].clone(), parts[term].clone()))
+            .unzip();
         let (biases, chosen) =
             (auditor.sketch_rows(&bias, x.cols), routes.iter().map(Route::chosen).collect());
         Ok(Expected { heads: None, partials, biases, bias_shares, chosen, own_experts })
@@ -232,8 +272,10 @@ impl ExpertReference {
         let (k, top_k) = (auditor.k, self.router.top_k);
         let logits = self.router.rounded_logits(k, x)?;
         let route = |at: usize, chosen: &[usize]| self.router.route(at, &logits[at], chosen);
-        let routes: Vec<Route> = (0..x.rows).map(|at| route(at, &logits[at].top(top_k))).collect();
-        let mut best = self.compute(auditor, k, x, &routes)?;
+        let likeliest =
+            |at: usize| self.constant_choice.clone().unwrap_or_else(|| logits[at].top(top_k));
+        let routes: Vec<Route> = (0..x.rows).map(|at| route(at, &likeliest(at))).collect();
+        let mut best = self.compute(auditor, None, x, &routes)?;
         let misfit = |expected: &Expected, at, row| {
             self.misfit(auditor, expected, at, outputs, first_row + row)
         };
@@ -248,7 +290,7 @@ impl ExpertReference {
             let others: Vec<Route> = open.drain(..).flat_map(of_row).collect();
             for routes in chunks(0..others.len()).map(|chunk| &others[chunk]) {
                 let rows: Vec<usize> = routes.iter().map(|route| route.position).collect();
-                let other = self.compute(auditor, k, &k.gather_rows(x, &rows)?, routes)?;
+                let other = self.compute(auditor, None, &k.gather_rows(x, &rows)?, routes)?;
                 for (at, &row) in rows.iter().enumerate() {
                     if misfit(&other, at, row).0 < misfit(&best, row, row).0 {
                         best.set_row(row, &other, at);
@@ -321,17 +363,63 @@ impl BlockReference for ExpertReference {
                 .clone()
                 .zip(&logits)
                 .map(|(row, it)| self.router.route(row, it, &expected.chosen[row]));
-            let moved = self.compute(auditor, k, &x, &Vec::from_iter(routes))?;
+            let moved = self.compute(auditor, Some(k), &x, &Vec::from_iter(routes))?;
             let world = expected.partials.len();
             for (at, row) in rows.enumerate() {
                 for (rank, squares) in squares[..world].iter_mut().enumerate() {
-                    squares[row] +=
-                        squared_move(&moved.partial(rank, at), &expected.partial(rank, row));
+                    squares[row] += squared_move(
+                        moved.partial(rank, at).distance(&expected.partial(rank, row)),
+                    );
                 }
-                squares[world][row] += squared_move(&moved.bias(at), &expected.bias(row));
+                squares[world][row] += squared_move(moved.bias(at).distance(&expected.bias(row)));
             }
         }
         Ok(())
+    }
+
+    fn test_causes(
+        &self,
+        pass: &PassAudit,
+        (expected, outputs): (&Expected, &Outputs),
+        positions: &[usize],
+        _: Causes,
+    ) -> Result<Vec<Tested>> {
+        let mut tokens = BTreeMap::<(usize, usize), Vec<Along>>::new();
+        for (rank, partials) in outputs.partials.iter().enumerate() {
+            for &position in positions {
+                let (row, group) =
+                    (position - pass.positions().start, pass.groups.by_input[position]);
+                let (Some(got), wanted) = (partials[row], expected.partial(rank, row)) else {
+                    continue;
+                };
+                let (error, size) =
+                    (got.lanes.minus(wanted.lanes), f64::from(wanted.norm).max(MIN_NORM).powi(2));
+                for (expert, part) in &expected.own_experts[rank][row] {
+                    let along = Along {
+                        group,
+                        error: error.dot(*part) / size,
+                        direction: part.dot(*part) / size,
+                        weight: 1.0,
+                    };
+                    let along =
+                        along.by_angle(error.length() / size.sqrt(), of_products(pass.auditor));
+                    expert
+                        .index()
+                        .into_iter()
+                        .for_each(|it| tokens.entry((rank, it)).or_default().push(along));
+                }
+            }
+        }
+        let test = |((rank, expert), tokens): ((usize, usize), Vec<Along>)| {
+            let fit = Fit::of(&tokens, pass.auditor.threshold);
+            Tested::factor(Scaled::Expert(expert), rank, fit, of_products(pass.auditor))
+        };
+        Ok(tokens.into_iter().map(test).collect())
+    }
+
+    /// The experts' weights are then the same for every token, and an engine may round them.
+    fn rounds_all_tokens_alike(&self) -> bool {
+        self.constant_choice.is_some()
     }
 }
 
@@ -346,16 +434,22 @@ pub fn note_experts(pass: &mut PassAudit, expected: &Expected, samples: &ByRank<
         pass.audit.unreached.entry(site).or_insert_with(|| (0..is_reached.len()).collect());
     unreached.retain(|&expert| !is_reached[expert]);
 
+    let threshold = pass.auditor.threshold;
     let breach =
         pass.audit.breach.as_mut().filter(|it| (it.site, it.stage) == (site, Stage::Partial));
     let Some(breach) = breach.filter(|it| it.expert.is_none()) else { return };
     let of_rank = |rank: usize| {
         let token = |it: &Sample| {
-            let is_wrong = it.error.is_nan() || it.error > Stage::Partial.token_bound(it);
-            (expected.own_experts[rank][it.position - first].clone(), is_wrong)
+            let is_wrong =
+                it.error.is_nan() || it.error > Stage::Partial.token_bound(threshold, it);
+            (
+                expected.own_experts[rank][it.position - first].iter().map(|it| it.0).collect(),
+                is_wrong,
+            )
         };
         suspect_expert(&Vec::from_iter(samples[rank].iter().map(token)))
     };
     let suspects = breach.ranks.iter().map(|rank| of_rank(rank.0));
-    breach.expert = suspects.reduce(|first, next| first.filter(|_| first == next)).flatten();
+    let suspect = suspects.reduce(|first, next| first.filter(|_| first == next)).flatten();
+    breach.expert = expert_of(breach.cause).or(suspect);
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use tpgate_base::ids::Expert;
 use tpgate_checkpoint::{MoeConfig, layout::TensorSpec};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::ExpertSlices;
+use tpgate_model::{ExpertSlices, ExpertTerm};
 use tpgate_numerics::{projection::Lanes, routing::Route};
 
 use super::recorded::Outputs;
@@ -67,7 +67,7 @@ impl Split {
     }
 
     /// The routed experts of a route that a rank has a part of.
-    pub fn own(&self, rank: usize, route: &Route) -> Route {
+    fn own(&self, rank: usize, route: &Route) -> Route {
         route.only(|expert| match (expert, self) {
             (Expert::Shared, _) => false,
             (Expert::Routed(index), Self::Experts(owners)) => owners[index] == rank,
@@ -76,6 +76,7 @@ impl Split {
     }
 
     /// What the routed experts add to each term of the sum. `slices` come from [`Self::slices`].
+    /// `each` is shown every expert's part, with the term that it belongs to.
     pub fn partials(
         &self,
         auditor: &Auditor,
@@ -83,10 +84,13 @@ impl Split {
         slices: &ExpertSlices,
         x: &Tensor,
         routes: &[Route],
+        each: &mut dyn FnMut(usize, ExpertTerm) -> Result<()>,
     ) -> Result<Vec<Tensor>> {
-        let of_rank = |rank: usize| {
+        let mut of_rank = |rank: usize| {
             let own: Vec<Route> = routes.iter().map(|route| self.own(rank, route)).collect();
-            slices.partials(k, &auditor.weights(), x, &own)
+            slices.partials_and_terms(k, &auditor.weights(), x, &own, &mut |it| {
+                each(rank + it.slice, it)
+            })
         };
         match self {
             Self::Whole | Self::Rows(_) => of_rank(0),
@@ -229,6 +233,7 @@ impl Probe<'_> {
                 &slices,
                 &self.input,
                 routes,
+                &mut |_, _| Ok(()),
             )?)?;
             totals = rows
                 .clone()

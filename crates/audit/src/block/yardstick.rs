@@ -6,7 +6,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_evidence::audit::{Compared, Comparison, Sample, Stage, Statistic};
+use tpgate_evidence::{
+    audit::{Compared, Comparison, Sample},
+    stage::Stage,
+};
 
 use super::expected::{BlockReference, Expected};
 use crate::pass::{ByRank, PassAudit};
@@ -14,7 +17,7 @@ use crate::pass::{ByRank, PassAudit};
 /// How many perturbed runs a token has had after each refinement.
 const RUNS: [u64; 3] = [2, 8, 24];
 /// A value above this fraction of its bound is near it.
-const NEAR_BOUND: f32 = 0.7;
+const NEAR_BOUND: f32 = 0.8;
 /// A value above this multiple of its bound is far beyond it.
 const FAR_BEYOND: f32 = 4.0;
 /// Neighbouring tokens are refined together, since a few cost no more than one.
@@ -96,24 +99,23 @@ impl Yardstick {
     ) -> Result<Vec<Compared>> {
         let has_failed_before = pass.audit.breach.as_ref().is_some_and(|it| it.site < pass.site);
         loop {
-            let samples = samples_with(self);
-            let compared: Vec<Compared> =
-                samples.iter().map(|it| pass.compare(stage, it)).collect();
-            let all = || compared.iter().flat_map(|rank| [rank.worst, rank.breach]).flatten();
-            let any = |test: &dyn Fn(&Comparison) -> bool| all().any(|it| test(&it));
-            let is_measured = self.runs[0] > 0;
+            let of_rank = |samples: &Vec<Sample>| {
+                Vec::from_iter(pass.series(stage, samples).flat_map(|it| it.comparisons()))
+            };
+            let ranks: Vec<Vec<Comparison>> = samples_with(self).iter().map(of_rank).collect();
+            let each = ranks.iter().map(|own| own.iter().copied().map(Compared::of));
+            let compared =
+                Vec::from_iter(each.map(|it| it.fold(Compared::default(), Compared::then)));
+            let above =
+                |ratio: f32| ranks.iter().flatten().filter(move |it| it.ratio().exceeds(ratio));
             // Once an earlier site has failed, a rough yardstick is enough for the heat map.
-            if is_measured && has_failed_before && any(&|it| it.ratio().exceeds(FAR_BEYOND)) {
+            let is_measured = self.runs.iter().any(|runs| *runs > 0);
+            if is_measured && has_failed_before && above(FAR_BEYOND).next().is_some() {
                 return Ok(compared);
             }
-            let needs_all = any(&|it| {
-                it.ratio().exceeds(NEAR_BOUND) && !(is_measured && it.statistic == Statistic::Token)
-            });
-            let mut wanted = vec![needs_all; self.runs.len()];
-            for sample in samples.iter().flatten() {
-                let group = (sample.position - pass.positions().start) / GROUP_ROWS;
-                wanted[group] |= sample.error > NEAR_BOUND * stage.token_bound(sample);
-            }
+            let group = |position: usize| (position - pass.positions().start) / GROUP_ROWS;
+            let mut wanted = vec![false; self.runs.len()];
+            above(NEAR_BOUND).for_each(|it| wanted[group(it.position)..=group(it.last)].fill(true));
             if !self.refine(pass, block, &wanted)? {
                 return Ok(compared);
             }

@@ -17,6 +17,8 @@ pub struct Arithmetic {
     pub tf32: Vec<Op>,
     /// Whether a product may be split, and its parts rounded to 16 bits before they are added up.
     pub split_sums_in_16_bits: bool,
+    /// Whether attention's scores are known to stay in fp32, as they do in fused kernels.
+    pub fp32_scores: bool,
     /// The type in which DeltaNet's state is kept from one step to the next.
     pub state: Precision,
 }

@@ -77,6 +77,11 @@ impl Evidence<'_> {
         case.check(Check::Collective, sums.unless_skipped(no_sums));
         self.check_output(&audit, &mut case);
 
+        let blocks = audit.ratios.keys().filter(|site| site.layer.is_some());
+        let factors: Option<Vec<f32>> =
+            blocks.map(|site| audit.smallest_factors.get(site).copied()).collect();
+        let smallest = factors.and_then(|factors| factors.into_iter().reduce(f32::max));
+        case.details.smallest_fault = smallest.filter(|factor| *factor < 1.0);
         let errors = |(site, ranks): (Site, _)| SiteErrors { site, ranks };
         case.details.error_over_bound = audit.ratios.into_iter().map(errors).collect();
         verdict.case(case);

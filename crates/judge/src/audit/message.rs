@@ -6,7 +6,9 @@ use tpgate_base::{
 };
 use tpgate_evidence::{
     Finding, FindingKind, Real,
-    audit::{Breach, Cause, Comparison, Phase, RequestAudit, Stage, Statistic},
+    audit::{Breach, Comparison, Phase, RequestAudit, Statistic},
+    cause::{Cause, Scaled, Setting},
+    stage::Stage,
     tap::CoarseTensor,
 };
 use tpgate_numerics::precision::Precision;
@@ -64,6 +66,11 @@ fn measurement(what: &str, comparison: &Comparison) -> String {
     let (value, bound) = (comparison.value, Real(comparison.bound));
     match comparison.statistic {
         Statistic::Token => format!("{what} is off by {value}; the bound here is {bound}"),
+        Statistic::Cause => format!(
+            "{what} is within rounding at each token, but leans one way over tokens {} to {}: by \
+             {value}, where the bound is {bound}",
+            comparison.position, comparison.last
+        ),
         Statistic::MeanError(count) => {
             format!("{what} is off by {value} over {count} tokens; the bound here is {bound}")
         }
@@ -72,6 +79,33 @@ fn measurement(what: &str, comparison: &Comparison) -> String {
             Real(value.0.abs()),
             if value.0 < 0.0 { "small" } else { "large" }
         ),
+    }
+}
+
+fn factor(scaled: Scaled, times: f32) -> String {
+    let what = match scaled {
+        Scaled::Output => "all of it".to_owned(),
+        Scaled::Head(head) => format!("the output of head {head}"),
+        Scaled::Expert(expert) => format!("the output of expert {expert}"),
+        Scaled::Softmax => "the softmax scale".to_owned(),
+    };
+    format!("{what} is {times:.3} times what it should be")
+}
+
+fn setting(setting: Setting) -> String {
+    match setting {
+        Setting::RopeBase(base) => format!("rope has a base of {base}"),
+        Setting::RopeRounding(to) => format!(
+            "rope's frequencies were rounded to {to}, as `model.to(dtype)` rounds `inv_freq`"
+        ),
+        Setting::NormEpsilon(eps) => format!("the norm has an epsilon of {eps:e}"),
+        Setting::Window(tokens) => format!("attention has a sliding window of {tokens} tokens"),
+        Setting::Cache(to) => {
+            format!("the KV cache was rounded to {to}, which is coarser than declared")
+        }
+        Setting::Weights(to) => {
+            format!("the weights were rounded to {to}, which is coarser than declared")
+        }
     }
 }
 
@@ -110,11 +144,22 @@ pub fn finding(breach: &Breach, audit: &RequestAudit, known: &[RankInfo]) -> Fin
             lines.push("its term is missing from the sum".to_owned());
         }
         Some(Cause::Term(times)) => lines.push(format!("the sum has {times:.3} times its term")),
-        None if others.is_empty() => {}
-        None => lines[1] += &format!("; within it: {}", text::ranks(&others)),
+        // The measurement of a steady factor has said this already.
+        Some(Cause::Factor(Scaled::Output, _))
+            if matches!(comparison.statistic, Statistic::SteadyFactor(_)) => {}
+        Some(Cause::Factor(scaled, times)) => {
+            lines.push(format!("the cause that fits: {}", factor(*scaled, *times)))
+        }
+        Some(Cause::Setting(it)) => lines.push(format!("the cause that fits: {}", setting(*it))),
+        None => {}
     }
-    lines.extend((!matches!(cause, Some(Cause::Bias(_)))).then(|| advice.to_owned()));
-    lines.extend(expert.map(|it| format!("the wrong tokens are those of expert {it}")));
+    if !others.is_empty() && matches!(cause, None | Some(Cause::Factor(..) | Cause::Setting(_))) {
+        lines[1] += &format!("; within it: {}", text::ranks(&others));
+    }
+    let has_advice = !matches!(cause, Some(Cause::Bias(_) | Cause::Setting(_)));
+    lines.extend(has_advice.then(|| advice.to_owned()));
+    let unnamed = expert.filter(|_| !matches!(cause, Some(Cause::Factor(Scaled::Expert(_), _))));
+    lines.extend(unnamed.map(|it| format!("the wrong tokens are those of expert {it}")));
     let later = audit.ratios.range(site..).skip(1);
     let mut later = later.filter(|(_, ranks)| ranks.iter().flatten().any(|it| it.exceeds(1.0)));
     lines.extend(later.next().map(|(next, _)| match later.count() {

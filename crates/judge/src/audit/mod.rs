@@ -166,16 +166,21 @@ impl TappedRun {
         let audits = Vec::from_iter(self.requests.iter().map(&mut audit));
         let skews = distribution::skews(&self.requests, &audits);
         // The first finding is taken as the cause. Among requests that fail at the same place, the
-        // one that shows the most ranks, and that owes nothing to the cache, describes it best.
+        // one that shows the most ranks, names a cause and owes nothing to the cache describes it best.
         let mut places = HashMap::new();
         for (index, (request, audit)) in self.requests.iter().zip(audits).enumerate() {
             let arithmetic = &self.arithmetics[index];
             let coarse = arithmetic.coarser_tensor(&taps, request);
             let of_coarse =
-                coarse.as_ref().map(|it| (it.site, None, Reverse(it.ranks.len()), false));
+                coarse.as_ref().map(|it| (it.site, None, Reverse(it.ranks.len()), [false; 2]));
             let of_breach = audit.as_ref().and_then(|audit| audit.breach.as_ref()).map(|breach| {
                 let after_hit = breach.comparison.phase == Phase::AfterCacheHit;
-                (breach.site, Some(breach.stage), Reverse(breach.ranks.len()), after_hit)
+                (
+                    breach.site,
+                    Some(breach.stage),
+                    Reverse(breach.ranks.len()),
+                    [breach.cause.is_none(), after_hit],
+                )
             });
             places.insert(request.name.as_str(), of_coarse.into_iter().chain(of_breach).min());
             let answer = measured.decode.and_then(|decode| decode(&request.generated));

@@ -162,11 +162,16 @@ fn summary(case: &CaseVerdict) -> String {
     let [prompt, new] = case.lengths();
     let mut parts = Vec::from_iter((prompt > 0).then(|| format!("{prompt} + {new} tokens")));
     parts.extend(case.precision.map(|precision| precision.to_string()));
-    parts.extend(case.worst_ratio().map(|ratio| match ratio.0 * 100.0 {
+    let caught = case.smallest_fault.map(|factor| {
+        let digits = if factor < 1e-3 { 2 } else { 1 };
+        let percent = (factor * 10f32.powi(2 + digits)).ceil() / 10f32.powi(digits);
+        format!("would have caught {percent}% on any rank's partial")
+    });
+    parts.extend(caught.or(case.worst_ratio().map(|ratio| match ratio.0 * 100.0 {
         0.0 => "no difference measured".to_owned(),
         ..1.0 => "errors below 1% of their bounds".to_owned(),
         percent => format!("errors up to {percent:.0}% of their bounds"),
-    }));
+    })));
     if !case.text.is_empty() && !case.builtin_model {
         parts.push(format!("\"{}\"", printable(&text::shorten(&case.text, 40))));
     }

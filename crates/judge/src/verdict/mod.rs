@@ -125,6 +125,10 @@ pub struct CaseVerdict {
     /// The parity error divided by its bound, for each site in execution order. A value above 1
     /// fails.
     pub error_over_bound: Vec<SiteErrors>,
+    /// For a recorded request, the smallest factor on any one rank's partial, at any one block, that
+    /// would have failed it. It is 0.01 for 1%, and absent if the request is too short to tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub smallest_fault: Option<f32>,
     pub checkpoint: Option<CheckpointId>,
     /// In a verdict that covers many runs, the case's own run folder, relative to this verdict's.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -168,7 +172,6 @@ pub struct NotRun {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "Heat")]
 pub struct SiteErrors {
     #[serde(flatten)]
     pub site: Site,
@@ -178,7 +181,6 @@ pub struct SiteErrors {
 
 /// Where a rank ran.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "Seat")]
 pub struct RankInfo {
     pub rank: Rank,
     pub host: String,

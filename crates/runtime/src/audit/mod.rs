@@ -198,7 +198,7 @@ impl Audit<'_> {
             return Ok(());
         }
         let began = Instant::now();
-        log::debug!("auditing case={:?} positions={positions:?}", self.case);
+        tracing::debug!(?positions, "checking a window");
         let (window, summaries) = self.measure(positions.clone())?;
         let mismatch = self.first_mismatch(&window);
         self.auditor.sink.record(Event::Window(window));
@@ -277,6 +277,8 @@ impl Audit<'_> {
         );
         for (&site, buffered) in &self.buffered {
             tpgate_base::progress::update(|progress| progress.site = Some(site));
+            let _span = tracing::debug_span!("check", %site).entered();
+            tracing::trace!("checking a site");
             let rows = self.schedule.at(site, positions.clone());
             let summaries: Vec<&SiteSummaries> =
                 received.iter().filter_map(|from| from.get(&site)).collect();

@@ -1,0 +1,90 @@
+//! The coarse types in which an engine may keep its weights or its cache without declaring it.
+
+use crate::precision::round_bf16;
+
+/// The values that share one scale.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scales {
+    Tensor,
+    Row,
+    /// Squares of 128 rows and columns.
+    Block,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+pub enum Coarse {
+    #[strum(to_string = "bf16")]
+    Bf16,
+    #[strum(to_string = "FP8 (e4m3)")]
+    E4m3(Option<Scales>),
+    #[strum(to_string = "FP8 (e5m2)")]
+    E5m2,
+    #[strum(to_string = "INT8")]
+    Int8(Scales),
+}
+
+/// Rounds to `bits` bits of fraction, in steps no finer than those at `smallest_normal`.
+fn round_fp8(value: f32, bits: i32, smallest_normal: f32, largest: f32) -> f32 {
+    let power = f32::from_bits(value.to_bits() & 0x7f80_0000).max(smallest_normal);
+    let step = power / 2f32.powi(bits);
+    ((value / step).round_ties_even() * step).clamp(-largest, largest)
+}
+
+impl Coarse {
+    fn round(self, value: f32) -> f32 {
+        match self {
+            Self::Bf16 => round_bf16(value),
+            Self::E4m3(_) => round_fp8(value, 3, 1.0 / 64.0, 448.0),
+            Self::E5m2 => round_fp8(value, 2, 1.0 / 16_384.0, 57_344.0),
+            Self::Int8(_) => value.round_ties_even(),
+        }
+    }
+
+    /// Rounds a matrix. A scale maps the largest of its values to the largest of the type.
+    pub fn round_all(self, values: &mut [f32], cols: usize) {
+        let (scales, largest) = match self {
+            Self::E4m3(Some(scales)) => (scales, 448.0),
+            Self::Int8(scales) => (scales, 127.0),
+            _ => return values.iter_mut().for_each(|value| *value = self.round(*value)),
+        };
+        let (height, width) = match scales {
+            Scales::Tensor => (values.len() / cols, cols),
+            Scales::Row => (1, cols),
+            Scales::Block => (128, 128),
+        };
+        for rows in values.chunks_mut(height * cols) {
+            for columns in (0..cols).step_by(width).map(|first| first..cols.min(first + width)) {
+                let group = rows.chunks(cols).flat_map(|row| &row[columns.clone()]);
+                let scale = group.fold(1e-30, |most: f32, it| most.max(it.abs())) / largest;
+                let group = rows.chunks_mut(cols).flat_map(|row| &mut row[columns.clone()]);
+                group.for_each(|value| *value = self.round(*value / scale) * scale);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rounded(to: Coarse, mut values: [f32; 4]) -> [f32; 4] {
+        to.round_all(&mut values, 2);
+        values
+    }
+
+    #[test]
+    fn ties_go_to_even_and_the_ends_of_the_range_hold() {
+        assert_eq!(
+            rounded(Coarse::E4m3(None), [1.0625, -1.19, 0.003, 1e3]),
+            [1.0, -1.25, 0.00390625, 448.0]
+        );
+        assert_eq!(rounded(Coarse::E5m2, [1.125, 1.375, 0.0, -5.1]), [1.0, 1.5, 0.0, -5.0]);
+    }
+
+    #[test]
+    fn a_scale_covers_its_own_values() {
+        let values = [254.0, 2.6, 127.0, 2.6];
+        assert_eq!(rounded(Coarse::Int8(Scales::Row), values), [254.0, 2.0, 127.0, 3.0]);
+        assert_eq!(rounded(Coarse::Int8(Scales::Tensor), values), [254.0, 2.0, 128.0, 2.0]);
+    }
+}
