@@ -1,5 +1,5 @@
-"""`tpgate audit` on real transformers: faults that start and stop, named causes, and correct engines
-whose rounding is unusual."""
+"""`tpgate audit` on real transformers: faults that start and stop, named causes, and correct
+engines whose rounding is unusual."""
 
 import re
 from unittest.mock import patch

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import yaml
-from gate import LAUNCH, RELEASE, ROOT, Gate
+from gate import LAUNCH, RELEASE, ROOT, TPGATE, Gate
 
 NAME = "a <b>%41 #?"
 WORKFLOW = ROOT / "hostfiles/nightly.github.yml"
