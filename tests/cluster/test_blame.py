@@ -75,6 +75,7 @@ def test_ranks_that_wait_for_one_to_start_mpi_are_not_blamed(gate, stuck_start, 
     assert done.blames("roll_call", blamed).verdict["missing_ranks"] == blamed
 
 
+@pytest.mark.long
 def test_without_the_launcher_a_job_that_never_starts_ends_by_itself(gate, stuck_start):
     done = Job(gate, [*MPIRUN, "-n", 3, *stuck_start, TPGATE, "--timeout", 0.5]).end()
     assert "did not start" in done.exits(1).stdout and "blamed" not in done.stdout

@@ -71,7 +71,9 @@ def test_a_clean_fleet_passes_and_says_which_links_ran(gate, hosts):
     assert (done.folder / "report.html").read_text().count('<i class="cleared" title') == 6
 
 
-@pytest.mark.parametrize("bad", [["h3"], ["h2", "h5"]], ids=str)
+@pytest.mark.parametrize(
+    "bad", [["h3"], pytest.param(["h2", "h5"], marks=pytest.mark.long)], ids=str
+)
 def test_hosts_that_compute_wrongly_are_named(gate, hosts, bad):
     done = fleet(gate, hosts, before=f"case $(hostname) in {'|'.join(bad)}) {WRONG};; esac")
     assert_names(done, bad, hosts.names)
@@ -84,6 +86,7 @@ def test_a_dead_host_and_a_hung_one_stop_nothing(gate, hosts):
     assert_names(fleet(gate, hosts, "--timeout", 8), ["h2", "h6"], hosts.names)
 
 
+@pytest.mark.long
 def test_two_hosts_that_cannot_reach_each_other_are_named_as_a_link(gate, hosts):
     for one, other in [("h4", "h5"), ("h5", "h4")]:
         hosts.on(one, f"ip route add blackhole {namespaces.address(other)}")
@@ -92,12 +95,14 @@ def test_two_hosts_that_cannot_reach_each_other_are_named_as_a_link(gate, hosts)
     assert "the link between h4 and h5 is at fault" in done.cause["message"]
 
 
+@pytest.mark.long
 def test_a_fault_that_follows_the_rank_names_no_host(gate, hosts):
     done = fleet(gate, hosts, "--inject", "scale:rank=1,by=1.05").exits(1)
     assert done.verdict["suspects"] == done.verdict["cleared"] == done.verdict["drain"] == []
     assert "software" in done.cause["message"] and "follows rank 1" in done.cause["message"]
 
 
+@pytest.mark.long
 def test_a_host_that_is_wrong_in_all_its_devices_alike_is_outvoted(gate, hosts, small_model):
     like = small_model / "config.json"
     gate("synth", "--like", like, "--to", other := gate.home / "other", "--seed", 5).exits(0)
@@ -110,6 +115,7 @@ def test_a_host_that_is_wrong_in_all_its_devices_alike_is_outvoted(gate, hosts, 
     assert first["verdict"] == "pass" and "other devices give" in done.stdout
 
 
+@pytest.mark.long
 def test_a_slow_host_is_reported_and_still_cleared(gate, hosts):
     slow = '[ "$(hostname)" = h4 ] && export TPGATE_INSTRUCTIONS=portable'
     flags = ["--prompt", "a long night " * 40, "--link-max-bytes", "1MiB", "--group", 2]
@@ -117,6 +123,7 @@ def test_a_slow_host_is_reported_and_still_cleared(gate, hosts):
     assert "h4 is slow" in done.stdout and done.verdict["cleared"] == hosts.names
 
 
+@pytest.mark.long
 def test_two_hosts_are_too_few_to_tell_apart(gate, hosts):
     hosts.names = hosts.names[:2]
     done = fleet(gate, hosts, before=f'[ "$(hostname)" = h2 ] && {WRONG}')

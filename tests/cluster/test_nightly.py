@@ -126,6 +126,7 @@ def stop(job):
     job.end().exits(1)
 
 
+@pytest.mark.long
 def test_a_running_night_is_neither_resumed_nor_pruned(gate, night):
     flags = wrapper(gate, PAUSE_AT_B)
     job = Job(gate, [*NIGHT, *flags])
@@ -141,6 +142,7 @@ def test_a_running_night_is_neither_resumed_nor_pruned(gate, night):
     assert not first_run.exists()
 
 
+@pytest.mark.long
 def test_results_are_not_carried_over_to_other_launcher_arguments(gate, night):
     flags = wrapper(gate, PAUSE_AT_B)
     job = Job(gate, [*NIGHT, *flags])

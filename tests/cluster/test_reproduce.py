@@ -106,6 +106,7 @@ def test_controls_is_run_again_with_the_fault_that_it_missed(gate):
     fails_again(gate, gate.judged("controls", *CASE, *missed, ranks=3))
 
 
+@pytest.mark.long
 def test_a_night_gives_the_command_for_one_job_and_no_diagnosis_of_a_missing_golden(gate):
     manifest = {"hf_id": "it's here", "testcases": [{"name": "hi", "prompt": "Hi"}]}
     (gate.home / "hi.json").write_text(json.dumps(manifest))

@@ -175,6 +175,7 @@ def test_the_log_of_a_tpgate_run_passes_and_shows_a_misfed_chunk(gate, check):
     check(misfed.exits(1).stderr).blames("prompt", [1])
 
 
+@pytest.mark.long
 def test_a_gigabyte_is_read_in_bounded_memory(tmp_path):
     words = [TPGATE, "check", "-", *FOUR, "--out", tmp_path / "out"]
     child = subprocess.Popen(map(str, words), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)

@@ -277,6 +277,7 @@ def test_a_rate_limit_is_waited_out(gate, hub):
     assert is_new(run(gate, hub)) and hub.times[-1] - hub.times[0] >= 3
 
 
+@pytest.mark.long
 def test_a_silent_hub_is_refused_without_a_cache_and_ignored_with_one(gate, hub):
     words = ["run", "--model", "some/model", *PROMPT, "--timeout", 2]
     env = hub.env | {"HF_HUB_ETAG_TIMEOUT": "3"}

@@ -120,7 +120,7 @@ def test_a_night_keeps_no_file_descriptor_of_a_job_that_is_over(gate, model):
     assert len(counts) == 7 and counts[-1] <= counts[0] + 2
 
 
-@pytest.mark.parametrize("closed", ["pipes", "descriptors"])
+@pytest.mark.parametrize("closed", ["pipes", pytest.param("descriptors", marks=pytest.mark.long)])
 def test_closed_outputs_change_no_exit_code(gate, model, closed):
     case = ["--model", model, "--prompt", "Hi " * 300, "--max-new-tokens", 2]
     night = spoil.manifest(gate.home / "night", model, case={"expected_prompt_tokens": 5})

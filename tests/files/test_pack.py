@@ -55,6 +55,7 @@ def test_quantised_weights_replay_from_a_pack(gate):
     assert_replays_alike(gate, failed(gate, "--model", model, "--inject", FAULTS[0]), model)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("site", ["layer=14,op=mlp", "op=logits"])
 def test_a_failure_on_smollm2_is_under_a_tenth_of_its_size(gate, smollm2, site):
     done = failed(gate, "--model", SMOLLM2, "--inject", f"scale:rank=1,{site},by=1.05")

@@ -67,6 +67,7 @@ def test_a_broken_nvswitch_is_found_in_a_round_of_its_own(gate, host, models):
     assert "NVSwitch" in suspect["why"]
 
 
+@pytest.mark.long
 def test_a_night_says_which_nccl_setting_a_failure_follows(gate, host, models):
     words = [LAUNCH, "nightly", manifest(gate, models), "-n", 2, "--nccl-protos", "simple,LL"]
     done = gate.command([*words, *SMALL], env=host(bad_proto="LL")).exits(1)
@@ -76,6 +77,7 @@ def test_a_night_says_which_nccl_setting_a_failure_follows(gate, host, models):
     gate.command([*words, "--backend", "cpu"]).refuses("--nccl-protos", "CPUs")
 
 
+@pytest.mark.long
 def test_a_night_moves_a_world_of_one_off_a_gpu_that_the_scheduler_chose(gate, host, models):
     # Like Slurm, this wrapper overwrites the list of visible GPUs.
     wrapper = gate.home / "scheduled"
@@ -87,6 +89,7 @@ def test_a_night_moves_a_world_of_one_off_a_gpu_that_the_scheduler_chose(gate, h
     assert {call[-1] for calls in host.calls("join") for call in calls} == {"2", "3"}
 
 
+@pytest.mark.long
 def test_a_fleet_finds_a_silent_fault_in_one_gpus_tensor_cores(gate, host, models):
     done = fleet(gate, models, "localhost:4", host(bad_tensor_cores=3, checked=0)).exits(1)
     [suspect] = done.verdict["suspects"]

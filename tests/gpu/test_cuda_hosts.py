@@ -172,6 +172,7 @@ def test_ranks_that_cannot_join_do_not_hang(gate, host, case):
     assert host.calls("abort") == [["abort"]] * 2
 
 
+@pytest.mark.long
 def test_the_first_folder_with_a_library_wins_whatever_its_name(gate, host):
     env = host(without=["nvrtc"], driver=13000, checked=0)
     later = gate.home / "later"

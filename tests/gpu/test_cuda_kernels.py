@@ -29,9 +29,19 @@ def test_the_cpu_kernels_can_be_compared_too(gate):
 @pytest.mark.parametrize(
     ("right", "wrong", "complaint"),
     [
-        ("? -get(x, at + pairs)", "? get(x, at + pairs)", "FAIL fp32        rope"),
+        pytest.param(
+            "? -get(x, at + pairs)",
+            "? get(x, at + pairs)",
+            "FAIL fp32        rope",
+            marks=pytest.mark.long,
+        ),
         ("if (at < count) put", "if (at <= count) put", "add: a load outside any allocation"),
-        ("      __syncthreads();\n      if (!busy)", "if (!busy)", "product: a race in shared"),
+        pytest.param(
+            "      __syncthreads();\n      if (!busy)",
+            "if (!busy)",
+            "product: a race in shared",
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["sign", "bounds", "barrier"],
 )
@@ -56,10 +66,10 @@ def compile_with_real_nvrtc(gate, host, toolkit, architecture):
 @pytest.mark.parametrize(
     ("toolkit", "architecture"),
     [
-        (13, 80),
+        pytest.param(13, 80, marks=pytest.mark.long),
         (13, 90),
-        (13, 100),
-        (13, 120),
+        pytest.param(13, 100, marks=pytest.mark.long),
+        pytest.param(13, 120, marks=pytest.mark.long),
         pytest.param(13, 75, marks=pytest.mark.long),
         pytest.param(12, 90, marks=pytest.mark.long),
     ],
@@ -72,6 +82,7 @@ def test_the_real_nvrtc_compiles_every_kernel(gate, host, toolkit, architecture)
     assert {name.decode() for name in re.findall(rb"\.text\.([a-z]\w+)", cubin)} == wanted
 
 
+@pytest.mark.long
 def test_a_gpu_newer_than_nvrtc_is_given_ptx(gate, host):
     ptx, wanted = compile_with_real_nvrtc(gate, host, 12, 150)
     assert set(re.findall(r"\.entry (\w+)", ptx.decode())) == wanted

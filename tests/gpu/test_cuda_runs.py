@@ -65,6 +65,7 @@ def test_a_cpu_reference_accepts_every_partial_and_gets_the_same_logits(
     assert ((ours - theirs) ** 2).sum() ** 0.5 <= bound * (theirs**2).sum() ** 0.5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "precision"),
     [("tiny", "bf16"), pytest.param("hybrid", "fp32", marks=pytest.mark.long)],

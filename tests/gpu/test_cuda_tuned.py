@@ -34,6 +34,7 @@ def test_attention_is_on_tensor_cores_only_in_16_bits(gate, host, case, flags, g
     assert set(after_set_up(host, "launch attend")[0]) == {f"launch {kernel}"}
 
 
+@pytest.mark.long
 def test_a_bug_in_the_new_kernel_is_tpgates_and_no_ranks(gate, host, case):
     env = host(checked=0, **WRONG_MASK)
     done = gate.judged(*case, "--precision", "bf16", "--reference", "cpu", ranks=2, env=env)

@@ -22,6 +22,7 @@ def quick(gate, models):
     return [*flags, "--shapes", shapes.parent, "--out", "my logs"]
 
 
+@pytest.mark.long
 def test_the_bundle_passes_on_its_own_mpi_and_says_what_it_could_not_test(gate, host, models):
     gate.command([SCRIPTS / "gpu-bundle", "packed.tar.gz"]).exits(0)
     assert (gate.home / "packed.tar.gz").stat().st_size < 64 << 20
@@ -119,6 +120,7 @@ def test_bad_flags_are_refused(gate, flags):
     gate.command([SCRIPTS / "gpu-check", *flags]).refuses()
 
 
+@pytest.mark.long
 def test_transformers_can_be_timed_on_a_synthetic_checkpoint(gate, models):
     words = [sys.executable, SCRIPTS / "gpu_peer.py", models / "hybrid", 9, 3, "--device", "cpu"]
     prefill, decode = map(float, gate.command(words).exits(0).stdout.split())

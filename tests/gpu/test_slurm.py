@@ -107,6 +107,7 @@ def test_a_job_that_is_turned_down_is_a_refusal_in_the_schedulers_words(launch, 
     launch("--gres=gpu:4", "run", *launcher, "--hosts", "n3:2").refuses(*words)
 
 
+@pytest.mark.long
 def test_a_node_that_cannot_be_reached_is_a_suspect(gate, slurm, models):
     words = [LAUNCH, "fleet", manifest(gate, models), *SMALL, *SRUN, "--tpgate", gate.home / "rank"]
     kill = 'kill -9 "$(cat "${SLURM_CONF%/*}/n2.pid")"; exec "$@"'

@@ -128,6 +128,7 @@ def test_a_golden_in_another_precision_than_its_case_asks_for_is_refused(gate, m
     gate.judged("run", path).refuses("goldens/case.json", "bf16", "reference_precision")
 
 
+@pytest.mark.long
 def test_the_printed_command_makes_the_golden_without_a_checkout(gate, model):
     (folder := gate.home / "my manifests").mkdir()
     cases = [dict(CASE, name=name) for name in ["-one", "two"]]

@@ -125,6 +125,7 @@ def test_check_counts_a_conversation(gate, model):
         gate("check", "-", "--manifest", path, stdin=log).exits(code)
 
 
+@pytest.mark.long
 def test_pickled_weights_are_refused_with_a_command_that_converts_them(gate, model):
     torch.save(load_file(model / "model.safetensors"), model / "pytorch_model.bin")
     (model / "model.safetensors").unlink()

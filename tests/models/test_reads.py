@@ -38,7 +38,8 @@ def reads(gate, tokens, *flags, spare):
 
 
 @pytest.mark.parametrize(
-    ("config", "flags"), [(DENSE, []), (MOE, []), (MOE, ["--expert-parallel"])]
+    ("config", "flags"),
+    [(DENSE, []), pytest.param(MOE, [], marks=pytest.mark.long), (MOE, ["--expert-parallel"])],
 )
 def test_the_checks_read_a_checkpoint_little_more_than_once(gate, config, flags):
     size = synth(gate, config).stat().st_size
@@ -51,6 +52,7 @@ def test_the_checks_read_a_checkpoint_little_more_than_once(gate, config, flags)
     assert streamed > kept + size / 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spare", ["0", "3MiB", "1GiB"])
 @pytest.mark.parametrize("rank", [0, 1, 2])
 def test_a_fault_is_named_however_much_is_kept(gate, spare, rank):

@@ -132,6 +132,7 @@ def test_a_file_for_this_version_of_transformers_is_preferred(gate):
     assert versioned != same_ids(gate, "m", saved, settings)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shape", ["one step", "sequence", "metaspace"])
 def test_mistrals_pattern_is_fixed_where_that_is_asked_for(gate, shape):
     create(gate.home / "m", "mistral", 100_100)

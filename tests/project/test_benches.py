@@ -6,6 +6,7 @@ import engines
 import pytest
 
 
+@pytest.mark.long
 def test_a_peer_s_memory_leaves_out_the_benchmark_s_own(small_model, tmp_path):
     ids = tmp_path / "ids.json"
     ids.write_text("[1, 2, 3]")

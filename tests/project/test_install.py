@@ -37,6 +37,7 @@ def test_cargo_installs_both_programs_from_a_git_url(gate, target):
     assert "PASS: 1 of 1" in done.stdout
 
 
+@pytest.mark.long
 def test_the_wheel_installs_without_rust_and_the_walkthrough_works_from_it(gate, target):
     dist, venv = gate.home / "dist", gate.home / "venv"
     building = {"CARGO_TARGET_DIR": str(target), "PYTHON": sys.executable}

@@ -6,7 +6,7 @@ import pytest
 @pytest.mark.parametrize(
     ("model", "precision"),
     [
-        ("small_model", "bf16"),
+        pytest.param("small_model", "bf16", marks=pytest.mark.long),
         pytest.param("small_model", "fp32", marks=pytest.mark.long),
         ("hybrid_model", "fp16"),
     ],

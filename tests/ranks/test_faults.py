@@ -32,6 +32,7 @@ def test_controls_catch_every_fault_on_every_rank(gate, flags):
     assert "output-only" in done.stdout and "smallest scale error" in done.stdout
 
 
+@pytest.mark.long
 def test_controls_cover_deltanet(gate, hybrid_model):
     done = gate.judged("controls", "--model", hybrid_model, "--prompt", "Hi", ranks=4).exits(0)
     assert {"slab", "stale_state", "drop_state:chunk=1"} <= tried(done).keys()
