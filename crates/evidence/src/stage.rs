@@ -9,7 +9,7 @@ use crate::{
     statistic::{Threshold, independent_count, stretches_above},
 };
 
-/// The threshold at which the bounds are those of [`Stage::limits`]. It is that of a short request.
+/// The threshold at which the bounds are those of [`Stage::limits`]. It is that of about ten tokens.
 const STATED_THRESHOLD: f32 = 6.6;
 /// A stretch of any length is found by the level that suits the nearest of these lengths.
 const STRETCH_LENGTHS: [f32; 6] = [2.0, 8.0, 32.0, 128.0, 512.0, 4096.0];

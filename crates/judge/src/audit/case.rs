@@ -81,7 +81,7 @@ impl Evidence<'_> {
         let factors: Option<Vec<f32>> =
             blocks.map(|site| audit.smallest_factors.get(site).copied()).collect();
         let smallest = factors.and_then(|factors| factors.into_iter().reduce(f32::max));
-        case.details.smallest_fault = smallest.filter(|factor| *factor < 1.0);
+        case.details.smallest_fault = smallest.filter(|factor| *factor < 1.0 && found.is_none());
         let errors = |(site, ranks): (Site, _)| SiteErrors { site, ranks };
         case.details.error_over_bound = audit.ratios.into_iter().map(errors).collect();
         verdict.case(case);

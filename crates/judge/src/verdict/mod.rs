@@ -126,7 +126,7 @@ pub struct CaseVerdict {
     /// fails.
     pub error_over_bound: Vec<SiteErrors>,
     /// For a recorded request, the smallest factor on any one rank's partial, at any one block, that
-    /// would have failed it. It is 0.01 for 1%, and absent if the request is too short to tell.
+    /// would have failed it. It is 0.01 for 1%, and absent if it has a fault or is too short to tell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub smallest_fault: Option<f32>,
     pub checkpoint: Option<CheckpointId>,
