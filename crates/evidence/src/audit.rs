@@ -120,6 +120,11 @@ impl Compared {
         Self { worst: Some(comparison), breach: Some(comparison).filter(Comparison::is_beyond) }
     }
 
+    /// The breach is that of the first comparison that has one.
+    pub fn of_all(comparisons: &[Comparison]) -> Self {
+        comparisons.iter().copied().map(Self::of).fold(Self::default(), Self::then)
+    }
+
     pub fn ratio(&self) -> Option<Real> {
         self.worst.map(|worst| worst.ratio())
     }

@@ -155,8 +155,7 @@ impl Series<'_> {
     }
 
     pub fn compare(&self) -> Compared {
-        let each = self.comparisons().into_iter().map(Compared::of);
-        each.fold(Compared::default(), Compared::then)
+        Compared::of_all(&self.comparisons())
     }
 
     /// The smallest factor on all these samples that would fail, if their noise stayed as it is.

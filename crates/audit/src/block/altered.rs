@@ -18,17 +18,9 @@ impl Altered<'_> {
 }
 
 impl Kernels for Altered<'_> {
+    tpgate_kernels::forward_data_handling_to_inner!();
     tpgate_kernels::forward_to_inner! {
-        fn numerics() -> Numerics;
-        fn audit_budget() -> usize;
-        fn upload(rows: usize, cols: usize, values: Values) -> Result<Tensor>;
-        fn download<'a>(x: &'a Tensor) -> Result<Cow<'a, Values>>;
-        fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
-        fn stack(parts: &[Tensor]) -> Result<Tensor>;
-        fn gather_rows(x: &Tensor, rows: &[usize]) -> Result<Tensor>;
         fn index_add(total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()>;
-        fn load(weight: Weight) -> Result<Matrix>;
-        fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
         fn rows(matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor>;
         fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
         fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
@@ -39,11 +31,8 @@ impl Kernels for Altered<'_> {
         fn gate(x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
         fn rope(x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor>;
         fn new_cache(heads: usize, head_dim: usize, capacity: usize) -> KvCache;
-        fn read_cache(cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
         fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
         fn delta(inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)>;
-        fn summarize(x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
-        fn perturb(x: &Tensor, key: u32) -> Result<Tensor>;
         fn sample(logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
     }
 

@@ -200,16 +200,16 @@ impl DenseReference {
     ) -> Result<ByRank<Vec<f32>>> {
         let (auditor, mut all) = (pass.auditor, vec![Vec::new(); self.terms.term_of.len()]);
         self.run(k, pass, config, spans, |_, whole| {
-            let values = auditor.k.read(&whole)?;
-            let terms = (!of_heads).then(|| self.project_all(auditor, &whole)).transpose()?;
-            for (rank, all) in all.iter_mut().enumerate() {
-                match &terms {
-                    None => all.extend(
-                        values.chunks_exact(whole.cols).map(|it| it[self.columns(rank)].to_vec()),
-                    ),
-                    Some(terms) => all.extend(
-                        terms[self.terms.term_of[rank]].iter().map(|it| it.0.lanes.0.to_vec()),
-                    ),
+            if of_heads {
+                for row in auditor.k.download(&whole)?.real().chunks_exact(whole.cols) {
+                    for (rank, all) in all.iter_mut().enumerate() {
+                        all.push(row[self.columns(rank)].to_vec());
+                    }
+                }
+            } else {
+                let terms = self.project_all(auditor, &whole)?;
+                for (all, &term) in all.iter_mut().zip(&self.terms.term_of) {
+                    all.extend(terms[term].iter().map(|it| it.0.lanes.0.to_vec()));
                 }
             }
             Ok(())
@@ -262,12 +262,12 @@ impl DenseReference {
 
     /// The engine's input of the closing projection on one rank, in that rank's columns.
     fn engine_heads(&self, pass: &PassAudit, rank: usize, rows: &[usize]) -> Result<Vec<f32>> {
-        let (journal, own) = (pass.auditor.ranks[rank], &self.parts[self.terms.term_of[rank]].0);
+        let (journal, own) = (pass.auditor.ranks[rank], self.columns(rank));
         let width = journal.width(pass.site, TensorName::Heads, rows[0]).unwrap_or(own.len());
         let values = journal.whole_rows(pass.site, TensorName::Heads, rows, width)?;
         let values = values.ok_or_else(|| crate::Missing::tensor(pass.site, TensorName::Heads))?;
         // A projection may be given all the columns, and take its own from them.
-        let own = if width == own.len() { 0..width } else { own.clone() };
+        let own = if width == own.len() { 0..width } else { own };
         Ok(values.chunks_exact(width).flat_map(|row| &row[own.clone()]).copied().collect())
     }
 

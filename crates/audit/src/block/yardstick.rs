@@ -103,9 +103,7 @@ impl Yardstick {
                 Vec::from_iter(pass.series(stage, samples).flat_map(|it| it.comparisons()))
             };
             let ranks: Vec<Vec<Comparison>> = samples_with(self).iter().map(of_rank).collect();
-            let each = ranks.iter().map(|own| own.iter().copied().map(Compared::of));
-            let compared =
-                Vec::from_iter(each.map(|it| it.fold(Compared::default(), Compared::then)));
+            let compared = Vec::from_iter(ranks.iter().map(|own| Compared::of_all(own)));
             let above =
                 |ratio: f32| ranks.iter().flatten().filter(move |it| it.ratio().exceeds(ratio));
             // Once an earlier site has failed, a rough yardstick is enough for the heat map.

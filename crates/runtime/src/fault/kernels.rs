@@ -97,26 +97,15 @@ impl FaultyKernels<'_> {
 }
 
 impl Kernels for FaultyKernels<'_> {
+    tpgate_kernels::forward_data_handling_to_inner!();
     tpgate_kernels::forward_to_inner! {
-        fn numerics() -> Numerics;
-        fn audit_budget() -> usize;
-        fn upload(rows: usize, cols: usize, values: Values) -> Result<Tensor>;
-        fn download<'a>(x: &'a Tensor) -> Result<Cow<'a, Values>>;
-        fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
-        fn stack(parts: &[Tensor]) -> Result<Tensor>;
-        fn gather_rows(x: &Tensor, rows: &[usize]) -> Result<Tensor>;
         fn scale_rows(x: &Tensor, factors: &[f32]) -> Result<Tensor>;
-        fn load(weight: Weight) -> Result<Matrix>;
         fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
-        fn row_digests(matrix: &Matrix) -> Result<Vec<u32>>;
         fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
         fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;
         fn gate(x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
-        fn read_cache(cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
         fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
-        fn summarize(x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
         fn summarize_all(tensors: &[(&Tensor, SketchKey)]) -> Result<Vec<Summary>>;
-        fn perturb(x: &Tensor, key: u32) -> Result<Tensor>;
     }
 
     fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor> {
