@@ -7,23 +7,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use tpgate_audit::{Auditor, ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors};
 use tpgate_base::{
     exit::Exit,
     ids::{Site, TokenId},
     text,
 };
+use tpgate_checker::recording::{
+    Auditor, ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors,
+};
 use tpgate_checkpoint::{Checkpoint, Source, Tokenizer};
 use tpgate_evidence::{
     Backend,
-    audit::RequestAudit,
-    statistic::Threshold,
+    audit::{Audit, RequestAudit},
     tap::{Arithmetic, EngineCheckpoint, TapJournal},
+    traced::TracedFolder,
 };
 use tpgate_judge::{
-    audit::{Asked, Measured, TappedRun},
+    audit::{Asked, TappedRun},
     verdict::{UsersText, Verdict},
 };
 use tpgate_manifest::options::BackendChoice;
@@ -75,14 +77,54 @@ pub fn run(args: Args) -> Result<Exit> {
     let named = LazyCell::new(|| open(args.model.as_ref()?, false).ok());
     let trusted = |tensor: &str| named.as_ref()?.tensors.digest(tensor).ok();
     let asked = Asked { cases: &args.cases, precision: args.precision, trusted: &trusted };
-    let tapped = TappedRun::read(&args.run, &asked)?;
+    let tapped = read(&args.run, &asked)?;
     // A folder that cannot be used is refused before the work, and not after it.
     let out = create_out_folder(args.out.as_deref())?;
-    let verdict = match tapped.measurable() {
-        Some(ranks) => audit(&args, &tapped, &ranks)?,
-        None => tapped.verdict(Measured::default(), args.text.choice()),
+    let mut audit = Audit {
+        recording: std::path::absolute(&args.run)?,
+        journals: tapped.digests(),
+        cases: args.cases.clone(),
+        precision: args.precision,
+        ..Audit::default()
     };
-    print_and_publish(&verdict, out.as_ref())
+    let (text, mut tokenizer) = (args.text.choice(), None);
+    if let Some(ranks) = tapped.measurable() {
+        let checkpoint = measure(&args, &tapped, &ranks, &mut audit)?;
+        tokenizer = args.text.show_text.then(|| Tokenizer::open(&checkpoint.source).ok()).flatten();
+    }
+    let decode = |ids: &[TokenId]| tokenizer.as_ref()?.decode(ids, true).ok();
+    let exit = print_and_publish(&tapped.verdict(&audit, &decode, text), out.as_ref())?;
+    out.map_or(Ok(exit), |out| audit.write(&out.path).map(|()| exit))
+}
+
+/// Holds what an audit has stored in `folder` to today's bounds. It needs no checkpoint.
+pub fn judge_again(folder: &Path) -> Result<Verdict> {
+    let audit = Audit::read(folder)?;
+    let asked = Asked { cases: &audit.cases, precision: audit.precision, trusted: &|_| None };
+    let tapped = read(&audit.recording, &asked).with_context(|| {
+        format!("{}: cannot read the recording that it is about", folder.display())
+    })?;
+    let measured = tapped.measurable().map_or(0, |_| tapped.requests.len());
+    ensure!(
+        tapped.digests() == audit.journals && audit.requests.len() == measured,
+        "{}: {} has changed since this audit of it; audit it again",
+        folder.display(),
+        audit.recording.display()
+    );
+    Ok(tapped.verdict(&audit, &|_| None, UsersText::Hidden))
+}
+
+fn read(run: &Path, asked: &Asked) -> Result<TappedRun> {
+    let folder = run.display();
+    ensure!(
+        !run.join("dp-0").is_dir(),
+        "{folder}: it holds a run for each data-parallel replica; audit each, from {folder}/dp-0 on"
+    );
+    ensure!(
+        run.exists(),
+        "{folder}: no such folder; if TPGATE_TAP named it, install the tap in vLLM's environment"
+    );
+    TappedRun::new(TracedFolder::read(run)?, asked)
 }
 
 fn open(model: &str, with_head: bool) -> Result<Checkpoint> {
@@ -111,16 +153,23 @@ fn open_checkpoint(args: &Args, ranks: &[&TapJournal]) -> Result<(String, Checkp
     Ok((loaded.model.clone(), checkpoint))
 }
 
-fn audit(args: &Args, tapped: &TappedRun, ranks: &[&TapJournal]) -> Result<Verdict> {
+/// Fills in `audit`, and returns the checkpoint that it was measured against.
+fn measure(
+    args: &Args,
+    tapped: &TappedRun,
+    ranks: &[&TapJournal],
+    audit: &mut Audit,
+) -> Result<Checkpoint> {
     let (model, mut checkpoint) = open_checkpoint(args, ranks)?;
     ensure_same_shapes(&model, &checkpoint, ranks, &tapped.requests)?;
     let settings = ranks[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
     let overrides = settings.transpose().context(args.run.display().to_string())?;
-    let (audits, has_digests) = measure(args, tapped, ranks, &model, &checkpoint)?;
+    let (requests, has_digests) = measure_requests(args, tapped, ranks, &model, &checkpoint)?;
+    audit.sites = checkpoint.config.sites(true).len();
 
     let mut notes = vec![text::printable(&format!("audited against {model}"))];
     if !has_digests {
-        ensure_not_wrong_everywhere(&model, ranks, &audits)?;
+        ensure_not_wrong_everywhere(&model, ranks, &requests, tapped.threshold(audit.sites))?;
         notes[0] += "; the tap had no digests of the engine's files to compare with it";
     }
     notes.extend(overrides.filter(|lines| !lines.is_empty()).map(|lines| {
@@ -133,14 +182,12 @@ fn audit(args: &Args, tapped: &TappedRun, ranks: &[&TapJournal]) -> Result<Verdi
         notes.push(note.to_owned());
     }
     notes.extend(checkpoint.quantization_note());
-    let text = args.text.choice();
-    let tokenizer = (text == UsersText::Shown).then(|| Tokenizer::open(&checkpoint.source).ok());
-    let decode = |ids: &[TokenId]| tokenizer.as_ref()?.as_ref()?.decode(ids, true).ok();
-    Ok(tapped.verdict(Measured { audits, decode: Some(&decode), notes, model }, text))
+    (audit.requests, audit.notes, audit.model) = (requests, notes, model);
+    Ok(checkpoint)
 }
 
 /// Returns each request's audit, and whether the tap had a digest of every tensor.
-fn measure(
+fn measure_requests(
     args: &Args,
     tapped: &TappedRun,
     ranks: &[&TapJournal],
@@ -165,8 +212,7 @@ fn measure(
     }
     let (mut audits, mut has_digests) =
         (vec![RequestAudit::default(); tapped.requests.len()], true);
-    let tokens: usize = tapped.requests.iter().map(|request| request.own_rows().count()).sum();
-    let threshold = Threshold::for_run(tokens * checkpoint.config.sites(true).len() * ranks.len());
+    let threshold = tapped.threshold(checkpoint.config.sites(true).len());
     for (arithmetic, group) in groups {
         let (precision, backend) = (arithmetic.precision, &device.backend);
         let kernels = device.kernels(Numerics { precision, exact: false })?;

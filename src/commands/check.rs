@@ -11,7 +11,7 @@ use tpgate_base::{
 };
 use tpgate_checkpoint::{Source, Tokenizer};
 use tpgate_evidence::{
-    RunId,
+    RunId, audit,
     folder::{self, Claimed, TraceHeader},
 };
 use tpgate_judge::{
@@ -26,7 +26,7 @@ use tpgate_runtime::tokenize::Tokenizing;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run folders, or the logs of one job; `-` is stdin
+    /// Run folders, the folders that audits wrote, or the logs of one job; `-` is stdin
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Write verdict.json and the reports to this new folder
@@ -104,7 +104,7 @@ pub fn create_out_folder(out: Option<&Path>) -> Result<Option<Claimed>> {
 /// Prints a verdict, and then writes it to `out`. It prints first, so that the result is not lost
 /// if the folder cannot be written.
 pub fn print_and_publish(verdict: &Verdict, out: Option<&Claimed>) -> Result<Exit> {
-    text::print(report::terminal::render(verdict, report::terminal::colour()).trim_end());
+    text::print(report::terminal::render(verdict, tpgate_base::colour::is_wanted()).trim_end());
     if let Some(out) = out {
         report::publish(&out.path, verdict)?;
     }
@@ -112,6 +112,9 @@ pub fn print_and_publish(verdict: &Verdict, out: Option<&Claimed>) -> Result<Exi
 }
 
 fn judge_run_folder(path: &Path) -> Result<Verdict> {
+    if path.join(audit::FILE).exists() {
+        return super::audit::judge_again(path);
+    }
     ensure!(
         TraceHeader::read(path)?.id != RunId::Tap,
         "{}: a tapped run is judged by `tpgate audit`, or against another by `tpgate diff`",

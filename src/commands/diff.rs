@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use tpgate_base::exit::Exit;
+use tpgate_evidence::traced::TracedFolder;
 use tpgate_judge::diff::{self, Run};
 use tpgate_numerics::precision::Precision;
 
@@ -30,7 +31,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let (a, b) = (Run::read(&args.a)?, Run::read(&args.b)?);
+    let read = |path| TracedFolder::read_with_traces(path).map(Run::new);
+    let (a, b) = (read(&args.a)?, read(&args.b)?);
     let verdict =
         diff::compare([&a, &b], args.case.as_deref(), args.precision, args.text.choice())?;
     print_and_publish(&verdict, create_out_folder(args.out.as_deref())?.as_ref())

@@ -58,7 +58,7 @@ pub fn run(args: Args) -> Result<Exit> {
         });
         text::print(&format!("{json:#}"));
     } else {
-        let (family, layers, whole) = (config.family, config.layer_types.len(), text::bytes(whole));
+        let (family, layers, whole) = (config.family, config.layers.len(), text::bytes(whole));
         text::print(&format!("{family}, {layers} layers, {whole} of weights in {precision}"));
         text::print(&table(&config, &ranks));
     }

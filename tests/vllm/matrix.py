@@ -30,6 +30,8 @@ LADDERS = {
 }
 LAYERS = 30
 ROUNDS = 5
+# The cost of the tap is measured against PyTorch's own products.
+OWN_LINEAR = {"CPU_SHIM_KEEPS_LINEAR": "1"}
 
 
 def offline(gate, tokenizer, runner, count):
@@ -199,7 +201,7 @@ def prefill_cost(gate, _tokenizer, runner, _count):
     """Prefill in large steps is where the engine spends least on a token, so the tap costs most."""
     batch = [engine.greedy(list(range(at, at + 192)), 1) for at in range(1000, 3000, 200)]
     plan = [{"name": "warm-up", "batches": [batch]}, *in_turn("prefill", batch)]
-    engine.record(gate.home, runner, plan, max_num_batched_tokens=512)
+    engine.record(gate.home, runner, plan, OWN_LINEAR, max_num_batched_tokens=512)
     report_overhead(gate, "prefill")
 
 
@@ -215,7 +217,7 @@ def cost(gate, tokenizer, runner, count):
     plan = [recording("warm-up", few, True)]
     plan += in_turn("few", plan[0]["batches"][0])
     plan += [recording("many", count, True), recording("many-untapped", count, False)]
-    engine.record(gate.home, runner, plan)
+    engine.record(gate.home, runner, plan, OWN_LINEAR)
 
     def seconds(name):
         return engine.client_saw(gate.home / name)["seconds"]

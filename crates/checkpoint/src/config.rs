@@ -8,11 +8,7 @@ use tpgate_base::refusal::RefusalKind::Unsupported;
 use tpgate_numerics::precision::Precision;
 
 use super::{
-    family::{self, Biases, Windows},
-    fields::Fields,
-    moe::MoeConfig,
-    quantization::Quantization,
-    rope::Rope,
+    family, fields::Fields, layer::Layer, moe::MoeConfig, quantization::Quantization, rope::Rope,
 };
 
 pub(super) const MAX_WIDTH: usize = 1 << 17;
@@ -27,8 +23,8 @@ pub struct Config {
     pub hidden_size: usize,
     /// The width of a dense MLP, which is 0 if every layer has experts.
     pub intermediate_size: usize,
-    /// Whether each layer uses attention or DeltaNet.
-    pub layer_types: Vec<Op>,
+    #[serde(skip)]
+    pub layers: Vec<Layer>,
     pub num_attention_heads: usize,
     pub num_key_value_heads: usize,
     pub head_dim: usize,
@@ -38,14 +34,8 @@ pub struct Config {
     pub context_limit: Option<(usize, &'static str)>,
     pub rms_norm_eps: f32,
     pub tie_word_embeddings: bool,
-    pub qkv_bias: bool,
-    pub output_bias: bool,
-    pub mlp_bias: bool,
-    pub qk_norm: bool,
     pub rope: Rope,
-    /// These two follow from `family`, so [`Config::fields`] leaves them out.
-    #[serde(skip)]
-    pub gated_attention: bool,
+    /// Whether a norm multiplies by one plus its weight. It follows from `family`.
     #[serde(skip)]
     pub zero_centred_norms: bool,
     /// The sizes of the DeltaNet layers, in a family that has them.
@@ -80,9 +70,10 @@ pub struct Multipliers {
     pub logits: f32,
 }
 
-/// Options of related architectures that would change the result if they were switched on.
+/// Options that would change the result if they were switched on, unless the family has read them.
 const UNIMPLEMENTED: &[&str] = &[
     "alibi",
+    "attn_output_gate",
     "attention_chunk_size",
     "attention_multiplier",
     "attn_logit_softcapping",
@@ -92,6 +83,7 @@ const UNIMPLEMENTED: &[&str] = &[
     "final_logit_softcapping",
     "logit_scale",
     "logits_scaling",
+    "mlp_bias",
     "no_rope_layers",
     "per_layer_config",
     "query_pre_attn_scalar",
@@ -99,6 +91,15 @@ const UNIMPLEMENTED: &[&str] = &[
     "rope_interleaved",
     "use_bidirectional_attention",
     "use_mrope",
+];
+
+/// Keys that configs often have although their family ignores them, as transformers does too.
+const OF_OTHER_FAMILIES: &[&str] = &[
+    "attention_bias",
+    "intermediate_size",
+    "max_window_layers",
+    "sliding_window",
+    "use_sliding_window",
 ];
 
 /// Whether a key is known to have no effect on inference, judging by its prefix or suffix.
@@ -134,17 +135,6 @@ impl Config {
             if vision { "a vision model" } else { "an unsupported model" }
         })?;
 
-        let counts = ["num_experts", "num_local_experts", "n_routed_experts"];
-        if let Some(key) = counts.iter().find(|key| text[key].as_u64() > Some(0)) {
-            ensure!(
-                family.experts.is_some(),
-                Unsupported.because(format!(
-                    "`{key}` makes this a mixture of experts (MoE), and `model_type` {model_type:?} \
-                     is a dense family; correct one of them"
-                ))
-            );
-        }
-
         let mut fields = Fields(text.as_object().cloned().unwrap_or_default());
         fields.0.retain(|_, value| value.is_null() || !is_absent(value));
         for key in [
@@ -161,7 +151,6 @@ impl Config {
         let silu = [json!("silu"), json!("swish")];
         fields.require_one_of("hidden_act", &silu)?;
         fields.require_one_of("is_causal", &[json!(true)])?;
-        fields.require_one_of("attn_output_gate", &[json!(family.gated_attention)])?;
         fields.require_one_of("mamba_ssm_dtype", &[json!("float32")])?;
         // transformers always gates with SiLU, so no other choice could be checked against it.
         fields
@@ -175,85 +164,85 @@ impl Config {
         ensure!(heads % kv_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
         let head_dim =
             fields.size("head_dim", family.head_dim.or(Some(hidden_size / heads)), 512)?;
-        let multipliers = Multipliers::read(&mut fields, family.multipliers, head_dim)?;
-        UNIMPLEMENTED.iter().try_for_each(|key| fields.require_one_of(key, &[json!(false)]))?;
         let limit =
-            fields.size("max_position_embeddings", Some(family.max_positions), MAX_POSITIONS)?;
-        let (attention_bias, mlp_bias) =
-            (fields.or("attention_bias", false)?, fields.or("mlp_bias", false)?);
-        ensure!(
-            !mlp_bias || family.biases == Biases::AttentionAndMlp,
-            Unsupported
-                .because(format!("`mlp_bias` is not implemented for family {}", family.name))
-        );
-        let (qkv_bias, output_bias) = match family.biases {
-            Biases::Never => (false, false),
-            Biases::Qkv => (true, false),
-            Biases::QkvByDefault => (fields.or("qkv_bias", true)?, false),
-            Biases::Attention | Biases::AttentionAndMlp => (attention_bias, attention_bias),
-        };
-        let layers = fields.size("num_hidden_layers", None, 1024)?;
-        let moe = match family.experts {
-            Some(kind) => MoeConfig::read(&mut fields, kind, layers)?,
-            None => None,
-        };
-        fields.require_one_of("mlp_only_layers", &[json!([])])?;
-        let intermediate_size = if moe.as_ref().is_some_and(|moe| moe.dense_layers.is_empty()) {
-            fields.0.shift_remove("intermediate_size");
-            0
-        } else {
-            fields.size("intermediate_size", None, MAX_WIDTH)?
-        };
-        let window = sliding_window(&mut fields, family.windows, layers, limit)?;
-        let rope = Rope::read(&mut fields, head_dim, limit, family.partial_rotary)?;
-        let context_limits = [
-            window.map(|window| (window, "`sliding_window`")),
-            (rope.kind == "dynamic").then_some((limit, "dynamic `rope_scaling`")),
-        ];
+            fields.size("max_position_embeddings", Some(family.positions), MAX_POSITIONS)?;
         let old_dtype = fields.optional("torch_dtype").unwrap_or(None);
-        Ok(Self {
+        let mut config = Self {
             family: family.name,
             vocab_size: fields.size("vocab_size", None, 1 << 22)?,
             hidden_size,
-            intermediate_size,
-            layer_types: layer_types(&mut fields, layers, family.deltanet)?,
+            intermediate_size: 0,
+            layers: Vec::new(),
             num_attention_heads: heads,
             num_key_value_heads: kv_heads,
             head_dim,
             max_position_embeddings: limit,
-            context_limit: context_limits.into_iter().flatten().min(),
+            context_limit: None,
             rms_norm_eps: fields.positive("rms_norm_eps", Some(1e-6))? as f32,
             tie_word_embeddings: fields.or("tie_word_embeddings", false)?,
-            qkv_bias,
-            output_bias,
-            mlp_bias,
-            qk_norm: family.qk_norm,
-            rope,
-            gated_attention: family.gated_attention,
-            zero_centred_norms: family.zero_centred_norms,
-            deltanet: family.deltanet.then(|| DeltaConfig::read(&mut fields)).transpose()?,
-            moe,
-            multipliers,
+            rope: Rope::read(&mut fields, head_dim, limit, family.partial_rotary)?,
+            zero_centred_norms: false,
+            deltanet: None,
+            moe: None,
+            multipliers: Multipliers { embedding: 1.0, attention: 1.0, residual: 1.0, logits: 1.0 },
             quantization: Quantization::of_config(&mut fields)?,
             dtype: fields.optional("dtype").unwrap_or(None).or(old_dtype),
-            unread: fields
-                .0
-                .into_iter()
-                .map(|(key, _)| key)
-                .filter(|key| !is_irrelevant_key(key))
-                .collect(),
-        })
+            unread: Vec::new(),
+        };
+        let count = fields.size("num_hidden_layers", None, 1024)?;
+        config.layers = (family.layers)(&mut fields, &mut config, count)?;
+        config.read_the_rest(fields, model_type)?;
+        Ok(config)
+    }
+
+    /// Reads the keys that the family has left, and refuses those that would change the result.
+    fn read_the_rest(&mut self, mut fields: Fields, model_type: &str) -> Result<()> {
+        let has_some = |key: &&str| fields.0.get(*key).and_then(Value::as_u64) > Some(0);
+        let counts = ["num_experts", "num_local_experts", "n_routed_experts"];
+        if let Some(key) = counts.into_iter().find(has_some).filter(|_| self.moe.is_none()) {
+            bail!(Unsupported.because(format!(
+                "`{key}` makes this a mixture of experts (MoE), and `model_type` {model_type:?} is \
+                 a dense family; correct one of them"
+            )));
+        }
+        UNIMPLEMENTED.iter().try_for_each(|key| fields.require_one_of(key, &[json!(false)]))?;
+        fields.require_one_of("mlp_only_layers", &[json!([])])?;
+        fields.layer_types(self.layers.len(), &["full_attention"])?;
+        if self.layers.iter().any(|layer| layer.ops()[1] == Op::Mlp) {
+            self.intermediate_size = fields.size("intermediate_size", None, MAX_WIDTH)?;
+        }
+        let limit = self.max_position_embeddings;
+        let window = self.layers.iter().filter_map(|layer| layer.attention()?.window).min();
+        if let Some(window) = window.filter(|window| *window < limit) {
+            bail!(Unsupported.because(format!(
+                "`sliding_window` is {window} and is switched on, and sliding attention is not \
+                 implemented; use a checkpoint without it"
+            )));
+        }
+        self.limit_context(window, "`sliding_window`");
+        self.limit_context(
+            (self.rope.kind == "dynamic").then_some(limit),
+            "dynamic `rope_scaling`",
+        );
+        let is_news =
+            |key: &String| !(is_irrelevant_key(key) || OF_OTHER_FAMILIES.contains(&&**key));
+        self.unread = fields.0.into_iter().map(|(key, _)| key).filter(is_news).collect();
+        Ok(())
+    }
+
+    pub(crate) fn limit_context(&mut self, tokens: Option<usize>, key: &'static str) {
+        self.context_limit = self.context_limit.into_iter().chain(tokens.zip(Some(key))).min();
+    }
+
+    /// The layer that a block belongs to.
+    pub fn layer(&self, site: Site) -> &Layer {
+        &self.layers[site.layer.unwrap_or_default().0]
     }
 
     /// Every site, in the order of the forward pass. `with_head` is false for an embedding model.
     pub fn sites(&self, with_head: bool) -> Vec<Site> {
-        let second = |layer: usize| match &self.moe {
-            Some(moe) if !moe.dense_layers.contains(&layer) => Op::Moe,
-            _ => Op::Mlp,
-        };
-        let blocks = self.layer_types.iter().enumerate();
-        let blocks =
-            blocks.flat_map(|(layer, &op)| [Site::at(layer, op), Site::at(layer, second(layer))]);
+        let layers = self.layers.iter().enumerate();
+        let blocks = layers.flat_map(|(at, layer)| layer.ops().map(|op| Site::at(at, op)));
         [Site::EMBED].into_iter().chain(blocks).chain(with_head.then_some(Site::LOGITS)).collect()
     }
 
@@ -262,11 +251,21 @@ impl Config {
         specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum()
     }
 
-    /// Each field as text, so that the configs that different ranks read can be compared.
+    /// Each field as text, so that the configs that different ranks read can be compared. Run folders
+    /// store these, and `replay` compares them, so a field keeps its form once it is released.
     pub fn fields(&self) -> Result<std::collections::BTreeMap<String, String>> {
         let mut json = serde_json::to_value(self)?;
         json["rope_theta"] = self.rope.theta.into();
-        // Stored runs have this field, and `replay` compares it.
+        let attention = self.layers.iter().find_map(Layer::attention).unwrap_or_default();
+        json["qkv_bias"] = attention.qkv_bias.into();
+        json["output_bias"] = attention.output_bias.into();
+        json["qk_norm"] = attention.qk_norm.into();
+        json["mlp_bias"] = self.layers.iter().any(Layer::has_mlp_bias).into();
+        json["layer_types"] = self.layers.iter().map(|layer| json!(layer.ops()[0])).collect();
+        if self.moe.is_some() {
+            let dense = (0..self.layers.len()).filter(|at| self.layers[*at].ops()[1] == Op::Mlp);
+            json["moe"]["dense_layers"] = dense.collect();
+        }
         json["weight_block_size"] = json!(self.quantization.as_ref().and_then(Quantization::block));
         let fields = json.as_object().into_iter().flatten();
         Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
@@ -279,7 +278,7 @@ impl Config {
 
     /// The bytes that one token takes in the whole model's KV cache.
     pub fn kv_row_bytes(&self, precision: Precision) -> usize {
-        let layers = self.layer_types.iter().filter(|&&op| op == Op::Attention).count();
+        let layers = self.layers.iter().filter_map(Layer::attention).count();
         2 * layers * self.num_key_value_heads * self.head_dim * precision.bytes()
     }
 
@@ -292,23 +291,8 @@ impl Config {
     }
 }
 
-impl Multipliers {
-    fn read(fields: &mut Fields, has_them: bool, head_dim: usize) -> Result<Self> {
-        if !has_them {
-            return Ok(Self { embedding: 1.0, attention: 1.0, residual: 1.0, logits: 1.0 });
-        }
-        let mut read = |key| fields.positive(key, Some(1.0));
-        Ok(Self {
-            embedding: read("embedding_multiplier")? as f32,
-            attention: (read("attention_multiplier")? * (head_dim as f64).sqrt()) as f32,
-            residual: read("residual_multiplier")? as f32,
-            logits: read("logits_scaling")?.recip() as f32,
-        })
-    }
-}
-
 impl DeltaConfig {
-    fn read(fields: &mut Fields) -> Result<Self> {
+    pub(crate) fn read(fields: &mut Fields) -> Result<Self> {
         let config = Self {
             key_heads: fields.size("linear_num_key_heads", Some(16), MAX_HEADS)?,
             value_heads: fields.size("linear_num_value_heads", Some(32), MAX_HEADS)?,
@@ -322,57 +306,4 @@ impl DeltaConfig {
         );
         Ok(config)
     }
-}
-
-/// Returns the window that the config switches on, if it is one that leaves some prompts unchanged.
-/// A window that the model's own layers apply within its context is refused.
-fn sliding_window(
-    fields: &mut Fields,
-    windows: Windows,
-    layers: usize,
-    max_positions: usize,
-) -> Result<Option<usize>> {
-    let is_default = !fields.0.contains_key("sliding_window") && windows != Windows::OnlyInCache;
-    let window = fields.optional("sliding_window")?.or(is_default.then_some(4096));
-    let asked = fields.or("use_sliding_window", false)?;
-    let full_layers = fields.or("max_window_layers", 28)?;
-    // `layer_types` overrides these keys, and is refused if it has a sliding layer.
-    let is_listed = fields.0.get("layer_types").is_some_and(Value::is_array);
-    let is_on = match windows {
-        Windows::OnlyInCache => return Ok(window),
-        Windows::UnlessNull => true,
-        Windows::Optional => asked && full_layers < layers && !is_listed,
-        Windows::IfAsked => asked,
-        Windows::Never => false,
-    };
-    let Some(window) = window.filter(|_| is_on) else { return Ok(None) };
-    ensure!(
-        window >= max_positions,
-        Unsupported.because(format!(
-            "`sliding_window` is {window} and is switched on, and sliding attention is not \
-             implemented; use a checkpoint without it"
-        ))
-    );
-    Ok(Some(window))
-}
-
-fn layer_types(fields: &mut Fields, layers: usize, deltanet: bool) -> Result<Vec<Op>> {
-    let interval =
-        if deltanet { fields.size("full_attention_interval", Some(4), 1024)? } else { 1 };
-    let Some(names) = fields.optional::<Vec<String>>("layer_types")? else {
-        let op = |layer| if layer % interval == 0 { Op::Attention } else { Op::Deltanet };
-        return Ok((1..=layers).map(op).collect());
-    };
-    ensure!(
-        names.len() == layers,
-        "`layer_types` must have `num_hidden_layers` ({layers}) entries"
-    );
-    let op = |name: &String| match name.as_str() {
-        "full_attention" => Ok(Op::Attention),
-        "linear_attention" if deltanet => Ok(Op::Deltanet),
-        _ => bail!(Unsupported.because(format!(
-            "`layer_types` has {name:?}, which is not implemented for this family"
-        ))),
-    };
-    names.iter().map(op).collect()
 }

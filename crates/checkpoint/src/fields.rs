@@ -1,7 +1,7 @@
 //! Reads a JSON object key by key. Each key is removed as it is read, so the keys that are left at
 //! the end are the ones that nothing used.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tpgate_base::refusal::RefusalKind::Unsupported;
@@ -37,6 +37,21 @@ impl Fields {
             "`{key}` is {value:?}; it must be from 1e-15 to 1e15"
         );
         Ok(value)
+    }
+
+    /// Reads `layer_types`, which must give one of the `known` types for each of `count` layers.
+    pub fn layer_types(&mut self, count: usize, known: &[&str]) -> Result<Option<Vec<String>>> {
+        let Some(types) = self.optional::<Vec<String>>("layer_types")? else { return Ok(None) };
+        ensure!(
+            types.len() == count,
+            "`layer_types` must have `num_hidden_layers` ({count}) entries"
+        );
+        match types.iter().find(|name| !known.contains(&name.as_str())) {
+            Some(name) => bail!(Unsupported.because(format!(
+                "`layer_types` has {name:?}, which is not implemented for this family"
+            ))),
+            None => Ok(Some(types)),
+        }
     }
 
     /// Refuses an option unless it is absent or has one of the values that we implement.

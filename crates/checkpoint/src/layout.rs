@@ -6,11 +6,16 @@ mod slice;
 
 use tpgate_base::ids::{Expert, Op, Site};
 
+pub(crate) use self::experts::expert_names;
 pub use self::{
-    experts::{ExpertMatrix, ExpertNames, FusedPart},
+    experts::{ExpertMatrix, FusedPart},
     slice::TensorSlice,
 };
-use super::Config;
+use super::{
+    Config,
+    layer::{Attention, FeedForward, Mixer},
+    moe::ExpertNames,
+};
 
 /// What a tensor's rows or columns are indexed by, which decides how they are sharded.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,7 +97,8 @@ pub struct Layout {
     pub embedding: String,
     /// The name of the tensor that serves as the LM head, if the model has a head.
     pub head: Option<String>,
-    pub experts: ExpertNames,
+    /// The names in each layer, if the model has experts.
+    pub experts: Vec<ExpertNames>,
 }
 
 impl Layout {
@@ -103,7 +109,7 @@ impl Layout {
             prefix: "model.".to_owned(),
             head: Some(head.to_owned()),
             embedding,
-            experts: ExpertNames::usual(config),
+            experts: expert_names(config, |_| false),
         }
     }
 
@@ -121,7 +127,7 @@ impl Layout {
     /// The path of a site's module in the checkpoint.
     pub fn module(&self, site: Site) -> String {
         match site.layer.filter(|_| site.op == Op::Moe) {
-            Some(layer) => format!("{}layers.{layer}.{}", self.prefix, self.experts.block),
+            Some(layer) => format!("{}layers.{layer}.{}", self.prefix, self.experts[layer.0].block),
             None => site.module(&self.prefix),
         }
     }
@@ -130,7 +136,8 @@ impl Layout {
         let mut builder =
             SpecBuilder { config, site, module: self.module(site), specs: Vec::new() };
         let hidden = Axis::Replicated(config.hidden_size);
-        let layer = format!("{}layers.{}", self.prefix, site.layer.unwrap_or_default());
+        let index = site.layer.unwrap_or_default();
+        let layer = format!("{}layers.{index}", self.prefix);
         match site.op {
             Op::Embed => builder.add(self.embedding.clone(), Role::Out, Axis::Vocab, Some(hidden)),
             Op::Logits => {
@@ -139,33 +146,20 @@ impl Layout {
                     builder.add(head.clone(), Role::Out, Axis::Vocab, Some(hidden))
                 });
             }
-            Op::Moe => {
-                builder.add(
-                    format!("{layer}.post_attention_layernorm.weight"),
-                    Role::Norm,
-                    hidden,
-                    None,
-                );
-                builder.experts(&self.experts);
+            Op::Mlp | Op::Moe => {
+                let norm = format!("{layer}.post_attention_layernorm.weight");
+                builder.add(norm, Role::Norm, hidden, None);
+                match config.layer(site).feed_forward {
+                    FeedForward::Mlp { bias } => builder.mlp(bias),
+                    FeedForward::Experts => builder.experts(&self.experts[index.0]),
+                }
             }
-            Op::Mlp => {
-                builder.add(
-                    format!("{layer}.post_attention_layernorm.weight"),
-                    Role::Norm,
-                    hidden,
-                    None,
-                );
-                builder.column_parallel(Projection::GateProj, Axis::Mlp, config.mlp_bias);
-                builder.column_parallel(Projection::UpProj, Axis::Mlp, config.mlp_bias);
-                builder.row_parallel("down_proj", Axis::Mlp, config.mlp_bias);
-            }
-            Op::Attention => {
+            Op::Attention | Op::Deltanet => {
                 builder.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
-                builder.attention();
-            }
-            Op::Deltanet => {
-                builder.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
-                builder.deltanet();
+                match config.layer(site).mixer {
+                    Mixer::Attention(attention) => builder.attention(attention),
+                    Mixer::DeltaNet => builder.deltanet(),
+                }
             }
         }
         builder.specs
@@ -212,22 +206,24 @@ impl SpecBuilder<'_> {
         }
     }
 
-    fn attention(&mut self) {
-        let (config, dim) = (self.config, self.config.head_dim);
+    fn mlp(&mut self, bias: bool) {
+        self.column_parallel(Projection::GateProj, Axis::Mlp, bias);
+        self.column_parallel(Projection::UpProj, Axis::Mlp, bias);
+        self.row_parallel("down_proj", Axis::Mlp, bias);
+    }
+
+    fn attention(&mut self, attention: Attention) {
+        let dim = self.config.head_dim;
         // With gated attention, each head has `dim` rows for its query and then `dim` for its gate.
-        let query = Axis::Query(if config.gated_attention { 2 * dim } else { dim });
-        for (name, rows) in [
-            (Projection::QProj, query),
-            (Projection::KProj, Axis::Kv),
-            (Projection::VProj, Axis::Kv),
-        ] {
-            self.column_parallel(name, rows, config.qkv_bias);
-        }
-        if config.qk_norm {
+        let query = Axis::Query(if attention.gated { 2 * dim } else { dim });
+        self.column_parallel(Projection::QProj, query, attention.qkv_bias);
+        self.column_parallel(Projection::KProj, Axis::Kv, attention.qkv_bias);
+        self.column_parallel(Projection::VProj, Axis::Kv, attention.qkv_bias);
+        if attention.qk_norm {
             self.add_in_module("q_norm.weight", Role::QNorm, Axis::Replicated(dim), None);
             self.add_in_module("k_norm.weight", Role::KNorm, Axis::Replicated(dim), None);
         }
-        self.row_parallel("o_proj", Axis::Query(dim), config.output_bias);
+        self.row_parallel("o_proj", Axis::Query(dim), attention.output_bias);
     }
 
     fn deltanet(&mut self) {

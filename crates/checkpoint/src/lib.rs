@@ -8,6 +8,7 @@ mod excerpt;
 pub mod family;
 mod fields;
 mod hub;
+pub mod layer;
 pub mod layout;
 mod moe;
 pub mod plan;
@@ -29,7 +30,7 @@ pub use config::{Config, DeltaConfig};
 pub use config_diff::config_differences;
 pub use excerpt::Excerpt;
 pub use jiff::civil::DateTime;
-use layout::{ExpertNames, Layout};
+use layout::Layout;
 pub use moe::MoeConfig;
 use quantization::Quantization;
 use serde_json::{Map, Value};
@@ -119,7 +120,7 @@ impl Checkpoint {
             }
             stored => Some(stored.unwrap_or("lm_head.weight").to_owned()),
         };
-        let experts = ExpertNames::find(&config, |name| tensors.has(&format!("{prefix}{name}")));
+        let experts = layout::expert_names(&config, |name| tensors.has(&format!("{prefix}{name}")));
         let layout = Layout { prefix: prefix.to_owned(), embedding, head, experts };
 
         let mut used = BTreeMap::new();

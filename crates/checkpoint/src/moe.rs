@@ -1,13 +1,11 @@
 //! The settings of a mixture of experts.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use tpgate_base::ids::Expert;
 
-use super::{config::MAX_WIDTH, family::Experts, fields::Fields};
+use super::{config::MAX_WIDTH, fields::Fields};
 
 const MAX_EXPERTS: usize = 2048;
 
@@ -22,57 +20,86 @@ pub struct MoeConfig {
     pub width: usize,
     /// The same for the shared expert. It is 0 if there is none.
     pub shared_width: usize,
-    /// The layers that have an MLP in place of experts.
-    pub dense_layers: BTreeSet<usize>,
     #[serde(skip)]
-    pub(super) kind: Experts,
+    pub(super) names: ExpertNames,
 }
 
-impl MoeConfig {
-    /// Returns `None` if the config leaves every layer dense. The defaults are transformers'.
-    pub(super) fn read(fields: &mut Fields, kind: Experts, layers: usize) -> Result<Option<Self>> {
-        let (experts, top_k, width, shared_width) = match kind {
-            Experts::Qwen2 => (60, 4, Some(1408), Some(5632)),
-            Experts::Qwen3 => (128, 8, Some(768), None),
-            Experts::Qwen3_5 => (256, 8, Some(512), Some(512)),
-            Experts::Granite => (8, 2, None, None),
-        };
+/// What a checkpoint calls the parts of a block of experts.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertNames {
+    pub block: &'static str,
+    pub router: &'static str,
+    /// The tensor with all experts' gate and up projections, and that with their down projections.
+    pub fused: [&'static str; 2],
+    /// Whether those are stored, in place of three tensors for each expert.
+    pub is_fused: bool,
+}
+
+impl ExpertNames {
+    pub const QWEN: Self = Self {
+        block: "mlp",
+        router: "gate",
+        fused: ["experts.gate_up_proj", "experts.down_proj"],
+        is_fused: false,
+    };
+}
+
+/// What transformers assumes of a family's experts, for the keys that a config lacks.
+pub(super) struct UsualExperts {
+    pub experts: usize,
+    pub top_k: usize,
+    /// `None` means that `intermediate_size` gives it.
+    pub width: Option<usize>,
+    /// `None` means that the family has no shared expert.
+    pub shared_width: Option<usize>,
+    pub names: ExpertNames,
+}
+
+impl UsualExperts {
+    pub fn new(experts: usize, top_k: usize, width: Option<usize>) -> Self {
+        Self { experts, top_k, width, shared_width: None, names: ExpertNames::QWEN }
+    }
+
+    /// Reads the number of experts, which may be 0.
+    pub fn count(&self, fields: &mut Fields) -> Result<usize> {
         let names = ["num_experts", "num_local_experts"];
         let counts: [Option<usize>; 2] = [fields.optional(names[0])?, fields.optional(names[1])?];
         if let [Some(first), Some(second)] = counts {
             ensure!(first == second, "`{}` and `{}` differ; remove one", names[0], names[1]);
         }
         let key = names[usize::from(counts[0].is_none())];
-        let experts = counts[0].or(counts[1]).unwrap_or(experts);
+        let experts = counts[0].or(counts[1]).unwrap_or(self.experts);
         ensure!(experts <= MAX_EXPERTS, "`{key}` is {experts}; it must be at most {MAX_EXPERTS}");
-
-        let mut dense_layers = BTreeSet::new();
-        let renormalise = if matches!(kind, Experts::Qwen2 | Experts::Qwen3) {
-            let step = fields.size("decoder_sparse_step", Some(1), 1024)?;
-            let listed: BTreeSet<usize> = fields.or("mlp_only_layers", BTreeSet::new())?;
-            let is_dense =
-                |at: &usize| experts == 0 || listed.contains(at) || !(at + 1).is_multiple_of(step);
-            dense_layers.extend((0..layers).filter(is_dense));
-            fields.or("norm_topk_prob", false)?
-        } else {
-            // transformers ignores these two keys here, and other engines do not.
-            fields.require_one_of("decoder_sparse_step", &[json!(1)])?;
-            fields.require_one_of("norm_topk_prob", &[json!(true)])?;
-            true
-        };
-        if dense_layers.len() == layers {
-            return Ok(None);
-        }
-        ensure!(experts > 0, "`{key}` is 0; it must be from 1 to {MAX_EXPERTS}");
-        let top_k = fields.size("num_experts_per_tok", Some(top_k), experts)?;
-        let width_key = if width.is_some() { "moe_intermediate_size" } else { "intermediate_size" };
-        let width = fields.size(width_key, width, MAX_WIDTH)?;
-        let shared_key = "shared_expert_intermediate_size";
-        let shared_width = shared_width.map_or(Ok(0), |usual| fields.or(shared_key, usual))?;
-        ensure!(shared_width <= MAX_WIDTH, "`{shared_key}` must be at most {MAX_WIDTH}");
-        Ok(Some(Self { experts, top_k, renormalise, width, shared_width, dense_layers, kind }))
+        Ok(experts)
     }
 
+    pub fn read(
+        &self,
+        fields: &mut Fields,
+        experts: usize,
+        renormalise: bool,
+    ) -> Result<MoeConfig> {
+        let top_k = fields.size("num_experts_per_tok", Some(self.top_k), experts)?;
+        let key = if self.width.is_some() { "moe_intermediate_size" } else { "intermediate_size" };
+        let width = fields.size(key, self.width, MAX_WIDTH)?;
+        let key = "shared_expert_intermediate_size";
+        let shared_width = self.shared_width.map_or(Ok(0), |usual| fields.or(key, usual))?;
+        ensure!(shared_width <= MAX_WIDTH, "`{key}` must be at most {MAX_WIDTH}");
+        Ok(MoeConfig { experts, top_k, renormalise, width, shared_width, names: self.names })
+    }
+
+    /// For a family that has no dense layers, and always renormalises.
+    pub fn read_for_every_layer(&self, fields: &mut Fields) -> Result<MoeConfig> {
+        // transformers ignores these two keys here, and other engines do not.
+        fields.require_one_of("decoder_sparse_step", &[json!(1)])?;
+        fields.require_one_of("norm_topk_prob", &[json!(true)])?;
+        let experts = self.count(fields)?;
+        ensure!(experts > 0, "`num_experts` or `num_local_experts` is 0; it must be at least 1");
+        self.read(fields, experts, true)
+    }
+}
+
+impl MoeConfig {
     /// The routed experts in order, and then the shared one if there is one.
     pub fn all(&self) -> impl Iterator<Item = Expert> + use<> {
         (0..self.experts)

@@ -90,7 +90,6 @@ pub struct Collector {
     soak: SoakTracker,
     job_ended: Option<(Instant, String)>,
     turned_down: Option<Refusal>,
-    commands: RunCommands,
     _listening: Listening,
 }
 
@@ -139,6 +138,7 @@ impl Collector {
             controls: Vec::new(),
             incident: None,
             soak: None,
+            commands: Some(commands),
         };
         Ok(Self {
             address,
@@ -153,7 +153,6 @@ impl Collector {
             soak: SoakTracker::default(),
             job_ended: None,
             turned_down: None,
-            commands,
             _listening: listening,
         })
     }
@@ -371,14 +370,17 @@ impl Collector {
         self.folder.header.controls = std::mem::take(&mut self.controls_report.findings);
         let closed = self.folder.close(incident.clone());
         let closed = closed.and_then(|()| {
-            files::write_json(&self.folder.path.join(invocation::FILE), &self.commands)
+            files::write_json(
+                &self.folder.path.join(invocation::FILE),
+                &self.folder.header.commands,
+            )
         });
         let evidence = self.evidence(incident);
         let verdict = report::verdict(&self.folder.path, &self.folder.header, &evidence);
         let written = closed.and_then(|()| report::publish(&self.folder.path, &verdict));
         let passed = verdict.verdict == Outcome::Pass;
         if written.is_ok() || !passed {
-            let colour = report::terminal::colour();
+            let colour = tpgate_base::colour::is_wanted();
             if self.controls_report.text.is_empty() {
                 text::print(&report::terminal::render_with_next_steps(&verdict, colour));
             } else {

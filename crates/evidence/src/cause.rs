@@ -1,11 +1,11 @@
-//! The causes that a finding can name, and the choice among those that were tested.
+//! The causes that a finding can name.
 
+use serde::{Deserialize, Serialize};
 use tpgate_numerics::{coarse::Coarse, precision::Precision};
 
-use crate::statistic::Fit;
-
 /// What a wrong factor applies to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Scaled {
     /// All that the stage gives on the rank.
     Output,
@@ -17,7 +17,8 @@ pub enum Scaled {
 }
 
 /// A setting that the engine seems to have, in place of the one that it should.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Setting {
     RopeBase(f64),
     /// The type that rope's frequencies were rounded to.
@@ -29,7 +30,8 @@ pub enum Setting {
     Weights(Coarse),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Cause {
     /// Something is this many times what it should be.
     Factor(Scaled, f32),
@@ -40,131 +42,9 @@ pub enum Cause {
     Bias(f32),
     /// Every rank went on with its own partial.
     NotSummed,
-}
-
-/// A factor must be off by this many roundings, since rounding has small biases of its own.
-const LEAST_FACTOR: f32 = 1.25;
-/// The errors must have this much of a setting's effect.
-const LEAST_SETTING: f32 = 0.25;
-
-/// One cause, fitted to one rank's errors.
-#[derive(Clone, Copy, Debug)]
-pub struct Tested {
-    pub cause: Cause,
-    pub rank: usize,
-    /// How far the factor is from 1, or how much of the setting's effect the errors have.
-    pub fit: Fit,
-    /// The most that rounding can make of that.
-    pub bound: f32,
-}
-
-impl Tested {
-    pub fn factor(scaled: Scaled, rank: usize, fit: Fit, rounding: f32) -> Self {
-        let cause = Cause::Factor(scaled, 1.0 + fit.size);
-        Self { cause, rank, fit, bound: LEAST_FACTOR * rounding + fit.margin }
-    }
-
-    pub fn setting(setting: Setting, rank: usize, fit: Fit) -> Self {
-        Self { cause: Cause::Setting(setting), rank, fit, bound: LEAST_SETTING + fit.margin }
-    }
-
-    /// Widens the bound to what rounding that all tokens share can give.
-    pub fn with_bound(self, bound: f32) -> Self {
-        Self { bound: self.bound.max(bound), ..self }
-    }
-
-    pub fn is_significant(&self) -> bool {
-        match self.cause {
-            Cause::Setting(_) => self.fit.size > self.bound,
-            _ => self.fit.size.abs() > self.bound,
-        }
-    }
-
-    /// How much of the rank's sum of squared errors the cause accounts for.
-    pub fn explained(&self) -> f64 {
-        self.fit.explains(if let Cause::Setting(_) = self.cause { 1.0 } else { self.fit.size })
-    }
-
-    /// Whether another rank has this cause too, to at least half the extent.
-    pub fn is_shared_by(&self, other: &Self) -> bool {
-        let is_same = match (self.cause, other.cause) {
-            (Cause::Factor(own, _), Cause::Factor(other, _)) => own == other,
-            (own, other) => own == other,
-        };
-        is_same && other.fit.size / self.fit.size > 0.5
-    }
-}
-
-/// The significant cause that accounts for the most error.
-pub fn likeliest(tested: &[Tested]) -> Option<&Tested> {
-    let significant = tested.iter().filter(|it| it.is_significant());
-    significant.max_by(|a, b| a.explained().total_cmp(&b.explained()))
-}
-
-/// The cause of a rank's errors, which are known to be a fault. `squares` is their sum of squares,
-/// and `rounding` is what that would be without a fault. A cause that leaves much of a fault
-/// unexplained is not named, however significant it is, since a large fault has a part in most
-/// directions.
-pub fn explanation(tested: &[Tested], rank: usize, squares: f64, rounding: f64) -> Option<Cause> {
-    let fits = |it: &&Tested| {
-        let left = squares - it.explained();
-        it.rank == rank && (left < squares / 2.0 || it.is_significant() && left <= rounding)
-    };
-    let best = tested.iter().filter(fits).max_by(|a, b| a.explained().total_cmp(&b.explained()));
-    best.map(|it| it.cause)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::statistic::{Along, Threshold};
-
-    /// A fit to 100 tokens, whose direction has this square and explains `size² × square × 100`.
-    fn fit(size: f64, square: f64) -> Fit {
-        let token = |id: u32| {
-            let error = square * size * (1.0 + 0.01 * f64::from(id % 2));
-            Along { group: id as usize, error, direction: square, weight: 1.0 }
-        };
-        Fit::of(&Vec::from_iter((0..100).map(token)), Threshold(7.0))
-    }
-
-    fn head(rank: usize, size: f64) -> Tested {
-        Tested::factor(Scaled::Head(2), rank, fit(size, 0.25), 1.0 / 256.0)
-    }
-
-    #[test]
-    fn a_sure_factor_counts_only_beyond_the_bias_of_rounding_and_its_yardstick() {
-        assert!(head(0, -0.006).is_significant() && !head(0, 0.004).is_significant());
-        assert!(!head(0, 0.02).with_bound(0.021).is_significant());
-        assert_eq!(head(0, 0.02).with_bound(0.0).bound, head(0, 0.02).bound);
-    }
-
-    #[test]
-    fn a_setting_counts_only_if_much_of_its_effect_is_there() {
-        let setting = |size| Tested::setting(Setting::Window(8), 0, fit(size, 1.0));
-        assert_eq!([-1.0, 0.2, 0.9].map(|it| setting(it).is_significant()), [false, false, true]);
-    }
-
-    #[test]
-    fn one_head_is_told_from_the_whole_output_by_what_each_explains() {
-        let whole = |size| Tested::factor(Scaled::Output, 0, fit(size, 1.0), 1.0 / 256.0);
-        let named = |tested: &[Tested]| likeliest(tested).map(|it| it.cause);
-        assert_eq!(named(&[whole(0.01), head(0, 0.04)]), Some(head(0, 0.04).cause));
-        assert_eq!(named(&[whole(0.04), head(0, 0.04)]), Some(whole(0.04).cause));
-        assert!(head(0, 0.04).is_shared_by(&head(1, 0.03)));
-        assert!(
-            !head(0, 0.04).is_shared_by(&head(1, 0.01))
-                && !head(0, 0.04).is_shared_by(&whole(0.04))
-        );
-    }
-
-    #[test]
-    fn a_cause_that_leaves_a_fault_unexplained_is_not_named() {
-        let (tested, cause) = ([head(1, 0.02)], Some(head(1, 0.02).cause));
-        assert_eq!(explanation(&tested, 1, 0.015, 0.0), cause);
-        assert_eq!(explanation(&tested, 1, 0.03, 0.025), cause);
-        assert_eq!(explanation(&tested, 1, 0.03, 0.01), None);
-        assert_eq!(explanation(&tested, 0, 0.015, 0.0), None);
-        assert_eq!(explanation(&tested, 1, f64::NAN, 1.0), None);
-    }
+    /// The rank chose one expert, although the router rules that out in favour of another.
+    Route {
+        chosen: usize,
+        passed_over: usize,
+    },
 }

@@ -6,7 +6,7 @@ use tpgate_base::{
     ids::{Expert, Rank, Site},
 };
 
-use crate::{ErrorSeries, Real};
+use crate::Peaks;
 
 /// How the ranks routed a window's tokens at one site.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,16 +28,6 @@ pub struct RoutingSplit {
     pub routes: Vec<(Vec<usize>, Digest)>,
 }
 
-/// The first token for which a rank chose an expert that the reference's router rules out.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct WrongRoute {
-    pub position: usize,
-    pub chosen: usize,
-    pub passed_over: usize,
-    /// How far the chosen expert's logit is below the other's, relative to the largest logit.
-    pub gap: Real,
-}
-
 /// How a window's tokens travelled to their experts and back, under expert parallelism.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Dispatch {
@@ -46,7 +36,7 @@ pub struct Dispatch {
     pub wrong: Vec<WrongTransfer>,
     /// For each rank, how far what it put into the all-reduce is from the sum of the experts'
     /// outputs for its tokens.
-    pub combined: Vec<ErrorSeries>,
+    pub combined: Vec<Peaks>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -103,7 +103,6 @@ pub struct Finding {
     pub layer: Option<Layer>,
     pub op: Option<Op>,
     /// The expert, where the evidence names one.
-    #[serde(default)]
     pub expert: Option<usize>,
     pub chunk: Option<usize>,
     pub token_index: Option<usize>,

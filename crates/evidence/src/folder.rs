@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tpgate_base::{
     files,
     ids::{MAX_RANKS, Rank},
+    invocation::{self, RunCommands},
     lock::FolderLock,
 };
 
@@ -35,6 +36,14 @@ pub struct Header {
     pub incident: Option<Incident>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub soak: Option<crate::Soak>,
+    /// The commands that start the run again. They are stored in a file of their own.
+    #[serde(skip)]
+    pub commands: Option<RunCommands>,
+}
+
+/// A run that is unfinished, or is from an earlier release, has none.
+fn commands(folder: &Path) -> Option<RunCommands> {
+    files::read_versioned(&folder.join(invocation::FILE), invocation::SCHEMA).ok()
 }
 
 pub fn journal_path(folder: &Path, rank: Rank) -> PathBuf {
@@ -211,10 +220,11 @@ fn read_header<T: serde::de::DeserializeOwned>(
 }
 
 pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
-    let header = read_header(folder, SCHEMA, |header: &Header| header.world)?;
+    let mut header = read_header(folder, SCHEMA, |header: &Header| header.world)?;
+    header.commands = commands(folder);
     let journals = ranks_in(folder)?
         .into_iter()
-        .map(|rank| Journal::read(&journal_path(folder, rank), rank))
+        .map(|rank| Journal::read(&journal_path(folder, rank), rank, header.schema))
         .collect();
     let evidence = Evidence {
         id: header.id.clone(),

@@ -17,7 +17,6 @@ pub struct Golden {
     pub schema: u32,
     pub made_by: String,
     /// The local date and time at which the prompt was rendered, which a chat template may print.
-    #[serde(default)]
     pub made_at: Option<String>,
     pub precision: Precision,
     pub prompt_token_ids: Vec<TokenId>,
@@ -28,10 +27,8 @@ pub struct Golden {
     /// The digest of each checkpoint tensor, as it is stored in the checkpoint.
     pub digests: BTreeMap<String, Digest>,
     /// The checkpoint's `config.json`.
-    #[serde(default)]
     pub config: Option<Json>,
     /// The tokens after which generation ends.
-    #[serde(default)]
     pub eos_token_ids: Option<Vec<TokenId>>,
 }
 

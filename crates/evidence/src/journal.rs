@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tpgate_base::{digest::Digest, ids::Rank};
 
-use crate::Event;
+use crate::{Event, SCHEMA, older};
 
 pub(crate) const NO_SEAL: &str = "it has no seal, so it was cut short";
 const MAX_LINE_BYTES: u64 = 256 << 20;
@@ -84,10 +84,16 @@ pub struct Journal {
 
 impl Journal {
     /// A damaged file gives the events that come before the damage.
-    pub(crate) fn read(path: &Path, rank: Rank) -> Self {
-        let (mut events, mut order) = (Vec::new(), Digest::default());
+    pub(crate) fn read(path: &Path, rank: Rank, version: u32) -> Self {
+        let (mut events, mut order, mut setup) = (Vec::new(), Digest::default(), None);
         let read = read_records(path, |line| {
-            let event: Event = serde_json::from_str(line)?;
+            let event = match version < SCHEMA {
+                true => older::convert(line, version, setup.as_ref())?,
+                false => serde_json::from_str(line)?,
+            };
+            if let Event::Model(model) = &event {
+                setup = Some(model.setup.clone());
+            }
             order = event.add_to_order(order);
             events.push(event);
             Ok(())

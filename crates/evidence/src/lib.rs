@@ -11,26 +11,26 @@ mod finding;
 pub mod folder;
 pub mod golden;
 mod journal;
-mod measure;
+pub mod measurement;
 mod names;
 mod number;
+mod older;
 mod oracle;
 pub mod rank_log;
 mod receipt;
 mod records;
+pub mod rounding;
 mod soak;
-pub mod stage;
 pub mod statistic;
 pub mod tap;
 pub mod trace;
 pub mod trace_journal;
+pub mod traced;
+mod window;
 
 pub use collective::{AllToAll, Call, Leg, Probe, ProbeCall, Reduction, USUAL_SIZES};
 pub use finding::{Finding, FindingKind};
 pub use journal::Journal;
-pub use measure::{
-    ChunkSchedule, ErrorSeries, Parity, Phase, Reading, Recheck, Split, Sum, Window,
-};
 pub use names::{Backend, DeviceId, RunId};
 pub use number::Real;
 pub use oracle::{Oracle, Task, Thresholds};
@@ -39,9 +39,10 @@ pub use records::*;
 use serde::{Deserialize, Serialize};
 pub use soak::Soak;
 use tpgate_base::{digest::Digest, ids::Rank, progress::Progress};
+pub use window::{ChunkSchedule, Peaks, Recheck, Split, Sum, Window};
 
-/// The format version in which a run folder and its journals are written. Version 1 is still read.
-pub const SCHEMA: u32 = 2;
+/// The format version in which a run folder and its journals are written. Older ones are converted.
+pub const SCHEMA: u32 = 3;
 
 /// One line of a journal. The lines after a `Model`, `Case` or `Run` event belong to that model,
 /// case or run.
@@ -71,7 +72,6 @@ pub enum Event {
     Done {
         /// The [`Event::add_to_order`] digest of the records that the rank sent before this one.
         /// The seal cannot stand in for it, since the collector makes the seal from what arrived.
-        #[serde(default)]
         order: Option<Digest>,
     },
 }

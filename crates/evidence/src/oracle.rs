@@ -31,19 +31,14 @@ pub struct Oracle {
     pub thresholds: Thresholds,
     pub golden: Option<Golden>,
     /// Whether the case turns thinking off, so that the text must have no `<think>`.
-    #[serde(default)]
     pub no_thinking: bool,
     /// Whether the run may generate more tokens than the case asks for. The expected continuation
     /// then covers only the start of the output.
-    #[serde(default)]
     pub only_start: bool,
     /// The length of the bare prompt, which is the case's text without template or special tokens.
-    #[serde(default)]
     pub bare_prompt_tokens: Option<usize>,
-    #[serde(default)]
     pub min_bare_prompt_tokens: Option<usize>,
     /// How many tokens must be generated, so that an early end of the sequence fails.
-    #[serde(default)]
     pub new_tokens: Option<usize>,
 }
 

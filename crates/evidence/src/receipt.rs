@@ -18,7 +18,6 @@ pub struct Receipt {
     /// The capacity of the rank's smallest KV cache.
     pub kv_rows: usize,
     /// How many positions each of the rank's KV caches holds after the prefill.
-    #[serde(default)]
     pub kv_rows_used: Vec<usize>,
     pub digest: Digest,
     /// The first position and the length of each prefill chunk.

@@ -10,11 +10,14 @@ use tpgate_base::{
     text,
 };
 use tpgate_numerics::{
-    Sampling,
+    Sampling, SketchKey,
     precision::{Numerics, Precision},
 };
 
-use crate::{Backend, ChunkSchedule, DeviceId, Oracle, Real, RunId, Task};
+use crate::{
+    Backend, ChunkSchedule, DeviceId, Oracle, Real, RunId, Task, measurement::Stage,
+    rounding::Rounding, statistic::Threshold,
+};
 
 #[derive(
     Clone,
@@ -77,11 +80,16 @@ pub struct Agenda {
     pub share_gpu: bool,
     pub skipped: Vec<Check>,
     /// How long the soak must last, if the run has one.
-    #[serde(default)]
     pub soak_seconds: Option<f64>,
     /// The largest message of the link check, if that was to try every call.
-    #[serde(default)]
     pub link_max_bytes: Option<usize>,
+}
+
+impl Agenda {
+    /// No case of a soak takes less than a millisecond.
+    pub fn most_cases(&self) -> usize {
+        self.cases.len().saturating_add(self.soak_seconds.map_or(0, |it| (1e3 * it) as usize))
+    }
 }
 
 /// One case that a rank was asked to run.
@@ -104,6 +112,8 @@ pub struct ModelRecord {
     pub revision: Option<String>,
     pub setup: Setup,
     pub notes: Vec<String>,
+    /// Why `parity` can fail but cannot pass, if the run lacks evidence that it needs.
+    pub parity_unchecked: Option<String>,
 }
 
 /// What ranks must agree on before they can run a model together.
@@ -116,17 +126,15 @@ pub struct Setup {
     /// Whether the reference runs on the ranks' own kernels, and not on another back end.
     pub same_kernels: bool,
     pub sites: Vec<Site>,
+    /// The most cases that the run can have, those of a soak included.
+    pub cases: usize,
     /// The key from which the keys of all sketches are derived. Each run has another.
-    #[serde(default)]
-    pub sketch_key: Option<Digest>,
+    pub sketch_key: Digest,
     /// Whether whole experts are dealt out to the ranks. It is false for a model without experts.
-    #[serde(default)]
     pub expert_parallel: bool,
     /// The type in which the blocks' partials are summed.
-    #[serde(default)]
     pub reduce_precision: Precision,
     /// Whether the library may add the same partials in another order each time, as NCCL's NVLS does.
-    #[serde(default)]
     pub sum_order_varies: bool,
 }
 
@@ -168,9 +176,33 @@ impl Setup {
         self.numerics.precision.max(self.reduce_precision)
     }
 
-    /// Whether this is from a run folder of version 1, which lacks some of today's evidence.
-    pub fn is_version_1(&self) -> bool {
-        self.sketch_key.is_none()
+    /// The key of a site's sketches at position 0. It differs for every case, run and site.
+    pub fn sketch_key(&self, case: &str, run: usize, site: Site) -> SketchKey {
+        let place = Digest::of(format!("{case} {run} {site}").as_bytes());
+        SketchKey::Keyed(self.sketch_key.then(place.0).0 as u32)
+    }
+
+    /// The stage as which a site's partials are measured. An embedding only copies rows.
+    pub fn partial_stage(&self, site: Site) -> Stage {
+        let is_exact = site == Site::EMBED || self.promises_same_bits();
+        if is_exact { Stage::PartialBits } else { Stage::Partial }
+    }
+
+    /// How far a chosen expert's logit may be below another's, relative to the largest.
+    pub fn tie(&self) -> f32 {
+        if self.promises_same_bits() {
+            0.0
+        } else {
+            Rounding::of_ranks(self.numerics.precision).tie()
+        }
+    }
+
+    /// The threshold for one of the run's cases, each of which has an equal share of its chance of a
+    /// false alarm.
+    pub fn threshold(&self, case: &CaseRecord, world: usize) -> Threshold {
+        let tokens = case.prompt.len().saturating_add(case.settings.max_new_tokens);
+        let counts = [self.cases, case.settings.runs, tokens, self.sites.len(), world];
+        Threshold::for_run(counts.into_iter().fold(1, usize::saturating_mul))
     }
 }
 
@@ -231,10 +263,8 @@ pub struct CaseRecord {
     pub make_golden: Option<String>,
     /// How this rank's config differs from the one that the golden was made with. It is empty if
     /// the two compute the same.
-    #[serde(default)]
     pub golden_config_differences: Vec<String>,
     /// The length of the prompt without template or special tokens, if an oracle counts that.
-    #[serde(default)]
     pub bare_prompt_tokens: Option<usize>,
 }
 

@@ -85,7 +85,9 @@ impl Along {
 pub struct Fit {
     /// The multiple of the direction that fits best.
     pub size: f32,
-    /// How far from the true size that may be, by the scatter between the tokens.
+    /// The standard error of that, by the scatter between the tokens.
+    pub standard_error: f32,
+    /// How far from the true size it may be, at the threshold.
     pub margin: f32,
     /// The unweighted sums of the tokens' two products.
     sums: [f64; 2],
@@ -104,7 +106,7 @@ impl Fit {
             |of: &dyn Fn(&Along) -> f64| tokens.iter().map(|it| of(&weighted(it))).sum::<f64>();
         let directions = sum(&|it| it.direction);
         if directions == 0.0 {
-            return Self { size: 0.0, margin: f32::INFINITY, sums };
+            return Self { size: 0.0, standard_error: f32::INFINITY, margin: f32::INFINITY, sums };
         }
         let size = sum(&|it| it.error) / directions;
         let scatter = sum(&|it| (it.error - size * it.direction).powi(2)).sqrt() / directions;
@@ -113,7 +115,8 @@ impl Fit {
         let count = (directions.powi(2) / sum(&|it| it.direction.powi(2))) as f32 / repeats;
         let standard_error = scatter as f32 * (repeats * count / (count - 1.0)).sqrt();
         let margin = threshold.estimated_with(count - 1.0) * standard_error;
-        Self { size: size as f32, margin: if margin >= 0.0 { margin } else { f32::INFINITY }, sums }
+        let margin = if margin >= 0.0 { margin } else { f32::INFINITY };
+        Self { size: size as f32, standard_error, margin, sums }
     }
 
     /// How much of the errors' sum of squares goes away if the cause has this size.

@@ -48,7 +48,7 @@ impl Row {
     /// Whether two ranks hold the same values. Devices may sum a sketch in different orders, so a
     /// small error is allowed.
     pub fn is_copy_of(&self, other: &Row) -> bool {
-        self.error(other) <= crate::audit::MAX_COPY_ERROR
+        self.error(other) <= crate::rounding::MAX_COPY_ERROR
             || !(self.is_finite() || other.is_finite())
     }
 }

@@ -170,7 +170,11 @@ impl TraceJournal {
         let file = tap::open_locked(&tensors);
         journal.is_unsealed = !read_records_so_far(path, |line| {
             journal.digest = journal.digest.then(Digest::of(line.as_bytes()).0);
-            if journal.hello.as_ref().is_some_and(|hello| tap::has_tensors(hello.schema)) {
+            if journal
+                .hello
+                .as_ref()
+                .is_some_and(|hello| tap::has_tensors(&hello.run_id, hello.schema))
+            {
                 TapJournal::add(&mut journal.tap, parse_json(line)?)?;
             }
             journal.add_line(parse_json(line)?)

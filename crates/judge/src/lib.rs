@@ -2,12 +2,13 @@
 //!
 //! There are four kinds of evidence: tpgate's own runs, another engine's logs, a tapped run's
 //! audit, and a pair of traced runs. Each has its own checks, and all report them to the one
-//! builder in [`verdict`]. The checks are pure functions that know nothing of MPI, devices, models
+//! builder in [`verdict`]. The checks are pure functions that know nothing of files, MPI, devices, models
 //! or what was injected.
 
 pub mod audit;
 pub mod diff;
 pub mod logs;
+mod measured;
 mod oracles;
 pub mod report;
 mod run;

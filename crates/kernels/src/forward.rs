@@ -18,7 +18,7 @@ macro_rules! forward_data_handling_to_inner {
     () => {
         $crate::forward_to_inner! {
             fn numerics() -> Numerics;
-            fn audit_budget() -> usize;
+            fn check_budget() -> usize;
             fn upload(rows: usize, cols: usize, values: Values) -> Result<Tensor>;
             fn download<'a>(x: &'a Tensor) -> Result<Cow<'a, Values>>;
             fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;

@@ -62,7 +62,7 @@ pub trait Kernels: Send + Sync {
     fn numerics(&self) -> Numerics;
     /// How many bytes of partials and results may be kept on this device while they wait to be
     /// checked against the reference.
-    fn audit_budget(&self) -> usize;
+    fn check_budget(&self) -> usize;
 
     fn upload(&self, rows: usize, cols: usize, values: Values) -> Result<Tensor>;
     fn download<'a>(&self, x: &'a Tensor) -> Result<Cow<'a, Values>>;
@@ -208,7 +208,7 @@ impl dyn Kernels + '_ {
 /// both keep their tensors in host memory.
 macro_rules! host_methods {
     () => {
-        fn audit_budget(&self) -> usize {
+        fn check_budget(&self) -> usize {
             64 << 20
         }
 

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tpgate_checkpoint::{
+    layer,
     layout::{Projection, Role},
     plan::Heads,
 };
@@ -26,14 +27,14 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn new(weights: &SiteWeights, heads: &Heads) -> Result<Self> {
+    pub fn new(weights: &SiteWeights, layer: layer::Attention, heads: &Heads) -> Result<Self> {
         let norms = || anyhow::Ok((weights.norm(Role::QNorm)?, weights.norm(Role::KNorm)?));
         Ok(Self {
             q_proj: weights.linear(Projection::QProj)?,
             k_proj: weights.linear(Projection::KProj)?,
             v_proj: weights.linear(Projection::VProj)?,
-            qk_norm: weights.config.qk_norm.then(norms).transpose()?,
-            gated: weights.config.gated_attention,
+            qk_norm: layer.qk_norm.then(norms).transpose()?,
+            gated: layer.gated,
             multiplier: weights.config.multipliers.attention,
             heads: heads.clone(),
             head_dim: weights.config.head_dim,

@@ -27,7 +27,7 @@ pub struct LayerState {
 }
 
 /// The state of a block at an earlier position. A KV cache only grows, so it needs no copy.
-pub(crate) struct Snapshot {
+pub struct Snapshot {
     kv_rows: usize,
     recurrent: Option<DeltaNetState>,
 }
@@ -52,7 +52,7 @@ impl LayerState {
         self.recurrent.iter_mut().try_for_each(|state| state.round(k, precision))
     }
 
-    pub(crate) fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(&self) -> Snapshot {
         Snapshot {
             kv_rows: self.cache().map_or(0, KvCache::rows),
             recurrent: self.recurrent.clone(),
@@ -60,7 +60,7 @@ impl LayerState {
     }
 
     /// A copy of the state at the time of a snapshot, with its keys and values perturbed.
-    pub(crate) fn perturbed_copy(&self, k: &Perturbed, at: &Snapshot) -> Result<Self> {
+    pub fn perturbed_copy(&self, k: &Perturbed, at: &Snapshot) -> Result<Self> {
         let mut copy = Self { recurrent: at.recurrent.clone(), ..Self::default() };
         if let Some(cache) = self.cache().filter(|_| at.kv_rows > 0) {
             let [keys, values] = k.read_cache(cache, at.kv_rows)?;
@@ -88,13 +88,15 @@ pub(crate) fn delta_sizes(config: &Config) -> Result<DeltaConfig> {
 
 impl Block {
     pub fn new(weights: &SiteWeights, site: Site, shard: &ShardSpec) -> Result<Self> {
-        let mixer = match site.op {
-            Op::Attention => Mixer::Attention(Attention::new(weights, &shard.attention)?.into()),
-            Op::Deltanet => Mixer::DeltaNet(
+        let mixer = match (site.op, weights.config.layer(site).attention()) {
+            (Op::Embed | Op::Moe | Op::Logits, _) => bail!("{site} has no row-parallel projection"),
+            (Op::Mlp, _) => Mixer::Mlp(Mlp::new(weights)?.into()),
+            (_, Some(it)) => {
+                Mixer::Attention(Attention::new(weights, it, &shard.attention)?.into())
+            }
+            (_, None) => Mixer::DeltaNet(
                 DeltaNet::new(weights, delta_sizes(weights.config)?, &shard.deltanet)?.into(),
             ),
-            Op::Mlp => Mixer::Mlp(Mlp::new(weights)?.into()),
-            Op::Embed | Op::Moe | Op::Logits => bail!("{site} has no row-parallel projection"),
         };
         Ok(Self { norm: weights.norm(Role::Norm)?, mixer })
     }

@@ -58,7 +58,7 @@ pub trait Collective {
 }
 
 /// Observes a forward pass without changing it.
-pub trait Tap {
+pub trait Observer {
     /// Called with the tokens of each step, which is a prefill chunk or one decoded token.
     fn on_tokens(&mut self, _tokens: &[TokenId]) {}
     /// Called before a site's work, with the positions of the step.

@@ -1,4 +1,4 @@
-//! The tensor-parallel decoder, and the unsharded reference that it is checked against.
+//! The tensor-parallel decoder.
 //!
 //! A [`Model`] holds one rank's shard of the heads, MLP rows, experts and vocabulary. Its forward
 //! pass is a series of sites: the embedding, each layer's attention (or DeltaNet) and MLP (or
@@ -7,20 +7,15 @@
 //! At each site the rank computes a partial, and an all-reduce sums the partials of all ranks. The
 //! model does not know which device runs it, which transport sums its partials, or that it is being
 //! checked.
-//!
-//! The [`Reference`] computes what each rank's partial should be at one site, and [`audit_site`]
-//! measures the ranks' partials against it.
 
 mod attention;
 mod block;
 mod deltanet;
-mod expert_slices;
 mod hooks;
 mod layers;
 mod mlp;
 mod moe;
 mod positions;
-mod reference;
 mod router;
 mod site_module;
 mod weights;
@@ -33,23 +28,12 @@ use tpgate_kernels::{Kernels, Tensor};
 
 pub use self::{
     block::{Block, LayerState},
-    expert_slices::{ExpertSlices, ExpertTerm},
-    hooks::{Collective, Exchange, Tap, Tokens},
+    hooks::{Collective, Exchange, Observer, Tokens},
     layers::{RmsNorm, RowParallelLinear},
     positions::Positions,
-    reference::{
-        Reference, ResidentSite, SiteReference,
-        assignment::CheckAssignment,
-        audit::{Partials, SiteAudit, SiteInputs, audit_site},
-        dispatch,
-        experts::suspect_expert,
-        measure,
-        rows::{Difference, Rows},
-        shard_ranges,
-    },
     router::Router,
     site_module::SiteModule,
-    weights::{CheckpointWeights, LoadedWeights, WeightSource},
+    weights::{CheckpointWeights, LoadedWeights, SiteWeights, WeightSource, expert_specs},
 };
 
 /// One rank's shard of the decoder.
@@ -60,15 +44,15 @@ pub struct Model {
     head: site_module::ParallelLmHead,
 }
 
-/// The kernels, the all-reduce and the tap that one forward pass uses.
+/// The kernels, the all-reduce and the observer that one forward pass uses.
 pub struct ForwardPass<'a> {
     pub kernels: &'a dyn Kernels,
     pub collective: &'a dyn Collective,
-    pub tap: &'a mut dyn Tap,
+    pub observer: &'a mut dyn Observer,
 }
 
 impl ForwardPass<'_> {
-    /// Computes this rank's partial at a site and all-reduces it, calling the tap before and after.
+    /// Computes this rank's partial at a site and all-reduces it, calling the observer before and after.
     fn reduce_site(
         &mut self,
         site: Site,
@@ -77,11 +61,11 @@ impl ForwardPass<'_> {
     ) -> Result<Tensor> {
         tpgate_base::progress::update(|progress| progress.site = Some(site));
         let start = step.start;
-        self.tap.before_site(site, step);
+        self.observer.before_site(site, step);
         let partial = partial(self)?;
         let call = Reduction { site, start, elements: partial.len() };
         let sum = self.collective.all_reduce(self.kernels, call, &partial)?;
-        self.tap.after_all_reduce(site, partial, &sum)?;
+        self.observer.after_all_reduce(site, partial, &sum)?;
         Ok(sum)
     }
 }
@@ -136,7 +120,7 @@ impl Model {
     ) -> Result<Tensor> {
         let k = pass.kernels;
         let step = start..start + tokens.len();
-        pass.tap.on_tokens(tokens);
+        pass.observer.on_tokens(tokens);
         let embedded =
             pass.reduce_site(Site::EMBED, step.clone(), |_| self.embed.partial(k, tokens))?;
         let mut x = next_residual(k, &self.config, None, &embedded)?;

@@ -97,7 +97,7 @@ impl Moe {
         let (k, start) = (pass.kernels, step.start);
         let (x, routes) = self.route(k, x, step.clone())?;
         if !self.plan.parallelism.expert_parallel {
-            pass.tap.on_experts(site, &routes, None)?;
+            pass.observer.on_experts(site, &routes, None)?;
             return self.run_experts(k, &x, &routes);
         }
         let send = |leg, tokens: &Tokens| {
@@ -109,7 +109,7 @@ impl Moe {
         let collected = send(Leg::Combine, &returned)?;
         let exchange =
             Exchange { input: &x, arrived: &arrived, returned: &returned, collected: &collected };
-        pass.tap.on_experts(site, &routes, Some(exchange))?;
+        pass.observer.on_experts(site, &routes, Some(exchange))?;
         collected.scatter(k, step)
     }
 

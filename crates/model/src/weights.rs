@@ -20,6 +20,7 @@ pub trait WeightSource {
 }
 
 /// A checkpoint's weights, which are converted to the run's precision as they are read.
+#[derive(Clone, Copy)]
 pub struct CheckpointWeights<'a>(pub &'a Checkpoint, pub Precision);
 
 impl CheckpointWeights<'_> {
@@ -112,9 +113,7 @@ pub struct SiteWeights<'a> {
 }
 
 /// Each expert among a site's tensors, with its gate, up and down projections.
-pub(crate) fn expert_specs(
-    specs: &[TensorSpec],
-) -> impl Iterator<Item = (Expert, &[TensorSpec; 3])> {
+pub fn expert_specs(specs: &[TensorSpec]) -> impl Iterator<Item = (Expert, &[TensorSpec; 3])> {
     let first = specs.iter().take_while(|spec| !matches!(spec.role, Role::Expert(..))).count();
     specs[first..].as_chunks().0.iter().filter_map(|matrices: &[TensorSpec; 3]| {
         match matrices[0].role {

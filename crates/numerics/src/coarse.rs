@@ -1,9 +1,11 @@
 //! The coarse types in which an engine may keep its weights or its cache without declaring it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::precision::round_bf16;
 
 /// The values that share one scale.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scales {
     Tensor,
     Row,
@@ -11,7 +13,7 @@ pub enum Scales {
     Block,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
 pub enum Coarse {
     #[strum(to_string = "bf16")]
     Bf16,

@@ -24,7 +24,7 @@ impl<'a> Logits<'a> {
 }
 
 /// How likely a token is compared with the others. All doubt about the logits is in its favour.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Standing {
     /// The number of tokens with a larger logit.
     pub above: usize,
@@ -36,7 +36,7 @@ pub struct Standing {
 
 /// A token's part of the interval from 0 to 1, along which the allowed tokens lie with the least
 /// likely first. A right sampler hits every point of that interval equally often.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub below: f64,
     pub own: f64,

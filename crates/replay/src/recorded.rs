@@ -8,6 +8,7 @@ use tpgate_base::{
     text,
     vote::Vote,
 };
+use tpgate_checker::ranks::Rows;
 use tpgate_checkpoint::plan::Parallelism;
 use tpgate_evidence::{
     CaseRecord, Check, DisputedRow, Finding, FindingKind, ModelRecord,
@@ -15,7 +16,6 @@ use tpgate_evidence::{
     folder::{self, Header},
     rank_log::RankLog,
 };
-use tpgate_model::Rows;
 
 use super::same_model::Digests;
 

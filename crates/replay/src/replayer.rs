@@ -1,32 +1,36 @@
 //! Recomputes one site at a time. It runs the rank's own code on the rank's shard, in the same
-//! steps as the run, and audits the result against the reference.
+//! steps as the run, and measures the result against the reference.
 
 use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::Site;
+use tpgate_checker::{
+    ranks::{Rows, SiteCheck},
+    reference::{Loading, Reference},
+};
 use tpgate_checkpoint::{
     Checkpoint,
     layout::TensorSpec,
     plan::{Plan, ShardSpec},
 };
-use tpgate_evidence::{DisputedRow, ErrorSeries, Real};
+use tpgate_evidence::{DisputedRow, Real, bounds::Comparison};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
-    CheckpointWeights, LayerState, LoadedWeights, Partials, Positions, Reference, Rows, SiteInputs,
-    SiteModule, WeightSource, audit_site, next_residual,
+    CheckpointWeights, LayerState, LoadedWeights, Positions, SiteModule, WeightSource,
+    next_residual,
 };
 use tpgate_numerics::precision::Precision;
 use tpgate_runtime::fault::{FaultInjector, Faulty, KernelUse};
 
 use super::recorded::RecordedRun;
 
-/// One site, computed again and audited.
+/// One site, computed again and measured.
 pub struct ReplayedSite {
     /// The rank's partial, as the replay computed it.
     pub replayed: Rows,
     /// What each rank's partial should be. For a captured partial, it has only this rank's.
     pub expected: Vec<Rows>,
-    /// The errors of `replayed`, and then those of the recorded partial if one was given.
-    pub errors: Vec<ErrorSeries>,
+    /// Where `replayed` first exceeds a bound, and then where the recorded partial does if one was given.
+    pub breaches: Vec<Option<Comparison>>,
 }
 
 pub struct Replayer<'a> {
@@ -97,8 +101,8 @@ impl<'a> Replayer<'a> {
         self.k.add(&self.k.zeros(rows, cols)?, &self.k.tensor(rows, cols, values)?)
     }
 
-    /// Recomputes this rank's partial at one site and audits it. If the run captured a partial, the
-    /// audit covers its rows. Otherwise it covers all the tokens.
+    /// Recomputes this rank's partial at one site and measures it. If the run captured a partial,
+    /// that covers its rows. Otherwise it covers all the tokens.
     pub fn replay_site(
         &self,
         site: Site,
@@ -163,26 +167,40 @@ impl<'a> Replayer<'a> {
         let reference = Reference {
             kernels: k,
             checkpoint: self.checkpoint,
-            weights: &self.weights,
             parallelism: self.plan.parallelism,
         };
-        let batches: Vec<_> = batches.iter().map(|(positions, x)| (positions, Some(x))).collect();
-        let inputs =
-            SiteInputs { tokens: &recorded.tokens, batches: &batches, input_kernels: k, start };
-        let partials: Vec<_> =
-            [&replayed].into_iter().chain(captured).map(|rows| (recorded.rank, rows)).collect();
-        let (setup, mut state) = (&recorded.model.setup, LayerState::default());
         let ranks =
             if captured.is_some() { recorded.rank.0..recorded.rank.0 + 1 } else { 0..world };
-        let audit = audit_site(
-            &reference.load(site, ranks)?,
+        let reference = reference.load(site, ranks, Loading::Lazy)?;
+        let (setup, case) = (&recorded.model.setup, &recorded.case);
+        let check = SiteCheck {
             setup,
-            &inputs,
-            &mut state,
-            Partials::Rows(&partials),
+            threshold: setup.threshold(case, world),
+            tokens: &recorded.tokens,
+            prompt: schedule.prompt,
+            batches: &Vec::from_iter(batches.iter().map(|(positions, x)| (positions, Some(x)))),
+            input_kernels: k,
+            start,
+            key: setup.sketch_key(&case.name, 0, site),
+        };
+        let shape = |rows: &Rows| (rows.positions(), rows.cols);
+        ensure!(
+            captured.is_none_or(|it| shape(it) == shape(&replayed)),
+            "the run's captures do not fit this checkpoint"
+        );
+        let summaries = Vec::from_iter(
+            [&replayed].into_iter().chain(captured).map(|it| it.summaries(check.key)),
+        );
+        let (partials, mut expected) =
+            (Vec::from_iter(summaries.iter().map(|it| (recorded.rank, it))), Vec::new());
+        let measured = check.measure(
+            &reference,
+            &mut LayerState::default(),
+            &partials,
+            Some(&mut expected),
         )?;
-        let errors = audit.parity.into_iter().map(|parity| parity.error).collect();
-        Ok(ReplayedSite { replayed, expected: audit.expected, errors })
+        let breaches = measured.iter().map(|it| it.breach(check.threshold)).collect();
+        Ok(ReplayedSite { replayed, expected, breaches })
     }
 
     /// Returns the residual stream after a site, which is its input plus all ranks' partials.

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use tpgate_base::{ids::Site, text::printable};
+use tpgate_checker::ranks::{Difference, Rows};
 use tpgate_evidence::{
     Check, Real,
-    bounds::{self, Bounds},
+    bounds::{self, Comparison},
     capture::Capture,
+    rounding::Rounding,
 };
-use tpgate_model::{Difference, Rows};
 use tpgate_numerics::Values;
 
 use super::replayer::{ReplayedSite, Replayer};
@@ -76,18 +77,14 @@ fn describe_difference(replayer: &Replayer, site: Site, tensor: &str, at: &Diffe
     )
 }
 
-fn describe_bounds(bounds: Bounds) -> String {
-    if bounds.same_bits {
-        return "in this run a partial must have the reference's bits".to_owned();
-    }
-    let (token, median) = (Real(bounds.token), Real(bounds.median));
-    let yardstick = if bounds.uses_yardstick { ", or less by its yardstick," } else { "" };
-    format!("the bounds are {token} for a token{yardstick} and {median} for the median")
+/// Finds the first element in which rows are further than `bound` from those that they should be.
+fn first_beyond(rows: &Rows, expected: &Rows, norms: &[f64], bound: f32) -> Option<Difference> {
+    let (position, _) = rows.errors(expected, norms).first_beyond(bound)?;
+    Some(rows.locate(expected, norms, position, bound))
 }
 
-/// Finds the first element in which an all-reduce's result is too far from what it should be.
-fn first_beyond(result: &Rows, expected: &Rows, norms: &[f64], bound: f32) -> Option<Difference> {
-    result.locate(expected, norms, &result.errors(expected, norms), bound)
+fn locate(rows: &Rows, expected: &Rows, breach: Option<Comparison>) -> Option<Difference> {
+    breach.map(|it| rows.locate(expected, &expected.norms(), it.reading.position, it.bound))
 }
 
 /// Examines the step that the run captured. It compares the rank's partial with the reference, and
@@ -97,47 +94,47 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
     let recorded_partial = Rows::from_capture(capture, "partial")?;
     let input =
         recorded.capture(None)?.map(|input| Rows::from_capture(&input, "input")).transpose()?;
-    let ReplayedSite { replayed, mut expected, errors } =
+    let ReplayedSite { replayed, mut expected, breaches } =
         replayer.replay_site(site, input.as_ref(), Some(&recorded_partial))?;
-    let expected = expected.swap_remove(0);
-    let (bounds, norms) = (Bounds::at(&recorded.model.setup, site), expected.norms());
-    // The run may have blamed this rank for less than the median bound. A partial that the replay
-    // computes with at least half of that error has reproduced it.
-    let recorded_error = errors[1].worst().0;
+    let (expected, setup) = (expected.swap_remove(0), &recorded.model.setup);
+    // The run may have needed a whole window to show a small fault, and has captured one step of it.
+    // A partial that the replay computes with at least half of that step's error has reproduced it.
+    let norms = expected.norms();
+    let worst = recorded_partial.errors(&expected, &norms).peaks.last().map_or(0.0, |it| it.1.0);
     let is_small_fault = recorded.blamed(Check::Parity)
-        && recorded_error > bounds.smallest()
-        && recorded_error <= bounds.median;
-    let threshold = if is_small_fault { recorded_error / 2.0 } else { bounds.median };
-    let reproduced = replayed.locate(&expected, &norms, &errors[0], threshold);
-    let mut report = ReplayReport::default();
-    if let Some(at) =
-        recorded_partial.locate(&expected, &norms, &errors[1], threshold).or(reproduced)
-    {
-        report.lines = vec![
+        && breaches[1].is_none()
+        && worst > Rounding::of_ranks(setup.numerics.precision).noise(0.0) / 4.0;
+    let [reproduced, wrong] =
+        [(&replayed, breaches[0]), (&recorded_partial, breaches[1])].map(|(rows, breach)| {
+            let small =
+                || first_beyond(rows, &expected, &norms, worst / 2.0).filter(|_| is_small_fault);
+            locate(rows, &expected, breach).or_else(small)
+        });
+    let tensors = |recorded, expected, replayed| {
+        vec![("recorded", recorded), ("expected", expected), ("replayed", replayed)]
+    };
+    if let Some(at) = wrong.or(reproduced.filter(|_| recorded.blamed(Check::Parity))) {
+        let bound = match breaches[1].or(breaches[0]).map(|it| it.bound) {
+            Some(0.0) => "in this run a partial must have the reference's bits".to_owned(),
+            Some(bound) => format!("the bound here is {}", Real(bound)),
+            None => "that is beyond its bound only over more tokens than were captured".to_owned(),
+        };
+        let [own, right, again] = [&recorded_partial, &expected, &replayed].map(|it| it.at(&at));
+        let lines = vec![
             describe_difference(replayer, site, "partial", &at),
-            format!(
-                "  recorded {:e}, reference {:e}, replayed {:e}",
-                recorded_partial.at(&at),
-                expected.at(&at),
-                replayed.at(&at)
-            ),
-            format!("  that token is off by {}; {}", at.error, describe_bounds(bounds)),
+            format!("  recorded {own:e}, reference {right:e}, replayed {again:e}"),
+            format!("  that token is off by {}; {bound}", at.error),
         ];
-        report.conclusion =
-            Some(if reproduced.is_some() { REPRODUCES } else { DOES_NOT_REPRODUCE });
-        if recorded.blamed(Check::Parity) || errors[1].first_beyond(bounds.token).is_some() {
-            report.tensors = vec![
-                ("recorded", recorded_partial),
-                ("expected", expected),
-                ("replayed", replayed),
-            ];
-            return Ok(report);
-        }
+        let conclusion = Some(if reproduced.is_some() { REPRODUCES } else { DOES_NOT_REPRODUCE });
+        return Ok(ReplayReport {
+            lines,
+            conclusion,
+            tensors: tensors(recorded_partial, expected, replayed),
+        });
     }
     let (result, (sum, partial_norms)) =
         (Rows::from_capture(capture, "result")?, recorded.sum_of_partials(&recorded_partial)?);
     let others = recorded.other_rank_result()?.filter(|_| recorded.blamed(Check::Collective));
-    let setup = &recorded.model.setup;
     let underflow = setup.sum_precision(site).underflow_norm(sum.cols);
     let sizes: Vec<f64> = partial_norms.iter().map(|norm| norm + underflow).collect();
     let wrong =
@@ -154,11 +151,13 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
         let lines = vec![format!(
             "its recorded and replayed partials at {site} match the reference, and its result is their sum"
         )];
-        let tensors =
-            vec![("recorded", recorded_partial), ("expected", expected), ("replayed", replayed)];
-        return Ok(ReplayReport { lines, conclusion, tensors });
+        return Ok(ReplayReport {
+            lines,
+            conclusion,
+            tensors: tensors(recorded_partial, expected, replayed),
+        });
     };
-    report.lines = vec![
+    let lines = vec![
         describe_difference(replayer, site, "all-reduce result", &at),
         format!(
             "  recorded {:e}, {source} {:e}; its own partial was right",
@@ -166,9 +165,8 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
             sum.at(&at)
         ),
     ];
-    (report.conclusion, report.tensors) =
-        (Some(DOES_NOT_REPRODUCE), vec![("recorded", result), ("expected", sum)]);
-    Ok(report)
+    let tensors = vec![("recorded", result), ("expected", sum)];
+    Ok(ReplayReport { lines, conclusion: Some(DOES_NOT_REPRODUCE), tensors })
 }
 
 /// Replays every site in turn, for a run that captured no tensors. The reference supplies the other
@@ -177,7 +175,7 @@ fn replay_all_sites(replayer: &Replayer) -> Result<ReplayReport> {
     let (recorded, mut input) = (replayer.recorded, None);
     let sites = &recorded.model.setup.sites;
     for &site in sites {
-        let ReplayedSite { replayed, expected: all, errors } =
+        let ReplayedSite { replayed, expected: all, breaches } =
             match replayer.replay_site(site, input.as_ref(), None) {
                 Ok(partials) => partials,
                 Err(error) if recorded.blamed(Check::Runtime) => {
@@ -191,9 +189,8 @@ fn replay_all_sites(replayer: &Replayer) -> Result<ReplayReport> {
                 }
                 Err(error) => return Err(error),
             };
-        let (expected, bound) =
-            (&all[recorded.rank.0], Bounds::at(&recorded.model.setup, site).token);
-        if let Some(at) = replayed.locate(expected, &expected.norms(), &errors[0], bound) {
+        let expected = &all[recorded.rank.0];
+        if let Some(at) = locate(&replayed, expected, breaches[0]) {
             let values = format!(
                 "  replayed {:e}, reference {:e}; that token is off by {}",
                 replayed.at(&at),

@@ -14,17 +14,17 @@ use tpgate_evidence::{
     golden::Step,
 };
 use tpgate_kernels::{Kernels, KvCache, Tensor};
-use tpgate_model::{ForwardPass, LayerState, Tap};
+use tpgate_model::{ForwardPass, LayerState, Observer};
 use tpgate_numerics::{Values, seeded::SplitMix64};
 use tpgate_numerics::{adjustments::penalise_repeats, standing::Logits};
 
 use crate::{
-    audit::{Audit, Auditor},
+    check::{Checks, RunChecks},
     fault::{FaultInjector, Faulty, KernelUse},
 };
 
 pub struct CaseRunner<'a> {
-    pub auditor: &'a Auditor<'a>,
+    pub checks: &'a Checks<'a>,
     pub injector: &'a FaultInjector<'a>,
     pub tokenizer: &'a Tokenizer,
     /// This rank's host and device.
@@ -36,10 +36,10 @@ pub struct CaseRunner<'a> {
 struct Run<'a> {
     runner: &'a CaseRunner<'a>,
     case: &'a CaseRecord,
-    audit: Audit<'a>,
+    run_checks: RunChecks<'a>,
     state: Vec<LayerState>,
-    /// The part of the audit's time that was spent waiting for other ranks.
-    audit_waits: Duration,
+    /// The part of the checks' time that was spent waiting for other ranks.
+    check_waits: Duration,
 }
 
 fn milliseconds(time: Duration) -> f64 {
@@ -48,18 +48,18 @@ fn milliseconds(time: Duration) -> f64 {
 
 impl CaseRunner<'_> {
     pub fn run(&self, case: &CaseRecord, index: usize) -> Result<()> {
-        let Auditor { sink, kernels, model, .. } = *self.auditor;
+        let Checks { sink, kernels, model, .. } = *self.checks;
         sink.record(Event::Run(index));
         self.injector.begin(case.schedule());
-        let audit = self.auditor.begin(case, index);
+        let run_checks = self.checks.begin(case, index);
         let state = model.new_state(case.settings.kv_rows);
-        let mut run = Run { runner: self, case, audit, state, audit_waits: Duration::ZERO };
+        let mut run = Run { runner: self, case, run_checks, state, check_waits: Duration::ZERO };
         let (began, waited) = (Instant::now(), progress::waited());
         let hidden = run.prefill(index)?;
         // Kernels run asynchronously, so the prefill is only known to be over once a result is read
         // back.
         kernels.download(&hidden)?;
-        let prefill = began.elapsed() - run.audit.elapsed;
+        let prefill = began.elapsed() - run.run_checks.elapsed;
 
         let (mut output, mut saved) = (Output::default(), Vec::new());
         let (name, cols) = if case.settings.task == Task::Embedding {
@@ -72,16 +72,16 @@ impl CaseRunner<'_> {
                 &mut output,
                 (self.save_logits && index == 0).then_some(&mut saved),
             )?;
-            ("logits", self.auditor.reference.checkpoint.config.vocab_size)
+            ("logits", self.checks.reference.checkpoint.config.vocab_size)
         };
         run.flush(true)?;
-        let working = began.elapsed() - run.audit.elapsed;
+        let working = began.elapsed() - run.run_checks.elapsed;
         output.busy_ms =
-            milliseconds(working.saturating_sub(progress::waited() - waited - run.audit_waits));
+            milliseconds(working.saturating_sub(progress::waited() - waited - run.check_waits));
         output.timing = Timing {
             prefill_ms: milliseconds(prefill),
             decode_ms: milliseconds(working - prefill),
-            checks_ms: milliseconds(run.audit.elapsed),
+            checks_ms: milliseconds(run.run_checks.elapsed),
         };
         output.text = self.tokenizer.decode(&output.tokens(), true)?;
         if self.save_logits && index == 0 {
@@ -99,25 +99,25 @@ impl Run<'_> {
         &mut self,
         work: impl FnOnce(&mut ForwardPass, &mut [LayerState]) -> Result<T>,
     ) -> Result<T> {
-        let (auditor, injector) = (self.runner.auditor, self.runner.injector);
+        let (checks, injector) = (self.runner.checks, self.runner.injector);
         let mut pass = ForwardPass {
-            kernels: &Faulty((auditor.kernels, KernelUse::Model), injector),
-            collective: &Faulty(auditor.collective, injector),
-            tap: &mut Faulty(&mut self.audit as &mut dyn Tap, injector),
+            kernels: &Faulty((checks.kernels, KernelUse::Model), injector),
+            collective: &Faulty(checks.collective, injector),
+            observer: &mut Faulty(&mut self.run_checks as &mut dyn Observer, injector),
         };
         work(&mut pass, &mut self.state)
     }
 
     fn forward(&mut self, tokens: &[TokenId], start: usize) -> Result<Tensor> {
         self.flush(false)?;
-        let model = self.runner.auditor.model;
+        let model = self.runner.checks.model;
         self.pass(|pass, state| model.forward(pass, state, tokens, start))
     }
 
     fn flush(&mut self, last: bool) -> Result<()> {
         let waited = progress::waited();
-        self.audit.flush(last)?;
-        self.audit_waits += progress::waited() - waited;
+        self.run_checks.flush(last)?;
+        self.check_waits += progress::waited() - waited;
         Ok(())
     }
 
@@ -135,8 +135,8 @@ impl Run<'_> {
         progress::update(|progress| progress.chunk = None);
         let caches = self.state.iter().filter_map(LayerState::cache);
         let receipt = Receipt {
-            rank: runner.auditor.peers.rank,
-            world: runner.auditor.peers.world,
+            rank: runner.checks.peers.rank,
+            world: runner.checks.peers.world,
             host: runner.location.0.to_owned(),
             device: runner.location.1.to_owned(),
             case: case.name.clone(),
@@ -150,7 +150,7 @@ impl Run<'_> {
         if runner.print_receipts {
             text::print_error(&receipt.to_string());
         }
-        runner.auditor.sink.record(Event::Receipt(receipt));
+        runner.checks.sink.record(Event::Receipt(receipt));
         hidden.ok_or_else(|| anyhow::anyhow!("the prompt is empty"))
     }
 
@@ -160,18 +160,18 @@ impl Run<'_> {
         output: &mut Output,
         mut saved: Option<&mut Vec<f32>>,
     ) -> Result<()> {
-        let (auditor, case, settings) = (self.runner.auditor, self.case, &self.case.settings);
+        let (checks, case, settings) = (self.runner.checks, self.case, &self.case.settings);
         let (mut random, mut seen) =
             (SplitMix64(settings.seed), BTreeSet::from_iter(case.prompt.iter().copied()));
         let mut golden = case.oracle.golden.as_ref().map_or(&[][..], |golden| &golden.steps);
         for position in case.prompt.len() - 1.. {
-            let mut logits = self.pass(|pass, _| auditor.model.logits(pass, &hidden, position))?;
-            let mut values = auditor.kernels.read(&logits)?;
+            let mut logits = self.pass(|pass, _| checks.model.logits(pass, &hidden, position))?;
+            let mut values = checks.kernels.read(&logits)?;
             output.logits_digest = output.logits_digest.then(Digest::of(&values).0);
             saved.iter_mut().for_each(|saved| saved.extend(&values));
             if settings.repetition_penalty != 1.0 {
                 penalise_repeats(&mut values, &seen, settings.repetition_penalty);
-                logits = auditor.kernels.tensor(1, values.len(), values.clone())?;
+                logits = checks.kernels.tensor(1, values.len(), values.clone())?;
             }
             let pick = self.pick(&logits, &values, random.unit(), golden.first())?;
             let taken = pick.taken;
@@ -184,7 +184,7 @@ impl Run<'_> {
                 break;
             }
             seen.insert(taken);
-            self.audit.generated(taken);
+            self.run_checks.generated(taken);
             hidden = self.forward(&[taken], position + 1)?;
         }
         Ok(())
@@ -200,8 +200,8 @@ impl Run<'_> {
         draw: f32,
         step: Option<&Step>,
     ) -> Result<Pick> {
-        let (auditor, sampling) = (self.runner.auditor, self.case.settings.sampling);
-        let own = Faulty((auditor.kernels, KernelUse::Model), self.runner.injector).sample(
+        let (checks, sampling) = (self.runner.checks, self.case.settings.sampling);
+        let own = Faulty((checks.kernels, KernelUse::Model), self.runner.injector).sample(
             logits,
             sampling.as_ref(),
             draw,
@@ -210,11 +210,11 @@ impl Run<'_> {
         let tied = |step: &&Step| {
             let golden = self.case.oracle.golden.as_ref();
             golden.is_some_and(|golden| {
-                golden.nearly_ties(step, own, auditor.setup.coarsest_precision())
+                golden.nearly_ties(step, own, checks.setup.coarsest_precision())
             })
         };
         let preferred = step.filter(tied).map_or(own, |step| step.token);
-        let votes = auditor.peers.all_gather("token", &preferred.0.min(values.len() as u32 - 1))?;
+        let votes = checks.peers.all_gather("token", &preferred.0.min(values.len() as u32 - 1))?;
         let vote = Vote::weighted(votes.into_iter().map(|id| (TokenId(id), 1)));
         let taken = vote.leader().copied().unwrap_or(own);
         let standing = sampling

@@ -15,6 +15,7 @@ use tpgate_base::{
     refusal::{Refusal, RefusalKind, RefuseAs},
     text,
 };
+use tpgate_checker::{ranks::CheckAssignment, reference::Reference};
 use tpgate_collector::CollectorClient;
 use tpgate_evidence::{
     Agenda, Backend, CaseRecord, Check, DeviceId, Event, Hello, ModelRecord, ProbeCall, SCHEMA,
@@ -22,9 +23,7 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, plain::Plain};
 use tpgate_manifest::options::{Options, ReferenceDevice};
-use tpgate_model::{
-    CheckAssignment, CheckpointWeights, LoadedWeights, Model, Reference, WeightSource,
-};
+use tpgate_model::{CheckpointWeights, LoadedWeights, Model, WeightSource};
 use tpgate_numerics::precision::{Numerics, Precision};
 
 use super::{
@@ -35,8 +34,8 @@ use super::{
     suite::{self, Prepared, Suite},
 };
 use crate::{
-    audit::{
-        self, Auditor,
+    check::{
+        self, Checks,
         checker_weights::{CheckerReader, CheckerWeights, Keep},
     },
     comm::{CheckedCollective, HostReducer, OutOfStep, Peers, Reducer, link::Link},
@@ -62,7 +61,6 @@ pub struct Engine<'a> {
     kernels: Box<dyn Kernels>,
     /// The reference's kernels, if they are not the model's own.
     reference_kernels: Option<Box<dyn Kernels>>,
-    weights: CheckpointWeights<'a>,
     /// What each rank checks.
     assignments: Vec<BTreeMap<Site, CheckAssignment>>,
     /// It is set once the rank's own shard is loaded.
@@ -271,23 +269,22 @@ impl<'a> Job<'a> {
                 backend: self.device.backend.clone(),
                 same_kernels: reference_kernels.is_none(),
                 sites,
-                sketch_key: Some(Digest::of(self.hello.run_id.to_string().as_bytes())),
+                cases: self.agenda.most_cases(),
+                sketch_key: Digest::of(self.hello.run_id.to_string().as_bytes()),
                 expert_parallel: suite.plan.parallelism.expert_parallel,
                 reduce_precision: self.options.reduce_precision,
                 sum_order_varies: self.device.sum_order_varies && !numerics.exact,
             },
             notes: suite.notes.iter().chain(&self.device.note).cloned().collect(),
+            parity_unchecked: None,
         };
-        let (kernels, weights) =
-            (self.device.kernels(numerics)?, CheckpointWeights(checkpoint, numerics.precision));
         let (all_sites, world) = (checkpoint.config.sites(true), self.peers.world);
         let assignments = Rank::all(world).map(|it| CheckAssignment::all(it, &all_sites, world));
         Ok(Engine {
             assignments: assignments.collect(),
             suite,
-            kernels,
+            kernels: self.device.kernels(numerics)?,
             reference_kernels,
-            weights,
             checker_weights: OnceCell::new(),
             record,
         })
@@ -304,7 +301,6 @@ impl<'a> Job<'a> {
         let reference = Reference {
             kernels: engine.reference_kernels.as_deref().unwrap_or(kernels),
             checkpoint,
-            weights: &engine.weights,
             parallelism: engine.suite.plan.parallelism,
         };
         let is_checking = |check| !self.agenda.skipped.contains(&check);
@@ -320,7 +316,7 @@ impl<'a> Job<'a> {
         let reader = CheckerReader::new(self.peers, &reference, is_checking(Check::Weights));
         let (kept, checked) = reader.read(own, &engine.record.setup.sites, keep)?;
         engine.checker_weights.get_or_init(|| kept);
-        let record = |it| audit::weights::record(self.peers, kernels, &reference, loaded, it);
+        let record = |it| check::weights::record(self.peers, kernels, &reference, loaded, it);
         checked.map(record).transpose()
     }
 
@@ -360,7 +356,7 @@ impl<'a> Job<'a> {
                 .get()
                 .map(CheckerWeights::without_weights)
                 .unwrap_or_default();
-            let auditor = Auditor {
+            let checks = Checks {
                 checker_weights: kept.unwrap_or(&nothing_kept),
                 assignments: &engine.assignments,
                 peers,
@@ -376,7 +372,6 @@ impl<'a> Job<'a> {
                 reference: Reference {
                     kernels: reference_kernels,
                     checkpoint,
-                    weights: &engine.weights,
                     parallelism: suite.plan.parallelism,
                 },
                 setup: &engine.record.setup,
@@ -385,7 +380,7 @@ impl<'a> Job<'a> {
                 trace_tokens: if with_artifacts { self.options.trace_tokens } else { 0 },
             };
             let runner = CaseRunner {
-                auditor: &auditor,
+                checks: &checks,
                 injector,
                 tokenizer: &*self.prepared.tokenizers.get(checkpoint)?,
                 location: (&self.hello.host, &sink.device(&self.hello.device)),
@@ -417,10 +412,9 @@ impl Engine<'_> {
         wanted: impl Fn(&str) -> bool,
     ) -> Result<LoadedWeights> {
         let (checkpoint, shard) = (&self.suite.checkpoint, self.suite.plan.shard(rank));
-        let (weights, specs) = (
-            Faulty(&self.weights as &dyn WeightSource, injector),
-            checkpoint.layout.all(&checkpoint.config),
-        );
+        let weights = CheckpointWeights(checkpoint, self.suite.numerics.precision);
+        let weights = Faulty(&weights as &dyn WeightSource, injector);
+        let specs = checkpoint.layout.all(&checkpoint.config);
         LoadedWeights::load(&*self.kernels, &weights, &specs, |spec| {
             shard.slice(&checkpoint.config, spec).filter(|_| wanted(&spec.name))
         })

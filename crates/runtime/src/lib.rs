@@ -8,8 +8,8 @@
 //!
 //! [`comm`] has the collective calls between ranks, and [`fault`] injects faults on purpose.
 
-mod audit;
 mod builtin;
+mod check;
 pub mod comm;
 mod command;
 pub mod cores;

@@ -3,12 +3,10 @@
 //! Each expert's three matrices are listed on their own, however they are stored. A part of a fused
 //! tensor is named as Python would index it, as in `gate_up_proj[3, 512:1024]`.
 
-use std::collections::BTreeSet;
-
 use tpgate_base::ids::Expert;
 
 use super::{Axis, Role, SpecBuilder};
-use crate::{Config, family::Experts};
+use crate::{Config, moe::ExpertNames};
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
@@ -28,64 +26,24 @@ pub struct FusedPart {
     pub first_row: usize,
 }
 
-/// What a checkpoint calls the parts of a block of experts.
-#[derive(Clone, Debug)]
-pub struct ExpertNames {
-    pub(super) block: &'static str,
-    router: &'static str,
-    /// The fused gate and up projections, and the fused down projections.
-    fused: [&'static str; 2],
-    /// The layers whose experts are fused.
-    fused_layers: BTreeSet<usize>,
-}
-
-const FUSED: [&str; 2] = ["experts.gate_up_proj", "experts.down_proj"];
-
-impl ExpertNames {
-    /// The names in a family's published checkpoints.
-    pub(super) fn usual(config: &Config) -> Self {
-        let every_layer = (0..config.layer_types.len()).collect();
-        match config.moe.as_ref().map(|moe| moe.kind) {
-            Some(Experts::Granite) => Self {
-                block: "block_sparse_moe",
-                router: "router.layer",
-                fused: ["input_linear.weight", "output_linear.weight"],
-                fused_layers: every_layer,
-            },
-            kind => Self {
-                block: "mlp",
-                router: "gate",
-                fused: FUSED,
-                fused_layers: if kind == Some(Experts::Qwen3_5) {
-                    every_layer
-                } else {
-                    BTreeSet::new()
-                },
-            },
-        }
+/// Each layer's names in a checkpoint. `has` says whether that has a tensor, after any prefix.
+pub(crate) fn expert_names(config: &Config, has: impl Fn(&str) -> bool) -> Vec<ExpertNames> {
+    let Some(mut names) = config.moe.as_ref().map(|moe| moe.names) else { return Vec::new() };
+    let block = names.block;
+    let has = |layer: usize, name: &str| has(&format!("layers.{layer}.{block}.{name}"));
+    if has(0, "router.weight") {
+        names.router = "router";
     }
-
-    /// The names that a checkpoint uses. `has` says whether it has a tensor, after any prefix.
-    pub(crate) fn find(config: &Config, has: impl Fn(&str) -> bool) -> Self {
-        let mut names = Self::usual(config);
-        let (block, layers) = (names.block, 0..config.layer_types.len());
-        let has = |layer: usize, name: &str| has(&format!("layers.{layer}.{block}.{name}"));
-        if has(0, "router.weight") {
-            names.router = "router";
-        }
-        if has(0, FUSED[0]) || has(0, FUSED[1]) {
-            names.fused = FUSED;
-        }
-        for layer in layers {
-            let separate = ["up_proj.weight", "up_proj.qweight", "down_proj.weight"];
-            if names.fused.iter().any(|name| has(layer, name)) {
-                names.fused_layers.insert(layer);
-            } else if separate.iter().any(|name| has(layer, &format!("experts.0.{name}"))) {
-                names.fused_layers.remove(&layer);
-            }
-        }
-        names
+    if ExpertNames::QWEN.fused.iter().any(|name| has(0, name)) {
+        names.fused = ExpertNames::QWEN.fused;
     }
+    let of_layer = |layer: usize| {
+        let separate = ["up_proj.weight", "up_proj.qweight", "down_proj.weight"];
+        let is_separate = separate.iter().any(|name| has(layer, &format!("experts.0.{name}")));
+        let has_fused = names.fused.iter().any(|name| has(layer, name));
+        ExpertNames { is_fused: has_fused || names.is_fused && !is_separate, ..names }
+    };
+    (0..config.layers.len()).map(of_layer).collect()
 }
 
 impl SpecBuilder<'_> {
@@ -99,7 +57,6 @@ impl SpecBuilder<'_> {
             let name = "shared_expert_gate.weight";
             self.add_in_module(name, Role::SharedGate, Axis::Replicated(1), Some(hidden));
         }
-        let is_fused = self.site.layer.is_some_and(|layer| names.fused_layers.contains(&layer.0));
         for expert in moe.all() {
             for matrix in [ExpertMatrix::Gate, ExpertMatrix::Up, ExpertMatrix::Down] {
                 let (rows, cols) = match matrix {
@@ -111,7 +68,7 @@ impl SpecBuilder<'_> {
                     Expert::Shared => format!("shared_expert.{matrix}_proj.weight"),
                 };
                 self.add_in_module(&name, Role::Expert(expert, matrix), rows, Some(cols));
-                if let Some(index) = expert.index().filter(|_| is_fused) {
+                if let Some(index) = expert.index().filter(|_| names.is_fused) {
                     self.fuse_last(names, moe.experts, index, matrix);
                 }
             }

@@ -22,7 +22,7 @@ pub(crate) use tensors::open_locked;
 /// The version of a run folder that a tap writes.
 pub const SCHEMA: u32 = 4;
 
-/// Whether a tap's folder of this version has tensors. Those of version 1 have traces alone.
-pub fn has_tensors(schema: u32) -> bool {
-    schema >= 3
+/// Whether a tap wrote the folder, and stored tensors in it. Its version 1 has traces alone.
+pub fn has_tensors(id: &crate::RunId, schema: u32) -> bool {
+    *id == crate::RunId::Tap && schema >= 3
 }

@@ -1,9 +1,9 @@
 //! The checks of one request.
 
-use tpgate_base::ids::Site;
 use tpgate_evidence::{
     Check, Finding, FindingKind,
     audit::RequestAudit,
+    statistic::Threshold,
     tap::{
         CoarseTensor,
         requests::{LostPlace, Partial, Request, WrongToken},
@@ -11,9 +11,13 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::precision::Precision;
 
-use super::{distribution::Skew, message};
-use crate::verdict::{
-    CaseBuilder, CheckResult, Examined, RankInfo, SiteErrors, UsersText, VerdictBuilder,
+use super::{
+    breach::{self, Breach},
+    distribution::Skew,
+};
+use crate::{
+    measured,
+    verdict::{CaseBuilder, CheckResult, Examined, RankInfo, UsersText, VerdictBuilder},
 };
 
 const CHECKS: &[Check] =
@@ -23,6 +27,8 @@ pub struct Evidence<'a> {
     pub request: &'a Request,
     pub precision: Precision,
     pub coarse: Option<CoarseTensor>,
+    pub breach: Option<Breach<'a>>,
+    pub threshold: Threshold,
     pub skew: Option<Skew>,
     pub ranks: &'a [RankInfo],
     pub text: UsersText,
@@ -30,7 +36,12 @@ pub struct Evidence<'a> {
 
 impl Evidence<'_> {
     /// `audit` is absent if the run failed its roll call.
-    pub fn add_to(self, verdict: &mut VerdictBuilder, audit: Option<RequestAudit>, answer: String) {
+    pub fn add_to(
+        self,
+        verdict: &mut VerdictBuilder,
+        audit: Option<&RequestAudit>,
+        answer: String,
+    ) {
         let request = self.request;
         let mut case = CaseBuilder::new(&request.name, CHECKS);
         case.details.prompt_token_ids.clone_from(&request.prompt);
@@ -43,11 +54,11 @@ impl Evidence<'_> {
                 .to_owned(),
         });
 
-        let found = audit.as_ref().and_then(|audit| self.first_fault(audit));
+        let found = audit.and_then(|_| self.first_fault());
         let has_failed = found.is_some() || request.lost_place.is_some();
         let no_rows =
             request.passes.is_empty().then(|| "none of its tokens was recorded".to_owned());
-        let unfinished = audit.as_ref().and_then(|audit| audit.unfinished.clone());
+        let unfinished = audit.and_then(|audit| audit.unfinished.clone());
         let why = no_rows.or(unfinished.clone()).filter(|_| !has_failed);
         let why = request.unfollowed.clone().or(why);
         let (Some(audit), None) = (audit, &why) else {
@@ -65,7 +76,9 @@ impl Evidence<'_> {
         case.check(Check::RollCall, CheckResult::ran(journals, []));
         self.check_prompt(&mut case);
         let of = |check| found.clone().filter(|finding| finding.check == check);
-        let sites = Examined::records("site", audit.ratios.len());
+        case.details.error_over_bound =
+            measured::error_ratios(&audit.measurements, self.ranks.len(), self.threshold);
+        let sites = Examined::records("site", case.details.error_over_bound.len());
         case.check(Check::Parity, CheckResult::ran(sites, of(Check::Parity)));
         let no_logits = (audit.logits_checked == 0).then(|| "it has no recorded logits".to_owned());
         if let Some(why) = unfinished.or(no_logits) {
@@ -75,25 +88,19 @@ impl Evidence<'_> {
         let sums =
             CheckResult::ran(Examined::records("sum", audit.sums_checked), of(Check::Collective));
         case.check(Check::Collective, sums.unless_skipped(no_sums));
-        self.check_output(&audit, &mut case);
+        self.check_output(audit, &mut case);
 
-        let blocks = audit.ratios.keys().filter(|site| site.layer.is_some());
-        let factors: Option<Vec<f32>> =
-            blocks.map(|site| audit.smallest_factors.get(site).copied()).collect();
-        let smallest = factors.and_then(|factors| factors.into_iter().reduce(f32::max));
-        case.details.smallest_fault = smallest.filter(|factor| *factor < 1.0 && found.is_none());
-        let errors = |(site, ranks): (Site, _)| SiteErrors { site, ranks };
-        case.details.error_over_bound = audit.ratios.into_iter().map(errors).collect();
+        case.details.smallest_fault = measured::smallest_fault(&audit.measurements);
         verdict.case(case);
     }
 
     /// The first site that is beyond its bounds, or that has a tensor in too coarse a type.
-    fn first_fault(&self, audit: &RequestAudit) -> Option<Finding> {
-        match (&self.coarse, &audit.breach) {
-            (Some(coarse), breach) if breach.as_ref().is_none_or(|it| coarse.site <= it.site) => {
-                Some(message::coarse_tensor(coarse, self.precision, self.ranks))
-            }
-            (_, breach) => breach.as_ref().map(|it| message::finding(it, audit, self.ranks)),
+    fn first_fault(&self) -> Option<Finding> {
+        let is_first =
+            |it: &&CoarseTensor| self.breach.as_ref().is_none_or(|at| it.site <= at.measured.site);
+        match self.coarse.as_ref().filter(is_first) {
+            Some(coarse) => Some(breach::coarse_tensor(coarse, self.precision, self.ranks)),
+            None => self.breach.as_ref().map(|it| it.finding(self.ranks)),
         }
     }
 

@@ -93,12 +93,14 @@ fn scan(requests: &[Sampled]) -> Vec<Option<Skew>> {
     requests.iter().map(of_request).collect()
 }
 
-/// Returns the skew that ends in each request, if one does.
-pub fn skews(requests: &[Request], audits: &[Option<RequestAudit>]) -> Vec<Option<Skew>> {
-    let sampled = |(request, audit): (&Request, &Option<RequestAudit>)| {
-        // Logits that follow a fault are not those that the reference has.
-        let sound = audit.iter().filter(|audit| audit.breach.is_none());
-        let choices = sound.flat_map(|audit| &audit.choices);
+/// Returns the skew that ends in each request, if one does. A request has an audit only if that
+/// found no fault, since the logits that follow one are not those that the reference has.
+pub fn skews<'a>(
+    requests: &[Request],
+    audits: impl Iterator<Item = Option<&'a RequestAudit>>,
+) -> Vec<Option<Skew>> {
+    let sampled = |(request, audit): (&Request, Option<&RequestAudit>)| {
+        let choices = audit.into_iter().flat_map(|audit| &audit.choices);
         let mut places = Vec::from_iter(choices.filter_map(|it| Some((it.position, it.place?))));
         places.sort_by_key(|(position, _)| *position);
         (places, request.sampler.as_ref().and_then(|sampler| sampler.seed))

@@ -1,31 +1,36 @@
 //! `tpgate audit`: judges one tapped run, from what was measured against its checkpoint.
 
+mod breach;
 mod case;
 mod copies;
 mod distribution;
-mod message;
 mod notes;
 mod output;
 mod same_steps;
 
-use std::{cmp::Reverse, collections::HashMap, path::Path};
+use std::{cmp::Reverse, collections::HashMap};
 
 use anyhow::{Result, ensure};
 use tpgate_base::{
+    digest::Digest,
     ids::TokenId,
     text::{printable, suggest_name},
 };
 use tpgate_evidence::{
     Check, Finding, FindingKind, RunId,
-    audit::{Phase, RequestAudit},
+    audit::{Audit, RequestAudit},
     folder::TraceHeader,
+    measurement::Phase,
+    statistic::Threshold,
     tap::{
         self, Arithmetic, TapJournal,
         requests::{Request, follow},
     },
+    traced::TracedFolder,
 };
 use tpgate_numerics::precision::Precision;
 
+use self::breach::Breach;
 use crate::{
     traced::Run,
     verdict::{UsersText, Verdict, VerdictBuilder},
@@ -53,45 +58,20 @@ pub struct Asked<'a> {
 
 type Decode<'a> = dyn Fn(&[TokenId]) -> Option<String> + 'a;
 
-/// What the audit adds to the recording.
-#[derive(Default)]
-pub struct Measured<'a> {
-    /// One for each request. There are none if the run could not be measured.
-    pub audits: Vec<RequestAudit>,
-    pub decode: Option<&'a Decode<'a>>,
-    pub notes: Vec<String>,
-    /// The checkpoint, as the user knows it.
-    pub model: String,
-}
-
-fn ensure_auditable(path: &Path) -> Result<()> {
-    let folder = path.display();
-    ensure!(
-        !path.join("dp-0").is_dir(),
-        "{folder}: it holds a run for each data-parallel replica; audit each, from {folder}/dp-0 on"
-    );
-    ensure!(
-        path.exists(),
-        "{folder}: no such folder; if TPGATE_TAP named it, install the tap in vLLM's environment"
-    );
-    let header = TraceHeader::read(path)?;
-    ensure!(
-        header.id == RunId::Tap,
-        "{folder}: its `id` is not \"tap\", so it is one of tpgate's own runs, which audit \
-         themselves; use `tpgate check`"
-    );
-    ensure!(
-        tap::has_tensors(header.schema),
-        "{folder}: its tap recorded only sketches; compare it with `tpgate diff`, or record again \
-         with this release's tap"
-    );
-    Ok(())
-}
-
 impl TappedRun {
-    pub fn read(path: &Path, asked: &Asked) -> Result<Self> {
-        ensure_auditable(path)?;
-        let mut run = Run::read_journals(path)?;
+    pub fn new(folder: TracedFolder, asked: &Asked) -> Result<Self> {
+        let (path, TraceHeader { id, schema, .. }) = (folder.path.display(), &folder.header);
+        ensure!(
+            *id == RunId::Tap,
+            "{path}: its `id` is not \"tap\", so it is one of tpgate's own runs, which check \
+             themselves; use `tpgate check`"
+        );
+        ensure!(
+            tap::has_tensors(id, *schema),
+            "{path}: its tap recorded only sketches; compare it with `tpgate diff`, or record again \
+             with this release's tap"
+        );
+        let mut run = Run::new(folder);
         let found = same_steps::check(&run).or_else(|| copies::check(&run, asked.trusted));
         run.findings.extend(found);
         let (taps, mut requests) = (run.taps(), Vec::new());
@@ -115,6 +95,16 @@ impl TappedRun {
         };
         let arithmetics = requests.iter().map(arithmetic).collect();
         Ok(Self { run, requests, arithmetics, is_selection: !asked.cases.is_empty() })
+    }
+
+    /// The threshold of the whole run, for a model of this many sites.
+    pub fn threshold(&self, sites: usize) -> Threshold {
+        let tokens: usize = self.requests.iter().map(|request| request.own_rows().count()).sum();
+        Threshold::for_run(tokens.saturating_mul(sites).saturating_mul(self.run.world))
+    }
+
+    pub fn digests(&self) -> Vec<Digest> {
+        self.run.journals.values().map(|journal| journal.digest).collect()
     }
 
     /// Every rank's journal, if there is anything to measure.
@@ -149,44 +139,47 @@ impl TappedRun {
         Some(Finding::new(FindingKind::MissingEvidence, [], message))
     }
 
-    pub fn verdict(&self, measured: Measured, text: UsersText) -> Verdict {
+    pub fn verdict(&self, audit: &Audit, decode: &Decode, text: UsersText) -> Verdict {
         let (info, taps) = (self.run.info(), self.run.taps());
         let known_ranks = info.ranks.clone();
         let mut verdict = VerdictBuilder::new(info);
         verdict.users_text(text);
         verdict.missing_ranks(self.run.missing.clone());
         verdict.invalidate(self.run.findings.clone());
-        verdict.notes(notes::of_recording(self).into_iter().chain(measured.notes));
-        let parts = measured.audits.iter().flat_map(|audit| &audit.unreached);
-        verdict.unreached_experts(&measured.model, parts.map(|(site, experts)| (*site, experts)));
+        verdict.notes(notes::of_recording(self).into_iter().chain(audit.notes.clone()));
+        let parts = audit.requests.iter().flat_map(|it| &it.unreached);
+        verdict.unreached_experts(&audit.model, parts.map(|(site, experts)| (*site, experts)));
 
-        let mut audits = measured.audits.into_iter();
         // A sound run with no rows needs no checkpoint to show that its prompts were never fed.
-        let mut audit = |_| audits.next().or_else(|| self.is_sound().then(RequestAudit::default));
-        let audits = Vec::from_iter(self.requests.iter().map(&mut audit));
-        let skews = distribution::skews(&self.requests, &audits);
+        let (empty, threshold) = (RequestAudit::default(), self.threshold(audit.sites));
+        let of_request = |index| {
+            let own = audit.requests.get(index).or(self.is_sound().then_some(&empty));
+            (own, own.and_then(|it| Breach::first(&it.measurements, threshold)))
+        };
+        let audits = Vec::from_iter((0..self.requests.len()).map(of_request));
+        let sound = audits.iter().map(|(own, breach)| own.filter(|_| breach.is_none()));
+        let skews = distribution::skews(&self.requests, sound);
         // The first finding is taken as the cause. Among requests that fail at the same place, the
         // one that shows the most ranks, names a cause and owes nothing to the cache describes it best.
         let mut places = HashMap::new();
-        for (index, (request, audit)) in self.requests.iter().zip(audits).enumerate() {
+        for (index, (request, (own, breach))) in self.requests.iter().zip(audits).enumerate() {
             let arithmetic = &self.arithmetics[index];
             let coarse = arithmetic.coarser_tensor(&taps, request);
             let of_coarse =
                 coarse.as_ref().map(|it| (it.site, None, Reverse(it.ranks.len()), [false; 2]));
-            let of_breach = audit.as_ref().and_then(|audit| audit.breach.as_ref()).map(|breach| {
-                let after_hit = breach.comparison.phase == Phase::AfterCacheHit;
-                (
-                    breach.site,
-                    Some(breach.stage),
-                    Reverse(breach.ranks.len()),
-                    [breach.cause.is_none(), after_hit],
-                )
-            });
+            let of_breach =
+                breach.as_ref().map(|Breach { measured, comparison, ranks, .. }| {
+                    let flaws = [
+                        measured.cause.is_none(),
+                        comparison.reading.phase == Phase::AfterCacheHit,
+                    ];
+                    (measured.site, Some(measured.stage), Reverse(ranks.len()), flaws)
+                });
             places.insert(request.name.as_str(), of_coarse.into_iter().chain(of_breach).min());
-            let answer = measured.decode.and_then(|decode| decode(&request.generated));
             let (ranks, precision, skew) = (&known_ranks, arithmetic.precision, skews[index]);
-            let evidence = case::Evidence { request, precision, coarse, skew, ranks, text };
-            evidence.add_to(&mut verdict, audit, answer.unwrap_or_default());
+            let evidence =
+                case::Evidence { request, precision, coarse, breach, threshold, skew, ranks, text };
+            evidence.add_to(&mut verdict, own, decode(&request.generated).unwrap_or_default());
         }
         verdict.findings(self.run.endings(text).into_iter().chain(self.beyond_the_requests()));
         verdict.coverage(taps.iter().map(|tap| tap.ending.served.requests).max().unwrap_or(0));

@@ -12,6 +12,8 @@ use super::{
 };
 use crate::verdict::{CaseBuilder, CheckResult, Examined};
 
+const LIKELIEST: &str = "the likeliest token";
+
 impl Evidence<'_> {
     pub fn check_output(&self, audit: &RequestAudit, case: &mut CaseBuilder) {
         let request = self.request;
@@ -54,9 +56,9 @@ impl Evidence<'_> {
 
     fn wrong_choice(&self, choice: &MeasuredChoice) -> Option<String> {
         let MeasuredChoice { position, gap, tie, .. } = *choice;
-        let token = match self.text.id(choice.chosen, "") {
-            id if id.is_empty() => format!("token {position}"),
-            id => format!("token {position}, which is {id},"),
+        let token = match choice.chosen.map(|it| self.text.id(it, "")) {
+            Some(id) if !id.is_empty() => format!("token {position}, which is {id},"),
+            _ => format!("token {position}"),
         };
         if gap.0 == f32::INFINITY {
             return Some(format!(
@@ -66,12 +68,11 @@ impl Evidence<'_> {
         }
         let sampling = self.request.sampler.as_ref()?.sampling();
         let Some((sampling, standing)) = sampling.zip(choice.standing) else {
-            return gap.exceeds(tie).then(|| {
+            return gap.exceeds(tie.0).then(|| {
                 format!(
                     "the greedy choice of {token} is not {}\nits logit is {gap} below the largest, \
-                     after any penalties and biases; a tie here is at most {}",
-                    self.text.id(choice.likeliest, "the likeliest token"),
-                    Real(tie)
+                     after any penalties and biases; a tie here is at most {tie}",
+                    choice.likeliest.map_or(LIKELIEST.into(), |it| self.text.id(it, LIKELIEST))
                 )
             });
         };

@@ -8,7 +8,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tpgate_base::ids::{Op, Site, TokenId};
-use tpgate_evidence::{Real, trace::Row, trace_journal::Rows};
+use tpgate_evidence::{
+    Real,
+    statistic::{Along, Fit, Threshold},
+    trace::Row,
+    trace_journal::Rows,
+};
 use tpgate_numerics::precision::Precision;
 
 /// A token's error may be this many times the error that it inherits from earlier sites.
@@ -26,6 +31,7 @@ const MAX_REROUTED: f32 = 4.0;
 const MIN_MEDIAN_TOKENS: usize = 8;
 /// With fewer distinct tokens than this, [`gain`] is not meaningful.
 const MIN_GAIN_TOKENS: usize = 16;
+const GAIN_THRESHOLD: Threshold = Threshold(6.0);
 
 /// The difference between the two runs' values of one tensor at one site, token by token.
 pub struct TensorDiff {
@@ -163,12 +169,11 @@ impl NoiseModel {
 /// that it explains, or `None` if the factor is not statistically significant. Noise averages out
 /// over tokens and a wrong scale does not, so this detects errors below a single token's noise.
 pub fn gain(pairs: &[[f32; 2]]) -> Option<f32> {
-    const STANDARD_ERRORS: f32 = 6.0;
-    let sum = |term: &dyn Fn(f32, f32) -> f32| pairs.iter().map(|&[a, b]| term(a, b)).sum::<f32>();
-    let power = sum(&|a, _| a * a);
-    let slope = sum(&|a, b| a * (b - a)) / power;
-    let standard_error = sum(&|a, b| (a * (b - a - slope * a)).powi(2)).sqrt() / power;
-    let size = slope.abs() * (power / pairs.len() as f32).sqrt();
-    (pairs.len() >= MIN_GAIN_TOKENS && slope.abs() > STANDARD_ERRORS * standard_error)
-        .then_some(size)
+    let along = |(group, &[a, b]): (usize, &[f32; 2])| {
+        let (a, b) = (f64::from(a), f64::from(b));
+        Along { group, error: a * (b - a), direction: a * a, weight: 1.0 }
+    };
+    let fit = Fit::of(&Vec::from_iter(pairs.iter().enumerate().map(along)), GAIN_THRESHOLD);
+    let explained = (fit.explains(fit.size) / pairs.len() as f64).sqrt() as f32;
+    (pairs.len() >= MIN_GAIN_TOKENS && fit.size.abs() > GAIN_THRESHOLD.0 * fit.standard_error).then_some(explained)
 }

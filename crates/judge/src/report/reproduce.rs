@@ -3,7 +3,6 @@
 use std::path::{self, Path};
 
 use tpgate_base::{
-    files,
     invocation::{self, RunCommands},
     text::shell_line,
 };
@@ -13,8 +12,8 @@ use crate::verdict::{Outcome, Verdict};
 
 /// The commands that the run stored. A run that is unfinished, or is from an earlier release, has
 /// only its ranks' arguments.
-fn commands(folder: &Path, header: &Header) -> RunCommands {
-    files::read_versioned(&folder.join(invocation::FILE), invocation::SCHEMA).unwrap_or_else(|_| {
+fn commands(header: &Header) -> RunCommands {
+    header.commands.clone().unwrap_or_else(|| {
         let launch = ["tpgate-launch", "-n", &header.world.to_string()].map(str::to_owned);
         let rerun =
             shell_line(launch.into_iter().chain(invocation::without_out(&header.arguments)));
@@ -47,7 +46,7 @@ pub fn command(
     evidence: &Evidence,
 ) -> Option<String> {
     (verdict.verdict != Outcome::Pass).then(|| {
-        let RunCommands { rerun, tpgate, .. } = commands(folder, header);
+        let RunCommands { rerun, tpgate, .. } = commands(header);
         let replay = tpgate.zip(replay_arguments(verdict, folder, evidence));
         replay.map_or(rerun, |(tpgate, words)| format!("{tpgate} {words}"))
     })

@@ -1,12 +1,9 @@
 //! Renders the terminal report, which gives the cause, the evidence and the next step. It fits on
 //! about one screen at any world size.
 
-use std::{collections::HashSet, env, fs, io::IsTerminal};
+use std::collections::HashSet;
 
-use tpgate_base::{
-    launch,
-    text::{self, printable},
-};
+use tpgate_base::text::{self, printable};
 use tpgate_evidence::Finding;
 
 use crate::verdict::{CaseVerdict, Outcome, Verdict};
@@ -18,21 +15,6 @@ const MAX_CASES: usize = 64;
 const MAX_COMMAND_BYTES: usize = 1000;
 const MAX_FACTS: usize = 6;
 const MAX_VALUES: usize = 3;
-
-/// Whether to use colour. Open MPI gives every rank a pseudo-terminal, so under a launcher the
-/// launcher's own stdout must be a terminal too.
-pub fn colour() -> bool {
-    let parent = || fs::File::open(format!("/proc/{}/fd/1", std::os::unix::process::parent_id()));
-    let link = || fs::read_link(format!("/proc/{}/fd/1", std::os::unix::process::parent_id()));
-    let parent_on_terminal = || {
-        link().is_ok_and(|to| to.starts_with("/dev")) && parent().is_ok_and(|out| out.is_terminal())
-    };
-    let unwanted = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
-        || env::var_os("TERM").is_some_and(|term| term == "dumb");
-    !unwanted
-        && std::io::stdout().is_terminal()
-        && (launch::launched().is_none() || parent_on_terminal())
-}
 
 struct Page {
     lines: Vec<String>,
@@ -163,6 +145,9 @@ fn summary(case: &CaseVerdict) -> String {
     let mut parts = Vec::from_iter((prompt > 0).then(|| format!("{prompt} + {new} tokens")));
     parts.extend(case.precision.map(|precision| precision.to_string()));
     let caught = case.smallest_fault.map(|factor| {
+        if factor == 0.0 {
+            return "would have caught one wrong bit in any rank's partial".to_owned();
+        }
         let digits = if factor < 1e-3 { 2 } else { 1 };
         let percent = (factor * 10f32.powi(2 + digits)).ceil() / 10f32.powi(digits);
         format!("would have caught {percent}% on any rank's partial")

@@ -8,8 +8,9 @@ use tpgate_base::{
     vote::Vote,
 };
 use tpgate_evidence::{
-    CaseRecord, Check, Finding, FindingKind, PlannedCase, Setup, Window,
+    CaseRecord, Check, Finding, FindingKind, ModelRecord, PlannedCase, Setup, Window,
     rank_log::{CaseLog, RankLog, RunLog},
+    statistic::Threshold,
 };
 use tpgate_numerics::precision::Precision;
 
@@ -22,8 +23,6 @@ use crate::verdict::{CaseBuilder, CheckResult, CheckpointId, Examined, VerdictBu
 
 const NVLS_NOTE: &str = "each repeat was checked, but they were not compared with each other, because \
     NCCL was allowed to use NVLS, which does not always sum in the same order";
-const VERSION_1_NOTE: &str = "this run folder is of version 1, so its sketches have no key, and \
-    the bits of its partials were not checked";
 
 /// All the evidence on one case.
 pub struct CaseEvidence<'a> {
@@ -33,7 +32,8 @@ pub struct CaseEvidence<'a> {
     pub case_logs: Vec<(&'a RankLog<'a>, &'a CaseLog<'a>)>,
     /// The case as recorded by the first of the ranks that have the most common prompt.
     pub record: &'a CaseRecord,
-    /// The model setup of that same rank.
+    /// The model of that same rank, and its setup.
+    pub model: &'a ModelRecord,
     pub setup: &'a Setup,
 }
 
@@ -45,8 +45,12 @@ impl<'a> CaseEvidence<'a> {
             Vote::of(case_logs.iter().map(|(log, case_log)| (log.rank, &case_log.record.prompt)));
         let majority = roll_call.find(prompts.groups.first()?.1[0])?;
         let record = majority.cases.get(planned.name.as_str())?.record;
-        let setup = &majority.model(planned.suite)?.record.setup;
-        Some(Self { roll_call, planned, case_logs, record, setup })
+        let model = majority.model(planned.suite)?.record;
+        Some(Self { roll_call, planned, case_logs, record, model, setup: &model.setup })
+    }
+
+    pub fn threshold(&self) -> Threshold {
+        self.setup.threshold(self.record, self.roll_call.world)
     }
 
     /// The reason to report, if the user turned this check off.
@@ -88,11 +92,11 @@ impl<'a> CaseEvidence<'a> {
         run: usize,
         site: Site,
         position: usize,
-        stage: Stage,
+        step: Step,
         finding: Finding,
     ) -> Fault {
         Fault {
-            order: (self.order(run, position, site), stage),
+            order: (self.order(run, position, site), step),
             finding: self.locate(finding, site, position),
         }
     }
@@ -129,7 +133,7 @@ pub type ExecutionOrder = (usize, usize, Site);
 
 /// The steps of one site, in the order in which they run. Most sites have only two of them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
+pub enum Step {
     Routing,
     Dispatch,
     Partial,
@@ -140,7 +144,7 @@ pub enum Stage {
 
 /// A wrong value, and when it was computed.
 pub struct Fault {
-    pub order: (ExecutionOrder, Stage),
+    pub order: (ExecutionOrder, Step),
     pub finding: Finding,
 }
 
@@ -250,7 +254,7 @@ impl JudgedCase {
         let case = &mut self.builder.details;
         case.precision = Some(evidence.setup.numerics.precision);
         case.prompt_token_ids.clone_from(&evidence.record.prompt);
-        case.error_over_bound = parity::error_ratios(evidence);
+        parity::summarize(evidence, case);
         let outputs: Vec<_> =
             evidence.run(0).filter_map(|(rank, run)| Some((rank, run.output?))).collect();
         if let Some((_, output)) = outputs.first() {
@@ -260,9 +264,6 @@ impl JudgedCase {
             if evidence.setup.sum_order_varies && evidence.record.settings.runs > 1 {
                 self.notes.push(NVLS_NOTE.to_owned());
             }
-        }
-        if evidence.setup.is_version_1() {
-            self.notes.push(VERSION_1_NOTE.to_owned());
         }
         if evidence.setup.reduce_precision != Precision::Fp32 {
             self.notes.push(format!(

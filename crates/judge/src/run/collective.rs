@@ -5,7 +5,7 @@ use tpgate_base::{host, ids::Rank, text, vote::Vote};
 use tpgate_evidence::{Call, Check, Finding, FindingKind, ProbeCall, Sum, bounds};
 
 use super::{
-    case::{CaseEvidence, Fault, Stage},
+    case::{CaseEvidence, Fault, Step},
     experts, parity,
     roll_call::RollCall,
 };
@@ -64,7 +64,7 @@ pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<Fault> {
         evidence.describe_position(sum.site, position)
     );
     let finding = evidence.blame(FindingKind::WrongSum, &ranks, &what)?;
-    Some(evidence.fault(run, sum.site, position, Stage::AllReduce, finding))
+    Some(evidence.fault(run, sum.site, position, Step::AllReduce, finding))
 }
 
 fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Rank>, String) {

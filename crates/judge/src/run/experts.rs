@@ -14,7 +14,7 @@ use tpgate_evidence::{
 };
 
 use super::{
-    case::{CaseEvidence, Fault, Stage},
+    case::{CaseEvidence, Fault, Step},
     roll_call::RollCall,
 };
 use crate::verdict::VerdictBuilder;
@@ -23,23 +23,23 @@ use crate::verdict::VerdictBuilder;
 pub fn faults(evidence: &CaseEvidence) -> Vec<Fault> {
     let mut faults = Vec::new();
     for (run, window) in evidence.windows() {
-        let mut add = |site, position, stage, finding: Option<Finding>| {
-            faults.extend(finding.map(|it| evidence.fault(run, site, position, stage, it)));
+        let mut add = |site, position, part, finding: Option<Finding>| {
+            faults.extend(finding.map(|it| evidence.fault(run, site, position, part, it)));
         };
         for (site, split) in
             window.routing.iter().filter_map(|it| Some((it.site, it.split.as_ref()?)))
         {
-            add(site, split.position, Stage::Routing, routing_split(evidence, site, split));
+            add(site, split.position, Step::Routing, routing_split(evidence, site, split));
         }
         for dispatch in &window.dispatch {
             let [outward, back, summed] = bounds::dispatch_breaches(dispatch);
-            for (position, stage) in [(outward, Stage::Dispatch), (back, Stage::Return)] {
+            for (position, part) in [(outward, Step::Dispatch), (back, Step::Return)] {
                 position.inspect(|&at| {
-                    add(dispatch.site, at, stage, wrong_transfer(evidence, dispatch, at, stage))
+                    add(dispatch.site, at, part, wrong_transfer(evidence, dispatch, at, part))
                 });
             }
             summed.inspect(|&at| {
-                add(dispatch.site, at, Stage::Combine, wrong_combination(evidence, dispatch, at))
+                add(dispatch.site, at, Step::Combine, wrong_combination(evidence, dispatch, at))
             });
         }
     }
@@ -70,12 +70,12 @@ fn wrong_transfer(
     evidence: &CaseEvidence,
     dispatch: &Dispatch,
     position: usize,
-    stage: Stage,
+    part: Step,
 ) -> Option<Finding> {
     let step = evidence.record.schedule().step(position);
     let is_here = |it: &&WrongTransfer| {
         step.contains(&it.position)
-            && (it.fault == TransferFault::Returned) == (stage == Stage::Return)
+            && (it.fault == TransferFault::Returned) == (part == Step::Return)
     };
     let all: Vec<&WrongTransfer> = dispatch.wrong.iter().filter(is_here).collect();
     // A token that is sent to the wrong rank is also missing at the right one.

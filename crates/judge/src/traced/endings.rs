@@ -1,13 +1,11 @@
 //! Finds the errors and kills that ended a run's ranks. What they had recorded until then can be
 //! trusted.
 
-use std::{fs, path::Path};
-
 use tpgate_base::{
     ids::Rank,
     text::{printable, ranks},
 };
-use tpgate_evidence::{Finding, FindingKind, folder};
+use tpgate_evidence::{Finding, FindingKind};
 
 use super::Run;
 use crate::verdict::UsersText;
@@ -37,14 +35,6 @@ fn without_quotes(error: &str) -> String {
     let words = TELLING.into_iter().filter(|words| lower.contains(&words.to_lowercase()));
     let shown = Vec::from_iter(kind.into_iter().chain(words)).join(": ");
     format!("{}\nits text may quote a request; --show-text shows it", printable(&shown))
-}
-
-/// A tap leaves the stack of a crash beside the journal. The file is empty if there was none.
-pub fn crash(run: &Path, rank: Rank) -> Option<Finding> {
-    let path = folder::journal_path(run, rank).with_extension("crash");
-    fs::metadata(&path).ok().filter(|file| file.len() > 0)?;
-    let message = printable(&format!("rank {rank} crashed; its stack is in {}", path.display()));
-    Some(Finding::new(FindingKind::RankDied, [rank], message))
 }
 
 impl Run {
@@ -82,7 +72,11 @@ impl Run {
             let message = printable(&format!("the engine went on unrecorded: {why}"));
             Finding::new(FindingKind::MissingEvidence, [], message)
         });
-        let deaths = self.crashes.iter().cloned().chain(unsealed).chain(died);
+        let crashes = self.crashes.iter().map(|(rank, file)| {
+            let message = format!("rank {rank} crashed; its stack is in {}", file.display());
+            Finding::new(FindingKind::RankDied, [*rank], printable(&message))
+        });
+        let deaths = crashes.chain(unsealed).chain(died);
         deaths.chain(errors).chain(unrecorded).collect()
     }
 }

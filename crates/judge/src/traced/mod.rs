@@ -1,26 +1,26 @@
-//! Reads a run folder for `diff` or `audit`, and finds the faults that its journals alone show.
+//! Finds the faults that the journals alone show, in a run folder that `diff` or `audit` is given.
 
 mod endings;
 mod extent;
 pub mod origin;
 
-use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
+use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::{Context, Result, ensure};
 use tpgate_base::{
     ids::Rank,
     text::{printable, ranks},
 };
 use tpgate_evidence::{
     Finding, FindingKind, RunId,
-    folder::{self, TraceHeader},
-    tap::{self, Extent, TapJournal},
+    folder::{TraceHeader, journal_path},
+    tap::{Extent, TapJournal},
     trace_journal::{Sequence, TraceJournal},
+    traced::TracedFolder,
 };
 
 use crate::{
     report,
-    verdict::{Outcome, RankInfo, RunInfo},
+    verdict::{Outcome, RankInfo, RunInfo, Verdict},
 };
 
 #[derive(Clone, Default)]
@@ -33,8 +33,8 @@ pub struct Run {
     /// The journals that can be trusted.
     pub journals: BTreeMap<Rank, TraceJournal>,
     pub missing: Vec<Rank>,
-    /// The tapped ranks that a fatal signal ended.
-    pub crashes: Vec<Finding>,
+    /// The tapped ranks that a fatal signal ended, each with the file that has its stack.
+    pub crashes: Vec<(Rank, PathBuf)>,
     /// What is wrong with the journals themselves.
     pub findings: Vec<Finding>,
     /// How much of a tapped run all the ranks have recorded.
@@ -47,34 +47,16 @@ pub struct Run {
 }
 
 impl Run {
-    /// Reads the run with its traces.
-    pub fn read(path: &Path) -> Result<Self> {
-        let mut run = Self::read_journals(path)?;
-        let Some(extent) = &run.extent else { return Ok(run) };
-        let (taps, mut sequences) = (run.taps(), Vec::new());
-        let journals = run.journals.iter().filter(|(_, journal)| journal.tap.is_some());
-        for (index, (&rank, _)) in journals.enumerate() {
-            let made = TapJournal::sequences(&taps, index, extent);
-            sequences.push(made.context(folder::journal_path(path, rank).display().to_string())?);
-        }
-        let journals = run.journals.values_mut().filter(|journal| journal.tap.is_some());
-        journals.zip(sequences).for_each(|(journal, made)| journal.sequences = made);
-        Ok(run)
-    }
-
-    /// Reads the run, and leaves a tap's tensors on disk.
-    pub(crate) fn read_journals(path: &Path) -> Result<Self> {
-        let TraceHeader { schema, id, world, injected, incident, unrecorded } =
-            TraceHeader::read(path)?;
-        let label = printable(&path.to_string_lossy());
-        let first = fs::metadata(folder::journal_path(path, Rank(0))).ok();
-        let inode = first.map(|file| (file.dev(), file.ino()));
-        let mut run = Self { label: label.clone(), inode, world, injected, ..Self::default() };
-        run.is_tapped = id == RunId::Tap;
+    pub fn new(folder: TracedFolder) -> Self {
+        let TracedFolder { path, header, inode, journals, crashes, own } = folder;
+        let TraceHeader { id, world, injected, incident, unrecorded, .. } = header;
+        let (label, is_tapped) = (printable(&path.to_string_lossy()), id == RunId::Tap);
+        let mut run =
+            Self { label: label.clone(), inode, world, injected, is_tapped, ..Self::default() };
         if let Some(why) = unrecorded {
             let message = printable(&format!("the engine ran unrecorded: {why}"));
             run.findings.push(Finding::new(FindingKind::MissingEvidence, [], message));
-            return Ok(run);
+            return run;
         }
         let mut fail = |kind, who: &[Rank], message| {
             run.findings.push(Finding::new(kind, who.to_vec(), message))
@@ -86,37 +68,16 @@ impl Run {
                 format!("{label} ended early; `tpgate check` says why"),
             );
         }
-        let present = folder::ranks_in(path)?;
-        let stamps = Vec::from_iter(present.iter().map(|rank| stamp(path, *rank)));
-        for &rank in &present {
-            let file = folder::journal_path(path, rank);
-            let journal = read_while_written(path, rank).and_then(|journal| {
-                let belongs =
-                    journal.hello.as_ref().is_some_and(|hello| hello.belongs_to(&id, rank, world));
-                ensure!(belongs, "its `hello` is not that of rank {rank} of this run");
-                ensure!(
-                    journal.tap.is_some() == tap::has_tensors(schema),
-                    "it is not in the format that run.json names, so it is from another run"
-                );
-                Ok(journal)
-            });
+        run.missing = Rank::all(world).filter(|rank| !journals.contains_key(rank)).collect();
+        for (rank, journal) in journals {
             match journal {
                 Ok(journal) => drop(run.journals.insert(rank, journal)),
-                Err(error) => fail(
-                    FindingKind::UntrustedEvidence,
-                    &[rank],
-                    printable(&format!("{}: {error:#}", file.display())),
-                ),
+                Err(error) => {
+                    let message = format!("{}: {error:#}", journal_path(&path, rank).display());
+                    fail(FindingKind::UntrustedEvidence, &[rank], printable(&message));
+                }
             }
         }
-        for (rank, before) in present.iter().zip(stamps) {
-            if let Some(journal) = run.journals.get_mut(rank) {
-                journal.is_growing = stamp(path, *rank) != before;
-            }
-        }
-        run.crashes = present.iter().filter_map(|rank| endings::crash(path, *rank)).collect();
-        run.missing =
-            Rank::all(world).filter(|rank| present.binary_search(rank).is_err()).collect();
         if !run.missing.is_empty() {
             let advice = "if the hosts share no file system, copy their journals into one folder";
             fail(
@@ -125,13 +86,14 @@ impl Run {
                 format!("{} of {label} left no journal\n{advice}", ranks(&run.missing)),
             );
         }
-        if run.journals.values().any(|journal| journal.from_tpgate) {
-            run.failure = own_failure(path)?;
-        } else {
-            origin::drop_strays(&mut run);
+        match own {
+            Some((header, evidence)) => {
+                run.failure = own_failure(report::verdict(&path, &header, &evidence))
+            }
+            None => origin::drop_strays(&mut run),
         }
-        run.extent = extent::common(&mut run);
-        Ok(run)
+        (run.crashes, run.extent) = (crashes, extent::common(&mut run));
+        run
     }
 
     /// The journals that a tap wrote with its tensors, in rank order.
@@ -162,34 +124,10 @@ impl Run {
     }
 }
 
-/// It changes whenever a journal is written.
-fn stamp(folder: &Path, rank: Rank) -> Option<(u64, i64, i64)> {
-    let file = fs::metadata(folder::journal_path(folder, rank)).ok()?;
-    Some((file.len(), file.mtime(), file.mtime_nsec()))
-}
-
-/// An engine that is still running may replace its journal's last lines just as they are read.
-fn read_while_written(folder: &Path, rank: Rank) -> Result<TraceJournal> {
-    const ATTEMPTS: usize = 8;
-    let file = folder::journal_path(folder, rank);
-    for _ in 1..ATTEMPTS {
-        let (before, read) = (stamp(folder, rank), TraceJournal::read(&file));
-        if read.is_ok() || stamp(folder, rank) == before {
-            return read;
-        }
-    }
-    TraceJournal::read(&file)
-}
-
-/// Judges one of tpgate's own runs as `tpgate check` does, and returns the cause if it fails.
-fn own_failure(path: &Path) -> Result<Option<Finding>> {
-    let (header, evidence) = folder::read(path)?;
-    let verdict = report::verdict(path, &header, &evidence);
-    if verdict.verdict == Outcome::Pass {
-        return Ok(None);
-    }
-    let cause = verdict.findings.into_iter().next().unwrap_or_else(|| {
-        Finding::new(FindingKind::MissingEvidence, [], "a case did not run".to_owned())
-    });
-    Ok(Some(cause))
+/// The cause, if one of tpgate's own runs fails as `tpgate check` judges it.
+fn own_failure(verdict: Verdict) -> Option<Finding> {
+    let not_run =
+        || Finding::new(FindingKind::MissingEvidence, [], "a case did not run".to_owned());
+    (verdict.verdict != Outcome::Pass)
+        .then(|| verdict.findings.into_iter().next().unwrap_or_else(not_run))
 }

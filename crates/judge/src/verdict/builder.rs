@@ -184,7 +184,17 @@ impl VerdictBuilder {
         let why = partial.filter(|_| verdict == Outcome::Pass);
         let (excused, verdict) =
             (why.is_some(), if why.is_some() { Outcome::NotRun } else { verdict });
-        let case = CaseVerdict { verdict, why, excused, checks_run, checks_not_run, ..details };
+        let has_passed = verdict == Outcome::Pass && checks_run.contains(&Check::Parity);
+        let smallest_fault = details.smallest_fault.filter(|_| has_passed);
+        let case = CaseVerdict {
+            verdict,
+            why,
+            excused,
+            checks_run,
+            checks_not_run,
+            smallest_fault,
+            ..details
+        };
         self.push(case, findings);
     }
 

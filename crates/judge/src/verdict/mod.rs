@@ -125,8 +125,9 @@ pub struct CaseVerdict {
     /// The parity error divided by its bound, for each site in execution order. A value above 1
     /// fails.
     pub error_over_bound: Vec<SiteErrors>,
-    /// For a recorded request, the smallest factor on any one rank's partial, at any one block, that
-    /// would have failed it. It is 0.01 for 1%, and absent if it has a fault or is too short to tell.
+    /// The smallest factor on any one rank's partial, at any one block, that would have failed the
+    /// case. It is 0.01 for 1%, and 0 if one wrong bit would have. It is absent unless the case has
+    /// passed `parity`, and is long enough to tell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub smallest_fault: Option<f32>,
     pub checkpoint: Option<CheckpointId>,

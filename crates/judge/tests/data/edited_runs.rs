@@ -10,7 +10,8 @@ use tpgate_judge::{judge, verdict::Outcome};
 use tpgate_testing::files::stored_releases;
 
 fn passing_run() -> (Header, Evidence) {
-    folder::read(&stored_releases().last().unwrap().join("passed")).unwrap()
+    let (header, evidence) = folder::read(&stored_releases().last().unwrap().join("passed")).unwrap();
+    (Header { schema: tpgate_evidence::SCHEMA, ..header }, evidence)
 }
 
 /// Writes the evidence as the collector would, so that every seal is right, and judges the files.

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tpgate_evidence::{Check, folder};
+use tpgate_evidence::{Check, folder, traced::TracedFolder};
 use tpgate_judge::{
     diff, report,
     verdict::{UsersText, Verdict},
@@ -19,7 +19,7 @@ fn check(run: &Path) -> Verdict {
 }
 
 fn compare(a: &Path, b: &Path) -> Verdict {
-    let [a, b] = [a, b].map(|run| diff::Run::read(run).unwrap());
+    let [a, b] = [a, b].map(|run| diff::Run::new(TracedFolder::read_with_traces(run).unwrap()));
     diff::compare([&a, &b], None, None, UsersText::Shown).unwrap()
 }
 

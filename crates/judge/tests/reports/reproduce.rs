@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use tpgate_evidence::{Event, folder};
-use tpgate_testing::files::{stored_releases, write_json};
+use tpgate_testing::files::{copy_folder, stored_releases, write_json};
 
 use crate::*;
 
@@ -43,9 +43,15 @@ fn what_one_process_cannot_show_is_run_again() {
 fn the_commands_that_the_run_stored_are_used() {
     let folder = tempfile::tempdir().unwrap();
     let commands = json!({"schema": 1, "rerun": "again", "tpgate": "A=1 /opt/tpgate"});
-    write_json(&folder.path().join("command.json"), &commands);
-    assert_eq!(line("killed", folder.path(), true, vec![]).unwrap(), "again");
-    assert!(
-        line("wrong", folder.path(), true, vec![]).unwrap().starts_with("A=1 /opt/tpgate replay /")
-    );
+    for (run, start) in [("killed", "again"), ("wrong", "A=1 /opt/tpgate replay /")] {
+        copy_folder(&stored_releases()[0].join(run), folder.path());
+        write_json(&folder.path().join("command.json"), &commands);
+        let (header, evidence) = folder::read(folder.path()).unwrap();
+        assert!(
+            report::verdict(folder.path(), &header, &evidence)
+                .reproduce
+                .unwrap()
+                .starts_with(start)
+        );
+    }
 }

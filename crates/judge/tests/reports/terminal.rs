@@ -1,7 +1,7 @@
 use std::process::{Command, Stdio};
 
 use strum::VariantArray;
-use tpgate_judge::report::terminal::{colour, render, render_with_next_steps};
+use tpgate_judge::report::terminal::{render, render_with_next_steps};
 
 use crate::*;
 
@@ -123,7 +123,7 @@ fn the_outcome_is_coloured_on_request() {
 #[test]
 #[ignore = "the next test runs this one, with and without a terminal"]
 fn colour_is_on() {
-    assert!(colour());
+    assert!(tpgate_base::colour::is_wanted());
 }
 
 #[test]

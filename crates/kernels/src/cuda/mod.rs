@@ -157,7 +157,7 @@ impl Kernels for Cuda {
 
     /// This is a constant instead of depending on the GPU's free memory, because all ranks must end
     /// a window at the same token.
-    fn audit_budget(&self) -> usize {
+    fn check_budget(&self) -> usize {
         512 << 20
     }
 

@@ -1,5 +1,5 @@
 //! Fault injection. Each fault is a wrapper around one of the traits that a rank works through: its
-//! kernels, weights, all-reduce, tap or evidence sink. Nothing here knows how a fault is detected,
+//! kernels, weights, all-reduce, observer or evidence sink. Nothing here knows how a fault is detected,
 //! and the judge is never told that one was injected.
 
 mod collective;
@@ -53,7 +53,7 @@ struct InjectorState {
     expert: Option<usize>,
 }
 
-/// Wraps a rank's kernels, weights, all-reduce or tap so that the injector can corrupt it.
+/// Wraps a rank's kernels, weights, all-reduce or observer so that the injector can corrupt it.
 pub struct Faulty<'a, T>(pub T, pub &'a FaultInjector<'a>);
 
 impl<'a> FaultInjector<'a> {

@@ -7,12 +7,12 @@ use signal_hook::{consts, low_level};
 use tpgate_base::ids::{Site, TokenId};
 use tpgate_kernels::Tensor;
 use tpgate_manifest::fault::Kind;
-use tpgate_model::{Exchange, Tap};
+use tpgate_model::{Exchange, Observer};
 use tpgate_numerics::routing::Route;
 
 use super::Faulty;
 
-impl Tap for Faulty<'_, &mut dyn Tap> {
+impl Observer for Faulty<'_, &mut dyn Observer> {
     fn on_tokens(&mut self, tokens: &[TokenId]) {
         self.0.on_tokens(tokens);
     }

@@ -8,10 +8,10 @@ use tpgate_manifest::fault::{Fault, Kind};
 /// Returns the site that a fault affects. If the fault names no layer, that is the first site of
 /// the right operation from the middle layer on, or else the last such site.
 pub fn site_of(fault: &Fault, config: &Config) -> Result<Site> {
-    let (mut sites, layers) = (config.sites(true), config.layer_types.len());
+    let (mut sites, layers) = (config.sites(true), config.layers.len());
     sites.retain(|site| fault.layer.is_none() || site.layer == fault.layer);
     let default_op = match fault.kind {
-        Kind::DoubleBias if !config.mlp_bias => Op::Attention,
+        Kind::DoubleBias if !config.layers[0].has_mlp_bias() => Op::Attention,
         _ if sites.iter().any(|site| site.op == Op::Moe) => Op::Moe,
         _ => Op::Mlp,
     };

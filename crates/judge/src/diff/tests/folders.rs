@@ -65,7 +65,7 @@ fn no_job() -> Value {
 }
 
 fn read(folder: impl AsRef<Path>) -> Run {
-    Run::read(folder.as_ref()).unwrap()
+    Run::new(tpgate_evidence::traced::TracedFolder::read_with_traces(folder.as_ref()).unwrap())
 }
 
 /// The ranks whose journals are found to be from another run.

@@ -1,143 +1,95 @@
-//! Tests of the bounds on a partial: equal bits, yardsticks, and prefill apart from decode.
+//! Tests of the bounds that the judge holds a rank's measurements to.
 
 use tpgate_base::ids::Site;
-use tpgate_evidence::{Check, ErrorSeries, Evidence, Parity, Phase, Reading, Real};
-use tpgate_numerics::precision::Precision;
+use tpgate_evidence::{
+    Check, Evidence, Real,
+    cause::{Cause, Scaled},
+    measurement::{Reading, Stage, Statistic},
+};
 
 use super::fixtures::*;
 use crate::judge;
 
-fn on_gpus(precision: Precision) -> Evidence {
-    with!(ALL, Model(model) => {
-        (model.setup.backend, model.setup.numerics.precision) = ("cuda".into(), precision)
-    })
-}
-
-/// Changes what rank 0 measured of rank 1 at a site, in the first window.
-fn measured(mut evidence: Evidence, site: Site, change: impl Fn(&mut Parity)) -> Evidence {
-    edit!(evidence, [0], Window(window) => for parity in &mut window.parity {
-        if window.positions.start == 0 && (parity.site, parity.subject.0) == (site, 1) {
-            change(parity);
-        }
+/// A run on GPUs, in which rank 1 has this reading at a site. Each rank could show a fault of 1%.
+fn on_gpus(site: Site, reading: Reading, cause: Option<Cause>) -> Evidence {
+    let mut evidence = with!(ALL, Model(model) => model.setup.backend = "cuda".into());
+    edit!(evidence, ALL, Window(window) => for it in window.parity.iter_mut().filter(|it| it.site != Site::EMBED) {
+        (it.stage, it.smallest_fault) = (Stage::Partial, Some(0.01));
     });
+    measured(&mut evidence, 1, site, |it| (it.readings, it.cause) = (vec![reading], cause));
     evidence
 }
 
-fn reading(position: usize, value: f32, yardstick: f32) -> Reading {
-    Reading { position, value: Real(value), yardstick: Real(yardstick) }
-}
-
-fn in_bf16(change: impl Fn(&mut Phase)) -> Evidence {
-    measured(on_gpus(Precision::Bf16), MLP, |parity| change(&mut parity.phases[0]))
-}
-
-fn ratio(evidence: &Evidence) -> f32 {
-    judge(evidence).cases[0].worst_ratio().unwrap().0
-}
-
 #[test]
-fn each_statistic_is_held_to_its_yardstick_and_to_no_less_than_its_floor() {
-    type Set = fn(&mut Phase, Reading);
-    let statistics: [(Set, f32, &str); 3] = [
-        (
-            |phase, it| phase.errors = vec![it],
-            5e-3,
-            "off by 2.0e-2; rounding can explain 1.5e-2 at",
-        ),
-        (
-            |phase, it| phase.factors = vec![it],
-            5e-3,
-            "is 1.0200 times the reference's; rounding can explain 1.50% at",
-        ),
-        (
-            |phase, it| phase.steady = it,
-            2.5e-3,
-            "on average 1.0200 times the reference's; rounding can explain 1.50%",
-        ),
-    ];
-    for (set, floor, words) in statistics {
-        let with = |value, yardstick| in_bf16(|phase| set(phase, reading(9, value, yardstick)));
-        let cause = fails(&with(0.02, 0.01), Check::Parity, &[1], words);
-        assert_eq!((cause.site(), cause.token_index), (Some(MLP), Some(9)));
-        assert!(passes(&with(0.02, 0.014)) && !passes(&with(-0.02, 0.013)));
-        assert!(passes(&with(floor, 0.0)) && !passes(&with(floor * 1.01, 0.0)));
-        assert!(!passes(&with(f32::NAN, 1.0)) && !passes(&with(0.02, f32::NAN)));
-        assert_eq!(ratio(&with(-floor / 2.0, 0.0)), 0.5);
-    }
-}
-
-#[test]
-fn no_yardstick_lifts_the_bound_on_a_token() {
-    let evidence = in_bf16(|phase| phase.errors = vec![reading(3, 0.11, 1.0)]);
-    let evidence = measured(evidence, MLP, |parity| parity.error = errors(3..4, 0.11));
-    fails(&evidence, Check::Parity, &[1], "the bound here is 1.0e-1");
-}
-
-#[test]
-fn a_phase_has_a_median_of_its_own_if_it_has_eight_tokens() {
-    let ending_in = |tokens: usize| {
-        measured(on_gpus(Precision::Fp16), MLP, |parity| {
-            let phase =
-                |start, errors| Phase { error: ErrorSeries::of(start, errors), ..Phase::default() };
-            let start = 16 - tokens;
-            parity.phases = vec![phase(0, vec![0.0; start]), phase(start, vec![2e-3; tokens])];
-        })
-    };
-    assert_eq!(fails(&ending_in(8), Check::Parity, &[1], "median").token_index, Some(8));
-    assert!(passes(&ending_in(7)));
-}
-
-#[test]
-fn one_token_locates_a_fault_better_than_many() {
-    let evidence = in_bf16(|phase| {
-        phase.steady = reading(0, 0.01, 0.0);
-        phase.errors = vec![reading(12, 0.05, 0.0)];
-        phase.factors = vec![reading(2, 1e-3, 0.0), reading(10, 0.02, 0.0)];
-    });
-    assert_eq!(fails(&evidence, Check::Parity, &[1], "1.0200 times").token_index, Some(10));
-}
-
-#[test]
-fn other_bits_fail_and_give_way_to_a_measured_error_at_the_same_token() {
-    let with = |error: ErrorSeries| {
-        measured(clean(4), MLP, |parity| {
-            (parity.other_bits, parity.error) = (Some(3), error.clone())
-        })
-    };
-    for (error, words, worst) in [
-        (errors(0..0, 0.0), "has other bits", f32::INFINITY),
-        (errors(9..10, 4e-4), "has other bits", 2.0),
-        (errors(4..16, 4e-5), "has other bits", 2.0),
-        (errors(3..4, 4e-4), "is off by 4.0e-4", 2.0),
-        (errors(3..16, 4e-5), "median", 2.0),
+fn each_statistic_has_its_multiple_of_the_noise_which_falls_with_more_tokens() {
+    for (site, statistic, count, bound, words) in [
+        (MLP, Statistic::Error, 1, 2.52, "is off by 2.5e-2; the bound here is 2.5e-2"),
+        (MLP, Statistic::Error, 16, 1.23, "is off by 1.2e-2 over 16 tokens"),
+        (MLP, Statistic::Factor, 16, 0.365, "is 3.7e-3 too large over 16 tokens"),
+        (ATTENTION, Statistic::Factor, 16, 0.852, "too large"),
+        (MLP, Statistic::Cause, 16, 1.0, "leans one way over tokens 0 to 15"),
+        (MLP, Statistic::Routing, 1, 1.0, "a tie here is at most 1.0e-2"),
     ] {
-        let evidence = with(error);
-        assert_eq!(fails(&evidence, Check::Parity, &[1], words).token_index, Some(3));
-        assert_eq!(ratio(&evidence), worst);
+        let with = |value: f32| {
+            let first = Reading::of_token(statistic, 0, value * bound / 100.0, 0.01);
+            on_gpus(site, Reading { last: count - 1, count: count as f32, ..first }, None)
+        };
+        assert_eq!(fails(&with(1.005), Check::Parity, &[1], words).site(), Some(site));
+        assert!(passes(&with(0.995)) && !passes(&with(-1.005)), "{statistic:?} of {count}");
+        assert!((judge(&with(0.5)).cases[0].worst_ratio().unwrap().0 - 0.5).abs() < 0.003);
+        fails(&with(f32::NAN), Check::Parity, &[1], "");
     }
+    assert!(!passes(&on_gpus(MLP, Reading { noise: Real(f32::NAN), ..error(0, 1e-9) }, None)));
 }
 
 #[test]
-fn a_run_in_half_precision_on_gpus_needs_its_phases_unless_it_is_of_version_1() {
-    let without = |evidence, site| measured(evidence, site, |parity| parity.phases.clear());
-    fails(&without(on_gpus(Precision::Bf16), MLP), Check::RollCall, &[1], "no measurements");
-    assert!(passes(&without(on_gpus(Precision::Bf16), Site::EMBED)));
-    assert!(passes(&without(on_gpus(Precision::Fp32), MLP)));
-    let old = judge(&as_version_1(on_gpus(Precision::Bf16)));
-    assert!(old.findings.is_empty() && old.notes.iter().any(|note| note.contains("version 1")));
-    assert!(!old.cases[0].checks_run.contains(&Check::Parity));
-    let wrong = measured(on_gpus(Precision::Bf16), MLP, |it| {
-        it.error = ErrorSeries::of(0, vec![0.5; it.error.rows])
-    });
-    fails(&as_version_1(wrong), Check::Parity, &[1], "layer 0 mlp");
+fn a_run_of_more_cases_has_wider_bounds_except_where_bits_must_be_equal() {
+    let mut evidence = on_gpus(MLP, error(3, 6e-4), None);
+    assert!(!passes(&evidence));
+    edit!(evidence, ALL, Model(model) => model.setup.cases = 1 << 30);
+    assert!(passes(&evidence));
+    set_parity_error(
+        &mut evidence,
+        1,
+        Site::EMBED,
+        Reading::of_token(Statistic::Error, 3, 1e-9, 0.0),
+    );
+    fails(&evidence, Check::Parity, &[1], "must have the reference's bits");
+}
+
+#[test]
+fn a_finding_names_its_cause_and_a_pass_what_it_could_have_caught() {
+    let wrong = on_gpus(MLP, error(3, 0.05), Some(Cause::Factor(Scaled::Output, 1.05)));
+    fails(&wrong, Check::Parity, &[1], "all of it is 1.050 times what it should be");
+    let route = on_gpus(MLP, error(3, 0.05), Some(Cause::Route { chosen: 4, passed_over: 2 }));
+    assert_eq!(fails(&route, Check::Parity, &[1], "expert 4 over expert 2").expert, Some(4));
+    let mut right = on_gpus(MLP, error(3, 0.0), None);
+    edit!(right, [0], Window(window) => window.parity[6].smallest_fault = Some(0.03));
+    let smallest = |evidence| judge(evidence).cases[0].smallest_fault;
+    assert_eq!([&right, &wrong, &clean(4)].map(smallest), [Some(0.03), None, None]);
+}
+
+#[test]
+fn a_measurement_to_looser_bounds_than_the_run_promises_does_not_count() {
+    let mut evidence = clean(4);
+    measured(&mut evidence, 1, MLP, |it| it.stage = Stage::Partial);
+    fails(&evidence, Check::RollCall, &[1], "no measurements");
+}
+
+#[test]
+fn a_run_that_lacks_some_evidence_can_fail_but_is_otherwise_not_checked() {
+    let mut old = with!(ALL, Model(model) => model.parity_unchecked = Some("too old".into()));
+    assert!(passes(&old) && !judge(&old).cases[0].checks_run.contains(&Check::Parity));
+    set_parity_error(&mut old, 1, MLP, error(0, 0.5));
+    fails(&old, Check::Parity, &[1], "layer 0 mlp");
 }
 
 #[test]
 fn a_recheck_near_the_bound_confirms_the_accused_rank_and_no_other() {
     let rechecked = |size| {
         let mut evidence = clean(4);
-        set_parity_error(&mut evidence, 1, MLP, &errors(9..10, 2.1e-4));
-        recheck(&mut evidence, MLP, &errors(9..10, size), |_, subject| subject >= 1);
+        set_parity_error(&mut evidence, 1, MLP, error(9, 2.1e-4));
+        recheck(&mut evidence, MLP, error(9, size), |_, subject| subject >= 1);
         evidence
     };
     fails(&rechecked(1.1e-4), Check::Parity, &[1], "off by 2.1e-4");
@@ -146,12 +98,12 @@ fn a_recheck_near_the_bound_confirms_the_accused_rank_and_no_other() {
 
 #[test]
 fn a_recheck_of_another_site_or_of_later_tokens_confirms_nothing() {
-    let rechecked = |site, positions| {
+    let rechecked = |site, position| {
         let mut evidence = clean(4);
-        set_parity_error(&mut evidence, 1, MLP, &errors(3..4, 0.3));
-        recheck(&mut evidence, site, &errors(positions, 0.3), |_, subject| subject == 2);
+        set_parity_error(&mut evidence, 1, MLP, error(3, 0.3));
+        recheck(&mut evidence, site, error(position, 0.3), |_, subject| subject == 2);
         evidence
     };
-    fails(&rechecked(ATTENTION, 3..4), Check::Parity, &[1], "off by");
-    fails(&rechecked(MLP, 9..10), Check::Parity, &[0], "its own reference");
+    fails(&rechecked(ATTENTION, 3), Check::Parity, &[1], "off by");
+    fails(&rechecked(MLP, 9), Check::Parity, &[0], "its own reference");
 }

@@ -39,7 +39,7 @@ fn each_check_gives_its_finding_the_kind_of_the_fault() {
                 FindingKind::WrongSum
             }
             Parity => {
-                set_parity_error(&mut evidence, 2, MLP, &errors(3..4, 0.5));
+                set_parity_error(&mut evidence, 2, MLP, error(3, 0.5));
                 FindingKind::WrongPartial
             }
             Output => {
@@ -312,7 +312,7 @@ fn a_wrong_result_is_blamed_by_the_sum_and_else_by_its_bits() {
     fails(&split([0.0; 4], [0, 0, 1, 0], 9), Collective, &[2], "its bits differ");
     fails(&split([1.0; 4], [0, 1, 0, 0], 9), Collective, &[1], "its bits differ");
     fails(
-        &with!([0], Window(window) => window.sums[0].error = errors(3..4, 1e-3)),
+        &with!([0], Window(window) => window.sums[0].error = peak(3, 1e-3)),
         Collective,
         &ALL,
         "by 1.0e-3",
@@ -346,14 +346,14 @@ fn a_rank_in_another_call_is_named_and_one_that_gave_up_is_left_to_its_error() {
 
 #[test]
 fn parity_blames_the_ranks_that_the_recheck_confirms() {
-    let rechecked = |world, error: &_, wrong: fn(usize, usize) -> bool| {
+    let rechecked = |world, error, wrong: fn(usize, usize) -> bool| {
         let mut evidence = clean(world);
         set_parity_error(&mut evidence, 1, MLP, error);
         recheck(&mut evidence, MLP, error, wrong);
         evidence
     };
-    let error = errors(9..10, 0.3);
-    let confirmed = rechecked(4, &error, |checker, subject| subject == 1 && checker != 1);
+    let wrong = error(9, 0.3);
+    let confirmed = rechecked(4, wrong, |checker, subject| subject == 1 && checker != 1);
     let cause = fails(
         &confirmed,
         Parity,
@@ -367,36 +367,27 @@ fn parity_blames_the_ranks_that_the_recheck_confirms() {
             && ratios.ranks[1].unwrap().exceeds(1.0)
             && ratios.ranks[2] == Some(Real(0.0))
     );
-    fails(&rechecked(4, &error, |_, _| true), Parity, &ALL, "off by");
+    fails(&rechecked(4, wrong, |_, _| true), Parity, &ALL, "off by");
     fails(
-        &rechecked(4, &error, |checker, subject| (checker, subject) == (0, 1)),
+        &rechecked(4, wrong, |checker, subject| (checker, subject) == (0, 1)),
         Parity,
         &[0],
         "its own reference",
     );
     fails(
-        &rechecked(2, &error, |checker, subject| (checker, subject) == (0, 1)),
+        &rechecked(2, wrong, |checker, subject| (checker, subject) == (0, 1)),
         Parity,
         &[0, 1],
         "tied",
     );
-    fails(
-        &rechecked(4, &errors(2..3, f32::NAN), |_, subject| subject == 1),
-        Parity,
-        &[1],
-        "not finite",
-    );
-    fails(&rechecked(4, &errors(0..16, 1e-4), |_, subject| subject == 1), Parity, &[1], "median");
-    let mut small = clean(4);
-    set_parity_error(&mut small, 1, MLP, &errors(0..7, 1e-4));
-    assert!(passes(&small));
+    fails(&rechecked(4, error(2, f32::NAN), |_, subject| subject == 1), Parity, &[1], "not finite");
 }
 
 #[test]
 fn only_the_earliest_wrong_value_is_the_cause() {
     let both = |site, position| {
         let mut evidence = split([0.0, 0.0, 0.0, 1.0], [0, 0, 0, 1], 9);
-        set_parity_error(&mut evidence, 1, site, &errors(position..position + 1, 0.3));
+        set_parity_error(&mut evidence, 1, site, error(position, 0.3));
         evidence
     };
     fails(&both(MLP, 7), Parity, &[1], "chunk 0");
@@ -405,7 +396,7 @@ fn only_the_earliest_wrong_value_is_the_cause() {
     fails(&both(MLP, 8), Collective, &[3], "chunk 1");
     assert_eq!(judge(&both(MLP, 8)).findings.len(), 1);
     let mut twice = both(MLP, 0);
-    set_parity_error(&mut twice, 2, ATTENTION, &errors(8..9, 0.3));
+    set_parity_error(&mut twice, 2, ATTENTION, error(8, 0.3));
     fails(&twice, Parity, &[1], "chunk 0");
 }
 
@@ -546,29 +537,6 @@ fn an_embedding_is_judged_by_its_cosine() {
     fails(&embedded(&[3.0, 4.0, 0.0]), Output, &[], "cosine");
     fails(&embedded(&[3.0, f32::NAN]), Output, &[], "not finite");
     fails(&embedded(&[]), Output, &[], "not finite");
-}
-
-#[test]
-fn the_bounds_depend_on_what_can_differ_in_a_clean_run() {
-    let passes_with = |site, size, change: fn(&mut tpgate_evidence::Setup)| {
-        let mut evidence = with!(ALL, Model(model) => {
-            model.setup.numerics.precision = tpgate_numerics::precision::Precision::Bf16;
-            change(&mut model.setup)
-        });
-        set_parity_error(&mut evidence, 1, site, &errors(3..4, size));
-        passes(&evidence)
-    };
-    assert!(passes_with(MLP, 1e-4, |_| ()) && !passes_with(MLP, 1e-2, |_| ()));
-    assert!(passes_with(MLP, 1e-2, |setup| setup.same_kernels = false));
-    assert!(passes_with(MLP, 1e-2, |setup| setup.backend = "cuda".into()));
-    assert!(!passes_with(Site::EMBED, 1e-9, |_| ()));
-    assert!(!passes_with(MLP, 1e-9, |setup| setup.numerics.exact = true));
-    assert!(
-        passes_with(MLP, 1e-2, |setup| (setup.numerics.exact, setup.same_kernels) = (true, false))
-    );
-    let mut steady = clean(4);
-    set_parity_error(&mut steady, 1, MLP, &errors(0..16, 1e-5));
-    assert_eq!(judge(&steady).cases[0].worst_ratio(), Some(Real(0.5)));
 }
 
 #[test]

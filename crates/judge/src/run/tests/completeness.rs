@@ -70,13 +70,13 @@ fn every_rank_site_and_token_must_be_measured_and_not_by_that_rank_alone() {
     assert_eq!(judge(&lacking).missing_ranks, [Rank(0)]);
     fails(
         &without(0, |window| {
-            window.parity.retain(|parity| (parity.site, parity.subject.0) != (MLP, 2))
+            window.parity.retain(|parity| (parity.site, parity.rank.0) != (MLP, 2))
         }),
         Check::RollCall,
         &[2],
         "",
     );
-    fails(&without(0, |window| window.parity[1].error.rows -= 1), Check::RollCall, &[1], "");
+    fails(&without(0, |window| window.parity[1].rows -= 1), Check::RollCall, &[1], "");
     fails(&without(0, |window| drop(window.sums.pop())), Check::RollCall, &[0, 1, 2], "");
     fails(&without(0, |window| window.sums[0].error.rows -= 1), Check::RollCall, &[0, 1, 2], "");
     for remove_digests in [
@@ -175,7 +175,7 @@ fn a_death_blames_only_the_dead_rank_and_keeps_the_cases_already_judged() {
     fails(&stuck, Check::Runtime, &[1], "its GPU is gone");
     assert!(judge(&stuck).missing_ranks.is_empty());
     let mut wrong = clean(4);
-    set_parity_error(&mut wrong, 1, MLP, &errors(0..1, 1.0));
+    set_parity_error(&mut wrong, 1, MLP, error(0, 1.0));
     fails(&with_incident(wrong, IncidentKind::Died, 17), Check::Parity, &[1], "");
     let mut error_after_death = with_incident(clean(4), IncidentKind::Died, 9);
     error_after_death.journals[1].events.push(Event::Runtime("peer is gone".into()));
@@ -231,12 +231,12 @@ fn the_report_on_1024_ranks_fits_one_screen() {
 fn faulty(which: usize) -> Evidence {
     let mut evidence = clean(3);
     match which {
-        0 => set_parity_error(&mut evidence, 2, MLP, &errors(3..4, 0.5)),
+        0 => set_parity_error(&mut evidence, 2, MLP, error(3, 0.5)),
         1 => edit!(evidence, [1], Case(case) => case.prompt[0].0 += 1),
         2 => edit!(evidence, [1], Receipt(receipt) => receipt.digest.0 += 1),
         3 => edit!(evidence, [2], Weights(weights) => weights.files.pop_first()),
         4 => edit!(evidence, [0], Link(probes) => probes[0].wrong = 1),
-        5 => edit!(evidence, [0], Window(window) => window.sums[0].error = errors(0..1, 1.0)),
+        5 => edit!(evidence, [0], Window(window) => window.sums[0].error = peak(0, 1.0)),
         _ => edit!(evidence, 0..3, Output(output) => output.picks[0].own.0 += 1),
     }
     evidence
@@ -308,10 +308,10 @@ fn runs_must_be_numbered_in_order_and_traces_may_come_between() {
 #[test]
 fn an_incident_comes_after_finished_cases_and_after_the_error_that_stalled_the_rest() {
     let mut unfinished = clean(4);
-    set_parity_error(&mut unfinished, 1, MLP, &errors(0..1, 1.0));
+    set_parity_error(&mut unfinished, 1, MLP, error(0, 1.0));
     fails(&with_incident(unfinished, IncidentKind::Deadlock(1.0), 9), Check::Collective, &[2], "");
     let mut second = clean(4);
-    set_parity_error(&mut second, 1, MLP, &errors(0..1, 1.0));
+    set_parity_error(&mut second, 1, MLP, error(0, 1.0));
     let skipped = PlannedCase {
         name: "b".into(),
         cannot_run: Some("no model".into()),

@@ -9,6 +9,7 @@ use tpgate_base::{
 use tpgate_evidence::{
     Finding, Oracle, Probe, Task,
     golden::{Golden, Step},
+    measurement::{Measurement, Reading, Stage, Statistic},
     *,
 };
 use tpgate_numerics::precision::{Numerics, Precision};
@@ -76,13 +77,11 @@ fn window(rank: Rank, world: usize, positions: std::ops::Range<usize>) -> Event 
     let mut window = Window { positions: positions.clone(), calls: 3, ..Window::default() };
     for site in SITES {
         let rows = case().schedule().at(site, positions.clone());
-        let error = ErrorSeries::of(rows.start, vec![0.0; rows.len()]);
         if !rows.is_empty() {
-            let phase = Phase { error: error.clone(), ..Phase::default() };
-            window.parity.extend(subjects.clone().map(|subject| Parity {
-                phases: vec![phase.clone()],
-                ..Parity::new(site, Rank(subject), error.clone())
-            }));
+            let measured =
+                |rank| Measurement::new(site, Stage::PartialBits, Rank(rank), rows.len());
+            window.parity.extend(subjects.clone().map(measured));
+            let error = Peaks::of(rows.start, vec![0.0; rows.len()]);
             window.sums.extend((rank.0 == 0).then_some(Sum { site, error, split: None }));
         }
     }
@@ -109,7 +108,8 @@ fn journal(rank: Rank, world: usize) -> Journal {
         backend: "cpu".into(),
         same_kernels: true,
         sites: SITES.into(),
-        sketch_key: Some(Digest(1)),
+        cases: 1,
+        sketch_key: Digest(1),
         expert_parallel: false,
         reduce_precision: Precision::Fp32,
         sum_order_varies: false,
@@ -132,6 +132,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
                 revision: None,
                 setup,
                 notes: vec!["a note".into()],
+                parity_unchecked: None,
             }
             .into(),
         ),
@@ -199,19 +200,32 @@ macro_rules! edit {
 }
 pub(super) use edit;
 
-/// A series for the first window, in which these positions have an error of `size` and the others
-/// have none.
-pub fn errors(positions: std::ops::Range<usize>, size: f32) -> ErrorSeries {
-    ErrorSeries::of(0, (0..16).map(|at| if positions.contains(&at) { size } else { 0.0 }).collect())
+/// The errors of the first window's sums, of which only one is not 0.
+pub fn peak(position: usize, size: f32) -> Peaks {
+    Peaks { rows: 16, peaks: vec![(position, Real(size))] }
 }
 
-/// Sets the error that rank 0 measured for `subject` at `site`, in the first window of each run.
-pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, error: &ErrorSeries) {
+/// One token's error, where the bound is 2e-4.
+pub fn error(position: usize, size: f32) -> Reading {
+    Reading::of_token(Statistic::Error, position, size, 2e-4)
+}
+
+/// Changes what rank 0 measured of `subject` at `site`, in the first window of each run.
+pub fn measured(
+    evidence: &mut Evidence,
+    subject: usize,
+    site: Site,
+    change: impl Fn(&mut Measurement),
+) {
     edit!(evidence, [0], Window(window) => for measured in &mut window.parity {
-        if window.positions.start == 0 && (measured.site, measured.subject.0) == (site, subject) {
-            measured.error = error.clone();
+        if window.positions.start == 0 && (measured.site, measured.rank.0) == (site, subject) {
+            change(measured);
         }
     });
+}
+
+pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, error: Reading) {
+    measured(evidence, subject, site, |it| it.readings = vec![error]);
 }
 
 /// Adds a recheck to every rank's journal. A checker records `error` for a subject if
@@ -219,13 +233,13 @@ pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, err
 pub fn recheck(
     evidence: &mut Evidence,
     site: Site,
-    error: &ErrorSeries,
+    error: Reading,
     wrong: impl Fn(usize, usize) -> bool,
 ) {
     for (checker, journal) in evidence.journals.iter_mut().enumerate() {
-        let measured = |subject: Rank| {
-            let error = if wrong(checker, subject.0) { error.clone() } else { errors(0..0, 0.0) };
-            Parity::new(site, subject, error)
+        let measured = |subject: Rank| Measurement {
+            readings: Vec::from_iter(wrong(checker, subject.0).then_some(error)),
+            ..Measurement::new(site, Stage::PartialBits, subject, 16)
         };
         journal.events.insert(
             8,
@@ -260,13 +274,4 @@ pub const ALL: [usize; 4] = [0, 1, 2, 3];
 
 pub fn passes(evidence: &Evidence) -> bool {
     crate::judge(evidence).verdict == crate::verdict::Outcome::Pass
-}
-
-/// Makes the evidence look like that of a run folder of version 1.
-pub fn as_version_1(mut evidence: Evidence) -> Evidence {
-    let ranks = 0..evidence.world;
-    edit!(evidence, ranks.clone(), Hello(hello) => hello.schema = 1);
-    edit!(evidence, ranks.clone(), Model(model) => model.setup.sketch_key = None);
-    edit!(evidence, ranks, Window(window) => window.parity.iter_mut().for_each(|it| it.phases.clear()));
-    evidence
 }

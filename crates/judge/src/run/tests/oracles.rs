@@ -19,7 +19,6 @@ fn a_golden_with_fewer_steps_judges_those_and_the_rest_are_noted() {
     let mut wrong = short();
     edit!(wrong, ALL, Case(case) => case.oracle.golden.as_mut().unwrap().steps[0].token = TokenId(9));
     fails(&wrong, Check::Output, &[], "where the golden has id 9");
-    assert!(passes(&as_version_1(short())));
     let no_steps = with!(ALL, Case(case) => case.oracle.golden.as_mut().unwrap().steps.clear());
     assert!(!has_note(&no_steps, "only the first"));
 }

@@ -1,0 +1,271 @@
+//! Audits one block, its sum, and the addition that follows it.
+
+mod altered;
+mod dense;
+mod expected;
+mod experts;
+mod recorded;
+mod sharding;
+mod variants;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use dense::RecordedDense;
+use expected::{Expected, RecordedBlock, Terms};
+use experts::RecordedExperts;
+use recorded::Outputs;
+pub use sharding::Split;
+use tpgate_base::ids::{Op, Site};
+use tpgate_evidence::{
+    measurement::{Measurement, Stage},
+    rounding::Rounding,
+    tap::TensorName,
+};
+use tpgate_numerics::projection::{Lanes, Sketch};
+
+use super::{
+    Auditor,
+    pass::{Missing, PassAudit, Progress},
+    stream,
+    sums::{self, SumRow},
+};
+use crate::{ByRank, causes::no_other_cause, sample::Sample, yardstick::Yardstick};
+
+/// How many neighbouring tokens have their yardstick refined together.
+const YARDSTICK_GROUP: usize = 16;
+
+pub struct BlockAudit {
+    /// It is absent if the tap did not say which columns each rank has.
+    block: Option<Box<dyn RecordedBlock>>,
+    next: Site,
+}
+
+/// What a block's samples are made from, whatever the yardstick.
+struct Evidence<'a> {
+    terms: &'a Terms,
+    expected: &'a Expected,
+    outputs: &'a Outputs,
+    /// The rounding of one value, and that of the block's products.
+    rounding: f32,
+    products: Rounding,
+    first: usize,
+    /// Whether the bias is a shared expert, which has rounding errors of its own.
+    bias_is_computed: bool,
+}
+
+impl BlockAudit {
+    /// `last_split` is how the previous block of experts was found to be divided.
+    pub fn load(
+        auditor: &Auditor,
+        site: Site,
+        next: Site,
+        last_split: &mut Option<Split>,
+    ) -> Result<Self> {
+        let block = match site.op {
+            Op::Moe => Some(Box::new(RecordedExperts::load(auditor, site, last_split)?) as _),
+            _ => RecordedDense::load(auditor, site, None)?.map(|it| Box::new(it) as _),
+        };
+        Ok(Self { block, next })
+    }
+
+    pub fn check(&self, mut pass: PassAudit, progress: &mut Progress) -> Result<()> {
+        let site = pass.site;
+        let block = self.block.as_deref().ok_or_else(|| {
+            Missing(format!(
+                "the tap did not find the projection that ends {site} on every rank; if it is not \
+                 called `o_proj`, `out_proj` or `down_proj`, give the tap `names`"
+            ))
+        })?;
+        let (residual, terms) =
+            (stream::check_norm(&mut pass, progress, block.norm())?, block.terms());
+        if block.rounds_all_tokens_alike() {
+            pass.series.groups.join();
+        }
+        let (pass, series) = (&pass, &pass.series);
+        let rows = &pass.pass.rows[pass.positions()];
+        let outputs = Outputs::read(pass.auditor, site, rows, terms.is_sharded())?;
+        let expected = block.expected(pass, &outputs)?;
+        let evidence = Evidence {
+            terms,
+            expected: &expected,
+            outputs: &outputs,
+            rounding: pass.auditor.rounding(),
+            products: series.rounding,
+            first: pass.positions().start,
+            bias_is_computed: site.op == Op::Moe && !expected.biases.is_empty(),
+        };
+
+        let run = |spans: &[Range<usize>], seed| block.perturbed_run(pass, &expected, spans, seed);
+        let unmeasured = || Yardstick::new(&run, pass.positions(), YARDSTICK_GROUP);
+        let mut yardstick = unmeasured();
+        let adds_expert_to_sum = evidence.bias_is_computed && evidence.share_after_sum() > 0.5;
+        if expected.heads.is_none() && outputs.has_unseen_partials() || adds_expert_to_sum {
+            yardstick.measure_all()?;
+        }
+        if pass.pass.has_prefix() || !site.has_history() {
+            let (stage, mut samples) = match &expected.heads {
+                Some(heads) => (Stage::Heads, heads.samples.clone()),
+                None => (Stage::Partial, evidence.compare_partials()),
+            };
+            let has_failed_before = progress.first_failure.is_some_and(|first| first.0 < site);
+            yardstick.set_noise(series, stage, &mut samples, has_failed_before)?;
+            let test =
+                |at: &[usize], causes| block.test_causes(pass, (&expected, &outputs), at, causes);
+            let mut measured = pass.check(progress, stage, &samples, &test)?;
+            if site.op == Op::Moe {
+                experts::note_experts(pass, progress, &expected, &samples, &mut measured);
+            }
+            pass.record(progress, measured);
+        }
+        if expected.heads.is_some() {
+            // The partials were computed from the engine's own heads, and are rounded just once.
+            yardstick = unmeasured();
+            let samples = evidence.compare_partials();
+            pass.record(
+                progress,
+                pass.check(progress, Stage::Projection, &samples, &no_other_cause)?,
+            );
+        }
+
+        let measure = |stage, rows: &[SumRow]| sums::measure(series, stage, rows, &terms.term_of);
+        pass.record(progress, measure(Stage::UnseenPartials, &evidence.unseen_sums(&yardstick)));
+        let all_reduces = evidence.all_reduces(&yardstick);
+        pass.record(progress, measure(Stage::Sum, &all_reduces));
+        stream::check_copies(pass, progress, Stage::ResultCopies, |rank, row| {
+            outputs.results[rank][row]
+        });
+        let after = pass.required(self.next, TensorName::Residual)?;
+        let multiplier = pass.auditor.checkpoint.config.multipliers.residual;
+        let [additions, deferred] = evidence.additions(&yardstick, [&residual, &after], multiplier);
+        pass.record(progress, measure(Stage::Sum, &deferred));
+        let additions = measure(Stage::Addition, &additions).into_iter();
+        pass.record(progress, additions.map(|it| Measurement { site: self.next, ..it }));
+        progress.audit.sums_checked += all_reduces.len() + deferred.len();
+        Ok(())
+    }
+}
+
+impl Evidence<'_> {
+    /// The share of the bias that no rank puts into its partial.
+    fn share_after_sum(&self) -> f32 {
+        1.0 - self
+            .terms
+            .rank_of_term
+            .iter()
+            .map(|&rank| self.expected.bias_shares[rank])
+            .sum::<f32>()
+    }
+
+    fn rows(&self) -> Range<usize> {
+        0..self.outputs.partials[0].len()
+    }
+
+    /// Each sample has the noise of one product.
+    fn compare_partials(&self) -> ByRank<Sample> {
+        let of_rank = |rank: usize| {
+            let of_row = |row: usize| {
+                let got = self.outputs.partials[rank][row]?;
+                let expected = self.expected.partial(rank, row);
+                // Rows of a rank that has none of a token's experts would only dilute the means.
+                if got.norm == 0.0 && expected.norm == 0.0 && !self.expected.chosen.is_empty() {
+                    return None;
+                }
+                let sample = Sample::of_sketches(self.first + row, &got, &expected);
+                Some(sample.with_noise(self.products.size).allowing_for(self.products))
+            };
+            self.rows().filter_map(of_row).collect()
+        };
+        (0..self.terms.term_of.len()).map(of_rank).collect()
+    }
+
+    /// A sum of `terms`, to which `bias_share` of the bias is added, and each rank's `results`.
+    fn sum(
+        &self,
+        yardstick: &Yardstick,
+        row: usize,
+        terms: &[Sketch],
+        bias_share: f32,
+        results: &[Lanes],
+    ) -> SumRow {
+        let bias = self.expected.bias(row);
+        let moved =
+            yardstick.at(self.terms.term_of.len(), row).max(self.products.noise(0.0) * bias.norm);
+        let bias_noise = if self.bias_is_computed { bias_share.abs() * moved } else { 0.0 };
+        let total = Lanes::total(terms.iter().map(|term| term.lanes)).plus(bias_share, bias.lanes);
+        let size = terms.iter().map(|term| term.norm).sum::<f32>() + bias_share.abs() * bias.norm;
+        SumRow {
+            position: self.first + row,
+            terms: terms.iter().map(|term| term.lanes).collect(),
+            bias: bias.lanes,
+            excess: results.iter().map(|result| result.minus(total)).collect(),
+            // A library may round after each term that it adds.
+            noise: bias_noise
+                .hypot(self.rounding * size * (terms.len().max(2) as f32 - 1.0).sqrt()),
+        }
+    }
+
+    /// The sum of the engine's partials, if it showed them.
+    fn sum_of_partials(
+        &self,
+        yardstick: &Yardstick,
+        row: usize,
+        results: &[Lanes],
+    ) -> Option<SumRow> {
+        let terms: Option<Vec<_>> =
+            self.terms.rank_of_term.iter().map(|&at| self.outputs.partials[at][row]).collect();
+        Some(self.sum(yardstick, row, &terms?, self.share_after_sum(), results))
+    }
+
+    fn all_reduces(&self, yardstick: &Yardstick) -> Vec<SumRow> {
+        let of_row = |row| self.sum_of_partials(yardstick, row, &self.outputs.result_lanes(row)?);
+        self.rows().filter(|_| self.terms.is_sharded()).filter_map(of_row).collect()
+    }
+
+    /// Where the partials were not seen, the reference's stand in for them.
+    fn unseen_sums(&self, yardstick: &Yardstick) -> Vec<SumRow> {
+        let ranks = &self.terms.rank_of_term;
+        let of_row = |row: usize| {
+            let results = self.outputs.result_lanes(row)?;
+            let term = |&rank: &usize| self.expected.with_share(rank, row, 0.0);
+            let mut sum =
+                self.sum(yardstick, row, &Vec::from_iter(ranks.iter().map(term)), 1.0, &results);
+            sum.noise =
+                ranks.iter().fold(sum.noise, |noise, &at| noise.hypot(yardstick.at(at, row)));
+            Some(sum)
+        };
+        self.rows().filter(|row| !self.outputs.has_partials(*row)).filter_map(of_row).collect()
+    }
+
+    /// Returns the additions of results to the residual. Where no result was seen, what the residual
+    /// grew by stands in for it, and those sums are returned second. The residual is divided by the
+    /// `multiplier` that the model applies to each result.
+    fn additions(
+        &self,
+        yardstick: &Yardstick,
+        [before, after]: [&ByRank<Sketch>; 2],
+        multiplier: f32,
+    ) -> [Vec<SumRow>; 2] {
+        let (mut additions, mut deferred) = (Vec::new(), Vec::new());
+        for row in self.rows() {
+            let growth = before.iter().zip(after).map(|(a, b)| b[row].lanes.minus(a[row].lanes));
+            let growth = growth.map(|grown| Lanes::default().plus(multiplier.recip(), grown));
+            let size = before[0][row].norm / multiplier;
+            if let Some(results) = self.outputs.result_lanes(row) {
+                additions.push(SumRow {
+                    position: self.first + row,
+                    excess: growth.zip(&results).map(|(grown, sum)| grown.minus(*sum)).collect(),
+                    noise: self.rounding * (size + results[0].length() as f32),
+                    terms: vec![results[0]],
+                    bias: Lanes::default(),
+                });
+            } else if let Some(mut sum) =
+                self.sum_of_partials(yardstick, row, &Vec::from_iter(growth))
+            {
+                sum.noise += self.rounding * size;
+                deferred.push(sum);
+            }
+        }
+        [additions, deferred]
+    }
+}

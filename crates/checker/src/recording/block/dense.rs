@@ -1,0 +1,349 @@
+//! Runs the reference for attention, DeltaNet or an MLP on a recording's inputs.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::{Op, Site};
+use tpgate_checkpoint::Config;
+use tpgate_evidence::tap::{TapJournal, TensorName};
+use tpgate_kernels::{Kernels, Tensor};
+use tpgate_model::{LayerState, Positions, RmsNorm};
+use tpgate_numerics::{coarse::Coarse, precision::Precision, projection::Sketch, weight::Weight};
+
+use super::{
+    expected::{Expected, Heads, RecordedBlock, Terms},
+    recorded::Outputs,
+};
+use crate::{
+    ByRank,
+    causes::Causes,
+    recording::{
+        Auditor, closing_width,
+        pass::{Missing, PassAudit, chunks},
+        tiling,
+    },
+    reference::{Loading, dense::DenseReference},
+    sample::{Sample, dot},
+    tested::Tested,
+};
+
+struct Bias {
+    values: Vec<f32>,
+    sketch: Sketch,
+}
+
+/// A whole block, with its closing projection divided as the engine's ranks have it.
+pub struct RecordedDense {
+    /// It has a part for each term of the sum, and none of them adds the bias.
+    dense: DenseReference,
+    terms: Terms,
+    bias: Option<Bias>,
+}
+
+/// Whether the engine had stored DeltaNet's state in 16 bits before it went on with this position.
+fn rounds_state_before(pass: &PassAudit, position: usize) -> bool {
+    let auditor = pass.auditor;
+    pass.site.op == Op::Deltanet
+        && auditor.arithmetic.state != Precision::Fp32
+        && auditor.ranks[0].begins_segment(pass.pass.rows[position])
+}
+
+/// The chunks in which to compute some positions. One begins wherever the state was rounded.
+fn steps(pass: &PassAudit, positions: Range<usize>) -> Vec<Range<usize>> {
+    let inner = positions.clone().skip(1).filter(|at| rounds_state_before(pass, *at));
+    let edges = Vec::from_iter([positions.start].into_iter().chain(inner).chain([positions.end]));
+    edges.windows(2).flat_map(|pair| chunks(pair[0]..pair[1])).collect()
+}
+
+impl RecordedDense {
+    /// Returns `None` if the tap did not say which columns each rank has. With `coarse`, the
+    /// matrices are rounded to that type.
+    pub fn load(auditor: &Auditor, site: Site, coarse: Option<Coarse>) -> Result<Option<Self>> {
+        let total = closing_width(auditor.checkpoint, site).context("not a block")?;
+        let Some(columns) = TapJournal::columns(auditor.ranks, site, Some(total)) else {
+            return Ok(None);
+        };
+        let Some(ranges) = tiling(&columns, total) else { return Ok(None) };
+        let term = |own: &Range<usize>| ranges.iter().position(|range| range == own);
+        let Some(term_of) = columns.iter().map(term).collect() else { return Ok(None) };
+        let rank_of = |range: &Range<usize>| columns.iter().position(|own| own == range);
+
+        let loading = coarse.map_or(Loading::Resident, Loading::Rounded);
+        let mut dense =
+            DenseReference::load(&auditor.reference(), site, &(0..1), &ranges, loading)?;
+        let bias = dense.parts[0].1.bias.take().map(|bias| auditor.k.read(&bias)).transpose()?;
+        Ok(Some(Self {
+            dense,
+            terms: Terms { term_of, rank_of_term: ranges.iter().filter_map(rank_of).collect() },
+            bias: bias.map(|values| Bias {
+                sketch: auditor.sketch_rows(&values, values.len())[0],
+                values,
+            }),
+        }))
+    }
+
+    /// Runs the block up to its closing projection, and passes on the chunks of `spans`. The keys
+    /// and values come from the recorded inputs, so nothing of the engine's cache is trusted. A
+    /// `config` takes the place of the checkpoint's.
+    fn run(
+        &self,
+        k: &dyn Kernels,
+        pass: &PassAudit,
+        config: Option<&Config>,
+        spans: &[Range<usize>],
+        mut each: impl FnMut(Range<usize>, Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let (auditor, mut state, mut end) = (pass.auditor, LayerState::default(), 0);
+        let variant = config.map(|it| self.dense.variant(&auditor.reference(), it)).transpose()?;
+        let (block, config) = (
+            variant.as_ref().unwrap_or(&self.dense.block),
+            config.unwrap_or(&auditor.checkpoint.config),
+        );
+        for span in spans {
+            let history = if pass.site.has_history() { end..span.start } else { 0..0 };
+            for chunk in steps(pass, history).into_iter().chain(steps(pass, span.clone())) {
+                if rounds_state_before(pass, chunk.start) {
+                    state.round_recurrent(auditor.k, auditor.arithmetic.state)?;
+                }
+                let rows = &pass.pass.rows[chunk.clone()];
+                let input = auditor.shared_rows(pass.site, TensorName::Input, rows)?;
+                let input = auditor.upload(input, auditor.hidden())?;
+                let positions = Positions::new(config, chunk.clone());
+                if chunk.start < span.start {
+                    block.extend_state(k, &input, &positions, &mut state)?;
+                } else {
+                    each(chunk, block.after_norm(k, &input, &positions, &mut state)?)?;
+                }
+            }
+            end = span.end;
+        }
+        Ok(())
+    }
+
+    fn columns(&self, rank: usize) -> Range<usize> {
+        self.dense.parts[self.terms.term_of[rank]].0.clone()
+    }
+
+    /// The heads that a rank has whole, each with its columns among the rank's own.
+    pub fn heads_of(&self, rank: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let (own, dim) = (self.columns(rank), self.dense.parts[0].1.block_size);
+        let columns = move |head: usize| head * dim - own.start..(head + 1) * dim - own.start;
+        (own.start.div_ceil(dim)..own.end / dim).map(move |head| (head, columns(head)))
+    }
+
+    /// Each rank's rows over `spans`: its heads, or else the lanes of its partial without the bias.
+    pub fn rows(
+        &self,
+        k: &dyn Kernels,
+        pass: &PassAudit,
+        config: Option<&Config>,
+        spans: &[Range<usize>],
+        of_heads: bool,
+    ) -> Result<ByRank<Vec<f32>>> {
+        let (auditor, mut all) = (pass.auditor, vec![Vec::new(); self.terms.term_of.len()]);
+        self.run(k, pass, config, spans, |_, whole| {
+            if of_heads {
+                for row in auditor.k.download(&whole)?.real().chunks_exact(whole.cols) {
+                    for (rank, all) in all.iter_mut().enumerate() {
+                        all.push(row[self.columns(rank)].to_vec());
+                    }
+                }
+            } else {
+                let terms = self.project_all(auditor, &whole)?;
+                for (all, &term) in all.iter_mut().zip(&self.terms.term_of) {
+                    all.extend(terms[term].iter().map(|it| it.0.lanes.0.to_vec()));
+                }
+            }
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    /// The reference's rows at some positions, as [`Self::rows`] has them, and the engine's errors.
+    pub fn expected_and_errors(
+        &self,
+        pass: &PassAudit,
+        expected: &Expected,
+        outputs: &Outputs,
+        positions: &[usize],
+    ) -> Result<[ByRank<Vec<f32>>; 2]> {
+        let of_row = |rank: usize, position: usize| {
+            let row = position - pass.positions().start;
+            let Some(heads) = &expected.heads else {
+                let got = outputs.partials[rank][row].unwrap_or_default().lanes;
+                let error = got.minus(expected.partial(rank, row).lanes);
+                return Ok((expected.partials[rank][row].0.lanes.0.to_vec(), error.0.to_vec()));
+            };
+            let own = heads.rows.row(row)[self.columns(rank)].to_vec();
+            let got = self.engine_heads(pass, rank, &pass.pass.rows[position..=position])?;
+            let error = got.iter().zip(&own).map(|(got, own)| got - own).collect();
+            anyhow::Ok((own, error))
+        };
+        let of_rank = |rank| {
+            positions.iter().map(|&at| of_row(rank, at)).collect::<Result<(Vec<_>, Vec<_>)>>()
+        };
+        Ok((0..self.terms.term_of.len()).map(of_rank).collect::<Result<(Vec<_>, Vec<_>)>>()?.into())
+    }
+
+    /// Sketches each row of a partial, and takes its dot product with the bias.
+    fn sketch(&self, auditor: &Auditor, partial: &Tensor) -> Result<Vec<(Sketch, f64)>> {
+        let values = auditor.k.download(partial)?;
+        let values = values.real();
+        let with_bias = |row| self.bias.as_ref().map_or(0.0, |bias| dot(row, &bias.values));
+        let dots = values.chunks_exact(partial.cols).map(with_bias);
+        Ok(auditor.sketch_rows(&values, partial.cols).into_iter().zip(dots).collect())
+    }
+
+    fn project_all(&self, auditor: &Auditor, whole: &Tensor) -> Result<ByRank<(Sketch, f64)>> {
+        self.dense.project(auditor.k, whole)?.iter().map(|it| self.sketch(auditor, it)).collect()
+    }
+
+    /// The engine's input of the closing projection on one rank, in that rank's columns.
+    fn engine_heads(&self, pass: &PassAudit, rank: usize, rows: &[usize]) -> Result<Vec<f32>> {
+        let (journal, own) = (pass.auditor.ranks[rank], self.columns(rank));
+        let width = journal.width(pass.site, TensorName::Heads, rows[0]).unwrap_or(own.len());
+        let values = journal.whole_rows(pass.site, TensorName::Heads, rows, width)?;
+        let values = values.ok_or_else(|| Missing::tensor(pass.site, TensorName::Heads))?;
+        // A projection may be given all the columns, and take its own from them.
+        let own = if width == own.len() { 0..width } else { own };
+        Ok(values.chunks_exact(width).flat_map(|row| &row[own.clone()]).copied().collect())
+    }
+
+    /// Engines add the bias on one rank, or a part of it on each, or after the all-reduce.
+    fn bias_share(&self, rank: usize, expected: &Expected, outputs: &Outputs) -> f32 {
+        let distance = |share: &f32| -> f64 {
+            let rows = outputs.partials[rank].iter().enumerate();
+            let each = rows.filter_map(|(row, got)| {
+                Some(got.as_ref()?.distance(&expected.with_share(rank, row, *share)))
+            });
+            each.filter(|distance| distance.is_finite()).sum()
+        };
+        let shares = [0.0, 1.0, 1.0 / self.terms.term_of.len() as f32];
+        match (self.bias.is_some(), self.terms.is_sharded()) {
+            (false, _) => 0.0,
+            (true, false) => 1.0,
+            (true, true) => {
+                shares.into_iter().min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0.0)
+            }
+        }
+    }
+}
+
+impl RecordedBlock for RecordedDense {
+    fn norm(&self) -> &RmsNorm {
+        &self.dense.block.norm
+    }
+
+    fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
+        let (auditor, world) = (pass.auditor, self.terms.term_of.len());
+        let total = self.dense.parts.last().map_or(0, |term| term.0.end);
+        let has_heads = auditor.ranks.iter().zip(&self.terms.term_of).all(|(journal, &term)| {
+            let row = pass.pass.rows[pass.pass.first_own];
+            let width = journal.width(pass.site, TensorName::Heads, row);
+            width == Some(self.dense.parts[term].0.len()) || width == Some(total)
+        });
+        let (first, kept) =
+            (pass.positions().start, if has_heads { pass.positions().len() } else { 0 });
+        let mut heads = Heads {
+            rows: Weight::zeros(kept, total, auditor.precision()),
+            samples: vec![Vec::new(); world],
+        };
+        let mut partials = vec![Vec::new(); world];
+        // Projects the engine's own heads on one rank, and returns them.
+        let project_heads = |all: &mut ByRank<_>, rank: usize, chunk: Range<usize>| {
+            let term = self.terms.term_of[rank];
+            let got = self.engine_heads(pass, rank, &pass.pass.rows[chunk])?;
+            let x = auditor.upload(got.clone(), self.dense.parts[term].0.len())?;
+            all[rank]
+                .extend(self.sketch(auditor, &self.dense.parts[term].1.partial(auditor.k, &x)?)?);
+            anyhow::Ok(got)
+        };
+        // Without its prefix the heads cannot be computed again, but the projection after them can.
+        let lacks_history = pass.site.has_history() && !pass.pass.has_prefix();
+        for chunk in chunks(pass.positions()).filter(|_| lacks_history) {
+            (0..world)
+                .try_for_each(|at| project_heads(&mut partials, at, chunk.clone()).map(drop))?;
+        }
+        let spans = Vec::from_iter((!lacks_history).then(|| pass.positions()));
+        self.run(auditor.k, pass, None, &spans, |chunk, whole| {
+            if !has_heads {
+                let terms = self.project_all(auditor, &whole)?;
+                partials
+                    .iter_mut()
+                    .zip(&self.terms.term_of)
+                    .for_each(|(all, &at)| all.extend(&terms[at]));
+                return Ok(());
+            }
+            let whole = auditor.k.download(&whole)?;
+            let whole = whole.real();
+            heads.rows.set((chunk.start - first) * total, &whole);
+            for (rank, &term) in self.terms.term_of.iter().enumerate() {
+                let own = &self.dense.parts[term].0;
+                let got = project_heads(&mut partials, rank, chunk.clone())?;
+                let rows = got.chunks_exact(own.len()).zip(whole.chunks_exact(total));
+                for (at, (got, expected)) in chunk.clone().zip(rows) {
+                    let sample = Sample::of_rows(at, got, &expected[own.clone()]);
+                    heads.samples[rank].push(sample.allowing_for(pass.series.rounding));
+                }
+            }
+            Ok(())
+        })?;
+        let biases =
+            self.bias.iter().flat_map(|bias| pass.positions().map(|_| bias.sketch)).collect();
+        let expected =
+            Expected { heads: has_heads.then_some(heads), partials, biases, ..Expected::default() };
+        let bias_shares =
+            (0..world).map(|rank| self.bias_share(rank, &expected, outputs)).collect();
+        Ok(Expected { bias_shares, ..expected })
+    }
+
+    fn perturbed_run(
+        &self,
+        pass: &PassAudit,
+        expected: &Expected,
+        spans: &[Range<usize>],
+        seed: u64,
+    ) -> Result<ByRank<Sample>> {
+        let (auditor, first) = (pass.auditor, pass.positions().start);
+        let mut all = vec![Vec::new(); self.terms.term_of.len()];
+        self.run(&auditor.perturbed(pass.site, seed), pass, None, spans, |chunk, whole| {
+            let Some(heads) = &expected.heads else {
+                let terms = self.project_all(auditor, &whole)?;
+                for (rank, &term) in self.terms.term_of.iter().enumerate() {
+                    all[rank].extend(chunk.clone().zip(&terms[term]).map(|(at, moved)| {
+                        Sample::of_sketches(at, &moved.0, &expected.partials[rank][at - first].0)
+                    }));
+                }
+                return Ok(());
+            };
+            for (at, moved) in
+                chunk.zip(auditor.k.download(&whole)?.real().chunks_exact(whole.cols))
+            {
+                let own = heads.rows.row(at - first);
+                for (rank, all) in all.iter_mut().enumerate() {
+                    all.push(Sample::of_rows(
+                        at,
+                        &moved[self.columns(rank)],
+                        &own[self.columns(rank)],
+                    ));
+                }
+            }
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    fn test_causes(
+        &self,
+        pass: &PassAudit,
+        rows: (&Expected, &Outputs),
+        positions: &[usize],
+        causes: Causes,
+    ) -> Result<Vec<Tested>> {
+        super::variants::test(self, pass, rows, positions, causes)
+    }
+}

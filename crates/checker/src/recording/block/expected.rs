@@ -1,0 +1,101 @@
+//! What the ranks should have at a block, and the interface of the two kinds of block.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tpgate_base::ids::Expert;
+use tpgate_model::RmsNorm;
+use tpgate_numerics::{
+    projection::{Lanes, Sketch},
+    weight::Weight,
+};
+
+use super::recorded::Outputs;
+use crate::{ByRank, causes::Causes, recording::pass::PassAudit, sample::Sample, tested::Tested};
+
+/// The terms of a block's sum. Several ranks may compute the same one.
+pub struct Terms {
+    /// The term that each rank computes, and the first rank that computes each term.
+    pub term_of: Vec<usize>,
+    pub rank_of_term: Vec<usize>,
+}
+
+impl Terms {
+    pub fn is_sharded(&self) -> bool {
+        self.rank_of_term.len() > 1
+    }
+}
+
+pub trait RecordedBlock: Sync {
+    fn norm(&self) -> &RmsNorm;
+    fn terms(&self) -> &Terms;
+    fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected>;
+    /// A [`crate::yardstick::PerturbedRun`] of each rank's heads, or else of its partial. The entry
+    /// after the last rank's, if there is one, is for the bias.
+    fn perturbed_run(
+        &self,
+        pass: &PassAudit,
+        expected: &Expected,
+        spans: &[Range<usize>],
+        seed: u64,
+    ) -> Result<ByRank<Sample>>;
+    /// Fits the causes that this kind of block can have to the errors at some positions.
+    fn test_causes(
+        &self,
+        pass: &PassAudit,
+        rows: (&Expected, &Outputs),
+        positions: &[usize],
+        causes: Causes,
+    ) -> Result<Vec<Tested>>;
+    /// Whether some rounding error is the same for every token.
+    fn rounds_all_tokens_alike(&self) -> bool {
+        false
+    }
+}
+
+/// The reference's heads, and how the engine's differ from them.
+pub struct Heads {
+    /// All ranks' heads, side by side. A yardstick from their sketches would be far too small
+    /// whenever the noise lies in one direction that the sketch happens to shrink.
+    pub rows: Weight,
+    pub samples: ByRank<Sample>,
+}
+
+#[derive(Default)]
+pub struct Expected {
+    /// It is absent for an MLP, and if the tap did not see the closing projection's input.
+    pub heads: Option<Heads>,
+    /// Each partial without the bias, and its dot product with the bias. If there are `heads`, it
+    /// is computed from the engine's own.
+    pub partials: ByRank<(Sketch, f64)>,
+    /// For each row, what the sum must have once although any rank can compute it. That is the
+    /// projection's bias, or a shared expert that is not sharded. It is empty if there is neither.
+    pub biases: Vec<Sketch>,
+    /// The share of that which each rank puts into its partial.
+    pub bias_shares: Vec<f32>,
+    /// At a block of experts, those that each row went to, and those of them that each rank ran,
+    /// with what each adds to the rank's partial.
+    pub chosen: Vec<Vec<usize>>,
+    pub own_experts: ByRank<Vec<(Expert, Lanes)>>,
+}
+
+impl Expected {
+    pub fn bias(&self, row: usize) -> Sketch {
+        self.biases.get(row).copied().unwrap_or_default()
+    }
+
+    pub fn partial(&self, rank: usize, row: usize) -> Sketch {
+        self.with_share(rank, row, self.bias_shares[rank])
+    }
+
+    /// The partial of a rank that adds `share` of the bias.
+    pub fn with_share(&self, rank: usize, row: usize, share: f32) -> Sketch {
+        let ((plain, dot), bias) = (self.partials[rank][row], self.bias(row));
+        if share == 0.0 {
+            return plain;
+        }
+        let squares = f64::from(plain.norm).powi(2) + f64::from(share * bias.norm).powi(2);
+        let norm = (squares + 2.0 * f64::from(share) * dot).abs().sqrt() as f32;
+        Sketch { lanes: plain.lanes.plus(share, bias.lanes), norm }
+    }
+}

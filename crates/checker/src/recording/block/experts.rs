@@ -1,0 +1,445 @@
+//! Runs the reference for a block of experts on a recording's inputs.
+//!
+//! Fused kernels do not show which experts they chose. Where the router's logits nearly tie, each
+//! choice that the tie allows is computed, and the one that is nearest to the engine's partials is
+//! taken. It is the same choice for all ranks, so ranks that route differently are still wrong.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::{Expert, Op, Site};
+use tpgate_evidence::{
+    cause::Scaled,
+    measurement::Measurement,
+    rounding::Rounding,
+    statistic::{Along, Fit},
+    tap::TensorName,
+};
+use tpgate_kernels::{Kernels, Tensor};
+use tpgate_model::{RmsNorm, Router};
+use tpgate_numerics::{
+    projection::Lanes,
+    routing::{Route, RouterLogits},
+};
+
+use super::{
+    expected::{Expected, RecordedBlock, Terms},
+    recorded::Outputs,
+    sharding::{Probe, Sharding, Shared, Split, shared_partials},
+};
+use crate::{
+    ByRank,
+    causes::Causes,
+    recording::{
+        Auditor,
+        pass::{Missing, PassAudit, Progress, chunks},
+    },
+    reference::experts::norm_and_router,
+    sample::{MIN_NORM, Sample, dot},
+    tested::Tested,
+};
+
+/// How many tokens the sharding is found from, and among how many those without a tie are sought.
+const PROBE_ROWS: (usize, usize) = (32, 256);
+/// How many experts on each side of the last one chosen may be exchanged in a tie.
+const MAX_TIED: usize = 6;
+/// How often the regression on all experts revises the weight of each.
+const REGRESSION_SWEEPS: usize = 50;
+
+pub struct RecordedExperts {
+    norm: RmsNorm,
+    router: Router,
+    sharding: Sharding,
+    terms: Terms,
+    /// If the router gives all experts the same logit, those that the engine chooses for every token.
+    constant_choice: Option<Vec<usize>>,
+}
+
+/// The choices that differ from `chosen` in one expert, and that are within a tie of the best.
+fn tied_choices(auditor: &Auditor, logits: &RouterLogits, chosen: &[usize]) -> Vec<Vec<usize>> {
+    let (ranking, bound) = (logits.ranking(), rounding(auditor).tie());
+    let is_allowed = |choice: &[usize]| logits.margin(choice).is_some_and(|it| it.gap <= bound);
+    let near =
+        &ranking[chosen.len().saturating_sub(MAX_TIED)..ranking.len().min(chosen.len() + MAX_TIED)];
+    let (inside, outside): (Vec<usize>, Vec<usize>) =
+        near.iter().partition(|it| chosen.contains(it));
+    let mut choices = Vec::new();
+    // The likeliest exchanges come first, so each search can stop at the first that is ruled out.
+    for dropped in inside.iter().rev() {
+        let with = |added: &usize| {
+            let mut choice: Vec<usize> =
+                chosen.iter().map(|it| if it == dropped { *added } else { *it }).collect();
+            choice.sort();
+            choice
+        };
+        choices.extend(outside.iter().map(with).take_while(|choice| is_allowed(choice)));
+    }
+    choices
+}
+
+fn input(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<Tensor> {
+    auditor.upload(auditor.shared_rows(site, TensorName::Input, rows)?, auditor.hidden())
+}
+
+impl RecordedExperts {
+    pub fn load(auditor: &Auditor, site: Site, last_split: &mut Option<Split>) -> Result<Self> {
+        let (k, specs) = (auditor.k, auditor.reference().specs(site));
+        let moe = auditor.checkpoint.config.moe.as_ref().context("no experts")?;
+        let (norm, router) = norm_and_router(&auditor.reference(), site)?;
+
+        // The rows are taken from all over the recording, since a run of one token says little.
+        let all = auditor.requests.iter().flat_map(|request| request.own_rows());
+        let mut rows: Vec<usize> = all.clone().step_by(all.count() / PROBE_ROWS.1 + 1).collect();
+        let recorded = match input(auditor, site, &rows) {
+            Err(error) if error.is::<Missing>() => {
+                rows.clear();
+                k.zeros(0, auditor.hidden())?
+            }
+            recorded => recorded?,
+        };
+        let logits =
+            if rows.is_empty() { Vec::new() } else { router.rounded_logits(k, &recorded)? };
+        let is_tied =
+            |at: usize| !tied_choices(auditor, &logits[at], &logits[at].top(moe.top_k)).is_empty();
+        let mut order = Vec::from_iter(0..rows.len());
+        order.sort_by_cached_key(|&at| (is_tied(at), at.reverse_bits()));
+        order.truncate(PROBE_ROWS.0);
+        let (rows, input) =
+            (Vec::from_iter(order.iter().map(|&at| rows[at])), k.gather_rows(&recorded, &order)?);
+        let probe = Probe { auditor, specs: &specs, moe, rows: &rows, input };
+        let world = auditor.ranks.len();
+        let terms = Terms { term_of: vec![0; world], rank_of_term: vec![0] };
+        let mut reference =
+            Self { norm, router, sharding: probe.whole(), terms, constant_choice: None };
+        // Missing evidence is reported for each request that lacks it.
+        let outputs = Outputs::read(auditor, site, &rows, true).ok().filter(|_| !rows.is_empty());
+        let is_constant = |it: &RouterLogits| it.routed.iter().all(|logit| *logit == it.routed[0]);
+        if let Some(outputs) = outputs.as_ref().filter(|_| logits.iter().all(is_constant)) {
+            reference.constant_choice =
+                Some(reference.find_constant_choice(&probe, &outputs.summed())?);
+        }
+        let Some(outputs) = outputs.filter(|it| world > 1 && !it.has_unseen_partials()) else {
+            return Ok(reference);
+        };
+
+        // The sum does not depend on the sharding, so it can settle the ties that are left.
+        let has_tie = order.last().is_some_and(|&at| is_tied(at));
+        let chosen = match has_tie {
+            true => reference.resolve_ties(auditor, &probe.input, &outputs.summed(), 0)?.chosen,
+            false => order.iter().map(|&at| logits[at].top(moe.top_k)).collect(),
+        };
+        let route =
+            |(&at, chosen): (&usize, &Vec<usize>)| reference.router.route(at, &logits[at], chosen);
+        let routes = Vec::from_iter(order.iter().zip(&chosen).map(route));
+        reference.sharding = probe.find(&routes, &outputs, last_split.as_ref())?;
+        *last_split = Some(reference.sharding.split.clone());
+        if reference.sharding.split != Split::Whole {
+            reference.terms =
+                Terms { term_of: (0..world).collect(), rank_of_term: (0..world).collect() };
+        }
+        Ok(reference)
+    }
+
+    /// Finds which experts an engine chooses among all that tie. There are too many choices to try,
+    /// but it makes the same one for every token, so the results are regressed on each expert's.
+    fn find_constant_choice(&self, probe: &Probe, results: &Outputs) -> Result<Vec<usize>> {
+        let (auditor, x) = (probe.auditor, &probe.input);
+        let logits = self.router.rounded_logits(auditor.k, x)?;
+        let all = Vec::from_iter(0..probe.moe.experts);
+        let routes = Vec::from_iter(
+            logits.iter().enumerate().map(|(at, it)| self.router.route(at, it, &all)),
+        );
+        let each = self.compute(auditor, None, x, &routes)?;
+        let result = |row: usize| {
+            results.results[0][row].unwrap_or_default().lanes.minus(each.bias(row).lanes)
+        };
+        let (mut left, mut weights) =
+            (Vec::from_iter((0..x.rows).map(result)), vec![0.0; all.len()]);
+        for &expert in all.iter().cycle().take(REGRESSION_SWEEPS * all.len()) {
+            let own = || each.own_experts[0].iter().map(|row| row[expert].1);
+            let along: f64 = own().zip(&left).map(|(own, left)| own.dot(*left)).sum();
+            let step = (along / own().map(|it| it.dot(it)).sum::<f64>().max(MIN_NORM)) as f32;
+            weights[expert] += step;
+            left.iter_mut().zip(own()).for_each(|(left, own)| *left = left.plus(-step, own));
+        }
+        Ok(RouterLogits { routed: weights, shared: None }.top(self.router.top_k))
+    }
+
+    /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`. A run
+    /// on `perturbed` kernels leaves out each expert's own part.
+    fn compute(
+        &self,
+        auditor: &Auditor,
+        perturbed: Option<&dyn Kernels>,
+        x: &Tensor,
+        routes: &[Route],
+    ) -> Result<Expected> {
+        let k = perturbed.unwrap_or(auditor.k);
+        let Sharding { split, routed, shared, shared_slices } = &self.sharding;
+        let of_shared = shared_partials(auditor, k, shared_slices, x, routes)?;
+        let (bias, bias_shares) = match shared {
+            Shared::Shares(shares) if routes[0].has(Expert::Shared) => {
+                (k.read(&of_shared[0])?, shares.clone())
+            }
+            _ => (Vec::new(), vec![0.0; self.terms.term_of.len()]),
+        };
+        let mut parts = vec![vec![Vec::new(); x.rows]; self.terms.rank_of_term.len()];
+        let routed = split.partials(auditor, k, routed, x, routes, &mut |it| {
+            let values = if perturbed.is_none() { k.read(it.output)? } else { Vec::new() };
+            for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
+                parts[it.rank][row].push((it.expert, sketch.lanes));
+            }
+            Ok(())
+        })?;
+        let of_term = |(rank, mut partial): (usize, Tensor)| -> Result<Vec<_>> {
+            if let Shared::Rows(_) = shared {
+                k.index_add(&mut partial, &Vec::from_iter(0..x.rows), &of_shared[rank])?;
+            }
+            let values = k.read(&partial)?;
+            let mut dots =
+                values.chunks_exact(x.cols).zip(bias.chunks_exact(x.cols)).map(|(a, b)| dot(a, b));
+            let sketches = auditor.sketch_rows(&values, x.cols).into_iter();
+            Ok(sketches.map(|it| (it, dots.next().unwrap_or(0.0))).collect())
+        };
+        let terms = routed.into_iter().enumerate().map(of_term).collect::<Result<Vec<_>>>()?;
+        let (partials, own_experts) = self
+            .terms
+            .term_of
+            .iter()
+            .map(|&term| (terms[term].clone(), parts[term].clone()))
+            .unzip();
+        let (biases, chosen) =
+            (auditor.sketch_rows(&bias, x.cols), routes.iter().map(Route::chosen).collect());
+        Ok(Expected { heads: None, partials, biases, bias_shares, chosen, own_experts })
+    }
+
+    /// How far row `at` of `expected` is from the engine's `row`, and whether that is plainly no more
+    /// than rounding on every rank.
+    fn misfit(
+        &self,
+        auditor: &Auditor,
+        expected: &Expected,
+        at: usize,
+        outputs: &Outputs,
+        row: usize,
+    ) -> (f64, bool) {
+        let distances: Vec<(f64, f64)> =
+            match outputs.result_lanes(row).filter(|_| !outputs.has_partials(row)) {
+                Some(results) => {
+                    let terms = self
+                        .terms
+                        .rank_of_term
+                        .iter()
+                        .map(|&rank| expected.with_share(rank, at, 0.0).lanes);
+                    let total = Lanes::total(terms.chain([expected.bias(at).lanes]));
+                    results
+                        .iter()
+                        .map(|result| (result.minus(total).length(), total.length()))
+                        .collect()
+                }
+                None => {
+                    let of_rank = |rank: usize| {
+                        let (got, wanted) = (
+                            outputs.partials[rank][row].unwrap_or_default(),
+                            expected.partial(rank, at),
+                        );
+                        (got.distance(&wanted), wanted.norm.into())
+                    };
+                    (0..outputs.partials.len()).map(of_rank).collect()
+                }
+            };
+        let floor = f64::from(rounding(auditor).noise(0.0));
+        // Logarithms make the ranks that fit count for more than one that is far off, and a rank
+        // whose partial is not finite does not keep the others from their choice.
+        let noise = (floor * outputs.largest_norm(row)).max(MIN_NORM);
+        let total =
+            distances.iter().map(|it| (it.0 + noise).ln()).filter(|it| it.is_finite()).sum();
+        (total, distances.iter().all(|(distance, size)| *distance <= floor * size))
+    }
+
+    /// Computes a chunk, whose first row is the pass's `first_row`, with the choices that fit best.
+    fn resolve_ties(
+        &self,
+        auditor: &Auditor,
+        x: &Tensor,
+        outputs: &Outputs,
+        first_row: usize,
+    ) -> Result<Expected> {
+        let (k, top_k) = (auditor.k, self.router.top_k);
+        let logits = self.router.rounded_logits(k, x)?;
+        let route = |at: usize, chosen: &[usize]| self.router.route(at, &logits[at], chosen);
+        let likeliest =
+            |at: usize| self.constant_choice.clone().unwrap_or_else(|| logits[at].top(top_k));
+        let routes: Vec<Route> = (0..x.rows).map(|at| route(at, &likeliest(at))).collect();
+        let mut best = self.compute(auditor, None, x, &routes)?;
+        let misfit = |expected: &Expected, at, row| {
+            self.misfit(auditor, expected, at, outputs, first_row + row)
+        };
+        let mut open = Vec::from_iter(0..x.rows);
+        for _ in 0..top_k {
+            open.retain(|&row| !misfit(&best, row, row).1);
+            let of_row = |row: usize| {
+                tied_choices(auditor, &logits[row], &best.chosen[row])
+                    .into_iter()
+                    .map(move |it| route(row, &it))
+            };
+            let others: Vec<Route> = open.drain(..).flat_map(of_row).collect();
+            for routes in chunks(0..others.len()).map(|chunk| &others[chunk]) {
+                let rows: Vec<usize> = routes.iter().map(|route| route.position).collect();
+                let other = self.compute(auditor, None, &k.gather_rows(x, &rows)?, routes)?;
+                for (at, &row) in rows.iter().enumerate() {
+                    if misfit(&other, at, row).0 < misfit(&best, row, row).0 {
+                        best.set_row(row, &other, at);
+                        open.push(row);
+                    }
+                }
+            }
+            open.dedup();
+        }
+        Ok(best)
+    }
+}
+
+fn rounding(auditor: &Auditor) -> Rounding {
+    Rounding::of_engine(auditor.arithmetic, Op::Moe)
+}
+
+impl Expected {
+    /// The shared expert is left as it is, since it does not depend on the choice.
+    fn set_row(&mut self, row: usize, from: &Expected, at: usize) {
+        self.chosen[row].clone_from(&from.chosen[at]);
+        for rank in 0..self.partials.len() {
+            self.partials[rank][row] = from.partials[rank][at];
+            self.own_experts[rank][row].clone_from(&from.own_experts[rank][at]);
+        }
+    }
+
+    fn append(mut self, more: Expected) -> Self {
+        self.partials.iter_mut().zip(more.partials).for_each(|(all, more)| all.extend(more));
+        self.own_experts.iter_mut().zip(more.own_experts).for_each(|(all, more)| all.extend(more));
+        self.biases.extend(more.biases);
+        self.chosen.extend(more.chosen);
+        self
+    }
+}
+
+impl RecordedBlock for RecordedExperts {
+    fn norm(&self) -> &RmsNorm {
+        &self.norm
+    }
+
+    fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
+        let of_chunk = |chunk: Range<usize>| {
+            let x = input(pass.auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
+            self.resolve_ties(pass.auditor, &x, outputs, chunk.start - pass.positions().start)
+        };
+        let all = chunks(pass.positions()).map(of_chunk).collect::<Result<Vec<_>>>()?;
+        all.into_iter().reduce(Expected::append).context("a pass has no rows")
+    }
+
+    fn perturbed_run(
+        &self,
+        pass: &PassAudit,
+        expected: &Expected,
+        spans: &[Range<usize>],
+        seed: u64,
+    ) -> Result<ByRank<Sample>> {
+        let (auditor, k) = (pass.auditor, &pass.auditor.perturbed(pass.site, seed));
+        let world = expected.partials.len();
+        let mut all = vec![Vec::new(); world + 1];
+        for chunk in spans.iter().cloned().flat_map(chunks) {
+            let x = input(auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
+            let rows = chunk.start - pass.positions().start..chunk.end - pass.positions().start;
+            let logits = self.router.rounded_logits(k, &x)?;
+            let routes = rows
+                .clone()
+                .zip(&logits)
+                .map(|(row, it)| self.router.route(row, it, &expected.chosen[row]));
+            let moved = self.compute(auditor, Some(k), &x, &Vec::from_iter(routes))?;
+            for (at, (position, row)) in chunk.zip(rows).enumerate() {
+                let partials =
+                    (0..world).map(|rank| (moved.partial(rank, at), expected.partial(rank, row)));
+                for (all, (moved, own)) in
+                    all.iter_mut().zip(partials.chain([(moved.bias(at), expected.bias(row))]))
+                {
+                    all.push(Sample::of_sketches(position, &moved, &own));
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    fn test_causes(
+        &self,
+        pass: &PassAudit,
+        (expected, outputs): (&Expected, &Outputs),
+        positions: &[usize],
+        _: Causes,
+    ) -> Result<Vec<Tested>> {
+        let mut tokens = BTreeMap::<(usize, usize), Vec<Along>>::new();
+        for (rank, partials) in outputs.partials.iter().enumerate() {
+            for &position in positions {
+                let (row, group) =
+                    (position - pass.positions().start, pass.series.groups.by_input(position));
+                let (Some(got), wanted) = (partials[row], expected.partial(rank, row)) else {
+                    continue;
+                };
+                let (error, size) =
+                    (got.lanes.minus(wanted.lanes), f64::from(wanted.norm).max(MIN_NORM).powi(2));
+                for (expert, part) in &expected.own_experts[rank][row] {
+                    let along = Along {
+                        group,
+                        error: error.dot(*part) / size,
+                        direction: part.dot(*part) / size,
+                        weight: 1.0,
+                    };
+                    let along =
+                        along.by_angle(error.length() / size.sqrt(), pass.series.rounding.size);
+                    expert
+                        .index()
+                        .into_iter()
+                        .for_each(|it| tokens.entry((rank, it)).or_default().push(along));
+                }
+            }
+        }
+        let test = |((rank, expert), tokens): ((usize, usize), Vec<Along>)| {
+            let fit = Fit::of(&tokens, pass.auditor.threshold);
+            Tested::factor(Scaled::Expert(expert), rank, fit, pass.series.rounding.size)
+        };
+        Ok(tokens.into_iter().map(test).collect())
+    }
+
+    /// The experts' weights are then the same for every token, and an engine may round them.
+    fn rounds_all_tokens_alike(&self) -> bool {
+        self.constant_choice.is_some()
+    }
+}
+
+/// Records which experts the pass left out, and names the one that explains a wrong partial.
+pub fn note_experts(
+    pass: &PassAudit,
+    progress: &mut Progress,
+    expected: &Expected,
+    samples: &ByRank<Sample>,
+    measured: &mut [Measurement],
+) {
+    let (unreached, first) = (&mut progress.audit.unreached, pass.positions().start);
+    if unreached.last().is_none_or(|(site, _)| *site != pass.site) {
+        let moe = pass.auditor.checkpoint.config.moe.iter();
+        unreached.push((pass.site, moe.flat_map(|moe| 0..moe.experts).collect()));
+    }
+    let reached = BTreeSet::from_iter(expected.chosen.iter().flatten());
+    unreached.last_mut().into_iter().for_each(|(_, left)| left.retain(|it| !reached.contains(it)));
+    for (rank, own) in measured.iter_mut().enumerate() {
+        let ran =
+            |at: usize| expected.own_experts[rank][at - first].iter().map(|it| it.0).collect();
+        pass.series.name_expert(own, &samples[rank], ran);
+    }
+}

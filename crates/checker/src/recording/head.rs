@@ -1,0 +1,137 @@
+//! Audits the final norm, the logits and the tokens that were chosen from them.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tpgate_base::ids::Site;
+use tpgate_evidence::{
+    measurement::Stage,
+    tap::{TapJournal, TensorName},
+};
+use tpgate_numerics::projection::Sketch;
+
+use super::{
+    Auditor, choice,
+    pass::{Missing, PassAudit, Progress},
+    stream, tiling,
+};
+use crate::{ByRank, causes::no_other_cause, reference::head::HeadReference, sample::Sample};
+
+/// How many tokens' logits are computed at a time.
+const CHUNK_ROWS: usize = 16;
+
+pub struct HeadAudit {
+    head: HeadReference,
+    /// Each rank's part of the vocabulary, if the tap knew it.
+    shards: Option<Vec<Range<usize>>>,
+}
+
+impl HeadAudit {
+    pub fn load(auditor: &Auditor) -> Result<Self> {
+        let config = &auditor.checkpoint.config;
+        // An engine may pad the vocabulary with rows of zeros, which add nothing to a sketch.
+        let clip = |range: Range<usize>| {
+            range.start.min(config.vocab_size)..range.end.min(config.vocab_size)
+        };
+        let shards = TapJournal::columns(auditor.ranks, Site::LOGITS, Some(config.vocab_size));
+        Ok(Self {
+            head: HeadReference::load(
+                &auditor.reference(),
+                std::slice::from_ref(&(0..config.vocab_size)),
+            )?,
+            shards: shards.map(|shards| shards.into_iter().map(clip).collect()),
+        })
+    }
+
+    /// Each rank's own logits, and all the logits as it has gathered them.
+    fn recorded(&self, pass: &PassAudit) -> Result<[ByRank<Option<Sketch>>; 2]> {
+        let mut own = pass.optional(Site::LOGITS, TensorName::Partial)?;
+        let mut gathered = pass.optional(Site::LOGITS, TensorName::Result)?;
+        let vocabulary = pass.auditor.checkpoint.config.vocab_size;
+        // A tap that does not know the size of the vocabulary may take one shard for all of it.
+        for (rank, journal) in pass.auditor.ranks.iter().enumerate() {
+            for (index, &row) in pass.pass.rows[pass.positions()].iter().enumerate() {
+                let width = || journal.width(Site::LOGITS, TensorName::Result, row);
+                if gathered[rank][index].is_some() && width() < Some(vocabulary) {
+                    own[rank][index] = gathered[rank][index].take();
+                }
+            }
+        }
+        Ok([own, gathered])
+    }
+
+    pub fn check(&self, mut pass: PassAudit, progress: &mut Progress) -> Result<()> {
+        stream::check_norm(&mut pass, progress, &self.head.norm)?;
+        let (auditor, first) = (pass.auditor, pass.positions().start);
+        let (width, rounding) = (auditor.checkpoint.config.vocab_size, pass.series.rounding);
+        let [own, gathered] = self.recorded(&pass)?;
+        let has = |ranks: &ByRank<Option<Sketch>>, at: usize| {
+            ranks.iter().filter(|rank| rank[at - first].is_some()).count()
+        };
+        let positions: Vec<usize> =
+            pass.positions().filter(|&at| has(&own, at) + has(&gathered, at) > 0).collect();
+        if self.head.spec.is_none() || positions.is_empty() {
+            return Ok(());
+        }
+        let shards = self.shards.as_deref().filter(|shards| tiling(shards, width).is_some());
+        let is_covered = |&at: &usize| {
+            has(&gathered, at) > 0 || (shards.is_some() && has(&own, at) == own.len())
+        };
+        if !positions.iter().all(is_covered) {
+            return Err(Missing("the recorded logits do not cover the vocabulary".into()).into());
+        }
+
+        let mut samples: [ByRank<Sample>; 2] = [0, 1].map(|_| vec![Vec::new(); own.len()]);
+        for chunk in positions.chunks(CHUNK_ROWS) {
+            let rows: Vec<usize> = chunk.iter().map(|&at| pass.pass.rows[at]).collect();
+            let input = auditor.shared_rows(Site::LOGITS, TensorName::Input, &rows)?;
+            let input = auditor.upload(input, auditor.hidden())?;
+            let mut logits = self.head.logits(&auditor.reference(), &(0..width), &input)?;
+            let first_row = |ranks: &ByRank<Option<Sketch>>| {
+                Vec::from_iter(ranks.iter().filter_map(|it| it[chunk[0] - first]))
+            };
+            let factor =
+                logit_factor(auditor, &logits[..width], &first_row(&own), &first_row(&gathered));
+            logits.iter_mut().for_each(|logit| *logit *= factor);
+            let add = |samples: &mut Vec<Sample>, got: &[Option<Sketch>], expected: &[Sketch]| {
+                samples.extend(chunk.iter().zip(expected).filter_map(|(&at, expected)| {
+                    let sample = Sample::of_sketches(at, &got[at - first]?, expected);
+                    Some(sample.with_noise(rounding.size).allowing_for(rounding))
+                }));
+            };
+            let whole = auditor.sketch_rows(&logits, width);
+            for rank in 0..own.len() {
+                add(&mut samples[1][rank], &gathered[rank], &whole);
+                if let Some(shards) = shards {
+                    let expected = auditor.sketch_columns(&logits, width, &shards[rank]);
+                    add(&mut samples[0][rank], &own[rank], &expected);
+                }
+            }
+            for (&position, logits) in chunk.iter().zip(logits.chunks_exact(width)) {
+                progress.audit.choices.extend(choice::measure(&pass, position, logits, factor)?);
+            }
+        }
+        let has_shards = samples[0].iter().any(|rank| !rank.is_empty());
+        let stages =
+            [Stage::Projection, if has_shards { Stage::Gather } else { Stage::Projection }];
+        for (stage, samples) in stages.into_iter().zip(&samples) {
+            pass.record(progress, pass.check(progress, stage, samples, &no_other_cause)?);
+        }
+        progress.audit.logits_checked += positions.len();
+        Ok(())
+    }
+}
+
+/// The factor that the recorded logits should have. Unless the tap knows better, it may have seen
+/// them before the model's `logits_scaling` or after it, and one token's norm shows which.
+fn logit_factor(auditor: &Auditor, unscaled: &[f32], own: &[Sketch], gathered: &[Sketch]) -> f32 {
+    let factor = auditor.checkpoint.config.multipliers.logits;
+    if factor == 1.0 || auditor.ranks[0].scaled_logits {
+        return factor;
+    }
+    let got = gathered
+        .first()
+        .map_or_else(|| own.iter().fold(0f32, |norm, it| norm.hypot(it.norm)), |it| it.norm);
+    let ratio = got / auditor.sketch_rows(unscaled, unscaled.len())[0].norm;
+    if ratio.ln().abs() < (ratio / factor).ln().abs() { 1.0 } else { factor }
+}

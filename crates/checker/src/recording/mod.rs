@@ -1,0 +1,246 @@
+//! The source for a tapped engine, whose work is computed again from the inputs that it really had.
+//!
+//! The work is ordered by site, so the checkpoint is read once and one site's weights are held at a
+//! time. Since every stage starts from the engine's own input, an error does not carry over to the
+//! next.
+
+mod block;
+mod choice;
+mod head;
+mod pass;
+mod probed;
+mod same_model;
+mod stream;
+mod sums;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use rayon::prelude::*;
+pub use same_model::{ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors};
+use tpgate_base::ids::{Op, Site};
+use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
+use tpgate_evidence::{
+    audit::RequestAudit,
+    rounding::{Rounding, rounding},
+    statistic::Threshold,
+    tap::{Arithmetic, TapJournal, TensorName, requests::Request},
+};
+use tpgate_kernels::{Kernels, Perturbed, cpu::Path};
+use tpgate_numerics::{
+    precision::Precision,
+    projection::{Projection, Sketch},
+};
+
+use self::{
+    block::{BlockAudit, Split},
+    head::HeadAudit,
+    pass::{Missing, PassAudit, Progress},
+    probed::Probed,
+};
+use crate::{
+    ByRank,
+    reference::{Reference, shard_ranges},
+    yardstick,
+};
+
+/// Measures one pass of a request at a site.
+type CheckPass<'a> = dyn Fn(PassAudit, &mut Progress) -> Result<()> + Sync + 'a;
+
+pub struct Auditor<'a> {
+    k: &'a dyn Kernels,
+    checkpoint: &'a Checkpoint,
+    /// The journal of every rank, in rank order.
+    ranks: &'a [&'a TapJournal],
+    arithmetic: &'a Arithmetic,
+    requests: &'a [&'a Request],
+    probed: Probed,
+    threshold: Threshold,
+    projection: Projection,
+    path: Path,
+    /// Whether several requests are audited at once, which suits a CPU's cores.
+    in_parallel: bool,
+}
+
+impl<'a> Auditor<'a> {
+    /// The kernels must compute in the precision of `arithmetic`. The threshold is that of the whole
+    /// run, which may have more requests than these.
+    pub fn new(
+        k: &'a dyn Kernels,
+        checkpoint: &'a Checkpoint,
+        ranks: &'a [&'a TapJournal],
+        (arithmetic, requests): (&'a Arithmetic, &'a [&'a Request]),
+        threshold: Threshold,
+        in_parallel: bool,
+    ) -> Self {
+        let config = &checkpoint.config;
+        let sites = config.sites(false).into_iter();
+        let widths = sites.filter_map(|site| closing_width(checkpoint, site));
+        let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
+        let projection = Projection::new(ranks[0].key, width);
+        let (probed, path) = (Probed::among(requests), Path::detect());
+        Self {
+            k,
+            checkpoint,
+            ranks,
+            arithmetic,
+            requests,
+            probed,
+            threshold,
+            projection,
+            path,
+            in_parallel,
+        }
+    }
+
+    /// Returns an audit for each request. `before_site` is called as each site's turn comes.
+    pub fn run(
+        &self,
+        mut before_site: impl FnMut(Site) -> Result<()>,
+    ) -> Result<Vec<RequestAudit>> {
+        let (config, requests) = (&self.checkpoint.config, self.requests);
+        let begin = |request: &&Request| {
+            let longest = request.passes.iter().map(|pass| pass.rows.len()).max();
+            let limit = config.context_limit.filter(|(most, _)| longest > Some(*most));
+            let unfinished = limit.map(|(most, key)| {
+                format!("it reaches position {most}, where the config's {key} takes effect")
+            });
+            Progress {
+                audit: RequestAudit { unfinished, ..Default::default() },
+                first_failure: None,
+            }
+        };
+        let mut all: Vec<Progress> = requests.iter().map(begin).collect();
+        let (sites, mut last_split) = (config.sites(true), None::<Split>);
+        for (index, &site) in sites.iter().enumerate() {
+            before_site(site)?;
+            let next = sites.get(index + 1).copied().unwrap_or(site);
+            let mut each = |check: &CheckPass| self.for_each_pass(site, &mut all, check);
+            match site.op {
+                Op::Embed => {
+                    each(&|pass, progress| stream::check_embedding(&pass, progress, next))?
+                }
+                Op::Logits => {
+                    let head = HeadAudit::load(self)?;
+                    each(&|pass, progress| head.check(pass, progress))?;
+                }
+                _ => {
+                    let block = BlockAudit::load(self, site, next, &mut last_split)?;
+                    each(&|pass, progress| block.check(pass, progress))?;
+                }
+            }
+        }
+        Ok(all.into_iter().map(|progress| progress.audit).collect())
+    }
+
+    fn for_each_pass(&self, site: Site, all: &mut [Progress], check: &CheckPass) -> Result<()> {
+        let (requests, rank) = (self.requests, tracing::Span::current());
+        let of_request = |(request, progress): (&&Request, &mut Progress)| {
+            let _span =
+                tracing::debug_span!(parent: &rank, "audit", request = ?request.name, %site)
+                    .entered();
+            for pass in &request.passes {
+                if progress.audit.unfinished.is_some() {
+                    break;
+                }
+                if let Err(error) = check(PassAudit::new(self, site, request, pass), progress) {
+                    progress.audit.unfinished = Some(error.downcast::<Missing>()?.0);
+                }
+            }
+            Ok(())
+        };
+        match self.in_parallel {
+            true => requests.par_iter().zip(all).try_for_each(of_request),
+            false => requests.iter().zip(all).try_for_each(of_request),
+        }
+    }
+
+    fn precision(&self) -> Precision {
+        self.k.numerics().precision
+    }
+
+    fn rounding(&self) -> f32 {
+        rounding(self.precision())
+    }
+
+    fn rounding_at(&self, site: Site) -> Rounding {
+        Rounding::of_engine(self.arithmetic, site.op)
+    }
+
+    /// The kernels for one run of a site's yardstick.
+    fn perturbed(&self, site: Site, seed: u64) -> Perturbed<'a> {
+        yardstick::perturbed(self.k, self.rounding_at(site), seed)
+    }
+
+    /// The whole model as one shard. The recording says how each site is divided.
+    fn reference(&self) -> Reference<'a> {
+        Reference {
+            kernels: self.k,
+            checkpoint: self.checkpoint,
+            parallelism: Parallelism::UNSHARDED,
+        }
+    }
+
+    fn hidden(&self) -> usize {
+        self.checkpoint.config.hidden_size
+    }
+
+    /// Sketches some columns of each row of a matrix that is `width` wide.
+    fn sketch_columns(&self, values: &[f32], width: usize, columns: &Range<usize>) -> Vec<Sketch> {
+        let mut sketches = Vec::with_capacity(values.len() / width);
+        self.path.run(
+            #[inline(always)]
+            || {
+                for row in values.chunks_exact(width) {
+                    sketches.push(self.projection.sketch(&row[columns.clone()]));
+                }
+            },
+        );
+        sketches
+    }
+
+    fn sketch_rows(&self, values: &[f32], width: usize) -> Vec<Sketch> {
+        self.sketch_columns(values, width, &(0..width))
+    }
+
+    /// Each rank's sketch of each row, where it recorded one.
+    fn sketches(
+        &self,
+        site: Site,
+        name: TensorName,
+        rows: &[usize],
+    ) -> Result<ByRank<Option<Sketch>>> {
+        self.ranks.iter().map(|rank| rank.sketches(site, name, rows)).collect()
+    }
+
+    /// Whole rows of a tensor that all ranks share, from whichever rank stored them.
+    fn shared_rows(&self, site: Site, name: TensorName, rows: &[usize]) -> Result<Vec<f32>> {
+        for rank in self.ranks {
+            if let Some(values) = rank.whole_rows(site, name, rows, self.hidden())? {
+                return Ok(values);
+            }
+        }
+        Err(Missing::tensor(site, name).into())
+    }
+
+    /// Puts recorded rows on the device. An engine under autocast keeps some of them in fp32.
+    fn upload(&self, mut values: Vec<f32>, width: usize) -> Result<tpgate_kernels::Tensor> {
+        self.precision().round_all(&mut values);
+        self.k.tensor(values.len() / width, width, values)
+    }
+}
+
+/// The number of input columns of the projection that ends a block.
+fn closing_width(checkpoint: &Checkpoint, site: Site) -> Option<usize> {
+    let whole = shard_ranges::shard_of(&checkpoint.config, 0..1, Parallelism::UNSHARDED);
+    Some(shard_ranges::columns(&checkpoint.config, site, &whole)?.len())
+}
+
+/// The different ranges among the ranks', in order, if together they are exactly `0..total`.
+fn tiling(ranges: &[Range<usize>], total: usize) -> Option<Vec<Range<usize>>> {
+    let mut distinct: Vec<_> = ranges.iter().filter(|range| !range.is_empty()).cloned().collect();
+    distinct.sort_by_key(|range| (range.start, range.end));
+    distinct.dedup();
+    let end = distinct.iter().try_fold(0, |end, range| (range.start == end).then_some(range.end));
+    (end == Some(total)).then_some(distinct)
+}

@@ -1,0 +1,156 @@
+//! One pass of one request at one site: its recorded sketches, and where its results are kept.
+
+use std::{fmt, ops::Range};
+
+use anyhow::Result;
+use tpgate_base::ids::Site;
+use tpgate_evidence::{
+    audit::RequestAudit,
+    measurement::{Measurement, Phase, Stage},
+    tap::{
+        TensorName,
+        requests::{Pass, Request},
+    },
+};
+use tpgate_numerics::projection::Sketch;
+
+use super::Auditor;
+use crate::{
+    ByRank,
+    causes::Test,
+    groups::Groups,
+    sample::Sample,
+    series::{self, Series},
+};
+
+/// How many rows are computed at a time.
+const CHUNK_ROWS: usize = 256;
+
+/// Evidence that the recording lacks. It ends the audit of one request, and of no other.
+#[derive(Debug)]
+pub struct Missing(pub String);
+
+impl Missing {
+    pub fn tensor(site: Site, name: TensorName) -> Self {
+        let module = match (name, site.layer) {
+            (TensorName::Residual | TensorName::Input, None) => "the final `norm`",
+            (TensorName::Residual, Some(_)) => "`input_layernorm` or `post_attention_layernorm`",
+            _ => "that module",
+        };
+        Self(format!(
+            "the tap recorded no {name} at {site}; either the engine skipped it, or {module} has \
+             another name, which the tap needs in `names`"
+        ))
+    }
+}
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Missing {}
+
+/// What has been measured of a request so far.
+#[derive(Default)]
+pub struct Progress {
+    pub audit: RequestAudit,
+    /// The earliest stage that has exceeded a bound. Less work is spent on those after it.
+    pub first_failure: Option<(Site, Stage)>,
+}
+
+pub struct PassAudit<'a> {
+    pub auditor: &'a Auditor<'a>,
+    pub site: Site,
+    pub request: &'a Request,
+    pub pass: &'a Pass,
+    pub series: Series,
+}
+
+/// The positions that a pass computed itself, in each phase that it has.
+pub fn phases(request: &Request, pass: &Pass) -> Vec<(Phase, Range<usize>)> {
+    let prefill = if pass.after_cache_hit { Phase::AfterCacheHit } else { Phase::Prefill };
+    series::phases(pass.first_own..pass.rows.len(), prefill, request.prompt.len())
+}
+
+pub fn chunks(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let end = positions.end;
+    positions.step_by(CHUNK_ROWS).map(move |start| start..end.min(start + CHUNK_ROWS))
+}
+
+impl<'a> PassAudit<'a> {
+    pub fn new(auditor: &'a Auditor<'a>, site: Site, request: &'a Request, pass: &'a Pass) -> Self {
+        let series = Series {
+            site,
+            rounding: auditor.rounding_at(site),
+            threshold: auditor.threshold,
+            phases: phases(request, pass),
+            groups: Groups::of(pass.first_own, &pass.tokens[pass.first_own..], &[]),
+        };
+        Self { auditor, site, request, pass, series }
+    }
+
+    /// The positions that this pass computed itself.
+    pub fn positions(&self) -> Range<usize> {
+        self.pass.first_own..self.pass.rows.len()
+    }
+
+    pub fn optional(&self, site: Site, name: TensorName) -> Result<ByRank<Option<Sketch>>> {
+        self.auditor.sketches(site, name, &self.pass.rows[self.positions()])
+    }
+
+    pub fn required(&self, site: Site, name: TensorName) -> Result<ByRank<Sketch>> {
+        let ranks = self.optional(site, name)?.into_iter();
+        let complete: Option<_> = ranks.map(|rows| rows.into_iter().collect()).collect();
+        Ok(complete.ok_or_else(|| Missing::tensor(site, name))?)
+    }
+
+    pub fn phase(&self, position: usize) -> Phase {
+        self.series
+            .phases
+            .iter()
+            .find(|it| it.1.contains(&position))
+            .map_or(Phase::Prefill, |it| it.0)
+    }
+
+    /// Measures each rank's samples. Causes are sought unless an earlier stage has failed.
+    pub fn check(
+        &self,
+        progress: &Progress,
+        stage: Stage,
+        ranks: &ByRank<Sample>,
+        test: &Test,
+    ) -> Result<Vec<Measurement>> {
+        let is_first = progress.first_failure.is_none_or(|first| (self.site, stage) <= first);
+        self.series.check(stage, ranks, is_first.then_some(test))
+    }
+
+    /// Keeps the measurements that are beyond their bounds, and each rank's nearest among the others.
+    pub fn record(&self, progress: &mut Progress, measured: impl IntoIterator<Item = Measurement>) {
+        let (all, threshold) = (&mut progress.audit.measurements, self.series.threshold);
+        for mut new in measured.into_iter().filter(|it| it.rows > 0) {
+            let end = all.partition_point(|it| it.site <= new.site);
+            if new.breach(threshold).is_some() {
+                let place = (new.site, new.stage);
+                progress.first_failure =
+                    Some(progress.first_failure.map_or(place, |it| it.min(place)));
+                all.insert(end, new);
+                continue;
+            }
+            new.readings = new.readings.last().map_or_else(Vec::new, |worst| vec![*worst]);
+            let mut here = all[..end].iter_mut().rev().take_while(|it| it.site == new.site);
+            let Some(known) = here.find(|it| it.rank == new.rank && it.breach(threshold).is_none())
+            else {
+                all.insert(end, new);
+                continue;
+            };
+            let smallest =
+                known.smallest_fault.into_iter().chain(new.smallest_fault).reduce(f32::min);
+            if new.ratio(threshold).exceeds(known.ratio(threshold).0) {
+                *known = new;
+            }
+            known.smallest_fault = smallest;
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Checks what every rank computes for itself between the blocks: the embedding and the norms.
+
+use anyhow::Result;
+use tpgate_base::{
+    ids::{Rank, Site},
+    vote::Vote,
+};
+use tpgate_checkpoint::layout::Role;
+use tpgate_evidence::{
+    cause::Setting,
+    measurement::Stage,
+    rounding::MAX_COPY_ERROR,
+    tap::{TapJournal, TensorName},
+};
+use tpgate_model::RmsNorm;
+use tpgate_numerics::{precision::Precision, projection::Sketch};
+
+use super::pass::{PassAudit, Progress, chunks};
+use crate::{ByRank, groups::Groups, sample::Sample, tested::Tested};
+
+/// The values that a norm's epsilon may have been given in place of the config's.
+const EPSILONS: [f32; 7] = [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12];
+
+/// Compares the first norm's input with the rows of the embedding table.
+pub fn check_embedding(pass: &PassAudit, progress: &mut Progress, first_block: Site) -> Result<()> {
+    let (auditor, checkpoint) = (pass.auditor, pass.auditor.checkpoint);
+    let specs = auditor.reference().specs(Site::EMBED);
+    let got = pass.required(first_block, TensorName::Residual)?;
+    let mut samples = vec![Vec::new(); got.len()];
+    for table in specs.iter().filter(|spec| spec.role == Role::Out) {
+        for (row, position) in pass.positions().enumerate() {
+            let token = pass.pass.tokens[position].index();
+            let slice = table.row_slice(token..token + 1);
+            let mut stored = checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0);
+            // Under autocast, the embedding is not rounded to the precision of the blocks.
+            let mut rounded = stored.clone();
+            auditor.precision().round_all(&mut rounded);
+            stored
+                .iter_mut()
+                .chain(&mut rounded)
+                .for_each(|it| *it *= checkpoint.config.multipliers.embedding);
+            auditor.precision().round_all(&mut rounded);
+            let expected = auditor.sketch_rows(&[stored, rounded].concat(), auditor.hidden());
+            for (samples, got) in samples.iter_mut().zip(&got) {
+                let [a, b] = [0, 1].map(|at| {
+                    Sample::of_sketches(position, &got[row], &expected[at])
+                        .with_noise(MAX_COPY_ERROR)
+                });
+                samples.push(if b.error < a.error { b } else { a });
+            }
+        }
+    }
+    let mut measured = pass.series.check(Stage::Embedding, &samples, None)?;
+    // If all ranks got wrong rows, but only for tokens that one rank looks up, those rows are its own.
+    let vocabulary = Some(checkpoint.config.vocab_size);
+    if measured.iter().all(|it| it.breach(auditor.threshold).is_some())
+        && let Some(ranges) = TapJournal::columns(auditor.ranks, Site::EMBED, vocabulary)
+    {
+        let wrong = samples.iter().flatten().filter(|it| it.error.is_nan() || it.error > it.noise);
+        let tokens: Vec<usize> = wrong.map(|it| pass.pass.tokens[it.position].index()).collect();
+        let owns = |rank: usize| tokens.iter().any(|token| ranges[rank].contains(token));
+        measured.retain(|it| owns(it.rank.0) || !(0..ranges.len()).any(owns));
+    }
+    pass.record(progress, measured);
+    Ok(())
+}
+
+/// Checks the site's norm on every rank, and that the ranks agree on its input and its output.
+/// Returns the sketches of its input.
+pub fn check_norm(
+    pass: &mut PassAudit,
+    progress: &mut Progress,
+    norm: &RmsNorm,
+) -> Result<ByRank<Sketch>> {
+    let (auditor, site, mut expected) = (pass.auditor, pass.site, Vec::new());
+    let residual = pass.required(site, TensorName::Residual)?;
+    for chunk in chunks(pass.positions()) {
+        let rows = auditor.shared_rows(site, TensorName::Residual, &pass.pass.rows[chunk])?;
+        let normed = norm.apply(auditor.k, &auditor.upload(rows, auditor.hidden())?)?;
+        expected.extend(auditor.sketch_rows(&auditor.k.download(&normed)?.real(), normed.cols));
+    }
+    pass.series.groups =
+        Groups::of(pass.pass.first_own, &pass.pass.tokens[pass.positions()], &expected);
+    let input = pass.required(site, TensorName::Input)?;
+    let of_rank = |got: &Vec<Sketch>| {
+        let rows = pass.positions().zip(got.iter().zip(&expected));
+        rows.map(|(at, (got, own))| {
+            Sample::of_sketches(at, got, own).with_noise(auditor.rounding())
+        })
+        .collect()
+    };
+    let samples: ByRank<Sample> = input.iter().map(of_rank).collect();
+    let test = |positions: &[usize], _| {
+        Ok(test_epsilons(pass, norm.eps, &residual[0], &samples, positions))
+    };
+    pass.record(progress, pass.check(progress, Stage::Norm, &samples, &test)?);
+    for (stage, copies) in [(Stage::ResidualCopies, &residual), (Stage::InputCopies, &input)] {
+        check_copies(pass, progress, stage, |rank, row| Some(copies[rank][row]));
+    }
+    Ok(residual)
+}
+
+/// Another epsilon scales each row by a factor that follows from the size of the norm's input.
+fn test_epsilons(
+    pass: &PassAudit,
+    own: f32,
+    residual: &[Sketch],
+    samples: &ByRank<Sample>,
+    positions: &[usize],
+) -> Vec<Tested> {
+    let (first, mut tested) = (pass.positions().start, Vec::new());
+    for eps in EPSILONS.into_iter().filter(|eps| *eps != own) {
+        let factor = |position: usize| {
+            let square =
+                f64::from(residual[position - first].norm).powi(2) / pass.auditor.hidden() as f64;
+            ((square + f64::from(own)) / (square + f64::from(eps))).sqrt() - 1.0
+        };
+        tested.extend(samples.iter().enumerate().map(|(rank, samples)| {
+            let fit =
+                pass.series.fit_factors(positions.iter().map(|at| &samples[at - first]), factor);
+            Tested::setting(Setting::NormEpsilon(eps), rank, fit)
+        }));
+    }
+    tested
+}
+
+/// One rank's sketch of a row that all ranks hold.
+#[derive(Clone, Copy)]
+pub struct Replica(pub Sketch);
+
+impl PartialEq for Replica {
+    fn eq(&self, other: &Self) -> bool {
+        let bound = MAX_COPY_ERROR * self.0.norm.max(other.0.norm);
+        // Rows that are not finite fail the other stages.
+        self.0.distance(&other.0) <= bound.into()
+            || !(self.0.norm.is_finite() || other.0.norm.is_finite())
+    }
+}
+
+/// Finds the first row on which the ranks' copies differ, and measures the minority against the rest.
+pub fn check_copies(
+    pass: &PassAudit,
+    progress: &mut Progress,
+    stage: Stage,
+    copy: impl Fn(usize, usize) -> Option<Sketch>,
+) {
+    let world = pass.auditor.ranks.len();
+    for (row, position) in pass.positions().enumerate() {
+        let ballots = (0..world).filter_map(|at| Some((Rank(at), Replica(copy(at, row)?))));
+        let vote = Vote::of(ballots);
+        let Some(dissent) = vote.dissent() else { continue };
+        let sample = Sample::of_sketches(position, &dissent.odd.0, &dissent.usual.0);
+        let of_rank =
+            |rank: &Rank| pass.series.measure(stage, rank.0, &[sample.with_noise(MAX_COPY_ERROR)]);
+        return pass.record(progress, dissent.blamed.iter().map(of_rank));
+    }
+}

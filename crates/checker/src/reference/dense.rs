@@ -1,0 +1,68 @@
+//! The reference for attention, DeltaNet and an MLP, which each end in one row-parallel projection.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::Site;
+use tpgate_checkpoint::{Config, layout::Role, plan::ShardSpec};
+use tpgate_kernels::{Kernels, Tensor};
+use tpgate_model::{Block, LoadedWeights, RowParallelLinear};
+
+use super::{Loading, Reference, rounded, shard_ranges};
+
+/// The block of some ranks, with their shards joined, and each rank's part of the projection after it.
+pub struct DenseReference {
+    pub block: Block,
+    /// The columns of the block's output that each part takes. The first has the bias, if there is one.
+    pub parts: Vec<(Range<usize>, RowParallelLinear)>,
+    site: Site,
+    shard: ShardSpec,
+    loaded: LoadedWeights,
+}
+
+impl DenseReference {
+    /// `columns` divide those of the `ranks`, and are numbered as in the whole model.
+    pub fn load(
+        reference: &Reference,
+        site: Site,
+        ranks: &Range<usize>,
+        columns: &[Range<usize>],
+        loading: Loading,
+    ) -> Result<Self> {
+        let (k, config, specs) =
+            (reference.kernels, &reference.checkpoint.config, reference.specs(site));
+        let out = specs.iter().find(|spec| spec.role == Role::Out).context("no projection")?;
+        let all = reference.joined_slice(ranks, out).context("an empty projection")?;
+        let first = all.cols.start;
+        let columns = Vec::from_iter(columns.iter().map(|it| it.start - first..it.end - first));
+        let weights = match loading {
+            Loading::Rounded(to) => {
+                let whole = rounded(&reference.weights(), out, &all, to)?;
+                columns.iter().map(|it| whole.select(&all.rows, it.clone())).collect()
+            }
+            _ => reference.weights().split_columns(out, &all, &columns)?,
+        };
+        let loaded = reference.load_all_but_out(site, ranks, loading)?;
+        let shard = shard_ranges::shard_of(config, ranks.clone(), reference.parallelism);
+        let site_weights = loaded.at_site(k, config, specs);
+        let (mut bias, mut parts) = (site_weights.optional(Role::OutBias)?, Vec::new());
+        for (columns, weight) in columns.into_iter().zip(weights) {
+            let (weight, block_size) =
+                (k.load(weight)?, RowParallelLinear::block_size(config, site)?);
+            parts.push((columns, RowParallelLinear { weight, bias: bias.take(), block_size }));
+        }
+        Ok(Self { block: Block::new(&site_weights, site, &shard)?, parts, site, shard, loaded })
+    }
+
+    /// The same block, as another config would have it.
+    pub fn variant(&self, reference: &Reference, config: &Config) -> Result<Block> {
+        let weights = self.loaded.at_site(reference.kernels, config, reference.specs(self.site));
+        Block::new(&weights, self.site, &self.shard)
+    }
+
+    /// Each part's partial, from the block's output.
+    pub fn project(&self, k: &dyn Kernels, whole: &Tensor) -> Result<Vec<Tensor>> {
+        let parts = self.parts.iter();
+        parts.map(|(columns, out)| out.partial(k, &k.take_cols(whole, columns.clone())?)).collect()
+    }
+}

@@ -1,0 +1,146 @@
+//! A layer's experts as a reference needs them: cut into the slices that several ranks hold, and
+//! read only once a token goes to them.
+//!
+//! An expert's gate and up projections run once, with the slices joined. Then each slice's columns of
+//! the down projection are applied separately.
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use anyhow::Result;
+use tpgate_base::ids::Expert;
+use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
+use tpgate_kernels::{Activation, Kernels, Matrix, Tensor, group_by_expert};
+use tpgate_model::{CheckpointWeights, expert_specs};
+use tpgate_numerics::routing::Route;
+
+use super::Loading;
+
+/// How many ranks have whole experts, and whether one of them runs an expert for the token at a position.
+pub type Owners<'a> = (usize, &'a dyn Fn(usize, usize, Expert) -> bool);
+
+struct SlicedExpert {
+    gate: Matrix,
+    up: Matrix,
+    /// Each slice that has any rows: its index, its columns of the joined ones, and its matrix.
+    downs: Vec<(usize, Range<usize>, Matrix)>,
+}
+
+/// An expert's gate, up and down projections and, once they are read, its weights.
+type Entry = ([TensorSpec; 3], Mutex<Option<Arc<SlicedExpert>>>);
+
+/// The weighted output of one slice of an expert, for the rows that go to it.
+pub struct ExpertTerm<'a> {
+    pub expert: Expert,
+    pub rank: usize,
+    pub rows: &'a [usize],
+    pub output: &'a Tensor,
+}
+
+pub struct ExpertSlices {
+    experts: BTreeMap<Expert, Entry>,
+    /// The intermediate rows of each slice of a routed expert, and of the shared one, in order.
+    rows: [Vec<Range<usize>>; 2],
+    loading: Loading,
+}
+
+impl ExpertSlices {
+    /// `specs` are those of the site.
+    pub fn new(
+        specs: &[TensorSpec],
+        routed: Vec<Range<usize>>,
+        shared: Vec<Range<usize>>,
+        loading: Loading,
+    ) -> Self {
+        let experts =
+            expert_specs(specs).map(|(expert, specs)| (expert, (specs.clone(), Mutex::default())));
+        Self { experts: experts.collect(), rows: [routed, shared], loading }
+    }
+
+    fn load(
+        &self,
+        k: &dyn Kernels,
+        weights: &CheckpointWeights,
+        expert: Expert,
+    ) -> Result<Option<Arc<SlicedExpert>>> {
+        let ([gate, up, down], loaded) = &self.experts[&expert];
+        let mut loaded = loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let slices = self.rows[usize::from(expert == Expert::Shared)].iter().enumerate();
+        let held: Vec<_> = slices.filter(|(_, rows)| !rows.is_empty()).collect();
+        if let (None, Some((_, first)), Some((_, last))) = (&*loaded, held.first(), held.last()) {
+            let joined = first.start..last.end;
+            let load = |spec: &TensorSpec| {
+                self.loading.load(k, weights, spec, spec.row_slice(joined.clone()))
+            };
+            let columns: Vec<_> =
+                held.iter().map(|(_, it)| it.start - first.start..it.end - first.start).collect();
+            let parts = weights.split_columns(
+                down,
+                &TensorSlice { cols: joined.clone(), ..down.whole() },
+                &columns,
+            )?;
+            let downs = held
+                .iter()
+                .zip(columns)
+                .zip(parts)
+                .map(|((slice, columns), part)| Ok((slice.0, columns, k.load(part)?)));
+            *loaded = Some(Arc::new(SlicedExpert {
+                downs: downs.collect::<Result<_>>()?,
+                gate: load(gate)?,
+                up: load(up)?,
+            }));
+        }
+        Ok(loaded.clone())
+    }
+
+    /// Reads the `wanted` experts without waiting for a token to go to them.
+    pub fn load_now(
+        &self,
+        k: &dyn Kernels,
+        weights: &CheckpointWeights,
+        wanted: impl Fn(&Expert) -> bool,
+    ) -> Result<()> {
+        let mut experts = self.experts.keys().copied().filter(wanted);
+        experts.try_for_each(|expert| self.load(k, weights, expert).map(drop))
+    }
+
+    /// Returns the partial of each rank, and shows `each` what every expert adds to it. Without `owners`,
+    /// a rank has one slice of every expert on the routes.
+    pub fn partials(
+        &self,
+        k: &dyn Kernels,
+        weights: &CheckpointWeights,
+        x: &Tensor,
+        routes: &[Route],
+        owners: Option<Owners>,
+        each: &mut dyn FnMut(ExpertTerm) -> Result<()>,
+    ) -> Result<Vec<Tensor>> {
+        if let Some((ranks, runs)) = owners {
+            let of_rank = |rank: usize| {
+                let own = routes.iter().map(|it| it.only(|expert| runs(rank, it.position, expert)));
+                let each = &mut |it: ExpertTerm| each(ExpertTerm { rank, ..it });
+                Ok(self.partials(k, weights, x, &Vec::from_iter(own), None, each)?.remove(0))
+            };
+            return (0..ranks).map(of_rank).collect();
+        }
+        let slices = 0..self.rows[0].len().max(self.rows[1].len());
+        let mut totals =
+            slices.map(|_| k.zero_partial(x.rows, x.cols)).collect::<Result<Vec<_>>>()?;
+        for (expert, (rows, factors)) in group_by_expert(routes) {
+            let Some(sliced) = self.load(k, weights, expert)? else { continue };
+            let (x, width) = (k.gather_rows(x, &rows)?, self.experts[&expert].0[2].width());
+            let (gate, up) = (k.linear(&x, &sliced.gate, None)?, k.linear(&x, &sliced.up, None)?);
+            let active = k.scale_rows(&k.gate(&up, &gate, Activation::Silu)?, &factors)?;
+            for (slice, columns, down) in &sliced.downs {
+                let own = k.take_cols(&active, columns.clone())?;
+                let output = k.partial(&own, down, None, weights.0.config.row_block(width))?;
+                k.index_add(&mut totals[*slice], &rows, &output)?;
+                each(ExpertTerm { expert, rank: *slice, rows: &rows, output: &output })?;
+            }
+        }
+        Ok(totals)
+    }
+}

@@ -1,0 +1,74 @@
+//! The reference for the final norm and the LM head.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::Site;
+use tpgate_checkpoint::layout::{Role, TensorSpec};
+use tpgate_kernels::{Matrix, Tensor};
+use tpgate_model::RmsNorm;
+
+use super::{Loading, Reference};
+
+/// How many rows of the LM head are loaded at a time.
+const SLAB_ROWS: usize = 2048;
+
+pub struct HeadReference {
+    pub norm: RmsNorm,
+    /// An embedding model has none.
+    pub spec: Option<TensorSpec>,
+    /// The slabs that stay loaded, by their first rows.
+    resident: BTreeMap<usize, Matrix>,
+}
+
+fn slabs(vocab: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    vocab.clone().step_by(SLAB_ROWS).map(|first| first..vocab.end.min(first + SLAB_ROWS))
+}
+
+impl HeadReference {
+    /// The rows of the `resident` ranges of the vocabulary are read now, and kept.
+    pub fn load(reference: &Reference, resident: &[Range<usize>]) -> Result<Self> {
+        let (k, specs, all) =
+            (reference.kernels, reference.specs(Site::LOGITS), 0..reference.parallelism.world);
+        let spec = specs.iter().find(|spec| spec.role == Role::Out).cloned();
+        let loaded = reference.load_all_but_out(Site::LOGITS, &all, Loading::Resident)?;
+        let norm = loaded.at_site(k, &reference.checkpoint.config, specs).norm(Role::Norm)?;
+        let mut head = Self { norm, spec, resident: BTreeMap::new() };
+        for rows in
+            resident.iter().flat_map(slabs).filter(|_| head.spec.is_some()).collect::<Vec<_>>()
+        {
+            head.resident.insert(rows.start, head.slab(reference, rows, Loading::Resident)?);
+        }
+        Ok(head)
+    }
+
+    fn slab(&self, reference: &Reference, rows: Range<usize>, loading: Loading) -> Result<Matrix> {
+        let spec = self.spec.as_ref().context("the model has no head")?;
+        match self.resident.get(&rows.start) {
+            Some(loaded) => Ok(loaded.clone()),
+            None => {
+                loading.load(reference.kernels, &reference.weights(), spec, spec.row_slice(rows))
+            }
+        }
+    }
+
+    /// Returns the logits of a range of the vocabulary, for each row of the norm's output.
+    pub fn logits(
+        &self,
+        reference: &Reference,
+        vocab: &Range<usize>,
+        x: &Tensor,
+    ) -> Result<Vec<f32>> {
+        let (k, mut rows) = (reference.kernels, vec![0.0; x.rows * vocab.len()]);
+        for slab in slabs(vocab) {
+            let logits =
+                k.read(&k.logits(x, &self.slab(reference, slab.clone(), Loading::Lazy)?)?)?;
+            for (row, part) in
+                rows.chunks_exact_mut(vocab.len()).zip(logits.chunks_exact(slab.len()))
+            {
+                row[slab.start - vocab.start..][..part.len()].copy_from_slice(part);
+            }
+        }
+        Ok(rows)
+    }
+}

@@ -1,0 +1,122 @@
+//! The reference, which computes what each rank's partial should be at a site.
+//!
+//! It runs the site's block once for all the ranks being checked, with their shards joined. Then it
+//! applies each rank's columns of the row-parallel projection separately.
+
+pub(crate) mod dense;
+pub(crate) mod expert_slices;
+pub(crate) mod experts;
+pub(crate) mod head;
+pub(crate) mod shard_ranges;
+mod site;
+
+use std::ops::Range;
+
+use anyhow::Result;
+pub(crate) use site::Batch;
+pub use site::{LoadedSite, SiteReference};
+use tpgate_base::ids::{Rank, Site};
+use tpgate_checkpoint::{
+    Checkpoint,
+    layout::{Role, TensorSlice, TensorSpec},
+    plan::{Parallelism, ShardSpec},
+};
+use tpgate_kernels::{Kernels, Matrix};
+use tpgate_model::{CheckpointWeights, LoadedWeights, Positions, WeightSource};
+use tpgate_numerics::{coarse::Coarse, weight::Weight};
+
+/// The checkpoint and the back end that the reference computes with. Its weights are loaded one
+/// site at a time.
+pub struct Reference<'a> {
+    pub kernels: &'a dyn Kernels,
+    pub checkpoint: &'a Checkpoint,
+    pub parallelism: Parallelism,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loading {
+    /// The weights can be used again without reading.
+    Resident,
+    /// The back end may read a matrix as it multiplies by it.
+    Lazy,
+    /// The matrices are rounded to a type in which an engine may have kept them.
+    Rounded(Coarse),
+}
+
+fn rounded(
+    from: &CheckpointWeights,
+    spec: &TensorSpec,
+    slice: &TensorSlice,
+    to: Coarse,
+) -> Result<Weight> {
+    let mut weight = from.read(spec, slice)?;
+    let mut values = Vec::from_iter((0..weight.rows).flat_map(|row| weight.row(row)));
+    to.round_all(&mut values, weight.cols);
+    weight.set(0, &values);
+    Ok(weight)
+}
+
+impl Loading {
+    fn load(
+        self,
+        k: &dyn Kernels,
+        from: &CheckpointWeights,
+        spec: &TensorSpec,
+        slice: TensorSlice,
+    ) -> Result<Matrix> {
+        match self {
+            Self::Lazy => from.load_lazily(k, spec, slice),
+            Self::Rounded(to) if spec.is_matrix() => k.load(rounded(from, spec, &slice, to)?),
+            _ => k.load(from.read(spec, &slice)?),
+        }
+    }
+}
+
+impl<'a> Reference<'a> {
+    pub fn weights(&self) -> CheckpointWeights<'a> {
+        CheckpointWeights(self.checkpoint, self.kernels.numerics().precision)
+    }
+
+    pub fn specs(&self, site: Site) -> Vec<TensorSpec> {
+        self.checkpoint.layout.at(&self.checkpoint.config, site)
+    }
+
+    /// Returns a rank's input columns of the site's row-parallel projection, if the site has one.
+    pub fn columns(&self, site: Site, rank: Rank) -> Option<Range<usize>> {
+        shard_ranges::columns(&self.checkpoint.config, site, &self.shard(rank))
+    }
+
+    /// The part of the model that a rank should hold.
+    pub fn shard(&self, rank: Rank) -> ShardSpec {
+        shard_ranges::shard_of(&self.checkpoint.config, rank.0..rank.0 + 1, self.parallelism)
+    }
+
+    pub fn positions(&self, positions: Range<usize>) -> Positions<'a> {
+        Positions::new(&self.checkpoint.config, positions)
+    }
+
+    /// What some ranks hold of a tensor together. All of them hold it whole, whatever the plan says.
+    fn joined_slice(&self, ranks: &Range<usize>, spec: &TensorSpec) -> Option<TensorSlice> {
+        let config = &self.checkpoint.config;
+        match ranks.len() == self.parallelism.world {
+            true => Some(spec.whole()),
+            false => {
+                shard_ranges::shard_of(config, ranks.clone(), self.parallelism).slice(config, spec)
+            }
+        }
+    }
+
+    /// Loads a site's weights, except for the matrix that ends it.
+    fn load_all_but_out(
+        &self,
+        site: Site,
+        ranks: &Range<usize>,
+        loading: Loading,
+    ) -> Result<LoadedWeights> {
+        LoadedWeights::load_with(
+            &self.specs(site),
+            |spec| self.joined_slice(ranks, spec).filter(|_| spec.role != Role::Out),
+            |spec, slice| loading.load(self.kernels, &self.weights(), spec, slice),
+        )
+    }
+}

@@ -1,0 +1,114 @@
+//! The supported model families, and which of them a config belongs to. Each file here reads a
+//! family's own keys of `config.json`, and gives its layers. To add one, list it in `FAMILIES`.
+
+mod granite;
+mod llama;
+mod mistral;
+mod qwen2;
+mod qwen3;
+mod qwen3_5;
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+use tpgate_base::refusal::RefusalKind::Unsupported;
+
+use crate::{
+    Config,
+    fields::Fields,
+    layer::{Attention, FeedForward, Layer, Mixer},
+    moe::{ExpertNames, UsualExperts},
+};
+
+const FAMILIES: &[Family] = &[
+    llama::LLAMA,
+    mistral::MISTRAL,
+    qwen2::QWEN2,
+    qwen3::QWEN3,
+    qwen3_5::QWEN3_5,
+    qwen3_5::QWEN3_8,
+    qwen2::QWEN2_MOE,
+    qwen3::QWEN3_MOE,
+    qwen3_5::QWEN3_5_MOE,
+    granite::GRANITE_MOE,
+];
+
+/// Gives this many layers. The config has the sizes that all families share, and is given any others.
+type Layers = fn(&mut Fields, &mut Config, usize) -> Result<Vec<Layer>>;
+
+pub(crate) struct Family {
+    pub name: &'static str,
+    /// Another name that a manifest's `family` may use.
+    alias: Option<&'static str>,
+    /// Whether a model is of this family, given its `model_type` and its text model's config. Without
+    /// it, the `model_type` must be the family's name.
+    claims: Option<fn(&str, &Value) -> bool>,
+    pub layers: Layers,
+    /// The rest is what transformers assumes for keys that a config lacks. This is
+    /// `max_position_embeddings`.
+    pub positions: usize,
+    /// `None` means the hidden size divided by the number of heads.
+    pub head_dim: Option<usize>,
+    /// `None` means one for each query head.
+    pub kv_heads: Option<usize>,
+    /// `None` means that the family always rotates whole heads.
+    pub partial_rotary: Option<f64>,
+}
+
+impl Family {
+    const fn new(name: &'static str, layers: Layers) -> Self {
+        let (alias, claims, head_dim, kv_heads, partial_rotary) = (None, None, None, None, None);
+        Self { name, alias, claims, layers, positions: 32768, head_dim, kv_heads, partial_rotary }
+    }
+}
+
+pub(crate) fn route(model_type: &str, text: &Value) -> Result<&'static Family> {
+    route_among(FAMILIES, model_type, text)
+}
+
+fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Result<&'a Family> {
+    let names =
+        |families: &[&Family]| families.iter().map(|f| f.name).collect::<Vec<_>>().join(", ");
+    let claims = |f: &&Family| f.claims.map_or(f.name == model_type, |it| it(model_type, text));
+    let matching = Vec::from_iter(table.iter().filter(claims));
+    match matching[..] {
+        [family] => Ok(family),
+        [] => bail!(Unsupported.because(format!(
+            "no family claims `model_type` {model_type:?}; use a text model of one of: {}",
+            names(&table.iter().collect::<Vec<_>>())
+        ))),
+        _ => bail!(
+            "`model_type` {model_type:?} is claimed by several families: {}",
+            names(&matching)
+        ),
+    }
+}
+
+/// Whether `asked`, the `family` in a manifest, is the name or the alias of the family `name`.
+pub fn has_name_or_alias(name: &str, asked: &str) -> bool {
+    let asked = asked.to_lowercase();
+    name == asked || FAMILIES.iter().any(|f| f.name == name && f.alias == Some(&asked))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_gate_type_and_the_mlp_list_tell_qwen3_8_from_qwen3_5() {
+        let name = |text| route("qwen3_5", &text).unwrap().name;
+        assert_eq!(name(json!({"output_gate_type": "swish"})), "qwen3_8");
+        assert_eq!(name(json!({"output_gate_type": "swish", "mlp_only_layers": []})), "qwen3_5");
+        assert_eq!(name(json!({})), "qwen3_5");
+        assert!(has_name_or_alias("qwen2", "qwen") && !has_name_or_alias("qwen3_5", "qwen"));
+    }
+
+    #[test]
+    fn a_config_that_matches_two_families_is_an_error_that_names_both() {
+        let table =
+            [qwen3::QWEN3, Family { name: "rival", claims: Some(|_, _| true), ..qwen3::QWEN3 }];
+        let error = route_among(&table, "qwen3", &json!({})).err().unwrap();
+        assert!(error.to_string().ends_with("qwen3, rival"));
+    }
+}

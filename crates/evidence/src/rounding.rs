@@ -1,0 +1,69 @@
+//! How far rounding can set a correct engine apart from the reference.
+
+use tpgate_base::ids::Op;
+use tpgate_numerics::precision::Precision;
+
+use crate::tap::Arithmetic;
+
+/// How far apart two ranks' sketches of the same values may be, relative to their norm.
+pub const MAX_COPY_ERROR: f32 = 2e-5;
+/// In fp32 a product of `n` terms is off by about `sqrt(n) / 3` steps, so the yardstick takes steps of
+/// this size. It covers the widths of today's models.
+const FP32_STEP: f32 = 4e-6;
+
+/// The most that one rounding changes a value, relative to its size. In fp32, the order of a sum
+/// matters more than its last rounding.
+pub fn rounding(precision: Precision) -> f32 {
+    precision.roundoff().max(5e-5)
+}
+
+/// The arithmetic of one site. It is all that the checker knows of the engine that it measures.
+#[derive(Clone, Copy, Debug)]
+pub struct Rounding {
+    /// The most that one matrix product changes a value, relative to its size.
+    pub size: f32,
+    /// The yardstick's step, if it is not that of the reference's own precision.
+    pub step: Option<f32>,
+    pub rounds_scores: bool,
+    /// How much too small a block's result may be, because factors are cut short and not rounded.
+    pub truncation: f32,
+    /// A block's noise is this share of its yardstick, and at least this many roundings.
+    share: f32,
+    least: f32,
+}
+
+impl Rounding {
+    /// tpgate's own ranks round where the reference does, and so differ from it in only some values.
+    pub fn of_ranks(precision: Precision) -> Self {
+        let (size, step) =
+            (rounding(precision), (precision == Precision::Fp32).then_some(FP32_STEP));
+        Self { size, step, rounds_scores: false, truncation: 0.0, share: 0.6, least: 0.6 }
+    }
+
+    /// Another engine may round several times in a row where the reference does once.
+    pub fn of_engine(arithmetic: &Arithmetic, op: Op) -> Self {
+        let (own, rounds_scores) = (Self::of_ranks(arithmetic.precision), !arithmetic.fp32_scores);
+        let usual = Self { rounds_scores, share: 1.0, least: 2.5, ..own };
+        if arithmetic.precision == Precision::Fp32 && arithmetic.tf32.contains(&op) {
+            // Triton cuts each of a product's two factors short, by up to a step of ten bits.
+            let size = 2.0 / 1024.0;
+            return Self { size, step: Some(size), truncation: 2.0 * size, ..usual };
+        }
+        // The parts of a split product are each rounded, and so are their sums.
+        Self {
+            size: if arithmetic.split_sums_in_16_bits { 2.0 * own.size } else { own.size },
+            ..usual
+        }
+    }
+
+    /// The noise of a block's result, relative to its size. A yardstick of 0 was not measured.
+    pub fn noise(self, yardstick: f32) -> f32 {
+        (self.least * self.size).max(self.share * yardstick)
+    }
+
+    /// How far a logit may be below another and still be chosen over it, as a token or as an expert,
+    /// relative to the largest logits.
+    pub fn tie(self) -> f32 {
+        3.0 * self.size
+    }
+}

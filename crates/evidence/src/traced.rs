@@ -1,0 +1,101 @@
+//! Reads a run folder for `diff` or `audit`. It may be that of a tap which is still recording.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use tpgate_base::ids::Rank;
+
+use crate::{
+    Evidence,
+    folder::{self, Header, TraceHeader},
+    tap,
+    trace_journal::TraceJournal,
+};
+
+pub struct TracedFolder {
+    pub path: PathBuf,
+    pub header: TraceHeader,
+    /// The device and inode of rank 0's journal, which are the same through any path or link.
+    pub inode: Option<(u64, u64)>,
+    /// The journal of each rank that left one, or why it cannot be trusted.
+    pub journals: BTreeMap<Rank, Result<TraceJournal>>,
+    /// The tapped ranks that a fatal signal ended, each with the file that has its stack.
+    pub crashes: Vec<(Rank, PathBuf)>,
+    /// All the evidence of one of tpgate's own runs, which has a verdict of its own.
+    pub own: Option<(Header, Evidence)>,
+}
+
+/// It changes whenever a journal is written.
+fn stamp(file: &Path) -> Option<(u64, i64, i64)> {
+    fs::metadata(file).ok().map(|it| (it.len(), it.mtime(), it.mtime_nsec()))
+}
+
+/// An engine that is still running may replace its journal's last lines just as they are read.
+fn read_while_written(file: &Path) -> Result<TraceJournal> {
+    const ATTEMPTS: usize = 8;
+    for _ in 1..ATTEMPTS {
+        let (before, read) = (stamp(file), TraceJournal::read(file));
+        if read.is_ok() || stamp(file) == before {
+            return read;
+        }
+    }
+    TraceJournal::read(file)
+}
+
+impl TracedFolder {
+    /// A tap's tensors stay on disk.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (header, file) = (TraceHeader::read(path)?, |rank| folder::journal_path(path, rank));
+        let ranks = folder::ranks_in(path)?;
+        let stamps = Vec::from_iter(ranks.iter().map(|rank| stamp(&file(*rank))));
+        let read = |rank: Rank| {
+            let journal = read_while_written(&file(rank))?;
+            ensure!(
+                journal.hello.as_ref().is_some_and(|it| it.belongs_to(
+                    &header.id,
+                    rank,
+                    header.world
+                )),
+                "its `hello` is not that of rank {rank} of this run"
+            );
+            ensure!(
+                journal.tap.is_some() == tap::has_tensors(&header.id, header.schema),
+                "it is not in the format that run.json names, so it is from another run"
+            );
+            Ok(journal)
+        };
+        let mut journals = BTreeMap::from_iter(ranks.iter().map(|&rank| (rank, read(rank))));
+        for ((rank, journal), before) in journals.iter_mut().zip(stamps) {
+            journal.iter_mut().for_each(|it| it.is_growing = stamp(&file(*rank)) != before);
+        }
+        // A tap leaves this file empty if there was no crash.
+        let crashes = ranks.iter().map(|&rank| (rank, file(rank).with_extension("crash")));
+        let is_own = journals.values().flatten().any(|journal| journal.from_tpgate);
+        Ok(Self {
+            path: path.to_owned(),
+            inode: fs::metadata(file(Rank(0))).ok().map(|it| (it.dev(), it.ino())),
+            crashes: crashes.filter(|it| stamp(&it.1).is_some_and(|(size, ..)| size > 0)).collect(),
+            own: is_own.then(|| folder::read(path)).transpose()?,
+            header,
+            journals,
+        })
+    }
+
+    /// Like [`Self::read`], and a tap's tensors are turned into the traces that `diff` compares.
+    pub fn read_with_traces(path: &Path) -> Result<Self> {
+        let mut folder = Self::read(path)?;
+        let taps =
+            Vec::from_iter(folder.journals.values().flatten().filter_map(|it| it.tap.as_ref()));
+        let extent = (!taps.is_empty()).then(|| tap::Extent::common(&taps));
+        let sequences = |index| Some(tap::TapJournal::sequences(&taps, index, extent.as_ref()?));
+        let all = (0..taps.len()).filter_map(sequences).collect::<Result<Vec<_>>>();
+        let all = all.with_context(|| path.display().to_string())?;
+        folder.journals.values_mut().flatten().zip(all).for_each(|(it, made)| it.sequences = made);
+        Ok(folder)
+    }
+}

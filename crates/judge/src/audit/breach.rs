@@ -1,0 +1,139 @@
+//! Finds the first place at which a request exceeds a bound, and words its finding.
+
+use std::collections::BTreeSet;
+
+use tpgate_base::{
+    ids::{Op, Rank, Site},
+    text,
+};
+use tpgate_evidence::{
+    Finding, FindingKind,
+    bounds::Comparison,
+    cause::Cause,
+    measurement::{Measurement, Phase, Stage},
+    statistic::Threshold,
+    tap::CoarseTensor,
+};
+use tpgate_numerics::precision::Precision;
+
+use crate::{measured, verdict::RankInfo};
+
+pub struct Breach<'a> {
+    pub measured: &'a Measurement,
+    pub comparison: Comparison,
+    /// All the ranks that exceed a bound at that stage.
+    pub ranks: Vec<Rank>,
+    expert: Option<usize>,
+    /// The sites after it that are beyond their bounds too.
+    later: BTreeSet<Site>,
+}
+
+/// What was measured, and where to look for the fault.
+fn describe(stage: Stage, op: Op) -> (&'static str, &'static str) {
+    match (stage, op) {
+        (Stage::Embedding, _) => ("the embedding", "look at the table's shards and their sum"),
+        (Stage::Addition, _) => (
+            "what was added to the residual",
+            "the site before it is right, so look at the residual addition between them",
+        ),
+        (Stage::ResidualCopies, _) => {
+            ("its copy of the residual", "all ranks should have the same")
+        }
+        (Stage::Norm, Op::Logits) => {
+            ("the final norm", "it is computed from the engine's residual")
+        }
+        (Stage::Norm, _) => ("the norm before it", "it is computed from the engine's residual"),
+        (Stage::InputCopies, _) => {
+            ("its copy of the norm's output", "all ranks should have the same")
+        }
+        (Stage::Heads, Op::Deltanet) => (
+            "the input of out_proj",
+            "the block's input is right, so look at its projections and its recurrent state",
+        ),
+        (Stage::Heads, _) => (
+            "the input of o_proj",
+            "the block's input is right, so look at qkv_proj, rope and the KV cache",
+        ),
+        (Stage::Projection, Op::Logits) => ("the LM head's output", "the final norm is right"),
+        (Stage::Projection, _) => {
+            ("its partial", "the heads are right, so look at the projection after them")
+        }
+        (Stage::Partial, Op::Moe) => (
+            "its partial",
+            "the block's input is right, so look at the routing and the rank's experts",
+        ),
+        (Stage::Partial | Stage::PartialBits, _) => ("its partial", "the block's input is right"),
+        (Stage::UnseenPartials, _) => (
+            "the block's result",
+            "the tap saw no partials, so the fault may be in the block or in its all-reduce",
+        ),
+        (Stage::Sum, _) => ("the sum", "every partial is right, so look at the all-reduce"),
+        (Stage::ResultCopies, _) => {
+            ("its copy of the sum", "an all-reduce should give all ranks the same")
+        }
+        (Stage::Gather, _) => ("its copy of all the logits", "each rank's own logits are right"),
+    }
+}
+
+pub fn coarse_tensor(tensor: &CoarseTensor, asked: Precision, known: &[RankInfo]) -> Finding {
+    let CoarseTensor { site, name, precision, ranks } = tensor;
+    let message = format!(
+        "{} is in {precision} at {site}, and the engine should compute in {asked}\nthe first such \
+         tensor is its `{name}`; if the engine is meant to be that coarse, pass --precision {precision}",
+        RankInfo::describe(known, ranks)
+    );
+    Finding::new(FindingKind::WrongPartial, ranks.clone(), message).at(*site)
+}
+
+impl<'a> Breach<'a> {
+    pub fn first(all: &'a [Measurement], threshold: Threshold) -> Option<Self> {
+        let wrong = Vec::from_iter(all.iter().filter_map(|it| Some((it, it.breach(threshold)?))));
+        let &(measured, comparison) =
+            wrong.iter().min_by_key(|(it, at)| (it.site, it.stage, at.reading.position))?;
+        let wrong = wrong.iter().map(|(it, _)| *it);
+        let here =
+            wrong.clone().filter(|it| (it.site, it.stage) == (measured.site, measured.stage));
+        let ranks = Vec::from_iter(BTreeSet::from_iter(here.clone().map(|it| it.rank)));
+        let later = wrong.map(|it| it.site).filter(|site| *site > measured.site).collect();
+        Some(Self { measured, comparison, ranks, expert: measured::expert(here), later })
+    }
+
+    pub fn finding(&self, known: &[RankInfo]) -> Finding {
+        let Self {
+            measured: Measurement { site, stage, cause, .. },
+            comparison,
+            ranks,
+            expert,
+            later,
+        } = self;
+        let phase = match comparison.reading.phase {
+            Phase::Prefill => "in prefill",
+            Phase::Decode => "in decode",
+            Phase::AfterCacheHit => "after a cache hit",
+        };
+        let (who, position) = (RankInfo::describe(known, ranks), comparison.reading.position);
+        let (what, advice) = describe(*stage, site.op);
+        let mut lines = vec![
+            format!("{who} is wrong at {site}, token {position}, {phase}"),
+            measured::describe(what, *comparison),
+        ];
+        let others = Vec::from_iter(Rank::all(known.len()).filter(|rank| !ranks.contains(rank)));
+        if !others.is_empty() && matches!(cause, None | Some(Cause::Factor(..) | Cause::Setting(_)))
+        {
+            lines[1] += &format!("; within it: {}", text::ranks(&others));
+        }
+        lines.extend(measured::explain(self.measured, *comparison, *expert));
+        let has_advice = !matches!(cause, Some(Cause::Bias(_) | Cause::Setting(_)));
+        lines.extend(has_advice.then(|| advice.to_owned()));
+        lines.extend(later.first().map(|next| match later.len() - 1 {
+            0 => format!("{next} is beyond its bound too"),
+            more => format!("{next} and {more} more after it are beyond their bounds too"),
+        }));
+        let kind = match stage {
+            Stage::Sum | Stage::ResultCopies | Stage::Gather => FindingKind::WrongSum,
+            _ => FindingKind::WrongPartial,
+        };
+        let finding = Finding::new(kind, ranks.clone(), lines.join("\n")).at(*site);
+        Finding { token_index: Some(position), expert: *expert, ..finding }
+    }
+}
