@@ -11,6 +11,9 @@ RELEASE = ROOT / "target" / "release"
 TPGATE = RELEASE / "tpgate"
 LAUNCH = RELEASE / "tpgate-launch"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
+# After a rank exits with an error, mpirun waits two seconds for the others. A verdict needs that time
+# only if the rank died.
+NO_GRACE = ["--mca", "odls_base_sigkill_timeout", "0"]
 AS_ANYONE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -92,7 +95,8 @@ class Gate:
     def judged(self, *args, ranks=None, **how):
         """A command that writes a verdict, under mpirun if `ranks` is given."""
         folder = self.fresh()
-        launcher = [*MPIRUN, "-n", ranks] if ranks else []
+        ends_a_rank = any(str(arg).startswith(("kill", "stop", "hang")) for arg in args)
+        launcher = [*MPIRUN, *([] if ends_a_rank else NO_GRACE), "-n", ranks] if ranks else []
         return self.command([*launcher, TPGATE, *args, "--out", folder], folder=folder, **how)
 
     def apart(self, *ranks, **how):
@@ -100,4 +104,4 @@ class Gate:
         folder, words = self.fresh(), []
         for options, args in ranks:
             words += [":", "-n", 1, *options, TPGATE, *args, "--out", folder]
-        return self.command([*MPIRUN, *words[1:]], folder=folder, **how)
+        return self.command([*MPIRUN, *NO_GRACE, *words[1:]], folder=folder, **how)

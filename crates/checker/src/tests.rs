@@ -136,6 +136,7 @@ fn the_yardstick_is_refined_only_where_and_while_a_token_is_near_its_bound() {
     assert_eq!(with_yardstick(0.02, [0.05; 2], false), (0.03, false, 2));
     assert_eq!(with_yardstick(0.02, [0.05, 0.005], false), (0.03, true, 24));
     assert_eq!(with_yardstick(0.1, [0.05; 2], true), (0.03, true, 24));
+    assert_eq!(with_yardstick(0.5, [0.05; 2], false), (0.03, true, 8));
     assert_eq!(with_yardstick(0.5, [0.05; 2], true), (0.03, true, 2));
     assert_eq!(with_yardstick(0.02, [f32::INFINITY; 2], false), (0.0023, true, 24));
 }

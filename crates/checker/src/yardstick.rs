@@ -93,7 +93,8 @@ impl<'a> Yardstick<'a> {
     }
 
     /// Gives each rank's samples their noise, and refines that for as long as any is near its bound.
-    /// Once an earlier site has failed, a rough yardstick is enough for the heat map.
+    /// No more runs could excuse a value that is far beyond it. Once an earlier site has failed, even
+    /// a rough yardstick is enough for the heat map.
     pub fn set_noise(
         &mut self,
         series: &Series,
@@ -101,27 +102,33 @@ impl<'a> Yardstick<'a> {
         ranks: &mut ByRank<Sample>,
         has_failed_before: bool,
     ) -> Result<()> {
+        let enough = if has_failed_before { RUNS[0] } else { RUNS[1] };
         loop {
-            let (mut wanted, mut is_far) = (vec![false; self.runs.len()], false);
+            let mut wanted = vec![false; self.runs.len()];
             for (rank, samples) in ranks.iter_mut().enumerate() {
-                for it in &mut *samples {
+                for it in samples {
                     let moves = self.moves(rank, it.position - self.positions.start);
                     let noise =
                         |moved: f32| series.rounding.noise(moved / it.size.max(MIN_NORM as f32));
                     [it.noise, it.factor_noise] = moves.map(noise);
                 }
+            }
+            for samples in &*ranks {
                 for reading in series.readings(stage, samples) {
                     let ratio = series.ratio(stage, reading);
+                    let group = |position: usize| (position - self.positions.start) / self.group;
+                    let groups = group(reading.position)..=group(reading.last);
+                    if ratio.exceeds(FAR_BEYOND)
+                        && self.runs[groups.clone()].iter().all(|it| *it >= enough)
+                    {
+                        return Ok(());
+                    }
                     if ratio.exceeds(NEAR_BOUND) {
-                        let group =
-                            |position: usize| (position - self.positions.start) / self.group;
-                        wanted[group(reading.position)..=group(reading.last)].fill(true);
-                        is_far |= ratio.exceeds(FAR_BEYOND);
+                        wanted[groups].fill(true);
                     }
                 }
             }
-            let is_enough = has_failed_before && is_far && !self.squares.is_empty();
-            if is_enough || !self.refine(&wanted)? {
+            if !self.refine(&wanted)? {
                 return Ok(());
             }
         }

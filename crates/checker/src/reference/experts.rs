@@ -93,9 +93,7 @@ impl ExpertReference {
                 let chosen = routes.get(position - start).map(Route::chosen).unwrap_or_default();
                 match logits.margin(&chosen) {
                     // Logits that are not finite make the partial so too, which says more.
-                    Some(margin) if margin.gap > tie => {
-                        _ = wrong.get_or_insert((position, margin))
-                    }
+                    Some(margin) if margin.gap > tie => _ = wrong.get_or_insert((position, margin)),
                     _ if chosen.len() == self.router.top_k => followed = followed.or(Some(chosen)),
                     _ => {}
                 }

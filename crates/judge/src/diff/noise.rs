@@ -175,5 +175,6 @@ pub fn gain(pairs: &[[f32; 2]]) -> Option<f32> {
     };
     let fit = Fit::of(&Vec::from_iter(pairs.iter().enumerate().map(along)), GAIN_THRESHOLD);
     let explained = (fit.explains(fit.size) / pairs.len() as f64).sqrt() as f32;
-    (pairs.len() >= MIN_GAIN_TOKENS && fit.size.abs() > GAIN_THRESHOLD.0 * fit.standard_error).then_some(explained)
+    (pairs.len() >= MIN_GAIN_TOKENS && fit.size.abs() > GAIN_THRESHOLD.0 * fit.standard_error)
+        .then_some(explained)
 }

@@ -10,7 +10,8 @@ use tpgate_judge::{judge, verdict::Outcome};
 use tpgate_testing::files::stored_releases;
 
 fn passing_run() -> (Header, Evidence) {
-    let (header, evidence) = folder::read(&stored_releases().last().unwrap().join("passed")).unwrap();
+    let (header, evidence) =
+        folder::read(&stored_releases().last().unwrap().join("passed")).unwrap();
     (Header { schema: tpgate_evidence::SCHEMA, ..header }, evidence)
 }
 
