@@ -11,8 +11,8 @@ RELEASE = ROOT / "target" / "release"
 TPGATE = RELEASE / "tpgate"
 LAUNCH = RELEASE / "tpgate-launch"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
-# After a rank exits with an error, mpirun waits two seconds for the others. A verdict needs that time
-# only if the rank died.
+# After a rank exits with an error, mpirun waits two seconds for the others. A verdict needs that
+# time only if the rank died.
 NO_GRACE = ["--mca", "odls_base_sigkill_timeout", "0"]
 AS_ANYONE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -33,7 +33,7 @@ def run(recorded, tmp_path):
 
 def test_the_model_may_be_left_out_only_if_the_tap_recorded_it(gate, run, audit):
     done = gate.judged("audit", run).exits(0)
-    names = {"verdict.json", "junit.xml", "summary.md", "report.html"}
+    names = {"verdict.json", "measurements.json", "junit.xml", "summary.md", "report.html"}
     assert {path.name for path in done.folder.iterdir()} == names
     assert "compiled graphs" in done.verdict["notes"][0]
     gate("audit", audit().exits(0).recording).refuses("--model")

@@ -62,7 +62,9 @@ class Part:
         if self.kind == "long":
             return [passage(LONG) for _ in range(5)]
         requests = traffic.varied(tokenizer, 12, draw.randrange(1 << 30), longest_answer=6)
-        while sum(len(it.prompt) for it in requests) < (10_000 if self.kind == "granite" else 19_000):
+        while sum(len(it.prompt) for it in requests) < (
+            10_000 if self.kind == "granite" else 19_000
+        ):
             requests.append(passage(round(30 * 30 ** draw.random())))
         return requests
 
@@ -92,7 +94,9 @@ def record_vllm(part, requests, folder):
     sizes = {"max_model_len": 8192, "max_num_batched_tokens": 1024, "tensor_parallel_size": ranks}
     recording = {"name": folder.name, "batches": [[vars(it) for it in requests]]}
     env = {"THREADS_PER_RANK": "2" if ranks == 1 else "1"}
-    engine.record(folder.parent, "V1", [recording], env, model=part.model, dtype=part.dtype, **sizes)
+    engine.record(
+        folder.parent, "V1", [recording], env, model=part.model, dtype=part.dtype, **sizes
+    )
 
 
 def record(part, work):

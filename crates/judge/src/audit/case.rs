@@ -1,5 +1,6 @@
 //! The checks of one request.
 
+use tpgate_base::ids::Rank;
 use tpgate_evidence::{
     Check, Finding, FindingKind,
     audit::RequestAudit,
@@ -29,6 +30,8 @@ pub struct Evidence<'a> {
     pub coarse: Option<CoarseTensor>,
     pub breach: Option<Breach<'a>>,
     pub threshold: Threshold,
+    /// How many sites the model has.
+    pub sites: usize,
     pub skew: Option<Skew>,
     pub ranks: &'a [RankInfo],
     pub text: UsersText,
@@ -78,7 +81,12 @@ impl Evidence<'_> {
         let of = |check| found.clone().filter(|finding| finding.check == check);
         case.details.error_over_bound =
             measured::error_ratios(&audit.measurements, self.ranks.len(), self.threshold);
-        let sites = Examined::records("site", case.details.error_over_bound.len());
+        let measured_sites = |rank: &Rank| {
+            case.details.error_over_bound.iter().filter(|it| it.ranks[rank.0].is_some()).count()
+        };
+        let complete =
+            Rank::all(self.ranks.len()).filter(|it| measured_sites(it) >= self.sites.max(1));
+        let sites = Examined::by_rank("measurements of some sites", self.ranks.len(), complete);
         case.check(Check::Parity, CheckResult::ran(sites, of(Check::Parity)));
         let no_logits = (audit.logits_checked == 0).then(|| "it has no recorded logits".to_owned());
         if let Some(why) = unfinished.or(no_logits) {

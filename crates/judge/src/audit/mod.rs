@@ -177,8 +177,17 @@ impl TappedRun {
                 });
             places.insert(request.name.as_str(), of_coarse.into_iter().chain(of_breach).min());
             let (ranks, precision, skew) = (&known_ranks, arithmetic.precision, skews[index]);
-            let evidence =
-                case::Evidence { request, precision, coarse, breach, threshold, skew, ranks, text };
+            let evidence = case::Evidence {
+                request,
+                precision,
+                coarse,
+                breach,
+                threshold,
+                sites: audit.sites,
+                skew,
+                ranks,
+                text,
+            };
             evidence.add_to(&mut verdict, own, decode(&request.generated).unwrap_or_default());
         }
         verdict.findings(self.run.endings(text).into_iter().chain(self.beyond_the_requests()));

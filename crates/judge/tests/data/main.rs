@@ -4,6 +4,7 @@ mod edited_runs;
 mod endings;
 mod goldens;
 mod log_lines;
+mod older_runs;
 mod other_engines;
 mod receipts;
 mod results;
