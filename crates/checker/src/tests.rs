@@ -9,6 +9,7 @@ use tpgate_evidence::{
     measurement::{Measurement, Phase, Stage, Statistic, Statistic::*},
     rounding::Rounding,
     statistic::Threshold,
+    tap::Arithmetic,
 };
 use tpgate_numerics::{precision::Precision, seeded::SplitMix64};
 
@@ -139,6 +140,26 @@ fn the_yardstick_is_refined_only_where_and_while_a_token_is_near_its_bound() {
     assert_eq!(with_yardstick(0.5, [0.05; 2], false), (0.03, true, 8));
     assert_eq!(with_yardstick(0.5, [0.05; 2], true), (0.03, true, 2));
     assert_eq!(with_yardstick(0.02, [f32::INFINITY; 2], false), (0.0023, true, 24));
+}
+
+#[test]
+fn another_engines_factor_may_be_several_times_its_yardstick_at_one_token() {
+    let arithmetic = Arithmetic { precision: Precision::Bf16, ..Arithmetic::default() };
+    let series = Series {
+        rounding: Rounding::of_engine(&arithmetic, Op::Attention),
+        ..series(1, 1, |at| at)
+    };
+    let run = |_: &[std::ops::Range<usize>], _| {
+        Ok(vec![vec![Sample { size: 2.0, error: 0.1, factor: 0.012, ..Sample::default() }]])
+    };
+    let fails = |factor: f32| {
+        let mut samples = vec![scaled(&[factor], 0.0)];
+        Yardstick::new(&run, 0..1, 16)
+            .set_noise(&series, Stage::Heads, &mut samples, false)
+            .unwrap();
+        place(&series, &series.measure(Stage::Heads, 0, &samples[0]))
+    };
+    assert_eq!([0.04, 0.08].map(fails), [None, Some((Factor, 0, 1))]);
 }
 
 #[test]

@@ -108,9 +108,9 @@ impl<'a> Yardstick<'a> {
             for (rank, samples) in ranks.iter_mut().enumerate() {
                 for it in samples {
                     let moves = self.moves(rank, it.position - self.positions.start);
-                    let noise =
-                        |moved: f32| series.rounding.noise(moved / it.size.max(MIN_NORM as f32));
-                    [it.noise, it.factor_noise] = moves.map(noise);
+                    let [error, factor] = moves.map(|moved| moved / it.size.max(MIN_NORM as f32));
+                    it.noise = series.rounding.noise(error);
+                    it.factor_noise = series.rounding.factor_noise(factor);
                 }
             }
             for samples in &*ranks {
@@ -118,12 +118,12 @@ impl<'a> Yardstick<'a> {
                     let ratio = series.ratio(stage, reading);
                     let group = |position: usize| (position - self.positions.start) / self.group;
                     let groups = group(reading.position)..=group(reading.last);
-                    if ratio.exceeds(FAR_BEYOND)
-                        && self.runs[groups.clone()].iter().all(|it| *it >= enough)
-                    {
+                    let is_sure = ratio.exceeds(FAR_BEYOND)
+                        && self.runs[groups.clone()].iter().all(|it| *it >= enough);
+                    if is_sure && has_failed_before {
                         return Ok(());
                     }
-                    if ratio.exceeds(NEAR_BOUND) {
+                    if ratio.exceeds(NEAR_BOUND) && !is_sure {
                         wanted[groups].fill(true);
                     }
                 }

@@ -30,6 +30,8 @@ pub struct Rounding {
     /// A block's noise is this share of its yardstick, and at least this many roundings.
     share: f32,
     least: f32,
+    /// What the yardstick of one token's factor is multiplied by first.
+    factor_margin: f32,
 }
 
 impl Rounding {
@@ -37,13 +39,23 @@ impl Rounding {
     pub fn of_ranks(precision: Precision) -> Self {
         let (size, step) =
             (rounding(precision), (precision == Precision::Fp32).then_some(FP32_STEP));
-        Self { size, step, rounds_scores: false, truncation: 0.0, share: 0.6, least: 0.6 }
+        Self {
+            size,
+            step,
+            rounds_scores: false,
+            truncation: 0.0,
+            share: 0.6,
+            least: 0.6,
+            factor_margin: 1.0,
+        }
     }
 
-    /// Another engine may round several times in a row where the reference does once.
+    /// Another engine may round several times in a row where the reference does once. Its factors then
+    /// scatter by about half their yardstick. A factor is one number, and not the length of many as an
+    /// error is, so it needs a margin to be as many standard deviations from its bound.
     pub fn of_engine(arithmetic: &Arithmetic, op: Op) -> Self {
         let (own, rounds_scores) = (Self::of_ranks(arithmetic.precision), !arithmetic.fp32_scores);
-        let usual = Self { rounds_scores, share: 1.0, least: 2.5, ..own };
+        let usual = Self { rounds_scores, share: 1.0, least: 2.5, factor_margin: 3.0, ..own };
         if arithmetic.precision == Precision::Fp32 && arithmetic.tf32.contains(&op) {
             // Triton cuts each of a product's two factors short, by up to a step of ten bits.
             let size = 2.0 / 1024.0;
@@ -59,6 +71,10 @@ impl Rounding {
     /// The noise of a block's result, relative to its size. A yardstick of 0 was not measured.
     pub fn noise(self, yardstick: f32) -> f32 {
         (self.least * self.size).max(self.share * yardstick)
+    }
+
+    pub fn factor_noise(self, yardstick: f32) -> f32 {
+        self.noise(self.factor_margin * yardstick)
     }
 
     /// How far a logit may be below another and still be chosen over it, as a token or as an expert,
