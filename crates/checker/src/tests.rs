@@ -184,7 +184,7 @@ fn a_factor_is_named_above_the_bounds_and_below_them_and_a_clean_rank_says_what_
         );
     }
     let smallest = check([0.0; 2], 1.0)[0].smallest_fault.unwrap();
-    let [below, above] = check([0.8 * smallest, 1.2 * smallest], 1.0).map(|it| place(&series, &it));
+    let [below, above] = [0.9, 1.1].map(|it| place(&series, &check([it * smallest, 0.0], 1.0)[0]));
     assert!(below.is_none() && above.is_some(), "{smallest}");
 }
 
