@@ -37,7 +37,7 @@ def test_the_failure_in_the_readme_is_what_the_program_prints(gate):
     printed = re.sub(r"reproduce: (\w+=\S+ )*", "reproduce: ", printed)
     printed = printed.replace(str(gate.home), "/ci")
     # The error is estimated from a sketch, whose key is new in each run.
-    printed = re.sub(r"partial is off by \d\.\de-[23];", "partial is off by 1.1e-2;", printed)
+    printed = re.sub(r"partial is off by \d\.\de-[23],", "partial is off by 1.1e-2,", printed)
     assert [line for line in shown if line.rstrip(" …") not in printed] == []
 
 

@@ -1,5 +1,5 @@
-//! Measures a stage on every rank, and tests its errors for named causes. That finds a fault that is
-//! smaller than any one token's rounding, and explains one that the bounds have found.
+//! Measures a stage on every rank, and tests its errors for named causes. That finds a fault that
+//! is smaller than any one token's rounding, and explains one that the bounds have found.
 
 use anyhow::Result;
 use tpgate_base::ids::{Expert, Op};
@@ -16,7 +16,8 @@ use crate::{
     tested::{Tested, explanation, likeliest, suspect_expert},
 };
 
-/// A cause that needs another run of the block is tested on this many stretches of this many tokens.
+/// A cause that needs another run of the block is tested on this many stretches of this many
+/// tokens.
 const SPREAD: (usize, usize) = (16, 8);
 /// A fault is explained by at least this many tokens from its start on, or by the second number if
 /// it is too small to show in any one of them.
@@ -29,8 +30,8 @@ pub enum Causes {
     All,
 }
 
-/// Fits some causes to the errors at some positions. A factor on all of a rank's output is not among
-/// them, since the samples alone show that.
+/// Fits some causes to the errors at some positions. A factor on all of a rank's output is not
+/// among them, since the samples alone show that.
 pub type Test<'a> = dyn Fn(&[usize], Causes) -> Result<Vec<Tested>> + 'a;
 
 /// The test of a stage that can have no other cause.
@@ -72,8 +73,8 @@ impl Series {
         Tested::factor(Scaled::Output, rank, self.fit_factors(samples, |_| 1.0), self.rounding.size)
     }
 
-    /// Measures each rank's samples, which have their noise. Causes are sought only if `test` is given,
-    /// which it need not be once an earlier stage has failed.
+    /// Measures each rank's samples, which have their noise. Causes are sought only if `test` is
+    /// given, which it need not be once an earlier stage has failed.
     pub fn check(
         &self,
         stage: Stage,
@@ -84,7 +85,8 @@ impl Series {
             let smallest_fault = match stage {
                 Stage::PartialBits => Some(0.0),
                 Stage::Projection => self.least(samples, |it| self.smallest_factor(stage, it)),
-                // Such a factor would have the yardstick measured, so only the test by scatter is sure.
+                // Such a factor would have the yardstick measured, so only the test by scatter is
+                // sure.
                 Stage::Partial => self.least(samples, |it| {
                     let tested = self.test_factor(rank, it.iter());
                     tested.bound + tested.fit.size.abs()

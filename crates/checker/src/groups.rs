@@ -1,4 +1,5 @@
-//! Groups the tokens whose rounding errors may be the same, so that they do not count as many samples.
+//! Groups the tokens whose rounding errors may be the same, so that they do not count as many
+//! samples.
 
 use std::collections::HashMap;
 
@@ -20,7 +21,8 @@ fn are_alike(a: &Sketch, b: &Sketch) -> bool {
 }
 
 impl Groups {
-    /// Groups the tokens from position `first` on. Without `inputs`, all repeats are taken to be alike.
+    /// Groups the tokens from position `first` on. Without `inputs`, all repeats are taken to be
+    /// alike.
     pub fn of(first: usize, tokens: &[TokenId], inputs: &[Sketch]) -> Self {
         let mut by_token = Vec::from_iter(tokens.iter().map(|token| token.index()));
         let mut by_input =
@@ -29,7 +31,8 @@ impl Groups {
         for (row, input) in inputs.iter().enumerate() {
             let is_alike = |other: &usize| are_alike(&inputs[*other], input);
             let repeated = latest.insert(tokens[row], row).filter(is_alike);
-            // Where one channel outweighs all the others, even different tokens have the same input.
+            // Where one channel outweighs all the others, even different tokens have the same
+            // input.
             let before = row.checked_sub(1).filter(is_alike);
             by_token[row] = by_token[before.unwrap_or(row)];
             by_input[row] = by_input[before.or(repeated).unwrap_or(row)];

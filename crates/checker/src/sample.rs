@@ -16,7 +16,8 @@ pub struct Sample {
     pub size: f32,
     pub error: f32,
     pub factor: f32,
-    /// The error and the factor that rounding can cause here. They never depend on the engine's result.
+    /// The error and the factor that rounding can cause here. They never depend on the engine's
+    /// result.
     pub noise: f32,
     pub factor_noise: f32,
 }
@@ -66,7 +67,8 @@ impl Sample {
         Self { noise, factor_noise: noise, ..self }
     }
 
-    /// Takes out as much of a factor below 1 as the engine's products may cause by cutting values short.
+    /// Takes out as much of a factor below 1 as the engine's products may cause by cutting values
+    /// short.
     pub fn allowing_for(self, rounding: Rounding) -> Self {
         Self { factor: self.factor - self.factor.clamp(-rounding.truncation, 0.0), ..self }
     }

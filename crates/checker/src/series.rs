@@ -1,5 +1,5 @@
-//! Reduces the samples of consecutive tokens to readings: of each token, of each stretch that stands
-//! out from those around it, and of a whole phase.
+//! Reduces the samples of consecutive tokens to readings: of each token, of each stretch that
+//! stands out from those around it, and of a whole phase.
 
 use std::ops::Range;
 
@@ -112,8 +112,8 @@ impl Series {
         self.phases.iter().flat_map(of_phase).collect()
     }
 
-    /// Keeps the readings that the judge can ask for: the first that would confirm a fault, the first
-    /// beyond its bound, and the one that is largest beside its bound.
+    /// Keeps the readings that the judge can ask for: the first that would confirm a fault, the
+    /// first beyond its bound, and the one that is largest beside its bound.
     pub fn nearest(&self, stage: Stage, readings: Vec<Reading>) -> Vec<Reading> {
         let (mut kept, mut worst, mut is_needed) = (Vec::new(), Real(0.0), true);
         for reading in readings {
@@ -141,7 +141,8 @@ impl Series {
         Measurement { readings, ..Measurement::new(self.site, stage, Rank(rank), samples.len()) }
     }
 
-    /// The smallest factor on all these samples that would exceed a bound, if their noise stayed as it is.
+    /// The smallest factor on all these samples that would exceed a bound, if their noise stayed as
+    /// it is.
     pub fn smallest_factor(&self, stage: Stage, samples: &[Sample]) -> f32 {
         let whole = self.mean(Statistic::Factor, samples);
         self.limit(stage, Statistic::Factor).over(whole.count) * whole.noise.0 + whole.value.0.abs()

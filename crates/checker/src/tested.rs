@@ -80,8 +80,8 @@ pub fn explanation(tested: &[Tested], rank: usize, squares: f64, rounding: f64) 
     best.map(|it| it.cause)
 }
 
-/// The routed expert that explains a rank's wrong tokens, if just one does. Each token comes with the
-/// experts that the rank ran it on, and whether it is wrong.
+/// The routed expert that explains a rank's wrong tokens, if just one does. Each token comes with
+/// the experts that the rank ran it on, and whether it is wrong.
 pub fn suspect_expert(tokens: &[(Vec<Expert>, bool)]) -> Option<usize> {
     // A fault may start at any token, so those before the first wrong one show nothing.
     let tokens = &tokens[tokens.iter().position(|(_, is_wrong)| *is_wrong)?..];

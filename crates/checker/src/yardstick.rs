@@ -1,7 +1,8 @@
 //! Estimates how far rounding can move each token's result, from perturbed runs of the reference.
 //!
 //! A yardstick can only widen a bound, so it is measured, and then refined, only for the tokens
-//! that are near theirs without it. It never reads the engine's results, so a fault cannot widen it.
+//! that are near theirs without it. It never reads the engine's results, so a fault cannot widen
+//! it.
 
 use std::ops::Range;
 
@@ -92,9 +93,9 @@ impl<'a> Yardstick<'a> {
         Ok(())
     }
 
-    /// Gives each rank's samples their noise, and refines that for as long as any is near its bound.
-    /// No more runs could excuse a value that is far beyond it. Once an earlier site has failed, even
-    /// a rough yardstick is enough for the heat map.
+    /// Gives each rank's samples their noise, and refines that for as long as any is near its
+    /// bound. No more runs could excuse a value that is far beyond it. Once an earlier site has
+    /// failed, even a rough yardstick is enough for the heat map.
     pub fn set_noise(
         &mut self,
         series: &Series,

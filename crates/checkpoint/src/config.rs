@@ -251,8 +251,9 @@ impl Config {
         specs.iter().map(|spec| spec.shape.iter().product::<usize>()).sum()
     }
 
-    /// Each field as text, so that the configs that different ranks read can be compared. Run folders
-    /// store these, and `replay` compares them, so a field keeps its form once it is released.
+    /// Each field as text, so that the configs that different ranks read can be compared. Run
+    /// folders store these, and `replay` compares them, so a field keeps its form once it is
+    /// released.
     pub fn fields(&self) -> Result<std::collections::BTreeMap<String, String>> {
         let mut json = serde_json::to_value(self)?;
         json["rope_theta"] = self.rope.theta.into();

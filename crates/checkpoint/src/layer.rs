@@ -1,5 +1,5 @@
-//! What one layer of a decoder consists of. Each family's file gives a list of these, from which the
-//! tensors, the shard plan, the forward pass and the reference all follow.
+//! What one layer of a decoder consists of. Each family's file gives a list of these, from which
+//! the tensors, the shard plan, the forward pass and the reference all follow.
 
 use tpgate_base::ids::Op;
 

@@ -147,8 +147,8 @@ impl Checkpoint {
         Ok(Self { eos: eos_tokens(&source, &json)?, source, config, layout, tensors, used })
     }
 
-    /// Computes by an engine's own settings, in place of those in config.json. Returns a description
-    /// of each that makes a difference.
+    /// Computes by an engine's own settings, in place of those in config.json. Returns a
+    /// description of each that makes a difference.
     pub fn use_settings(&mut self, settings: &Map<String, Value>) -> Result<Vec<String>> {
         let (_, stored) = read_config(&self.source)?;
         let mut json = stored.clone();

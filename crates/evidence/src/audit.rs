@@ -32,8 +32,8 @@ pub struct MeasuredChoice {
     pub gap: Real,
     /// How much of that the doubt about the two logits can explain.
     pub tie: Real,
-    /// The two are there only for a sampled token. It has no place if it is at the edge of a filter,
-    /// or if the logits are not known well enough.
+    /// The two are there only for a sampled token. It has no place if it is at the edge of a
+    /// filter, or if the logits are not known well enough.
     pub standing: Option<Standing>,
     pub place: Option<Place>,
 }

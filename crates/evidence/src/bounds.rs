@@ -33,7 +33,8 @@ pub struct Limit {
 impl Limit {
     pub fn of(site: Site, stage: Stage, statistic: Statistic, threshold: Threshold) -> Self {
         use Stage::*;
-        // Each has the bound on one token, and then the bias and the scatter of errors and of factors.
+        // Each has the bound on one token, and then the bias and the scatter of errors and of
+        // factors.
         let exact = (1.0, (1.0, 0.0), (1.0, 0.0));
         let (token, error, factor): (f32, (f32, f32), _) = match stage {
             _ if matches!(statistic, Statistic::Cause | Statistic::Routing) => exact,

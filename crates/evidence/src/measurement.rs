@@ -48,11 +48,13 @@ pub enum Phase {
 pub enum Statistic {
     /// A row's distance from the expected one, relative to that one's norm.
     Error,
-    /// The slope of a row's regression on the expected one, less 1. It is 0.02 if the row is 2% too large.
+    /// The slope of a row's regression on the expected one, less 1. It is 0.02 if the row is 2% too
+    /// large.
     Factor,
     /// The size of a cause, as it was fitted to a phase's tokens.
     Cause,
-    /// How far a chosen expert's logit is below that of one that was passed over, relative to the largest.
+    /// How far a chosen expert's logit is below that of one that was passed over, relative to the
+    /// largest.
     Routing,
 }
 
@@ -96,7 +98,8 @@ pub struct Measurement {
     pub rank: Rank,
     /// How many tokens were compared.
     pub rows: usize,
-    /// The few that come nearest to their bounds, in the order of how well each would place a fault.
+    /// The few that come nearest to their bounds, in the order of how well each would place a
+    /// fault.
     pub readings: Vec<Reading>,
     /// These two are sought only where a reading is beyond its bound.
     pub cause: Option<Cause>,

@@ -134,7 +134,8 @@ pub struct Setup {
     pub expert_parallel: bool,
     /// The type in which the blocks' partials are summed.
     pub reduce_precision: Precision,
-    /// Whether the library may add the same partials in another order each time, as NCCL's NVLS does.
+    /// Whether the library may add the same partials in another order each time, as NCCL's NVLS
+    /// does.
     pub sum_order_varies: bool,
 }
 
@@ -197,8 +198,8 @@ impl Setup {
         }
     }
 
-    /// The threshold for one of the run's cases, each of which has an equal share of its chance of a
-    /// false alarm.
+    /// The threshold for one of the run's cases, each of which has an equal share of its chance of
+    /// a false alarm.
     pub fn threshold(&self, case: &CaseRecord, world: usize) -> Threshold {
         let tokens = case.prompt.len().saturating_add(case.settings.max_new_tokens);
         let counts = [self.cases, case.settings.runs, tokens, self.sites.len(), world];

@@ -7,8 +7,8 @@ use crate::tap::Arithmetic;
 
 /// How far apart two ranks' sketches of the same values may be, relative to their norm.
 pub const MAX_COPY_ERROR: f32 = 2e-5;
-/// In fp32 a product of `n` terms is off by about `sqrt(n) / 3` steps, so the yardstick takes steps of
-/// this size. It covers the widths of today's models.
+/// In fp32 a product of `n` terms is off by about `sqrt(n) / 3` steps, so the yardstick takes steps
+/// of this size. It covers the widths of today's models.
 const FP32_STEP: f32 = 4e-6;
 
 /// The most that one rounding changes a value, relative to its size. In fp32, the order of a sum
@@ -35,7 +35,8 @@ pub struct Rounding {
 }
 
 impl Rounding {
-    /// tpgate's own ranks round where the reference does, and so differ from it in only some values.
+    /// tpgate's own ranks round where the reference does, and so differ from it in only some
+    /// values.
     pub fn of_ranks(precision: Precision) -> Self {
         let (size, step) =
             (rounding(precision), (precision == Precision::Fp32).then_some(FP32_STEP));
@@ -50,9 +51,9 @@ impl Rounding {
         }
     }
 
-    /// Another engine may round several times in a row where the reference does once. Its factors then
-    /// scatter by about half their yardstick. A factor is one number, and not the length of many as an
-    /// error is, so it needs a margin to be as many standard deviations from its bound.
+    /// Another engine may round several times in a row where the reference does once. Its factors
+    /// then scatter by about half their yardstick. A factor is one number, and not the length of
+    /// many as an error is, so it needs a margin to be as many standard deviations from its bound.
     pub fn of_engine(arithmetic: &Arithmetic, op: Op) -> Self {
         let (own, rounds_scores) = (Self::of_ranks(arithmetic.precision), !arithmetic.fp32_scores);
         let usual = Self { rounds_scores, share: 1.0, least: 2.5, factor_margin: 3.0, ..own };
@@ -77,8 +78,8 @@ impl Rounding {
         self.noise(self.factor_margin * yardstick)
     }
 
-    /// How far a logit may be below another and still be chosen over it, as a token or as an expert,
-    /// relative to the largest logits.
+    /// How far a logit may be below another and still be chosen over it, as a token or as an
+    /// expert, relative to the largest logits.
     pub fn tie(self) -> f32 {
         3.0 * self.size
     }

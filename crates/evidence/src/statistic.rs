@@ -21,8 +21,8 @@ impl Threshold {
         Self((2.0 * (2.0 * comparisons / FALSE_ALARM).ln()).sqrt() as f32)
     }
 
-    /// The same for a standard deviation that was estimated with these degrees of freedom. It is the
-    /// value of Student's t whose likelihood ratio is that of the normal threshold.
+    /// The same for a standard deviation that was estimated with these degrees of freedom. It is
+    /// the value of Student's t whose likelihood ratio is that of the normal threshold.
     pub fn estimated_with(self, freedom: f32) -> f32 {
         match freedom > 0.0 {
             true => (freedom * (self.0 * self.0 / freedom).exp_m1()).sqrt(),
@@ -31,8 +31,8 @@ impl Threshold {
     }
 }
 
-/// How many independent samples some tokens amount to, given the group of each. The tokens of a group
-/// may all be rounded alike.
+/// How many independent samples some tokens amount to, given the group of each. The tokens of a
+/// group may all be rounded alike.
 pub fn independent_count(groups: impl Iterator<Item = usize>) -> f32 {
     let mut tokens = Vec::from_iter(groups);
     tokens.sort_unstable();
@@ -73,7 +73,8 @@ pub struct Along {
 
 impl Along {
     /// `error` is the length of the error, and `noise` the least that it is taken to be. Each token
-    /// then counts by the angle between its error and the direction, so that none outweighs the rest.
+    /// then counts by the angle between its error and the direction, so that none outweighs the
+    /// rest.
     pub fn by_angle(self, error: f64, noise: f32) -> Self {
         let lengths = error.max(noise.into()) * self.direction.sqrt();
         Self { weight: if lengths > 0.0 { lengths.recip() } else { 0.0 }, ..self }

@@ -29,8 +29,8 @@ pub fn error_ratios<'a>(
     sites.into_iter().map(|(site, ranks)| SiteErrors { site, ranks }).collect()
 }
 
-/// The smallest factor on any one rank's partial, at any one block, that would have shown. It must be
-/// known for every block, but not for a rank that ran none of the tokens' experts.
+/// The smallest factor on any one rank's partial, at any one block, that would have shown. It must
+/// be known for every block, but not for a rank that ran none of the tokens' experts.
 pub fn smallest_fault<'a>(all: impl IntoIterator<Item = &'a Measurement>) -> Option<f32> {
     let mut sites = BTreeMap::<Site, BTreeMap<_, f32>>::new();
     for measured in all.into_iter().filter(|it| it.site.layer.is_some()) {

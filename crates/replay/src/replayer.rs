@@ -29,7 +29,8 @@ pub struct ReplayedSite {
     pub replayed: Rows,
     /// What each rank's partial should be. For a captured partial, it has only this rank's.
     pub expected: Vec<Rows>,
-    /// Where `replayed` first exceeds a bound, and then where the recorded partial does if one was given.
+    /// Where `replayed` first exceeds a bound, and then where the recorded partial does if one was
+    /// given.
     pub breaches: Vec<Option<Comparison>>,
 }
 

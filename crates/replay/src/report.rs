@@ -97,8 +97,9 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
     let ReplayedSite { replayed, mut expected, breaches } =
         replayer.replay_site(site, input.as_ref(), Some(&recorded_partial))?;
     let (expected, setup) = (expected.swap_remove(0), &recorded.model.setup);
-    // The run may have needed a whole window to show a small fault, and has captured one step of it.
-    // A partial that the replay computes with at least half of that step's error has reproduced it.
+    // The run may have needed a whole window to show a small fault, and has captured one step of
+    // it. A partial that the replay computes with at least half of that step's error has reproduced
+    // it.
     let norms = expected.norms();
     let worst = recorded_partial.errors(&expected, &norms).peaks.last().map_or(0.0, |it| it.1.0);
     let is_small_fault = recorded.blamed(Check::Parity)

@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, ops::Range};
 
 use tpgate_base::ids::{Op, Rank, Site};
 
-/// At this many sites of each operation, the reference is computed with no sharding at all. A mistake in
-/// how heads or rows are sharded is the same at every layer, so these are enough to show it.
+/// At this many sites of each operation, the reference is computed with no sharding at all. A
+/// mistake in how heads or rows are sharded is the same at every layer, so these are enough to show
+/// it.
 const UNSHARDED_SITES: usize = 2;
 
 /// What one rank checks at one site.
@@ -29,7 +30,8 @@ impl CheckAssignment {
         sites.iter().enumerate().filter_map(of_site).collect()
     }
 
-    /// The rank that checks the all-reduce at a site. In a layer, it also checks all the other ranks.
+    /// The rank that checks the all-reduce at a site. In a layer, it also checks all the other
+    /// ranks.
     pub fn main_checker(site: Site, world: usize) -> Rank {
         let Some(layer) = site.layer else { return Rank(world - 1) };
         // The checker rotates from layer to layer. Adding `layer / world` shifts the rotation on

@@ -78,8 +78,8 @@ fn index<'a>(
     all
 }
 
-/// What is wrong with the copies of a token that one rank got, given the `route` that it should have
-/// got and the digest of the token's row.
+/// What is wrong with the copies of a token that one rank got, given the `route` that it should
+/// have got and the digest of the token's row.
 fn arrival_fault(got: &[&Transfer], route: &Route, digest: Option<u64>) -> Option<TransferFault> {
     let got_experts = || got.iter().flat_map(|transfer| &transfer.route.experts);
     let is_expected = |(expert, weight): &&(Expert, f32)| {

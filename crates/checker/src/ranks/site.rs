@@ -26,7 +26,8 @@ use crate::{
     yardstick::{Yardstick, perturbed},
 };
 
-/// What the ranks had at a site. The parity check, its recheck and `replay` all measure through this.
+/// What the ranks had at a site. The parity check, its recheck and `replay` all measure through
+/// this.
 pub struct SiteCheck<'a> {
     pub setup: &'a Setup,
     pub threshold: Threshold,
@@ -58,8 +59,8 @@ impl SiteCheck<'_> {
             let position = self.start + row;
             let unrelated = |error| Sample { position, error, ..Sample::default() };
             let Some(own) = got.partials.get(row) else { return unrelated(f32::NAN) };
-            // The tokens themselves are compared, because a rank that owns neither the right token nor
-            // the wrong one has the same row of zeros for both.
+            // The tokens themselves are compared, because a rank that owns neither the right token
+            // nor the wrong one has the same row of zeros for both.
             if got.fed.get(row).is_some_and(|fed| *fed != self.tokens[position]) {
                 return unrelated(TOTAL_MISMATCH);
             }
@@ -80,8 +81,9 @@ impl SiteCheck<'_> {
         all.filter(|it| it.size != 0.0 || it.error != 0.0).collect()
     }
 
-    /// Runs the reference, continuing from `state`, and returns a measurement for each of `partials`.
-    /// `expected_rows` is given the whole partial of each rank that the reference was loaded for.
+    /// Runs the reference, continuing from `state`, and returns a measurement for each of
+    /// `partials`. `expected_rows` is given the whole partial of each rank that the reference was
+    /// loaded for.
     pub fn measure(
         &self,
         reference: &SiteReference,
@@ -144,7 +146,8 @@ impl SiteCheck<'_> {
             Ok(indices.iter().map(of_rank).collect())
         };
         if stage == Stage::Partial {
-            // The state is kept only for the window's start, so a perturbed run covers all its rows.
+            // The state is kept only for the window's start, so a perturbed run covers all its
+            // rows.
             Yardstick::new(&run, rows.clone(), rows.len()).set_noise(
                 &series,
                 stage,

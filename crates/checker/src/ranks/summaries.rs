@@ -1,5 +1,5 @@
-//! What ranks send each other of a site, and the comparison of an all-reduce's result with the sum of
-//! its partials.
+//! What ranks send each other of a site, and the comparison of an all-reduce's result with the sum
+//! of its partials.
 
 use serde::{Deserialize, Serialize};
 use tpgate_base::{
@@ -58,8 +58,8 @@ impl Terms {
     }
 }
 
-/// Compares an all-reduce's result with the sum of its inputs, and finds the first row for which the
-/// ranks received different results. A row has `cols` columns.
+/// Compares an all-reduce's result with the sum of its inputs, and finds the first row for which
+/// the ranks received different results. A row has `cols` columns.
 pub fn sum(setup: &Setup, site: Site, start: usize, cols: usize, ranks: &[&SiteSummaries]) -> Sum {
     let (mut errors, mut split) = (Vec::new(), None);
     let underflow = setup.sum_precision(site).underflow_norm(cols);

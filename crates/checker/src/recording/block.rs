@@ -237,9 +237,9 @@ impl Evidence<'_> {
         self.rows().filter(|row| !self.outputs.has_partials(*row)).filter_map(of_row).collect()
     }
 
-    /// Returns the additions of results to the residual. Where no result was seen, what the residual
-    /// grew by stands in for it, and those sums are returned second. The residual is divided by the
-    /// `multiplier` that the model applies to each result.
+    /// Returns the additions of results to the residual. Where no result was seen, what the
+    /// residual grew by stands in for it, and those sums are returned second. The residual is
+    /// divided by the `multiplier` that the model applies to each result.
     fn additions(
         &self,
         yardstick: &Yardstick,

@@ -1,4 +1,5 @@
-//! Measures each chosen token against the logits that it was chosen from, and its request's settings.
+//! Measures each chosen token against the logits that it was chosen from, and its request's
+//! settings.
 
 use anyhow::Result;
 use tpgate_evidence::{Real, audit::MeasuredChoice, trace::TopLogits};

@@ -63,8 +63,8 @@ pub struct Auditor<'a> {
 }
 
 impl<'a> Auditor<'a> {
-    /// The kernels must compute in the precision of `arithmetic`. The threshold is that of the whole
-    /// run, which may have more requests than these.
+    /// The kernels must compute in the precision of `arithmetic`. The threshold is that of the
+    /// whole run, which may have more requests than these.
     pub fn new(
         k: &'a dyn Kernels,
         checkpoint: &'a Checkpoint,

@@ -126,7 +126,8 @@ impl<'a> PassAudit<'a> {
         self.series.check(stage, ranks, is_first.then_some(test))
     }
 
-    /// Keeps the measurements that are beyond their bounds, and each rank's nearest among the others.
+    /// Keeps the measurements that are beyond their bounds, and each rank's nearest among the
+    /// others.
     pub fn record(&self, progress: &mut Progress, measured: impl IntoIterator<Item = Measurement>) {
         let (all, threshold) = (&mut progress.audit.measurements, self.series.threshold);
         for mut new in measured.into_iter().filter(|it| it.rows > 0) {

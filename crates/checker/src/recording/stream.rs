@@ -51,7 +51,8 @@ pub fn check_embedding(pass: &PassAudit, progress: &mut Progress, first_block: S
         }
     }
     let mut measured = pass.series.check(Stage::Embedding, &samples, None)?;
-    // If all ranks got wrong rows, but only for tokens that one rank looks up, those rows are its own.
+    // If all ranks got wrong rows, but only for tokens that one rank looks up, those rows are its
+    // own.
     let vocabulary = Some(checkpoint.config.vocab_size);
     if measured.iter().all(|it| it.breach(auditor.threshold).is_some())
         && let Some(ranges) = TapJournal::columns(auditor.ranks, Site::EMBED, vocabulary)
@@ -137,7 +138,8 @@ impl PartialEq for Replica {
     }
 }
 
-/// Finds the first row on which the ranks' copies differ, and measures the minority against the rest.
+/// Finds the first row on which the ranks' copies differ, and measures the minority against the
+/// rest.
 pub fn check_copies(
     pass: &PassAudit,
     progress: &mut Progress,

@@ -47,8 +47,8 @@ impl SumRow {
     }
 }
 
-/// Measures each rank's sums. `term_of` gives the term that each rank computed, if the ranks did. If
-/// one term explains what is wrong, only the ranks that computed it have a measurement.
+/// Measures each rank's sums. `term_of` gives the term that each rank computed, if the ranks did.
+/// If one term explains what is wrong, only the ranks that computed it have a measurement.
 pub fn measure(
     series: &Series,
     stage: Stage,
@@ -60,8 +60,8 @@ pub fn measure(
     let indices = || [None].into_iter().chain((0..count).map(Some));
     let samples = |rank, index| Vec::from_iter(rows.iter().map(|row| row.sample(rank, index)));
     let breach = |it: &Measurement| Some(it.breach(series.threshold)?.reading);
-    // A steady factor on one more term places the fault if it starts clearly before what is known, and
-    // not only because one large error lifts the tokens next to it.
+    // A steady factor on one more term places the fault if it starts clearly before what is known,
+    // and not only because one large error lifts the tokens next to it.
     let join = |known: Measurement, term: Measurement| {
         let leads =
             breach(&known).zip(breach(&term)).is_some_and(|(a, b)| b.position + LEAD <= a.position);
@@ -143,4 +143,52 @@ fn best_term(
     let is_clear =
         if is_steady { explained > 0.0 } else { explained >= EXPLAINED * (error - rounding) };
     Some((index.filter(|_| is_clear)?, (1.0 + slope) as f32))
+}
+
+#[cfg(test)]
+mod tests {
+    use tpgate_numerics::seeded::SplitMix64;
+
+    use super::*;
+
+    /// The ranks that are beyond their bounds and the cause, if each of three ranks' results has
+    /// these multiples of the terms and of the bias.
+    fn measured(times: impl Fn(usize) -> [f32; 4]) -> (Vec<usize>, Option<Cause>) {
+        let (series, random) = (crate::tests::series(64, 64, |at| at), &mut SplitMix64(1));
+        let row = |position| {
+            let all: [Lanes; 4] =
+                std::array::from_fn(|_| Lanes(std::array::from_fn(|_| random.centred())));
+            let excess = |rank| {
+                all.iter()
+                    .zip(times(rank))
+                    .fold(Lanes::default(), |sum, (it, by)| sum.plus(by - 1.0, *it))
+            };
+            SumRow {
+                position,
+                terms: all[..3].into(),
+                bias: all[3],
+                excess: (0..3).map(excess).collect(),
+                noise: 0.05,
+            }
+        };
+        let mut all = measure(&series, Stage::Sum, &Vec::from_iter((0..64).map(row)), &[0, 1, 2]);
+        all.retain(|it| it.breach(series.threshold).is_some());
+        (all.iter().map(|it| it.rank.0).collect(), all.first().and_then(|it| it.cause))
+    }
+
+    #[test]
+    fn a_wrong_sum_is_put_down_to_its_term_its_bias_or_the_rank_that_holds_it() {
+        assert_eq!(measured(|_| [1.0; 4]), (vec![], None));
+        for times in [0.0, 1.02] {
+            let (ranks, cause) = measured(|_| [1.0, times, 1.0, 1.0]);
+            assert!(
+                ranks == [1] && matches!(cause, Some(Cause::Term(it)) if (it - times).abs() < 1e-3)
+            );
+        }
+        let (ranks, cause) = measured(|_| [1.0, 1.0, 1.0, 3.0]);
+        assert!(ranks == [0, 1, 2] && matches!(cause, Some(Cause::Bias(it)) if it.round() == 3.0));
+        let own = |rank| std::array::from_fn(|term| f32::from(term == rank || term == 3));
+        assert_eq!(measured(own), (vec![0, 1, 2], Some(Cause::NotSummed)));
+        assert_eq!(measured(|rank| [if rank == 2 { 2.0 } else { 1.0 }; 4]), (vec![2], None));
+    }
 }

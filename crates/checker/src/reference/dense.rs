@@ -10,10 +10,12 @@ use tpgate_model::{Block, LoadedWeights, RowParallelLinear};
 
 use super::{Loading, Reference, rounded, shard_ranges};
 
-/// The block of some ranks, with their shards joined, and each rank's part of the projection after it.
+/// The block of some ranks, with their shards joined, and each rank's part of the projection after
+/// it.
 pub struct DenseReference {
     pub block: Block,
-    /// The columns of the block's output that each part takes. The first has the bias, if there is one.
+    /// The columns of the block's output that each part takes. The first has the bias, if there is
+    /// one.
     pub parts: Vec<(Range<usize>, RowParallelLinear)>,
     site: Site,
     shard: ShardSpec,

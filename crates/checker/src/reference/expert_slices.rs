@@ -1,8 +1,8 @@
 //! A layer's experts as a reference needs them: cut into the slices that several ranks hold, and
 //! read only once a token goes to them.
 //!
-//! An expert's gate and up projections run once, with the slices joined. Then each slice's columns of
-//! the down projection are applied separately.
+//! An expert's gate and up projections run once, with the slices joined. Then each slice's columns
+//! of the down projection are applied separately.
 
 use std::{
     collections::BTreeMap,
@@ -19,7 +19,8 @@ use tpgate_numerics::routing::Route;
 
 use super::Loading;
 
-/// How many ranks have whole experts, and whether one of them runs an expert for the token at a position.
+/// How many ranks have whole experts, and whether one of them runs an expert for the token at a
+/// position.
 pub type Owners<'a> = (usize, &'a dyn Fn(usize, usize, Expert) -> bool);
 
 struct SlicedExpert {
@@ -107,8 +108,8 @@ impl ExpertSlices {
         experts.try_for_each(|expert| self.load(k, weights, expert).map(drop))
     }
 
-    /// Returns the partial of each rank, and shows `each` what every expert adds to it. Without `owners`,
-    /// a rank has one slice of every expert on the routes.
+    /// Returns the partial of each rank, and shows `each` what every expert adds to it. Without
+    /// `owners`, a rank has one slice of every expert on the routes.
     pub fn partials(
         &self,
         k: &dyn Kernels,

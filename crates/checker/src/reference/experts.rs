@@ -77,7 +77,8 @@ impl ExpertReference {
     }
 
     /// Sets the experts that each token of the batch goes to. `given` has each rank's routes from
-    /// position `start` on, and `wrong` gets each rank's first that is beyond the `tie`, with its position.
+    /// position `start` on, and `wrong` gets each rank's first that is beyond the `tie`, with its
+    /// position.
     pub fn choose(
         &self,
         k: &dyn Kernels,

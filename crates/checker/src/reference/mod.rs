@@ -95,7 +95,8 @@ impl<'a> Reference<'a> {
         Positions::new(&self.checkpoint.config, positions)
     }
 
-    /// What some ranks hold of a tensor together. All of them hold it whole, whatever the plan says.
+    /// What some ranks hold of a tensor together. All of them hold it whole, whatever the plan
+    /// says.
     fn joined_slice(&self, ranks: &Range<usize>, spec: &TensorSpec) -> Option<TensorSlice> {
         let config = &self.checkpoint.config;
         match ranks.len() == self.parallelism.world {

@@ -86,8 +86,8 @@ impl SiteReference<'_> {
         if let SiteKind::Experts(experts) = &*self.loaded.0 { Some(experts) } else { None }
     }
 
-    /// Passes on what each rank's partial should be for a batch, with the rank's place and the first
-    /// row. A block is computed with `k`, which must be the reference's kernels or wrap them.
+    /// Passes on what each rank's partial should be for a batch, with the rank's place and the
+    /// first row. A block is computed with `k`, which must be the reference's kernels or wrap them.
     pub(crate) fn partials(
         &self,
         k: &dyn Kernels,
@@ -111,7 +111,8 @@ impl SiteReference<'_> {
                 for (index, vocab) in ranges.iter().enumerate() {
                     let own =
                         k.tensor(x.rows, vocab.len(), head.logits(self.reference, vocab, &x)?)?;
-                    // A partial is padded to the whole vocabulary, so only one row is built at a time.
+                    // A partial is padded to the whole vocabulary, so only one row is built at a
+                    // time.
                     for row in 0..x.rows {
                         each(
                             index,

@@ -32,15 +32,16 @@ const FAMILIES: &[Family] = &[
     granite::GRANITE_MOE,
 ];
 
-/// Gives this many layers. The config has the sizes that all families share, and is given any others.
+/// Gives this many layers. The config has the sizes that all families share, and is given any
+/// others.
 type Layers = fn(&mut Fields, &mut Config, usize) -> Result<Vec<Layer>>;
 
 pub(crate) struct Family {
     pub name: &'static str,
     /// Another name that a manifest's `family` may use.
     alias: Option<&'static str>,
-    /// Whether a model is of this family, given its `model_type` and its text model's config. Without
-    /// it, the `model_type` must be the family's name.
+    /// Whether a model is of this family, given its `model_type` and its text model's config.
+    /// Without it, the `model_type` must be the family's name.
     claims: Option<fn(&str, &Value) -> bool>,
     pub layers: Layers,
     /// The rest is what transformers assumes for keys that a config lacks. This is

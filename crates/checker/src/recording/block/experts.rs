@@ -54,7 +54,8 @@ pub struct RecordedExperts {
     router: Router,
     sharding: Sharding,
     terms: Terms,
-    /// If the router gives all experts the same logit, those that the engine chooses for every token.
+    /// If the router gives all experts the same logit, those that the engine chooses for every
+    /// token.
     constant_choice: Option<Vec<usize>>,
 }
 
@@ -168,8 +169,8 @@ impl RecordedExperts {
         Ok(RouterLogits { routed: weights, shared: None }.top(self.router.top_k))
     }
 
-    /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`. A run
-    /// on `perturbed` kernels leaves out each expert's own part.
+    /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`. A
+    /// run on `perturbed` kernels leaves out each expert's own part.
     fn compute(
         &self,
         auditor: &Auditor,
@@ -216,8 +217,8 @@ impl RecordedExperts {
         Ok(Expected { heads: None, partials, biases, bias_shares, chosen, own_experts })
     }
 
-    /// How far row `at` of `expected` is from the engine's `row`, and whether that is plainly no more
-    /// than rounding on every rank.
+    /// How far row `at` of `expected` is from the engine's `row`, and whether that is plainly no
+    /// more than rounding on every rank.
     fn misfit(
         &self,
         auditor: &Auditor,

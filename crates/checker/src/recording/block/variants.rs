@@ -168,8 +168,8 @@ impl Variants<'_> {
         Ok(all)
     }
 
-    /// Many heads attend mostly to the first token, whose value is small. The rounding of that one key
-    /// then scales such a head for every token, and would hide a small fault in this direction.
+    /// Many heads attend mostly to the first token, whose value is small. The rounding of that one
+    /// key then scales such a head for every token, and would hide a small fault in this direction.
     fn leave_out_factors_on_heads(&self, direction: &mut Rows) {
         for (rank, rows) in direction.iter_mut().enumerate() {
             for (row, expected) in rows.iter_mut().zip(&self.expected[rank]) {
@@ -182,8 +182,9 @@ impl Variants<'_> {
         }
     }
 
-    /// The scatter between tokens does not show the rounding of the keys and values that they share.
-    /// So a cause that stands out from it is also fitted to perturbed runs, and must exceed those.
+    /// The scatter between tokens does not show the rounding of the keys and values that they
+    /// share. So a cause that stands out from it is also fitted to perturbed runs, and must exceed
+    /// those.
     fn allow_for_shared_rounding(
         &self,
         directions: &Directions,
