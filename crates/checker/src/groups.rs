@@ -68,8 +68,10 @@ mod tests {
         let (x, y, z) = ([1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]);
         let rows = [x, y, x, z, [2000.0, 1.0, 0.0], [-2000.0, 0.0, 1.0]];
         let inputs = rows.map(|row| Projection::new(1, 3).sketch(&row));
-        let groups = Groups::of(1, &[5, 6, 5, 6, 7, 8].map(TokenId), &inputs);
+        let mut groups = Groups::of(1, &[5, 6, 5, 6, 7, 8].map(TokenId), &inputs);
         assert!((1..7).map(|at| groups.by_token(at)).eq([5, 6, 5, 6, 7, 7]));
         assert!((1..7).map(|at| groups.by_input(at)).eq([0, 1, 0, 3, 4, 4]));
+        groups.join();
+        assert_eq!([groups.by_token(6), groups.by_input(6)], [0, 0]);
     }
 }

@@ -1,6 +1,6 @@
 //! Tests of the checker's decisions, on made-up samples whose noise is known.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use tpgate_base::ids::{Expert, Op, Site, TokenId};
 use tpgate_evidence::{
@@ -189,12 +189,73 @@ fn a_factor_is_named_above_the_bounds_and_below_them_and_a_clean_rank_says_what_
 }
 
 #[test]
-fn the_expert_of_the_wrong_tokens_is_named() {
-    let (series, samples) = (series(12, 12, |at| at), scaled(&[0.0, 2.0, 9.0].repeat(4), 1.0));
-    let mut measured = series.measure(Stage::Partial, 0, &samples);
-    series
-        .name_expert(&mut measured, &samples, |at| vec![Expert::Routed(at % 3), Expert::Routed(5)]);
-    assert_eq!(measured.expert, Some(2));
+fn a_lean_in_decode_is_reported_there_on_every_rank_that_shares_it() {
+    let series = series(300, 100, |at| at);
+    let rank = |by: f32| scaled(&[[0.0; 100], [by; 100], [by * 1.01; 100]].concat(), 1.0);
+    let ranks = [0.02, 0.0, 0.015].map(rank).into();
+    let all = series.check(Stage::Partial, &ranks, Some(&no_other_cause)).unwrap();
+    let lean = Some((Statistic::Cause, 100, 200));
+    assert!(all.iter().map(|it| place(&series, it)).eq([lean, None, lean]));
+    assert_eq!(all[2].breach(series.threshold).unwrap().reading.phase, Phase::Decode);
+    let unsought = series.check(Stage::Norm, &ranks, Some(&no_other_cause)).unwrap();
+    assert_eq!(place(&series, &unsought[0]), None);
+}
+
+#[test]
+fn a_cause_is_fitted_along_its_own_direction() {
+    let (series, samples) = (series(3, 3, |at| at), scaled(&[0.0, 1.5, 3.0], 1.0));
+    assert_eq!(series.fit_factors(samples.iter(), |at| 3.0 * at as f64).size, 0.5);
+}
+
+#[test]
+fn a_breach_is_explained_by_the_tokens_from_its_start_on_and_experts_by_all_of_those() {
+    let tested_at = |op: Op, fault: f32, prompt: usize| {
+        let series = Series { site: Site::at(0, op), ..series(400, prompt, |at| at) };
+        let samples = scaled(&[&[0.0; 10][..], &[fault; 100], &[0.0; 290]].concat(), 1.0);
+        let seen = RefCell::new(Vec::new());
+        let test = |positions: &[usize], _| {
+            seen.replace(positions.to_vec());
+            Ok(Vec::new())
+        };
+        series.check(Stage::Partial, &vec![samples], Some(&test)).unwrap();
+        let seen = seen.take();
+        (seen[0], seen[seen.len() - 1], seen.len())
+    };
+    assert_eq!(tested_at(Op::Mlp, 9.0, 400), (10, 41, 32));
+    assert_eq!(tested_at(Op::Mlp, 9.0, 20), (10, 19, 10));
+    assert_eq!(tested_at(Op::Mlp, 0.5, 400), (10, 265, 128));
+    assert_eq!(tested_at(Op::Moe, 0.5, 400), (10, 265, 256));
+}
+
+#[test]
+fn a_projection_would_fail_on_the_factor_that_it_states_and_equal_bits_on_any() {
+    let series = series(50, 50, |at| at);
+    let check = |stage, by: f32, noise| {
+        series.check(stage, &vec![scaled(&[by; 50], noise)], None).unwrap().remove(0)
+    };
+    let smallest = check(Stage::Projection, 0.0, 0.01).smallest_fault.unwrap();
+    let fails = |by: f32| place(&series, &check(Stage::Projection, by * smallest, 0.01)).is_some();
+    assert_eq!([0.99, 1.01].map(fails), [false, true]);
+    let leaning = check(Stage::Projection, -0.001, 0.01).smallest_fault.unwrap();
+    assert!((leaning - smallest - 0.001).abs() < 1e-6);
+    assert_eq!(check(Stage::Projection, 0.0, 2.0).smallest_fault, None);
+    assert_eq!(check(Stage::PartialBits, 0.0, 0.0).smallest_fault, Some(0.0));
+}
+
+#[test]
+fn the_expert_is_that_of_the_cause_or_else_that_of_the_wrong_tokens() {
+    let series = series(12, 12, |at| at);
+    let named = |errors: [f32; 3], cause: Option<Cause>| {
+        let samples = scaled(&errors.repeat(4), 0.5);
+        let mut measured = Measurement { cause, ..series.measure(Stage::Partial, 0, &samples) };
+        let experts = |at: usize| vec![Expert::Routed(at % 3), Expert::Routed(5)];
+        series.name_expert(&mut measured, &samples, experts);
+        measured.expert
+    };
+    let cause = Some(Cause::Factor(Scaled::Expert(5), 2.0));
+    assert_eq!(named([0.0, 1.0, 2.0], None), Some(2));
+    assert_eq!(named([0.0, f32::NAN, 0.0], None), Some(1));
+    assert_eq!([named([0.0, 1.0, 2.0], cause), named([0.0; 3], cause)], [Some(5), None]);
 }
 
 #[test]
