@@ -20,7 +20,7 @@ use tpgate_base::{
 use tpgate_checkpoint::Checkpoint;
 use tpgate_evidence::Task;
 use tpgate_manifest::{fault::Fault, options::BackendChoice};
-use tpgate_runtime::{cores, device::Device, fault::FaultInjector, suite};
+use tpgate_runtime::{cores, device::Device, fault::FaultInjector};
 
 use self::{pack::Unpacked, recorded::RecordedRun, replayer::Replayer, same_model::Match};
 pub use self::{pack::pack, report::ReplayReport};
@@ -46,17 +46,12 @@ fn open_checkpoint(
     model: Option<&str>,
     pack: Option<&Unpacked>,
 ) -> Result<(Checkpoint, Match)> {
-    let (record, task) = (&recorded.model, recorded.case.settings.task);
-    let revision = record.revision.as_deref().filter(|_| model.is_none());
+    let needs_head = recorded.case.settings.task != Task::Embedding;
     let checkpoint = match pack.filter(|_| model.is_none()) {
-        Some(pack) => Checkpoint::open(pack.source(recorded)?, task != Task::Embedding)?,
-        None => suite::open_checkpoint(
-            model.or(record.model.as_deref()),
-            revision,
-            task,
-            recorded.has_experts(),
-        )
-        .context("the run's checkpoint cannot be opened; say where it is with --model")?,
+        Some(pack) => Checkpoint::open(pack.source(recorded)?, needs_head)?,
+        None => recorded
+            .open_checkpoint(model)
+            .context("the run's checkpoint cannot be opened; say where it is with --model")?,
     };
     same_model::check(recorded, &checkpoint, model.is_some()).map(|matched| (checkpoint, matched))
 }

@@ -9,7 +9,7 @@ use tpgate_base::{
     vote::Vote,
 };
 use tpgate_checker::ranks::Rows;
-use tpgate_checkpoint::plan::Parallelism;
+use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::{
     CaseRecord, Check, DisputedRow, Finding, FindingKind, ModelRecord,
     capture::{self, Capture},
@@ -30,10 +30,18 @@ pub struct RecordedRun {
     pub digests: Option<Digests>,
     /// The copies that the rank's was compared with, if the run found it wrong.
     pub other_copies: Vec<Digests>,
+    /// The first finding that names this rank, in this case or outside all cases.
+    pub cause: Option<Finding>,
+    /// If the rank is blamed for its weights, its reading of a row, and one that differs from it.
+    pub disputed_row: Option<(DisputedRow, DisputedRow)>,
     folder: PathBuf,
-    findings: Vec<Finding>,
-    /// Each rank's reading of the weight row on which the ranks disagreed.
-    disputed_rows: Vec<(Rank, DisputedRow)>,
+}
+
+fn disputed_row(logs: &[RankLog], rank: Rank, suite: usize) -> Option<(DisputedRow, DisputedRow)> {
+    let row_of = |log: &RankLog| log.model(suite)?.weights?.disputed.clone();
+    let own = row_of(logs.iter().find(|log| log.rank == rank)?)?;
+    let differs = |other: &DisputedRow| own.first_difference(&other.values).is_some();
+    logs.iter().filter_map(row_of).find(differs).map(|other| (own, other))
 }
 
 impl RecordedRun {
@@ -68,18 +76,17 @@ impl RecordedRun {
             .with_context(|| format!("{}: no rank got as far as case {name:?}", path.display()))?;
         let case = case_log.record;
         ensure!(!case.prompt.is_empty(), "{}: case {name:?} has no prompt", path.display());
-        let disputed =
-            |log: &RankLog| Some((log.rank, log.model(model.suite)?.weights?.disputed.clone()?));
+        let own_findings = || verdict.findings.iter().filter(|it| it.ranks.contains(&rank));
+        let cause = own_findings().find(|it| it.case.as_deref().is_none_or(|case| case == name));
+        let is_blamed_for_weights = cause.is_some_and(|cause| cause.check == Check::Weights);
         let copies = Vote::of(logs.iter().filter_map(|log| {
             let files = &log.model(model.suite)?.weights?.files;
             Some((log.rank, files.iter().map(|(name, file)| (name.clone(), file.1)).collect()))
         }));
         let own_copy = copies.groups.iter().find(|(_, ranks)| ranks.contains(&rank));
         let digests = own_copy.map(|(copy, _)| copy).or(copies.leader()).cloned();
-        let has_wrong_copy = verdict.findings.iter().any(|finding| {
-            finding.kind == Some(FindingKind::WrongCheckpoint)
-                && finding.case.as_deref() == Some(name)
-                && finding.ranks.contains(&rank)
+        let has_wrong_copy = own_findings().any(|it| {
+            it.kind == Some(FindingKind::WrongCheckpoint) && it.case.as_deref() == Some(name)
         });
         let golden = case.oracle.golden.iter().map(|golden| golden.digests.clone());
         let other_copies = copies.groups.into_iter().map(|(copy, _)| copy).chain(golden);
@@ -91,13 +98,8 @@ impl RecordedRun {
             case: case.clone(),
             tokens: case.prompt.clone(),
             folder: path.to_owned(),
-            findings: verdict
-                .findings
-                .iter()
-                .filter(|it| it.case.as_deref().is_none_or(|case| case == name))
-                .cloned()
-                .collect(),
-            disputed_rows: logs.iter().filter_map(disputed).collect(),
+            cause: cause.cloned(),
+            disputed_row: disputed_row(&logs, rank, model.suite).filter(|_| is_blamed_for_weights),
             header,
         };
         let run = recorded.capture(Some(rank))?.map_or(0, |capture| capture.place.run);
@@ -112,17 +114,16 @@ impl RecordedRun {
         Parallelism { world: self.header.world, expert_parallel: self.model.setup.expert_parallel }
     }
 
-    pub fn has_experts(&self) -> bool {
-        self.model.setup.sites.iter().any(|site| site.op == Op::Moe)
-    }
-
-    /// The first finding that names this rank.
-    pub fn cause(&self) -> Option<&Finding> {
-        self.findings.iter().find(|finding| finding.ranks.contains(&self.rank))
+    /// Opens the checkpoint that `model` names, or else the one that the rank had.
+    pub fn open_checkpoint(&self, model: Option<&str>) -> Result<Checkpoint> {
+        let revision = self.model.revision.as_deref().filter(|_| model.is_none());
+        let (model, task) = (model.or(self.model.model.as_deref()), self.case.settings.task);
+        let has_experts = self.model.setup.sites.iter().any(|site| site.op == Op::Moe);
+        tpgate_runtime::suite::open_checkpoint(model, revision, task, has_experts)
     }
 
     pub fn blamed(&self, check: Check) -> bool {
-        self.cause().is_some_and(|cause| cause.check == check)
+        self.cause.as_ref().is_some_and(|cause| cause.check == check)
     }
 
     /// Reads a rank's captured partial and result. If `rank` is `None`, it reads the site's
@@ -131,30 +132,9 @@ impl RecordedRun {
         Capture::read(&self.folder.join(capture::file_name(&self.case.name, rank)))
     }
 
-    /// This rank's reading of a weight row, and one that differs from it.
-    pub fn disputed_row(&self) -> Option<(&DisputedRow, &DisputedRow)> {
-        let (_, own) = self
-            .disputed_rows
-            .iter()
-            .find(|(rank, _)| *rank == self.rank && self.blamed(Check::Weights))?;
-        Some((
-            own,
-            &self
-                .disputed_rows
-                .iter()
-                .find(|(_, other)| own.first_difference(&other.values).is_some())?
-                .1,
-        ))
-    }
-
     fn rows_of(&self, rank: Rank, name: &str) -> Result<Rows> {
-        let capture = self.capture(Some(rank))?;
-        Rows::from_capture(
-            &capture.with_context(|| {
-                format!("{}: rank {rank}'s capture is missing", self.folder.display())
-            })?,
-            name,
-        )
+        let missing = || format!("{}: rank {rank}'s capture is missing", self.folder.display());
+        Rows::from_capture(&self.capture(Some(rank))?.with_context(missing)?, name)
     }
 
     /// Returns the sum of all ranks' partials and, for each row, the sum of their norms.
@@ -166,25 +146,15 @@ impl RecordedRun {
             total.iter_mut().zip(&partial.values).for_each(|(sum, &part)| *sum += f64::from(part));
             norms.iter_mut().zip(partial.norms()).for_each(|(sum, part)| *sum += part);
         }
-        Ok((
-            Rows {
-                values: total.into_iter().map(|sum| sum as f32).collect(),
-                fixed: Vec::new(),
-                ..*own
-            },
-            norms,
-        ))
+        let values = total.into_iter().map(|sum| sum as f32).collect();
+        Ok((Rows { values, fixed: Vec::new(), ..*own }, norms))
     }
 
     /// Returns the all-reduce's result as another rank received it. It prefers a rank that is not
     /// blamed.
     pub fn other_rank_result(&self) -> Result<Option<Rows>> {
-        let blamed = |rank: &Rank| {
-            (*rank == self.rank, self.cause().is_some_and(|cause| cause.ranks.contains(rank)))
-        };
-        Rank::all(self.header.world)
-            .min_by_key(blamed)
-            .map(|rank| self.rows_of(rank, "result"))
-            .transpose()
+        let is_blamed = |rank| self.cause.as_ref().is_some_and(|cause| cause.ranks.contains(&rank));
+        let other = Rank::all(self.header.world).min_by_key(|&it| (it == self.rank, is_blamed(it)));
+        other.map(|rank| self.rows_of(rank, "result")).transpose()
     }
 }

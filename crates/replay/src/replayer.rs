@@ -1,6 +1,8 @@
 //! Recomputes one site at a time. It runs the rank's own code on the rank's shard, in the same
 //! steps as the run, and measures the result against the reference.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::Site;
 use tpgate_checker::{
@@ -39,7 +41,6 @@ pub struct Replayer<'a> {
     pub checkpoint: &'a Checkpoint,
     k: &'a dyn Kernels,
     injector: &'a FaultInjector<'a>,
-    weights: CheckpointWeights<'a>,
     plan: Plan,
 }
 
@@ -51,8 +52,7 @@ impl<'a> Replayer<'a> {
         injector: &'a FaultInjector<'a>,
     ) -> Result<Self> {
         let plan = Plan::new(&checkpoint.config, recorded.parallelism())?;
-        let weights = CheckpointWeights(checkpoint, recorded.model.setup.numerics.precision);
-        Ok(Self { recorded, checkpoint, k, injector, weights, plan })
+        Ok(Self { recorded, checkpoint, k, injector, plan })
     }
 
     fn shard(&self) -> &ShardSpec {
@@ -60,7 +60,9 @@ impl<'a> Replayer<'a> {
     }
 
     fn load_weights(&self, specs: &[TensorSpec]) -> Result<LoadedWeights> {
-        let weights = Faulty(&self.weights as &dyn WeightSource, self.injector);
+        let clean =
+            CheckpointWeights(self.checkpoint, self.recorded.model.setup.numerics.precision);
+        let weights = Faulty(&clean as &dyn WeightSource, self.injector);
         LoadedWeights::load(self.k, &weights, specs, |spec| {
             self.shard().slice(&self.checkpoint.config, spec)
         })
@@ -68,13 +70,9 @@ impl<'a> Replayer<'a> {
 
     /// Reads a disputed weight row again, in the same way as the rank did.
     pub fn reload(&self, row: &DisputedRow) -> Result<Vec<Real>> {
-        let config = &self.checkpoint.config;
-        let spec = self
-            .checkpoint
-            .layout
-            .all(config)
-            .into_iter()
-            .find(|spec| spec.name == row.tensor && row.row < spec.shape[0]);
+        let Checkpoint { config, layout, tensors, .. } = self.checkpoint;
+        let has_row = |spec: &TensorSpec| spec.name == row.tensor && row.row < spec.shape[0];
+        let spec = layout.all(config).into_iter().find(has_row);
         let spec = spec.with_context(|| {
             format!("the checkpoint has no row {} of `{}`", row.row, row.tensor)
         })?;
@@ -83,22 +81,29 @@ impl<'a> Replayer<'a> {
             .slice(config, &spec)
             .and_then(|slice| slice.rows.into_iter().flatten().position(|own| own == row.row));
         let values = match index.filter(|_| !row.on_disk) {
-            Some(index) => self.k.read(&self.k.rows(
-                &self.load_weights(std::slice::from_ref(&spec))?.0[&spec.name],
-                &[Some(index)],
-            )?)?,
-            None => self
-                .checkpoint
-                .tensors
-                .read(&spec, &spec.row_slice(row.row..row.row + 1), Precision::Fp32)?
-                .row(0)
-                .split_off(row.first_column.min(spec.width())),
+            Some(index) => {
+                let loaded = self.load_weights(std::slice::from_ref(&spec))?;
+                self.k.read(&self.k.rows(&loaded.0[&spec.name], &[Some(index)])?)?
+            }
+            None => {
+                let stored =
+                    tensors.read(&spec, &spec.row_slice(row.row..row.row + 1), Precision::Fp32)?;
+                stored.row(0).split_off(row.first_column.min(spec.width()))
+            }
         };
         Ok(Real::all(&values))
     }
 
-    /// Builds a tensor whose values are rounded to the run's precision, as activations are.
-    fn activation(&self, rows: usize, cols: usize, values: Vec<f32>) -> Result<Tensor> {
+    /// The input at these positions, rounded to the run's precision as activations are. The
+    /// embedding has no input, and gets zeros.
+    fn activation(&self, input: Option<&Rows>, step: &Range<usize>) -> Result<Tensor> {
+        let (rows, cols) = (step.len(), self.checkpoint.config.hidden_size);
+        let values = match input {
+            Some(input) => {
+                input.values[(step.start - input.start) * cols..][..rows * cols].to_vec()
+            }
+            None => vec![0.0; rows * cols],
+        };
         self.k.add(&self.k.zeros(rows, cols)?, &self.k.tensor(rows, cols, values)?)
     }
 
@@ -126,40 +131,24 @@ impl<'a> Replayer<'a> {
             (LayerState::default(), Vec::new(), None::<Rows>);
         let first = input.map_or(0, |input| input.start);
         self.injector.begin(schedule);
-        for step in schedule
-            .steps(end)
-            .map(|step| schedule.at(site, step))
-            .filter(|step| !step.is_empty() && step.start >= first)
-        {
-            let rows = |input: &Rows| {
-                input.values[(step.start - first) * input.cols..][..step.len() * input.cols]
-                    .to_vec()
-            };
-            let x = self.activation(
-                step.len(),
-                config.hidden_size,
-                input.map_or_else(|| vec![0.0; step.len() * config.hidden_size], rows),
-            )?;
-            let tokens = &recorded.tokens[step.clone()];
+        let kernels = Faulty((k, KernelUse::Model), self.injector);
+        let steps = schedule.steps(end).map(|step| schedule.at(site, step));
+        for step in steps.filter(|step| !step.is_empty() && step.start >= first) {
+            let x = self.activation(input, &step)?;
+            let positions = Positions::new(config, step.clone());
             let fed = if step.end <= schedule.prompt {
                 self.injector.chunk_tokens(&recorded.tokens, schedule, step.clone()).0
             } else {
-                tokens
+                &recorded.tokens[step.clone()]
             };
             self.injector.enter(site, step.clone());
-            let own = module.partial(
-                &Faulty((k, KernelUse::Model), self.injector),
-                fed,
-                &x,
-                &Positions::new(config, step.clone()),
-                &mut own_state,
-            )?;
+            let own = module.partial(&kernels, fed, &x, &positions, &mut own_state)?;
             let rows = Rows::new(step.start, own.cols, &*k.download(&own)?);
             match &mut replayed {
                 Some(earlier) => earlier.append(rows),
                 None => replayed = Some(rows),
             }
-            batches.push((Positions::new(config, step), x));
+            batches.push((positions, x));
         }
         let replayed = replayed.context("the run folder has no tokens for this site")?;
         let start = captured.map_or(replayed.start, |captured| captured.start);
@@ -189,17 +178,11 @@ impl<'a> Replayer<'a> {
             captured.is_none_or(|it| shape(it) == shape(&replayed)),
             "the run's captures do not fit this checkpoint"
         );
-        let summaries = Vec::from_iter(
-            [&replayed].into_iter().chain(captured).map(|it| it.summaries(check.key)),
-        );
-        let (partials, mut expected) =
-            (Vec::from_iter(summaries.iter().map(|it| (recorded.rank, it))), Vec::new());
-        let measured = check.measure(
-            &reference,
-            &mut LayerState::default(),
-            &partials,
-            Some(&mut expected),
-        )?;
+        let measured_rows = [&replayed].into_iter().chain(captured);
+        let summaries = Vec::from_iter(measured_rows.map(|it| it.summaries(check.key)));
+        let partials = Vec::from_iter(summaries.iter().map(|it| (recorded.rank, it)));
+        let (mut state, mut expected) = (LayerState::default(), Vec::new());
+        let measured = check.measure(&reference, &mut state, &partials, Some(&mut expected))?;
         let breaches = measured.iter().map(|it| it.breach(check.threshold)).collect();
         Ok(ReplayedSite { replayed, expected, breaches })
     }

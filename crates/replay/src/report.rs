@@ -18,12 +18,17 @@ const DOES_NOT_REPRODUCE: &str =
     "the fault does not reproduce, so it came from the device, the transport or chance";
 
 /// What a replay found.
-#[derive(Default)]
 pub struct ReplayReport {
     pub lines: Vec<String>,
     /// What the result says about the fault's cause, or `None` if nothing differs.
     pub conclusion: Option<&'static str>,
     pub tensors: Vec<(&'static str, Rows)>,
+}
+
+impl ReplayReport {
+    fn new(lines: Vec<String>, conclusion: Option<&'static str>) -> Self {
+        Self { lines, conclusion, tensors: Vec::new() }
+    }
 }
 
 pub fn explain(replayer: &Replayer) -> Result<ReplayReport> {
@@ -36,25 +41,19 @@ pub fn explain(replayer: &Replayer) -> Result<ReplayReport> {
 
 /// Reports the weight row that this rank held differently from the others, if there was one.
 fn explain_weights(replayer: &Replayer) -> Result<Option<ReplayReport>> {
-    let Some((own, others)) = replayer.recorded.disputed_row() else { return Ok(None) };
+    let Some((own, others)) = &replayer.recorded.disputed_row else { return Ok(None) };
     let Some((column, recorded_value, others_value)) = own.first_difference(&others.values) else {
         return Ok(None);
     };
     let reloaded = replayer.reload(own)?;
     let rows = |values: &[Real]| {
-        Rows::new(
-            own.row,
-            values.len(),
-            &Values::Real(values.iter().map(|value| value.0).collect()),
-        )
+        let numbers = Values::Real(values.iter().map(|value| value.0).collect());
+        Rows::new(own.row, values.len(), &numbers)
     };
     let reloaded_value = reloaded.get(column - own.first_column).map_or(f32::NAN, |value| value.0);
+    let tensor = printable(&own.tensor);
     let lines = vec![
-        format!(
-            "first difference: weight {}, row {}, column {column}",
-            printable(&own.tensor),
-            own.row
-        ),
+        format!("first difference: weight {tensor}, row {}, column {column}", own.row),
         format!(
             "  recorded {recorded_value:e}, other ranks {others_value:e}, loaded again {reloaded_value:e}"
         ),
@@ -111,9 +110,9 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
                 || first_beyond(rows, &expected, &norms, worst / 2.0).filter(|_| is_small_fault);
             locate(rows, &expected, breach).or_else(small)
         });
-    let tensors = |recorded, expected, replayed| {
-        vec![("recorded", recorded), ("expected", expected), ("replayed", replayed)]
-    };
+    let partials =
+        [("recorded", &recorded_partial), ("expected", &expected), ("replayed", &replayed)];
+    let tensors = Vec::from(partials.map(|(name, rows)| (name, rows.clone())));
     if let Some(at) = wrong.or(reproduced.filter(|_| recorded.blamed(Check::Parity))) {
         let bound = match breaches[1].or(breaches[0]).map(|it| it.bound) {
             Some(0.0) => "in this run a partial must have the reference's bits".to_owned(),
@@ -127,11 +126,7 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
             format!("  that token is off by {}; {bound}", at.error),
         ];
         let conclusion = Some(if reproduced.is_some() { REPRODUCES } else { DOES_NOT_REPRODUCE });
-        return Ok(ReplayReport {
-            lines,
-            conclusion,
-            tensors: tensors(recorded_partial, expected, replayed),
-        });
+        return Ok(ReplayReport { lines, conclusion, tensors });
     }
     let (result, (sum, partial_norms)) =
         (Rows::from_capture(capture, "result")?, recorded.sum_of_partials(&recorded_partial)?);
@@ -152,19 +147,12 @@ fn explain_capture(replayer: &Replayer, capture: &Capture) -> Result<ReplayRepor
         let lines = vec![format!(
             "its recorded and replayed partials at {site} match the reference, and its result is their sum"
         )];
-        return Ok(ReplayReport {
-            lines,
-            conclusion,
-            tensors: tensors(recorded_partial, expected, replayed),
-        });
+        return Ok(ReplayReport { lines, conclusion, tensors });
     };
+    let [own, right] = [&result, &sum].map(|it| it.at(&at));
     let lines = vec![
         describe_difference(replayer, site, "all-reduce result", &at),
-        format!(
-            "  recorded {:e}, {source} {:e}; its own partial was right",
-            result.at(&at),
-            sum.at(&at)
-        ),
+        format!("  recorded {own:e}, {source} {right:e}; its own partial was right"),
     ];
     let tensors = vec![("recorded", result), ("expected", sum)];
     Ok(ReplayReport { lines, conclusion: Some(DOES_NOT_REPRODUCE), tensors })
@@ -180,25 +168,21 @@ fn replay_all_sites(replayer: &Replayer) -> Result<ReplayReport> {
             match replayer.replay_site(site, input.as_ref(), None) {
                 Ok(partials) => partials,
                 Err(error) if recorded.blamed(Check::Runtime) => {
-                    let lines =
-                        vec![format!("error at {site}: {}", printable(&format!("{error:#}")))];
-                    return Ok(ReplayReport {
-                        lines,
-                        conclusion: Some(REPRODUCES),
-                        ..ReplayReport::default()
-                    });
+                    let line = format!("error at {site}: {}", printable(&format!("{error:#}")));
+                    return Ok(ReplayReport::new(vec![line], Some(REPRODUCES)));
                 }
                 Err(error) => return Err(error),
             };
         let expected = &all[recorded.rank.0];
         if let Some(at) = locate(&replayed, expected, breaches[0]) {
-            let values = format!(
-                "  replayed {:e}, reference {:e}; that token is off by {}",
-                replayed.at(&at),
-                expected.at(&at),
-                at.error
-            );
-            let lines = vec![describe_difference(replayer, site, "partial", &at), values];
+            let [again, right] = [&replayed, expected].map(|it| it.at(&at));
+            let lines = vec![
+                describe_difference(replayer, site, "partial", &at),
+                format!(
+                    "  replayed {again:e}, reference {right:e}; that token is off by {}",
+                    at.error
+                ),
+            ];
             let tensors = vec![("expected", expected.clone()), ("replayed", replayed)];
             return Ok(ReplayReport { lines, conclusion: Some(REPRODUCES), tensors });
         }
@@ -211,9 +195,7 @@ fn replay_all_sites(replayer: &Replayer) -> Result<ReplayReport> {
         sites.len(),
         recorded.tokens.len()
     )];
-    let Some(cause) = recorded.cause() else {
-        return Ok(ReplayReport { lines, ..ReplayReport::default() });
-    };
+    let Some(cause) = &recorded.cause else { return Ok(ReplayReport::new(lines, None)) };
     lines.extend(format!("the run's finding was: {}", cause.message).lines().map(printable));
     let conclusion = match cause.check {
         Check::Prompt | Check::Chunks | Check::Weights => {
@@ -221,5 +203,5 @@ fn replay_all_sites(replayer: &Replayer) -> Result<ReplayReport> {
         }
         _ => DOES_NOT_REPRODUCE,
     };
-    Ok(ReplayReport { lines, conclusion: Some(conclusion), ..ReplayReport::default() })
+    Ok(ReplayReport::new(lines, Some(conclusion)))
 }

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use tpgate_base::{digest::Digest, ids::Site};
 use tpgate_checkpoint::Checkpoint;
-use tpgate_runtime::suite;
 
 use super::recorded::RecordedRun;
 
@@ -57,16 +56,8 @@ pub fn check(recorded: &RecordedRun, checkpoint: &Checkpoint, moved: bool) -> Re
     let (label, rank) = (&checkpoint.tensors.label, recorded.rank);
     let differs = |copy: &Digests| first_difference(checkpoint, |name| copy.get(name).copied());
     let Some(own) = &recorded.digests else {
-        let (model, task) = (&recorded.model, recorded.case.settings.task);
-        let open = || {
-            suite::open_checkpoint(
-                model.model.as_deref(),
-                model.revision.as_deref(),
-                task,
-                recorded.has_experts(),
-            )
-        };
-        if let Some(Ok(original)) = moved.then(open)
+        if moved
+            && let Ok(original) = recorded.open_checkpoint(None)
             && let Some(name) = first_difference(checkpoint, |it| original.tensors.digest(it).ok())?
         {
             bail!(

@@ -82,7 +82,7 @@ fn needed_weights(
     };
     let at_site = site.into_iter().flat_map(|site| checkpoint.layout.at(config, site));
     let mut needed = Vec::from_iter(at_site.map(with_rows));
-    if let Some((own, _)) = recorded.disputed_row() {
+    if let Some((own, _)) = &recorded.disputed_row {
         for spec in checkpoint.layout.all(config).into_iter().filter(|it| it.name == own.tensor) {
             needed.extend([(spec.clone(), Some(own.row..own.row + 1)), with_rows(spec)]);
         }
@@ -139,7 +139,7 @@ pub fn pack(run: &Path, to: &Path, model: Option<&str>) -> Result<Vec<String>> {
     let begun = case.filter(|case| prompts.contains(case));
     let recorded = begun.map(|case| RecordedRun::read(run, rank, Some(case))).transpose()?;
     let captured = recorded.as_ref().map(|it| it.capture(Some(rank))).transpose()?.flatten();
-    let recorded = recorded.filter(|it| captured.is_some() || it.disputed_row().is_some());
+    let recorded = recorded.filter(|it| captured.is_some() || it.disputed_row.is_some());
     let (mut weights, mut excerpt) =
         (tempfile::NamedTempFile::new().context(NO_TEMPORARY_FOLDER)?, None);
     lines.extend(
