@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 use tpgate_base::{ids::Rank, text};
-use tpgate_checkpoint::Config;
-use tpgate_evidence::{Agenda, CaseRecord, Check, Finding, FindingKind, Setup};
+use tpgate_evidence::{CaseRecord, Check, Finding, FindingKind};
 use tpgate_judge::verdict::Verdict;
 use tpgate_manifest::fault::{Fault, Kind};
 use tpgate_numerics::precision::Precision;
 use tpgate_runtime::fault::site_of;
+
+use crate::TrialRunner;
 
 /// The faults, written as for `--inject`. A fault that names no rank is injected on each rank in
 /// turn.
@@ -161,16 +162,12 @@ impl Control {
             .map(|rank| format!("{}{separator}rank={rank}{start}", self.spec).parse())
             .collect()
     }
+}
 
+impl TrialRunner<'_> {
     /// Returns the reason why the fault cannot be tried in this run, if there is one.
-    pub fn skip_reason(
-        &self,
-        fault: &Fault,
-        config: &Config,
-        setup: &Setup,
-        agenda: &Agenda,
-        world: usize,
-    ) -> Option<String> {
+    pub fn skip_reason(&self, fault: &Fault) -> Option<String> {
+        let (config, setup) = (&self.suite.checkpoint.config, &self.engine.record.setup);
         let numerics = setup.numerics;
         let why = match fault.kind {
             kind if expected_check(kind, numerics.exact, setup.expert_parallel).is_none() => {
@@ -190,21 +187,18 @@ impl Control {
             {
                 "one element that is wrong on all ranks may be within the rounding of a 16-bit sum"
             }
-            Kind::SharedGpu if agenda.share_gpu => "--share-gpu allows it",
-            Kind::WrongPrompt | Kind::LongPrompt if world == 1 => "there is no second rank",
+            Kind::SharedGpu if self.job.agenda.share_gpu => "--share-gpu allows it",
+            Kind::WrongPrompt | Kind::LongPrompt if self.job.peers.world == 1 => {
+                "there is no second rank"
+            }
             _ => return site_of(fault, config).err().map(|error| error.to_string()),
         };
         Some(why.to_owned())
     }
 
     /// Returns a finding if the judge missed the fault, or named the wrong check, rank or site.
-    pub fn misjudgement(
-        &self,
-        fault: &Fault,
-        verdict: &Verdict,
-        config: &Config,
-        setup: &Setup,
-    ) -> Option<Finding> {
+    pub fn misjudgement(&self, fault: &Fault, verdict: &Verdict) -> Option<Finding> {
+        let (config, setup) = (&self.suite.checkpoint.config, &self.engine.record.setup);
         let check = expected_check(fault.kind, setup.numerics.exact, setup.expert_parallel)?;
         let world = verdict.world_size;
         let mut ranks: Vec<Rank> = Rank::all(world).filter(|&rank| fault.affects(rank)).collect();
@@ -214,12 +208,9 @@ impl Control {
         ranks.sort();
         let has_site = matches!(check, Check::Weights | Check::Collective | Check::Parity);
         let site = site_of(fault, config).ok().filter(|_| has_site);
+        let failed = |message| Finding::new(FindingKind::ControlFailed(check), [], message);
         let Some(cause) = verdict.findings.first() else {
-            return Some(Finding::new(
-                FindingKind::ControlFailed(check),
-                [],
-                format!("control {} was missed", fault.spec),
-            ));
+            return Some(failed(format!("control {} was missed", fault.spec)));
         };
         // With two ranks a vote can only be tied, so a check that votes names both.
         let right_ranks = cause.ranks == ranks
@@ -244,7 +235,7 @@ impl Control {
         let right_expert =
             cause.expert.zip(fault.expert).is_none_or(|(found, asked)| found == asked);
         (cause.check != check || !right_ranks || !right_site || !right_expert)
-            .then(|| Finding::new(FindingKind::ControlFailed(check), [], message))
+            .then(|| failed(message))
     }
 }
 
@@ -259,11 +250,8 @@ mod tests {
         let kind = |spec: &&str| Kind::from_str(spec.split(':').next().unwrap(), false).unwrap();
         let tried: Vec<Kind> = CATALOGUE.iter().map(kind).collect();
         for &kind in Kind::value_variants() {
-            assert_eq!(
-                tried.contains(&kind),
-                expected_check(kind, false, false).is_some(),
-                "{kind}"
-            );
+            let is_survived = expected_check(kind, false, false).is_some();
+            assert_eq!(tried.contains(&kind), is_survived, "{kind}");
         }
     }
 }

@@ -146,13 +146,8 @@ impl<'a> TrialRunner<'a> {
         if let Some(fault) = fault.filter(|fault| fault.kind.affects_weights()) {
             let affected =
                 checkpoint.layout.at(&checkpoint.config, site_of(fault, &checkpoint.config)?);
-            loaded.0.extend(
-                self.engine
-                    .load(peers.rank, &injector, |name| {
-                        affected.iter().any(|spec| spec.name == name)
-                    })?
-                    .0,
-            );
+            let is_affected = |name: &str| affected.iter().any(|spec| spec.name == name);
+            loaded.0.extend(self.engine.load(peers.rank, &injector, is_affected)?.0);
             weights = job.digest_weights(&self.engine, &loaded)?;
         }
         let planned = PlannedCase {
@@ -172,10 +167,9 @@ impl<'a> TrialRunner<'a> {
             self.link.clone(),
             Event::Model(self.engine.record.clone().into()),
         ];
-        setup_events
-            .into_iter()
-            .chain(weights.map(Event::Weights))
-            .for_each(|event| sink.record(event));
+        for event in setup_events.into_iter().chain(weights.map(Event::Weights)) {
+            sink.record(event);
+        }
         job.run_case(&self.engine, Some(&loaded), case, &sink, &injector, false);
         sink.record(Event::Done { order: None });
 
@@ -202,28 +196,17 @@ impl<'a> TrialRunner<'a> {
     }
 
     fn row(&self, control: &Control, clean: &Verdict) -> Result<Row> {
-        let (config, world) = (&self.suite.checkpoint.config, self.job.peers.world);
         let mut row = Row::new(control);
         let short = (control.extent == Extent::SixTokenRun).then(|| six_token_case(&self.case));
         let clean_short = short.as_ref().map(|case| self.clean_trial(case)).transpose()?;
         let (case, clean) = short.as_ref().zip(clean_short.as_ref()).unwrap_or((&self.case, clean));
-        for fault in control.faults(world, case)? {
-            if let Some(why) = control.skip_reason(
-                &fault,
-                config,
-                &self.engine.record.setup,
-                &self.job.agenda,
-                world,
-            ) {
+        for fault in control.faults(self.job.peers.world, case)? {
+            if let Some(why) = self.skip_reason(&fault) {
                 row.skip_reason = why;
                 break;
             }
             if let Some(verdict) = self.trial(case, Some(&fault))? {
-                row.add(
-                    &verdict,
-                    clean,
-                    control.misjudgement(&fault, &verdict, config, &self.engine.record.setup),
-                );
+                row.add(&verdict, clean, self.misjudgement(&fault, &verdict));
             }
         }
         Ok(row)
@@ -237,10 +220,8 @@ impl<'a> TrialRunner<'a> {
             (2..8).flat_map(|power| [10.0, 5.0, 2.0].map(|digit| digit / 10f64.powi(power + 1)))
         {
             let fault = format!("scale:rank={last},by={}", 1.0 + error).parse()?;
-            if self
-                .trial(&self.case, Some(&fault))?
-                .is_none_or(|verdict| verdict.blamed_ranks != [last])
-            {
+            let verdict = self.trial(&self.case, Some(&fault))?;
+            if verdict.is_none_or(|verdict| verdict.blamed_ranks != [last]) {
                 break;
             }
             smallest = Some(error);

@@ -45,12 +45,10 @@ impl Row {
     fn cells(&self) -> Vec<String> {
         let count = |count: usize| if count == 0 { "·".to_owned() } else { count.to_string() };
         let result = if self.misjudgements.is_empty() { "caught" } else { "WRONG" };
-        let counts = self.found.into_iter().chain([self.caught_by_text]).map(count);
-        [text::printable(&self.spec), self.trials.to_string()]
-            .into_iter()
-            .chain(counts)
-            .chain([result.to_owned()])
-            .collect()
+        let mut cells = vec![self.spec.clone(), self.trials.to_string()];
+        cells.extend(self.found.map(count));
+        cells.extend([count(self.caught_by_text), result.to_owned()]);
+        cells
     }
 }
 
@@ -61,25 +59,16 @@ pub fn render(
     smallest_scale: Option<f64>,
 ) -> String {
     let (tried, skipped): (Vec<&Row>, Vec<&Row>) = rows.iter().partition(|row| row.trials > 0);
-    let names = ["fault", "trials"]
-        .map(String::from)
-        .into_iter()
-        .chain(CHECKS.iter().map(|check| check.to_string()));
-    let heading = names.chain(["output-only", "result"].map(String::from)).collect();
+    let mut heading = vec!["fault".to_owned(), "trials".to_owned()];
+    heading.extend(CHECKS.iter().map(Check::to_string));
+    heading.extend(["output-only", "result"].map(String::from));
+    let cells = [heading].into_iter().chain(tried.iter().map(|row| row.cells()));
     let total = |count: fn(&Row) -> usize| rows.iter().map(count).sum::<usize>();
-    let (trials, caught_by_text, misjudgements) = (
-        total(|row| row.trials),
-        total(|row| row.caught_by_text),
-        total(|row| row.misjudgements.len()),
-    );
+    let (trials, caught_by_text) = (total(|row| row.trials), total(|row| row.caught_by_text));
+    let model = text::printable(model);
     let mut lines = vec![
-        format!(
-            "controls on {}, {precision}: the trials in which each check had a finding",
-            text::printable(model)
-        ),
-        tpgate_base::table::render(
-            [heading].into_iter().chain(tried.iter().map(|row| row.cells())),
-        ),
+        format!("controls on {model}, {precision}: the trials in which each check had a finding"),
+        tpgate_base::table::render(cells),
     ];
     for alike in skipped.chunk_by(|a, b| a.skip_reason == b.skip_reason) {
         let specs: Vec<&str> = alike.iter().map(|row| row.spec.as_str()).collect();
@@ -87,11 +76,10 @@ pub fn render(
     }
     lines.push(format!(
         "{} of {trials} faults were caught and blamed rightly; comparing the output text alone shows {caught_by_text} and names no rank",
-        trials - misjudgements
+        trials - total(|row| row.misjudgements.len())
     ));
-    lines.extend(
-        smallest_scale
-            .map(|error| format!("smallest scale error caught in {precision}: {error:.0e}")),
-    );
+    if let Some(error) = smallest_scale {
+        lines.push(format!("smallest scale error caught in {precision}: {error:.0e}"));
+    }
     lines.join("\n") + "\n"
 }
