@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 use tpgate_base::ids::TokenId;
 use tpgate_evidence::{Oracle, Task, Thresholds, golden::Golden};
@@ -10,11 +10,8 @@ use tpgate_numerics::{Sampling, precision::Precision};
 
 use super::{prompt::Repeat, trtmc};
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, strum::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "snake_case")]
-#[serde(rename_all = "snake_case")]
 pub enum Tier {
     /// The cases marked `premerge`.
     Premerge,
@@ -89,24 +86,18 @@ impl Case {
             "`name` must have 1 to 200 characters once it is percent-encoded"
         );
         self.validate_prompt()?;
-        let check_range = |key: &str, value: Option<f32>, low: f32, high: f32| {
-            ensure!(
-                value.is_none_or(|value| (low..=high).contains(&value)),
-                "`{key}` must be from {low} to {high}"
-            );
-            Ok(())
-        };
-        check_range("temperature", self.temperature, 0.0, 100.0)?;
-        check_range("top_p", self.top_p, 1e-6, 1.0)?;
-        check_range("min_p", self.min_p, 0.0, 1.0)?;
-        check_range("repetition_penalty", self.repetition_penalty, 0.01, 100.0)?;
-        check_range(
-            "max_new_tokens",
-            self.max_new_tokens.map(|count| count as f32),
-            (task != Task::Embedding).into(),
-            1e6,
-        )?;
-        check_range("determinism_reruns", Some(self.determinism_reruns as f32), 0.0, 1000.0)?;
+        let fewest_tokens = if task == Task::Embedding { 0.0 } else { 1.0 };
+        for (key, value, low, high) in [
+            ("temperature", self.temperature, 0.0, 100.0),
+            ("top_p", self.top_p, 1e-6, 1.0),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
+            ("max_new_tokens", self.max_new_tokens.map(|count| count as f32), fewest_tokens, 1e6),
+            ("determinism_reruns", Some(self.determinism_reruns as f32), 0.0, 1000.0),
+        ] {
+            let is_within = value.is_none_or(|value| (low..=high).contains(&value));
+            ensure!(is_within, "`{key}` must be from {low} to {high}");
+        }
         let blank = |answers: &Vec<String>| {
             answers.is_empty() || answers.iter().any(|answer| answer.trim().is_empty())
         };
@@ -150,14 +141,10 @@ impl Case {
         let (temperature, top_k) = (self.temperature.unwrap_or(1.0), self.top_k.unwrap_or(0));
         let (top_p, min_p) = (self.top_p.unwrap_or(1.0), self.min_p.unwrap_or(0.0));
         let sets_temperature = temperature != 0.0 && temperature != 1.0;
-        (self.do_sample || sets_temperature || top_k > 1 || top_p < 1.0 || min_p > 0.0).then_some(
-            match temperature {
-                // A temperature of zero leaves only the likeliest token, which is the same as top-k
-                // 1.
-                0.0 => Sampling { temperature: 1.0, top_k: 1, top_p, min_p },
-                _ => Sampling { temperature, top_k, top_p, min_p },
-            },
-        )
+        let samples = self.do_sample || sets_temperature || top_k > 1 || top_p < 1.0 || min_p > 0.0;
+        // A temperature of zero leaves only the likeliest token, which is the same as top-k 1.
+        let (temperature, top_k) = if temperature == 0.0 { (1.0, 1) } else { (temperature, top_k) };
+        samples.then_some(Sampling { temperature, top_k, top_p, min_p })
     }
 
     pub fn oracle(&self) -> Oracle {

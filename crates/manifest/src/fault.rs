@@ -96,11 +96,6 @@ impl Kind {
         )
     }
 
-    /// Whether it affects just one expert, at a block of experts.
-    pub fn takes_expert(self) -> bool {
-        matches!(self, Self::ScaleExpert | Self::ZeroRow | Self::FlipBit)
-    }
-
     /// The operation that this kind of fault affects, or `None` if it is not tied to one.
     pub fn op(self) -> Option<Op> {
         use Kind::*;
@@ -151,18 +146,8 @@ impl FromStr for Fault {
             let guess = nearest.map_or(".".to_owned(), |kind| format!("; did you mean `{kind}`?"));
             bail!("no such fault{guess} The kinds are: {}", known.join(", "));
         };
-        let (layer, op, chunk, token, by) = (None, None, None, None, None);
-        let mut fault = Self {
-            spec: spec.to_owned(),
-            kind,
-            rank: None,
-            layer,
-            op,
-            expert: None,
-            chunk,
-            token,
-            by,
-        };
+        let (mut rank, mut layer, mut op, mut expert) = (None, None, None, None);
+        let (mut chunk, mut token, mut by) = (None, None, None);
         let mut given = Vec::new();
         for setting in settings.split(',').filter(|setting| !setting.trim().is_empty()) {
             let (key, value) = setting
@@ -176,25 +161,21 @@ impl FromStr for Fault {
             given.push(key);
             match key {
                 "rank" if value == "all" => {}
-                "rank" => fault.rank = Some(Rank(number()?)),
-                "layer" => fault.layer = Some(Layer(number()?)),
-                "expert" => fault.expert = Some(number()?),
-                "chunk" => fault.chunk = Some(number()?),
-                "token" => fault.token = Some(number()?),
+                "rank" => rank = Some(Rank(number()?)),
+                "layer" => layer = Some(Layer(number()?)),
+                "expert" => expert = Some(number()?),
+                "chunk" => chunk = Some(number()?),
+                "token" => token = Some(number()?),
                 "op" => {
-                    fault.op =
-                        Some(Op::from_str(value, true).ok().context(
-                            "`op` must be embed, attention, deltanet, mlp, moe or logits",
-                        )?)
+                    op = Op::from_str(value, true).ok();
+                    ensure!(
+                        op.is_some(),
+                        "`op` must be embed, attention, deltanet, mlp, moe or logits"
+                    );
                 }
                 "by" => {
-                    fault.by = Some(
-                        value
-                            .parse()
-                            .ok()
-                            .filter(|by: &f64| by.is_finite())
-                            .context("`by` must be a number")?,
-                    )
+                    by = value.parse().ok();
+                    ensure!(by.is_some_and(f64::is_finite), "`by` must be a number");
                 }
                 _ => bail!("unknown key `{key}`; {}", text::suggest(key, KEYS)),
             }
@@ -203,21 +184,18 @@ impl FromStr for Fault {
             given.contains(&"rank"),
             "`rank` is required, as in `{kind}:rank=1` or `{kind}:rank=all`"
         );
-        ensure!(
-            fault.chunk.is_none() || fault.token.is_none(),
-            "give `chunk` or `token`, not both"
-        );
-        if fault.expert.is_some() {
+        ensure!(chunk.is_none() || token.is_none(), "give `chunk` or `token`, not both");
+        if expert.is_some() {
             ensure!(
-                kind.takes_expert(),
+                matches!(kind, Kind::ScaleExpert | Kind::ZeroRow | Kind::FlipBit),
                 "`{kind}` does not take `expert`; `scale_expert`, `zero_row` and `flip_bit` do"
             );
-            ensure!(*fault.op.get_or_insert(Op::Moe) == Op::Moe, "`expert` only applies to op=moe");
+            ensure!(*op.get_or_insert(Op::Moe) == Op::Moe, "`expert` only applies to op=moe");
         }
-        if let Some((only, asked)) = kind.op().zip(fault.op) {
+        if let Some((only, asked)) = kind.op().zip(op) {
             ensure!(only == asked, "`{kind}` only applies to op={only}");
         }
-        Ok(fault)
+        Ok(Self { spec: spec.to_owned(), kind, rank, layer, op, expert, chunk, token, by })
     }
 }
 

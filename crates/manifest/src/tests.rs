@@ -3,7 +3,7 @@
 
 use proptest::prelude::*;
 use serde_json::json;
-use tpgate_testing::damaged;
+use tpgate_testing::{damaged, files::write_json};
 
 use super::*;
 
@@ -25,10 +25,9 @@ fn valid_files() -> Value {
 fn load(files: &Value) -> Result<Manifest> {
     let folder = tempfile::tempdir()?;
     for kind in ["thresholds", "goldens"] {
-        std::fs::create_dir(folder.path().join(kind))?;
-        files::write_json(&folder.path().join(kind).join("c.json"), &files[kind])?;
+        write_json(&folder.path().join(kind).join("c.json"), &files[kind]);
     }
-    files::write_json(&folder.path().join("m.json"), &files["manifest"])?;
+    write_json(&folder.path().join("m.json"), &files["manifest"]);
     Manifest::load(&folder.path().join("m.json"))
 }
 

@@ -178,11 +178,4 @@ mod tests {
             assert!((900..1100).contains(&steps.iter().filter(|&&step| step == 1).count()));
         }
     }
-
-    #[test]
-    fn the_usual_spellings_are_understood() {
-        assert_eq!("torch.BFloat16".parse(), Ok(Precision::Bf16));
-        assert_eq!("half".parse(), Ok(Precision::Fp16));
-        assert!("int8".parse::<Precision>().is_err());
-    }
 }

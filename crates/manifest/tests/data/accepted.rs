@@ -6,16 +6,13 @@ use tpgate_manifest::FamilyNotes;
 use tpgate_numerics::precision::Precision;
 use tpgate_testing::files::{WAYS_TO_SAVE, save_again, stored_releases};
 
-use crate::Folder;
+use crate::{Folder, golden};
 
 #[test]
 fn a_manifest_and_the_files_beside_it_may_be_saved_another_way() {
     let prompt = "Größe\n東京";
     let thresholds = json!({"contract_ned_threshold": 0.6, "another_engines_key": 1});
-    let golden = json!({
-        "schema": 1, "made_by": "", "precision": "fp32", "prompt_token_ids": [4, 5],
-        "steps": [], "text": "", "digests": {},
-    });
+    let golden = golden(&json!({"prompt_token_ids": [4, 5], "steps": []}));
     for (way, encode) in WAYS_TO_SAVE {
         let folder = Folder::with(&json!({"prompt": prompt, "do_sample": true}), &json!({}));
         folder.write("thresholds/case.json", &json!({"threshold_overrides": thresholds}));
@@ -43,6 +40,7 @@ fn a_precision_may_be_spelt_the_usual_ways() {
     for (spelling, meant) in [
         ("BF16", Precision::Bf16),
         ("bfloat16", Precision::Bf16),
+        ("torch.BFloat16", Precision::Bf16),
         ("Half", Precision::Fp16),
         ("torch.float32", Precision::Fp32),
     ] {

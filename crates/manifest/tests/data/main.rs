@@ -14,6 +14,16 @@ use tempfile::TempDir;
 use tpgate_manifest::Manifest;
 use tpgate_testing::files::{merged, write_json};
 
+/// The golden of a greedy case, with these keys added or replaced.
+fn golden(changes: &Value) -> Value {
+    let step = json!({"token": 4, "top": [[4, 2.0]], "rms": 1.0});
+    let greedy = json!({
+        "schema": 2, "made_by": "", "precision": "fp32", "prompt_token_ids": [4], "steps": [step],
+        "text": "", "digests": {}, "config": {}, "eos_token_ids": [],
+    });
+    merged(greedy, changes)
+}
+
 /// A temporary folder with one manifest, `case.json`, whose only case is named `case`.
 struct Folder(TempDir);
 

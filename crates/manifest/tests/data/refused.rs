@@ -34,12 +34,15 @@ fn a_bad_key_of_a_manifest_is_refused_by_file_and_field() {
 
 #[test]
 fn a_bad_key_of_a_case_is_refused_by_file_and_field() {
+    let repeat = |count: u64| json!({"text": "a", "separator": " ", "count": count});
     let table: &[(Value, &[&str])] = &[
         (json!({"expected_answer": ["x"]}), &["line", "did you mean `expected_answers`"]),
         (json!({"max_new_tokens": "ten"}), &["`testcases[0].max_new_tokens`", "line"]),
         (json!({"top_p": 0}), &["`top_p`"]),
         (json!({"expected_answers": [" "]}), &["`expected_answers`", "checks nothing"]),
         (json!({"prompt_repeat": {"text": "a", "count": 2}}), &["exactly one"]),
+        (json!({"prompt": null, "prompt_repeat": repeat(10u64.pow(9))}), &["limit"]),
+        (json!({"prompt": null, "prompt_repeat": repeat(10u64.pow(18))}), &["limit"]),
         (json!({"colour": 1}), &["unknown key", "use one of"]),
         (json!({"messages": [{"role": "user"}]}), &["exactly one"]),
         (json!({"prompt": null, "messages": []}), &["`messages`", "empty"]),
@@ -106,15 +109,6 @@ fn a_huge_manifest_is_refused() {
     let folder = Folder::plain();
     resize(&folder.path("case.json"), 100 << 20);
     assert_refused(folder.load(), &["case.json", "limit"]);
-}
-
-#[test]
-fn a_huge_repeat_is_refused() {
-    for count in [10u64.pow(9), 10u64.pow(18)] {
-        let repeat = json!({"text": "a", "separator": " ", "count": count});
-        let folder = Folder::with(&json!({"prompt": null, "prompt_repeat": repeat}), &json!({}));
-        assert_refused(folder.load(), &["case.json", "limit"]);
-    }
 }
 
 #[test]

@@ -5,16 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 use tpgate_testing::{assert_refused, files::merged};
 
-use crate::Folder;
-
-fn golden(changes: &Value) -> Value {
-    let step = json!({"token": 4, "top": [[4, 2.0]], "rms": 1.0});
-    let greedy = json!({
-        "schema": 2, "made_by": "", "precision": "fp32", "prompt_token_ids": [4], "steps": [step],
-        "text": "", "digests": {}, "config": {}, "eos_token_ids": [],
-    });
-    merged(greedy, changes)
-}
+use crate::{Folder, golden};
 
 #[test]
 fn a_golden_is_accepted_only_for_the_kind_of_case_that_it_was_made_for() {
