@@ -18,10 +18,8 @@ impl Exit {
 
     /// Prints `error` to stderr and returns `Refused`.
     pub fn refuse(error: &anyhow::Error) -> Self {
-        crate::text::print_error(&format!(
-            "error: {}",
-            crate::text::printable(&format!("{error:#}"))
-        ));
+        let message = crate::text::printable(&format!("{error:#}"));
+        crate::text::print_error(&format!("error: {message}"));
         Self::Refused
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{Read, Write},
+    io::Write,
     os::unix::fs::PermissionsExt,
     path::Path,
 };
@@ -31,9 +31,7 @@ pub fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
         path.display(),
         crate::text::bytes(limit)
     );
-    let mut bytes = Vec::new();
-    File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)).with_context(cannot)?;
-    Ok(bytes)
+    fs::read(path).with_context(cannot)
 }
 
 /// Decodes UTF-8, or UTF-16 after a byte-order mark, and turns every kind of line ending into `\n`.
@@ -97,34 +95,24 @@ pub fn parse_versioned<T: DeserializeOwned>(text: &str, newest: u32) -> Result<T
 /// key if one is near.
 fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Error {
     let (field, cause) = (error.path().to_string(), error.inner());
-    let message = cause.to_string();
+    let mut message = cause.to_string();
     if let Some((unknown, known)) =
         message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
     {
         let advice = crate::text::suggest(unknown, known.split('`').skip(1).step_by(2));
-        return match (cause.line(), cause.column()) {
-            (0, _) => anyhow!("unknown key `{field}`; {advice}"),
-            (line, column) => {
-                anyhow!("unknown key `{field}` at line {line} column {column}; {advice}")
-            }
+        let place = match cause.line() {
+            0 => String::new(),
+            line => format!(" at line {line} column {}", cause.column()),
         };
+        return anyhow!("unknown key `{field}`{place}; {advice}");
     }
-    let types = [
-        ("usize", "a whole number from 0"),
-        ("u32", "a whole number from 0"),
-        ("u64", "a whole number from 0"),
-        ("f32", "a number"),
-        ("f64", "a number"),
-    ];
-    let reword = |message: String, (name, words)| {
-        message.replace(&format!("expected {name}"), &format!("expected {words}"))
-    };
-    let message = types.into_iter().fold(message, reword);
-    let message = if cause.is_syntax() || cause.is_eof() {
-        format!("not valid JSON: {message}")
-    } else {
-        message
-    };
+    for name in ["usize", "u32", "u64", "f32", "f64"] {
+        let words = if name.starts_with('f') { "a number" } else { "a whole number from 0" };
+        message = message.replace(&format!("expected {name}"), &format!("expected {words}"));
+    }
+    if cause.is_syntax() || cause.is_eof() {
+        message = format!("not valid JSON: {message}");
+    }
     if matches!(field.as_str(), "." | "?") {
         anyhow!(message)
     } else {

@@ -24,7 +24,7 @@ use failure::{CleanEnding, Failure};
 use lines::Line;
 use prefix::{Launcher, Tag};
 use reassembler::LineReassembler;
-use receipt::ParsedReceipt;
+use receipt::{Origin, ParsedReceipt};
 use regex::Regex;
 use tpgate_base::{
     ids::Rank,
@@ -241,14 +241,8 @@ impl Scanner<'_> {
                 self.log.ended_after_receipts = false;
                 let run = origin.as_ref().map_or(0, |origin| origin.run);
                 self.log.receipts.add(prefill, text.len(), stated_rank.or(rank), run, &self.at);
-                if let Some(origin) = origin {
-                    self.log.devices.add(
-                        origin.host_and_device,
-                        text.len(),
-                        stated_rank,
-                        0,
-                        &self.at,
-                    );
+                if let Some(Origin { host_and_device, .. }) = origin {
+                    self.log.devices.add(host_and_device, text.len(), stated_rank, 0, &self.at);
                 }
             }
             Some(_) => drop(self.log.quoted_receipt.get_or_insert_with(|| self.at.clone())),

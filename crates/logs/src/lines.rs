@@ -73,6 +73,7 @@ pub fn each(mut source: impl Read, mut each: impl FnMut(Line)) -> io::Result<()>
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use tpgate_testing::files::{utf16, utf16_big_endian};
 
     use super::*;
 
@@ -90,12 +91,9 @@ mod tests {
             mark in prop::sample::select(&["", "\u{feff}"][..]),
             ending in prop::sample::select(&["\n", "\r\n", "\r\r\n", "\r"][..]),
         ) {
-            let text = mark.to_owned() + &written.join(ending);
-            let wide = |order: fn(u16) -> [u8; 2]| {
-                format!("\u{feff}{}", written.join(ending)).encode_utf16().flat_map(order).collect() };
-            let expected: Vec<_> = (1..).zip(written.clone()).collect();
-            let (little, big) = (wide(u16::to_le_bytes), wide(u16::to_be_bytes));
-            for bytes in [text.clone().into_bytes(), little, big] {
+            let text = written.join(ending);
+            let expected: Vec<_> = (1..).zip(written).collect();
+            for bytes in [format!("{mark}{text}").into_bytes(), utf16(&text), utf16_big_endian(&text)] {
                 prop_assert_eq!(&lines(&bytes), &expected);
             }
         }

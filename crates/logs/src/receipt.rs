@@ -152,16 +152,14 @@ mod tests {
     #[test]
     fn only_a_receipt_run_into_by_other_output_counts_against_the_log() {
         let line = "[trtmc.prefill] tokens=20 launches=1 max_chunk=20";
-        assert_eq!(read(&format!("loading...{line}")), Some(ParsedReceipt::AfterPartialLine));
-        assert_eq!(
-            read(&format!("loading[1,2]<stderr>: {line}")),
-            Some(ParsedReceipt::AfterPartialLine)
-        );
-        assert_eq!(read(&format!("prompt: {line}")), Some(ParsedReceipt::Quoted));
-        assert_eq!(read("[trtmc.prefill_timing] ms=3"), None);
-        assert_eq!(
-            read(&line.replace("=20 ", "=99999999999999999999 ")),
-            Some(ParsedReceipt::Torn)
-        );
+        for (text, wanted) in [
+            (format!("loading...{line}"), Some(ParsedReceipt::AfterPartialLine)),
+            (format!("loading[1,2]<stderr>: {line}"), Some(ParsedReceipt::AfterPartialLine)),
+            (format!("prompt: {line}"), Some(ParsedReceipt::Quoted)),
+            ("[trtmc.prefill_timing] ms=3".to_owned(), None),
+            (line.replace("=20 ", "=99999999999999999999 "), Some(ParsedReceipt::Torn)),
+        ] {
+            assert_eq!(read(&text), wanted, "{text}");
+        }
     }
 }

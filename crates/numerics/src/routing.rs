@@ -76,18 +76,15 @@ impl RouterLogits {
         let passed_over = all.clone().filter(|it| !chosen.contains(it)).max_by(by_logit)?;
         let chosen = all.filter(|it| chosen.contains(it)).min_by(by_logit)?;
         let size = self.routed.iter().fold(f32::MIN_POSITIVE, |size, logit| size.max(logit.abs()));
-        Some(Margin {
-            chosen,
-            passed_over,
-            gap: (self.routed[passed_over] - self.routed[chosen]) / size,
-        })
+        let gap = (self.routed[passed_over] - self.routed[chosen]) / size;
+        Some(Margin { chosen, passed_over, gap })
     }
 
     /// The route to the `chosen` experts. Their weights are a softmax over those experts alone if
     /// `renormalise` is set, and otherwise over all. It is computed in f64, so that the weights do
     /// not depend on the host's maths library.
     pub fn route(&self, position: usize, chosen: &[usize], renormalise: bool) -> Route {
-        let largest = f64::from(self.routed.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+        let largest = f64::from(crate::sampling::largest(&self.routed));
         let odds = |expert: usize| (f64::from(self.routed[expert]) - largest).exp();
         let total: f64 = match renormalise {
             true => chosen.iter().copied().map(odds).sum(),

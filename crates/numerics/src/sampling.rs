@@ -14,18 +14,12 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    /// Returns the smallest logit that top-k keeps, and the largest logit.
-    fn top_k_bounds(&self, logits: &[f32]) -> (f32, f32) {
-        let largest = logits[argmax(logits).index()];
-        (nth_largest(logits, self.top_k), largest)
-    }
-
     pub(crate) fn weight(&self, logit: f32, largest: f32) -> f64 {
         f64::from((logit - largest) / self.temperature).exp()
     }
 
     fn sample(&self, logits: &[f32], draw: f32) -> Option<usize> {
-        let (mut floor, largest) = self.top_k_bounds(logits);
+        let (mut floor, largest) = (nth_largest(logits, self.top_k), largest(logits));
         let weight = |logit: f32| self.weight(logit, largest);
         if self.top_p < 1.0 {
             let mut kept: Vec<f32> = logits.iter().copied().filter(|&l| l >= floor).collect();
@@ -51,6 +45,10 @@ impl Sampling {
     }
 }
 
+pub(crate) fn largest(logits: &[f32]) -> f32 {
+    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
 /// Counts from 1. It is minus infinity if `n` is 0 or there are fewer logits.
 pub(crate) fn nth_largest(logits: &[f32], n: usize) -> f32 {
     if n == 0 || n > logits.len() {
@@ -61,7 +59,7 @@ pub(crate) fn nth_largest(logits: &[f32], n: usize) -> f32 {
 
 /// The token with the largest logit. A tie goes to the lowest id.
 pub fn argmax(logits: &[f32]) -> TokenId {
-    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let largest = largest(logits);
     TokenId(logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32)
 }
 

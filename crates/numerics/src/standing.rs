@@ -3,7 +3,7 @@
 
 use tpgate_base::ids::TokenId;
 
-use crate::sampling::{Sampling, nth_largest};
+use crate::sampling::{Sampling, largest, nth_largest};
 
 /// The tolerance for sums of probabilities, which a sampler and this code add up in different orders.
 const ROUNDING: f32 = 1e-4;
@@ -40,10 +40,6 @@ pub struct Standing {
 pub struct Place {
     pub below: f64,
     pub own: f64,
-}
-
-fn largest(logits: &[f32]) -> f32 {
-    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 impl Sampling {
@@ -173,13 +169,9 @@ mod tests {
             for token in (0..12).map(TokenId) {
                 let place = sampling.place(&logits, token, false);
                 total += place.map_or(0.0, |place| place.own);
+                let standing = sampling.standing(&logits, token, false);
                 match drawn.contains(&token) {
-                    true => {
-                        assert_eq!(
-                            sampling.rules_out(&sampling.standing(&logits, token, false)),
-                            None
-                        )
-                    }
+                    true => assert_eq!(sampling.rules_out(&standing), None),
                     false => assert_eq!(place, None),
                 }
             }

@@ -38,14 +38,8 @@ fn any_of(phrases: &[&str]) -> Regex {
         Some(rest) => format!("{CLAUSE_START}{rest}"),
         None => (*phrase).to_owned(),
     };
-    compile(
-        &phrases
-            .iter()
-            .map(expand)
-            .collect::<Vec<_>>()
-            .join("|")
-            .replace("<text field>", TEXT_FIELD),
-    )
+    let pattern = phrases.iter().map(expand).collect::<Vec<_>>().join("|");
+    compile(&pattern.replace("<text field>", TEXT_FIELD))
 }
 
 macro_rules! regex {
@@ -115,11 +109,10 @@ fn find_in_text(text: &str, on_stdout: bool, mild: bool) -> Option<Failure> {
 /// may belong to a phrase beside the match.
 fn blanked(phrases: &Regex, mut text: Vec<u8>) -> Vec<u8> {
     let found: Vec<_> = phrases.find_iter(&text).map(|found| found.range()).collect();
-    for range in found {
-        text[range]
-            .iter_mut()
-            .filter(|byte| byte.is_ascii_alphanumeric())
-            .for_each(|byte| *byte = b'~');
+    for at in found.into_iter().flatten() {
+        if text[at].is_ascii_alphanumeric() {
+            text[at] = b'~';
+        }
     }
     text
 }

@@ -34,8 +34,7 @@ fn says(record: &Record, keys: &[&str], words: &[&str]) -> bool {
 
 pub fn failure(record: &Record) -> Option<Failure> {
     let found = [reported(record), fatal_in_any_field(record)].into_iter().flatten();
-    found
-        .reduce(|first, second| if first.is_certain || !second.is_certain { first } else { second })
+    found.min_by_key(|failure| !failure.is_certain)
 }
 
 /// The first failure in a text of several lines, or else the first that is beyond doubt.
