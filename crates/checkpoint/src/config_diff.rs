@@ -64,12 +64,11 @@ mod tests {
     use super::*;
 
     fn config(changes: Value) -> Value {
-        let mut config = json!({
+        let usual = json!({
             "model_type": "qwen3", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 8,
             "num_hidden_layers": 1, "num_attention_heads": 2, "rope_theta": 1e6,
         });
-        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        config
+        tpgate_testing::files::merged(usual, &changes)
     }
 
     fn differences(changes: Value) -> Vec<String> {

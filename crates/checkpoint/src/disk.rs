@@ -7,8 +7,10 @@ use std::{
     io,
     os::unix::fs::{FileExt, MetadataExt},
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
 };
+
+use crate::lock;
 
 /// How many descriptors all checkpoints may hold together. The oldest is closed first.
 const MAX_OPEN: usize = 64;
@@ -30,10 +32,6 @@ pub struct DiskFile {
     /// The time of the last status change that was found to be harmless, such as a `chmod`.
     status_time: Mutex<(i64, i64)>,
     descriptor: Mutex<Weak<File>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn status_time(metadata: &Metadata) -> (i64, i64) {

@@ -113,10 +113,6 @@ impl Layout {
         }
     }
 
-    pub fn final_norm(&self) -> String {
-        format!("{}norm.weight", self.prefix)
-    }
-
     /// Every tensor of the model. An embedding that is tied to the head is listed once.
     pub fn all(&self, config: &Config) -> Vec<TensorSpec> {
         let mut seen = std::collections::HashSet::new();
@@ -139,23 +135,23 @@ impl Layout {
         let index = site.layer.unwrap_or_default();
         let layer = format!("{}layers.{index}", self.prefix);
         match site.op {
-            Op::Embed => builder.add(self.embedding.clone(), Role::Out, Axis::Vocab, Some(hidden)),
+            Op::Embed => builder.add(self.embedding.clone(), Role::Out, &[Axis::Vocab, hidden]),
             Op::Logits => {
-                builder.add(self.final_norm(), Role::Norm, hidden, None);
-                self.head.iter().for_each(|head| {
-                    builder.add(head.clone(), Role::Out, Axis::Vocab, Some(hidden))
-                });
+                builder.add(format!("{}norm.weight", self.prefix), Role::Norm, &[hidden]);
+                if let Some(head) = &self.head {
+                    builder.add(head.clone(), Role::Out, &[Axis::Vocab, hidden]);
+                }
             }
             Op::Mlp | Op::Moe => {
                 let norm = format!("{layer}.post_attention_layernorm.weight");
-                builder.add(norm, Role::Norm, hidden, None);
+                builder.add(norm, Role::Norm, &[hidden]);
                 match config.layer(site).feed_forward {
                     FeedForward::Mlp { bias } => builder.mlp(bias),
                     FeedForward::Experts => builder.experts(&self.experts[index.0]),
                 }
             }
             Op::Attention | Op::Deltanet => {
-                builder.add(format!("{layer}.input_layernorm.weight"), Role::Norm, hidden, None);
+                builder.add(format!("{layer}.input_layernorm.weight"), Role::Norm, &[hidden]);
                 match config.layer(site).mixer {
                     Mixer::Attention(attention) => builder.attention(attention),
                     Mixer::DeltaNet => builder.deltanet(),
@@ -175,34 +171,30 @@ struct SpecBuilder<'a> {
 }
 
 impl SpecBuilder<'_> {
-    fn add(&mut self, name: String, role: Role, rows: Axis, cols: Option<Axis>) {
-        let shape =
-            [Some(rows), cols].into_iter().flatten().map(|axis| axis.size(self.config)).collect();
-        let cols = cols.unwrap_or(Axis::Replicated(1));
+    /// Adds a tensor with these axes, of which the first is its rows and the last its columns.
+    fn add(&mut self, name: String, role: Role, axes: &[Axis]) {
+        let shape = axes.iter().map(|axis| axis.size(self.config)).collect();
+        let (rows, cols) = (axes[0], *axes[1..].last().unwrap_or(&Axis::Replicated(1)));
         self.specs.push(TensorSpec { name, role, site: self.site, rows, cols, shape, fused: None });
     }
 
-    fn add_in_module(&mut self, name: &str, role: Role, rows: Axis, cols: Option<Axis>) {
-        self.add(format!("{}.{name}", self.module), role, rows, cols);
+    fn add_in_module(&mut self, name: &str, role: Role, axes: &[Axis]) {
+        self.add(format!("{}.{name}", self.module), role, axes);
     }
 
     fn column_parallel(&mut self, name: Projection, rows: Axis, bias: bool) {
-        self.add_in_module(
-            &format!("{name}.weight"),
-            Role::Weight(name),
-            rows,
-            Some(Axis::Replicated(self.config.hidden_size)),
-        );
+        let hidden = Axis::Replicated(self.config.hidden_size);
+        self.add_in_module(&format!("{name}.weight"), Role::Weight(name), &[rows, hidden]);
         if bias {
-            self.add_in_module(&format!("{name}.bias"), Role::Bias(name), rows, None);
+            self.add_in_module(&format!("{name}.bias"), Role::Bias(name), &[rows]);
         }
     }
 
     fn row_parallel(&mut self, name: &str, cols: Axis, bias: bool) {
         let (name, hidden) = (format!("{}.{name}", self.module), self.config.hidden_size);
-        self.add(format!("{name}.weight"), Role::Out, Axis::Replicated(hidden), Some(cols));
+        self.add(format!("{name}.weight"), Role::Out, &[Axis::Replicated(hidden), cols]);
         if bias {
-            self.add(format!("{name}.bias"), Role::OutBias, Axis::RankZeroOnly(hidden), None);
+            self.add(format!("{name}.bias"), Role::OutBias, &[Axis::RankZeroOnly(hidden)]);
         }
     }
 
@@ -220,8 +212,8 @@ impl SpecBuilder<'_> {
         self.column_parallel(Projection::KProj, Axis::Kv, attention.qkv_bias);
         self.column_parallel(Projection::VProj, Axis::Kv, attention.qkv_bias);
         if attention.qk_norm {
-            self.add_in_module("q_norm.weight", Role::QNorm, Axis::Replicated(dim), None);
-            self.add_in_module("k_norm.weight", Role::KNorm, Axis::Replicated(dim), None);
+            self.add_in_module("q_norm.weight", Role::QNorm, &[Axis::Replicated(dim)]);
+            self.add_in_module("k_norm.weight", Role::KNorm, &[Axis::Replicated(dim)]);
         }
         self.row_parallel("o_proj", Axis::Query(dim), attention.output_bias);
     }
@@ -233,16 +225,11 @@ impl SpecBuilder<'_> {
         self.column_parallel(Projection::InProjZ, values, false);
         self.column_parallel(Projection::InProjA, heads, false);
         self.column_parallel(Projection::InProjB, heads, false);
-        self.add_in_module(
-            "conv1d.weight",
-            Role::Conv1d,
-            Axis::DeltaQkv,
-            Some(Axis::Replicated(delta.taps)),
-        );
-        self.specs.last_mut().into_iter().for_each(|conv| conv.shape.insert(1, 1));
-        self.add_in_module("A_log", Role::ALog, heads, None);
-        self.add_in_module("dt_bias", Role::DtBias, heads, None);
-        self.add_in_module("norm.weight", Role::HeadNorm, Axis::Replicated(delta.value_dim), None);
+        let conv = [Axis::DeltaQkv, Axis::Replicated(1), Axis::Replicated(delta.taps)];
+        self.add_in_module("conv1d.weight", Role::Conv1d, &conv);
+        self.add_in_module("A_log", Role::ALog, &[heads]);
+        self.add_in_module("dt_bias", Role::DtBias, &[heads]);
+        self.add_in_module("norm.weight", Role::HeadNorm, &[Axis::Replicated(delta.value_dim)]);
         self.row_parallel("out_proj", values, false);
     }
 }

@@ -23,7 +23,10 @@ mod tensors;
 mod tests;
 mod tokenizer;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use anyhow::{Context, Result, ensure};
 pub use config::{Config, DeltaConfig};
@@ -52,6 +55,11 @@ pub struct Checkpoint {
     pub eos: Vec<TokenId>,
     /// The stored tensors that the model reads, scales included, with the first site that does.
     pub used: BTreeMap<String, Site>,
+}
+
+/// Locks a mutex, even one that a thread held when it panicked.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Whether this is a tensor that tpgate has no use for: part of a vision tower or of multi-token

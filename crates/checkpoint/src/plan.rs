@@ -89,7 +89,9 @@ fn even_split(count: usize, rank: usize, world: usize) -> Range<usize> {
     start(rank)..start(rank + 1)
 }
 
-fn heads(own: Range<usize>, group: usize) -> Heads {
+/// A rank's part of `count` heads, which read `shared_count` heads in equal groups.
+fn heads(count: usize, shared_count: usize, rank: usize, world: usize) -> Heads {
+    let (own, group) = (even_split(count, rank, world), count / shared_count);
     let shared = own.start / group..own.end.div_ceil(group);
     Heads { shared_of: own.clone().map(|head| head / group - shared.start).collect(), own, shared }
 }
@@ -98,11 +100,9 @@ impl Plan {
     pub fn new(config: &Config, parallelism: Parallelism) -> Result<Self> {
         let Parallelism { world, expert_parallel } = parallelism;
         let moe = config.moe.as_ref();
-        let of_experts = moe.into_iter().flat_map(|moe| match expert_parallel {
-            true => {
-                vec![(moe.experts, "experts, and --expert-parallel gives each rank whole ones")]
-            }
-            false => vec![(moe.width, "rows in an expert")],
+        let of_experts = moe.map(|moe| match expert_parallel {
+            true => (moe.experts, "experts, and --expert-parallel gives each rank whole ones"),
+            false => (moe.width, "rows in an expert"),
         });
         let limits = [
             (config.num_attention_heads, "query heads (`num_attention_heads`)"),
@@ -114,7 +114,7 @@ impl Plan {
             (config.vocab_size, "tokens (`vocab_size`)"),
         ];
         // A count of 0 is that of a part that the model does not have.
-        for (count, what) in of_experts.chain(limits).filter(|(count, _)| *count > 0) {
+        for (count, what) in of_experts.into_iter().chain(limits).filter(|(count, _)| *count > 0) {
             ensure!(
                 world <= count,
                 Unsupported.because(format!(
@@ -130,15 +130,9 @@ impl Plan {
                 width.min(blocks.start * block)..width.min(blocks.end * block)
             };
             ShardSpec {
-                attention: heads(
-                    even_split(queries, rank, world),
-                    queries / config.num_key_value_heads,
-                ),
+                attention: heads(queries, config.num_key_value_heads, rank, world),
                 deltanet: config.deltanet.map_or_else(Heads::default, |delta| {
-                    heads(
-                        even_split(delta.value_heads, rank, world),
-                        delta.value_heads / delta.key_heads,
-                    )
+                    heads(delta.value_heads, delta.key_heads, rank, world)
                 }),
                 mlp: own_rows(config.intermediate_size),
                 moe: moe.map_or_else(ExpertShard::default, |moe| match expert_parallel {

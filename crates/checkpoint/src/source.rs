@@ -16,7 +16,7 @@ use tpgate_base::{
 };
 
 use super::{
-    disk::{Change, DiskFile},
+    disk::DiskFile,
     excerpt::{Excerpt, FileExcerpt},
     hub::Hub,
 };
@@ -109,15 +109,7 @@ impl Source {
 
     /// A note on the files that were taken as absent only because the hub's cache lacks them.
     pub fn unconfirmed_files(&self) -> Option<String> {
-        let Self::Hub(hub) = self else { return None };
-        let names = hub.unconfirmed();
-        (!names.is_empty()).then(|| {
-            format!(
-                "{}: the hub was not reached, so the model is taken to lack what its cache lacks: {}",
-                hub.id,
-                names.join(", ")
-            )
-        })
+        if let Self::Hub(hub) = self { hub.unconfirmed_files() } else { None }
     }
 
     /// The error for a file that is needed and absent. `more` is further advice, or is empty.
@@ -163,17 +155,9 @@ impl OpenFile {
         }
     }
 
-    /// See [`DiskFile::identity`]. A file in memory has none.
-    pub fn identity(&self) -> Option<[u64; 5]> {
-        if let Backing::File(file) = &self.backing { Some(file.identity()) } else { None }
-    }
-
-    /// How the file has changed since it was opened; see [`DiskFile::change`].
-    pub fn change(&self, same_bytes: impl FnOnce() -> bool) -> Option<Change> {
-        match &self.backing {
-            Backing::File(file) => file.change(same_bytes),
-            Backing::Memory(_) | Backing::Excerpt(..) => None,
-        }
+    /// The file on disk, unless this one is in memory or in an excerpt.
+    pub fn on_disk(&self) -> Option<&DiskFile> {
+        if let Backing::File(file) = &self.backing { Some(file) } else { None }
     }
 
     pub fn text(&self) -> Result<String> {

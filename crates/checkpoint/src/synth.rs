@@ -3,7 +3,7 @@
 
 use std::{borrow::Cow, collections::HashMap, fs, path::Path, sync::Arc};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use safetensors::{Dtype, View};
 use serde_json::{Map, Value, json};
 use tpgate_base::{digest::Digest, ids::Op};
@@ -23,10 +23,9 @@ const TEMPLATE: &str = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{
     {% if enable_thinking is false %}<think></think>\n{% endif %}{% endif %}";
 
 struct SyntheticTensor<'a> {
-    config: &'a Config,
+    synth: &'a Synth,
     spec: TensorSpec,
     precision: Precision,
-    seed: u64,
 }
 
 /// The size of the tensor that holds `spec`.
@@ -39,7 +38,7 @@ impl SyntheticTensor<'_> {
     /// from their neutral values, so that misusing one changes the output. Attention is made sharp,
     /// so that the output depends on the whole prompt.
     fn distribution(&self) -> (f32, f32) {
-        let one = if self.config.zero_centred_norms { 0.0 } else { 1.0 };
+        let one = if self.synth.config.zero_centred_norms { 0.0 } else { 1.0 };
         let by_width = 1.0 / (self.spec.width() as f32).sqrt();
         match self.spec.role {
             Role::QNorm => (one + 1.0, 0.2),
@@ -74,7 +73,7 @@ impl View for SyntheticTensor<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        let mut random = SplitMix64(Digest::of(self.spec.name.as_bytes()).then(self.seed).0);
+        let mut random = SplitMix64(Digest::of(self.spec.name.as_bytes()).then(self.synth.seed).0);
         let ((mean, deviation), width) = (self.distribution(), self.spec.width());
         let mut weight = Weight::zeros(elements(&self.spec) / width, width, self.precision);
         for row in 0..weight.rows {
@@ -128,12 +127,12 @@ impl Synth {
             config.vocab_size >= min_vocab,
             "`vocab_size` must be at least {min_vocab} to hold every byte"
         );
-        let specs = Layout::usual(&config).all(&config);
-        if let Some(spec) = specs.iter().find(|spec| elements(spec) > MAX_ELEMENTS) {
-            bail!(
-                "`{}` would be {:?}, beyond the limit of 2^32 elements; shrink it",
-                spec.stored().0,
-                spec.stored().1
+        let mut layout = Layout::usual(&config);
+        for spec in layout.all(&config) {
+            let (name, shape) = spec.stored();
+            ensure!(
+                elements(&spec) <= MAX_ELEMENTS,
+                "`{name}` would be {shape:?}, beyond the limit of 2^32 elements; shrink it"
             );
         }
         // The synthetic weights are never quantised, so the config must not say that they are.
@@ -142,7 +141,6 @@ impl Synth {
                 keys.retain(|key, _| key != "quantization_config" && key != "compression_config");
             }
         }
-        let mut layout = Layout::usual(&config);
         if json.get("text_config").is_some() {
             layout.prefix.push_str("language_model.");
             layout.embedding = layout.embedding.replace("model.", &layout.prefix);
@@ -152,15 +150,14 @@ impl Synth {
     }
 
     fn tensors(&self) -> impl Iterator<Item = (String, SyntheticTensor<'_>)> {
-        let (config, seed) = (&self.config, self.seed);
-        let precision = config.dtype.unwrap_or(Precision::Bf16);
+        let precision = self.config.dtype.unwrap_or(Precision::Bf16);
         let view = move |spec: TensorSpec| {
-            (spec.stored().0.to_owned(), SyntheticTensor { config, spec, precision, seed })
+            (spec.stored().0.to_owned(), SyntheticTensor { synth: self, spec, precision })
         };
         // The first part of a fused tensor stands for all of it.
         let is_first =
             |spec: &TensorSpec| spec.fused.as_ref().is_none_or(|it| it.expert + it.first_row == 0);
-        self.layout.all(config).into_iter().filter(is_first).map(view)
+        self.layout.all(&self.config).into_iter().filter(is_first).map(view)
     }
 
     fn small_files(&self) -> [(&'static str, String); 5] {

@@ -9,7 +9,7 @@ use std::{
     ops::Range,
     path::{Component, Path},
     sync::{
-        Arc, Mutex, OnceLock, PoisonError,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -26,6 +26,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 pub use self::dequantize::Scales;
 use super::{
     layout::{TensorSlice, TensorSpec},
+    lock,
     quantization::Quantization,
     source::{OpenFile, Source},
 };
@@ -55,6 +56,7 @@ struct RunningDigest {
     bytes: usize,
 }
 
+#[derive(Default)]
 pub struct Tensors {
     /// The name, for error messages, of the file that lists the tensors.
     pub label: String,
@@ -67,7 +69,8 @@ pub struct Tensors {
     /// of rows, and a packed one stores each row scattered over the whole tensor.
     last_quantized: Mutex<Option<(String, Arc<dequantize::Quantized>)>>,
     on_change: OnceLock<ChangeHandler>,
-    held: held::HeldSlices,
+    /// The held slices, by the names of their matrices.
+    held: Mutex<BTreeMap<String, Arc<held::Held>>>,
     is_digesting: AtomicBool,
 }
 
@@ -151,18 +154,7 @@ impl Tensors {
                 );
             }
         }
-        let (last_quantized, on_change, held, is_digesting) = Default::default();
-        Ok(Self {
-            label,
-            files,
-            header_bytes,
-            entries,
-            quantization: None,
-            last_quantized,
-            on_change,
-            held,
-            is_digesting,
-        })
+        Ok(Self { label, files, header_bytes, entries, ..Self::default() })
     }
 
     /// Sets a function that is told which file has changed and how, before the read that found the
@@ -183,7 +175,7 @@ impl Tensors {
             })
         };
         let file = &self.files[entry.file];
-        let Some(change) = file.change(same_bytes) else { return read };
+        let Some(change) = file.on_disk().and_then(|it| it.change(same_bytes)) else { return read };
         let what = format!("{} was {change} after it was opened", file.label);
         self.on_change.get().inspect(|handler| handler(&what));
         bail!(RefusalKind::Io.because(format!("{what}; try again once nothing is writing to it")))
@@ -218,7 +210,7 @@ impl Tensors {
         if let Some(digest) = entry.digest.get() {
             return Ok(*digest);
         }
-        let running = entry.running.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let running = lock(&entry.running).take();
         let digest = self.unless_changed(entry, self.hash(entry, running))?;
         Ok(*entry.digest.get_or_init(|| digest))
     }
@@ -253,7 +245,8 @@ impl Tensors {
 
     /// It is the same for two processes of one host only if they read the same files.
     pub fn identity(&self) -> Option<Digest> {
-        let files: Option<Vec<[u64; 5]>> = self.files.iter().map(OpenFile::identity).collect();
+        let files: Option<Vec<_>> =
+            self.files.iter().map(|it| Some(it.on_disk()?.identity())).collect();
         Some(Digest::of(files?.as_flattened()))
     }
 
@@ -280,7 +273,7 @@ impl Tensors {
     fn read_at(&self, entry: &Entry, offset: usize, into: &mut [u8]) -> Result<()> {
         self.files[entry.file].read_at(offset, into)?;
         if self.is_digesting.load(Relaxed) && entry.digest.get().is_none() {
-            let mut running = entry.running.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut running = lock(&entry.running);
             if offset - entry.bytes.start == running.as_ref().map_or(0, |it| it.bytes) {
                 let running = running.get_or_insert_default();
                 running.hasher.update(into);

@@ -45,7 +45,6 @@ fn read_all(weights: &[u8]) -> Result<()> {
 
 #[test]
 fn the_undamaged_files_are_read() {
-    Config::parse(&hybrid()).unwrap();
     read_all(&files()["model.safetensors"]).unwrap();
 }
 

@@ -8,7 +8,7 @@ use std::{
     collections::BTreeSet,
     env,
     path::PathBuf,
-    sync::{Mutex, OnceLock, PoisonError},
+    sync::{Mutex, OnceLock},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +18,8 @@ use tpgate_base::{
     progress,
     refusal::{RefusalKind, RefuseAs},
 };
+
+use crate::lock;
 
 pub struct Hub {
     pub id: String,
@@ -95,8 +97,11 @@ impl Hub {
         self.commit.get().map(String::as_str)
     }
 
-    pub fn unconfirmed(&self) -> Vec<String> {
-        self.unconfirmed.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+    /// A note on the files that were taken as absent only because the cache lacks them.
+    pub fn unconfirmed_files(&self) -> Option<String> {
+        let names = Vec::from_iter(lock(&self.unconfirmed).iter().cloned()).join(", ");
+        let why = "the hub was not reached, so the model is taken to lack what its cache lacks";
+        (!names.is_empty()).then(|| format!("{}: {why}: {names}", self.id))
     }
 
     /// The file's place in the cache, or `None` if the model has no such file.
@@ -134,7 +139,7 @@ impl Hub {
                     self.id
                 ))
             );
-            self.unconfirmed.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned());
+            lock(&self.unconfirmed).insert(name.to_owned());
         }
         let Entry::File { commit, path } = entry else { return Ok(None) };
         self.commit.get_or_init(|| commit);

@@ -52,38 +52,32 @@ impl SpecBuilder<'_> {
         let Some(moe) = &config.moe else { return };
         let hidden = Axis::Replicated(config.hidden_size);
         let router = format!("{}.weight", names.router);
-        self.add_in_module(&router, Role::Router, Axis::Replicated(moe.experts), Some(hidden));
+        self.add_in_module(&router, Role::Router, &[Axis::Replicated(moe.experts), hidden]);
         if moe.shared_width > 0 {
             let name = "shared_expert_gate.weight";
-            self.add_in_module(name, Role::SharedGate, Axis::Replicated(1), Some(hidden));
+            self.add_in_module(name, Role::SharedGate, &[Axis::Replicated(1), hidden]);
         }
         for expert in moe.all() {
             for matrix in [ExpertMatrix::Gate, ExpertMatrix::Up, ExpertMatrix::Down] {
-                let (rows, cols) = match matrix {
-                    ExpertMatrix::Down => (hidden, Axis::Expert(expert)),
-                    ExpertMatrix::Gate | ExpertMatrix::Up => (Axis::Expert(expert), hidden),
+                let axes = match matrix {
+                    ExpertMatrix::Down => [hidden, Axis::Expert(expert)],
+                    ExpertMatrix::Gate | ExpertMatrix::Up => [Axis::Expert(expert), hidden],
                 };
                 let name = match expert {
                     Expert::Routed(index) => format!("experts.{index}.{matrix}_proj.weight"),
                     Expert::Shared => format!("shared_expert.{matrix}_proj.weight"),
                 };
-                self.add_in_module(&name, Role::Expert(expert, matrix), rows, Some(cols));
+                self.add_in_module(&name, Role::Expert(expert, matrix), &axes);
                 if let Some(index) = expert.index().filter(|_| names.is_fused) {
-                    self.fuse_last(names, moe.experts, index, matrix);
+                    self.fuse_last(names, index, matrix);
                 }
             }
         }
     }
 
     /// Makes the latest matrix a part of a fused tensor.
-    fn fuse_last(
-        &mut self,
-        names: &ExpertNames,
-        experts: usize,
-        expert: usize,
-        matrix: ExpertMatrix,
-    ) {
-        let Some(spec) = self.specs.last_mut() else { return };
+    fn fuse_last(&mut self, names: &ExpertNames, expert: usize, matrix: ExpertMatrix) {
+        let (Some(spec), Some(moe)) = (self.specs.last_mut(), &self.config.moe) else { return };
         let (rows, is_down) = (spec.shape[0], matrix == ExpertMatrix::Down);
         let tensor = format!("{}.{}", self.module, names.fused[usize::from(is_down)]);
         let first_row = if matrix == ExpertMatrix::Up { rows } else { 0 };
@@ -91,7 +85,7 @@ impl SpecBuilder<'_> {
             true => format!("{tensor}[{expert}]"),
             false => format!("{tensor}[{expert}, {first_row}:{}]", first_row + rows),
         };
-        let shape = [experts, if is_down { rows } else { 2 * rows }, spec.shape[1]];
+        let shape = [moe.experts, if is_down { rows } else { 2 * rows }, spec.shape[1]];
         spec.fused = Some(FusedPart { tensor, shape, expert, first_row });
     }
 }

@@ -3,10 +3,7 @@
 //! An element's scale is found from its position in the whole matrix, so a slice may start or end
 //! inside a block or a group.
 
-use std::{
-    ops::Range,
-    sync::{Arc, PoisonError},
-};
+use std::{ops::Range, sync::Arc};
 
 use anyhow::{Result, bail, ensure};
 use tpgate_numerics::{
@@ -17,6 +14,7 @@ use tpgate_numerics::{
 use super::{Tensors, encoding::Encoding};
 use crate::{
     layout::{TensorSlice, TensorSpec},
+    lock,
     quantization::{PackedFormat, Packing},
 };
 
@@ -184,7 +182,7 @@ impl Tensors {
     }
 
     fn quantized(&self, spec: &TensorSpec) -> Result<Arc<Quantized>> {
-        let mut last = self.last_quantized.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.last_quantized);
         let quantized = match last.take().filter(|(name, _)| *name == spec.name) {
             Some((_, quantized)) => quantized,
             None => Arc::new(self.read_quantized(spec)?),

@@ -1,15 +1,15 @@
 //! Holds slices of weights in memory, so that later reads within them do not go to the file.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::sync::Arc;
 
 use anyhow::Result;
 use tpgate_numerics::{precision::Precision, weight::Weight};
 
 use super::Tensors;
-use crate::layout::{TensorSlice, TensorSpec};
+use crate::{
+    layout::{TensorSlice, TensorSpec},
+    lock,
+};
 
 /// A slice as it was read for a run of this precision.
 pub(super) struct Held {
@@ -17,9 +17,6 @@ pub(super) struct Held {
     precision: Precision,
     weight: Weight,
 }
-
-/// The held slices, by the names of their matrices.
-pub(super) type HeldSlices = Mutex<BTreeMap<String, Arc<Held>>>;
 
 impl Held {
     /// Returns `None` unless all of `wanted` is here.
@@ -40,23 +37,19 @@ impl Held {
 }
 
 impl Tensors {
-    fn held(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Held>>> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Reads a slice and holds it until [`Self::release`]. It replaces any other slice of the matrix.
     pub fn hold(&self, spec: &TensorSpec, slice: TensorSlice, precision: Precision) -> Result<()> {
         let weight = self.read(spec, &slice, precision)?;
-        self.held().insert(spec.name.clone(), Arc::new(Held { slice, precision, weight }));
+        lock(&self.held).insert(spec.name.clone(), Arc::new(Held { slice, precision, weight }));
         Ok(())
     }
 
     pub fn release(&self, spec: &TensorSpec) {
-        self.held().remove(&spec.name);
+        lock(&self.held).remove(&spec.name);
     }
 
     pub fn release_all(&self) {
-        self.held().clear();
+        lock(&self.held).clear();
     }
 
     pub(super) fn read_held(
@@ -65,7 +58,7 @@ impl Tensors {
         slice: &TensorSlice,
         precision: Precision,
     ) -> Option<Weight> {
-        let held = self.held().get(&spec.name).filter(|held| held.precision == precision).cloned();
-        held?.copy(slice)
+        let held = lock(&self.held).get(&spec.name)?.clone();
+        if held.precision == precision { held.copy(slice) } else { None }
     }
 }

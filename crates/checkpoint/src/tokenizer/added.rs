@@ -21,7 +21,7 @@ const USUAL_NAMES: [&str; 7] =
 /// A token as the files write it.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Token {
+struct Token {
     id: u32,
     content: String,
     special: bool,
@@ -50,6 +50,14 @@ impl Token {
     }
 }
 
+/// The parts of `tokenizer.json` that name tokens.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Outline {
+    added_tokens: Vec<Token>,
+    padding: Value,
+}
+
 pub struct AddedTokens {
     /// The tokens that the files give an id. The ids decide only the order in which they are added.
     numbered: BTreeMap<u32, Token>,
@@ -59,14 +67,8 @@ pub struct AddedTokens {
 }
 
 impl AddedTokens {
-    /// `settings` is `tokenizer_config.json`, and `saved` and `padding` are from `tokenizer.json`.
-    pub fn read(
-        source: &Source,
-        settings: &Value,
-        saved: Vec<Token>,
-        padding: &Value,
-        class: Class,
-    ) -> Result<Self> {
+    /// `settings` is `tokenizer_config.json`.
+    pub fn read(source: &Source, settings: &Value, saved: Outline, class: Class) -> Result<Self> {
         let mut special = settings.as_object().cloned().unwrap_or_default();
         if special.get(EXTRA).is_none_or(is_empty)
             && let Some(older) = special.shift_remove(ADDITIONAL)
@@ -77,7 +79,7 @@ impl AddedTokens {
         let numbered = match &settings["added_tokens_decoder"] {
             Value::Null => {
                 let mut numbered = read_older_files(source, &mut special)?;
-                numbered.extend(saved.into_iter().map(|token| (token.id, token)));
+                numbered.extend(saved.added_tokens.into_iter().map(|token| (token.id, token)));
                 numbered
             }
             listed => files::from_value(listed).with_context(|| {
@@ -88,8 +90,9 @@ impl AddedTokens {
             special.entry(name).or_insert(text.into());
         }
         // The other classes have a `pad_token` of their own, if only `None`.
-        if matches!(class, Class::AsSaved | Class::Llama) && padding["pad_token"].is_string() {
-            special.entry("pad_token").or_insert(padding["pad_token"].clone());
+        let pad_token = &saved.padding["pad_token"];
+        if matches!(class, Class::AsSaved | Class::Llama) && pad_token.is_string() {
+            special.entry("pad_token").or_insert(pad_token.clone());
         }
         Ok(Self { numbered, named: named_tokens(&special), unnamed: unnamed_tokens(&special) })
     }

@@ -11,7 +11,7 @@ use tpgate_base::{files, refusal::RefusalKind::Unsupported};
 
 use super::{
     Source,
-    added::{AddedTokens, Token},
+    added::{AddedTokens, Outline},
     choice,
     class::Class,
     mistral,
@@ -20,14 +20,6 @@ use crate::source::OpenFile;
 
 pub const SAVED: &str = "tokenizer.json";
 const UNMERGED: &str = "vocab.json";
-
-pub struct Loaded {
-    pub tokenizer: Tokenizer,
-    /// The special tokens, such as `bos_token`, which a template may use as variables.
-    pub special: Map<String, Value>,
-    /// A warning that transformers may tokenise differently.
-    pub note: Option<String>,
-}
 
 /// The file that holds the vocabulary, if the checkpoint has one.
 pub fn vocabulary(source: &Source, settings: &Value) -> Result<Option<OpenFile>> {
@@ -41,14 +33,9 @@ pub fn vocabulary(source: &Source, settings: &Value) -> Result<Option<OpenFile>>
     source.optional(saved)?.map_or_else(|| source.optional(UNMERGED), |file| Ok(Some(file)))
 }
 
-/// `file` is the result of [`vocabulary`], and `settings` is `tokenizer_config.json`.
-pub fn load(source: &Source, file: &OpenFile, settings: &Value) -> Result<Loaded> {
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Outline {
-        added_tokens: Vec<Token>,
-        padding: Value,
-    }
+/// `file` is the result of [`vocabulary`], and `settings` is `tokenizer_config.json`. The
+/// result has no chat template yet.
+pub fn load(source: &Source, file: &OpenFile, settings: &Value) -> Result<super::Tokenizer> {
     let broken = |error| anyhow!("{}: {error}; copy or download it again", file.label);
     let (text, is_saved) = (file.text()?, file.name != UNMERGED);
     let outline: Outline = match is_saved {
@@ -81,7 +68,7 @@ pub fn load(source: &Source, file: &OpenFile, settings: &Value) -> Result<Loaded
             class.build(vocabulary_and_merges(source, file, &text)?, settings).map_err(broken)?
         }
     };
-    let added = AddedTokens::read(source, settings, outline.added_tokens, &outline.padding, class)?;
+    let added = AddedTokens::read(source, settings, outline, class)?;
     added.add_to(&mut tokenizer, class).map_err(broken)?;
     mistral::fix_regex(&mut tokenizer, &config, settings).map_err(broken)?;
     let special = added.variables();
@@ -92,7 +79,7 @@ pub fn load(source: &Source, file: &OpenFile, settings: &Value) -> Result<Loaded
     tokenizer.set_encode_special_tokens(settings["split_special_tokens"] == true);
     // Padding or truncation settings left over from training would silently change the prompt.
     tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
-    Ok(Loaded { tokenizer, special, note })
+    Ok(super::Tokenizer { special, note, ..super::Tokenizer::new(tokenizer, file.label.clone()) })
 }
 
 /// Parses `tokenizer.json`, trying BPE first. That is faster, because the `tokenizers` crate copies

@@ -34,6 +34,11 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    fn new(inner: tokenizers::Tokenizer, label: String) -> Self {
+        let (template, tool_template, special, missing, note) = Default::default();
+        Self { inner, label, template, tool_template, special, missing, note }
+    }
+
     pub fn open(source: &Source) -> Result<Self> {
         let tokenizer = Self::open_or_empty(source)?;
         tokenizer.ensure_present().map(|()| tokenizer)
@@ -42,34 +47,24 @@ impl Tokenizer {
     /// Like [`Self::open`], but a checkpoint without a tokenizer gets one that decodes all ids to no
     /// text. That is enough for prompts that are given as ids.
     pub fn open_or_empty(source: &Source) -> Result<Self> {
-        let mut tokenizer = Self {
-            inner: tokenizers::Tokenizer::new(BPE::default()),
-            label: source.label(load::SAVED),
-            template: None,
-            tool_template: None,
-            special: Map::new(),
-            missing: None,
-            note: None,
-        };
         let settings: Value = Value::Object(source.json_or_default(SETTINGS)?);
         let Some(file) = load::vocabulary(source, &settings)? else {
             let advice = "if the checkpoint has only a tokenizer.model, convert that with: \
                 python3 -c 'import sys, transformers; d = sys.argv[1]; \
                 transformers.AutoTokenizer.from_pretrained(d).save_pretrained(d)' FOLDER";
-            return Ok(Self { missing: Some(source.missing(load::SAVED, advice)), ..tokenizer });
+            let empty =
+                Self::new(tokenizers::Tokenizer::new(BPE::default()), source.label(load::SAVED));
+            return Ok(Self { missing: Some(source.missing(load::SAVED, advice)), ..empty });
         };
         let in_settings = |name| {
             let label = format!("{}: `chat_template`", source.label(SETTINGS));
             Some((label, named_template(&settings["chat_template"], name)?.to_owned()))
         };
-        (tokenizer.template, tokenizer.tool_template) =
-            match template_file(source, "chat_template.jinja")? {
-                Some(template) => (Some(template), None),
-                None => (in_settings("default"), in_settings("tool_use")),
-            };
-        let load::Loaded { tokenizer: inner, special, note } =
-            load::load(source, &file, &settings)?;
-        Ok(Self { inner, label: file.label, special, note, ..tokenizer })
+        let (template, tool_template) = match template_file(source, "chat_template.jinja")? {
+            Some(template) => (Some(template), None),
+            None => (in_settings("default"), in_settings("tool_use")),
+        };
+        Ok(Self { template, tool_template, ..load::load(source, &file, &settings)? })
     }
 
     pub fn ensure_present(&self) -> Result<()> {

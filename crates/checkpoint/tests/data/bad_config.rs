@@ -6,7 +6,7 @@ use tpgate_checkpoint::{
     Config, find_config,
     plan::{Parallelism, Plan},
 };
-use tpgate_testing::assert_refused;
+use tpgate_testing::{assert_refused, files::merged};
 
 use crate::Model;
 
@@ -66,12 +66,8 @@ fn more_ranks_than_query_heads_are_refused() {
 
 #[test]
 fn settings_of_experts_that_cannot_hold_are_refused_by_name() {
-    let moe = |keys: Value| {
-        let mut all =
-            json!({"model_type": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2});
-        all.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
-        config_with(&all)
-    };
+    let usual = json!({"model_type": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2});
+    let moe = |keys: Value| config_with(&merged(usual.clone(), &keys));
     for (keys, word) in [
         (json!({"num_experts_per_tok": 4}), "`num_experts_per_tok` is 4"),
         (json!({"num_local_experts": 4}), "`num_local_experts` differ"),
