@@ -6,7 +6,7 @@ use tpgate_numerics::{
     Sampling, SketchKey, precision::Precision, routing::Route, seeded::SplitMix64, weight::Weight,
 };
 
-use super::{Activation, DeltaRuleInputs, ExpertWeights, Kernels, Tensor, plain::Plain};
+use super::{Activation, DeltaRuleInputs, ExpertWeights, Kernels, Matrix, Tensor, plain::Plain};
 
 pub struct Comparison {
     pub kernel: String,
@@ -56,14 +56,15 @@ pub(super) struct KernelOutput {
     must_be_equal: bool,
 }
 
-struct Harness<'a> {
+/// Makes seeded inputs for a back end, and collects its outputs.
+pub(super) struct Harness<'a> {
     k: &'a dyn Kernels,
     random: SplitMix64,
     outputs: Vec<KernelOutput>,
 }
 
 pub(super) fn run_every_kernel(k: &dyn Kernels) -> Result<Vec<KernelOutput>> {
-    let mut harness = Harness { k, random: SplitMix64(7), outputs: Vec::new() };
+    let mut harness = Harness::new(k, 7);
     for shape in [(1, 77, 45), (2, 33, 130), (9, 16, 8), (23, 50, 201), (70, 130, 64)] {
         harness.products(shape)?;
     }
@@ -81,15 +82,23 @@ pub(super) fn run_every_kernel(k: &dyn Kernels) -> Result<Vec<KernelOutput>> {
     Ok(harness.outputs)
 }
 
-impl Harness<'_> {
-    fn values(&mut self, count: usize, scale: f32) -> Vec<f32> {
+impl<'a> Harness<'a> {
+    pub fn new(k: &'a dyn Kernels, seed: u64) -> Self {
+        Self { k, random: SplitMix64(seed), outputs: Vec::new() }
+    }
+
+    pub fn values(&mut self, count: usize, scale: f32) -> Vec<f32> {
         let mut values: Vec<f32> = (0..count).map(|_| self.random.centred() * scale).collect();
         self.k.numerics().precision.round_all(&mut values);
         values
     }
 
-    fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+    pub fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
         self.k.tensor(rows, cols, self.values(rows * cols, 1.0))
+    }
+
+    fn matrix(&mut self, rows: usize, cols: usize, stored: Precision) -> Result<Matrix> {
+        self.k.load(Weight::from_f32(rows, cols, stored, &self.values(rows * cols, 0.1)))
     }
 
     fn record(
@@ -114,7 +123,7 @@ impl Harness<'_> {
             precision => &[precision],
         };
         for &stored in stored {
-            let w = k.load(Weight::from_f32(rows, cols, stored, &self.values(rows * cols, 0.1)))?;
+            let w = self.matrix(rows, cols, stored)?;
             let (x, bias) = (self.tensor(tokens, cols)?, self.tensor(1, rows)?);
             self.record("row_digests", true, k.row_digests(&w)?);
             self.record_tensor("rows", true, &k.rows(&w, &[Some(rows - 1), None, Some(0)])?)?;
@@ -203,19 +212,9 @@ impl Harness<'_> {
     fn experts(&mut self) -> Result<()> {
         let (k, x) = (self.k, self.tensor(40, 70)?);
         self.record_tensor("gather_rows", true, &k.gather_rows(&x, &[39, 0, 39, 7])?)?;
-        self.record_tensor(
-            "scale_rows",
-            true,
-            &k.scale_rows(&x, &Vec::from_iter((0..40).map(|row| row as f32 / 7.0)))?,
-        )?;
-        let mut matrix = |rows: usize, cols: usize| {
-            k.load(Weight::from_f32(
-                rows,
-                cols,
-                k.numerics().precision,
-                &self.values(rows * cols, 0.1),
-            ))
-        };
+        let factors = Vec::from_iter((0..40).map(|row| row as f32 / 7.0));
+        self.record_tensor("scale_rows", true, &k.scale_rows(&x, &factors)?)?;
+        let mut matrix = |rows, cols| self.matrix(rows, cols, k.numerics().precision);
         let weights = ExpertWeights {
             gate: matrix(35, 70)?,
             up: matrix(35, 70)?,

@@ -1,8 +1,9 @@
 //! Tests of the CPU kernels and the sampler.
 
-use tpgate_numerics::{precision::Precision, seeded::SplitMix64};
+use tpgate_numerics::{precision::Precision, sampling::pick, seeded::SplitMix64};
 
 use super::{
+    against_plain::Harness,
     cpu::{Cores, Cpu, Path},
     *,
 };
@@ -48,13 +49,9 @@ fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
     // numbers of columns.
     for (tokens, rows, cols) in [(1, 300, 1030), (7, 301, 1031), (100, 150, 1024)] {
         for precision in [Precision::Fp32, Precision::Fp16, Precision::Bf16] {
-            let mut random = tpgate_numerics::seeded::SplitMix64(3);
-            let mut values = |count| {
-                let mut values: Vec<f32> = (0..count).map(|_| random.centred()).collect();
-                precision.round_all(&mut values);
-                values
-            };
-            let (weights, x) = (values(rows * cols), values(tokens * cols));
+            let k = cpu(Path::PORTABLE, 1, precision, false);
+            let mut inputs = Harness::new(&*k, 3);
+            let [weights, x] = [rows, tokens].map(|count| inputs.values(count * cols, 1.0));
             let unread = || {
                 let weights = weights.clone();
                 LazyWeight::new(rows, cols, move |part| {
@@ -66,7 +63,6 @@ fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
                 let x = k.tensor(tokens, cols, x.clone()).unwrap();
                 k.read(&k.logits(&x, &w.unwrap()).unwrap()).unwrap()
             };
-            let k = cpu(Path::PORTABLE, 1, precision, false);
             let loaded = product(&*k, k.load(unread().read(0..rows).unwrap()));
             for (path, threads) in Path::available().into_iter().zip([2, 1].into_iter().cycle()) {
                 let k = cpu(path, threads, precision, false);
@@ -92,7 +88,7 @@ fn bf16_attention_matches_plain_with_odd_head_sizes_and_unrounded_queries() {
     let numerics = Numerics { precision: Precision::Bf16, exact: false };
     for dim in [5, 6] {
         let attend = |k: &dyn Kernels| {
-            let mut random = tpgate_numerics::seeded::SplitMix64(5);
+            let mut random = SplitMix64(5);
             let query: Vec<f32> = (0..20 * dim).map(|_| random.centred() * 4.0).collect();
             let mut keys = query.clone();
             numerics.precision.round_all(&mut keys);
@@ -132,12 +128,7 @@ fn the_sampler_draws_in_proportion_from_what_the_filters_leave() {
         let sampling = Sampling { temperature: 1.0, top_k, top_p, min_p };
         let mut counts = [0; 4];
         for draw in 0..80 {
-            counts[tpgate_numerics::sampling::pick(
-                &logits,
-                Some(&sampling),
-                (draw as f32 + 0.5) / 80.0,
-            )
-            .index()] += 1;
+            counts[pick(&logits, Some(&sampling), (draw as f32 + 0.5) / 80.0).index()] += 1;
         }
         counts
     };

@@ -30,12 +30,10 @@ impl Cores {
     pub fn new(path: Path, threads: usize) -> Result<Self> {
         // The calling thread joins the pool, because handing each product to another thread would
         // cost a wake-up. A thread can belong to only one pool.
-        let builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
-        let builder = if rayon::current_thread_index().is_none() {
-            builder.use_current_thread()
-        } else {
-            builder
-        };
+        let mut builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
+        if rayon::current_thread_index().is_none() {
+            builder = builder.use_current_thread();
+        }
         let pool = (threads > 1).then(|| builder.build());
         Ok(Self { path, pool: pool.transpose()?.map(Arc::new) })
     }

@@ -185,11 +185,9 @@ impl Argument for usize {
 }
 
 /// A kernel's `unsigned` argument, of which all 32 bits are used.
-pub(super) struct Key(pub u32);
-
-impl Argument for Key {
+impl Argument for u32 {
     fn slot(&self) -> Result<[u64; 2]> {
-        Ok([self.0.into(), 0])
+        Ok([u64::from(*self), 0])
     }
 }
 

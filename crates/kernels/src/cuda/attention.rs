@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     Cuda,
-    array::{Array, Buffer, Kind},
+    array::{Array, Buffer},
     compile::{MMA_QUERIES, MMA_THREADS, MMA_TILE_ELEMENTS, QUERIES, SEGMENT},
     gpu::Grid,
 };
@@ -70,22 +70,6 @@ impl Cuda {
         }
         let mut pairs = stored.iter().flatten().zip(new);
         pairs.try_for_each(|(all, new)| all.skip(start * width).write(new.data()))
-    }
-
-    pub(super) fn attention(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
-        // The kernel for tensor cores loads 16 bytes at a time, and keeps a head's sums in registers.
-        let fits = cache.head_dim.is_multiple_of(8) && cache.head_dim <= 256;
-        let is_16_bit = self.kind != Kind::Fp32 && !self.numerics.exact;
-        match fits && is_16_bit && self.gpu.has_tensor_core_attention() {
-            true => self.attention_on_tensor_cores(q, cache, start, kv_head_of),
-            false => self.attention_on_cuda_cores(q, cache, start, kv_head_of),
-        }
     }
 
     pub(super) fn attention_on_cuda_cores(

@@ -26,7 +26,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 pub use array::Array;
-use array::{Argument, Buffer, Key, Kind};
+use array::{Argument, Buffer, Kind};
 use compile::{DEPTH, FOLD_BYTES, STRETCH, TILE};
 use gpu::Grid;
 pub use gpu::{Event, Gpu};
@@ -333,7 +333,13 @@ impl Kernels for Cuda {
         start: usize,
         kv_head_of: &[usize],
     ) -> Result<Tensor> {
-        self.attention(q, cache, start, kv_head_of)
+        // The kernel for tensor cores loads 16 bytes at a time, and keeps a head's sums in registers.
+        let fits = cache.head_dim.is_multiple_of(8) && cache.head_dim <= 256;
+        let is_16_bit = self.kind != Kind::Fp32 && !self.numerics.exact;
+        match fits && is_16_bit && self.gpu.has_tensor_core_attention() {
+            true => self.attention_on_tensor_cores(q, cache, start, kv_head_of),
+            false => self.attention_on_cuda_cores(q, cache, start, kv_head_of),
+        }
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
@@ -366,7 +372,7 @@ impl Kernels for Cuda {
                 SketchKey::Keyed(first) => (1, first),
             };
             let out = (&summaries, offset);
-            self.gpu.launch("summarize", grid, &[&out, x, &x.cols, &keyed, &Key(first_key)])?;
+            self.gpu.launch("summarize", grid, &[&out, x, &x.cols, &keyed, &first_key])?;
             offset += bytes(x);
         }
         summaries.read()
@@ -374,7 +380,7 @@ impl Kernels for Cuda {
 
     fn perturb(&self, x: &Tensor, key: u32) -> Result<Tensor> {
         let (relative, smallest) = self.numerics.precision.perturbation();
-        let inputs: [&dyn Argument; 4] = [x, &Key(key), &relative, &smallest];
+        let inputs: [&dyn Argument; 4] = [x, &key, &relative, &smallest];
         self.elementwise("perturb", self.kind, [x.rows, x.cols], &inputs)
     }
 

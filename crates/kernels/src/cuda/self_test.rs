@@ -6,12 +6,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use tpgate_numerics::{
     precision::{Numerics, Precision},
-    seeded::SplitMix64,
     weight::Weight,
 };
 
 use super::{Cuda, Gpu, Kind};
-use crate::{Kernels, Tensor, against_plain};
+use crate::{
+    Kernels, Tensor,
+    against_plain::{self, Harness},
+};
 
 /// Head sizes, each with the position of its first query and its number of queries. They cover both
 /// builds of the kernel, a prefill of two blocks, and a decode step that is split over the keys.
@@ -26,26 +28,15 @@ pub enum SelfTest {
     TensorCoresWrong(String),
 }
 
-struct Tester {
-    k: Cuda,
-    random: SplitMix64,
+struct Tester<'a> {
+    k: &'a Cuda,
+    inputs: Harness<'a>,
 }
 
-impl Tester {
-    fn values(&mut self, count: usize) -> Vec<f32> {
-        let mut values = Vec::from_iter((0..count).map(|_| self.random.centred()));
-        self.k.numerics.precision.round_all(&mut values);
-        values
-    }
-
-    fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
-        let values = self.values(rows * cols);
-        <dyn Kernels>::tensor(&self.k, rows, cols, values)
-    }
-
+impl Tester<'_> {
     /// Describes the difference between two results, if it is more than rounding.
     fn difference(&self, what: &str, new: &Tensor, proven: &Tensor) -> Result<Option<String>> {
-        let (k, precision): (&dyn Kernels, _) = (&self.k, self.k.numerics.precision);
+        let (k, precision): (&dyn Kernels, _) = (self.k, self.k.numerics.precision);
         let read = |x| anyhow::Ok(Vec::from_iter(k.read(x)?.into_iter().map(f64::from)));
         let error = against_plain::relative_error(&read(new)?, &read(proven)?);
         let bound = against_plain::rounding_bound(precision);
@@ -59,8 +50,8 @@ impl Tester {
         // Even one token has thousands of results, so that a few that round the other way do not
         // exceed the bound.
         let (end, kv_head_of) = (start + tokens, vec![0; 4096usize.div_ceil(dim * tokens).min(32)]);
-        let (keys, values) = (self.tensor(end, dim)?, self.tensor(end, dim)?);
-        let (q, k) = (self.tensor(tokens, kv_head_of.len() * dim)?, &self.k);
+        let (keys, values) = (self.inputs.tensor(end, dim)?, self.inputs.tensor(end, dim)?);
+        let (q, k) = (self.inputs.tensor(tokens, kv_head_of.len() * dim)?, self.k);
         let mut cache = k.new_cache(1, dim, end);
         k.store(&mut cache, 0, &keys, &values)?;
         let new = k.attention_on_tensor_cores(&q, &cache, start, &kv_head_of)?;
@@ -70,8 +61,8 @@ impl Tester {
 
     fn product(&mut self) -> Result<Option<String>> {
         let size = 128;
-        let weight = self.values(size * size);
-        let (x, k) = (self.tensor(size, size)?, &self.k);
+        let weight = self.inputs.values(size * size, 1.0);
+        let (x, k) = (self.inputs.tensor(size, size)?, self.k);
         let w = k.load(Weight::from_f32(size, size, k.numerics.precision, &weight))?;
         let proven = k.product_in_order(&x, &w, None, Kind::Fp32, size)?;
         self.difference("a product by cuBLAS", &k.logits(&x, &w)?, &proven)
@@ -83,7 +74,7 @@ impl SelfTest {
     pub fn run(gpu: &Arc<Gpu>) -> Result<Self> {
         for precision in [Precision::Bf16, Precision::Fp16] {
             let k = Cuda::new(gpu.clone(), Numerics { precision, exact: false });
-            let mut tester = Tester { k, random: SplitMix64(11) };
+            let mut tester = Tester { k: &k, inputs: Harness::new(&k, 11) };
             for shape in SHAPES {
                 if let Some(attention) = tester.attention(shape)? {
                     return Ok(match tester.product()? {
