@@ -5,10 +5,10 @@ use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site},
     text::printable,
-    vote::Vote,
+    vote::{Dissent, Vote},
 };
 use tpgate_evidence::{
-    CaseRecord, Check, Finding, FindingKind, ModelRecord, PlannedCase, Setup, Window,
+    CaseRecord, Check, Finding, FindingKind, ModelRecord, Output, PlannedCase, Setup, Window,
     rank_log::{CaseLog, RankLog, RunLog},
     statistic::Threshold,
 };
@@ -19,7 +19,9 @@ use super::{
     roll_call::{self, RollCall},
     weights,
 };
-use crate::verdict::{CaseBuilder, CheckResult, CheckpointId, Examined, VerdictBuilder};
+use crate::verdict::{
+    CaseBuilder, CaseVerdict, CheckResult, CheckpointId, Examined, VerdictBuilder,
+};
 
 const NVLS_NOTE: &str = "each repeat was checked, but they were not compared with each other, because \
     NCCL was allowed to use NVLS, which does not always sum in the same order";
@@ -69,6 +71,11 @@ impl<'a> CaseEvidence<'a> {
         Examined::by_rank(what, self.roll_call.world, ranks.map(|(log, _)| log.rank))
     }
 
+    /// The case as each rank recorded it.
+    pub fn records(&self) -> impl Iterator<Item = (Rank, &'a CaseRecord)> {
+        self.case_logs.iter().map(|(log, case_log)| (log.rank, case_log.record))
+    }
+
     /// The numbers of the runs that any rank began.
     pub fn runs(&self) -> std::ops::Range<usize> {
         0..self.case_logs.iter().map(|(_, case_log)| case_log.runs.len()).max().unwrap_or(0)
@@ -80,6 +87,10 @@ impl<'a> CaseEvidence<'a> {
             .filter_map(move |(log, case_log)| Some((log.rank, case_log.runs.get(run)?)))
     }
 
+    pub fn outputs(&self, run: usize) -> Vec<(Rank, &'a Output)> {
+        self.run(run).filter_map(|(rank, run_log)| Some((rank, run_log.output?))).collect()
+    }
+
     /// Every rank's windows, each with its run.
     pub fn windows(&self) -> impl Iterator<Item = (usize, &'a Window)> {
         self.runs().flat_map(|run| {
@@ -87,25 +98,13 @@ impl<'a> CaseEvidence<'a> {
         })
     }
 
-    pub fn fault(
-        &self,
-        run: usize,
-        site: Site,
-        position: usize,
-        step: Step,
-        finding: Finding,
-    ) -> Fault {
-        Fault {
-            order: (self.order(run, position, site), step),
-            finding: self.locate(finding, site, position),
-        }
+    pub fn blame(&self, kind: FindingKind, ranks: &[Rank], what: &str) -> Option<Finding> {
+        self.roll_call.finding(kind, ranks, what)
     }
 
-    /// A finding whose message is the ranks' names followed by `what`, or `None` if there are no
-    /// ranks.
-    pub fn blame(&self, kind: FindingKind, ranks: &[Rank], what: &str) -> Option<Finding> {
-        let message = || format!("{} {what}", self.roll_call.name(ranks));
-        (!ranks.is_empty()).then(|| Finding::new(kind, ranks.iter().copied(), message()))
+    /// Blames the ranks that lost a vote, and says so if it was tied.
+    pub fn outvoted<T>(&self, kind: FindingKind, vote: &Dissent<T>, what: &str) -> Option<Finding> {
+        self.blame(kind, &vote.blamed, &format!("{what}{}", vote.tie_note()))
     }
 
     /// Describes a site and a position, as in "layer 14 mlp, chunk 0, token 7".
@@ -144,7 +143,8 @@ pub enum Step {
 
 /// A wrong value, and when it was computed.
 pub struct Fault {
-    pub order: (ExecutionOrder, Step),
+    pub order: ExecutionOrder,
+    pub step: Step,
     pub finding: Finding,
 }
 
@@ -155,18 +155,16 @@ pub struct JudgedCase {
     pub finished: bool,
     /// Why the case did not run, and whether its model family allows that.
     not_run: Option<(String, bool)>,
-    missing: Vec<Rank>,
-    notes: Vec<String>,
 }
 
-pub fn judge(roll_call: &RollCall, planned: &PlannedCase) -> JudgedCase {
-    let mut judged = JudgedCase {
-        builder: CaseBuilder::new(&planned.name, Check::VARIANTS),
-        finished: true,
-        not_run: None,
-        missing: Vec::new(),
-        notes: Vec::new(),
-    };
+/// The case's notes and missing ranks go into `verdict` at once.
+pub fn judge(
+    roll_call: &RollCall,
+    planned: &PlannedCase,
+    verdict: &mut VerdictBuilder,
+) -> JudgedCase {
+    let builder = CaseBuilder::new(&planned.name, Check::VARIANTS);
+    let mut judged = JudgedCase { builder, finished: true, not_run: None };
     if let Some(why) = &planned.cannot_run {
         let excuse = planned.excuse.as_ref().map(|excuse| format!(" (allowed: {excuse})"));
         let why = format!("{why}{}", excuse.unwrap_or_default());
@@ -176,12 +174,13 @@ pub fn judge(roll_call: &RollCall, planned: &PlannedCase) -> JudgedCase {
         roll_call.check_world_size(planned.expected_world, "`tensor_parallel_size`")
     {
         judged.builder.finding(finding);
-        judged.missing = missing;
+        verdict.missing_ranks(missing);
     }
     match CaseEvidence::open(roll_call, planned) {
         Some(evidence) => {
             judged.run_checks(&evidence);
-            judged.describe(&evidence);
+            describe(&evidence, &mut judged.builder.details);
+            verdict.notes(notes(&evidence));
         }
         // An error outside the cases, as in the link check, stops all ranks but is the fault of one.
         None if roll_call.cut_short
@@ -192,12 +191,9 @@ pub fn judge(roll_call: &RollCall, planned: &PlannedCase) -> JudgedCase {
             judged.not_run = Some(("the run ended before it".to_owned(), false));
         }
         None => {
-            let (everyone, message) = (Rank::all(roll_call.world), "no rank reported on this case");
-            judged.builder.finding(Finding::new(
-                FindingKind::MissingEvidence,
-                everyone,
-                message.into(),
-            ));
+            let everyone = Rank::all(roll_call.world);
+            let message = "no rank reported on this case".to_owned();
+            judged.builder.finding(Finding::new(FindingKind::MissingEvidence, everyone, message));
         }
     }
     judged
@@ -205,8 +201,6 @@ pub fn judge(roll_call: &RollCall, planned: &PlannedCase) -> JudgedCase {
 
 impl JudgedCase {
     pub fn add_to(self, verdict: &mut VerdictBuilder) {
-        verdict.missing_ranks(self.missing);
-        verdict.notes(self.notes);
         match self.not_run {
             Some((why, excused)) => verdict.case_not_run(self.builder, &why, excused),
             None => verdict.case(self.builder),
@@ -231,68 +225,65 @@ impl JudgedCase {
         // Once one value is wrong, others go wrong because of it, so only the first is reported.
         let faults = [parity::first_mismatch(evidence), collective::first_bad_sum(evidence)];
         let faults = faults.into_iter().flatten().chain(experts::faults(evidence));
-        let first = faults.min_by_key(|fault| fault.order).map(|fault| fault.finding);
-        let of = |check| first.clone().filter(|finding| finding.check == check);
+        let first = faults.min_by_key(|fault| (fault.order, fault.step)).map(|fault| fault.finding);
+        let mismatch = first.clone().filter(|finding| finding.check == Check::Parity);
         let journals = Examined::records("journal", evidence.case_logs.len());
-        let results = [
-            (Check::RollCall, roll_call::check(evidence)),
-            (Check::Prompt, prompt),
-            (Check::Chunks, chunks::check(evidence)),
-            (Check::Weights, weights::check(evidence)),
-            (Check::Parity, parity::check(evidence, of(Check::Parity))),
-            (
-                Check::Collective,
-                collective::check(evidence, of(Check::Collective), of(Check::Parity).is_some()),
-            ),
-            (Check::Runtime, CheckResult::ran(journals, super::runtime(roll_call, errors))),
-            (Check::Output, output),
-        ];
-        results.into_iter().for_each(|(check, result)| self.builder.check(check, result));
+        let case = &mut self.builder;
+        case.check(Check::RollCall, roll_call::check(evidence));
+        case.check(Check::Prompt, prompt);
+        case.check(Check::Chunks, chunks::check(evidence));
+        case.check(Check::Weights, weights::check(evidence));
+        case.check(Check::Parity, parity::check(evidence, mismatch));
+        case.check(Check::Collective, collective::check(evidence, first));
+        case.check(Check::Runtime, CheckResult::ran(journals, super::runtime(roll_call, errors)));
+        case.check(Check::Output, output);
     }
+}
 
-    fn describe(&mut self, evidence: &CaseEvidence) {
-        let case = &mut self.builder.details;
-        case.precision = Some(evidence.setup.numerics.precision);
-        case.prompt_token_ids.clone_from(&evidence.record.prompt);
-        parity::summarize(evidence, case);
-        let outputs: Vec<_> =
-            evidence.run(0).filter_map(|(rank, run)| Some((rank, run.output?))).collect();
-        if let Some((_, output)) = outputs.first() {
-            (case.token_ids, case.text) = (output.tokens(), output.text.clone());
-            (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
-            self.notes.extend(output::unchecked(evidence, output));
-            if evidence.setup.sum_order_varies && evidence.record.settings.runs > 1 {
-                self.notes.push(NVLS_NOTE.to_owned());
-            }
-        }
-        if evidence.setup.reduce_precision != Precision::Fp32 {
-            self.notes.push(format!(
-                "the blocks' partials were summed in {}",
-                evidence.setup.reduce_precision
-            ));
-        }
-        let model = evidence.case_logs[0].0.model(evidence.planned.suite);
-        case.checkpoint = model.map(|model| CheckpointId {
-            revision: model.record.revision.clone(),
-            digest: model.weights.map(|weights| {
-                weights.files.values().fold(Digest::default(), |all, (_, one)| all.then(one.0))
-            }),
-        });
-        case.builtin_model = model.is_some_and(|model| model.record.model.is_none());
-        self.notes
-            .extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));
+/// Fills in what the case computed, and on which weights.
+fn describe(evidence: &CaseEvidence, case: &mut CaseVerdict) {
+    case.precision = Some(evidence.setup.numerics.precision);
+    case.prompt_token_ids.clone_from(&evidence.record.prompt);
+    parity::summarize(evidence, case);
+    if let Some((_, output)) = evidence.outputs(0).first() {
+        (case.token_ids, case.text) = (output.tokens(), output.text.clone());
+        (case.logits_digest, case.timing) = (Some(output.logits_digest), output.timing);
+    }
+    let model = evidence.case_logs[0].0.model(evidence.planned.suite);
+    case.checkpoint = model.map(|model| CheckpointId {
+        revision: model.record.revision.clone(),
+        digest: model.weights.map(|weights| {
+            weights.files.values().fold(Digest::default(), |all, (_, one)| all.then(one.0))
+        }),
+    });
+    case.builtin_model = model.is_some_and(|model| model.record.model.is_none());
+}
 
-        let mut busy: Vec<f64> = outputs.iter().map(|(_, output)| output.busy_ms).collect();
-        busy.sort_by(f64::total_cmp);
-        let typical = busy.get(busy.len().saturating_sub(1) / 2).copied().unwrap_or_default();
-        let slow = outputs.iter().filter(|(_, output)| output.busy_ms > 2.0 * typical + 500.0);
-        let slow: Vec<Rank> = slow.map(|(rank, _)| *rank).collect();
-        if let Some(worst) = busy.last().filter(|_| !slow.is_empty()) {
-            let (who, case) = (evidence.roll_call.name(&slow), printable(&case.name));
-            self.notes.push(format!(
-                "{who} is a straggler in {case}: busy for up to {worst:.0} \
-                 ms, where {typical:.0} ms is usual"
-            ));
+fn notes(evidence: &CaseEvidence) -> Vec<String> {
+    let (setup, outputs, mut notes) = (evidence.setup, evidence.outputs(0), Vec::new());
+    if let Some((_, output)) = outputs.first() {
+        notes.extend(output::unchecked(evidence, output));
+        if setup.sum_order_varies && evidence.record.settings.runs > 1 {
+            notes.push(NVLS_NOTE.to_owned());
         }
     }
+    if setup.reduce_precision != Precision::Fp32 {
+        notes.push(format!("the blocks' partials were summed in {}", setup.reduce_precision));
+    }
+    let model = evidence.case_logs[0].0.model(evidence.planned.suite);
+    notes.extend(model.iter().flat_map(|model| &model.record.notes).map(|note| printable(note)));
+
+    let mut busy: Vec<f64> = outputs.iter().map(|(_, output)| output.busy_ms).collect();
+    busy.sort_by(f64::total_cmp);
+    let typical = busy.get(busy.len().saturating_sub(1) / 2).copied().unwrap_or_default();
+    let slow = outputs.iter().filter(|(_, output)| output.busy_ms > 2.0 * typical + 500.0);
+    let slow: Vec<Rank> = slow.map(|(rank, _)| *rank).collect();
+    if let Some(worst) = busy.last().filter(|_| !slow.is_empty()) {
+        let (who, case) = (evidence.roll_call.name(&slow), printable(&evidence.planned.name));
+        notes.push(format!(
+            "{who} is a straggler in {case}: busy for up to {worst:.0} ms, where {typical:.0} ms \
+             is usual"
+        ));
+    }
+    notes
 }

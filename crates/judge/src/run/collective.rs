@@ -64,7 +64,8 @@ pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<Fault> {
         evidence.describe_position(sum.site, position)
     );
     let finding = evidence.blame(FindingKind::WrongSum, &ranks, &what)?;
-    Some(evidence.fault(run, sum.site, position, Step::AllReduce, finding))
+    let finding = evidence.locate(finding, sum.site, position);
+    Some(Fault { order: evidence.order(run, position, sum.site), step: Step::AllReduce, finding })
 }
 
 fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Rank>, String) {
@@ -74,10 +75,8 @@ fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Ran
         |error| format!("it is off the sum of the inputs by {error}; the bound is {bound:.1e}");
     let Some(split) = sum.split.as_ref().filter(|split| split.position == position) else {
         let error = sum.error.first_beyond(bound).map(|peak| peak.1).unwrap_or_default();
-        return (
-            everyone.collect(),
-            format!("{}; all ranks hold the same result, so none stands out", off(error)),
-        );
+        let detail = off(error) + "; all ranks hold the same result, so none stands out";
+        return (everyone.collect(), detail);
     };
     let results = everyone.clone().zip(&split.results);
     let (wrong, errors): (Vec<Rank>, Vec<_>) = results
@@ -88,17 +87,12 @@ fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Ran
     if !wrong.is_empty() && wrong.len() < split.results.len() {
         return (wrong, off(errors[0]) + "; the other ranks hold that sum");
     }
-    match Vote::of(results.map(|(rank, (digest, _))| (rank, digest))).dissent() {
-        Some(dissent) => {
-            let detail = format!(
-                "its bits differ from those of {}{}",
-                text::ranks(dissent.majority),
-                dissent.tie_note()
-            );
-            (dissent.blamed, detail)
-        }
-        None => (everyone.collect(), "the ranks' results differ".to_owned()),
-    }
+    let bits = Vote::of(results.map(|(rank, (digest, _))| (rank, digest)));
+    let Some(dissent) = bits.dissent() else {
+        return (everyone.collect(), "the ranks' results differ".to_owned());
+    };
+    let (others, tie_note) = (text::ranks(dissent.majority), dissent.tie_note());
+    (dissent.blamed, format!("its bits differ from those of {others}{tie_note}"))
 }
 
 /// Finds ranks that made a different collective call from the rest. A rank that gave up is left
@@ -109,14 +103,13 @@ fn out_of_step(evidence: &CaseEvidence) -> Option<Finding> {
         Vote::of(Rank::all(calls.len()).zip(calls).filter(|(_, call)| **call != Call::GaveUp));
     let dissent = vote.dissent()?;
     let what = format!(
-        "is in another collective call than the rest\n{}: {}\n{}: {}{}",
+        "is in another collective call than the rest\n{}: {}\n{}: {}",
         text::ranks(dissent.minority),
         dissent.odd,
         text::ranks(dissent.majority),
-        dissent.usual,
-        dissent.tie_note()
+        dissent.usual
     );
-    let finding = evidence.blame(FindingKind::OutOfStep, &dissent.blamed, &what)?;
+    let finding = evidence.outvoted(FindingKind::OutOfStep, &dissent, &what)?;
     Some(match [dissent.usual, dissent.odd].into_iter().filter_map(|call| call.place()).min() {
         Some((start, site)) => evidence.locate(finding, site, start),
         None => finding,
@@ -129,32 +122,23 @@ fn digest_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
     evidence.runs().find_map(|run| {
         let window_count = evidence.run(run).map(|(_, run_log)| run_log.windows.len()).max()?;
         (0..window_count).find_map(|index| {
-            let windows = evidence
-                .run(run)
-                .filter_map(|(rank, run_log)| Some((rank, run_log.windows.get(index)?)));
-            let vote =
-                Vote::of(windows.map(|(rank, window)| {
-                    (rank, (&window.positions, window.calls, window.results))
-                }));
+            let vote = Vote::of(evidence.run(run).filter_map(|(rank, run_log)| {
+                let window = run_log.windows.get(index)?;
+                Some((rank, (&window.positions, window.calls, window.results)))
+            }));
             let dissent = vote.dissent()?;
-            let what = format!(
-                "holds other all-reduce results than the rest for tokens {:?}{}",
-                dissent.usual.0,
-                dissent.tie_note()
-            );
-            evidence.blame(FindingKind::WrongSum, &dissent.blamed, &what)
+            let usual = dissent.usual.0;
+            let what = format!("holds other all-reduce results than the rest for tokens {usual:?}");
+            evidence.outvoted(FindingKind::WrongSum, &dissent, &what)
         })
     })
 }
 
-/// `earlier_mismatch` says that `parity` found a wrong value before any wrong sum. Wrong sums may
-/// then be its consequence, so they are not reported.
-pub fn check(
-    evidence: &CaseEvidence,
-    bad_sum: Option<Finding>,
-    earlier_mismatch: bool,
-) -> CheckResult {
-    let first = if earlier_mismatch { None } else { bad_sum.or_else(|| digest_mismatch(evidence)) };
+/// `first` is the case's earliest wrong value. If `parity` found it, wrong sums may be its
+/// consequence, so they are not reported.
+pub fn check(evidence: &CaseEvidence, first: Option<Finding>) -> CheckResult {
+    let first = first.or_else(|| digest_mismatch(evidence));
+    let first = first.filter(|finding| finding.check == Check::Collective);
     let world = evidence.roll_call.world;
     let (setup, agenda) = (evidence.setup, evidence.roll_call.agenda);
     let calls = match agenda.and_then(|agenda| agenda.link_max_bytes) {
@@ -174,11 +158,8 @@ pub fn check(
             !calls.iter().all(|call| probes.iter().any(|probe| probe.call == *call))
         })
     };
-    let links = Examined::by_rank(
-        "link check",
-        world,
-        Rank::all(world).filter(|rank| !lacks_link_check(rank)),
-    );
+    let linked = Rank::all(world).filter(|rank| !lacks_link_check(rank));
+    let links = Examined::by_rank("link check", world, linked);
     let sums = parity::coverage(evidence, |windows, site, rows| {
         let mut sums = windows.iter().flat_map(|(_, window)| &window.sums);
         let summed = sums.any(|sum| sum.site == site && sum.error.rows == rows)

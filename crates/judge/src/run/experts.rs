@@ -23,24 +23,24 @@ use crate::verdict::VerdictBuilder;
 pub fn faults(evidence: &CaseEvidence) -> Vec<Fault> {
     let mut faults = Vec::new();
     for (run, window) in evidence.windows() {
-        let mut add = |site, position, part, finding: Option<Finding>| {
-            faults.extend(finding.map(|it| evidence.fault(run, site, position, part, it)));
+        let mut add = |site, position, step, finding: Option<Finding>| {
+            let order = evidence.order(run, position, site);
+            let finding = finding.map(|finding| evidence.locate(finding, site, position));
+            faults.extend(finding.map(|finding| Fault { order, step, finding }));
         };
-        for (site, split) in
-            window.routing.iter().filter_map(|it| Some((it.site, it.split.as_ref()?)))
-        {
+        for routing in &window.routing {
+            let (site, Some(split)) = (routing.site, &routing.split) else { continue };
             add(site, split.position, Step::Routing, routing_split(evidence, site, split));
         }
         for dispatch in &window.dispatch {
             let [outward, back, summed] = bounds::dispatch_breaches(dispatch);
             for (position, part) in [(outward, Step::Dispatch), (back, Step::Return)] {
-                position.inspect(|&at| {
-                    add(dispatch.site, at, part, wrong_transfer(evidence, dispatch, at, part))
-                });
+                let Some(at) = position else { continue };
+                add(dispatch.site, at, part, wrong_transfer(evidence, dispatch, at, part));
             }
-            summed.inspect(|&at| {
-                add(dispatch.site, at, Step::Combine, wrong_combination(evidence, dispatch, at))
-            });
+            if let Some(at) = summed {
+                add(dispatch.site, at, Step::Combine, wrong_combination(evidence, dispatch, at));
+            }
         }
     }
     faults
@@ -58,12 +58,9 @@ fn routing_split(evidence: &CaseEvidence, site: Site, split: &RoutingSplit) -> O
             "it chooses the same experts as {majority}, but from another input or with other weights"
         ),
     };
-    let what = format!(
-        "is wrong at {}\n{detail}{}",
-        evidence.describe_position(site, split.position),
-        dissent.tie_note()
-    );
-    Some(Finding { expert, ..evidence.blame(FindingKind::WrongPartial, &dissent.blamed, &what)? })
+    let what =
+        format!("is wrong at {}\n{detail}", evidence.describe_position(site, split.position));
+    Some(Finding { expert, ..evidence.outvoted(FindingKind::WrongPartial, &dissent, &what)? })
 }
 
 fn wrong_transfer(
@@ -90,30 +87,25 @@ fn wrong_transfer(
         _ => it.sender,
     };
     let WrongTransfer { sender, receiver, fault, .. } = **first;
-    let (expert, detail) = match fault {
+    let expert = match fault {
+        TransferFault::Count(expert, _) | TransferFault::Misdirected(expert) => expert.index(),
+        TransferFault::Dispatched | TransferFault::Returned => None,
+    };
+    let detail = match fault {
         TransferFault::Count(expert, 0) => {
-            (expert.index(), format!("the token never reached {expert} on rank {receiver}"))
+            format!("the token never reached {expert} on rank {receiver}")
         }
         TransferFault::Count(expert, count) => {
-            (expert.index(), format!("the token reached {expert} on rank {receiver} {count} times"))
+            format!("the token reached {expert} on rank {receiver} {count} times")
         }
-        TransferFault::Misdirected(expert) => (
-            expert.index(),
-            format!(
-                "the token went to rank {receiver} for {expert}, against its route and the plan"
-            ),
+        TransferFault::Misdirected(expert) => format!(
+            "the token went to rank {receiver} for {expert}, against its route and the plan"
         ),
-        TransferFault::Dispatched => (
-            None,
-            format!(
-                "rank {receiver}'s experts got another row than rank {sender} had for the token"
-            ),
+        TransferFault::Dispatched => format!(
+            "rank {receiver}'s experts got another row than rank {sender} had for the token"
         ),
-        TransferFault::Returned => (
-            None,
-            format!(
-                "rank {receiver} did not get back what rank {sender}'s experts made of the token"
-            ),
+        TransferFault::Returned => format!(
+            "rank {receiver} did not get back what rank {sender}'s experts made of the token"
         ),
     };
     let ranks = Vec::from_iter(BTreeSet::from_iter(all.iter().map(culprit)));

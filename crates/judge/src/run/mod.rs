@@ -29,7 +29,7 @@ pub fn judge(evidence: &Evidence) -> Verdict {
     let is_deadlock = |finding: &Finding| finding.kind == Some(FindingKind::Deadlock);
     verdict.findings(collective::link(&roll_call));
     for planned in soak::all_cases(&roll_call) {
-        let case = case::judge(&roll_call, planned);
+        let case = case::judge(&roll_call, planned, &mut verdict);
         // An incident is listed before the findings of the case that it cut short, as their cause.
         // The exception is a deadlock after an error: there the error is the cause, and the other
         // ranks were only waiting for the rank that met it.
@@ -53,22 +53,16 @@ pub fn judge(evidence: &Evidence) -> Verdict {
 
 /// Starts the verdict with what the roll call found.
 fn start_verdict(roll_call: &RollCall) -> VerdictBuilder {
-    let hellos = || roll_call.present.iter().filter_map(|log| Some((log.rank, log.hello?)));
-    let usual = Vote::of(hellos().map(|(rank, hello)| (rank, (&hello.backend, &hello.collective))));
+    let usual = roll_call.back_ends();
     let (backend, collective) = match usual.leader() {
         Some((backend, collective)) => (backend.to_string(), collective.to_string()),
         None => ("unknown".to_owned(), "none".to_owned()),
     };
-    let first = hellos().next().filter(|(_, hello)| hello.device != DeviceId::NoGpu);
+    let first = roll_call.hellos().next().filter(|(_, hello)| hello.device != DeviceId::NoGpu);
     let why = first.and_then(|(_, hello)| hello.why.as_deref());
     let why = why.map(|why| format!("--backend auto chose {backend}: {}", printable(why)));
-    let run = RunInfo {
-        world_size: roll_call.world,
-        backend,
-        collective,
-        ranks: roll_call.ranks.clone(),
-    };
-    let mut verdict = VerdictBuilder::new(run);
+    let (world_size, ranks) = (roll_call.world, roll_call.ranks.clone());
+    let mut verdict = VerdictBuilder::new(RunInfo { world_size, backend, collective, ranks });
     verdict.notes(why);
     verdict.invalidate(roll_call.findings.clone());
     verdict.missing_ranks(roll_call.missing.clone());

@@ -8,47 +8,35 @@ use tpgate_base::{
 };
 use tpgate_evidence::{
     Finding,
-    FindingKind::{self, InvalidOutput, OutputDiffers, WrongOutput},
+    FindingKind::{InvalidOutput, OutputDiffers, WrongOutput},
     Output, Pick, Real, Task,
-    golden::Golden,
 };
 use tpgate_numerics::{precision::Precision, standing::Standing};
 
 use super::{case::CaseEvidence, prompt::excerpt};
 use crate::{oracles, verdict::CheckResult};
 
-/// A finding that names no rank, for a fault that all ranks have in common.
-fn unattributed(kind: FindingKind, message: String) -> Finding {
-    Finding::new(kind, [], message)
-}
-
-fn at_token(finding: Finding, index: usize) -> Finding {
-    Finding { token_index: Some(index), ..finding }
-}
+/// What is wrong with an output on which the ranks agree, and at which generated token.
+type Miss = (String, Option<usize>);
 
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
     let (oracle, settings) = (&evidence.record.oracle, &evidence.record.settings);
-    let outputs = |run| -> Vec<(Rank, &Output)> {
-        evidence.run(run).filter_map(|(rank, run_log)| Some((rank, run_log.output?))).collect()
+    let runs: Vec<_> = evidence.runs().map(|run| evidence.outputs(run)).collect();
+    let mut findings = Vec::from_iter(runs.iter().find_map(|run| disagreement(evidence, run)));
+    // A fault that all ranks have in common names no rank.
+    let mut add = |kind, miss: Option<Miss>| {
+        let Some((message, token_index)) = miss else { return };
+        findings.push(Finding { token_index, ..Finding::new(kind, [], message) });
     };
-    let runs: Vec<_> = evidence.runs().map(outputs).collect();
-    let mut findings: Vec<Finding> =
-        runs.iter().find_map(|run| disagreement(evidence, run)).into_iter().collect();
-    let run_outputs: Vec<&Output> = runs.iter().filter_map(|run| Some(run.first()?.1)).collect();
-    findings.extend(run_outputs.iter().find_map(|output| violates_settings(evidence, output)));
-    if let Some(first) = run_outputs.first() {
-        findings.extend(
-            run_outputs
-                .iter()
-                .enumerate()
-                .filter(|_| !evidence.setup.sum_order_varies)
-                .find_map(|(run, repeat)| repeat_differs(first, run, repeat)),
-        );
-        findings.extend(
-            oracle.golden.as_ref().and_then(|golden| against_golden(evidence, golden, first)),
-        );
-        let misses = oracles::text_misses(oracle, Some(&first.tokens()), Some(&first.text));
-        findings.extend(misses.into_iter().map(|miss| unattributed(WrongOutput, miss)));
+    let outputs: Vec<&Output> = runs.iter().filter_map(|run| Some(run.first()?.1)).collect();
+    add(InvalidOutput, outputs.iter().find_map(|output| violates_settings(evidence, output)));
+    if let Some(first) = outputs.first() {
+        let mut repeats = outputs.iter().enumerate().filter(|_| !evidence.setup.sum_order_varies);
+        add(OutputDiffers, repeats.find_map(|(run, repeat)| repeat_differs(first, run, repeat)));
+        add(WrongOutput, against_golden(evidence, first));
+        for miss in oracles::text_misses(oracle, Some(&first.tokens()), Some(&first.text)) {
+            add(WrongOutput, Some((miss, None)));
+        }
     }
     let examined = evidence.on_each_rank("output", |_, case_log| {
         case_log.runs.iter().filter(|run| run.output.is_some()).count() == settings.runs.max(1)
@@ -79,16 +67,13 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
             pick.map_or("nothing".to_owned(), |(picked, _)| format!("id {picked}"))
         };
         let what = format!(
-            "picked {} as generated token {index}, and {} picked {}{}",
+            "picked {} as generated token {index}, and {} picked {}",
             shown(dissent.odd),
             text::ranks(dissent.majority),
-            shown(dissent.usual),
-            dissent.tie_note()
+            shown(dissent.usual)
         );
-        Some(at_token(
-            evidence.blame(OutputDiffers, &dissent.blamed, &what)?.at(Site::LOGITS),
-            index,
-        ))
+        let finding = evidence.outvoted(OutputDiffers, &dissent, &what)?;
+        Some(Finding { token_index: Some(index), ..finding.at(Site::LOGITS) })
     });
     by_token.or_else(|| {
         let vote = Vote::of(
@@ -100,16 +85,12 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
         } else {
             "ends with other logits"
         };
-        evidence.blame(
-            OutputDiffers,
-            &dissent.blamed,
-            &format!("{what} than the rest{}", dissent.tie_note()),
-        )
+        evidence.outvoted(OutputDiffers, &dissent, &format!("{what} than the rest"))
     })
 }
 
 /// Finds an output that the case's settings rule out, such as a token outside `top_k`.
-fn violates_settings(evidence: &CaseEvidence, output: &Output) -> Option<Finding> {
+fn violates_settings(evidence: &CaseEvidence, output: &Output) -> Option<Miss> {
     let settings = &evidence.record.settings;
     let fault = |pick: &Pick| match settings.sampling {
         _ if !pick.finite => Some("comes from logits that are not finite".to_owned()),
@@ -120,33 +101,25 @@ fn violates_settings(evidence: &CaseEvidence, output: &Output) -> Option<Finding
             filter.map(|filter| format!("is one that `{filter}` rules out"))
         }
     };
-    if let Some((index, what)) =
-        output.picks.iter().enumerate().find_map(|(index, pick)| Some((index, fault(pick)?)))
-    {
-        return Some(at_token(
-            unattributed(InvalidOutput, format!("generated token {index} {what}")),
-            index,
-        ));
+    for (index, pick) in output.picks.iter().enumerate() {
+        if let Some(what) = fault(pick) {
+            return Some((format!("generated token {index} {what}"), Some(index)));
+        }
     }
-    let length = output
-        .picks
-        .iter()
-        .position(|pick| settings.eos.contains(&pick.taken))
-        .map_or(usize::MAX, |end| end + 1);
-    let (length, count) = (length.min(settings.max_new_tokens), output.picks.len());
+    let end = output.picks.iter().position(|pick| settings.eos.contains(&pick.taken));
+    let length = end.map_or(usize::MAX, |end| end + 1).min(settings.max_new_tokens);
+    let count = output.picks.len();
     if count != length {
-        return Some(unattributed(
-            InvalidOutput,
-            format!("{count} tokens were generated where the settings call for {length}"),
-        ));
+        let message = format!("{count} tokens were generated where the settings call for {length}");
+        return Some((message, None));
     }
     let finite =
         !output.embedding.is_empty() && output.embedding.iter().all(|value| value.0.is_finite());
     (settings.task == Task::Embedding && !finite)
-        .then(|| unattributed(InvalidOutput, "the embedding is not finite".to_owned()))
+        .then(|| ("the embedding is not finite".to_owned(), None))
 }
 
-fn repeat_differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding> {
+fn repeat_differs(first: &Output, run: usize, repeat: &Output) -> Option<Miss> {
     if first.tokens() != repeat.tokens() {
         let index =
             first.picks.iter().zip(&repeat.picks).take_while(|(a, b)| a.taken == b.taken).count();
@@ -155,14 +128,14 @@ fn repeat_differs(first: &Output, run: usize, repeat: &Output) -> Option<Finding
             "run {run} differs from run 0 at generated token {index}\nrun 0: {first}\n\
              run {run}: {repeat}"
         );
-        return Some(at_token(unattributed(OutputDiffers, message), index));
+        return Some((message, Some(index)));
     }
-    (first.logits_digest != repeat.logits_digest).then(|| {
-        unattributed(OutputDiffers, format!("run {run} has the tokens of run 0 but other logits"))
-    })
+    (first.logits_digest != repeat.logits_digest)
+        .then(|| (format!("run {run} has the tokens of run 0 but other logits"), None))
 }
 
-fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> Option<Finding> {
+fn against_golden(evidence: &CaseEvidence, output: &Output) -> Option<Miss> {
+    let golden = evidence.record.oracle.golden.as_ref()?;
     let precision = evidence.setup.coarsest_precision();
     if let Some(wanted) = &golden.embedding {
         let min_cosine = evidence.record.oracle.thresholds.cosine.unwrap_or(
@@ -178,15 +151,11 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
         };
         let cosine = dot(&actual, wanted) / (dot(&actual, &actual) * dot(wanted, wanted)).sqrt();
         let close = actual.len() == wanted.len() && cosine >= min_cosine;
-        return (!close).then(|| {
-            unattributed(
-                WrongOutput,
-                format!(
-                    "the embedding's cosine with \
-                     the golden's is {cosine:.7}; it must be at least {min_cosine}"
-                ),
-            )
-        });
+        let message = format!(
+            "the embedding's cosine with the golden's is {cosine:.7}; it must be at least \
+             {min_cosine}"
+        );
+        return (!close).then_some((message, None));
     }
     for (index, (pick, step)) in output.picks.iter().zip(&golden.steps).enumerate() {
         if pick.taken != step.token
@@ -201,35 +170,28 @@ fn against_golden(evidence: &CaseEvidence, golden: &Golden, output: &Output) -> 
                 oracles::quoted(&output.text),
                 excerpt(evidence, &wanted, 0..wanted.len().min(index + 16))
             );
-            return Some(at_token(unattributed(WrongOutput, message), index));
+            return Some((message, Some(index)));
         }
         let error = |(at, (_, wanted)): (usize, &(_, f32))| {
             Real(pick.golden_logits.get(at).map_or(f32::NAN, |actual| (actual.0 - wanted).abs()))
         };
-        let (error, logit_tolerance) = (
-            step.top.iter().enumerate().map(error).fold(Real(0.0), Real::worse),
-            golden.logit_tolerance(step, precision),
-        );
+        let error = step.top.iter().enumerate().map(error).fold(Real(0.0), Real::worse);
+        let logit_tolerance = golden.logit_tolerance(step, precision);
         if error.exceeds(logit_tolerance) {
             let message = format!(
                 "the top logits for generated token {index} are off the golden's by {error}; the \
                  bound is {}",
                 Real(logit_tolerance)
             );
-            return Some(at_token(unattributed(WrongOutput, message), index));
+            return Some((message, Some(index)));
         }
     }
     let (count, wanted) = (output.picks.len(), golden.steps.len());
-    let wrong_length = || {
-        unattributed(
-            WrongOutput,
-            format!(
-                "{count} tokens were generated and the golden has {wanted}; if `max_new_tokens` \
-                 changed, make the golden again"
-            ),
-        )
-    };
-    (count < wanted).then(wrong_length)
+    let message = format!(
+        "{count} tokens were generated and the golden has {wanted}; if `max_new_tokens` changed, \
+         make the golden again"
+    );
+    (count < wanted).then_some((message, None))
 }
 
 /// Notes on the parts of an output that its golden and its expected continuation say nothing about.

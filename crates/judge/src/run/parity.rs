@@ -42,11 +42,8 @@ fn measurements<'a>(
 ) -> impl Iterator<Item = (usize, Rank, &'a Measurement)> {
     evidence.runs().flat_map(move |run| {
         evidence.run(run).flat_map(move |(checker, run_log)| {
-            run_log
-                .windows
-                .iter()
-                .flat_map(|window| &window.parity)
-                .map(move |it| (run, checker, it))
+            let measured = run_log.windows.iter().flat_map(|window| &window.parity);
+            measured.map(move |it| (run, checker, it))
         })
     })
 }
@@ -66,7 +63,7 @@ pub fn first_mismatch(evidence: &CaseEvidence) -> Option<Fault> {
         Vec::from_iter(measurements(evidence).filter_map(|it| report(evidence, it, 1.0)));
     let order = reports.iter().map(|it| it.order).min()?;
     reports.retain(|it| it.order == order);
-    Some(Fault { order: (order, Step::Partial), finding: assign_blame(evidence, &reports)? })
+    Some(Fault { order, step: Step::Partial, finding: assign_blame(evidence, &reports)? })
 }
 
 pub fn check(evidence: &CaseEvidence, finding: Option<Finding>) -> CheckResult {

@@ -18,8 +18,7 @@ use crate::{oracles, verdict::CheckResult};
 const CONTEXT: usize = 8;
 
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
-    let prompts =
-        evidence.case_logs.iter().map(|(log, case_log)| (log.rank, &case_log.record.prompt[..]));
+    let prompts = evidence.records().map(|(rank, record)| (rank, &record.prompt[..]));
     let oracle = &evidence.record.oracle;
     let expected = |ids: &[TokenId]| {
         oracle.prompts().all(|(_, known)| known == ids)
@@ -36,7 +35,7 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             .find(|(_, known)| known != ids)
             .map(|(source, known)| (source.to_owned(), known));
         findings.extend(match known.or(peers) {
-            Some((source, known)) => difference(evidence, ranks, ids, &source, known, ""),
+            Some((source, known)) => difference(evidence, ranks, ids, &source, known),
             None => {
                 let (count, wanted) = (ids.len(), oracle.prompt_tokens.unwrap_or_default());
                 let end = excerpt(evidence, ids, count.saturating_sub(3 * CONTEXT)..count);
@@ -50,20 +49,15 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
     }
     if let Some(dissent) = right.dissent() {
         let others = text::ranks(dissent.majority);
-        let finding = difference(
-            evidence,
-            dissent.minority,
-            dissent.odd,
-            &others,
-            dissent.usual,
-            dissent.tie_note(),
-        );
-        findings
-            .extend(finding.map(|finding| Finding { ranks: dissent.blamed.clone(), ..finding }));
+        let finding = difference(evidence, dissent.minority, dissent.odd, &others, dissent.usual);
+        findings.extend(finding.map(|finding| {
+            let message = finding.message + dissent.tie_note();
+            Finding { ranks: dissent.blamed, message, ..finding }
+        }));
     }
     if findings.is_empty() {
-        let misses = evidence.case_logs.iter().filter_map(|(log, case_log)| {
-            Some((log.rank, oracles::bare_prompt_miss(oracle, case_log.record.bare_prompt_tokens)?))
+        let misses = evidence.records().filter_map(|(rank, record)| {
+            Some((rank, oracles::bare_prompt_miss(oracle, record.bare_prompt_tokens)?))
         });
         for (what, ranks) in Vote::of(misses).groups {
             findings.extend(evidence.blame(FindingKind::WrongPrompt, &ranks, &what));
@@ -100,11 +94,8 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
 
 /// The ranks must also have read the same settings and oracles. `chunks` compares chunk sizes.
 fn settings_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
-    let settings = Vote::of(evidence.case_logs.iter().map(|(log, case_log)| {
-        (
-            log.rank,
-            (Settings { chunk: 0, ..case_log.record.settings.clone() }, &case_log.record.oracle),
-        )
+    let settings = Vote::of(evidence.records().map(|(rank, record)| {
+        (rank, (Settings { chunk: 0, ..record.settings.clone() }, &record.oracle))
     }));
     let dissent = settings.dissent()?;
     let what = match (&dissent.odd.0, &dissent.usual.0) {
@@ -116,7 +107,7 @@ fn settings_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
             format!("has other settings for this case\n{}", differences.join("\n"))
         }
     };
-    evidence.blame(FindingKind::SettingsDiffer, &dissent.blamed, &(what + dissent.tie_note()))
+    evidence.outvoted(FindingKind::SettingsDiffer, &dissent, &what)
 }
 
 /// Each setting as text, under the key that a manifest or a config has for it.
@@ -144,7 +135,6 @@ fn difference(
     ids: &[TokenId],
     source: &str,
     known: &[TokenId],
-    tie_note: &str,
 ) -> Option<Finding> {
     let at = ids.iter().zip(known).take_while(|(a, b)| a == b).count();
     let side = |ids: &[TokenId]| {
@@ -154,7 +144,7 @@ fn difference(
         format!("{} tokens, {token} at {at}: {around}", ids.len())
     };
     let what = format!(
-        "has another prompt than {source}, from token {at} on\n{}: {}\n{source}: {}{tie_note}",
+        "has another prompt than {source}, from token {at} on\n{}: {}\n{source}: {}",
         text::ranks(ranks),
         side(ids),
         side(known)
@@ -170,7 +160,7 @@ fn difference(
 /// The text of some tokens, in quotes.
 pub fn excerpt(evidence: &CaseEvidence, ids: &[TokenId], part: std::ops::Range<usize>) -> String {
     let shown = &ids[part];
-    let known = evidence.case_logs.iter().flat_map(|(_, case_log)| &case_log.record.pieces);
+    let known = evidence.records().flat_map(|(_, record)| &record.pieces);
     let pieces: HashMap<_, _> = known.filter(|(id, _)| shown.contains(id)).cloned().collect();
     let piece = |id: &TokenId| pieces.get(id).cloned().unwrap_or_else(|| format!("[{id}]"));
     format!("\"{}\"", text::printable(&shown.iter().map(piece).collect::<String>()))

@@ -1,7 +1,7 @@
 //! The `roll_call` check. Every rank must report exactly once, for this run, and from a GPU that no
 //! other rank uses.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use tpgate_base::{
     host,
@@ -10,7 +10,9 @@ use tpgate_base::{
     vote::Vote,
 };
 use tpgate_evidence::{
-    Agenda, DeviceId, Evidence, Finding, FindingKind, IncidentKind, SCHEMA, rank_log::RankLog,
+    Agenda, Backend, DeviceId, Evidence, Finding, FindingKind, Hello, IncidentKind, Receipt,
+    SCHEMA,
+    rank_log::{CaseLog, RankLog},
 };
 
 use super::case::CaseEvidence;
@@ -53,11 +55,8 @@ impl<'a> RollCall<'a> {
             let outputs =
                 log.cases.values().flat_map(|case| &case.runs).filter_map(|run| run.output);
             let busy_ms = outputs.fold(0.0, |sum, output| sum + output.busy_ms);
-            Some(RankInfo {
-                link: log.link.unwrap_or_default().into(),
-                busy_ms,
-                ..RankInfo::of(log.hello?)
-            })
+            let link = log.link.unwrap_or_default().into();
+            Some(RankInfo { link, busy_ms, ..RankInfo::of(log.hello?) })
         };
         let ranks = present.iter().filter_map(info).collect();
         let mut roll_call =
@@ -69,25 +68,21 @@ impl<'a> RollCall<'a> {
             roll_call.find(log.rank).is_some_and(|accepted| std::ptr::eq(accepted, log))
         };
         let rejected = logs.iter().filter(|log| log.hello.is_some() && !is_accepted(log));
-        roll_call.blame(
-            FindingKind::UntrustedEvidence,
-            rejected.map(|log| log.rank).collect(),
-            "has a journal that is doubled, or is another rank's or another run's",
-        );
+        let rejected = Vec::from_iter(rejected.map(|log| log.rank));
+        let what = "has a journal that is doubled, or is another rank's or another run's";
+        roll_call.blame(FindingKind::UntrustedEvidence, &rejected, what);
         // A collector that dies leaves every journal without its seal. The incident already reports
         // that, so the journals are not blamed as well.
         if incident.is_none_or(|incident| incident.kind != IncidentKind::Unfinished) {
             let defects = logs.iter().filter_map(|log| Some((log.rank, log.defect.as_ref()?)));
             for (defect, ranks) in Vote::of(defects).groups {
-                roll_call.blame(
-                    FindingKind::UntrustedEvidence,
-                    ranks,
-                    &format!("has a journal that cannot be trusted: {}", printable(defect)),
-                );
+                let what = format!("has a journal that cannot be trusted: {}", printable(defect));
+                roll_call.blame(FindingKind::UntrustedEvidence, &ranks, &what);
             }
         }
-        let unfinished =
-            roll_call.ranks_where(|log| !(cut_short || log.done && log.agenda.is_some()));
+        let has_finished = |log: &RankLog| cut_short || log.done && log.agenda.is_some();
+        let unfinished = roll_call.present.iter().filter(|log| !has_finished(log));
+        let unfinished = unfinished.map(|log| log.rank).collect();
         roll_call.mark_missing(unfinished, "did not report to the end of the run");
         if let Some((finding, missing)) =
             roll_call.check_world_size(agenda.and_then(|agenda| agenda.expected_world), "--world")
@@ -98,11 +93,8 @@ impl<'a> RollCall<'a> {
         if let Some(dissent) = agendas.dissent() {
             let what = "was given other cases or flags than the rest; compare their arguments \
                 and manifests";
-            roll_call.blame(
-                FindingKind::SetupDiffers,
-                dissent.blamed.clone(),
-                &format!("{what}{}", dissent.tie_note()),
-            );
+            let what = format!("{what}{}", dissent.tie_note());
+            roll_call.blame(FindingKind::SetupDiffers, &dissent.blamed, &what);
         }
         roll_call.check_programs();
         roll_call.check_devices();
@@ -113,8 +105,13 @@ impl<'a> RollCall<'a> {
         self.present.binary_search_by_key(&rank, |log| log.rank).ok().map(|at| self.present[at])
     }
 
-    fn ranks_where(&self, wanted: impl Fn(&RankLog) -> bool) -> Vec<Rank> {
-        self.present.iter().filter(|log| wanted(log)).map(|log| log.rank).collect()
+    pub fn hellos(&self) -> impl Iterator<Item = (Rank, &'a Hello)> {
+        self.present.iter().filter_map(|log| Some((log.rank, log.hello?)))
+    }
+
+    /// The vote on the back end and the library for all-reduces.
+    pub fn back_ends(&self) -> Vote<(&'a Backend, &'a String)> {
+        Vote::of(self.hellos().map(|(rank, hello)| (rank, (&hello.backend, &hello.collective))))
     }
 
     /// Names the ranks, as the subject of a finding's sentence.
@@ -122,16 +119,20 @@ impl<'a> RollCall<'a> {
         RankInfo::describe(&self.ranks, ranks)
     }
 
-    fn blame(&mut self, kind: FindingKind, ranks: Vec<Rank>, what: &str) {
-        if !ranks.is_empty() {
-            let message = format!("{} {what}", self.name(&ranks));
-            self.findings.push(Finding::new(kind, ranks, message));
-        }
+    /// A finding whose message is the ranks' names followed by `what`, or `None` if there are no
+    /// ranks.
+    pub fn finding(&self, kind: FindingKind, ranks: &[Rank], what: &str) -> Option<Finding> {
+        let message = || format!("{} {what}", self.name(ranks));
+        (!ranks.is_empty()).then(|| Finding::new(kind, ranks.iter().copied(), message()))
+    }
+
+    fn blame(&mut self, kind: FindingKind, ranks: &[Rank], what: &str) {
+        self.findings.extend(self.finding(kind, ranks, what));
     }
 
     fn mark_missing(&mut self, ranks: Vec<Rank>, what: &str) {
         self.missing.extend(&ranks);
-        self.blame(FindingKind::RankMissing, ranks, what);
+        self.blame(FindingKind::RankMissing, &ranks, what);
     }
 
     /// A finding and the missing ranks, if the world is not the one that `source` expects.
@@ -155,57 +156,42 @@ impl<'a> RollCall<'a> {
     /// A stale program on one host may lack a check. Only those for one architecture can be equal.
     fn check_programs(&mut self) {
         let mut by_architecture = BTreeMap::<_, Vec<_>>::new();
-        for log in &self.present {
-            let program =
-                log.hello.and_then(|hello| hello.facts.get(host::PROGRAM)?.split_once(' '));
+        for (rank, hello) in self.hellos() {
+            let program = hello.facts.get(host::PROGRAM).and_then(|it| it.split_once(' '));
             if let Some((architecture, digest)) = program {
-                by_architecture.entry(architecture).or_default().push((log.rank, digest));
+                by_architecture.entry(architecture).or_default().push((rank, digest));
             }
         }
         for vote in by_architecture.into_values().map(Vote::of) {
             let Some(dissent) = vote.dissent() else { continue };
             let what = "runs another build of tpgate than the rest; copy one build to every host";
             let what = format!("{what}{}", dissent.tie_note());
-            self.blame(FindingKind::SetupDiffers, dissent.blamed.clone(), &what);
+            self.blame(FindingKind::SetupDiffers, &dissent.blamed, &what);
         }
     }
 
     fn check_devices(&mut self) {
-        let hellos: Vec<_> =
-            self.present.iter().filter_map(|log| Some((log.rank, log.hello?))).collect();
-        let without =
-            self.ranks_where(|log| log.hello.is_some_and(|hello| hello.device == DeviceId::NoGpu));
-        if let Some(first) = without.first().and_then(|&rank| self.find(rank)?.hello) {
+        let without = self.hellos().filter(|(_, hello)| hello.device == DeviceId::NoGpu);
+        let (without, hellos): (Vec<Rank>, Vec<_>) = without.unzip();
+        if let Some(first) = hellos.first() {
             let why = printable(first.why.as_deref().unwrap_or_default());
             let what = "found no GPU although other ranks did, and a dead GPU must not make this \
                 a CPU run";
-            return self.blame(FindingKind::NoGpu, without, &format!("{what}\n{why}"));
+            return self.blame(FindingKind::NoGpu, &without, &format!("{what}\n{why}"));
         }
-        let kinds = Vote::of(
-            hellos.iter().map(|(rank, hello)| (*rank, (&hello.backend, &hello.collective))),
-        );
-        if let Some(dissent) = kinds.dissent() {
-            self.blame(
-                FindingKind::SetupDiffers,
-                dissent.blamed.clone(),
-                "is on another back end than the rest",
-            );
+        if let Some(dissent) = self.back_ends().dissent() {
+            let what = "is on another back end than the rest";
+            self.blame(FindingKind::SetupDiffers, &dissent.blamed, what);
         }
         if self.agenda.is_some_and(|agenda| agenda.share_gpu) {
             return;
         }
-        let gpus = hellos.iter().filter(|(_, hello)| hello.device != DeviceId::Cpu);
-        for (gpu, ranks) in Vote::of(gpus.map(|(rank, hello)| (*rank, &hello.device))).groups {
-            if ranks.len() > 1 {
-                self.blame(
-                    FindingKind::SharedGpu,
-                    ranks,
-                    &format!(
-                        "is on {}; give each its own, or pass --share-gpu",
-                        printable(&gpu.to_string())
-                    ),
-                );
-            }
+        let gpus = self.hellos().map(|(rank, hello)| (rank, &hello.device));
+        let gpus = Vote::of(gpus.filter(|(_, device)| **device != DeviceId::Cpu));
+        for (gpu, ranks) in gpus.groups.iter().filter(|(_, ranks)| ranks.len() > 1) {
+            let gpu = printable(&gpu.to_string());
+            let what = format!("is on {gpu}; give each its own, or pass --share-gpu");
+            self.blame(FindingKind::SharedGpu, ranks, &what);
         }
     }
 }
@@ -213,31 +199,19 @@ impl<'a> RollCall<'a> {
 /// Checks that each rank gave a receipt for every run of the case, and that each receipt names the
 /// right rank, world size, run, case, host and device.
 pub fn check(evidence: &CaseEvidence) -> CheckResult {
-    let mut mismatched = BTreeSet::new();
-    for (log, case_log) in &evidence.case_logs {
-        let receipts = case_log
-            .runs
-            .iter()
-            .enumerate()
-            .filter_map(|(run, run_log)| Some((run, run_log.receipt?)));
-        for (run, receipt) in receipts {
-            let stated = (receipt.rank, receipt.world, receipt.run, &receipt.case);
-            let same_device = log.hello.is_some_and(|hello| {
-                (&hello.host, &hello.device) == (&receipt.host, &receipt.device)
-            });
-            if stated != (log.rank, evidence.roll_call.world, run, &case_log.record.name)
-                || !same_device
-            {
-                mismatched.insert(log.rank);
-            }
-        }
-    }
-    let mismatched: Vec<Rank> = mismatched.into_iter().collect();
-    let finding = evidence.blame(
-        FindingKind::WrongReceipt,
-        &mismatched,
-        "gave a receipt for another rank, case or run",
-    );
+    let has_wrong_receipt = |(log, case_log): &&(&RankLog, &CaseLog)| {
+        case_log.runs.iter().enumerate().any(|(index, run_log)| {
+            let Some(Receipt { rank, world, run, case, host, device, .. }) = run_log.receipt else {
+                return false;
+            };
+            let wanted = (log.rank, evidence.roll_call.world, index, &case_log.record.name);
+            let place = log.hello.map(|hello| (&hello.host, &hello.device));
+            (*rank, *world, *run, case) != wanted || place != Some((host, device))
+        })
+    };
+    let wrong = evidence.case_logs.iter().filter(has_wrong_receipt).map(|(log, _)| log.rank);
+    let what = "gave a receipt for another rank, case or run";
+    let finding = evidence.blame(FindingKind::WrongReceipt, &Vec::from_iter(wrong), what);
     let receipts = evidence.on_each_rank("receipt", |_, case_log| {
         let count = case_log.runs.iter().filter(|run| run.receipt.is_some()).count();
         case_log.ended && count == case_log.record.settings.runs.max(1)

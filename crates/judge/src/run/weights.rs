@@ -24,14 +24,14 @@ pub fn check(evidence: &CaseEvidence) -> CheckResult {
             .filter_map(|(log, _)| Some((log.rank, log.model(evidence.planned.suite)?)))
     };
     // The golden is asked first, so that a majority of ranks with a wrong config is still blamed.
-    if let Some(finding) = config_against_golden(evidence) {
-        return CheckResult::ran(Examined::records("config", models().count()), [finding]);
-    }
-    let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
-    if let Some(dissent) = setups.dissent() {
-        let what = setup_difference(dissent.odd, dissent.usual) + dissent.tie_note();
-        let finding = evidence.blame(FindingKind::ConfigDiffers, &dissent.blamed, &what);
-        return CheckResult::ran(Examined::records("config", models().count()), finding);
+    let wrong_config = config_against_golden(evidence).or_else(|| {
+        let setups = Vote::of(models().map(|(rank, model)| (rank, &model.record.setup)));
+        let dissent = setups.dissent()?;
+        let what = setup_difference(dissent.odd, dissent.usual);
+        evidence.outvoted(FindingKind::ConfigDiffers, &dissent, &what)
+    });
+    if wrong_config.is_some() {
+        return CheckResult::ran(Examined::records("config", models().count()), wrong_config);
     }
     if let Some(why) = evidence.skips(Check::Weights) {
         return CheckResult::not_run(why);
@@ -66,10 +66,7 @@ fn is_read_by_checkers(records: &Records, rank: Rank, world: usize) -> bool {
 }
 
 fn config_against_golden(evidence: &CaseEvidence) -> Option<Finding> {
-    let differences = evidence
-        .case_logs
-        .iter()
-        .map(|(log, case_log)| (log.rank, &case_log.record.golden_config_differences));
+    let differences = evidence.records().map(|(rank, it)| (rank, &it.golden_config_differences));
     let (ranks, lines): (Vec<Rank>, Vec<_>) = differences.filter(|(_, it)| !it.is_empty()).unzip();
     let lines: Vec<String> = lines.first()?.iter().map(|line| printable(line)).collect();
     let what = format!("has another config than the golden was made with\n{}", lines.join("\n"));
@@ -96,13 +93,7 @@ fn setup_difference(odd: &Setup, usual: &Setup) -> String {
 /// with the other ranks' copies.
 fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
     let copies = Vote::of(records.iter().map(|(rank, record)| (*rank, &record.files)));
-    let golden = evidence
-        .record
-        .oracle
-        .golden
-        .as_ref()
-        .map(|golden| &golden.digests)
-        .filter(|golden_digests| !golden_digests.is_empty());
+    let golden = evidence.record.oracle.golden.as_ref().map(|golden| &golden.digests);
     let digests = |copy: &BTreeMap<String, (Site, Digest)>| {
         copy.iter().map(|(name, (_, digest))| (name.clone(), *digest)).collect()
     };
@@ -111,33 +102,32 @@ fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
         let differing = copy.iter().filter(|(name, (_, digest))| right.get(*name) != Some(digest));
         differing.map(|(name, (site, _))| (*site, name.clone())).min()
     };
-    let against_golden = golden.and_then(|golden_digests| {
-        let wrong = || {
-            copies
-                .groups
-                .iter()
-                .filter_map(|(copy, ranks)| Some((first_difference(copy, golden_digests)?, ranks)))
-        };
-        let mut ranks: Vec<Rank> = wrong().flat_map(|(_, ranks)| ranks).copied().collect();
+    let against_golden = golden.filter(|digests| !digests.is_empty()).and_then(|right| {
+        let groups = copies.groups.iter();
+        let wrong =
+            groups.filter_map(|(copy, ranks)| Some((first_difference(copy, right)?, ranks)));
+        let (tensors, ranks): (Vec<_>, Vec<_>) = wrong.unzip();
+        let mut ranks: Vec<Rank> = ranks.into_iter().flatten().copied().collect();
         ranks.sort();
-        Some((wrong().next()?.0, ranks, "the one that the golden was made from".to_owned(), ""))
+        Some((
+            tensors.first()?.clone(),
+            ranks,
+            "the one that the golden was made from".to_owned(),
+            "",
+        ))
     });
     let ((site, name), ranks, other, tie_note) = against_golden.or_else(|| {
         let dissent = copies.dissent()?;
         let tensor = first_difference(dissent.odd, &digests(dissent.usual))
             .or_else(|| first_difference(dissent.usual, &digests(dissent.odd)));
         let tensor = tensor.unwrap_or((Site::EMBED, "the list of tensors".to_owned()));
-        Some((
-            tensor,
-            dissent.blamed.clone(),
-            format!("that of {}", text::ranks(dissent.majority)),
-            dissent.tie_note(),
-        ))
+        let other = format!("that of {}", text::ranks(dissent.majority));
+        Some((tensor, dissent.blamed.clone(), other, dissent.tie_note()))
     })?;
     let what = format!(
         "has a checkpoint that differs at {site}\n`{}` in its copy is not {other}{}{tie_note}",
         printable(&name),
-        first_wrong_element(records, ranks[0], &name)
+        first_wrong_element(records, ranks[0], &name).unwrap_or_default()
     );
     let row = records
         .get(&ranks[0])
@@ -155,10 +145,9 @@ fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
 fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
     let mut readings: BTreeMap<Rank, Vec<_>> = BTreeMap::new();
     for (&reader, record) in records {
-        record
-            .shards
-            .iter()
-            .for_each(|(owner, shard)| readings.entry(*owner).or_default().push((reader, shard)));
+        for (owner, shard) in &record.shards {
+            readings.entry(*owner).or_default().push((reader, shard));
+        }
     }
     let (mut faults, world) = (Vec::new(), evidence.roll_call.world);
     for (&owner, all) in
@@ -188,7 +177,7 @@ fn check_shards(evidence: &CaseEvidence, records: &Records) -> Vec<Finding> {
             let detail = format!(
                 "{whose} of `{}` is not what the checkpoint gives{}{tie_note}",
                 printable(name),
-                first_wrong_element(records, dissent.blamed[0], name)
+                first_wrong_element(records, dissent.blamed[0], name).unwrap_or_default()
             );
             Some((site.unwrap_or(Site::EMBED), dissent.blamed, detail, expert_of(name)))
         }));
@@ -222,22 +211,19 @@ fn expert_of(matrix: &str) -> Option<usize> {
 }
 
 /// A line that names the first wrong element, if the ranks kept its row.
-fn first_wrong_element(records: &Records, rank: Rank, name: &str) -> String {
+fn first_wrong_element(records: &Records, rank: Rank, name: &str) -> Option<String> {
     let row = |record: &&'_ WeightsRecord| {
         record.disputed.clone().filter(|row| is_stored_in(&row.tensor, name))
     };
-    let line = || {
-        let blamed = row(records.get(&rank)?)?;
-        records.values().filter_map(row).find_map(|other| {
-            let (column, actual, expected) = blamed.first_difference(&other.values)?;
-            let within =
-                (blamed.tensor != name).then(|| format!("in `{}`, ", printable(&blamed.tensor)));
-            Some(format!(
-                "\n{}row {}, column {column} is {actual:e} and not {expected:e}",
-                within.unwrap_or_default(),
-                blamed.row
-            ))
-        })
-    };
-    line().unwrap_or_default()
+    let blamed = row(records.get(&rank)?)?;
+    records.values().filter_map(row).find_map(|other| {
+        let (column, actual, expected) = blamed.first_difference(&other.values)?;
+        let within =
+            (blamed.tensor != name).then(|| format!("in `{}`, ", printable(&blamed.tensor)));
+        Some(format!(
+            "\n{}row {}, column {column} is {actual:e} and not {expected:e}",
+            within.unwrap_or_default(),
+            blamed.row
+        ))
+    })
 }
