@@ -35,6 +35,10 @@ fn subject_index(runs: [&Run; 2]) -> usize {
     usize::from(runs[1].world >= runs[0].world)
 }
 
+fn located(finding: Finding, site: Site, position: usize) -> Finding {
+    Finding { token_index: Some(position), ..finding.at(site) }
+}
+
 pub fn compare(
     runs: [&Run; 2],
     only: Option<&str>,
@@ -195,10 +199,8 @@ fn case(
             differs.then(|| tokens::prompts_differ(sides, common_len))
         });
     case.check(Check::RollCall, CheckResult::ran(subject.journals(), absent));
-    case.check(
-        Check::Prompt,
-        CheckResult::ran(Examined::records("prompt", common_len), other_prompt),
-    );
+    let prompt = Examined::records("prompt", common_len);
+    case.check(Check::Prompt, CheckResult::ran(prompt, other_prompt));
     if case.failed(Check::RollCall) || case.failed(Check::Prompt) {
         return Ok((case, None));
     }
@@ -207,10 +209,8 @@ fn case(
     let mut comparison = SiteComparison::new(sides, &a.tokens[..common_len], precision);
     let found = comparison.first_difference().or(rank_mismatch);
     let found = found.or_else(|| sides.iter().find_map(RunCase::not_finite));
-    case.check(
-        Check::Parity,
-        CheckResult::ran(Examined::records("trace", comparison.site_errors.len()), found),
-    );
+    let traces = Examined::records("trace", comparison.site_errors.len());
+    case.check(Check::Parity, CheckResult::ran(traces, found));
     if !case.failed(Check::Parity) {
         let noise = comparison.noise.level;
         case.check(Check::Output, tokens::check(sides, common_len, precision, noise));
@@ -245,12 +245,11 @@ fn noise_precision(sides: &[RunCase; 2], asked: Option<Precision>) -> Result<Pre
 }
 
 fn untraced_ranks(side: &RunCase) -> Option<String> {
-    let untraced = side.untraced_ranks();
+    let (untraced, label) = (side.untraced_ranks(), &side.run.label);
     (!untraced.is_empty()).then(|| {
         format!(
-            "{} of {} traced nothing, so only tokens were compared there",
-            ranks(&untraced),
-            side.run.label
+            "{} of {label} traced nothing, so only tokens were compared there",
+            ranks(&untraced)
         )
     })
 }

@@ -14,7 +14,7 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::precision::Numerics;
 
-use super::Run;
+use super::{Run, located};
 use crate::verdict::{Examined, UsersText};
 
 /// Which of a site's tensors is compared.
@@ -113,10 +113,7 @@ impl<'a> RunCase<'a> {
             Some((Site::LOGITS, next.saturating_sub(1)))
         })?;
         let message = format!("{} is not finite at {site}, token {position}", self.run.label);
-        Some(Finding {
-            token_index: Some(position),
-            ..Finding::new(FindingKind::TraceDiffers, [], message).at(site)
-        })
+        Some(located(Finding::new(FindingKind::TraceDiffers, [], message), site, position))
     }
 
     /// Finds ranks that did not run the case, or that were fed different tokens from the rest.
@@ -150,24 +147,19 @@ impl<'a> RunCase<'a> {
             let vote = Vote::of(self.at(site).filter_map(copy));
             let dissent = vote.dissent()?;
             let message = format!(
-                "{} of {} had another {} than {} at {site}, token {position}\n\
+                "{} of {} had another {role} than {} at {site}, token {position}\n\
                  they differ by {:.1e}{}",
                 ranks(dissent.minority),
                 self.run.label,
-                role,
                 ranks(dissent.majority),
                 dissent.odd.0.error(dissent.usual.0),
                 dissent.tie_note()
             );
-            let kind = if role == TensorRole::Result {
-                FindingKind::WrongSum
-            } else {
-                FindingKind::TraceDiffers
+            let kind = match role {
+                TensorRole::Result => FindingKind::WrongSum,
+                TensorRole::Input => FindingKind::TraceDiffers,
             };
-            Some(Finding {
-                token_index: Some(position),
-                ..Finding::new(kind, dissent.blamed, message).at(site)
-            })
+            Some(located(Finding::new(kind, dissent.blamed, message), site, position))
         })
     }
 }

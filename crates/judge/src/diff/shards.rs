@@ -48,19 +48,15 @@ fn pieces(side: &RunCase, site: Site, prefer_partials: bool) -> Option<Vec<Piece
             // same world size.
             let edges = traced.columns.first().zip(traced.columns.last());
             let columns = edges.map_or(rank.0..rank.0 + 1, |(&first, &last)| first..last);
-            all.push(piece(
-                columns,
-                traced.partial.iter().map(|(&at, row)| (at, row.total())).collect(),
-            ));
+            let totals = traced.partial.iter().map(|(&at, row)| (at, row.total()));
+            all.push(piece(columns, totals.collect()));
             continue;
         }
-        for (index, edges) in
-            traced.columns.windows(2).enumerate().filter(|(_, edges)| edges[0] < edges[1])
-        {
-            all.push(piece(
-                edges[0]..edges[1],
-                traced.pieces.iter().map(|(&at, row)| (at, row[index])).collect(),
-            ));
+        for (index, edges) in traced.columns.windows(2).enumerate() {
+            if edges[0] < edges[1] {
+                let values = traced.pieces.iter().map(|(&at, row)| (at, row[index]));
+                all.push(piece(edges[0]..edges[1], values.collect()));
+            }
         }
     }
     all.sort_by_key(|piece| piece.columns.start);

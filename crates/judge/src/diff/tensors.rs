@@ -11,6 +11,7 @@ use tpgate_evidence::{Finding, FindingKind, Real};
 use tpgate_numerics::precision::Precision;
 
 use super::{
+    located,
     noise::{self, Breach, NoiseModel, TensorDiff},
     run_case::{RunCase, TensorRole},
     shards::{self, Segment},
@@ -69,10 +70,8 @@ impl<'a> SiteComparison<'a> {
             let message = format!(
                 "{label} has no result for {site}, token {position}; is it the same model?"
             );
-            return Some(Finding {
-                token_index: Some(position),
-                ..Finding::new(FindingKind::TraceDiffers, [], message).at(site)
-            });
+            let finding = Finding::new(FindingKind::TraceDiffers, [], message);
+            return Some(located(finding, site, position));
         }
         if diff.errors.is_empty() {
             return None;
@@ -88,41 +87,26 @@ impl<'a> SiteComparison<'a> {
         let (gain, gain_bound) =
             (gains.iter().copied().fold(0.0, f32::max), self.noise.gain_bound(site));
         let ratio = self.noise.ratio(site, &diff).worse(Real(gain / gain_bound));
-        let (found, blamed) = if let Some(breach) = self.noise.breach(site, &diff) {
+        let found = if let Some(breach) = self.noise.breach(site, &diff) {
             let (faulty, hint) = match self.blame(&segments, &breach) {
                 (faulty, _) if faulty.is_empty() && site.op == Op::Moe => {
                     (faulty, "a near tie between experts can also do this; `tpgate audit` can tell")
                 }
                 blamed => blamed,
             };
-            let found = self.finding(site, &breach, role, &faulty, hint);
-            (Some(found.clone()), found.ranks)
+            Some(self.finding(site, &breach, role, &faulty, hint))
         } else if gain > gain_bound {
-            let faulty: Vec<_> = segments
-                .iter()
-                .zip(&gains)
-                .filter(|(_, segment_gain)| **segment_gain > gain / 2.0)
-                .map(|(segment, _)| segment)
-                .collect();
+            let faulty = segments_where(&segments, &gains, |its_gain| its_gain > gain / 2.0);
             let faulty = if faulty.len() < segments.len() { faulty } else { Vec::new() };
-            let breach = Breach {
-                positions: diff.distinct.clone(),
-                error: Real(gain),
-                bound: gain_bound,
-                steady: true,
-            };
-            let found = self.finding(
-                site,
-                &breach,
-                role,
-                &faulty,
-                "that is a steady factor on one shard's partial",
-            );
-            (Some(found.clone()), found.ranks)
+            let positions = diff.distinct;
+            let breach = Breach { positions, error: Real(gain), bound: gain_bound, steady: true };
+            let hint = "that is a steady factor on one shard's partial";
+            Some(self.finding(site, &breach, role, &faulty, hint))
         } else {
             self.noise.update(&diff);
-            (None, Vec::new())
+            None
         };
+        let blamed = found.as_ref().map_or(&[][..], |found| &found.ranks);
         let ratio_of = |rank| (blamed.is_empty() || blamed.contains(&rank)).then_some(ratio);
         let world = self.sides[subject_index(self.sides.each_ref().map(|side| side.run))].run.world;
         self.site_errors.push(SiteErrors { site, ranks: Rank::all(world).map(ratio_of).collect() });
@@ -139,12 +123,7 @@ impl<'a> SiteComparison<'a> {
             segments.iter().map(|segment| segment.error(&breach.positions)).collect();
         let largest = errors.iter().copied().fold(0.0, f32::max);
         let threshold = (largest / 2.5).min(10.0 * self.noise.level);
-        let faulty: Vec<_> = segments
-            .iter()
-            .zip(errors)
-            .filter(|(_, error)| *error >= threshold)
-            .map(|(segment, _)| segment)
-            .collect();
+        let faulty = segments_where(segments, &errors, |error| error >= threshold);
         if segments.len() < 2
             || segments.iter().any(|segment| segment.pairs(&breach.positions).is_empty())
         {
@@ -182,17 +161,22 @@ impl<'a> SiteComparison<'a> {
         let (side, position) = (subject_index(runs), breach.positions[0]);
         let message = format!(
             "{} and {} diverge at {site}, token {position}\n\
-             the {} is off by {}{}; the bound here is {}\n{hint}",
+             the {role} is off by {}{}; the bound here is {}\n{hint}",
             name(side),
             name(1 - side),
-            role,
             breach.error,
             if breach.steady { " over most tokens" } else { "" },
             Real(breach.bound),
         );
-        Finding {
-            token_index: Some(position),
-            ..Finding::new(FindingKind::TraceDiffers, owners(side), message).at(site)
-        }
+        located(Finding::new(FindingKind::TraceDiffers, owners(side), message), site, position)
     }
+}
+
+/// The segments whose size passes the test. `sizes` has one for each segment.
+fn segments_where<'s>(
+    segments: &'s [Segment],
+    sizes: &[f32],
+    test: impl Fn(f32) -> bool,
+) -> Vec<&'s Segment> {
+    segments.iter().zip(sizes).filter(|(_, size)| test(**size)).map(|(it, _)| it).collect()
 }

@@ -73,11 +73,11 @@ fn reported_values<T>(
 
 /// Applies `describe` to each value to learn what is wrong with it. It returns at most one finding,
 /// which has a line for each distinct fault and blames all the ranks that have one.
-fn grouped_findings<T>(
+fn grouped_finding<T>(
     kind: FindingKind,
     all: &[Reported<T>],
     describe: impl Fn(&T) -> Option<String>,
-) -> Vec<Finding> {
+) -> Option<Finding> {
     const MAX_LINES: usize = 8;
     let mut groups = BTreeMap::<String, Vec<&Reported<T>>>::new();
     for report in all {
@@ -96,7 +96,16 @@ fn grouped_findings<T>(
         (groups.len() > MAX_LINES).then(|| format!("and {} more", groups.len() - MAX_LINES)),
     );
     let blamed = groups.values().flat_map(|group| ranks(group));
-    Vec::from_iter((!lines.is_empty()).then(|| Finding::new(kind, blamed, lines.join("\n"))))
+    (!lines.is_empty()).then(|| Finding::new(kind, blamed, lines.join("\n")))
+}
+
+/// How many lines each rank wrote.
+fn lines_by_rank<T>(all: &[Reported<T>]) -> BTreeMap<Option<Rank>, usize> {
+    let mut counts = BTreeMap::new();
+    for report in all {
+        *counts.entry(report.rank).or_default() += report.occurrences.count;
+    }
+    counts
 }
 
 fn who(ranks: &[Rank]) -> String {
@@ -104,15 +113,15 @@ fn who(ranks: &[Rank]) -> String {
 }
 
 /// Blames the ranks whose `key` differs from the most common one. In a tie, it blames them all.
-fn minority_findings<T, K: Ord>(
+fn minority_finding<T, K: Ord>(
     kind: FindingKind,
     all: &[Reported<T>],
     key: impl Fn(&T) -> K,
     show: impl Fn(&K) -> String,
-) -> Vec<Finding> {
+) -> Option<Finding> {
     let vote =
         Vote::weighted(all.iter().map(|report| (key(report.value), report.occurrences.count)));
-    grouped_findings(kind, all, |value| match (vote.winner(), key(value)) {
+    grouped_finding(kind, all, |value| match (vote.winner(), key(value)) {
         (Some(usual), actual) if *usual == actual => None,
         (Some(usual), actual) => {
             Some(format!("had {}, where most had {}", show(&actual), show(usual)))
@@ -138,12 +147,8 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
     }
 
     let (backend, collective) = ("log".to_owned(), "unknown".to_owned());
-    let mut verdict = VerdictBuilder::new(RunInfo {
-        world_size: world,
-        backend,
-        collective,
-        ranks: rank_infos(log, world),
-    });
+    let run = RunInfo { world_size: world, backend, collective, ranks: rank_infos(log, world) };
+    let mut verdict = VerdictBuilder::new(run);
     verdict.invalidate(roll_call::whole_log(log, expected));
     verdict.invalidate(runtime::findings(log, expected));
     let (single_case, mut missing) = (cases.len() == 1, Vec::new());
@@ -180,11 +185,9 @@ pub fn judge(log: &Log, expected: &Expected) -> Verdict {
     });
     verdict.missing_ranks(missing);
     verdict.notes(expected.notes.iter().cloned().chain(runtime::notes(log, expected)));
-    let quoted_receipt = log.quoted_receipt.as_ref();
-    verdict.notes(
-        quoted_receipt
-            .map(|at| format!("{at}: a receipt on stdout or within other text is not counted")),
-    );
+    if let Some(at) = &log.quoted_receipt {
+        verdict.notes([format!("{at}: a receipt on stdout or within other text is not counted")]);
+    }
     verdict.finish()
 }
 

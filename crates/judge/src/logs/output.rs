@@ -8,7 +8,8 @@ use tpgate_evidence::{Check, Finding, FindingKind};
 use tpgate_logs::log::{Answer, Log, ProblemKind};
 
 use super::{
-    Expected, Generation, Receipts, Reported, answer, grouped_findings, reported_values, skip,
+    Expected, Generation, Receipts, Reported, answer, grouped_finding, lines_by_rank,
+    reported_values, skip,
 };
 use crate::verdict::{CaseBuilder, CheckResult, Examined};
 
@@ -21,10 +22,8 @@ pub fn check(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Cas
         |ranks: Option<Rank>, message| Finding::new(FindingKind::InvalidOutput, ranks, message);
     let torn = log.problems.iter().find(|problem| problem.kind == ProblemKind::TornAnswer);
     let mut found = Vec::from_iter(torn.map(|torn| {
-        finding(
-            torn.rank,
-            format!("a JSON result is torn or malformed ({})\n{}", torn.at, torn.text),
-        )
+        let message = format!("a JSON result is torn or malformed ({})\n{}", torn.at, torn.text);
+        finding(torn.rank, message)
     }));
     let has_oracle = generation.is_some() && answer::has_oracle(&expected.oracle);
     let answers: Vec<Reported<Answer>> = reported_values(&log.answers, expected.world).collect();
@@ -41,14 +40,10 @@ pub fn check(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Cas
         None => {}
     }
     let compare = |answer: &Answer| Some(answer::compare(answer, expected, generation?));
-    let missed = grouped_findings(FindingKind::WrongOutput, &answers, |answer| {
+    let missed = grouped_finding(FindingKind::WrongOutput, &answers, |answer| {
         Some(format!("gave a wrong result: {}", compare(answer)?.err()?))
     });
-    found.extend(if missed.is_empty() {
-        Vec::from_iter(disagreement(&answers, generation))
-    } else {
-        missed
-    });
+    found.extend(missed.or_else(|| disagreement(&answers, generation)));
 
     let mut unchecked = BTreeSet::new();
     if has_oracle || !found.is_empty() {
@@ -60,23 +55,14 @@ pub fn check(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Cas
     } else {
         skip(case, Check::Output, "no golden or expected continuation vouches for the answer");
     }
-    if let Some(results) = most_from_one_rank(&answers) {
+    if let Some(results) = lines_by_rank(&answers).into_values().max() {
         let wanted = generation.map_or(0, |generation| generation.runs);
-        let runs = most_from_one_rank(receipts).unwrap_or(0).max(wanted);
+        let runs = lines_by_rank(receipts).into_values().max().unwrap_or(0).max(wanted);
         unchecked.extend(
             (results < runs).then(|| format!("the log has results for {results} of {runs} runs")),
         );
     }
     unchecked.iter().for_each(|why| skip(case, Check::Output, why));
-}
-
-/// How many lines the rank with the most of them wrote.
-fn most_from_one_rank<T>(all: &[Reported<T>]) -> Option<usize> {
-    let mut counts = BTreeMap::<Option<Rank>, usize>::new();
-    for report in all {
-        *counts.entry(report.rank).or_default() += report.occurrences.count;
-    }
-    counts.into_values().max()
 }
 
 /// Only ranks that print a result are compared: many engines leave that to rank 0.

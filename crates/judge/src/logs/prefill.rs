@@ -13,10 +13,11 @@ use tpgate_evidence::{Check, Finding, FindingKind};
 use tpgate_logs::log::{Log, Prefill};
 
 use super::{
-    Expected, Receipts, Reported, grouped_findings, minority_findings, reported_values, skip, who,
+    Expected, Receipts, Reported, grouped_finding, lines_by_rank, minority_finding,
+    reported_values, skip, who,
 };
 use crate::{
-    oracles,
+    oracles::bare_prompt_miss,
     verdict::{CaseBuilder, CheckResult, Examined},
 };
 
@@ -31,7 +32,7 @@ pub fn prompt(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Ca
     let digests: Vec<_> =
         known.iter().map(|(source, ids)| (source, Digest::of_tokens(ids))).collect();
     let digest = |prefill: &Prefill| prefill.tpgate.as_ref().map(|fields| fields.digest);
-    let mut found = grouped_findings(FindingKind::WrongPrompt, receipts, |prefill| {
+    let unexpected = grouped_finding(FindingKind::WrongPrompt, receipts, |prefill| {
         if let Some(count) = counts().find(|&count| count != prefill.tokens) {
             return Some(format!("fed {} prompt tokens, not the expected {count}", prefill.tokens));
         }
@@ -39,35 +40,21 @@ pub fn prompt(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Ca
         let (source, _) = digests.iter().find(|(_, digest)| *digest != fed)?;
         Some(format!("fed as many tokens as expected, but other ids than {source} gives"))
     });
-    if found.is_empty() {
-        found = minority_findings(
-            FindingKind::WrongPrompt,
-            receipts,
-            |prefill| (prefill.tokens, digest(prefill)),
-            |(tokens, digest)| {
-                format!(
-                    "{tokens} prompt tokens{}",
-                    digest.map_or_else(String::new, |d| format!(" with digest {d}"))
-                )
-            },
-        );
-    }
-
+    let fed = |prefill: &Prefill| (prefill.tokens, digest(prefill));
+    let show = |(tokens, digest): &(usize, Option<Digest>)| match digest {
+        Some(digest) => format!("{tokens} prompt tokens with digest {digest}"),
+        None => format!("{tokens} prompt tokens"),
+    };
     let listed: Vec<_> = reported_values(&log.prompt_ids, expected.world).collect();
-    if found.is_empty() {
-        found = wrong_ids(&listed, receipts[0].value.tokens, &known);
-    }
-    match (expected.bare_prompt_tokens, expected.oracle.counts_bare_prompt()) {
-        (None, true) => skip(case, Check::Prompt, "the bare prompt was not counted; pass --model"),
-        (count, _) => {
-            found.extend(oracles::bare_prompt_miss(&expected.oracle, count).map(|what| {
-                Finding::new(
-                    FindingKind::WrongPrompt,
-                    [],
-                    format!("the checkpoint's tokenizer {what}"),
-                )
-            }))
-        }
+    let wrong = unexpected
+        .or_else(|| minority_finding(FindingKind::WrongPrompt, receipts, fed, show))
+        .or_else(|| wrong_ids(&listed, receipts[0].value.tokens, &known));
+    let mut found = Vec::from_iter(wrong);
+    if expected.bare_prompt_tokens.is_none() && expected.oracle.counts_bare_prompt() {
+        skip(case, Check::Prompt, "the bare prompt was not counted; pass --model");
+    } else if let Some(what) = bare_prompt_miss(&expected.oracle, expected.bare_prompt_tokens) {
+        let message = format!("the checkpoint's tokenizer {what}");
+        found.push(Finding::new(FindingKind::WrongPrompt, [], message));
     }
 
     let lists_ids = |rank| listed.iter().any(|report| report.rank == rank);
@@ -75,29 +62,19 @@ pub fn prompt(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Ca
     let has_digests =
         receipts.iter().all(|report| report.value.tpgate.is_some() || lists_ids(report.rank));
     if has_count || receipts.len() > 1 || !found.is_empty() {
-        case.check(
-            Check::Prompt,
-            CheckResult::ran(Examined::records("receipt", receipts.len()), found),
-        );
+        let examined = Examined::records("receipt", receipts.len());
+        case.check(Check::Prompt, CheckResult::ran(examined, found));
     }
     if !has_count {
         skip(case, Check::Prompt, "no count is expected; pass --expect-tokens or --manifest");
     }
-    match (has_digests, known.first()) {
-        (false, _) => skip(
-            case,
-            Check::Prompt,
-            "prompt identity was not checked: the receipts have no digest",
-        ),
-        (true, None) => skip(
-            case,
-            Check::Prompt,
-            "prompt identity was not checked against known ids, only between receipts",
-        ),
-        (true, Some((_, ids))) if !case.failed(Check::Prompt) => {
-            case.details.prompt_token_ids = ids.to_vec()
-        }
-        _ => {}
+    if !has_digests {
+        skip(case, Check::Prompt, "prompt identity was not checked: the receipts have no digest");
+    } else if known.is_empty() {
+        let why = "prompt identity was not checked against known ids, only between receipts";
+        skip(case, Check::Prompt, why);
+    } else if !case.failed(Check::Prompt) {
+        case.details.prompt_token_ids = known[0].1.to_vec();
     }
 }
 
@@ -106,8 +83,8 @@ fn wrong_ids(
     listed: &[Reported<Vec<TokenId>>],
     tokens: usize,
     known: &[(&str, &[TokenId])],
-) -> Vec<Finding> {
-    let found = grouped_findings(FindingKind::WrongPrompt, listed, |ids| {
+) -> Option<Finding> {
+    let found = grouped_finding(FindingKind::WrongPrompt, listed, |ids| {
         if ids.len() != tokens {
             return Some(format!("listed {} prompt ids, and its receipt has {tokens}", ids.len()));
         }
@@ -116,13 +93,14 @@ fn wrong_ids(
             Some(format!("fed id {} as token {at}, where {source} has {}", ids[at], known[at]))
         })
     });
-    if !found.is_empty() {
-        return found;
-    }
     let digest = |ids: &Vec<TokenId>| Digest::of_tokens(ids);
-    minority_findings(FindingKind::WrongPrompt, listed, digest, |it| {
-        format!("ids with digest {it}")
-    })
+    let show = |digest: &Digest| format!("ids with digest {digest}");
+    found.or_else(|| minority_finding(FindingKind::WrongPrompt, listed, digest, show))
+}
+
+fn wrong_launches(count: usize, wanted: usize) -> Option<String> {
+    (count != wanted)
+        .then(|| format!("fed the prompt with launches={count}, not the expected {wanted}"))
 }
 
 /// Checks the count of launches for an engine whose receipts do not give it.
@@ -137,10 +115,8 @@ fn separate_launches(
     let launches: Vec<_> = reported_values(&log.launches, expected.world).collect();
     let is_silent = |report: &&Reported<Prefill>| launches.iter().all(|it| it.rank != report.rank);
     let silent: BTreeSet<_> = receipts.iter().filter(is_silent).map(|report| report.rank).collect();
-    let mut found = grouped_findings(FindingKind::WrongChunks, &launches, |&count| {
-        (count != wanted)
-            .then(|| format!("fed the prompt with launches={count}, not the expected {wanted}"))
-    });
+    let describe = |count: &usize| wrong_launches(*count, wanted);
+    let mut found = Vec::from_iter(grouped_finding(FindingKind::WrongChunks, &launches, describe));
     if !silent.is_empty() {
         let silent = Vec::from_iter(silent.into_iter().flatten());
         let message =
@@ -151,8 +127,7 @@ fn separate_launches(
 }
 
 fn extra_receipts(receipts: &Receipts, most: usize) -> Option<Finding> {
-    let mut counts = BTreeMap::<Option<Rank>, usize>::new();
-    receipts.iter().for_each(|it| *counts.entry(it.rank).or_default() += it.occurrences.count);
+    let mut counts = lines_by_rank(receipts);
     counts.retain(|_, count| *count > most);
     let (count, ranks) = (counts.values().max()?, Vec::from_iter(counts.keys().flatten().copied()));
     let message = format!(
@@ -167,7 +142,7 @@ pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Ca
         return skip(case, Check::Chunks, "there is no receipt");
     }
     let oracle = &expected.oracle;
-    let mut found = grouped_findings(FindingKind::WrongChunks, receipts, |prefill| {
+    let wrong = grouped_finding(FindingKind::WrongChunks, receipts, |prefill| {
         let (tokens, (launches, max_chunk)) = (prefill.tokens, prefill.chunks?);
         // One chunk has `max_chunk` tokens, and each of the others has from 1 to `max_chunk`.
         let possible = max_chunk.saturating_add(launches.saturating_sub(1))
@@ -180,10 +155,10 @@ pub fn chunks(log: &Log, receipts: &Receipts, expected: &Expected, case: &mut Ca
         } else if let Some(limit) = oracle.prefill_chunk_limit.filter(|&limit| max_chunk > limit) {
             Some(format!("fed a chunk of {max_chunk} tokens, over the limit of {limit}"))
         } else {
-            let wanted = oracle.prefill_chunks.filter(|&wanted| wanted != launches)?;
-            Some(format!("fed the prompt with launches={launches}, not the expected {wanted}"))
+            wrong_launches(launches, oracle.prefill_chunks?)
         }
     });
+    let mut found = Vec::from_iter(wrong);
     // Prompts of different lengths are chunked differently anyway, so they are not compared.
     if found.is_empty()
         && receipts.iter().all(|report| report.value.tokens == receipts[0].value.tokens)
@@ -245,27 +220,20 @@ fn chunking_mismatch(receipts: &Receipts) -> Option<Finding> {
 
 /// The sizes of the KV caches, from the receipts if they have them.
 fn cache_rows<'a>(log: &'a Log, receipts: &Receipts<'a>, world: usize) -> Vec<Reported<'a, usize>> {
-    let mut rows = Vec::new();
-    for report in receipts {
-        rows.extend(report.value.tpgate.as_ref().map(|fields| Reported {
-            value: &fields.kv_rows,
-            rank: report.rank,
-            occurrences: report.occurrences,
-        }));
-    }
-    if rows.is_empty() {
-        rows.extend(reported_values(&log.cache_rows, world));
-    }
-    rows
+    let of_receipt = |&Reported { value, rank, occurrences }: &Reported<'a, Prefill>| {
+        Some(Reported { value: &value.tpgate.as_ref()?.kv_rows, rank, occurrences })
+    };
+    let rows = Vec::from_iter(receipts.iter().filter_map(of_receipt));
+    if rows.is_empty() { reported_values(&log.cache_rows, world).collect() } else { rows }
 }
 
 fn wrong_cache_rows(
     rows: &[Reported<usize>],
     receipts: &Receipts,
     expected: &Expected,
-) -> Vec<Finding> {
+) -> Option<Finding> {
     let tokens = receipts.iter().map(|report| report.value.tokens).min().unwrap_or(0);
-    let mut found = grouped_findings(FindingKind::WrongKvCache, rows, |&rows| {
+    let found = grouped_finding(FindingKind::WrongKvCache, rows, |&rows| {
         match expected.oracle.kv_cache_rows.or(expected.capacity) {
             Some(wanted) if wanted != rows => {
                 Some(format!("had a KV cache of {rows} rows, not the expected {wanted}"))
@@ -274,13 +242,6 @@ fn wrong_cache_rows(
                 .then(|| format!("had a KV cache of {rows} rows for {tokens} tokens")),
         }
     });
-    if found.is_empty() {
-        found = minority_findings(
-            FindingKind::WrongKvCache,
-            rows,
-            |&rows| rows,
-            |rows| format!("a KV cache of {rows} rows"),
-        );
-    }
-    found
+    let show = |rows: &usize| format!("a KV cache of {rows} rows");
+    found.or_else(|| minority_finding(FindingKind::WrongKvCache, rows, |&rows| rows, show))
 }

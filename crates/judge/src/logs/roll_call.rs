@@ -11,7 +11,7 @@ use tpgate_base::{
 use tpgate_evidence::{DeviceId, Finding, FindingKind};
 use tpgate_logs::log::{Log, ProblemKind};
 
-use super::{Expected, Receipts, grouped_findings, reported_values};
+use super::{Expected, Receipts, grouped_finding, reported_values};
 
 /// The findings that concern the whole log, and not one case.
 pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
@@ -33,11 +33,8 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
             let whose = first.rank.map_or_else(String::new, |rank| format!(" of rank {rank}"));
             let message =
                 format!("a receipt{whose} {cause} ({})\n{}\n{advice}", first.at, first.text);
-            found.push(Finding::new(
-                FindingKind::UntrustedEvidence,
-                all.iter().filter_map(|problem| problem.rank),
-                message,
-            ));
+            let ranks = all.iter().filter_map(|problem| problem.rank);
+            found.push(Finding::new(FindingKind::UntrustedEvidence, ranks, message));
         }
     }
     let full = [
@@ -48,19 +45,16 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
         &log.launches.overflow,
         &log.prompt_ids.overflow,
     ];
-    found.extend(full.into_iter().flatten().next().map(|at| {
-        Finding::new(
-            FindingKind::UntrustedEvidence,
-            [],
-            format!(
-                "too many different receipts or results to judge ({at}); split the log by case"
-            ),
-        )
-    }));
+    if let Some(at) = full.into_iter().flatten().next() {
+        let message = format!(
+            "too many different receipts or results to judge ({at}); split the log by case"
+        );
+        found.push(Finding::new(FindingKind::UntrustedEvidence, [], message));
+    }
 
     let results = reported_values(&log.answers, expected.world);
     let outside = results.filter(|report| report.rank >= Some(Rank(expected.world)));
-    found.extend(grouped_findings(FindingKind::WrongWorldSize, &Vec::from_iter(outside), |_| {
+    found.extend(grouped_finding(FindingKind::WrongWorldSize, &Vec::from_iter(outside), |_| {
         Some(format!("gave a result, in a world of {}", expected.world))
     }));
 
@@ -70,33 +64,27 @@ pub fn whole_log(log: &Log, expected: &Expected) -> Vec<Finding> {
             users.entry(uuid).or_default().extend(report.rank);
         }
     }
-    for (device, users) in users.into_iter().filter(|(_, users)| users.len() > 1) {
-        let users = Vec::from_iter(users);
-        let message = format!(
-            "{} share {}; pass --share-gpu if that is meant",
-            ranks(&users),
-            printable(device)
-        );
-        found.extend(
-            (!expected.share_gpu).then(|| Finding::new(FindingKind::SharedGpu, users, message)),
-        );
+    for (device, users) in users {
+        if users.len() > 1 && !expected.share_gpu {
+            let (who, device) = (ranks(&Vec::from_iter(users.clone())), printable(device));
+            let message = format!("{who} share {device}; pass --share-gpu if that is meant");
+            found.push(Finding::new(FindingKind::SharedGpu, users, message));
+        }
     }
     found
 }
 
 pub fn case(log: &Log, receipts: &Receipts, world: usize, missing: &mut Vec<Rank>) -> Vec<Finding> {
-    let mut found = grouped_findings(FindingKind::WrongWorldSize, receipts, |prefill| {
+    let other_world = grouped_finding(FindingKind::WrongWorldSize, receipts, |prefill| {
         let stated = prefill.tpgate.as_ref()?.world;
         (stated != world).then(|| format!("ran in a world of {stated}, not the expected {world}"))
     });
+    let mut found = Vec::from_iter(other_world);
     if let Some(report) = receipts.iter().find(|report| report.rank.is_none()) {
         let advice =
             "launch with mpirun --tag-output, mpiexec -l, srun --label or torchrun --tee 3";
-        found.push(Finding::new(
-            FindingKind::WrongReceipt,
-            [],
-            format!("a receipt has no rank ({})\n{advice}", report.occurrences.first),
-        ));
+        let message = format!("a receipt has no rank ({})\n{advice}", report.occurrences.first);
+        found.push(Finding::new(FindingKind::WrongReceipt, [], message));
     }
     // For each rank, how many receipts it wrote and the last `run` among them.
     let mut counts = BTreeMap::<Rank, (usize, usize)>::new();

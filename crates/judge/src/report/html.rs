@@ -39,8 +39,7 @@ fn page(verdict: &Verdict) -> Value {
             shown.map(|(value, ranks)| [printable(value), text::ranks(ranks)]).collect();
         json!({"fact": printable(&fact), "more": values.len() - shown.len(), "shown": shown})
     });
-    let mut cases: Vec<&CaseVerdict> = verdict.cases.iter().collect();
-    cases.sort_by_key(|case| (case.verdict != Outcome::Fail, case.verdict == Outcome::Pass));
+    let mut cases = super::failed_first(verdict);
     if cases.len() > MAX_HEAT_MAPS {
         let worst = |case: &CaseVerdict| case.worst_ratio().map_or(0, |it| it.0.abs().to_bits());
         let passed = cases.partition_point(|case| case.verdict != Outcome::Pass);
@@ -72,10 +71,8 @@ fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
     let sites = if with_heat_map { &case.error_over_bound[..] } else { &[] };
     let layers = sites.chunk_by(|a, b| a.site.layer.is_some() && a.site.layer == b.site.layer);
     let layers = layers.map(|layer_sites| {
-        let label = layer_sites[0]
-            .site
-            .layer
-            .map_or(layer_sites[0].site.op.to_string(), |layer| layer.to_string());
+        let site = layer_sites[0].site;
+        let label = site.layer.map_or(site.op.to_string(), |layer| layer.to_string());
         json!({"label": label, "width": layer_sites.len()})
     });
     // In a verdict that covers many runs, each run has ranks of its own.
@@ -150,40 +147,4 @@ fn cell(errors: &SiteErrors, ranks_in_row: Range<usize>) -> Value {
         }
     };
     json!([shade, format!("rank {}, {}: {label}", worst.0, errors.site)])
-}
-
-#[cfg(test)]
-mod tests {
-    use tpgate_base::ids::{Op, Site};
-
-    use super::*;
-
-    #[test]
-    fn among_1024_ranks_the_wrong_one_has_its_own_row_and_a_gap_still_shows() {
-        let ratio = |layer, rank| match (layer, rank) {
-            (14, 777) => Some(Real(f32::NAN)),
-            (3, 40) => None,
-            _ => Some(Real(0.02)),
-        };
-        let site_errors = |layer| SiteErrors {
-            site: Site::at(layer, Op::Mlp),
-            ranks: (0..1024).map(|rank| ratio(layer, rank)).collect(),
-        };
-        let case = CaseVerdict {
-            error_over_bound: (0..128).map(site_errors).collect(),
-            ..Default::default()
-        };
-        let run = crate::verdict::RunInfo { world_size: 1024, ..Default::default() };
-        let page = render(&Verdict::combine(run, vec![case], Vec::new()));
-        for expected in [
-            ">ranks 768-776</th>",
-            ">rank 777</th>",
-            r#""over" title="rank 777, layer 14 mlp: NaN"#,
-            r#""none" title="rank 40, layer 3 mlp: not measured"#,
-        ] {
-            assert!(page.contains(expected), "{expected}");
-        }
-        assert_eq!(page.matches("<td class=\"over\"").count(), 1);
-        assert!(page.matches("<tr>").count() < 40 && page.len() < 400_000);
-    }
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 use tpgate_base::text::printable;
 use tpgate_evidence::Finding;
 
-use crate::verdict::{CaseVerdict, Outcome, Verdict};
+use crate::verdict::{CaseVerdict, NotRun, Outcome, Verdict};
 
 /// The element that marks a test which did not pass.
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -62,13 +62,13 @@ pub fn render(verdict: &Verdict) -> String {
         "time": format!("{:.3}", verdict.cases.iter().map(seconds).fold(0.0, |a, b| a + b)),
         "properties": properties,
         "tests": tests,
-        "notes": lines(verdict.notes.iter().map(String::as_str)),
+        "notes": lines(&verdict.notes),
     });
     super::render_template(include_str!("junit.xml"), &suite) + "\n"
 }
 
-fn lines<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
-    lines.into_iter().map(printable).collect::<Vec<_>>().join("\n")
+fn lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    lines.into_iter().map(|line| printable(line.as_ref())).collect::<Vec<_>>().join("\n")
 }
 
 fn seconds(case: &CaseVerdict) -> f64 {
@@ -108,16 +108,15 @@ fn test(verdict: &Verdict, case: &CaseVerdict) -> Test {
             description: String::new(),
         }),
     };
-    let skipped = case
-        .checks_not_run
-        .iter()
-        .map(|skipped| format!("{} not checked: {}", skipped.check, skipped.why));
-    let output: Vec<String> = [format!("text: {}", case.text)].into_iter().chain(skipped).collect();
+    let mut output = vec![format!("text: {}", case.text)];
+    for NotRun { check, why } in &case.checks_not_run {
+        output.push(format!("{check} not checked: {why}"));
+    }
     Test {
         name: printable(&case.name),
         time: Some(format!("{:.3}", seconds(case))),
         mark,
-        output: lines(output.iter().map(String::as_str)),
+        output: lines(&output),
     }
 }
 

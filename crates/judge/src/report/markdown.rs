@@ -119,8 +119,6 @@ pub fn render(verdict: &Verdict) -> String {
         }
     }
     if !verdict.cases.is_empty() {
-        let mut cases: Vec<&CaseVerdict> = verdict.cases.iter().collect();
-        cases.sort_by_key(|case| (case.verdict != Outcome::Fail, case.verdict == Outcome::Pass));
         let titles = [
             "case",
             "verdict",
@@ -129,18 +127,18 @@ pub fn render(verdict: &Verdict) -> String {
             "error over bound",
             "not run",
         ];
-        parts.extend(["### Cases".to_owned(), table(titles, cases.into_iter().map(row).collect())]);
+        let rows = super::failed_first(verdict).into_iter().map(row).collect();
+        parts.extend(["### Cases".to_owned(), table(titles, rows)]);
     }
     parts.extend(verdict.findings.iter().take(MAX_FINDINGS).skip(1).map(finding));
     parts.extend(more(verdict.findings.len(), MAX_FINDINGS));
-    let differences = rank_differences(verdict).into_iter().flat_map(|(fact, values)| {
-        let rest = more(values.len(), MAX_VALUES).map(|more| [code(&fact), more, String::new()]);
-        let shown = values.into_iter().take(MAX_VALUES);
-        shown
-            .map(move |(value, ranks)| [code(&fact), code(&value), text::ranks(&ranks)])
-            .chain(rest)
-    });
-    let differences: Vec<_> = differences.collect();
+    let mut differences = Vec::new();
+    for (fact, values) in rank_differences(verdict) {
+        for (value, ranks) in values.iter().take(MAX_VALUES) {
+            differences.push([code(&fact), code(value), text::ranks(ranks)]);
+        }
+        differences.extend(more(values.len(), MAX_VALUES).map(|it| [code(&fact), it, "".into()]));
+    }
     if !differences.is_empty() {
         parts.push("### What differs between ranks".to_owned());
         parts.push(table(["fact", "value", "ranks"], differences));

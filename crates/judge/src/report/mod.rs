@@ -10,14 +10,17 @@ mod reproduce;
 pub mod terminal;
 mod trends;
 
-use std::{collections::BTreeSet, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use anyhow::Result;
 use minijinja::{AutoEscape, Environment, value::Serde};
 use tpgate_base::{files, ids::Rank};
 use tpgate_evidence::{Evidence, folder::Header};
 
-use crate::verdict::{self, RankInfo, Verdict};
+use crate::verdict::{self, CaseVerdict, Outcome, RankInfo, Verdict};
 
 /// Judges a run, and then adds what the judge must not see: the command line, the injected fault
 /// and the findings of the controls.
@@ -50,36 +53,33 @@ pub fn publish(folder: &Path, verdict: &Verdict) -> Result<()> {
     Ok(())
 }
 
+/// The cases that failed, then those that did not run, and then those that passed.
+fn failed_first(verdict: &Verdict) -> Vec<&CaseVerdict> {
+    let mut cases = Vec::from_iter(&verdict.cases);
+    cases.sort_by_key(|case| (case.verdict != Outcome::Fail, case.verdict == Outcome::Pass));
+    cases
+}
+
 /// Each value of a fact, with the ranks that have it. The values of blamed ranks come first.
 type Values = Vec<(String, Vec<Rank>)>;
 
 /// The facts on which ranks differ, such as the host, the device or a library's version.
 pub fn rank_differences(verdict: &Verdict) -> Vec<(String, Values)> {
-    let known: BTreeSet<&str> =
-        verdict.ranks.iter().flat_map(|info| info.facts.keys()).map(String::as_str).collect();
-    type Reader<'a> = Box<dyn Fn(&RankInfo) -> String + 'a>;
-    let fixed: [(&str, Reader); 2] = [
-        ("host", Box::new(|info| info.host.clone())),
-        ("device", Box::new(|info| info.device.to_string())),
-    ];
-    let recorded = known.into_iter().map(|fact| -> (&str, Reader) {
-        (
-            fact,
-            Box::new(move |info| info.facts.get(fact).map_or("(unset)", |value| value).to_owned()),
-        )
-    });
-    let differing = fixed.into_iter().chain(recorded).filter_map(|(fact, value)| {
-        let mut groups = std::collections::BTreeMap::<String, Vec<Rank>>::new();
-        verdict
-            .ranks
-            .iter()
-            .for_each(|info| groups.entry(value(info)).or_default().push(info.rank));
+    let is_blamed = |rank: &Rank| verdict.blamed_ranks.binary_search(rank).is_ok();
+    let mut differences = Vec::new();
+    let mut compare = |fact: &str, value: &dyn Fn(&RankInfo) -> String| {
+        let mut groups = BTreeMap::<String, Vec<Rank>>::new();
+        for info in &verdict.ranks {
+            groups.entry(value(info)).or_default().push(info.rank);
+        }
         let mut values: Values = groups.into_iter().collect();
-        let unblamed = |ranks: &[Rank]| {
-            !ranks.iter().any(|rank| verdict.blamed_ranks.binary_search(rank).is_ok())
-        };
-        values.sort_by_cached_key(|(_, ranks)| (unblamed(ranks), ranks.len(), ranks[0]));
-        (values.len() > 1).then(|| (fact.to_owned(), values))
-    });
-    differing.collect()
+        values.sort_by_cached_key(|(_, on)| (!on.iter().any(is_blamed), on.len(), on[0]));
+        differences.extend((values.len() > 1).then(|| (fact.to_owned(), values)));
+    };
+    compare("host", &|info| info.host.clone());
+    compare("device", &|info| info.device.to_string());
+    for fact in BTreeSet::from_iter(verdict.ranks.iter().flat_map(|info| info.facts.keys())) {
+        compare(fact, &|info| info.facts.get(fact).map_or("(unset)", |value| value).to_owned());
+    }
+    differences
 }

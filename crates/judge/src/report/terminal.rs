@@ -77,20 +77,15 @@ impl Page {
         for (index, group) in groups.clone().take(MAX_ENTRIES).enumerate() {
             let (cause, name) = (&group[0], group[0].case.as_deref().unwrap_or("(run)"));
             let key = |finding: &Finding| (finding.check, finding.site(), finding.ranks.clone());
-            if causes.iter().any(|finding| !finding.ranks.is_empty() && key(finding) == key(cause))
-                || index >= MAX_IN_FULL
-            {
-                self.entry(Outcome::Fail, name, &headline(cause));
-                continue;
-            }
-            causes.push(cause);
+            let is_alike = |known: &&Finding| !known.ranks.is_empty() && key(known) == key(cause);
             self.entry(Outcome::Fail, name, &headline(cause));
-            cause.message.lines().skip(1).for_each(|line| self.detail(&printable(line)));
-            group
-                .iter()
-                .skip(1)
-                .take(2)
-                .for_each(|next| self.detail(&format!("also: {}", printable(&headline(next)))));
+            if index < MAX_IN_FULL && !causes.iter().any(is_alike) {
+                causes.push(cause);
+                cause.message.lines().skip(1).for_each(|line| self.detail(&printable(line)));
+                for next in group.iter().skip(1).take(2) {
+                    self.detail(&format!("also: {}", printable(&headline(next))));
+                }
+            }
         }
         if let Some(more @ 1..) = groups.count().checked_sub(MAX_ENTRIES) {
             self.detail(&format!("and {more} more, in verdict.json"));
@@ -176,15 +171,10 @@ pub fn render_with_next_steps(verdict: &Verdict, colour: bool) -> String {
 fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
     let names = verdict.cases.iter().map(|case| printable(&case.name).chars().count());
     let mut page = Page { lines: Vec::new(), colour, width: names.max().unwrap_or(0).min(32) };
-    let ranks = if verdict.world_size == 1 {
-        "1 rank".to_owned()
-    } else {
-        format!("{} ranks", verdict.world_size)
-    };
-    page.lines.push(printable(&format!(
-        "tpgate: {ranks}, back end {}, all-reduce {}",
-        verdict.backend, verdict.collective
-    )));
+    let Verdict { world_size, backend, collective, .. } = verdict;
+    let ranks = if *world_size == 1 { "rank" } else { "ranks" };
+    let job = format!("{world_size} {ranks}, back end {backend}, all-reduce {collective}");
+    page.lines.push(format!("tpgate: {}", printable(&job)));
     page.lines.extend(verdict.injected.iter().map(|spec| format!("injected: {}", printable(spec))));
     page.lines.extend(verdict.notes.iter().map(|note| format!("note: {}", printable(note))));
     page.cases(verdict);
@@ -199,12 +189,9 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
     }));
     page.lines.extend(extra);
     let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
-    let mut last = format!(
-        "{}: {passed} of {} cases passed",
-        page.label(verdict.verdict),
-        verdict.cases.len()
-    );
-    if verdict.verdict != Outcome::Pass && passed > 0 && passed == verdict.cases.len() {
+    let total = verdict.cases.len();
+    let mut last = format!("{}: {passed} of {total} cases passed", page.label(verdict.verdict));
+    if verdict.verdict != Outcome::Pass && passed > 0 && passed == total {
         last += ", but the run as a whole did not";
     }
     last.extend(verdict.coverage.map(|coverage| format!("; {coverage}")));

@@ -182,20 +182,12 @@ impl VerdictBuilder {
         }
         let verdict = if clean && findings.is_empty() { Outcome::Pass } else { Outcome::Fail };
         let why = partial.filter(|_| verdict == Outcome::Pass);
-        let (excused, verdict) =
-            (why.is_some(), if why.is_some() { Outcome::NotRun } else { verdict });
+        let excused = why.is_some();
+        let verdict = if excused { Outcome::NotRun } else { verdict };
         let has_passed = verdict == Outcome::Pass && checks_run.contains(&Check::Parity);
         let smallest_fault = details.smallest_fault.filter(|_| has_passed);
-        let case = CaseVerdict {
-            verdict,
-            why,
-            excused,
-            checks_run,
-            checks_not_run,
-            smallest_fault,
-            ..details
-        };
-        self.push(case, findings);
+        let details = CaseVerdict { checks_run, checks_not_run, smallest_fault, ..details };
+        self.push(CaseVerdict { verdict, why, excused, ..details }, findings);
     }
 
     fn missing_evidence(&mut self, what: &str, ranks: &[Rank]) -> Finding {

@@ -37,7 +37,7 @@ pub enum Outcome {
 }
 
 /// What the gate found in one run.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[expect(
     clippy::manual_non_exhaustive,
     reason = "the other modules of this crate must be kept out too"
@@ -80,7 +80,7 @@ pub struct Verdict {
     /// Whether it holds the text of an engine's users, so that its files are for their owner alone.
     #[serde(skip)]
     pub is_private: bool,
-    /// This field is private so that other modules can get a verdict only from the builder.
+    /// This field is private so that other modules cannot write a verdict as a literal.
     #[serde(skip)]
     _built: (),
 }
@@ -209,28 +209,7 @@ impl Verdict {
 
     fn empty(run: RunInfo) -> Self {
         let RunInfo { world_size, backend, collective, ranks } = run;
-        Self {
-            schema: SCHEMA,
-            verdict: Outcome::Fail,
-            world_size,
-            backend,
-            collective,
-            missing_ranks: Vec::new(),
-            blamed_ranks: Vec::new(),
-            findings: Vec::new(),
-            cases: Vec::new(),
-            coverage: None,
-            notes: Vec::new(),
-            unreached_experts: Vec::new(),
-            soak: None,
-            fleet: None,
-            trends: Vec::new(),
-            ranks,
-            injected: None,
-            reproduce: None,
-            is_private: false,
-            _built: (),
-        }
+        Self { schema: SCHEMA, world_size, backend, collective, ranks, ..Self::default() }
     }
 
     /// Works out the verdict and the blame from the findings and the cases.

@@ -89,3 +89,16 @@ fn in_a_row_of_wrong_ranks_nan_is_the_worst() {
         &[">rank 7<", ">ranks 8-11<", "rank 101, embed: NaN", "rank 105, embed: 3.0e0"],
     );
 }
+
+#[test]
+fn among_1024_ranks_the_wrong_one_has_its_own_row_and_a_gap_still_shows() {
+    let mut ratios = vec![vec![Some(0.02); 1024]; 128];
+    (ratios[14][777], ratios[3][40]) = (Some(f32::NAN), None);
+    let sites = (0..128).map(|layer| errors(Site::at(layer, Op::Mlp), &ratios[layer]));
+    let text = heat_map(sites.collect(), &[]);
+    let gap = r#""none" title="rank 40, layer 3 mlp: not measured"#;
+    let wrong = r#""over" title="rank 777, layer 14 mlp: NaN"#;
+    assert_has(&text, &[gap, ">ranks 768-776</th>", ">rank 777</th>", wrong]);
+    assert_eq!(text.matches("<td class=\"over\"").count(), 1);
+    assert!(text.matches("<tr>").count() < 40 && text.len() < 400_000);
+}
