@@ -22,6 +22,10 @@ fn after_good_log(lines: &str) -> Verdict {
     judge(receipts(ALL, 20) + lines, &four_ranks())
 }
 
+fn exited(code: i32, lines: &str) -> Verdict {
+    judge(receipts(ALL, 20) + lines, &Expected { exit_code: Some(code), ..four_ranks() })
+}
+
 fn checks(verdict: &Verdict) -> Vec<Check> {
     verdict.findings.iter().map(|finding| finding.check).collect()
 }
@@ -83,9 +87,6 @@ fn an_error_goes_first_only_if_ranks_are_missing() {
 
 #[test]
 fn any_exit_code_but_zero_fails_a_good_log() {
-    let exited = |code, lines: &str| {
-        judge(receipts(ALL, 20) + lines, &Expected { exit_code: Some(code), ..four_ranks() })
-    };
     exited(0, "").passes().omits(UNKNOWN_ENDING);
     for code in [1, 137, -9] {
         exited(code, "PASS: 1 of 1 cases passed")
@@ -97,9 +98,6 @@ fn any_exit_code_but_zero_fails_a_good_log() {
 
 #[test]
 fn with_exit_code_zero_only_a_failure_beyond_doubt_fails() {
-    let exited = |line: &str| {
-        judge(receipts(ALL, 20) + line, &Expected { exit_code: Some(0), ..four_ranks() })
-    };
     for line in [
         "RuntimeError: CUDA error: an illegal memory access was encountered",
         "node1:7:7 [0] transport/net.cc:1 NCCL WARN NET/IB : Got completion with error 12",
@@ -107,12 +105,12 @@ fn with_exit_code_zero_only_a_failure_beyond_doubt_fails() {
         "Segmentation fault (core dumped)",
         r#"{"level": "error", "msg": "step failed", "cause": "CUDA error: out of memory"}"#,
     ] {
-        exited(line).blames(Runtime, &[]);
+        exited(0, line).blames(Runtime, &[]);
         // Notes cannot crowd it out, however many come first.
-        exited(&("ValueError: bad\n".repeat(5000) + line)).blames(Runtime, &[]);
+        exited(0, &("ValueError: bad\n".repeat(5000) + line)).blames(Runtime, &[]);
     }
     for line in ["Killed", "ValueError: bad", "ERROR Engine core proc died unexpectedly"] {
-        exited(line).passes().says("exited with 0, so this error fails nothing").says(line);
+        exited(0, line).passes().says("exited with 0, so this error fails nothing").says(line);
     }
 }
 

@@ -62,10 +62,7 @@ fn version_2_is_held_to_the_yardsticks_that_it_measured() {
                 if statistic == "steady" { reading(0.02) } else { json!([reading(0.02)]) };
             judged(1, json!({"peaks": [[2, 0.02]], "median": 0, "phases": [phase]}))
         };
-        assert!(
-            with(0.015).findings.is_empty()
-                && with(0.015).cases[0].checks_run.contains(&Check::Parity)
-        );
+        with(0.015).passes().checks_fully(Check::Parity);
         with(0.01).blames(Check::Parity, &[1]);
     }
 }

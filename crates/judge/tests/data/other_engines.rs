@@ -20,10 +20,6 @@ fn lines(prefix: &str, ranks: &[usize], text: &str) -> String {
     ranks.iter().map(|rank| format!("{}{text}\n", prefix.replace('@', &rank.to_string()))).collect()
 }
 
-fn tagged(ranks: &[usize], text: &str) -> String {
-    lines("[1,@]<stderr>:", ranks, text)
-}
-
 fn expecting(oracle: Oracle) -> Expected {
     Expected { oracle: Oracle { prompt_tokens: Some(20), ..oracle }, ..four_ranks() }
 }
@@ -69,8 +65,8 @@ fn a_container_without_ranks_is_one_rank() {
 #[test]
 fn lines_may_end_in_a_carriage_return_alone() {
     for last in ["", "\n"] {
-        judge(tagged(ALL, RECEIPT).replace('\n', "\r") + last, &four_ranks()).passes();
-        let log = tagged(&[0, 1, 2], RECEIPT) + &tagged(&[3], &RECEIPT.replace("20", "24"));
+        judge(stderr(ALL, RECEIPT).replace('\n', "\r") + last, &four_ranks()).passes();
+        let log = stderr(&[0, 1, 2], RECEIPT) + &stderr(&[3], &RECEIPT.replace("20", "24"));
         judge(log.replace('\n', "\r") + last, &four_ranks()).blames(Prompt, &[3]).says(":4)");
     }
 }
@@ -78,7 +74,7 @@ fn lines_may_end_in_a_carriage_return_alone() {
 #[test]
 fn a_batched_prefill_line_stands_in_for_a_receipt() {
     let batched = |rest: &str| format!("[trtmc] Batched prefill (profile 0): {rest}");
-    let log = |rest| tagged(ALL, &batched(rest)) + &tagged(ALL, TIMED);
+    let log = |rest| stderr(ALL, &batched(rest)) + &stderr(ALL, TIMED);
     judge(log("20 tokens in 1 call (max chunk=256)"), &launches(1)).passes().checks_fully(Chunks);
     judge(log("20 tokens in one call"), &launches(1)).passes();
     judge(log("20 tokens in 2 calls (max chunk=16)"), &launches(2)).passes();
@@ -86,49 +82,49 @@ fn a_batched_prefill_line_stands_in_for_a_receipt() {
     judge(log("20 tokens in 2 calls (max chunk=8)"), &four_ranks()).blames(Chunks, ALL);
     judge(log("24 tokens in one call"), &four_ranks()).blames(Prompt, ALL);
     let one = batched("20 tokens in one call");
-    judge(tagged(&[0, 1, 2], &one) + &lines("[1,@]<stdout>:", &[3], &one), &four_ranks())
+    judge(stderr(&[0, 1, 2], &one) + &lines("[1,@]<stdout>:", &[3], &one), &four_ranks())
         .misses(&[3]);
-    judge(tagged(&[0, 1, 2], &one) + &lines("@: ", &[3], &one), &four_ranks()).misses(&[3]);
-    judge(tagged(&[0, 1, 2], RECEIPT) + &tagged(ALL, &one), &four_ranks()).blames(RollCall, &[3]);
+    judge(stderr(&[0, 1, 2], &one) + &lines("@: ", &[3], &one), &four_ranks()).misses(&[3]);
+    judge(stderr(&[0, 1, 2], RECEIPT) + &stderr(ALL, &one), &four_ranks()).blames(RollCall, &[3]);
 }
 
 #[test]
 fn a_timing_line_gives_the_tokens_and_claims_nothing_about_chunks() {
-    let timed = tagged(ALL, TIMED);
+    let timed = stderr(ALL, TIMED);
     let verdict = judge(&timed, &four_ranks());
     assert!(!verdict.passes().says("size of its chunks").cases[0].checks_run.contains(&Chunks));
     judge(timed.replace("20 tokens", "24 tokens"), &four_ranks()).blames(Prompt, ALL);
-    let counted = judge(timed.clone() + &tagged(ALL, LAUNCHES), &launches(2));
-    let with_rows = judge(timed.clone() + &tagged(ALL, "[trtmc] KV cache rows=64"), &four_ranks());
+    let counted = judge(timed.clone() + &stderr(ALL, LAUNCHES), &launches(2));
+    let with_rows = judge(timed.clone() + &stderr(ALL, "[trtmc] KV cache rows=64"), &four_ranks());
     assert!(
         [counted, with_rows].iter().all(|it| it.passes().cases[0].checks_run.contains(&Chunks))
     );
     judge(timed.repeat(2), &Expected { max_receipts: Some(1), ..four_ranks() }).blames(Chunks, ALL);
-    judge(timed.clone() + &tagged(ALL, LAUNCHES), &launches(3)).blames(Chunks, ALL);
-    judge(timed + &tagged(&[0, 1, 3], LAUNCHES), &launches(2)).blames(Chunks, &[2]);
+    judge(timed.clone() + &stderr(ALL, LAUNCHES), &launches(3)).blames(Chunks, ALL);
+    judge(timed + &stderr(&[0, 1, 3], LAUNCHES), &launches(2)).blames(Chunks, &[2]);
 }
 
 #[test]
 fn listed_ids_check_the_prompts_identity() {
     let listed = |ranks, last: u32| {
         let ids: Vec<String> = (0..19).chain([last]).map(|id| id.to_string()).collect();
-        tagged(ranks, RECEIPT) + &tagged(ranks, &format!("[trtmc.prefill_ids] {}", ids.join(" ")))
+        stderr(ranks, RECEIPT) + &stderr(ranks, &format!("[trtmc.prefill_ids] {}", ids.join(" ")))
     };
     let prompt_token_ids = Some((0..20).map(TokenId).collect());
     let known = expecting(Oracle { prompt_token_ids, ..Oracle::default() });
     judge(listed(ALL, 19), &known).passes().checks_fully(Prompt);
-    judge(listed(&[0, 1, 2], 19) + &tagged(&[3], RECEIPT), &known).passes().says("identity");
+    judge(listed(&[0, 1, 2], 19) + &stderr(&[3], RECEIPT), &known).passes().says("identity");
     judge(listed(ALL, 7), &known).blames(Prompt, ALL).says("fed id 7 as token 19");
     judge(listed(&[0, 1, 2], 19) + &listed(&[3], 7), &four_ranks()).blames(Prompt, &[3]);
-    let short = tagged(ALL, RECEIPT) + &tagged(ALL, "[trtmc.prefill_ids] 0 1");
+    let short = stderr(ALL, RECEIPT) + &stderr(ALL, "[trtmc.prefill_ids] 0 1");
     judge(short, &known).blames(Prompt, ALL);
 }
 
 #[test]
 fn a_case_may_allow_only_one_receipt() {
     let once = Expected { max_receipts: Some(1), ..four_ranks() };
-    judge(tagged(ALL, RECEIPT), &once).passes();
-    judge(tagged(ALL, RECEIPT).repeat(2), &once).blames(Chunks, ALL);
+    judge(stderr(ALL, RECEIPT), &once).passes();
+    judge(stderr(ALL, RECEIPT).repeat(2), &once).blames(Chunks, ALL);
 }
 
 #[test]
@@ -137,7 +133,7 @@ fn the_bare_prompt_is_counted_only_with_a_tokenizer() {
         bare_prompt_tokens,
         ..expecting(Oracle { bare_prompt_tokens: Some(19), ..Oracle::default() })
     };
-    judge(tagged(ALL, RECEIPT), &counted(Some(19))).passes().omits("not counted");
-    judge(tagged(ALL, RECEIPT), &counted(None)).passes().says("not counted");
-    judge(tagged(ALL, RECEIPT), &counted(Some(20))).blames(Prompt, &[]);
+    judge(stderr(ALL, RECEIPT), &counted(Some(19))).passes().omits("not counted");
+    judge(stderr(ALL, RECEIPT), &counted(None)).passes().says("not counted");
+    judge(stderr(ALL, RECEIPT), &counted(Some(20))).blames(Prompt, &[]);
 }

@@ -65,15 +65,10 @@ fn judged(results: &str, expected: &Expected) -> tpgate_judge::verdict::Verdict 
 fn each_kind_of_expected_output_needs_a_result_that_has_its_field() {
     let base = || four_ranks().oracle;
     let (ids_only, text_only) = (r#"{"token_ids": [7, 8]}"#, r#"{"text": "Paris"}"#);
-    let ids = Some([7, 8].map(TokenId).into());
+    let (ids, text) = (Some([7, 8].map(TokenId).into()), Some("Paris".into()));
     for (oracle, enough, lacking, words) in [
         (Oracle { continuation_token_ids: ids, ..base() }, ids_only, text_only, "no `token_ids`"),
-        (
-            Oracle { continuation_text: Some("Paris".into()), ..base() },
-            text_only,
-            ids_only,
-            "no `text`",
-        ),
+        (Oracle { continuation_text: text, ..base() }, text_only, ids_only, "no `text`"),
         (answers_paris().oracle, text_only, ids_only, "no `text`"),
     ] {
         let expected = generating(oracle, 2);

@@ -8,13 +8,8 @@ use crate::*;
 fn cause(kind: IncidentKind, ranks: &[usize], progress: Vec<Option<Progress>>) -> Finding {
     let incident =
         Some(Incident { kind, ranks: ranks.iter().copied().map(Rank).collect(), progress });
-    let evidence = Evidence {
-        id: RunId::Random("run".into()),
-        world: 3,
-        incident,
-        journals: vec![],
-        soak: None,
-    };
+    let id = RunId::Random("run".into());
+    let evidence = Evidence { id, world: 3, incident, journals: vec![], soak: None };
     tpgate_judge::judge(&evidence).findings.remove(0)
 }
 

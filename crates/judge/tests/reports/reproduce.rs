@@ -47,11 +47,7 @@ fn the_commands_that_the_run_stored_are_used() {
         copy_folder(&stored_releases()[0].join(run), folder.path());
         write_json(&folder.path().join("command.json"), &commands);
         let (header, evidence) = folder::read(folder.path()).unwrap();
-        assert!(
-            report::verdict(folder.path(), &header, &evidence)
-                .reproduce
-                .unwrap()
-                .starts_with(start)
-        );
+        let line = report::verdict(folder.path(), &header, &evidence).reproduce.unwrap();
+        assert!(line.starts_with(start), "{line}");
     }
 }

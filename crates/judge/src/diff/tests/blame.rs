@@ -5,7 +5,7 @@ use super::*;
 /// A run whose ranks hold one column each, which adds `pieces[rank]` to every token's result.
 /// The result is `result` away from that of a clean run, and has a norm of 2.
 fn split(label: &str, precision: Precision, result: f32, pieces: &[f32]) -> Run {
-    let run = edited(flat(pieces.len(), precision), |rank, it| {
+    let run = edited(flat_in(pieces.len(), precision), |rank, it| {
         let traced = trace(it, MLP);
         traced.result = each_token(|_| Row(row(result).0.map(|value| 2.0 * value)));
         traced.columns = vec![rank, rank + 1];
@@ -84,12 +84,8 @@ fn no_rank_is_named_unless_both_runs_split_the_same_columns() {
 fn ranks_that_hold_the_same_columns_are_blamed_together() {
     let paired =
         |run| edited(run, |rank, it| trace(it, MLP).columns = vec![rank / 2, rank / 2 + 1]);
-    assert_blames(
-        &good(2),
-        &paired(bad(0.5, &[0.0, 0.0, 0.5, 0.5])),
-        &[2, 3],
-        "ranks 2 and 3 of bad",
-    );
+    let faulty = paired(bad(0.5, &[0.0, 0.0, 0.5, 0.5]));
+    assert_blames(&good(2), &faulty, &[2, 3], "ranks 2 and 3 of bad");
 }
 
 #[test]
@@ -115,12 +111,8 @@ fn the_partial_that_a_rank_sent_outweighs_its_recomputed_pieces() {
     let only_partials = |run| {
         edited(run, |_, it| (trace(it, MLP).columns, trace(it, MLP).pieces) = Default::default())
     };
-    assert_blames(
-        &only_partials(sent(good(3), None)),
-        &only_partials(faulty),
-        &[1],
-        "rank 1 of bad",
-    );
+    let [a, b] = [sent(good(3), None), faulty].map(only_partials);
+    assert_blames(&a, &b, &[1], "rank 1 of bad");
 }
 
 #[test]

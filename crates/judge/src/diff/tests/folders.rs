@@ -136,10 +136,7 @@ fn the_place_where_the_runs_diverge_comes_before_a_runs_own_finding() {
 fn a_run_is_not_compared_with_itself_under_any_name() {
     let (new, old) = (tapped(&[("a", at(1.0)), ("a", at(1.0))]), tapped(&[("a", no_job())]));
     let refused = |a: &Path, b: &Path| {
-        assert_refused(
-            compare([&read(a), &read(b)], None, None, UsersText::Shown),
-            &["are the same run"],
-        );
+        assert_refused(compared(&read(a), &read(b), None), &["are the same run"]);
     };
     for folder in [&stored("passed"), &stored("wrong"), new.path(), old.path()] {
         let links = TempDir::new().unwrap();

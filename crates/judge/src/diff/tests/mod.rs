@@ -27,6 +27,21 @@ use crate::{report::terminal, verdict::Outcome};
 const TOKENS: usize = 40;
 const COLUMNS: usize = 12;
 
+/// A run of one case, in which each rank has traced what `fill` gives it.
+fn traced(world: usize, precision: Precision, fill: impl Fn(usize, &mut Sequence)) -> Run {
+    let mut journal = TraceJournal::default();
+    journal.digest = Digest(world as u64);
+    journal.sequences.push(Sequence {
+        name: "case".to_owned(),
+        numerics: Some(Numerics { precision, exact: false }),
+        tokens: (0..TOKENS as u32).map(TokenId).collect(),
+        prompt_len: 30,
+        ..Sequence::default()
+    });
+    let journals = Rank::all(world).map(|rank| (rank, journal.clone())).collect();
+    edited(Run { label: format!("tp{world}"), world, journals, ..Run::default() }, fill)
+}
+
 /// Builds a run in which `factor(layer, token, column)` scales what a column adds. A single rank
 /// records a piece for every column, as the tap does. Several ranks record one piece each, as
 /// tpgate does.
@@ -42,38 +57,19 @@ fn run(world: usize, precision: Precision, factor: impl Fn(usize, usize, usize) 
         row.0[16] = row.0[..16].iter().map(|lane| lane * lane).sum::<f32>().sqrt();
         row
     };
-    let journal = |rank: Rank| {
-        let mut sequence = Sequence {
-            name: "case".to_owned(),
-            numerics: Some(Numerics { precision, exact: false }),
-            tokens: (0..TOKENS as u32).map(TokenId).collect(),
-            prompt_len: 30,
-            ..Sequence::default()
-        };
+    traced(world, precision, |rank, sequence| {
         let edge = |rank: usize| rank * COLUMNS / world;
         for layer in 0..12 {
-            let traced = sequence.sites.entry(Site::at(layer, Op::Mlp)).or_default();
-            traced.columns = if world == 1 {
-                (0..=COLUMNS).collect()
-            } else {
-                vec![edge(rank.0), edge(rank.0 + 1)]
-            };
+            let traced = trace(sequence, Site::at(layer, Op::Mlp));
+            traced.columns =
+                if world == 1 { (0..=COLUMNS).collect() } else { vec![edge(rank), edge(rank + 1)] };
             for token in 0..TOKENS {
                 traced.result.insert(token, row(layer, token, 0..COLUMNS));
                 let piece = |edges: &[usize]| row(layer, token, edges[0]..edges[1]).total();
                 traced.pieces.insert(token, traced.columns.windows(2).map(piece).collect());
             }
         }
-        let mut journal = TraceJournal::default();
-        journal.sequences.push(sequence);
-        (rank, journal)
-    };
-    Run {
-        label: format!("tp{world}"),
-        world,
-        journals: Rank::all(world).map(journal).collect(),
-        ..Run::default()
-    }
+    })
 }
 
 fn clean(world: usize) -> Run {
@@ -89,19 +85,19 @@ type Cause = (Check, Vec<usize>, Option<usize>, Option<usize>);
 
 /// The check, ranks, layer and token of the first finding.
 fn cause(a: &Run, b: &Run) -> Option<Cause> {
-    let verdict = compare([a, b], None, None, UsersText::Shown).unwrap();
+    let verdict = verdict(a, b);
     assert_eq!(verdict.verdict == Outcome::Pass, verdict.findings.is_empty());
     let found = verdict.findings.first()?;
-    Some((
-        found.check,
-        found.ranks.iter().map(|rank| rank.0).collect(),
-        found.layer.map(|layer| layer.0),
-        found.token_index,
-    ))
+    let ranks = found.ranks.iter().map(|rank| rank.0).collect();
+    Some((found.check, ranks, found.layer.map(|layer| layer.0), found.token_index))
+}
+
+fn compared(a: &Run, b: &Run, only: Option<&str>) -> Result<Verdict> {
+    compare([a, b], only, None, UsersText::Shown)
 }
 
 fn verdict(a: &Run, b: &Run) -> Verdict {
-    compare([a, b], None, None, UsersText::Shown).unwrap()
+    compared(a, b, None).unwrap()
 }
 
 /// Asserts that the comparison has this outcome, and that its report has all these words.
@@ -124,19 +120,12 @@ fn row(first: f32) -> Row {
 
 /// A run with the tokens of [`clean`], in which the first MLP gives `row(0.0)` for each token and
 /// nothing else is traced.
-fn flat(world: usize, precision: Precision) -> Run {
-    let mut sequence = Sequence {
-        name: "case".to_owned(),
-        numerics: Some(Numerics { precision, exact: false }),
-        tokens: (0..TOKENS as u32).map(TokenId).collect(),
-        prompt_len: 30,
-        ..Sequence::default()
-    };
-    trace(&mut sequence, MLP).result = each_token(|_| row(0.0));
-    let mut journal = TraceJournal::default();
-    (journal.sequences, journal.digest) = (vec![sequence], Digest(world as u64));
-    let journals = Rank::all(world).map(|rank| (rank, journal.clone())).collect();
-    Run { label: format!("tp{world}"), world, journals, ..Run::default() }
+fn flat_in(world: usize, precision: Precision) -> Run {
+    traced(world, precision, |_, it| trace(it, MLP).result = each_token(|_| row(0.0)))
+}
+
+fn flat(world: usize) -> Run {
+    flat_in(world, Precision::Fp32)
 }
 
 const MLP: Site = Site { layer: Some(Layer(0)), op: Op::Mlp };

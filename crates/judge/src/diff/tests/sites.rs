@@ -31,11 +31,8 @@ fn shardings_with_few_common_edges_blame_every_rank_that_might_be_it() {
 
 #[test]
 fn a_steady_factor_within_the_noise_of_bf16_is_seen() {
-    let faulty = run(
-        12,
-        Precision::Bf16,
-        |layer, _, column| if (layer, column) == (3, 7) { 1.03 } else { 1.0 },
-    );
+    let factor = |layer, _, column| if (layer, column) == (3, 7) { 1.03 } else { 1.0 };
+    let faulty = run(12, Precision::Bf16, factor);
     assert_eq!(cause(&clean(1), &faulty), Some((Check::Parity, vec![7], Some(3), Some(0))));
 }
 
@@ -63,7 +60,7 @@ fn two_runs_that_are_both_not_finite_do_not_agree() {
 #[test]
 fn a_rank_with_its_own_result_is_blamed_for_the_all_reduce() {
     let split = edited(clean(3), |rank, sequence| {
-        let rows = &mut sequence.sites.get_mut(&Site::at(4, Op::Mlp)).unwrap().result;
+        let rows = &mut trace(sequence, Site::at(4, Op::Mlp)).result;
         rows.get_mut(&6).unwrap().0[0] += if rank == 0 { 0.01 } else { 0.0 };
     });
     assert_eq!(cause(&clean(1), &split), Some((Check::Collective, vec![0], Some(4), Some(6))));
@@ -74,30 +71,30 @@ fn a_missing_layer_fails_and_no_trace_at_all_is_refused() {
     let short = edited(clean(2), |_, sequence| drop(sequence.sites.pop_last()));
     assert_eq!(cause(&clean(1), &short).unwrap().2, Some(11));
     let bare = edited(clean(2), |_, sequence| sequence.sites.clear());
-    assert!(compare([&clean(1), &bare], None, None, UsersText::Shown).is_err());
+    assert!(compared(&clean(1), &bare, None).is_err());
 }
 
 #[test]
 fn a_result_that_one_run_lacks_is_reported_against_that_run() {
-    let gap = edited(flat(2, Precision::Fp32), |_, it| _ = trace(it, MLP).result.remove(&5));
+    let gap = edited(flat(2), |_, it| _ = trace(it, MLP).result.remove(&5));
     let words = ["tp2 has no result for layer 0 mlp, token 5"];
-    assert_reports(&flat(1, Precision::Fp32), &gap, Outcome::Fail, &words);
-    assert_reports(&gap, &flat(1, Precision::Fp32), Outcome::Fail, &words);
-    assert_eq!(cause(&gap, &flat(1, Precision::Fp32)).unwrap().3, Some(5));
+    assert_reports(&flat(1), &gap, Outcome::Fail, &words);
+    assert_reports(&gap, &flat(1), Outcome::Fail, &words);
+    assert_eq!(cause(&gap, &flat(1)).unwrap().3, Some(5));
 }
 
 #[test]
 fn a_pass_says_which_sites_tokens_and_ranks_it_did_not_compare() {
     let embedded =
         |run| edited(run, |_, it| trace(it, Site::EMBED).result = each_token(|_| row(0.0)));
-    let whole = embedded(flat(1, Precision::Fp32));
+    let whole = embedded(flat(1));
     let words = [
         "case: 1 sites agree on 40 of 40 tokens, with noise of 2.0e-5; embed not compared; logits not compared\n",
     ];
-    assert_reports(&whole, &flat(2, Precision::Fp32), Outcome::Pass, &words);
-    assert_eq!(verdict(&whole, &flat(2, Precision::Fp32)).notes.len(), 1);
+    assert_reports(&whole, &flat(2), Outcome::Pass, &words);
+    assert_eq!(verdict(&whole, &flat(2)).notes.len(), 1);
 
-    let partly = edited(embedded(flat(3, Precision::Fp32)), |rank, it| {
+    let partly = edited(embedded(flat(3)), |rank, it| {
         trace(it, MLP).result.split_off(&10);
         it.sites.retain(|_, _| rank != 1);
     });
@@ -110,11 +107,9 @@ fn a_pass_says_which_sites_tokens_and_ranks_it_did_not_compare() {
 
 #[test]
 fn a_value_that_is_not_finite_fails_where_only_one_run_traced_it() {
-    let short = edited(flat(1, Precision::Fp32), |_, it| _ = trace(it, MLP).result.split_off(&10));
+    let short = edited(flat(1), |_, it| _ = trace(it, MLP).result.split_off(&10));
     for (site, layer) in [(MLP, Some(0)), (Site::LOGITS, None)] {
-        let broken = edited(flat(2, Precision::Fp32), |_, it| {
-            _ = trace(it, site).result.insert(20, row(f32::NAN))
-        });
+        let broken = edited(flat(2), |_, it| _ = trace(it, site).result.insert(20, row(f32::NAN)));
         assert_eq!(cause(&short, &broken), Some((Check::Parity, vec![], layer, Some(20))));
         assert_reports(&broken, &short, Outcome::Fail, &["tp2 is not finite at"]);
     }
@@ -123,7 +118,7 @@ fn a_value_that_is_not_finite_fails_where_only_one_run_traced_it() {
 #[test]
 fn an_input_that_differs_is_reported_before_the_result() {
     let with_input = |world, first: fn(usize, usize) -> f32| {
-        edited(flat(world, Precision::Fp32), |rank, it| {
+        edited(flat(world), |rank, it| {
             trace(it, MLP).input = each_token(|token| row(first(rank, token)))
         })
     };
@@ -131,12 +126,8 @@ fn an_input_that_differs_is_reported_before_the_result() {
     let all_ranks = with_input(3, |_, token| f32::from(token == 4));
     assert_eq!(cause(&good, &with_input(3, |_, _| 0.0)), None);
     assert_eq!(cause(&good, &all_ranks), Some((Check::Parity, vec![], Some(0), Some(4))));
-    assert_reports(
-        &good,
-        &all_ranks,
-        Outcome::Fail,
-        &["the input is off by 1.0e0; the bound", "look at the norm"],
-    );
+    let words = ["the input is off by 1.0e0; the bound", "look at the norm"];
+    assert_reports(&good, &all_ranks, Outcome::Fail, &words);
     let one_rank = with_input(3, |rank, token| f32::from((rank, token) == (2, 4)));
     assert_eq!(cause(&good, &one_rank), Some((Check::Parity, vec![2], Some(0), Some(4))));
 }
@@ -144,10 +135,10 @@ fn an_input_that_differs_is_reported_before_the_result() {
 #[test]
 fn the_ranks_copies_of_a_result_may_differ_only_by_the_rounding_of_a_sketch() {
     let blamed = |copies: [f32; 3]| {
-        let run = edited(flat(3, Precision::Fp32), |rank, it| {
+        let run = edited(flat(3), |rank, it| {
             trace(it, MLP).result.insert(6, row(copies[rank]));
         });
-        cause(&flat(1, Precision::Fp32), &run).map(|(check, ranks, ..)| (check, ranks))
+        cause(&flat(1), &run).map(|(check, ranks, ..)| (check, ranks))
     };
     assert_eq!(blamed([0.0, 1.9e-5, 0.0]), None);
     assert_eq!(blamed([0.0, 2.1e-5, 0.0]), Some((Check::Collective, vec![1])));

@@ -12,7 +12,7 @@ const OTHER: TokenId = TokenId(100);
 
 /// A run that took `token` at `AT` for having the largest logit, and recorded no gap.
 fn took(token: TokenId, precision: Precision) -> Run {
-    edited(flat(if token == USUAL { 1 } else { 2 }, precision), |_, it| {
+    edited(flat_in(if token == USUAL { 1 } else { 2 }, precision), |_, it| {
         it.tokens[AT] = token;
         it.greedy.insert(AT);
         it.likeliest.insert(AT, token);
@@ -85,19 +85,11 @@ fn another_token_is_a_near_tie_only_if_the_gap_is_small_in_both_runs() {
 fn one_run_may_measure_the_gap_if_the_other_was_greedy() {
     let greedy = edited(took(OTHER, Precision::Bf16), |_, it| it.likeliest.clear());
     assert_unchecked(&measured(USUAL, 0.1), &greedy, "near tie at token 35");
-    assert_fails_at(
-        &measured(USUAL, 5.0),
-        &greedy,
-        AT,
-        &["the continuations differ", "5.0e0 below"],
-    );
+    let words = ["the continuations differ", "5.0e0 below"];
+    assert_fails_at(&measured(USUAL, 5.0), &greedy, AT, &words);
     let sampled = edited(greedy, |_, it| it.greedy.clear());
-    assert_fails_at(
-        &measured(USUAL, 0.1),
-        &sampled,
-        AT,
-        &["nothing shows that tp2 took its largest"],
-    );
+    let words = ["nothing shows that tp2 took its largest"];
+    assert_fails_at(&measured(USUAL, 0.1), &sampled, AT, &words);
 }
 
 #[test]
@@ -148,12 +140,8 @@ fn a_run_that_follows_its_golden_at_a_near_tie_is_not_failed_for_it() {
 fn the_last_token_is_compared_although_a_tap_is_never_fed_it() {
     let last = |token, gap| tapped(measured(token, gap), AT);
     assert_checked(&last(USUAL, 5.0), &last(USUAL, 5.0));
-    assert_fails_at(
-        &last(USUAL, 5.0),
-        &last(OTHER, 5.0),
-        AT,
-        &["the likeliest tokens differ at token 35"],
-    );
+    let words = ["the likeliest tokens differ at token 35"];
+    assert_fails_at(&last(USUAL, 5.0), &last(OTHER, 5.0), AT, &words);
     assert_unchecked(&last(USUAL, 0.1), &last(OTHER, 0.1), "near tie at token 35");
     let ours = generated(took(OTHER, Precision::Bf16), AT + 1);
     assert_fails_at(&last(USUAL, 5.0), &ours, AT, &["5.0e0 below"]);
@@ -168,7 +156,7 @@ fn runs_that_are_fed_the_same_tokens_must_also_prefer_the_same_ones() {
 
 #[test]
 fn a_continuation_that_is_cut_short_fails() {
-    let [one, two] = [1, 2].map(|world| flat(world, Precision::Fp32));
+    let [one, two] = [1, 2].map(flat);
     for len in [30, 39] {
         let words = format!("tp2 stops after {len} tokens, and tp1 goes on to 40");
         assert_fails_at(&one, &tapped(two.clone(), len), len, &[&words]);
@@ -186,10 +174,6 @@ fn a_continuation_that_is_cut_short_fails() {
 fn a_tap_may_stop_where_it_took_the_other_side_of_a_near_tie() {
     let stopped = tapped(measured(OTHER, 0.1), AT);
     assert_unchecked(&measured(USUAL, 0.1), &stopped, "near tie at token 35");
-    assert_fails_at(
-        &measured(USUAL, 0.1),
-        &tapped(measured(USUAL, 0.1), AT),
-        AT,
-        &["stops after 35"],
-    );
+    let agreeing = tapped(measured(USUAL, 0.1), AT);
+    assert_fails_at(&measured(USUAL, 0.1), &agreeing, AT, &["stops after 35"]);
 }

@@ -48,12 +48,8 @@ fn a_run_of_more_cases_has_wider_bounds_except_where_bits_must_be_equal() {
     assert!(!passes(&evidence));
     edit!(evidence, ALL, Model(model) => model.setup.cases = 1 << 30);
     assert!(passes(&evidence));
-    set_parity_error(
-        &mut evidence,
-        1,
-        Site::EMBED,
-        Reading::of_token(Statistic::Error, 3, 1e-9, 0.0),
-    );
+    let one_bit = Reading::of_token(Statistic::Error, 3, 1e-9, 0.0);
+    set_parity_error(&mut evidence, 1, Site::EMBED, one_bit);
     fails(&evidence, Check::Parity, &[1], "must have the reference's bits");
 }
 
@@ -79,31 +75,23 @@ fn a_measurement_to_looser_bounds_than_the_run_promises_does_not_count() {
 #[test]
 fn a_run_that_lacks_some_evidence_can_fail_but_is_otherwise_not_checked() {
     let mut old = with!(ALL, Model(model) => model.parity_unchecked = Some("too old".into()));
-    assert!(passes(&old) && !judge(&old).cases[0].checks_run.contains(&Check::Parity));
+    assert!(passes(&old) && !passes_check(&old, Check::Parity));
     set_parity_error(&mut old, 1, MLP, error(0, 0.5));
     fails(&old, Check::Parity, &[1], "layer 0 mlp");
 }
 
 #[test]
 fn a_recheck_near_the_bound_confirms_the_accused_rank_and_no_other() {
-    let rechecked = |size| {
-        let mut evidence = clean(4);
-        set_parity_error(&mut evidence, 1, MLP, error(9, 2.1e-4));
-        recheck(&mut evidence, MLP, error(9, size), |_, subject| subject >= 1);
-        evidence
-    };
-    fails(&rechecked(1.1e-4), Check::Parity, &[1], "off by 2.1e-4");
-    fails(&rechecked(0.9e-4), Check::Parity, &[0], "its own reference");
+    let accused = || wrong_at_mlp(error(9, 2.1e-4));
+    let at_size = |size| rechecked(accused(), MLP, error(9, size), |_, subject| subject >= 1);
+    fails(&at_size(1.1e-4), Check::Parity, &[1], "off by 2.1e-4");
+    fails(&at_size(0.9e-4), Check::Parity, &[0], "its own reference");
 }
 
 #[test]
 fn a_recheck_of_another_site_or_of_later_tokens_confirms_nothing() {
-    let rechecked = |site, position| {
-        let mut evidence = clean(4);
-        set_parity_error(&mut evidence, 1, MLP, error(3, 0.3));
-        recheck(&mut evidence, site, error(position, 0.3), |_, subject| subject == 2);
-        evidence
-    };
-    fails(&rechecked(ATTENTION, 3), Check::Parity, &[1], "off by");
-    fails(&rechecked(MLP, 9), Check::Parity, &[0], "its own reference");
+    let accused = || wrong_at_mlp(error(3, 0.3));
+    let at = |site, token| rechecked(accused(), site, error(token, 0.3), |_, subject| subject == 2);
+    fails(&at(ATTENTION, 3), Check::Parity, &[1], "off by");
+    fails(&at(MLP, 9), Check::Parity, &[0], "its own reference");
 }

@@ -6,7 +6,8 @@ use tpgate_base::{
     ids::{Rank, Site, TokenId},
 };
 use tpgate_evidence::{
-    Call, Check, Check::*, Event, Evidence, FindingKind, Real, Reduction, Split, Task,
+    Call, Check, Check::*, DisputedRow, Event, Evidence, FindingKind, Oracle, Real, Reduction,
+    Split, Task,
 };
 use tpgate_numerics::Sampling;
 
@@ -57,20 +58,14 @@ fn each_check_gives_its_finding_the_kind_of_the_fault() {
 
 #[test]
 fn a_journal_or_receipt_from_another_run_rank_or_host_fails_the_roll_call() {
-    fails(
-        &with!([2], Hello(hello) => hello.run_id = "another".into()),
-        RollCall,
-        &[2],
-        "never reported",
-    );
-    fails(&with!([2], Hello(hello) => hello.rank = Rank(1)), RollCall, &[2], "never reported");
-    fails(&with!([2], Receipt(receipt) => receipt.run = 0), RollCall, &[2], "receipt for another");
-    fails(
-        &with!([2], Receipt(receipt) => receipt.host.clear()),
-        RollCall,
-        &[2],
-        "receipt for another",
-    );
+    for (evidence, words) in [
+        (with!([2], Hello(hello) => hello.run_id = "another".into()), "never reported"),
+        (with!([2], Hello(hello) => hello.rank = Rank(1)), "never reported"),
+        (with!([2], Receipt(receipt) => receipt.run = 0), "receipt for another"),
+        (with!([2], Receipt(receipt) => receipt.host.clear()), "receipt for another"),
+    ] {
+        fails(&evidence, RollCall, &[2], words);
+    }
     let mut doubled = clean(4);
     doubled.journals.push(clean(4).journals.remove(1));
     fails(&doubled, RollCall, &[1], "doubled");
@@ -87,16 +82,10 @@ fn the_world_must_be_the_expected_one() {
     assert_eq!(judge(&short).missing_ranks, [Rank(4), Rank(5)]);
     let long = with!(ALL, Agenda(agenda) => agenda.cases[0].expected_world = Some(3));
     fails(&long, RollCall, &[3], "rank 3 (node3, cpu) is one too many");
-    assert!(
-        judge(&long).missing_ranks.is_empty()
-            && passes(&with!(ALL, Agenda(agenda) => agenda.expected_world = Some(4)))
-    );
-    fails(
-        &with!([0], Agenda(agenda) => agenda.tiered = true),
-        RollCall,
-        &[0],
-        "other cases or flags",
-    );
+    assert!(judge(&long).missing_ranks.is_empty());
+    assert!(passes(&with!(ALL, Agenda(agenda) => agenda.expected_world = Some(4))));
+    let other_flags = with!([0], Agenda(agenda) => agenda.tiered = true);
+    fails(&other_flags, RollCall, &[0], "other cases or flags");
 }
 
 #[test]
@@ -112,46 +101,26 @@ fn each_rank_needs_a_gpu_of_its_own_unless_sharing_was_asked_for() {
     edit!(shared, ALL, Agenda(agenda) => agenda.share_gpu = true);
     assert!(passes(&shared));
     fails(&on(["a", "none", "c", "d"]), RollCall, &[1], "no GPU");
-    fails(
-        &with!([3], Hello(hello) => hello.collective = "nccl".into()),
-        RollCall,
-        &[3],
-        "another back end",
-    );
+    let mixed = with!([3], Hello(hello) => hello.collective = "nccl".into());
+    fails(&mixed, RollCall, &[3], "another back end");
 }
 
 #[test]
 fn a_wrong_prompt_is_shown_from_its_first_differing_token_and_no_output_is_judged() {
     let evidence = with!([0], Case(case) => case.prompt[17] = TokenId(5));
-    let cause = fails(
-        &evidence,
-        Prompt,
-        &[0],
-        "id 5 at 17: \"<109><110><111><112><113><114><115><116>[5]<118><119>\"",
-    );
+    let shown = "id 5 at 17: \"<109><110><111><112><113><114><115><116>[5]<118><119>\"";
+    let cause = fails(&evidence, Prompt, &[0], shown);
     assert_eq!((cause.token_index, cause.chunk), (Some(17), Some(2)));
     assert_eq!(judge(&evidence).cases[0].checks_not_run[0].check, Output);
     assert_eq!(judge(&evidence).cases[0].prompt_token_ids[17], TokenId(117));
-    fails(
-        &with!([1, 2, 3], Case(case) => case.prompt[0] = TokenId(5)),
-        Prompt,
-        &[1, 2, 3],
-        "<107>\"\nthe golden",
-    );
+    let most = with!([1, 2, 3], Case(case) => case.prompt[0] = TokenId(5));
+    fails(&most, Prompt, &[1, 2, 3], "<107>\"\nthe golden");
     let counted = with!(ALL, Case(case) => case.oracle.prompt_tokens = Some(24));
-    fails(
-        &counted,
-        Prompt,
-        &ALL,
-        "20 prompt tokens where `expected_prompt_tokens` is 24\nits prompt ends \"<100>",
-    );
+    let shown = "20 prompt tokens where `expected_prompt_tokens` is 24\nits prompt ends \"<100>";
+    fails(&counted, Prompt, &ALL, shown);
     fails(&with!([1], Case(case) => case.settings.seed = 1), Prompt, &[1], "other settings");
-    fails(
-        &with!([1], Case(case) => case.oracle.kv_cache_rows = Some(64)),
-        Prompt,
-        &[1],
-        "other oracles",
-    );
+    let other_oracle = with!([1], Case(case) => case.oracle.kv_cache_rows = Some(64));
+    fails(&other_oracle, Prompt, &[1], "other oracles");
 }
 
 #[test]
@@ -159,10 +128,8 @@ fn without_an_oracle_ranks_are_compared_and_agreement_is_not_called_a_check() {
     let bare = || with!(ALL, Case(case) => case.oracle.golden = None);
     let case = judge(&bare()).cases.remove(0);
     assert_eq!(case.checks_run, [RollCall, Chunks, Weights, Collective, Parity, Runtime]);
-    assert!(
-        case.checks_not_run[0].why.starts_with("the ranks agree")
-            && case.checks_not_run[1].why.starts_with("the repeats agree")
-    );
+    assert!(case.checks_not_run[0].why.starts_with("the ranks agree"));
+    assert!(case.checks_not_run[1].why.starts_with("the repeats agree"));
     for (odd, blamed, words) in
         [(&[2][..], &[2][..], "than ranks 0, 1 and 3"), (&[2, 3], &ALL, "tied")]
     {
@@ -178,48 +145,23 @@ fn without_an_oracle_ranks_are_compared_and_agreement_is_not_called_a_check() {
 
 #[test]
 fn chunks_must_cover_the_prompt_once_in_order_within_the_limit() {
-    assert_eq!(
-        fails(
-            &with!([1], Receipt(receipt) => receipt.chunks[2].0 = 8),
-            Chunks,
-            &[1],
-            "at position 8"
-        )
-        .chunk,
-        Some(2)
-    );
-    fails(
-        &with!([1], Receipt(receipt) => receipt.chunks = vec![(0, 9), (9, 11)]),
-        Chunks,
-        &[1],
-        "limit is 8",
-    );
-    fails(&with!([1], Receipt(receipt) => receipt.chunks.truncate(2)), Chunks, &[1], "16 tokens");
-    fails(
-        &with!([1], Receipt(receipt) => receipt.digest = Digest(0)),
-        Chunks,
-        &[1],
-        "other tokens",
-    );
-    fails(&with!([1], Case(case) => case.settings.chunk = 9), Chunks, &[1], "chunks of 9");
-    fails(
-        &with!(ALL, Case(case) => case.oracle.prefill_chunks = Some(2)),
-        Chunks,
-        &ALL,
-        "3 launches",
-    );
-    fails(
-        &with!(ALL, Case(case) => case.oracle.prefill_chunk_limit = Some(7)),
-        Chunks,
-        &ALL,
-        "limit is 7",
-    );
-    fails(
-        &with!(ALL, Case(case) => case.oracle.kv_cache_rows = Some(9)),
-        Chunks,
-        &ALL,
-        "64 KV cache rows",
-    );
+    let replayed = with!([1], Receipt(receipt) => receipt.chunks[2].0 = 8);
+    assert_eq!(fails(&replayed, Chunks, &[1], "at position 8").chunk, Some(2));
+    for (evidence, words) in [
+        (with!([1], Receipt(receipt) => receipt.chunks = vec![(0, 9), (9, 11)]), "limit is 8"),
+        (with!([1], Receipt(receipt) => receipt.chunks.truncate(2)), "16 tokens"),
+        (with!([1], Receipt(receipt) => receipt.digest = Digest(0)), "other tokens"),
+        (with!([1], Case(case) => case.settings.chunk = 9), "chunks of 9"),
+    ] {
+        fails(&evidence, Chunks, &[1], words);
+    }
+    for (evidence, words) in [
+        (with!(ALL, Case(case) => case.oracle.prefill_chunks = Some(2)), "3 launches"),
+        (with!(ALL, Case(case) => case.oracle.prefill_chunk_limit = Some(7)), "limit is 7"),
+        (with!(ALL, Case(case) => case.oracle.kv_cache_rows = Some(9)), "64 KV cache rows"),
+    ] {
+        fails(&evidence, Chunks, &ALL, words);
+    }
 }
 
 #[test]
@@ -229,29 +171,18 @@ fn a_bad_copy_or_config_is_blamed_on_its_rank_even_rank_0() {
             weights.files.get_mut("down").unwrap().1 = Digest(9)
         })
     };
-    assert_eq!(
-        fails(&corrupt(&[0]), Weights, &[0], "`down` in its copy is not that of ranks 1, 2 and 3")
-            .site(),
-        Some(MLP)
-    );
+    let words = "`down` in its copy is not that of ranks 1, 2 and 3";
+    assert_eq!(fails(&corrupt(&[0]), Weights, &[0], words).site(), Some(MLP));
     let mut with_digests = corrupt(&[1, 2, 3]);
     let digests = [("o".to_owned(), Digest(1)), ("down".to_owned(), Digest(2))];
     edit!(with_digests, ALL, Case(case) => {
         case.oracle.golden.as_mut().unwrap().digests = digests.clone().into()
     });
     fails(&with_digests, Weights, &[1, 2, 3], "the golden was made from");
-    fails(
-        &with!([0], Model(model) => model.setup.config.clear()),
-        Weights,
-        &[0],
-        "`head_dim` is absent and not 8",
-    );
-    fails(
-        &with!([2], Model(model) => model.setup.numerics.exact = true),
-        Weights,
-        &[2],
-        "runs in fp32 with --exact, and the rest in fp32",
-    );
+    let no_config = with!([0], Model(model) => model.setup.config.clear());
+    fails(&no_config, Weights, &[0], "`head_dim` is absent and not 8");
+    let exact = with!([2], Model(model) => model.setup.numerics.exact = true);
+    fails(&exact, Weights, &[2], "runs in fp32 with --exact, and the rest in fp32");
 }
 
 #[test]
@@ -266,7 +197,7 @@ fn the_other_ranks_readings_decide_who_has_a_wrong_shard() {
         });
         for rank in ALL {
             let values = Real::all(&[1.0, if rank == faulty { 3.0 } else { 2.0 }]);
-            let row = tpgate_evidence::DisputedRow {
+            let row = DisputedRow {
                 tensor: "o".into(),
                 row: 5,
                 first_column: 10,
@@ -277,52 +208,33 @@ fn the_other_ranks_readings_decide_who_has_a_wrong_shard() {
         }
         evidence
     };
-    let cause = fails(
-        &disputed(2, 0),
-        Weights,
-        &[2],
-        "its shard of `o` is not what the checkpoint gives\nrow 5, column 11 is 3e0 and not 2e0",
-    );
-    assert_eq!(cause.site(), Some(ATTENTION));
+    let words =
+        "its shard of `o` is not what the checkpoint gives\nrow 5, column 11 is 3e0 and not 2e0";
+    assert_eq!(fails(&disputed(2, 0), Weights, &[2], words).site(), Some(ATTENTION));
     fails(&disputed(1, 1), Weights, &[1], "rank 2's shard");
-    fails(
-        &with!([2], Weights(weights) => weights.shards[0].1.remove("o")),
-        Weights,
-        &[1, 2],
-        "tied",
-    );
+    let lacking = with!([2], Weights(weights) => weights.shards[0].1.remove("o"));
+    fails(&lacking, Weights, &[1, 2], "tied");
 }
 
-fn split(errors: [f32; 4], digests: [u64; 4], position: usize) -> Evidence {
+/// A run whose ranks hold results with these errors and digests, for token 9 at the attention.
+fn split(errors: [f32; 4], digests: [u64; 4]) -> Evidence {
     let results: Vec<_> = digests.into_iter().map(Digest).zip(errors.map(Real)).collect();
     with!([0], Window(window) => if window.positions.start == 0 {
-        window.sums[1].split = Some(Split { position, results: results.clone() });
+        window.sums[1].split = Some(Split { position: 9, results: results.clone() });
     })
 }
 
 #[test]
 fn a_wrong_result_is_blamed_by_the_sum_and_else_by_its_bits() {
-    let cause = fails(
-        &split([1.0, 1.0, 1.0, 0.0], [1, 1, 1, 0], 9),
-        Collective,
-        &[0, 1, 2],
-        "layer 0 attention, chunk 1, token 9",
-    );
+    let most = split([1.0, 1.0, 1.0, 0.0], [1, 1, 1, 0]);
+    let cause = fails(&most, Collective, &[0, 1, 2], "layer 0 attention, chunk 1, token 9");
     assert_eq!((cause.site(), cause.chunk, cause.token_index), (Some(ATTENTION), Some(1), Some(9)));
-    fails(&split([0.0; 4], [0, 0, 1, 0], 9), Collective, &[2], "its bits differ");
-    fails(&split([1.0; 4], [0, 1, 0, 0], 9), Collective, &[1], "its bits differ");
-    fails(
-        &with!([0], Window(window) => window.sums[0].error = peak(3, 1e-3)),
-        Collective,
-        &ALL,
-        "by 1.0e-3",
-    );
-    fails(
-        &with!([3], Window(window) => window.results = Digest(1)),
-        Collective,
-        &[3],
-        "other all-reduce results",
-    );
+    fails(&split([0.0; 4], [0, 0, 1, 0]), Collective, &[2], "its bits differ");
+    fails(&split([1.0; 4], [0, 1, 0, 0]), Collective, &[1], "its bits differ");
+    let alike = with!([0], Window(window) => window.sums[0].error = peak(3, 1e-3));
+    fails(&alike, Collective, &ALL, "by 1.0e-3");
+    let other_digest = with!([3], Window(window) => window.results = Digest(1));
+    fails(&other_digest, Collective, &[3], "other all-reduce results");
     fails(&with!([1], Link(probes) => probes[0].wrong = 1), Collective, &[1], "link check");
     assert_eq!(crate::judge(&clean(2)).ranks[1].link.len(), 1);
 }
@@ -349,44 +261,28 @@ fn parity_blames_the_ranks_that_the_recheck_confirms() {
     let rechecked = |world, error, wrong: fn(usize, usize) -> bool| {
         let mut evidence = clean(world);
         set_parity_error(&mut evidence, 1, MLP, error);
-        recheck(&mut evidence, MLP, error, wrong);
-        evidence
+        rechecked(evidence, MLP, error, wrong)
     };
     let wrong = error(9, 0.3);
     let confirmed = rechecked(4, wrong, |checker, subject| subject == 1 && checker != 1);
-    let cause = fails(
-        &confirmed,
-        Parity,
-        &[1],
-        "its partial is off by 3.0e-1; the bound here is 2.0e-4; within it: ranks 0, 2 and 3",
-    );
+    let words =
+        "its partial is off by 3.0e-1; the bound here is 2.0e-4; within it: ranks 0, 2 and 3";
+    let cause = fails(&confirmed, Parity, &[1], words);
     assert_eq!((cause.site(), cause.chunk, cause.token_index), (Some(MLP), Some(1), Some(9)));
     let ratios = &judge(&confirmed).cases[0].error_over_bound[2];
-    assert!(
-        ratios.site == MLP
-            && ratios.ranks[1].unwrap().exceeds(1.0)
-            && ratios.ranks[2] == Some(Real(0.0))
-    );
+    assert_eq!((ratios.site, ratios.ranks[2]), (MLP, Some(Real(0.0))));
+    assert!(ratios.ranks[1].unwrap().exceeds(1.0));
     fails(&rechecked(4, wrong, |_, _| true), Parity, &ALL, "off by");
-    fails(
-        &rechecked(4, wrong, |checker, subject| (checker, subject) == (0, 1)),
-        Parity,
-        &[0],
-        "its own reference",
-    );
-    fails(
-        &rechecked(2, wrong, |checker, subject| (checker, subject) == (0, 1)),
-        Parity,
-        &[0, 1],
-        "tied",
-    );
+    let only_the_accuser = |checker, subject| (checker, subject) == (0, 1);
+    fails(&rechecked(4, wrong, only_the_accuser), Parity, &[0], "its own reference");
+    fails(&rechecked(2, wrong, only_the_accuser), Parity, &[0, 1], "tied");
     fails(&rechecked(4, error(2, f32::NAN), |_, subject| subject == 1), Parity, &[1], "not finite");
 }
 
 #[test]
 fn only_the_earliest_wrong_value_is_the_cause() {
     let both = |site, position| {
-        let mut evidence = split([0.0, 0.0, 0.0, 1.0], [0, 0, 0, 1], 9);
+        let mut evidence = split([0.0, 0.0, 0.0, 1.0], [0, 0, 0, 1]);
         set_parity_error(&mut evidence, 1, site, error(position, 0.3));
         evidence
     };
@@ -402,22 +298,10 @@ fn only_the_earliest_wrong_value_is_the_cause() {
 
 #[test]
 fn ranks_and_repeats_must_agree_on_the_output() {
-    assert_eq!(
-        fails(
-            &with!([2], Output(output) => output.picks[1].own = TokenId(3)),
-            Output,
-            &[2],
-            "picked id 3"
-        )
-        .token_index,
-        Some(1)
-    );
-    fails(
-        &with!([2], Output(output) => output.logits_digest = Digest(1)),
-        Output,
-        &[2],
-        "other logits",
-    );
+    let other_pick = with!([2], Output(output) => output.picks[1].own = TokenId(3));
+    assert_eq!(fails(&other_pick, Output, &[2], "picked id 3").token_index, Some(1));
+    let other_logits = with!([2], Output(output) => output.logits_digest = Digest(1));
+    fails(&other_logits, Output, &[2], "other logits");
     fails(&with!([2], Output(output) => output.text.clear()), Output, &[2], "other text");
     let repeat = |change: fn(&mut tpgate_evidence::Output)| {
         let mut evidence = clean(4);
@@ -427,12 +311,8 @@ fn ranks_and_repeats_must_agree_on_the_output() {
         }
         evidence
     };
-    fails(
-        &repeat(|output| output.picks[1].taken = TokenId(3)),
-        Output,
-        &[],
-        "run 1 differs from run 0 at generated token 1",
-    );
+    let other_token = repeat(|output| output.picks[1].taken = TokenId(3));
+    fails(&other_token, Output, &[], "run 1 differs from run 0 at generated token 1");
     fails(&repeat(|output| output.logits_digest = Digest(1)), Output, &[], "other logits");
 }
 
@@ -443,54 +323,34 @@ fn the_output_must_meet_its_golden_except_at_a_near_tie() {
     edit!(other, ALL, Case(case) => case.oracle.golden.as_mut().unwrap().steps[1].top[1].1 = 5.0);
     edit!(other, ALL, Output(output) => output.picks[1].golden_logits[1] = Real(5.0));
     assert!(passes(&other));
-    fails(
-        &with!(ALL, Output(output) => output.picks[1].taken = TokenId(9)),
-        Output,
-        &[],
-        "the golden has id 2",
-    );
-    fails(
-        &with!(ALL, Output(output) => output.picks[0].golden_logits[1] = Real(1.1)),
-        Output,
-        &[],
-        "top logits",
-    );
-    fails(&with!(ALL, Output(output) => output.picks[0].golden_logits.clear()), Output, &[], "NaN");
+    for (evidence, words) in [
+        (with!(ALL, Output(output) => output.picks[1].taken = TokenId(9)), "the golden has id 2"),
+        (with!(ALL, Output(output) => output.picks[0].golden_logits[1] = Real(1.1)), "top logits"),
+        (with!(ALL, Output(output) => output.picks[0].golden_logits.clear()), "NaN"),
+    ] {
+        fails(&evidence, Output, &[], words);
+    }
 }
 
 #[test]
 fn the_output_must_meet_each_oracle_of_its_manifest() {
-    let expecting = |change: &dyn Fn(&mut tpgate_evidence::Oracle)| {
-        with!(ALL, Case(case) => {
-            case.oracle.golden = None;
-            change(&mut case.oracle)
-        })
-    };
-    let checked = |evidence: &Evidence| {
-        passes(evidence) && judge(evidence).cases[0].checks_run.contains(&Output)
-    };
-    assert!(checked(&expecting(&|oracle| oracle.continuation_token_ids = Some(ids([1, 2])))));
-    fails(
-        &expecting(&|oracle| oracle.continuation_token_ids = Some(ids([1]))),
-        Output,
-        &[],
-        "token 1 is id 2 where `expected_continuation_token_ids` has nothing",
-    );
-    assert!(checked(&expecting(
-        &|oracle| oracle.continuation_text = Some(" PARIS \n france".into())
-    )));
-    fails(
-        &expecting(&|oracle| oracle.continuation_text = Some("Paris, Texas".into())),
-        Output,
-        &[],
-        "expected \"Paris, Texas\"",
-    );
-    assert!(checked(&expecting(
-        &|oracle| oracle.answers = Some(vec!["Rome".into(), "PARIS".into()])
-    )));
-    fails(&expecting(&|oracle| oracle.answers = Some(vec!["Rome".into()])), Output, &[], "none of");
-    assert!(checked(&expecting(&|oracle| (oracle.continuation_text, oracle.thresholds.ned) =
-        (Some("Paris, France".into()), 0.0))));
+    let expecting = |oracle: Oracle| with!(ALL, Case(case) => case.oracle = oracle.clone());
+    let tokens = |ids| Oracle { continuation_token_ids: Some(ids), ..Oracle::default() };
+    let text = |text: &str| Oracle { continuation_text: Some(text.into()), ..Oracle::default() };
+    let answers = |answers| Oracle { answers: Some(answers), ..Oracle::default() };
+    let mut exact = text("Paris, France");
+    exact.thresholds.ned = 0.0;
+    let either = answers(vec!["Rome".into(), "PARIS".into()]);
+    for met in [tokens(ids([1, 2])), text(" PARIS \n france"), either, exact].map(expecting) {
+        assert!(passes_check(&met, Output));
+    }
+    for (missed, words) in [
+        (tokens(ids([1])), "token 1 is id 2 where `expected_continuation_token_ids` has nothing"),
+        (text("Paris, Texas"), "expected \"Paris, Texas\""),
+        (answers(vec!["Rome".into()]), "none of"),
+    ] {
+        fails(&expecting(missed), Output, &[], words);
+    }
     assert_eq!((ned("Straße", "STRASSE"), ned("abcd", "abx"), ned("", "")), (0.0, 0.5, 0.0));
 }
 
@@ -508,10 +368,7 @@ fn each_token_must_be_one_that_the_settings_allow() {
         });
         evidence
     };
-    assert!(
-        passes(&sampled(2, 0.9, 0.1))
-            && judge(&sampled(0, 0.0, 1.0)).cases[0].checks_run.contains(&Output)
-    );
+    assert!(passes(&sampled(2, 0.9, 0.1)) && passes_check(&sampled(0, 0.0, 1.0), Output));
     fails(&sampled(3, 0.5, 0.5), Output, &[], "top_k");
     fails(&sampled(1, 0.91, 0.5), Output, &[], "top_p");
     fails(&sampled(1, 0.5, 0.09), Output, &[], "min_p");
@@ -554,10 +411,8 @@ fn one_rank_and_one_run_are_not_said_to_agree() {
     edit!(evidence, [0], Case(case) => (case.oracle.golden, case.settings.runs) = (None, 1));
     evidence.journals[0].events.drain(11..16);
     let case = judge(&evidence).cases.remove(0);
-    assert!(
-        case.checks_not_run.len() == 3
-            && case.checks_not_run.iter().all(|skipped| !skipped.why.contains("agree"))
-    );
+    assert_eq!(case.checks_not_run.len(), 3);
+    assert!(case.checks_not_run.iter().all(|skipped| !skipped.why.contains("agree")));
 }
 
 #[test]

@@ -13,18 +13,11 @@ fn clean_evidence_passes_with_every_check_run() {
     edit!(evidence, [0], Hello(hello) => hello.why = Some("no GPU".into()));
     let verdict = judge(&evidence);
     let case = &verdict.cases[0];
-    assert_eq!(
-        (verdict.verdict, case.verdict, case.checks_run.len()),
-        (Outcome::Pass, Outcome::Pass, 8)
-    );
-    assert_eq!(
-        (verdict.world_size, &*verdict.backend, &*verdict.collective, verdict.ranks.len()),
-        (3, "cpu", "mpi", 3)
-    );
-    assert_eq!(
-        (&case.token_ids, case.prompt_token_ids.len(), &*case.text),
-        (&ids([1, 2]), PROMPT, "Paris, France")
-    );
+    assert_eq!([verdict.verdict, case.verdict], [Outcome::Pass; 2]);
+    assert_eq!((case.checks_run.len(), verdict.world_size, verdict.ranks.len()), (8, 3, 3));
+    assert_eq!((&*verdict.backend, &*verdict.collective), ("cpu", "mpi"));
+    assert_eq!((&case.token_ids, &*case.text), (&ids([1, 2]), "Paris, France"));
+    assert_eq!(case.prompt_token_ids.len(), PROMPT);
     assert_eq!(verdict.notes, ["--backend auto chose cpu: no GPU", "a note"]);
 }
 
@@ -68,24 +61,16 @@ fn every_rank_site_and_token_must_be_measured_and_not_by_that_rank_alone() {
     let lacking = without(1, |window| window.parity.clear());
     fails(&lacking, Check::RollCall, &[0], "gave no measurements");
     assert_eq!(judge(&lacking).missing_ranks, [Rank(0)]);
-    fails(
-        &without(0, |window| {
-            window.parity.retain(|parity| (parity.site, parity.rank.0) != (MLP, 2))
-        }),
-        Check::RollCall,
-        &[2],
-        "",
-    );
+    let one_site = without(0, |window| window.parity.retain(|it| (it.site, it.rank.0) != (MLP, 2)));
+    fails(&one_site, Check::RollCall, &[2], "");
     fails(&without(0, |window| window.parity[1].rows -= 1), Check::RollCall, &[1], "");
     fails(&without(0, |window| drop(window.sums.pop())), Check::RollCall, &[0, 1, 2], "");
     fails(&without(0, |window| window.sums[0].error.rows -= 1), Check::RollCall, &[0, 1, 2], "");
-    for remove_digests in [
-        |weights: &mut tpgate_evidence::WeightsRecord| weights.files.clear(),
-        |weights: &mut tpgate_evidence::WeightsRecord| weights.shards.truncate(1),
+    for evidence in [
+        with!(ALL, Weights(weights) => weights.files.clear()),
+        with!(ALL, Weights(weights) => weights.shards.truncate(1)),
     ] {
-        let mut evidence = clean(3);
-        edit!(evidence, 0..3, Weights(weights) => remove_digests(weights));
-        fails(&evidence, Check::RollCall, &[0, 1, 2], "digests of its weights");
+        fails(&evidence, Check::RollCall, &ALL, "digests of its weights");
     }
 }
 
@@ -139,43 +124,23 @@ fn with_incident(mut evidence: Evidence, kind: IncidentKind, kept: usize) -> Evi
 fn a_death_blames_only_the_dead_rank_and_keeps_the_cases_already_judged() {
     for kept in 0..18 {
         let evidence = with_incident(clean(4), IncidentKind::Died, kept);
-        let cause = fails(
-            &evidence,
-            Check::RollCall,
-            &[2],
-            "died\nlast known: case france, chunk 1 of 3, layer 0 mlp",
-        );
-        assert_eq!(
-            (cause.site(), cause.chunk, cause.case.as_deref()),
-            (Some(MLP), Some(1), Some("france"))
-        );
+        let words = "died\nlast known: case france, chunk 1 of 3, layer 0 mlp";
+        let cause = fails(&evidence, Check::RollCall, &[2], words);
+        assert_eq!((cause.site(), cause.chunk), (Some(MLP), Some(1)));
+        assert_eq!(cause.case.as_deref(), Some("france"));
         let verdict = judge(&evidence);
         assert_eq!((verdict.missing_ranks, verdict.findings.len()), (vec![Rank(2)], 1));
-        assert_eq!(
-            verdict.cases.first().is_some_and(|case| case.verdict == Outcome::Pass),
-            kept == 17
-        );
-    }
-    fails(
-        &with_incident(clean(4), IncidentKind::Deadlock(1.0), 9),
-        Check::Collective,
-        &[2],
-        "inside one collective call",
-    );
-    for (calls, site) in [(1, MLP), (2, ATTENTION)] {
-        let mut evidence = with_incident(clean(4), IncidentKind::Died, 9);
-        let waiting = Progress { calls, site: Some(ATTENTION), ..Progress::default() };
-        evidence.incident.as_mut().unwrap().progress[0] = Some(waiting);
-        assert_eq!(fails(&evidence, Check::RollCall, &[2], "died").site(), Some(site));
+        let is_kept = verdict.cases.first().is_some_and(|case| case.verdict == Outcome::Pass);
+        assert_eq!(is_kept, kept == 17);
     }
     let mut stuck = with_incident(clean(4), IncidentKind::Deadlock(1.0), 9);
+    fails(&stuck, Check::Collective, &[2], "inside one collective call");
     assert_eq!(judge(&stuck).missing_ranks, [Rank(2)]);
     stuck.incident.as_mut().unwrap().ranks = Rank::all(4).collect();
     stuck.journals[1].events.push(Event::Runtime("its GPU is gone".into()));
     fails(&stuck, Check::Runtime, &[1], "its GPU is gone");
     assert!(judge(&stuck).missing_ranks.is_empty());
-    let mut wrong = clean(4);
-    set_parity_error(&mut wrong, 1, MLP, error(0, 1.0));
+    let wrong = wrong_at_mlp(error(0, 1.0));
     fails(&with_incident(wrong, IncidentKind::Died, 17), Check::Parity, &[1], "");
     let mut error_after_death = with_incident(clean(4), IncidentKind::Died, 9);
     error_after_death.journals[1].events.push(Event::Runtime("peer is gone".into()));
@@ -187,12 +152,8 @@ fn a_damaged_journal_or_an_error_beside_a_pass_fails() {
     let mut damaged = clean(3);
     damaged.journals[1].damage = Some("it was changed".into());
     fails(&damaged, Check::RollCall, &[1], "it was changed");
-    fails(
-        &with_incident(damaged, IncidentKind::Unfinished, 18),
-        Check::RollCall,
-        &[2],
-        "unfinished",
-    );
+    let unfinished = with_incident(damaged, IncidentKind::Unfinished, 18);
+    fails(&unfinished, Check::RollCall, &[2], "unfinished");
     for at in 0..=18 {
         let mut evidence = clean(3);
         evidence.journals[1].events.insert(at, Event::Runtime("Xid 79".into()));
@@ -289,16 +250,7 @@ fn a_rank_that_leaves_out_a_case_is_named_once_and_no_check_claims_to_have_run()
 #[test]
 fn runs_must_be_numbered_in_order_and_traces_may_come_between() {
     let mut evidence = clean(3);
-    let (input, partial, result, pieces) = (None, None, None, None);
-    let trace = tpgate_evidence::trace::Trace {
-        module: "mlp".into(),
-        start: 0,
-        input,
-        partial,
-        result,
-        columns: Vec::new(),
-        pieces,
-    };
+    let trace = serde_json::from_str(r#"{"module": "mlp", "start": 0}"#).unwrap();
     evidence.journals[1].events.insert(8, Event::Trace(trace));
     assert_eq!(judge(&evidence).verdict, Outcome::Pass);
     edit!(evidence, [1], Run(run) => *run = 0);
@@ -307,16 +259,11 @@ fn runs_must_be_numbered_in_order_and_traces_may_come_between() {
 
 #[test]
 fn an_incident_comes_after_finished_cases_and_after_the_error_that_stalled_the_rest() {
-    let mut unfinished = clean(4);
-    set_parity_error(&mut unfinished, 1, MLP, error(0, 1.0));
+    let unfinished = wrong_at_mlp(error(0, 1.0));
     fails(&with_incident(unfinished, IncidentKind::Deadlock(1.0), 9), Check::Collective, &[2], "");
-    let mut second = clean(4);
-    set_parity_error(&mut second, 1, MLP, error(0, 1.0));
-    let skipped = PlannedCase {
-        name: "b".into(),
-        cannot_run: Some("no model".into()),
-        ..PlannedCase::default()
-    };
+    let mut second = wrong_at_mlp(error(0, 1.0));
+    let cannot_run = Some("no model".into());
+    let skipped = PlannedCase { name: "b".into(), cannot_run, ..PlannedCase::default() };
     edit!(second, 0..4, Agenda(agenda) => agenda.cases.insert(0, skipped.clone()));
     fails(&with_incident(second, IncidentKind::Died, 17), Check::Parity, &[1], "");
     for (kind, check, rank) in

@@ -118,6 +118,10 @@ fn journal(rank: Rank, world: usize) -> Journal {
         (owner, [("o".to_owned(), Digest(owner.0 as u64)), ("down".to_owned(), Digest(1))].into())
     };
     let files = [("o".into(), (ATTENTION, Digest(1))), ("down".into(), (MLP, Digest(2)))].into();
+    let shards = vec![shard(rank), shard(rank.next(world))];
+    let notes = vec!["a note".into()];
+    let model =
+        ModelRecord { suite: 0, model: None, revision: None, setup, notes, parity_unchecked: None };
     let mut events = vec![
         Event::Hello(hello),
         Event::Agenda(Agenda {
@@ -125,22 +129,8 @@ fn journal(rank: Rank, world: usize) -> Journal {
             ..Agenda::default()
         }),
         Event::Link(vec![Probe { elements: 1, bus_bandwidth: 1, ..Probe::default() }]),
-        Event::Model(
-            ModelRecord {
-                suite: 0,
-                model: None,
-                revision: None,
-                setup,
-                notes: vec!["a note".into()],
-                parity_unchecked: None,
-            }
-            .into(),
-        ),
-        Event::Weights(WeightsRecord {
-            files,
-            shards: vec![shard(rank), shard(rank.next(world))],
-            disputed: None,
-        }),
+        Event::Model(model.into()),
+        Event::Weights(WeightsRecord { files, shards, disputed: None }),
         Event::Case(case.clone().into()),
     ];
     let pick = |id| Pick {
@@ -228,24 +218,30 @@ pub fn set_parity_error(evidence: &mut Evidence, subject: usize, site: Site, err
     measured(evidence, subject, site, |it| it.readings = vec![error]);
 }
 
+/// A clean run of four ranks, except that rank 1 has this error at the MLP.
+pub fn wrong_at_mlp(error: Reading) -> Evidence {
+    let mut evidence = clean(4);
+    set_parity_error(&mut evidence, 1, MLP, error);
+    evidence
+}
+
 /// Adds a recheck to every rank's journal. A checker records `error` for a subject if
 /// `wrong(checker, subject)` is true, and no error otherwise.
-pub fn recheck(
-    evidence: &mut Evidence,
+pub fn rechecked(
+    mut evidence: Evidence,
     site: Site,
     error: Reading,
     wrong: impl Fn(usize, usize) -> bool,
-) {
+) -> Evidence {
     for (checker, journal) in evidence.journals.iter_mut().enumerate() {
         let measured = |subject: Rank| Measurement {
             readings: Vec::from_iter(wrong(checker, subject.0).then_some(error)),
             ..Measurement::new(site, Stage::PartialBits, subject, 16)
         };
-        journal.events.insert(
-            8,
-            Event::Recheck(Recheck { parity: Rank::all(evidence.world).map(measured).collect() }),
-        );
+        let parity = Rank::all(evidence.world).map(measured).collect();
+        journal.events.insert(8, Event::Recheck(Recheck { parity }));
     }
+    evidence
 }
 
 /// Asserts that the evidence fails this check, that these ranks are blamed, and that the first
@@ -274,4 +270,9 @@ pub const ALL: [usize; 4] = [0, 1, 2, 3];
 
 pub fn passes(evidence: &Evidence) -> bool {
     crate::judge(evidence).verdict == crate::verdict::Outcome::Pass
+}
+
+/// Whether the evidence passes, and this check was among those that ran.
+pub fn passes_check(evidence: &Evidence, check: Check) -> bool {
+    passes(evidence) && crate::judge(evidence).cases[0].checks_run.contains(&check)
 }

@@ -1,6 +1,6 @@
 //! Tests that each expected value is used for all that it covers, and claims no more.
 
-use tpgate_base::ids::{Rank, TokenId};
+use tpgate_base::ids::TokenId;
 use tpgate_evidence::{Check, Evidence, FindingKind, Oracle};
 
 use super::fixtures::*;
@@ -65,15 +65,10 @@ fn ranks_whose_config_is_not_the_goldens_are_blamed_even_if_they_are_most() {
 
 #[test]
 fn the_cache_that_a_rank_really_has_is_compared_with_the_case_and_the_prompt() {
-    fails(
-        &with!([2], Receipt(receipt) => receipt.kv_rows = 63),
-        Check::Chunks,
-        &[2],
-        "63 KV cache rows where the case has 64",
-    );
+    let small = with!([2], Receipt(receipt) => receipt.kv_rows = 63);
+    fails(&small, Check::Chunks, &[2], "63 KV cache rows where the case has 64");
     let lacking = with!([1], Receipt(receipt) => receipt.kv_rows_used.push(16));
     fails(&lacking, Check::Chunks, &[1], "16 tokens in a KV cache where the prompt has 20");
-    assert_eq!(judge(&lacking).blamed_ranks, [Rank(1)]);
 }
 
 #[test]
@@ -122,20 +117,13 @@ fn the_bare_prompt_is_counted_apart_from_what_is_fed() {
     assert!(
         passes(&counted(Some(7), Some(7), Some(7))) && passes(&counted(Some(7), None, Some(6)))
     );
-    let everyone = &[0, 1, 2, 3];
-    fails(
-        &counted(Some(7), Some(6), None),
-        Check::Prompt,
-        everyone,
-        "`expected_prompt_tokens` is 6",
-    );
-    fails(
-        &counted(Some(7), None, Some(8)),
-        Check::Prompt,
-        everyone,
-        "`minimum_prompt_tokens` is 8",
-    );
-    fails(&counted(None, None, Some(1)), Check::Prompt, everyone, "an unknown number");
+    for (evidence, words) in [
+        (counted(Some(7), Some(6), None), "`expected_prompt_tokens` is 6"),
+        (counted(Some(7), None, Some(8)), "`minimum_prompt_tokens` is 8"),
+        (counted(None, None, Some(1)), "an unknown number"),
+    ] {
+        fails(&evidence, Check::Prompt, &ALL, words);
+    }
 }
 
 #[test]
