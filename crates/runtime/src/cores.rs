@@ -63,7 +63,7 @@ pub fn for_rank(peers: &Peers) -> Result<Cores> {
     let quota = if available() < own.len() { available() / neighbours.len() } else { usize::MAX };
     let core_count = fair_share(&own, &neighbours).min(quota);
     if core_count == 0 {
-        peers.set_oversubscribed();
+        peers.transport.set_oversubscribed();
     }
     cores(core_count)
 }

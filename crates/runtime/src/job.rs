@@ -28,17 +28,18 @@ use tpgate_numerics::precision::{Numerics, Precision};
 
 use super::{
     cores,
-    device::{Device, DeviceRequest},
+    device::Device,
     generate::CaseRunner,
     soak::Soak,
     suite::{self, Prepared, Suite},
 };
 use crate::{
     check::{
-        self, Checks,
-        checker_weights::{CheckerReader, CheckerWeights, Keep},
+        Checks,
+        checker_weights::{self, CheckerWeights, Keep},
+        weights::WeightChecker,
     },
-    comm::{CheckedCollective, HostReducer, OutOfStep, Peers, Reducer, link::Link},
+    comm::{CheckedCollective, HostReducer, OutOfStep, Peers, ProcessGroup, link::Link},
     fault::{FaultInjector, Faulty, FaultySink, KernelUse},
 };
 
@@ -52,7 +53,6 @@ pub struct Job<'a> {
     /// What this rank has given to the model's collective calls.
     pub(crate) collective_bytes: Cell<usize>,
     device: Device,
-    host_reducer: HostReducer<'a>,
 }
 
 /// The kernels and the weight source that a rank uses for one model.
@@ -77,12 +77,6 @@ impl<'a> Job<'a> {
         differing_flags: impl Iterator<Item = (String, String)>,
     ) -> Result<Self> {
         let (rank, world) = (peers.rank, peers.world);
-        let request = DeviceRequest {
-            backend: options.backend,
-            share_gpu: options.share_gpu,
-            timeout: options.timeout,
-            ordinals: options.devices.clone(),
-        };
         let mut facts = tpgate_base::host::facts();
         facts.extend(program_fact(peers)?.into_iter().chain(differing_flags));
         let open = || {
@@ -106,15 +100,14 @@ impl<'a> Job<'a> {
             let cores = cores::for_rank(peers)?;
             facts.extend([
                 ("threads".to_owned(), cores.threads().to_string()),
-                ("mpi".to_owned(), peers.library()),
+                ("mpi".to_owned(), peers.transport.library()),
             ]);
-            Device::open(peers, cores, &request).refuse_as(RefusalKind::Environment)
+            Device::open(peers, cores, options).refuse_as(RefusalKind::Environment)
         };
         let device = peers.run_collectively(open, |_| ())?;
         client.on_failure(device.post_mortem());
         facts.extend(device.facts.clone());
-        let (host_reducer, sink) =
-            (peers.host_reducer(), FaultySink::new(client, options.inject.as_ref(), rank, world));
+        let sink = FaultySink::new(client, options.inject.as_ref(), rank, world);
         let hello = Hello {
             schema: SCHEMA,
             run_id: client.run_id.clone(),
@@ -123,7 +116,7 @@ impl<'a> Job<'a> {
             host: tpgate_base::host::name(),
             device: sink.device(&device.id),
             backend: device.backend.clone(),
-            collective: device.reducer().unwrap_or(&host_reducer).name().to_owned(),
+            collective: if device.reducer().is_some() { "nccl" } else { "mpi" }.to_owned(),
             why: device.why.clone(),
             facts,
         };
@@ -149,11 +142,11 @@ impl<'a> Job<'a> {
             prepared.suites.clear();
         }
         let collective_bytes = Cell::default();
-        Ok(Self { peers, options, hello, agenda, prepared, collective_bytes, device, host_reducer })
+        Ok(Self { peers, options, hello, agenda, prepared, collective_bytes, device })
     }
 
-    fn reducer(&self) -> &dyn Reducer {
-        self.device.reducer().unwrap_or(&self.host_reducer)
+    fn host_reducer(&self, kernels: &'a dyn Kernels, group: ProcessGroup) -> HostReducer<'a> {
+        HostReducer { transport: self.peers.transport, kernels, group }
     }
 
     pub fn check_links(&self) -> Result<Vec<tpgate_evidence::Probe>> {
@@ -167,8 +160,9 @@ impl<'a> Job<'a> {
         // A rank with other flags is named by the `weights` check, so it must not get out of step here.
         let wanted = self.peers.all_gather("link calls", &calls)?.concat();
         let calls = Vec::from_iter(ProbeCall::all().into_iter().filter(|it| wanted.contains(it)));
-        let link = Link { peers: self.peers, reducer: self.reducer(), k: &*kernels };
-        link.check(&calls, link_max_bytes, timeout)
+        let on_host = self.host_reducer(&*kernels, ProcessGroup::Bookkeeping);
+        let reducer = self.device.reducer().unwrap_or(&on_host);
+        Link { peers: self.peers, reducer, k: &*kernels }.check(&calls, link_max_bytes, timeout)
     }
 
     /// Runs every case. An error from here refuses the run. Any other failure is recorded
@@ -179,15 +173,11 @@ impl<'a> Job<'a> {
             (FaultySink::new(client, fault, peers.rank, peers.world), Soak::new(self, client));
         let trust_device =
             || self.device.fault.as_ref().map_or(Ok(()), |why| Err(anyhow!("{why}")));
+        let check_links = || self.check_links().map(|probes| sink.record(Event::Link(probes)));
         let links_checked = !self.prepared.suites.is_empty()
             && (self.device.backend == Backend::Cpu
                 || peers.run_collectively(trust_device, record_error(&sink)).is_ok())
-            && peers
-                .run_collectively(
-                    || self.check_links().map(|probes| sink.record(Event::Link(probes))),
-                    record_error(&sink),
-                )
-                .is_ok();
+            && peers.run_collectively(check_links, record_error(&sink)).is_ok();
         let (mut fired, mut loaded, mut load_error) = (sink.fired(), false, None);
         for suite in self.prepared.suites.iter().filter(|_| links_checked) {
             progress::update(|progress| progress.case = None);
@@ -297,12 +287,7 @@ impl<'a> Job<'a> {
         engine: &Engine,
         loaded: &LoadedWeights,
     ) -> Result<Option<WeightsRecord>> {
-        let (kernels, checkpoint) = (&*engine.kernels, &engine.suite.checkpoint);
-        let reference = Reference {
-            kernels: engine.reference_kernels.as_deref().unwrap_or(kernels),
-            checkpoint,
-            parallelism: engine.suite.plan.parallelism,
-        };
+        let (peers, reference) = (self.peers, &engine.reference());
         let is_checking = |check| !self.agenda.skipped.contains(&check);
         let keep = match (self.options.reference, &self.device.backend) {
             _ if !is_checking(Check::Parity) || engine.checker_weights.get().is_some() => {
@@ -312,12 +297,12 @@ impl<'a> Job<'a> {
             (ReferenceDevice::Cpu, _) | (_, Backend::Cpu) => Keep::Loaded,
             _ => Keep::OnHost,
         };
-        let own = &engine.assignments[self.peers.rank.0];
-        let reader = CheckerReader::new(self.peers, &reference, is_checking(Check::Weights));
-        let (kept, checked) = reader.read(own, &engine.record.setup.sites, keep)?;
+        let (own, sites) = (&engine.assignments[peers.rank.0], &engine.record.setup.sites);
+        let (kept, checked) =
+            checker_weights::read(peers, reference, own, sites, keep, is_checking(Check::Weights))?;
         engine.checker_weights.get_or_init(|| kept);
-        let record = |it| check::weights::record(self.peers, kernels, &reference, loaded, it);
-        checked.map(record).transpose()
+        let checker = WeightChecker { peers, kernels: &*engine.kernels, reference, loaded };
+        checked.map(|checked| checker.record(checked)).transpose()
     }
 
     /// Records a case, and runs it if the weights are loaded. Receipts are printed, and traces and
@@ -345,35 +330,29 @@ impl<'a> Job<'a> {
             let same_case = peers.all_equal("case", &(&case.prompt, &case.settings))?;
             let Some(loaded) = loaded.filter(|_| same_case) else { return Ok(()) };
             let (kernels, checkpoint) = (&*engine.kernels, &suite.checkpoint);
-            let reference_kernels = engine.reference_kernels.as_deref().unwrap_or(kernels);
-            let faulty_reference = Faulty((reference_kernels, KernelUse::Reference), injector);
-            let reference_kernels =
-                if injector.affects_reference() { &faulty_reference } else { reference_kernels };
+            let mut reference = engine.reference();
+            let mut checker_weights = engine.checker_weights.get_or_init(CheckerWeights::default);
+            let faulty_kernels = Faulty((reference.kernels, KernelUse::Reference), injector);
+            let nothing_kept = checker_weights.without_weights();
             // A fault in the reference must be there from the moment that its weights are loaded.
-            let kept = engine.checker_weights.get().filter(|_| !injector.affects_reference());
-            let nothing_kept = engine
-                .checker_weights
-                .get()
-                .map(CheckerWeights::without_weights)
-                .unwrap_or_default();
+            if injector.affects_reference() {
+                (reference.kernels, checker_weights) = (&faulty_kernels, &nothing_kept);
+            }
+            let on_host = self.host_reducer(kernels, ProcessGroup::Model);
             let checks = Checks {
-                checker_weights: kept.unwrap_or(&nothing_kept),
+                checker_weights,
                 assignments: &engine.assignments,
                 peers,
                 sink,
                 kernels,
                 collective: &CheckedCollective {
                     peers,
-                    reducer: self.reducer(),
+                    reducer: self.device.reducer().unwrap_or(&on_host),
                     setup: &engine.record.setup,
                     bytes: &self.collective_bytes,
                 },
                 model: &Model::new(kernels, checkpoint, &suite.plan, peers.rank, loaded)?,
-                reference: Reference {
-                    kernels: reference_kernels,
-                    checkpoint,
-                    parallelism: suite.plan.parallelism,
-                },
+                reference,
                 setup: &engine.record.setup,
                 skipped: &self.agenda.skipped,
                 captured: false.into(),
@@ -404,6 +383,12 @@ impl Drop for Engine<'_> {
 }
 
 impl Engine<'_> {
+    fn reference(&self) -> Reference<'_> {
+        let kernels = self.reference_kernels.as_deref().unwrap_or(&*self.kernels);
+        let Suite { checkpoint, plan, .. } = self.suite;
+        Reference { kernels, checkpoint, parallelism: plan.parallelism }
+    }
+
     /// Loads a rank's slices of the tensors whose names `wanted` accepts.
     pub fn load(
         &self,

@@ -59,7 +59,7 @@ struct SiteRead<'a> {
     bytes: usize,
 }
 
-pub struct CheckerReader<'a> {
+struct CheckerReader<'a> {
     peers: &'a Peers<'a>,
     reference: &'a Reference<'a>,
     shards: Vec<ShardSpec>,
@@ -68,41 +68,38 @@ pub struct CheckerReader<'a> {
     kept: CheckerWeights,
 }
 
-impl<'a> CheckerReader<'a> {
-    pub fn new(peers: &'a Peers<'a>, reference: &'a Reference<'a>, with_digests: bool) -> Self {
-        let shards = Rank::all(peers.world).map(|rank| reference.shard(rank)).collect();
-        let digests = with_digests.then(BTreeMap::new);
-        Self { peers, reference, shards, digests, kept: CheckerWeights::default() }
-    }
+/// Reads the weights of this rank's assignments. Every rank must call this together.
+pub fn read(
+    peers: &Peers,
+    reference: &Reference,
+    assignments: &BTreeMap<Site, CheckAssignment>,
+    used_sites: &[Site],
+    keep: Keep,
+    with_digests: bool,
+) -> Result<(CheckerWeights, Option<CheckedDigests>)> {
+    let shards = Rank::all(peers.world).map(|rank| reference.shard(rank)).collect();
+    let (digests, kept) = (with_digests.then(BTreeMap::new), CheckerWeights::default());
+    let mut reader = CheckerReader { peers, reference, shards, digests, kept };
+    let is_used = |site| keep != Keep::Nothing && used_sites.contains(&site);
+    let plan = |(&site, assignment)| reader.plan(site, assignment, is_used(site));
+    let mut sites = Vec::from_iter(assignments.iter().map(plan));
+    // The head comes first, so that an embedding that is tied to it is read only once.
+    sites.sort_by_key(|it| it.site != Site::LOGITS);
+    let needed = sites.iter().filter(|it| it.is_wanted).map(|it| it.bytes).sum();
+    let mut spare = reader.divide_memory(needed, keep)?;
 
-    /// Reads the weights of this rank's assignments. Every rank must call this together.
-    pub fn read(
-        mut self,
-        assignments: &BTreeMap<Site, CheckAssignment>,
-        used_sites: &[Site],
-        keep: Keep,
-    ) -> Result<(CheckerWeights, Option<CheckedDigests>)> {
-        let plan = |(&site, assignment)| {
-            self.plan(site, assignment, keep != Keep::Nothing && used_sites.contains(&site))
-        };
-        let mut sites = Vec::from_iter(assignments.iter().map(plan));
-        // The head comes first, so that an embedding that is tied to it is read only once.
-        sites.sort_by_key(|it| it.site != Site::LOGITS);
-        let needed = sites.iter().filter(|it| it.is_wanted).map(|it| it.bytes).sum();
-        let mut spare = self.divide_memory(needed, keep)?;
+    let mut read_all = || {
+        sites.iter().try_for_each(|site| {
+            let is_kept = site.is_wanted && site.bytes <= spare;
+            spare -= if is_kept { site.bytes } else { 0 };
+            reader.read_site(site, if is_kept { keep } else { Keep::Nothing })
+        })
+    };
+    if with_digests { reference.checkpoint.tensors.digesting(read_all) } else { read_all() }?;
+    Ok((reader.kept, reader.digests))
+}
 
-        let (tensors, is_digesting) = (&self.reference.checkpoint.tensors, self.digests.is_some());
-        let mut read_all = || {
-            sites.iter().try_for_each(|site| {
-                let is_kept = site.is_wanted && site.bytes <= spare;
-                spare -= if is_kept { site.bytes } else { 0 };
-                self.read_site(site, if is_kept { keep } else { Keep::Nothing })
-            })
-        };
-        if is_digesting { tensors.digesting(read_all) } else { read_all() }?;
-        Ok((self.kept, self.digests))
-    }
-
+impl CheckerReader<'_> {
     fn plan<'s>(&self, site: Site, assignment: &'s CheckAssignment, is_used: bool) -> SiteRead<'s> {
         let (checkpoint, precision) = (self.reference.checkpoint, self.reference.weights().1);
         let is_whole = assignment.checks_all_reduce && site.layer.is_some();
@@ -112,19 +109,12 @@ impl<'a> CheckerReader<'a> {
                 if is_whole { spec.whole() } else { only.slice(&checkpoint.config, &spec)? };
             Some((spec, slice))
         };
-        let specs = checkpoint.layout.at(&checkpoint.config, site);
-        let slices = Vec::from_iter(specs.into_iter().filter_map(slice));
+        let slices = Vec::from_iter(self.reference.specs(site).into_iter().filter_map(slice));
         let elements: usize = slices.iter().map(|(_, it)| it.row_count() * it.cols.len()).sum();
+        let bytes = elements * precision.bytes();
         // The reference reads only the embedding's rows that tokens select.
         let is_wanted = is_used && site.op != Op::Embed;
-        SiteRead {
-            site,
-            assignment,
-            is_whole,
-            slices,
-            is_wanted,
-            bytes: elements * precision.bytes(),
-        }
+        SiteRead { site, assignment, is_whole, slices, is_wanted, bytes }
     }
 
     /// Returns the bytes that this rank may keep. If any rank cannot keep all that it needs, half of the

@@ -19,95 +19,11 @@ use crate::comm::Peers;
 
 pub type ShardDigests = BTreeMap<String, Digest>;
 
-struct WeightChecker<'a> {
-    peers: &'a Peers<'a>,
-    kernels: &'a dyn Kernels,
-    reference: &'a Reference<'a>,
-    loaded: &'a LoadedWeights,
-}
-
-/// Digests this rank's files and loaded shard, and compares that with what its checkers read. `checked`
-/// is what this rank read for the ranks that it checks. If digests differ, it also records the first
-/// row that differs. Every rank must call this together.
-pub fn record(
-    peers: &Peers,
-    kernels: &dyn Kernels,
-    reference: &Reference,
-    loaded: &LoadedWeights,
-    checked: BTreeMap<Rank, ShardDigests>,
-) -> Result<WeightsRecord> {
-    let (checkpoint, rank) = (reference.checkpoint, peers.rank);
-    let (checker, specs) = (
-        WeightChecker { peers, kernels, reference, loaded },
-        checkpoint.layout.all(&checkpoint.config),
-    );
-    share_digests(peers, checkpoint)?;
-    let mut record = WeightsRecord::default();
-    for (name, &site) in &checkpoint.used {
-        record.files.insert(name.clone(), (site, checkpoint.tensors.digest(name)?));
-    }
-    let digest = |(name, matrix): (&String, _)| {
-        Ok((name.clone(), Digest::of(&kernels.row_digests(matrix)?)))
-    };
-    let own: ShardDigests = loaded.0.iter().map(digest).collect::<Result<_>>()?;
-    record.shards = [(rank, own.clone())].into_iter().chain(checked.clone()).collect();
-
-    if !peers.all_equal("files", &record.files)? {
-        let copies = peers.all_gather("files", &record.files)?;
-        let differs =
-            |name: &&String| copies.iter().any(|copy| copy.get(*name) != record.files.get(*name));
-        let first = copies[0]
-            .keys()
-            .filter(differs)
-            .filter_map(|name| Some((checkpoint.used.get(name)?, name)))
-            .min();
-        // A fused tensor holds many matrices, of which any may be the one that differs.
-        for spec in specs.iter().filter(|spec| first.is_some_and(|(site, _)| *site == spec.site)) {
-            let is_held = checkpoint
-                .tensors
-                .validate(spec)?
-                .iter()
-                .any(|it| first.is_some_and(|(_, name)| it == name));
-            if is_held && record.disputed.is_none() {
-                record.disputed = checker.disputed_row(spec, spec.whole(), None)?;
-            }
-        }
-        return Ok(record);
-    }
-    // Each rank receives the digests that its checkers computed for its shard. Then all ranks learn
-    // the names of the tensors on which they disagree.
-    let received: Vec<Option<ShardDigests>> = peers.all_to_all("shards", |to| checked.get(&to))?;
-    let from_checker: ShardDigests = received.into_iter().flatten().flatten().collect();
-    let differing: Vec<&String> = specs
-        .iter()
-        .map(|spec| &spec.name)
-        .filter(|name| own.get(*name) != from_checker.get(*name))
-        .collect();
-    let disputes: Vec<Vec<String>> =
-        peers.all_gather("disputes", &differing.into_iter().cloned().collect())?;
-    for (owner, names) in
-        Rank::all(peers.world).zip(disputes).filter(|(_, names)| !names.is_empty())
-    {
-        let names = BTreeSet::from_iter(names);
-        let disputed: Vec<TensorSpec> =
-            specs.iter().filter(|spec| names.contains(&spec.name)).cloned().collect();
-        if owner != rank {
-            let is_new = |spec: &&TensorSpec| {
-                checked.get(&owner).is_none_or(|it| !it.contains_key(&spec.name))
-            };
-            record
-                .shards
-                .push((owner, checker.digest_shard(owner, disputed.iter().filter(is_new))?));
-        }
-        // This is the tensor that the judge will name.
-        let Some(first) = disputed.iter().min_by_key(|spec| (spec.site, &spec.name)) else {
-            continue;
-        };
-        if let (None, Some(slice)) = (&record.disputed, checker.slice_of(owner, first)) {
-            record.disputed = checker.disputed_row(first, slice, Some(owner))?;
-        }
-    }
-    Ok(record)
+pub struct WeightChecker<'a> {
+    pub peers: &'a Peers<'a>,
+    pub kernels: &'a dyn Kernels,
+    pub reference: &'a Reference<'a>,
+    pub loaded: &'a LoadedWeights,
 }
 
 /// Ranks that have opened the very same files on one host each digest a part of them, and give each
@@ -166,21 +82,69 @@ pub fn digest_slice(
 }
 
 impl WeightChecker<'_> {
-    fn slice_of(&self, owner: Rank, spec: &TensorSpec) -> Option<TensorSlice> {
-        self.reference.shard(owner).slice(&self.reference.checkpoint.config, spec)
-    }
+    /// Digests this rank's files and loaded shard, and compares that with what its checkers read.
+    /// `checked` is what this rank read for the ranks that it checks. If digests differ, it also
+    /// records the first row that differs. Every rank must call this together.
+    pub fn record(&self, checked: BTreeMap<Rank, ShardDigests>) -> Result<WeightsRecord> {
+        let Self { peers, kernels, reference, loaded } = *self;
+        let (checkpoint, rank) = (reference.checkpoint, peers.rank);
+        let specs = checkpoint.layout.all(&checkpoint.config);
+        share_digests(peers, checkpoint)?;
+        let (mut record, mut own) = (WeightsRecord::default(), ShardDigests::new());
+        for (name, &site) in &checkpoint.used {
+            record.files.insert(name.clone(), (site, checkpoint.tensors.digest(name)?));
+        }
+        for (name, matrix) in &loaded.0 {
+            own.insert(name.clone(), Digest::of(&kernels.row_digests(matrix)?));
+        }
+        record.shards = [(rank, own.clone())].into_iter().chain(checked.clone()).collect();
 
-    fn digest_shard<'s>(
-        &self,
-        owner: Rank,
-        specs: impl Iterator<Item = &'s TensorSpec>,
-    ) -> Result<ShardDigests> {
-        let config = &self.reference.checkpoint.config;
-        let shard = self.reference.shard(owner);
-        let digest = |(spec, slice): (&TensorSpec, TensorSlice)| {
-            Ok((spec.name.clone(), digest_slice(self.reference, spec, &slice)?))
-        };
-        specs.filter_map(|spec| Some((spec, shard.slice(config, spec)?))).map(digest).collect()
+        if !peers.all_equal("files", &record.files)? {
+            let copies = peers.all_gather("files", &record.files)?;
+            let differs = |name: &&String| {
+                copies.iter().any(|copy| copy.get(*name) != record.files.get(*name))
+            };
+            let differing = copies[0].keys().filter(differs);
+            let first = differing.filter_map(|name| Some((checkpoint.used.get(name)?, name))).min();
+            let Some((site, name)) = first else { return Ok(record) };
+            // A fused tensor holds many matrices, of which any may be the one that differs.
+            for spec in specs.iter().filter(|spec| spec.site == *site) {
+                if checkpoint.tensors.validate(spec)?.contains(name) && record.disputed.is_none() {
+                    record.disputed = self.disputed_row(spec, spec.whole(), None)?;
+                }
+            }
+            return Ok(record);
+        }
+        // Each rank receives the digests that its checkers computed for its shard. Then all ranks
+        // learn the names of the tensors on which they disagree.
+        let received: Vec<Option<ShardDigests>> =
+            peers.all_to_all("shards", |to| checked.get(&to))?;
+        let from_checker: ShardDigests = received.into_iter().flatten().flatten().collect();
+        let names = specs.iter().map(|spec| &spec.name);
+        let differing = names.filter(|name| own.get(*name) != from_checker.get(*name));
+        let disputes = peers.all_gather("disputes", &Vec::from_iter(differing.cloned()))?;
+        let disputes = Rank::all(peers.world).zip(disputes.into_iter().map(BTreeSet::from_iter));
+        for (owner, names) in disputes.filter(|(_, names)| !names.is_empty()) {
+            let disputed = specs.iter().filter(|spec| names.contains(&spec.name));
+            let shard = reference.shard(owner);
+            let with_slice = |spec| Some((spec, shard.slice(&checkpoint.config, spec)?));
+            if owner != rank {
+                let is_new = |spec: &&TensorSpec| {
+                    checked.get(&owner).is_none_or(|it| !it.contains_key(&spec.name))
+                };
+                let mut digests = ShardDigests::new();
+                for (spec, slice) in disputed.clone().filter(is_new).filter_map(with_slice) {
+                    digests.insert(spec.name.clone(), digest_slice(reference, spec, &slice)?);
+                }
+                record.shards.push((owner, digests));
+            }
+            // This is the tensor that the judge will name.
+            let first = disputed.min_by_key(|spec| (spec.site, &spec.name));
+            if let (None, Some((spec, slice))) = (&record.disputed, first.and_then(with_slice)) {
+                record.disputed = self.disputed_row(spec, slice, Some(owner))?;
+            }
+        }
+        Ok(record)
     }
 
     /// Finds the first row of a slice that is not the same on all ranks. If there is an `owner`,
@@ -217,12 +181,7 @@ impl WeightChecker<'_> {
             }
         };
         let (tensor, first_column) = (spec.name.clone(), slice.cols.start);
-        Ok(Some(DisputedRow {
-            tensor,
-            row,
-            first_column,
-            on_disk: owner.is_none(),
-            values: Real::all(&values),
-        }))
+        let (on_disk, values) = (owner.is_none(), Real::all(&values));
+        Ok(Some(DisputedRow { tensor, row, first_column, on_disk, values }))
     }
 }

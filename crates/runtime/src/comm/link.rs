@@ -8,7 +8,7 @@ use tpgate_evidence::{Call, Probe, ProbeCall, USUAL_SIZES};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::{Values, precision::Precision};
 
-use super::{Counts, Peers, ProcessGroup::Bookkeeping, Reducer};
+use super::{Counts, Peers, Reducer};
 
 /// This many terms below it have a sum that even bf16 holds exactly.
 const HALF_TERMS: usize = 16;
@@ -46,17 +46,14 @@ impl Link<'_> {
                 }
                 let began = Instant::now();
                 probes.push(match call {
+                    ProbeCall::AllToAll | ProbeCall::AllToAllInt64 => {
+                        self.all_to_all(call, elements)
+                    }
                     ProbeCall::AllReduce | ProbeCall::AllReduceInt64 => {
                         self.all_reduce(call, elements)
                     }
-                    ProbeCall::AllReduceFp16 => {
-                        self.half_all_reduce(call, Precision::Fp16, elements)
-                    }
-                    ProbeCall::AllReduceBf16 => {
-                        self.half_all_reduce(call, Precision::Bf16, elements)
-                    }
-                    ProbeCall::AllToAll | ProbeCall::AllToAllInt64 => {
-                        self.all_to_all(call, elements)
+                    ProbeCall::AllReduceFp16 | ProbeCall::AllReduceBf16 => {
+                        self.half_all_reduce(call, elements)
                     }
                 }?);
                 last = began.elapsed();
@@ -91,13 +88,8 @@ impl Link<'_> {
             Values::Real(got) => compare(got, expected.map(real)),
         };
         let bytes_moved = (element_bytes * elements * (world - 1)) as f64 / world as f64;
-        Ok(Probe {
-            call,
-            elements,
-            first_wrong,
-            wrong,
-            bus_bandwidth: (bytes_moved / seconds) as u64,
-        })
+        let bus_bandwidth = (bytes_moved / seconds) as u64;
+        Ok(Probe { call, elements, first_wrong, wrong, bus_bandwidth })
     }
 
     /// The inputs are whole numbers whose sum is below 2^24, so f32 adds them exactly. They differ by
@@ -108,18 +100,15 @@ impl Link<'_> {
         let own = bases.clone().map(|base| base + rank);
         let sums = bases.map(|base| base * world + world * (world - 1) / 2);
         self.probe(call, own, sums, if call.is_int64() { 16 } else { 8 }, |own| {
-            self.reducer.sum(self.k, Bookkeeping, own, Precision::Fp32)
+            self.reducer.sum(own, Precision::Fp32)
         })
     }
 
     /// In a large world, the ranks take turns to give a term other than 0.
-    fn half_all_reduce(
-        &self,
-        call: ProbeCall,
-        precision: Precision,
-        elements: usize,
-    ) -> Result<Probe> {
+    fn half_all_reduce(&self, call: ProbeCall, elements: usize) -> Result<Probe> {
         const VALUES: usize = HALF_TERMS - 1;
+        let precision =
+            if call == ProbeCall::AllReduceFp16 { Precision::Fp16 } else { Precision::Bf16 };
         let (rank, world) = (self.peers.rank.0, self.peers.world);
         let turns = world.div_ceil(HALF_TERMS);
         // The terms follow from an element's turn and two small numbers, so tables can hold them.
@@ -139,7 +128,7 @@ impl Link<'_> {
             })
         };
         let (own, sums) = (values(table(&|other| other == rank)), values(table(&|_| true)));
-        self.probe(call, own, sums, 4, |own| self.reducer.sum(self.k, Bookkeeping, own, precision))
+        self.probe(call, own, sums, 4, |own| self.reducer.sum(own, precision))
     }
 
     /// As with tokens, the counts are uneven, and some are 0. Each value tells its sender, its
@@ -159,7 +148,7 @@ impl Link<'_> {
         let own = (0..world).flat_map(|to| message(rank, to));
         let expected = (0..world).flat_map(|from| message(from, rank));
         self.probe(call, own, expected, if call.is_int64() { 8 } else { 4 }, |own| {
-            self.reducer.exchange(self.k, Bookkeeping, own, &counts)
+            self.reducer.exchange(own, &counts)
         })
     }
 }

@@ -55,58 +55,29 @@ pub type Header = [u8; 48];
 
 /// A library's collective calls on tensors that are on a device.
 pub trait Reducer {
-    /// The library's name, as the verdict shows it.
-    fn name(&self) -> &'static str;
-    fn sum(
-        &self,
-        kernels: &dyn Kernels,
-        group: ProcessGroup,
-        own: &Tensor,
-        precision: Precision,
-    ) -> Result<Tensor>;
+    fn sum(&self, own: &Tensor, precision: Precision) -> Result<Tensor>;
     /// The counts must be of whole rows.
-    fn exchange(
-        &self,
-        kernels: &dyn Kernels,
-        group: ProcessGroup,
-        own: &Tensor,
-        counts: &Counts,
-    ) -> Result<Tensor>;
+    fn exchange(&self, own: &Tensor, counts: &Counts) -> Result<Tensor>;
 }
 
 /// Copies a tensor to host memory, makes the call over the transport and copies the result back.
-pub struct HostReducer<'a>(pub &'a dyn Transport);
+pub struct HostReducer<'a> {
+    pub transport: &'a dyn Transport,
+    pub kernels: &'a dyn Kernels,
+    pub group: ProcessGroup,
+}
 
 impl Reducer for HostReducer<'_> {
-    fn name(&self) -> &'static str {
-        "mpi"
+    fn sum(&self, own: &Tensor, precision: Precision) -> Result<Tensor> {
+        let values = self.kernels.download(own)?;
+        let sum = progress::waiting(|| self.transport.sum(self.group, &values, precision))?;
+        self.kernels.upload(own.rows, own.cols, sum)
     }
 
-    fn sum(
-        &self,
-        kernels: &dyn Kernels,
-        group: ProcessGroup,
-        own: &Tensor,
-        precision: Precision,
-    ) -> Result<Tensor> {
-        let values = kernels.download(own)?;
-        kernels.upload(
-            own.rows,
-            own.cols,
-            progress::waiting(|| self.0.sum(group, &values, precision))?,
-        )
-    }
-
-    fn exchange(
-        &self,
-        kernels: &dyn Kernels,
-        group: ProcessGroup,
-        own: &Tensor,
-        counts: &Counts,
-    ) -> Result<Tensor> {
-        let values = kernels.download(own)?;
-        let received = progress::waiting(|| self.0.exchange(group, &values, counts))?;
-        kernels.upload(received.len() / own.cols, own.cols, received)
+    fn exchange(&self, own: &Tensor, counts: &Counts) -> Result<Tensor> {
+        let values = self.kernels.download(own)?;
+        let received = progress::waiting(|| self.transport.exchange(self.group, &values, counts))?;
+        self.kernels.upload(received.len() / own.cols, own.cols, received)
     }
 }
 
@@ -129,35 +100,20 @@ impl CheckedCollective<'_> {
 
 impl Collective for CheckedCollective<'_> {
     /// The routes go first, as bookkeeping, so that every rank knows how many rows to expect.
-    fn all_to_all(
-        &self,
-        kernels: &dyn Kernels,
-        call: AllToAll,
-        outgoing: &Tokens,
-    ) -> Result<Tokens> {
-        let routes: Vec<Vec<_>> =
-            self.peers.all_to_all_as(Call::AllToAll(call), |to| &outgoing.routes[to.0])?;
+    fn all_to_all(&self, _: &dyn Kernels, call: AllToAll, outgoing: &Tokens) -> Result<Tokens> {
+        let payloads = outgoing.routes.iter().map(peers::encode).collect::<Result<_>>()?;
+        let routes: Vec<Vec<_>> = self.peers.exchange(Call::AllToAll(call), payloads)?;
         let [send, receive] = [&outgoing.routes, &routes]
             .map(|all| all.iter().map(|it| it.len() * outgoing.rows.cols).collect());
-        let rows = self.reducer.exchange(
-            kernels,
-            ProcessGroup::Model,
-            &outgoing.rows,
-            &Counts { send, receive },
-        )?;
+        let rows = self.reducer.exchange(&outgoing.rows, &Counts { send, receive })?;
         self.count(outgoing.rows.rows * outgoing.rows.cols, Precision::Fp32);
         Ok(Tokens { routes, rows })
     }
 
-    fn all_reduce(
-        &self,
-        kernels: &dyn Kernels,
-        call: Reduction,
-        partial: &Tensor,
-    ) -> Result<Tensor> {
+    fn all_reduce(&self, _: &dyn Kernels, call: Reduction, partial: &Tensor) -> Result<Tensor> {
         self.peers.checked_barrier(Call::AllReduce(call))?;
         let precision = self.setup.sum_precision(call.site);
         self.count(partial.rows * partial.cols, precision);
-        self.reducer.sum(kernels, ProcessGroup::Model, partial, precision)
+        self.reducer.sum(partial, precision)
     }
 }

@@ -7,73 +7,47 @@ mod variables;
 use std::{
     ffi::c_int,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
 };
 
 use anyhow::{Result, ensure};
-use tpgate_base::ids::Rank;
 use tpgate_kernels::{
-    Kernels, Tensor,
+    Tensor,
     cuda::{Array, Gpu},
 };
 use tpgate_numerics::precision::Precision;
 
-use self::{
-    api::{Api, SUM, UniqueId, api, data_type},
-    communicator::Communicator,
-};
+use self::api::{SUM, api, data_type};
 pub use self::{
     api::{unique_id, version},
+    communicator::Communicator,
     variables::{allows_sharing, log, may_use_nvls, prepare},
 };
-use super::{Counts, ProcessGroup, Reducer};
+use super::{Counts, Reducer};
 
-pub struct Nccl {
-    api: &'static Api,
-    communicator: Arc<Mutex<Communicator>>,
-}
+/// The model and the link check use one communicator, so the check tests the links that the model
+/// will use.
+pub struct Nccl(Arc<Mutex<Communicator>>);
 
 fn lock(communicator: &Mutex<Communicator>) -> MutexGuard<'_, Communicator> {
     communicator.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Nccl {
-    /// Creates the communicator. Every rank must call this together. `hint` is added to each error.
-    pub fn join(
-        gpu: &Arc<Gpu>,
-        id: &[u8],
-        place: (Rank, usize),
-        timeout: Duration,
-        hint: &'static str,
-    ) -> Result<Self> {
-        let (api, id) = (api()?, UniqueId(id.try_into()?));
-        let joined = Communicator::join(api, gpu.clone(), id, place, timeout, hint)?;
+    pub fn new(gpu: &Gpu, joined: Communicator) -> Self {
         let communicator = Arc::new(Mutex::new(joined));
         let weak = Arc::downgrade(&communicator);
         gpu.set_collective_wait(Box::new(move || {
             weak.upgrade().map_or(Ok(()), |communicator| lock(&communicator).finish(0))
         }));
-        Ok(Self { api, communicator })
+        Self(communicator)
     }
 }
 
 impl Reducer for Nccl {
-    fn name(&self) -> &'static str {
-        "nccl"
-    }
-
-    /// Both process groups use one communicator, so the link check tests the links that the model
-    /// will use.
-    fn sum(
-        &self,
-        _: &dyn Kernels,
-        _: ProcessGroup,
-        own: &Tensor,
-        precision: Precision,
-    ) -> Result<Tensor> {
-        let (api, kind) = (self.api, data_type(own, precision));
+    fn sum(&self, own: &Tensor, precision: Precision) -> Result<Tensor> {
+        let (api, kind) = (api()?, data_type(own, precision));
         let (from, to) = Array::collective_buffers(own, precision, own.len())?;
-        lock(&self.communicator).queue("ncclAllReduce", |communicator, stream| {
+        lock(&self.0).queue("ncclAllReduce", |communicator, stream| {
             let (from, to) = (from.address() as _, to.address() as _);
             // SAFETY: both arrays hold this many elements of this type, and are freed in the
             // stream's order.
@@ -84,39 +58,27 @@ impl Reducer for Nccl {
         Ok(to.into_tensor(own.rows, own.cols))
     }
 
-    fn exchange(
-        &self,
-        _: &dyn Kernels,
-        _: ProcessGroup,
-        own: &Tensor,
-        counts: &Counts,
-    ) -> Result<Tensor> {
-        let (api, kind, received) =
-            (self.api, data_type(own, Precision::Fp32), counts.receive.iter().sum());
+    fn exchange(&self, own: &Tensor, counts: &Counts) -> Result<Tensor> {
+        let (api, kind) = (api()?, data_type(own, Precision::Fp32));
+        let received = counts.receive.iter().sum();
         ensure!(counts.send.iter().sum::<usize>() == own.len());
         let (from, to) = Array::collective_buffers(own, Precision::Fp32, received)?;
         let sides = [
             ("ncclSend", api.send, &from, &counts.send),
             ("ncclRecv", api.receive, &to, &counts.receive),
         ];
-        lock(&self.communicator).queue("NCCL's all-to-all", |communicator, stream| {
+        lock(&self.0).queue("NCCL's all-to-all", |communicator, stream| {
             // SAFETY: it takes no arguments.
             api.check("ncclGroupStart", unsafe { (api.group_start)() })?;
             let queued = sides.into_iter().try_for_each(|(name, function, array, counts)| {
                 let mut rest = array.clone();
                 // Both ends know each count, so both leave out an empty message.
                 for (peer, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
+                    let (buffer, peer) = (rest.address() as _, peer as c_int);
                     // SAFETY: the array holds all the counts' elements of this type, and is freed in
                     // the stream's order.
                     api.check(name, unsafe {
-                        function(
-                            rest.address() as _,
-                            count,
-                            kind,
-                            peer as c_int,
-                            communicator,
-                            stream,
-                        )
+                        function(buffer, count, kind, peer, communicator, stream)
                     })?;
                     rest = rest.skip(count);
                 }

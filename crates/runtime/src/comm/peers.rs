@@ -25,40 +25,25 @@ impl std::error::Error for OutOfStep {}
 pub struct Peers<'a> {
     pub rank: Rank,
     pub world: usize,
-    transport: &'a dyn Transport,
+    pub(crate) transport: &'a dyn Transport,
 }
 
 fn bookkeeping(topic: &str) -> Call {
     Call::Exchange(tpgate_base::digest::Digest::of(topic.as_bytes()).0)
 }
 
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok(bincode::serde::encode_to_vec(value, bincode::config::standard())?)
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    Ok(bincode::serde::decode_from_slice(
-        bytes,
-        bincode::config::standard().with_limit::<{ 1 << 31 }>(),
-    )?
-    .0)
+    let config = bincode::config::standard().with_limit::<{ 1 << 31 }>();
+    Ok(bincode::serde::decode_from_slice(bytes, config)?.0)
 }
 
 impl<'a> Peers<'a> {
     pub fn new(transport: &'a dyn Transport) -> Self {
         Self { rank: transport.rank(), world: transport.world(), transport }
-    }
-
-    pub fn host_reducer(&self) -> super::HostReducer<'a> {
-        super::HostReducer(self.transport)
-    }
-
-    pub fn library(&self) -> String {
-        self.transport.library()
-    }
-
-    pub fn set_oversubscribed(&self) {
-        self.transport.set_oversubscribed();
     }
 
     /// Waits for all ranks, and fails with [`OutOfStep`] unless they all passed the same `call`.
@@ -72,12 +57,15 @@ impl<'a> Peers<'a> {
         Err(OutOfStep(headers.iter().map(|header| decode(header)).collect::<Result<_>>()?).into())
     }
 
-    fn exchange<T: DeserializeOwned>(&self, call: Call, payloads: Vec<Vec<u8>>) -> Result<Vec<T>> {
+    /// Sends the encoded `payloads[r]` to each rank `r`, and returns what each sent to this one.
+    pub(super) fn exchange<T: DeserializeOwned>(
+        &self,
+        call: Call,
+        payloads: Vec<Vec<u8>>,
+    ) -> Result<Vec<T>> {
         self.checked_barrier(call)?;
-        progress::waiting(|| self.transport.all_to_all(payloads))?
-            .iter()
-            .map(|bytes| decode(bytes))
-            .collect()
+        let received = progress::waiting(|| self.transport.all_to_all(payloads))?;
+        received.iter().map(|bytes| decode(bytes)).collect()
     }
 
     /// Returns every rank's value, in rank order.
@@ -95,19 +83,8 @@ impl<'a> Peers<'a> {
         topic: &str,
         payload: impl Fn(Rank) -> T,
     ) -> Result<Vec<U>> {
-        self.all_to_all_as(bookkeeping(topic), payload)
-    }
-
-    /// The same, as a part of one of the model's calls.
-    pub fn all_to_all_as<T: Serialize, U: DeserializeOwned>(
-        &self,
-        call: Call,
-        payload: impl Fn(Rank) -> T,
-    ) -> Result<Vec<U>> {
-        self.exchange(
-            call,
-            Rank::all(self.world).map(|to| encode(&payload(to))).collect::<Result<_>>()?,
-        )
+        let payloads = Rank::all(self.world).map(|to| encode(&payload(to)));
+        self.exchange(bookkeeping(topic), payloads.collect::<Result<_>>()?)
     }
 
     /// Whether every rank holds this same value.

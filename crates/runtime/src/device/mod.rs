@@ -14,7 +14,7 @@ use tpgate_kernels::{
     cpu::{Cores, Cpu},
     cuda::{self, Cuda, Gpu, Health, VisibleGpus},
 };
-use tpgate_manifest::options::BackendChoice;
+use tpgate_manifest::options::{BackendChoice, Options};
 use tpgate_numerics::precision::Numerics;
 
 use self::{
@@ -23,16 +23,8 @@ use self::{
 };
 use crate::comm::{
     Peers, Reducer,
-    nccl::{self, Nccl},
+    nccl::{self, Communicator, Nccl},
 };
-
-pub struct DeviceRequest {
-    pub backend: BackendChoice,
-    pub share_gpu: bool,
-    pub timeout: Duration,
-    /// Each rank's CUDA ordinal. If it is empty, each takes the first GPU that is free.
-    pub ordinals: Vec<usize>,
-}
 
 pub struct Device {
     pub backend: Backend,
@@ -79,8 +71,8 @@ const HIDDEN_PEERS_HINT: &str = "; ranks on this host cannot see each other's GP
 fn join_nccl(peers: &Peers, gpu: &Arc<Gpu>, timeout: Duration, hint: &'static str) -> Result<Nccl> {
     let id = if peers.rank == Rank(0) { nccl::unique_id() } else { Ok(Vec::new()) };
     let id = &gather_results(peers, "nccl id", id)?[0];
-    let joined = Nccl::join(gpu, id, (peers.rank, peers.world), timeout, hint);
-    ok_on_all_ranks(peers, "nccl join", joined)
+    let joined = Communicator::join(gpu.clone(), id, (peers.rank, peers.world), timeout, hint);
+    ok_on_all_ranks(peers, "nccl join", joined.map(|joined| Nccl::new(gpu, joined)))
 }
 
 fn gpus_fact() -> (String, String) {
@@ -93,14 +85,14 @@ fn gpus_fact() -> (String, String) {
 
 impl Device {
     /// Opens this rank's device. Every rank must call this together.
-    pub fn open(peers: &Peers, cores: Cores, request: &DeviceRequest) -> Result<Device> {
-        let asked = (request.backend as u8, request.share_gpu);
+    pub fn open(peers: &Peers, cores: Cores, options: &Options) -> Result<Device> {
+        let asked = (options.backend as u8, options.share_gpu);
         if !peers.all_equal("backend", &asked)? {
             bail!(
                 "the ranks were given different --backend or --share-gpu flags; give all the same"
             );
         }
-        if request.backend == BackendChoice::Cpu {
+        if options.backend == BackendChoice::Cpu {
             let mut device = Self::on_cpu(cores, None);
             device.facts.extend(std::env::var_os(launch::LIST_GPUS).map(|_| gpus_fact()));
             return Ok(device);
@@ -109,8 +101,8 @@ impl Device {
         let own = (VisibleGpus::find(), (tpgate_base::host::name(), rotates));
         let (gpus, (hosts, rotates)): (Vec<_>, (Vec<_>, Vec<_>)) =
             peers.all_gather("gpus", &own)?.into_iter().unzip();
-        let preference = Preference { ordinals: &request.ordinals, rotates: rotates[0] };
-        let placed = placement::place(&gpus, preference, request.backend, request.share_gpu);
+        let preference = Preference { ordinals: &options.devices, rotates: rotates[0] };
+        let placed = placement::place(&gpus, preference, options.backend, options.share_gpu);
         let assignments = match placed? {
             Placement::Cpu(why) => return Ok(Self::on_cpu(cores, Some(why))),
             Placement::Uneven(mut assignments) => {
@@ -118,7 +110,7 @@ impl Device {
             }
             Placement::Cuda(assignments) => assignments,
         };
-        let own = Self::on_gpu(cores, &assignments[peers.rank.0], request.backend);
+        let own = Self::on_gpu(cores, &assignments[peers.rank.0], options.backend);
         let mut device = ok_on_all_ranks(peers, "gpu", own)?;
         let gpu = device.gpu()?.clone();
         let tested = gather_results(peers, "self-test", tensor_cores::test(&gpu))?;
@@ -131,11 +123,11 @@ impl Device {
         if has_slices && peers.world > 1 {
             device.facts.insert("staged".into(), "NCCL does not connect MIG slices".into());
         } else if max_ranks_per_gpu == 1 {
-            ok_on_all_ranks(peers, "nccl", with_cpu_hint(nccl::version(), request.backend))?;
-            device.nccl = Some(join_nccl(peers, &gpu, request.timeout, hint)?);
-        } else if request.share_gpu {
+            ok_on_all_ranks(peers, "nccl", with_cpu_hint(nccl::version(), options.backend))?;
+            device.nccl = Some(join_nccl(peers, &gpu, options.timeout, hint)?);
+        } else if options.share_gpu {
             let allowed = ok_on_all_ranks(peers, "nccl", nccl::allows_sharing(max_ranks_per_gpu));
-            match allowed.and_then(|()| join_nccl(peers, &gpu, request.timeout, hint)) {
+            match allowed.and_then(|()| join_nccl(peers, &gpu, options.timeout, hint)) {
                 Ok(nccl) => device.nccl = Some(nccl),
                 Err(why) => drop(device.facts.insert("staged".into(), why.to_string())),
             }

@@ -21,7 +21,7 @@ use tpgate_base::{
 };
 use tpgate_kernels::cuda::{Event, Gpu};
 
-use super::api::{Api, Config, Handle, IN_PROGRESS, UniqueId};
+use super::api::{Api, Config, Handle, IN_PROGRESS, UniqueId, api};
 
 /// How long before the timeout a wait is given up. The watchdog ends the job at the timeout, and
 /// the communicator must be aborted before that.
@@ -56,16 +56,16 @@ pub struct Communicator {
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    /// Every rank must call this together.
+    /// Every rank must call this together. `hint` is added to each error.
     pub fn join(
-        api: &'static Api,
         gpu: Arc<Gpu>,
-        id: UniqueId,
+        id: &[u8],
         (rank, world): (Rank, usize),
         timeout: Duration,
         hint: &'static str,
     ) -> Result<Self> {
         const NAME: &str = "ncclCommInitRankConfig";
+        let (api, id) = (api()?, UniqueId(id.try_into()?));
         let (mut handle, mut config) = (ptr::null_mut(), Config::for_version(api.version));
         gpu.stream()?;
         progress::waiting(|| {
@@ -73,18 +73,16 @@ impl Communicator {
             let status = unsafe {
                 (api.init_rank)(&mut handle, world as c_int, id, rank.0 as c_int, &mut config)
             };
-            let (handle, queued, spare_events) =
-                ((!handle.is_null()).then_some(handle), VecDeque::new(), Vec::new());
             let joining = Self {
                 api,
                 gpu,
-                handle,
+                handle: (!handle.is_null()).then_some(handle),
                 failure: None,
                 world,
                 timeout,
                 hint,
-                queued,
-                spare_events,
+                queued: VecDeque::new(),
+                spare_events: Vec::new(),
             };
             let joined = api.check(NAME, status).and_then(|()| joining.poll(NAME, || Ok(true)));
             match joined {
