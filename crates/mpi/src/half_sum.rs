@@ -12,11 +12,6 @@ use half::{bf16, f16};
 use mpi::ffi;
 use tpgate_numerics::precision::Precision;
 
-pub struct HalfSum {
-    is_bf16: bool,
-    pub op: ffi::MPI_Op,
-}
-
 #[inline(always)]
 fn narrow(is_bf16: bool, value: f32) -> u16 {
     if is_bf16 { bf16::from_f32(value).to_bits() } else { f16::from_f32(value).to_bits() }
@@ -52,30 +47,22 @@ unsafe extern "C" fn add<const IS_BF16: bool>(
     }
 }
 
-impl HalfSum {
-    /// MPI must be running for as long as the result lives.
-    pub fn new(precision: Precision) -> Result<Self> {
-        let (is_bf16, mut op) = (precision == Precision::Bf16, MaybeUninit::uninit());
-        let function = if is_bf16 { add::<true> } else { add::<false> };
-        // SAFETY: the function has MPI's signature and commutes, and a success sets the handle.
-        unsafe {
-            super::check("MPI_Op_create", ffi::MPI_Op_create(Some(function), 1, op.as_mut_ptr()))?;
-            Ok(Self { is_bf16, op: op.assume_init() })
-        }
-    }
-
-    pub fn narrow(&self, values: &[f32]) -> Vec<u16> {
-        values.iter().map(|&value| narrow(self.is_bf16, value)).collect()
-    }
-
-    pub fn widen(&self, bits: &[u16]) -> Vec<f32> {
-        bits.iter().map(|&bits| widen(self.is_bf16, bits)).collect()
-    }
-}
-
-impl Drop for HalfSum {
-    fn drop(&mut self) {
-        // SAFETY: the handle is live, and no call that uses it is still running.
-        unsafe { ffi::MPI_Op_free(&mut self.op) };
-    }
+/// Rounds `own` to `precision`, and has `all_reduce` add the ranks' values with the operation that
+/// it is given. MPI must be running.
+pub fn sum(
+    own: &[f32],
+    precision: Precision,
+    all_reduce: impl FnOnce(&[u16], ffi::MPI_Op) -> Result<Vec<u16>>,
+) -> Result<Vec<f32>> {
+    let (is_bf16, mut op) = (precision == Precision::Bf16, MaybeUninit::uninit());
+    let function = if is_bf16 { add::<true> } else { add::<false> };
+    // SAFETY: the function has MPI's signature and commutes, and a success sets the handle.
+    let mut op = unsafe {
+        super::check("MPI_Op_create", ffi::MPI_Op_create(Some(function), 1, op.as_mut_ptr()))?;
+        op.assume_init()
+    };
+    let sums = all_reduce(&Vec::from_iter(own.iter().map(|&value| narrow(is_bf16, value))), op);
+    // SAFETY: the handle is live, and the call that used it has returned.
+    unsafe { ffi::MPI_Op_free(&mut op) };
+    Ok(sums?.iter().map(|&bits| widen(is_bf16, bits)).collect())
 }

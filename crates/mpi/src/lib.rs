@@ -35,7 +35,7 @@ use tpgate_runtime::{
     comm::{Counts, Header, ProcessGroup, Transport},
 };
 
-use self::{half_sum::HalfSum, yield_timer::YieldTimer};
+use self::yield_timer::YieldTimer;
 
 /// The library's name and version. This does not start MPI.
 pub fn library() -> String {
@@ -220,11 +220,8 @@ impl Transport for Mpi {
         let counts = Counts { send, receive };
         let received = self.all_to_all_v(ProcessGroup::Bookkeeping, &payloads.concat(), &counts)?;
         let mut rest = &received[..];
-        Ok(counts
-            .receive
-            .iter()
-            .filter_map(|&count| Some(rest.split_off(..count)?.to_vec()))
-            .collect())
+        let take = |&count: &usize| Some(rest.split_off(..count)?.to_vec());
+        Ok(counts.receive.iter().filter_map(take).collect())
     }
 
     fn sum(&self, group: ProcessGroup, own: &Values, precision: Precision) -> Result<Values> {
@@ -236,8 +233,8 @@ impl Transport for Mpi {
                 Values::Real(self.all_reduce(group, own, plus)?)
             }
             (Values::Real(own), _) => {
-                let half = HalfSum::new(precision)?;
-                Values::Real(half.widen(&self.all_reduce(group, &half.narrow(own), half.op)?))
+                let all_reduce = |terms: &[u16], op| self.all_reduce(group, terms, op);
+                Values::Real(half_sum::sum(own, precision, all_reduce)?)
             }
         })
     }
