@@ -15,8 +15,9 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, KvCache, Tensor};
 use tpgate_model::{ForwardPass, LayerState, Observer};
-use tpgate_numerics::{Values, seeded::SplitMix64};
-use tpgate_numerics::{adjustments::penalise_repeats, standing::Logits};
+use tpgate_numerics::{
+    Values, adjustments::penalise_repeats, seeded::SplitMix64, standing::Logits,
+};
 
 use crate::{
     check::{Checks, RunChecks},
@@ -38,8 +39,6 @@ struct Run<'a> {
     case: &'a CaseRecord,
     run_checks: RunChecks<'a>,
     state: Vec<LayerState>,
-    /// The part of the checks' time that was spent waiting for other ranks.
-    check_waits: Duration,
 }
 
 fn milliseconds(time: Duration) -> f64 {
@@ -53,7 +52,7 @@ impl CaseRunner<'_> {
         self.injector.begin(case.schedule());
         let run_checks = self.checks.begin(case, index);
         let state = model.new_state(case.settings.kv_rows);
-        let mut run = Run { runner: self, case, run_checks, state, check_waits: Duration::ZERO };
+        let mut run = Run { runner: self, case, run_checks, state };
         let (began, waited) = (Instant::now(), progress::waited());
         let hidden = run.prefill(index)?;
         // Kernels run asynchronously, so the prefill is only known to be over once a result is read
@@ -61,30 +60,27 @@ impl CaseRunner<'_> {
         kernels.download(&hidden)?;
         let prefill = began.elapsed() - run.run_checks.elapsed;
 
+        let is_saving = self.save_logits && index == 0;
         let (mut output, mut saved) = (Output::default(), Vec::new());
         let (name, cols) = if case.settings.task == Task::Embedding {
             saved = model.embedding(kernels, &hidden)?;
             (output.embedding, output.logits_digest) = (Real::all(&saved), Digest::of(&saved));
             ("embedding", saved.len())
         } else {
-            run.decode(
-                hidden,
-                &mut output,
-                (self.save_logits && index == 0).then_some(&mut saved),
-            )?;
+            run.decode(hidden, &mut output, is_saving.then_some(&mut saved))?;
             ("logits", self.checks.reference.checkpoint.config.vocab_size)
         };
-        run.flush(true)?;
+        run.run_checks.flush(true)?;
         let working = began.elapsed() - run.run_checks.elapsed;
-        output.busy_ms =
-            milliseconds(working.saturating_sub(progress::waited() - waited - run.check_waits));
+        let waiting = progress::waited() - waited - run.run_checks.waited;
+        output.busy_ms = milliseconds(working.saturating_sub(waiting));
         output.timing = Timing {
             prefill_ms: milliseconds(prefill),
             decode_ms: milliseconds(working - prefill),
             checks_ms: milliseconds(run.run_checks.elapsed),
         };
         output.text = self.tokenizer.decode(&output.tokens(), true)?;
-        if self.save_logits && index == 0 {
+        if is_saving {
             let file =
                 capture::encode(&[(name, &Table { cols, values: Values::Real(saved) })], None)?;
             sink.attach(&format!("{}.logits.safetensors", text::word(&case.name)), &file);
@@ -109,16 +105,9 @@ impl Run<'_> {
     }
 
     fn forward(&mut self, tokens: &[TokenId], start: usize) -> Result<Tensor> {
-        self.flush(false)?;
+        self.run_checks.flush(false)?;
         let model = self.runner.checks.model;
         self.pass(|pass, state| model.forward(pass, state, tokens, start))
-    }
-
-    fn flush(&mut self, last: bool) -> Result<()> {
-        let waited = progress::waited();
-        self.run_checks.flush(last)?;
-        self.check_waits += progress::waited() - waited;
-        Ok(())
     }
 
     fn prefill(&mut self, run: usize) -> Result<Tensor> {
@@ -201,18 +190,11 @@ impl Run<'_> {
         step: Option<&Step>,
     ) -> Result<Pick> {
         let (checks, sampling) = (self.runner.checks, self.case.settings.sampling);
-        let own = Faulty((checks.kernels, KernelUse::Model), self.runner.injector).sample(
-            logits,
-            sampling.as_ref(),
-            draw,
-        )?;
+        let kernels = Faulty((checks.kernels, KernelUse::Model), self.runner.injector);
+        let own = kernels.sample(logits, sampling.as_ref(), draw)?;
         let logit = |token: TokenId| values.get(token.index()).copied().unwrap_or(f32::NAN);
-        let tied = |step: &&Step| {
-            let golden = self.case.oracle.golden.as_ref();
-            golden.is_some_and(|golden| {
-                golden.nearly_ties(step, own, checks.setup.coarsest_precision())
-            })
-        };
+        let (golden, precision) = (&self.case.oracle.golden, checks.setup.coarsest_precision());
+        let tied = |step: &&Step| golden.iter().any(|it| it.nearly_ties(step, own, precision));
         let preferred = step.filter(tied).map_or(own, |step| step.token);
         let votes = checks.peers.all_gather("token", &preferred.0.min(values.len() as u32 - 1))?;
         let vote = Vote::weighted(votes.into_iter().map(|id| (TokenId(id), 1)));

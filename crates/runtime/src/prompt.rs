@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use tpgate_base::{ids::TokenId, refusal::RefusalKind::Unsupported, text};
-use tpgate_checkpoint::{Checkpoint, DateTime, Tokenizer};
+use tpgate_checkpoint::{Checkpoint, Tokenizer};
 use tpgate_evidence::{CaseRecord, Oracle, Settings, Task, golden::Golden};
 use tpgate_manifest::{Case, Manifest, options::Options};
 
@@ -23,13 +23,12 @@ fn cache_limit(manifest: &Manifest, case: &Case, checkpoint: &Checkpoint) -> (us
     own.min((bytes / config.kv_row_bytes(precision).max(1), "`kv_cache_size`"))
 }
 
-/// `now` is the time that a chat template prints, unless the case's oracles are of another day.
 pub fn record(
     manifest: &Manifest,
     case: &Case,
     options: &Options,
     checkpoint: &Checkpoint,
-    (tokenizer, now): (&Tokenizer, DateTime),
+    tokenizing: &Tokenizing,
     notes: &mut Vec<String>,
 ) -> Result<CaseRecord> {
     let (config, case_new_tokens) = (&checkpoint.config, case.new_tokens(manifest.task));
@@ -39,8 +38,7 @@ pub fn record(
     // The built-in cases can run on any model, including one that has no chat template.
     let is_builtin = manifest.path.is_none() && options.prompt.is_none();
     let plain = Case { use_chat_template: Some(false), ..case.clone() };
-    let case = if is_builtin && !tokenizer.can_chat() { &plain } else { case };
-    let tokenizing = Tokenizing { tokenizer, source: &checkpoint.source, now };
+    let case = if is_builtin && !tokenizing.tokenizer.can_chat() { &plain } else { case };
     let prompt = tokenizing.prompt(case, rows)?.with_context(|| {
         format!("the prompt is too long: its tokens do not fit in {rows} cache rows ({limit}); shorten it")
     })?;
@@ -108,7 +106,7 @@ pub fn record(
         let model = options.model.iter().flat_map(|model| flag("--model", model));
         text::shell_line(own.into_iter().chain(flag("--case", &case.name)).chain(model))
     });
-    let pieces = pieces(tokenizer, &prompt, &oracle)?;
+    let pieces = pieces(tokenizing.tokenizer, &prompt, &oracle)?;
     Ok(CaseRecord {
         name: case.name.clone(),
         prompt,

@@ -23,6 +23,7 @@ use super::{
     builtin,
     fault::{FaultInjector, site_of},
     prompt,
+    tokenize::Tokenizing,
 };
 
 /// One manifest, ready to run.
@@ -172,13 +173,9 @@ impl Suite {
             "`hf_id` is missing; add it, or pass --model"
         );
         let revision = manifest.hf_revision.as_deref().filter(|_| model == manifest.model());
+        let with_experts = manifest.name == builtin::MOE;
         // The checkpoint is opened first, so that a damaged one is never excused as unsupported.
-        let checkpoint = open_checkpoint(
-            model.as_deref(),
-            revision,
-            manifest.task,
-            manifest.name == builtin::MOE,
-        )?;
+        let checkpoint = open_checkpoint(model.as_deref(), revision, manifest.task, with_experts)?;
         if let Some(asked) = manifest.quantized() {
             ensure!(
                 checkpoint.config.quantization.as_ref().is_some_and(|it| it.name() == asked),
@@ -225,40 +222,27 @@ impl Suite {
         tokenizers: &TokenizerCache,
         now: DateTime,
     ) -> Result<Self> {
-        let config = &self.checkpoint.config;
-        if let Some(asked) = manifest
-            .family
-            .as_ref()
-            .filter(|asked| !family::has_name_or_alias(config.family, asked))
-        {
-            let file = self.checkpoint.source.label("config.json");
-            bail!(
+        let (checkpoint, notes) = (&self.checkpoint, &mut self.notes);
+        let Checkpoint { config, source, .. } = checkpoint;
+        let file = source.label("config.json");
+        if let Some(asked) = &manifest.family {
+            ensure!(
+                family::has_name_or_alias(config.family, asked),
                 "`family` is {asked:?} but family {} claims {file}; correct `family` or the model",
                 config.family
             );
         }
-        for (keys, what) in [
-            (&manifest.ignored, manifest.label()),
-            (&config.unread, self.checkpoint.source.label("config.json")),
-        ] {
-            self.notes.extend(
-                (!keys.is_empty()).then(|| {
-                    format!("{what}: ignored, having no effect here: {}", keys.join(", "))
-                }),
-            );
+        for (keys, what) in [(&manifest.ignored, manifest.label()), (&config.unread, file)] {
+            if !keys.is_empty() {
+                notes.push(format!("{what}: ignored, having no effect here: {}", keys.join(", ")));
+            }
         }
-        let tokenizer = tokenizers.get(&self.checkpoint)?;
-        self.notes.extend(self.checkpoint.source.unconfirmed_files());
-        self.notes.extend(tokenizer.note.clone());
+        let tokenizer = tokenizers.get(checkpoint)?;
+        notes.extend(source.unconfirmed_files());
+        notes.extend(tokenizer.note.clone());
+        let tokenizing = Tokenizing { tokenizer: &tokenizer, source, now };
         for case in &manifest.testcases {
-            let record = prompt::record(
-                manifest,
-                case,
-                options,
-                &self.checkpoint,
-                (&tokenizer, now),
-                &mut self.notes,
-            );
+            let record = prompt::record(manifest, case, options, checkpoint, &tokenizing, notes);
             self.cases.push(record.with_context(|| format!("case {:?}", case.name))?);
         }
         Ok(self)

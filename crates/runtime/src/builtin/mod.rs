@@ -58,16 +58,8 @@ mod tests {
     #[test]
     fn the_long_prompts_differ_in_the_third_chunk_alone_and_have_different_answers() {
         let manifest = manifests().unwrap().remove(0);
-        let [a, b] = ["long-a", "long-b"].map(|name| {
-            manifest
-                .testcases
-                .iter()
-                .find(|case| case.name == name)
-                .unwrap()
-                .golden
-                .clone()
-                .unwrap()
-        });
+        let case = |name| manifest.testcases.iter().find(|case| case.name == name).unwrap();
+        let [a, b] = ["long-a", "long-b"].map(|name| case(name).golden.clone().unwrap());
         let [ours, theirs] = [&a, &b].map(|golden| golden.prompt_token_ids.chunks(DEFAULT_CHUNK));
         let same: Vec<bool> = ours.clone().zip(theirs).map(|(x, y)| x == y).collect();
         assert_eq!(same, [true, true, false, true, true]);

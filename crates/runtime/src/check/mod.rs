@@ -24,6 +24,7 @@ use anyhow::Result;
 use tpgate_base::{
     digest::Digest,
     ids::{Op, Rank, Site, TokenId},
+    progress,
 };
 use tpgate_checker::{
     ranks::{self, CheckAssignment, SiteCheck, SiteSummaries, dispatch},
@@ -89,6 +90,8 @@ pub struct RunChecks<'a> {
     enabled: bool,
     /// The time that the checks have taken, during the forward pass and between steps.
     pub elapsed: Duration,
+    /// The part of that time that was spent waiting for other ranks.
+    pub waited: Duration,
 }
 
 impl Observer for RunChecks<'_> {
@@ -180,6 +183,7 @@ impl<'a> Checks<'a> {
             window_policy: self.window_policy(case),
             reference_states: BTreeMap::new(),
             elapsed: Duration::ZERO,
+            waited: Duration::ZERO,
             enabled: self.is_checking(Check::Parity) || self.is_checking(Check::Collective),
         }
     }
@@ -199,7 +203,7 @@ impl RunChecks<'_> {
         {
             return Ok(());
         }
-        let began = Instant::now();
+        let (began, waited) = (Instant::now(), progress::waited());
         tracing::debug!(?positions, "checking a window");
         let (window, summaries) = self.measure(positions.clone())?;
         let mismatch = self.first_mismatch(&window);
@@ -215,6 +219,7 @@ impl RunChecks<'_> {
         self.buffered.clear();
         self.fed.clear();
         self.elapsed += began.elapsed();
+        self.waited += progress::waited() - waited;
         Ok(())
     }
 
@@ -270,13 +275,11 @@ impl RunChecks<'_> {
         let received: Vec<BTreeMap<Site, SiteSummaries>> =
             checks.peers.all_to_all("summaries", wanted)?;
 
-        let (mut residual, whole) = (
-            Residual::new(&checks.reference.checkpoint.config),
-            checks.reference.positions(positions.clone()),
-        );
+        let mut residual = Residual::new(&checks.reference.checkpoint.config);
+        let whole = checks.reference.positions(positions.clone());
         let mut states = std::mem::take(&mut self.reference_states);
         for (&site, buffered) in &self.buffered {
-            tpgate_base::progress::update(|progress| progress.site = Some(site));
+            progress::update(|progress| progress.site = Some(site));
             let _span = tracing::debug_span!("check", %site).entered();
             tracing::trace!("checking a site");
             let rows = self.schedule.at(site, positions.clone());
@@ -333,13 +336,8 @@ impl RunChecks<'_> {
             return;
         }
         if moe.is_some() && setup.expert_parallel {
-            window.dispatch.push(dispatch::dispatch(
-                reference,
-                site,
-                start,
-                ranks,
-                setup.numerics.exact,
-            ));
+            let exact = setup.numerics.exact;
+            window.dispatch.push(dispatch::dispatch(reference, site, start, ranks, exact));
         }
         window.sums.push(ranks::sum(setup, site, start, config.hidden_size, ranks));
     }

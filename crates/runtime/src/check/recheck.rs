@@ -13,7 +13,7 @@ use tpgate_evidence::{
 use tpgate_kernels::Tensor;
 use tpgate_model::{ForwardPass, LayerState, Observer, Positions};
 
-use super::{Check, Residual, RunChecks, SiteSummaries};
+use super::{Check, Checks, Residual, RunChecks, SiteSummaries};
 
 /// About how many tokens from earlier windows the reference processes at a time.
 const BATCH_TOKENS: usize = 512;
@@ -71,12 +71,8 @@ impl RunChecks<'_> {
         let mut start = rows.start;
         for (partial, result) in buffered.partials.iter().zip(&buffered.results) {
             if start == step.start {
-                self.save_capture(
-                    site,
-                    Some(checks.peers.rank),
-                    start,
-                    &[("partial", partial), ("result", result)],
-                )?;
+                let tensors = [("partial", partial), ("result", result)];
+                self.save_capture(site, Some(checks.peers.rank), start, &tensors)?;
             }
             start += partial.rows;
         }
@@ -122,18 +118,12 @@ impl RunChecks<'_> {
         start: usize,
         tensors: &[(&str, &Tensor)],
     ) -> Result<()> {
-        let table = |x: &Tensor| {
-            anyhow::Ok(Table {
-                cols: x.cols,
-                values: self.checks.kernels.download(x)?.into_owned(),
-            })
-        };
+        let Checks { kernels: k, sink, .. } = *self.checks;
+        let table = |x: &Tensor| Ok(Table { cols: x.cols, values: k.download(x)?.into_owned() });
         let tables: Vec<Table> = tensors.iter().map(|(_, x)| table(x)).collect::<Result<_>>()?;
         let named: Vec<_> = tensors.iter().map(|(name, _)| *name).zip(&tables).collect();
         let place = CapturePoint { schema: capture::SCHEMA, run: self.run, site, start };
-        self.checks
-            .sink
-            .attach(&capture::file_name(self.case, rank), &capture::encode(&named, Some(&place))?);
+        sink.attach(&capture::file_name(self.case, rank), &capture::encode(&named, Some(&place))?);
         Ok(())
     }
 }

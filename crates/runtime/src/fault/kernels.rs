@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, ops::Range};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::layout::Role;
 use tpgate_kernels::{Activation, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Tensor};
@@ -74,12 +74,11 @@ impl FaultyKernels<'_> {
                 &correct,
                 k.view(&correct, 0..correct.rows, 1, correct.cols)?,
             ),
-            kind => {
-                let broken = kind == Some(Kind::DeviceError);
-                broken.then(|| injector.mark_fired());
-                ensure!(!broken, "an illegal memory access was encountered");
-                Ok(correct)
+            Some(Kind::DeviceError) => {
+                injector.mark_fired();
+                bail!("an illegal memory access was encountered")
             }
+            _ => Ok(correct),
         }
     }
 
@@ -164,11 +163,8 @@ impl Kernels for FaultyKernels<'_> {
         }
         let heads = x.rows / self.1.state().step.len();
         let weight = k.tensor(1, heads * x.cols, k.read(weight)?.repeat(heads))?;
-        self.1.substitute(
-            k,
-            &correct,
-            k.rms_norm(&x.reshape(weight.cols), &weight, offset, eps)?.reshape(x.cols),
-        )
+        let wrong = k.rms_norm(&x.reshape(weight.cols), &weight, offset, eps)?;
+        self.1.substitute(k, &correct, wrong.reshape(x.cols))
     }
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
@@ -185,11 +181,8 @@ impl Kernels for FaultyKernels<'_> {
             }
             _ => return Ok(correct),
         };
-        self.1.substitute(
-            k,
-            &correct,
-            k.rope(x, &k.tensor(cos_sin.rows, cos_sin.cols, wrong)?, head_dim)?,
-        )
+        let cos_sin = k.tensor(cos_sin.rows, cos_sin.cols, wrong)?;
+        self.1.substitute(k, &correct, k.rope(x, &cos_sin, head_dim)?)
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
@@ -224,11 +217,10 @@ impl Kernels for FaultyKernels<'_> {
         match self.active_fault() {
             Some(Kind::Overflow) => self.1.edit_one(k, &correct, |_| f64::INFINITY),
             Some(Kind::SwapHeads) if kv_head_of.len() > 1 => {
-                let all = k.read(&correct)?;
-                self.1.edit(k, &correct, |at, value| match at % correct.cols / dim {
-                    0 => all[at + dim].into(),
-                    1 => all[at - dim].into(),
-                    _ => value,
+                self.1.move_columns(k, &correct, |column| match column / dim {
+                    0 => column + dim,
+                    1 => column - dim,
+                    _ => column,
                 })
             }
             _ => Ok(correct),

@@ -44,13 +44,8 @@ impl WeightSource for Faulty<'_, &dyn WeightSource> {
             Kind::WrongHeads if targeted.rows == Axis::Kv => {
                 let dim = checkpoint.config.head_dim;
                 let next = slice.rows[0].clone().step_by(dim).map(|first| (first + dim) % total);
-                corrupted = inner.read(
-                    spec,
-                    &TensorSlice {
-                        rows: next.map(|first| first..first + dim).collect(),
-                        ..slice.clone()
-                    },
-                )?;
+                let rows = next.map(|first| first..first + dim).collect();
+                corrupted = inner.read(spec, &TensorSlice { rows, ..slice.clone() })?;
             }
             Kind::Slab if targeted.rows == Axis::DeltaQkv => {
                 let first = (injector.rank.0 * total / injector.parallelism.world)
