@@ -52,16 +52,12 @@ pub fn encode(tables: &[(&str, &Table)], place: Option<&CapturePoint>) -> Result
             Values::Real(values) => (Dtype::F32, bytemuck::cast_slice(values)),
             Values::Fixed(values) => (Dtype::I64, bytemuck::cast_slice(values)),
         };
-        views.push((
-            *name,
-            TensorView::new(dtype, vec![table.values.len() / table.cols, table.cols], bytes)?,
-        ));
+        let shape = vec![table.values.len() / table.cols, table.cols];
+        views.push((*name, TensorView::new(dtype, shape, bytes)?));
     }
-    let metadata = place.map(serde_json::to_string).transpose()?;
-    Ok(safetensors::serialize(
-        views,
-        metadata.map(|metadata| HashMap::from([("tpgate".to_owned(), metadata)])),
-    )?)
+    let place = place.map(serde_json::to_string).transpose()?;
+    let metadata = place.map(|place| HashMap::from([("tpgate".to_owned(), place)]));
+    Ok(safetensors::serialize(views, metadata)?)
 }
 
 impl Capture {

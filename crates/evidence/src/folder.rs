@@ -41,11 +41,6 @@ pub struct Header {
     pub commands: Option<RunCommands>,
 }
 
-/// A run that is unfinished, or is from an earlier release, has none.
-fn commands(folder: &Path) -> Option<RunCommands> {
-    files::read_versioned(&folder.join(invocation::FILE), invocation::SCHEMA).ok()
-}
-
 pub fn journal_path(folder: &Path, rank: Rank) -> PathBuf {
     folder.join(format!("rank-{rank}.jsonl"))
 }
@@ -68,7 +63,9 @@ pub struct Claimed {
 /// named for the current time.
 pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<Claimed> {
     let path = match wanted {
-        Some(path) => fs::create_dir_all(path).with_context(|| failure(path)).map(|()| path.into()),
+        Some(path) => {
+            fs::create_dir_all(path).with_context(|| cannot_create(path)).map(|()| path.into())
+        }
         None => create_stamped(parent.as_ref()),
     }?;
     let refusal = |why: &str| format!("{}: {why}; choose another --out", path.display());
@@ -85,12 +82,16 @@ pub fn create(wanted: Option<&Path>, parent: impl AsRef<Path>) -> Result<Claimed
     Ok(Claimed { path, _lock: lock })
 }
 
-fn failure(path: &Path) -> String {
+fn cannot_create(path: &Path) -> String {
     format!("{}: cannot create it; pass --out with a writable place", path.display())
 }
 
+fn cannot_write(path: &Path) -> String {
+    format!("{}: cannot write it", path.display())
+}
+
 fn create_stamped(parent: &Path) -> Result<PathBuf> {
-    fs::create_dir_all(parent).with_context(|| failure(parent))?;
+    fs::create_dir_all(parent).with_context(|| cannot_create(parent))?;
     let stamp = jiff::Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
     let mut path = parent.join(&stamp);
     for attempt in 2.. {
@@ -98,7 +99,7 @@ fn create_stamped(parent: &Path) -> Result<PathBuf> {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
                 path.set_file_name(format!("{stamp}-{attempt}"))
             }
-            made => return made.with_context(|| failure(&path)).map(|()| path),
+            made => return made.with_context(|| cannot_create(&path)).map(|()| path),
         }
     }
     Ok(path)
@@ -122,7 +123,7 @@ impl Folder {
 
     pub fn append(&mut self, rank: Rank, event: &Event) -> Result<()> {
         let path = journal_path(&self.path, rank);
-        let failure = || format!("{}: cannot write it", path.display());
+        let failure = || cannot_write(&path);
         let (file, seal) = match self.journals.entry(rank) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(slot) => {
@@ -144,16 +145,13 @@ impl Folder {
         let first = self.attached.insert(name.to_owned());
         let file =
             if first { File::create(&path) } else { File::options().append(true).open(&path) };
-        file.and_then(|mut file| file.write_all(bytes))
-            .with_context(|| format!("{}: cannot write it", path.display()))
+        file.and_then(|mut file| file.write_all(bytes)).with_context(|| cannot_write(&path))
     }
 
     pub fn close(&mut self, incident: Option<Incident>) -> Result<()> {
         for (rank, (mut file, seal)) in std::mem::take(&mut self.journals) {
             let written = writeln!(file, "{}", serde_json::to_string(&seal)?);
-            written.with_context(|| {
-                format!("{}: cannot write it", journal_path(&self.path, rank).display())
-            })?;
+            written.with_context(|| cannot_write(&journal_path(&self.path, rank)))?;
         }
         self.header.incident = incident;
         files::write_json(&self.path.join(HEADER), &self.header)
@@ -221,7 +219,9 @@ fn read_header<T: serde::de::DeserializeOwned>(
 
 pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
     let mut header = read_header(folder, SCHEMA, |header: &Header| header.world)?;
-    header.commands = commands(folder);
+    // A run that is unfinished, or is from an earlier release, has no commands.
+    header.commands =
+        files::read_versioned(&folder.join(invocation::FILE), invocation::SCHEMA).ok();
     let journals = ranks_in(folder)?
         .into_iter()
         .map(|rank| Journal::read(&journal_path(folder, rank), rank, header.schema))

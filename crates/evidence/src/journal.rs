@@ -31,15 +31,9 @@ impl Seal {
     }
 }
 
-/// Passes each record of a journal to `each`, and then verifies the seal. Every command reads
-/// journals through this function. An error means that the file cannot be trusted.
-pub(crate) fn read_records(path: &Path, each: impl FnMut(&str) -> Result<()>) -> Result<()> {
-    ensure!(read_records_so_far(path, each)?, NO_SEAL);
-    Ok(())
-}
-
-/// Like [`read_records`], but a journal may lack its seal, and then its last line may be torn.
-/// Returns whether it has one.
+/// Passes each record of a journal to `each`, and returns whether it has a seal. Without one, its
+/// last line may be torn. Every command reads journals through this function. An error means that
+/// the file cannot be trusted.
 pub(crate) fn read_records_so_far(
     path: &Path,
     mut each: impl FnMut(&str) -> Result<()>,
@@ -86,7 +80,7 @@ impl Journal {
     /// A damaged file gives the events that come before the damage.
     pub(crate) fn read(path: &Path, rank: Rank, version: u32) -> Self {
         let (mut events, mut order, mut setup) = (Vec::new(), Digest::default(), None);
-        let read = read_records(path, |line| {
+        let read = read_records_so_far(path, |line| {
             let event = match version < SCHEMA {
                 true => older::convert(line, version, setup.as_ref())?,
                 false => serde_json::from_str(line)?,
@@ -98,7 +92,8 @@ impl Journal {
             events.push(event);
             Ok(())
         });
-        let read = read.and_then(|()| match events.last() {
+        let read = read.and_then(|is_sealed| match events.last() {
+            _ if !is_sealed => bail!(NO_SEAL),
             Some(Event::Done { order: Some(sent) }) if *sent != order => {
                 bail!("a record is missing, doubled or out of place")
             }
