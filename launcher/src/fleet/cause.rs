@@ -49,6 +49,13 @@ impl Cause {
         all
     }
 
+    /// The links between hosts that a job on these slots uses and, if `within_host`, its pairs too.
+    pub fn links(slots: &[Slot], within_host: bool) -> impl Iterator<Item = Self> {
+        Self::all(slots).into_iter().filter(move |cause| {
+            matches!(cause, Self::Link(..)) || within_host && matches!(cause, Self::Pair(..))
+        })
+    }
+
     /// The causes that apply once `new` joins `group`. It may repeat some that applied before.
     pub fn added(group: &[Slot], new: Slot) -> impl Iterator<Item = Self> {
         let with = move |&old: &Slot| {

@@ -7,7 +7,7 @@ use super::{
     cause::{Cause, Slot},
 };
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Conclusion {
     Proven(Cause),
     /// The cause is one of these, and the fleet lacked the partners or the rounds to tell which.
@@ -54,25 +54,21 @@ pub fn conclude(analysis: &Analysis) -> Vec<(Conclusion, Vec<usize>)> {
         all.push((Conclusion::Software(ranks), open.keys().copied().collect()));
         return all;
     }
-    let (mut undecided, mut by_chance) =
-        (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut unproven = BTreeMap::<Conclusion, Vec<usize>>::new();
     for (&at, causes) in open {
-        // A cause that is all that is left for some failure explains its other failures too.
-        let mut left =
-            Vec::from_iter(causes.iter().copied().filter(|it| analysis.isolating(*it) > 0));
-        left.extend(causes.iter().filter(|_| !causes.iter().any(|it| analysis.isolating(*it) > 0)));
         let trial = &trials[at];
-        let named =
-            trial.slots.iter().filter(|slot| trial.blamed.is_empty() || trial.blames(**slot));
-        match left.is_empty() {
-            true => by_chance.entry(BTreeSet::from_iter(named.copied())).or_default().push(at),
-            false => undecided.entry(left).or_default().push(at),
-        }
+        let conclusion = if causes.is_empty() {
+            let is_named = |slot: &&Slot| trial.blamed.is_empty() || trial.blames(**slot);
+            let named = BTreeSet::from_iter(trial.slots.iter().filter(is_named));
+            Conclusion::Intermittent(named.into_iter().copied().collect())
+        } else {
+            // A cause that is all that is left for some failure explains its other failures too.
+            let left =
+                Vec::from_iter(causes.iter().copied().filter(|it| analysis.isolating(*it) > 0));
+            Conclusion::OneOf(if left.is_empty() { causes.clone() } else { left })
+        };
+        unproven.entry(conclusion).or_default().push(at);
     }
-    all.extend(undecided.into_iter().map(|(causes, own)| (Conclusion::OneOf(causes), own)));
-    let by_chance = by_chance.into_iter();
-    all.extend(
-        by_chance.map(|(slots, own)| (Conclusion::Intermittent(Vec::from_iter(slots)), own)),
-    );
+    all.extend(unproven);
     all
 }

@@ -89,19 +89,10 @@ impl Report<'_> {
         Finding { ranks: Vec::new(), case: None, message, ..like }
     }
 
-    fn suspect(
-        &self,
-        faults: &mut Faults,
-        end: (usize, Option<usize>),
-        why: &str,
-        runs: Vec<String>,
-    ) {
+    fn suspect(&self, end: (usize, Option<usize>), why: String, runs: Vec<String>) -> Suspect {
         let (host, index) = end;
         let device = index.map(|index| self.device(Slot { host, index }));
-        let host = self.host(host).to_owned();
-        if !faults.suspects.iter().any(|it| (&it.host, &it.device) == (&host, &device)) {
-            faults.suspects.push(Suspect { host, device, why: why.to_owned(), runs });
-        }
+        Suspect { host: self.host(host).to_owned(), device, why, runs }
     }
 
     /// Adds the hosts that failed a job of their own, which `tried` hosts had. `what` says how.
@@ -123,7 +114,7 @@ impl Report<'_> {
             let host = run.slots[0].host;
             let sentence = format!("{} {}", self.host(host), what(run));
             let why = format!("{sentence}; in {}, {}", run.name, run.failure());
-            self.suspect(faults, (host, None), &why, vec![run.name.clone()]);
+            faults.suspects.push(self.suspect((host, None), why, vec![run.name.clone()]));
             faults.findings.push(self.finding(sentence, run, [quote(run)].into_iter()));
             faults.causes.extend(slots(run).map(Cause::Device));
         }
@@ -142,14 +133,15 @@ impl Report<'_> {
         for (conclusion, failures) in conclude(self.analysis) {
             let (sentence, first) = (self.sentence(&conclusion), &self.runs[failures[0]]);
             let runs = || failures.iter().map(|&at| &self.runs[at]);
-            let why = format!("{sentence}; in {}, {}", first.name, self.failure(failures[0]));
+            let why = format!("{sentence}; in {}, {}", first.name, first.failure());
             for end in conclusion.causes().iter().flat_map(|cause| cause.ends()) {
-                self.suspect(&mut faults, end, &why, runs().map(|run| run.name.clone()).collect());
+                let names = runs().map(|run| run.name.clone()).collect();
+                faults.suspects.push(self.suspect(end, why.clone(), names));
             }
-            let quote = |(run, &at): (&GroupRun, &usize)| {
-                format!("{} on {}: {}", run.name, self.slots(&run.slots), self.failure(at))
+            let quote = |run: &GroupRun| {
+                format!("{} on {}: {}", run.name, self.slots(&run.slots), run.failure())
             };
-            faults.findings.push(self.finding(sentence, first, runs().zip(&failures).map(quote)));
+            faults.findings.push(self.finding(sentence, first, runs().map(quote)));
             faults.causes.extend(conclusion.causes());
             if conclusion.causes().is_empty() {
                 faults.doubted.extend(runs().flat_map(|run| &run.slots));
@@ -160,6 +152,8 @@ impl Report<'_> {
             "fails with NVLS on: its GPUs pass in other jobs, so look at its NVSwitches and its \
              fabric manager"
         });
+        let mut named = BTreeSet::new();
+        faults.suspects.retain(|it| named.insert((it.host.clone(), it.device.clone())));
         faults
     }
 

@@ -87,8 +87,8 @@ impl Host {
 /// Names the hosts that show fewer GPUs than most do, since a GPU that has failed may just vanish.
 pub fn with_fewer_gpus(hosts: &[Host]) -> Vec<String> {
     let counted = || hosts.iter().filter(|host| !host.gpus.is_empty());
-    let counts = counted().enumerate().map(|(at, it)| (tpgate_base::ids::Rank(at), it.gpus.len()));
-    let usual = Vote::of(counts).winner().copied().unwrap_or(0);
+    let vote = Vote::weighted(counted().map(|host| (host.gpus.len(), 1)));
+    let usual = vote.winner().copied().unwrap_or(0);
     let note = |host: &Host| {
         let (name, gpus) = (host.bare_name(), host.gpus.len());
         format!("{name} shows {gpus} GPUs, where most hosts show {usual}; has it lost any?")

@@ -19,6 +19,7 @@ use tpgate_base::{files, launch, text};
 use tpgate_evidence::Check;
 use tpgate_judge::verdict::{self, Verdict};
 
+use super::cause::Slot;
 use crate::{refusals, supervise::Supervisor};
 
 /// Two `mpirun`s that start at the same moment can race to make their shared session folder.
@@ -27,6 +28,8 @@ const START_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Launch {
     /// The name of its run folder. Its output goes to a `.log` file beside that.
     pub name: String,
+    /// In rank order.
+    pub slots: Vec<Slot>,
     pub argv: Vec<String>,
     /// A variable that is set for it alone.
     pub environment: Option<&'static str>,

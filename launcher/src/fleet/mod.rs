@@ -20,7 +20,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use tpgate_base::{exit::Exit, files, ids::MAX_RANKS, text};
-use tpgate_judge::verdict::Outcome;
+use tpgate_judge::verdict::{Outcome, Verdict};
 use tpgate_manifest::options::{BackendChoice, Cases, count};
 
 use self::{
@@ -61,11 +61,18 @@ struct GroupRun {
     /// In rank order.
     slots: Vec<Slot>,
     ended: Ended,
+    /// Why its pass does not count, if the other jobs outvote it.
+    objection: Option<String>,
 }
 
 impl GroupRun {
+    /// Its verdict, if it passed its own checks.
+    fn own_pass(&self) -> Option<&Verdict> {
+        self.ended.as_ref().ok().filter(|verdict| verdict.verdict == Outcome::Pass)
+    }
+
     fn passed(&self) -> bool {
-        self.ended.as_ref().is_ok_and(|verdict| verdict.verdict == Outcome::Pass)
+        self.own_pass().is_some() && self.objection.is_none()
     }
 
     /// Whether any of its ranks reported.
@@ -73,10 +80,9 @@ impl GroupRun {
         self.ended.as_ref().is_ok_and(|verdict| !verdict.ranks.is_empty())
     }
 
-    fn trial(&self, outvoted: bool) -> Trial {
-        let verdict = self.ended.as_ref().ok();
-        let passed = self.passed() && !outvoted;
-        let blamed = verdict.iter().flat_map(|verdict| &verdict.blamed_ranks).map(|rank| rank.0);
+    fn trial(&self) -> Trial {
+        let (passed, outvoted) = (self.passed(), self.objection.is_some());
+        let blamed = self.ended.iter().flat_map(|verdict| &verdict.blamed_ranks).map(|rank| rank.0);
         let mut blamed = Vec::from_iter(blamed.filter(|rank| *rank < self.slots.len()));
         if blamed.len() == self.slots.len() {
             blamed.clear();
@@ -127,7 +133,7 @@ fn dry_run(runner: &FleetRunner, asked: Option<usize>) -> Result<Exit> {
         let analysis = Analysis::new(&slots, group_size(asked, slots.len()), &[]);
         runner.round_jobs(0, schedule::next_round(&analysis, 0))?
     };
-    jobs.into_iter().for_each(|(launch, _)| text::print(&text::shell_line(launch.argv)));
+    jobs.into_iter().for_each(|launch| text::print(&text::shell_line(launch.argv)));
     Ok(Exit::Passed)
 }
 
@@ -177,15 +183,16 @@ fn search(mut runner: FleetRunner, folder: &Path, asked: Option<usize>) -> Resul
     ));
 
     let (mut runs, mut round) = (Vec::<GroupRun>::new(), 0);
-    let (objections, trials) = loop {
-        let objections = vote::objections(&runs, exact);
-        let trials =
-            Vec::from_iter(runs.iter().zip(&objections).map(|(run, it)| run.trial(it.is_some())));
+    let trials = loop {
+        let trials = Vec::from_iter(runs.iter().map(GroupRun::trial));
         let groups = schedule::next_round(&Analysis::new(&slots, group, &trials), round);
         if groups.is_empty() || runner.stop_reason().is_some() {
-            break (objections, trials);
+            break trials;
         }
         runs.extend(runner.round(folder, round, groups)?);
+        if exact {
+            vote::set_objections(&mut runs);
+        }
         round += 1;
     };
     let (analysis, mut nvls) = (Analysis::new(&slots, group, &trials), Vec::new());
@@ -199,14 +206,13 @@ fn search(mut runner: FleetRunner, folder: &Path, asked: Option<usize>) -> Resul
         nvls = runner.nvls_round(folder, round, sound)?;
     }
     // A refusal ends the fleet without a verdict, unless a failure would be lost that way.
-    let all_passed = trials.iter().all(|trial| trial.passed) && nvls.iter().all(GroupRun::passed);
-    if let Some(why) = runner.refusal.as_ref().filter(|_| all_passed && failed_starts.is_empty()) {
+    let all_passed = failed_starts.is_empty() && runs.iter().chain(&nvls).all(GroupRun::passed);
+    if let Some(why) = runner.refusal.as_ref().filter(|_| all_passed) {
         bail!("{why}");
     }
     let report = Report {
         hosts: &runner.hosts,
         runs: &runs,
-        objections: &objections,
         analysis: &analysis,
         failed_starts: &failed_starts,
         nvls: &nvls,

@@ -15,7 +15,7 @@ use super::{
     cause::{Cause, Slot},
     findings::Faults,
     hosts::{self, Host},
-    slow,
+    slow::{self, Beside},
 };
 
 /// How many slow things the notes list.
@@ -24,8 +24,6 @@ const MAX_SLOW: usize = 32;
 pub struct Report<'a> {
     pub hosts: &'a [Host],
     pub runs: &'a [GroupRun],
-    /// For each run, why its pass does not count.
-    pub objections: &'a [Option<String>],
     pub analysis: &'a Analysis<'a>,
     /// These two kinds of job each test one host as a whole.
     pub failed_starts: &'a [GroupRun],
@@ -42,7 +40,8 @@ impl GroupRun {
     pub fn failure(&self) -> String {
         let not_run =
             || self.ended.as_ref().ok()?.cases.iter().find_map(|case| case.why.as_deref());
-        let cause = self.first_finding().map(Finding::cause).or_else(not_run);
+        let cause = self.objection.as_deref().or(self.first_finding().map(Finding::cause));
+        let cause = cause.or_else(not_run);
         printable(cause.or(self.ended.as_ref().err().map(String::as_str)).unwrap_or_default())
     }
 }
@@ -80,19 +79,20 @@ impl Report<'_> {
         }
     }
 
-    pub fn failure(&self, at: usize) -> String {
-        self.objections[at].clone().unwrap_or_else(|| self.runs[at].failure())
+    /// The jobs of the rounds, and then those for NVLS.
+    fn jobs(&self) -> impl Iterator<Item = &GroupRun> {
+        self.runs.iter().chain(self.nvls)
     }
 
     /// Each job is one case, with the data of its own first failed case, or else of its first.
-    fn case(&self, run: &GroupRun, failure: Option<String>) -> CaseVerdict {
+    fn case(&self, run: &GroupRun) -> CaseVerdict {
         let verdict = run.ended.as_ref().ok();
         let shown =
             verdict.and_then(|it| it.cases.iter().min_by_key(|case| case.verdict != Outcome::Fail));
         CaseVerdict {
             name: format!("{} on {}", run.name, self.slots(&run.slots)),
-            verdict: if failure.is_none() { Outcome::Pass } else { Outcome::Fail },
-            why: failure,
+            verdict: if run.passed() { Outcome::Pass } else { Outcome::Fail },
+            why: (!run.passed()).then(|| run.failure()),
             excused: false,
             run_folder: verdict.map(|_| run.name.clone()),
             reproduce: verdict.and_then(|it| it.reproduce.clone()),
@@ -100,19 +100,10 @@ impl Report<'_> {
         }
     }
 
-    fn cases(&self) -> Vec<CaseVerdict> {
-        let of_round = |(at, run): (usize, &GroupRun)| {
-            self.case(run, (!self.analysis.trials[at].passed).then(|| self.failure(at)))
-        };
-        let of_nvls = |run: &GroupRun| self.case(run, (!run.passed()).then(|| run.failure()));
-        self.runs.iter().enumerate().map(of_round).chain(self.nvls.iter().map(of_nvls)).collect()
-    }
-
     /// Returns the map, and a note for each slow device or link.
     fn map(&self, faults: &Faults) -> (Map, Vec<String>) {
         let (analysis, suspects) = (self.analysis, &faults.causes);
-        let passed = self.runs.iter().zip(analysis.trials).filter(|(_, trial)| trial.passed);
-        let passed = Vec::from_iter(passed.map(|(run, _)| run));
+        let passed = Vec::from_iter(self.runs.iter().filter(|run| run.passed()));
         let (slow_devices, slow_links) = (slow::devices(&passed), slow::links(&passed));
         let mut states = BTreeMap::new();
         let mut raise = |cause: Cause, state: State| {
@@ -144,11 +135,10 @@ impl Report<'_> {
             hosts: (0..self.hosts.len()).map(host).collect(),
             links: states.iter().filter_map(link).collect(),
         };
-        let devices = slow_devices.iter().map(|(slot, it)| {
+        let devices = slow_devices.iter().map(|(slot, Beside { own, median })| {
             let name = self.subject(Cause::Device(*slot));
             format!(
-                "{name} is slow: busy for {:.0} ms, where the fleet's median is {:.0} ms",
-                it.own, it.median
+                "{name} is slow: busy for {own:.0} ms, where the fleet's median is {median:.0} ms"
             )
         });
         let links = slow_links.iter().map(|(link, it)| {
@@ -161,13 +151,9 @@ impl Report<'_> {
     }
 
     fn links(&self) -> Links {
-        let ends = if self.hosts.len() > 1 { self.hosts.len() } else { self.hosts[0].slots };
-        let is_link = |cause: &Cause| match cause {
-            Cause::Link(..) => true,
-            Cause::Pair(..) => self.hosts.len() == 1,
-            _ => false,
-        };
-        let all = self.runs.iter().flat_map(|run| Cause::all(&run.slots)).filter(is_link);
+        let within_host = self.hosts.len() == 1;
+        let ends = if within_host { self.hosts[0].slots } else { self.hosts.len() };
+        let all = self.runs.iter().flat_map(|run| Cause::links(&run.slots, within_host));
         Links { ran: BTreeSet::from_iter(all).len(), total: ends * (ends - 1) / 2 }
     }
 
@@ -189,13 +175,14 @@ impl Report<'_> {
             let message = format!("not every slot of {} has run", self.host(*host));
             findings.push(Finding::new(FindingKind::MissingEvidence, [], message));
         }
-        let judged = || self.runs.iter().chain(self.nvls).filter_map(|run| run.ended.as_ref().ok());
+        let judged = || self.jobs().filter_map(|run| run.ended.as_ref().ok());
         let first = judged().min_by_key(|verdict| verdict.ranks.is_empty());
         let (backend, collective) =
             first.map(|it| (it.backend.clone(), it.collective.clone())).unwrap_or_default();
         let info =
             RunInfo { world_size: self.analysis.group, backend, collective, ranks: Vec::new() };
-        let mut verdict = Verdict::combine(info, self.cases(), findings);
+        let cases = self.jobs().map(|run| self.case(run)).collect();
+        let mut verdict = Verdict::combine(info, cases, findings);
         let in_part = |host: &&Host| Some((host.bare_name().to_owned(), host.untested()?));
         let in_part = Vec::from_iter(cleared.iter().filter_map(in_part));
         let notes = in_part.iter().map(|(host, how)| format!("{host} is cleared in part: {how}"));
@@ -210,7 +197,7 @@ impl Report<'_> {
             suspects,
             cleared: cleared.iter().map(|host| host.bare_name().to_owned()).collect(),
             cleared_in_part: in_part.into_iter().map(|(host, _)| host).collect(),
-            rounds: self.runs.iter().chain(self.nvls).last().map_or(0, |run| run.round + 1),
+            rounds: self.jobs().last().map_or(0, |run| run.round + 1),
             links: self.links(),
             map,
         });

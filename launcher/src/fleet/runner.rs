@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Result, bail};
 use tpgate_base::{launch, text};
-use tpgate_manifest::options::{BackendChoice, Cases, Options};
+use tpgate_manifest::options::{BackendChoice, Options};
 
 use super::{
     Args, GroupRun,
@@ -16,8 +16,6 @@ use crate::{large_messages, path_argument, supervise::Supervisor};
 
 /// NCCL does not use NVLS among fewer GPUs, and the built-in model has no more heads.
 const NVLS_RANKS: std::ops::RangeInclusive<usize> = 3..=32;
-
-type Planned = (Launch, Vec<Slot>);
 
 pub struct FleetRunner<'a> {
     pub args: &'a Args,
@@ -37,11 +35,11 @@ impl FleetRunner<'_> {
         self.options().backend == BackendChoice::Cuda
     }
 
-    fn plan(&self, name: String, slots: Vec<Slot>, arguments: Vec<String>) -> Result<Planned> {
+    fn plan(&self, name: String, slots: Vec<Slot>, arguments: Vec<String>) -> Result<Launch> {
         let hosts = Vec::from_iter(slots.iter().map(|slot| self.hosts[slot.host].name.clone()));
         let start = self.args.start.relaunch_argv(slots.len(), &hosts, &[])?;
         let argv = [start, vec!["run".to_owned()], arguments].concat();
-        Ok((Launch { name, argv, environment: None }, slots))
+        Ok(Launch { name, slots, argv, environment: None })
     }
 
     /// The flags that put a job on exactly these slots.
@@ -64,22 +62,19 @@ impl FleetRunner<'_> {
     }
 
     /// It computes on the CPU, so that one bad GPU does not keep the host's others from being tested.
-    pub fn start_jobs(&self) -> Result<Vec<Planned>> {
+    pub fn start_jobs(&self) -> Result<Vec<Launch>> {
         let job = |host: usize| {
             let (name, slots) = (format!("start-{}", host + 1), vec![Slot { host, index: 0 }]);
-            let (launch, slots) = self.plan(name, slots, self.one_token(BackendChoice::Cpu))?;
-            Ok((
-                Launch { environment: self.on_gpus().then_some(launch::LIST_GPUS), ..launch },
-                slots,
-            ))
+            let launch = self.plan(name, slots, self.one_token(BackendChoice::Cpu))?;
+            Ok(Launch { environment: self.on_gpus().then_some(launch::LIST_GPUS), ..launch })
         };
         (0..self.hosts.len()).map(job).collect()
     }
 
-    pub fn round_jobs(&self, round: usize, groups: Vec<Vec<Slot>>) -> Result<Vec<Planned>> {
-        let Cases { manifests, .. } = &self.args.cases;
+    pub fn round_jobs(&self, round: usize, groups: Vec<Vec<Slot>>) -> Result<Vec<Launch>> {
         let job = |(at, slots): (usize, Vec<Slot>)| {
-            let paths = Vec::from_iter(manifests.iter().map(|path| path_argument(path)));
+            let paths =
+                Vec::from_iter(self.args.cases.manifests.iter().map(|path| path_argument(path)));
             let arguments = [paths, self.flags.to_vec(), self.placement(&slots)].concat();
             self.plan(format!("round-{}.{}", round + 1, at + 1), slots, arguments)
         };
@@ -87,16 +82,15 @@ impl FleetRunner<'_> {
     }
 
     /// Returns the jobs that count, which those do not that were cut short or turned down.
-    fn run(&mut self, folder: &Path, round: usize, jobs: Vec<Planned>) -> Result<Vec<GroupRun>> {
-        let (launches, groups): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
-        let ended = jobs::run_all(folder, &launches, &self.supervisor)?;
+    fn run(&mut self, folder: &Path, round: usize, jobs: Vec<Launch>) -> Result<Vec<GroupRun>> {
+        let ended = jobs::run_all(folder, &jobs, &self.supervisor)?;
         let mut runs = Vec::new();
-        for ((Launch { name, .. }, slots), ended) in launches.into_iter().zip(groups).zip(ended) {
+        for (Launch { name, slots, .. }, ended) in jobs.into_iter().zip(ended) {
             match ended {
                 Some(Err(why)) if jobs::is_refusal(&why) => {
                     self.refusal.get_or_insert(format!("{name}: {why}"));
                 }
-                Some(ended) => runs.push(GroupRun { round, name, slots, ended }),
+                Some(ended) => runs.push(GroupRun { round, name, slots, ended, objection: None }),
                 None => {}
             }
         }

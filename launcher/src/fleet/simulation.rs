@@ -15,7 +15,7 @@ struct Found {
     conclusions: Vec<Conclusion>,
     passed: BTreeSet<Slot>,
     rounds: usize,
-    trials: Vec<Trial>,
+    has_failed: bool,
 }
 
 fn fleet(hosts: usize, each: usize) -> Vec<Slot> {
@@ -28,14 +28,15 @@ fn search(
     group: usize,
     mut job: impl FnMut(&[Slot]) -> Option<Vec<usize>>,
 ) -> Found {
-    let mut trials = Vec::new();
+    let mut trials = Vec::<Trial>::new();
     for round in 0.. {
         let analysis = Analysis::new(slots, group, &trials);
         let groups = next_round(&analysis, round);
         if groups.is_empty() {
             let conclusions = conclude(&analysis).into_iter().map(|it| it.0).collect();
             let passed = slots.iter().copied().filter(|slot| analysis.has_passed(*slot)).collect();
-            return Found { conclusions, passed, rounds: round, trials };
+            let has_failed = trials.iter().any(|trial| !trial.passed);
+            return Found { conclusions, passed, rounds: round, has_failed };
         }
         let used = groups.concat();
         assert_eq!(BTreeSet::from_iter(&used).len(), used.len(), "a slot is in two groups");
@@ -71,15 +72,19 @@ fn with_faults(slots: &[Slot], group: usize, faults: &[Cause], blame: Blame) -> 
     })
 }
 
-impl Found {
-    fn assert_proves(&self, slots: &[Slot], faults: &[Cause], what: &str) {
-        let proven = Vec::from_iter(
-            BTreeSet::from_iter(faults).into_iter().map(|it| Conclusion::Proven(*it)),
-        );
-        assert_eq!(self.conclusions, proven, "{what}: {faults:?}");
-        let sound = slots.iter().filter(|slot| !faults.contains(&Cause::Device(**slot)));
-        assert_eq!(self.passed, sound.copied().collect(), "{what}: {faults:?}");
-    }
+/// Asserts that the search proves exactly these faults if any job fails, and clears all other slots.
+fn assert_proves(slots: &[Slot], group: usize, faults: &[Cause], blame: Blame) -> Found {
+    let found = with_faults(slots, group, faults, blame);
+    let what = format!("up to {:?}, groups of {group}, {blame:?}: {faults:?}", slots.last());
+    let met = BTreeSet::from_iter(faults.iter().copied().filter(|_| found.has_failed));
+    assert_eq!(
+        found.conclusions,
+        Vec::from_iter(met.into_iter().map(Conclusion::Proven)),
+        "{what}"
+    );
+    let sound = slots.iter().filter(|slot| !faults.contains(&Cause::Device(**slot)));
+    assert_eq!(found.passed, sound.copied().collect(), "{what}");
+    found
 }
 
 #[test]
@@ -91,12 +96,8 @@ fn up_to_ten_bad_devices_among_1024_are_found_within_six_rounds() {
             let bad = Vec::from_iter(
                 (0..count).map(|_| Cause::Device(slots[random.bits() as usize % 1024])),
             );
-            let found = with_faults(&slots, group, &bad, blame);
-            found.assert_proves(
-                &slots,
-                &bad,
-                &format!("{each} each, groups of {group}, {blame:?}"),
-            );
+            let found = assert_proves(&slots, group, &bad, blame);
+            assert!(found.has_failed);
             assert!(found.rounds <= 6, "{} rounds for {bad:?}", found.rounds);
         }
     }
@@ -112,8 +113,7 @@ fn any_one_or_two_bad_hosts_of_a_small_fleet_are_named_exactly() {
             let bad = slots.iter().filter(|slot| [a, b].contains(&slot.host));
             let bad = Vec::from_iter(bad.copied().map(Cause::Device));
             for blame in BLAMES {
-                let what = format!("{hosts} x {each}, groups of {group}, {blame:?}");
-                with_faults(&slots, group, &bad, blame).assert_proves(&slots, &bad, &what);
+                assert!(assert_proves(&slots, group, &bad, blame).has_failed);
             }
         }
     }
@@ -135,11 +135,7 @@ fn a_fault_of_the_network_is_named_once_a_job_has_met_it() {
             ]);
         }
         for (fault, blame) in faults.iter().flat_map(|fault| BLAMES.map(|it| (*fault, it))) {
-            let found = with_faults(&slots, group, &[fault], blame);
-            let has_met = found.trials.iter().any(|trial| !trial.passed);
-            let what = format!("{hosts} x {each}, groups of {group}, {blame:?}");
-            found.assert_proves(&slots, &[fault][..usize::from(has_met)], &what);
-            met += usize::from(has_met);
+            met += usize::from(assert_proves(&slots, group, &[fault], blame).has_failed);
         }
         assert!(2 * met > 3 * faults.len(), "only {met} of {} were met", 3 * faults.len());
     }
@@ -153,17 +149,12 @@ fn a_fault_that_follows_the_rank_or_is_everywhere_names_no_device() {
         let slots = fleet(hosts, each);
         for rank in 0..group {
             let found = search(&slots, group, |group| (rank < group.len()).then(|| vec![rank]));
-            assert_eq!(
-                found.conclusions,
-                [Conclusion::Software(vec![rank])],
-                "{hosts} x {each}, {group}"
-            );
+            let wanted = Conclusion::Software(vec![rank]);
+            assert_eq!(found.conclusions, [wanted], "{hosts} x {each}, {group}");
         }
         if slots.len() >= 4 {
-            assert_eq!(
-                search(&slots, group, |_| Some(Vec::new())).conclusions,
-                [Conclusion::Software(Vec::new())]
-            );
+            let found = search(&slots, group, |_| Some(Vec::new()));
+            assert_eq!(found.conclusions, [Conclusion::Software(Vec::new())]);
         }
     }
 }
@@ -173,10 +164,8 @@ fn two_devices_cannot_be_told_apart() {
     let slots = fleet(2, 1);
     let both = Vec::from_iter(slots.iter().copied().map(Cause::Device));
     for blame in BLAMES {
-        assert_eq!(
-            with_faults(&slots, 2, &both[..1], blame).conclusions,
-            [Conclusion::OneOf(both.clone())]
-        );
+        let found = with_faults(&slots, 2, &both[..1], blame);
+        assert_eq!(found.conclusions, [Conclusion::OneOf(both.clone())]);
     }
 }
 

@@ -24,19 +24,16 @@ pub struct Beside {
 
 /// Compares each value with the median of its class, and keeps for each thing the comparison that has
 /// the least `badness`.
-fn best<T: Ord, C: Ord>(
+fn best<T: Ord, C: Ord + Copy>(
     samples: Vec<(T, C, f64)>,
     badness: impl Fn(Beside) -> f64,
 ) -> BTreeMap<T, Beside> {
-    let mut classes = BTreeMap::<&C, Vec<f64>>::new();
-    samples.iter().for_each(|(_, class, value)| classes.entry(class).or_default().push(*value));
+    let mut classes = BTreeMap::<C, Vec<f64>>::new();
+    samples.iter().for_each(|(_, class, value)| classes.entry(*class).or_default().push(*value));
     classes.values_mut().for_each(|values| values.sort_by(f64::total_cmp));
-    let medians = Vec::from_iter(
-        samples.iter().map(|(_, class, _)| classes[class][classes[class].len() / 2]),
-    );
     let mut best = BTreeMap::new();
-    for ((thing, _, own), median) in samples.into_iter().zip(medians) {
-        let beside = Beside { own, median };
+    for (thing, class, own) in samples {
+        let beside = Beside { own, median: classes[&class][classes[&class].len() / 2] };
         let kept = best.entry(thing).or_insert(beside);
         *kept = if badness(beside) < badness(*kept) { beside } else { *kept };
     }
@@ -66,12 +63,7 @@ pub fn links(passed: &[&GroupRun]) -> BTreeMap<Cause, Beside> {
             ranks.filter_map(|rank| rank.link.iter().rfind(|it| it.call == ProbeCall::AllReduce));
         let Some(slowest) = largest.map(|probe| probe.bus_bandwidth).min() else { continue };
         let spans_hosts = run.slots.iter().any(|slot| slot.host != run.slots[0].host);
-        let is_link = |cause: &Cause| match cause {
-            Cause::Link(..) => true,
-            Cause::Pair(..) => !spans_hosts,
-            _ => false,
-        };
-        let links = Cause::all(&run.slots).into_iter().filter(is_link);
+        let links = Cause::links(&run.slots, !spans_hosts);
         samples.extend(links.map(|link| (link, spans_hosts, slowest as f64)));
     }
     best(samples, |it| SLOW_LINK * it.median / it.own)

@@ -13,15 +13,12 @@ fn digest(verdict: &Verdict) -> Digest {
     logits.fold(Digest::default(), |all, one| all.then(one.0))
 }
 
-/// Returns, for each job, why its pass does not count. A digest has a vote for each host that gave it,
+/// Records in each job why its pass does not count. A digest has a vote for each host that gave it,
 /// and then for each device. If two digests tie, neither counts.
-pub fn objections(runs: &[GroupRun], exact: bool) -> Vec<Option<String>> {
-    fn passed(run: &GroupRun) -> Option<&Verdict> {
-        run.ended.as_ref().ok().filter(|_| run.passed())
-    }
+pub fn set_objections(runs: &mut [GroupRun]) {
     let mut voters = BTreeMap::<Digest, BTreeSet<Slot>>::new();
-    for run in runs.iter().filter(|_| exact) {
-        if let Some(verdict) = passed(run) {
+    for run in runs.iter() {
+        if let Some(verdict) = run.own_pass() {
             voters.entry(digest(verdict)).or_default().extend(&run.slots);
         }
     }
@@ -29,15 +26,14 @@ pub fn objections(runs: &[GroupRun], exact: bool) -> Vec<Option<String>> {
         (BTreeSet::from_iter(slots.iter().map(|it| it.host)).len(), slots.len())
     };
     let tally = Vec::from_iter(voters.iter().map(|(digest, slots)| (votes(slots), *digest)));
-    let objection = |run: &GroupRun| {
-        let verdict = passed(run)?;
-        let own = tally.iter().find(|(_, it)| *it == digest(verdict))?;
+    let objection = |verdict: &Verdict| {
+        let own = digest(verdict);
+        let (own_votes, _) = tally.iter().find(|it| it.1 == own)?;
         let ((_, devices), other) =
-            tally.iter().filter(|it| it.1 != own.1 && it.0 >= own.0).max()?;
+            tally.iter().filter(|it| it.1 != own && it.0 >= *own_votes).max()?;
         Some(format!(
-            "with --exact its logits have the digest {}, and {devices} other devices give {other}",
-            own.1
+            "with --exact its logits have the digest {own}, and {devices} other devices give {other}"
         ))
     };
-    runs.iter().map(objection).collect()
+    runs.iter_mut().for_each(|run| run.objection = run.own_pass().and_then(objection));
 }
