@@ -1,42 +1,33 @@
 //! Reruns a failed job on other devices, to tell whether the failure follows the rank, follows the
 //! device, or is flaky.
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tpgate_evidence::{DeviceId, FindingKind};
+use tpgate_evidence::{DeviceId, Finding, FindingKind};
 use tpgate_judge::verdict::{Outcome, RankInfo, Verdict};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Diagnosis {
+    #[strum(to_string = "follows the rank (code or data)")]
     FollowsRank,
     /// The same rank failed again, but there was no other device or host to move it to.
+    #[strum(to_string = "follows the rank, but there was no other device or host to try it on")]
     FollowsRankUnmoved,
+    #[strum(to_string = "follows the device (its hardware, or that host's files)")]
     FollowsDevice,
     /// It failed in the same way again, and names no rank or all of them.
+    #[strum(to_string = "it failed in the same way again, and singles out no rank")]
     Repeats,
+    #[strum(to_string = "flaky: it did not fail in the same way again")]
     Flaky,
-}
-
-impl fmt::Display for Diagnosis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::FollowsRank => "follows the rank (code or data)",
-            Self::FollowsRankUnmoved => {
-                "follows the rank, but there was no other device or host to try it on"
-            }
-            Self::FollowsDevice => "follows the device (its hardware, or that host's files)",
-            Self::Repeats => "it failed in the same way again, and singles out no rank",
-            Self::Flaky => "flaky: it did not fail in the same way again",
-        })
-    }
 }
 
 /// Whether the whole job was interrupted before it had found anything wrong.
 pub fn was_only_interrupted(verdict: &Verdict) -> bool {
-    let is_interruption = |finding: &tpgate_evidence::Finding| {
+    let is_interruption = |finding: &Finding| {
         finding.kind == Some(FindingKind::Interrupted) && finding.ranks.is_empty()
     };
     !verdict.findings.is_empty() && verdict.findings.iter().all(is_interruption)
@@ -72,14 +63,11 @@ pub fn diagnose(
     let same_check_and_ranks =
         |other: &Verdict| same_check(other) && other.blamed_ranks == first.blamed_ranks;
     // A job that never started, or that lacks a golden, says nothing about the code or the GPUs.
-    let lacks_golden =
-        |cause: &tpgate_evidence::Finding| cause.kind == Some(FindingKind::NoPromptOracle);
-    let second = if first.ranks.is_empty() || first.findings.first().is_some_and(lacks_golden) {
-        None
-    } else {
-        rerun(true)?
-    };
-    let Some(second) = second else { return Ok(None) };
+    let lacks_golden = |cause: &Finding| cause.kind == Some(FindingKind::NoPromptOracle);
+    if first.ranks.is_empty() || first.findings.first().is_some_and(lacks_golden) {
+        return Ok(None);
+    }
+    let Some(second) = rerun(true)? else { return Ok(None) };
     // A fault that names no rank or every rank points at no device.
     let not_device_specific = first.blamed_ranks.is_empty()
         || (first.blamed_ranks.len() == first.world_size && first.world_size > 1);
@@ -110,7 +98,6 @@ pub fn diagnose(
 #[cfg(test)]
 mod tests {
     use tpgate_base::ids::Rank;
-    use tpgate_evidence::Finding;
     use tpgate_judge::verdict::{CaseVerdict, RunInfo};
 
     use super::*;

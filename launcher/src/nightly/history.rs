@@ -3,17 +3,17 @@
 use std::{
     collections::BTreeMap,
     fs,
-    path::{Component, Path},
+    path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use tpgate_base::text;
 use tpgate_judge::verdict::{Outcome, Trend, TrendPoint};
 
-use super::{
-    StoredNight,
-    night::{self, Night, Score},
-};
+use super::night::{self, Entry, Night, Score};
+
+/// A night's folder, and the `night.json` in it.
+type StoredNight = (PathBuf, Night);
 
 /// How many earlier passes a case's error and time are compared with.
 const RECENT_PASSES: usize = 7;
@@ -67,33 +67,34 @@ fn change(now: &Score, before: &[&Score], tracked: bool) -> Vec<String> {
 }
 
 /// Each case's results in the nights in which it ran, the oldest first.
-fn by_case<'a>(nights: &[&'a Night]) -> BTreeMap<String, Vec<(&'a Night, &'a Score)>> {
-    let mut cases = BTreeMap::<_, Vec<_>>::new();
-    for &night in nights {
+pub type History<'a> = BTreeMap<String, Vec<(&'a Night, &'a Entry, &'a Score)>>;
+
+pub fn by_case<'a>(nights: impl Iterator<Item = &'a Night>) -> History<'a> {
+    let mut cases = History::new();
+    for night in nights {
         for (job, score) in night.scores().filter(|(_, score)| score.verdict != Outcome::NotRun) {
-            cases.entry(job.key(&score.name)).or_default().push((night, score));
+            cases.entry(job.key(&score.name)).or_default().push((night, job, score));
         }
     }
     cases
 }
 
-/// `earlier` has the nights on the same back end, the oldest first.
-pub fn changes(night: &Night, earlier: &[&Night]) -> Vec<String> {
-    let (history, mut changes) = (by_case(earlier), Vec::new());
+/// `earlier` has the nights on the same back end.
+pub fn changes(night: &Night, earlier: &History) -> Vec<String> {
+    let mut changes = Vec::new();
     for (job, now) in night.scores() {
         let key = job.key(&now.name);
-        let before = Vec::from_iter(history.get(&key).into_iter().flatten().rev().map(|it| it.1));
-        changes.extend(
-            change(now, &before, job.tracked).into_iter().map(|what| format!("{key}: {what}")),
-        );
+        let before = Vec::from_iter(earlier.get(&key).into_iter().flatten().rev().map(|it| it.2));
+        let found = change(now, &before, job.tracked);
+        changes.extend(found.iter().map(|what| format!("{key}: {what}")));
     }
     changes
 }
 
-/// The latest results of each of the night's cases, with those that failed in it first.
-pub fn trends(night: &Night, earlier: &[&Night]) -> Vec<Trend> {
-    let history = by_case(&[earlier, &[night]].concat());
-    let point = |(night, score): &(&Night, &Score)| TrendPoint {
+/// The latest results of each of the night's cases, with those that failed in it first. `history`
+/// includes the night itself.
+pub fn trends(night: &Night, history: &History) -> Vec<Trend> {
+    let point = |(night, _, score): &(&Night, &Entry, &Score)| TrendPoint {
         started: night.started.clone(),
         verdict: score.verdict,
         error_over_bound: score.error_over_bound,
@@ -115,14 +116,8 @@ pub fn prune<'a>(nights: impl Iterator<Item = &'a StoredNight>) -> Result<()> {
         let inside = |name: &&String| {
             matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(_)])
         };
-        for run in night
-            .jobs
-            .iter()
-            .flat_map(|job| &job.runs)
-            .filter(inside)
-            .map(|name| folder.join(name))
-            .filter(|run| run.exists())
-        {
+        let names = night.jobs.iter().flat_map(|job| &job.runs).filter(inside);
+        for run in names.map(|name| folder.join(name)).filter(|run| run.exists()) {
             fs::remove_dir_all(&run)
                 .with_context(|| format!("{}: cannot remove it", run.display()))?;
         }
@@ -138,13 +133,7 @@ mod tests {
 
     fn score(verdict: Outcome, error: f32, prefill_ms: f64) -> Score {
         let timing = Timing { prefill_ms, ..Timing::default() };
-        Score {
-            name: "a".into(),
-            verdict,
-            error_over_bound: Some(Real(error)),
-            timing,
-            ..Score::default()
-        }
+        Score { verdict, error_over_bound: Some(Real(error)), timing, ..Score::default() }
     }
 
     #[test]

@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tpgate_base::text::shorten;
 use tpgate_judge::verdict::{Outcome, Verdict};
 
-use super::night::{Entry, Night, Score};
+use super::{
+    history::History,
+    night::{Entry, Night, Score},
+};
 
 /// How many cases a line names.
 const MAX_NAMED: usize = 4;
@@ -61,26 +64,21 @@ fn differences(now: (&Entry, &Score), then: (&Entry, &Score)) -> Vec<String> {
     pairs.into_iter().filter(|(_, now, then)| now != then).map(line).collect()
 }
 
-/// `earlier` has the nights on the same back end, the oldest first. A change that many cases share
-/// takes one line.
-pub fn changes(night: &Night, earlier: &[&Night]) -> Vec<String> {
-    let mut last_good = BTreeMap::new();
-    for old in earlier {
-        let passes = old.scores().filter(|(_, score)| score.verdict == Outcome::Pass);
-        last_good
-            .extend(passes.map(|(job, score)| (job.key(&score.name), (&old.started, job, score))));
-    }
+/// `earlier` has the nights on the same back end. A change that many cases share takes one line.
+pub fn changes(night: &Night, earlier: &History) -> Vec<String> {
     let mut cases_of = BTreeMap::<_, Vec<String>>::new();
     for (job, score) in night.scores().filter(|(_, score)| score.verdict != Outcome::NotRun) {
         let key = job.key(&score.name);
-        let Some(&(started, old_job, old_score)) = last_good.get(&key) else { continue };
+        let last_good =
+            earlier.get(&key).into_iter().flatten().rfind(|it| it.2.verdict == Outcome::Pass);
+        let Some(&(old, old_job, old_score)) = last_good else { continue };
         let mut found = differences((job, score), (old_job, old_score));
         if found.is_empty() && score.verdict == Outcome::Fail && !old_job.facts.is_empty() {
             found.push("nothing that is recorded has changed".to_owned());
         }
-        found
-            .into_iter()
-            .for_each(|what| cases_of.entry((started, what)).or_default().push(key.clone()));
+        for what in found {
+            cases_of.entry((&old.started, what)).or_default().push(key.clone());
+        }
     }
     let line = |((started, what), cases): ((&String, String), Vec<String>)| {
         let more = cases.len().saturating_sub(MAX_NAMED);

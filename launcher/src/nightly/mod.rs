@@ -7,7 +7,7 @@ mod night;
 mod sweep;
 
 use std::{
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -17,9 +17,10 @@ use tpgate_base::{
     exit::Exit,
     files,
     lock::FolderLock,
-    refusal::{Refusal, RefusalKind},
+    refusal::RefusalKind,
     text::{self, printable},
 };
+use tpgate_collector::RunOutcome;
 use tpgate_judge::{
     report,
     verdict::{Outcome, Verdict},
@@ -116,18 +117,18 @@ fn entries(args: &Args, manifest: &Manifest, hosts: &Hosts) -> Result<Vec<Entry>
         selected: cases.clone(),
         ..Entry::default()
     };
-    let pairs = worlds
-        .iter()
-        .flat_map(|&world| precisions.iter().map(move |&precision| (world, precision)));
-    let swept = |(world, precision)| {
+    let mut entries = Vec::new();
+    for world in worlds {
         let settings = match world {
             1 => vec![NcclSetting::default()],
             _ => NcclSetting::all(&args.nccl_algos, &args.nccl_protos),
         };
-        let entry = Entry { world, precision, ..entry.clone() };
-        settings.into_iter().map(move |nccl| Entry { nccl, ..entry.clone() })
-    };
-    Ok(pairs.flat_map(swept).collect())
+        for &precision in &precisions {
+            let swept = |nccl| Entry { world, precision, nccl, ..entry.clone() };
+            entries.extend(settings.iter().cloned().map(swept));
+        }
+    }
+    Ok(entries)
 }
 
 /// One job of each world size and NCCL setting tries large messages: the first that gets to run.
@@ -158,17 +159,12 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     );
     let tier = options.tier.unwrap_or(Tier::Nightly);
     flags.push(format!("--tier={tier}"));
-    let manifests = tpgate_manifest::select(
-        tpgate_manifest::load_each(&args.cases.manifests)?,
-        &options.case,
-        Some(tier),
-    )?;
-    let hosts = args.start.hosts()?;
-    let mut jobs = manifests
-        .iter()
-        .map(|manifest| entries(args, manifest, &hosts))
-        .collect::<Result<Vec<_>>>()?
-        .concat();
+    let manifests = tpgate_manifest::load_each(&args.cases.manifests)?;
+    let manifests = tpgate_manifest::select(manifests, &options.case, Some(tier))?;
+    let (hosts, mut jobs) = (args.start.hosts()?, Vec::new());
+    for manifest in &manifests {
+        jobs.extend(entries(args, manifest, &hosts)?);
+    }
     // Results may only be carried over from the same program, manifests, goldens and flags.
     let program = Digest::of(&files::read_bytes(&args.start.program()?, 1 << 31)?);
     let launcher = format!("{} {:?}", args.start.launcher_settings(), options.link_max_bytes);
@@ -205,11 +201,13 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let prunable: Vec<_> =
         earlier[..old].iter().filter(|(it, _)| !FolderLock::is_held(it)).collect();
     let finished = runner.run_pending(&folder, &mut night)?;
-    let alike =
-        Vec::from_iter(earlier.iter().map(|it| &it.1).filter(|old| old.backend == night.backend));
-    night.changes = [history::changes(&night, &alike), last_good::changes(&night, &alike)].concat();
+    let backend = night.backend.clone();
+    let alike = || earlier.iter().map(|it| &it.1).filter(|old| old.backend == backend);
+    let before = history::by_case(alike());
+    night.changes =
+        [history::changes(&night, &before), last_good::changes(&night, &before)].concat();
     let mut verdict = night.close(&folder, finished)?;
-    verdict.trends = history::trends(&night, &alike);
+    verdict.trends = history::trends(&night, &history::by_case(alike().chain([&night])));
     report::publish(&folder, &verdict)?;
     text::print(&night.table(&folder));
     history::prune(prunable.into_iter().filter(|(it, _)| !FolderLock::is_held(it)))?;
@@ -220,36 +218,18 @@ impl NightRunner<'_> {
     /// Builds an entry's job. If `moved` is a verdict, the ranks go to other hosts and GPUs than
     /// they had in it.
     fn job(&self, entry: &Entry, moved: Option<&Verdict>) -> Job<'_> {
+        let (start, options, world) = (&self.args.start, &self.args.cases.options, entry.world);
         let mut arguments = vec!["run".to_owned(), super::path_argument(&entry.manifest)];
-        arguments.extend(
-            self.flags.iter().cloned().chain(entry.precision.map(|it| format!("--precision={it}"))),
-        );
-        arguments.extend(
-            entry
-                .selected
-                .iter()
-                .filter(|_| !self.args.cases.options.case.is_empty())
-                .map(|name| format!("--case={name}")),
-        );
-        arguments
-            .extend(entry.large_messages.then(|| super::large_messages(&self.args.cases.options)));
-        Job {
-            start: &self.args.start,
-            world: entry.world,
-            rank_hosts: self.args.start.rank_hosts(
-                &self.hosts,
-                &self.args.cases.options,
-                entry.world,
-                moved.is_some().into(),
-            ),
-            arguments,
-            options: &self.args.cases.options,
-            environment: moved
-                .and_then(diagnose::rotated_gpus)
-                .into_iter()
-                .chain(entry.nccl.variables())
-                .collect(),
+        arguments.extend_from_slice(&self.flags);
+        arguments.extend(entry.precision.map(|it| format!("--precision={it}")));
+        if !options.case.is_empty() {
+            arguments.extend(entry.selected.iter().map(|name| format!("--case={name}")));
         }
+        arguments.extend(entry.large_messages.then(|| super::large_messages(options)));
+        let rank_hosts = start.rank_hosts(&self.hosts, options, world, moved.is_some().into());
+        let rotation = moved.and_then(diagnose::rotated_gpus);
+        let environment = rotation.into_iter().chain(entry.nccl.variables()).collect();
+        Job { start, world, rank_hosts, arguments, options, environment }
     }
 
     /// Returns the reason why the night must stop, if it was signalled or its deadline has passed.
@@ -261,31 +241,28 @@ impl NightRunner<'_> {
             .or(late.then(|| "the deadline passed".to_owned()))
     }
 
-    /// Runs a job once. Returns its verdict, or the reason why nothing was judged.
+    /// Runs a job once, unless the night must stop.
     fn attempt(
         &self,
         night: &Path,
         entry: &mut Entry,
         moved: Option<&Verdict>,
-    ) -> Result<Result<Verdict, Refusal>> {
+    ) -> Result<Option<RunOutcome>> {
+        if self.stop_reason().is_some() {
+            return Ok(None);
+        }
         let mut stem = text::word(&entry.label().replace(' ', "-"));
         stem.truncate(200);
         let name = (1..)
             .map(|count| format!("{stem}.{count}"))
             .find(|name| !night.join(name).exists())
             .unwrap_or(stem);
-        text::print(&format!(
-            "== {}{}",
-            printable(&entry.label()),
-            if entry.runs.is_empty() { "" } else { ", again" }
-        ));
-        let outcome = self.supervisor.run(
-            &self.job(entry, moved),
-            Some(&night.join(&name)),
-            self.deadline,
-        )?;
+        let again = if entry.runs.is_empty() { "" } else { ", again" };
+        text::print(&format!("== {}{again}", printable(&entry.label())));
+        let job = self.job(entry, moved);
+        let outcome = self.supervisor.run(&job, Some(&night.join(&name)), self.deadline)?;
         entry.runs.extend(outcome.verdict.is_ok().then_some(name));
-        Ok(outcome.verdict)
+        Ok(Some(outcome))
     }
 
     /// Runs the pending jobs, and saves the night after each. Returns whether none is left pending.
@@ -297,12 +274,7 @@ impl NightRunner<'_> {
                 continue;
             }
             entry.large_messages = needs_large_messages(&entry, &night.jobs[..index]);
-            let attempt = if self.stop_reason().is_none() {
-                Some(self.attempt(folder, &mut entry, None)?)
-            } else {
-                None
-            };
-            match attempt {
+            match self.attempt(folder, &mut entry, None)?.map(|outcome| outcome.verdict) {
                 Some(Err(why)) => {
                     entry.may_not_run &= why.kind == RefusalKind::Unsupported;
                     (entry.state, entry.why) = (State::NotRun, Some(why.message));
@@ -329,17 +301,10 @@ impl NightRunner<'_> {
 
     fn diagnose(&self, folder: &Path, entry: &mut Entry, first: &Verdict) -> Result<()> {
         let rerun = |moved: bool| {
-            let attempt = if self.stop_reason().is_none() {
-                self.attempt(folder, entry, moved.then_some(first))?.ok()
-            } else {
-                None
-            };
-            Ok(attempt.filter(|_| self.stop_reason().is_none()))
+            let outcome = self.attempt(folder, entry, moved.then_some(first))?;
+            Ok(outcome.and_then(|it| it.verdict.ok()).filter(|_| self.stop_reason().is_none()))
         };
         entry.diagnosis = diagnose::diagnose(first, rerun)?;
         Ok(())
     }
 }
-
-/// A night's folder, and the `night.json` in it.
-type StoredNight = (PathBuf, Night);

@@ -79,7 +79,7 @@ pub struct Entry {
     pub facts: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Night {
     pub schema: u32,
     pub started: String,
@@ -158,16 +158,7 @@ impl Entry {
 impl Night {
     pub fn new(backend: String, plan: Digest, jobs: Vec<Entry>) -> Self {
         let started = format!("{:.6}", jiff::Timestamp::now());
-        Self {
-            schema: SCHEMA,
-            started,
-            backend,
-            plan,
-            finished: false,
-            verdict: Outcome::Fail,
-            jobs,
-            changes: Vec::new(),
-        }
+        Self { schema: SCHEMA, started, backend, plan, jobs, ..Self::default() }
     }
 
     pub fn scores(&self) -> impl Iterator<Item = (&Entry, &Score)> {
@@ -188,29 +179,22 @@ impl Night {
         let (mut reproduce, mut notes) = (None, self.changes.clone());
         for entry in &self.jobs {
             // Someone may have deleted a run folder before the night was resumed.
-            let read = |name| {
-                files::read_versioned(&folder.join(name).join(verdict::FILE), verdict::SCHEMA).ok()
-            };
-            let run: Option<Verdict> =
-                entry.runs.first().filter(|_| entry.state != State::Pending).and_then(read);
+            let first = entry.runs.first().filter(|_| entry.state != State::Pending);
+            let file = first.map(|name| folder.join(name).join(verdict::FILE));
+            let run =
+                file.and_then(|it| files::read_versioned::<Verdict>(&it, verdict::SCHEMA).ok());
             cases.extend(entry.case_verdicts(run.as_ref()));
             notes.extend(
                 run.iter().flat_map(|run| &run.notes).map(|it| format!("{}: {it}", entry.label())),
             );
             reproduce = reproduce.or(run.and_then(|run| run.reproduce));
-            let follow_up: String = (entry
-                .diagnosis
-                .iter()
-                .map(|it| format!("\non a rerun: {it}")))
-            .chain(sweep::follows(entry, &self.jobs).map(|it| format!("\nin the sweep: {it}")))
-            .collect();
+            let rerun = entry.diagnosis.map(|it| format!("\non a rerun: {it}"));
+            let swept = sweep::follows(entry, &self.jobs).map(|it| format!("\nin the sweep: {it}"));
+            let folders = format!("\nrun folder: {}", entry.runs.join(", "));
+            let follow_up: String = rerun.into_iter().chain(swept).chain([folders]).collect();
             findings.extend(entry.findings.iter().map(|finding| Finding {
                 case: finding.case.as_ref().map(|case| entry.key(case)),
-                message: format!(
-                    "{}{follow_up}\nrun folder: {}",
-                    finding.message,
-                    entry.runs.join(", ")
-                ),
+                message: format!("{}{follow_up}", finding.message),
                 ..finding.clone()
             }));
         }
@@ -237,16 +221,9 @@ impl Night {
                 State::NotRun | State::Pending => "NOT RUN",
             };
             let parts = entry.why.iter().cloned().chain(entry.diagnosis.map(|it| it.to_string()));
-            let parts = parts.chain(sweep::follows(entry, &self.jobs));
-            lines.push(
-                printable(&format!(
-                    "{state:7} {}  {}",
-                    entry.label(),
-                    parts.collect::<Vec<_>>().join("; ")
-                ))
-                .trim_end()
-                .to_owned(),
-            );
+            let why = Vec::from_iter(parts.chain(sweep::follows(entry, &self.jobs))).join("; ");
+            let line = printable(&format!("{state:7} {}  {why}", entry.label()));
+            lines.push(line.trim_end().to_owned());
         }
         lines.extend(self.changes.iter().map(|change| printable(change)));
         lines.extend((!self.finished).then(|| {

@@ -60,10 +60,8 @@ pub fn follows(failed: &Entry, jobs: &[Entry]) -> Option<String> {
     }
     let passed = BTreeSet::from_iter(passes.iter().flatten());
     let alone = Vec::from_iter(own.iter().filter(|it| !passed.contains(it)).cloned());
-    Some(format!(
-        "follows {}",
-        if alone.is_empty() { own.join(" with ") } else { alone.join(" or ") }
-    ))
+    let settings = if alone.is_empty() { own.join(" with ") } else { alone.join(" or ") };
+    Some(format!("follows {settings}"))
 }
 
 #[cfg(test)]
