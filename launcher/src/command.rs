@@ -1,8 +1,9 @@
 //! Builds the command line that starts the ranks, for Open MPI, MPICH or Slurm.
 
 use std::{
-    env,
-    path::{Path, PathBuf},
+    env, fs,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -83,27 +84,33 @@ fn is_forwarded(name: &str) -> bool {
 /// collector sees which rank died first.
 const DELAY_EXIT_SCRIPT: &str = r#""$0" "$@"; code=$?; [ $code -le 2 ] || sleep 1; exit $code"#;
 
-/// Returns the first of these programs whose `--version` output contains one of `markers`. The name
-/// is not enough, because on Debian `mpirun` can belong to either MPI.
-fn find_program(names: &[&'static str], markers: &[&str], package: &str) -> Result<&'static str> {
-    let has_marker = |name: &&&str| {
-        let version = Command::new(name).arg("--version").stdin(Stdio::null()).output();
-        version.is_ok_and(|version| {
-            markers.iter().any(|marker| String::from_utf8_lossy(&version.stdout).contains(marker))
+impl Launcher {
+    /// Returns the first of its usual programs whose `--version` output has one of its markers. The
+    /// name is not enough, because on Debian `mpirun` can belong to either MPI.
+    fn find_program(self) -> Result<&'static str> {
+        let (names, markers, package): (&[&str], &[&str], _) = match self {
+            Self::Openmpi => {
+                (&["mpirun", "mpirun.openmpi", "mpiexec"], &["Open MPI", "OpenRTE"], "openmpi-bin")
+            }
+            Self::Mpich => (&["mpiexec", "mpiexec.mpich", "mpiexec.hydra"], &["HYDRA"], "mpich"),
+            Self::Slurm => (&["srun"], &["slurm"], "slurm-client"),
+        };
+        let has_marker = |name: &&&str| {
+            let version = Command::new(name).arg("--version").stdin(Stdio::null()).output();
+            version.is_ok_and(|version| {
+                markers.iter().any(|it| String::from_utf8_lossy(&version.stdout).contains(it))
+            })
+        };
+        names.iter().find(has_marker).copied().with_context(|| {
+            format!("no `{}` of {} is on the PATH; install {package}", names[0], markers[0])
         })
-    };
-    names.iter().find(has_marker).copied().with_context(|| {
-        format!("no `{}` of {} is on the PATH; install {package}", names[0], markers[0])
-    })
+    }
 }
 
 /// Writes the ranks' hosts in the form `a:2,b:2`.
 fn hosts_with_counts(rank_hosts: &[String]) -> String {
-    rank_hosts
-        .chunk_by(|a, b| a == b)
-        .map(|same| format!("{}:{}", same[0], same.len()))
-        .collect::<Vec<_>>()
-        .join(",")
+    let hosts = rank_hosts.chunk_by(|a, b| a == b);
+    Vec::from_iter(hosts.map(|same| format!("{}:{}", same[0], same.len()))).join(",")
 }
 
 impl LaunchArgs {
@@ -219,26 +226,17 @@ impl LaunchArgs {
         rank_hosts: &[String],
         variables: &[&str],
     ) -> Result<Vec<String>> {
-        let built_for_open_mpi = self.mpi == MpiFlavor::OpenMpi;
         let slurm::Step { prefix: mut argv, binds_gpus } =
             slurm::Step::new(rank_hosts, &self.launcher_arg);
-        let count = world.to_string();
         let mut add = |more: &[&str]| argv.extend(more.iter().map(|word| (*word).to_owned()));
         let launcher = self.launcher();
+        add(&[launcher.find_program()?, "-n", &world.to_string()]);
         match launcher {
             Launcher::Openmpi => {
-                let program = find_program(
-                    &["mpirun", "mpirun.openmpi", "mpiexec"],
-                    &["Open MPI", "OpenRTE"],
-                    "openmpi-bin",
-                )?;
                 // With two ranks, Open MPI would bind each to one core. tpgate divides the cores
                 // itself.
-                add(&[program, "-n", &count, "--oversubscribe", "--bind-to", "none"]);
-                if Path::new("/proc/self")
-                    .metadata()
-                    .is_ok_and(|own| std::os::unix::fs::MetadataExt::uid(&own) == 0)
-                {
+                add(&["--oversubscribe", "--bind-to", "none"]);
+                if fs::metadata("/proc/self").is_ok_and(|own| own.uid() == 0) {
                     add(&["--allow-run-as-root"]);
                 }
                 if !rank_hosts.is_empty() {
@@ -246,45 +244,28 @@ impl LaunchArgs {
                     // mpirun's own host first.
                     add(&["--host", &rank_hosts.join(","), "--map-by", "seq"]);
                 }
+                let own = CollectorAddress::VARIABLES.iter().chain(variables);
+                own.for_each(|name| add(&["-x", name]));
                 let set = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-                let forwarded: Vec<String> = set.filter(|name| is_forwarded(name)).collect();
-                let names = CollectorAddress::VARIABLES
-                    .iter()
-                    .chain(variables)
-                    .copied()
-                    .chain(forwarded.iter().map(String::as_str));
-                names.for_each(|name| add(&["-x", name]));
+                set.filter(|name| is_forwarded(name)).for_each(|name| add(&["-x", &name]));
             }
             Launcher::Mpich => {
-                let program = find_program(
-                    &["mpiexec", "mpiexec.mpich", "mpiexec.hydra"],
-                    &["HYDRA"],
-                    "mpich",
-                )?;
                 // Hydra would kill every rank the moment one dies, which hides the first.
-                add(&[program, "-n", &count, "-disable-auto-cleanup"]);
+                add(&["-disable-auto-cleanup"]);
                 if !rank_hosts.is_empty() {
                     add(&["-hosts", &hosts_with_counts(rank_hosts)]);
                 }
             }
             Launcher::Slurm => {
-                let plugin = if built_for_open_mpi { "--mpi=pmix" } else { "--mpi=pmi2" };
-                add(&[
-                    find_program(&["srun"], &["slurm"], "slurm-client")?,
-                    "-n",
-                    &count,
-                    plugin,
-                    "--kill-on-bad-exit=0",
-                    "--export=ALL",
-                ]);
+                let plugin =
+                    if self.mpi == MpiFlavor::OpenMpi { "--mpi=pmix" } else { "--mpi=pmi2" };
+                add(&[plugin, "--kill-on-bad-exit=0", "--export=ALL"]);
                 if binds_gpus {
                     add(&["--gpu-bind=none"]);
                 }
                 if !rank_hosts.is_empty() {
-                    add(&[
-                        "--distribution=arbitrary",
-                        &format!("--nodelist={}", rank_hosts.join(",")),
-                    ]);
+                    let nodes = format!("--nodelist={}", rank_hosts.join(","));
+                    add(&["--distribution=arbitrary", &nodes]);
                 }
             }
         }

@@ -67,14 +67,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// The commands of `tpgate` that run on ranks.
-#[derive(Clone, Copy, PartialEq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "snake_case")]
-enum RankCommand {
-    Run,
-    Controls,
-}
-
 /// Returns the flags of `run` that were given on the command line, except those in `except`.
 fn forwarded_flags(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
     let (flags, mut words) = (Options::augment_args(clap::Command::new("run")), Vec::new());
@@ -83,15 +75,11 @@ fn forwarded_flags(matches: &ArgMatches, except: &[&str]) -> Vec<String> {
         if matches.value_source(id) != Some(ValueSource::CommandLine) || except.contains(&long) {
             continue;
         }
-        match flag.get_action().takes_values() {
-            true => words.extend(
-                matches
-                    .get_raw(id)
-                    .into_iter()
-                    .flatten()
-                    .map(|value| format!("--{long}={}", value.to_string_lossy())),
-            ),
-            false => words.push(format!("--{long}")),
+        if flag.get_action().takes_values() {
+            let values = matches.get_raw(id).into_iter().flatten();
+            words.extend(values.map(|value| format!("--{long}={}", value.to_string_lossy())));
+        } else {
+            words.push(format!("--{long}"));
         }
     }
     words
@@ -113,13 +101,12 @@ fn path_argument(path: &std::path::Path) -> String {
 fn run_one_job(mut cli: Cli, matches: &ArgMatches) -> Result<Exit> {
     cli.parent.map_or(Ok(()), processes::end_with_parent)?;
     let mut arguments = Vec::from_iter(cli.cases.manifests.iter().map(|word| path_argument(word)));
-    let named = arguments.first().and_then(|word| word.parse().ok());
-    if named.is_none() {
-        arguments.insert(0, RankCommand::Run.to_string());
+    if !matches!(arguments.first().map(String::as_str), Some("run" | "controls")) {
+        arguments.insert(0, "run".to_owned());
     }
     arguments.extend(forwarded_flags(matches, &["out"]));
     // The run folder of `controls` records only the baseline, which has no injected fault.
-    cli.cases.options.inject.take_if(|_| named == Some(RankCommand::Controls));
+    cli.cases.options.inject.take_if(|_| arguments[0] == "controls");
     let (options, hosts) = (&cli.cases.options, cli.start.hosts()?);
     let tasks = || env::var("SLURM_NTASKS").ok()?.parse().ok().filter(|&count| count > 0);
     let world = cli.ranks.or(options.world).or_else(|| hosts.slots()).or_else(tasks);
@@ -151,10 +138,8 @@ pub fn main(mpi: MpiFlavor) -> ExitCode {
     let done = match (cli.command.take(), matches.subcommand()) {
         (Some(Command::Nightly(mut args)), Some((_, own))) => {
             args.start.mpi = mpi;
-            nightly::run(
-                &args,
-                forwarded_flags(own, &["out", "case", "tier", "precision", "link-max-bytes"]),
-            )
+            let except = ["out", "case", "tier", "precision", "link-max-bytes"];
+            nightly::run(&args, forwarded_flags(own, &except))
         }
         (Some(Command::Fleet(mut args)), Some((_, own))) => {
             args.start.mpi = mpi;

@@ -17,7 +17,7 @@ use tpgate_base::{
     refusal::RefusalKind,
     text,
 };
-use tpgate_collector::RunOutcome;
+use tpgate_collector::{Collector, Message, RunOutcome, SIGNALS, signal_name};
 use tpgate_manifest::options::Options;
 
 use super::{command::LaunchArgs, processes, refusals, relay};
@@ -63,14 +63,9 @@ pub struct Supervisor {
 impl Supervisor {
     pub fn new() -> Result<Self> {
         nix::sys::prctl::set_child_subreaper(true).context("cannot adopt the job's processes")?;
-        let (mut signals, signal) =
-            (Signals::new(tpgate_collector::SIGNALS)?, Arc::new(OnceLock::new()));
+        let (mut signals, signal) = (Signals::new(SIGNALS)?, Arc::new(OnceLock::new()));
         let received = signal.clone();
-        thread::spawn(move || {
-            signals
-                .forever()
-                .for_each(|number| drop(received.set(tpgate_collector::signal_name(number))))
-        });
+        thread::spawn(move || signals.forever().for_each(|it| drop(received.set(signal_name(it)))));
         Ok(Self { signal })
     }
 
@@ -86,59 +81,48 @@ impl Supervisor {
         deadline: Option<Instant>,
     ) -> Result<RunOutcome> {
         let (argv, local) = (job.argv()?, job.start.is_local(&job.rank_hosts));
-        let collector = tpgate_collector::Collector::open(
-            job.options,
-            out,
-            job.world,
-            local,
-            job.arguments.clone(),
-            job.commands()?,
-        )?;
-        let mut command = Command::new(&argv[0]);
-        command
+        let (arguments, commands) = (job.arguments.clone(), job.commands()?);
+        let collector = Collector::open(job.options, out, job.world, local, arguments, commands)?;
+        let [handle, relay_handle, waiter_handle] = [(); 3].map(|()| collector.handle.clone());
+        let child = Command::new(&argv[0])
             .args(&argv[1..])
             .envs(collector.address.to_environment())
             .envs(job.environment.clone())
+            .stdin(Stdio::null())
             .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        // The launcher gets its own process group, so that Ctrl-C reaches only this process, which
-        // writes the verdict.
-        let (child, handle) =
-            (command.stdin(Stdio::null()).process_group(0).spawn(), collector.handle.clone());
+            .stderr(Stdio::piped())
+            // The launcher gets its own process group, so that Ctrl-C reaches only this process,
+            // which writes the verdict.
+            .process_group(0)
+            .spawn();
         let mut child = match child {
             Ok(child) => child,
             Err(error) => {
-                handle.abandon(
-                    RefusalKind::Environment.because(format!("cannot start {}: {error}", argv[0])),
-                );
+                let why = format!("cannot start {}: {error}", argv[0]);
+                handle.abandon(RefusalKind::Environment.because(why));
                 return Ok(collector.run());
             }
         };
-        let relay_handle = handle.clone();
         let relays = relay::start(&mut child, move |line| {
             if let Some(why) = refusals::in_line(line) {
-                relay_handle.turned_down(RefusalKind::Environment.because(why));
+                relay_handle.send(Message::TurnedDown(RefusalKind::Environment.because(why)));
             }
         });
-        let (launcher, waiter_handle) = (Pid::from_raw(child.id() as i32), handle.clone());
+        let launcher = Pid::from_raw(child.id() as i32);
         let waiting = thread::spawn(move || {
-            waiter_handle.job_ended(
-                child.wait().map_or_else(|error| error.to_string(), |status| status.to_string()),
-            )
+            let status = child.wait().map_or_else(|error| error.to_string(), |it| it.to_string());
+            waiter_handle.send(Message::JobEnded(status));
         });
-        let outcome = thread::scope(|scope| {
-            let collecting = scope.spawn(|| collector.run());
-            while !collecting.is_finished() {
-                let late = deadline
-                    .filter(|&deadline| Instant::now() > deadline)
-                    .map(|_| "the deadline".to_owned());
-                self.signal().cloned().or(late).into_iter().for_each(|why| handle.interrupted(why));
-                thread::sleep(Duration::from_millis(10));
+        let collecting = thread::spawn(|| collector.run());
+        while !collecting.is_finished() {
+            let is_late = deadline.is_some_and(|deadline| Instant::now() > deadline);
+            if let Some(why) = self.signal().cloned().or(is_late.then(|| "the deadline".into())) {
+                handle.send(Message::Interrupted(why));
             }
-            collecting.join()
-        });
+            thread::sleep(Duration::from_millis(10));
+        }
         processes::end_all(launcher, || waiting.is_finished());
         processes::wait_until(5, || relays.iter().all(thread::JoinHandle::is_finished));
-        outcome.ok().context("the collector failed, which is a bug in tpgate")
+        collecting.join().ok().context("the collector failed, which is a bug in tpgate")
     }
 }

@@ -48,6 +48,7 @@ pub enum Message {
     Interrupted(String),
     /// The program that started the ranks has ended. The string describes its exit status.
     JobEnded(String),
+    /// If the ranks never start, the run is refused for this reason, and they are not blamed.
     TurnedDown(Refusal),
     Abandoned(Refusal),
 }
@@ -58,22 +59,13 @@ pub enum Message {
 pub struct CollectorHandle(Sender<Message>);
 
 impl CollectorHandle {
-    pub fn interrupted(&self, signal: String) {
-        let _ = self.0.send(Message::Interrupted(signal));
-    }
-
-    pub fn job_ended(&self, status: String) {
-        let _ = self.0.send(Message::JobEnded(status));
-    }
-
-    /// If the ranks never start, the run is refused for this reason, and they are not blamed.
-    pub fn turned_down(&self, why: Refusal) {
-        let _ = self.0.send(Message::TurnedDown(why));
+    pub fn send(&self, message: Message) {
+        let _ = self.0.send(message);
     }
 
     /// Ends the run as refused.
     pub fn abandon(&self, why: Refusal) {
-        let _ = self.0.send(Message::Abandoned(why));
+        self.send(Message::Abandoned(why));
     }
 }
 
@@ -163,11 +155,6 @@ impl Collector {
         let abrupt = !matches!(ending, Ok(Ending::AllFinished));
         let refusal = match &ending {
             Ok(Ending::Abandoned(why)) => Some(why.clone()),
-            Ok(Ending::Incident(Incident { kind: IncidentKind::NeverStarted(_), .. }))
-                if self.turned_down.is_some() =>
-            {
-                self.turned_down.take()
-            }
             _ => self.refusal().filter(|_| !self.has_failed()),
         };
         let outcome = match (refusal, ending) {
@@ -208,7 +195,9 @@ impl Collector {
             }
             if let Some(incident) = self.watchdog.incident(now).or_else(|| self.launcher_ended(now))
             {
-                return Ok(Ending::Incident(incident));
+                let never_started = matches!(incident.kind, IncidentKind::NeverStarted(_));
+                let turned_down = self.turned_down.take_if(|_| never_started);
+                return Ok(turned_down.map_or(Ending::Incident(incident), Ending::Abandoned));
             }
             if now - last_heartbeat > HEARTBEAT_INTERVAL {
                 last_heartbeat = now;
@@ -230,13 +219,9 @@ impl Collector {
     fn launcher_ended(&self, now: Instant) -> Option<Incident> {
         let (_, status) =
             self.job_ended.as_ref().filter(|(when, _)| now - *when > 3 * HEARTBEAT_INTERVAL)?;
-        let ended =
-            || self.watchdog.report(IncidentKind::LauncherEnded(status.clone()), Vec::new());
-        Some(
-            self.watchdog
-                .never_started(format!("the launcher ended with {status}"))
-                .unwrap_or_else(ended),
-        )
+        let absent = self.watchdog.never_started(format!("the launcher ended with {status}"));
+        let ended = IncidentKind::LauncherEnded(status.clone());
+        absent.or_else(|| Some(self.watchdog.report(ended, Vec::new())))
     }
 
     fn handle_message(&mut self, message: Message) -> Result<Option<Ending>> {
@@ -353,14 +338,9 @@ impl Collector {
     fn refusal(&self) -> Option<Refusal> {
         let vote = Vote::of(self.refusals.iter().map(|(rank, why)| (*rank, why)));
         let (why, ranks) = vote.of_lowest_rank()?;
-        Some(match ranks.len() == self.folder.header.world {
-            true => Refusal::clone(why),
-            false => why.on_some_ranks(&format!(
-                "{} on {}",
-                text::ranks(ranks),
-                self.watchdog.host(ranks[0])
-            )),
-        })
+        let some = format!("{} on {}", text::ranks(ranks), self.watchdog.host(ranks[0]));
+        let is_all = ranks.len() == self.folder.header.world;
+        Some(if is_all { Refusal::clone(why) } else { why.on_some_ranks(&some) })
     }
 
     fn publish_verdict(&mut self, incident: Option<Incident>) -> RunOutcome {
@@ -369,15 +349,11 @@ impl Collector {
             if incident.is_some() { 2 * HEARTBEAT_INTERVAL } else { 50 * HEARTBEAT_INTERVAL };
         self.folder.header.controls = std::mem::take(&mut self.controls_report.findings);
         let closed = self.folder.close(incident.clone());
-        let closed = closed.and_then(|()| {
-            files::write_json(
-                &self.folder.path.join(invocation::FILE),
-                &self.folder.header.commands,
-            )
-        });
-        let evidence = self.evidence(incident);
-        let verdict = report::verdict(&self.folder.path, &self.folder.header, &evidence);
-        let written = closed.and_then(|()| report::publish(&self.folder.path, &verdict));
+        let Folder { path, header, .. } = &self.folder;
+        let commands = path.join(invocation::FILE);
+        let closed = closed.and_then(|()| files::write_json(&commands, &header.commands));
+        let verdict = report::verdict(path, header, &self.evidence(incident));
+        let written = closed.and_then(|()| report::publish(path, &verdict));
         let passed = verdict.verdict == Outcome::Pass;
         if written.is_ok() || !passed {
             let colour = tpgate_base::colour::is_wanted();
@@ -392,10 +368,7 @@ impl Collector {
             let refused = RunOutcome::refused(&error);
             return if passed { refused } else { RunOutcome { exit: Exit::Failed, ..refused } };
         }
-        text::print(&format!(
-            "run folder: {}",
-            text::printable(&self.folder.path.to_string_lossy())
-        ));
+        text::print(&format!("run folder: {}", text::printable(&path.to_string_lossy())));
         if !passed {
             self.collect_device_logs(timeout);
         }

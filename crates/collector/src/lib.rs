@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use self::{
     client::CollectorClient,
-    collector::{Collector, RunOutcome},
+    collector::{Collector, Message, RunOutcome},
     listener::{CollectorAddress, loopback_id},
     wire::ControlsReport,
 };

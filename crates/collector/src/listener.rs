@@ -1,11 +1,12 @@
 //! The collector's TCP listener. It accepts only ranks that present this run's secret.
 
 use std::{
+    collections::BTreeSet,
     env, fs,
     io::BufReader,
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream},
     os::fd::AsRawFd,
-    sync::{Arc, mpsc::Sender},
+    sync::{Arc, Mutex, mpsc::Sender},
     thread,
     time::{Duration, Instant},
 };
@@ -48,7 +49,7 @@ impl CollectorAddress {
 
 /// Returns an id that is equal for two processes exactly when they share a loopback interface.
 pub fn loopback_id() -> String {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let boot = tpgate_base::host::boot_id().unwrap_or_default();
     let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
     format!("{} {} {}", tpgate_base::host::name(), boot.trim(), network.display())
 }
@@ -103,7 +104,12 @@ pub fn open(
     let (port, secret) = (listener.local_addr()?.port(), random_hex()?);
     let addresses = advertised.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
     let address = CollectorAddress { addresses, secret: secret.clone() };
-    let (rank_count, joined) = (world, Arc::new(std::sync::Mutex::new(Vec::new())));
+    let joined = Arc::new(Mutex::new(BTreeSet::new()));
+    let admit = move |join: &Join| {
+        constant_time_eq(&join.secret, &secret)
+            && join.rank.0 < world
+            && joined.lock().is_ok_and(|mut joined| joined.insert(join.rank))
+    };
     let listener = Arc::new(listener);
     let listening = Listening(listener.clone());
     thread::spawn(move || {
@@ -115,17 +121,8 @@ pub fn open(
                 }
                 continue;
             };
-            let (secret, sender, joined) = (secret.clone(), sender.clone(), joined.clone());
-            let _ = thread::Builder::new().spawn(move || {
-                let admit = |join: &Join| {
-                    let Ok(mut joined) = joined.lock() else { return false };
-                    let is_new_rank = join.rank.0 < rank_count && !joined.contains(&join.rank);
-                    (constant_time_eq(&join.secret, &secret) && is_new_rank)
-                        .then(|| joined.push(join.rank))
-                        .is_some()
-                };
-                serve(stream, admit, &sender)
-            });
+            let (admit, sender) = (admit.clone(), sender.clone());
+            let _ = thread::Builder::new().spawn(move || serve(stream, admit, &sender));
         }
     });
     Ok((address, listening))

@@ -225,11 +225,8 @@ mod tests {
             let now = began + Duration::from_millis(100 * tenth);
             for rank in Rank::all(4) {
                 if let Some((ticks, calls)) = heartbeat(rank.0, tenth) {
-                    watchdog.received(
-                        rank,
-                        Some(Progress { ticks, calls, ..Progress::default() }),
-                        now,
-                    );
+                    let progress = Progress { ticks, calls, ..Progress::default() };
+                    watchdog.received(rank, Some(progress), now);
                 }
             }
             events(&mut watchdog, tenth, now);

@@ -5,14 +5,6 @@ use tpgate_base::ids::MAX_RANKS;
 
 use super::hostlist;
 
-#[derive(Default)]
-pub struct Line {
-    /// Each host's name, and its number of slots if the line gives one.
-    pub hosts: Vec<(String, Option<usize>)>,
-    /// The settings that are for one launcher alone, and that tpgate-launch does not pass on.
-    pub ignored: Vec<String>,
-}
-
 /// What a line says about its hosts, apart from their names.
 #[derive(Clone, Default)]
 struct Settings<'a> {
@@ -22,7 +14,7 @@ struct Settings<'a> {
     ignored: Vec<String>,
 }
 
-fn count(text: &str) -> Result<usize> {
+pub fn count(text: &str) -> Result<usize> {
     let count = text.parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
     count.with_context(|| format!("`slots` must be a number from 1 to {MAX_RANKS}"))
 }
@@ -47,7 +39,9 @@ impl<'a> Settings<'a> {
     }
 }
 
-pub fn parse(line: &str) -> Result<Line> {
+/// Returns each host's name, and its number of slots if the line gives one. It adds to `ignored` the
+/// settings that are for one launcher alone, and that tpgate-launch does not pass on.
+pub fn parse(line: &str, ignored: &mut Vec<String>) -> Result<Vec<(String, Option<usize>)>> {
     let closed_up = |text: &str, at: &str| Vec::from_iter(text.split(at).map(str::trim)).join(at);
     let spaced = closed_up(&closed_up(line, "="), ",");
     let (mut words, mut shared) = (spaced.split_whitespace(), Settings::default());
@@ -59,7 +53,7 @@ pub fn parse(line: &str) -> Result<Line> {
         }
         shared.read(word)?;
     }
-    let mut parsed = Line::default();
+    let mut hosts = Vec::new();
     for item in hostlist::items(list).filter(|item| !item.is_empty()) {
         // MPICH writes `name:4`, and Slurm `name*4`.
         let (mut parts, mut own) = (item.split([':', '*']), shared.clone());
@@ -72,14 +66,10 @@ pub fn parse(line: &str) -> Result<Line> {
                 name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed),
                 "{name:?} is not a host name"
             );
-            parsed.hosts.push((name, own.slots.or(own.max_slots)));
+            hosts.push((name, own.slots.or(own.max_slots)));
         }
-        ensure!(
-            parsed.hosts.len() <= MAX_RANKS,
-            "more hosts than the limit of {}",
-            hostlist::MAX_HOSTS
-        );
-        parsed.ignored.extend(own.ignored);
+        ensure!(hosts.len() <= MAX_RANKS, "more hosts than the limit of {}", hostlist::MAX_HOSTS);
+        ignored.extend(own.ignored);
     }
-    Ok(parsed)
+    Ok(hosts)
 }

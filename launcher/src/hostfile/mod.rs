@@ -31,10 +31,8 @@ impl Hosts {
             let line = line.split('#').next().and_then(|line| line.split("//").next());
             let Some(line) = line.filter(|line| !line.trim().is_empty()) else { continue };
             let column = line.len() - line.trim_start().len() + 1;
-            let line =
-                line::parse(line).with_context(|| format!("line {number} column {column}"))?;
-            ignored.extend(line.ignored);
-            for (name, slots) in line.hosts {
+            let place = || format!("line {number} column {column}");
+            for (name, slots) in line::parse(line, &mut ignored).with_context(place)? {
                 match hosts.iter_mut().find(|(known, _)| known.eq_ignore_ascii_case(&name)) {
                     Some((_, earlier)) => {
                         *earlier = Some(earlier.unwrap_or(1) + slots.unwrap_or(1))
@@ -60,8 +58,7 @@ impl Hosts {
         let (mut hosts, mut each) = (Self::parse_list(nodes)?, Vec::new());
         for item in counts.split(',') {
             let (count, times) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
-            let count = count.parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
-            let both = count.zip(times.parse::<usize>().ok());
+            let both = line::count(count).ok().zip(times.parse::<usize>().ok());
             let (count, times) =
                 both.with_context(|| format!("{counts:?} is not a list of counts"))?;
             each.extend(std::iter::repeat_n(count, times.min(MAX_HOSTS)));
