@@ -72,7 +72,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-pub fn version() -> String {
+fn version() -> String {
     format!(
         "tpgate {}\n{}\n{}",
         env!("CARGO_PKG_VERSION"),

@@ -20,7 +20,7 @@ use tpgate_judge::{
     verdict::{Outcome, Verdict},
 };
 use tpgate_logs::log::Log;
-use tpgate_manifest::Manifest;
+use tpgate_manifest::{Manifest, options::count};
 use tpgate_numerics::precision::Precision;
 use tpgate_runtime::tokenize::Tokenizing;
 
@@ -39,7 +39,7 @@ pub struct Args {
 #[derive(clap::Args, Default, PartialEq)]
 struct LogFlags {
     /// How many ranks ran [default: the manifest's, else what tpgate's own receipts say, else 1]
-    #[arg(long, value_name = "N", value_parser = Ranged::<usize>::new().range(1..=MAX_RANKS as u64))]
+    #[arg(long, value_name = "N", value_parser = count(MAX_RANKS))]
     world: Option<usize>,
     /// The prompt's length, which every rank must report
     #[arg(long, value_name = "T", value_parser = Ranged::<usize>::new().range(1..))]
@@ -175,11 +175,8 @@ fn decode_results(expected: &mut Expected, log: &Log, tokenizer: &Tokenizer) {
 }
 
 fn one_case(path: &PathBuf, names: &[String]) -> Result<Manifest> {
-    let mut manifests = tpgate_manifest::select(
-        tpgate_manifest::load_all(std::slice::from_ref(path))?,
-        names,
-        None,
-    )?;
+    let manifests = tpgate_manifest::load_all(std::slice::from_ref(path))?;
+    let mut manifests = tpgate_manifest::select(manifests, names, None)?;
     let cases: Vec<_> =
         manifests.iter().flat_map(|it| &it.testcases).map(|case| &case.name).collect();
     if let [first, _, ..] = cases[..] {

@@ -1,6 +1,6 @@
 //! `tpgate golden`: has transformers make the goldens of manifests, with the script that is built in.
 
-use std::{env, io::Write, path::PathBuf, process::Command};
+use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, bail};
 use tpgate_base::exit::Exit;
@@ -28,7 +28,7 @@ pub fn run(args: Args) -> Result<Exit> {
     // Python imports from the script's folder first, so that folder must hold nothing else.
     let folder = tempfile::tempdir().context("cannot make a temporary folder; set TMPDIR")?;
     let script = folder.path().join("golden.py");
-    std::fs::File::create(&script)?.write_all(SCRIPT.as_bytes())?;
+    fs::write(&script, SCRIPT)?;
     let python = env::var_os("PYTHON").filter(|it| !it.is_empty()).unwrap_or("python3".into());
     let status = Command::new(&python)
         .arg(script)

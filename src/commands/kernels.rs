@@ -58,17 +58,15 @@ pub fn run(args: Args) -> Result<Exit> {
     for precision in args.precision.map_or(every, |only| vec![only]) {
         for exact in [false, true] {
             let mode = format!("{precision}{}", if exact { " exact" } else { "" });
-            let rows =
-                match against_plain::compare(&*device.kernels(Numerics { precision, exact })?) {
-                    Ok(rows) => rows,
-                    Err(error) => {
-                        print(&format!(
-                            "FAIL {mode:<11} {error:#}\n\n{}",
-                            device.post_mortem()().trim()
-                        ));
-                        return Ok(Exit::Failed);
-                    }
-                };
+            let kernels = device.kernels(Numerics { precision, exact })?;
+            let rows = match against_plain::compare(&*kernels) {
+                Ok(rows) => rows,
+                Err(error) => {
+                    let log = device.post_mortem()();
+                    print(&format!("FAIL {mode:<11} {error:#}\n\n{}", log.trim()));
+                    return Ok(Exit::Failed);
+                }
+            };
             total += rows.len();
             failed += rows.iter().filter(|row| !row.passed()).count();
             for row in if args.all { rows } else { worst(rows) } {

@@ -43,27 +43,17 @@ pub fn run(args: Args) -> Result<Exit> {
     let request = Request { run, rank: Rank(rank), case, model, backend, inject: !no_inject };
     let report = tpgate_replay::replay(&request)?;
     report.lines.iter().for_each(|line| text::print(line));
-    text::print(
-        report
-            .conclusion
-            .unwrap_or(&format!("no difference: rank {rank}'s work is within its bounds")),
-    );
+    let clean = format!("no difference: rank {rank}'s work is within its bounds");
+    text::print(report.conclusion.unwrap_or(&clean));
     if let Some(path) = dump.filter(|_| !report.tensors.is_empty()) {
-        let tables: Vec<_> = report
-            .tensors
-            .into_iter()
-            .map(|(name, rows)| {
-                (name, Table { cols: rows.cols, values: Values::Real(rows.values) })
-            })
-            .collect();
+        let mut tables = Vec::new();
+        for (name, rows) in report.tensors {
+            tables.push((name, Table { cols: rows.cols, values: Values::Real(rows.values) }));
+        }
         let named: Vec<_> = tables.iter().map(|(name, table)| (*name, table)).collect();
         tpgate_base::files::write_atomic(&path, &capture::encode(&named, None)?)?;
-        let names: Vec<&str> = named.iter().map(|(name, _)| *name).collect();
-        text::print(&format!(
-            "wrote {} to {}",
-            names.join(", "),
-            printable(&path.to_string_lossy())
-        ));
+        let names = Vec::from_iter(named.iter().map(|(name, _)| *name)).join(", ");
+        text::print(&format!("wrote {names} to {}", printable(&path.to_string_lossy())));
     }
     Ok(Exit::of(report.conclusion.is_none()))
 }
