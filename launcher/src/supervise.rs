@@ -99,7 +99,7 @@ impl Supervisor {
             Ok(child) => child,
             Err(error) => {
                 let why = format!("cannot start {}: {error}", argv[0]);
-                handle.abandon(RefusalKind::Environment.because(why));
+                handle.send(Message::Abandoned(RefusalKind::Environment.because(why)));
                 return Ok(collector.run());
             }
         };

@@ -14,6 +14,7 @@ mod launcher_words;
 pub mod lock;
 pub mod progress;
 pub mod refusal;
+pub mod sync;
 pub mod table;
 pub mod text;
 mod unique_keys;

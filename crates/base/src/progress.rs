@@ -3,7 +3,7 @@
 use std::{
     cell::Cell,
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex,
         mpsc::{self, RecvTimeoutError},
     },
     thread,
@@ -12,7 +12,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::Site;
+use crate::{ids::Site, sync::lock};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
@@ -53,16 +53,12 @@ impl std::fmt::Display for Progress {
 static CURRENT: Mutex<Progress> =
     Mutex::new(Progress { ticks: 0, calls: 0, case: None, chunk: None, site: None });
 
-fn current() -> MutexGuard<'static, Progress> {
-    CURRENT.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub fn snapshot() -> Progress {
-    current().clone()
+    lock(&CURRENT).clone()
 }
 
 pub fn update(change: impl FnOnce(&mut Progress)) {
-    let mut progress = current();
+    let mut progress = lock(&CURRENT);
     progress.ticks += 1;
     change(&mut progress);
 }

@@ -4,14 +4,16 @@
 use std::{
     io::ErrorKind,
     net::{SocketAddr, TcpStream},
-    sync::{Arc, Mutex, OnceLock, PoisonError, mpsc},
+    sync::{Arc, Mutex, OnceLock, mpsc},
     thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
 use signal_hook::{iterator::Signals, low_level};
-use tpgate_base::{digest::Digest, exit::Exit, ids::Rank, progress, refusal::Refusal, text};
+use tpgate_base::{
+    digest::Digest, exit::Exit, ids::Rank, progress, refusal::Refusal, sync::lock, text,
+};
 use tpgate_evidence::{Event, RunId, Sink};
 
 use super::{
@@ -128,12 +130,11 @@ impl CollectorClient {
     /// Has one case of a soak judged. `run` records it, and returns the bytes that it gave to
     /// collective calls. Returns the seconds that the soak has lasted, or `None` if the run has failed.
     pub fn soak_case(&self, is_first: bool, run: impl FnOnce() -> usize) -> Option<f64> {
-        let order = || self.order.lock().unwrap_or_else(PoisonError::into_inner);
-        let before = *order();
+        let before = *lock(&self.order);
         self.shared.send(&ToCollector::SoakCaseEnded { bytes: run(), is_first });
         let seconds = progress::waiting(|| self.soak_judged.recv()).ok()??;
         // The records of a case that has passed never reach the journal.
-        *order() = before;
+        *lock(&self.order) = before;
         Some(seconds)
     }
 
@@ -150,7 +151,7 @@ impl CollectorClient {
 
 impl Sink for CollectorClient {
     fn record(&self, mut event: Event) {
-        let mut so_far = self.order.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut so_far = lock(&self.order);
         *so_far = event.add_to_order(*so_far);
         if let Event::Done { order } = &mut event {
             *order = Some(*so_far);
@@ -167,7 +168,7 @@ impl Shared {
     /// Errors are only logged. The receiving thread notices a broken connection, and the judge
     /// notices missing evidence.
     fn send(&self, message: &ToCollector) {
-        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut writer = lock(&self.writer);
         if let Err(error) = wire::send(&mut *writer, message) {
             tracing::debug!(parent: &self.span, "a message was not sent to the collector: {error}");
         }

@@ -50,6 +50,7 @@ pub enum Message {
     JobEnded(String),
     /// If the ranks never start, the run is refused for this reason, and they are not blamed.
     TurnedDown(Refusal),
+    /// Ends the run as refused.
     Abandoned(Refusal),
 }
 
@@ -61,11 +62,6 @@ pub struct CollectorHandle(Sender<Message>);
 impl CollectorHandle {
     pub fn send(&self, message: Message) {
         let _ = self.0.send(message);
-    }
-
-    /// Ends the run as refused.
-    pub fn abandon(&self, why: Refusal) {
-        self.send(Message::Abandoned(why));
     }
 }
 

@@ -41,7 +41,7 @@ use tpgate_base::{
     refusal::{Refusal, RefusalKind, RefuseAs},
     text,
 };
-use tpgate_collector::{CollectorAddress, CollectorClient};
+use tpgate_collector::{CollectorAddress, CollectorClient, Message};
 use tpgate_evidence::Call;
 use tpgate_manifest::options::Options;
 
@@ -188,7 +188,7 @@ fn host_collector(peers: &Peers, options: &Options) -> Result<CollectorClient, E
     };
     connect().map_err(|error| match hosted {
         Some((handle, thread)) => {
-            handle.abandon(RefusalKind::Environment.because(&error));
+            handle.send(Message::Abandoned(RefusalKind::Environment.because(&error)));
             thread.join().map_or(Exit::Refused, |outcome| outcome.exit)
         }
         None => refuse_once(peers.rank, &error),

@@ -5,7 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
+use tpgate_base::digest::Digest;
 
 /// A path from the root of the repository.
 pub fn in_repository(path: &str) -> PathBuf {
@@ -41,6 +42,23 @@ pub fn read_json(path: &Path) -> Value {
 pub fn write_json(path: &Path, value: &Value) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, format!("{value:#}")).unwrap();
+}
+
+/// The text of a journal that has these records and their seal.
+pub fn sealed(records: &[Value]) -> String {
+    let line = |record: &Value| Digest::of(record.to_string().as_bytes()).0;
+    let seal = json!({"sealed": records.iter().map(line).fold(Digest(0), Digest::then)});
+    records.iter().chain([&seal]).map(|it| format!("{it}\n")).collect()
+}
+
+/// Edits each record of a journal, and seals it again.
+pub fn edit_journal(path: &Path, edit: impl Fn(&mut Value)) {
+    let text = fs::read_to_string(path).unwrap();
+    let mut records: Vec<Value> =
+        text.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
+    records.retain(|record| record.get("sealed").is_none());
+    records.iter_mut().for_each(edit);
+    fs::write(path, sealed(&records)).unwrap();
 }
 
 /// The object `base`, with each key of `changes` added or replaced.

@@ -1,12 +1,9 @@
 //! Run folders of earlier versions from GPUs, whose partials need not have had the reference's bits.
 
-use std::fs;
-
 use serde_json::{Value, json};
-use tpgate_base::digest::Digest;
 use tpgate_evidence::{Check, folder};
 use tpgate_judge::verdict::Verdict;
-use tpgate_testing::files::{copy_folder, stored_releases};
+use tpgate_testing::files::{copy_folder, edit_journal, stored_releases};
 
 use crate::Assertions;
 
@@ -16,12 +13,7 @@ fn judged(release: usize, measured: Value) -> Verdict {
     let copy = tempfile::tempdir().unwrap();
     copy_folder(&stored_releases()[release].join("passed"), copy.path());
     for rank in folder::ranks_in(copy.path()).unwrap() {
-        let (path, mut seal, mut text) =
-            (folder::journal_path(copy.path(), rank), Digest(0), String::new());
-        for line in
-            fs::read_to_string(&path).unwrap().lines().filter(|it| !it.starts_with("{\"sealed"))
-        {
-            let mut event: Value = serde_json::from_str(line).unwrap();
+        edit_journal(&folder::journal_path(copy.path(), rank), |event| {
             if let Some(setup) = event.pointer_mut("/model/setup") {
                 (setup["same_kernels"], setup["numerics"]["precision"]) =
                     (json!(false), json!("bf16"));
@@ -34,10 +26,7 @@ fn judged(release: usize, measured: Value) -> Verdict {
                     it["phases"] = measured["phases"].clone();
                 }
             }
-            seal = seal.then(Digest::of(event.to_string().as_bytes()).0);
-            text += &format!("{event}\n");
-        }
-        fs::write(path, format!("{text}{}\n", json!({"sealed": seal}))).unwrap();
+        });
     }
     tpgate_judge::judge(&folder::read(copy.path()).unwrap().1)
 }

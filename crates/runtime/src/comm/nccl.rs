@@ -6,10 +6,11 @@ mod variables;
 
 use std::{
     ffi::c_int,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Result, ensure};
+use tpgate_base::sync::lock;
 use tpgate_kernels::{
     Tensor,
     cuda::{Array, Gpu},
@@ -27,10 +28,6 @@ use super::{Counts, Reducer};
 /// The model and the link check use one communicator, so the check tests the links that the model
 /// will use.
 pub struct Nccl(Arc<Mutex<Communicator>>);
-
-fn lock(communicator: &Mutex<Communicator>) -> MutexGuard<'_, Communicator> {
-    communicator.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Nccl {
     pub fn new(gpu: &Gpu, joined: Communicator) -> Self {

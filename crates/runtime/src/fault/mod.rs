@@ -14,7 +14,7 @@ mod weights;
 
 use std::{
     ops::Range,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use anyhow::Result;
@@ -69,7 +69,7 @@ impl<'a> FaultInjector<'a> {
     }
 
     fn state(&self) -> MutexGuard<'_, InjectorState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        tpgate_base::sync::lock(&self.state)
     }
 
     /// Whether the fault has really changed anything.

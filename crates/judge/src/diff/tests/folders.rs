@@ -9,26 +9,11 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tpgate_evidence::{Hello, RunId, folder::journal_path, trace::Floats};
-use tpgate_testing::files::{copy_folder, merged, read_json, stored_releases, write_json};
+use tpgate_testing::files::{
+    copy_folder, edit_journal, merged, read_json, sealed, stored_releases, write_json,
+};
 
 use super::*;
-
-fn write_journal(path: &Path, records: &[Value]) {
-    let line = |record: &Value| Digest::of(record.to_string().as_bytes()).0;
-    let seal = json!({"sealed": records.iter().map(line).fold(Digest(0), Digest::then)});
-    let text: String = records.iter().chain([&seal]).map(|it| format!("{it}\n")).collect();
-    fs::write(path, text).unwrap();
-}
-
-/// Edits each record of a journal, and seals it again.
-fn rewrite(path: &Path, edit: impl Fn(&mut Value)) {
-    let text = fs::read_to_string(path).unwrap();
-    let mut records: Vec<Value> =
-        text.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
-    records.pop();
-    records.iter_mut().for_each(edit);
-    write_journal(path, &records);
-}
 
 /// Writes a tapped run. Each rank has a host, and a record that ends its journal.
 fn tapped(ranks: &[(&str, Value)]) -> TempDir {
@@ -45,7 +30,7 @@ fn tapped(ranks: &[(&str, Value)]) -> TempDir {
             json!({"trace": {"module": "layers.0.mlp", "start": 0, "result": Floats(row(0.0).0.into())}}),
             last.clone(),
         ];
-        write_journal(&journal_path(folder.path(), rank), &records);
+        fs::write(journal_path(folder.path(), rank), sealed(&records)).unwrap();
     }
     folder
 }
@@ -95,7 +80,7 @@ fn run_again(edit: impl Fn(&mut Value)) -> TempDir {
     let header = copy.path().join("run.json");
     write_json(&header, &merged(read_json(&header), &json!({"id": "again"})));
     for rank in Rank::all(3) {
-        rewrite(&journal_path(copy.path(), rank), |record| {
+        edit_journal(&journal_path(copy.path(), rank), |record| {
             record.pointer_mut("/hello/run_id").into_iter().for_each(|id| *id = json!("again"));
             edit(record);
         });
