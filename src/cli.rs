@@ -73,12 +73,8 @@ enum Command {
 }
 
 fn version() -> String {
-    format!(
-        "tpgate {}\n{}\n{}",
-        env!("CARGO_PKG_VERSION"),
-        tpgate_mpi::library(),
-        tpgate_runtime::device::versions()
-    )
+    let (mpi, devices) = (tpgate_mpi::library(), tpgate_runtime::device::versions());
+    format!("tpgate {}\n{mpi}\n{devices}", env!("CARGO_PKG_VERSION"))
 }
 
 /// Prints the events that `RUST_LOG` selects. They carry the rank while the returned span is entered.

@@ -135,9 +135,8 @@ fn judge_logs(paths: &[PathBuf], flags: &LogFlags) -> Result<Verdict> {
     }
     let mut prefer_flag = |flag, given: Option<usize>, key, listed: Option<usize>| {
         if let Some((given, listed)) = given.zip(listed).filter(|(given, listed)| given != listed) {
-            expected
-                .notes
-                .push(format!("{flag} {given} replaces the manifest's `{key}` of {listed}"));
+            let note = format!("{flag} {given} replaces the manifest's `{key}` of {listed}");
+            expected.notes.push(note);
         }
         given.or(listed)
     };
@@ -201,14 +200,12 @@ fn expect_from_manifest(
         let note = "`require_answer_and_distance` needs a golden, so the distance is unchecked";
         expected.notes.push(note.to_owned());
     }
+    let precision = manifest.precision.unwrap_or(Precision::Bf16);
     expected.generation = Some(Generation {
         max_new_tokens: case.new_tokens(manifest.task),
         repeatable: case.sampling().is_none() || case.seed.is_some(),
         runs: case.determinism_reruns + 1,
-        precision: manifest
-            .quantized()
-            .is_none()
-            .then(|| manifest.precision.unwrap_or(Precision::Bf16)),
+        precision: manifest.quantized().is_none().then_some(precision),
     });
     if flags.model.is_none()
         && (expected.oracle.knows_prompt_length() || flags.expect_tokens.is_some())

@@ -2,14 +2,8 @@
 
 use tpgate_base::exit::Exit;
 use tpgate_manifest::options::Cases;
-use tpgate_runtime::RankCommand;
+use tpgate_runtime::{RankCommand, run_rank};
 
-pub fn run(cases: Cases) -> Exit {
-    tpgate_runtime::run_rank(
-        &tpgate_mpi::LIBRARY,
-        RankCommand::Run,
-        &cases.manifests,
-        &cases.options,
-        &|_, _| Ok(()),
-    )
+pub fn run(Cases { manifests, options }: Cases) -> Exit {
+    run_rank(&tpgate_mpi::LIBRARY, RankCommand::Run, &manifests, &options, &|_, _| Ok(()))
 }

@@ -91,12 +91,8 @@ impl Manifest {
             ("trust_remote_code", &manifest.trust_remote_code),
             ("reference_mode", &manifest.reference_mode),
         ];
-        manifest.ignored = other_engine_keys
-            .iter()
-            .filter(|(_, value)| value.is_some())
-            .map(|(key, _)| key.to_string())
-            .chain(ignored)
-            .collect();
+        let given = other_engine_keys.iter().filter(|(_, value)| value.is_some());
+        manifest.ignored = given.map(|(key, _)| key.to_string()).chain(ignored).collect();
         Ok(manifest)
     }
 

@@ -27,11 +27,10 @@ fn fair_share(own: &[usize], neighbours: &[Vec<usize>]) -> usize {
 
 fn cores(core_count: usize) -> Result<Cores> {
     let threads = match env::var(THREADS) {
-        Ok(text) => text
-            .parse()
-            .ok()
-            .filter(|count| (1..=4096).contains(count))
-            .with_context(|| format!("{THREADS} must be from 1 to 4096"))?,
+        Ok(text) => {
+            let count = text.parse().ok().filter(|count| (1..=4096).contains(count));
+            count.with_context(|| format!("{THREADS} must be from 1 to 4096"))?
+        }
         Err(_) => core_count.max(1),
     };
     let paths = Path::available();

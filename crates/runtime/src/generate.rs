@@ -203,6 +203,7 @@ impl Run<'_> {
             .filter(|_| own.index() < values.len())
             .map(|it| it.standing(&Logits::exact(values), own, false));
         let own_logit = logit(own);
+        let golden_top = step.iter().flat_map(|step| &step.top);
         Ok(Pick {
             own,
             taken,
@@ -211,11 +212,7 @@ impl Run<'_> {
             above: values.iter().filter(|&&other| other > own_logit).count(),
             mass_above: Real(standing.map_or(0.0, |it| it.mass_above)),
             relative: Real(standing.map_or(1.0, |it| it.relative)),
-            golden_logits: step
-                .iter()
-                .flat_map(|step| &step.top)
-                .map(|(token, _)| Real(logit(*token)))
-                .collect(),
+            golden_logits: golden_top.map(|(token, _)| Real(logit(*token))).collect(),
         })
     }
 }

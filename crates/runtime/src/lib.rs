@@ -115,13 +115,12 @@ pub fn run_rank(
         Err(error) => return Exit::refuse(&error),
     };
     let start_up_limit = early_client.is_none().then(|| limit_start_up(options.timeout));
-    let mpi =
-        match (progress::waiting(library.start).refuse_as(RefusalKind::Environment), &early_client)
-        {
-            (Ok(mpi), _) => mpi,
-            (Err(error), Some(client)) => return client.finish_and_wait(refusal(error)),
-            (Err(error), None) => return refuse_once(launched_rank, &error),
-        };
+    let started = progress::waiting(library.start).refuse_as(RefusalKind::Environment);
+    let mpi = match (started, &early_client) {
+        (Ok(mpi), _) => mpi,
+        (Err(error), Some(client)) => return client.finish_and_wait(refusal(error)),
+        (Err(error), None) => return refuse_once(launched_rank, &error),
+    };
     let peers = Peers::new(&*mpi);
     let client = match early_client.map_or_else(|| host_collector(&peers, options), Ok) {
         Ok(client) => client,

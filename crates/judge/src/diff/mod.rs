@@ -106,11 +106,8 @@ fn cases(
     let has_gaps = runs.map(|run| run.taps().iter().any(|tap| tap.has_gaps()));
     let (mut pairs, mut unpaired) = pair(a, b, has_gaps == [false; 2]);
     if let Some(name) = only {
-        let known = pairs
-            .iter()
-            .flatten()
-            .chain(unpaired.iter().map(|entry| &entry.1))
-            .map(|case| case.name.as_str());
+        let cases = pairs.iter().flatten().chain(unpaired.iter().map(|entry| &entry.1));
+        let known = cases.map(|case| case.name.as_str());
         ensure!(
             known.clone().any(|case| case == name),
             "--case {name:?} selects nothing; {}",
@@ -246,12 +243,8 @@ fn noise_precision(sides: &[RunCase; 2], asked: Option<Precision>) -> Result<Pre
 
 fn untraced_ranks(side: &RunCase) -> Option<String> {
     let (untraced, label) = (side.untraced_ranks(), &side.run.label);
-    (!untraced.is_empty()).then(|| {
-        format!(
-            "{} of {label} traced nothing, so only tokens were compared there",
-            ranks(&untraced)
-        )
-    })
+    let who = (!untraced.is_empty()).then(|| ranks(&untraced))?;
+    Some(format!("{who} of {label} traced nothing, so only tokens were compared there"))
 }
 
 fn coverage(comparison: &SiteComparison, common_len: usize, case: &str) -> String {

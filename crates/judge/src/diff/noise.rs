@@ -135,11 +135,8 @@ impl NoiseModel {
 
     pub fn breach(&self, site: Site, diff: &TensorDiff) -> Option<Breach> {
         let beyond = |bound: &dyn Fn(usize) -> f32| -> Vec<usize> {
-            diff.errors
-                .iter()
-                .filter(|(at, error)| Real(**error).exceeds(bound(**at)))
-                .map(|(at, _)| *at)
-                .collect()
+            let over = diff.errors.iter().filter(|(at, error)| Real(**error).exceeds(bound(**at)));
+            over.map(|(at, _)| *at).collect()
         };
         let bound = self.median_bound(site);
         if let Some(error) = diff.median().map(Real).filter(|median| median.exceeds(bound)) {

@@ -74,12 +74,9 @@ fn disagreement(answers: &[Reported<Answer>], generation: Option<&Generation>) -
     if let Some(dissent) = Vote::of(given).dissent() {
         let odd = answers.iter().filter(|report| report.rank == dissent.minority.first().copied());
         let at = &odd.min_by_key(|report| dissent.usual.contains(report.value))?.occurrences.first;
-        let message = format!(
-            "{} gave another result than {} ({at}){}",
-            ranks(dissent.minority),
-            ranks(dissent.majority),
-            dissent.tie_note()
-        );
+        let (minority, majority) = (ranks(dissent.minority), ranks(dissent.majority));
+        let tie_note = dissent.tie_note();
+        let message = format!("{minority} gave another result than {majority} ({at}){tie_note}");
         return Some(Finding::new(FindingKind::OutputDiffers, dissent.blamed, message));
     }
     let other = answers.iter().find(|report| report.value != answers[0].value)?;

@@ -197,11 +197,8 @@ fn chunking_mismatch(receipts: &Receipts) -> Option<Finding> {
         chunkings.entry(report.rank?).or_default().insert(report.value.chunks?);
     }
     let usual = Vote::weighted(chunkings.values().map(|chunking| (chunking, 1))).winner().copied();
-    let odd: Vec<Rank> = chunkings
-        .iter()
-        .filter(|(_, chunking)| Some(*chunking) != usual)
-        .map(|(rank, _)| *rank)
-        .collect();
+    let unusual = chunkings.iter().filter(|(_, chunking)| Some(*chunking) != usual);
+    let odd: Vec<Rank> = unusual.map(|(rank, _)| *rank).collect();
     let chunking = |report: &&Reported<Prefill>| report.value.chunks.unwrap_or_default();
     let mut odd_receipts = receipts.iter().filter(|report| report.rank == odd.first().copied());
     let report = odd_receipts
@@ -233,14 +230,12 @@ fn wrong_cache_rows(
     expected: &Expected,
 ) -> Option<Finding> {
     let tokens = receipts.iter().map(|report| report.value.tokens).min().unwrap_or(0);
-    let found = grouped_finding(FindingKind::WrongKvCache, rows, |&rows| {
-        match expected.oracle.kv_cache_rows.or(expected.capacity) {
-            Some(wanted) if wanted != rows => {
-                Some(format!("had a KV cache of {rows} rows, not the expected {wanted}"))
-            }
-            _ => (rows < tokens)
-                .then(|| format!("had a KV cache of {rows} rows for {tokens} tokens")),
+    let wanted = expected.oracle.kv_cache_rows.or(expected.capacity);
+    let found = grouped_finding(FindingKind::WrongKvCache, rows, |&rows| match wanted {
+        Some(wanted) if wanted != rows => {
+            Some(format!("had a KV cache of {rows} rows, not the expected {wanted}"))
         }
+        _ => (rows < tokens).then(|| format!("had a KV cache of {rows} rows for {tokens} tokens")),
     });
     let show = |rows: &usize| format!("a KV cache of {rows} rows");
     found.or_else(|| minority_finding(FindingKind::WrongKvCache, rows, |&rows| rows, show))

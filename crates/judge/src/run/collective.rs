@@ -51,10 +51,8 @@ pub fn untried_sizes(roll_call: &RollCall) -> Option<String> {
 pub fn first_bad_sum(evidence: &CaseEvidence) -> Option<Fault> {
     let (setup, world) = (evidence.setup, evidence.roll_call.world);
     let sums = evidence.windows().flat_map(|(run, window)| {
-        window
-            .sums
-            .iter()
-            .filter_map(move |sum| Some((run, bounds::sum_breach(setup, world, sum)?, sum)))
+        let breach = move |sum| Some((run, bounds::sum_breach(setup, world, sum)?, sum));
+        window.sums.iter().filter_map(breach)
     });
     let (run, position, sum) =
         sums.min_by_key(|&(run, position, sum)| evidence.order(run, position, sum.site))?;
@@ -79,11 +77,9 @@ fn assign_blame(evidence: &CaseEvidence, sum: &Sum, position: usize) -> (Vec<Ran
         return (everyone.collect(), detail);
     };
     let results = everyone.clone().zip(&split.results);
-    let (wrong, errors): (Vec<Rank>, Vec<_>) = results
-        .clone()
-        .filter(|(_, (_, error))| error.exceeds(bound))
-        .map(|(rank, (_, error))| (rank, *error))
-        .unzip();
+    let over = results.clone().filter(|(_, (_, error))| error.exceeds(bound));
+    let (wrong, errors): (Vec<Rank>, Vec<_>) =
+        over.map(|(rank, (_, error))| (rank, *error)).unzip();
     if !wrong.is_empty() && wrong.len() < split.results.len() {
         return (wrong, off(errors[0]) + "; the other ranks hold that sum");
     }

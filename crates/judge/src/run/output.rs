@@ -138,13 +138,12 @@ fn against_golden(evidence: &CaseEvidence, output: &Output) -> Option<Miss> {
     let golden = evidence.record.oracle.golden.as_ref()?;
     let precision = evidence.setup.coarsest_precision();
     if let Some(wanted) = &golden.embedding {
-        let min_cosine = evidence.record.oracle.thresholds.cosine.unwrap_or(
-            match precision.max(golden.precision) {
-                Precision::Fp32 => 0.999_999,
-                Precision::Fp16 => 0.999_9,
-                Precision::Bf16 => 0.995,
-            },
-        );
+        let default_cosine = match precision.max(golden.precision) {
+            Precision::Fp32 => 0.999_999,
+            Precision::Fp16 => 0.999_9,
+            Precision::Bf16 => 0.995,
+        };
+        let min_cosine = evidence.record.oracle.thresholds.cosine.unwrap_or(default_cosine);
         let actual: Vec<f32> = output.embedding.iter().map(|value| value.0).collect();
         let dot = |a: &[f32], b: &[f32]| {
             a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>()

@@ -109,12 +109,8 @@ fn check_files(evidence: &CaseEvidence, records: &Records) -> Option<Finding> {
         let (tensors, ranks): (Vec<_>, Vec<_>) = wrong.unzip();
         let mut ranks: Vec<Rank> = ranks.into_iter().flatten().copied().collect();
         ranks.sort();
-        Some((
-            tensors.first()?.clone(),
-            ranks,
-            "the one that the golden was made from".to_owned(),
-            "",
-        ))
+        let other = "the one that the golden was made from".to_owned();
+        Some((tensors.first()?.clone(), ranks, other, ""))
     });
     let ((site, name), ranks, other, tie_note) = against_golden.or_else(|| {
         let dissent = copies.dissent()?;

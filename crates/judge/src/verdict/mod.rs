@@ -255,11 +255,7 @@ impl CaseVerdict {
     }
 
     pub fn worst_ratio(&self) -> Option<Real> {
-        self.error_over_bound
-            .iter()
-            .flat_map(|errors| &errors.ranks)
-            .flatten()
-            .copied()
-            .reduce(Real::worse)
+        let ranks = self.error_over_bound.iter().flat_map(|errors| &errors.ranks);
+        ranks.flatten().copied().reduce(Real::worse)
     }
 }

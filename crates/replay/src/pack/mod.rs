@@ -98,11 +98,8 @@ fn run_files(run: &Path, world: usize, case: Option<&str>) -> BTreeMap<String, P
     let of_ranks = Rank::all(world)
         .flat_map(|it| [format!("rank-{it}.jsonl"), format!("rank-{it}.device.log")]);
     let fixed = [folder::HEADER, "command.json", "verdict.json", "report.html"].map(str::to_owned);
-    let all = fixed
-        .into_iter()
-        .chain(of_ranks)
-        .chain(captures)
-        .map(|name| (name.clone(), run.join(name)));
+    let names = fixed.into_iter().chain(of_ranks).chain(captures);
+    let all = names.map(|name| (name.clone(), run.join(name)));
     all.filter(|(_, path)| path.is_file()).collect()
 }
 

@@ -367,20 +367,14 @@ impl RunChecks<'_> {
         let parity =
             parity.filter_map(|it| Some((it.breach(self.threshold)?.reading.position, it.site)));
         let (setup, world) = (self.checks.setup, self.checks.peers.world);
-        let sums = window
-            .sums
-            .iter()
-            .filter_map(|sum| Some((bounds::sum_breach(setup, world, sum)?, sum.site)));
+        let sum_breach = |sum| bounds::sum_breach(setup, world, sum);
+        let sums = window.sums.iter().filter_map(|sum| Some((sum_breach(sum)?, sum.site)));
         let splits =
             window.routing.iter().filter_map(|it| Some((it.split.as_ref()?.position, it.site)));
         let transfers = window.dispatch.iter().filter_map(|it| {
             Some((bounds::dispatch_breaches(it).into_iter().flatten().min()?, it.site))
         });
-        parity
-            .chain(sums)
-            .chain(splits)
-            .chain(transfers)
-            .map(|(position, site)| (self.schedule.step(position).start, site))
-            .min()
+        let breaches = parity.chain(sums).chain(splits).chain(transfers);
+        breaches.map(|(position, site)| (self.schedule.step(position).start, site)).min()
     }
 }

@@ -166,12 +166,10 @@ impl<'a> FaultInjector<'a> {
             Values::Real(all) => Values::Real(
                 all.iter().enumerate().map(|(at, &v)| change(at, v.into()) as f32).collect(),
             ),
-            Values::Fixed(all) => Values::Fixed(
-                all.iter()
-                    .enumerate()
-                    .map(|(at, &v)| (change(at, v as f64 / one) * one) as i64)
-                    .collect(),
-            ),
+            Values::Fixed(all) => {
+                let change = |at, v: i64| (change(at, v as f64 / one) * one) as i64;
+                Values::Fixed(all.iter().enumerate().map(|(at, &v)| change(at, v)).collect())
+            }
         };
         self.substitute(k, x, k.upload(x.rows, x.cols, values)?)
     }
