@@ -93,6 +93,10 @@ const UNIMPLEMENTED: &[&str] = &[
     "use_mrope",
 ];
 
+/// Keys whose value at the top of a config overrides the one in `text_config`.
+const OF_THE_WHOLE_MODEL: [&str; 5] =
+    ["tie_word_embeddings", "quantization_config", "compression_config", "dtype", "torch_dtype"];
+
 /// Keys that configs often have although their family ignores them, as transformers does too.
 const OF_OTHER_FAMILIES: &[&str] = &[
     "attention_bias",
@@ -137,13 +141,7 @@ impl Config {
 
         let mut fields = Fields(text.as_object().cloned().unwrap_or_default());
         fields.0.retain(|_, value| value.is_null() || !is_absent(value));
-        for key in [
-            "tie_word_embeddings",
-            "quantization_config",
-            "compression_config",
-            "dtype",
-            "torch_dtype",
-        ] {
+        for key in OF_THE_WHOLE_MODEL {
             if let Some(value) = top.get(key).filter(|value| !is_absent(value)) {
                 fields.0.insert(key.to_owned(), value.clone());
             }
@@ -220,10 +218,8 @@ impl Config {
             )));
         }
         self.limit_context(window, "`sliding_window`");
-        self.limit_context(
-            (self.rope.kind == "dynamic").then_some(limit),
-            "dynamic `rope_scaling`",
-        );
+        let dynamic_limit = (self.rope.kind == "dynamic").then_some(limit);
+        self.limit_context(dynamic_limit, "dynamic `rope_scaling`");
         let is_news =
             |key: &String| !(is_irrelevant_key(key) || OF_OTHER_FAMILIES.contains(&&**key));
         self.unread = fields.0.into_iter().map(|(key, _)| key).filter(is_news).collect();

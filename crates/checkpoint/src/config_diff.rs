@@ -77,14 +77,10 @@ mod tests {
 
     #[test]
     fn a_change_in_the_maths_is_named_by_its_key() {
-        assert_eq!(
-            differences(json!({"rope_theta": 5e5, "transformers_version": "5"})),
-            ["`rope_theta` is 500000.0 and not 1000000.0"]
-        );
-        assert_eq!(
-            differences(json!({"model_type": "llama"})),
-            ["`model_type` is \"llama\" and not \"qwen3\""]
-        );
+        let base = differences(json!({"rope_theta": 5e5, "transformers_version": "5"}));
+        assert_eq!(base, ["`rope_theta` is 500000.0 and not 1000000.0"]);
+        let family = differences(json!({"model_type": "llama"}));
+        assert_eq!(family, ["`model_type` is \"llama\" and not \"qwen3\""]);
         let scaled = differences(json!({"rope_scaling": {"rope_type": "linear", "factor": 2}}));
         assert_eq!(scaled[0], "`rope_scaling.factor` is 2 and not absent");
     }

@@ -210,11 +210,9 @@ impl Checkpoint {
 
 fn eos_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
     let generation: Value = source.json_or_default(GENERATION)?;
-    for (file, json) in [
-        (GENERATION, &generation),
-        ("config.json", config),
-        ("config.json", &config["text_config"]),
-    ] {
+    let text = &config["text_config"];
+    let places = [(GENERATION, &generation), ("config.json", config), ("config.json", text)];
+    for (file, json) in places {
         let ids = match &json["eos_token_id"] {
             Value::Null => continue,
             list @ Value::Array(_) => tpgate_base::files::from_value(list),

@@ -102,9 +102,8 @@ impl UsualExperts {
 impl MoeConfig {
     /// The routed experts in order, and then the shared one if there is one.
     pub fn all(&self) -> impl Iterator<Item = Expert> + use<> {
-        (0..self.experts)
-            .map(Expert::Routed)
-            .chain((self.shared_width > 0).then_some(Expert::Shared))
+        let shared = (self.shared_width > 0).then_some(Expert::Shared);
+        (0..self.experts).map(Expert::Routed).chain(shared)
     }
 
     pub fn width_of(&self, expert: Expert) -> usize {

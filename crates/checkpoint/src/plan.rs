@@ -104,12 +104,10 @@ impl Plan {
             true => (moe.experts, "experts, and --expert-parallel gives each rank whole ones"),
             false => (moe.width, "rows in an expert"),
         });
+        let value_heads = config.deltanet.map_or(world, |delta| delta.value_heads);
         let limits = [
             (config.num_attention_heads, "query heads (`num_attention_heads`)"),
-            (
-                config.deltanet.map_or(world, |d| d.value_heads),
-                "value heads (`linear_num_value_heads`)",
-            ),
+            (value_heads, "value heads (`linear_num_value_heads`)"),
             (config.intermediate_size, "MLP rows (`intermediate_size`)"),
             (config.vocab_size, "tokens (`vocab_size`)"),
         ];

@@ -147,11 +147,7 @@ impl JsonFormatter {
 /// Formats a float as Python does, with an exponent that has a sign and at least two digits.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
-    match text
-        .split_once('e')
-        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
-    {
-        Some((digits, power)) => format!("{digits}e{power:+03}"),
-        None => text,
-    }
+    let Some((digits, power)) = text.split_once('e') else { return text };
+    let Ok(power) = power.parse::<i32>() else { return text };
+    format!("{digits}e{power:+03}")
 }

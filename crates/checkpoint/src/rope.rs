@@ -56,9 +56,8 @@ impl Rope {
             // These keys configure multimodal rope, which gives an image a position along each of
             // several axes. For text, all the axes have the same position, so the keys have no
             // effect.
-            params
-                .0
-                .retain(|key, _| !matches!(key.as_str(), "mrope_section" | "mrope_interleaved"));
+            params.0.shift_remove("mrope_section");
+            params.0.shift_remove("mrope_interleaved");
         }
         const ORIGINAL_MAX: &str = "original_max_position_embeddings";
         let original_max = params.positive(ORIGINAL_MAX, Some(limit as f64))?;
@@ -92,12 +91,10 @@ impl Rope {
                 "`rope_type` {other:?} is not implemented; yarn, llama3, linear and dynamic are"
             ))),
         }
-        match params.0.iter().find(|(_, value)| !value.is_null()) {
-            Some((key, _)) => bail!(
-                Unsupported.because(format!("`{key}` is not implemented for this `rope_type`"))
-            ),
-            None => Ok(()),
+        if let Some((key, _)) = params.0.iter().find(|(_, value)| !value.is_null()) {
+            bail!(Unsupported.because(format!("`{key}` is not implemented for this `rope_type`")));
         }
+        Ok(())
     }
 
     /// Interpolates each frequency `f` between `f` and `f / factor`. `blend` is given the pair's
@@ -150,11 +147,8 @@ impl Rope {
     pub fn with_base(&self, theta: f64) -> Self {
         let (ratio, pairs) = (self.theta / theta, self.frequencies.len() as f64);
         let moved = |(pair, it): (usize, &f32)| it * ratio.powf(pair as f64 / pairs) as f32;
-        Self {
-            frequencies: self.frequencies.iter().enumerate().map(moved).collect(),
-            theta,
-            ..self.clone()
-        }
+        let frequencies = self.frequencies.iter().enumerate().map(moved).collect();
+        Self { frequencies, theta, ..self.clone() }
     }
 
     /// Returns a row for each position, with the cosines and then the sines. They are computed in

@@ -13,6 +13,7 @@ use tpgate_base::{
     digest::Digest,
     files,
     refusal::{Refusal, RefusalKind},
+    text,
 };
 
 use super::{
@@ -88,10 +89,8 @@ impl Source {
                 return Ok(files.get(name).map(|it| open(it.len(), Backing::Memory(it.clone()))));
             }
             Self::Excerpt { excerpt, bytes, .. } => {
-                let file = excerpt.files.get(name);
-                return Ok(
-                    file.map(|it| open(it.size, Backing::Excerpt(it.clone(), bytes.clone())))
-                );
+                let Some(file) = excerpt.files.get(name) else { return Ok(None) };
+                return Ok(Some(open(file.size, Backing::Excerpt(file.clone(), bytes.clone()))));
             }
         };
         let Some(path) = path else { return Ok(None) };
@@ -161,13 +160,8 @@ impl OpenFile {
     }
 
     pub fn text(&self) -> Result<String> {
-        let limit = files::MAX_TEXT_BYTES;
-        ensure!(
-            self.size <= limit,
-            "{}: larger than the limit of {}",
-            self.label,
-            tpgate_base::text::bytes(limit)
-        );
+        let (label, limit) = (&self.label, files::MAX_TEXT_BYTES);
+        ensure!(self.size <= limit, "{label}: larger than the limit of {}", text::bytes(limit));
         let mut bytes = vec![0; self.size];
         self.read_at(0, &mut bytes)?;
         files::decode(&bytes).context(self.label.clone())

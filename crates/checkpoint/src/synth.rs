@@ -178,10 +178,8 @@ impl Synth {
     }
 
     pub fn in_memory(&self) -> Result<Source> {
-        let weights = (
-            "model.safetensors",
-            Arc::from(safetensors::serialize(self.tensors(), Self::header())?),
-        );
+        let bytes = safetensors::serialize(self.tensors(), Self::header())?;
+        let weights = ("model.safetensors", Arc::from(bytes));
         let small = self.small_files().map(|(name, text)| (name, Arc::from(text.into_bytes())));
         Ok(Source::Memory(small.into_iter().chain([weights]).collect()))
     }

@@ -14,7 +14,7 @@ use std::{
     },
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::{Dtype, tensor::Metadata};
 use tpgate_base::{digest::Digest, refusal::RefusalKind};
 use tpgate_numerics::{
@@ -137,9 +137,9 @@ impl Tensors {
         };
         let (mut entries, mut header_bytes) = (BTreeMap::new(), Vec::new());
         for (file, opened) in files.iter().enumerate() {
-            let (start, metadata) = read_header(opened).map_err(|error| {
-                anyhow::anyhow!("{}: {error:#}; copy or download it again", opened.label)
-            })?;
+            let label = &opened.label;
+            let (start, metadata) = read_header(opened)
+                .map_err(|error| anyhow!("{label}: {error:#}; copy or download it again"))?;
             header_bytes.push(start);
             for (name, info) in metadata.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
@@ -147,11 +147,7 @@ impl Tensors {
                 let (dtype, shape) = (info.dtype, info.shape.clone());
                 let entry = Entry { file, dtype, shape, bytes, digest, running: Mutex::default() };
                 let earlier = entries.insert(name.clone(), entry);
-                ensure!(
-                    earlier.is_none(),
-                    "{}: tensor `{name}` is also in another file",
-                    opened.label
-                );
+                ensure!(earlier.is_none(), "{label}: tensor `{name}` is also in another file");
             }
         }
         Ok(Self { label, files, header_bytes, entries, ..Self::default() })
@@ -166,14 +162,12 @@ impl Tensors {
     /// Passes on the result of reading a tensor, unless its file has changed since it was opened.
     /// Bytes of two checkpoints would look like a rank's wrong arithmetic.
     fn unless_changed<T>(&self, entry: &Entry, read: Result<T>) -> Result<T> {
-        let same_bytes = || {
-            self.entries.values().filter(|other| other.file == entry.file).all(|other| {
-                other
-                    .digest
-                    .get()
-                    .is_none_or(|then| self.hash(other, None).is_ok_and(|now| now == *then))
-            })
+        let is_intact = |other: &Entry| {
+            let Some(then) = other.digest.get() else { return true };
+            self.hash(other, None).is_ok_and(|now| now == *then)
         };
+        let same_bytes =
+            || self.entries.values().filter(|other| other.file == entry.file).all(is_intact);
         let file = &self.files[entry.file];
         let Some(change) = file.on_disk().and_then(|it| it.change(same_bytes)) else { return read };
         let what = format!("{} was {change} after it was opened", file.label);
@@ -190,12 +184,9 @@ impl Tensors {
     }
 
     fn entry(&self, name: &str) -> Result<&Entry> {
-        self.entries.get(name).with_context(|| {
-            format!(
-                "{}: tensor `{name}` is missing; check that config.json is this checkpoint's",
-                self.label
-            )
-        })
+        let advice = "check that config.json is this checkpoint's";
+        let missing = || format!("{}: tensor `{name}` is missing; {advice}", self.label);
+        self.entries.get(name).with_context(missing)
     }
 
     /// The precision that a tensor is stored in, or `None` if it is quantised.
@@ -222,11 +213,8 @@ impl Tensors {
 
     /// The name of each file, and the bytes of its header.
     pub(crate) fn header_places(&self) -> Vec<(&str, Range<usize>)> {
-        self.files
-            .iter()
-            .zip(&self.header_bytes)
-            .map(|(file, &end)| (&*file.name, 0..end))
-            .collect()
+        let headers = self.files.iter().zip(&self.header_bytes);
+        headers.map(|(file, &end)| (&*file.name, 0..end)).collect()
     }
 
     /// The name of the file that has a tensor, and the bytes of its `rows` or of all of it.
@@ -237,10 +225,8 @@ impl Tensors {
     ) -> Result<(&str, Range<usize>)> {
         let Entry { file, shape, bytes, .. } = self.entry(name)?;
         let at = |row: usize| bytes.start + row.min(shape[0]) * (bytes.len() / shape[0].max(1));
-        Ok((
-            &self.files[*file].name,
-            rows.map_or(bytes.clone(), |rows| at(rows.start)..at(rows.end)),
-        ))
+        let range = rows.map_or(bytes.clone(), |rows| at(rows.start)..at(rows.end));
+        Ok((&self.files[*file].name, range))
     }
 
     /// It is the same for two processes of one host only if they read the same files.

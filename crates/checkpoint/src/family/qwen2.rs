@@ -16,12 +16,8 @@ fn window(fields: &mut Fields) -> Result<Option<usize>> {
 pub fn dense(fields: &mut Fields, attention: Attention, count: usize) -> Result<Vec<Layer>> {
     let is_listed = fields.0.get("layer_types").is_some_and(Value::is_array);
     let (window, first) = (window(fields)?, fields.or("max_window_layers", 28)?);
-    let layer = |at: usize| {
-        Layer::dense(Attention {
-            window: window.filter(|_| at >= first && !is_listed),
-            ..attention
-        })
-    };
+    let window_of = |at: usize| window.filter(|_| at >= first && !is_listed);
+    let layer = |at| Layer::dense(Attention { window: window_of(at), ..attention });
     Ok((0..count).map(layer).collect())
 }
 

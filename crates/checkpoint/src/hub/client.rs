@@ -176,12 +176,8 @@ fn unavailable(why: impl std::fmt::Display) -> anyhow::Error {
 impl Client {
     pub fn new(id: &str) -> Self {
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
-        Self {
-            url: format!("{}/{id}", endpoint.trim_end_matches('/')),
-            token: token(),
-            silent: false.into(),
-            answered: false.into(),
-        }
+        let url = format!("{}/{id}", endpoint.trim_end_matches('/'));
+        Self { url, token: token(), silent: false.into(), answered: false.into() }
     }
 
     pub fn has_answered(&self) -> bool {
@@ -226,18 +222,14 @@ impl Client {
                 }
                 Err(_) => Some(backoff),
             };
-            match wait.filter(|&wait| attempt < attempts && wait <= MAX_RETRY_AFTER) {
-                Some(wait) => {
-                    if asked.is_some() {
-                        text::print_error(&format!(
-                            "the hub asks for a wait of {} s",
-                            wait.as_secs()
-                        ));
-                    }
-                    thread::sleep(wait);
-                }
-                None => return response.map_err(unavailable),
+            let Some(wait) = wait.filter(|&wait| attempt < attempts && wait <= MAX_RETRY_AFTER)
+            else {
+                return response.map_err(unavailable);
+            };
+            if asked.is_some() {
+                text::print_error(&format!("the hub asks for a wait of {} s", wait.as_secs()));
             }
+            thread::sleep(wait);
             attempt += 1;
         }
     }
@@ -363,11 +355,8 @@ fn progress_bar(name: &str, size: Option<u64>) -> ProgressBar {
         .with_style(style.expect("a fixed template"))
         .with_message(text::printable(name));
     if let Some(size) = size.filter(|&size| bar.is_hidden() && size > ANNOUNCED_BYTES) {
-        text::print_error(&format!(
-            "downloading {} ({})",
-            bar.message(),
-            text::bytes(size as usize)
-        ));
+        let size = text::bytes(size as usize);
+        text::print_error(&format!("downloading {} ({size})", bar.message()));
     }
     bar
 }

@@ -80,11 +80,10 @@ impl Hub {
             revision.split('/').all(is_name),
             "`hf_revision` {revision:?} is not a commit, branch or tag"
         );
+        let offline = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
         Ok(Some(Self {
             id: id.to_owned(),
-            offline: is_true(
-                variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")),
-            ),
+            offline: is_true(offline),
             revision,
             cache: Cache::of(id),
             client: Client::new(id),

@@ -209,10 +209,8 @@ impl Tensors {
         let mut weight = Weight::zeros(rows.len(), width, precision);
         if let Some(packed) = &quantized.packed {
             for (index, rows) in rows.chunks(ROWS_AT_ONCE).enumerate() {
-                weight.set(
-                    index * ROWS_AT_ONCE * width,
-                    &packed.unpack(scales, rows, slice.cols.clone()),
-                );
+                let values = packed.unpack(scales, rows, slice.cols.clone());
+                weight.set(index * ROWS_AT_ONCE * width, &values);
             }
             return Ok(weight);
         }

@@ -99,10 +99,9 @@ impl AddedTokens {
 
     /// The text of each named token, which a chat template may use as variables.
     pub fn variables(&self) -> Map<String, Value> {
-        self.named
-            .iter()
-            .map(|(name, token)| (name.clone(), token.content.clone().into()))
-            .collect()
+        let variable =
+            |(name, token): &(String, Token)| (name.clone(), token.content.clone().into());
+        self.named.iter().map(variable).collect()
     }
 
     pub fn add_to(&self, tokenizer: &mut Tokenizer, class: Class) -> tokenizers::Result<()> {

@@ -148,9 +148,8 @@ impl Tokenizer {
 
     pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> Result<String> {
         let ids: Vec<u32> = tokens.iter().map(|token| token.0).collect();
-        self.inner
-            .decode(&ids, skip_special_tokens)
-            .map_err(|error| anyhow!("{}: {error}", self.label))
+        let text = self.inner.decode(&ids, skip_special_tokens);
+        text.map_err(|error| anyhow!("{}: {error}", self.label))
     }
 }
 

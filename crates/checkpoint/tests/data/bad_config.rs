@@ -18,12 +18,10 @@ fn config_with(keys: &Value) -> Result<Config> {
 
 #[test]
 fn an_option_that_changes_the_maths_is_refused_by_name() {
+    let sliding = json!({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1});
     for (keys, word) in [
         (json!({"hidden_act": "gelu"}), "hidden_act"),
-        (
-            json!({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1}),
-            "sliding",
-        ),
+        (sliding, "sliding"),
         (json!({"model_type": "mistral"}), "`sliding_window` is 4096"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
@@ -90,6 +88,7 @@ fn settings_of_experts_that_cannot_hold_are_refused_by_name() {
 #[test]
 fn an_unknown_packing_is_refused_by_name() {
     let group = |weights: Value| json!({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}});
+    let packed = json!({"quant_method": "compressed-tensors", "format": "pack-quantized"});
     for (quantization, word) in [
         (json!({"quant_method": "bitsandbytes"}), "\"bitsandbytes\""),
         (json!({"bits": 4}), "`quant_method` is missing"),
@@ -101,16 +100,11 @@ fn an_unknown_packing_is_refused_by_name() {
         (json!({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 8}}}), "`dynamic`"),
         (json!({"quant_method": "fp8", "fmt": "e5m2"}), "\"e5m2\""),
         (json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), "\"NVFP4\""),
-        (
-            json!({"quant_method": "compressed-tensors", "format": "pack-quantized"}),
-            "pack-quantized",
-        ),
+        (packed, "pack-quantized"),
         (group(json!({"type": "int", "num_bits": 8})), "`config_groups.a.weights`"),
         (group(json!({"type": "float", "strategy": "group"})), "`strategy` is \"group\""),
     ] {
-        assert_refused(
-            config_with(&json!({"quantization_config": quantization})),
-            &["config.json", word],
-        );
+        let config = config_with(&json!({"quantization_config": quantization}));
+        assert_refused(config, &["config.json", word]);
     }
 }
