@@ -215,12 +215,8 @@ impl<'a> Harness<'a> {
         let factors = Vec::from_iter((0..40).map(|row| row as f32 / 7.0));
         self.record_tensor("scale_rows", true, &k.scale_rows(&x, &factors)?)?;
         let mut matrix = |rows, cols| self.matrix(rows, cols, k.numerics().precision);
-        let weights = ExpertWeights {
-            gate: matrix(35, 70)?,
-            up: matrix(35, 70)?,
-            down: matrix(70, 35)?,
-            block: 16,
-        };
+        let (gate, up, down) = (matrix(35, 70)?, matrix(35, 70)?, matrix(70, 35)?);
+        let weights = ExpertWeights { gate, up, down, block: 16 };
         self.record_tensor("router_logits", false, &k.router_logits(&x, &weights.gate)?)?;
         // Some tokens go to one expert twice, and some to an expert that the rank does not have.
         let route = |position: usize| {

@@ -129,8 +129,8 @@ pub trait Kernels: Send + Sync {
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
     /// Returns the keys and the values of the first `rows` positions, of which there must be some.
     fn read_cache(&self, cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
-    /// Causal attention for the tokens from position `start` on. `kv_of` gives the KV head that
-    /// each query head reads.
+    /// Causal attention for the tokens from position `start` on. `kv_head_of` gives the KV head
+    /// that each query head reads.
     fn attend(
         &self,
         q: &Tensor,

@@ -8,17 +8,15 @@ use super::{
     *,
 };
 
+const PRECISIONS: [Precision; 3] = [Precision::Fp32, Precision::Fp16, Precision::Bf16];
+
 fn cpu(path: Path, threads: usize, precision: Precision, exact: bool) -> Box<dyn Kernels> {
-    Box::new(Cpu {
-        cores: Cores::new(path, threads).unwrap(),
-        numerics: Numerics { precision, exact },
-    })
+    let cores = Cores::new(path, threads).unwrap();
+    Box::new(Cpu { cores, numerics: Numerics { precision, exact } })
 }
 
 fn every_mode() -> impl Iterator<Item = (Precision, bool)> {
-    [Precision::Fp32, Precision::Fp16, Precision::Bf16]
-        .into_iter()
-        .flat_map(|p| [(p, false), (p, true)])
+    PRECISIONS.into_iter().flat_map(|p| [(p, false), (p, true)])
 }
 
 #[test]
@@ -48,7 +46,7 @@ fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
     // These shapes cover several groups of panels, an incomplete last panel, and both even and odd
     // numbers of columns.
     for (tokens, rows, cols) in [(1, 300, 1030), (7, 301, 1031), (100, 150, 1024)] {
-        for precision in [Precision::Fp32, Precision::Fp16, Precision::Bf16] {
+        for precision in PRECISIONS {
             let k = cpu(Path::PORTABLE, 1, precision, false);
             let mut inputs = Harness::new(&*k, 3);
             let [weights, x] = [rows, tokens].map(|count| inputs.values(count * cols, 1.0));

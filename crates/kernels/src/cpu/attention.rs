@@ -93,10 +93,8 @@ impl KvBlocks {
         for (index, (key, value)) in k.chunks_exact(depth).zip(v.chunks_exact(dim)).enumerate() {
             let (position, blocks) = (start + index / heads, &mut self.heads[index % heads]);
             while blocks.len() <= position / BLOCK {
-                blocks.push(Block {
-                    keys: AlignedWords::zeros(words),
-                    values: AlignedWords::zeros(words),
-                });
+                let zeros = || AlignedWords::zeros(words);
+                blocks.push(Block { keys: zeros(), values: zeros() });
             }
             let (block, at) = (&mut blocks[position / BLOCK], position % BLOCK);
             let keys = bytemuck::cast_slice_mut::<_, K>(&mut block.keys).as_chunks_mut::<PANEL>().0;
@@ -130,9 +128,9 @@ impl KvBlocks {
                     let column = (at / PANEL * self.dim + d) / per_word;
                     let within_word = per_word - 1 - d % per_word;
                     let key = (column * PANEL + at % PANEL) * per_word + within_word;
+                    let value = (d / PANEL * BLOCK + at) * PANEL + d % PANEL;
                     keys.push(element(&block.keys, key));
-                    values
-                        .push(element(&block.values, (d / PANEL * BLOCK + at) * PANEL + d % PANEL));
+                    values.push(element(&block.values, value));
                 }
             }
         }

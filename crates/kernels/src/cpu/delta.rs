@@ -61,13 +61,12 @@ fn one_head(
     for (token, row) in qkv.chunks_exact(inputs.qkv.cols).enumerate() {
         let (key, at) = (inputs.key_head_of[head], token * inputs.key_head_of.len() + head);
         let rate = a[at] + bias;
+        let softplus = if rate > 20.0 { rate } else { f64::from(exp(rate)).ln_1p() as f32 };
         steps.push(Step {
             query: l2_normalize(&row[key * dk..][..dk], 1.0 / (dk as f32).sqrt()),
             key: l2_normalize(&row[(keys + key) * dk..][..dk], 1.0),
             value: &row[2 * keys * dk + head * dv..][..dv],
-            decay: exp(
-                -decay_scale * if rate > 20.0 { rate } else { f64::from(exp(rate)).ln_1p() as f32 }
-            ),
+            decay: exp(-decay_scale * softplus),
             beta: sigmoid(b[at]),
         });
     }
@@ -80,23 +79,14 @@ fn one_head(
         }
         // An update that leaves the state unchanged gives the product of the state and the first
         // token's key, which the loop needs to start.
-        let mut update = StripUpdate {
-            decay: 1.0,
-            change: [0.0; STRIP],
-            key: &steps[0].key,
-            query: &steps[0].key,
-            next_key: &steps[0].key,
-        };
+        let key = &steps[0].key;
+        let mut update =
+            StripUpdate { decay: 1.0, change: [0.0; STRIP], key, query: key, next_key: key };
         let [_, mut recalled] = update.run(path, &mut strip);
         for (token, (step, out)) in steps.iter().zip(out.chunks_exact_mut(dv)).enumerate() {
+            let Step { query, key, decay, .. } = step;
             let next_key = &steps.get(token + 1).unwrap_or(step).key;
-            update = StripUpdate {
-                decay: step.decay,
-                key: &step.key,
-                query: &step.query,
-                next_key,
-                ..update
-            };
+            update = StripUpdate { decay: *decay, key, query, next_key, ..update };
             for ((change, value), recalled) in
                 update.change.iter_mut().zip(&step.value[first..]).zip(recalled)
             {

@@ -259,12 +259,8 @@ impl Kernels for Cpu {
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
-        KvCache::new(
-            heads,
-            head_dim,
-            capacity,
-            attention::KvBlocks::new(heads, head_dim, self.numerics.precision),
-        )
+        let blocks = attention::KvBlocks::new(heads, head_dim, self.numerics.precision);
+        KvCache::new(heads, head_dim, capacity, blocks)
     }
 
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {

@@ -107,9 +107,8 @@ impl Packed {
             }
             _ if self.paired() => {
                 self.digests(path, keys.as_chunks().0, |word: u32, &[first, second]| {
-                    (word >> 16)
-                        .wrapping_mul(first)
-                        .wrapping_add((word & 0xffff).wrapping_mul(second))
+                    let (high, low) = (word >> 16, word & 0xffff);
+                    high.wrapping_mul(first).wrapping_add(low.wrapping_mul(second))
                 })
             }
             _ => self.digests(path, &keys, |half: u16, &key| u32::from(half).wrapping_mul(key)),
@@ -128,9 +127,8 @@ impl Packed {
             || {
                 for (panel, digest) in digests.iter_mut().enumerate() {
                     let mut sums = [0u32; PANEL];
-                    for (column, key) in
-                        self.panel::<T>(panel).as_chunks::<PANEL>().0.iter().zip(keys)
-                    {
+                    let columns = self.panel::<T>(panel).as_chunks::<PANEL>().0;
+                    for (column, key) in columns.iter().zip(keys) {
                         for (sum, &element) in sums.iter_mut().zip(column) {
                             *sum = sum.wrapping_add(term(element, key));
                         }

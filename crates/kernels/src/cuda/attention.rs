@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     Cuda,
-    array::{Array, Buffer},
+    array::{Argument, Array, Buffer},
     compile::{MMA_QUERIES, MMA_THREADS, MMA_TILE_ELEMENTS, QUERIES, SEGMENT},
     gpu::Grid,
 };
@@ -16,6 +16,15 @@ const MAX_SEGMENT_RESULT_BYTES: usize = 128 << 20;
 /// A launch on tensor cores with fewer blocks than this would leave much of a large GPU idle, so it is
 /// split over the keys as well.
 const MIN_UNSPLIT_BLOCKS: usize = 128;
+
+/// The arguments of [`crate::Kernels::attend`].
+#[derive(Clone, Copy)]
+pub struct AttentionInputs<'a> {
+    pub q: &'a Tensor,
+    pub cache: &'a KvCache,
+    pub start: usize,
+    pub kv_head_of: &'a [usize],
+}
 
 /// How one of the two attention kernels is launched.
 struct AttentionLaunch {
@@ -72,13 +81,8 @@ impl Cuda {
         pairs.try_for_each(|(all, new)| all.skip(start * width).write(new.data()))
     }
 
-    pub(super) fn attention_on_cuda_cores(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
+    pub(super) fn attention_on_cuda_cores(&self, inputs: AttentionInputs) -> Result<Tensor> {
+        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
         let (dim, segments) = (cache.head_dim, (start + q.rows).div_ceil(SEGMENT).max(1));
         let token_bytes = segments * segment_result_bytes(kv_head_of.len(), dim);
         let launch = AttentionLaunch {
@@ -89,16 +93,11 @@ impl Cuda {
             tokens_per_launch: (MAX_SEGMENT_RESULT_BYTES / token_bytes).clamp(QUERIES, 256),
             is_split: true,
         };
-        self.launch_attention(&launch, q, cache, start, kv_head_of)
+        self.launch_attention(&launch, inputs)
     }
 
-    pub(super) fn attention_on_tensor_cores(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
+    pub(super) fn attention_on_tensor_cores(&self, inputs: AttentionInputs) -> Result<Tensor> {
+        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
         let (heads, dim) = (kv_head_of.len(), compiled_head_dim(cache.head_dim)?);
         let results =
             q.rows * (start + q.rows).div_ceil(SEGMENT) * segment_result_bytes(heads, dim);
@@ -112,17 +111,15 @@ impl Cuda {
                 && results <= MAX_SEGMENT_RESULT_BYTES,
         };
         let q = q.data::<Array>().to(self.kind)?.into_tensor(q.rows, q.cols);
-        self.launch_attention(&launch, &q, cache, start, kv_head_of)
+        self.launch_attention(&launch, AttentionInputs { q: &q, ..inputs })
     }
 
     fn launch_attention(
         &self,
         launch: &AttentionLaunch,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
+        inputs: AttentionInputs,
     ) -> Result<Tensor> {
+        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
         let [keys, values] = stored(cache)?;
         let (gpu, heads, dim, end) = (&self.gpu, kv_head_of.len(), cache.head_dim, start + q.rows);
         ensure!(q.cols == heads * dim && end * cache.heads * dim <= keys.len());
@@ -156,11 +153,9 @@ impl Cuda {
                 ],
             )?;
             if let Some(segment_results) = &segment_results {
-                gpu.launch_elementwise(
-                    "join_segments",
-                    tokens * q.cols,
-                    &[&out, segment_results, &start, &heads, &dim, &segments],
-                )?;
+                let arguments: [&dyn Argument; 6] =
+                    [&out, segment_results, &start, &heads, &dim, &segments];
+                gpu.launch_elementwise("join_segments", tokens * q.cols, &arguments)?;
             }
         }
         Ok(all.into_tensor(q.rows, q.cols))

@@ -30,22 +30,11 @@ impl Cuda {
                 == [tokens * heads, tokens * heads, heads, heads]
         );
         let steps = Buffer::new(gpu, tokens * heads * (2 * key_dim + 2) * size_of::<f32>())?;
+        let (key_map, cols) = (self.head_map(key_head_of)?, qkv.cols);
         gpu.launch(
             "delta_steps",
             Grid([tokens * heads, 1, 1], 32, 0),
-            &[
-                &steps,
-                qkv,
-                a,
-                b,
-                a_log,
-                dt_bias,
-                &*self.head_map(key_head_of)?,
-                &qkv.cols,
-                &heads,
-                &key_heads,
-                &key_dim,
-            ],
+            &[&steps, qkv, a, b, a_log, dt_bias, &*key_map, &cols, &heads, &key_heads, &key_dim],
         )?;
         let out = Array::new(gpu, self.kind, tokens * heads * value_dim)?;
         let compiled_dim = compiled_head_dim(key_dim)?;
@@ -53,7 +42,7 @@ impl Cuda {
         gpu.launch(
             &format!("delta_{compiled_dim}"),
             Grid([(value_dim * compiled_dim / CELLS).div_ceil(64), heads, 1], 64, 0),
-            &[&out, &next, state, &steps, qkv, &tokens, &qkv.cols, &key_dim, &value_dim],
+            &[&out, &next, state, &steps, qkv, &tokens, &cols, &key_dim, &value_dim],
         )?;
         Ok((out.into_tensor(tokens, heads * value_dim), next.into_tensor(state.rows, state.cols)))
     }

@@ -177,11 +177,8 @@ impl Gpu {
             arguments.iter().map(|each| each.slot()).collect::<Result<_>>()?;
         // If the kernel expects one argument more than it was given, the final null pointer makes
         // the launch fail instead of reading unrelated memory.
-        let mut pointers: Vec<*mut c_void> = slots
-            .iter_mut()
-            .map(|slot| slot.as_mut_ptr().cast())
-            .chain([ptr::null_mut()])
-            .collect();
+        let slot_pointers = slots.iter_mut().map(|slot| slot.as_mut_ptr().cast());
+        let mut pointers: Vec<*mut c_void> = slot_pointers.chain([ptr::null_mut()]).collect();
         let [x, y, z] = [blocks[0].try_into()?, blocks[1].try_into()?, blocks[2].try_into()?];
         let (kernel, stream, launch) =
             (self.kernels[name], self.stream()?, self.api.cuLaunchKernel);

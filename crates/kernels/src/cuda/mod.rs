@@ -46,8 +46,8 @@ pub struct Cuda {
     numerics: Numerics,
     /// The element type of results that are rounded to the run's precision.
     kind: Kind,
-    /// Cached GPU copies of the head mappings (`kv_of` and `key_of`). There are only a few, and
-    /// every layer reuses them.
+    /// Cached GPU copies of the head mappings (`kv_head_of` and `key_head_of`). There are only a
+    /// few, and every layer reuses them.
     head_maps: Mutex<HashMap<Vec<usize>, Arc<Buffer>>>,
 }
 
@@ -79,11 +79,8 @@ impl Cuda {
         inputs: &[&dyn Argument],
     ) -> Result<Tensor> {
         let out = Array::new(&self.gpu, kind, rows * cols)?;
-        self.gpu.launch_elementwise(
-            name,
-            rows * cols,
-            &[&[&out as &dyn Argument], inputs].concat(),
-        )?;
+        let arguments = [&[&out as &dyn Argument], inputs].concat();
+        self.gpu.launch_elementwise(name, rows * cols, &arguments)?;
         Ok(out.into_tensor(rows, cols))
     }
 
@@ -108,12 +105,8 @@ impl Cuda {
             // With a bias, the product stays in f32, so that the result is rounded only once.
             let out = Array::new(gpu, bias.map_or(kind, |_| Kind::Fp32), x.rows * w.rows)?;
             gpu.blas.multiply(&out, &x.data::<Array>().to(self.kind)?, weights, shape)?;
-            return match bias {
-                Some(bias) => {
-                    self.elementwise("add", kind, [x.rows, w.rows], &[&out, bias, &w.rows])
-                }
-                None => Ok(out.into_tensor(x.rows, w.rows)),
-            };
+            let Some(bias) = bias else { return Ok(out.into_tensor(x.rows, w.rows)) };
+            return self.elementwise("add", kind, [x.rows, w.rows], &[&out, bias, &w.rows]);
         }
         self.product_in_order(x, w, bias, kind, span)
     }
@@ -182,12 +175,8 @@ impl Kernels for Cuda {
     fn view(&self, x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor> {
         ensure!(rows.start <= rows.end && rows.end <= x.rows);
         let from = x.data::<Array>().skip(rows.start * x.cols);
-        self.elementwise(
-            "window",
-            real_kind(x),
-            [rows.len(), width],
-            &[&from, &x.cols, &first, &width],
-        )
+        let shape = [rows.len(), width];
+        self.elementwise("window", real_kind(x), shape, &[&from, &x.cols, &first, &width])
     }
 
     fn stack(&self, parts: &[Tensor]) -> Result<Tensor> {
@@ -213,11 +202,8 @@ impl Kernels for Cuda {
 
     fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()> {
         let total: &Array = total.data_to_add_to(rows, x)?;
-        self.gpu.launch_elementwise(
-            "index_add",
-            x.cols,
-            &[total, x, &self.indices(rows)?, &rows.len()],
-        )
+        let indices = self.indices(rows)?;
+        self.gpu.launch_elementwise("index_add", x.cols, &[total, x, &indices, &rows.len()])
     }
 
     fn load(&self, weight: Weight) -> Result<Matrix> {
@@ -237,12 +223,8 @@ impl Kernels for Cuda {
         ensure!(rows.iter().flatten().all(|&row| row < matrix.rows));
         let ints: Vec<i32> = rows.iter().map(|row| row.map_or(-1, |row| row as i32)).collect();
         let (picked, shape) = (Buffer::from_host(&self.gpu, &ints)?, [rows.len(), matrix.cols]);
-        self.elementwise(
-            "pick_rows",
-            Kind::Fp32,
-            shape,
-            &[matrix.data::<Array>(), &picked, &matrix.cols],
-        )
+        let inputs: [&dyn Argument; 3] = [matrix.data::<Array>(), &picked, &matrix.cols];
+        self.elementwise("pick_rows", Kind::Fp32, shape, &inputs)
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
@@ -300,12 +282,8 @@ impl Kernels for Cuda {
         ensure!(
             x.rows == cos_sin.rows && x.cols.is_multiple_of(head_dim) && cos_sin.cols <= head_dim
         );
-        self.elementwise(
-            "rope",
-            self.kind,
-            [x.rows, x.cols],
-            &[x, cos_sin, &x.cols, &head_dim, &(cos_sin.cols / 2)],
-        )
+        let inputs: [&dyn Argument; 5] = [x, cos_sin, &x.cols, &head_dim, &(cos_sin.cols / 2)];
+        self.elementwise("rope", self.kind, [x.rows, x.cols], &inputs)
     }
 
     fn new_cache(&self, heads: usize, head_dim: usize, capacity: usize) -> KvCache {
@@ -336,20 +314,17 @@ impl Kernels for Cuda {
         // The kernel for tensor cores loads 16 bytes at a time, and keeps a head's sums in registers.
         let fits = cache.head_dim.is_multiple_of(8) && cache.head_dim <= 256;
         let is_16_bit = self.kind != Kind::Fp32 && !self.numerics.exact;
+        let inputs = attention::AttentionInputs { q, cache, start, kv_head_of };
         match fits && is_16_bit && self.gpu.has_tensor_core_attention() {
-            true => self.attention_on_tensor_cores(q, cache, start, kv_head_of),
-            false => self.attention_on_cuda_cores(q, cache, start, kv_head_of),
+            true => self.attention_on_tensor_cores(inputs),
+            false => self.attention_on_cuda_cores(inputs),
         }
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {
         ensure!(x.cols == taps.rows && x.rows + 1 >= taps.cols);
-        self.elementwise(
-            "convolve",
-            self.kind,
-            [x.rows + 1 - taps.cols, x.cols],
-            &[x, taps, &x.cols, &taps.cols],
-        )
+        let shape = [x.rows + 1 - taps.cols, x.cols];
+        self.elementwise("convolve", self.kind, shape, &[x, taps, &x.cols, &taps.cols])
     }
 
     fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
@@ -392,23 +367,13 @@ impl Kernels for Cuda {
         let weights = sampling.map(|_| Buffer::new(gpu, count * size_of::<f64>())).transpose()?;
         let Sampling { temperature, top_k, top_p, min_p } =
             *sampling.unwrap_or(&Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0 });
-        let (top_k, threads) =
-            (if top_k < count { top_k } else { 0 }, 32 * count.div_ceil(512).min(32));
-        gpu.launch(
-            "sample",
-            Grid([1; 3], threads, FOLD_BYTES + threads * size_of::<f64>()),
-            &[
-                &token,
-                &logits,
-                &weights.as_ref(),
-                &count,
-                &temperature,
-                &top_k,
-                &top_p,
-                &min_p,
-                &draw,
-            ],
-        )?;
+        let top_k = if top_k < count { top_k } else { 0 };
+        let threads = 32 * count.div_ceil(512).min(32);
+        let grid = Grid([1; 3], threads, FOLD_BYTES + threads * size_of::<f64>());
+        let weights = weights.as_ref();
+        let arguments: [&dyn Argument; 9] =
+            [&token, &logits, &weights, &count, &temperature, &top_k, &top_p, &min_p, &draw];
+        gpu.launch("sample", grid, &arguments)?;
         Ok(TokenId(token.read()?[0]))
     }
 }

@@ -41,12 +41,10 @@ impl Gpu {
             let (pinned, copied) = match buffers.pop_front_if(|_| is_full) {
                 Some(oldest) => oldest,
                 None => {
+                    let call = "allocating pinned memory";
                     // SAFETY: the result is a pointer, and the memory is never freed.
-                    let pinned = unsafe {
-                        api.get("allocating pinned memory", |at| {
-                            (api.cuMemHostAlloc)(at, PINNED_BYTES, 0)
-                        })?
-                    };
+                    let pinned =
+                        unsafe { api.get(call, |at| (api.cuMemHostAlloc)(at, PINNED_BYTES, 0))? };
                     (pinned.cast(), self.new_event()?)
                 }
             };
