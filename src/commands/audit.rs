@@ -164,8 +164,8 @@ fn measure(
     ensure_same_shapes(&model, &checkpoint, ranks, &tapped.requests)?;
     let settings = ranks[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
     let overrides = settings.transpose().context(args.run.display().to_string())?;
-    let (requests, has_digests) = measure_requests(args, tapped, ranks, &model, &checkpoint)?;
     audit.sites = checkpoint.config.sites(true).len();
+    let (requests, has_digests) = measure_requests(args, tapped, ranks, &model, &checkpoint)?;
 
     let mut notes = vec![text::printable(&format!("audited against {model}"))];
     if !has_digests {
@@ -212,7 +212,8 @@ fn measure_requests(
     }
     let (mut audits, mut has_digests) =
         (vec![RequestAudit::default(); tapped.requests.len()], true);
-    let threshold = tapped.threshold(checkpoint.config.sites(true).len());
+    let sites = checkpoint.config.sites(true).len();
+    let threshold = tapped.threshold(sites);
     for (arithmetic, group) in groups {
         let (precision, backend) = (arithmetic.precision, &device.backend);
         let kernels = device.kernels(Numerics { precision, exact: false })?;
@@ -222,17 +223,10 @@ fn measure_requests(
             "auditing {} requests, {tokens} tokens in {precision}, on the {backend} back end",
             requests.len()
         ));
-        let mut show = progress(checkpoint.config.sites(true).len());
-        let auditor = Auditor::new(
-            &*kernels,
-            checkpoint,
-            ranks,
-            (arithmetic, &requests),
-            threshold,
-            in_parallel,
-        );
+        let mut show = progress(sites);
+        let auditor = Auditor::new(&*kernels, checkpoint, ranks, arithmetic, &requests, threshold);
         // A site's tensors are digested just before they are loaded, so that the disk is read once.
-        let measured = auditor.run(|site| {
+        let measured = auditor.run(in_parallel, |site| {
             show(site);
             has_digests &= ensure_same_tensors(model, checkpoint, ranks, site)?;
             Ok(())

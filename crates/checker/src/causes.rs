@@ -127,12 +127,9 @@ impl Series {
             let Some(found) = likeliest(&tested) else { continue };
             let first =
                 Reading::of_token(Statistic::Cause, positions.start, found.fit.size, found.bound);
+            let reading = Reading { phase, last: positions.end - 1, ..first };
             for alike in tested.iter().filter(|it| found.is_shared_by(it)) {
-                measured[alike.rank].readings.push(Reading {
-                    phase,
-                    last: positions.end - 1,
-                    ..first
-                });
+                measured[alike.rank].readings.push(reading);
                 measured[alike.rank].cause = Some(found.cause);
             }
             break;

@@ -137,10 +137,8 @@ mod tests {
         assert_eq!(named(&[whole(0.01), head(0, 0.04)]), Some(head(0, 0.04).cause));
         assert_eq!(named(&[whole(0.04), head(0, 0.04)]), Some(whole(0.04).cause));
         assert!(head(0, 0.04).is_shared_by(&head(1, 0.03)));
-        assert!(
-            !head(0, 0.04).is_shared_by(&head(1, 0.01))
-                && !head(0, 0.04).is_shared_by(&whole(0.04))
-        );
+        assert!(!head(0, 0.04).is_shared_by(&head(1, 0.01)));
+        assert!(!head(0, 0.04).is_shared_by(&whole(0.04)));
     }
 
     #[test]

@@ -25,7 +25,7 @@ const FAR_BEYOND: f32 = 4.0;
 
 /// The kernels of one perturbed run.
 pub fn perturbed(k: &dyn Kernels, rounding: Rounding, seed: u64) -> Perturbed<'_> {
-    Perturbed::new(k, seed).with_rounded_scores(rounding.rounds_scores).with_step(rounding.step)
+    Perturbed::new(k, seed, rounding.step, rounding.rounds_scores)
 }
 
 /// Runs the reference over some spans of positions, on the [`perturbed`] kernels of a seed, and

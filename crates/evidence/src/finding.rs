@@ -134,6 +134,10 @@ impl Finding {
         Self { layer: site.layer, op: Some(site.op), ..self }
     }
 
+    pub fn at_token(self, index: usize) -> Self {
+        Self { token_index: Some(index), ..self }
+    }
+
     pub fn site(&self) -> Option<Site> {
         Some(Site { layer: self.layer, op: self.op? })
     }

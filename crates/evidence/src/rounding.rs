@@ -63,10 +63,8 @@ impl Rounding {
             return Self { size, step: Some(size), truncation: 2.0 * size, ..usual };
         }
         // The parts of a split product are each rounded, and so are their sums.
-        Self {
-            size: if arithmetic.split_sums_in_16_bits { 2.0 * own.size } else { own.size },
-            ..usual
-        }
+        let size = if arithmetic.split_sums_in_16_bits { 2.0 * own.size } else { own.size };
+        Self { size, ..usual }
     }
 
     /// The noise of a block's result, relative to its size. A yardstick of 0 was not measured.

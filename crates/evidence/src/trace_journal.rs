@@ -170,11 +170,8 @@ impl TraceJournal {
         let file = tap::open_locked(&tensors);
         journal.is_unsealed = !read_records_so_far(path, |line| {
             journal.digest = journal.digest.then(Digest::of(line.as_bytes()).0);
-            if journal
-                .hello
-                .as_ref()
-                .is_some_and(|hello| tap::has_tensors(&hello.run_id, hello.schema))
-            {
+            let hello = journal.hello.as_ref();
+            if hello.is_some_and(|hello| tap::has_tensors(&hello.run_id, hello.schema)) {
                 TapJournal::add(&mut journal.tap, parse_json(line)?)?;
             }
             journal.add_line(parse_json(line)?)
@@ -201,10 +198,8 @@ impl TraceJournal {
         self.errors.extend(line.runtime);
         self.run = line.run.unwrap_or(self.run);
         if let Some(Case { name, prompt: tokens, settings }) = line.case {
-            ensure!(
-                self.sequences.iter().all(|known| known.name != name),
-                "a second case named {name:?}"
-            );
+            let is_new = self.sequences.iter().all(|known| known.name != name);
+            ensure!(is_new, "a second case named {name:?}");
             self.sequences.push(Sequence {
                 name,
                 prompt_len: tokens.len(),

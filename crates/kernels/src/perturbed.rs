@@ -30,18 +30,15 @@ pub struct Perturbed<'a> {
 }
 
 impl<'a> Perturbed<'a> {
-    pub fn new(kernels: &'a dyn Kernels, seed: u64) -> Self {
-        Self { kernels, random: Mutex::new(SplitMix64(seed)), step: None, rounds_scores: false }
-    }
-
-    /// Takes steps of this relative size, for an engine that computes more coarsely than it stores.
-    pub fn with_step(self, step: Option<f32>) -> Self {
-        Self { step, ..self }
-    }
-
-    /// Also perturbs attention's scores, for an engine that rounds them before the softmax.
-    pub fn with_rounded_scores(self, rounds_scores: bool) -> Self {
-        Self { rounds_scores, ..self }
+    /// A `step` is for an engine that computes more coarsely than it stores. `rounds_scores` also
+    /// perturbs attention's scores, for an engine that rounds them before the softmax.
+    pub fn new(
+        kernels: &'a dyn Kernels,
+        seed: u64,
+        step: Option<f32>,
+        rounds_scores: bool,
+    ) -> Self {
+        Self { kernels, random: Mutex::new(SplitMix64(seed)), step, rounds_scores }
     }
 
     fn inner(&self) -> &dyn Kernels {

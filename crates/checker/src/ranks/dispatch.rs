@@ -44,19 +44,13 @@ pub fn routing(site: Site, start: usize, experts: usize, ranks: &[&SiteSummaries
     };
     let split = (0..rows).find_map(|row| {
         let routes: Vec<_> = ranks.iter().map(|rank| route(rank, row)).collect();
-        routes
-            .iter()
-            .any(|it| *it != routes[0])
-            .then_some(RoutingSplit { position: start + row, routes })
+        let differ = routes.iter().any(|it| *it != routes[0]);
+        differ.then_some(RoutingSplit { position: start + row, routes })
     });
     let reached: BTreeSet<usize> =
         ranks.iter().take(1).flat_map(|it| &it.experts.routes).flat_map(Route::chosen).collect();
-    Routing {
-        site,
-        rows,
-        unreached: (0..experts).filter(|it| !reached.contains(it)).collect(),
-        split,
-    }
+    let unreached = (0..experts).filter(|it| !reached.contains(it)).collect();
+    Routing { site, rows, unreached, split }
 }
 
 /// Transfers by their token's position, their sender and their receiver.
@@ -105,18 +99,14 @@ pub fn dispatch(
     exact: bool,
 ) -> Dispatch {
     let (parallelism, world) = (reference.parallelism, ranks.len());
-    let rows = ranks
-        .iter()
-        .map(|it| it.experts.summands.len().min(it.experts.routes.len()))
-        .min()
-        .unwrap_or(0);
+    let lengths = ranks.iter().map(|it| it.experts.summands.len().min(it.experts.routes.len()));
+    let rows = lengths.min().unwrap_or(0);
     let arrived = index(ranks, false, |it| &it.arrived);
     let mut pairs: BTreeSet<_> = arrived.keys().copied().collect();
     let shards: Vec<_> = Rank::all(world).map(|rank| reference.shard(rank).moe).collect();
     for position in start..start + rows {
-        pairs.extend(
-            Rank::all(world).map(|rank| (position, parallelism.token_owner(position), rank)),
-        );
+        let owner = parallelism.token_owner(position);
+        pairs.extend(Rank::all(world).map(|rank| (position, owner, rank)));
     }
     let outward = pairs.into_iter().filter_map(|key @ (position, sender, receiver)| {
         let (own, row) = (&ranks[sender.0].experts, position.wrapping_sub(start));
@@ -137,11 +127,12 @@ pub fn dispatch(
     };
     let keys: BTreeSet<_> = returned.keys().chain(collected.keys()).collect();
     let back = keys.into_iter().filter(|key| digests(&returned, *key) != digests(&collected, *key));
+    let fault = TransferFault::Returned;
     let back = back.map(|&(position, sender, receiver)| WrongTransfer {
         position,
         sender,
         receiver,
-        fault: TransferFault::Returned,
+        fault,
     });
 
     let mut wrong = Vec::new();

@@ -133,12 +133,8 @@ impl SiteCheck<'_> {
         };
         let run = |_: &[Range<usize>], seed| {
             let k = perturbed(k, series.rounding, seed);
-            let moved = reference.summaries(
-                &k,
-                &batches,
-                &mut state.perturbed_copy(&k, &before)?,
-                self.key,
-            )?;
+            let mut state = state.perturbed_copy(&k, &before)?;
+            let moved = reference.summaries(&k, &batches, &mut state, self.key)?;
             let of_rank = |&at: &usize| {
                 let pairs = rows.clone().zip(moved[at].iter().zip(&expected[at]));
                 pairs.map(|(position, (moved, own))| compare(position, moved, own)).collect()
@@ -148,12 +144,8 @@ impl SiteCheck<'_> {
         if stage == Stage::Partial {
             // The state is kept only for the window's start, so a perturbed run covers all its
             // rows.
-            Yardstick::new(&run, rows.clone(), rows.len()).set_noise(
-                &series,
-                stage,
-                &mut samples,
-                false,
-            )?;
+            let mut yardstick = Yardstick::new(&run, rows.clone(), rows.len());
+            yardstick.set_noise(&series, stage, &mut samples, false)?;
         }
         let mut measured = series.check(stage, &samples, Some(&no_other_cause))?;
         let chosen = Vec::from_iter(batches.iter().flat_map(|batch| &batch.chosen));

@@ -122,10 +122,8 @@ impl BlockAudit {
             // The partials were computed from the engine's own heads, and are rounded just once.
             yardstick = unmeasured();
             let samples = evidence.compare_partials();
-            pass.record(
-                progress,
-                pass.check(progress, Stage::Projection, &samples, &no_other_cause)?,
-            );
+            let measured = pass.check(progress, Stage::Projection, &samples, &no_other_cause)?;
+            pass.record(progress, measured);
         }
 
         let measure = |stage, rows: &[SumRow]| sums::measure(series, stage, rows, &terms.term_of);
@@ -149,12 +147,8 @@ impl BlockAudit {
 impl Evidence<'_> {
     /// The share of the bias that no rank puts into its partial.
     fn share_after_sum(&self) -> f32 {
-        1.0 - self
-            .terms
-            .rank_of_term
-            .iter()
-            .map(|&rank| self.expected.bias_shares[rank])
-            .sum::<f32>()
+        let shares = self.terms.rank_of_term.iter().map(|&rank| self.expected.bias_shares[rank]);
+        1.0 - shares.sum::<f32>()
     }
 
     fn rows(&self) -> Range<usize> {

@@ -72,11 +72,8 @@ pub fn measure(
     let top = auditor.ranks.iter().find_map(|rank| rank.top_logits(row).transpose()).transpose()?;
     let has_top = top.is_some_and(|top| ranges.tighten(&top, scale, own_margin));
     let [low, value, high] = &mut ranges.0;
-    sampler.adjustments.apply(
-        &mut [low, value, high],
-        &request.prompt,
-        &request.generated[..index],
-    );
+    let generated = &request.generated[..index];
+    sampler.adjustments.apply(&mut [low, value, high], &request.prompt, generated);
 
     let (chosen, likeliest) = (choice.token, argmax(low));
     let at = |logits: &[f32]| logits.get(chosen.index()).copied().unwrap_or(f32::NEG_INFINITY);

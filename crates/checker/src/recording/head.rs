@@ -1,6 +1,6 @@
 //! Audits the final norm, the logits and the tokens that were chosen from them.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use anyhow::Result;
 use tpgate_base::ids::Site;
@@ -28,19 +28,12 @@ pub struct HeadAudit {
 
 impl HeadAudit {
     pub fn load(auditor: &Auditor) -> Result<Self> {
-        let config = &auditor.checkpoint.config;
+        let vocabulary = auditor.checkpoint.config.vocab_size;
         // An engine may pad the vocabulary with rows of zeros, which add nothing to a sketch.
-        let clip = |range: Range<usize>| {
-            range.start.min(config.vocab_size)..range.end.min(config.vocab_size)
-        };
-        let shards = TapJournal::columns(auditor.ranks, Site::LOGITS, Some(config.vocab_size));
-        Ok(Self {
-            head: HeadReference::load(
-                &auditor.reference(),
-                std::slice::from_ref(&(0..config.vocab_size)),
-            )?,
-            shards: shards.map(|shards| shards.into_iter().map(clip).collect()),
-        })
+        let clip = |range: Range<usize>| range.start.min(vocabulary)..range.end.min(vocabulary);
+        let shards = TapJournal::columns(auditor.ranks, Site::LOGITS, Some(vocabulary));
+        let head = HeadReference::load(&auditor.reference(), slice::from_ref(&(0..vocabulary)))?;
+        Ok(Self { head, shards: shards.map(|shards| shards.into_iter().map(clip).collect()) })
     }
 
     /// Each rank's own logits, and all the logits as it has gathered them.
@@ -85,7 +78,7 @@ impl HeadAudit {
         for chunk in positions.chunks(CHUNK_ROWS) {
             let rows: Vec<usize> = chunk.iter().map(|&at| pass.pass.rows[at]).collect();
             let input = auditor.shared_rows(Site::LOGITS, TensorName::Input, &rows)?;
-            let input = auditor.upload(input, auditor.hidden())?;
+
             let mut logits = self.head.logits(&auditor.reference(), &(0..width), &input)?;
             let first_row = |ranks: &ByRank<Option<Sketch>>| {
                 Vec::from_iter(ranks.iter().filter_map(|it| it[chunk[0] - first]))

@@ -26,7 +26,7 @@ use tpgate_evidence::{
     statistic::Threshold,
     tap::{Arithmetic, TapJournal, TensorName, requests::Request},
 };
-use tpgate_kernels::{Kernels, Perturbed, cpu::Path};
+use tpgate_kernels::{Kernels, Perturbed, Tensor, cpu::Path};
 use tpgate_numerics::{
     precision::Precision,
     projection::{Projection, Sketch},
@@ -58,8 +58,6 @@ pub struct Auditor<'a> {
     threshold: Threshold,
     projection: Projection,
     path: Path,
-    /// Whether several requests are audited at once, which suits a CPU's cores.
-    in_parallel: bool,
 }
 
 impl<'a> Auditor<'a> {
@@ -69,9 +67,9 @@ impl<'a> Auditor<'a> {
         k: &'a dyn Kernels,
         checkpoint: &'a Checkpoint,
         ranks: &'a [&'a TapJournal],
-        (arithmetic, requests): (&'a Arithmetic, &'a [&'a Request]),
+        arithmetic: &'a Arithmetic,
+        requests: &'a [&'a Request],
         threshold: Threshold,
-        in_parallel: bool,
     ) -> Self {
         let config = &checkpoint.config;
         let sites = config.sites(false).into_iter();
@@ -79,23 +77,14 @@ impl<'a> Auditor<'a> {
         let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
         let projection = Projection::new(ranks[0].key, width);
         let (probed, path) = (Probed::among(requests), Path::detect());
-        Self {
-            k,
-            checkpoint,
-            ranks,
-            arithmetic,
-            requests,
-            probed,
-            threshold,
-            projection,
-            path,
-            in_parallel,
-        }
+        Self { k, checkpoint, ranks, arithmetic, requests, probed, threshold, projection, path }
     }
 
     /// Returns an audit for each request. `before_site` is called as each site's turn comes.
+    /// `in_parallel` audits several requests at once, which suits a CPU's cores.
     pub fn run(
         &self,
+        in_parallel: bool,
         mut before_site: impl FnMut(Site) -> Result<()>,
     ) -> Result<Vec<RequestAudit>> {
         let (config, requests) = (&self.checkpoint.config, self.requests);
@@ -105,17 +94,16 @@ impl<'a> Auditor<'a> {
             let unfinished = limit.map(|(most, key)| {
                 format!("it reaches position {most}, where the config's {key} takes effect")
             });
-            Progress {
-                audit: RequestAudit { unfinished, ..Default::default() },
-                first_failure: None,
-            }
+            let audit = RequestAudit { unfinished, ..Default::default() };
+            Progress { audit, first_failure: None }
         };
         let mut all: Vec<Progress> = requests.iter().map(begin).collect();
         let (sites, mut last_split) = (config.sites(true), None::<Split>);
         for (index, &site) in sites.iter().enumerate() {
             before_site(site)?;
             let next = sites.get(index + 1).copied().unwrap_or(site);
-            let mut each = |check: &CheckPass| self.for_each_pass(site, &mut all, check);
+            let mut each =
+                |check: &CheckPass| self.for_each_pass(site, &mut all, in_parallel, check);
             match site.op {
                 Op::Embed => {
                     each(&|pass, progress| stream::check_embedding(&pass, progress, next))?
@@ -133,7 +121,13 @@ impl<'a> Auditor<'a> {
         Ok(all.into_iter().map(|progress| progress.audit).collect())
     }
 
-    fn for_each_pass(&self, site: Site, all: &mut [Progress], check: &CheckPass) -> Result<()> {
+    fn for_each_pass(
+        &self,
+        site: Site,
+        all: &mut [Progress],
+        in_parallel: bool,
+        check: &CheckPass,
+    ) -> Result<()> {
         let (requests, rank) = (self.requests, tracing::Span::current());
         let of_request = |(request, progress): (&&Request, &mut Progress)| {
             let _span =
@@ -149,7 +143,7 @@ impl<'a> Auditor<'a> {
             }
             Ok(())
         };
-        match self.in_parallel {
+        match in_parallel {
             true => requests.par_iter().zip(all).try_for_each(of_request),
             false => requests.iter().zip(all).try_for_each(of_request),
         }
@@ -174,11 +168,8 @@ impl<'a> Auditor<'a> {
 
     /// The whole model as one shard. The recording says how each site is divided.
     fn reference(&self) -> Reference<'a> {
-        Reference {
-            kernels: self.k,
-            checkpoint: self.checkpoint,
-            parallelism: Parallelism::UNSHARDED,
-        }
+        let Self { k: kernels, checkpoint, .. } = *self;
+        Reference { kernels, checkpoint, parallelism: Parallelism::UNSHARDED }
     }
 
     fn hidden(&self) -> usize {
@@ -213,18 +204,18 @@ impl<'a> Auditor<'a> {
         self.ranks.iter().map(|rank| rank.sketches(site, name, rows)).collect()
     }
 
-    /// Whole rows of a tensor that all ranks share, from whichever rank stored them.
-    fn shared_rows(&self, site: Site, name: TensorName, rows: &[usize]) -> Result<Vec<f32>> {
+    /// Uploads whole rows of a tensor that all ranks share, from whichever rank stored them.
+    fn shared_rows(&self, site: Site, name: TensorName, rows: &[usize]) -> Result<Tensor> {
         for rank in self.ranks {
             if let Some(values) = rank.whole_rows(site, name, rows, self.hidden())? {
-                return Ok(values);
+                return self.upload(values, self.hidden());
             }
         }
         Err(Missing::tensor(site, name).into())
     }
 
     /// Puts recorded rows on the device. An engine under autocast keeps some of them in fp32.
-    fn upload(&self, mut values: Vec<f32>, width: usize) -> Result<tpgate_kernels::Tensor> {
+    fn upload(&self, mut values: Vec<f32>, width: usize) -> Result<Tensor> {
         self.precision().round_all(&mut values);
         self.k.tensor(values.len() / width, width, values)
     }

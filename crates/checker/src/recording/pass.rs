@@ -12,6 +12,7 @@ use tpgate_evidence::{
         requests::{Pass, Request},
     },
 };
+use tpgate_kernels::Tensor;
 use tpgate_numerics::projection::Sketch;
 
 use super::Auditor;
@@ -96,6 +97,16 @@ impl<'a> PassAudit<'a> {
         self.pass.first_own..self.pass.rows.len()
     }
 
+    /// A position's place among those.
+    pub fn row(&self, position: usize) -> usize {
+        position - self.pass.first_own
+    }
+
+    /// The engine's input of the site's block at some positions.
+    pub fn input(&self, positions: Range<usize>) -> Result<Tensor> {
+        self.auditor.shared_rows(self.site, TensorName::Input, &self.pass.rows[positions])
+    }
+
     pub fn optional(&self, site: Site, name: TensorName) -> Result<ByRank<Option<Sketch>>> {
         self.auditor.sketches(site, name, &self.pass.rows[self.positions()])
     }
@@ -107,11 +118,8 @@ impl<'a> PassAudit<'a> {
     }
 
     pub fn phase(&self, position: usize) -> Phase {
-        self.series
-            .phases
-            .iter()
-            .find(|it| it.1.contains(&position))
-            .map_or(Phase::Prefill, |it| it.0)
+        let phase = self.series.phases.iter().find(|it| it.1.contains(&position));
+        phase.map_or(Phase::Prefill, |it| it.0)
     }
 
     /// Measures each rank's samples. Causes are sought unless an earlier stage has failed.

@@ -22,11 +22,9 @@ impl Probed {
         for request in requests {
             for pass in request.passes.iter().filter(|pass| pass.has_prefix()) {
                 let row = pass.rows[pass.first_own];
-                all.extend(
-                    phases(request, pass)
-                        .into_iter()
-                        .map(|(phase, positions)| (phase, positions.len(), row)),
-                );
+                for (phase, positions) in phases(request, pass) {
+                    all.push((phase, positions.len(), row));
+                }
             }
         }
         let of_phase = |phase: Phase| {
@@ -34,12 +32,8 @@ impl Probed {
             let newest = own.clone().filter(|it| it.1 >= MIN_NEWEST_ROWS).max_by_key(|it| it.2);
             own.max().into_iter().chain(newest).map(move |it| (it.2, phase))
         };
-        Self(
-            [Phase::Prefill, Phase::Decode, Phase::AfterCacheHit]
-                .into_iter()
-                .flat_map(of_phase)
-                .collect(),
-        )
+        let kinds = [Phase::Prefill, Phase::Decode, Phase::AfterCacheHit];
+        Self(kinds.into_iter().flat_map(of_phase).collect())
     }
 
     pub fn has(&self, pass: &Pass, phase: Phase) -> bool {

@@ -88,11 +88,9 @@ fn shape_difference(
     }
     let row = ranks[0].steps.first()?.first_row;
     let widths = recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, row));
-    if let Some(engine) = widths.into_iter().find(|width| *width != config.hidden_size) {
-        return Some(format!(
-            "its `hidden_size` is {} and the engine's is {engine}",
-            config.hidden_size
-        ));
+    let own = config.hidden_size;
+    if let Some(engine) = widths.into_iter().find(|width| *width != own) {
+        return Some(format!("its `hidden_size` is {own} and the engine's is {engine}"));
     }
     for &site in &sites {
         if let Some(total) = closing_width(checkpoint, site)

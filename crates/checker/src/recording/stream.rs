@@ -26,6 +26,7 @@ pub fn check_embedding(pass: &PassAudit, progress: &mut Progress, first_block: S
     let (auditor, checkpoint) = (pass.auditor, pass.auditor.checkpoint);
     let specs = auditor.reference().specs(Site::EMBED);
     let got = pass.required(first_block, TensorName::Residual)?;
+    let multiplier = checkpoint.config.multipliers.embedding;
     let mut samples = vec![Vec::new(); got.len()];
     for table in specs.iter().filter(|spec| spec.role == Role::Out) {
         for (row, position) in pass.positions().enumerate() {
@@ -35,18 +36,14 @@ pub fn check_embedding(pass: &PassAudit, progress: &mut Progress, first_block: S
             // Under autocast, the embedding is not rounded to the precision of the blocks.
             let mut rounded = stored.clone();
             auditor.precision().round_all(&mut rounded);
-            stored
-                .iter_mut()
-                .chain(&mut rounded)
-                .for_each(|it| *it *= checkpoint.config.multipliers.embedding);
+            stored.iter_mut().chain(&mut rounded).for_each(|it| *it *= multiplier);
             auditor.precision().round_all(&mut rounded);
             let expected = auditor.sketch_rows(&[stored, rounded].concat(), auditor.hidden());
             for (samples, got) in samples.iter_mut().zip(&got) {
-                let [a, b] = [0, 1].map(|at| {
-                    Sample::of_sketches(position, &got[row], &expected[at])
-                        .with_noise(MAX_COPY_ERROR)
-                });
-                samples.push(if b.error < a.error { b } else { a });
+                let [a, b] =
+                    [0, 1].map(|at| Sample::of_sketches(position, &got[row], &expected[at]));
+                let nearer = if b.error < a.error { b } else { a };
+                samples.push(nearer.with_noise(MAX_COPY_ERROR));
             }
         }
     }
@@ -77,7 +74,7 @@ pub fn check_norm(
     let residual = pass.required(site, TensorName::Residual)?;
     for chunk in chunks(pass.positions()) {
         let rows = auditor.shared_rows(site, TensorName::Residual, &pass.pass.rows[chunk])?;
-        let normed = norm.apply(auditor.k, &auditor.upload(rows, auditor.hidden())?)?;
+        let normed = norm.apply(auditor.k, &rows)?;
         expected.extend(auditor.sketch_rows(&auditor.k.download(&normed)?.real(), normed.cols));
     }
     pass.series.groups =
@@ -85,10 +82,8 @@ pub fn check_norm(
     let input = pass.required(site, TensorName::Input)?;
     let of_rank = |got: &Vec<Sketch>| {
         let rows = pass.positions().zip(got.iter().zip(&expected));
-        rows.map(|(at, (got, own))| {
-            Sample::of_sketches(at, got, own).with_noise(auditor.rounding())
-        })
-        .collect()
+        let samples = rows.map(|(at, (got, own))| Sample::of_sketches(at, got, own));
+        samples.map(|it| it.with_noise(auditor.rounding())).collect()
     };
     let samples: ByRank<Sample> = input.iter().map(of_rank).collect();
     let test = |positions: &[usize], _| {

@@ -66,14 +66,14 @@ pub fn measure(
         let leads =
             breach(&known).zip(breach(&term)).is_some_and(|(a, b)| b.position + LEAD <= a.position);
         let both = if leads { [&term, &known] } else { [&known, &term] };
-        Measurement {
-            readings: series.nearest(stage, both.map(|it| &it.readings[..]).concat()),
-            ..known
-        }
+        let readings = series.nearest(stage, both.map(|it| &it.readings[..]).concat());
+        Measurement { readings, ..known }
     };
     let of_term = |index| series.least(&samples(0, index), |it| series.smallest_factor(stage, it));
-    let smallest =
-        (stage == Stage::UnseenPartials).then(|| indices().filter_map(of_term).reduce(f32::max));
+    let smallest_fault = match stage {
+        Stage::UnseenPartials => indices().filter_map(of_term).reduce(f32::max),
+        _ => None,
+    };
     let mut measured = Vec::<Measurement>::new();
     for rank in 0..first.excess.len() {
         let own = match rank > 0 && rows.iter().all(|row| row.excess[rank] == row.excess[0]) {
@@ -82,11 +82,7 @@ pub fn measure(
                 indices().map(|it| series.measure(stage, rank, &samples(rank, it))).reduce(join)
             }
         };
-        measured.extend(own.map(|it| Measurement {
-            rank: Rank(rank),
-            smallest_fault: smallest.flatten(),
-            ..it
-        }));
+        measured.extend(own.map(|it| Measurement { rank: Rank(rank), smallest_fault, ..it }));
     }
     let is_everywhere = count > 0 && measured.iter().all(|it| breach(it).is_some());
     let Some(breach) = breach(&measured[0]).filter(|_| is_everywhere) else { return measured };
@@ -159,17 +155,11 @@ mod tests {
             let all: [Lanes; 4] =
                 std::array::from_fn(|_| Lanes(std::array::from_fn(|_| random.centred())));
             let excess = |rank| {
-                all.iter()
-                    .zip(times(rank))
-                    .fold(Lanes::default(), |sum, (it, by)| sum.plus(by - 1.0, *it))
+                let multiples = all.iter().zip(times(rank));
+                multiples.fold(Lanes::default(), |sum, (it, by)| sum.plus(by - 1.0, *it))
             };
-            SumRow {
-                position,
-                terms: all[..3].into(),
-                bias: all[3],
-                excess: (0..3).map(excess).collect(),
-                noise: 0.05,
-            }
+            let excess = (0..3).map(excess).collect();
+            SumRow { position, terms: all[..3].into(), bias: all[3], excess, noise: 0.05 }
         };
         let mut all = measure(&series, Stage::Sum, &Vec::from_iter((0..64).map(row)), &[0, 1, 2]);
         all.retain(|it| it.breach(series.threshold).is_some());

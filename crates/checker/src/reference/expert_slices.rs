@@ -78,21 +78,13 @@ impl ExpertSlices {
             };
             let columns: Vec<_> =
                 held.iter().map(|(_, it)| it.start - first.start..it.end - first.start).collect();
-            let parts = weights.split_columns(
-                down,
-                &TensorSlice { cols: joined.clone(), ..down.whole() },
-                &columns,
-            )?;
-            let downs = held
-                .iter()
-                .zip(columns)
-                .zip(parts)
-                .map(|((slice, columns), part)| Ok((slice.0, columns, k.load(part)?)));
-            *loaded = Some(Arc::new(SlicedExpert {
-                downs: downs.collect::<Result<_>>()?,
-                gate: load(gate)?,
-                up: load(up)?,
-            }));
+            let slice = TensorSlice { cols: joined.clone(), ..down.whole() };
+            let parts = weights.split_columns(down, &slice, &columns)?;
+            let mut downs = Vec::new();
+            for (((index, _), columns), part) in held.iter().zip(columns).zip(parts) {
+                downs.push((*index, columns, k.load(part)?));
+            }
+            *loaded = Some(Arc::new(SlicedExpert { gate: load(gate)?, up: load(up)?, downs }));
         }
         Ok(loaded.clone())
     }

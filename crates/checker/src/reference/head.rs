@@ -34,9 +34,8 @@ impl HeadReference {
         let loaded = reference.load_all_but_out(Site::LOGITS, &all, Loading::Resident)?;
         let norm = loaded.at_site(k, &reference.checkpoint.config, specs).norm(Role::Norm)?;
         let mut head = Self { norm, spec, resident: BTreeMap::new() };
-        for rows in
-            resident.iter().flat_map(slabs).filter(|_| head.spec.is_some()).collect::<Vec<_>>()
-        {
+        let resident = if head.spec.is_some() { resident } else { &[] };
+        for rows in resident.iter().flat_map(slabs) {
             head.resident.insert(rows.start, head.slab(reference, rows, Loading::Resident)?);
         }
         Ok(head)
@@ -44,12 +43,10 @@ impl HeadReference {
 
     fn slab(&self, reference: &Reference, rows: Range<usize>, loading: Loading) -> Result<Matrix> {
         let spec = self.spec.as_ref().context("the model has no head")?;
-        match self.resident.get(&rows.start) {
-            Some(loaded) => Ok(loaded.clone()),
-            None => {
-                loading.load(reference.kernels, &reference.weights(), spec, spec.row_slice(rows))
-            }
+        if let Some(loaded) = self.resident.get(&rows.start) {
+            return Ok(loaded.clone());
         }
+        loading.load(reference.kernels, &reference.weights(), spec, spec.row_slice(rows))
     }
 
     /// Returns the logits of a range of the vocabulary, for each row of the norm's output.
@@ -61,11 +58,10 @@ impl HeadReference {
     ) -> Result<Vec<f32>> {
         let (k, mut rows) = (reference.kernels, vec![0.0; x.rows * vocab.len()]);
         for slab in slabs(vocab) {
-            let logits =
-                k.read(&k.logits(x, &self.slab(reference, slab.clone(), Loading::Lazy)?)?)?;
-            for (row, part) in
-                rows.chunks_exact_mut(vocab.len()).zip(logits.chunks_exact(slab.len()))
-            {
+            let weight = self.slab(reference, slab.clone(), Loading::Lazy)?;
+            let logits = k.read(&k.logits(x, &weight)?)?;
+            let parts = logits.chunks_exact(slab.len());
+            for (row, part) in rows.chunks_exact_mut(vocab.len()).zip(parts) {
                 row[slab.start - vocab.start..][..part.len()].copy_from_slice(part);
             }
         }

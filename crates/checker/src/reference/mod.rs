@@ -98,13 +98,11 @@ impl<'a> Reference<'a> {
     /// What some ranks hold of a tensor together. All of them hold it whole, whatever the plan
     /// says.
     fn joined_slice(&self, ranks: &Range<usize>, spec: &TensorSpec) -> Option<TensorSlice> {
-        let config = &self.checkpoint.config;
-        match ranks.len() == self.parallelism.world {
-            true => Some(spec.whole()),
-            false => {
-                shard_ranges::shard_of(config, ranks.clone(), self.parallelism).slice(config, spec)
-            }
+        if ranks.len() == self.parallelism.world {
+            return Some(spec.whole());
         }
+        let config = &self.checkpoint.config;
+        shard_ranges::shard_of(config, ranks.clone(), self.parallelism).slice(config, spec)
     }
 
     /// Loads a site's weights, except for the matrix that ends it.

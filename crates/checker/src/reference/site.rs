@@ -114,11 +114,8 @@ impl SiteReference<'_> {
                     // A partial is padded to the whole vocabulary, so only one row is built at a
                     // time.
                     for row in 0..x.rows {
-                        each(
-                            index,
-                            start + row,
-                            k.view(&own, row..row + 1, -(vocab.start as isize), width)?,
-                        )?;
+                        let padded = k.view(&own, row..row + 1, -(vocab.start as isize), width)?;
+                        each(index, start + row, padded)?;
                     }
                 }
                 return Ok(());

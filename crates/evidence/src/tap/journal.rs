@@ -91,15 +91,12 @@ impl TapJournal {
             ensure!(journal.is_none(), "a second `tap`");
             *journal = Some(Self::new(setup)?);
         }
-        match journal {
-            Some(journal) => journal.add_line(line),
-            None => {
-                let needs_it =
-                    line.step.is_some() || line.request.is_some() || line.model.is_some();
-                ensure!(!needs_it, "no `tap` comes before it");
-                Ok(())
-            }
+        if let Some(journal) = journal {
+            return journal.add_line(line);
         }
+        let needs_it = line.step.is_some() || line.request.is_some() || line.model.is_some();
+        ensure!(!needs_it, "no `tap` comes before it");
+        Ok(())
     }
 
     fn new(setup: Setup) -> Result<Self> {
@@ -245,9 +242,8 @@ impl TapJournal {
     /// The sites that the engine has, in the order in which they run.
     pub fn sites(&self) -> Vec<Site> {
         let keys = self.layouts.iter().flat_map(|layout| layout.slots.keys());
-        Vec::from_iter(BTreeSet::from_iter(
-            keys.map(|key| key.0).chain(self.shards.keys().copied()),
-        ))
+        let sites = keys.map(|key| key.0).chain(self.shards.keys().copied());
+        Vec::from_iter(BTreeSet::from_iter(sites))
     }
 
     /// The columns that each rank holds at a site, given all the journals in rank order. `total` is

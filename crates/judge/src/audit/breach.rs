@@ -99,13 +99,8 @@ impl<'a> Breach<'a> {
     }
 
     pub fn finding(&self, known: &[RankInfo]) -> Finding {
-        let Self {
-            measured: Measurement { site, stage, cause, .. },
-            comparison,
-            ranks,
-            expert,
-            later,
-        } = self;
+        let Self { measured, comparison, ranks, expert, later } = self;
+        let Measurement { site, stage, cause, .. } = measured;
         let phase = match comparison.reading.phase {
             Phase::Prefill => "in prefill",
             Phase::Decode => "in decode",
@@ -122,7 +117,7 @@ impl<'a> Breach<'a> {
         {
             lines[1] += &format!("; within it: {}", text::ranks(&others));
         }
-        lines.extend(measured::explain(self.measured, *comparison, *expert));
+        lines.extend(measured::explain(measured, *comparison, *expert));
         let has_advice = !matches!(cause, Some(Cause::Bias(_) | Cause::Setting(_)));
         lines.extend(has_advice.then(|| advice.to_owned()));
         lines.extend(later.first().map(|next| match later.len() - 1 {
@@ -134,6 +129,6 @@ impl<'a> Breach<'a> {
             _ => FindingKind::WrongPartial,
         };
         let finding = Finding::new(kind, ranks.clone(), lines.join("\n")).at(*site);
-        Finding { token_index: Some(position), expert: *expert, ..finding }
+        Finding { expert: *expert, ..finding.at_token(position) }
     }
 }

@@ -141,7 +141,7 @@ impl Evidence<'_> {
     /// In an `output` finding, the token's index counts only the generated tokens.
     pub fn at_token(&self, kind: FindingKind, position: usize, message: String) -> Finding {
         let before = if kind.check() == Check::Output { self.request.prompt.len() } else { 0 };
-        Finding { token_index: Some(position - before), ..Finding::new(kind, [], message) }
+        Finding::new(kind, [], message).at_token(position - before)
     }
 
     /// A wrong token in the prompt if `in_prompt` is set, and otherwise one after it.
@@ -175,10 +175,8 @@ impl Evidence<'_> {
         let tokens = CheckResult::ran(Examined::records("prompt", fed), found);
         case.check(Check::Prompt, tokens.unless_skipped(unknown));
         if fed < length && !case.failed(Check::Prompt) {
-            case.check(
-                Check::Prompt,
-                CheckResult::not_run("its prefill was recorded only in part"),
-            );
+            let why = "its prefill was recorded only in part";
+            case.check(Check::Prompt, CheckResult::not_run(why));
         }
     }
 }

@@ -8,24 +8,21 @@ use tpgate_base::{
     text::{self, printable},
     vote::Vote,
 };
-use tpgate_evidence::{Finding, FindingKind, tap::TapJournal, trace::site_of_module};
+use tpgate_evidence::{Finding, FindingKind, trace::site_of_module};
 
 use crate::{traced::Run, verdict::RankInfo};
 
 /// Gives the digest of a tensor in a copy of the checkpoint that the user vouches for.
 pub type Trusted<'a> = &'a dyn Fn(&str) -> Option<Digest>;
 
-fn taps(run: &Run) -> impl Iterator<Item = (Rank, &TapJournal)> {
-    run.journals.iter().filter_map(|(&rank, it)| Some((rank, it.tap.as_ref()?)))
-}
-
 pub fn check(run: &Run, trusted: Trusted) -> Option<Finding> {
     other_tensors(run, trusted).or_else(|| other_config(run))
 }
 
 fn other_tensors(run: &Run, trusted: Trusted) -> Option<Finding> {
-    let digests =
-        || taps(run).filter_map(|(rank, it)| Some((rank, &it.checkpoint.as_ref()?.digests)));
+    let digests = || {
+        run.taps_by_rank().filter_map(|(rank, it)| Some((rank, &it.checkpoint.as_ref()?.digests)))
+    };
     let names = BTreeSet::from_iter(digests().flat_map(|(_, own)| own.keys()));
     let mut disputed = names.into_iter().filter_map(|name| {
         let vote = Vote::of(digests().filter_map(|(rank, own)| Some((rank, *own.get(name)?))));
@@ -57,17 +54,15 @@ fn other_tensors(run: &Run, trusted: Trusted) -> Option<Finding> {
         format!("`{name}` differs in its files; tensors that differ: {count}"),
         advice,
     ];
-    let finding = Finding::new(
-        FindingKind::WrongCheckpoint,
-        blamed,
-        lines.map(|it| printable(&it)).join("\n"),
-    );
+    let message = lines.map(|it| printable(&it)).join("\n");
+    let finding = Finding::new(FindingKind::WrongCheckpoint, blamed, message);
     let site = name.match_indices('.').find_map(|(end, _)| site_of_module(&name[..end]).ok());
     Some(site.into_iter().fold(finding, Finding::at))
 }
 
 fn other_config(run: &Run) -> Option<Finding> {
-    let vote = Vote::of(taps(run).filter_map(|(rank, tap)| Some((rank, tap.config.as_ref()?))));
+    let configs = run.taps_by_rank().filter_map(|(rank, tap)| Some((rank, tap.config.as_ref()?)));
+    let vote = Vote::of(configs);
     let dissent = vote.dissent()?;
     let (odd, usual) = (dissent.odd, dissent.usual);
     let key = odd.keys().chain(usual.keys()).find(|key| odd.get(*key) != usual.get(*key))?;

@@ -62,12 +62,8 @@ impl Scan {
                     let Window { tokens, requests, .. } = *window;
                     let position = places[(index + 1).saturating_sub(tokens)].0;
                     *self = Self::default();
-                    return Some(Skew {
-                        position,
-                        tokens,
-                        requests,
-                        favours_unlikely: power < 1.0,
-                    });
+                    let favours_unlikely = power < 1.0;
+                    return Some(Skew { position, tokens, requests, favours_unlikely });
                 }
             }
         }

@@ -169,10 +169,8 @@ impl TappedRun {
                 coarse.as_ref().map(|it| (it.site, None, Reverse(it.ranks.len()), [false; 2]));
             let of_breach =
                 breach.as_ref().map(|Breach { measured, comparison, ranks, .. }| {
-                    let flaws = [
-                        measured.cause.is_none(),
-                        comparison.reading.phase == Phase::AfterCacheHit,
-                    ];
+                    let follows_cache_hit = comparison.reading.phase == Phase::AfterCacheHit;
+                    let flaws = [measured.cause.is_none(), follows_cache_hit];
                     (measured.site, Some(measured.stage), Reverse(ranks.len()), flaws)
                 });
             places.insert(request.name.as_str(), of_coarse.into_iter().chain(of_breach).min());

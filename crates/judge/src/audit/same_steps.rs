@@ -22,7 +22,7 @@ impl PartialEq for Batch<'_> {
 }
 
 pub fn check(run: &Run) -> Option<Finding> {
-    let taps = || run.journals.iter().filter_map(|(&rank, it)| Some((rank, it.tap.as_ref()?)));
+    let taps = || run.taps_by_rank();
     let untrusted = |blamed: &[_], message| {
         Some(Finding::new(FindingKind::UntrustedEvidence, blamed.to_vec(), message))
     };
@@ -57,7 +57,7 @@ pub fn check(run: &Run) -> Option<Finding> {
             dissent.tie_note()
         );
         let finding = Finding::new(FindingKind::WrongPrompt, dissent.blamed.clone(), message);
-        return Some(Finding { token_index: Some(position), ..finding });
+        return Some(finding.at_token(position));
     }
     let keys = Vote::of(taps().map(|(rank, tap)| (rank, tap.key)));
     let dissent = keys.dissent()?;

@@ -58,9 +58,7 @@ impl Run {
             Some(Finding::new(FindingKind::RuntimeError, [rank], message))
         });
         // An engine that is being stopped kills workers in any state, but none records an error.
-        let endings =
-            self.journals.iter().filter_map(|(&at, it)| Some((at, &it.tap.as_ref()?.ending)));
-        let died = endings.filter(|(_, ending)| ending.open && ending.interrupted);
+        let died = self.taps_by_rank().filter(|(_, tap)| tap.ending.open && tap.ending.interrupted);
         let died: Vec<Rank> = died.map(|(rank, _)| rank).collect();
         let others_failed = self.journals.values().any(|journal| !journal.errors.is_empty());
         let died = (others_failed && !died.is_empty()).then(|| {

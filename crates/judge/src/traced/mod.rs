@@ -62,11 +62,8 @@ impl Run {
             run.findings.push(Finding::new(kind, who.to_vec(), message))
         };
         if let Some(incident) = incident {
-            fail(
-                FindingKind::Interrupted,
-                &incident.ranks,
-                format!("{label} ended early; `tpgate check` says why"),
-            );
+            let message = format!("{label} ended early; `tpgate check` says why");
+            fail(FindingKind::Interrupted, &incident.ranks, message);
         }
         run.missing = Rank::all(world).filter(|rank| !journals.contains_key(rank)).collect();
         for (rank, journal) in journals {
@@ -80,11 +77,8 @@ impl Run {
         }
         if !run.missing.is_empty() {
             let advice = "if the hosts share no file system, copy their journals into one folder";
-            fail(
-                FindingKind::RankMissing,
-                &run.missing,
-                format!("{} of {label} left no journal\n{advice}", ranks(&run.missing)),
-            );
+            let message = format!("{} of {label} left no journal\n{advice}", ranks(&run.missing));
+            fail(FindingKind::RankMissing, &run.missing, message);
         }
         match own {
             Some((header, evidence)) => {
@@ -99,6 +93,11 @@ impl Run {
     /// The journals that a tap wrote with its tensors, in rank order.
     pub(crate) fn taps(&self) -> Vec<&TapJournal> {
         self.journals.values().filter_map(|journal| journal.tap.as_ref()).collect()
+    }
+
+    /// The same journals, each with its rank.
+    pub(crate) fn taps_by_rank(&self) -> impl Iterator<Item = (Rank, &TapJournal)> {
+        self.journals.iter().filter_map(|(&rank, journal)| Some((rank, journal.tap.as_ref()?)))
     }
 
     pub(crate) fn info(&self) -> RunInfo {

@@ -88,11 +88,8 @@ pub fn drop_strays(run: &mut Run) {
     let Some(evidence) = evidence else { return };
     strays.sort();
     run.journals.retain(|rank, _| strays.binary_search(rank).is_err());
-    let message = format!(
-        "in {}, what {} recorded is from another run\n{evidence}",
-        run.label,
-        ranks(&strays)
-    );
+    let (label, who) = (&run.label, ranks(&strays));
+    let message = format!("in {label}, what {who} recorded is from another run\n{evidence}");
     run.findings.push(Finding::new(FindingKind::UntrustedEvidence, strays, message));
 }
 

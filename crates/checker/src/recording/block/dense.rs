@@ -7,7 +7,7 @@ use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::Config;
 use tpgate_evidence::tap::{TapJournal, TensorName};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{LayerState, Positions, RmsNorm};
+use tpgate_model::{LayerState, Positions, RmsNorm, RowParallelLinear};
 use tpgate_numerics::{coarse::Coarse, precision::Precision, projection::Sketch, weight::Weight};
 
 use super::{
@@ -72,14 +72,10 @@ impl RecordedDense {
         let mut dense =
             DenseReference::load(&auditor.reference(), site, &(0..1), &ranges, loading)?;
         let bias = dense.parts[0].1.bias.take().map(|bias| auditor.k.read(&bias)).transpose()?;
-        Ok(Some(Self {
-            dense,
-            terms: Terms { term_of, rank_of_term: ranges.iter().filter_map(rank_of).collect() },
-            bias: bias.map(|values| Bias {
-                sketch: auditor.sketch_rows(&values, values.len())[0],
-                values,
-            }),
-        }))
+        let bias = bias
+            .map(|values| Bias { sketch: auditor.sketch_rows(&values, values.len())[0], values });
+        let terms = Terms { term_of, rank_of_term: ranges.iter().filter_map(rank_of).collect() };
+        Ok(Some(Self { dense, terms, bias }))
     }
 
     /// Runs the block up to its closing projection, and passes on the chunks of `spans`. The keys
@@ -95,19 +91,15 @@ impl RecordedDense {
     ) -> Result<()> {
         let (auditor, mut state, mut end) = (pass.auditor, LayerState::default(), 0);
         let variant = config.map(|it| self.dense.variant(&auditor.reference(), it)).transpose()?;
-        let (block, config) = (
-            variant.as_ref().unwrap_or(&self.dense.block),
-            config.unwrap_or(&auditor.checkpoint.config),
-        );
+        let block = variant.as_ref().unwrap_or(&self.dense.block);
+        let config = config.unwrap_or(&auditor.checkpoint.config);
         for span in spans {
             let history = if pass.site.has_history() { end..span.start } else { 0..0 };
             for chunk in steps(pass, history).into_iter().chain(steps(pass, span.clone())) {
                 if rounds_state_before(pass, chunk.start) {
                     state.round_recurrent(auditor.k, auditor.arithmetic.state)?;
                 }
-                let rows = &pass.pass.rows[chunk.clone()];
-                let input = auditor.shared_rows(pass.site, TensorName::Input, rows)?;
-                let input = auditor.upload(input, auditor.hidden())?;
+                let input = pass.input(chunk.clone())?;
                 let positions = Positions::new(config, chunk.clone());
                 if chunk.start < span.start {
                     block.extend_state(k, &input, &positions, &mut state)?;
@@ -120,8 +112,13 @@ impl RecordedDense {
         Ok(())
     }
 
+    /// A rank's part of the closing projection, with the columns that it takes.
+    fn part(&self, rank: usize) -> &(Range<usize>, RowParallelLinear) {
+        &self.dense.parts[self.terms.term_of[rank]]
+    }
+
     fn columns(&self, rank: usize) -> Range<usize> {
-        self.dense.parts[self.terms.term_of[rank]].0.clone()
+        self.part(rank).0.clone()
     }
 
     /// The heads that a rank has whole, each with its columns among the rank's own.
@@ -149,9 +146,8 @@ impl RecordedDense {
                     }
                 }
             } else {
-                let terms = self.project_all(auditor, &whole)?;
-                for (all, &term) in all.iter_mut().zip(&self.terms.term_of) {
-                    all.extend(terms[term].iter().map(|it| it.0.lanes.0.to_vec()));
+                for (all, own) in all.iter_mut().zip(self.project_all(auditor, &whole)?) {
+                    all.extend(own.iter().map(|it| it.0.lanes.0.to_vec()));
                 }
             }
             Ok(())
@@ -168,7 +164,7 @@ impl RecordedDense {
         positions: &[usize],
     ) -> Result<[ByRank<Vec<f32>>; 2]> {
         let of_row = |rank: usize, position: usize| {
-            let row = position - pass.positions().start;
+            let row = pass.row(position);
             let Some(heads) = &expected.heads else {
                 let got = outputs.partials[rank][row].unwrap_or_default().lanes;
                 let error = got.minus(expected.partial(rank, row).lanes);
@@ -194,8 +190,11 @@ impl RecordedDense {
         Ok(auditor.sketch_rows(&values, partial.cols).into_iter().zip(dots).collect())
     }
 
+    /// Each rank's partial without the bias, from the block's output.
     fn project_all(&self, auditor: &Auditor, whole: &Tensor) -> Result<ByRank<(Sketch, f64)>> {
-        self.dense.project(auditor.k, whole)?.iter().map(|it| self.sketch(auditor, it)).collect()
+        let terms = self.dense.project(auditor.k, whole)?;
+        let terms = terms.iter().map(|it| self.sketch(auditor, it)).collect::<Result<Vec<_>>>()?;
+        Ok(self.terms.term_of.iter().map(|&term| terms[term].clone()).collect())
     }
 
     /// The engine's input of the closing projection on one rank, in that rank's columns.
@@ -241,13 +240,12 @@ impl RecordedBlock for RecordedDense {
     fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
         let (auditor, world) = (pass.auditor, self.terms.term_of.len());
         let total = self.dense.parts.last().map_or(0, |term| term.0.end);
-        let has_heads = auditor.ranks.iter().zip(&self.terms.term_of).all(|(journal, &term)| {
+        let has_heads = auditor.ranks.iter().enumerate().all(|(rank, journal)| {
             let row = pass.pass.rows[pass.pass.first_own];
             let width = journal.width(pass.site, TensorName::Heads, row);
-            width == Some(self.dense.parts[term].0.len()) || width == Some(total)
+            width == Some(self.columns(rank).len()) || width == Some(total)
         });
-        let (first, kept) =
-            (pass.positions().start, if has_heads { pass.positions().len() } else { 0 });
+        let kept = if has_heads { pass.positions().len() } else { 0 };
         let mut heads = Heads {
             rows: Weight::zeros(kept, total, auditor.precision()),
             samples: vec![Vec::new(); world],
@@ -255,11 +253,10 @@ impl RecordedBlock for RecordedDense {
         let mut partials = vec![Vec::new(); world];
         // Projects the engine's own heads on one rank, and returns them.
         let project_heads = |all: &mut ByRank<_>, rank: usize, chunk: Range<usize>| {
-            let term = self.terms.term_of[rank];
+            let (columns, projection) = self.part(rank);
             let got = self.engine_heads(pass, rank, &pass.pass.rows[chunk])?;
-            let x = auditor.upload(got.clone(), self.dense.parts[term].0.len())?;
-            all[rank]
-                .extend(self.sketch(auditor, &self.dense.parts[term].1.partial(auditor.k, &x)?)?);
+            let x = auditor.upload(got.clone(), columns.len())?;
+            all[rank].extend(self.sketch(auditor, &projection.partial(auditor.k, &x)?)?);
             anyhow::Ok(got)
         };
         // Without its prefix the heads cannot be computed again, but the projection after them can.
@@ -271,18 +268,15 @@ impl RecordedBlock for RecordedDense {
         let spans = Vec::from_iter((!lacks_history).then(|| pass.positions()));
         self.run(auditor.k, pass, None, &spans, |chunk, whole| {
             if !has_heads {
-                let terms = self.project_all(auditor, &whole)?;
-                partials
-                    .iter_mut()
-                    .zip(&self.terms.term_of)
-                    .for_each(|(all, &at)| all.extend(&terms[at]));
+                let ranks = self.project_all(auditor, &whole)?;
+                partials.iter_mut().zip(ranks).for_each(|(all, own)| all.extend(own));
                 return Ok(());
             }
             let whole = auditor.k.download(&whole)?;
             let whole = whole.real();
-            heads.rows.set((chunk.start - first) * total, &whole);
-            for (rank, &term) in self.terms.term_of.iter().enumerate() {
-                let own = &self.dense.parts[term].0;
+            heads.rows.set(pass.row(chunk.start) * total, &whole);
+            for rank in 0..world {
+                let own = self.columns(rank);
                 let got = project_heads(&mut partials, rank, chunk.clone())?;
                 let rows = got.chunks_exact(own.len()).zip(whole.chunks_exact(total));
                 for (at, (got, expected)) in chunk.clone().zip(rows) {
@@ -308,28 +302,24 @@ impl RecordedBlock for RecordedDense {
         spans: &[Range<usize>],
         seed: u64,
     ) -> Result<ByRank<Sample>> {
-        let (auditor, first) = (pass.auditor, pass.positions().start);
+        let auditor = pass.auditor;
         let mut all = vec![Vec::new(); self.terms.term_of.len()];
         self.run(&auditor.perturbed(pass.site, seed), pass, None, spans, |chunk, whole| {
             let Some(heads) = &expected.heads else {
-                let terms = self.project_all(auditor, &whole)?;
-                for (rank, &term) in self.terms.term_of.iter().enumerate() {
-                    all[rank].extend(chunk.clone().zip(&terms[term]).map(|(at, moved)| {
-                        Sample::of_sketches(at, &moved.0, &expected.partials[rank][at - first].0)
-                    }));
+                for (rank, moved) in self.project_all(auditor, &whole)?.iter().enumerate() {
+                    for (at, (moved, _)) in chunk.clone().zip(moved) {
+                        let (own, _) = &expected.partials[rank][pass.row(at)];
+                        all[rank].push(Sample::of_sketches(at, moved, own));
+                    }
                 }
                 return Ok(());
             };
-            for (at, moved) in
-                chunk.zip(auditor.k.download(&whole)?.real().chunks_exact(whole.cols))
-            {
-                let own = heads.rows.row(at - first);
+            let values = auditor.k.download(&whole)?;
+            for (at, moved) in chunk.zip(values.real().chunks_exact(whole.cols)) {
+                let own = heads.rows.row(pass.row(at));
                 for (rank, all) in all.iter_mut().enumerate() {
-                    all.push(Sample::of_rows(
-                        at,
-                        &moved[self.columns(rank)],
-                        &own[self.columns(rank)],
-                    ));
+                    let columns = self.columns(rank);
+                    all.push(Sample::of_rows(at, &moved[columns.clone()], &own[columns]));
                 }
             }
             Ok(())

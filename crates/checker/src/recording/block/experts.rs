@@ -81,10 +81,6 @@ fn tied_choices(auditor: &Auditor, logits: &RouterLogits, chosen: &[usize]) -> V
     choices
 }
 
-fn input(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<Tensor> {
-    auditor.upload(auditor.shared_rows(site, TensorName::Input, rows)?, auditor.hidden())
-}
-
 impl RecordedExperts {
     pub fn load(auditor: &Auditor, site: Site, last_split: &mut Option<Split>) -> Result<Self> {
         let (k, specs) = (auditor.k, auditor.reference().specs(site));
@@ -94,7 +90,7 @@ impl RecordedExperts {
         // The rows are taken from all over the recording, since a run of one token says little.
         let all = auditor.requests.iter().flat_map(|request| request.own_rows());
         let mut rows: Vec<usize> = all.clone().step_by(all.count() / PROBE_ROWS.1 + 1).collect();
-        let recorded = match input(auditor, site, &rows) {
+        let recorded = match auditor.shared_rows(site, TensorName::Input, &rows) {
             Err(error) if error.is::<Missing>() => {
                 rows.clear();
                 k.zeros(0, auditor.hidden())?
@@ -150,10 +146,8 @@ impl RecordedExperts {
         let (auditor, x) = (probe.auditor, &probe.input);
         let logits = self.router.rounded_logits(auditor.k, x)?;
         let all = Vec::from_iter(0..probe.moe.experts);
-        let routes = Vec::from_iter(
-            logits.iter().enumerate().map(|(at, it)| self.router.route(at, it, &all)),
-        );
-        let each = self.compute(auditor, None, x, &routes)?;
+        let routes = logits.iter().enumerate().map(|(at, it)| self.router.route(at, it, &all));
+        let each = self.compute(auditor, None, x, &Vec::from_iter(routes))?;
         let result = |row: usize| {
             results.results[0][row].unwrap_or_default().lanes.minus(each.bias(row).lanes)
         };
@@ -206,12 +200,8 @@ impl RecordedExperts {
             Ok(sketches.map(|it| (it, dots.next().unwrap_or(0.0))).collect())
         };
         let terms = routed.into_iter().enumerate().map(of_term).collect::<Result<Vec<_>>>()?;
-        let (partials, own_experts) = self
-            .terms
-            .term_of
-            .iter()
-            .map(|&term| (terms[term].clone(), parts[term].clone()))
-            .unzip();
+        let of_rank = |&term: &usize| (terms[term].clone(), parts[term].clone());
+        let (partials, own_experts) = self.terms.term_of.iter().map(of_rank).unzip();
         let (biases, chosen) =
             (auditor.sketch_rows(&bias, x.cols), routes.iter().map(Route::chosen).collect());
         Ok(Expected { heads: None, partials, biases, bias_shares, chosen, own_experts })
@@ -227,31 +217,20 @@ impl RecordedExperts {
         outputs: &Outputs,
         row: usize,
     ) -> (f64, bool) {
-        let distances: Vec<(f64, f64)> =
-            match outputs.result_lanes(row).filter(|_| !outputs.has_partials(row)) {
-                Some(results) => {
-                    let terms = self
-                        .terms
-                        .rank_of_term
-                        .iter()
-                        .map(|&rank| expected.with_share(rank, at, 0.0).lanes);
-                    let total = Lanes::total(terms.chain([expected.bias(at).lanes]));
-                    results
-                        .iter()
-                        .map(|result| (result.minus(total).length(), total.length()))
-                        .collect()
-                }
-                None => {
-                    let of_rank = |rank: usize| {
-                        let (got, wanted) = (
-                            outputs.partials[rank][row].unwrap_or_default(),
-                            expected.partial(rank, at),
-                        );
-                        (got.distance(&wanted), wanted.norm.into())
-                    };
-                    (0..outputs.partials.len()).map(of_rank).collect()
-                }
+        let results = outputs.result_lanes(row).filter(|_| !outputs.has_partials(row));
+        let distances: Vec<(f64, f64)> = if let Some(results) = results {
+            let term = |&rank: &usize| expected.with_share(rank, at, 0.0).lanes;
+            let terms = self.terms.rank_of_term.iter().map(term);
+            let total = Lanes::total(terms.chain([expected.bias(at).lanes]));
+            results.iter().map(|result| (result.minus(total).length(), total.length())).collect()
+        } else {
+            let of_rank = |rank: usize| {
+                let got = outputs.partials[rank][row].unwrap_or_default();
+                let wanted = expected.partial(rank, at);
+                (got.distance(&wanted), wanted.norm.into())
             };
+            (0..outputs.partials.len()).map(of_rank).collect()
+        };
         let floor = f64::from(rounding(auditor).noise(0.0));
         // Logarithms make the ranks that fit count for more than one that is far off, and a rank
         // whose partial is not finite does not keep the others from their choice.
@@ -283,9 +262,8 @@ impl RecordedExperts {
         for _ in 0..top_k {
             open.retain(|&row| !misfit(&best, row, row).1);
             let of_row = |row: usize| {
-                tied_choices(auditor, &logits[row], &best.chosen[row])
-                    .into_iter()
-                    .map(move |it| route(row, &it))
+                let choices = tied_choices(auditor, &logits[row], &best.chosen[row]);
+                choices.into_iter().map(move |it| route(row, &it))
             };
             let others: Vec<Route> = open.drain(..).flat_map(of_row).collect();
             for routes in chunks(0..others.len()).map(|chunk| &others[chunk]) {
@@ -338,8 +316,8 @@ impl RecordedBlock for RecordedExperts {
 
     fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
         let of_chunk = |chunk: Range<usize>| {
-            let x = input(pass.auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
-            self.resolve_ties(pass.auditor, &x, outputs, chunk.start - pass.positions().start)
+            let x = pass.input(chunk.clone())?;
+            self.resolve_ties(pass.auditor, &x, outputs, pass.row(chunk.start))
         };
         let all = chunks(pass.positions()).map(of_chunk).collect::<Result<Vec<_>>>()?;
         all.into_iter().reduce(Expected::append).context("a pass has no rows")
@@ -356,22 +334,18 @@ impl RecordedBlock for RecordedExperts {
         let world = expected.partials.len();
         let mut all = vec![Vec::new(); world + 1];
         for chunk in spans.iter().cloned().flat_map(chunks) {
-            let x = input(auditor, pass.site, &pass.pass.rows[chunk.clone()])?;
-            let rows = chunk.start - pass.positions().start..chunk.end - pass.positions().start;
+            let x = pass.input(chunk.clone())?;
+            let rows = pass.row(chunk.start)..pass.row(chunk.end);
             let logits = self.router.rounded_logits(k, &x)?;
-            let routes = rows
-                .clone()
-                .zip(&logits)
-                .map(|(row, it)| self.router.route(row, it, &expected.chosen[row]));
-            let moved = self.compute(auditor, Some(k), &x, &Vec::from_iter(routes))?;
+            let route = |(row, logits)| self.router.route(row, logits, &expected.chosen[row]);
+            let routes = Vec::from_iter(rows.clone().zip(&logits).map(route));
+            let moved = self.compute(auditor, Some(k), &x, &routes)?;
             for (at, (position, row)) in chunk.zip(rows).enumerate() {
-                let partials =
-                    (0..world).map(|rank| (moved.partial(rank, at), expected.partial(rank, row)));
-                for (all, (moved, own)) in
-                    all.iter_mut().zip(partials.chain([(moved.bias(at), expected.bias(row))]))
-                {
-                    all.push(Sample::of_sketches(position, &moved, &own));
+                let sample = |moved, own| Sample::of_sketches(position, &moved, &own);
+                for (rank, all) in all[..world].iter_mut().enumerate() {
+                    all.push(sample(moved.partial(rank, at), expected.partial(rank, row)));
                 }
+                all[world].push(sample(moved.bias(at), expected.bias(row)));
             }
         }
         Ok(all)
@@ -387,26 +361,19 @@ impl RecordedBlock for RecordedExperts {
         let mut tokens = BTreeMap::<(usize, usize), Vec<Along>>::new();
         for (rank, partials) in outputs.partials.iter().enumerate() {
             for &position in positions {
-                let (row, group) =
-                    (position - pass.positions().start, pass.series.groups.by_input(position));
-                let (Some(got), wanted) = (partials[row], expected.partial(rank, row)) else {
-                    continue;
-                };
-                let (error, size) =
-                    (got.lanes.minus(wanted.lanes), f64::from(wanted.norm).max(MIN_NORM).powi(2));
+                let (row, group) = (pass.row(position), pass.series.groups.by_input(position));
+                let Some(got) = partials[row] else { continue };
+                let wanted = expected.partial(rank, row);
+                let error = got.lanes.minus(wanted.lanes);
+                let size = f64::from(wanted.norm).max(MIN_NORM).powi(2);
                 for (expert, part) in &expected.own_experts[rank][row] {
-                    let along = Along {
-                        group,
-                        error: error.dot(*part) / size,
-                        direction: part.dot(*part) / size,
-                        weight: 1.0,
-                    };
+                    let Some(expert) = expert.index() else { continue };
+                    let direction = part.dot(*part) / size;
+                    let along =
+                        Along { group, error: error.dot(*part) / size, direction, weight: 1.0 };
                     let along =
                         along.by_angle(error.length() / size.sqrt(), pass.series.rounding.size);
-                    expert
-                        .index()
-                        .into_iter()
-                        .for_each(|it| tokens.entry((rank, it)).or_default().push(along));
+                    tokens.entry((rank, expert)).or_default().push(along);
                 }
             }
         }

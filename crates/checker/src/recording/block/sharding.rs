@@ -83,14 +83,7 @@ impl Split {
     ) -> Result<Vec<Tensor>> {
         let routes =
             Vec::from_iter(routes.iter().map(|route| route.only(|it| it != Expert::Shared)));
-        let owner = |expert: Expert| {
-            if let Self::Experts(owners) = self {
-                expert.index().map(|it| owners[it])
-            } else {
-                None
-            }
-        };
-        let runs = |rank, _, expert| owner(expert) == Some(rank);
+        let runs = |rank, _, expert: Expert| matches!((self, expert), (Self::Experts(owners), Expert::Routed(it)) if owners[it] == rank);
         let owners = matches!(self, Self::Experts(_)).then_some((auditor.ranks.len(), &runs as _));
         slices.partials(k, &auditor.reference().weights(), x, &routes, owners, each)
     }
@@ -165,14 +158,11 @@ impl Probe<'_> {
         whole: &[Lanes],
         routes: &[Route],
     ) -> Result<ByRank<Lanes>> {
+        let of_rank =
+            |&share: &f32| whole.iter().map(|it| Lanes::default().plus(share, *it)).collect();
         match shared {
             Shared::Rows(_) => self.of_shared_slices(&shared.slices(self.specs, self.moe), routes),
-            Shared::Shares(shares) => {
-                let of_rank = |&share: &f32| {
-                    whole.iter().map(|it| Lanes::default().plus(share, *it)).collect()
-                };
-                Ok(shares.iter().map(of_rank).collect())
-            }
+            Shared::Shares(shares) => Ok(shares.iter().map(of_rank).collect()),
         }
     }
 
@@ -186,11 +176,8 @@ impl Probe<'_> {
     }
 
     pub fn whole(&self) -> Sharding {
-        self.sharding(
-            Split::Whole,
-            Split::Whole.slices(self.specs, self.moe),
-            Shared::Shares(Vec::new()),
-        )
+        let routed = Split::Whole.slices(self.specs, self.moe);
+        self.sharding(Split::Whole, routed, Shared::Shares(Vec::new()))
     }
 
     /// `likely` is tried first, and is taken if it fits.
@@ -200,39 +187,30 @@ impl Probe<'_> {
         outputs: &Outputs,
         likely: Option<&Split>,
     ) -> Result<Sharding> {
-        let (world, rows) = (self.auditor.ranks.len(), 0..self.rows.len());
+        let Self { auditor, input, .. } = self;
+        let (world, rows) = (auditor.ranks.len(), 0..self.rows.len());
         let unsharded = self.whole();
         let shared_whole = self.of_shared_slices(&unsharded.shared_slices, routes)?.remove(0);
         let all_shared = Shared::all(self.moe, world);
-        let of_shared = all_shared
-            .iter()
-            .map(|it| self.of_shared(it, &shared_whole, routes))
-            .collect::<Result<Vec<_>>>()?;
+        let of_shared = all_shared.iter().map(|it| self.of_shared(it, &shared_whole, routes));
+        let of_shared = of_shared.collect::<Result<Vec<_>>>()?;
 
         let mut splits = Split::all(self.moe, world);
         splits.sort_by_key(|split| Some(split) != likely);
         let (mut best, mut totals) = (None::<(Vec<f64>, Sharding)>, Vec::new());
         // A row that is not finite counts as a poor fit, and not as an infinitely poor one.
         let misfit = |totals: &[Lanes], distance: &dyn Fn(usize) -> f64| {
-            let each = rows
-                .clone()
-                .map(|row| (distance(row) / totals[row].length().max(MIN_NORM)).min(2.0));
-            each.sum::<f64>() / rows.len() as f64
+            let of_row = |row: usize| (distance(row) / totals[row].length().max(MIN_NORM)).min(2.0);
+            rows.clone().map(of_row).sum::<f64>() / rows.len() as f64
         };
         for split in splits {
             let slices = split.slices(self.specs, self.moe);
-            let terms = self.lanes(&split.partials(
-                self.auditor,
-                self.auditor.k,
-                &slices,
-                &self.input,
-                routes,
-                &mut |_| Ok(()),
-            )?)?;
-            totals = rows
-                .clone()
-                .map(|row| Lanes::total(terms.iter().map(|it| it[row]).chain([shared_whole[row]])))
-                .collect();
+            let terms =
+                split.partials(auditor, auditor.k, &slices, input, routes, &mut |_| Ok(()))?;
+            let terms = self.lanes(&terms)?;
+            let of_row =
+                |row: usize| terms.iter().map(move |it| it[row]).chain([shared_whole[row]]);
+            totals = rows.clone().map(of_row).map(Lanes::total).collect();
             let misfits = |shared: &ByRank<Lanes>| -> Vec<f64> {
                 let distance = |rank: usize, row: usize| {
                     let got = outputs.partials[rank][row].unwrap_or_default().lanes;

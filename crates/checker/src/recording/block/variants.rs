@@ -95,16 +95,10 @@ pub fn test(
     let [expected, errors] = reference.expected_and_errors(pass, expected, outputs, &positions)?;
     let variants = Variants { reference, pass, positions, has_heads, expected };
     let of_setting = |it: Setting| Ok((it, difference(&variants.with(it)?, &variants.expected)));
-    let directions = Directions {
-        factors: variants.of_factors(causes)?,
-        rope: variants.of_rope_rounding(causes)?,
-        settings: (causes == Causes::All)
-            .then(|| variants.settings(is_probed))
-            .into_iter()
-            .flatten()
-            .map(of_setting)
-            .collect::<Result<_>>()?,
-    };
+    let (factors, rope) = (variants.of_factors(causes)?, variants.of_rope_rounding(causes)?);
+    let settings = if causes == Causes::All { variants.settings(is_probed) } else { Vec::new() };
+    let settings = settings.into_iter().map(of_setting).collect::<Result<_>>()?;
+    let directions = Directions { factors, rope, settings };
     let tested = variants.fit(&directions, &errors);
     match pass.site.has_history() && causes == Causes::Small {
         true => variants.allow_for_shared_rounding(&directions, tested),
@@ -204,9 +198,8 @@ impl Variants<'_> {
             let beyond = |deviations: f32| {
                 let bound =
                     |squares: &f32| SHARE_OF_A_STEP * deviations * (squares / runs as f32).sqrt();
-                Vec::from_iter(
-                    tested.iter().zip(&squares).map(|(it, squares)| it.with_bound(bound(squares))),
-                )
+                let pairs = tested.iter().zip(&squares);
+                Vec::from_iter(pairs.map(|(it, squares)| it.with_bound(bound(squares))))
             };
             widened = beyond(auditor.threshold.estimated_with(runs as f32));
             // More runs would only bring the bound down to about that of a known deviation.
@@ -221,25 +214,16 @@ impl Variants<'_> {
 
     fn of_rope_rounding(&self, causes: Causes) -> Result<Option<(Setting, Rows)>> {
         let (to, site) = (self.pass.auditor.precision(), self.pass.site);
-        let mut first = self
-            .config()
-            .sites(false)
-            .into_iter()
-            .filter(|it| it.op == Op::Attention)
-            .take(ROPE_LAYERS);
-        let is_wanted = causes == Causes::All || first.any(|it| it == site);
+        let attention = self.config().sites(false).into_iter().filter(|it| it.op == Op::Attention);
+        let is_wanted = causes == Causes::All || attention.take(ROPE_LAYERS).any(|it| it == site);
         if !is_wanted || site.op != Op::Attention || to == Precision::Fp32 {
             return Ok(None);
         }
         let opposite = self.with_config(|config| {
-            let mut rounded = config.rope.frequencies.clone();
+            let frequencies = &mut config.rope.frequencies;
+            let mut rounded = frequencies.clone();
             to.round_all(&mut rounded);
-            config
-                .rope
-                .frequencies
-                .iter_mut()
-                .zip(rounded)
-                .for_each(|(it, rounded)| *it += *it - rounded);
+            frequencies.iter_mut().zip(rounded).for_each(|(it, rounded)| *it += *it - rounded);
         })?;
         let setting = Setting::RopeRounding(to);
         Ok(Some((setting, combined(&self.with(setting)?, &opposite, |a, b| (a - b) / 2.0))))
@@ -288,10 +272,8 @@ impl Variants<'_> {
             let noise = self.pass.auditor.rounding() * (dot(own, own) / size).sqrt() as f32;
             along.by_angle((dot(error, error) / size).sqrt(), noise)
         };
-        Fit::of(
-            &Vec::from_iter(self.positions.iter().enumerate().map(along)),
-            self.pass.auditor.threshold,
-        )
+        let tokens = Vec::from_iter(self.positions.iter().enumerate().map(along));
+        Fit::of(&tokens, self.pass.auditor.threshold)
     }
 
     /// Fits a factor on each head, and then each direction, to each rank's errors.
@@ -304,14 +286,13 @@ impl Variants<'_> {
             }
             let fit = |rows: &Rows| self.fit_columns(rank, errors, rows, 0..errors[rank][0].len());
             let Directions { factors, rope, settings } = directions;
-            tested.extend(
-                factors.iter().map(|(it, rows)| Tested::factor(*it, rank, fit(rows), rounding)),
-            );
+            let of_factor =
+                |(it, rows): &(Scaled, Rows)| Tested::factor(*it, rank, fit(rows), rounding);
+            tested.extend(factors.iter().map(of_factor));
             let of_setting = |(it, rows): &(Setting, Rows)| Tested::setting(*it, rank, fit(rows));
             tested.extend(rope.iter().map(of_setting));
-            tested.extend(
-                settings.iter().map(|it| Tested { bound: f32::INFINITY, ..of_setting(it) }),
-            );
+            let only_explaining = |it| Tested { bound: f32::INFINITY, ..of_setting(it) };
+            tested.extend(settings.iter().map(only_explaining));
         }
         tested
     }
