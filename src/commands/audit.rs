@@ -164,8 +164,8 @@ fn measure(
     ensure_same_shapes(&model, &checkpoint, ranks, &tapped.requests)?;
     let settings = ranks[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
     let overrides = settings.transpose().context(args.run.display().to_string())?;
-    audit.sites = checkpoint.config.sites(true).len();
     let (requests, has_digests) = measure_requests(args, tapped, ranks, &model, &checkpoint)?;
+    audit.sites = checkpoint.config.sites(true).len();
 
     let mut notes = vec![text::printable(&format!("audited against {model}"))];
     if !has_digests {

@@ -68,10 +68,8 @@ fn a_small_factor_counts_only_if_it_is_steady_over_different_tokens() {
 #[test]
 fn a_fault_is_placed_where_it_starts() {
     assert_eq!(breach(&[[0.0; 20], [9.0; 20]].concat(), |at| at), Some((Error, 20, 1)));
-    assert_eq!(
-        breach(&[[0.0; 20], [1.0; 20], [9.0; 20]].concat(), |at| at),
-        Some((Factor, 20, 20))
-    );
+    let growing = [[0.0; 20], [1.0; 20], [9.0; 20]].concat();
+    assert_eq!(breach(&growing, |at| at), Some((Factor, 20, 20)));
     assert_eq!(breach(&[0.0, f32::NAN, 0.0], |at| at), Some((Error, 1, 1)));
 }
 
@@ -116,13 +114,8 @@ fn with_yardstick(factor: f32, moves: [f32; 2], has_failed_before: bool) -> (f32
     let run = |spans: &[std::ops::Range<usize>], _| {
         runs.set(runs.get() + 1);
         assert!(spans.len() == 1 && spans[0] == (32..40));
-        let moved = |position| Sample {
-            position,
-            size: 2.0,
-            error: moves[0],
-            factor: moves[1],
-            ..Sample::default()
-        };
+        let [error, factor] = moves;
+        let moved = |position| Sample { position, size: 2.0, error, factor, ..Sample::default() };
         Ok(vec![spans[0].clone().map(moved).collect()])
     };
     let mut yardstick = Yardstick::new(&run, 0..40, 16);
@@ -145,18 +138,15 @@ fn the_yardstick_is_refined_only_where_and_while_a_token_is_near_its_bound() {
 #[test]
 fn another_engines_factor_may_be_several_times_its_yardstick_at_one_token() {
     let arithmetic = Arithmetic { precision: Precision::Bf16, ..Arithmetic::default() };
-    let series = Series {
-        rounding: Rounding::of_engine(&arithmetic, Op::Attention),
-        ..series(1, 1, |at| at)
-    };
+    let rounding = Rounding::of_engine(&arithmetic, Op::Attention);
+    let series = Series { rounding, ..series(1, 1, |at| at) };
     let run = |_: &[std::ops::Range<usize>], _| {
         Ok(vec![vec![Sample { size: 2.0, error: 0.1, factor: 0.012, ..Sample::default() }]])
     };
     let fails = |factor: f32| {
         let mut samples = vec![scaled(&[factor], 0.0)];
-        Yardstick::new(&run, 0..1, 16)
-            .set_noise(&series, Stage::Heads, &mut samples, false)
-            .unwrap();
+        let mut yardstick = Yardstick::new(&run, 0..1, 16);
+        yardstick.set_noise(&series, Stage::Heads, &mut samples, false).unwrap();
         place(&series, &series.measure(Stage::Heads, 0, &samples[0]))
     };
     assert_eq!([0.04, 0.08].map(fails), [None, Some((Factor, 0, 1))]);
@@ -175,10 +165,8 @@ fn a_factor_is_named_above_the_bounds_and_below_them_and_a_clean_rank_says_what_
     };
     for (noise, found) in [(0.004, (Error, 0, 1)), (1.0, (Statistic::Cause, 0, 400))] {
         let [clean, wrong] = check([0.0, 0.02], noise);
-        assert_eq!(
-            (place(&series, &clean), clean.cause, place(&series, &wrong)),
-            (None, None, Some(found))
-        );
+        assert_eq!((place(&series, &clean), clean.cause), (None, None));
+        assert_eq!(place(&series, &wrong), Some(found));
         assert!(
             matches!(wrong.cause, Some(Cause::Factor(Scaled::Output, it)) if (it - 1.02).abs() < 1e-3)
         );

@@ -60,6 +60,10 @@ pub fn encode(tables: &[(&str, &Table)], place: Option<&CapturePoint>) -> Result
     Ok(safetensors::serialize(views, metadata)?)
 }
 
+fn numbers<T, const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> T) -> Vec<T> {
+    bytes.as_chunks().0.iter().copied().map(decode).collect()
+}
+
 impl Capture {
     /// Returns `None` if the run saved no such file.
     pub fn read(path: &Path) -> Result<Option<Self>> {
@@ -67,29 +71,21 @@ impl Capture {
             return Ok(None);
         }
         let bytes = tpgate_base::files::read_bytes(path, 64 << 30)?;
-        Self::decode(&bytes)
-            .map(Some)
-            .with_context(|| format!("{}: a broken capture", path.display()))
+        let broken = || format!("{}: a broken capture", path.display());
+        Self::decode(&bytes).map(Some).with_context(broken)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
         let (_, header) = SafeTensors::read_metadata(bytes)?;
-        let metadata = header
-            .metadata()
-            .as_ref()
-            .and_then(|entries| entries.get("tpgate"))
-            .context("it has no `tpgate` metadata")?;
+        let metadata = header.metadata().as_ref().and_then(|entries| entries.get("tpgate"));
+        let metadata = metadata.context("it has no `tpgate` metadata")?;
         let place: CapturePoint = tpgate_base::files::parse_json(metadata)?;
         ensure!(place.schema == SCHEMA, "`schema` is {}; upgrade tpgate", place.schema);
         let mut tables = BTreeMap::new();
         for (name, view) in SafeTensors::deserialize(bytes)?.iter() {
             let values = match view.dtype() {
-                Dtype::I64 => Values::Fixed(
-                    view.data().as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
-                ),
-                Dtype::F32 => Values::Real(
-                    view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
-                ),
+                Dtype::I64 => Values::Fixed(numbers(view.data(), i64::from_le_bytes)),
+                Dtype::F32 => Values::Real(numbers(view.data(), f32::from_le_bytes)),
                 other => bail!("`{name}` is {other}, and not F32 or I64"),
             };
             let cols =

@@ -112,11 +112,8 @@ impl Folder {
         File::create_new(path.join(HEADER)).with_context(|| {
             format!("{}: cannot write there; choose another --out", path.display())
         })?;
-        header.incident = Some(Incident {
-            kind: IncidentKind::Unfinished,
-            ranks: Vec::new(),
-            progress: Vec::new(),
-        });
+        let kind = IncidentKind::Unfinished;
+        header.incident = Some(Incident { kind, ranks: Vec::new(), progress: Vec::new() });
         files::write_json(&path.join(HEADER), &header)?;
         Ok(Self { path, header, journals: BTreeMap::new(), attached: BTreeSet::new() })
     }
@@ -161,10 +158,9 @@ impl Folder {
     pub fn discard(&self) {
         let journals = self.journals.keys().map(|&rank| journal_path(&self.path, rank));
         let attached = self.attached.iter().map(|name| self.path.join(name));
-        journals
-            .chain(attached)
-            .chain([self.path.join(HEADER)])
-            .for_each(|file| drop(fs::remove_file(file)));
+        for file in journals.chain(attached).chain([self.path.join(HEADER)]) {
+            let _ = fs::remove_file(file);
+        }
         let _ = fs::remove_dir(&self.path);
     }
 }
@@ -222,10 +218,8 @@ pub fn read(folder: &Path) -> Result<(Header, Evidence)> {
     // A run that is unfinished, or is from an earlier release, has no commands.
     header.commands =
         files::read_versioned(&folder.join(invocation::FILE), invocation::SCHEMA).ok();
-    let journals = ranks_in(folder)?
-        .into_iter()
-        .map(|rank| Journal::read(&journal_path(folder, rank), rank, header.schema))
-        .collect();
+    let read = |rank| Journal::read(&journal_path(folder, rank), rank, header.schema);
+    let journals = ranks_in(folder)?.into_iter().map(read).collect();
     let evidence = Evidence {
         id: header.id.clone(),
         world: header.world,

@@ -156,10 +156,8 @@ mod tests {
     use super::*;
 
     fn site(module: String) -> Option<Site> {
-        tpgate_base::files::from_value::<Trace>(&serde_json::json!({"module": module, "start": 0}))
-            .ok()?
-            .site()
-            .ok()
+        let trace = serde_json::json!({"module": module, "start": 0});
+        tpgate_base::files::from_value::<Trace>(&trace).ok()?.site().ok()
     }
 
     proptest! {

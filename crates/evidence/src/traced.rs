@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::Rank;
 
 use crate::{
-    Evidence,
+    Evidence, Hello,
     folder::{self, Header, TraceHeader},
     tap,
     trace_journal::TraceJournal,
@@ -55,12 +55,9 @@ impl TracedFolder {
         let stamps = Vec::from_iter(ranks.iter().map(|rank| stamp(&file(*rank))));
         let read = |rank: Rank| {
             let journal = read_while_written(&file(rank))?;
+            let belongs = |hello: &Hello| hello.belongs_to(&header.id, rank, header.world);
             ensure!(
-                journal.hello.as_ref().is_some_and(|it| it.belongs_to(
-                    &header.id,
-                    rank,
-                    header.world
-                )),
+                journal.hello.as_ref().is_some_and(belongs),
                 "its `hello` is not that of rank {rank} of this run"
             );
             ensure!(
@@ -91,9 +88,9 @@ impl TracedFolder {
         let mut folder = Self::read(path)?;
         let taps =
             Vec::from_iter(folder.journals.values().flatten().filter_map(|it| it.tap.as_ref()));
-        let extent = (!taps.is_empty()).then(|| tap::Extent::common(&taps));
-        let sequences = |index| Some(tap::TapJournal::sequences(&taps, index, extent.as_ref()?));
-        let all = (0..taps.len()).filter_map(sequences).collect::<Result<Vec<_>>>();
+        let extent = tap::Extent::common(&taps);
+        let sequences = |index| tap::TapJournal::sequences(&taps, index, &extent);
+        let all = (0..taps.len()).map(sequences).collect::<Result<Vec<_>>>();
         let all = all.with_context(|| path.display().to_string())?;
         folder.journals.values_mut().flatten().zip(all).for_each(|(it, made)| it.sequences = made);
         Ok(folder)

@@ -53,10 +53,8 @@ impl LayerState {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot {
-            kv_rows: self.cache().map_or(0, KvCache::rows),
-            recurrent: self.recurrent.clone(),
-        }
+        let kv_rows = self.cache().map_or(0, KvCache::rows);
+        Snapshot { kv_rows, recurrent: self.recurrent.clone() }
     }
 
     /// A copy of the state at the time of a snapshot, with its keys and values perturbed.

@@ -88,10 +88,8 @@ impl DeltaNet {
             value_dim,
         };
         let (output, recurrent) = k.delta(&inputs, &previous.recurrent)?;
-        *state = Some(DeltaNetState {
-            conv_inputs: k.take_rows(&extended, x.rows..extended.rows)?,
-            recurrent,
-        });
+        let conv_inputs = k.take_rows(&extended, x.rows..extended.rows)?;
+        *state = Some(DeltaNetState { conv_inputs, recurrent });
         k.gate(&self.norm.apply(k, &output)?, &self.in_proj_z.apply(k, x)?, Activation::Silu)
     }
 }

@@ -35,31 +35,6 @@ impl VocabParallelEmbedding {
     }
 }
 
-/// The attention, DeltaNet or MLP half of a layer, including its row-parallel projection.
-pub struct Sublayer {
-    block: Block,
-    out: RowParallelLinear,
-}
-
-impl Sublayer {
-    pub fn new(weights: &SiteWeights, site: Site, shard: &ShardSpec) -> Result<Self> {
-        Ok(Self {
-            block: Block::new(weights, site, shard)?,
-            out: RowParallelLinear::new(weights, site)?,
-        })
-    }
-
-    pub fn partial(
-        &self,
-        k: &dyn Kernels,
-        x: &Tensor,
-        positions: &Positions,
-        state: &mut LayerState,
-    ) -> Result<Tensor> {
-        self.out.partial(k, &self.block.forward(k, x, positions, state)?)
-    }
-}
-
 pub struct ParallelLmHead {
     pub norm: RmsNorm,
     lm_head: Option<Matrix>,
@@ -70,21 +45,15 @@ pub struct ParallelLmHead {
 impl ParallelLmHead {
     pub fn new(weights: &SiteWeights, shard: &ShardSpec) -> Result<Self> {
         let (norm, lm_head) = (weights.norm(Role::Norm)?, weights.matrix(Role::Out).ok());
-        Ok(Self {
-            norm,
-            lm_head,
-            vocab_start: shard.vocab.start,
-            vocab_size: weights.config.vocab_size,
-        })
+        let (vocab_start, vocab_size) = (shard.vocab.start, weights.config.vocab_size);
+        Ok(Self { norm, lm_head, vocab_start, vocab_size })
     }
 
     /// Returns logits for the whole vocabulary, with zeros outside this shard's range. The sum over
     /// ranks is therefore exact.
     pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        let own = k.logits(
-            &self.norm.apply(k, x)?,
-            self.lm_head.as_ref().context("the model has no head")?,
-        )?;
+        let lm_head = self.lm_head.as_ref().context("the model has no head")?;
+        let own = k.logits(&self.norm.apply(k, x)?, lm_head)?;
         k.view(&own, 0..own.rows, -(self.vocab_start as isize), self.vocab_size)
     }
 }
@@ -92,7 +61,8 @@ impl ParallelLmHead {
 /// The module of any one site.
 pub enum SiteModule {
     Embed(VocabParallelEmbedding),
-    Sublayer(Sublayer),
+    /// The attention, DeltaNet or MLP half of a layer, and its row-parallel projection.
+    Sublayer(Block, RowParallelLinear),
     Moe(Moe),
     Head(ParallelLmHead),
 }
@@ -105,7 +75,8 @@ impl SiteModule {
             Op::Embed => Self::Embed(VocabParallelEmbedding::new(weights, shard)?),
             Op::Logits => Self::Head(ParallelLmHead::new(weights, shard)?),
             Op::Attention | Op::Deltanet | Op::Mlp => {
-                Self::Sublayer(Sublayer::new(weights, site, shard)?)
+                let block = Block::new(weights, site, shard)?;
+                Self::Sublayer(block, RowParallelLinear::new(weights, site)?)
             }
         })
     }
@@ -120,7 +91,7 @@ impl SiteModule {
     ) -> Result<Tensor> {
         match self {
             Self::Embed(embed) => embed.partial(k, tokens),
-            Self::Sublayer(sublayer) => sublayer.partial(k, x, positions, state),
+            Self::Sublayer(block, out) => out.partial(k, &block.forward(k, x, positions, state)?),
             Self::Moe(moe) => moe.partial(k, x, positions.range.clone()),
             Self::Head(head) => head.partial(k, x),
         }

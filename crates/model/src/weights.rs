@@ -137,9 +137,8 @@ impl SiteWeights<'_> {
 
     pub fn matrix(&self, role: Role) -> Result<Matrix> {
         let spec = self.specs.iter().find(|spec| spec.role == role);
-        spec.and_then(|spec| self.loaded.0.get(&spec.name))
-            .cloned()
-            .with_context(|| format!("no {role:?} tensor is loaded"))
+        let loaded = spec.and_then(|spec| self.loaded.0.get(&spec.name));
+        loaded.cloned().with_context(|| format!("no {role:?} tensor is loaded"))
     }
 
     pub fn tensor(&self, role: Role) -> Result<Tensor> {

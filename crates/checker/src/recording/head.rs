@@ -55,11 +55,11 @@ impl HeadAudit {
 
     pub fn check(&self, mut pass: PassAudit, progress: &mut Progress) -> Result<()> {
         stream::check_norm(&mut pass, progress, &self.head.norm)?;
-        let (auditor, first) = (pass.auditor, pass.positions().start);
+        let auditor = pass.auditor;
         let (width, rounding) = (auditor.checkpoint.config.vocab_size, pass.series.rounding);
         let [own, gathered] = self.recorded(&pass)?;
         let has = |ranks: &ByRank<Option<Sketch>>, at: usize| {
-            ranks.iter().filter(|rank| rank[at - first].is_some()).count()
+            ranks.iter().filter(|rank| rank[pass.row(at)].is_some()).count()
         };
         let positions: Vec<usize> =
             pass.positions().filter(|&at| has(&own, at) + has(&gathered, at) > 0).collect();
@@ -81,14 +81,14 @@ impl HeadAudit {
 
             let mut logits = self.head.logits(&auditor.reference(), &(0..width), &input)?;
             let first_row = |ranks: &ByRank<Option<Sketch>>| {
-                Vec::from_iter(ranks.iter().filter_map(|it| it[chunk[0] - first]))
+                Vec::from_iter(ranks.iter().filter_map(|it| it[pass.row(chunk[0])]))
             };
             let factor =
                 logit_factor(auditor, &logits[..width], &first_row(&own), &first_row(&gathered));
             logits.iter_mut().for_each(|logit| *logit *= factor);
             let add = |samples: &mut Vec<Sample>, got: &[Option<Sketch>], expected: &[Sketch]| {
                 samples.extend(chunk.iter().zip(expected).filter_map(|(&at, expected)| {
-                    let sample = Sample::of_sketches(at, &got[at - first]?, expected);
+                    let sample = Sample::of_sketches(at, &got[pass.row(at)]?, expected);
                     Some(sample.with_noise(rounding.size).allowing_for(rounding))
                 }));
             };

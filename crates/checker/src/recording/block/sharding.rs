@@ -83,7 +83,10 @@ impl Split {
     ) -> Result<Vec<Tensor>> {
         let routes =
             Vec::from_iter(routes.iter().map(|route| route.only(|it| it != Expert::Shared)));
-        let runs = |rank, _, expert: Expert| matches!((self, expert), (Self::Experts(owners), Expert::Routed(it)) if owners[it] == rank);
+        let runs = |rank, _, expert: Expert| match (self, expert) {
+            (Self::Experts(owners), Expert::Routed(index)) => owners[index] == rank,
+            _ => false,
+        };
         let owners = matches!(self, Self::Experts(_)).then_some((auditor.ranks.len(), &runs as _));
         slices.partials(k, &auditor.reference().weights(), x, &routes, owners, each)
     }

@@ -10,6 +10,7 @@ use tpgate_evidence::{
     cause::{Scaled, Setting},
     statistic::{Along, Fit},
 };
+use tpgate_kernels::Kernels;
 use tpgate_numerics::{
     coarse::{Coarse, Scales},
     precision::Precision,
@@ -111,15 +112,10 @@ impl Variants<'_> {
         &self.pass.auditor.checkpoint.config
     }
 
-    fn run(
-        &self,
-        reference: &RecordedDense,
-        k: &dyn tpgate_kernels::Kernels,
-        config: Option<&Config>,
-    ) -> Result<Rows> {
+    fn run(&self, block: &RecordedDense, k: &dyn Kernels, config: Option<&Config>) -> Result<Rows> {
         let stretches = self.positions.chunk_by(|a, b| a + 1 == *b);
         let spans = Vec::from_iter(stretches.map(|it| it[0]..it[0] + it.len()));
-        reference.rows(k, self.pass, config, &spans, self.has_heads)
+        block.rows(k, self.pass, config, &spans, self.has_heads)
     }
 
     fn with_config(&self, edit: impl FnOnce(&mut Config)) -> Result<Rows> {
