@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import math
+import os
 import random
 import re
 import shutil
@@ -69,12 +70,14 @@ class Part:
         return requests
 
 
-KINDS = [("long", 0), ("granite", 0), ("granite", 1), *(("short", index) for index in range(10))]
+# Most parts are in bf16, which most engines are served in.
+SHORT_PARTS = {"bfloat16": 16, "float16": 5}
 PARTS = [
-    Part(name, dtype, *kind)
+    Part(name, dtype, kind, index)
     for kind, name, dtype in itertools.product(
-        KINDS, ["transformers", "vllm"], ["bfloat16", "float16"]
+        ["long", "granite", "short"], ["transformers", "vllm"], SHORT_PARTS
     )
+    for index in range(SHORT_PARTS[dtype] if kind == "short" else 1)
 ]
 
 
@@ -89,11 +92,12 @@ def record_transformers(part, requests, folder):
 
 
 def record_vllm(part, requests, folder):
-    """The second part of each kind is tensor-parallel, and the others run on one rank."""
-    ranks = {SMOLLM2: 3, GRANITE: 2}[part.model] if part.index == 1 else 1
+    """The second short part is tensor-parallel. The others run on one rank, in one process."""
+    ranks = 3 if part.index == 1 else 1
     sizes = {"max_model_len": 8192, "max_num_batched_tokens": 1024, "tensor_parallel_size": ranks}
     recording = {"name": folder.name, "batches": [[vars(it) for it in requests]]}
-    env = {"THREADS_PER_RANK": "2" if ranks == 1 else "1"}
+    alone = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **engine.LIKE_A_GPU}
+    env = alone | {"THREADS_PER_RANK": str(len(os.sched_getaffinity(0)))} if ranks == 1 else {}
     engine.record(
         folder.parent, "V1", [recording], env, model=part.model, dtype=part.dtype, **sizes
     )
