@@ -14,9 +14,7 @@ use tpgate_base::{
     ids::{Site, TokenId},
     text,
 };
-use tpgate_checker::recording::{
-    Auditor, ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors,
-};
+use tpgate_checker::recording::{Auditor, SameModel};
 use tpgate_checkpoint::{Checkpoint, Source, Tokenizer};
 use tpgate_evidence::{
     Backend,
@@ -161,15 +159,17 @@ fn measure(
     audit: &mut Audit,
 ) -> Result<Checkpoint> {
     let (model, mut checkpoint) = open_checkpoint(args, ranks)?;
-    ensure_same_shapes(&model, &checkpoint, ranks, &tapped.requests)?;
+    SameModel { model: &model, checkpoint: &checkpoint, ranks }
+        .ensure_same_shapes(&tapped.requests)?;
     let settings = ranks[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
     let overrides = settings.transpose().context(args.run.display().to_string())?;
-    let (requests, has_digests) = measure_requests(args, tapped, ranks, &model, &checkpoint)?;
+    let same = SameModel { model: &model, checkpoint: &checkpoint, ranks };
+    let (requests, has_digests) = measure_requests(args, tapped, &same)?;
     audit.sites = checkpoint.config.sites(true).len();
 
     let mut notes = vec![text::printable(&format!("audited against {model}"))];
     if !has_digests {
-        ensure_not_wrong_everywhere(&model, ranks, &requests, tapped.threshold(audit.sites))?;
+        same.ensure_not_all_wrong(&requests, tapped.threshold(audit.sites))?;
         notes[0] += "; the tap had no digests of the engine's files to compare with it";
     }
     notes.extend(overrides.filter(|lines| !lines.is_empty()).map(|lines| {
@@ -190,10 +190,9 @@ fn measure(
 fn measure_requests(
     args: &Args,
     tapped: &TappedRun,
-    ranks: &[&TapJournal],
-    model: &str,
-    checkpoint: &Checkpoint,
+    same: &SameModel,
 ) -> Result<(Vec<RequestAudit>, bool)> {
+    let SameModel { checkpoint, ranks, .. } = *same;
     let cores = cores::for_single_process()?;
     let has_threads = cores.threads() > 1;
     let device = Device::for_single_process(cores, args.backend)?;
@@ -226,9 +225,9 @@ fn measure_requests(
         let mut show = progress(sites);
         let auditor = Auditor::new(&*kernels, checkpoint, ranks, arithmetic, &requests, threshold);
         // A site's tensors are digested just before they are loaded, so that the disk is read once.
-        let measured = auditor.run(in_parallel, |site| {
+        let measured = auditor.run(in_parallel, &mut |site| {
             show(site);
-            has_digests &= ensure_same_tensors(model, checkpoint, ranks, site)?;
+            has_digests &= same.ensure_same_tensors(site)?;
             Ok(())
         })?;
         group.into_iter().zip(measured).for_each(|(index, audit)| audits[index] = audit);

@@ -10,8 +10,7 @@ use tpgate_evidence::{
 };
 
 use crate::{
-    ByRank,
-    sample::Sample,
+    sample::{Sample, Samples},
     series::Series,
     tested::{Tested, explanation, likeliest, suspect_expert},
 };
@@ -78,7 +77,7 @@ impl Series {
     pub fn check(
         &self,
         stage: Stage,
-        ranks: &ByRank<Sample>,
+        ranks: &Samples,
         test: Option<&Test>,
     ) -> Result<Vec<Measurement>> {
         let of_rank = |(rank, samples): (usize, &Vec<Sample>)| {

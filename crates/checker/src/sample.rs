@@ -9,6 +9,9 @@ pub const MIN_NORM: f64 = 1e-20;
 /// The error of a row that is known to have nothing to do with the expected one.
 pub const TOTAL_MISMATCH: f32 = 1.0;
 
+/// The samples of each rank that is measured.
+pub type Samples = crate::ByRank<Sample>;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sample {
     pub position: usize,

@@ -12,7 +12,7 @@ use tpgate_kernels::{Kernels, Perturbed};
 
 use crate::{
     ByRank,
-    sample::{MIN_NORM, Sample},
+    sample::{MIN_NORM, Samples},
     series::Series,
 };
 
@@ -30,7 +30,7 @@ pub fn perturbed(k: &dyn Kernels, rounding: Rounding, seed: u64) -> Perturbed<'_
 
 /// Runs the reference over some spans of positions, on the [`perturbed`] kernels of a seed, and
 /// compares each rank's rows with those that it had without them.
-pub type PerturbedRun<'a> = dyn Fn(&[Range<usize>], u64) -> Result<ByRank<Sample>> + 'a;
+pub type PerturbedRun<'a> = dyn Fn(&[Range<usize>], u64) -> Result<Samples> + 'a;
 
 pub struct Yardstick<'a> {
     run: &'a PerturbedRun<'a>,
@@ -100,7 +100,7 @@ impl<'a> Yardstick<'a> {
         &mut self,
         series: &Series,
         stage: Stage,
-        ranks: &mut ByRank<Sample>,
+        ranks: &mut Samples,
         has_failed_before: bool,
     ) -> Result<()> {
         let enough = if has_failed_before { RUNS[0] } else { RUNS[1] };

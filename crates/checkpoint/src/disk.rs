@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use crate::lock;
+use tpgate_base::sync::lock;
 
 /// How many descriptors all checkpoints may hold together. The oldest is closed first.
 const MAX_OPEN: usize = 64;

@@ -23,10 +23,7 @@ mod tensors;
 mod tests;
 mod tokenizer;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 pub use config::{Config, DeltaConfig};
@@ -41,7 +38,10 @@ pub use source::Source;
 pub use template::{Chat, now};
 pub use tensors::{Scales, Tensors};
 pub use tokenizer::Tokenizer;
-use tpgate_base::ids::{Site, TokenId};
+use tpgate_base::{
+    ids::{Site, TokenId},
+    sync::lock,
+};
 use tpgate_numerics::precision::Precision;
 
 const GENERATION: &str = "generation_config.json";
@@ -55,11 +55,6 @@ pub struct Checkpoint {
     pub eos: Vec<TokenId>,
     /// The stored tensors that the model reads, scales included, with the first site that does.
     pub used: BTreeMap<String, Site>,
-}
-
-/// Locks a mutex, even one that a thread held when it panicked.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Whether this is a tensor that tpgate has no use for: part of a vision tower or of multi-token

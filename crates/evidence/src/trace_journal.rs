@@ -311,8 +311,8 @@ fn insert_rows<T>(
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::{Value, json};
-    use tpgate_testing::assert_refused;
+    use serde_json::json;
+    use tpgate_testing::{assert_refused, files::sealed};
 
     use super::*;
 
@@ -327,13 +327,6 @@ mod tests {
             lines.push(json!({"trace": trace}));
         }
         sealed(&lines)
-    }
-
-    fn sealed(lines: &[Value]) -> String {
-        let seal = lines
-            .iter()
-            .fold(Digest(0), |seal, line| seal.then(Digest::of(line.to_string().as_bytes()).0));
-        lines.iter().chain([&json!({"sealed": seal})]).map(|line| format!("{line}\n")).collect()
     }
 
     fn read(bytes: &[u8]) -> Result<TraceJournal> {

@@ -7,6 +7,7 @@ use tpgate_numerics::{
 };
 
 use super::{Activation, DeltaRuleInputs, ExpertWeights, Kernels, Matrix, Tensor, plain::Plain};
+use crate::AttentionInputs;
 
 pub struct Comparison {
     pub kernel: String,
@@ -174,7 +175,8 @@ impl<'a> Harness<'a> {
             let q = k.tensor(tokens, 3 * dim, self.values(tokens * 3 * dim, scale))?;
             let keys = k.tensor(tokens, 2 * dim, self.values(tokens * 2 * dim, scale))?;
             k.store(&mut cache, start, &keys, &self.tensor(tokens, 2 * dim)?)?;
-            outputs.push(k.attend(&q, &cache, start, &kv_head_of)?);
+            let inputs = AttentionInputs { q: &q, cache: &cache, start, kv_head_of: &kv_head_of };
+            outputs.push(k.attend(inputs)?);
             start += tokens;
         }
         self.record_tensor("read_cache", true, &k.stack(&k.read_cache(&cache, start - 1)?)?)?;
@@ -187,7 +189,7 @@ impl<'a> Harness<'a> {
         let x = k.tensor(4, 8, [[1.0; 8], [2.0; 8], [3.0; 8], [f32::NAN; 8]].concat())?;
         let values = k.tensor(4, 8, [[1.0; 8], [2.0; 8], [f32::NAN; 8], [3.0; 8]].concat())?;
         k.store(&mut cache, 0, &x, &values)?;
-        let out = k.read(&k.attend(&x, &cache, 0, &[0])?)?;
+        let out = k.read(&k.attend(AttentionInputs::of_one_head(&x, &cache))?)?;
         self.record("attend past a NaN", true, out.iter().map(|value| u8::from(value.is_nan())));
         Ok(())
     }

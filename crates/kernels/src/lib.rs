@@ -36,6 +36,22 @@ pub enum Activation {
     Sigmoid,
 }
 
+/// The inputs of causal attention, for the tokens from position `start` on.
+#[derive(Clone, Copy)]
+pub struct AttentionInputs<'a> {
+    pub q: &'a Tensor,
+    pub cache: &'a KvCache,
+    pub start: usize,
+    /// For each query head, the index of the KV head that it reads.
+    pub kv_head_of: &'a [usize],
+}
+
+impl<'a> AttentionInputs<'a> {
+    fn of_one_head(q: &'a Tensor, cache: &'a KvCache) -> Self {
+        Self { q, cache, start: 0, kv_head_of: &[0] }
+    }
+}
+
 /// The inputs of the gated delta rule, one row for each token.
 pub struct DeltaRuleInputs<'a> {
     /// Each row holds the query heads, then the key heads, then the value heads.
@@ -129,15 +145,7 @@ pub trait Kernels: Send + Sync {
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
     /// Returns the keys and the values of the first `rows` positions, of which there must be some.
     fn read_cache(&self, cache: &KvCache, rows: usize) -> Result<[Tensor; 2]>;
-    /// Causal attention for the tokens from position `start` on. `kv_head_of` gives the KV head
-    /// that each query head reads.
-    fn attend(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor>;
+    fn attend(&self, inputs: AttentionInputs) -> Result<Tensor>;
 
     /// A depthwise causal convolution, followed by SiLU. `taps` has one row of weights for each
     /// column of `x`. The first `taps.cols - 1` rows of `x` belong to earlier tokens and get no

@@ -3,14 +3,10 @@
 //! Two correct devices sum in different orders, so now and then they round a value to different
 //! neighbours. Running a block on these kernels shows how far that can move its result.
 
-use std::{
-    borrow::Cow,
-    ops::Range,
-    sync::{Mutex, PoisonError},
-};
+use std::{borrow::Cow, ops::Range, sync::Mutex};
 
 use anyhow::Result;
-use tpgate_base::ids::TokenId;
+use tpgate_base::{ids::TokenId, sync::lock};
 use tpgate_numerics::{
     Sampling, SketchKey, Summary, Values,
     precision::Numerics,
@@ -18,7 +14,7 @@ use tpgate_numerics::{
     weight::{LazyWeight, Weight},
 };
 
-use crate::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+use crate::{Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
 
 /// It shares its tensors, weights and caches with the back end that it wraps.
 pub struct Perturbed<'a> {
@@ -47,7 +43,7 @@ impl<'a> Perturbed<'a> {
 
     /// Perturbs a tensor, in other directions on each call.
     pub fn apply(&self, x: Tensor) -> Result<Tensor> {
-        let key = self.random.lock().unwrap_or_else(PoisonError::into_inner).bits();
+        let key = lock(&self.random).bits();
         let Some(step) = self.step else { return self.kernels.perturb(&x, key as u32) };
         let (mut values, mut signs) = (self.kernels.read(&x)?, SplitMix64(key));
         values.iter_mut().for_each(|value| *value *= 1.0 + step.copysign(signs.centred()));
@@ -98,19 +94,13 @@ impl Kernels for Perturbed<'_> {
         }
         // Moving all of a key's elements by a step in one sense moves each of its scores by a step.
         let step = self.step.unwrap_or(self.numerics().precision.perturbation().0);
-        let mut random = self.random.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut random = lock(&self.random);
         let factors = Vec::from_iter((0..k.rows).map(|_| 1.0 + step.copysign(random.centred())));
         self.kernels.store(cache, start, &self.kernels.scale_rows(k, &factors)?, v)
     }
 
-    fn attend(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
-        self.apply(self.kernels.attend(q, cache, start, kv_head_of)?)
+    fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
+        self.apply(self.kernels.attend(inputs)?)
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {

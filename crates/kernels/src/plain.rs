@@ -9,6 +9,7 @@ use tpgate_base::ids::TokenId;
 use tpgate_numerics::{Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight};
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+use crate::AttentionInputs;
 
 pub struct Plain(pub Numerics);
 
@@ -164,13 +165,8 @@ impl Kernels for Plain {
         Ok([keys, values].map(|all| Tensor::on_host(rows, cols, first(all))))
     }
 
-    fn attend(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
+    fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
+        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
         let ((keys, values), dim) = (cache.data::<KvRows>(), cache.head_dim);
         let mut out = Vec::new();
         for (index, query) in q.host().chunks(dim).enumerate() {

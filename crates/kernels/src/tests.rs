@@ -7,6 +7,7 @@ use super::{
     cpu::{Cores, Cpu, Path},
     *,
 };
+use crate::AttentionInputs;
 
 const PRECISIONS: [Precision; 3] = [Precision::Fp32, Precision::Fp16, Precision::Bf16];
 
@@ -93,7 +94,8 @@ fn bf16_attention_matches_plain_with_odd_head_sizes_and_unrounded_queries() {
             let (keys, mut cache) =
                 (k.tensor(20, dim, keys).unwrap(), k.new_cache(1, dim, usize::MAX));
             k.store(&mut cache, 0, &keys, &keys).unwrap();
-            k.read(&k.attend(&k.tensor(20, dim, query).unwrap(), &cache, 0, &[0]).unwrap()).unwrap()
+            let q = k.tensor(20, dim, query).unwrap();
+            k.read(&k.attend(AttentionInputs::of_one_head(&q, &cache)).unwrap()).unwrap()
         };
         let ours = attend(&*cpu(Path::detect(), 1, numerics.precision, false));
         assert_eq!(ours, attend(&plain::Plain(numerics)), "{dim} dimensions");
@@ -106,7 +108,7 @@ fn a_nan_does_not_reach_earlier_tokens() {
     let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat()).unwrap();
     let mut cache = k.new_cache(1, 4, usize::MAX);
     k.store(&mut cache, 0, &x, &x).unwrap();
-    let out = k.read(&k.attend(&x, &cache, 0, &[0]).unwrap()).unwrap();
+    let out = k.read(&k.attend(AttentionInputs::of_one_head(&x, &cache)).unwrap()).unwrap();
     assert!(out[..8].iter().all(|v| v.is_finite()) && out[8..].iter().all(|v| v.is_nan()));
 }
 

@@ -6,7 +6,7 @@ use tpgate_checkpoint::{
     layout::{Projection, Role},
     plan::Heads,
 };
-use tpgate_kernels::{Activation, Kernels, KvCache, Tensor};
+use tpgate_kernels::{Activation, AttentionInputs, Kernels, KvCache, Tensor};
 
 use super::{
     Positions,
@@ -81,7 +81,8 @@ impl Attention {
         }
         let queries = k.scale(&k.rope(&queries, positions.cos_sin(k)?, dim)?, self.multiplier)?;
         self.store(k, x, positions, cache)?;
-        let attended = k.attend(&queries, cache, positions.range.start, &self.heads.shared_of)?;
+        let (start, kv_head_of) = (positions.range.start, &self.heads.shared_of);
+        let attended = k.attend(AttentionInputs { q: &queries, cache, start, kv_head_of })?;
         match gate {
             Some(gate) => k.gate(&attended, &gate, Activation::Sigmoid),
             None => Ok(attended),

@@ -12,11 +12,14 @@ use std::ops::Range;
 
 use anyhow::Result;
 use dense::RecordedDense;
-use expected::{Expected, RecordedBlock, Terms};
+use expected::{Both, Expected, RecordedBlock, Terms};
 use experts::RecordedExperts;
 use recorded::Outputs;
 pub use sharding::Split;
-use tpgate_base::ids::{Op, Site};
+use tpgate_base::{
+    ids::{Op, Site},
+    sync::lock,
+};
 use tpgate_evidence::{
     measurement::{Measurement, Stage},
     rounding::Rounding,
@@ -26,7 +29,7 @@ use tpgate_numerics::projection::{Lanes, Sketch};
 
 use super::{
     Auditor,
-    pass::{Missing, PassAudit, Progress},
+    pass::{Missing, PassAudit},
     stream,
     sums::{self, SumRow},
 };
@@ -69,7 +72,7 @@ impl BlockAudit {
         Ok(Self { block, next })
     }
 
-    pub fn check(&self, mut pass: PassAudit, progress: &mut Progress) -> Result<()> {
+    pub fn check(&self, mut pass: PassAudit) -> Result<()> {
         let site = pass.site;
         let block = self.block.as_deref().ok_or_else(|| {
             Missing(format!(
@@ -77,8 +80,7 @@ impl BlockAudit {
                  called `o_proj`, `out_proj` or `down_proj`, give the tap `names`"
             ))
         })?;
-        let (residual, terms) =
-            (stream::check_norm(&mut pass, progress, block.norm())?, block.terms());
+        let (residual, terms) = (stream::check_norm(&mut pass, block.norm())?, block.terms());
         if block.rounds_all_tokens_alike() {
             pass.series.groups.join();
         }
@@ -96,7 +98,8 @@ impl BlockAudit {
             bias_is_computed: site.op == Op::Moe && !expected.biases.is_empty(),
         };
 
-        let run = |spans: &[Range<usize>], seed| block.perturbed_run(pass, &expected, spans, seed);
+        let both = Both { pass, expected: &expected, outputs: &outputs };
+        let run = |spans: &[Range<usize>], seed| block.perturbed_run(both, spans, seed);
         let unmeasured = || Yardstick::new(&run, pass.positions(), YARDSTICK_GROUP);
         let mut yardstick = unmeasured();
         let adds_expert_to_sum = evidence.bias_is_computed && evidence.share_after_sum() > 0.5;
@@ -108,38 +111,36 @@ impl BlockAudit {
                 Some(heads) => (Stage::Heads, heads.samples.clone()),
                 None => (Stage::Partial, evidence.compare_partials()),
             };
-            let has_failed_before = progress.first_failure.is_some_and(|first| first.0 < site);
+            let has_failed_before =
+                lock(pass.progress).first_failure.is_some_and(|first| first.0 < site);
             yardstick.set_noise(series, stage, &mut samples, has_failed_before)?;
-            let test =
-                |at: &[usize], causes| block.test_causes(pass, (&expected, &outputs), at, causes);
-            let mut measured = pass.check(progress, stage, &samples, &test)?;
+            let test = |at: &[usize], causes| block.test_causes(both, at, causes);
+            let mut measured = pass.check(stage, &samples, &test)?;
             if site.op == Op::Moe {
-                experts::note_experts(pass, progress, &expected, &samples, &mut measured);
+                experts::note_experts(both, &samples, &mut measured);
             }
-            pass.record(progress, measured);
+            pass.record(measured);
         }
         if expected.heads.is_some() {
             // The partials were computed from the engine's own heads, and are rounded just once.
             yardstick = unmeasured();
             let samples = evidence.compare_partials();
-            let measured = pass.check(progress, Stage::Projection, &samples, &no_other_cause)?;
-            pass.record(progress, measured);
+            let measured = pass.check(Stage::Projection, &samples, &no_other_cause)?;
+            pass.record(measured);
         }
 
         let measure = |stage, rows: &[SumRow]| sums::measure(series, stage, rows, &terms.term_of);
-        pass.record(progress, measure(Stage::UnseenPartials, &evidence.unseen_sums(&yardstick)));
+        pass.record(measure(Stage::UnseenPartials, &evidence.unseen_sums(&yardstick)));
         let all_reduces = evidence.all_reduces(&yardstick);
-        pass.record(progress, measure(Stage::Sum, &all_reduces));
-        stream::check_copies(pass, progress, Stage::ResultCopies, |rank, row| {
-            outputs.results[rank][row]
-        });
+        pass.record(measure(Stage::Sum, &all_reduces));
+        stream::check_copies(pass, Stage::ResultCopies, |rank, row| outputs.results[rank][row]);
         let after = pass.required(self.next, TensorName::Residual)?;
         let multiplier = pass.auditor.checkpoint.config.multipliers.residual;
         let [additions, deferred] = evidence.additions(&yardstick, [&residual, &after], multiplier);
-        pass.record(progress, measure(Stage::Sum, &deferred));
+        pass.record(measure(Stage::Sum, &deferred));
         let additions = measure(Stage::Addition, &additions).into_iter();
-        pass.record(progress, additions.map(|it| Measurement { site: self.next, ..it }));
-        progress.audit.sums_checked += all_reduces.len() + deferred.len();
+        pass.record(additions.map(|it| Measurement { site: self.next, ..it }));
+        lock(pass.progress).audit.sums_checked += all_reduces.len() + deferred.len();
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::{ops::Range, slice};
 
 use anyhow::Result;
-use tpgate_base::ids::Site;
+use tpgate_base::{ids::Site, sync::lock};
 use tpgate_evidence::{
     measurement::Stage,
     tap::{TapJournal, TensorName},
@@ -12,7 +12,7 @@ use tpgate_numerics::projection::Sketch;
 
 use super::{
     Auditor, choice,
-    pass::{Missing, PassAudit, Progress},
+    pass::{Missing, PassAudit},
     stream, tiling,
 };
 use crate::{ByRank, causes::no_other_cause, reference::head::HeadReference, sample::Sample};
@@ -53,8 +53,8 @@ impl HeadAudit {
         Ok([own, gathered])
     }
 
-    pub fn check(&self, mut pass: PassAudit, progress: &mut Progress) -> Result<()> {
-        stream::check_norm(&mut pass, progress, &self.head.norm)?;
+    pub fn check(&self, mut pass: PassAudit) -> Result<()> {
+        stream::check_norm(&mut pass, &self.head.norm)?;
         let auditor = pass.auditor;
         let (width, rounding) = (auditor.checkpoint.config.vocab_size, pass.series.rounding);
         let [own, gathered] = self.recorded(&pass)?;
@@ -101,16 +101,19 @@ impl HeadAudit {
                 }
             }
             for (&position, logits) in chunk.iter().zip(logits.chunks_exact(width)) {
-                progress.audit.choices.extend(choice::measure(&pass, position, logits, factor)?);
+                lock(pass.progress)
+                    .audit
+                    .choices
+                    .extend(choice::measure(&pass, position, logits, factor)?);
             }
         }
         let has_shards = samples[0].iter().any(|rank| !rank.is_empty());
         let stages =
             [Stage::Projection, if has_shards { Stage::Gather } else { Stage::Projection }];
         for (stage, samples) in stages.into_iter().zip(&samples) {
-            pass.record(progress, pass.check(progress, stage, samples, &no_other_cause)?);
+            pass.record(pass.check(stage, samples, &no_other_cause)?);
         }
-        progress.audit.logits_checked += positions.len();
+        lock(pass.progress).audit.logits_checked += positions.len();
         Ok(())
     }
 }

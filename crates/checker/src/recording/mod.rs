@@ -13,12 +13,18 @@ mod same_model;
 mod stream;
 mod sums;
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::{LazyLock, Mutex},
+};
 
 use anyhow::Result;
 use rayon::prelude::*;
-pub use same_model::{ensure_not_wrong_everywhere, ensure_same_shapes, ensure_same_tensors};
-use tpgate_base::ids::{Op, Site};
+pub use same_model::SameModel;
+use tpgate_base::{
+    ids::{Op, Site},
+    sync::lock,
+};
 use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::{
     audit::RequestAudit,
@@ -45,7 +51,10 @@ use crate::{
 };
 
 /// Measures one pass of a request at a site.
-type CheckPass<'a> = dyn Fn(PassAudit, &mut Progress) -> Result<()> + Sync + 'a;
+type CheckPass<'a> = dyn Fn(PassAudit) -> Result<()> + Sync + 'a;
+pub type BeforeSite<'a> = &'a mut dyn FnMut(Site) -> Result<()>;
+
+static PATH: LazyLock<Path> = LazyLock::new(Path::detect);
 
 pub struct Auditor<'a> {
     k: &'a dyn Kernels,
@@ -54,10 +63,11 @@ pub struct Auditor<'a> {
     ranks: &'a [&'a TapJournal],
     arithmetic: &'a Arithmetic,
     requests: &'a [&'a Request],
+    /// One for each request.
+    progress: Vec<Mutex<Progress>>,
     probed: Probed,
     threshold: Threshold,
     projection: Projection,
-    path: Path,
 }
 
 impl<'a> Auditor<'a> {
@@ -76,18 +86,6 @@ impl<'a> Auditor<'a> {
         let widths = sites.filter_map(|site| closing_width(checkpoint, site));
         let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
         let projection = Projection::new(ranks[0].key, width);
-        let (probed, path) = (Probed::among(requests), Path::detect());
-        Self { k, checkpoint, ranks, arithmetic, requests, probed, threshold, projection, path }
-    }
-
-    /// Returns an audit for each request. `before_site` is called as each site's turn comes.
-    /// `in_parallel` audits several requests at once, which suits a CPU's cores.
-    pub fn run(
-        &self,
-        in_parallel: bool,
-        mut before_site: impl FnMut(Site) -> Result<()>,
-    ) -> Result<Vec<RequestAudit>> {
-        let (config, requests) = (&self.checkpoint.config, self.requests);
         let begin = |request: &&Request| {
             let longest = request.passes.iter().map(|pass| pass.rows.len()).max();
             let limit = config.context_limit.filter(|(most, _)| longest > Some(*most));
@@ -95,57 +93,52 @@ impl<'a> Auditor<'a> {
                 format!("it reaches position {most}, where the config's {key} takes effect")
             });
             let audit = RequestAudit { unfinished, ..Default::default() };
-            Progress { audit, first_failure: None }
+            Mutex::new(Progress { audit, first_failure: None })
         };
-        let mut all: Vec<Progress> = requests.iter().map(begin).collect();
-        let (sites, mut last_split) = (config.sites(true), None::<Split>);
+        let (probed, progress) = (Probed::among(requests), requests.iter().map(begin).collect());
+        Self { k, checkpoint, ranks, arithmetic, requests, progress, probed, threshold, projection }
+    }
+
+    /// Returns an audit for each request. `before_site` is called as each site's turn comes.
+    /// `in_parallel` audits several requests at once, which suits a CPU's cores.
+    pub fn run(&self, in_parallel: bool, before_site: BeforeSite) -> Result<Vec<RequestAudit>> {
+        let (sites, mut last_split) = (self.checkpoint.config.sites(true), None::<Split>);
         for (index, &site) in sites.iter().enumerate() {
             before_site(site)?;
             let next = sites.get(index + 1).copied().unwrap_or(site);
-            let mut each =
-                |check: &CheckPass| self.for_each_pass(site, &mut all, in_parallel, check);
+            let each = |check: &CheckPass| self.for_each_pass(site, in_parallel, check);
             match site.op {
-                Op::Embed => {
-                    each(&|pass, progress| stream::check_embedding(&pass, progress, next))?
-                }
+                Op::Embed => each(&|pass| stream::check_embedding(&pass, next))?,
                 Op::Logits => {
                     let head = HeadAudit::load(self)?;
-                    each(&|pass, progress| head.check(pass, progress))?;
+                    each(&|pass| head.check(pass))?;
                 }
                 _ => {
                     let block = BlockAudit::load(self, site, next, &mut last_split)?;
-                    each(&|pass, progress| block.check(pass, progress))?;
+                    each(&|pass| block.check(pass))?;
                 }
             }
         }
-        Ok(all.into_iter().map(|progress| progress.audit).collect())
+        Ok(self.progress.iter().map(|it| std::mem::take(&mut lock(it).audit)).collect())
     }
 
-    fn for_each_pass(
-        &self,
-        site: Site,
-        all: &mut [Progress],
-        in_parallel: bool,
-        check: &CheckPass,
-    ) -> Result<()> {
-        let (requests, rank) = (self.requests, tracing::Span::current());
-        let of_request = |(request, progress): (&&Request, &mut Progress)| {
-            let _span =
-                tracing::debug_span!(parent: &rank, "audit", request = ?request.name, %site)
-                    .entered();
-            for pass in &request.passes {
-                if progress.audit.unfinished.is_some() {
-                    break;
-                }
-                if let Err(error) = check(PassAudit::new(self, site, request, pass), progress) {
-                    progress.audit.unfinished = Some(error.downcast::<Missing>()?.0);
+    fn for_each_pass(&self, site: Site, in_parallel: bool, check: &CheckPass) -> Result<()> {
+        let rank = tracing::Span::current();
+        let of_request = |index: usize| {
+            let (request, progress) = (self.requests[index], &self.progress[index]);
+            let span = tracing::debug_span!(parent: &rank, "audit", request = ?request.name, %site);
+            for pass in request.passes.iter().filter(|_| lock(progress).audit.unfinished.is_none())
+            {
+                if let Err(error) = span.in_scope(|| check(PassAudit::new(self, site, index, pass)))
+                {
+                    lock(progress).audit.unfinished = Some(error.downcast::<Missing>()?.0);
                 }
             }
             Ok(())
         };
         match in_parallel {
-            true => requests.par_iter().zip(all).try_for_each(of_request),
-            false => requests.iter().zip(all).try_for_each(of_request),
+            true => (0..self.requests.len()).into_par_iter().try_for_each(of_request),
+            false => (0..self.requests.len()).try_for_each(of_request),
         }
     }
 
@@ -179,7 +172,7 @@ impl<'a> Auditor<'a> {
     /// Sketches some columns of each row of a matrix that is `width` wide.
     fn sketch_columns(&self, values: &[f32], width: usize, columns: &Range<usize>) -> Vec<Sketch> {
         let mut sketches = Vec::with_capacity(values.len() / width);
-        self.path.run(
+        PATH.run(
             #[inline(always)]
             || {
                 for row in values.chunks_exact(width) {

@@ -1,9 +1,9 @@
 //! One pass of one request at one site: its recorded sketches, and where its results are kept.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, sync::Mutex};
 
 use anyhow::Result;
-use tpgate_base::ids::Site;
+use tpgate_base::{ids::Site, sync::lock};
 use tpgate_evidence::{
     audit::RequestAudit,
     measurement::{Measurement, Phase, Stage},
@@ -20,7 +20,7 @@ use crate::{
     ByRank,
     causes::Test,
     groups::Groups,
-    sample::Sample,
+    sample::Samples,
     series::{self, Series},
 };
 
@@ -67,6 +67,8 @@ pub struct PassAudit<'a> {
     pub request: &'a Request,
     pub pass: &'a Pass,
     pub series: Series,
+    /// It is shared by the passes of a request.
+    pub progress: &'a Mutex<Progress>,
 }
 
 /// The positions that a pass computed itself, in each phase that it has.
@@ -81,7 +83,9 @@ pub fn chunks(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 }
 
 impl<'a> PassAudit<'a> {
-    pub fn new(auditor: &'a Auditor<'a>, site: Site, request: &'a Request, pass: &'a Pass) -> Self {
+    /// `index` is that of the pass's request.
+    pub fn new(auditor: &'a Auditor<'a>, site: Site, index: usize, pass: &'a Pass) -> Self {
+        let (request, progress) = (auditor.requests[index], &auditor.progress[index]);
         let series = Series {
             site,
             rounding: auditor.rounding_at(site),
@@ -89,7 +93,7 @@ impl<'a> PassAudit<'a> {
             phases: phases(request, pass),
             groups: Groups::of(pass.first_own, &pass.tokens[pass.first_own..], &[]),
         };
-        Self { auditor, site, request, pass, series }
+        Self { auditor, site, request, pass, series, progress }
     }
 
     /// The positions that this pass computed itself.
@@ -123,27 +127,22 @@ impl<'a> PassAudit<'a> {
     }
 
     /// Measures each rank's samples. Causes are sought unless an earlier stage has failed.
-    pub fn check(
-        &self,
-        progress: &Progress,
-        stage: Stage,
-        ranks: &ByRank<Sample>,
-        test: &Test,
-    ) -> Result<Vec<Measurement>> {
-        let is_first = progress.first_failure.is_none_or(|first| (self.site, stage) <= first);
+    pub fn check(&self, stage: Stage, ranks: &Samples, test: &Test) -> Result<Vec<Measurement>> {
+        let is_first =
+            lock(self.progress).first_failure.is_none_or(|first| (self.site, stage) <= first);
         self.series.check(stage, ranks, is_first.then_some(test))
     }
 
     /// Keeps the measurements that are beyond their bounds, and each rank's nearest among the
     /// others.
-    pub fn record(&self, progress: &mut Progress, measured: impl IntoIterator<Item = Measurement>) {
-        let (all, threshold) = (&mut progress.audit.measurements, self.series.threshold);
+    pub fn record(&self, measured: impl IntoIterator<Item = Measurement>) {
+        let Progress { audit, first_failure } = &mut *lock(self.progress);
+        let (all, threshold) = (&mut audit.measurements, self.series.threshold);
         for mut new in measured.into_iter().filter(|it| it.rows > 0) {
             let end = all.partition_point(|it| it.site <= new.site);
             if new.breach(threshold).is_some() {
                 let place = (new.site, new.stage);
-                progress.first_failure =
-                    Some(progress.first_failure.map_or(place, |it| it.min(place)));
+                *first_failure = Some(first_failure.map_or(place, |it| it.min(place)));
                 all.insert(end, new);
                 continue;
             }

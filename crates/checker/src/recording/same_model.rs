@@ -17,113 +17,112 @@ use tpgate_evidence::{
 
 use super::{closing_width, tiling};
 
-fn refusal(model: &str, ranks: &[&TapJournal], why: &str) -> String {
-    let advice = match &ranks[0].checkpoint {
-        Some(loaded) => format!("pass --model with the files that it loaded from {}", loaded.model),
-        None => "pass --model with the one that it loaded".to_owned(),
-    };
-    printable(&format!(
-        "{model}: this is another checkpoint than the engine's, since {why}; {advice}"
-    ))
+pub struct SameModel<'a> {
+    /// What the user calls the checkpoint.
+    pub model: &'a str,
+    pub checkpoint: &'a Checkpoint,
+    pub ranks: &'a [&'a TapJournal],
 }
 
-/// Compares the shapes. `model` is what the user calls the checkpoint.
-pub fn ensure_same_shapes(
-    model: &str,
-    checkpoint: &Checkpoint,
-    ranks: &[&TapJournal],
-    requests: &[Request],
-) -> Result<()> {
-    match shape_difference(checkpoint, ranks, requests) {
-        Some(why) => bail!(refusal(model, ranks, &why)),
-        None => Ok(()),
+impl SameModel<'_> {
+    fn refusal(&self, why: &str) -> String {
+        let advice = match &self.ranks[0].checkpoint {
+            Some(loaded) => {
+                format!("pass --model with the files that it loaded from {}", loaded.model)
+            }
+            None => "pass --model with the one that it loaded".to_owned(),
+        };
+        let why = format!("this is another checkpoint than the engine's, since {why}; {advice}");
+        printable(&format!("{}: {why}", self.model))
     }
-}
 
-/// Compares a site's tensors with the digests of the files that the engine loaded. Returns whether
-/// the tap had a digest for each of them.
-pub fn ensure_same_tensors(
-    model: &str,
-    checkpoint: &Checkpoint,
-    ranks: &[&TapJournal],
-    site: Site,
-) -> Result<bool> {
-    let specs = checkpoint.layout.at(&checkpoint.config, site);
-    let names =
-        specs.iter().map(|spec| checkpoint.tensors.validate(spec)).collect::<Result<Vec<_>>>()?;
-    let mut has_all = true;
-    for name in BTreeSet::from_iter(names.into_iter().flatten()) {
-        let mut recorded = ranks.iter().enumerate();
-        let recorded = recorded
-            .find_map(|(rank, it)| Some((rank, it.checkpoint.as_ref()?.digests.get(&name)?)));
-        has_all &= recorded.is_some();
-        if let Some((rank, digest)) = recorded {
-            ensure!(
-                checkpoint.tensors.digest(&name)? == *digest,
-                refusal(model, ranks, &format!("`{name}` differs from rank {rank}'s file"))
-            );
+    pub fn ensure_same_shapes(&self, requests: &[Request]) -> Result<()> {
+        self.shape_difference(requests).map_or(Ok(()), |why| bail!(self.refusal(&why)))
+    }
+
+    /// Compares a site's tensors with the digests of the files that the engine loaded. Returns whether
+    /// the tap had a digest for each of them.
+    pub fn ensure_same_tensors(&self, site: Site) -> Result<bool> {
+        let Self { checkpoint, ranks, .. } = *self;
+        let specs = checkpoint.layout.at(&checkpoint.config, site);
+        let names = specs
+            .iter()
+            .map(|spec| checkpoint.tensors.validate(spec))
+            .collect::<Result<Vec<_>>>()?;
+        let mut has_all = true;
+        for name in BTreeSet::from_iter(names.into_iter().flatten()) {
+            let mut recorded = ranks.iter().enumerate();
+            let recorded = recorded
+                .find_map(|(rank, it)| Some((rank, it.checkpoint.as_ref()?.digests.get(&name)?)));
+            has_all &= recorded.is_some();
+            if let Some((rank, digest)) = recorded {
+                let why = format!("`{name}` differs from rank {rank}'s file");
+                ensure!(checkpoint.tensors.digest(&name)? == *digest, self.refusal(&why));
+            }
         }
+        Ok(has_all)
     }
-    Ok(has_all)
-}
 
-fn shape_difference(
-    checkpoint: &Checkpoint,
-    ranks: &[&TapJournal],
-    requests: &[Request],
-) -> Option<String> {
-    let (config, recorded) = (&checkpoint.config, ranks[0].sites());
-    let sites = config.sites(true);
-    let layers = |sites: &[Site]| sites.iter().filter_map(|site| Some(site.layer?.0 + 1)).max();
-    if let (Some(own), Some(engine)) = (layers(&sites), layers(&recorded))
-        && own != engine
-    {
-        return Some(format!("it has {own} layers and the engine has {engine}"));
-    }
-    let has = |site: &Site| {
-        sites.contains(site) || site.op == Op::Mlp && sites.contains(&Site { op: Op::Moe, ..*site })
-    };
-    if let Some(site) = recorded.iter().find(|site| !has(site)) {
-        return Some(format!("it has no {site}"));
-    }
-    let row = ranks[0].steps.first()?.first_row;
-    let widths = recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, row));
-    let own = config.hidden_size;
-    if let Some(engine) = widths.into_iter().find(|width| *width != own) {
-        return Some(format!("its `hidden_size` is {own} and the engine's is {engine}"));
-    }
-    for &site in &sites {
-        if let Some(total) = closing_width(checkpoint, site)
-            && let Some(columns) = TapJournal::columns(ranks, site, Some(total))
-            && tiling(&columns, total).is_none()
+    fn shape_difference(&self, requests: &[Request]) -> Option<String> {
+        let Self { checkpoint, ranks, .. } = *self;
+        let (config, recorded) = (&checkpoint.config, ranks[0].sites());
+        let sites = config.sites(true);
+        let layers = |sites: &[Site]| sites.iter().filter_map(|site| Some(site.layer?.0 + 1)).max();
+        if let (Some(own), Some(engine)) = (layers(&sites), layers(&recorded))
+            && own != engine
         {
-            return Some(format!("the ranks' shards of {site} do not make up its {total} columns"));
+            return Some(format!("it has {own} layers and the engine has {engine}"));
         }
+        let has = |site: &Site| {
+            sites.contains(site)
+                || site.op == Op::Mlp && sites.contains(&Site { op: Op::Moe, ..*site })
+        };
+        if let Some(site) = recorded.iter().find(|site| !has(site)) {
+            return Some(format!("it has no {site}"));
+        }
+        let row = ranks[0].steps.first()?.first_row;
+        let widths =
+            recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, row));
+        let own = config.hidden_size;
+        if let Some(engine) = widths.into_iter().find(|width| *width != own) {
+            return Some(format!("its `hidden_size` is {own} and the engine's is {engine}"));
+        }
+        for &site in &sites {
+            if let Some(total) = closing_width(checkpoint, site)
+                && let Some(columns) = TapJournal::columns(ranks, site, Some(total))
+                && tiling(&columns, total).is_none()
+            {
+                return Some(format!(
+                    "the ranks' shards of {site} do not make up its {total} columns"
+                ));
+            }
+        }
+        let fed = requests.iter().flat_map(|request| &request.passes).flat_map(|pass| &pass.tokens);
+        let is_beyond = fed.max()?.index() >= config.vocab_size;
+        is_beyond.then(|| {
+            format!("the engine was fed an id beyond its `vocab_size`, {}", config.vocab_size)
+        })
     }
-    let fed = requests.iter().flat_map(|request| &request.passes).flat_map(|pass| &pass.tokens);
-    let is_beyond = fed.max()?.index() >= config.vocab_size;
-    is_beyond
-        .then(|| format!("the engine was fed an id beyond its `vocab_size`, {}", config.vocab_size))
-}
 
-/// For a recording without digests. Each site is judged from its own input, so no single fault of
-/// an engine spoils both the embedding and every block on every rank. Another checkpoint does.
-pub fn ensure_not_wrong_everywhere(
-    model: &str,
-    ranks: &[&TapJournal],
-    audits: &[RequestAudit],
-    threshold: Threshold,
-) -> Result<()> {
-    let is_wrong = |it: &&Measurement| (1.0..f32::INFINITY).contains(&it.ratio(threshold).0);
-    let wrong_everywhere = |audit: &RequestAudit| {
-        let all = audit.measurements.iter();
-        let wrong = BTreeSet::from_iter(all.clone().filter(is_wrong).map(|it| (it.site, it.rank)));
-        let mut blocks = all.filter(|it| it.site.layer.is_some());
-        wrong.first().is_some_and(|(site, _)| *site == Site::EMBED)
-            && audit.unfinished.is_none()
-            && blocks.all(|it| wrong.contains(&(it.site, it.rank)))
-    };
-    let why = "the embedding and every block of every rank differ from it";
-    ensure!(!audits.iter().any(wrong_everywhere), refusal(model, ranks, why));
-    Ok(())
+    /// For a recording without digests. Each site is judged from its own input, so no single fault of
+    /// an engine spoils both the embedding and every block on every rank. Another checkpoint does.
+    pub fn ensure_not_all_wrong(
+        &self,
+        audits: &[RequestAudit],
+        threshold: Threshold,
+    ) -> Result<()> {
+        let is_wrong = |it: &&Measurement| (1.0..f32::INFINITY).contains(&it.ratio(threshold).0);
+        let wrong_everywhere = |audit: &RequestAudit| {
+            let all = audit.measurements.iter();
+            let wrong =
+                BTreeSet::from_iter(all.clone().filter(is_wrong).map(|it| (it.site, it.rank)));
+            let mut blocks = all.filter(|it| it.site.layer.is_some());
+            wrong.first().is_some_and(|(site, _)| *site == Site::EMBED)
+                && audit.unfinished.is_none()
+                && blocks.all(|it| wrong.contains(&(it.site, it.rank)))
+        };
+        let why = "the embedding and every block of every rank differ from it";
+        ensure!(!audits.iter().any(wrong_everywhere), self.refusal(why));
+        Ok(())
+    }
 }

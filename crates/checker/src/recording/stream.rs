@@ -15,14 +15,14 @@ use tpgate_evidence::{
 use tpgate_model::RmsNorm;
 use tpgate_numerics::{precision::Precision, projection::Sketch};
 
-use super::pass::{PassAudit, Progress, chunks};
+use super::pass::{PassAudit, chunks};
 use crate::{ByRank, groups::Groups, sample::Sample, tested::Tested};
 
 /// The values that a norm's epsilon may have been given in place of the config's.
 const EPSILONS: [f32; 7] = [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12];
 
 /// Compares the first norm's input with the rows of the embedding table.
-pub fn check_embedding(pass: &PassAudit, progress: &mut Progress, first_block: Site) -> Result<()> {
+pub fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
     let (auditor, checkpoint) = (pass.auditor, pass.auditor.checkpoint);
     let specs = auditor.reference().specs(Site::EMBED);
     let got = pass.required(first_block, TensorName::Residual)?;
@@ -59,17 +59,13 @@ pub fn check_embedding(pass: &PassAudit, progress: &mut Progress, first_block: S
         let owns = |rank: usize| tokens.iter().any(|token| ranges[rank].contains(token));
         measured.retain(|it| owns(it.rank.0) || !(0..ranges.len()).any(owns));
     }
-    pass.record(progress, measured);
+    pass.record(measured);
     Ok(())
 }
 
 /// Checks the site's norm on every rank, and that the ranks agree on its input and its output.
 /// Returns the sketches of its input.
-pub fn check_norm(
-    pass: &mut PassAudit,
-    progress: &mut Progress,
-    norm: &RmsNorm,
-) -> Result<ByRank<Sketch>> {
+pub fn check_norm(pass: &mut PassAudit, norm: &RmsNorm) -> Result<ByRank<Sketch>> {
     let (auditor, site, mut expected) = (pass.auditor, pass.site, Vec::new());
     let residual = pass.required(site, TensorName::Residual)?;
     for chunk in chunks(pass.positions()) {
@@ -89,9 +85,9 @@ pub fn check_norm(
     let test = |positions: &[usize], _| {
         Ok(test_epsilons(pass, norm.eps, &residual[0], &samples, positions))
     };
-    pass.record(progress, pass.check(progress, Stage::Norm, &samples, &test)?);
+    pass.record(pass.check(Stage::Norm, &samples, &test)?);
     for (stage, copies) in [(Stage::ResidualCopies, &residual), (Stage::InputCopies, &input)] {
-        check_copies(pass, progress, stage, |rank, row| Some(copies[rank][row]));
+        check_copies(pass, stage, |rank, row| Some(copies[rank][row]));
     }
     Ok(residual)
 }
@@ -135,12 +131,7 @@ impl PartialEq for Replica {
 
 /// Finds the first row on which the ranks' copies differ, and measures the minority against the
 /// rest.
-pub fn check_copies(
-    pass: &PassAudit,
-    progress: &mut Progress,
-    stage: Stage,
-    copy: impl Fn(usize, usize) -> Option<Sketch>,
-) {
+pub fn check_copies(pass: &PassAudit, stage: Stage, copy: impl Fn(usize, usize) -> Option<Sketch>) {
     let world = pass.auditor.ranks.len();
     for (row, position) in pass.positions().enumerate() {
         let ballots = (0..world).filter_map(|at| Some((Rank(at), Replica(copy(at, row)?))));
@@ -149,6 +140,6 @@ pub fn check_copies(
         let sample = Sample::of_sketches(position, &dissent.odd.0, &dissent.usual.0);
         let of_rank =
             |rank: &Rank| pass.series.measure(stage, rank.0, &[sample.with_noise(MAX_COPY_ERROR)]);
-        return pass.record(progress, dissent.blamed.iter().map(of_rank));
+        return pass.record(dissent.blamed.iter().map(of_rank));
     }
 }

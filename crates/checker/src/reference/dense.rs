@@ -8,7 +8,7 @@ use tpgate_checkpoint::{Config, layout::Role, plan::ShardSpec};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{Block, LoadedWeights, RowParallelLinear};
 
-use super::{Loading, Reference, rounded, shard_ranges};
+use super::{Loading, Reference, shard_ranges};
 
 /// The block of some ranks, with their shards joined, and each rank's part of the projection after
 /// it.
@@ -39,7 +39,7 @@ impl DenseReference {
         let columns = Vec::from_iter(columns.iter().map(|it| it.start - first..it.end - first));
         let weights = match loading {
             Loading::Rounded(to) => {
-                let whole = rounded(&reference.weights(), out, &all, to)?;
+                let whole = reference.rounded(out, &all, to)?;
                 columns.iter().map(|it| whole.select(&all.rows, it.clone())).collect()
             }
             _ => reference.weights().split_columns(out, &all, &columns)?,

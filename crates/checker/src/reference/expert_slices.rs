@@ -7,17 +7,17 @@
 use std::{
     collections::BTreeMap,
     ops::Range,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::Result;
-use tpgate_base::ids::Expert;
+use tpgate_base::{ids::Expert, sync::lock};
 use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
-use tpgate_kernels::{Activation, Kernels, Matrix, Tensor, group_by_expert};
-use tpgate_model::{CheckpointWeights, expert_specs};
+use tpgate_kernels::{Activation, Matrix, Tensor, group_by_expert};
+use tpgate_model::expert_specs;
 use tpgate_numerics::routing::Route;
 
-use super::Loading;
+use super::{Loading, Reference};
 
 /// How many ranks have whole experts, and whether one of them runs an expert for the token at a
 /// position.
@@ -61,28 +61,23 @@ impl ExpertSlices {
         Self { experts: experts.collect(), rows: [routed, shared], loading }
     }
 
-    fn load(
-        &self,
-        k: &dyn Kernels,
-        weights: &CheckpointWeights,
-        expert: Expert,
-    ) -> Result<Option<Arc<SlicedExpert>>> {
+    fn load(&self, reference: &Reference, expert: Expert) -> Result<Option<Arc<SlicedExpert>>> {
         let ([gate, up, down], loaded) = &self.experts[&expert];
-        let mut loaded = loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = lock(loaded);
         let slices = self.rows[usize::from(expert == Expert::Shared)].iter().enumerate();
         let held: Vec<_> = slices.filter(|(_, rows)| !rows.is_empty()).collect();
         if let (None, Some((_, first)), Some((_, last))) = (&*loaded, held.first(), held.last()) {
             let joined = first.start..last.end;
             let load = |spec: &TensorSpec| {
-                self.loading.load(k, weights, spec, spec.row_slice(joined.clone()))
+                reference.matrix(spec, spec.row_slice(joined.clone()), self.loading)
             };
             let columns: Vec<_> =
                 held.iter().map(|(_, it)| it.start - first.start..it.end - first.start).collect();
             let slice = TensorSlice { cols: joined.clone(), ..down.whole() };
-            let parts = weights.split_columns(down, &slice, &columns)?;
+            let parts = reference.weights().split_columns(down, &slice, &columns)?;
             let mut downs = Vec::new();
             for (((index, _), columns), part) in held.iter().zip(columns).zip(parts) {
-                downs.push((*index, columns, k.load(part)?));
+                downs.push((*index, columns, reference.kernels.load(part)?));
             }
             *loaded = Some(Arc::new(SlicedExpert { gate: load(gate)?, up: load(up)?, downs }));
         }
@@ -90,22 +85,27 @@ impl ExpertSlices {
     }
 
     /// Reads the `wanted` experts without waiting for a token to go to them.
-    pub fn load_now(
-        &self,
-        k: &dyn Kernels,
-        weights: &CheckpointWeights,
-        wanted: impl Fn(&Expert) -> bool,
-    ) -> Result<()> {
+    pub fn load_now(&self, reference: &Reference, wanted: impl Fn(&Expert) -> bool) -> Result<()> {
         let mut experts = self.experts.keys().copied().filter(wanted);
-        experts.try_for_each(|expert| self.load(k, weights, expert).map(drop))
+        experts.try_for_each(|expert| self.load(reference, expert).map(drop))
+    }
+
+    /// What each slice of the shared expert adds to the rows of `x`.
+    pub fn shared(
+        &self,
+        reference: &Reference,
+        x: &Tensor,
+        routes: &[Route],
+    ) -> Result<Vec<Tensor>> {
+        let routes = Vec::from_iter(routes.iter().map(|it| it.only(|it| it == Expert::Shared)));
+        self.partials(reference, x, &routes, None, &mut |_| Ok(()))
     }
 
     /// Returns the partial of each rank, and shows `each` what every expert adds to it. Without
     /// `owners`, a rank has one slice of every expert on the routes.
     pub fn partials(
         &self,
-        k: &dyn Kernels,
-        weights: &CheckpointWeights,
+        reference: &Reference,
         x: &Tensor,
         routes: &[Route],
         owners: Option<Owners>,
@@ -115,21 +115,22 @@ impl ExpertSlices {
             let of_rank = |rank: usize| {
                 let own = routes.iter().map(|it| it.only(|expert| runs(rank, it.position, expert)));
                 let each = &mut |it: ExpertTerm| each(ExpertTerm { rank, ..it });
-                Ok(self.partials(k, weights, x, &Vec::from_iter(own), None, each)?.remove(0))
+                Ok(self.partials(reference, x, &Vec::from_iter(own), None, each)?.remove(0))
             };
             return (0..ranks).map(of_rank).collect();
         }
+        let (k, config) = (reference.kernels, &reference.checkpoint.config);
         let slices = 0..self.rows[0].len().max(self.rows[1].len());
         let mut totals =
             slices.map(|_| k.zero_partial(x.rows, x.cols)).collect::<Result<Vec<_>>>()?;
         for (expert, (rows, factors)) in group_by_expert(routes) {
-            let Some(sliced) = self.load(k, weights, expert)? else { continue };
+            let Some(sliced) = self.load(reference, expert)? else { continue };
             let (x, width) = (k.gather_rows(x, &rows)?, self.experts[&expert].0[2].width());
             let (gate, up) = (k.linear(&x, &sliced.gate, None)?, k.linear(&x, &sliced.up, None)?);
             let active = k.scale_rows(&k.gate(&up, &gate, Activation::Silu)?, &factors)?;
             for (slice, columns, down) in &sliced.downs {
                 let own = k.take_cols(&active, columns.clone())?;
-                let output = k.partial(&own, down, None, weights.0.config.row_block(width))?;
+                let output = k.partial(&own, down, None, config.row_block(width))?;
                 k.index_add(&mut totals[*slice], &rows, &output)?;
                 each(ExpertTerm { expert, rank: *slice, rows: &rows, output: &output })?;
             }

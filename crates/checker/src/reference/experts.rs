@@ -13,7 +13,7 @@ use tpgate_checkpoint::{
     plan::{ExpertShard, Parallelism},
 };
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{CheckpointWeights, LoadedWeights, RmsNorm, Router};
+use tpgate_model::{LoadedWeights, RmsNorm, Router};
 use tpgate_numerics::routing::{Margin, Route, RouterLogits};
 
 use super::{Batch, Loading, Reference, expert_slices::ExpertSlices, shard_ranges};
@@ -43,7 +43,7 @@ impl ExpertReference {
         ranks: Range<usize>,
         loading: Loading,
     ) -> Result<Self> {
-        let (k, parallelism) = (reference.kernels, reference.parallelism);
+        let parallelism = reference.parallelism;
         let shards: Vec<_> = ranks.map(|rank| (rank, reference.shard(Rank(rank)).moe)).collect();
         // Whole experts are the same slice on every rank.
         let distinct = &shards[..if parallelism.expert_parallel { 1 } else { shards.len() }];
@@ -55,7 +55,7 @@ impl ExpertReference {
                 let owns = |index| shards.iter().any(|(_, shard)| shard.experts.contains(&index));
                 expert.index().is_none_or(owns)
             };
-            slices.load_now(k, &reference.weights(), is_checked)?;
+            slices.load_now(reference, is_checked)?;
         }
         let (norm, router) = norm_and_router(reference, site)?;
         Ok(Self { norm, router, slices, shards, parallelism })
@@ -104,19 +104,14 @@ impl ExpertReference {
         Ok(())
     }
 
-    pub fn partials(
-        &self,
-        k: &dyn Kernels,
-        weights: &CheckpointWeights,
-        batch: &Batch,
-    ) -> Result<Vec<Tensor>> {
-        let (x, logits) = self.input_and_logits(k, batch)?;
+    pub fn partials(&self, reference: &Reference, batch: &Batch) -> Result<Vec<Tensor>> {
+        let (x, logits) = self.input_and_logits(reference.kernels, batch)?;
         let routes = batch.positions.range.clone().zip(logits.iter().zip(&batch.chosen));
         let routes: Vec<Route> =
             routes.map(|(at, (logits, chosen))| self.router.route(at, logits, chosen)).collect();
         let runs = |index, position, expert| self.runs(index, position, expert);
         let owners = self.parallelism.expert_parallel.then_some((self.shards.len(), &runs as _));
-        self.slices.partials(k, weights, &x, &routes, owners, &mut |_| Ok(()))
+        self.slices.partials(reference, &x, &routes, owners, &mut |_| Ok(()))
     }
 
     /// The experts that a checked rank runs the token at `position` on, given those that it chose.

@@ -46,7 +46,7 @@ impl HeadReference {
         if let Some(loaded) = self.resident.get(&rows.start) {
             return Ok(loaded.clone());
         }
-        loading.load(reference.kernels, &reference.weights(), spec, spec.row_slice(rows))
+        reference.matrix(spec, spec.row_slice(rows), loading)
     }
 
     /// Returns the logits of a range of the vocabulary, for each row of the norm's output.

@@ -43,36 +43,29 @@ pub enum Loading {
     Rounded(Coarse),
 }
 
-fn rounded(
-    from: &CheckpointWeights,
-    spec: &TensorSpec,
-    slice: &TensorSlice,
-    to: Coarse,
-) -> Result<Weight> {
-    let mut weight = from.read(spec, slice)?;
-    let mut values = Vec::from_iter((0..weight.rows).flat_map(|row| weight.row(row)));
-    to.round_all(&mut values, weight.cols);
-    weight.set(0, &values);
-    Ok(weight)
-}
+impl<'a> Reference<'a> {
+    /// The same on other kernels, which share this back end's tensors.
+    pub fn on(&self, kernels: &'a dyn Kernels) -> Self {
+        Self { kernels, ..*self }
+    }
 
-impl Loading {
-    fn load(
-        self,
-        k: &dyn Kernels,
-        from: &CheckpointWeights,
-        spec: &TensorSpec,
-        slice: TensorSlice,
-    ) -> Result<Matrix> {
-        match self {
-            Self::Lazy => from.load_lazily(k, spec, slice),
-            Self::Rounded(to) if spec.is_matrix() => k.load(rounded(from, spec, &slice, to)?),
+    fn rounded(&self, spec: &TensorSpec, slice: &TensorSlice, to: Coarse) -> Result<Weight> {
+        let mut weight = self.weights().read(spec, slice)?;
+        let mut values = Vec::from_iter((0..weight.rows).flat_map(|row| weight.row(row)));
+        to.round_all(&mut values, weight.cols);
+        weight.set(0, &values);
+        Ok(weight)
+    }
+
+    fn matrix(&self, spec: &TensorSpec, slice: TensorSlice, loading: Loading) -> Result<Matrix> {
+        let (k, from) = (self.kernels, self.weights());
+        match loading {
+            Loading::Lazy => from.load_lazily(k, spec, slice),
+            Loading::Rounded(to) if spec.is_matrix() => k.load(self.rounded(spec, &slice, to)?),
             _ => k.load(from.read(spec, &slice)?),
         }
     }
-}
 
-impl<'a> Reference<'a> {
     pub fn weights(&self) -> CheckpointWeights<'a> {
         CheckpointWeights(self.checkpoint, self.kernels.numerics().precision)
     }
@@ -115,7 +108,7 @@ impl<'a> Reference<'a> {
         LoadedWeights::load_with(
             &self.specs(site),
             |spec| self.joined_slice(ranks, spec).filter(|_| spec.role != Role::Out),
-            |spec, slice| loading.load(self.kernels, &self.weights(), spec, slice),
+            |spec, slice| self.matrix(spec, slice, loading),
         )
     }
 }

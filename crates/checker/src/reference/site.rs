@@ -101,7 +101,7 @@ impl SiteReference<'_> {
             SiteKind::Embed(table, ranges) => {
                 ranges.iter().map(|it| self.embed(table, it, tokens)).collect()
             }
-            SiteKind::Experts(experts) => experts.partials(k, &self.reference.weights(), batch),
+            SiteKind::Experts(experts) => experts.partials(&self.reference.on(k), batch),
             SiteKind::Dense(dense) => {
                 dense.project(k, &dense.block.forward(k, input()?, positions, state)?)
             }

@@ -19,7 +19,7 @@ use tpgate_base::{
     refusal::{RefusalKind, RefuseAs},
 };
 
-use crate::lock;
+use tpgate_base::sync::lock;
 
 pub struct Hub {
     pub id: String,

@@ -35,10 +35,6 @@ fn subject_index(runs: [&Run; 2]) -> usize {
     usize::from(runs[1].world >= runs[0].world)
 }
 
-fn located(finding: Finding, site: Site, position: usize) -> Finding {
-    Finding { token_index: Some(position), ..finding.at(site) }
-}
-
 pub fn compare(
     runs: [&Run; 2],
     only: Option<&str>,

@@ -14,7 +14,7 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::precision::Numerics;
 
-use super::{Run, located};
+use super::Run;
 use crate::verdict::{Examined, UsersText};
 
 /// Which of a site's tensors is compared.
@@ -113,7 +113,7 @@ impl<'a> RunCase<'a> {
             Some((Site::LOGITS, next.saturating_sub(1)))
         })?;
         let message = format!("{} is not finite at {site}, token {position}", self.run.label);
-        Some(located(Finding::new(FindingKind::TraceDiffers, [], message), site, position))
+        Some(Finding::new(FindingKind::TraceDiffers, [], message).at(site).at_token(position))
     }
 
     /// Finds ranks that did not run the case, or that were fed different tokens from the rest.
@@ -137,7 +137,7 @@ impl<'a> RunCase<'a> {
         } else {
             FindingKind::OutputDiffers
         };
-        Some(Finding { token_index: Some(at), ..Finding::new(kind, dissent.blamed, message) })
+        Some(Finding::new(kind, dissent.blamed, message).at_token(at))
     }
 
     /// Finds the first token at which the ranks' copies of a replicated tensor differ.
@@ -159,7 +159,7 @@ impl<'a> RunCase<'a> {
                 TensorRole::Result => FindingKind::WrongSum,
                 TensorRole::Input => FindingKind::TraceDiffers,
             };
-            Some(located(Finding::new(kind, dissent.blamed, message), site, position))
+            Some(Finding::new(kind, dissent.blamed, message).at(site).at_token(position))
         })
     }
 }

@@ -11,7 +11,6 @@ use tpgate_evidence::{Finding, FindingKind, Real};
 use tpgate_numerics::precision::Precision;
 
 use super::{
-    located,
     noise::{self, Breach, NoiseModel, TensorDiff},
     run_case::{RunCase, TensorRole},
     shards::{self, Segment},
@@ -71,7 +70,7 @@ impl<'a> SiteComparison<'a> {
                 "{label} has no result for {site}, token {position}; is it the same model?"
             );
             let finding = Finding::new(FindingKind::TraceDiffers, [], message);
-            return Some(located(finding, site, position));
+            return Some(finding.at(site).at_token(position));
         }
         if diff.errors.is_empty() {
             return None;
@@ -168,7 +167,7 @@ impl<'a> SiteComparison<'a> {
             if breach.steady { " over most tokens" } else { "" },
             Real(breach.bound),
         );
-        located(Finding::new(FindingKind::TraceDiffers, owners(side), message), site, position)
+        Finding::new(FindingKind::TraceDiffers, owners(side), message).at(site).at_token(position)
     }
 }
 

@@ -24,7 +24,7 @@ pub fn prompts_differ(sides: &[RunCase; 2], position: usize) -> Finding {
         format!("{} has {token}, with a prompt of {} tokens", run.label, sequence.prompt_len)
     });
     let message = format!("the prompts differ at token {position}\n{a}\n{b}");
-    Finding { token_index: Some(position), ..Finding::new(FindingKind::WrongPrompt, [], message) }
+    Finding::new(FindingKind::WrongPrompt, [], message).at_token(position)
 }
 
 /// Whether a tap's recording ended after the tokens that the runs have in common.
@@ -46,8 +46,7 @@ pub fn check(
     }
     let prompt_len = a.prompt_len.max(b.prompt_len);
     let fail = |position, message| {
-        let finding = Finding::new(FindingKind::OutputDiffers, [], message);
-        let finding = Finding { token_index: Some(position), ..finding };
+        let finding = Finding::new(FindingKind::OutputDiffers, [], message).at_token(position);
         CheckResult::ran(Examined::records("generated token", 1), [finding])
     };
     let excuse = |what: &str, position: usize, tokens: [TokenId; 2]| {

@@ -73,7 +73,7 @@ fn disagreement(evidence: &CaseEvidence, outputs: &[(Rank, &Output)]) -> Option<
             shown(dissent.usual)
         );
         let finding = evidence.outvoted(OutputDiffers, &dissent, &what)?;
-        Some(Finding { token_index: Some(index), ..finding.at(Site::LOGITS) })
+        Some(finding.at(Site::LOGITS).at_token(index))
     });
     by_token.or_else(|| {
         let vote = Vote::of(

@@ -150,11 +150,7 @@ fn difference(
         side(known)
     );
     let finding = evidence.blame(FindingKind::WrongPrompt, ranks, &what)?;
-    Some(Finding {
-        token_index: Some(at),
-        chunk: Some(at / evidence.record.schedule().chunk),
-        ..finding
-    })
+    Some(Finding { chunk: Some(at / evidence.record.schedule().chunk), ..finding.at_token(at) })
 }
 
 /// The text of some tokens, in quotes.

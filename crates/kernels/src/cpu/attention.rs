@@ -16,7 +16,7 @@ use super::{
     pointwise::{exp, lanes},
     product::{self, Bf16Dot, Bf16Pair, Element, PANEL, Product, TILE},
 };
-use crate::Tensor;
+use crate::{AttentionInputs, Tensor};
 
 /// The number of positions in one block of the cache.
 const BLOCK: usize = 256;
@@ -137,13 +137,8 @@ impl KvBlocks {
         [keys, values]
     }
 
-    pub fn attend(
-        &self,
-        cores: &Cores,
-        q: &Tensor,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Vec<f32> {
+    pub fn attend(&self, cores: &Cores, inputs: AttentionInputs) -> Vec<f32> {
+        let AttentionInputs { q, start, kv_head_of, .. } = inputs;
         let mut by_head = vec![Vec::new(); self.heads.len()];
         for slot in 0..q.rows * kv_head_of.len() {
             let query = Query { slot, context_len: start + slot / kv_head_of.len() + 1 };

@@ -30,6 +30,7 @@ use tpgate_numerics::{
 };
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+use crate::AttentionInputs;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
@@ -278,15 +279,9 @@ impl Kernels for Cpu {
         Ok(both.map(|values| Tensor::on_host(rows, cols, Values::Real(values))))
     }
 
-    fn attend(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
-        let blocks = cache.data::<attention::KvBlocks>();
-        self.rounded(q.rows, q.cols, blocks.attend(&self.cores, q, start, kv_head_of))
+    fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
+        let blocks = inputs.cache.data::<attention::KvBlocks>();
+        self.rounded(inputs.q.rows, inputs.q.cols, blocks.attend(&self.cores, inputs))
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor) -> Result<Tensor> {

@@ -8,7 +8,7 @@ use super::{
     compile::{MMA_QUERIES, MMA_THREADS, MMA_TILE_ELEMENTS, QUERIES, SEGMENT},
     gpu::Grid,
 };
-use crate::{KvCache, Tensor};
+use crate::{AttentionInputs, KvCache, Tensor};
 
 /// The limit on the GPU memory that attention's per-segment results take in one launch.
 const MAX_SEGMENT_RESULT_BYTES: usize = 128 << 20;
@@ -16,15 +16,6 @@ const MAX_SEGMENT_RESULT_BYTES: usize = 128 << 20;
 /// A launch on tensor cores with fewer blocks than this would leave much of a large GPU idle, so it is
 /// split over the keys as well.
 const MIN_UNSPLIT_BLOCKS: usize = 128;
-
-/// The arguments of [`crate::Kernels::attend`].
-#[derive(Clone, Copy)]
-pub struct AttentionInputs<'a> {
-    pub q: &'a Tensor,
-    pub cache: &'a KvCache,
-    pub start: usize,
-    pub kv_head_of: &'a [usize],
-}
 
 /// How one of the two attention kernels is launched.
 struct AttentionLaunch {

@@ -1,12 +1,13 @@
 //! Matrix products with cuBLAS, accumulated in f32.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::{
     cublas::sys::{self, cublasComputeType_t::*, cublasOperation_t::*, cudaDataType},
     driver::sys::CUstream,
 };
+use tpgate_base::sync::lock;
 
 use super::{
     api::{Cublas, Status},
@@ -73,7 +74,7 @@ impl Blas {
         let compute =
             if w.kind == Kind::Fp32 { CUBLAS_COMPUTE_32F_PEDANTIC } else { CUBLAS_COMPUTE_32F };
         let (one, zero) = (1f32, 0f32);
-        let handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
+        let handle = lock(&self.handle);
         // SAFETY: the array lengths were checked above. The scalars `one` and `zero` are f32, as
         // the compute type requires, and are read from the host before the call returns.
         check("cublasGemmEx", unsafe {

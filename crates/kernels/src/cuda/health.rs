@@ -1,6 +1,6 @@
 //! Reads a GPU's health from NVML: its ECC memory errors and the driver's Xid errors.
 
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 
 use nvml_wrapper::{
     Device, EventSet, Nvml,
@@ -9,6 +9,7 @@ use nvml_wrapper::{
     enums::event::XidError,
     error::NvmlError,
 };
+use tpgate_base::sync::lock;
 
 static NVML: LazyLock<Result<Nvml, NvmlError>> = LazyLock::new(Nvml::init);
 
@@ -43,7 +44,7 @@ impl Health {
             Ok(count) => count.to_string(),
             Err(why) => format!("unknown ({why})"),
         };
-        let xids = match &mut *self.xids.lock().unwrap_or_else(PoisonError::into_inner) {
+        let xids = match &mut *lock(&self.xids) {
             Ok((set, seen)) => {
                 let events = std::iter::from_fn(|| set.wait(0).ok()).take(MAX_XIDS);
                 seen.extend(events.map(|event| match event.event_data {

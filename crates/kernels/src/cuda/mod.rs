@@ -21,7 +21,7 @@ use std::{
     borrow::Cow,
     collections::HashMap,
     ops::Range,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Result, ensure};
@@ -34,12 +34,13 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub use health::Health;
 pub use libraries::{MIG_PREFIX, VisibleGpus, driver};
 pub use self_test::SelfTest;
-use tpgate_base::ids::TokenId;
+use tpgate_base::{ids::TokenId, sync::lock};
 use tpgate_numerics::{
     OVERFLOW, Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight,
 };
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+use crate::AttentionInputs;
 
 pub struct Cuda {
     gpu: Arc<Gpu>,
@@ -62,7 +63,7 @@ impl Cuda {
     }
 
     fn head_map(&self, entries: &[usize]) -> Result<Arc<Buffer>> {
-        let mut head_maps = self.head_maps.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut head_maps = lock(&self.head_maps);
         if !head_maps.contains_key(entries) {
             head_maps.insert(entries.to_vec(), self.indices(entries)?.into());
         }
@@ -304,17 +305,10 @@ impl Kernels for Cuda {
         Ok([first(keys)?, first(values)?])
     }
 
-    fn attend(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
+    fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
         // The kernel for tensor cores loads 16 bytes at a time, and keeps a head's sums in registers.
-        let fits = cache.head_dim.is_multiple_of(8) && cache.head_dim <= 256;
+        let fits = inputs.cache.head_dim.is_multiple_of(8) && inputs.cache.head_dim <= 256;
         let is_16_bit = self.kind != Kind::Fp32 && !self.numerics.exact;
-        let inputs = attention::AttentionInputs { q, cache, start, kv_head_of };
         match fits && is_16_bit && self.gpu.has_tensor_core_attention() {
             true => self.attention_on_tensor_cores(inputs),
             false => self.attention_on_cuda_cores(inputs),

@@ -9,9 +9,9 @@ use tpgate_numerics::{
     weight::Weight,
 };
 
-use super::{Cuda, Gpu, Kind, attention::AttentionInputs};
+use super::{Cuda, Gpu, Kind};
 use crate::{
-    Kernels, Tensor,
+    AttentionInputs, Kernels, Tensor,
     against_plain::{self, Harness},
 };
 

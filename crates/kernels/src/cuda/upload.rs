@@ -4,9 +4,10 @@
 //! go through pinned buffers, which the GPU empties while the host fills the next one or reads the
 //! next weight.
 
-use std::{collections::VecDeque, ptr, sync::PoisonError};
+use std::{collections::VecDeque, ptr};
 
 use anyhow::Result;
+use tpgate_base::sync::lock;
 
 use super::{Event, Gpu};
 
@@ -35,7 +36,7 @@ impl Gpu {
             1..=MAX_DIRECT_BYTES => return copy(0, bytes.as_ptr(), bytes.len()),
             _ => self.finish_collectives()?,
         }
-        let mut buffers = self.pinned.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut buffers = lock(&self.pinned);
         for (index, piece) in bytes.chunks(PINNED_BYTES).enumerate() {
             let is_full = buffers.len() == PINNED_BUFFERS;
             let (pinned, copied) = match buffers.pop_front_if(|_| is_full) {

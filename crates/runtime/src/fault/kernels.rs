@@ -5,7 +5,9 @@ use std::{borrow::Cow, ops::Range};
 use anyhow::{Result, bail};
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::layout::Role;
-use tpgate_kernels::{Activation, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Tensor};
+use tpgate_kernels::{
+    Activation, AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Tensor,
+};
 use tpgate_manifest::fault::Kind;
 use tpgate_numerics::{
     FIXED_ONE, Sampling, SketchKey, Summary, Values,
@@ -205,18 +207,11 @@ impl Kernels for FaultyKernels<'_> {
         self.0.0.store(cache, start, &zeros, &zeros)
     }
 
-    fn attend(
-        &self,
-        q: &Tensor,
-        cache: &KvCache,
-        start: usize,
-        kv_head_of: &[usize],
-    ) -> Result<Tensor> {
-        let (k, correct, dim) =
-            (self.0.0, self.0.0.attend(q, cache, start, kv_head_of)?, cache.head_dim);
+    fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
+        let (k, correct, dim) = (self.0.0, self.0.0.attend(inputs)?, inputs.cache.head_dim);
         match self.active_fault() {
             Some(Kind::Overflow) => self.1.edit_one(k, &correct, |_| f64::INFINITY),
-            Some(Kind::SwapHeads) if kv_head_of.len() > 1 => {
+            Some(Kind::SwapHeads) if inputs.kv_head_of.len() > 1 => {
                 self.1.move_columns(k, &correct, |column| match column / dim {
                     0 => column + dim,
                     1 => column - dim,

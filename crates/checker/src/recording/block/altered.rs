@@ -5,7 +5,9 @@ use std::{borrow::Cow, ops::Range};
 use anyhow::Result;
 use tpgate_base::ids::TokenId;
 use tpgate_evidence::cause::Setting;
-use tpgate_kernels::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+use tpgate_kernels::{
+    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor,
+};
 use tpgate_numerics::{Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight};
 
 /// With any other setting, it computes as the back end that it wraps does.
@@ -46,16 +48,16 @@ impl Kernels for Altered<'_> {
         self.0.store(cache, start, &rounded(k)?, &rounded(v)?)
     }
 
-    fn attend(&self, q: &Tensor, cache: &KvCache, start: usize, kv_of: &[usize]) -> Result<Tensor> {
-        let k = self.0;
-        let Setting::Window(window) = self.1 else { return k.attend(q, cache, start, kv_of) };
+    fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
+        let (k, AttentionInputs { q, cache, start, .. }) = (self.0, inputs);
+        let Setting::Window(window) = self.1 else { return k.attend(inputs) };
         let [keys, values] = k.read_cache(cache, start + q.rows)?;
         let of_row = |row: usize| {
             let seen = (start + row + 1).saturating_sub(window)..start + row + 1;
-            let (last, mut own) =
-                (seen.len() - 1, k.new_cache(cache.heads, cache.head_dim, window));
+            let mut own = k.new_cache(cache.heads, cache.head_dim, window);
             k.store(&mut own, 0, &k.take_rows(&keys, seen.clone())?, &k.take_rows(&values, seen)?)?;
-            k.attend(&k.take_rows(q, row..row + 1)?, &own, last, kv_of)
+            let q = &k.take_rows(q, row..row + 1)?;
+            k.attend(AttentionInputs { q, cache: &own, start: own.rows() - 1, ..inputs })
         };
         k.stack(&(0..q.rows).map(of_row).collect::<Result<Vec<_>>>()?)
     }

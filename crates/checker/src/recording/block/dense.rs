@@ -11,8 +11,9 @@ use tpgate_model::{LayerState, Positions, RmsNorm, RowParallelLinear};
 use tpgate_numerics::{coarse::Coarse, precision::Precision, projection::Sketch, weight::Weight};
 
 use super::{
-    expected::{Expected, Heads, RecordedBlock, Terms},
+    expected::{Both, Expected, Heads, RecordedBlock, Terms},
     recorded::Outputs,
+    variants::Rows,
 };
 use crate::{
     ByRank,
@@ -23,7 +24,7 @@ use crate::{
         tiling,
     },
     reference::{Loading, dense::DenseReference},
-    sample::{Sample, dot},
+    sample::{Sample, Samples, dot},
     tested::Tested,
 };
 
@@ -136,7 +137,7 @@ impl RecordedDense {
         config: Option<&Config>,
         spans: &[Range<usize>],
         of_heads: bool,
-    ) -> Result<ByRank<Vec<f32>>> {
+    ) -> Result<Rows> {
         let (auditor, mut all) = (pass.auditor, vec![Vec::new(); self.terms.term_of.len()]);
         self.run(k, pass, config, spans, |_, whole| {
             if of_heads {
@@ -156,13 +157,8 @@ impl RecordedDense {
     }
 
     /// The reference's rows at some positions, as [`Self::rows`] has them, and the engine's errors.
-    pub fn expected_and_errors(
-        &self,
-        pass: &PassAudit,
-        expected: &Expected,
-        outputs: &Outputs,
-        positions: &[usize],
-    ) -> Result<[ByRank<Vec<f32>>; 2]> {
+    pub fn expected_and_errors(&self, both: Both, positions: &[usize]) -> Result<[Rows; 2]> {
+        let Both { pass, expected, outputs } = both;
         let of_row = |rank: usize, position: usize| {
             let row = pass.row(position);
             let Some(heads) = &expected.heads else {
@@ -295,13 +291,8 @@ impl RecordedBlock for RecordedDense {
         Ok(Expected { bias_shares, ..expected })
     }
 
-    fn perturbed_run(
-        &self,
-        pass: &PassAudit,
-        expected: &Expected,
-        spans: &[Range<usize>],
-        seed: u64,
-    ) -> Result<ByRank<Sample>> {
+    fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples> {
+        let Both { pass, expected, .. } = both;
         let auditor = pass.auditor;
         let mut all = vec![Vec::new(); self.terms.term_of.len()];
         self.run(&auditor.perturbed(pass.site, seed), pass, None, spans, |chunk, whole| {
@@ -327,13 +318,7 @@ impl RecordedBlock for RecordedDense {
         Ok(all)
     }
 
-    fn test_causes(
-        &self,
-        pass: &PassAudit,
-        rows: (&Expected, &Outputs),
-        positions: &[usize],
-        causes: Causes,
-    ) -> Result<Vec<Tested>> {
-        super::variants::test(self, pass, rows, positions, causes)
+    fn test_causes(&self, both: Both, positions: &[usize], causes: Causes) -> Result<Vec<Tested>> {
+        super::variants::test(self, both, positions, causes)
     }
 }

@@ -11,7 +11,7 @@ use tpgate_numerics::{
 };
 
 use super::recorded::Outputs;
-use crate::{ByRank, causes::Causes, recording::pass::PassAudit, sample::Sample, tested::Tested};
+use crate::{ByRank, causes::Causes, recording::pass::PassAudit, sample::Samples, tested::Tested};
 
 /// The terms of a block's sum. Several ranks may compute the same one.
 pub struct Terms {
@@ -26,27 +26,23 @@ impl Terms {
     }
 }
 
+/// What the reference and the engine have at a block, for one pass.
+#[derive(Clone, Copy)]
+pub struct Both<'a> {
+    pub pass: &'a PassAudit<'a>,
+    pub expected: &'a Expected,
+    pub outputs: &'a Outputs,
+}
+
 pub trait RecordedBlock: Sync {
     fn norm(&self) -> &RmsNorm;
     fn terms(&self) -> &Terms;
     fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected>;
     /// A [`crate::yardstick::PerturbedRun`] of each rank's heads, or else of its partial. The entry
     /// after the last rank's, if there is one, is for the bias.
-    fn perturbed_run(
-        &self,
-        pass: &PassAudit,
-        expected: &Expected,
-        spans: &[Range<usize>],
-        seed: u64,
-    ) -> Result<ByRank<Sample>>;
+    fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples>;
     /// Fits the causes that this kind of block can have to the errors at some positions.
-    fn test_causes(
-        &self,
-        pass: &PassAudit,
-        rows: (&Expected, &Outputs),
-        positions: &[usize],
-        causes: Causes,
-    ) -> Result<Vec<Tested>>;
+    fn test_causes(&self, both: Both, positions: &[usize], causes: Causes) -> Result<Vec<Tested>>;
     /// Whether some rounding error is the same for every token.
     fn rounds_all_tokens_alike(&self) -> bool {
         false
@@ -58,7 +54,7 @@ pub struct Heads {
     /// All ranks' heads, side by side. A yardstick from their sketches would be far too small
     /// whenever the noise lies in one direction that the sketch happens to shrink.
     pub rows: Weight,
-    pub samples: ByRank<Sample>,
+    pub samples: Samples,
 }
 
 #[derive(Default)]

@@ -4,13 +4,13 @@
 //! choice that the tie allows is computed, and the one that is nearest to the engine's partials is
 //! taken. It is the same choice for all ranks, so ranks that route differently are still wrong.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-};
+use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::{Context, Result};
-use tpgate_base::ids::{Expert, Op, Site};
+use tpgate_base::{
+    ids::{Expert, Op, Site},
+    sync::lock,
+};
 use tpgate_evidence::{
     cause::Scaled,
     measurement::Measurement,
@@ -26,19 +26,18 @@ use tpgate_numerics::{
 };
 
 use super::{
-    expected::{Expected, RecordedBlock, Terms},
+    expected::{Both, Expected, RecordedBlock, Terms},
     recorded::Outputs,
-    sharding::{Probe, Sharding, Shared, Split, shared_partials},
+    sharding::{Probe, Sharding, Shared, Split},
 };
 use crate::{
-    ByRank,
     causes::Causes,
     recording::{
         Auditor,
-        pass::{Missing, PassAudit, Progress, chunks},
+        pass::{Missing, PassAudit, chunks},
     },
     reference::experts::norm_and_router,
-    sample::{MIN_NORM, Sample, dot},
+    sample::{MIN_NORM, Sample, Samples, dot},
     tested::Tested,
 };
 
@@ -174,7 +173,7 @@ impl RecordedExperts {
     ) -> Result<Expected> {
         let k = perturbed.unwrap_or(auditor.k);
         let Sharding { split, routed, shared, shared_slices } = &self.sharding;
-        let of_shared = shared_partials(auditor, k, shared_slices, x, routes)?;
+        let of_shared = shared_slices.shared(&auditor.reference().on(k), x, routes)?;
         let (bias, bias_shares) = match shared {
             Shared::Shares(shares) if routes[0].has(Expert::Shared) => {
                 (k.read(&of_shared[0])?, shares.clone())
@@ -323,13 +322,8 @@ impl RecordedBlock for RecordedExperts {
         all.into_iter().reduce(Expected::append).context("a pass has no rows")
     }
 
-    fn perturbed_run(
-        &self,
-        pass: &PassAudit,
-        expected: &Expected,
-        spans: &[Range<usize>],
-        seed: u64,
-    ) -> Result<ByRank<Sample>> {
+    fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples> {
+        let Both { pass, expected, .. } = both;
         let (auditor, k) = (pass.auditor, &pass.auditor.perturbed(pass.site, seed));
         let world = expected.partials.len();
         let mut all = vec![Vec::new(); world + 1];
@@ -351,13 +345,8 @@ impl RecordedBlock for RecordedExperts {
         Ok(all)
     }
 
-    fn test_causes(
-        &self,
-        pass: &PassAudit,
-        (expected, outputs): (&Expected, &Outputs),
-        positions: &[usize],
-        _: Causes,
-    ) -> Result<Vec<Tested>> {
+    fn test_causes(&self, both: Both, positions: &[usize], _: Causes) -> Result<Vec<Tested>> {
+        let Both { pass, expected, outputs } = both;
         let mut tokens = BTreeMap::<(usize, usize), Vec<Along>>::new();
         for (rank, partials) in outputs.partials.iter().enumerate() {
             for &position in positions {
@@ -391,23 +380,14 @@ impl RecordedBlock for RecordedExperts {
 }
 
 /// Records which experts the pass left out, and names the one that explains a wrong partial.
-pub fn note_experts(
-    pass: &PassAudit,
-    progress: &mut Progress,
-    expected: &Expected,
-    samples: &ByRank<Sample>,
-    measured: &mut [Measurement],
-) {
-    let (unreached, first) = (&mut progress.audit.unreached, pass.positions().start);
-    if unreached.last().is_none_or(|(site, _)| *site != pass.site) {
-        let moe = pass.auditor.checkpoint.config.moe.iter();
-        unreached.push((pass.site, moe.flat_map(|moe| 0..moe.experts).collect()));
-    }
-    let reached = BTreeSet::from_iter(expected.chosen.iter().flatten());
-    unreached.last_mut().into_iter().for_each(|(_, left)| left.retain(|it| !reached.contains(it)));
+pub fn note_experts(both: Both, samples: &Samples, measured: &mut [Measurement]) {
+    let Both { pass, expected, .. } = both;
+    let (moe, reached) = (&pass.auditor.checkpoint.config.moe, expected.chosen.concat());
+    let left = moe.iter().flat_map(|moe| 0..moe.experts).filter(|it| !reached.contains(it));
+    lock(pass.progress).audit.unreached.push((pass.site, left.collect()));
     for (rank, own) in measured.iter_mut().enumerate() {
         let ran =
-            |at: usize| expected.own_experts[rank][at - first].iter().map(|it| it.0).collect();
+            |at: usize| expected.own_experts[rank][pass.row(at)].iter().map(|it| it.0).collect();
         pass.series.name_expert(own, &samples[rank], ran);
     }
 }

@@ -88,7 +88,7 @@ impl Split {
             _ => false,
         };
         let owners = matches!(self, Self::Experts(_)).then_some((auditor.ranks.len(), &runs as _));
-        slices.partials(k, &auditor.reference().weights(), x, &routes, owners, each)
+        slices.partials(&auditor.reference().on(k), x, &routes, owners, each)
     }
 
     fn slices(&self, specs: &[TensorSpec], moe: &MoeConfig) -> ExpertSlices {
@@ -151,7 +151,7 @@ impl Probe<'_> {
     }
 
     fn of_shared_slices(&self, slices: &ExpertSlices, routes: &[Route]) -> Result<ByRank<Lanes>> {
-        self.lanes(&shared_partials(self.auditor, self.auditor.k, slices, &self.input, routes)?)
+        self.lanes(&slices.shared(&self.auditor.reference(), &self.input, routes)?)
     }
 
     /// What each rank's partial has of the shared expert.
@@ -245,16 +245,4 @@ impl Probe<'_> {
         });
         Ok(best.map_or(unsharded, |(_, sharding)| sharding))
     }
-}
-
-/// What each slice of the shared expert adds to the rows of `x`.
-pub fn shared_partials(
-    auditor: &Auditor,
-    k: &dyn Kernels,
-    slices: &ExpertSlices,
-    x: &Tensor,
-    routes: &[Route],
-) -> Result<Vec<Tensor>> {
-    let routes = Vec::from_iter(routes.iter().map(|route| route.only(|it| it == Expert::Shared)));
-    slices.partials(k, &auditor.reference().weights(), x, &routes, None, &mut |_| Ok(()))
 }

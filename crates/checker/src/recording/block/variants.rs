@@ -16,7 +16,7 @@ use tpgate_numerics::{
     precision::Precision,
 };
 
-use super::{altered::Altered, dense::RecordedDense, expected::Expected, recorded::Outputs};
+use super::{altered::Altered, dense::RecordedDense, expected::Both};
 use crate::{
     ByRank,
     causes::{Causes, spread},
@@ -49,7 +49,7 @@ const PERTURBED_RUNS: [u64; 3] = [8, 32, 128];
 const SHARE_OF_A_STEP: f32 = 0.41;
 
 /// For each rank, a row for each tested token: its heads, or else the sketch of its partial.
-type Rows = ByRank<Vec<f32>>;
+pub type Rows = ByRank<Vec<f32>>;
 
 /// Where each cause would move the rows.
 struct Directions {
@@ -81,19 +81,19 @@ struct Variants<'a> {
 /// Fits the causes that a dense block can have.
 pub fn test(
     reference: &RecordedDense,
-    pass: &PassAudit,
-    (expected, outputs): (&Expected, &Outputs),
-    positions: &[usize],
+    both: Both,
+    at: &[usize],
     causes: Causes,
 ) -> Result<Vec<Tested>> {
-    let is_probed = pass.auditor.probed.has(pass.pass, pass.phase(positions[0]));
+    let Both { pass, expected, outputs } = both;
+    let is_probed = pass.auditor.probed.has(pass.pass, pass.phase(at[0]));
     let is_wanted = causes == Causes::All || is_probed && pass.site.has_history();
     let has_heads = expected.heads.is_some();
-    if !is_wanted || positions.len() < MIN_ROWS || !has_heads && outputs.has_unseen_partials() {
+    if !is_wanted || at.len() < MIN_ROWS || !has_heads && outputs.has_unseen_partials() {
         return Ok(Vec::new());
     }
-    let positions = spread(positions);
-    let [expected, errors] = reference.expected_and_errors(pass, expected, outputs, &positions)?;
+    let positions = spread(at);
+    let [expected, errors] = reference.expected_and_errors(both, &positions)?;
     let variants = Variants { reference, pass, positions, has_heads, expected };
     let of_setting = |it: Setting| Ok((it, difference(&variants.with(it)?, &variants.expected)));
     let (factors, rope) = (variants.of_factors(causes)?, variants.of_rope_rounding(causes)?);
