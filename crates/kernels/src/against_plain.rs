@@ -7,7 +7,7 @@ use tpgate_numerics::{
 };
 
 use super::{Activation, DeltaRuleInputs, ExpertWeights, Kernels, Matrix, Tensor, plain::Plain};
-use crate::AttentionInputs;
+use crate::{AttentionInputs, Operands};
 
 pub struct Comparison {
     pub kernel: String,
@@ -132,8 +132,10 @@ impl<'a> Harness<'a> {
             // Without a bias, cuBLAS itself rounds the result to 16 bits.
             self.record_tensor("linear, no bias", false, &k.linear(&x, &w, None)?)?;
             self.record_tensor("logits", false, &k.logits(&x, &w)?)?;
-            let (partial, residual) =
-                (k.partial(&x, &w, Some(&bias), 16)?, self.tensor(tokens, rows)?);
+            let (partial, residual) = (
+                k.partial(Operands { x: &x, w: &w, bias: Some(&bias) }, 16)?,
+                self.tensor(tokens, rows)?,
+            );
             self.record_tensor("partial", false, &partial)?;
             self.record_tensor("add", false, &k.add(&residual, &partial)?)?;
         }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use tpgate_base::ids::Expert;
 use tpgate_numerics::{Values, routing::Route};
 
-use crate::{Activation, Kernels, Matrix, Tensor};
+use crate::{Activation, Kernels, Matrix, Operands, Tensor};
 
 /// One expert, or some of its intermediate rows.
 #[derive(Clone)]
@@ -56,7 +56,8 @@ pub(super) fn run<K: Kernels + ?Sized>(
             k.gate(&k.linear(&x, &up, None)?, &k.linear(&x, &gate, None)?, Activation::Silu)?;
         // The weights are applied before the down projection, since what follows it must be a plain
         // sum for exact mode to be independent of the sharding.
-        let output = k.partial(&k.scale_rows(&active, &weights)?, &down, None, block)?;
+        let x = &k.scale_rows(&active, &weights)?;
+        let output = k.partial(Operands { x, w: &down, bias: None }, block)?;
         k.index_add(&mut total, &rows, &output)?;
     }
     Ok(total)

@@ -36,6 +36,14 @@ pub enum Activation {
     Sigmoid,
 }
 
+/// The operands of `x·wᵀ + bias`.
+#[derive(Clone, Copy)]
+pub struct Operands<'a> {
+    pub x: &'a Tensor,
+    pub w: &'a Matrix,
+    pub bias: Option<&'a Tensor>,
+}
+
 /// The inputs of causal attention, for the tokens from position `start` on.
 #[derive(Clone, Copy)]
 pub struct AttentionInputs<'a> {
@@ -110,13 +118,7 @@ pub trait Kernels: Send + Sync {
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor>;
     /// A rank's partial of a row-parallel projection: `x·wᵀ + bias`, unrounded. In exact mode, each
     /// group of `block` columns is summed separately, and those sums are added in fixed point.
-    fn partial(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        block: usize,
-    ) -> Result<Tensor>;
+    fn partial(&self, of: Operands, block: usize) -> Result<Tensor>;
     /// Like `logits`, but summed in an order that is the same on every device of a back end, so that
     /// all ranks choose the same experts.
     fn router_logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {

@@ -14,7 +14,9 @@ use tpgate_numerics::{
     weight::{LazyWeight, Weight},
 };
 
-use crate::{Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
+use crate::{
+    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Operands, Tensor,
+};
 
 /// It shares its tensors, weights and caches with the back end that it wraps.
 pub struct Perturbed<'a> {
@@ -59,7 +61,7 @@ impl Kernels for Perturbed<'_> {
         fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
         fn rows(matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor>;
         fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
-        fn partial(x: &Tensor, w: &Matrix, bias: Option<&Tensor>, block: usize) -> Result<Tensor>;
+        fn partial(of: Operands, block: usize) -> Result<Tensor>;
         fn new_cache(heads: usize, head_dim: usize, capacity: usize) -> KvCache;
         fn sample(logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
     }

@@ -9,7 +9,7 @@ use tpgate_base::ids::TokenId;
 use tpgate_numerics::{Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight};
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
-use crate::AttentionInputs;
+use crate::{AttentionInputs, Operands};
 
 pub struct Plain(pub Numerics);
 
@@ -84,13 +84,8 @@ impl Kernels for Plain {
         self.upload(x.rows, w.rows, Values::Real(product(x, w, 0..w.cols, None)))
     }
 
-    fn partial(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        block: usize,
-    ) -> Result<Tensor> {
+    fn partial(&self, of: Operands, block: usize) -> Result<Tensor> {
+        let Operands { x, w, bias } = of;
         if !self.0.exact {
             return self.upload(x.rows, w.rows, Values::Real(product(x, w, 0..w.cols, bias)));
         }

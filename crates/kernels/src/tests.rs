@@ -7,7 +7,7 @@ use super::{
     cpu::{Cores, Cpu, Path},
     *,
 };
-use crate::AttentionInputs;
+use crate::{AttentionInputs, Operands};
 
 const PRECISIONS: [Precision; 3] = [Precision::Fp32, Precision::Fp16, Precision::Bf16];
 
@@ -116,7 +116,8 @@ fn a_nan_does_not_reach_earlier_tokens() {
 fn fixed_point_overflow_is_an_error() {
     let k = cpu(Path::detect(), 1, Precision::Fp32, true);
     let w = k.load(Weight::from_f32(1, 1, Precision::Fp32, &[1.0])).unwrap();
-    let partial = |value| k.partial(&k.tensor(1, 1, vec![value]).unwrap(), &w, None, 1);
+    let x = |value| k.tensor(1, 1, vec![value]).unwrap();
+    let partial = |value| k.partial(Operands { x: &x(value), w: &w, bias: None }, 1);
     assert_eq!(k.read(&partial(-1_000_000.5).unwrap()).unwrap(), [-1_000_000.5]);
     assert!(partial(2e6).is_err() && partial(f32::NAN).is_err());
 }
@@ -172,7 +173,7 @@ fn an_output_of_many_blocks_has_the_bits_of_its_rows_computed_one_at_a_time() {
             let x = k.tensor(x.len() / cols, cols, x.to_vec()).unwrap();
             let bias = k.tensor(1, outputs, bias.clone()).unwrap();
             let linear = k.linear(&x, &w, Some(&bias)).unwrap();
-            let partial = k.partial(&x, &w, Some(&bias), 64).unwrap();
+            let partial = k.partial(Operands { x: &x, w: &w, bias: Some(&bias) }, 64).unwrap();
             let gated = k.gate(&x, &x, crate::Activation::Silu).unwrap();
             [k.add(&linear, &partial).unwrap(), partial, gated].map(|it| k.read(&it).unwrap())
         };

@@ -9,7 +9,7 @@ use tpgate_checkpoint::{
 use tpgate_kernels::{Activation, AttentionInputs, Kernels, KvCache, Tensor};
 
 use super::{
-    Positions,
+    Hidden,
     layers::{ColumnParallelLinear, RmsNorm},
     weights::SiteWeights,
 };
@@ -46,30 +46,18 @@ impl Attention {
     }
 
     /// Adds the tokens' keys and values to the cache.
-    pub fn store(
-        &self,
-        k: &dyn Kernels,
-        x: &Tensor,
-        positions: &Positions,
-        cache: &mut KvCache,
-    ) -> Result<()> {
-        let mut keys = self.k_proj.apply(k, x)?;
+    pub fn store(&self, k: &dyn Kernels, x: Hidden, cache: &mut KvCache) -> Result<()> {
+        let mut keys = self.k_proj.apply(k, x.rows)?;
         if let Some((_, k_norm)) = &self.qk_norm {
             keys = k_norm.apply(k, &keys)?;
         }
-        let keys = k.rope(&keys, positions.cos_sin(k)?, self.head_dim)?;
-        k.store(cache, positions.range.start, &keys, &self.v_proj.apply(k, x)?)
+        let keys = k.rope(&keys, x.positions.cos_sin(k)?, self.head_dim)?;
+        k.store(cache, x.positions.range.start, &keys, &self.v_proj.apply(k, x.rows)?)
     }
 
-    pub fn forward(
-        &self,
-        k: &dyn Kernels,
-        x: &Tensor,
-        positions: &Positions,
-        cache: &mut KvCache,
-    ) -> Result<Tensor> {
+    pub fn forward(&self, k: &dyn Kernels, x: Hidden, cache: &mut KvCache) -> Result<Tensor> {
         let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
-        let mut queries = self.q_proj.apply(k, x)?;
+        let mut queries = self.q_proj.apply(k, x.rows)?;
         let mut gate = None;
         if self.gated {
             let by_head = queries.reshape(2 * dim);
@@ -79,9 +67,9 @@ impl Attention {
         if let Some((q_norm, _)) = &self.qk_norm {
             queries = q_norm.apply(k, &queries)?;
         }
-        let queries = k.scale(&k.rope(&queries, positions.cos_sin(k)?, dim)?, self.multiplier)?;
-        self.store(k, x, positions, cache)?;
-        let (start, kv_head_of) = (positions.range.start, &self.heads.shared_of);
+        let queries = k.scale(&k.rope(&queries, x.positions.cos_sin(k)?, dim)?, self.multiplier)?;
+        self.store(k, x, cache)?;
+        let (start, kv_head_of) = (x.positions.range.start, &self.heads.shared_of);
         let attended = k.attend(AttentionInputs { q: &queries, cache, start, kv_head_of })?;
         match gate {
             Some(gate) => k.gate(&attended, &gate, Activation::Sigmoid),

@@ -8,7 +8,7 @@ use tpgate_kernels::{Kernels, KvCache, Perturbed, Tensor};
 use tpgate_numerics::precision::Precision;
 
 use super::{
-    Positions,
+    Hidden,
     attention::Attention,
     deltanet::{DeltaNet, DeltaNetState},
     layers::RmsNorm,
@@ -101,46 +101,26 @@ impl Block {
 
     /// Returns the input of the row-parallel projection: the outputs of this shard's heads or MLP
     /// rows, side by side.
-    pub fn forward(
-        &self,
-        k: &dyn Kernels,
-        x: &Tensor,
-        positions: &Positions,
-        state: &mut LayerState,
-    ) -> Result<Tensor> {
-        self.after_norm(k, &self.norm.apply(k, x)?, positions, state)
+    pub fn forward(&self, k: &dyn Kernels, x: Hidden, state: &mut LayerState) -> Result<Tensor> {
+        self.after_norm(k, x.positions.of(&self.norm.apply(k, x.rows)?), state)
     }
 
     /// Like [`Self::forward`], but `x` is the norm's output.
-    pub fn after_norm(
-        &self,
-        k: &dyn Kernels,
-        x: &Tensor,
-        positions: &Positions,
-        state: &mut LayerState,
-    ) -> Result<Tensor> {
+    pub fn after_norm(&self, k: &dyn Kernels, x: Hidden, state: &mut LayerState) -> Result<Tensor> {
         match &self.mixer {
-            Mixer::Attention(attention) => {
-                attention.forward(k, x, positions, state.cache_for(k, attention))
-            }
-            Mixer::DeltaNet(deltanet) => deltanet.forward(k, x, &mut state.recurrent),
-            Mixer::Mlp(mlp) => mlp.forward(k, x),
+            Mixer::Attention(attention) => attention.forward(k, x, state.cache_for(k, attention)),
+            Mixer::DeltaNet(deltanet) => deltanet.forward(k, x.rows, &mut state.recurrent),
+            Mixer::Mlp(mlp) => mlp.forward(k, x.rows),
         }
     }
 
     /// Does only as much of [`Self::after_norm`] as later tokens need.
-    pub fn extend_state(
-        &self,
-        k: &dyn Kernels,
-        x: &Tensor,
-        positions: &Positions,
-        state: &mut LayerState,
-    ) -> Result<()> {
+    pub fn extend_state(&self, k: &dyn Kernels, x: Hidden, state: &mut LayerState) -> Result<()> {
         match &self.mixer {
-            Mixer::Attention(attention) => {
-                attention.store(k, x, positions, state.cache_for(k, attention))
+            Mixer::Attention(attention) => attention.store(k, x, state.cache_for(k, attention)),
+            Mixer::DeltaNet(deltanet) => {
+                deltanet.forward(k, x.rows, &mut state.recurrent).map(drop)
             }
-            Mixer::DeltaNet(deltanet) => deltanet.forward(k, x, &mut state.recurrent).map(drop),
             Mixer::Mlp(_) => Ok(()),
         }
     }

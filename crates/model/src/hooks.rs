@@ -42,19 +42,9 @@ pub struct Exchange<'a> {
 
 pub trait Collective {
     /// Sends each rank its tokens, and returns what each rank sent to this one.
-    fn all_to_all(
-        &self,
-        kernels: &dyn Kernels,
-        call: AllToAll,
-        outgoing: &Tokens,
-    ) -> Result<Tokens>;
+    fn all_to_all(&self, k: &dyn Kernels, call: AllToAll, outgoing: &Tokens) -> Result<Tokens>;
     /// Sums a partial over all ranks, and returns the sum on each of them.
-    fn all_reduce(
-        &self,
-        kernels: &dyn Kernels,
-        call: Reduction,
-        partial: &Tensor,
-    ) -> Result<Tensor>;
+    fn all_reduce(&self, k: &dyn Kernels, call: Reduction, partial: &Tensor) -> Result<Tensor>;
 }
 
 /// Observes a forward pass without changing it.

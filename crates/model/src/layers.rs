@@ -6,7 +6,7 @@ use tpgate_checkpoint::{
     Config,
     layout::{Projection, Role},
 };
-use tpgate_kernels::{Kernels, Matrix, Tensor};
+use tpgate_kernels::{Kernels, Matrix, Operands, Tensor};
 
 use super::{block::delta_sizes, weights::SiteWeights};
 
@@ -60,7 +60,7 @@ impl RowParallelLinear {
 
     /// Returns this rank's term of the sum. The caller does the all-reduce.
     pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        k.partial(x, &self.weight, self.bias.as_ref(), self.block_size)
+        k.partial(Operands { x, w: &self.weight, bias: self.bias.as_ref() }, self.block_size)
     }
 }
 

@@ -30,7 +30,7 @@ pub use self::{
     block::{Block, LayerState},
     hooks::{Collective, Exchange, Observer, Tokens},
     layers::{RmsNorm, RowParallelLinear},
-    positions::Positions,
+    positions::{Hidden, Positions},
     router::Router,
     site_module::SiteModule,
     weights::{CheckpointWeights, LoadedWeights, SiteWeights, WeightSource, expert_specs},
@@ -128,7 +128,7 @@ impl Model {
         for ((site, module), state) in self.layers.iter().zip(state) {
             let sum = pass.reduce_site(*site, step.clone(), |pass| match module {
                 SiteModule::Moe(moe) => moe.forward(pass, *site, &x, step.clone()),
-                _ => module.partial(k, tokens, &x, &positions, state),
+                _ => module.partial(k, tokens, positions.of(&x), state),
             })?;
             x = next_residual(k, &self.config, Some(&x), &sum)?;
         }

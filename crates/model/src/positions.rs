@@ -13,7 +13,18 @@ pub struct Positions<'a> {
     cos_sin: OnceCell<Tensor>,
 }
 
+/// Hidden states, with a row for each of the positions.
+#[derive(Clone, Copy)]
+pub struct Hidden<'a> {
+    pub rows: &'a Tensor,
+    pub positions: &'a Positions<'a>,
+}
+
 impl<'a> Positions<'a> {
+    pub fn of(&'a self, rows: &'a Tensor) -> Hidden<'a> {
+        Hidden { rows, positions: self }
+    }
+
     pub fn new(config: &'a Config, range: Range<usize>) -> Self {
         Self { range, config, cos_sin: OnceCell::new() }
     }

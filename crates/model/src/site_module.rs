@@ -12,8 +12,7 @@ use tpgate_checkpoint::{
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 
 use super::{
-    Block, LayerState, Positions, RowParallelLinear, layers::RmsNorm, moe::Moe,
-    weights::SiteWeights,
+    Block, Hidden, LayerState, RowParallelLinear, layers::RmsNorm, moe::Moe, weights::SiteWeights,
 };
 
 pub struct VocabParallelEmbedding {
@@ -85,15 +84,14 @@ impl SiteModule {
         &self,
         k: &dyn Kernels,
         tokens: &[TokenId],
-        x: &Tensor,
-        positions: &Positions,
+        x: Hidden,
         state: &mut LayerState,
     ) -> Result<Tensor> {
         match self {
             Self::Embed(embed) => embed.partial(k, tokens),
-            Self::Sublayer(block, out) => out.partial(k, &block.forward(k, x, positions, state)?),
-            Self::Moe(moe) => moe.partial(k, x, positions.range.clone()),
-            Self::Head(head) => head.partial(k, x),
+            Self::Sublayer(block, out) => out.partial(k, &block.forward(k, x, state)?),
+            Self::Moe(moe) => moe.partial(k, x.rows, x.positions.range.clone()),
+            Self::Head(head) => head.partial(k, x.rows),
         }
     }
 }

@@ -142,7 +142,7 @@ impl<'a> Replayer<'a> {
                 &recorded.tokens[step.clone()]
             };
             self.injector.enter(site, step.clone());
-            let own = module.partial(&kernels, fed, &x, &positions, &mut own_state)?;
+            let own = module.partial(&kernels, fed, positions.of(&x), &mut own_state)?;
             let rows = Rows::new(step.start, own.cols, &*k.download(&own)?);
             match &mut replayed {
                 Some(earlier) => earlier.append(rows),

@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use tpgate_base::{ids::Expert, sync::lock};
 use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
-use tpgate_kernels::{Activation, Matrix, Tensor, group_by_expert};
+use tpgate_kernels::{Activation, Matrix, Operands, Tensor, group_by_expert};
 use tpgate_model::expert_specs;
 use tpgate_numerics::routing::Route;
 
@@ -128,9 +128,9 @@ impl ExpertSlices {
             let (x, width) = (k.gather_rows(x, &rows)?, self.experts[&expert].0[2].width());
             let (gate, up) = (k.linear(&x, &sliced.gate, None)?, k.linear(&x, &sliced.up, None)?);
             let active = k.scale_rows(&k.gate(&up, &gate, Activation::Silu)?, &factors)?;
-            for (slice, columns, down) in &sliced.downs {
-                let own = k.take_cols(&active, columns.clone())?;
-                let output = k.partial(&own, down, None, config.row_block(width))?;
+            for (slice, columns, w) in &sliced.downs {
+                let x = &k.take_cols(&active, columns.clone())?;
+                let output = k.partial(Operands { x, w, bias: None }, config.row_block(width))?;
                 k.index_add(&mut totals[*slice], &rows, &output)?;
                 each(ExpertTerm { expert, rank: *slice, rows: &rows, output: &output })?;
             }

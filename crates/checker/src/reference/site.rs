@@ -103,7 +103,7 @@ impl SiteReference<'_> {
             }
             SiteKind::Experts(experts) => experts.partials(&self.reference.on(k), batch),
             SiteKind::Dense(dense) => {
-                dense.project(k, &dense.block.forward(k, input()?, positions, state)?)
+                dense.project(k, &dense.block.forward(k, positions.of(input()?), state)?)
             }
             SiteKind::Head(head, ranges) => {
                 let (x, width) =

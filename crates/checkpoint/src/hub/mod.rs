@@ -17,9 +17,8 @@ use client::{Client, Metadata};
 use tpgate_base::{
     progress,
     refusal::{RefusalKind, RefuseAs},
+    sync::lock,
 };
-
-use tpgate_base::sync::lock;
 
 pub struct Hub {
     pub id: String,

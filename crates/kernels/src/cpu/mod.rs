@@ -30,7 +30,7 @@ use tpgate_numerics::{
 };
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
-use crate::AttentionInputs;
+use crate::{AttentionInputs, Operands};
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
@@ -131,13 +131,7 @@ impl Cpu {
         self.upload(rows, x.cols, Values::Real(out))
     }
 
-    fn product(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        precision: Precision,
-    ) -> Result<Tensor> {
+    fn product(&self, Operands { x, w, bias }: Operands, precision: Precision) -> Result<Tensor> {
         let bias = bias.map(Tensor::host);
         let epilogue = Epilogue { bias: bias.as_deref(), precision };
         let out = match w.unread() {
@@ -200,23 +194,18 @@ impl Kernels for Cpu {
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
-        self.product(x, w, bias, self.numerics.precision)
+        self.product(Operands { x, w, bias }, self.numerics.precision)
     }
 
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
-        self.product(x, w, None, Precision::Fp32)
+        self.product(Operands { x, w, bias: None }, Precision::Fp32)
     }
 
-    fn partial(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        block: usize,
-    ) -> Result<Tensor> {
+    fn partial(&self, of: Operands, block: usize) -> Result<Tensor> {
         if !self.numerics.exact {
-            return self.product(x, w, bias, Precision::Fp32);
+            return self.product(of, Precision::Fp32);
         }
+        let Operands { x, w, bias } = of;
         let mut totals = w.data::<Packed>().multiply_fixed(&self.cores, &x.host(), block)?;
         if let Some(bias) = bias.map(Tensor::host) {
             totals.chunks_exact_mut(w.rows).try_for_each(|row| Values::accumulate(row, &bias))?;

@@ -40,7 +40,7 @@ use tpgate_numerics::{
 };
 
 use super::{Activation, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor};
-use crate::AttentionInputs;
+use crate::{AttentionInputs, Operands};
 
 pub struct Cuda {
     gpu: Arc<Gpu>,
@@ -87,14 +87,8 @@ impl Cuda {
 
     /// Computes `x·wᵀ + bias` with elements of type `kind`. For a fixed-point result, each group of
     /// `span` columns is summed separately.
-    fn product(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        kind: Kind,
-        span: usize,
-    ) -> Result<Tensor> {
+    fn product(&self, of: Operands, kind: Kind, span: usize) -> Result<Tensor> {
+        let Operands { x, w, bias } = of;
         let (gpu, weights, shape) = (&self.gpu, w.data::<Array>(), [x.rows, w.rows, w.cols]);
         ensure!(x.cols == w.cols && bias.is_none_or(|bias| bias.len() == w.rows));
         // cuBLAS needs both matrices to have the same type, and supports bf16 only from Ampere on.
@@ -109,18 +103,12 @@ impl Cuda {
             let Some(bias) = bias else { return Ok(out.into_tensor(x.rows, w.rows)) };
             return self.elementwise("add", kind, [x.rows, w.rows], &[&out, bias, &w.rows]);
         }
-        self.product_in_order(x, w, bias, kind, span)
+        self.product_in_order(of, kind, span)
     }
 
     /// Like [`Self::product`], but never through cuBLAS.
-    fn product_in_order(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        kind: Kind,
-        span: usize,
-    ) -> Result<Tensor> {
+    fn product_in_order(&self, of: Operands, kind: Kind, span: usize) -> Result<Tensor> {
+        let Operands { x, w, bias } = of;
         let (gpu, weights) = (&self.gpu, w.data::<Array>());
         let out = Array::new(gpu, kind, x.rows * w.rows)?;
         let overflow =
@@ -229,16 +217,16 @@ impl Kernels for Cuda {
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
-        self.product(x, w, bias, self.kind, w.cols)
+        self.product(Operands { x, w, bias }, self.kind, w.cols)
     }
 
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
-        self.product(x, w, None, Kind::Fp32, w.cols)
+        self.product(Operands { x, w, bias: None }, Kind::Fp32, w.cols)
     }
 
     fn router_logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
         ensure!(x.cols == w.cols);
-        self.product_in_order(x, w, None, Kind::Fp32, w.cols)
+        self.product_in_order(Operands { x, w, bias: None }, Kind::Fp32, w.cols)
     }
 
     fn scale_rows(&self, x: &Tensor, factors: &[f32]) -> Result<Tensor> {
@@ -247,16 +235,10 @@ impl Kernels for Cuda {
         self.elementwise("scale_rows", self.kind, [x.rows, x.cols], &inputs)
     }
 
-    fn partial(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        block: usize,
-    ) -> Result<Tensor> {
+    fn partial(&self, of: Operands, block: usize) -> Result<Tensor> {
         match self.numerics.exact {
-            true => self.product(x, w, bias, Kind::Fixed, block),
-            false => self.product(x, w, bias, Kind::Fp32, w.cols),
+            true => self.product(of, Kind::Fixed, block),
+            false => self.product(of, Kind::Fp32, of.w.cols),
         }
     }
 

@@ -11,7 +11,7 @@ use tpgate_numerics::{
 
 use super::{Cuda, Gpu, Kind};
 use crate::{
-    AttentionInputs, Kernels, Tensor,
+    AttentionInputs, Kernels, Operands, Tensor,
     against_plain::{self, Harness},
 };
 
@@ -65,7 +65,7 @@ impl Tester<'_> {
         let weight = self.inputs.values(size * size, 1.0);
         let (x, k) = (self.inputs.tensor(size, size)?, self.k);
         let w = k.load(Weight::from_f32(size, size, k.numerics.precision, &weight))?;
-        let proven = k.product_in_order(&x, &w, None, Kind::Fp32, size)?;
+        let proven = k.product_in_order(Operands { x: &x, w: &w, bias: None }, Kind::Fp32, size)?;
         self.difference("a product by cuBLAS", &k.logits(&x, &w)?, &proven)
     }
 }

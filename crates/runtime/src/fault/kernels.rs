@@ -6,7 +6,8 @@ use anyhow::{Result, bail};
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::layout::Role;
 use tpgate_kernels::{
-    Activation, AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Tensor,
+    Activation, AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Operands,
+    Tensor,
 };
 use tpgate_manifest::fault::Kind;
 use tpgate_numerics::{
@@ -113,14 +114,8 @@ impl Kernels for FaultyKernels<'_> {
         self.corrupt_partial(self.0.0.rows(matrix, rows)?)
     }
 
-    fn partial(
-        &self,
-        x: &Tensor,
-        w: &Matrix,
-        bias: Option<&Tensor>,
-        block: usize,
-    ) -> Result<Tensor> {
-        self.corrupt_partial(self.0.0.partial(x, w, bias, block)?)
+    fn partial(&self, of: Operands, block: usize) -> Result<Tensor> {
+        self.corrupt_partial(self.0.0.partial(of, block)?)
     }
 
     fn logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {

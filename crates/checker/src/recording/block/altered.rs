@@ -6,7 +6,7 @@ use anyhow::Result;
 use tpgate_base::ids::TokenId;
 use tpgate_evidence::cause::Setting;
 use tpgate_kernels::{
-    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor,
+    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Operands, Tensor,
 };
 use tpgate_numerics::{Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight};
 
@@ -26,7 +26,7 @@ impl Kernels for Altered<'_> {
         fn rows(matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor>;
         fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
         fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
-        fn partial(x: &Tensor, w: &Matrix, bias: Option<&Tensor>, block: usize) -> Result<Tensor>;
+        fn partial(of: Operands, block: usize) -> Result<Tensor>;
         fn scale_rows(x: &Tensor, factors: &[f32]) -> Result<Tensor>;
         fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;
         fn rms_norm(x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor>;

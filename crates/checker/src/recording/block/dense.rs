@@ -103,9 +103,9 @@ impl RecordedDense {
                 let input = pass.input(chunk.clone())?;
                 let positions = Positions::new(config, chunk.clone());
                 if chunk.start < span.start {
-                    block.extend_state(k, &input, &positions, &mut state)?;
+                    block.extend_state(k, positions.of(&input), &mut state)?;
                 } else {
-                    each(chunk, block.after_norm(k, &input, &positions, &mut state)?)?;
+                    each(chunk, block.after_norm(k, positions.of(&input), &mut state)?)?;
                 }
             }
             end = span.end;
