@@ -85,11 +85,9 @@ pub fn run(args: Args) -> Result<Exit> {
         precision: args.precision,
         ..Audit::default()
     };
-    let (text, mut tokenizer) = (args.text.choice(), None);
-    if let Some(ranks) = tapped.measurable() {
-        let checkpoint = measure(&args, &tapped, &ranks, &mut audit)?;
-        tokenizer = args.text.show_text.then(|| Tokenizer::open(&checkpoint.source).ok()).flatten();
-    }
+    let (text, checkpoint) = (args.text.choice(), measure(&args, &tapped, &mut audit)?);
+    let shown = checkpoint.filter(|_| args.text.show_text);
+    let tokenizer = shown.and_then(|it| Tokenizer::open(&it.source).ok());
     let decode = |ids: &[TokenId]| tokenizer.as_ref()?.decode(ids, true).ok();
     let exit = print_and_publish(&tapped.verdict(&audit, &decode, text), out.as_ref())?;
     out.map_or(Ok(exit), |out| audit.write(&out.path).map(|()| exit))
@@ -151,13 +149,9 @@ fn open_checkpoint(args: &Args, ranks: &[&TapJournal]) -> Result<(String, Checkp
     Ok((loaded.model.clone(), checkpoint))
 }
 
-/// Fills in `audit`, and returns the checkpoint that it was measured against.
-fn measure(
-    args: &Args,
-    tapped: &TappedRun,
-    ranks: &[&TapJournal],
-    audit: &mut Audit,
-) -> Result<Checkpoint> {
+/// Fills in `audit`, and returns the checkpoint that it was measured against, if any.
+fn measure(args: &Args, tapped: &TappedRun, audit: &mut Audit) -> Result<Option<Checkpoint>> {
+    let Some(ranks) = &tapped.measurable() else { return Ok(None) };
     let (model, mut checkpoint) = open_checkpoint(args, ranks)?;
     SameModel { model: &model, checkpoint: &checkpoint, ranks }
         .ensure_same_shapes(&tapped.requests)?;
@@ -183,7 +177,7 @@ fn measure(
     }
     notes.extend(checkpoint.quantization_note());
     (audit.requests, audit.notes, audit.model) = (requests, notes, model);
-    Ok(checkpoint)
+    Ok(Some(checkpoint))
 }
 
 /// Returns each request's audit, and whether the tap had a digest of every tensor.

@@ -14,8 +14,8 @@ use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Rank, TokenId};
 use tpgate_collector::{CollectorClient, ControlsReport};
 use tpgate_evidence::{
-    Agenda, CaseRecord, Check, Event, Evidence, Hello, Journal, Oracle, PlannedCase, Settings,
-    Sink, WeightsRecord,
+    Agenda, CaseRecord, Check, Event, Evidence, Hello, Journal, PlannedCase, Settings, Sink,
+    WeightsRecord,
 };
 use tpgate_judge::verdict::{Outcome, Verdict};
 use tpgate_manifest::fault::Fault;
@@ -100,16 +100,7 @@ fn trial_case(job: &Job, suite: &Suite) -> Result<CaseRecord> {
         ..own.clone()
     };
     let name = "control".to_owned();
-    Ok(CaseRecord {
-        name,
-        prompt,
-        settings,
-        oracle: Oracle::default(),
-        pieces: Vec::new(),
-        make_golden: None,
-        golden_config_differences: Vec::new(),
-        bare_prompt_tokens: None,
-    })
+    Ok(CaseRecord { name, prompt, settings, ..CaseRecord::default() })
 }
 
 /// Shortens the trial case so that the model is fed six tokens in all.

@@ -239,7 +239,7 @@ impl DisputedRow {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub task: Task,
     pub chunk: usize,
@@ -252,7 +252,7 @@ pub struct Settings {
     pub eos: Vec<TokenId>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CaseRecord {
     pub name: String,
     pub prompt: Vec<TokenId>,

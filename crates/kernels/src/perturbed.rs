@@ -30,13 +30,8 @@ pub struct Perturbed<'a> {
 impl<'a> Perturbed<'a> {
     /// A `step` is for an engine that computes more coarsely than it stores. `rounds_scores` also
     /// perturbs attention's scores, for an engine that rounds them before the softmax.
-    pub fn new(
-        kernels: &'a dyn Kernels,
-        seed: u64,
-        step: Option<f32>,
-        rounds_scores: bool,
-    ) -> Self {
-        Self { kernels, random: Mutex::new(SplitMix64(seed)), step, rounds_scores }
+    pub fn new(k: &'a dyn Kernels, seed: u64, step: Option<f32>, rounds_scores: bool) -> Self {
+        Self { kernels: k, random: Mutex::new(SplitMix64(seed)), step, rounds_scores }
     }
 
     fn inner(&self) -> &dyn Kernels {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use tpgate_base::{digest::Digest, ids::TokenId};
 use tpgate_collector::CollectorClient;
-use tpgate_evidence::{CaseRecord, Event, Oracle, PlannedCase, Settings, Sink};
+use tpgate_evidence::{CaseRecord, Event, PlannedCase, Settings, Sink};
 use tpgate_numerics::seeded::SplitMix64;
 
 use crate::{job::Job, suite::Suite};
@@ -52,16 +52,7 @@ fn case(suite: &Suite, name: String, number: usize, is_largest: bool) -> CaseRec
         ..own.clone()
     };
     let token = |_| TokenId((random.bits() % config.vocab_size as u64) as u32);
-    CaseRecord {
-        name,
-        prompt: (0..tokens).map(token).collect(),
-        settings,
-        oracle: Oracle::default(),
-        pieces: Vec::new(),
-        make_golden: None,
-        golden_config_differences: Vec::new(),
-        bare_prompt_tokens: None,
-    }
+    CaseRecord { name, prompt: (0..tokens).map(token).collect(), settings, ..CaseRecord::default() }
 }
 
 impl<'a> Soak<'a> {

@@ -38,17 +38,18 @@ use crate::{ByRank, causes::no_other_cause, sample::Sample, yardstick::Yardstick
 /// How many neighbouring tokens have their yardstick refined together.
 const YARDSTICK_GROUP: usize = 16;
 
-pub struct BlockAudit {
+pub struct BlockAudit<'a> {
     /// It is absent if the tap did not say which columns each rank has.
-    block: Option<Box<dyn RecordedBlock>>,
+    block: Option<Box<dyn RecordedBlock + 'a>>,
     next: Site,
 }
 
-/// What a block's samples are made from, whatever the yardstick.
+/// What a block's samples are made from.
 struct Evidence<'a> {
     terms: &'a Terms,
     expected: &'a Expected,
     outputs: &'a Outputs,
+    yardstick: Yardstick<'a>,
     /// The rounding of one value, and that of the block's products.
     rounding: f32,
     products: Rounding,
@@ -57,10 +58,10 @@ struct Evidence<'a> {
     bias_is_computed: bool,
 }
 
-impl BlockAudit {
+impl<'a> BlockAudit<'a> {
     /// `last_split` is how the previous block of experts was found to be divided.
     pub fn load(
-        auditor: &Auditor,
+        auditor: &'a Auditor,
         site: Site,
         next: Site,
         last_split: &mut Option<Split>,
@@ -88,23 +89,22 @@ impl BlockAudit {
         let rows = &pass.pass.rows[pass.positions()];
         let outputs = Outputs::read(pass.auditor, site, rows, terms.is_sharded())?;
         let expected = block.expected(pass, &outputs)?;
-        let evidence = Evidence {
+        let both = Both { pass, expected: &expected, outputs: &outputs };
+        let run = |spans: &[Range<usize>], seed| block.perturbed_run(both, spans, seed);
+        let unmeasured = || Yardstick::new(&run, pass.positions(), YARDSTICK_GROUP);
+        let mut evidence = Evidence {
             terms,
             expected: &expected,
             outputs: &outputs,
+            yardstick: unmeasured(),
             rounding: pass.auditor.rounding(),
             products: series.rounding,
             first: pass.positions().start,
             bias_is_computed: site.op == Op::Moe && !expected.biases.is_empty(),
         };
-
-        let both = Both { pass, expected: &expected, outputs: &outputs };
-        let run = |spans: &[Range<usize>], seed| block.perturbed_run(both, spans, seed);
-        let unmeasured = || Yardstick::new(&run, pass.positions(), YARDSTICK_GROUP);
-        let mut yardstick = unmeasured();
         let adds_expert_to_sum = evidence.bias_is_computed && evidence.share_after_sum() > 0.5;
         if expected.heads.is_none() && outputs.has_unseen_partials() || adds_expert_to_sum {
-            yardstick.measure_all()?;
+            evidence.yardstick.measure_all()?;
         }
         if pass.pass.has_prefix() || !site.has_history() {
             let (stage, mut samples) = match &expected.heads {
@@ -113,7 +113,7 @@ impl BlockAudit {
             };
             let has_failed_before =
                 lock(pass.progress).first_failure.is_some_and(|first| first.0 < site);
-            yardstick.set_noise(series, stage, &mut samples, has_failed_before)?;
+            evidence.yardstick.set_noise(series, stage, &mut samples, has_failed_before)?;
             let test = |at: &[usize], causes| block.test_causes(both, at, causes);
             let mut measured = pass.check(stage, &samples, &test)?;
             if site.op == Op::Moe {
@@ -123,20 +123,20 @@ impl BlockAudit {
         }
         if expected.heads.is_some() {
             // The partials were computed from the engine's own heads, and are rounded just once.
-            yardstick = unmeasured();
+            evidence.yardstick = unmeasured();
             let samples = evidence.compare_partials();
             let measured = pass.check(Stage::Projection, &samples, &no_other_cause)?;
             pass.record(measured);
         }
 
         let measure = |stage, rows: &[SumRow]| sums::measure(series, stage, rows, &terms.term_of);
-        pass.record(measure(Stage::UnseenPartials, &evidence.unseen_sums(&yardstick)));
-        let all_reduces = evidence.all_reduces(&yardstick);
+        pass.record(measure(Stage::UnseenPartials, &evidence.unseen_sums()));
+        let all_reduces = evidence.all_reduces();
         pass.record(measure(Stage::Sum, &all_reduces));
         stream::check_copies(pass, Stage::ResultCopies, |rank, row| outputs.results[rank][row]);
         let after = pass.required(self.next, TensorName::Residual)?;
         let multiplier = pass.auditor.checkpoint.config.multipliers.residual;
-        let [additions, deferred] = evidence.additions(&yardstick, [&residual, &after], multiplier);
+        let [additions, deferred] = evidence.additions([&residual, &after], multiplier);
         pass.record(measure(Stage::Sum, &deferred));
         let additions = measure(Stage::Addition, &additions).into_iter();
         pass.record(additions.map(|it| Measurement { site: self.next, ..it }));
@@ -175,17 +175,12 @@ impl Evidence<'_> {
     }
 
     /// A sum of `terms`, to which `bias_share` of the bias is added, and each rank's `results`.
-    fn sum(
-        &self,
-        yardstick: &Yardstick,
-        row: usize,
-        terms: &[Sketch],
-        bias_share: f32,
-        results: &[Lanes],
-    ) -> SumRow {
+    fn sum(&self, row: usize, terms: &[Sketch], bias_share: f32, results: &[Lanes]) -> SumRow {
         let bias = self.expected.bias(row);
-        let moved =
-            yardstick.at(self.terms.term_of.len(), row).max(self.products.noise(0.0) * bias.norm);
+        let moved = self
+            .yardstick
+            .at(self.terms.term_of.len(), row)
+            .max(self.products.noise(0.0) * bias.norm);
         let bias_noise = if self.bias_is_computed { bias_share.abs() * moved } else { 0.0 };
         let total = Lanes::total(terms.iter().map(|term| term.lanes)).plus(bias_share, bias.lanes);
         let size = terms.iter().map(|term| term.norm).sum::<f32>() + bias_share.abs() * bias.norm;
@@ -201,32 +196,26 @@ impl Evidence<'_> {
     }
 
     /// The sum of the engine's partials, if it showed them.
-    fn sum_of_partials(
-        &self,
-        yardstick: &Yardstick,
-        row: usize,
-        results: &[Lanes],
-    ) -> Option<SumRow> {
+    fn sum_of_partials(&self, row: usize, results: &[Lanes]) -> Option<SumRow> {
         let terms: Option<Vec<_>> =
             self.terms.rank_of_term.iter().map(|&at| self.outputs.partials[at][row]).collect();
-        Some(self.sum(yardstick, row, &terms?, self.share_after_sum(), results))
+        Some(self.sum(row, &terms?, self.share_after_sum(), results))
     }
 
-    fn all_reduces(&self, yardstick: &Yardstick) -> Vec<SumRow> {
-        let of_row = |row| self.sum_of_partials(yardstick, row, &self.outputs.result_lanes(row)?);
+    fn all_reduces(&self) -> Vec<SumRow> {
+        let of_row = |row| self.sum_of_partials(row, &self.outputs.result_lanes(row)?);
         self.rows().filter(|_| self.terms.is_sharded()).filter_map(of_row).collect()
     }
 
     /// Where the partials were not seen, the reference's stand in for them.
-    fn unseen_sums(&self, yardstick: &Yardstick) -> Vec<SumRow> {
+    fn unseen_sums(&self) -> Vec<SumRow> {
         let ranks = &self.terms.rank_of_term;
         let of_row = |row: usize| {
             let results = self.outputs.result_lanes(row)?;
             let term = |&rank: &usize| self.expected.with_share(rank, row, 0.0);
-            let mut sum =
-                self.sum(yardstick, row, &Vec::from_iter(ranks.iter().map(term)), 1.0, &results);
+            let mut sum = self.sum(row, &Vec::from_iter(ranks.iter().map(term)), 1.0, &results);
             sum.noise =
-                ranks.iter().fold(sum.noise, |noise, &at| noise.hypot(yardstick.at(at, row)));
+                ranks.iter().fold(sum.noise, |noise, &at| noise.hypot(self.yardstick.at(at, row)));
             Some(sum)
         };
         self.rows().filter(|row| !self.outputs.has_partials(*row)).filter_map(of_row).collect()
@@ -235,13 +224,8 @@ impl Evidence<'_> {
     /// Returns the additions of results to the residual. Where no result was seen, what the
     /// residual grew by stands in for it, and those sums are returned second. The residual is
     /// divided by the `multiplier` that the model applies to each result.
-    fn additions(
-        &self,
-        yardstick: &Yardstick,
-        [before, after]: [&ByRank<Sketch>; 2],
-        multiplier: f32,
-    ) -> [Vec<SumRow>; 2] {
-        let (mut additions, mut deferred) = (Vec::new(), Vec::new());
+    fn additions(&self, residuals: [&ByRank<Sketch>; 2], multiplier: f32) -> [Vec<SumRow>; 2] {
+        let ([before, after], mut additions, mut deferred) = (residuals, Vec::new(), Vec::new());
         for row in self.rows() {
             let growth = before.iter().zip(after).map(|(a, b)| b[row].lanes.minus(a[row].lanes));
             let growth = growth.map(|grown| Lanes::default().plus(multiplier.recip(), grown));
@@ -254,9 +238,7 @@ impl Evidence<'_> {
                     terms: vec![results[0]],
                     bias: Lanes::default(),
                 });
-            } else if let Some(mut sum) =
-                self.sum_of_partials(yardstick, row, &Vec::from_iter(growth))
-            {
+            } else if let Some(mut sum) = self.sum_of_partials(row, &Vec::from_iter(growth)) {
                 sum.noise += self.rounding * size;
                 deferred.push(sum);
             }

@@ -101,10 +101,8 @@ impl HeadAudit {
                 }
             }
             for (&position, logits) in chunk.iter().zip(logits.chunks_exact(width)) {
-                lock(pass.progress)
-                    .audit
-                    .choices
-                    .extend(choice::measure(&pass, position, logits, factor)?);
+                let choice = choice::measure(&pass, position, logits, factor)?;
+                lock(pass.progress).audit.choices.extend(choice);
             }
         }
         let has_shards = samples[0].iter().any(|rank| !rank.is_empty());

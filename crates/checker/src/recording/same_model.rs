@@ -45,12 +45,9 @@ impl SameModel<'_> {
     pub fn ensure_same_tensors(&self, site: Site) -> Result<bool> {
         let Self { checkpoint, ranks, .. } = *self;
         let specs = checkpoint.layout.at(&checkpoint.config, site);
-        let names = specs
-            .iter()
-            .map(|spec| checkpoint.tensors.validate(spec))
-            .collect::<Result<Vec<_>>>()?;
+        let names = specs.iter().map(|spec| checkpoint.tensors.validate(spec));
         let mut has_all = true;
-        for name in BTreeSet::from_iter(names.into_iter().flatten()) {
+        for name in BTreeSet::from_iter(names.collect::<Result<Vec<_>>>()?.concat()) {
             let mut recorded = ranks.iter().enumerate();
             let recorded = recorded
                 .find_map(|(rank, it)| Some((rank, it.checkpoint.as_ref()?.digests.get(&name)?)));

@@ -48,7 +48,8 @@ const MAX_TIED: usize = 6;
 /// How often the regression on all experts revises the weight of each.
 const REGRESSION_SWEEPS: usize = 50;
 
-pub struct RecordedExperts {
+pub struct RecordedExperts<'a> {
+    auditor: &'a Auditor<'a>,
     norm: RmsNorm,
     router: Router,
     sharding: Sharding,
@@ -80,8 +81,8 @@ fn tied_choices(auditor: &Auditor, logits: &RouterLogits, chosen: &[usize]) -> V
     choices
 }
 
-impl RecordedExperts {
-    pub fn load(auditor: &Auditor, site: Site, last_split: &mut Option<Split>) -> Result<Self> {
+impl<'a> RecordedExperts<'a> {
+    pub fn load(auditor: &'a Auditor, site: Site, last_split: &mut Option<Split>) -> Result<Self> {
         let (k, specs) = (auditor.k, auditor.reference().specs(site));
         let moe = auditor.checkpoint.config.moe.as_ref().context("no experts")?;
         let (norm, router) = norm_and_router(&auditor.reference(), site)?;
@@ -109,7 +110,7 @@ impl RecordedExperts {
         let world = auditor.ranks.len();
         let terms = Terms { term_of: vec![0; world], rank_of_term: vec![0] };
         let mut reference =
-            Self { norm, router, sharding: probe.whole(), terms, constant_choice: None };
+            Self { auditor, norm, router, sharding: probe.whole(), terms, constant_choice: None };
         // Missing evidence is reported for each request that lacks it.
         let outputs = Outputs::read(auditor, site, &rows, true).ok().filter(|_| !rows.is_empty());
         let is_constant = |it: &RouterLogits| it.routed.iter().all(|logit| *logit == it.routed[0]);
@@ -124,7 +125,7 @@ impl RecordedExperts {
         // The sum does not depend on the sharding, so it can settle the ties that are left.
         let has_tie = order.last().is_some_and(|&at| is_tied(at));
         let chosen = match has_tie {
-            true => reference.resolve_ties(auditor, &probe.input, &outputs.summed(), 0)?.chosen,
+            true => reference.resolve_ties(&probe.input, &outputs.summed(), 0)?.chosen,
             false => order.iter().map(|&at| logits[at].top(moe.top_k)).collect(),
         };
         let route =
@@ -146,7 +147,7 @@ impl RecordedExperts {
         let logits = self.router.rounded_logits(auditor.k, x)?;
         let all = Vec::from_iter(0..probe.moe.experts);
         let routes = logits.iter().enumerate().map(|(at, it)| self.router.route(at, it, &all));
-        let each = self.compute(auditor, None, x, &Vec::from_iter(routes))?;
+        let each = self.compute(None, x, &Vec::from_iter(routes))?;
         let result = |row: usize| {
             results.results[0][row].unwrap_or_default().lanes.minus(each.bias(row).lanes)
         };
@@ -163,15 +164,9 @@ impl RecordedExperts {
     }
 
     /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`. A
-    /// run on `perturbed` kernels leaves out each expert's own part.
-    fn compute(
-        &self,
-        auditor: &Auditor,
-        perturbed: Option<&dyn Kernels>,
-        x: &Tensor,
-        routes: &[Route],
-    ) -> Result<Expected> {
-        let k = perturbed.unwrap_or(auditor.k);
+    /// run `on` perturbed kernels leaves out each expert's own part.
+    fn compute(&self, on: Option<&dyn Kernels>, x: &Tensor, routes: &[Route]) -> Result<Expected> {
+        let (auditor, k) = (self.auditor, on.unwrap_or(self.auditor.k));
         let Sharding { split, routed, shared, shared_slices } = &self.sharding;
         let of_shared = shared_slices.shared(&auditor.reference().on(k), x, routes)?;
         let (bias, bias_shares) = match shared {
@@ -182,7 +177,7 @@ impl RecordedExperts {
         };
         let mut parts = vec![vec![Vec::new(); x.rows]; self.terms.rank_of_term.len()];
         let routed = split.partials(auditor, k, routed, x, routes, &mut |it| {
-            let values = if perturbed.is_none() { k.read(it.output)? } else { Vec::new() };
+            let values = if on.is_none() { k.read(it.output)? } else { Vec::new() };
             for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
                 parts[it.rank][row].push((it.expert, sketch.lanes));
             }
@@ -208,14 +203,7 @@ impl RecordedExperts {
 
     /// How far row `at` of `expected` is from the engine's `row`, and whether that is plainly no
     /// more than rounding on every rank.
-    fn misfit(
-        &self,
-        auditor: &Auditor,
-        expected: &Expected,
-        at: usize,
-        outputs: &Outputs,
-        row: usize,
-    ) -> (f64, bool) {
+    fn misfit(&self, expected: &Expected, at: usize, outputs: &Outputs, row: usize) -> (f64, bool) {
         let results = outputs.result_lanes(row).filter(|_| !outputs.has_partials(row));
         let distances: Vec<(f64, f64)> = if let Some(results) = results {
             let term = |&rank: &usize| expected.with_share(rank, at, 0.0).lanes;
@@ -230,7 +218,7 @@ impl RecordedExperts {
             };
             (0..outputs.partials.len()).map(of_rank).collect()
         };
-        let floor = f64::from(rounding(auditor).noise(0.0));
+        let floor = f64::from(rounding(self.auditor).noise(0.0));
         // Logarithms make the ranks that fit count for more than one that is far off, and a rank
         // whose partial is not finite does not keep the others from their choice.
         let noise = (floor * outputs.largest_norm(row)).max(MIN_NORM);
@@ -240,34 +228,27 @@ impl RecordedExperts {
     }
 
     /// Computes a chunk, whose first row is the pass's `first_row`, with the choices that fit best.
-    fn resolve_ties(
-        &self,
-        auditor: &Auditor,
-        x: &Tensor,
-        outputs: &Outputs,
-        first_row: usize,
-    ) -> Result<Expected> {
-        let (k, top_k) = (auditor.k, self.router.top_k);
+    fn resolve_ties(&self, x: &Tensor, outputs: &Outputs, first_row: usize) -> Result<Expected> {
+        let (k, top_k) = (self.auditor.k, self.router.top_k);
         let logits = self.router.rounded_logits(k, x)?;
         let route = |at: usize, chosen: &[usize]| self.router.route(at, &logits[at], chosen);
         let likeliest =
             |at: usize| self.constant_choice.clone().unwrap_or_else(|| logits[at].top(top_k));
         let routes: Vec<Route> = (0..x.rows).map(|at| route(at, &likeliest(at))).collect();
-        let mut best = self.compute(auditor, None, x, &routes)?;
-        let misfit = |expected: &Expected, at, row| {
-            self.misfit(auditor, expected, at, outputs, first_row + row)
-        };
+        let mut best = self.compute(None, x, &routes)?;
+        let misfit =
+            |expected: &Expected, at, row| self.misfit(expected, at, outputs, first_row + row);
         let mut open = Vec::from_iter(0..x.rows);
         for _ in 0..top_k {
             open.retain(|&row| !misfit(&best, row, row).1);
             let of_row = |row: usize| {
-                let choices = tied_choices(auditor, &logits[row], &best.chosen[row]);
+                let choices = tied_choices(self.auditor, &logits[row], &best.chosen[row]);
                 choices.into_iter().map(move |it| route(row, &it))
             };
             let others: Vec<Route> = open.drain(..).flat_map(of_row).collect();
             for routes in chunks(0..others.len()).map(|chunk| &others[chunk]) {
                 let rows: Vec<usize> = routes.iter().map(|route| route.position).collect();
-                let other = self.compute(auditor, None, &k.gather_rows(x, &rows)?, routes)?;
+                let other = self.compute(None, &k.gather_rows(x, &rows)?, routes)?;
                 for (at, &row) in rows.iter().enumerate() {
                     if misfit(&other, at, row).0 < misfit(&best, row, row).0 {
                         best.set_row(row, &other, at);
@@ -304,7 +285,7 @@ impl Expected {
     }
 }
 
-impl RecordedBlock for RecordedExperts {
+impl RecordedBlock for RecordedExperts<'_> {
     fn norm(&self) -> &RmsNorm {
         &self.norm
     }
@@ -316,7 +297,7 @@ impl RecordedBlock for RecordedExperts {
     fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
         let of_chunk = |chunk: Range<usize>| {
             let x = pass.input(chunk.clone())?;
-            self.resolve_ties(pass.auditor, &x, outputs, pass.row(chunk.start))
+            self.resolve_ties(&x, outputs, pass.row(chunk.start))
         };
         let all = chunks(pass.positions()).map(of_chunk).collect::<Result<Vec<_>>>()?;
         all.into_iter().reduce(Expected::append).context("a pass has no rows")
@@ -324,8 +305,7 @@ impl RecordedBlock for RecordedExperts {
 
     fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples> {
         let Both { pass, expected, .. } = both;
-        let (auditor, k) = (pass.auditor, &pass.auditor.perturbed(pass.site, seed));
-        let world = expected.partials.len();
+        let (k, world) = (&self.auditor.perturbed(pass.site, seed), expected.partials.len());
         let mut all = vec![Vec::new(); world + 1];
         for chunk in spans.iter().cloned().flat_map(chunks) {
             let x = pass.input(chunk.clone())?;
@@ -333,7 +313,7 @@ impl RecordedBlock for RecordedExperts {
             let logits = self.router.rounded_logits(k, &x)?;
             let route = |(row, logits)| self.router.route(row, logits, &expected.chosen[row]);
             let routes = Vec::from_iter(rows.clone().zip(&logits).map(route));
-            let moved = self.compute(auditor, Some(k), &x, &routes)?;
+            let moved = self.compute(Some(k), &x, &routes)?;
             for (at, (position, row)) in chunk.zip(rows).enumerate() {
                 let sample = |moved, own| Sample::of_sketches(position, &moved, &own);
                 for (rank, all) in all[..world].iter_mut().enumerate() {
