@@ -34,7 +34,7 @@ def test_the_stored_measurements_decide_and_none_may_be_missing(gate):
     whole = file.read_text()
 
     def edited(change):
-        change((stored := json.loads(whole))["requests"][0]["measurements"])
+        change((stored := json.loads(whole))["recordings"][0]["requests"][0]["measurements"])
         file.write_text(json.dumps(stored))
         return gate.judged("check", file.parent).exits(1)
 

@@ -8,6 +8,7 @@
 //! them for named causes. The measurements that result go to the judge.
 
 mod causes;
+mod downstream;
 mod groups;
 pub mod ranks;
 pub mod recording;
@@ -18,6 +19,8 @@ mod tested;
 #[cfg(test)]
 mod tests;
 mod yardstick;
+
+pub use downstream::Pools;
 
 /// A list for each of the ranks that are measured.
 type ByRank<T> = Vec<Vec<T>>;

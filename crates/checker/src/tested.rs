@@ -67,17 +67,25 @@ pub fn likeliest(tested: &[Tested]) -> Option<&Tested> {
     significant.max_by(|a, b| a.explained().total_cmp(&b.explained()))
 }
 
-/// The cause of a rank's errors, which are known to be a fault. `squares` is their sum of squares,
+/// The cause of some errors, which are known to be a fault. `squares` is their sum of squares,
 /// and `rounding` is what that would be without a fault. A cause that leaves much of a fault
 /// unexplained is not named, however significant it is, since a large fault has a part in most
 /// directions.
-pub fn explanation(tested: &[Tested], rank: usize, squares: f64, rounding: f64) -> Option<Cause> {
+pub fn best_fit<'t>(
+    tested: impl Iterator<Item = &'t Tested>,
+    squares: f64,
+    rounding: f64,
+) -> Option<&'t Tested> {
     let fits = |it: &&Tested| {
         let left = squares - it.explained();
-        it.rank == rank && (left < squares / 2.0 || it.is_significant() && left <= rounding)
+        left < squares / 2.0 || it.is_significant() && left <= rounding
     };
-    let best = tested.iter().filter(fits).max_by(|a, b| a.explained().total_cmp(&b.explained()));
-    best.map(|it| it.cause)
+    tested.filter(fits).max_by(|a, b| a.explained().total_cmp(&b.explained()))
+}
+
+/// The same among the causes that were fitted to one rank's errors.
+pub fn explanation(tested: &[Tested], rank: usize, squares: f64, rounding: f64) -> Option<Cause> {
+    best_fit(tested.iter().filter(|it| it.rank == rank), squares, rounding).map(|it| it.cause)
 }
 
 /// The routed expert that explains a rank's wrong tokens, if just one does. Each token comes with

@@ -32,8 +32,8 @@ pub fn perturbed(k: &dyn Kernels, rounding: Rounding, seed: u64) -> Perturbed<'_
 /// compares each rank's rows with those that it had without them.
 pub type PerturbedRun<'a> = dyn Fn(&[Range<usize>], u64) -> Result<Samples> + 'a;
 
-pub struct Yardstick<'a> {
-    run: &'a PerturbedRun<'a>,
+/// How far the perturbed runs so far have moved each row.
+pub struct Moves {
     positions: Range<usize>,
     /// This many neighbouring tokens are refined together, since they cost no more than one.
     group: usize,
@@ -43,59 +43,122 @@ pub struct Yardstick<'a> {
     runs: Vec<u64>,
 }
 
-impl<'a> Yardstick<'a> {
-    pub fn new(run: &'a PerturbedRun<'a>, positions: Range<usize>, group: usize) -> Self {
+impl Moves {
+    pub fn new(positions: Range<usize>, group: usize) -> Self {
         let runs = vec![0; positions.len().div_ceil(group)];
-        Self { run, positions, group, squares: Vec::new(), runs }
+        Self { positions, group, squares: Vec::new(), runs }
     }
 
-    fn moves(&self, rank: usize, row: usize) -> [f32; 2] {
+    fn of(&self, rank: usize, row: usize) -> [f32; 2] {
         let squares = self.squares.get(rank).map_or([0.0; 2], |rows| rows[row]);
         squares.map(|it| (it / self.runs[row / self.group].max(1) as f32).sqrt())
     }
 
-    /// The distance that rounding moves a row by, or 0 if it has not been measured.
-    pub fn at(&self, rank: usize, row: usize) -> f32 {
-        self.moves(rank, row)[0]
+    /// A flag for each group.
+    pub fn none_wanted(&self) -> Vec<bool> {
+        vec![false; self.runs.len()]
     }
 
-    /// Gives more runs to those of the wanted groups that have had the fewest. Returns false if
-    /// they have all had enough.
-    fn refine(&mut self, wanted: &[bool]) -> Result<bool> {
+    /// The spans and the seeds of the next runs, which are for those of the wanted groups that have
+    /// had the fewest. They count as done from here on. There are none if all have had enough.
+    pub fn next_runs(&mut self, wanted: &[bool]) -> Option<(Vec<Range<usize>>, Range<u64>)> {
         let groups = || (0..wanted.len()).filter(|group| wanted[*group]);
-        let Some(done) = groups().map(|group| self.runs[group]).min() else { return Ok(false) };
-        let Some(&next) = RUNS.iter().find(|runs| **runs > done) else { return Ok(false) };
+        let done = groups().map(|group| self.runs[group]).min()?;
+        let next = *RUNS.iter().find(|runs| **runs > done)?;
         let due = Vec::from_iter(groups().filter(|group| self.runs[*group] == done));
         due.iter().for_each(|group| self.runs[*group] = next);
         let edge = |group: usize| self.positions.end.min(self.positions.start + group * self.group);
         let spans = due.chunk_by(|a, b| a + 1 == *b).map(|it| edge(it[0])..edge(it[0] + it.len()));
-        let spans = Vec::from_iter(spans);
-        for seed in done..next {
-            let moved = (self.run)(&spans, seed)?;
-            self.squares.resize(moved.len(), vec![[0.0; 2]; self.positions.len()]);
-            for (squares, moved) in self.squares.iter_mut().zip(moved) {
-                // A run that overflows says nothing of the noise, and must not excuse anything.
-                for it in moved.iter().filter(|it| (it.error * it.size).is_finite()) {
-                    let sums = &mut squares[it.position - self.positions.start];
-                    sums[0] += (it.error * it.size).powi(2);
-                    sums[1] += (it.factor * it.size).powi(2);
-                }
+        Some((spans.collect(), done..next))
+    }
+
+    /// Adds what one run did to the ranks from `first` on.
+    pub fn add(&mut self, first: usize, moved: Samples) {
+        let count = self.squares.len().max(first + moved.len());
+        self.squares.resize_with(count, || vec![[0.0; 2]; self.positions.len()]);
+        for (squares, moved) in self.squares[first..].iter_mut().zip(moved) {
+            // A run that overflows says nothing of the noise, and must not excuse anything.
+            for it in moved.iter().filter(|it| (it.error * it.size).is_finite()) {
+                let sums = &mut squares[it.position - self.positions.start];
+                sums[0] += (it.error * it.size).powi(2);
+                sums[1] += (it.factor * it.size).powi(2);
             }
+        }
+    }
+
+    /// Sets the noise of the ranks from `first` on.
+    pub fn give_noise(&self, series: &Series, first: usize, ranks: &mut Samples) {
+        for (rank, samples) in (first..).zip(ranks) {
+            for it in samples {
+                let moves = self.of(rank, it.position - self.positions.start);
+                let [error, factor] = moves.map(|moved| moved / it.size.max(MIN_NORM as f32));
+                it.noise = series.rounding.noise(error);
+                it.factor_noise = series.rounding.factor_noise(factor);
+            }
+        }
+    }
+
+    /// Marks the groups that have a value near its bound. Returns whether a value is so far beyond
+    /// its bound that no more runs could excuse it. With `is_rough`, fewer runs show that.
+    pub fn mark_near(
+        &self,
+        series: &Series,
+        stage: Stage,
+        ranks: &Samples,
+        is_rough: bool,
+        wanted: &mut [bool],
+    ) -> bool {
+        let (enough, mut has_sure) = (if is_rough { RUNS[0] } else { RUNS[1] }, false);
+        for reading in ranks.iter().flat_map(|samples| series.readings(stage, samples)) {
+            let ratio = series.ratio(stage, reading);
+            let group = |position: usize| (position - self.positions.start) / self.group;
+            let groups = group(reading.position)..=group(reading.last);
+            let is_sure = ratio.exceeds(FAR_BEYOND)
+                && self.runs[groups.clone()].iter().all(|it| *it >= enough);
+            if ratio.exceeds(NEAR_BOUND) && !is_sure {
+                wanted[groups].fill(true);
+            }
+            has_sure |= is_sure;
+        }
+        has_sure
+    }
+}
+
+/// The moves of one site, whose reference can be run again at once.
+pub struct Yardstick<'a> {
+    run: &'a PerturbedRun<'a>,
+    moves: Moves,
+}
+
+impl<'a> Yardstick<'a> {
+    pub fn new(run: &'a PerturbedRun<'a>, positions: Range<usize>, group: usize) -> Self {
+        Self { run, moves: Moves::new(positions, group) }
+    }
+
+    /// The distance that rounding moves a row by, or 0 if it has not been measured.
+    pub fn at(&self, rank: usize, row: usize) -> f32 {
+        self.moves.of(rank, row)[0]
+    }
+
+    /// Returns false if the wanted groups have all had enough runs.
+    fn refine(&mut self, wanted: &[bool]) -> Result<bool> {
+        let Some((spans, seeds)) = self.moves.next_runs(wanted) else { return Ok(false) };
+        for seed in seeds {
+            self.moves.add(0, (self.run)(&spans, seed)?);
         }
         Ok(true)
     }
 
     /// Measures every token, for a check that cannot say which ones need it.
     pub fn measure_all(&mut self) -> Result<()> {
-        while self.runs.iter().any(|runs| *runs < RUNS[1]) {
-            self.refine(&vec![true; self.runs.len()])?;
+        while self.moves.runs.iter().any(|runs| *runs < RUNS[1]) {
+            self.refine(&vec![true; self.moves.runs.len()])?;
         }
         Ok(())
     }
 
     /// Gives each rank's samples their noise, and refines that for as long as any is near its
-    /// bound. No more runs could excuse a value that is far beyond it. Once an earlier site has
-    /// failed, even a rough yardstick is enough for the heat map.
+    /// bound. Once an earlier site has failed, even a rough yardstick is enough for the heat map.
     pub fn set_noise(
         &mut self,
         series: &Series,
@@ -103,33 +166,12 @@ impl<'a> Yardstick<'a> {
         ranks: &mut Samples,
         has_failed_before: bool,
     ) -> Result<()> {
-        let enough = if has_failed_before { RUNS[0] } else { RUNS[1] };
         loop {
-            let mut wanted = vec![false; self.runs.len()];
-            for (rank, samples) in ranks.iter_mut().enumerate() {
-                for it in samples {
-                    let moves = self.moves(rank, it.position - self.positions.start);
-                    let [error, factor] = moves.map(|moved| moved / it.size.max(MIN_NORM as f32));
-                    it.noise = series.rounding.noise(error);
-                    it.factor_noise = series.rounding.factor_noise(factor);
-                }
-            }
-            for samples in &*ranks {
-                for reading in series.readings(stage, samples) {
-                    let ratio = series.ratio(stage, reading);
-                    let group = |position: usize| (position - self.positions.start) / self.group;
-                    let groups = group(reading.position)..=group(reading.last);
-                    let is_sure = ratio.exceeds(FAR_BEYOND)
-                        && self.runs[groups.clone()].iter().all(|it| *it >= enough);
-                    if is_sure && has_failed_before {
-                        return Ok(());
-                    }
-                    if ratio.exceeds(NEAR_BOUND) && !is_sure {
-                        wanted[groups].fill(true);
-                    }
-                }
-            }
-            if !self.refine(&wanted)? {
+            let mut wanted = self.moves.none_wanted();
+            self.moves.give_noise(series, 0, ranks);
+            let is_sure =
+                self.moves.mark_near(series, stage, ranks, has_failed_before, &mut wanted);
+            if is_sure && has_failed_before || !self.refine(&wanted)? {
                 return Ok(());
             }
         }

@@ -57,8 +57,10 @@ pub struct RequestAudit {
 /// All that an audit adds to a recording, so that it can be judged again without the checkpoint.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Audit {
-    pub schema: u32,
     pub recording: PathBuf,
+    pub replica: PathBuf,
+    /// It has one part in this many of the chance of a false alarm.
+    pub weight: usize,
     /// The digest of each of the recording's journals, as they were then.
     pub journals: Vec<Digest>,
     /// The names of the requests that were asked for, or none for all.
@@ -72,16 +74,24 @@ pub struct Audit {
     pub requests: Vec<RequestAudit>,
 }
 
-impl Audit {
+/// The file, which has an audit for each recording in a folder.
+#[derive(Serialize, Deserialize)]
+pub struct Audits {
+    schema: u32,
+    recordings: Vec<Audit>,
+}
+
+impl Audits {
     /// The file has no token ids. It is private all the same, since it has each token's odds.
-    pub fn write(self, folder: &Path) -> Result<()> {
-        let json = serde_json::to_vec(&Self { schema: SCHEMA, ..self })?;
+    pub fn write(recordings: Vec<Audit>, folder: &Path) -> Result<()> {
+        let json = serde_json::to_vec(&Self { schema: SCHEMA, recordings })?;
         files::write_private(&folder.join(FILE), &json)
     }
 
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: &Path) -> Result<Vec<Audit>> {
         let path = folder.join(FILE);
         let text = files::decode(&files::read_bytes(&path, usize::MAX)?);
-        text.and_then(|it| files::parse_versioned(&it, SCHEMA)).context(path.display().to_string())
+        let all = text.and_then(|it| files::parse_versioned::<Self>(&it, SCHEMA));
+        Ok(all.context(path.display().to_string())?.recordings)
     }
 }

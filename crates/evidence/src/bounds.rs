@@ -38,10 +38,13 @@ impl Limit {
         let exact = (1.0, (1.0, 0.0), (1.0, 0.0));
         let (token, error, factor): (f32, (f32, f32), _) = match stage {
             _ if matches!(statistic, Statistic::Cause | Statistic::Routing) => exact,
-            Embedding | PartialBits | ResidualCopies | InputCopies | ResultCopies => exact,
+            Embedding | PartialBits | ResidualCopies | InputCopies | ResultCopies | Reread => exact,
             Addition | Sum | UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
             Norm => (5.0, (2.0, 3.0), (0.8, 3.0)),
-            Projection | Gather => (3.0, (1.5, 1.5), (0.5, 2.0)),
+            Projection | Gather | CacheCopies => (3.0, (1.5, 1.5), (0.5, 2.0)),
+            Keys | Values | Hidden | Downstream | Pooled | Unplaced => {
+                (2.5, (0.9, 1.2), (0.5, 1.2))
+            }
             Heads => (2.0, (0.8, 1.2), (0.5, 1.2)),
             // All tokens share the rounding of the keys and values that they attend to.
             Partial if site.has_history() => (2.5, (0.9, 1.2), (0.5, 1.2)),

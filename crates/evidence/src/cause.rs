@@ -1,6 +1,7 @@
 //! The causes that a finding can name.
 
 use serde::{Deserialize, Serialize};
+use tpgate_base::ids::Site;
 use tpgate_numerics::{coarse::Coarse, precision::Precision};
 
 /// What a wrong factor applies to.
@@ -42,6 +43,8 @@ pub enum Cause {
     Bias(f32),
     /// Every rank went on with its own partial.
     NotSummed,
+    /// The fault is at the measured site, at this one, or between them.
+    UpTo(Site),
     /// The rank chose one expert, although the router rules that out in favour of another.
     Route {
         chosen: usize,

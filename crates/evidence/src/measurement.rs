@@ -16,6 +16,15 @@ pub enum Stage {
     ResidualCopies,
     Norm,
     InputCopies,
+    /// Rows of the KV cache that changed after they were written.
+    Reread,
+    /// A rank's part of the KV cache, as it was written.
+    Keys,
+    Values,
+    /// The same, against another rank that holds the same heads.
+    CacheCopies,
+    /// The last hidden states, after the final norm.
+    Hidden,
     /// Attention or DeltaNet, up to its closing projection.
     Heads,
     /// A closing projection or the LM head, from the input that it really had.
@@ -26,6 +35,12 @@ pub enum Stage {
     PartialBits,
     /// A whole block whose partials were not seen, so that only their sum can be judged.
     UnseenPartials,
+    /// A partial, as the next KV cache or the last hidden states show it.
+    Downstream,
+    /// The same, over the latest tokens of several requests.
+    Pooled,
+    /// The residual is wrong there, and no one partial explains it.
+    Unplaced,
     Sum,
     ResultCopies,
     /// The logits of the whole vocabulary, after the ranks have gathered them.

@@ -88,6 +88,15 @@ impl TracedFolder {
         let mut folder = Self::read(path)?;
         let taps =
             Vec::from_iter(folder.journals.values().flatten().filter_map(|it| it.tap.as_ref()));
+        let (name, count) = (path.display(), tap::Recording::all_in(path).len());
+        ensure!(
+            taps.iter().all(|it| it.cache.is_none()),
+            "{name}: it has only the KV cache, which `tpgate audit` judges; for `diff`, record in eager mode"
+        );
+        ensure!(
+            count < 2,
+            "{name}: it holds {count} recordings; record each run into a folder of its own"
+        );
         let extent = tap::Extent::common(&taps);
         let sequences = |index| tap::TapJournal::sequences(&taps, index, &extent);
         let all = (0..taps.len()).map(sequences).collect::<Result<Vec<_>>>();

@@ -7,7 +7,7 @@ use tpgate_evidence::{
     Real,
     bounds::Comparison,
     cause::{Cause, Scaled, Setting},
-    measurement::{Measurement, Statistic},
+    measurement::{Measurement, Stage, Statistic},
     statistic::Threshold,
 };
 
@@ -75,6 +75,14 @@ pub fn describe(what: &str, Comparison { reading, bound }: Comparison) -> String
     format!("{what} {how}")
 }
 
+/// The same for a cause that was fitted to the latest tokens of several requests.
+pub fn describe_pooled(what: &str, Comparison { reading, bound }: Comparison) -> String {
+    let (count, value, bound) = (reading.count, reading.value, Real(bound));
+    format!(
+        "{what} leans one way over the latest {count} such tokens, of this request and those before it: by {value}, where the bound is {bound}"
+    )
+}
+
 fn factor(scaled: Scaled, times: f32) -> String {
     let what = match scaled {
         Scaled::Output => "all of it".to_owned(),
@@ -127,12 +135,15 @@ pub fn explain(measured: &Measurement, breach: Comparison, expert: Option<usize>
         }
         // The breach has said this already, or it is too small to show in three places.
         Cause::Factor(Scaled::Output, times)
-            if breach.reading.statistic == Statistic::Factor || (times - 1.0).abs() < 5e-4 =>
+            if breach.reading.statistic == Statistic::Factor
+                && measured.stage != Stage::Downstream
+                || (times - 1.0).abs() < 5e-4 =>
         {
             None
         }
         Cause::Factor(scaled, times) => fits(factor(scaled, times)),
         Cause::Setting(it) => fits(setting(it)),
+        Cause::UpTo(_) => None,
     });
     let is_named =
         matches!(measured.cause, Some(Cause::Factor(Scaled::Expert(_), _) | Cause::Route { .. }));

@@ -45,17 +45,32 @@ impl Attention {
         k.new_cache(self.heads.shared.len(), self.head_dim, capacity)
     }
 
+    /// The keys are those before their norm and rope.
+    pub fn project_keys_and_values(&self, k: &dyn Kernels, x: &Tensor) -> Result<[Tensor; 2]> {
+        Ok([self.k_proj.apply(k, x)?, self.v_proj.apply(k, x)?])
+    }
+
+    pub fn key_norm(&self) -> Option<&RmsNorm> {
+        self.qk_norm.as_ref().map(|(_, k_norm)| k_norm)
+    }
+
     /// Adds the tokens' keys and values to the cache.
     pub fn store(&self, k: &dyn Kernels, x: Hidden, cache: &mut KvCache) -> Result<()> {
-        let mut keys = self.k_proj.apply(k, x.rows)?;
-        if let Some((_, k_norm)) = &self.qk_norm {
+        let [mut keys, values] = self.project_keys_and_values(k, x.rows)?;
+        if let Some(k_norm) = self.key_norm() {
             keys = k_norm.apply(k, &keys)?;
         }
         let keys = k.rope(&keys, x.positions.cos_sin(k)?, self.head_dim)?;
-        k.store(cache, x.positions.range.start, &keys, &self.v_proj.apply(k, x.rows)?)
+        k.store(cache, x.positions.range.start, &keys, &values)
     }
 
     pub fn forward(&self, k: &dyn Kernels, x: Hidden, cache: &mut KvCache) -> Result<Tensor> {
+        self.store(k, x, cache)?;
+        self.attend(k, x, cache)
+    }
+
+    /// The cache must already have the tokens' own keys and values.
+    pub fn attend(&self, k: &dyn Kernels, x: Hidden, cache: &KvCache) -> Result<Tensor> {
         let (dim, width) = (self.head_dim, self.heads.own.len() * self.head_dim);
         let mut queries = self.q_proj.apply(k, x.rows)?;
         let mut gate = None;
@@ -68,7 +83,6 @@ impl Attention {
             queries = q_norm.apply(k, &queries)?;
         }
         let queries = k.scale(&k.rope(&queries, x.positions.cos_sin(k)?, dim)?, self.multiplier)?;
-        self.store(k, x, cache)?;
         let (start, kv_head_of) = (x.positions.range.start, &self.heads.shared_of);
         let attended = k.attend(AttentionInputs { q: &queries, cache, start, kv_head_of })?;
         match gate {

@@ -52,6 +52,10 @@ impl LayerState {
         self.recurrent.iter_mut().try_for_each(|state| state.round(k, precision))
     }
 
+    pub fn without_cache(&self) -> Self {
+        Self { recurrent: self.recurrent.clone(), ..Self::default() }
+    }
+
     pub fn snapshot(&self) -> Snapshot {
         let kv_rows = self.cache().map_or(0, KvCache::rows);
         Snapshot { kv_rows, recurrent: self.recurrent.clone() }
@@ -97,6 +101,10 @@ impl Block {
             ),
         };
         Ok(Self { norm: weights.norm(Role::Norm)?, mixer })
+    }
+
+    pub fn attention(&self) -> Option<&Attention> {
+        if let Mixer::Attention(attention) = &self.mixer { Some(attention) } else { None }
     }
 
     /// Returns the input of the row-parallel projection: the outputs of this shard's heads or MLP

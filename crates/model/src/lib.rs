@@ -27,6 +27,7 @@ use tpgate_evidence::Reduction;
 use tpgate_kernels::{Kernels, Tensor};
 
 pub use self::{
+    attention::Attention,
     block::{Block, LayerState},
     hooks::{Collective, Exchange, Observer, Tokens},
     layers::{RmsNorm, RowParallelLinear},

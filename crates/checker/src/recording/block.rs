@@ -14,8 +14,9 @@ use anyhow::Result;
 use dense::RecordedDense;
 use expected::{Both, Expected, RecordedBlock, Terms};
 use experts::RecordedExperts;
+pub use experts::tied_choices;
 use recorded::Outputs;
-pub use sharding::Split;
+pub use sharding::{Sharding, Split};
 use tpgate_base::{
     ids::{Op, Site},
     sync::lock,

@@ -2,7 +2,7 @@
 //! settings.
 
 use anyhow::Result;
-use tpgate_evidence::{Real, audit::MeasuredChoice, trace::TopLogits};
+use tpgate_evidence::{Real, audit::MeasuredChoice, tap::TapJournal, trace::TopLogits};
 use tpgate_numerics::{sampling::argmax, standing::Logits};
 
 use super::pass::PassAudit;
@@ -69,7 +69,7 @@ pub fn measure(
     let (mut ranges, sampling) = (LogitRanges::around(&logits, margin), sampler.sampling());
     let is_plain = sampling.is_none() && !sampler.adjusts_logits() && scale == 1.0;
     let own_margin = if is_plain { 0.0 } else { SAMPLER_ROUNDING * size.max(1.0) };
-    let top = auditor.ranks.iter().find_map(|rank| rank.top_logits(row).transpose()).transpose()?;
+    let top = TapJournal::top_logits_of_all(auditor.ranks, row)?;
     let has_top = top.is_some_and(|top| ranges.tighten(&top, scale, own_margin));
     let [low, value, high] = &mut ranges.0;
     let generated = &request.generated[..index];

@@ -5,6 +5,7 @@
 //! next.
 
 mod block;
+mod cache;
 mod choice;
 mod head;
 mod pass;
@@ -45,7 +46,7 @@ use self::{
     probed::Probed,
 };
 use crate::{
-    ByRank,
+    ByRank, Pools,
     reference::{Reference, shard_ranges},
     yardstick,
 };
@@ -71,8 +72,8 @@ pub struct Auditor<'a> {
 }
 
 impl<'a> Auditor<'a> {
-    /// The kernels must compute in the precision of `arithmetic`. The threshold is that of the
-    /// whole run, which may have more requests than these.
+    /// The kernels must compute in the precision of `arithmetic`, or in fp32 for a recording of the
+    /// cache. The threshold is that of the whole run, which may have more requests than these.
     pub fn new(
         k: &'a dyn Kernels,
         checkpoint: &'a Checkpoint,
@@ -101,7 +102,21 @@ impl<'a> Auditor<'a> {
 
     /// Returns an audit for each request. `before_site` is called as each site's turn comes.
     /// `in_parallel` audits several requests at once, which suits a CPU's cores.
-    pub fn run(&self, in_parallel: bool, before_site: BeforeSite) -> Result<Vec<RequestAudit>> {
+    /// `pools` has the evidence of the engine's earlier requests.
+    pub fn run(
+        &self,
+        in_parallel: bool,
+        pools: &mut Pools,
+        before_site: BeforeSite,
+    ) -> Result<Vec<RequestAudit>> {
+        match self.ranks[0].cache {
+            Some(_) => self.run_on_cache(in_parallel, pools, before_site)?,
+            None => self.run_on_sites(in_parallel, before_site)?,
+        }
+        Ok(self.progress.iter().map(|it| std::mem::take(&mut lock(it).audit)).collect())
+    }
+
+    fn run_on_sites(&self, in_parallel: bool, before_site: BeforeSite) -> Result<()> {
         let (sites, mut last_split) = (self.checkpoint.config.sites(true), None::<Split>);
         for (index, &site) in sites.iter().enumerate() {
             before_site(site)?;
@@ -119,7 +134,7 @@ impl<'a> Auditor<'a> {
                 }
             }
         }
-        Ok(self.progress.iter().map(|it| std::mem::take(&mut lock(it).audit)).collect())
+        Ok(())
     }
 
     fn for_each_pass(&self, site: Site, in_parallel: bool, check: &CheckPass) -> Result<()> {
@@ -143,7 +158,7 @@ impl<'a> Auditor<'a> {
     }
 
     fn precision(&self) -> Precision {
-        self.k.numerics().precision
+        self.arithmetic.precision
     }
 
     fn rounding(&self) -> f32 {
@@ -157,6 +172,15 @@ impl<'a> Auditor<'a> {
     /// The kernels for one run of a site's yardstick.
     fn perturbed(&self, site: Site, seed: u64) -> Perturbed<'a> {
         yardstick::perturbed(self.k, self.rounding_at(site), seed)
+    }
+
+    /// The same for a reference in fp32, which takes the steps of the engine's precision.
+    fn perturbed_in_fp32(&self, seed: u64) -> Perturbed<'a> {
+        let sites = self.checkpoint.config.sites(true).into_iter().map(|it| self.rounding_at(it));
+        let coarsest = sites.max_by(|a, b| a.size.total_cmp(&b.size));
+        let own = coarsest.unwrap_or(self.rounding_at(Site::LOGITS));
+        let step = own.step.or(Some(self.precision().perturbation().0));
+        Perturbed::new(self.k, seed, step, false)
     }
 
     /// The whole model as one shard. The recording says how each site is divided.

@@ -1,7 +1,7 @@
 //! One rank's journal, with the requests that its recording still holds.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fs::File,
     ops::Range,
     sync::{Arc, OnceLock},
@@ -13,7 +13,7 @@ use tpgate_base::ids::{MAX_POSITIONS, Site};
 use tpgate_numerics::projection::Projection;
 
 use super::{
-    Arithmetic, EngineCheckpoint, Sampler, Step,
+    Arithmetic, CacheSetup, EngineCheckpoint, Reread, Sampler, Step,
     layout::Layout,
     records::{Ending, Line, NewRequest, Sampled, Setup, Shard},
 };
@@ -63,6 +63,8 @@ pub struct TapJournal {
     pub checkpoint: Option<EngineCheckpoint>,
     /// The engine's own settings, which take the place of those in the checkpoint's config.
     pub config: Option<Map<String, Value>>,
+    /// It is there if only the KV cache, the last hidden states and the largest logits are recorded.
+    pub cache: Option<CacheSetup>,
     /// In the order of their rows.
     pub steps: Vec<Step>,
     /// Whether the tap stopped at its budget, as it did in version 3.
@@ -77,6 +79,7 @@ pub struct TapJournal {
     pub(super) events: Vec<Event>,
     pub(super) layouts: Vec<Layout>,
     pub(super) arithmetics: Vec<Arithmetic>,
+    pub(super) rereads: HashMap<String, Vec<Reread>>,
     by_name: HashMap<String, usize>,
     current_layout: Option<usize>,
     pub(super) file: Option<Arc<File>>,
@@ -100,7 +103,7 @@ impl TapJournal {
     }
 
     fn new(setup: Setup) -> Result<Self> {
-        let Setup { key, trace_tokens, scaled_logits, shards, checkpoint, config } = setup;
+        let Setup { key, trace_tokens, scaled_logits, shards, checkpoint, config, cache } = setup;
         let at_site = |(module, shard): (String, Shard)| Ok((site_of_module(&module)?, shard));
         Ok(Self {
             key,
@@ -109,6 +112,7 @@ impl TapJournal {
             shards: shards.into_iter().map(at_site).collect::<Result<_>>()?,
             checkpoint,
             config,
+            cache,
             ..Self::default()
         })
     }
@@ -129,6 +133,10 @@ impl TapJournal {
         }
         if let Some(sampled) = line.sampled {
             self.events.push(Event::Sampled(self.find(&sampled.request)?, sampled));
+        }
+        if let Some(reread) = line.reread {
+            self.find(&reread.request)?;
+            self.rereads.entry(reread.request.clone()).or_default().push(reread);
         }
         if let Some(name) = line.ended {
             self.events.push(Event::Ended(self.find(&name)?));
@@ -209,6 +217,15 @@ impl TapJournal {
         Ok(())
     }
 
+    /// The names of the requests that the engine is done with.
+    pub fn ended(&self) -> HashSet<&str> {
+        let name = |event: &Event| match event {
+            Event::Ended(index) => Some(self.requests[*index].as_ref()?.name.as_str()),
+            _ => None,
+        };
+        self.events.iter().filter_map(name).collect()
+    }
+
     /// The step that has a row.
     pub(super) fn step_with(&self, row: usize) -> Option<&Step> {
         let steps = &self.steps[..self.steps.partition_point(|step| step.first_row <= row)];
@@ -219,7 +236,7 @@ impl TapJournal {
         self.step_with(first_row).filter(|step| step.first_row == first_row)
     }
 
-    pub(super) fn has_logits(&self, row: usize) -> bool {
+    pub fn has_logits(&self, row: usize) -> bool {
         self.step_with(row).is_some_and(|step| step.logit_index(row - step.first_row).is_some())
     }
 
@@ -236,7 +253,7 @@ impl TapJournal {
     /// Whether the budget has left any of the engine's tokens out.
     pub fn has_gaps(&self) -> bool {
         let recorded: usize = self.steps.iter().map(|step| step.rows).sum();
-        self.has_stopped || recorded < self.ending.served.tokens
+        self.has_stopped || self.ending.lost.is_some() || recorded < self.ending.served.tokens
     }
 
     /// The sites that the engine has, in the order in which they run.

@@ -29,6 +29,9 @@ pub enum TensorName {
     /// What a block returned, if the tap saw no all-reduce. It may be a partial or a result.
     Output,
     Pieces,
+    /// The rows of the rank's KV cache.
+    Keys,
+    Values,
     TopIds,
     TopLogits,
 }

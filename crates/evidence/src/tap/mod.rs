@@ -2,9 +2,11 @@
 //! `docs/tap-format.md` has the format.
 
 mod arithmetic;
+mod cache;
 mod journal;
 mod layout;
 mod passes;
+mod recordings;
 mod records;
 pub mod requests;
 mod tensors;
@@ -14,9 +16,11 @@ mod traces;
 mod version3;
 
 pub use arithmetic::{Arithmetic, CoarseTensor};
+pub use cache::{CacheSetup, ExpertSharding, Reread, checksum};
 pub use journal::{Extent, TapJournal};
 pub use layout::TensorName;
-pub use records::{EngineCheckpoint, Sampler, Segment, Step};
+pub use recordings::Recording;
+pub use records::{EngineCheckpoint, Sampler, Segment, Served, Step};
 pub(crate) use tensors::open_locked;
 
 /// The version of a run folder that a tap writes.

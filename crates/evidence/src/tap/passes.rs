@@ -24,6 +24,7 @@ pub struct Fed<'a> {
     pub first_row: usize,
     /// After a cache hit, the rows of the positions before `start`. All or none are [`UNRECORDED`].
     pub cached: Vec<usize>,
+    pub loaded: bool,
 }
 
 impl Fed<'_> {
@@ -36,7 +37,7 @@ impl Request {
     pub(super) fn divide_into_passes(&mut self, segments: &[Fed], table: &RowTable) {
         let (tokens, mut pass) = (self.tokens(), Pass::default());
         let mut wrong = Vec::new();
-        for &Fed { start, tokens: fed, first_row, ref cached } in segments {
+        for &Fed { start, tokens: fed, first_row, ref cached, loaded } in segments {
             let is_hit = !cached.is_empty();
             // Rows that this segment replaces were rejected drafts, or else are being recomputed.
             let replaced = if is_hit { 0 } else { start };
@@ -53,7 +54,9 @@ impl Request {
             pass.rows.truncate(replaced);
             pass.tokens.truncate(replaced);
             pass.first_own = if is_hit { start } else { pass.first_own.min(start) };
-            pass.after_cache_hit = is_hit || (pass.after_cache_hit && start > 0);
+            pass.after_cache_hit = is_hit || loaded || (pass.after_cache_hit && start > 0);
+            pass.loaded_end =
+                if loaded { start + fed.len() } else { pass.loaded_end.min(replaced) };
 
             let mut digest = Digest::default();
             for (position, &row) in cached.iter().enumerate() {

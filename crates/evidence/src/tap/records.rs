@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use tpgate_base::{digest::Digest, ids::TokenId};
 use tpgate_numerics::{Sampling, adjustments::Adjustments, precision::Numerics};
 
-use super::{Arithmetic, layout::Entry};
+use super::{Arithmetic, CacheSetup, Reread, layout::Entry};
 
 /// The keys of a line that a tap's own reader needs.
 #[derive(Deserialize)]
@@ -19,6 +19,7 @@ pub struct Line {
     pub layout: Option<Vec<Entry>>,
     pub step: Option<Step>,
     pub sampled: Option<Sampled>,
+    pub reread: Option<Reread>,
     pub ended: Option<String>,
     pub dropped: Option<String>,
     pub unrecorded: Option<String>,
@@ -36,6 +37,7 @@ pub struct Setup {
     pub shards: BTreeMap<String, Shard>,
     pub checkpoint: Option<EngineCheckpoint>,
     pub config: Option<Map<String, Value>>,
+    pub cache: Option<CacheSetup>,
 }
 
 #[derive(Deserialize)]
@@ -81,6 +83,11 @@ pub struct NewRequest {
     #[serde(default)]
     pub greedy: bool,
     pub sampling: Option<Sampler>,
+    /// When it reached the worker, in seconds since 1970.
+    pub time: Option<f64>,
+    /// The ids that its client may know it by.
+    #[serde(default)]
+    pub aliases: Vec<String>,
 }
 
 /// How a request's tokens are chosen.
@@ -143,6 +150,8 @@ pub struct Ending {
     /// Whether the tap had not been closed, because its process was killed or is still running.
     pub open: bool,
     pub served: Served,
+    /// Why it holds no more, if the disk or the writer could not keep up.
+    pub lost: Option<String>,
     /// In version 3, what the engine did after the tap's budget was spent.
     pub(super) unrecorded: Served,
 }
@@ -157,6 +166,8 @@ pub struct Served {
     /// How many requests the tap could not follow, and its reason for the first of them.
     pub unfollowed: usize,
     pub why_unfollowed: Option<String>,
+    /// How many requests a full disk or a slow writer kept out of the recording.
+    pub dropped: usize,
 }
 
 /// Consecutive tokens of one request in one step.
@@ -172,6 +183,9 @@ pub struct Segment {
     /// Whether it follows a cached prefix that the budget left out of the recording.
     #[serde(default)]
     pub prefix_is_unrecorded: bool,
+    /// Whether its rows were read from the KV cache at a hit, and not computed for this request.
+    #[serde(default)]
+    pub loaded: bool,
 }
 
 /// Some or all of one forward pass. It has a row for each token of its segments, and rows are

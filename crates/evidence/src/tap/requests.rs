@@ -21,9 +21,16 @@ pub struct Pass {
     pub first_own: usize,
     /// Whether it began with a hit in the prefix cache.
     pub after_cache_hit: bool,
+    /// The rows from `first_own` up to this position were read from the cache at that hit.
+    pub loaded_end: usize,
 }
 
 impl Pass {
+    /// The first position that the engine computed in this pass.
+    pub fn first_computed(&self) -> usize {
+        self.first_own.max(self.loaded_end)
+    }
+
     /// Whether the recording has the rows of its cached prefix, without which attention cannot be
     /// computed again.
     pub fn has_prefix(&self) -> bool {
@@ -68,6 +75,9 @@ pub enum Partial {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub name: String,
+    pub aliases: Vec<String>,
+    /// When it reached the engine's worker, in seconds since 1970.
+    pub arrived: Option<f64>,
     pub prompt: Vec<TokenId>,
     /// Whether the engine stated the prompt. If not, it is inferred from what was fed.
     pub prompt_is_stated: bool,
@@ -89,6 +99,11 @@ impl Request {
     /// The prompt's tokens and then the generated ones.
     pub fn tokens(&self) -> Vec<TokenId> {
         [&self.prompt[..], &self.generated].concat()
+    }
+
+    /// Its name, and the ids that its client may know it by.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.aliases.iter().chain([&self.name])
     }
 
     /// The rows that it computed itself.
@@ -224,7 +239,13 @@ impl<'a> Records<'a> {
             }
             self.rows.push(row);
         }
-        self.segments.push(Fed { start, tokens, first_row: rows.start, cached });
+        self.segments.push(Fed {
+            start,
+            tokens,
+            first_row: rows.start,
+            cached,
+            loaded: segment.loaded,
+        });
     }
 
     fn sampled(&mut self, sampled: &Sampled) {
@@ -289,6 +310,8 @@ impl<'a> Records<'a> {
         }
         let mut request = Request {
             name: self.new.name.clone(),
+            aliases: self.new.aliases.clone(),
+            arrived: self.new.time,
             prompt,
             prompt_is_stated: self.new.prompt.is_some(),
             generated,

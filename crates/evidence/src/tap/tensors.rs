@@ -109,30 +109,44 @@ impl TapJournal {
         Run { count, stored }
     }
 
-    /// Passes each row's stored values to `each`, or `None` if the row has none.
-    pub(super) fn for_each_row(
+    /// Passes on each run of neighbouring rows: how many it has, and their bytes if they are stored.
+    pub(super) fn for_each_run(
         &self,
         (site, name): (Site, TensorName),
         sketch: bool,
         mut rows: &[usize],
-        mut each: impl FnMut(Option<(&Slot, &[f32])>),
+        mut each: impl FnMut(usize, Option<(&Slot, &[u8])>),
     ) -> Result<()> {
         let mut words = Vec::<u32>::new();
         while !rows.is_empty() {
             let Run { count, stored } = self.run(site, name, sketch, rows);
             rows = &rows[count..];
             let Some(((slot, step, start), file)) = stored.zip(self.file.as_ref()) else {
-                (0..count).for_each(|_| each(None));
+                each(count, None);
                 continue;
             };
             let size = count * slot.row_bytes();
             words.resize(size.div_ceil(4), 0);
             let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..size];
             step.read(file, start, bytes).context("a rank's tensors changed while in use")?;
-            let values = widen(slot.dtype.precision(), bytes);
-            values.chunks_exact(values.len() / count).for_each(|row| each(Some((slot, row))));
+            each(count, Some((slot, bytes)));
         }
         Ok(())
+    }
+
+    /// Passes each row's stored values to `each`, or `None` if the row has none.
+    pub(super) fn for_each_row(
+        &self,
+        tensor: (Site, TensorName),
+        sketch: bool,
+        rows: &[usize],
+        mut each: impl FnMut(Option<(&Slot, &[f32])>),
+    ) -> Result<()> {
+        self.for_each_run(tensor, sketch, rows, |count, stored| {
+            let Some((slot, bytes)) = stored else { return (0..count).for_each(|_| each(None)) };
+            let values = widen(slot.dtype.precision(), bytes);
+            values.chunks_exact(values.len() / count).for_each(|row| each(Some((slot, row))));
+        })
     }
 
     /// The number of columns that a tensor has in this row, if it was recorded in any form.

@@ -37,6 +37,21 @@ impl TapJournal {
         }))
     }
 
+    /// The largest logits of the whole vocabulary. Each rank may have listed only its own.
+    pub fn top_logits_of_all(ranks: &[&Self], row: usize) -> Result<Option<TopLogits>> {
+        let lists = ranks.iter().filter_map(|rank| rank.top_logits(row).transpose());
+        let lists = lists.take(if ranks[0].cache.is_some() { ranks.len() } else { 1 });
+        let lists = lists.collect::<Result<Vec<_>>>()?;
+        let Some(shortest) = lists.iter().min_by_key(|it| it.ids.len()) else { return Ok(None) };
+        let listed =
+            lists.iter().flat_map(|it| it.ids.iter().copied().zip(it.logits.0.iter().copied()));
+        let mut all =
+            Vec::from_iter(Rows::from_iter(listed.map(|it| (it.0.index(), it))).into_values());
+        all.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let (ids, logits) = all.into_iter().take(shortest.ids.len()).unzip();
+        Ok(Some(TopLogits { ids, logits: Floats(logits), rms: shortest.rms }))
+    }
+
     /// The sequences of the rank at `index` among `ranks`, which are in rank order.
     pub fn sequences(ranks: &[&Self], index: usize, extent: &Extent) -> Result<Vec<Sequence>> {
         let (journal, sites) = (ranks[index], ranks[index].sites());

@@ -46,6 +46,30 @@ fn describe(stage: Stage, op: Op) -> (&'static str, &'static str) {
         (Stage::InputCopies, _) => {
             ("its copy of the norm's output", "all ranks should have the same")
         }
+        (Stage::Reread, _) => (
+            "its KV cache",
+            "look at what else writes to the request's blocks, and at its block table",
+        ),
+        (Stage::Keys, _) => (
+            "its part of the cached keys",
+            "the layer's input is right, so look at k_proj, rope and the write to the cache",
+        ),
+        (Stage::Values, _) => (
+            "its part of the cached values",
+            "the layer's input is right, so look at v_proj and the write to the cache",
+        ),
+        (Stage::CacheCopies, _) => {
+            ("its copy of a KV head", "ranks that hold the same head should have the same rows")
+        }
+        (Stage::Hidden, _) => ("the last hidden state", "look at the final norm"),
+        (Stage::Downstream | Stage::Pooled, _) => (
+            "the residual after it",
+            "look at that partial and at its share of the all-reduce; a rerun with --enforce-eager tells them apart",
+        ),
+        (Stage::Unplaced, _) => (
+            "the residual after it",
+            "a rerun with --enforce-eager names the rank and the operation, unless only the compiled code has the fault",
+        ),
         (Stage::Heads, Op::Deltanet) => (
             "the input of out_proj",
             "the block's input is right, so look at its projections and its recurrent state",
@@ -106,14 +130,37 @@ impl<'a> Breach<'a> {
             Phase::Decode => "in decode",
             Phase::AfterCacheHit => "after a cache hit",
         };
-        let (who, position) = (RankInfo::describe(known, ranks), comparison.reading.position);
-        let (what, advice) = describe(*stage, site.op);
-        let mut lines = vec![
-            format!("{who} is wrong at {site}, token {position}, {phase}"),
-            measured::describe(what, *comparison),
-        ];
+        let (position, (what, advice)) = (comparison.reading.position, describe(*stage, site.op));
+        if let Some(Cause::UpTo(last)) = cause {
+            let (first, layer) =
+                (site.layer.unwrap_or_default(), site.layer.filter(|_| site.layer == last.layer));
+            let place = layer
+                .map_or(format!("between layer {first} and {last}"), |it| format!("at layer {it}"));
+            let lines = [
+                &format!("the engine is wrong {place}, token {position}, {phase}"),
+                &measured::describe(what, *comparison),
+                advice,
+            ];
+            return Finding {
+                layer,
+                ..Finding::new(FindingKind::WrongPartial, [], lines.join("\n")).at_token(position)
+            };
+        }
+        let who = RankInfo::describe(known, ranks);
+        let evidence = match stage {
+            Stage::Reread => format!(
+                "{what} no longer has the rows that were written to it, from this layer and token on"
+            ),
+            Stage::Pooled => measured::describe_pooled(what, *comparison),
+            _ => measured::describe(what, *comparison),
+        };
+        let mut lines =
+            vec![format!("{who} is wrong at {site}, token {position}, {phase}"), evidence];
         let others = Vec::from_iter(Rank::all(known.len()).filter(|rank| !ranks.contains(rank)));
-        if !others.is_empty() && matches!(cause, None | Some(Cause::Factor(..) | Cause::Setting(_)))
+        let is_measured = !matches!(stage, Stage::Reread | Stage::CacheCopies);
+        if is_measured
+            && !others.is_empty()
+            && matches!(cause, None | Some(Cause::Factor(..) | Cause::Setting(_)))
         {
             lines[1] += &format!("; within it: {}", text::ranks(&others));
         }

@@ -50,6 +50,7 @@ impl Evidence<'_> {
         case.details.prompt_token_ids.clone_from(&request.prompt);
         case.details.token_ids.clone_from(&request.generated);
         (case.details.precision, case.details.text) = (Some(self.precision), answer);
+        case.details.arrived = request.arrived;
         case.partial = request.partial.map(|partial| match partial {
             Partial::Cut => "it was recorded only in part, and that part is right".to_owned(),
             Partial::LacksPrefix => "the budget left out its cached prefix, so its attention was \
@@ -64,6 +65,14 @@ impl Evidence<'_> {
         let unfinished = audit.and_then(|audit| audit.unfinished.clone());
         let why = no_rows.or(unfinished.clone()).filter(|_| !has_failed);
         let why = request.unfollowed.clone().or(why);
+        // Nothing can be computed for a request of which only the cache was recorded, without all of it.
+        if why.is_none()
+            && request.partial.is_some()
+            && audit.is_some_and(|it| it.measurements.is_empty())
+            && !has_failed
+        {
+            return verdict.case_not_run(case, "its cached prefix was not recorded", true);
+        }
         let (Some(audit), None) = (audit, &why) else {
             if let Some(why) = &why {
                 let message =

@@ -18,6 +18,9 @@ pub const FALSE_ALARM: f64 = 1e-6;
 /// favours unlikely tokens, as a temperature that is too high does.
 const POWERS: [f64; 8] = [0.2, 0.45, 0.7, 0.85, 1.2, 1.5, 2.5, 5.0];
 
+/// Once this many seeds have been seen, the test starts afresh, so that its memory stays flat.
+const MAX_SEEDS: usize = 1 << 16;
+
 /// Consecutive sampled tokens that a right sampler would not have drawn.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Skew {
@@ -74,34 +77,50 @@ impl Scan {
 /// Each request's places with their positions, and the seed of its random numbers.
 type Sampled = (Vec<(usize, Place)>, Option<u64>);
 
-fn scan(requests: &[Sampled]) -> Vec<Option<Skew>> {
-    // Each token is a start within its request, and again within the run.
-    let starts = 2 * requests.iter().map(|it| it.0.len()).sum::<usize>() * POWERS.len();
-    let threshold = (starts as f64 / FALSE_ALARM).ln();
-    let (mut run, mut seeds) = (Scan::default(), HashSet::new());
-    let of_request = |(places, seed): &Sampled| {
-        Scan::default().add(places, threshold).or_else(|| {
-            // Requests with one seed draw the same numbers, so together they are one sample.
-            let is_new = !places.is_empty() && seed.is_none_or(|seed| seeds.insert(seed));
-            is_new.then(|| run.add(places, threshold)).flatten()
-        })
-    };
-    requests.iter().map(of_request).collect()
+/// The test over consecutive requests, which goes on from one recording to the next.
+#[derive(Default)]
+pub struct Skews {
+    run: Scan,
+    /// The seeds that the latest requests have had.
+    seeds: HashSet<u64>,
 }
 
-/// Returns the skew that ends in each request, if one does. A request has an audit only if that
-/// found no fault, since the logits that follow one are not those that the reference has.
-pub fn skews<'a>(
-    requests: &[Request],
-    audits: impl Iterator<Item = Option<&'a RequestAudit>>,
-) -> Vec<Option<Skew>> {
-    let sampled = |(request, audit): (&Request, Option<&RequestAudit>)| {
-        let choices = audit.into_iter().flat_map(|audit| &audit.choices);
-        let mut places = Vec::from_iter(choices.filter_map(|it| Some((it.position, it.place?))));
-        places.sort_by_key(|(position, _)| *position);
-        (places, request.sampler.as_ref().and_then(|sampler| sampler.seed))
-    };
-    scan(&Vec::from_iter(requests.iter().zip(audits).map(sampled)))
+impl Skews {
+    fn scan(&mut self, requests: &[Sampled], weight: usize) -> Vec<Option<Skew>> {
+        // Each token is a start within its request, and again within the run.
+        let starts = 2 * requests.iter().map(|it| it.0.len()).sum::<usize>() * POWERS.len();
+        let threshold = (starts as f64 * weight as f64 / FALSE_ALARM).ln();
+        if self.seeds.len() > MAX_SEEDS {
+            *self = Self::default();
+        }
+        let of_request = |(places, seed): &Sampled| {
+            Scan::default().add(places, threshold).or_else(|| {
+                // Requests with one seed draw the same numbers, so together they are one sample.
+                let is_new = !places.is_empty() && seed.is_none_or(|seed| self.seeds.insert(seed));
+                is_new.then(|| self.run.add(places, threshold)).flatten()
+            })
+        };
+        requests.iter().map(of_request).collect()
+    }
+
+    /// Returns the skew that ends in each request, if one does. A request has an audit only if that
+    /// found no fault, since the logits that follow one are not those that the reference has. These
+    /// requests get one part in `weight` of the chance of a false alarm.
+    pub fn find<'a>(
+        &mut self,
+        requests: &[Request],
+        audits: impl Iterator<Item = Option<&'a RequestAudit>>,
+        weight: usize,
+    ) -> Vec<Option<Skew>> {
+        let sampled = |(request, audit): (&Request, Option<&RequestAudit>)| {
+            let choices = audit.into_iter().flat_map(|audit| &audit.choices);
+            let mut places =
+                Vec::from_iter(choices.filter_map(|it| Some((it.position, it.place?))));
+            places.sort_by_key(|(position, _)| *position);
+            (places, request.sampler.as_ref().and_then(|sampler| sampler.seed))
+        };
+        self.scan(&Vec::from_iter(requests.iter().zip(audits).map(sampled)), weight)
+    }
 }
 
 #[cfg(test)]
@@ -123,7 +142,11 @@ mod tests {
     }
 
     fn first_skew(requests: &[Sampled]) -> Option<(usize, Skew)> {
-        scan(requests).into_iter().enumerate().find_map(|(at, skew)| Some((at, skew?)))
+        Skews::default()
+            .scan(requests, 1)
+            .into_iter()
+            .enumerate()
+            .find_map(|(at, skew)| Some((at, skew?)))
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod breach;
 mod case;
+mod combined;
 mod copies;
 mod distribution;
 mod notes;
@@ -11,11 +12,7 @@ mod same_steps;
 use std::{cmp::Reverse, collections::HashMap};
 
 use anyhow::{Result, ensure};
-use tpgate_base::{
-    digest::Digest,
-    ids::TokenId,
-    text::{printable, suggest_name},
-};
+use tpgate_base::{digest::Digest, ids::TokenId, text::printable};
 use tpgate_evidence::{
     Check, Finding, FindingKind, RunId,
     audit::{Audit, RequestAudit},
@@ -24,13 +21,14 @@ use tpgate_evidence::{
     statistic::Threshold,
     tap::{
         self, Arithmetic, TapJournal,
-        requests::{Request, follow},
+        requests::{Partial, Request, follow},
     },
     traced::TracedFolder,
 };
 use tpgate_numerics::precision::Precision;
 
-use self::breach::Breach;
+pub use self::combined::{Combined, Counts};
+use self::{breach::Breach, distribution::Skews};
 use crate::{
     traced::Run,
     verdict::{UsersText, Verdict, VerdictBuilder},
@@ -43,8 +41,12 @@ pub struct TappedRun {
     pub requests: Vec<Request>,
     /// For each of them, the arithmetic whose bounds it is held to.
     pub arithmetics: Vec<Arithmetic>,
-    /// Whether some requests were selected, so that the others do not count.
-    is_selection: bool,
+    /// The names and ids of all its requests, whether they were asked for or not.
+    pub names: Vec<String>,
+    /// It has one part in this many of the chance of a false alarm.
+    pub weight: usize,
+    /// How many requests the tap could not follow and no longer has, unless others were asked for.
+    unfollowed: usize,
 }
 
 /// What the user asks of an audit.
@@ -52,6 +54,7 @@ pub struct Asked<'a> {
     /// The names of the requests to judge, or none for all.
     pub cases: &'a [String],
     pub precision: Option<Precision>,
+    pub weight: usize,
     /// It decides between copies of the checkpoint that equally many ranks have.
     pub trusted: copies::Trusted<'a>,
 }
@@ -80,27 +83,59 @@ impl TappedRun {
         }
         requests
             .retain(|it| !it.passes.is_empty() || it.unfollowed.is_some() || it.partial.is_none());
-        for name in asked.cases.iter().filter(|_| run.findings.is_empty()) {
-            let known = requests.iter().map(|request| request.name.as_str());
-            ensure!(
-                known.clone().any(|known| known == name),
-                "--case {name:?} is not in the recording; {}",
-                suggest_name(name, known)
-            );
+        // Until a rank's writer has ended a request, it has not read that request's blocks again.
+        for ended in taps.iter().filter(|tap| tap.cache.is_some()).map(|tap| tap.ended()) {
+            let unended = requests.iter_mut().filter(|it| !ended.contains(it.name.as_str()));
+            unended.for_each(|it| it.partial = Some(Partial::Cut));
         }
-        requests.retain(|it| asked.cases.is_empty() || asked.cases.contains(&it.name));
+        let names = requests.iter().flat_map(Request::names).cloned().collect();
+        let listed = requests.iter().filter(|request| request.unfollowed.is_some()).count();
+        let counted = taps.first().filter(|_| asked.cases.is_empty());
+        let unfollowed =
+            counted.map_or(0, |tap| tap.ending.served.unfollowed.saturating_sub(listed));
+        requests
+            .retain(|it| asked.cases.is_empty() || it.names().any(|it| asked.cases.contains(it)));
         let arithmetic = |request: &Request| {
             let recorded = Arithmetic::of(&taps, request);
             Arithmetic { precision: asked.precision.unwrap_or(recorded.precision), ..recorded }
         };
         let arithmetics = requests.iter().map(arithmetic).collect();
-        Ok(Self { run, requests, arithmetics, is_selection: !asked.cases.is_empty() })
+        Ok(Self { run, requests, arithmetics, names, weight: asked.weight, unfollowed })
+    }
+
+    /// Leaves out the requests that `keep` does not accept.
+    pub fn retain(&mut self, mut keep: impl FnMut(&Request) -> bool) {
+        let all = self.requests.drain(..).zip(self.arithmetics.drain(..));
+        (self.requests, self.arithmetics) = all.filter(|(request, _)| keep(request)).unzip();
+    }
+
+    /// A number that is the same for the recordings of one start of an engine.
+    pub fn start(&self) -> u64 {
+        let job = self.run.journals.values().find_map(|journal| journal.job.as_ref());
+        job.map_or(0, |job| job.started.to_bits())
+    }
+
+    /// Whether the tap will add no more to it.
+    pub fn is_closed(&self) -> bool {
+        let is_sealed = self.run.journals.values().all(|journal| !journal.is_unsealed);
+        is_sealed && self.run.taps().iter().all(|tap| !tap.ending.open)
+    }
+
+    /// Whether only some ranks had created it when the engine was killed, or have so far.
+    pub fn was_never_begun(&self) -> bool {
+        let is_quiet = self.run.endings(UsersText::Hidden).is_empty()
+            && self.run.taps().iter().all(|tap| tap.ended().is_empty());
+        !self.run.missing.is_empty()
+            && is_quiet
+            && self.run.taps().iter().all(|tap| tap.ending.open)
     }
 
     /// The threshold of the whole run, for a model of this many sites.
     pub fn threshold(&self, sites: usize) -> Threshold {
         let tokens: usize = self.requests.iter().map(|request| request.own_rows().count()).sum();
-        Threshold::for_run(tokens.saturating_mul(sites).saturating_mul(self.run.world))
+        Threshold::for_run(
+            [sites, self.run.world, self.weight].into_iter().fold(tokens, usize::saturating_mul),
+        )
     }
 
     pub fn digests(&self) -> Vec<Digest> {
@@ -113,33 +148,31 @@ impl TappedRun {
         Some(self.run.taps()).filter(|_| self.is_sound() && has_rows)
     }
 
-    fn is_sound(&self) -> bool {
+    pub fn is_sound(&self) -> bool {
         self.run.taps().len() == self.run.world && self.run.findings.is_empty()
     }
 
-    /// What keeps the run from passing, although no request in the recording shows it.
-    fn beyond_the_requests(&self) -> Option<Finding> {
-        let served = &self.run.taps().first()?.ending.served;
-        let listed = self.requests.iter().filter(|request| request.unfollowed.is_some()).count();
-        let dropped = served.unfollowed.saturating_sub(listed);
-        let is_whole =
-            |request: &Request| request.partial.is_none() || request.unfollowed.is_some();
-        let message = if dropped > 0 && !self.is_selection {
-            let why = printable(served.why_unfollowed.as_deref().unwrap_or_default());
-            format!(
-                "{dropped} more requests cannot be audited; the first of all could not since {why}"
-            )
-        } else if served.requests > 0 && self.is_sound() && !self.requests.iter().any(is_whole) {
-            "no whole request was recorded, so the run cannot pass\nlet the engine finish one, and \
-             give it room with TPGATE_TAP_MAX_TOKENS and TPGATE_TAP_MAX_BYTES"
-                .to_owned()
-        } else {
-            return None;
-        };
-        Some(Finding::new(FindingKind::MissingEvidence, [], message))
+    fn has_whole_request(&self) -> bool {
+        self.requests.iter().any(|it| it.partial.is_none() || it.unfollowed.is_some())
     }
 
-    pub fn verdict(&self, audit: &Audit, decode: &Decode, text: UsersText) -> Verdict {
+    /// The requests that cannot be audited and were dropped keep the run from passing too.
+    fn dropped_unfollowed(&self) -> Option<Finding> {
+        let (served, count) = (&self.run.taps().first()?.ending.served, self.unfollowed);
+        let why = printable(served.why_unfollowed.as_deref().unwrap_or_default());
+        let message = format!(
+            "{count} more requests cannot be audited; the first of all could not since {why}"
+        );
+        (count > 0).then(|| Finding::new(FindingKind::MissingEvidence, [], message))
+    }
+
+    fn verdict(
+        &self,
+        audit: &Audit,
+        decode: &Decode,
+        text: UsersText,
+        skews: &mut Skews,
+    ) -> Verdict {
         let (info, taps) = (self.run.info(), self.run.taps());
         let known_ranks = info.ranks.clone();
         let mut verdict = VerdictBuilder::new(info);
@@ -147,8 +180,6 @@ impl TappedRun {
         verdict.missing_ranks(self.run.missing.clone());
         verdict.invalidate(self.run.findings.clone());
         verdict.notes(notes::of_recording(self).into_iter().chain(audit.notes.clone()));
-        let parts = audit.requests.iter().flat_map(|it| &it.unreached);
-        verdict.unreached_experts(&audit.model, parts.map(|(site, experts)| (*site, experts)));
 
         // A sound run with no rows needs no checkpoint to show that its prompts were never fed.
         let (empty, threshold) = (RequestAudit::default(), self.threshold(audit.sites));
@@ -158,7 +189,7 @@ impl TappedRun {
         };
         let audits = Vec::from_iter((0..self.requests.len()).map(of_request));
         let sound = audits.iter().map(|(own, breach)| own.filter(|_| breach.is_none()));
-        let skews = distribution::skews(&self.requests, sound);
+        let skews = skews.find(&self.requests, sound, self.weight);
         // The first finding is taken as the cause. Among requests that fail at the same place, the
         // one that shows the most ranks, names a cause and owes nothing to the cache describes it best.
         let mut places = HashMap::new();
@@ -188,8 +219,7 @@ impl TappedRun {
             };
             evidence.add_to(&mut verdict, own, decode(&request.generated).unwrap_or_default());
         }
-        verdict.findings(self.run.endings(text).into_iter().chain(self.beyond_the_requests()));
-        verdict.coverage(taps.iter().map(|tap| tap.ending.served.requests).max().unwrap_or(0));
+        verdict.findings(self.run.endings(text).into_iter().chain(self.dropped_unfollowed()));
         verdict.sort_findings(|finding: &Finding| {
             let place = finding.case.as_deref().and_then(|case| *places.get(case)?);
             let order = match finding.check {
@@ -201,6 +231,6 @@ impl TappedRun {
             };
             (order, place.filter(|_| order == 2))
         });
-        verdict.finish()
+        verdict.finish_part()
     }
 }

@@ -7,17 +7,23 @@ use super::TappedRun;
 
 const EAGER: &str =
     "the engine ran in eager mode, so its compiled graphs and CUDA graphs were not seen";
+const CACHE: &str =
+    "the engine was judged by its KV cache, its last hidden states and its largest logits";
 
 const KILLED: &str = "the workers were killed, as vLLM does when it is stopped, or are still \
                       running; every step that they had finished is recorded";
 
 pub fn of_recording(tapped: &TappedRun) -> Vec<String> {
-    let (run, mut notes) = (&tapped.run, vec![EAGER.to_owned()]);
+    let (run, taps) = (&tapped.run, tapped.run.taps());
+    let mut notes =
+        Vec::from_iter(taps.first().map(|tap| tap.cache.map_or(EAGER, |_| CACHE).to_owned()));
     notes.extend(run.notes.clone());
-    let taps = run.taps();
     if taps.iter().any(|tap| tap.has_stopped) {
         notes.push("the tap stopped at its budget, and later traffic was not recorded".to_owned());
-    } else if let Some(tap) = taps.iter().find(|tap| tap.has_gaps() && !tap.ending.interrupted) {
+    } else if let Some(tap) = taps
+        .iter()
+        .find(|tap| tap.has_gaps() && !tap.ending.interrupted && tap.ending.lost.is_none())
+    {
         notes.push(format!(
             "the recording holds {} of the engine's {} tokens; its budget is spread over the \
              engine's life",
@@ -33,9 +39,5 @@ pub fn of_recording(tapped: &TappedRun) -> Vec<String> {
     if tapped.arithmetics.iter().any(|it| it.precision == Precision::Fp32 && !it.tf32.is_empty()) {
         notes.push("some of the engine's products may use TF32, and have its bounds".to_owned());
     }
-    let rejected: usize = tapped.requests.iter().map(|request| request.rejected).sum();
-    notes.extend((rejected > 0).then(|| {
-        format!("{rejected} speculative tokens were rejected; nothing used their rows, so they were not judged")
-    }));
     notes
 }

@@ -24,6 +24,11 @@ struct Page {
 }
 
 impl Page {
+    fn new(verdict: &Verdict, colour: bool) -> Self {
+        let names = verdict.cases.iter().map(|case| printable(&case.name).chars().count());
+        Self { lines: Vec::new(), colour, width: names.max().unwrap_or(0).min(32) }
+    }
+
     fn label(&self, outcome: Outcome) -> String {
         let (word, code) = match outcome {
             Outcome::Pass => ("PASS", 32),
@@ -162,6 +167,14 @@ pub fn render(verdict: &Verdict, colour: bool) -> String {
     render_with(verdict, colour, Vec::new())
 }
 
+/// Only the cases and the findings, for a part of a run that goes on.
+pub fn render_cases(verdict: &Verdict, colour: bool) -> String {
+    let mut page = Page::new(verdict, colour);
+    page.cases(verdict);
+    page.findings(&verdict.findings);
+    page.lines.join("\n")
+}
+
 /// Like [`render`], but a pass of the built-in suite also says what it proved and what to run next.
 pub fn render_with_next_steps(verdict: &Verdict, colour: bool) -> String {
     render_with(verdict, colour, super::next_steps::lines(verdict))
@@ -169,12 +182,12 @@ pub fn render_with_next_steps(verdict: &Verdict, colour: bool) -> String {
 
 /// `extra` goes before the last line, which is the one that scripts look for.
 fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
-    let names = verdict.cases.iter().map(|case| printable(&case.name).chars().count());
-    let mut page = Page { lines: Vec::new(), colour, width: names.max().unwrap_or(0).min(32) };
+    let mut page = Page::new(verdict, colour);
     let Verdict { world_size, backend, collective, .. } = verdict;
     let ranks = if *world_size == 1 { "rank" } else { "ranks" };
     let job = format!("{world_size} {ranks}, back end {backend}, all-reduce {collective}");
-    page.lines.push(format!("tpgate: {}", printable(&job)));
+    let job = if *world_size == 0 && backend.is_empty() { "nothing was recorded" } else { &job };
+    page.lines.push(format!("tpgate: {}", printable(job)));
     page.lines.extend(verdict.injected.iter().map(|spec| format!("injected: {}", printable(spec))));
     page.lines.extend(verdict.notes.iter().map(|note| format!("note: {}", printable(note))));
     page.cases(verdict);

@@ -16,7 +16,11 @@ pub fn common(run: &mut Run) -> Option<Extent> {
         let was_signalled = (tap.ending.interrupted || tap.ending.open)
             && tap.ending.served.steps.saturating_add(1) >= most_steps;
         let has_failed = journal.is_unsealed || !journal.errors.is_empty();
-        let has_reason = tap.has_stopped || was_signalled || has_failed || journal.is_growing;
+        // A recording of the cache is written by another thread, which may be any way behind.
+        let is_behind = tap.ending.lost.is_some()
+            || tap.cache.is_some() && (tap.ending.open || tap.ending.interrupted);
+        let has_reason =
+            tap.has_stopped || is_behind || was_signalled || has_failed || journal.is_growing;
         tap.ending.served.tokens < most_tokens && !has_reason
     });
     let short: Vec<Rank> = short.map(|(rank, ..)| rank).collect();

@@ -92,10 +92,14 @@ impl VerdictBuilder {
         self.verdict.is_private = !self.hides_text;
     }
 
-    /// States how many requests the engine served, once the cases have been added.
-    pub fn coverage(&mut self, requests: usize) {
-        let audited = self.verdict.cases.iter().filter(|it| it.verdict != Outcome::NotRun).count();
-        self.verdict.coverage = Some(Coverage { requests: requests.max(audited), audited });
+    pub fn coverage(&mut self, coverage: Coverage) {
+        self.verdict.coverage = Some(coverage);
+    }
+
+    /// Adds the cases of [`Self::finish_part`], with all of its findings.
+    pub fn judged_cases(&mut self, cases: Vec<CaseVerdict>, findings: Vec<Finding>) {
+        self.verdict.cases.extend(cases);
+        self.findings(findings);
     }
 
     /// Adds findings that make all of the run's evidence unreliable. If there are any, no case that
@@ -231,16 +235,20 @@ impl VerdictBuilder {
         self.verdict.findings.sort_by_key(key);
     }
 
-    pub fn finish(self) -> Verdict {
-        let mut verdict = self.verdict;
-        let passed = verdict.cases.iter().any(|case| case.verdict == Outcome::Pass);
-        if verdict.findings.is_empty() && !passed {
+    pub fn finish(mut self) -> Verdict {
+        let passed = self.verdict.cases.iter().any(|case| case.verdict == Outcome::Pass);
+        if self.verdict.findings.is_empty() && !passed {
             let message = "no case ran, so nothing was checked".to_owned();
-            verdict.findings.push(Finding::new(FindingKind::MissingEvidence, [], message));
+            self.findings([Finding::new(FindingKind::MissingEvidence, [], message)]);
         }
-        verdict.missing_ranks.sort();
-        verdict.missing_ranks.dedup();
-        verdict.conclude()
+        self.finish_part()
+    }
+
+    /// For a part of a run, which may have no cases and no finding.
+    pub fn finish_part(mut self) -> Verdict {
+        self.verdict.missing_ranks.sort();
+        self.verdict.missing_ranks.dedup();
+        self.verdict.conclude()
     }
 }
 

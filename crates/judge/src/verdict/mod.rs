@@ -109,6 +109,9 @@ pub struct CaseVerdict {
     /// was recorded only in part.
     pub excused: bool,
     pub precision: Option<Precision>,
+    /// When a recorded request reached the engine's workers, in seconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arrived: Option<f64>,
     /// How many tokens the prompt and the answer have.
     #[serde(default)]
     pub prompt_tokens: usize,

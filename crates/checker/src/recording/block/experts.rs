@@ -60,8 +60,8 @@ pub struct RecordedExperts<'a> {
 }
 
 /// The choices that differ from `chosen` in one expert, and that are within a tie of the best.
-fn tied_choices(auditor: &Auditor, logits: &RouterLogits, chosen: &[usize]) -> Vec<Vec<usize>> {
-    let (ranking, bound) = (logits.ranking(), rounding(auditor).tie());
+pub fn tied_choices(bound: f32, logits: &RouterLogits, chosen: &[usize]) -> Vec<Vec<usize>> {
+    let ranking = logits.ranking();
     let is_allowed = |choice: &[usize]| logits.margin(choice).is_some_and(|it| it.gap <= bound);
     let near =
         &ranking[chosen.len().saturating_sub(MAX_TIED)..ranking.len().min(chosen.len() + MAX_TIED)];
@@ -99,8 +99,10 @@ impl<'a> RecordedExperts<'a> {
         };
         let logits =
             if rows.is_empty() { Vec::new() } else { router.rounded_logits(k, &recorded)? };
-        let is_tied =
-            |at: usize| !tied_choices(auditor, &logits[at], &logits[at].top(moe.top_k)).is_empty();
+        let is_tied = |at: usize| {
+            !tied_choices(rounding(auditor).tie(), &logits[at], &logits[at].top(moe.top_k))
+                .is_empty()
+        };
         let mut order = Vec::from_iter(0..rows.len());
         order.sort_by_cached_key(|&at| (is_tied(at), at.reverse_bits()));
         order.truncate(PROBE_ROWS.0);
@@ -242,7 +244,8 @@ impl<'a> RecordedExperts<'a> {
         for _ in 0..top_k {
             open.retain(|&row| !misfit(&best, row, row).1);
             let of_row = |row: usize| {
-                let choices = tied_choices(self.auditor, &logits[row], &best.chosen[row]);
+                let choices =
+                    tied_choices(rounding(self.auditor).tie(), &logits[row], &best.chosen[row]);
                 choices.into_iter().map(move |it| route(row, &it))
             };
             let others: Vec<Route> = open.drain(..).flat_map(of_row).collect();

@@ -9,6 +9,7 @@ use std::ops::Range;
 use anyhow::Result;
 use tpgate_base::ids::Expert;
 use tpgate_checkpoint::{MoeConfig, layout::TensorSpec};
+use tpgate_evidence::tap::ExpertSharding;
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::{projection::Lanes, routing::Route};
 
@@ -60,14 +61,19 @@ fn divisions(count: usize, world: usize) -> Vec<Vec<Range<usize>>> {
 }
 
 impl Split {
+    fn in_order(ranges: Vec<Range<usize>>) -> Self {
+        let owners = ranges.into_iter().enumerate().flat_map(|(rank, own)| own.map(move |_| rank));
+        Self::Experts(owners.collect())
+    }
+
+    fn round_robin(moe: &MoeConfig, world: usize) -> Self {
+        Self::Experts((0..moe.experts).map(|expert| expert % world).collect())
+    }
+
     fn all(moe: &MoeConfig, world: usize) -> Vec<Self> {
-        let owners = |ranges: Vec<Range<usize>>| {
-            ranges.into_iter().enumerate().flat_map(|(rank, own)| own.map(move |_| rank)).collect()
-        };
-        let round_robin = (0..moe.experts).map(|expert| expert % world).collect();
-        let experts = divisions(moe.experts, world).into_iter().map(owners).chain([round_robin]);
+        let experts = divisions(moe.experts, world).into_iter().map(Self::in_order);
         let rows = divisions(moe.width, world).into_iter().map(Self::Rows);
-        rows.chain(experts.map(Self::Experts)).chain([Self::Whole]).collect()
+        rows.chain(experts).chain([Self::round_robin(moe, world), Self::Whole]).collect()
     }
 
     /// What the routed experts add to each term of the sum. `slices` come from [`Self::slices`].
@@ -129,6 +135,30 @@ pub struct Sharding {
     pub routed: ExpertSlices,
     pub shared: Shared,
     pub shared_slices: ExpertSlices,
+}
+
+impl Sharding {
+    /// The way that the tap has stated, where no partials were recorded to find it from.
+    pub fn stated(
+        specs: &[TensorSpec],
+        moe: &MoeConfig,
+        how: ExpertSharding,
+        world: usize,
+    ) -> Self {
+        let rows = |count| divisions(count, world).swap_remove(0);
+        let split = match how {
+            ExpertSharding::Unknown => Split::Whole,
+            ExpertSharding::Rows => Split::Rows(rows(moe.width)),
+            ExpertSharding::InOrder => Split::in_order(rows(moe.experts)),
+            ExpertSharding::RoundRobin => Split::round_robin(moe, world),
+        };
+        let shared = match split {
+            Split::Whole => Shared::Shares(vec![1.0; world]),
+            _ => Shared::Rows(rows(moe.shared_width)),
+        };
+        let (routed, shared_slices) = (split.slices(specs, moe), shared.slices(specs, moe));
+        Self { split, routed, shared, shared_slices }
+    }
 }
 
 /// Some recorded tokens of one block.

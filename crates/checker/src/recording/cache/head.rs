@@ -1,0 +1,100 @@
+//! Audits each rank's largest logits, and the tokens that were chosen, from the engine's own last
+//! hidden states.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tpgate_base::{ids::Site, sync::lock};
+use tpgate_evidence::{
+    measurement::Stage,
+    tap::{TapJournal, TensorName},
+    trace::TopLogits,
+};
+
+use crate::{
+    causes::no_other_cause,
+    recording::{
+        Auditor, choice,
+        pass::{Missing, PassAudit},
+    },
+    reference::head::HeadReference,
+    sample::Sample,
+};
+
+/// How many tokens' logits are computed at a time.
+const CHUNK_ROWS: usize = 16;
+
+pub struct TopLogitsAudit {
+    head: HeadReference,
+    /// Each rank's part of the vocabulary.
+    shards: Vec<Range<usize>>,
+}
+
+/// The listed logits must be those of their ids, and must be the largest of the rank's shard.
+fn compare(position: usize, top: &TopLogits, logits: &[f32], shard: &Range<usize>) -> Sample {
+    let (got, mut largest) = (&top.logits.0, logits[shard.clone()].to_vec());
+    let at_ids = Vec::from_iter(
+        top.ids.iter().map(|id| logits.get(id.index()).copied().unwrap_or(f32::NAN)),
+    );
+    let descending = |a: &f32, b: &f32| b.total_cmp(a);
+    if got.len() < largest.len() {
+        largest.select_nth_unstable_by(got.len(), descending);
+    }
+    largest.resize(got.len(), f32::NAN);
+    largest.sort_by(descending);
+    let (listed, in_order) =
+        (Sample::of_rows(position, got, &at_ids), Sample::of_rows(position, got, &largest));
+    Sample {
+        error: if in_order.error > listed.error { in_order.error } else { listed.error },
+        ..listed
+    }
+}
+
+impl TopLogitsAudit {
+    pub fn load(auditor: &Auditor) -> Result<Self> {
+        let size = auditor.checkpoint.config.vocab_size;
+        let shards = TapJournal::columns(auditor.ranks, Site::LOGITS, Some(size));
+        let shards = shards.unwrap_or_else(|| vec![0..size; auditor.ranks.len()]);
+        let head = HeadReference::load(&auditor.reference(), std::slice::from_ref(&(0..size)))?;
+        Ok(Self {
+            head,
+            shards: shards.iter().map(|it| it.start.min(size)..it.end.min(size)).collect(),
+        })
+    }
+
+    pub fn check(&self, pass: PassAudit) -> Result<()> {
+        let (auditor, rounding, rows) = (pass.auditor, pass.series.rounding, &pass.pass.rows);
+        let (size, factor) =
+            (auditor.checkpoint.config.vocab_size, auditor.checkpoint.config.multipliers.logits);
+        let positions = Vec::from_iter(
+            pass.positions()
+                .filter(|at| pass.pass.has_prefix() && auditor.ranks[0].has_logits(rows[*at])),
+        );
+        let mut samples = vec![Vec::new(); self.shards.len()];
+        for chunk in positions.chunks(CHUNK_ROWS) {
+            let own = Vec::from_iter(chunk.iter().map(|at| rows[*at]));
+            let input = auditor.shared_rows(Site::LOGITS, TensorName::Input, &own)?;
+            let mut logits = self.head.logits(&auditor.reference(), &(0..size), &input)?;
+            logits.iter_mut().for_each(|logit| *logit *= factor);
+            for (&at, logits) in chunk.iter().zip(logits.chunks_exact(size)) {
+                for ((rank, shard), samples) in
+                    auditor.ranks.iter().zip(&self.shards).zip(&mut samples)
+                {
+                    let top = rank
+                        .top_logits(rows[at])?
+                        .ok_or_else(|| Missing("a rank recorded no largest logits".to_owned()))?;
+                    samples.push(
+                        compare(at, &top, logits, shard)
+                            .with_noise(rounding.size)
+                            .allowing_for(rounding),
+                    );
+                }
+                let choice = choice::measure(&pass, at, logits, factor)?;
+                lock(pass.progress).audit.choices.extend(choice);
+            }
+        }
+        pass.record(pass.check(Stage::Projection, &samples, &no_other_cause)?);
+        lock(pass.progress).audit.logits_checked += positions.len();
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! Moves the reference's residual towards the one that the engine's keys and values came from.
+//!
+//! Those are a linear image of the normalised residual, so this is a ridge regression. The rest of
+//! the residual does not show in this layer, and stays as the reference has it.
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+use tpgate_checkpoint::layout::{Projection, Role};
+use tpgate_kernels::{Kernels, Matrix, Tensor};
+use tpgate_model::{RmsNorm, WeightSource};
+use tpgate_numerics::{precision::Precision, weight::Weight};
+
+use super::view::{Expected, Source, View};
+use crate::{recording::Auditor, sample::dot};
+
+/// The ridge, as a share of the mean square of a channel's weights. It keeps the cache's own
+/// rounding from being taken for a difference in the residual.
+const RIDGE: f32 = 0.1;
+/// A wider cache has only some of its channels used, since the regression's cost is cubic in them.
+const MAX_CHANNELS: usize = 2048;
+
+pub struct Pull {
+    /// It takes the errors of every `stride`th channel to a change in the normalised residual.
+    matrix: Matrix,
+    stride: usize,
+    /// Where keys are normalised, the size that each head's is taken to have before that.
+    key_sizes: Vec<f32>,
+}
+
+fn root_mean_square(values: &[f32]) -> f32 {
+    (dot(values, values) / values.len() as f64).sqrt() as f32
+}
+
+/// Inverts a symmetric matrix that is positive definite, in place, by Gauss-Jordan elimination.
+fn invert(matrix: &mut [f32], size: usize) {
+    for at in 0..size {
+        let own = &mut matrix[at * size..][..size];
+        let factor = std::mem::replace(&mut own[at], 1.0).recip();
+        own.iter_mut().for_each(|it| *it *= factor);
+        let pivot = own.to_vec();
+        let others = matrix.par_chunks_mut(size).with_min_len(256).enumerate();
+        others.filter(|(row, _)| *row != at).for_each(|(_, row)| {
+            let factor = std::mem::take(&mut row[at]);
+            row.iter_mut().zip(&pivot).for_each(|(it, pivot)| *it -= factor * pivot);
+        });
+    }
+}
+
+impl Pull {
+    /// There is none at the last view.
+    pub fn new(auditor: &Auditor, view: &View) -> Result<Option<Self>> {
+        let Source::Cache(norm, attention) = view.source else { return Ok(None) };
+        let (k, hidden, dim) = (auditor.k, auditor.hidden(), auditor.checkpoint.config.head_dim);
+        let gains =
+            |norm: &RmsNorm, width| k.read(&norm.apply(k, &k.tensor(1, width, vec![1.0; width])?)?);
+        let (reference, of_input, mut rows) =
+            (auditor.reference(), gains(norm, hidden)?, Vec::new());
+        for projection in [Projection::KProj, Projection::VProj] {
+            let specs = reference.specs(view.site);
+            let spec =
+                specs.iter().find(|it| it.role == Role::Weight(projection)).context("no weight")?;
+            let weight = reference.weights().read(spec, &spec.whole())?;
+            for row in 0..weight.rows {
+                rows.extend(weight.row(row).iter().zip(&of_input).map(|(it, gain)| it * gain));
+            }
+        }
+        let (mut scales, mut key_sizes) = (view.scales.clone(), Vec::new());
+        if let Some(of_keys) = attention.key_norm().map(|it| gains(it, dim)).transpose()? {
+            let heads = rows[..rows.len() / 2].chunks_exact(dim * hidden);
+            key_sizes
+                .extend(heads.map(|it| (root_mean_square(it) * (hidden as f32).sqrt()).max(1e-20)));
+            for (at, scale) in scales[..view.width / 2].iter_mut().enumerate() {
+                *scale *= of_keys[at % dim] / key_sizes[at / dim];
+            }
+        }
+        let stride = view.width.div_ceil(MAX_CHANNELS);
+        let used = rows.chunks_exact(hidden).zip(scales).step_by(stride);
+        let seen = Vec::from_iter(used.flat_map(|(row, by)| row.iter().map(move |it| it * by)));
+        Ok(Some(Self { matrix: solve(k, seen, hidden)?, stride, key_sizes }))
+    }
+
+    /// `x` is the residual that gave `expected`.
+    pub fn apply(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        expected: &Expected,
+        recorded: &[f32],
+    ) -> Result<Tensor> {
+        let mut errors =
+            Vec::from_iter(recorded.iter().zip(&expected.rows).map(|(got, it)| got - it));
+        let width = errors.len() / x.rows;
+        if let Some(raw) = &expected.raw_keys {
+            let (raw, dim) = (k.read(raw)?, width / 2 / self.key_sizes.len());
+            let keys = errors
+                .chunks_exact_mut(width)
+                .flat_map(|row| row[..width / 2].chunks_exact_mut(dim));
+            for ((errors, raw), usual) in
+                keys.zip(raw.chunks_exact(dim)).zip(self.key_sizes.iter().cycle())
+            {
+                let factor = root_mean_square(raw) / usual;
+                errors.iter_mut().for_each(|it| *it *= factor);
+            }
+        }
+        let used =
+            errors.chunks_exact(width).flat_map(|row| row.iter().copied().step_by(self.stride));
+        let change =
+            k.logits(&k.tensor(x.rows, self.matrix.cols, used.collect())?, &self.matrix)?;
+        let sizes = Vec::from_iter(k.read(x)?.chunks_exact(x.cols).map(root_mean_square));
+        k.add(x, &k.scale_rows(&change, &sizes)?)
+    }
+}
+
+/// `Sᵀ(SSᵀ + ridge)⁻¹`, for a matrix `S` of `hidden` columns. It is kept in bf16, since it gives only
+/// a small correction.
+fn solve(k: &dyn Kernels, seen: Vec<f32>, hidden: usize) -> Result<Matrix> {
+    let size = seen.len() / hidden;
+    let load = |rows, cols, precision, values: &[f32]| {
+        k.load(Weight::from_f32(rows, cols, precision, values))
+    };
+    let transposed = Vec::from_iter((0..seen.len()).map(|at| seen[at % size * hidden + at / size]));
+    let matrix = load(size, hidden, Precision::Fp32, &seen)?;
+    let mut gram = k.read(&k.logits(&k.tensor(size, hidden, seen)?, &matrix)?)?;
+    let mean = gram.iter().step_by(size + 1).sum::<f32>() / size as f32;
+    gram.iter_mut().step_by(size + 1).for_each(|it| *it += (RIDGE * mean).max(1e-20));
+    invert(&mut gram, size);
+    let inverse = load(size, size, Precision::Fp32, &gram)?;
+    let solved = k.read(&k.logits(&k.tensor(hidden, size, transposed)?, &inverse)?)?;
+    load(hidden, size, Precision::Bf16, &solved)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_matrix_is_inverted() {
+        let mut matrix = [2.0, -1.0, 0.0, -1.0, 2.0, -1.0, 0.0, -1.0, 2.0];
+        super::invert(&mut matrix, 3);
+        let inverse = [3.0, 2.0, 1.0, 2.0, 4.0, 2.0, 1.0, 2.0, 3.0];
+        assert!(matrix.iter().zip(inverse).all(|(got, it)| (got - it / 4.0).abs() < 1e-6));
+    }
+}

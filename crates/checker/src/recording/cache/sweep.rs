@@ -1,0 +1,273 @@
+//! Carries one pass of a request from one view to the next.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tpgate_base::ids::{Op, Site};
+use tpgate_checkpoint::layout::Role;
+use tpgate_kernels::{KvCache, Perturbed, Tensor};
+use tpgate_model::Positions;
+use tpgate_numerics::precision::Precision;
+
+use super::{
+    Work,
+    blocks::{Block, Chunk, Kind, State},
+    pull::Pull,
+    routes,
+    view::{self, Expected, Recorded, View},
+};
+use crate::{
+    downstream::Observed,
+    groups::Groups,
+    recording::pass::{PassAudit, chunks},
+    sample::Sample,
+};
+
+/// A partial's direction is found by making it this much larger.
+const STEP: f32 = 0.01;
+
+/// One run of the model, with its residual for each chunk.
+struct Stream<'a> {
+    perturbed: Option<Perturbed<'a>>,
+    residuals: Vec<Tensor>,
+}
+
+/// The reference's run over a pass, and any perturbed runs beside it.
+pub struct Track<'w, 'a> {
+    work: &'w mut Work<'a>,
+    chunks: Vec<Range<usize>>,
+    /// The positions that are compared.
+    spans: Vec<Range<usize>>,
+    /// The first is the reference's own.
+    streams: Vec<Stream<'a>>,
+}
+
+/// The positions to compute in order to have some. Tokens need each other only through the engine's
+/// cache, unless the model has recurrent blocks.
+pub fn computed(pass: &PassAudit, spans: &[Range<usize>]) -> Vec<Range<usize>> {
+    match (pass.auditor.checkpoint.config.deltanet, spans.last()) {
+        (Some(_), Some(last)) => Vec::from_iter(std::iter::once(0..last.end)),
+        _ => spans.to_vec(),
+    }
+}
+
+fn embed(pass: &PassAudit, positions: &Range<usize>) -> Result<Tensor> {
+    let (auditor, mut rows) = (pass.auditor, Vec::new());
+    for table in auditor.reference().specs(Site::EMBED).iter().filter(|it| it.role == Role::Out) {
+        for token in pass.pass.tokens[positions.clone()].iter().map(|it| it.index()) {
+            let slice = table.row_slice(token..token + 1);
+            rows.extend(auditor.checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0));
+        }
+    }
+    let rows = auditor.upload(rows, auditor.hidden())?;
+    tpgate_model::next_residual(auditor.k, &auditor.checkpoint.config, None, &rows)
+}
+
+/// What one stream gave for one chunk.
+struct Advanced {
+    residual: Tensor,
+    expected: Expected,
+    /// For the reference's first run: how the view's rows move with a factor on each partial.
+    directions: Vec<Vec<f32>>,
+}
+
+/// Runs a chunk's blocks, whose `states` are left ready for the next chunk.
+fn advance(
+    chunk: &Chunk,
+    mut x: Tensor,
+    states: &mut [State],
+    (view, recorded): (&View, Option<&[f32]>),
+    with_directions: bool,
+) -> Result<Advanced> {
+    let (k, mut after) = (chunk.kernels(), Vec::new());
+    let earlier = Vec::from_iter(states.iter().map(|it| it.recurrent.without_cache()));
+    for (at, block) in chunk.blocks.iter().enumerate() {
+        if let Kind::Experts(experts) = &block.kind {
+            let chosen = routes::choose(chunk, (at, experts), &x, &states[at..], (view, recorded))?;
+            states[at].chosen = Some(chosen);
+        }
+        let terms = chunk.partials(at, &x, &mut states[at])?;
+        x = chunk.add(&x, &terms)?;
+        after.extend(with_directions.then(|| (x.clone(), terms)));
+    }
+    let (expected, mut directions) = (view.expected(k, &x)?, Vec::<Vec<f32>>::new());
+    let step = STEP * chunk.auditor.checkpoint.config.multipliers.residual;
+    for (at, (x, terms)) in after.iter().enumerate() {
+        for term in terms {
+            let later = earlier.iter().zip(&*states).skip(at + 1);
+            let copy = |(own, it): (&tpgate_model::LayerState, &State)| State {
+                recurrent: own.without_cache(),
+                chosen: it.chosen.clone(),
+            };
+            let moved = chunk.run(
+                at + 1,
+                k.add(x, &k.scale(term, step)?)?,
+                &mut Vec::from_iter(later.map(copy)),
+            )?;
+            let moved = view.expected(k, &moved)?.rows;
+            directions.push(
+                moved.iter().zip(&expected.rows).map(|(it, own)| (it - own) / STEP).collect(),
+            );
+        }
+        if let own @ [_, _, ..] = &directions[directions.len() - terms.len()..] {
+            directions
+                .push((0..own[0].len()).map(|at| own.iter().map(|it| it[at]).sum()).collect());
+        }
+    }
+    Ok(Advanced { residual: x, expected, directions })
+}
+
+impl<'w, 'a> Track<'w, 'a> {
+    pub fn of_reference(work: &'w mut Work<'a>) -> Result<Self> {
+        let spans = Vec::from_iter(std::iter::once(work.pass.positions()));
+        Self::perturbed(work, spans, 0..0)
+    }
+
+    pub fn perturbed(
+        work: &'w mut Work<'a>,
+        spans: Vec<Range<usize>>,
+        seeds: Range<u64>,
+    ) -> Result<Self> {
+        let (pass, auditor) = (&work.pass, work.pass.auditor);
+        // A chunk is compared or not, and has last hidden states or not, as a whole.
+        let divide = |span: Range<usize>| {
+            let inner = [pass.pass.first_own, pass.pass.first_computed()]
+                .map(|it| it.clamp(span.start, span.end));
+            [span.start..inner[0], inner[0]..inner[1], inner[1]..span.end]
+        };
+        let chunks =
+            Vec::from_iter(computed(pass, &spans).into_iter().flat_map(divide).flat_map(chunks));
+        let residuals = chunks.iter().map(|it| embed(pass, it)).collect::<Result<Vec<_>>>()?;
+        tracing::debug!(request = ?pass.request.name, ?spans, ?seeds, "a sweep");
+        let mut streams = vec![Stream { perturbed: None, residuals }];
+        for seed in seeds {
+            let k = auditor.perturbed_in_fp32(seed);
+            let residuals =
+                streams[0].residuals.iter().map(|it| k.apply(it.clone())).collect::<Result<_>>()?;
+            streams.push(Stream { perturbed: Some(k), residuals });
+        }
+        Ok(Self { work, chunks, spans, streams })
+    }
+
+    pub fn give_up(&mut self, why: String) {
+        self.work.missing = Some(why);
+    }
+
+    /// Adds the engine's keys and values up to a position, if the blocks begin with attention.
+    fn extend_cache(&self, cache: &mut KvCache, blocks: &[Block], end: usize) -> Result<()> {
+        let (pass, attention) =
+            (&self.work.pass, blocks.first().filter(|it| it.site.op == Op::Attention));
+        for (block, some) in attention.into_iter().cycle().zip(chunks(cache.rows()..end)) {
+            let [keys, values] =
+                view::cached(pass.auditor, block.site, &pass.pass.rows[some.clone()])?;
+            pass.auditor.k.store(cache, some.start, &keys, &values)?;
+        }
+        Ok(())
+    }
+
+    /// Runs `blocks`, compares the result at the view with this `index`, and applies its pull.
+    pub fn advance(
+        &mut self,
+        index: usize,
+        blocks: &[Block],
+        view: &View,
+        pull: Option<&Pull>,
+    ) -> Result<()> {
+        if self.work.missing.is_some() {
+            return Ok(());
+        }
+        let (auditor, pass) = (self.work.pass.auditor, self.work.pass.pass);
+        let (k, config, is_first) =
+            (auditor.k, &auditor.checkpoint.config, self.streams.len() == 1);
+        let _span = tracing::debug_span!("audit", request = ?self.work.pass.request.name, site = %view.site).entered();
+        let mut cache = k.new_cache(config.num_key_value_heads, config.head_dim, usize::MAX);
+        let fresh = |_| Vec::from_iter(blocks.iter().map(|_| State::default()));
+        let mut states = Vec::from_iter(self.streams.iter().map(fresh));
+        let first_seen = if pull.is_some() { 0 } else { pass.first_computed() };
+        let (mut observed, mut inputs) =
+            (Observed::new(&view.parts, first_seen.max(pass.first_own)), Vec::new());
+        let every = || Vec::from_iter(config.moe.iter().flat_map(|moe| 0..moe.experts));
+        observed
+            .unreached
+            .extend(blocks.iter().filter(|it| it.site.op == Op::Moe).map(|it| (it.site, every())));
+        let first_part: usize =
+            self.work.observed.iter().take(index).map(|it| it.samples.len()).sum();
+        for (at, positions) in self.chunks.clone().into_iter().enumerate() {
+            self.extend_cache(&mut cache, blocks, positions.end)?;
+            let is_seen = positions.start >= first_seen;
+            let recorded = is_seen
+                .then(|| view.recorded(auditor, &pass.rows, positions.clone()))
+                .transpose()?;
+            let seen = (view, recorded.as_ref().map(|it| &it.rows[..]));
+            let is_compared = is_seen && positions.start >= pass.first_own;
+            let (table, mut own) = (Positions::new(config, positions.clone()), Vec::new());
+            for (Stream { perturbed, residuals }, states) in
+                self.streams.iter_mut().zip(&mut states)
+            {
+                let chunk = Chunk {
+                    auditor,
+                    blocks,
+                    positions: &table,
+                    cache: &cache,
+                    perturbed: perturbed.as_ref(),
+                };
+                let Advanced { residual, expected, directions } =
+                    advance(&chunk, residuals[at].clone(), states, seen, is_first && is_compared)?;
+                if let Some((pull, recorded)) = pull.zip(seen.1) {
+                    residuals[at] = pull.apply(k, &residual, &expected, recorded)?;
+                }
+                match &recorded {
+                    Some(Recorded { rows, parts }) if is_compared && is_first => {
+                        observed.add(
+                            &view.parts,
+                            &view.own_directions(),
+                            [rows, &expected.rows],
+                            parts,
+                            &directions,
+                        );
+                        inputs.extend(auditor.sketch_columns(
+                            &expected.rows,
+                            view.width,
+                            &view.parts[view.parts.len() - 1].columns,
+                        ));
+                        let chosen = states.iter().filter_map(|it| it.chosen.as_ref());
+                        for ((_, left), chosen) in observed.unreached.iter_mut().zip(chosen) {
+                            left.retain(|expert| !chosen.iter().any(|row| row.contains(expert)));
+                        }
+                    }
+                    _ if perturbed.is_none() => own = expected.rows,
+                    _ if is_compared => {
+                        let moved =
+                            moves(view, positions.clone(), &self.spans, [&expected.rows, &own]);
+                        self.work.moves.add(first_part, moved);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        if is_first {
+            observed.groups = Groups::of(observed.first, &pass.tokens[observed.first..], &inputs);
+            self.work.observed.push(observed);
+        }
+        Ok(())
+    }
+}
+
+/// How far a perturbed run's rows are from the reference's, in each part and within `spans`.
+fn moves(
+    view: &View,
+    positions: Range<usize>,
+    spans: &[Range<usize>],
+    rows: [&[f32]; 2],
+) -> Vec<Vec<Sample>> {
+    let [moved, own] = rows.map(|it| it.chunks_exact(view.width));
+    let all =
+        positions.zip(moved.zip(own)).filter(|(at, _)| spans.iter().any(|it| it.contains(at)));
+    let of_part = |columns: &Range<usize>| {
+        let each = all.clone().map(|(at, (moved, own))| {
+            Sample::of_rows(at, &moved[columns.clone()], &own[columns.clone()])
+        });
+        each.collect()
+    };
+    view.parts.iter().map(|part| of_part(&part.columns)).collect()
+}

@@ -1,0 +1,256 @@
+//! A place at which the engine's residual shows: a layer's keys and values, or the last hidden
+//! states.
+//!
+//! A view's row has all heads' keys, with rope undone, and then their values. Each channel is divided
+//! by its usual size, since a few are far larger than the rest and are rounded more coarsely.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use tpgate_base::ids::Site;
+use tpgate_evidence::{
+    measurement::Stage,
+    tap::{TapJournal, TensorName},
+};
+use tpgate_kernels::{Kernels, Tensor};
+use tpgate_model::{Attention, RmsNorm};
+
+use super::blocks::{Block, Kind};
+use crate::{
+    downstream::{Direction, Part, ViewPlan},
+    recording::{Auditor, pass::Missing},
+    reference::head::HeadReference,
+};
+
+/// How many recorded rows the channels' usual sizes are taken from.
+const SIZE_ROWS: usize = 256;
+/// No channel's usual size is below this share of that of its head, or of the hidden state.
+const LEAST_SIZE: f32 = 0.5;
+
+pub enum Source<'a> {
+    Cache(&'a RmsNorm, &'a Attention),
+    Hidden(RmsNorm),
+}
+
+pub struct View<'a> {
+    pub site: Site,
+    pub source: Source<'a>,
+    pub width: usize,
+    pub parts: Vec<Part>,
+    /// One over each channel's usual size.
+    pub scales: Vec<f32>,
+}
+
+/// The reference's rows at a view.
+pub struct Expected {
+    pub rows: Vec<f32>,
+    /// For a model that normalises its keys, those keys before that norm.
+    pub raw_keys: Option<Tensor>,
+}
+
+/// The engine's rows at a view.
+pub struct Recorded {
+    /// Each channel comes from the first rank that has it.
+    pub rows: Vec<f32>,
+    pub parts: Vec<Vec<f32>>,
+}
+
+/// The columns of all keys that each rank has. They are those that its query heads read.
+pub fn key_columns(auditor: &Auditor, site: Site) -> Vec<Range<usize>> {
+    let config = &auditor.checkpoint.config;
+    let (heads, shared, dim) =
+        (config.num_attention_heads, config.num_key_value_heads, config.head_dim);
+    let queries = TapJournal::columns(auditor.ranks, site, Some(heads * dim));
+    let queries = queries.unwrap_or_else(|| vec![0..heads * dim; auditor.ranks.len()]);
+    let read_by = |own: Range<usize>| {
+        own.start / dim * shared / heads * dim..(own.end / dim * shared).div_ceil(heads) * dim
+    };
+    queries.into_iter().map(read_by).collect()
+}
+
+/// Puts each of `part`'s rows at some columns of `rows`.
+fn place(rows: &mut [f32], width: usize, columns: &Range<usize>, part: &[f32]) {
+    for (row, own) in rows.chunks_exact_mut(width).zip(part.chunks_exact(columns.len())) {
+        row[columns.clone()].copy_from_slice(own);
+    }
+}
+
+fn read(
+    rank: &TapJournal,
+    site: Site,
+    name: TensorName,
+    rows: &[usize],
+    width: usize,
+) -> Result<Vec<f32>> {
+    let why = || Missing(format!("a rank has no `{name}` of {width} columns at {site}"));
+    Ok(rank.whole_rows(site, name, rows, width)?.ok_or_else(why)?)
+}
+
+/// The engine's keys and values of all heads, as its cache has them.
+pub fn cached(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<[Tensor; 2]> {
+    let (config, columns) = (&auditor.checkpoint.config, key_columns(auditor, site));
+    let width = config.num_key_value_heads * config.head_dim;
+    let joined = |name| {
+        let mut all = vec![0.0; rows.len() * width];
+        for (rank, own) in auditor.ranks.iter().zip(&columns).rev() {
+            place(&mut all, width, own, &read(rank, site, name, rows, own.len())?);
+        }
+        auditor.k.tensor(rows.len(), width, all)
+    };
+    Ok([joined(TensorName::Keys)?, joined(TensorName::Values)?])
+}
+
+impl<'a> View<'a> {
+    /// `block` is the site's own, which the LM head does not have.
+    pub fn new(auditor: &Auditor, site: Site, block: Option<&'a Block>) -> Result<Self> {
+        let (config, world) = (&auditor.checkpoint.config, auditor.ranks.len());
+        let (source, width, parts) = match block.map(|it| &it.kind) {
+            Some(Kind::Dense(dense)) => {
+                let (half, mut parts) = (config.num_key_value_heads * config.head_dim, Vec::new());
+                for (stage, first) in [(Stage::Keys, 0), (Stage::Values, half)] {
+                    let own = key_columns(auditor, site).into_iter().enumerate();
+                    parts.extend(own.map(|(rank, it)| Part {
+                        stage,
+                        ranks: vec![rank],
+                        columns: first + it.start..first + it.end,
+                    }));
+                }
+                let attention = dense.block.attention().context("not an attention block")?;
+                (Source::Cache(&dense.block.norm, attention), 2 * half, parts)
+            }
+            _ => {
+                let (norm, columns) =
+                    (HeadReference::load(&auditor.reference(), &[])?.norm, 0..config.hidden_size);
+                let all = Part { stage: Stage::Hidden, ranks: (0..world).collect(), columns };
+                (Source::Hidden(norm), config.hidden_size, vec![all])
+            }
+        };
+        let unscaled = Self { site, source, width, parts, scales: vec![1.0; width] };
+        Ok(Self { scales: unscaled.find_scales(auditor), ..unscaled })
+    }
+
+    /// The sizes come from the engine's rows, so they are known before the reference has run.
+    fn find_scales(&self, auditor: &Auditor) -> Vec<f32> {
+        let passes = auditor.requests.iter().flat_map(|request| &request.passes);
+        let all =
+            passes.flat_map(|it| (it.first_computed()..it.rows.len()).map(move |at| (it, at)));
+        let (mut squares, mut count) = (vec![0.0; self.width], 0);
+        for (pass, at) in all.clone().step_by(all.count() / SIZE_ROWS + 1) {
+            // A row that is missing is reported for its own request.
+            let Ok(Recorded { rows, .. }) = self.recorded(auditor, &pass.rows, at..at + 1) else {
+                continue;
+            };
+            if rows.iter().all(|it| it.abs() < 1e15) {
+                squares.iter_mut().zip(rows).for_each(|(sum, it)| *sum += it * it);
+                count += 1;
+            }
+        }
+        let config = &auditor.checkpoint.config;
+        let (dim, pairs) = (config.head_dim, config.rope.frequencies.len());
+        let is_cache = matches!(self.source, Source::Cache(..));
+        // Rope mixes two channels, so each has the rounding of both.
+        for head in squares[..usize::from(is_cache) * self.width / 2].chunks_exact_mut(dim) {
+            for at in 0..pairs {
+                head[at] = (head[at] + head[at + pairs]) / 2.0;
+                head[at + pairs] = head[at];
+            }
+        }
+        let of_group = |group: &[f32]| {
+            let mut sorted = group.to_vec();
+            sorted.sort_by(f32::total_cmp);
+            let least = LEAST_SIZE.powi(2) * sorted[sorted.len() / 2];
+            let scale =
+                |sum: &f32| Some((count as f32 / (sum + least)).sqrt()).filter(|it| it.is_normal());
+            Vec::from_iter(group.iter().map(|it| scale(it).unwrap_or(1.0)))
+        };
+        squares.chunks(if is_cache { dim } else { self.width }).flat_map(of_group).collect()
+    }
+
+    /// What can be told apart at this view, if `blocks` are those since the view before it.
+    pub fn plan(&self, auditor: &Auditor, blocks: &[Block]) -> ViewPlan {
+        let (all, mut directions) = (Vec::from_iter(0..auditor.ranks.len()), Vec::new());
+        for Block { site, ranks, .. } in blocks {
+            let each = ranks.iter().chain((ranks.len() > 1).then_some(&all));
+            let stage = Stage::Downstream;
+            directions.extend(each.map(|it| Direction { site: *site, stage, ranks: it.clone() }));
+        }
+        let own = self.own_directions().into_iter();
+        directions.extend(own.map(|Part { stage, ranks, .. }| Direction {
+            site: self.site,
+            stage,
+            ranks,
+        }));
+        let blocks = blocks.iter().map(|it| it.site).collect();
+        ViewPlan { site: self.site, blocks, parts: self.parts.clone(), directions }
+    }
+
+    /// The parts that a factor of their own is fitted to: each rank's, and then all ranks' together.
+    pub fn own_directions(&self) -> Vec<Part> {
+        let together = |parts: &[Part]| Part {
+            stage: parts[0].stage,
+            ranks: parts.iter().flat_map(|it| it.ranks.clone()).collect(),
+            columns: parts[0].columns.start..parts[parts.len() - 1].columns.end,
+        };
+        let stages = self.parts.chunk_by(|a, b| a.stage == b.stage).filter(|it| it.len() > 1);
+        self.parts.iter().cloned().chain(stages.map(together)).collect()
+    }
+
+    fn scale(&self, rows: &mut [f32], columns: &Range<usize>) {
+        for row in rows.chunks_exact_mut(columns.len()) {
+            row.iter_mut().zip(&self.scales[columns.clone()]).for_each(|(it, by)| *it *= by);
+        }
+    }
+
+    /// `x` is the residual.
+    pub fn expected(&self, k: &dyn Kernels, x: &Tensor) -> Result<Expected> {
+        let (mut rows, raw_keys) = match &self.source {
+            Source::Hidden(norm) => (k.read(&norm.apply(k, x)?)?, None),
+            Source::Cache(norm, attention) => {
+                let [raw, values] = attention.project_keys_and_values(k, &norm.apply(k, x)?)?;
+                let keys = attention.key_norm().map(|norm| norm.apply(k, &raw)).transpose()?;
+                let (mut rows, half) = (vec![0.0; x.rows * self.width], self.width / 2);
+                place(&mut rows, self.width, &(0..half), &k.read(keys.as_ref().unwrap_or(&raw))?);
+                place(&mut rows, self.width, &(half..self.width), &k.read(&values)?);
+                (rows, keys.map(|_| raw))
+            }
+        };
+        self.scale(&mut rows, &(0..self.width));
+        Ok(Expected { rows, raw_keys })
+    }
+
+    /// `rows` has the recording's row for each position.
+    pub fn recorded(
+        &self,
+        auditor: &Auditor,
+        rows: &[usize],
+        at: Range<usize>,
+    ) -> Result<Recorded> {
+        let (k, config, rows) = (auditor.k, &auditor.checkpoint.config, &rows[at.clone()]);
+        let (rope, pairs) = (&config.rope, config.rope.frequencies.len());
+        let mut backwards = rope.cos_sin(at);
+        for (index, value) in backwards.iter_mut().enumerate() {
+            *value *= if index / pairs % 2 == 0 { 1.0 } else { -1.0 } / rope.gain.powi(2);
+        }
+        let backwards = k.tensor(rows.len(), 2 * pairs, backwards)?;
+        let of_part = |Part { stage, ranks, columns }: &Part| {
+            let of_rank =
+                |name| read(auditor.ranks[ranks[0]], self.site, name, rows, columns.len());
+            let mut values = match stage {
+                Stage::Keys => {
+                    let keys = k.tensor(rows.len(), columns.len(), of_rank(TensorName::Keys)?)?;
+                    k.read(&k.rope(&keys, &backwards, config.head_dim)?)?
+                }
+                Stage::Values => of_rank(TensorName::Values)?,
+                _ => k.read(&auditor.shared_rows(self.site, TensorName::Input, rows)?)?,
+            };
+            self.scale(&mut values, columns);
+            Ok(values)
+        };
+        let parts: Vec<Vec<f32>> = self.parts.iter().map(of_part).collect::<Result<_>>()?;
+        let mut joined = vec![0.0; rows.len() * self.width];
+        for (part, values) in self.parts.iter().zip(&parts).rev() {
+            place(&mut joined, self.width, &part.columns, values);
+        }
+        Ok(Recorded { rows: joined, parts })
+    }
+}

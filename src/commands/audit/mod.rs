@@ -1,0 +1,199 @@
+//! `tpgate audit`: judges the recordings in a tap's folder against their checkpoint.
+
+mod follow;
+mod measure;
+mod metrics;
+
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use measure::Measurer;
+use tpgate_base::{exit::Exit, files, ids::TokenId, text::suggest_name};
+use tpgate_checker::Pools;
+use tpgate_checkpoint::Tokenizer;
+use tpgate_evidence::{
+    audit::{Audit, Audits},
+    tap::Recording,
+    traced::TracedFolder,
+};
+use tpgate_judge::{
+    audit::{Asked, Combined, TappedRun},
+    verdict::{UsersText, Verdict},
+};
+use tpgate_manifest::options::BackendChoice;
+use tpgate_numerics::precision::Precision;
+
+use super::check::{create_out_folder, print_and_publish};
+
+/// The verdict of `--follow` lists this many cases that failed, and this many that passed.
+const FOLLOWED_CASES: usize = 100;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder that the tap recorded into
+    run: PathBuf,
+    /// The engine's checkpoint [default: the one that the tap recorded]
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    model: Option<String>,
+    /// Judge only the request with this name or client's id; it may be given more than once
+    #[arg(long = "case", value_name = "NAME")]
+    cases: Vec<String>,
+    /// The precision that the engine should compute in [default: the one that it was asked for]
+    #[arg(long, value_name = "fp32|bf16|fp16")]
+    precision: Option<Precision>,
+    #[command(flatten)]
+    text: ShowText,
+    /// The back end to compute on
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    backend: BackendChoice,
+    /// Go on auditing requests as they are recorded, until SIGINT or SIGTERM
+    #[arg(long)]
+    follow: bool,
+    /// Keep the counts of requests and findings in this file, in Prometheus's text format
+    #[arg(long, value_name = "FILE")]
+    metrics: Option<PathBuf>,
+    /// Write verdict.json and the reports to this new folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct ShowText {
+    /// Include the recorded requests' text and token ids; only you can then read the files
+    #[arg(long)]
+    show_text: bool,
+}
+
+impl ShowText {
+    pub fn choice(&self) -> UsersText {
+        if self.show_text { UsersText::Shown } else { UsersText::Hidden }
+    }
+}
+
+/// What one audit keeps from one recording to the next.
+struct Session<'a> {
+    args: &'a Args,
+    measurer: Option<Measurer<'a>>,
+    combined: Combined,
+    /// For each replica, its latest start and the pooled evidence of that.
+    pools: BTreeMap<PathBuf, (u64, Pools)>,
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let combined = Combined::new(args.text.choice(), args.follow.then_some(FOLLOWED_CASES));
+    let mut session = Session { args: &args, measurer: None, combined, pools: BTreeMap::new() };
+    if args.follow {
+        let out = create_out_folder(args.out.as_deref())?;
+        session.follow()?;
+        return print_and_publish(&session.combined.verdict(), out.as_ref());
+    }
+    let folder = args.run.display();
+    ensure!(
+        args.run.exists(),
+        "{folder}: no such folder; if TPGATE_TAP named it, install the tap in vLLM's environment"
+    );
+    let found = Some(Recording::all_in(&args.run)).filter(|it| !it.is_empty());
+    let recordings = found.unwrap_or_else(|| vec![Recording::at(&args.run)]);
+    session.ensure_cases_are_recorded(&recordings)?;
+    let (mut out, mut audits) = (None, Vec::new());
+    for recording in &recordings {
+        let Some(tapped) = session.read(recording, recordings.len())? else { continue };
+        // A folder that cannot be used is refused before the work, and not after it.
+        if out.is_none() {
+            out = create_out_folder(args.out.as_deref())?;
+        }
+        audits.push(session.audit(recording, &tapped)?.1);
+    }
+    let exit = print_and_publish(&session.combined.verdict(), out.as_ref())?;
+    session.write_metrics()?;
+    out.map_or(Ok(exit), |out| Audits::write(audits, &out.path).map(|()| exit))
+}
+
+/// Holds what an audit has stored in `folder` to today's bounds. It needs no checkpoint.
+pub fn judge_again(folder: &Path) -> Result<Verdict> {
+    let mut combined = Combined::new(UsersText::Hidden, None);
+    for audit in Audits::read(folder)? {
+        let Audit { ref cases, precision, weight, .. } = audit;
+        let asked = Asked { cases, precision, weight, trusted: &|_| None };
+        let read = TracedFolder::read(&audit.recording).and_then(|it| TappedRun::new(it, &asked));
+        let tapped = read.with_context(|| {
+            format!("{}: cannot read the recording that it is about", folder.display())
+        })?;
+        let measured = tapped.measurable().map_or(0, |_| tapped.requests.len());
+        ensure!(
+            tapped.digests() == audit.journals && audit.requests.len() == measured,
+            "{}: {} has changed since this audit of it; audit it again",
+            folder.display(),
+            audit.recording.display()
+        );
+        combined.add(&tapped, &audit, &|_| None);
+    }
+    Ok(combined.verdict())
+}
+
+impl Session<'_> {
+    /// It gets one part in `weight` of the chance of a false alarm. Returns `None` if the tap has
+    /// deleted it meanwhile, or was killed while it created it.
+    fn read(&self, recording: &Recording, weight: usize) -> Result<Option<TappedRun>> {
+        let Args { model, cases, precision, .. } = self.args;
+        let named = LazyCell::new(|| measure::open(model.as_ref()?, false).ok());
+        let trusted = |tensor: &str| named.as_ref()?.tensors.digest(tensor).ok();
+        let asked = Asked { cases, precision: *precision, weight, trusted: &trusted };
+        let read = TracedFolder::read(&recording.path).and_then(|it| TappedRun::new(it, &asked));
+        if weight > 1 && !recording.exists() {
+            return Ok(None);
+        }
+        Ok(Some(read?).filter(|it| recording.number == 0 || !it.was_never_begun()))
+    }
+
+    fn ensure_cases_are_recorded(&self, recordings: &[Recording]) -> Result<()> {
+        let (mut known, mut is_sound) = (BTreeSet::new(), true);
+        for recording in recordings.iter().filter(|_| !self.args.cases.is_empty()) {
+            let Some(tapped) = self.read(recording, recordings.len())? else { continue };
+            is_sound &= tapped.is_sound();
+            known.extend(tapped.names);
+        }
+        let unknown = self.args.cases.iter().find(|name| is_sound && !known.contains(*name));
+        unknown.map_or(Ok(()), |name| {
+            let advice = suggest_name(name, known.iter().map(String::as_str));
+            anyhow::bail!("--case {name:?} is not in the recording; {advice}")
+        })
+    }
+
+    /// Measures and judges a recording's requests. Returns the verdict on those alone.
+    fn audit(&mut self, recording: &Recording, tapped: &TappedRun) -> Result<(Verdict, Audit)> {
+        let (args, mut tokenizer) = (self.args, None);
+        let mut audit = Audit {
+            recording: std::path::absolute(&recording.path)?,
+            replica: recording.replica.clone(),
+            journals: tapped.digests(),
+            cases: args.cases.clone(),
+            precision: args.precision,
+            weight: tapped.weight,
+            ..Audit::default()
+        };
+        if let Some(ranks) = tapped.measurable() {
+            let measurer = self.measurer.take().map_or_else(|| Measurer::open(args), Ok)?;
+            let (start, pools) = self.pools.entry(recording.replica.clone()).or_default();
+            if std::mem::replace(start, tapped.start()) != tapped.start() {
+                *pools = Pools::default();
+            }
+            let checkpoint =
+                self.measurer.insert(measurer).measure(tapped, &ranks, &mut audit, pools)?;
+            tokenizer =
+                args.text.show_text.then(|| Tokenizer::open(&checkpoint.source).ok()).flatten();
+        }
+        let decode = |ids: &[TokenId]| tokenizer.as_ref()?.decode(ids, true).ok();
+        Ok((self.combined.add(tapped, &audit, &decode), audit))
+    }
+
+    fn write_metrics(&self) -> Result<()> {
+        let Some(path) = &self.args.metrics else { return Ok(()) };
+        let now = jiff::Timestamp::now().as_second() as f64;
+        files::write_atomic(path, metrics::render(self.combined.counts(), now).as_bytes())
+    }
+}
