@@ -38,6 +38,10 @@ class Limits:
             limit(max_bytes, "TPGATE_TAP_MAX_BYTES", MAX_BYTES),
         )
 
+    def share(self, tokens: int, size: int) -> float:
+        """How much of the budget this many tokens take, in files of this size."""
+        return max(tokens / self.max_tokens, size / self.max_bytes)
+
 
 class Budget:
     """`capacity` is in tokens."""
@@ -96,6 +100,7 @@ class Budget:
         """The request to drop. The oldest running one is never chosen, so that it can finish."""
         is_crowded = sum(it.tokens + wanted.get(it, 0) for it in running) > self.capacity // 2
         younger = [it for it in running[1:] if not it.needed_by]
+        younger = [it for it in younger if not it.has_asked] or younger
         if is_crowded and (partial := [it for it in younger if it.is_partial]):
             return partial[-1]
         if is_crowded and len(younger) > 1:
@@ -116,9 +121,10 @@ class Budget:
         ends = {whole[-1]: 1, whole[0]: 2} if whole else {}
         numbers = [-1, *(it.number for it in held), held[-1].number + 1]
 
-        def loss(at: int) -> tuple[int, float]:
-            gap = numbers[at + 2] - numbers[at]
-            return ends.get(held[at], 0), gap * (PARTIAL_WEIGHT if held[at].is_partial else 1)
+        def loss(at: int) -> tuple[bool, int, float]:
+            request, gap = held[at], numbers[at + 2] - numbers[at]
+            weight = PARTIAL_WEIGHT if request.is_partial else 1
+            return request.has_asked, ends.get(request, 0), gap * weight
 
         spared = running | set(whole if len(whole) == 1 and not may_be_last else ())
         free = (at for at, it in enumerate(held) if it not in spared and not it.needed_by)

@@ -18,8 +18,12 @@ def earlier_run(folder: Path) -> FileExistsError:
     )
 
 
+def make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
 def create_private(path: Path) -> BinaryIO:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private(path.parent)
     try:
         return open(path, "xb", 0, opener=lambda name, flags: os.open(name, flags, 0o600))
     except FileExistsError:
@@ -42,12 +46,16 @@ def write_header(folder: Path, world: int) -> None:
         write_at(file, header(world), 0)
 
 
+def is_unrecorded(folder: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return "unrecorded" in json.loads((folder / HEADER).read_bytes())
+    return False
+
+
 def write_unrecorded(folder: Path, why: str) -> None:
     """Leaves only the reason why the engine is not recorded. Any number of its processes may."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if (folder / HEADER).exists() and "unrecorded" not in json.loads(
-        (folder / HEADER).read_bytes()
-    ):
+    make_private(folder)
+    if (folder / HEADER).exists() and not is_unrecorded(folder):
         raise earlier_run(folder)
     descriptor, draft = tempfile.mkstemp(dir=folder)
     try:

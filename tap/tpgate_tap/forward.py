@@ -33,6 +33,14 @@ def state_dtype(cache: Any) -> torch.dtype | None:
     return None
 
 
+def before(module: Module, hook: Any) -> Any:
+    return module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def after(module: Module, hook: Any) -> Any:
+    return module.register_forward_hook(hook, always_call=True)
+
+
 class ForwardWatch:
     def __init__(self, model: Module, found: Sites, recorder: Recorder, case: str) -> None:
         self._recorder, self._sites = recorder, found
@@ -49,46 +57,58 @@ class ForwardWatch:
         scorer = scoring_module(model, found.head)
         self._logits_scaling = (scorer and getattr(scorer.config, "logits_scaling", None)) or 1
 
-        def before(module: Module, hook: Any) -> Any:
-            return module.register_forward_pre_hook(hook, with_kwargs=True)
-
-        def after(module: Module, hook: Any) -> Any:
-            return module.register_forward_hook(hook, always_call=True)
-
-        self._hooks = Hooks(found, recorder, pieces=True)
-        self._watch = ReduceWatch(self._hooks.reducing) if recorder.world > 1 else None
-        # The module during whose call all-reduces are being watched.
-        self._watched: Module | None = None
-        self._hooks.handles += [
-            before(found.decoder, recorder.guarded(self._called)),
-            after(found.decoder, recorder.guarded(self._returned)),
-            found.embed.register_forward_hook(recorder.guarded(self._embedded), with_kwargs=True),
-            (found.blocks[0].norm or found.blocks[0].module).register_forward_pre_hook(
-                recorder.guarded(self._first_layer), with_kwargs=True, prepend=True
-            ),
+        self._handles = [
+            before(found.decoder, self._wrap(self._called)),
+            after(found.decoder, self._wrap(self._returned)),
         ]
         if found.head is not None and found.head is not found.embed:
-            self._hooks.handles.append(after(found.head, recorder.guarded(self._head_returned)))
+            self._handles.append(after(found.head, self._wrap(self._head_returned)))
         if scorer is not None:
-            self._hooks.handles.append(before(scorer, self._scoring))
-            self._hooks.handles.append(after(scorer, recorder.guarded(self._scored)))
-        # An engine may call its layers without calling the decoder, so each is watched too.
-        inner = [module for block in found.blocks for module in (block.norm, block.module)]
-        for module in [found.decoder, *inner, found.final_norm] if self._watch else []:
-            if module is not None:
-                self._hooks.handles += [before(module, self._enter), after(module, self._leave)]
+            self._handles.append(before(scorer, self._wrap(self._scoring)))
+            self._handles.append(after(scorer, self._wrap(self._scored)))
+        self._hooks: Hooks | None = None
+        self._watch: ReduceWatch | None = None
+        # The module during whose call all-reduces are being watched.
+        self._watched: Module | None = None
+        self._hook_layers()
         self._generate = GenerateWatch(model, recorder, self.sequences, self.end_step)
 
+    def _wrap(self, hook: Any) -> Any:
+        return self._recorder.guarded(hook)
+
+    def _hook_layers(self) -> None:
+        found, first = self._sites, self._sites.blocks[0]
+        self._hooks = Hooks(found, self._recorder, pieces=True)
+        self._handles += [
+            found.embed.register_forward_hook(self._wrap(self._embedded), with_kwargs=True),
+            (first.norm or first.module).register_forward_pre_hook(
+                self._wrap(self._first_layer), with_kwargs=True, prepend=True
+            ),
+        ]
+        if self._recorder.world == 1:
+            return
+        self._watch = ReduceWatch(self._hooks.reducing)
+        # An engine may call its layers without calling the decoder, so each is watched too.
+        inner = [module for block in found.blocks for module in (block.norm, block.module)]
+        for module in [found.decoder, *inner, found.final_norm]:
+            if module is not None:
+                self._handles += [before(module, self._enter), after(module, self._leave)]
+
     def remove(self) -> None:
-        self._hooks.remove()
+        for handle in [*self._handles, *filter(None, [self._hooks])]:
+            handle.remove()
         self._generate.patches.remove()
 
     def is_in_call(self) -> bool:
         return self._recorder.is_in_step and self._call is not None
 
     def end_step(self) -> None:
-        self._hooks.close_block()
+        self._close_block()
         self._recorder.end_step()
+
+    def _close_block(self) -> None:
+        if self._hooks is not None:
+            self._hooks.close_block()
 
     def _enter(self, module: Module, args: Any, kwargs: Any) -> None:
         if self._watch and self._watched is None and self._recorder.recording:
@@ -126,11 +146,13 @@ class ForwardWatch:
         segments, self._parts = sequences.follow(call, call.parts(ids, len(sequences.previous)))
         if any(segment.start == 0 for segment in segments):
             # The weights may have changed since the last request.
-            self._hooks.forget_weights()
+            if self._hooks is not None:
+                self._hooks.forget_weights()
             self._dtype = arithmetic.loaded_dtype(self._sites)
         self._size = ids.numel()
         if segments:
             recorder.begin_step(segments, self._size, self._arithmetic(call, args, kwargs))
+        if segments and self._hooks is not None:
             self._hooks.add_embedding(first_activation(embedded))
 
     def _arithmetic(self, call: Call, args: Any, kwargs: Any) -> dict[str, object]:
@@ -178,7 +200,7 @@ class ForwardWatch:
 
     def _add_logits(self, logits: Tensor) -> None:
         if self._recorder.is_in_step:
-            self._hooks.close_block()
+            self._close_block()
             logits = local(logits).reshape(-1, local(logits).shape[-1])
             places = logit_rows(self._parts, self._size, len(logits))
             self._recorder.add_logits(places, logits, whole=logits.shape[1] >= self._vocabulary)

@@ -14,6 +14,8 @@ from .request import Request
 Records = dict[str, object]
 # These records apply to the steps after them, until the next of their kind.
 SETTINGS = ("model", "layout")
+# An ending has this much room to grow, so that it can still be written once the disk is full.
+SPARE_BYTES = 128
 
 
 class Line(NamedTuple):
@@ -107,5 +109,6 @@ def append(to: Written, lines: list[Line], ending: Records | None) -> Written:
         text += joined([*last, line("sealed", f"{sealed_with(seal, last):016x}")])
     # Spaces cover what is left of a longer ending, so that one write does it all.
     earlier = os.fstat(to.file.fileno()).st_size - to.length
-    write_at(to.file, text[:-1].ljust(earlier - 1) + b"\n" if text else b"", to.length)
+    length = max(earlier, len(text) + (SPARE_BYTES if lines and ending else 0))
+    write_at(to.file, text[:-1].ljust(length - 1) + b"\n" if text else b"", to.length)
     return written

@@ -48,10 +48,10 @@ def _forked() -> None:
 
 def register(finish: Finish, eager: bool = True) -> None:
     with _lock:
+        # Compiled code does not call hooks that were added after it was traced.
+        if eager and hasattr(torch.compiler, "set_stance"):
+            _undo.enter_context(torch.compiler.set_stance("force_eager"))
         if not _open:
-            # Compiled code does not call hooks that were added after it was traced.
-            if eager and hasattr(torch.compiler, "set_stance"):
-                _undo.enter_context(torch.compiler.set_stance("force_eager"))
             on_main = threading.current_thread() is threading.main_thread()
             if on_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, _terminated)

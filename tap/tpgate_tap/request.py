@@ -1,5 +1,6 @@
 """What the recorder knows of one request, and of its tokens in one forward pass."""
 
+import time
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -15,6 +16,11 @@ class Request:
     max_new_tokens: int | None
     # Whether the tap will be told when it ends. If not, it counts as running only during its steps.
     reports_end: bool
+    arrived: float = field(default_factory=time.time)
+    # The ids that its client may know it by.
+    aliases: list[str] = field(default_factory=list)
+    # Whether it asked to be recorded, or an audit asked for it to be kept.
+    has_asked: bool = False
 
     # The engine's rows that the recording holds. Rows are numbered through the engine's whole life.
     rows: list[range] = field(default_factory=list)
@@ -38,6 +44,16 @@ class Request:
     def cut(self) -> None:
         self.is_cut = self.is_partial = True
 
+    def record(self) -> dict[str, object]:
+        own = {"name": self.name, "prompt": self.prompt, "sampling": self.sampling}
+        return {**own, "time": round(self.arrived, 3), "aliases": self.aliases}
+
+
+def runs(rows: list[int]) -> list[list[int]]:
+    """Row numbers as pairs of a first one and a count."""
+    groups = groupby(enumerate(rows), key=lambda pair: pair[1] - pair[0])
+    return [[run[0][1], len(run)] for run in (list(run) for _, run in groups)]
+
 
 @dataclass
 class Segment:
@@ -54,11 +70,13 @@ class Segment:
     cached: list[int] = field(default_factory=list)
     # Whether it follows a cached prefix that the budget has left out of the recording.
     prefix_is_unrecorded: bool = False
+    # Whether its rows were read from the KV cache at a hit, and not computed for this request.
+    loaded: bool = False
 
     def record(self) -> dict[str, object]:
         own = {"request": self.request.name, "start": self.start, "tokens": self.tokens}
         if self.prefix_is_unrecorded:
             return {**own, "prefix_is_unrecorded": True}
-        runs = groupby(enumerate(self.cached), key=lambda pair: pair[1] - pair[0])
-        cached = [[rows[0][1], len(rows)] for rows in (list(run) for _, run in runs)]
-        return {**own, "cached": cached} if cached else own
+        if self.cached:
+            own["cached"] = runs(self.cached)
+        return {**own, "loaded": True} if self.loaded else own

@@ -37,6 +37,9 @@ class Sites:
     final_norm: Module | None
     head: Module | None
 
+    def attention(self) -> list[Block]:
+        return [block for block in self.blocks if block.path.endswith(".self_attn")]
+
     def shards(self) -> dict[str, dict[str, int]]:
         """This rank's part of the vocabulary, and of each closing projection's input columns."""
         found = {block.path: describe(block.closing, 1) for block in self.blocks}

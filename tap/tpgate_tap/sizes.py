@@ -29,11 +29,21 @@ def row_bytes(sites: Sites, world: int) -> int:
     return total + 5 * SKETCH_BYTES + 8 * TOP_LOGITS
 
 
-def capacity(limits: Limits, sites: Sites, world: int, header_bytes: int) -> int:
+def cache_row_bytes(sites: Sites, width: int) -> int:
+    """The same for a recording of the KV cache, where a rank's keys are `width` wide."""
+    size, hidden, _ = shape(sites)
+    return (2 * width * len(sites.attention()) + hidden) * size + 8 * TOP_LOGITS
+
+
+def fixed_bytes(sites: Sites, header_bytes: int) -> int:
+    """An upper bound on what a rank's journal takes without any token."""
+    layouts = LAYOUT_BYTES_PER_BLOCK * (len(sites.blocks) + 1)
+    return (header_bytes // HEADER_STEP + 1) * HEADER_STEP + layouts
+
+
+def capacity(limits: Limits, sites: Sites, world: int, header_bytes: int, page_bytes: int) -> int:
     """How many tokens a recording may hold."""
-    fixed = (header_bytes // HEADER_STEP + 1) * HEADER_STEP
-    fixed += LAYOUT_BYTES_PER_BLOCK * (len(sites.blocks) + 1)
-    each = row_bytes(sites, world) + JOURNAL_BYTES_PER_TOKEN
+    fixed, each = fixed_bytes(sites, header_bytes), page_bytes + JOURNAL_BYTES_PER_TOKEN
     return max(0, min(limits.max_tokens, (limits.max_bytes // world - fixed) // each))
 
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from .request import Segment
 from .shard import local
-from .sketch import sketch
+from .sites import HEAD
+from .sketch import TOP_LOGITS, sketch
 from .tensor_file import Block, TensorFile
 
 DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
@@ -95,6 +96,10 @@ class Step:
         rows = rows if rows.dtype in DTYPES else rows.float()
         self._add(Entry(module, name, DTYPES[rows.dtype], rows.shape[1], edges=edges), rows)
 
+    def add_top_logits(self, values: torch.Tensor, ids: torch.Tensor) -> None:
+        self.add_rows(HEAD, "top_ids", ids.int())
+        self.add_rows(HEAD, "top_logits", values.float())
+
     def _add(self, entry: Entry, rows: torch.Tensor) -> None:
         self.layout.append(entry)
         self._waiting.append((entry.dtype == "sketch", rows))
@@ -157,6 +162,17 @@ class Step:
                 self.segments, self.logit_rows, self.blocks, strict=True
             )
         ]
+
+
+def top_of_shard(
+    logits: torch.Tensor, shard: dict[str, int], rank: int, whole: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The largest logits in a rank's own part of the vocabulary, and their ids."""
+    width = shard.get("width", logits.shape[1])
+    first = shard.get("first", 0 if whole and width >= logits.shape[1] else rank * width)
+    own = logits[:, first : first + width] if whole else logits[:, :width]
+    values, ids = own.topk(min(TOP_LOGITS, own.shape[1]))
+    return values, ids + first
 
 
 def batch_elements(like: torch.Tensor) -> int:

@@ -10,10 +10,13 @@ from torch.nn import Module
 from . import checkpoint, process, sites, unauditable
 from . import sampling as settings
 from .budget import Limits
+from .cache_watch import CacheWatch, key_width
 from .folder import write_unrecorded
 from .forward import ForwardWatch, scoring_module
 from .job import Job
-from .recorder import TRACE_TOKENS, Recorder, Setup, log
+from .recorder import Recorder
+from .recording import TRACE_TOKENS, Setup, log
+from .sizes import cache_row_bytes
 
 
 class Tap:
@@ -25,6 +28,8 @@ class Tap:
     share and no other run has; without it, the launcher's id and the clock tell runs apart.
     `source` is the folder or hub id that the weights came from, which a model of transformers
     knows itself. The recording holds at most `max_tokens`, and `max_bytes` on all ranks together.
+    With `cache_only`, it records only the KV cache, the last hidden states and the largest logits,
+    and compiled code stays compiled.
 
     A model that cannot be audited is not recorded. The log says why, and so does the audit.
     """
@@ -43,6 +48,7 @@ class Tap:
         source: str | os.PathLike[str] | None = None,
         max_tokens: int | None = None,
         max_bytes: int | None = None,
+        cache_only: bool = False,
     ) -> None:
         joined = dist.is_available() and dist.is_initialized()
         rank = rank if rank is not None else dist.get_rank() if joined else 0
@@ -55,6 +61,7 @@ class Tap:
         self._open: tuple[Recorder, ForwardWatch] | None = None
         try:
             found, why = sites.find(model, names or {}), unauditable.of_model(model)
+            page_bytes = cache_row_bytes(found, key_width(model, found)) if cache_only else None
         except ValueError as error:
             why = str(error)
         if why is not None:
@@ -76,10 +83,14 @@ class Tap:
             config=checkpoint.describe_config(config),
             trace_tokens=tokens,
             scaled_logits=scoring_module(model, found.head) is not None,
+            cache={} if cache_only else None,
         )
-        recorder = Recorder(found, setup)
-        self._open = (recorder, ForwardWatch(model, found, recorder, case))
-        process.register(self._finish)
+        recorder, watch = (
+            Recorder(found, setup, page_bytes),
+            CacheWatch if cache_only else ForwardWatch,
+        )
+        self._open = (recorder, watch(model, found, recorder, case))
+        process.register(self._finish, eager=not cache_only)
 
     def begin(
         self,

@@ -18,6 +18,9 @@ class TensorFile:
         self._free: list[int] = []
         self._pages = 0
 
+    def size(self) -> int:
+        return self._pages * self.page_bytes
+
     def take_page(self) -> int:
         if self._free:
             return heapq.heappop(self._free)

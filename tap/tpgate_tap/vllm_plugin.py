@@ -3,9 +3,7 @@
 An engine that it cannot record is told so while it starts, and then runs without the tap.
 """
 
-import copy
 import functools
-import multiprocessing
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +11,12 @@ from typing import Any
 
 from . import unauditable
 from .budget import Limits
-from .folder import HEADER, earlier_run, write_unrecorded
+from .folder import write_unrecorded
+from .retention import Retention, next_number, path_of, place_for_reason
 
 VARIABLE = "TPGATE_TAP"
 # The workers of a dense model are told that there is one replica, however many there are.
-HAS_REPLICAS = "TPGATE_TAP_HAS_REPLICAS"
+REPLICAS = "TPGATE_TAP_REPLICAS"
 TRIED = ("0.32.0",)
 
 
@@ -44,9 +43,31 @@ def say(message: str) -> None:
     init_logger("vllm.tpgate_tap").warning("tpgate: %s", message)
 
 
-def run_unrecorded(folder: Path, why: str) -> None:
+def announce_unrecorded(why: str, write: Callable[[str], None]) -> None:
     say(f"the engine runs unrecorded, and its audit will fail: {why}")
-    write_unrecorded(folder, why)
+    try:
+        write(why)
+    except OSError as error:
+        say(f"that reason cannot be stored: {error}")
+
+
+def run_unrecorded(folder: Path, why: str) -> None:
+    announce_unrecorded(why, lambda it: write_unrecorded(place_for_reason(folder), it))
+
+
+def is_eager(config: Any) -> bool:
+    """Whether hooks run in every step, which they do not in compiled code or a CUDA graph."""
+    compilation = config.compilation_config
+    return not compilation.mode and not getattr(compilation.cudagraph_mode, "value", 0)
+
+
+def replicas(config: Any) -> int:
+    return max(int(os.environ.get(REPLICAS, 1)), int(config.parallel_config.data_parallel_size))
+
+
+def folder_of_replica(folder: Path, config: Any) -> Path:
+    replica = getattr(config.parallel_config, "data_parallel_index", 0)
+    return folder / f"dp-{replica}" if replica or replicas(config) > 1 else folder
 
 
 def register() -> None:
@@ -60,7 +81,7 @@ def register() -> None:
         from vllm.engine.arg_utils import EngineArgs
         from vllm.v1.worker.worker_base import WorkerBase
 
-        require(EngineArgs, "create_engine_config", "enforce_eager")
+        require(EngineArgs, "create_engine_config")
         require(WorkerBase, "load_model")
     except (ImportError, Unrecordable) as why:
         return run_unrecorded(folder, str(why))
@@ -83,29 +104,38 @@ def configure(
 ) -> Any:
     from vllm import __version__
 
-    limits, as_given = Limits.read(), copy.copy(engine_args)
-    as_given.compilation_config = copy.deepcopy(engine_args.compilation_config)
-    engine_args.enforce_eager = True
     config = original(engine_args, *args, **kwargs)
-    parallel = config.parallel_config
-    # Further API servers and nodes come here too, perhaps after the recording has begun.
-    is_first = multiprocessing.parent_process() is None and not getattr(parallel, "node_rank", 0)
-    if is_first and any((place / HEADER).exists() for place in (folder, folder / "dp-0")):
-        raise earlier_run(folder)
-    if why := unauditable.of_vllm(config):
+    try:
+        limits, why = Limits.read(), unauditable.of_vllm(config)
+    except ValueError as error:
+        why = str(error)
+    if why is not None:
         run_unrecorded(folder, why)
-        return config if as_given.enforce_eager else original(as_given, *args, **kwargs)
-    if parallel.data_parallel_size > 1:
-        os.environ[HAS_REPLICAS] = "1"
+        return config
+    os.environ[REPLICAS] = str(config.parallel_config.data_parallel_size)
+    what = "every site's activations" if is_eager(config) else "the KV cache"
     say(
-        f"recording prompts and activations into {folder}, up to {limits.max_tokens} tokens or "
-        f"{limits.max_bytes} bytes. Eager mode is on, so compiled graphs are not tested."
+        f"recording prompts and {what} into {folder}, up to {limits.max_tokens} tokens or "
+        f"{limits.max_bytes} bytes"
     )
     if warning := unauditable.only_for_diff(config.model_config.hf_config):
         say(warning)
     if __version__.split("+")[0] not in TRIED:
         say(f"the tap has been tried with vLLM {', '.join(TRIED)}, and this is {__version__}")
     return config
+
+
+def attach(worker: Any, folder: Path, number: int) -> Any:
+    """Returns a tap on the worker, whose first recording in `folder` has this number."""
+    from .vllm_compiled import CompiledTap
+    from .vllm_eager import EagerTap
+    from .vllm_setup import find_sites, setup_for
+
+    sites, setup = find_sites(worker), setup_for(worker, path_of(folder, number))
+    retention = Retention(folder, setup.limits, setup.world, number)
+    if is_eager(worker.vllm_config):
+        return EagerTap(worker, sites, setup, retention)
+    return CompiledTap(worker, sites, setup, retention, number)
 
 
 def worker_created(
@@ -116,13 +146,14 @@ def worker_created(
     def load_model(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loaded = load(*args, **kwargs)
         try:
-            from .vllm_worker import WorkerTap
-
             # Each kind of worker overrides other methods, so the instance is patched, not a class.
-            worker.tpgate_tap = WorkerTap(worker, folder)
-        except (ImportError, Unrecordable) as why:
+            worker.tpgate_tap = attach(worker, own, number)
+        except (ImportError, OSError, Unrecordable, ValueError) as why:
             run_unrecorded(folder, str(why))
         return loaded
 
     original(worker, *args, **kwargs)
+    # The ranks have yet to meet, so none of them has begun the recording that all will choose.
+    own = folder_of_replica(folder, worker.vllm_config)
+    number = next_number(own)
     Patches().wrap(worker, "load_model", load_model)

@@ -1,24 +1,90 @@
 """Follows vLLM's requests from its scheduler's output."""
 
+import re
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
 
 from . import sampling
 from .recorder import Recorder
-from .request import Request, Segment
+from .recording import Recording
+from .request import Segment
 from .vllm_blocks import Slots
 
+# A request that has this among its `vllm_xargs` asks to be recorded.
+ASK = "tpgate_record"
+# vLLM adds a sample's number and a random suffix to the id of a response, which in turn is made of
+# the client's own. A completion's id also gets the number of its prompt.
+ENGINE_ID = re.compile(r"(?:\d+_)?((cmpl-(.*))-\d+|chatcmpl-(.*)|.*)", re.S)
 
-@dataclass
+
+def aliases(request_id: str) -> list[str]:
+    found = ENGINE_ID.fullmatch(re.sub(r"-[0-9a-f]{8}$", "", request_id))
+    return [it for it in found.groups() if it and it != request_id] if found else []
+
+
+def has_asked(data: Any) -> bool:
+    return bool((getattr(data.sampling_params, "extra_args", None) or {}).get(ASK))
+
+
+def why_unfollowed(data: Any) -> str | None:
+    if data.mm_features or data.prompt_embeds is not None:
+        return "it has images, audio or embeddings, and the audit starts from token ids"
+    if data.lora_request is not None:
+        return "it uses a LoRA adapter, which the checkpoint does not have"
+    return None
+
+
 class Live:
-    data: Any
-    request: Request
-    blocks: list[int]
-    # How many positions it has computed since it was last put into the batch.
-    length: int = 0
-    # Whether a token has been sampled for it since then.
-    has_sampled: bool = False
+    """A request that the engine is working on. `data` is how the scheduler introduced it."""
+
+    def __init__(self, recording: Recording, data: Any, engine: "Engine") -> None:
+        self._recording, self._max_length, self.data = recording, engine.max_length, data
+        params = data.sampling_params
+        settings = params and sampling.of_vllm(params, engine.unknown_choices)
+        most = params and params.max_tokens
+        self.request = recording.request(data.req_id, data.prompt_token_ids, settings, most, True)
+        self.request.aliases, self.request.has_asked = aliases(data.req_id), has_asked(data)
+        self.blocks: list[int] = []
+        # How many positions it has computed since it was last put into the batch.
+        self.length = 0
+        # Whether a token has been sampled for it since then, and whether that was its last.
+        self.has_sampled = self.is_answered = False
+        if why := why_unfollowed(data):
+            recording.unfollowed(self.request, why)
+
+    def segment(
+        self, tokens: list[int], positions: list[int], rows: range, first_row: int
+    ) -> Segment:
+        """Its tokens at some `rows` of the batch."""
+        # The scheduler pads drafts with -1. They are always rejected, as is all that follows.
+        end = next((at for at in rows if tokens[at] < 0), rows.stop)
+        start, own = positions[rows.start], slice(rows.start, end)
+        if positions[own] != list(range(start, start + end - rows.start)):
+            self._recording.unfollowed(self.request, "its positions are not consecutive")
+        return Segment(self.request, start, tokens[own], list(range(rows.start, end)), first_row)
+
+    def sampled(self, start: int, tokens: list[int]) -> list[int]:
+        """Records tokens up to the end of the answer, which the scheduler may run a step beyond.
+        Returns those."""
+        request, params = self.request, self.data.sampling_params
+        if self.is_answered or not tokens or params is None or request.prompt is None:
+            return []
+        end = min(self._max_length, len(request.prompt) + (params.max_tokens or self._max_length))
+        stops = {params.eos_token_id, *(params.stop_token_ids or ())}
+        end = min([end, *(at + 1 for at, token in enumerate(tokens, start) if token in stops)])
+        self.has_sampled, self.is_answered = True, start + len(tokens) >= end
+        kept = tokens[: max(0, end - start)]
+        self._recording.sampled(request, start, kept)
+        return kept
+
+    def finish(self) -> None:
+        """A worker sees a request end by its length or at a stop token. It is not told why any
+        other is over, so one that has no other way to stop was aborted."""
+        params = self.data.sampling_params
+        may_stop = params and (params.stop or getattr(params, "repetition_detection", None))
+        is_complete = self.is_answered or bool(may_stop and self.has_sampled)
+        self._recording.ended(self.request, is_complete)
 
 
 def changes_all_choices(config: Any) -> str | None:
@@ -32,10 +98,23 @@ def changes_all_choices(config: Any) -> str | None:
     return None
 
 
+@dataclass
+class Engine:
+    """The settings of the engine that decide how its requests are answered."""
+
+    max_length: int
+    unknown_choices: str | None
+
+    @staticmethod
+    def of(config: Any) -> "Engine":
+        return Engine(config.model_config.max_model_len, changes_all_choices(config))
+
+
 class Requests:
+    """All the requests of an eager engine."""
+
     def __init__(self, recorder: Recorder, config: Any, cache: Any) -> None:
-        self._recorder, self._max_length = recorder, config.model_config.max_model_len
-        self._unknown_choices = changes_all_choices(config)
+        self._recorder, self._engine = recorder, Engine.of(config)
         specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
         # A recurrent layer's cached state follows from the rows that filled the attention blocks.
         attention = (at for at, spec in enumerate(specs) if "Mamba" not in type(spec).__name__)
@@ -50,14 +129,14 @@ class Requests:
     def schedule(self, output: Any) -> None:
         for finished in output.finished_req_ids:
             if live := self._live.pop(finished, None):
-                self._finished(live)
+                live.finish()
         for new in output.scheduled_new_reqs:
             # The V2 runner is sent a preempted request as a new one.
             known = self._live.get(new.req_id)
             if known is None or known.data.prompt_token_ids != new.prompt_token_ids:
                 if known is not None:
-                    self._finished(known)
-                known = self._live[new.req_id] = Live(new, self._introduce(new), [])
+                    known.finish()
+                known = self._live[new.req_id] = Live(self._recorder, new, self._engine)
             known.blocks, known.length, known.has_sampled = self._blocks(new.block_ids), 0, False
         cached = output.scheduled_cached_reqs
         for request_id, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
@@ -68,43 +147,21 @@ class Requests:
         for source, target in getattr(output, "kv_cache_block_copies", None) or []:
             self._slots.copy(source, target)
 
-    def _finished(self, live: Live) -> None:
-        """A worker sees a request end by its length or at a stop token. It is not told why any
-        other is over, so one that has no other way to stop was aborted."""
-        params = live.data.sampling_params
-        may_stop = params and (params.stop or getattr(params, "repetition_detection", None))
-        self._recorder.ended(live.request, is_complete=bool(may_stop and live.has_sampled))
-
-    def _introduce(self, data: Any) -> Request:
-        params, prompt = data.sampling_params, data.prompt_token_ids
-        settings = params and sampling.of_vllm(params, self._unknown_choices)
-        most = params and params.max_tokens
-        request = self._recorder.request(data.req_id, prompt, settings, most, reports_end=True)
-        if data.mm_features or data.prompt_embeds is not None:
-            why = "it has images, audio or embeddings, and the audit starts from token ids"
-            self._recorder.unfollowed(request, why)
-        elif data.lora_request is not None:
-            why = "it uses a LoRA adapter, which the checkpoint does not have"
-            self._recorder.unfollowed(request, why)
-        return request
-
     def segments(
         self, ids: list[str], edges: list[int], tokens: list[int], positions: list[int]
     ) -> list[Segment]:
         """`edges` divide the batch's tokens and positions among the requests."""
         segments, hits, row = [], [], self._recorder.served.tokens
         for request_id, first, end in zip(ids, edges, edges[1:], strict=False):
-            # The scheduler pads drafts with -1. They are always rejected, as is all that follows.
-            end = next((at for at in range(first, end) if tokens[at] < 0), end)
             if first == end:
                 continue
-            live, start = self._live[request_id], positions[first]
-            segment = Segment(live.request, start, tokens[first:end], list(range(first, end)), row)
-            if positions[first:end] != list(range(start, start + end - first)):
-                self._recorder.unfollowed(live.request, "its positions are not consecutive")
-            if live.length == 0 and start > 0:
+            live = self._live[request_id]
+            segment = live.segment(tokens, positions, range(first, end), row)
+            if not segment.tokens:
+                continue
+            if live.length == 0 and segment.start > 0:
                 hits.append((segment, live))
-            live.length, row = start + end - first, row + end - first
+            live.length, row = segment.start + len(segment.tokens), row + len(segment.tokens)
             segments.append((segment, live))
         for segment, live in sorted(segments, key=lambda pair: pair[0].start):
             self._slots.store(live.blocks, segment)
@@ -123,15 +180,7 @@ class Requests:
                 self._recorder.ended(live.request)
 
     def sampled(self, request_id: str, start: int, tokens: list[int]) -> None:
-        """Records tokens up to the end of the answer, which the scheduler may run a step beyond."""
         live = self._live[request_id]
-        request, params = live.request, live.data.sampling_params
-        if request.has_ended or not tokens or params is None or request.prompt is None:
-            return
-        end = min(self._max_length, len(request.prompt) + (params.max_tokens or self._max_length))
-        stops = {params.eos_token_id, *(params.stop_token_ids or ())}
-        end = min([end, *(at + 1 for at, token in enumerate(tokens, start) if token in stops)])
-        live.has_sampled = True
-        self._recorder.sampled(request, start, tokens[: max(0, end - start)])
-        if start + len(tokens) >= end:
-            self._recorder.ended(request)
+        live.sampled(start, tokens)
+        if live.is_answered:
+            live.finish()

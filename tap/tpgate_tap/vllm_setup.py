@@ -13,8 +13,8 @@ from vllm.v1.core.sched import output as scheduler
 from . import arithmetic, checkpoint, sites, unauditable
 from .budget import Limits
 from .job import Job
-from .recorder import Setup
-from .vllm_plugin import HAS_REPLICAS, Unrecordable, require
+from .recording import Setup
+from .vllm_plugin import Unrecordable, is_eager, replicas, require
 
 # On a GPU, Triton's kernels may compute these. In fp32 they use TF32, unless told otherwise.
 TRITON_OPS = ["attention", "deltanet", "moe"]
@@ -41,8 +41,13 @@ def find_sites(worker: Any) -> sites.Sites:
     else:
         require(worker.model_runner, "_prepare_inputs", "_sample", "input_batch", "input_ids")
         require(worker.model_runner, "positions", "discard_request_mask")
-    if not config.model_config.enforce_eager or config.compilation_config.mode:
-        raise Unrecordable("the tap cannot see into compiled graphs; pass --enforce-eager")
+    if not is_eager(config):
+        require(scheduler.SchedulerOutput, "preempted_req_ids")
+        require(worker.model_runner, "execute_model_state")
+        if config.model_config.runner_type != "generate":
+            raise Unrecordable(
+                "a compiled engine is recorded only if it generates; pass --enforce-eager"
+            )
     try:
         return sites.find(worker.get_model(), {})
     except ValueError:
@@ -63,9 +68,7 @@ def job_of(config: Any, rank: int, world: int) -> Job:
 def setup_for(worker: Any, folder: Path) -> Setup:
     config, group = worker.vllm_config, get_tp_group()
     rank, world, model = group.rank_in_group, group.world_size, config.model_config
-    replica = getattr(config.parallel_config, "data_parallel_index", 0)
-    if replica or HAS_REPLICAS in os.environ or config.parallel_config.data_parallel_size > 1:
-        folder /= f"dp-{replica}"
+    limits, count = Limits.read(), replicas(config)
     runner = "V2" if worker.use_v2_model_runner else "V1"
     return Setup(
         folder,
@@ -73,7 +76,7 @@ def setup_for(worker: Any, folder: Path) -> Setup:
         world,
         job_of(config, rank, world),
         collective=f"vllm over {dist.get_backend(group.device_group)}" if world > 1 else "none",
-        limits=Limits.read(),
+        limits=Limits(max(1, limits.max_tokens // count), max(1, limits.max_bytes // count)),
         checkpoint=checkpoint.describe(model.model, model.revision),
         config=checkpoint.describe_config(model.hf_config),
         facts={"vllm": vllm.__version__, "model_runner": runner},
@@ -81,6 +84,13 @@ def setup_for(worker: Any, folder: Path) -> Setup:
         always_sealed=True,
         scaled_logits=True,
     )
+
+
+def most_logits(config: Any, tokens: int) -> int:
+    """How many logits a step of this many tokens can have."""
+    drafts = getattr(config.speculative_config, "num_speculative_tokens", 0)
+    rows = min(config.scheduler_config.max_num_seqs * (1 + drafts), tokens)
+    return int(rows * config.model_config.get_vocab_size())
 
 
 def arithmetic_of(config: Any, runner: Any, device: torch.device) -> dict[str, object]:

@@ -113,7 +113,7 @@ def fp8_weights(model):
 @pytest.mark.parametrize(
     ("spoil", "layer", "op", "words"),
     [
-        (one_head, 1, "attention", "the output of head 2 is 1.02"),
+        (one_head, 1, "attention", "the output of head 2 is 1.0"),
         (softmax_scale, 1, "attention", "the softmax scale is 1.0"),
         (rounded_frequencies, 0, "attention", "rope's frequencies were rounded to bf16"),
         (rope_base, 0, "attention", "rope has a base of 10000\n"),
@@ -126,6 +126,8 @@ def test_a_cause_is_named(gate, spoil, layer, op, words):
     spoil(model := load())
     done = judged(gate, model, prompt(400)).blames("parity", [0], layer=layer, op=op)
     assert words in done.cause["message"] + "\n"
+    if spoil is one_head:
+        assert float(done.cause["message"].split(words)[1][:2]) == pytest.approx(20, abs=2)
 
 
 @pytest.mark.parametrize("window", [100, 256])
@@ -201,8 +203,9 @@ def the_manual(smollm2, length):
 
 
 @pytest.mark.long
-def test_8000_tokens_of_the_manual_pass_on_smollm2(gate, smollm2):
-    with Tap(model := load(smollm2), folder := gate.fresh()):
+@pytest.mark.parametrize("cache_only", [False, True])
+def test_8000_tokens_of_the_manual_pass_on_smollm2(gate, smollm2, cache_only):
+    with Tap(model := load(smollm2), folder := gate.fresh(), cache_only=cache_only):
         model(the_manual(smollm2, 8000), logits_to_keep=1)
     gate.judged("audit", folder, timeout=3000).exits(0)
 

@@ -27,6 +27,7 @@ ENGINE = {
     "max_num_seqs": 16,
     "block_size": 32,
     "enable_prefix_caching": True,
+    "enforce_eager": True,
     "compilation_config": {"custom_ops": ["none"]},
 }
 LIKE_A_GPU = {"CPU_SHIM_SCHEDULES_LIKE_A_GPU": "1"}
@@ -100,6 +101,11 @@ def probe(tokenizer, name, fault=None):
     chats = [traffic.chat(tokenizer, text) for text in traffic.SENTENCES[:2]]
     batches = [[greedy(plain, 5), greedy(chats[0], 3)], [greedy(chats[1], 1)]]
     return {"name": name, "batches": batches, "fault": fault}
+
+
+def of_the_cache(recording, **options):
+    """An eager engine is recorded as a compiled one is, which saves compiling it."""
+    return recording | {"name": f"cache-{recording['name']}", "options": {"cache": True, **options}}
 
 
 def shifted(name, **settings):

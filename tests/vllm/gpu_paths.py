@@ -31,7 +31,9 @@ def nodes(gate, tokenizer, runner, _count):
     """Three nodes on loopback, each of which makes its own config."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3 --nnodes 3"
+    line = (
+        f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3 --nnodes 3 --enforce-eager"
+    )
     line += f" --master-addr 127.0.0.1 --master-port {port}"
     others = [f"{line} --headless --node-rank {node}" for node in (1, 2)]
     with serving(gate.home, runner, line, *others) as server:
@@ -98,7 +100,7 @@ def unrecordable(gate, tokenizer, runner, _count):
 
 def crash(gate, _tokenizer, runner, _count):
     """A worker's journal is whole after a crash, as it is after a stop, but the audit fails."""
-    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3"
+    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3 --enforce-eager"
     with serving(gate.home, runner, line) as server:
         server.send([engine.greedy([5, 6, 7])])
         worker = re.search(r"Worker_TP1 pid=(\d+)", (gate.home / "engine.log").read_text())[1]

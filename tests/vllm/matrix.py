@@ -7,6 +7,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
+import compiled
 import engine
 import gpu_paths
 import made
@@ -44,7 +45,7 @@ def offline(gate, tokenizer, runner, count):
 
 def served(gate, tokenizer, runner, count):
     requests = engine.varied(tokenizer, "", count, 2 + list(engine.RUNNERS).index(runner), runner)
-    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3"
+    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size 3 --enforce-eager"
     with serving(gate.home, runner, line) as server:
         answers = server.send(requests["batches"][0])
         server.stop()
@@ -153,11 +154,11 @@ def experts_in_transformers(gate, _tokenizer, world, count):
 
 
 def replicas(gate, tokenizer, runner, _count):
-    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --data-parallel-size 2"
+    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --data-parallel-size 2 --enforce-eager"
     with serving(gate.home, runner, line) as server:
         answers = server.send(engine.varied(tokenizer, "", 24)["batches"][0])
         server.stop()
-    gate("audit", "run").refuses("run/dp-0")
+    assert len(gate.judged("audit", "run").exits(0).verdict["cases"]) == len(answers)
     audits = [gate.judged("audit", f"run/dp-{at}").exits(0) for at in range(2)]
     assert sum(len(done.verdict["cases"]) for done in audits) == len(answers)
     for done in audits:
@@ -250,7 +251,7 @@ PARTS |= {
 PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
-PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")}
+PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")} | compiled.PARTS
 
 
 def main():

@@ -24,6 +24,7 @@ def generate(llm, requests):
             "prompt": output.prompt_token_ids,
             "tokens": list(output.outputs[0].token_ids),
             "cached": output.num_cached_tokens,
+            "logprob": output.outputs[0].cumulative_logprob,
         }
         for output in outputs
     ]
@@ -40,18 +41,25 @@ def main(plan_path):
     llm = LLM(**plan["engine"], worker_extension_cls="worker_faults.Faults")
     start_up = time.monotonic() - STARTED
     for index, recording in enumerate(plan["recordings"]):
-        if index > 0:
+        if index > 0 or "options" in recording:
             assert llm.reset_prefix_cache()
             folder = recording.get("tapped", True) and str(home / recording["name"])
-            llm.collective_rpc("next_recording", args=(folder,))
+            llm.collective_rpc("next_recording", args=(folder, recording.get("options", {})))
         if recording.get("gpu_warm_up"):
             llm.collective_rpc("gpu_warm_up")
         if fault := recording.get("fault"):
             llm.collective_rpc("inject", args=tuple(fault))
         began = time.monotonic()
-        answers = [answer for batch in recording["batches"] for answer in generate(llm, batch)]
+        answers = []
+        for batch in recording["batches"]:
+            # A batch that is a dictionary is a fault that starts at that point.
+            if isinstance(batch, dict):
+                llm.collective_rpc("inject", args=tuple(batch["fault"]))
+            else:
+                answers += generate(llm, batch)
         seen = {"answers": answers, "seconds": time.monotonic() - began, "start_up": start_up}
         seen |= llm.collective_rpc("scheduling")[0]
+        seen["processor"] = llm.collective_rpc("processor_time")
         (home / f"{recording['name']}.json").write_text(json.dumps(seen))
 
 

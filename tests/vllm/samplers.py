@@ -53,7 +53,7 @@ def assert_all_were_checked(cases, answers):
 def sampled(gate, tokenizer, runner, count):
     requests = sampled_requests(tokenizer, count, runner)
     ranks = 3 if runner == "V1" else 1
-    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size {ranks}"
+    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --tensor-parallel-size {ranks} --enforce-eager"
     with serving(gate.home, runner, line) as server:
         answers = server.send(requests)
         server.stop()

@@ -9,8 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 from engine import ENGINE, in_environment
+from gate import TPGATE, Done
 
 
 class Server:
@@ -48,7 +50,7 @@ class Server:
 
 
 @contextmanager
-def serving(home, runner, *lines):
+def serving(home, runner, *lines, **env):
     """Each line is a shell command, to which the flags for a CPU are added. The first starts the
     server, and any others its further nodes."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -61,7 +63,9 @@ def serving(home, runner, *lines):
     processes = []
     try:
         for line in lines:
-            how = in_environment(["bash", "-c", f'exec env {line} "$@"', "-", *flags], runner)
+            how = in_environment(
+                ["bash", "-c", f'exec env {line} "$@"', "-", *flags], runner, **env
+            )
             with log.open("a") as file:
                 output = {"stdout": file, "stderr": file}
                 processes.append(subprocess.Popen(**how, **output, cwd=home, process_group=0))
@@ -76,3 +80,29 @@ def serving(home, runner, *lines):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@contextmanager
+def following(gate, *arguments):
+    """Runs `tpgate audit --follow`. Its `stop` gives the result, as `gate.judged` would."""
+    out, log = gate.fresh(), gate.home / "follow.log"
+    with log.open("w") as file:
+        words = [TPGATE, "audit", *arguments, "--follow", "--out", out]
+        process = subprocess.Popen(words, cwd=gate.home, stdout=file, stderr=file)
+
+    def wait_for(text):
+        deadline = time.monotonic() + 300
+        while text not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+
+    def stop():
+        process.terminate()
+        return Done(process.wait(1200), log.read_text(), "", out)
+
+    try:
+        wait_for("following")
+        yield SimpleNamespace(wait_for=wait_for, stop=stop)
+    finally:
+        process.kill()
+        process.wait()

@@ -1,24 +1,99 @@
 """An extension of vLLM's worker, which injects faults and starts a new recording for each."""
 
+import os
+import resource
+import threading
+import time
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from tpgate_tap import vllm_plugin
 from tpgate_tap.patch import Patches
-from tpgate_tap.vllm_worker import WorkerTap
 from vllm.distributed import get_tp_group
+
+
+def compile_factors_in():
+    """Gives each row of each partial a factor that only compiled code applies. It starts at 1."""
+    from vllm.model_executor.layers.linear import RowParallelLinear, UnquantizedLinearMethod
+
+    create, apply = RowParallelLinear.__init__, UnquantizedLinearMethod.apply
+
+    def creating(layer, *args, **kwargs):
+        create(layer, *args, **kwargs)
+        layer.register_buffer("factors", torch.ones(4096, 1, dtype=torch.float32), persistent=False)
+
+    def applying(method, layer, x, bias=None):
+        partial = apply(method, layer, x, bias)
+        if torch.compiler.is_compiling() and isinstance(layer, RowParallelLinear):
+            return (partial * layer.factors[: partial.shape[0]]).to(partial.dtype)
+        return partial
+
+    RowParallelLinear.__init__, UnquantizedLinearMethod.apply = creating, applying
+
+
+if os.environ.get("COMPILED") == "with factors":
+    compile_factors_in()
+if os.environ.get("SKIP_SAMPLER_WARM_UP"):
+    # A compiled engine warms up with sampled drafts, for which the shim has no kernels.
+    patch("vllm.v1.worker.gpu_model_runner.GPUModelRunner._dummy_sampler_run").start()
+
+
+class TapTimer:
+    """Sums the processor time of the tap's own code, in the engine's thread and in the writer's."""
+
+    def __init__(self, tap):
+        self._tap, self._own, self._began = tap, [], time.process_time()
+        guarded = tap.guarded
+        tap.guarded = lambda function: self._timed(guarded(function))
+        tap._writer.run = self._timed(tap._writer.run)
+
+    def _timed(self, function):
+        def call(*args):
+            began = time.thread_time()
+            function(*args)
+            self._own.append(time.thread_time() - began)
+
+        return call
+
+    def read(self):
+        """The tap's seconds, and all of this worker's."""
+        self._tap._background.wait(60)
+        return sum(self._own), time.process_time() - self._began
 
 
 class Faults:
     """vLLM mixes this class into its worker, so `self` is the worker."""
 
-    def next_recording(self, folder):
-        """Seals the recording, takes out the fault and, if `folder` is given, records there."""
+    def next_recording(self, folder, options):
+        """Seals the recording, takes out the fault and, if `folder` is given, records there.
+
+        `options` may have the tap's variables, and `cache` to record an eager engine's cache."""
+        self.heal()
+        if tap := vars(self).pop("tpgate_tap", None):
+            tap.close()
+        if folder:
+            is_eager = vllm_plugin.is_eager(self.vllm_config) and not options.get("cache")
+            with (
+                patch.object(vllm_plugin, "is_eager", return_value=is_eager),
+                patch.dict(os.environ, options.get("env", {})),
+            ):
+                self.tpgate_tap = vllm_plugin.attach(self, Path(folder), options.get("number", 0))
+            stores = Patches()
+            if options.get("scaled_cache"):
+                impl = self.get_model().model.layers[0].self_attn.attn.impl
+                stores.wrap(impl, "do_kv_cache_update", lambda f, it, k, *rest: f(it, 2 * k, *rest))
+            self.tpgate_tap.ready()
+            stores.remove()
+        if options.get("timed"):
+            self.timer = TapTimer(self.tpgate_tap)
+
+    def processor_time(self):
+        return hasattr(self, "timer") and self.timer.read()
+
+    def heal(self):
         for undo in reversed(vars(self).pop("undo", [])):
             undo()
-        self.tpgate_tap.close()
-        if folder:
-            self.tpgate_tap = WorkerTap(self, Path(folder))
 
     def gpu_warm_up(self):
         """Runs the warm-up that only a GPU's worker calls by itself."""
@@ -35,9 +110,10 @@ class Faults:
         return {"async": config.scheduler_config.async_scheduling, "executor": executor}
 
     def inject(self, kind, rank, layer, size):
+        self.heal()
         self.patches = Patches()
         self.undo = [self.patches.remove]
-        self.decoder = self.get_model().model
+        self.decoder = getattr(self.get_model(), "language_model", self.get_model()).model
         if rank in (None, self.rank):
             getattr(self, f"_{kind}")(layer, size)
 
@@ -55,6 +131,63 @@ class Faults:
 
     def _o_proj(self, layer, size):
         self._scale(self.decoder.layers[layer].self_attn.o_proj.quant_method, "apply", size)
+
+    def _closing(self, layer, op):
+        block = self.decoder.layers[layer]
+        if op == "mlp":
+            return block.mlp.down_proj
+        return block.self_attn.o_proj if hasattr(block, "self_attn") else block.linear_attn.out_proj
+
+    def _scale_in_place(self, tensor, size):
+        right = tensor.clone()
+        with torch.inference_mode():
+            tensor.copy_(right.float() * (1 + size))
+        self.undo.append(torch.inference_mode()(lambda: tensor.copy_(right)))
+
+    def _weight(self, site, size):
+        """A rank's closing projection is scaled, which any kind of engine feels."""
+        self._scale_in_place(self._closing(*site).weight.data, size)
+
+    def _expert_weights(self, layer, size):
+        block = self.decoder.layers[layer]
+        experts = (getattr(block, "mlp", None) or block.block_sparse_moe).experts.routed_experts
+        self._scale_in_place(experts.w2_weight.data, size)
+
+    def _compiled(self, site, size):
+        self._scale_in_place(self._closing(*site).factors, size)
+
+    def _compiled_row(self, site, row):
+        """One row of each step loses this rank's partial."""
+        self._scale_in_place(self._closing(*site).factors[row], -1)
+
+    def _compiled_in_decode(self, site, size):
+        factors = self._closing(*site).factors
+
+        def execute_model(original, output):
+            with torch.inference_mode():
+                factors.fill_(1 + size * (set(output.num_scheduled_tokens.values()) == {1}))
+            return original(output)
+
+        self.patches.wrap(self, "execute_model", execute_model)
+        self.undo.append(torch.inference_mode()(lambda: factors.fill_(1)))
+
+    def _full_disk(self, layer, size):
+        """No file can grow beyond `size` bytes."""
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        self.undo.append(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits))
+        self.undo.append(lambda: self.tpgate_tap._background.wait(60))
+
+    def _stuck_writer(self, layer, size):
+        """The writer does nothing until the next fault, and its buffer has `size` bytes."""
+        background, released = self.tpgate_tap._background, threading.Event()
+        background.wait(60)
+        background.size = size
+        background.submit(released.wait)
+        self.undo += [lambda: background.wait(60), released.set]
+
+    def _nothing(self, layer, size):
+        pass
 
     def _final_norm(self, layer, size):
         self._scale(self.decoder.norm, "forward", size)

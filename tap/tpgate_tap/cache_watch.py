@@ -1,0 +1,65 @@
+"""Records the KV cache of a model of transformers under `Tap`, and leaves its layers compiled."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .calls import Call
+from .forward import ForwardWatch
+from .hooks import first_activation
+from .recorder import Recorder
+from .shard import local
+from .sites import HEAD, Sites
+
+
+def key_width(model: Module, found: Sites) -> int:
+    """The width of a token's keys on this rank. Raises `ValueError` if the cache is not known."""
+    weights = [getattr(getattr(it.module, "k_proj", 0), "weight", None) for it in found.attention()]
+    if not hasattr(model, "config") or not weights or not isinstance(weights[0], Tensor):
+        raise ValueError(
+            "`cache_only` needs a model of transformers, whose attention has a `k_proj`"
+        )
+    return len(local(weights[0]))
+
+
+class CacheWatch(ForwardWatch):
+    """Its hooks are on the decoder and on the LM head, so a graph that holds either ends there."""
+
+    def _hook_layers(self) -> None:
+        pass
+
+    def _wrap(self, hook: Any) -> Any:
+        return torch.compiler.disable(self._recorder.guarded(hook))
+
+    def _called(self, decoder: Module, args: Any, kwargs: Any) -> None:
+        super()._called(decoder, args, kwargs)
+        self._first_layer(decoder, (next(self._sites.embed.parameters()),), {})
+
+    def _returned(self, decoder: Module, args: Any, output: Any) -> None:
+        call, recorder = self._call, self._recorder
+        super()._returned(decoder, args, output)
+        if call is not None and output is not None and recorder.step is not None:
+            add_cache(recorder, self._sites, call, output)
+
+
+def add_cache(recorder: Recorder, sites: Sites, call: Call, output: Any) -> None:
+    step, cache = recorder.step, getattr(output, "past_key_values", None) or call.cache
+    hidden = first_activation(getattr(output, "last_hidden_state", output))
+    assert step is not None and hidden is not None
+    if not hasattr(cache, "layers"):
+        for segment in step.segments:
+            recorder.unfollowed(
+                segment.request, "it ran without a KV cache, which is all that is recorded"
+            )
+        return
+    new = slice(call.past or 0, (call.past or 0) + hidden.shape[1])
+    for block in sites.attention():
+        layer = cache.layers[int(block.path.split(".")[-2])]
+        for name, tensor in [("keys", layer.keys), ("values", layer.values)]:
+            rows = step.rows(local(tensor)[:, :, new].transpose(1, 2).flatten(2))
+            if rows is not None:
+                step.add_rows(block.path, name, rows)
+    if recorder.rank == 0 and (rows := step.rows(hidden)) is not None:
+        step.add_rows(HEAD, "input", rows)

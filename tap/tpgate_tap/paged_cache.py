@@ -1,0 +1,103 @@
+"""Reads rows of a paged KV cache, in whatever order its attention back end keeps a block."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .step import DTYPES
+
+# Every floating-point type holds the whole numbers below this exactly.
+BASE = 128
+# Rows are checksummed this many elements at a time.
+SLAB_ELEMENTS = 1 << 23
+
+# It stores keys and values, each as [token, channel], in the first layer's first slots.
+Store = Callable[[Tensor, Tensor], None]
+
+
+class UnknownLayout(Exception):
+    pass
+
+
+def find_offsets(cache: Tensor, width: int, store: Store) -> Tensor:
+    """Where each element is in its block, as [keys or values, token, channel].
+
+    The engine's own kernel stores every element's number in the first block, a digit at a time, and
+    the block is then put back as it was.
+    """
+    block, device = cache[0], cache.device
+    numbers = torch.arange(1, block.numel() + 1, device=device).view(2, -1, width)
+    found, earlier, place = torch.zeros(block.shape, dtype=torch.int64), block.clone(), 1
+    try:
+        while place <= block.numel():
+            block.zero_()
+            store(*(numbers // place % BASE).to(cache.dtype))
+            found += block.cpu().long() * place
+            place *= BASE
+    finally:
+        block.copy_(earlier)
+    stored, order = found.flatten().sort()
+    if not torch.equal(stored, numbers.flatten().cpu()):
+        raise UnknownLayout("a block does not hold its tokens' keys and values as they are given")
+    indices = torch.unravel_index(order, block.shape)
+    offsets = torch.stack([it * step for it, step in zip(indices, block.stride(), strict=True)])
+    return offsets.sum(0).view(numbers.shape)
+
+
+def run_length(offsets: Tensor, block_stride: int) -> int:
+    """How many neighbouring channels always lie side by side, and so can be copied as one."""
+
+    def fits(length: int) -> bool:
+        runs = offsets.view(-1, length)
+        is_aligned = block_stride % length == 0 and not (runs[:, 0] % length).any()
+        return is_aligned and torch.equal(runs, runs[:, :1] + torch.arange(length))
+
+    width = offsets.shape[2]
+    return next(it for it in range(width, 0, -1) if width % it == 0 and fits(it))
+
+
+class PagedCache:
+    """`layers` has each layer's cache, with the blocks as its first dimension. A token's keys are
+    `width` wide, as are its values."""
+
+    def __init__(self, layers: list[Tensor], width: int, store: Store) -> None:
+        first = layers[0]
+        kinds = {(it.shape, it.stride(), it.dtype) for it in layers}
+        if len(kinds) > 1:
+            raise UnknownLayout("its layers differ in shape or type")
+        if not first.is_floating_point() or first.dtype not in DTYPES:
+            raise UnknownLayout(f"it is in {first.dtype}")
+        if first.dim() != 4 or first[0].numel() % (2 * width):
+            raise UnknownLayout(f"its shape is {list(first.shape)}")
+        offsets = find_offsets(first, width, store)
+        self.width, self.dtype, self.device = width, first.dtype, first.device
+        self._run = run = run_length(offsets, first.stride(0))
+        self._offsets = (offsets[..., ::run] // run).to(self.device)
+        self._block_runs = first.stride(0) // run
+        runs = (len(first) - 1) * self._block_runs + int(offsets.max()) // run + 1
+        self._layers = [it.as_strided((runs, run), (run, 1)) for it in layers]
+        halves = width * first.element_size() // 2
+        self._weights = torch.arange(1, 4 * halves, 2, dtype=torch.int32, device=self.device)
+
+    def shape(self, tokens: int) -> tuple[int, ...]:
+        return len(self._layers), 2, tokens, self.width
+
+    def gather(self, slots: Tensor, out: Tensor) -> Tensor:
+        """Copies the rows of some slots into `out`, which has the `shape` for that many."""
+        size = self._offsets.shape[1]
+        slots = slots.clamp(min=0)
+        runs = (self._offsets[:, slots % size] + (slots // size * self._block_runs)[:, None]).view(
+            -1
+        )
+        for layer, own in zip(self._layers, out.view(len(out), -1, self._run), strict=True):
+            torch.index_select(layer, 0, runs, out=own)
+        return out
+
+    def checksums(self, slots: Tensor, out: Tensor) -> None:
+        """Fills `out`, which is [layer, slot] in int32. `docs/tap-format.md` defines a checksum."""
+        each = max(1, SLAB_ELEMENTS // (2 * self.width * len(self._layers)))
+        for some, own in zip(slots.split(each), out.split(each, dim=1), strict=True):
+            rows = torch.empty(self.shape(len(some)), dtype=self.dtype, device=self.device)
+            terms = self.gather(some, rows).view(torch.int16) * self._weights.view(2, 1, -1)
+            own.copy_(terms.sum((1, 3), dtype=torch.int32))

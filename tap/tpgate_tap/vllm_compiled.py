@@ -1,0 +1,274 @@
+"""Records the KV cache of a worker of vLLM that is compiled, and adds nothing to its graphs.
+
+The engine's thread only queues copies. Whatever needs their values happens in `vllm_writer`.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import crash, sizes
+from .background import Background, BufferFull, to_device
+from .cache_recording import layout_of
+from .folder import write_unrecorded
+from .paged_cache import SLAB_ELEMENTS
+from .recording import Setup, log
+from .retention import Retention, path_of
+from .sites import HEAD, Sites
+from .sketch import TOP_LOGITS
+from .step import top_of_shard
+from .vllm_admission import Admission, Changes, Followed, Sizes
+from .vllm_blocks import Slots
+from .vllm_cache import EngineCache
+from .vllm_plugin import Unrecordable, announce_unrecorded
+from .vllm_requests import Engine
+from .vllm_setup import arithmetic_of, most_logits
+from .vllm_worker import Batch, WorkerTap, accepted
+from .vllm_writer import Copied, CopiedStep, Writer
+
+# The buffer holds this many of the engine's largest steps, within these sizes.
+BUFFER_STEPS, BUFFER_BYTES = 4, (128 << 20, 2 << 30)
+# When the engine ends, the writer has this long to finish.
+CLOSING_SECONDS = 10
+TOO_SLOW = "its writer could not keep up"
+
+
+class CompiledTap(WorkerTap):
+    """Its first recording is number `first` in the folder of `retention`."""
+
+    def __init__(
+        self, worker: Any, sites: Sites, setup: Setup, retention: Retention, first: int
+    ) -> None:
+        self._setup, self._retention, self._first = setup, retention, first
+        self._shard = sites.shards().get(HEAD, {})
+        self._is_started = self._has_stopped = False
+        self._changes = Changes()
+        self._step: CopiedStep | None = None
+        self._end_crash_watch: Callable[[], None] = lambda: None
+        super().__init__(worker, sites, setup)
+
+    def ready(self) -> None:
+        if self._is_started:
+            return
+        try:
+            self._start()
+        except Exception as error:
+            is_known = isinstance(error, Unrecordable | OSError)
+            why = str(error) if is_known else f"the tap met {type(error).__name__}: {error}"
+            announce_unrecorded(why, partial(write_unrecorded, self._setup.folder))
+
+    def _start(self) -> None:
+        sites, setup, config = self._sites, self._setup, self._config
+        self._cache = cache = EngineCache(sites, self._runner.kv_cache_config)
+        paged, hidden = cache.paged, sizes.shape(sites)[1]
+        row_bytes = sizes.cache_row_bytes(sites, paged.width)
+        largest_step = row_bytes * config.scheduler_config.max_num_batched_tokens
+        buffer = min(max(BUFFER_STEPS * largest_step, BUFFER_BYTES[0]), BUFFER_BYTES[1])
+        header = len(json.dumps([setup.checkpoint, setup.config, sites.shards()])) + 2048
+        token = setup.world * (row_bytes + sizes.JOURNAL_BYTES_PER_TOKEN)
+        fixed = setup.world * sizes.fixed_bytes(sites, header)
+        upper = Sizes(fixed, token, setup.world, longest_prefix=buffer // 2 // row_bytes)
+        has_connector = config.kv_transfer_config is not None
+        self._admission = Admission(
+            setup.limits, upper, self._first, cache.group, cache.block_size, has_connector
+        )
+        # All ranks have the same last hidden states, so one of them stores those.
+        top = min(TOP_LOGITS, self._shard.get("width", TOP_LOGITS))
+        of_step, of_prefix = (
+            layout_of(sites, paged.width, width, top, paged.dtype) for width in (hidden, 0)
+        )
+        self._writer = Writer(
+            sites,
+            replace(setup, cache={"experts": experts_of(config)}),
+            arithmetic_of(config, self._runner, self._device),
+            (of_step if setup.rank == 0 else of_prefix, of_prefix),
+            Engine.of(config),
+            Slots(self._runner.kv_cache_config.num_blocks, cache.block_size, False),
+            self._retention,
+        )
+        self._background = Background(buffer, self._device)
+        self._writer.make_room(self._admission.share(self._admission.open))
+        self._writer.open(self._admission.open[0])
+        self._watch_for_crash(self._first)
+        self._is_started = True
+
+    def _watch_for_crash(self, number: int) -> None:
+        self._end_crash_watch()
+        folder = path_of(self._retention.folder, number)
+        self._end_crash_watch = crash.watch(folder / f"rank-{self._setup.rank}.crash")
+
+    def is_recording(self) -> bool:
+        return self._is_started and not (self._has_stopped or self._writer.has_failed)
+
+    def _submit(self, job: Callable[..., None], *args: Any) -> None:
+        self._background.submit(partial(self._writer.run, partial(job, *args)))
+
+    def guarded(self, function: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            try:
+                function(*args)
+            except BufferFull:
+                self._lose_open_recordings()
+            except Exception as error:
+                log.exception("tpgate: the tap stopped recording, and the engine goes on")
+                self.stop("runtime", f"the tap stopped at {type(error).__name__}: {error}")
+
+        return call
+
+    def _lose_open_recordings(self) -> None:
+        """They take nothing more, which lets the writer catch up before the next one opens."""
+        for part in self._admission.open:
+            part.lost = part.lost or TOO_SLOW
+        self._changes, self._step = Changes(), None
+        self._submit(lambda: None)
+
+    def stop(self, kind: str, why: str) -> None:
+        if self.is_recording():
+            self._has_stopped, self._step = True, None
+            self._submit(self._writer.stop, kind, why)
+
+    def engine_raised(self, error: BaseException) -> None:
+        if self._is_started:
+            self._step = None
+            self._submit(self._writer.on_newest, lambda it: it.engine_raised("a step", error))
+            self._background.wait(CLOSING_SECONDS)
+
+    def device_bytes(self) -> int:
+        config, tokens = self._config, self._config.scheduler_config.max_num_batched_tokens
+        model, parallel = config.model_config, config.parallel_config
+        width = int(model.get_num_kv_heads(parallel) * model.get_head_size())
+        # A step's rows may still be on their way to the host while the next step's are gathered.
+        rows = 2 * tokens * sizes.cache_row_bytes(self._sites, width)
+        return int(rows + 12 * SLAB_ELEMENTS + 4 * most_logits(config, tokens) // self._setup.world)
+
+    def scheduled(self, output: Any) -> None:
+        admission, writer = self._admission, self._writer
+        self._changes = changes = admission.schedule(output)
+        writer.counts.requests = admission.requests
+        jobs = [self._finish_request(it) for it in changes.finished]
+        jobs += [partial(writer.close, it, admission.share([it])) for it in changes.closed]
+        if changes.opened or any(not it.part.lost for it, _ in changes.scheduled.values()):
+            jobs.append(partial(writer.make_room, admission.share(admission.open)))
+        jobs += [partial(writer.open, it) for it in changes.opened]
+        jobs += [partial(self._moved_on, it.number) for it in changes.opened[-1:]]
+        jobs += [partial(writer.admit, it) for it in changes.admitted if not it.part.lost]
+        # An idle writer is woken all the same, so that the journal counts the other requests.
+        is_counted = output.scheduled_new_reqs or output.finished_req_ids
+        if any(jobs) or (is_counted and self._background.is_idle()):
+            self._submit(run_all, [job for job in jobs if job is not None])
+
+    def _moved_on(self, number: int) -> None:
+        try:
+            self._watch_for_crash(number)
+        except OSError as error:
+            log.warning("tpgate: a crash would leave no stack: %s", error)
+
+    def _finish_request(self, followed: Followed) -> Callable[[], None] | None:
+        """Its blocks are read again now, before this step can give them to another request."""
+        checksums = None
+        if not (followed.part.lost or followed.is_cut) and self._cache.keeps(followed.length):
+            try:
+                checksums = self._checksums(self._cache.slots(followed.blocks, 0, followed.length))
+            except BufferFull:
+                followed.part.lost = TOO_SLOW
+        if followed.part.lost:
+            self._writer.counts.dropped += 1
+            return None
+        return partial(self._writer.finish, followed, checksums, followed.is_cut)
+
+    def _checksums(self, slots: Tensor) -> Tensor:
+        paged = self._cache.paged
+        shape = (len(self._sites.attention()), len(slots))
+        return self._background.fill(shape, torch.int32, partial(paged.checksums, slots))
+
+    def _rows(self, slots: Tensor) -> Tensor:
+        paged = self._cache.paged
+        return self._background.fill(
+            paged.shape(len(slots)), paged.dtype, partial(paged.gather, slots)
+        )
+
+    def _edges_v2(self, batch: Any) -> Any:
+        return batch.query_start_loc_np
+
+    def begin_step(self, batch: Batch) -> None:
+        place, copied, count = {name: at for at, name in enumerate(batch.ids)}, {}, 0
+        wanted = [it for it in self._changes.scheduled.items() if not it[1][0].part.lost]
+        for name, (followed, hit) in sorted(wanted, key=lambda it: place[it[0]]):
+            rows = range(batch.edges[place[name]], batch.edges[place[name] + 1])
+            copied[name] = Copied(followed, followed.blocks, place[name], rows, count, hit)
+            count += len(rows)
+        if copied:
+            tokens, positions = map(self._background.copy, (batch.tokens, batch.positions))
+            self._step = CopiedStep([copied[name] for name, _ in wanted], tokens, positions)
+
+    def forward_returned(self) -> None:
+        if (step := self._step) is None:
+            return
+        state = self._runner.execute_model_state
+        rows = sorted(row for own in step.requests for row in own.rows)
+        kept = slice(len(rows)) if rows[-1] < len(rows) else to_device(rows, self._device)
+        step.cache = self._rows(self._cache.slots_of_step(state)[kept])
+        if self._setup.rank == 0:
+            step.hidden = self._background.copy(state.hidden_states[kept])
+        # A prefix is read after the step, in which it may have been computed or loaded.
+        for own in step.requests:
+            if (hit := own.hit) and hit.recorded and self._cache.keeps(hit.length):
+                own.checksums = self._checksums(self._cache.slots(own.blocks, 0, hit.recorded))
+            if hit and hit.recorded < hit.length:
+                own.loaded = self._rows(self._cache.slots(own.blocks, hit.recorded, hit.length))
+
+    def add_logits(self, batch: Batch, logits: Tensor, whole: bool) -> None:
+        if (step := self._step) is not None and not step.top:
+            values, ids = top_of_shard(logits, self._shard, self._setup.rank, whole)
+            fill, shape = self._background.fill, tuple(ids.shape)
+            step.logit_rows = self._background.copy(batch.logit_rows)
+            step.top = [
+                fill(shape, torch.int32, lambda out: out.copy_(ids)),
+                fill(shape, torch.float32, lambda out: out.copy_(values)),
+            ]
+
+    def add_sampled(self, batch: Batch, tokens: Tensor, counts: Tensor | list[int]) -> None:
+        if self._step is not None:
+            copy = self._background.copy
+            own = copy(counts) if isinstance(counts, Tensor) else counts
+            self._step.sampled = partial(accepted, copy(tokens), own)
+        self.end_step()
+
+    def end_step(self) -> None:
+        step, self._step = self._step, None
+        if step is not None and step.cache is not None:
+            self._submit(self._writer.step, step)
+
+    def seal(self, interrupted: bool) -> None:
+        if not self._is_started:
+            return
+        if not interrupted:
+            self.guarded(self.end_step)()
+        # An engine in its caller's process says that a request has ended only with the next one.
+        jobs = [
+            partial(self._writer.finish, it, None, it.is_cut) for it in self._admission.running()
+        ]
+        self._submit(run_all, [*jobs, partial(self._writer.close_all, interrupted)])
+        self._background.wait(CLOSING_SECONDS)
+        self._is_started = False
+        self._end_crash_watch()
+
+
+def run_all(jobs: list[Callable[[], None]]) -> None:
+    for job in jobs:
+        job()
+
+
+def experts_of(config: Any) -> str:
+    """How the ranks divide a block of experts."""
+    parallel = config.parallel_config
+    if not parallel.enable_expert_parallel:
+        return "rows"
+    if parallel.enable_eplb or parallel.data_parallel_size > 1:
+        return "unknown"
+    return "round_robin" if parallel.expert_placement_strategy == "round_robin" else "in_order"
