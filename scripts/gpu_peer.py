@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 try:
     import torch
@@ -29,6 +30,15 @@ def time_once(model: Any, ids: torch.Tensor, steps: int) -> tuple[float, float]:
     return 1000 * (prefilled - began), 1000 * (time.perf_counter() - prefilled)
 
 
+def generate_in_graphs(model: Any, ids: torch.Tensor, steps: int) -> None:
+    """With a static cache on a GPU, transformers compiles its decode step into CUDA graphs."""
+    replay = torch.cuda.CUDAGraph.replay
+    with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as seen:
+        model.generate(ids, max_new_tokens=steps, do_sample=False, cache_implementation="static")
+    if not seen.called:
+        sys.exit("no CUDA graph was replayed")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a checkpoint's folder")
@@ -36,9 +46,10 @@ def main() -> None:
     parser.add_argument("steps", type=int, help="how many tokens to generate")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tap", help="record a tap in this folder, and time nothing")
+    parser.add_argument("--graphs", action="store_true", help="record the cache under CUDA graphs")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
-        if not args.tap:
+        if args.graphs or not args.tap:
             sys.exit("PyTorch finds no GPU")
         args.device = "cpu"
     model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
@@ -48,8 +59,11 @@ def main() -> None:
         sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tap"))
         from tpgate_tap import Tap
 
-        with Tap(model, args.tap):
-            model.generate(ids, max_new_tokens=args.steps, do_sample=False)
+        with Tap(model, args.tap, cache_only=args.graphs):
+            if args.graphs:
+                generate_in_graphs(model, ids, args.steps)
+            else:
+                model.generate(ids, max_new_tokens=args.steps, do_sample=False)
         return
     with torch.inference_mode():
         # The first round warms the GPU up.
