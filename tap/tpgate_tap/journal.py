@@ -16,6 +16,7 @@ Records = dict[str, object]
 SETTINGS = ("model", "layout")
 # An ending has this much room to grow, so that it can still be written once the disk is full.
 SPARE_BYTES = 128
+COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class Line(NamedTuple):
@@ -25,7 +26,7 @@ class Line(NamedTuple):
 
 
 def line(kind: str, value: object, request: Request | None = None) -> Line:
-    return Line(kind, json.dumps({kind: value}, separators=(",", ":")).encode(), request)
+    return Line(kind, COMPACT.encode({kind: value}).encode(), request)
 
 
 def sealed_with(seal: int, lines: list[Line]) -> int:

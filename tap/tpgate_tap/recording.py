@@ -4,7 +4,6 @@ Nothing here communicates between ranks, and no error here reaches the engine.
 """
 
 import errno
-import functools
 import logging
 import socket
 from collections import Counter
@@ -126,7 +125,6 @@ class Recording:
     def guarded(self, function: Callable[P, R]) -> Callable[P, R | None]:
         """Wraps the tap's own code, so that an error in it ends the recording and nothing else."""
 
-        @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R | None:
             try:
                 return function(*args, **kwargs)

@@ -34,7 +34,11 @@ class Slots:
                 table[target] = table[source]
 
     def store(self, blocks: list[int], segment: Segment) -> None:
-        start = segment.start
+        start, (index, offset) = segment.start, divmod(segment.start, self._block_size)
+        # Most segments are one token of decode, for which arrays would cost far more than this.
+        if len(segment.tokens) == 1 and self._digests is None and index < len(blocks):
+            self._rows[blocks[index], offset] = segment.first_row
+            return
         places = self._places(blocks, start, start + len(segment.tokens))
         count = len(places[0])
         self._rows[places] = np.arange(count) + segment.first_row

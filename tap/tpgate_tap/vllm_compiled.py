@@ -150,7 +150,7 @@ class CompiledTap(WorkerTap):
         admission, writer = self._admission, self._writer
         self._changes = changes = admission.schedule(output)
         writer.counts.requests = admission.requests
-        jobs = [self._finish_request(it) for it in changes.finished]
+        jobs = self._finish_requests(changes.finished)
         jobs += [partial(writer.close, it, admission.share([it])) for it in changes.closed]
         if changes.opened or any(not it.part.lost for it, _ in changes.scheduled.values()):
             jobs.append(partial(writer.make_room, admission.share(admission.open)))
@@ -159,8 +159,8 @@ class CompiledTap(WorkerTap):
         jobs += [partial(writer.admit, it) for it in changes.admitted if not it.part.lost]
         # An idle writer is woken all the same, so that the journal counts the other requests.
         is_counted = output.scheduled_new_reqs or output.finished_req_ids
-        if any(jobs) or (is_counted and self._background.is_idle()):
-            self._submit(run_all, [job for job in jobs if job is not None])
+        if jobs or (is_counted and self._background.is_idle()):
+            self._submit(run_all, jobs)
 
     def _moved_on(self, number: int) -> None:
         try:
@@ -168,22 +168,27 @@ class CompiledTap(WorkerTap):
         except OSError as error:
             log.warning("tpgate: a crash would leave no stack: %s", error)
 
-    def _finish_request(self, followed: Followed) -> Callable[[], None] | None:
-        """Its blocks are read again now, before this step can give them to another request."""
-        checksums = None
-        if not (followed.part.lost or followed.is_cut) and self._cache.keeps(followed.length):
-            try:
-                checksums = self._checksums(self._cache.slots(followed.blocks, 0, followed.length))
-            except BufferFull:
+    def _finish_requests(self, finished: list[Followed]) -> list[Callable[[], None]]:
+        """Their blocks are read again now, before this step can give them to other requests."""
+        cache, checksums = self._cache, {}
+        whole = [
+            it for it in finished if not (it.part.lost or it.is_cut) and cache.keeps(it.length)
+        ]
+        try:
+            if whole:
+                slots = torch.cat([cache.slots(it.blocks, 0, it.length) for it in whole])
+                each = self._checksums(slots).split([it.length for it in whole], dim=1)
+                checksums = dict(zip(whole, each, strict=True))
+        except BufferFull:
+            for followed in whole:
                 followed.part.lost = TOO_SLOW
-        if followed.part.lost:
-            self._writer.counts.dropped += 1
-            return None
-        return partial(self._writer.finish, followed, checksums, followed.is_cut)
+        kept = [it for it in finished if not it.part.lost]
+        self._writer.counts.dropped += len(finished) - len(kept)
+        return [partial(self._writer.finish, it, checksums.get(it), it.is_cut) for it in kept]
 
     def _checksums(self, slots: Tensor) -> Tensor:
         paged = self._cache.paged
-        shape = (len(self._sites.attention()), len(slots))
+        shape = (paged.shape(0)[0], len(slots))
         return self._background.fill(shape, torch.int32, partial(paged.checksums, slots))
 
     def _rows(self, slots: Tensor) -> Tensor:

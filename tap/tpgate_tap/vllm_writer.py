@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch import Tensor
 
-from .cache_recording import CacheRecording, bytes_of
+from .cache_recording import Bytes, CacheRecording, bytes_of
 from .folder import create_private
 from .recording import Recording, Setup, is_disk_full, log
 from .request import Segment
@@ -49,6 +50,14 @@ class CopiedStep:
     top: list[Tensor] = field(default_factory=list)
     # It gives the tokens that were sampled for each request of the batch.
     sampled: Callable[[], list[list[int]]] | None = None
+
+    @cached_property
+    def by_token(self) -> list[Bytes]:
+        return [bytes_of(it) for it in (self.cache, self.hidden) if it is not None]
+
+    @cached_property
+    def by_logit_row(self) -> list[Bytes]:
+        return [bytes_of(it) for it in self.top]
 
 
 @dataclass
@@ -222,9 +231,8 @@ class Writer:
         copied = slice(own.first_copied, own.first_copied + len(segment.tokens))
         logit_rows = [at for at, row in enumerate(segment.batch_rows) if row in places]
         among_logits = [places[segment.batch_rows[at]] for at in logit_rows]
-        tensors = [bytes_of(step.cache)[:, :, copied]]
-        tensors += [bytes_of(step.hidden)[copied]] if step.hidden is not None else []
-        tensors += [bytes_of(it)[among_logits] for it in step.top]
+        tensors = [it[..., copied, :] for it in step.by_token]
+        tensors += [it.take(among_logits, axis=0) for it in step.by_logit_row]
         recording.add(segment, self._layouts[0], tensors, logit_rows)
         self._note(sequence, own, segment)
 

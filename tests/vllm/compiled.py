@@ -9,14 +9,14 @@ import engine
 import made
 import transformers
 from gate import GRANITE, ROOT, SMOLLM2
-from rows import check_offline, report_clean, row
+from rows import check_offline, row
 from server import following, serving
 
 SHIPPED = {"enforce_eager": False, "max_model_len": 320, "max_num_batched_tokens": 256}
 # Each is a layer and a block, with the rank whose partial is wrong there.
 SITES = [(2, "mlp", 0), (7, "attention", 2), (14, "mlp", 1), (20, "attention", 0), (29, "mlp", 2)]
 ALONE = SHIPPED | {"tensor_parallel_size": 1}
-SMALLER = [0.007, 0.005]
+SMALLER = [0.007, 0.005, 0.004]
 ROUNDS = 5
 
 
@@ -106,6 +106,21 @@ def faults(gate, tokenizer, _setting, _count):
     judge_faults(gate)
 
 
+def attention(gate, tokenizer, _setting, _count):
+    """1% on each layer's attention in turn. Those partials are smaller than an MLP's, so harder."""
+    sites = [(layer, "attention", rank) for layer in range(30) for rank in range(3)]
+    faults = [["compiled", rank, [layer, op], 0.01] for layer, op, rank in sites]
+    recordings = [one_request(tokenizer, str(at), fault) for at, fault in enumerate(faults)]
+    engine.record(gate.home, "V1", recordings, compiling("with factors"), **SHIPPED)
+    missed = []
+    for at, (layer, op, rank) in enumerate(sites):
+        if (done := gate.judged("audit", str(at))).code == 0:
+            missed.append((layer, rank))
+        else:
+            done.blames("parity", [rank], layer=layer, op=op)
+    row("1% on attention", f"{len(sites) - len(missed)} of {len(sites)} named", f"missed {missed}")
+
+
 def code_in(cache):
     """Inductor names each kernel, and the code that calls them, by a hash of its source."""
     code = [
@@ -143,8 +158,14 @@ def served(gate, tokenizer, _setting, count):
         answers = server.send(engine.varied(tokenizer, "", count, 2)["batches"][0])
         server.stop()
         done = audit.stop()
-    engine.assert_a_case_for_each(done, answers)
-    report_clean("compiled, served and followed", done)
+    assert done.exits(0).verdict["coverage"] == {"requests": count, "audited": count}
+    # Only the latest cases are listed.
+    listed = [
+        {"prompt": it["prompt_token_ids"], "tokens": it["token_ids"]}
+        for it in done.verdict["cases"]
+    ]
+    assert len(listed) == min(count, 100) and all(it in answers for it in listed)
+    row("compiled, served and followed", f"{count} requests", "no alarm")
 
 
 def seeded_hybrid(folder):
@@ -234,6 +255,6 @@ def cost(gate, tokenizer, _setting, count):
     row("the folder over its rows", f"{tokens} tokens", f"{size:.3f}")
 
 
-ON_SMOLLM2 = [faults, unchanged, served, speculation, connector, cost]
+ON_SMOLLM2 = [faults, attention, unchanged, served, speculation, connector, cost]
 PARTS = {f"compiled-{part.__name__}": (part, None) for part in ON_SMOLLM2}
 PARTS |= {f"compiled-{name}": (family, name) for name in ("granite", "hybrid")}

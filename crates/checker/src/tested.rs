@@ -10,6 +10,9 @@ use tpgate_evidence::{
 const MIN_WRONG_TOKENS: usize = 3;
 /// A factor must be off by this many roundings, since rounding has small biases of its own.
 const LEAST_FACTOR: f32 = 1.25;
+/// All ranks run the same code and so share those biases. One rank must be this many roundings
+/// further off than the others.
+const LEAST_DIFFERENCE: f32 = 0.5;
 /// The errors must have this much of a setting's effect.
 const LEAST_SETTING: f32 = 0.25;
 
@@ -37,6 +40,11 @@ impl Tested {
     /// Widens the bound to what rounding that all tokens share can give.
     pub fn with_bound(self, bound: f32) -> Self {
         Self { bound: self.bound.max(bound), ..self }
+    }
+
+    /// Narrows a factor's bound, given how far off the other ranks' factors are.
+    pub fn narrow(&mut self, others: f32, rounding: f32) {
+        self.bound = self.bound.min(others + LEAST_DIFFERENCE * rounding + self.fit.margin);
     }
 
     pub fn is_significant(&self) -> bool {

@@ -66,6 +66,12 @@ fn lean(tested: &Tested, phase: Phase, positions: &Range<usize>) -> Reading {
 }
 
 impl Direction {
+    /// Whether the two are different ranks' partials of one block.
+    fn is_peer_of(&self, other: &Self) -> bool {
+        let is_apart = !self.ranks.iter().any(|it| other.ranks.contains(it));
+        is_apart && self.site == other.site && [self.stage, other.stage] == [Stage::Downstream; 2]
+    }
+
     fn measured(&self, rows: usize, readings: Vec<Reading>, cause: Option<Cause>) -> Measurement {
         Measurement { readings, cause, ..Measurement::new(self.site, self.stage, Rank(0), rows) }
     }
@@ -76,7 +82,7 @@ impl Series {
     /// result is the index of its direction.
     fn test_directions<'t>(
         &self,
-        count: usize,
+        directions: &[Direction],
         tokens: impl Iterator<Item = (usize, &'t Token)> + Clone,
     ) -> Vec<Tested> {
         let test = |index: usize| {
@@ -84,7 +90,15 @@ impl Series {
             let fit = Fit::of(&Vec::from_iter(each), self.threshold);
             Tested::factor(Scaled::Output, index, fit, self.rounding.size)
         };
-        (0..count).map(test).collect()
+        let mut tested = Vec::from_iter((0..directions.len()).map(test));
+        // A bias leans the other directions too, so only the one that fits best is narrowed.
+        if let Some(best) = tested.iter().max_by(|a, b| a.explained().total_cmp(&b.explained())) {
+            let peers =
+                tested.iter().filter(|it| directions[it.rank].is_peer_of(&directions[best.rank]));
+            let (index, others) = (best.rank, peers.map(|it| it.fit.size.abs()).reduce(f32::max));
+            tested[index].narrow(others.unwrap_or(f32::INFINITY), self.rounding.size);
+        }
+        tested
     }
 
     fn test_positions(
@@ -94,7 +108,7 @@ impl Series {
         at: &Range<usize>,
     ) -> Vec<Tested> {
         let tokens = observed.tokens_at(at).map(|(at, it)| (observed.groups.by_input(at), it));
-        self.test_directions(plan.directions.len(), tokens)
+        self.test_directions(&plan.directions, tokens)
     }
 
     /// The phases, as far as a view has their positions.
@@ -173,7 +187,9 @@ impl Series {
         tested.iter().for_each(|it| tracing::trace!(site = %plan.site, "{it:?}"));
         let measure = |it: &Tested, cause| {
             let direction = &plan.directions[it.rank];
-            let smallest_fault = Some(it.bound + it.fit.size.abs()).filter(|it| *it < 1.0);
+            // A fault would move the other ranks' factors too, so a narrowed bound promises nothing.
+            let widest = Tested::factor(Scaled::Output, it.rank, it.fit, self.rounding.size).bound;
+            let smallest_fault = Some(widest + it.fit.size.abs()).filter(|it| *it < 1.0);
             let own = direction.measured(at.len(), vec![lean(it, phase, at)], cause);
             on_ranks(&direction.ranks, Measurement { smallest_fault, ..own })
         };

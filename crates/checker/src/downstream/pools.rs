@@ -43,7 +43,7 @@ impl Pools {
                 lengths.dedup();
                 for length in lengths.into_iter().filter(|it| *it > at.len()) {
                     let latest = pool.range(pool.len() - length..).map(|(group, it)| (*group, it));
-                    let tested = series.test_directions(plan.directions.len(), latest);
+                    let tested = series.test_directions(&plan.directions, latest);
                     let Some(found) = likeliest(&tested) else { continue };
                     let (direction, reading) =
                         (&plan.directions[found.rank], lean(found, phase, &at));

@@ -101,6 +101,18 @@ fn a_factor_below_any_tokens_noise_is_named_by_its_block_and_rank() {
 }
 
 #[test]
+fn a_factor_of_one_rounding_counts_on_one_rank_but_is_a_bias_on_all() {
+    let on = |ranks: &[usize]| {
+        let each = |row: &mut [f32], along: &[Vec<f32>]| {
+            ranks.iter().for_each(|it| add(row, &along[*it], 0.004))
+        };
+        alone(false, &|_, _, row, along| each(row, along))
+    };
+    assert_eq!(on(&[1]), [(BLOCKS[0], Stage::Downstream, 1, 0)]);
+    assert_eq!(on(&[0, 1]), []);
+}
+
+#[test]
 fn a_partial_that_one_token_lost_is_named_with_that_token() {
     let found = alone(false, &|at, _, row, along| add(row, &along[3], -f32::from(at == 77)));
     assert_eq!(found, [(BLOCKS[1], Stage::Downstream, 1, 77)]);
