@@ -10,6 +10,7 @@ import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 from .budget import Limits
@@ -27,7 +28,9 @@ def path_of(folder: Path, number: int) -> Path:
 
 
 def own_files(recording: Path) -> list[Path]:
-    return [*recording.glob("rank-*"), *recording.glob(".rank-*")]
+    """Another rank may delete the recording meanwhile, for which `Path.glob` would raise."""
+    names = (name for it in ("rank-*", ".rank-*") for name in glob(it, root_dir=recording))
+    return [recording / name for name in names]
 
 
 def numbers_in(folder: Path) -> list[int]:

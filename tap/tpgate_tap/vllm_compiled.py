@@ -29,13 +29,12 @@ from .vllm_plugin import Unrecordable, announce_unrecorded
 from .vllm_requests import Engine
 from .vllm_setup import arithmetic_of, most_logits
 from .vllm_worker import Batch, WorkerTap, accepted
-from .vllm_writer import Copied, CopiedStep, Writer
+from .vllm_writer import TOO_SLOW, Copied, CopiedStep, Writer
 
 # The buffer holds this many of the engine's largest steps, within these sizes.
 BUFFER_STEPS, BUFFER_BYTES = 4, (128 << 20, 2 << 30)
 # When the engine ends, the writer has this long to finish.
 CLOSING_SECONDS = 10
-TOO_SLOW = "its writer could not keep up"
 
 
 class CompiledTap(WorkerTap):

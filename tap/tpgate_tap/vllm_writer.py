@@ -18,6 +18,8 @@ from .vllm_admission import Followed, Hit, Part
 from .vllm_blocks import Slots
 from .vllm_requests import Engine, Live
 
+TOO_SLOW = "its writer could not keep up"
+
 
 @dataclass
 class Copied:
@@ -138,9 +140,11 @@ class Writer:
                 self._sites, replace(self._setup, folder=folder), self._model
             )
         except OSError as error:
-            if self._newest is None or not is_disk_full(error):
+            # Ranks that are further ahead may have deleted the recording already.
+            is_late = isinstance(error, FileNotFoundError | FileExistsError) and not folder.exists()
+            if self._newest is None or not (is_late or is_disk_full(error)):
                 raise
-            part.lost = "the disk is full"
+            part.lost = TOO_SLOW if is_late else "the disk is full"
             with suppress(OSError):
                 create_private(folder / DROPPED).close()
             return
