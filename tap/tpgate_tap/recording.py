@@ -71,6 +71,12 @@ def is_disk_full(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in DISK_IS_FULL
 
 
+def log_own_error(error: Exception) -> str:
+    """Logs an error of the tap's that is being handled, and returns the journal's reason for it."""
+    log.exception("tpgate: the tap stopped recording, and the engine goes on")
+    return f"the tap stopped at {type(error).__name__}: {error}"
+
+
 class Recording:
     def __init__(self, sites: Sites, setup: Setup) -> None:
         self.rank, self.world, self.shards = setup.rank, setup.world, sites.shards()
@@ -133,8 +139,7 @@ class Recording:
                 if is_disk_full(error) and self._setup.always_sealed:
                     self.lose("the disk is full")
                 elif self.recording:
-                    log.exception("tpgate: the tap stopped recording, and the engine goes on")
-                    self.stop("runtime", f"the tap stopped at {type(error).__name__}: {error}")
+                    self.stop("runtime", log_own_error(error))
                 return None
 
         return call

@@ -17,7 +17,7 @@ from .background import Background, BufferFull, to_device
 from .cache_recording import layout_of
 from .folder import write_unrecorded
 from .paged_cache import SLAB_ELEMENTS
-from .recording import Setup, log
+from .recording import Setup, log, log_own_error
 from .retention import Retention, path_of
 from .sites import HEAD, Sites
 from .sketch import TOP_LOGITS
@@ -114,8 +114,7 @@ class CompiledTap(WorkerTap):
             except BufferFull:
                 self._lose_open_recordings()
             except Exception as error:
-                log.exception("tpgate: the tap stopped recording, and the engine goes on")
-                self.stop("runtime", f"the tap stopped at {type(error).__name__}: {error}")
+                self.stop("runtime", log_own_error(error))
 
         return call
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .cache_recording import Bytes, CacheRecording, bytes_of
 from .folder import create_private
-from .recording import Recording, Setup, is_disk_full, log
+from .recording import Recording, Setup, is_disk_full, log_own_error
 from .request import Segment
 from .retention import DROPPED, Closed, Retention, path_of
 from .sites import Sites
@@ -112,8 +112,7 @@ class Writer:
                 if part.lost and not recording.lost:
                     recording.lose(part.lost)
         except Exception as error:
-            log.exception("tpgate: the tap stopped recording, and the engine goes on")
-            self.stop("runtime", f"the tap stopped at {type(error).__name__}: {error}")
+            self.stop("runtime", log_own_error(error))
         for part, recording in self._open.items():
             part.lost = part.lost or recording.lost
             self.has_failed |= not (recording.recording or recording.lost)
