@@ -1,4 +1,4 @@
-"""Converts a bf16 checkpoint to GGUF. The tokenizer is left out, since `llama-bench` needs none."""
+"""Converts a bf16 checkpoint to GGUF, for `llama-bench` and `llama-server`."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,6 @@ ARCHITECTURES = {
 def describe(writer: gguf.GGUFWriter, config: dict[str, Any], hybrid: bool) -> None:
     heads = config["num_attention_heads"]
     dim = config.get("head_dim", config["hidden_size"] // heads)
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -42,6 +41,18 @@ def describe(writer: gguf.GGUFWriter, config: dict[str, Any], hybrid: bool) -> N
         writer.add_full_attention_interval(config.get("full_attention_interval", 4))
 
 
+def add_smollm_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    ids, special = saved["model"]["vocab"], {it["id"] for it in saved["added_tokens"]}
+    kinds = {True: gguf.TokenType.CONTROL, False: gguf.TokenType.NORMAL}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    writer.add_token_types([kinds[at in special] for at in range(len(ids))])
+    writer.add_add_bos_token(False)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
 def arrange(name: str, tensor: torch.Tensor, config: dict[str, Any], hybrid: bool) -> torch.Tensor:
     """Converts a tensor to llama.cpp's conventions."""
     if config["model_type"] == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -54,13 +65,18 @@ def arrange(name: str, tensor: torch.Tensor, config: dict[str, Any], hybrid: boo
     return tensor.squeeze(1).float() if "conv1d" in name else tensor
 
 
-def convert(folder: Path, target: Path) -> None:
+def convert(folder: Path, target: Path, with_tokenizer: bool = False) -> None:
+    """`llama-bench` needs no tokenizer. The only one that can be added is SmolLM2's."""
     config = json.loads((folder / "config.json").read_text())
     config = config.get("text_config", config)
     architecture = ARCHITECTURES[config["model_type"]]
     hybrid = architecture == gguf.MODEL_ARCH.QWEN35
     writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
     describe(writer, config, hybrid)
+    if with_tokenizer:
+        add_smollm_tokenizer(writer, folder)
+    else:
+        writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, stored in load_file(folder / "model.safetensors").items():
         tensor = arrange(name, stored, config, hybrid).contiguous()

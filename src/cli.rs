@@ -23,6 +23,7 @@ Examples:
   mpirun -n 4 tpgate --model DIR --chat --prompt Hello    one prompt on your checkpoint
   mpirun -n 4 tpgate controls                             show that the checks can fail
   tpgate replay runs/NAME --rank 2                        redo a blamed rank's work
+  tpgate probe URL --model DIR --world 4                  judge a running server
   tpgate audit run                                        judge `TPGATE_TAP=run vllm serve …`
 
 Exit codes: 0 passed, 1 the gate failed, 2 bad input or set-up.";
@@ -44,6 +45,8 @@ struct Cli {
 enum Command {
     /// Run cases and judge them
     Run(Cases),
+    /// Judge a running OpenAI-compatible server against its checkpoint
+    Probe(commands::probe::Args),
     /// Judge a tapped engine's run, such as vLLM's, against its checkpoint
     Audit(commands::audit::Args),
     /// Judge a run folder again, or another engine's logs
@@ -105,6 +108,7 @@ pub fn main() -> ExitCode {
         Some(Command::Run(cases)) => Ok(commands::run::run(cases)),
         Some(Command::Controls(cases)) => Ok(commands::controls::run(cases)),
         Some(Command::Audit(args)) => commands::audit::run(args),
+        Some(Command::Probe(args)) => commands::probe::run(args),
         Some(Command::Check(args)) => commands::check::run(args),
         Some(Command::Replay(args)) => commands::replay::run(args),
         Some(Command::Golden(args)) => commands::golden::run(args),

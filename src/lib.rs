@@ -3,6 +3,8 @@
 
 mod cli;
 mod commands;
+mod device;
+mod progress;
 
 #[doc(hidden)]
 pub use self::cli::main;

@@ -13,6 +13,7 @@ use tpgate_checkpoint::{Source, Tokenizer};
 use tpgate_evidence::{
     RunId, audit,
     folder::{self, Claimed, TraceHeader},
+    probe::{self, ProbeRun},
 };
 use tpgate_judge::{
     logs::{Decoded, Expected, Generation, ids_to_decode},
@@ -26,7 +27,7 @@ use tpgate_runtime::tokenize::Tokenizing;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run folders, the folders that audits wrote, or the logs of one job; `-` is stdin
+    /// Run folders, the folders that audits and probes wrote, or the logs of one job; `-` is stdin
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Write verdict.json and the reports to this new folder
@@ -112,6 +113,9 @@ pub fn print_and_publish(verdict: &Verdict, out: Option<&Claimed>) -> Result<Exi
 }
 
 fn judge_run_folder(path: &Path) -> Result<Verdict> {
+    if path.join(probe::FILE).exists() {
+        return Ok(tpgate_judge::probe::judge(&ProbeRun::read(path)?));
+    }
     if path.join(audit::FILE).exists() {
         return super::audit::judge_again(path);
     }

@@ -9,6 +9,7 @@ pub mod golden;
 pub mod kernels;
 pub mod pack;
 pub mod plan;
+pub mod probe;
 pub mod replay;
 pub mod run;
 pub mod schema;

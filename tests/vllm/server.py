@@ -12,12 +12,17 @@ from http.client import HTTPConnection
 from types import SimpleNamespace
 
 from engine import ENGINE, in_environment
-from gate import TPGATE, Done
+from gate import SMOLLM2, TPGATE, Done
+
+WITH_FAULTS = (
+    f"VLLM_SERVER_DEV_MODE=1 vllm serve {SMOLLM2} --worker-extension-cls worker_faults.Faults"
+    " --trust-request-chat-template"
+)
 
 
 class Server:
     def __init__(self, process, port):
-        self.process, self.port = process, port
+        self.process, self.port, self.url = process, port, f"http://127.0.0.1:{port}"
 
     def is_up(self):
         with suppress(OSError), closing(HTTPConnection("127.0.0.1", self.port, 5)) as connection:
@@ -44,20 +49,28 @@ class Server:
         with ThreadPoolExecutor(12) as pool:
             return [answer for answers in pool.map(self.complete, requests) for answer in answers]
 
+    def inject(self, *fault):
+        """The server must have been started with `WITH_FAULTS`."""
+        body = json.dumps({"method": "inject_json", "args": [json.dumps(fault)]})
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
+            connection.request("POST", "/collective_rpc", body)
+            reply = connection.getresponse()
+            assert reply.status == 200, reply.read()
+
     def stop(self):
         self.process.send_signal(signal.SIGTERM)
         self.process.wait(120)
 
 
 @contextmanager
-def serving(home, runner, *lines, **env):
+def serving(home, runner, *lines, settings=None, **env):
     """Each line is a shell command, to which the flags for a CPU are added. The first starts the
-    server, and any others its further nodes."""
+    server, and any others its further nodes. `settings` replace some of `ENGINE`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["--host=127.0.0.1", f"--port={port}", "--enable-prefix-caching"]
     for key in ("max_model_len", "max_num_batched_tokens", "block_size", "compilation_config"):
-        flags.append(f"--{key.replace('_', '-')}={json.dumps(ENGINE[key])}")
+        flags.append(f"--{key.replace('_', '-')}={json.dumps((ENGINE | (settings or {}))[key])}")
     home.mkdir(parents=True, exist_ok=True)
     log = home / "engine.log"
     processes = []

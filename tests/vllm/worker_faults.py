@@ -1,5 +1,6 @@
 """An extension of vLLM's worker, which injects faults and starts a new recording for each."""
 
+import json
 import os
 import resource
 import threading
@@ -117,6 +118,10 @@ class Faults:
         if rank in (None, self.rank):
             getattr(self, f"_{kind}")(layer, size)
 
+    def inject_json(self, arguments):
+        """A server passes only strings to its workers."""
+        self.inject(*json.loads(arguments))
+
     def _scale(self, owner, method, size):
         def scaled(original, *args, **kwargs):
             result = original(*args, **kwargs)
@@ -211,6 +216,56 @@ class Faults:
 
     def _temperature(self, layer, size):
         self._before_sampling(lambda logits: logits / size)
+
+    def _sampler_temperature(self, layer, size):
+        """The logprobs are taken before this, so they stay right."""
+        self.patches.wrap(
+            self.model_runner.sampler,
+            "apply_temperature",
+            lambda divide, logits, by, *rest: divide(logits, by * size, *rest),
+        )
+
+    def _replayed_chunk(self, layer, size):
+        """In each prompt's third chunk of `size` tokens, the second is fed again."""
+        runner = self.model_runner
+
+        def forward(original, input_ids, positions, **rest):
+            ids, batch = input_ids.clone(), runner.input_batch
+            edges = runner.query_start_loc.np[: batch.num_reqs + 1]
+            for request, rows in enumerate(map(range, edges, edges[1:])):
+                for row in (it for it in rows if 2 * size <= positions[it] < 3 * size):
+                    if batch.num_prompt_tokens[request] >= 3 * size:
+                        ids[row] = int(batch.token_ids_cpu[request, int(positions[row]) - size])
+            return original(input_ids=ids, positions=positions, **rest)
+
+        self.patches.wrap(runner, "_model_forward", forward)
+
+    def _in_decode(self, site, size):
+        """A partial is scaled for the requests that have one token in a step."""
+        runner = self.model_runner
+
+        def apply(original, *args, **kwargs):
+            partial = original(*args, **kwargs)
+            edges = torch.as_tensor(runner.query_start_loc.np[: runner.input_batch.num_reqs + 1])
+            partial[edges[:-1][edges.diff() == 1].long()] *= 1 + size
+            return partial
+
+        self.patches.wrap(self._closing(*site).quant_method, "apply", apply)
+
+    def _corrupt_hit(self, layers, size):
+        """At each cache hit, the values of the prefix's second block are scaled in some layers."""
+        spoiled = set()
+
+        def execute_model(original, output):
+            hits = (it for it in output.scheduled_new_reqs if it.num_computed_tokens)
+            for block in {it.block_ids[0][1] for it in hits} - spoiled:
+                spoiled.add(block)
+                with torch.inference_mode():
+                    for layer in layers:
+                        self._cache(layer)[1][block] *= 1 + size
+            return original(output)
+
+        self.patches.wrap(self, "execute_model", execute_model)
 
     def _replaced_weights(self, layer, size):
         """This is no fault: a trainer gives the engine new weights."""

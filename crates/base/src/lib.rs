@@ -1,5 +1,6 @@
 //! Utilities that the other crates share: ids, digests, file access, terminal text and exit codes.
 
+pub mod cache;
 pub mod colour;
 pub mod command_line;
 pub mod digest;

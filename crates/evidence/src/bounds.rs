@@ -42,7 +42,7 @@ impl Limit {
             Addition | Sum | UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
             Norm => (5.0, (2.0, 3.0), (0.8, 3.0)),
             Projection | Gather | CacheCopies => (3.0, (1.5, 1.5), (0.5, 2.0)),
-            Keys | Values | Hidden | Downstream | Pooled | Unplaced => {
+            Keys | Values | Hidden | Downstream | Pooled | Unplaced | Logprobs => {
                 (2.5, (0.9, 1.2), (0.5, 1.2))
             }
             Heads => (2.0, (0.8, 1.2), (0.5, 1.2)),

@@ -16,6 +16,7 @@ mod names;
 mod number;
 mod older;
 mod oracle;
+pub mod probe;
 pub mod rank_log;
 mod receipt;
 mod records;

@@ -45,6 +45,8 @@ pub enum Stage {
     ResultCopies,
     /// The logits of the whole vocabulary, after the ranks have gathered them.
     Gather,
+    /// The logprobs that a server gave, which are all that was seen of it.
+    Logprobs,
 }
 
 /// Prefill and decode run on different kernels, so each is measured by itself.

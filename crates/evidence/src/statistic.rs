@@ -17,8 +17,11 @@ pub struct Threshold(pub f32);
 impl Threshold {
     /// `rows` is the product of the run's tokens, sites and ranks.
     pub fn for_run(rows: usize) -> Self {
-        let comparisons = COMPARISONS_PER_ROW * rows.max(1) as f64;
-        Self((2.0 * (2.0 * comparisons / FALSE_ALARM).ln()).sqrt() as f32)
+        Self::for_comparisons(COMPARISONS_PER_ROW * rows.max(1) as f64)
+    }
+
+    pub fn for_comparisons(count: f64) -> Self {
+        Self((2.0 * (2.0 * count.max(1.0) / FALSE_ALARM).ln()).sqrt() as f32)
     }
 
     /// The same for a standard deviation that was estimated with these degrees of freedom. It is

@@ -7,7 +7,7 @@ use tpgate_evidence::{
     Real,
     bounds::Comparison,
     cause::{Cause, Scaled, Setting},
-    measurement::{Measurement, Stage, Statistic},
+    measurement::{Measurement, Phase, Stage, Statistic},
     statistic::Threshold,
 };
 
@@ -41,6 +41,20 @@ pub fn smallest_fault<'a>(all: impl IntoIterator<Item = &'a Measurement>) -> Opt
     }
     let each = sites.into_values().map(|ranks| ranks.into_values().reduce(f32::max));
     each.collect::<Option<Vec<f32>>>()?.into_iter().reduce(f32::max)
+}
+
+pub fn during(phase: Phase) -> &'static str {
+    match phase {
+        Phase::Prefill => "in prefill",
+        Phase::Decode => "in decode",
+        Phase::AfterCacheHit => "after a cache hit",
+    }
+}
+
+/// A factor as a percentage, which is rounded up so that it promises no more than is so.
+pub fn percent(factor: f32) -> String {
+    let digits = if factor < 1e-3 { 2 } else { 1 };
+    format!("{}%", (factor * 10f32.powi(2 + digits)).ceil() / 10f32.powi(digits))
 }
 
 /// Says by how much `what` exceeds its bound.
@@ -83,7 +97,7 @@ pub fn describe_pooled(what: &str, Comparison { reading, bound }: Comparison) ->
     )
 }
 
-fn factor(scaled: Scaled, times: f32) -> String {
+pub fn factor(scaled: Scaled, times: f32) -> String {
     let what = match scaled {
         Scaled::Output => "all of it".to_owned(),
         Scaled::Head(head) => format!("the output of head {head}"),
@@ -93,7 +107,7 @@ fn factor(scaled: Scaled, times: f32) -> String {
     format!("{what} is {:.3} times what it should be", times + 0.0)
 }
 
-fn setting(setting: Setting) -> String {
+pub fn setting(setting: Setting) -> String {
     let coarser = "which is coarser than declared";
     match setting {
         Setting::RopeBase(base) => format!("rope has a base of {base}"),

@@ -125,7 +125,7 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     timeout.ok_or("give a number of seconds, at least 0.5, or a time such as 2m")
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let time = tpgate_base::duration::parse(text).filter(|time| !time.is_zero());
     time.ok_or("give a time above 0, such as 90s, 10m or 1.5h")
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::precision::round_bf16;
+use crate::precision::{Precision, round_bf16};
 
 /// The values that share one scale.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +23,9 @@ pub enum Coarse {
     E5m2,
     #[strum(to_string = "INT8")]
     Int8(Scales),
+    /// These two are GGUF's types, in which 32 neighbours in a row share a scale.
+    Q8_0,
+    Q4_0,
 }
 
 /// Rounds to `bits` bits of fraction, in steps no finer than those at `smallest_normal`.
@@ -39,7 +42,21 @@ impl Coarse {
             Self::E4m3(_) => round_fp8(value, 3, 1.0 / 64.0, 448.0),
             Self::E5m2 => round_fp8(value, 2, 1.0 / 16_384.0, 57_344.0),
             Self::Int8(_) => value.round_ties_even(),
+            Self::Q8_0 => value.round(),
+            Self::Q4_0 => (value + 0.5).floor().min(7.0),
         }
+    }
+
+    /// Q8_0 maps the largest size to 127, and Q4_0 maps the value of the largest size to -8. The
+    /// scale is stored in fp16.
+    fn round_gguf_block(self, block: &mut [f32]) {
+        let extreme = block
+            .iter()
+            .fold(1e-30, |most: f32, it| if it.abs() > most.abs() { *it } else { most });
+        let scale = if self == Self::Q8_0 { extreme.abs() / 127.0 } else { extreme / -8.0 };
+        let mut stored = [scale];
+        Precision::Fp16.round_all(&mut stored);
+        block.iter_mut().for_each(|value| *value = self.round(*value / scale) * stored[0]);
     }
 
     /// Rounds a matrix. A scale maps the largest of its values to the largest of the type.
@@ -47,6 +64,10 @@ impl Coarse {
         let (scales, largest) = match self {
             Self::E4m3(Some(scales)) => (scales, 448.0),
             Self::Int8(scales) => (scales, 127.0),
+            Self::Q8_0 | Self::Q4_0 => {
+                let blocks = values.chunks_mut(cols).flat_map(|row| row.chunks_mut(32));
+                return blocks.for_each(|block| self.round_gguf_block(block));
+            }
             _ => return values.iter_mut().for_each(|value| *value = self.round(*value)),
         };
         let (height, width) = match scales {
@@ -81,6 +102,12 @@ mod tests {
             [1.0, -1.25, 0.00390625, 448.0]
         );
         assert_eq!(rounded(Coarse::E5m2, [1.125, 1.375, 0.0, -5.1]), [1.0, 1.5, 0.0, -5.0]);
+    }
+
+    #[test]
+    fn q4_0_has_one_step_more_on_the_side_of_its_largest_value() {
+        assert_eq!(rounded(Coarse::Q4_0, [8.0, -7.9, -4.0, 1.2]), [8.0, -7.0, -4.0, 1.0]);
+        assert_eq!(rounded(Coarse::Q8_0, [127.0, 2.5, 0.0, 0.0]), [127.0, 3.0, 0.0, 0.0]);
     }
 
     #[test]

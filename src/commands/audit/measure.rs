@@ -1,38 +1,27 @@
 //! Measures one recording against the engine's checkpoint.
 
-use std::{
-    io::{IsTerminal, stderr},
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::path::Path;
 
 use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
-use tpgate_base::{ids::Site, text};
+use tpgate_base::text;
 use tpgate_checker::{
     Pools,
     recording::{Auditor, SameModel},
 };
 use tpgate_checkpoint::{Checkpoint, Source};
 use tpgate_evidence::{
-    Backend,
     audit::{Audit, RequestAudit},
     tap::{Arithmetic, EngineCheckpoint, TapJournal},
 };
 use tpgate_judge::audit::TappedRun;
 use tpgate_numerics::precision::{Numerics, Precision};
-use tpgate_runtime::{cores, device::Device};
 
 use super::Args;
+use crate::{device::ReferenceDevice, progress::Progress};
 
-/// Where there is no terminal, progress is a line this often.
-const LINE_INTERVAL: Duration = Duration::from_secs(10);
-
-/// The device that the reference computes on.
 pub struct Measurer<'a> {
     args: &'a Args,
-    device: Device,
-    in_parallel: bool,
+    on: ReferenceDevice,
 }
 
 pub fn open(model: &str, with_head: bool) -> Result<Checkpoint> {
@@ -68,14 +57,7 @@ fn open_checkpoint(args: &Args, ranks: &[&TapJournal]) -> Result<(String, Checkp
 
 impl<'a> Measurer<'a> {
     pub fn open(args: &'a Args) -> Result<Self> {
-        let cores = cores::for_single_process()?;
-        let has_threads = cores.threads() > 1;
-        let device = Device::for_single_process(cores, args.backend)?;
-        if let Some(fault) = &device.fault {
-            anyhow::bail!("{}: {fault}; audit on another GPU, or pass --backend cpu", device.id);
-        }
-        let in_parallel = has_threads && device.backend == Backend::Cpu;
-        Ok(Self { args, device, in_parallel })
+        Ok(Self { args, on: ReferenceDevice::open(args.backend)? })
     }
 
     /// Fills in `audit`, and returns the checkpoint that it was measured against.
@@ -124,7 +106,7 @@ impl<'a> Measurer<'a> {
         same: &SameModel,
         pools: &mut Pools,
     ) -> Result<(Vec<RequestAudit>, bool)> {
-        let (Self { device, .. }, SameModel { checkpoint, ranks, .. }) = (self, same);
+        let (device, SameModel { checkpoint, ranks, .. }) = (&self.on.device, same);
         // Nearly every run has one arithmetic, and so one pass through the checkpoint.
         let mut groups = Vec::<(&Arithmetic, Vec<usize>)>::new();
         for (index, arithmetic) in tapped.arithmetics.iter().enumerate() {
@@ -150,34 +132,19 @@ impl<'a> Measurer<'a> {
                     requests.len()
                 ));
             }
-            let mut show = progress(sites);
+            let (progress, mut done) = (Progress::new(), 0);
             let auditor =
                 Auditor::new(&*kernels, checkpoint, ranks, arithmetic, &requests, threshold);
             // A site's tensors are digested just before they are loaded, so that the disk is read once.
-            let measured = auditor.run(self.in_parallel, pools, &mut |site| {
-                show(site);
+            let measured = auditor.run(self.on.in_parallel, pools, &mut |site| {
+                // A recording of the cache goes through the sites once for each batch of requests.
+                progress.show(&format!("auditing {site}"), done % sites, sites);
+                done += 1;
                 has_digests &= same.ensure_same_tensors(site)?;
                 Ok(())
             })?;
             group.into_iter().zip(measured).for_each(|(index, audit)| audits[index] = audit);
         }
         Ok((audits, has_digests))
-    }
-}
-
-fn progress(sites: usize) -> impl FnMut(Site) {
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} sites, {eta} left: {msg}");
-    let bar = ProgressBar::new(sites as u64).with_style(style.expect("a fixed template"));
-    let (mut done, mut last_line) = (0, Instant::now());
-    move |site| {
-        // A recording of the cache goes through the sites once for each batch of requests.
-        done %= sites as u64;
-        bar.set_position(done);
-        bar.set_message(site.to_string());
-        if !stderr().is_terminal() && last_line.elapsed() >= LINE_INTERVAL {
-            text::print_error(&format!("auditing {site}, after {done} of {sites} sites"));
-            last_line = Instant::now();
-        }
-        done += 1;
     }
 }

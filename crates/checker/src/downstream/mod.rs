@@ -11,8 +11,7 @@ mod tests;
 
 use std::ops::Range;
 
-pub use observed::Observed;
-use observed::Token;
+pub use observed::{Observed, Token};
 pub use pools::Pools;
 use tpgate_base::ids::{Rank, Site, TokenId};
 use tpgate_evidence::{

@@ -21,12 +21,25 @@ pub struct Token {
 }
 
 impl Token {
+    /// `size` is the norm of the expected row.
+    pub fn of(error: &[f32], directions: &[Vec<f32>], size: f32) -> Self {
+        let square = f64::from(size).max(MIN_NORM).powi(2);
+        let of_one = |it: &Vec<f32>| [dot(error, it), dot(it, it)].map(|it| (it / square) as f32);
+        let error = (dot(error, error) / square).sqrt() as f32;
+        Self { error, products: directions.iter().map(of_one).collect() }
+    }
+
     /// A token that rounding moves far must not outweigh the others, so each is measured in units
     /// of its own error, or of one `rounding` if that is more.
     pub fn along(&self, direction: usize, group: usize, rounding: f32) -> Along {
         let square = f64::from(self.error.max(rounding)).powi(2);
         let [error, direction] = self.products[direction].map(|it| f64::from(it) / square);
         Along { group, error, direction, weight: 1.0 }.by_angle(1.0, 1.0)
+    }
+
+    /// Its squared error in those units.
+    pub fn square(&self, rounding: f32) -> f64 {
+        f64::from(self.error / self.error.max(rounding)).powi(2)
     }
 }
 
@@ -122,7 +135,7 @@ impl Observed {
         for (position, token) in self.tokens_at(at) {
             let parts = self.samples.iter().map(|it| it[position - self.first].noise.powi(2));
             let unit = token.error.max(rounding).powi(2);
-            sums[0] += f64::from(token.error.powi(2) / unit);
+            sums[0] += token.square(rounding);
             sums[1] += f64::from((parts.sum::<f32>() / self.samples.len() as f32 / unit).min(1.0));
         }
         sums

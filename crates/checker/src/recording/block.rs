@@ -1,6 +1,5 @@
 //! Audits one block, its sum, and the addition that follows it.
 
-mod altered;
 mod dense;
 mod expected;
 mod experts;
@@ -16,7 +15,6 @@ use expected::{Both, Expected, RecordedBlock, Terms};
 use experts::RecordedExperts;
 pub use experts::tied_choices;
 use recorded::Outputs;
-pub use sharding::{Sharding, Split};
 use tpgate_base::{
     ids::{Op, Site},
     sync::lock,
@@ -34,7 +32,10 @@ use super::{
     stream,
     sums::{self, SumRow},
 };
-use crate::{ByRank, causes::no_other_cause, sample::Sample, yardstick::Yardstick};
+use crate::{
+    ByRank, causes::no_other_cause, reference::sharding::Split, sample::Sample,
+    yardstick::Yardstick,
+};
 
 /// How many neighbouring tokens have their yardstick refined together.
 const YARDSTICK_GROUP: usize = 16;

@@ -11,11 +11,14 @@ use tpgate_evidence::{
 use tpgate_numerics::projection::Sketch;
 
 use super::{
-    Auditor, choice,
+    Auditor, chosen,
     pass::{Missing, PassAudit},
-    stream, tiling,
+    stream,
 };
-use crate::{ByRank, causes::no_other_cause, reference::head::HeadReference, sample::Sample};
+use crate::{
+    ByRank, causes::no_other_cause, reference::head::HeadReference,
+    reference::shard_ranges::tiling, sample::Sample,
+};
 
 /// How many tokens' logits are computed at a time.
 const CHUNK_ROWS: usize = 16;
@@ -101,7 +104,7 @@ impl HeadAudit {
                 }
             }
             for (&position, logits) in chunk.iter().zip(logits.chunks_exact(width)) {
-                let choice = choice::measure(&pass, position, logits, factor)?;
+                let choice = chosen::measure(&pass, position, logits, factor)?;
                 lock(pass.progress).audit.choices.extend(choice);
             }
         }

@@ -6,7 +6,7 @@
 
 mod block;
 mod cache;
-mod choice;
+mod chosen;
 mod head;
 mod pass;
 mod probed;
@@ -40,14 +40,14 @@ use tpgate_numerics::{
 };
 
 use self::{
-    block::{BlockAudit, Split},
+    block::BlockAudit,
     head::HeadAudit,
     pass::{Missing, PassAudit, Progress},
     probed::Probed,
 };
 use crate::{
     ByRank, Pools,
-    reference::{Reference, shard_ranges},
+    reference::{Reference, shard_ranges, sharding::Split},
     yardstick,
 };
 
@@ -84,7 +84,7 @@ impl<'a> Auditor<'a> {
     ) -> Self {
         let config = &checkpoint.config;
         let sites = config.sites(false).into_iter();
-        let widths = sites.filter_map(|site| closing_width(checkpoint, site));
+        let widths = sites.filter_map(|site| shard_ranges::closing_width(config, site));
         let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
         let projection = Projection::new(ranks[0].key, width);
         let begin = |request: &&Request| {
@@ -236,19 +236,4 @@ impl<'a> Auditor<'a> {
         self.precision().round_all(&mut values);
         self.k.tensor(values.len() / width, width, values)
     }
-}
-
-/// The number of input columns of the projection that ends a block.
-fn closing_width(checkpoint: &Checkpoint, site: Site) -> Option<usize> {
-    let whole = shard_ranges::shard_of(&checkpoint.config, 0..1, Parallelism::UNSHARDED);
-    Some(shard_ranges::columns(&checkpoint.config, site, &whole)?.len())
-}
-
-/// The different ranges among the ranks', in order, if together they are exactly `0..total`.
-fn tiling(ranges: &[Range<usize>], total: usize) -> Option<Vec<Range<usize>>> {
-    let mut distinct: Vec<_> = ranges.iter().filter(|range| !range.is_empty()).cloned().collect();
-    distinct.sort_by_key(|range| (range.start, range.end));
-    distinct.dedup();
-    let end = distinct.iter().try_fold(0, |end, range| (range.start == end).then_some(range.end));
-    (end == Some(total)).then_some(distinct)
 }

@@ -15,7 +15,7 @@ use tpgate_evidence::{
     tap::{TapJournal, TensorName, requests::Request},
 };
 
-use super::{closing_width, tiling};
+use crate::reference::shard_ranges::{closing_width, tiling};
 
 pub struct SameModel<'a> {
     /// What the user calls the checkpoint.
@@ -85,7 +85,7 @@ impl SameModel<'_> {
             return Some(format!("its `hidden_size` is {own} and the engine's is {engine}"));
         }
         for &site in &sites {
-            if let Some(total) = closing_width(checkpoint, site)
+            if let Some(total) = closing_width(&checkpoint.config, site)
                 && let Some(columns) = TapJournal::columns(ranks, site, Some(total))
                 && tiling(&columns, total).is_none()
             {

@@ -3,27 +3,30 @@
 //! It runs the site's block once for all the ranks being checked, with their shards joined. Then it
 //! applies each rank's columns of the row-parallel projection separately.
 
+pub(crate) mod altered;
+pub(crate) mod blocks;
 pub(crate) mod dense;
 pub(crate) mod expert_slices;
 pub(crate) mod experts;
 pub(crate) mod head;
 pub(crate) mod shard_ranges;
+pub(crate) mod sharding;
 mod site;
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 pub(crate) use site::Batch;
 pub use site::{LoadedSite, SiteReference};
-use tpgate_base::ids::{Rank, Site};
+use tpgate_base::ids::{Rank, Site, TokenId};
 use tpgate_checkpoint::{
     Checkpoint,
     layout::{Role, TensorSlice, TensorSpec},
     plan::{Parallelism, ShardSpec},
 };
-use tpgate_kernels::{Kernels, Matrix};
+use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_model::{CheckpointWeights, LoadedWeights, Positions, WeightSource};
-use tpgate_numerics::{coarse::Coarse, weight::Weight};
+use tpgate_numerics::{coarse::Coarse, precision::Precision, weight::Weight};
 
 /// The checkpoint and the back end that the reference computes with. Its weights are loaded one
 /// site at a time.
@@ -86,6 +89,26 @@ impl<'a> Reference<'a> {
 
     pub fn positions(&self, positions: Range<usize>) -> Positions<'a> {
         Positions::new(&self.checkpoint.config, positions)
+    }
+
+    /// Some tokens' rows of the embedding or of the LM head, one after the other.
+    pub fn rows_of(&self, table: &TensorSpec, tokens: &[TokenId]) -> Result<Vec<f32>> {
+        let mut rows = Vec::with_capacity(tokens.len() * table.width());
+        for token in tokens.iter().map(|it| it.index()) {
+            let slice = table.row_slice(token..token + 1);
+            rows.extend(self.checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0));
+        }
+        Ok(rows)
+    }
+
+    /// The residual before the first layer, from a table that is rounded to `precision`.
+    pub fn embed(&self, tokens: &[TokenId], precision: Precision) -> Result<Tensor> {
+        let table = self.specs(Site::EMBED).into_iter().find(|it| it.role == Role::Out);
+        let (k, config) = (self.kernels, &self.checkpoint.config);
+        let mut rows = self.rows_of(&table.context("the model has no embedding")?, tokens)?;
+        precision.round_all(&mut rows);
+        let rows = k.tensor(tokens.len(), config.hidden_size, rows)?;
+        tpgate_model::next_residual(k, config, None, &rows)
     }
 
     /// What some ranks hold of a tensor together. All of them hold it whole, whatever the plan

@@ -77,3 +77,17 @@ pub fn runs(
     let is_owner = !parallelism.expert_parallel || parallelism.token_owner(position).0 == rank;
     !shard.rows_of(expert).is_empty() && (is_owner || expert != Expert::Shared)
 }
+
+/// The number of input columns of the projection that ends a block.
+pub fn closing_width(config: &Config, site: Site) -> Option<usize> {
+    Some(columns(config, site, &shard_of(config, 0..1, Parallelism::UNSHARDED))?.len())
+}
+
+/// The different ranges among the ranks', in order, if together they are exactly `0..total`.
+pub fn tiling(ranges: &[Range<usize>], total: usize) -> Option<Vec<Range<usize>>> {
+    let mut distinct: Vec<_> = ranges.iter().filter(|range| !range.is_empty()).cloned().collect();
+    distinct.sort_by_key(|range| (range.start, range.end));
+    distinct.dedup();
+    let end = distinct.iter().try_fold(0, |end, range| (range.start == end).then_some(range.end));
+    (end == Some(total)).then_some(distinct)
+}

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io::{Read, Write},
     sync::{
-        Arc, LazyLock,
+        LazyLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
@@ -15,11 +15,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tpgate_base::{refusal::RefusalKind, text};
+use tpgate_http::{header, origin, redirect, retry_after};
 use ureq::{
-    Agent, Body, Proxy, RequestBuilder,
+    Agent, Body, RequestBuilder,
     config::RedirectAuthHeaders,
     http::{Response, StatusCode, Uri},
-    tls::{Certificate, RootCerts, TlsConfig},
     typestate::WithoutBody,
 };
 
@@ -38,41 +38,14 @@ const MAX_REDIRECTS: usize = 8;
 const ANNOUNCED_BYTES: u64 = 50 << 20;
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
-/// It trusts the system's certificates, so that a company's own mirror or proxy works.
 static AGENT: LazyLock<Agent> = LazyLock::new(|| {
-    let system = rustls_native_certs::load_native_certs().certs;
-    let roots: Vec<_> = system.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-    #[expect(deprecated, reason = "the other provider, aws-lc, takes minutes to compile")]
-    let crypto = rustls::crypto::ring::default_provider();
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::new_with_certs(&roots))
-        .unversioned_rustls_crypto_provider(Arc::new(crypto));
-    Agent::config_builder()
-        .tls_config(tls.build())
-        .user_agent(concat!("tpgate/", env!("CARGO_PKG_VERSION")))
-        .proxy(Proxy::try_from_env().and_then(with_exceptions))
-        .http_status_as_error(false)
+    tpgate_http::agent()
         // Large files are redirected to a storage service, which must not be given the token.
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-        .timeout_resolve(Some(Duration::from_secs(10)))
-        .timeout_connect(Some(Duration::from_secs(10)))
         .timeout_per_read(Some(timeout("HF_HUB_DOWNLOAD_TIMEOUT", 30)))
         .build()
         .new_agent()
 });
-
-/// Reads `NO_PROXY` as curl and Python do: spaces are ignored, and a domain covers its subdomains.
-/// By itself, ureq would send those hosts through the proxy.
-fn with_exceptions(proxy: Proxy) -> Option<Proxy> {
-    let mut builder = Proxy::builder(proxy.protocol()).host(proxy.host()).port(proxy.port());
-    builder = proxy.username().into_iter().fold(builder, |it, name| it.username(name));
-    builder = proxy.password().into_iter().fold(builder, |it, word| it.password(word));
-    let exceptions = variable("NO_PROXY").or_else(|| variable("no_proxy")).unwrap_or_default();
-    for host in exceptions.split(',').map(|host| host.trim().trim_start_matches('.')) {
-        builder = builder.no_proxy(host).no_proxy(&format!(".{host}"));
-    }
-    builder.build().ok()
-}
 
 pub struct Client {
     /// The URL of the model.
@@ -101,47 +74,10 @@ fn timeout(name: &str, usual_seconds: u64) -> Duration {
     given.unwrap_or(Duration::from_secs(usual_seconds))
 }
 
-/// How long the server asks a client to wait, as a number of seconds or until a date.
-fn retry_after(response: &Response<Body>) -> Option<Duration> {
-    let limit = header(response, "ratelimit").and_then(rate_limit_reset);
-    if limit.is_some() && response.status() == StatusCode::TOO_MANY_REQUESTS {
-        return limit;
-    }
-    let text = header(response, "retry-after")?;
-    text.parse().ok().map(Duration::from_secs).or_else(|| {
-        let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
-        date.duration_since(jiff::Timestamp::now()).try_into().ok()
-    })
-}
-
-/// The wait in a header such as `"resolvers";r=0;t=55`, if no request remains.
-fn rate_limit_reset(header: &str) -> Option<Duration> {
-    let pairs = || header.split([';', ',']).filter_map(|part| part.split_once('='));
-    let number = |key| pairs().find(|pair| pair.0.trim() == key)?.1.trim().parse::<u64>().ok();
-    // The seconds are rounded down, so one more is waited.
-    Some(Duration::from_secs(number("t")?.saturating_add(1))).filter(|_| number("r") == Some(0))
-}
-
-fn origin(url: &Uri) -> (Option<&str>, Option<String>, u16) {
-    let usual_port = if url.scheme_str() == Some("https") { 443 } else { 80 };
-    (url.scheme_str(), url.host().map(str::to_lowercase), url.port_u16().unwrap_or(usual_port))
-}
-
 /// Where a redirect leads, if that is within the hub. The storage service is not, and the headers
 /// that describe a file there are on the redirect itself.
 fn redirect_within_hub(from: &Uri, response: &Response<Body>) -> Option<Uri> {
-    let is_plain =
-        response.status().is_redirection() && header(response, "x-linked-etag").is_none();
-    let to = header(response, "location").filter(|_| is_plain)?;
-    let (scheme, host) = (from.scheme_str()?, from.authority()?);
-    let to: Uri = match to {
-        _ if to.starts_with("//") => format!("{scheme}:{to}"),
-        _ if to.starts_with('/') => format!("{scheme}://{host}{to}"),
-        _ if to.split('?').next()?.contains("://") => to.to_owned(),
-        _ => format!("{scheme}://{host}{}/{to}", from.path().rsplit_once('/')?.0),
-    }
-    .parse()
-    .ok()?;
+    let to = redirect(from, response).filter(|_| header(response, "x-linked-etag").is_none())?;
     let hubs = HUB_ORIGINS.map(Uri::from_static);
     hubs.iter().chain([from]).any(|hub| origin(hub) == origin(&to)).then_some(to)
 }
@@ -163,10 +99,6 @@ fn token() -> Option<String> {
     let given = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
     let mut tokens = given.into_iter().chain(stored).map(|it| it.trim().to_owned());
     tokens.find(|token| !token.is_empty())
-}
-
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
 }
 
 fn unavailable(why: impl std::fmt::Display) -> anyhow::Error {

@@ -113,6 +113,17 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    /// One that has no penalty and no bias, and is greedy without `sampling`.
+    pub fn plain(sampling: Option<Sampling>) -> Self {
+        sampling.map_or_else(Self::default, |Sampling { temperature, top_k, top_p, min_p }| Self {
+            temperature,
+            top_k,
+            top_p: Some(top_p),
+            min_p,
+            ..Self::default()
+        })
+    }
+
     /// Whether a token may be chosen from other logits than the model's.
     pub fn adjusts_logits(&self) -> bool {
         self.unknown.is_some() || !self.adjustments.change_nothing()

@@ -10,7 +10,7 @@ use tpgate_evidence::{
     Finding, FindingKind,
     bounds::Comparison,
     cause::Cause,
-    measurement::{Measurement, Phase, Stage},
+    measurement::{Measurement, Stage},
     statistic::Threshold,
     tap::CoarseTensor,
 };
@@ -95,6 +95,7 @@ fn describe(stage: Stage, op: Op) -> (&'static str, &'static str) {
         (Stage::ResultCopies, _) => {
             ("its copy of the sum", "an all-reduce should give all ranks the same")
         }
+        (Stage::Logprobs, _) => ("its row of logprobs", "nothing before the logits was seen"),
         (Stage::Gather, _) => ("its copy of all the logits", "each rank's own logits are right"),
     }
 }
@@ -125,11 +126,7 @@ impl<'a> Breach<'a> {
     pub fn finding(&self, known: &[RankInfo]) -> Finding {
         let Self { measured, comparison, ranks, expert, later } = self;
         let Measurement { site, stage, cause, .. } = measured;
-        let phase = match comparison.reading.phase {
-            Phase::Prefill => "in prefill",
-            Phase::Decode => "in decode",
-            Phase::AfterCacheHit => "after a cache hit",
-        };
+        let phase = measured::during(comparison.reading.phase);
         let (position, (what, advice)) = (comparison.reading.position, describe(*stage, site.op));
         if let Some(Cause::UpTo(last)) = cause {
             let (first, layer) =

@@ -12,11 +12,9 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::precision::Precision;
 
-use super::{
-    breach::{self, Breach},
-    distribution::Skew,
-};
+use super::breach::{self, Breach};
 use crate::{
+    distribution::Skew,
     measured,
     verdict::{CaseBuilder, CheckResult, Examined, RankInfo, UsersText, VerdictBuilder},
 };

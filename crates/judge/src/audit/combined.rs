@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 use tpgate_base::ids::Site;
 use tpgate_evidence::{Check, Finding, FindingKind, audit::Audit, tap::Served};
 
-use super::{Decode, TappedRun, distribution::Skews};
+use super::{Decode, TappedRun};
+use crate::distribution::Skews;
 use crate::verdict::{CaseVerdict, Coverage, Outcome, RunInfo, UsersText, Verdict, VerdictBuilder};
 
 /// With a limit, it holds this many notes and findings that belong to no request.

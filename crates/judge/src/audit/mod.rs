@@ -4,7 +4,6 @@ mod breach;
 mod case;
 mod combined;
 mod copies;
-mod distribution;
 mod notes;
 mod output;
 mod same_steps;
@@ -27,9 +26,10 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::precision::Precision;
 
+use self::breach::Breach;
 pub use self::combined::{Combined, Counts};
-use self::{breach::Breach, distribution::Skews};
 use crate::{
+    distribution::Skews,
     traced::Run,
     verdict::{UsersText, Verdict, VerdictBuilder},
 };
@@ -189,7 +189,10 @@ impl TappedRun {
         };
         let audits = Vec::from_iter((0..self.requests.len()).map(of_request));
         let sound = audits.iter().map(|(own, breach)| own.filter(|_| breach.is_none()));
-        let skews = skews.find(&self.requests, sound, self.weight);
+        let drawn = self.requests.iter().zip(sound).map(|(request, own)| {
+            (own.map_or(&[][..], |it| &it.choices), request.sampler.as_ref().and_then(|it| it.seed))
+        });
+        let skews = skews.find(drawn, self.weight);
         // The first finding is taken as the cause. Among requests that fail at the same place, the
         // one that shows the most ranks, names a cause and owes nothing to the cache describes it best.
         let mut places = HashMap::new();

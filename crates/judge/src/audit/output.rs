@@ -1,18 +1,13 @@
 //! The `output` check of one request: each chosen token against the request's sampling settings.
 
 use tpgate_base::{ids::Site, text::printable};
-use tpgate_evidence::{
-    Check, FindingKind, Real,
-    audit::{MeasuredChoice, RequestAudit},
-};
+use tpgate_evidence::{Check, FindingKind, audit::RequestAudit};
 
-use super::{
-    case::Evidence,
-    distribution::{FALSE_ALARM, Skew},
+use super::case::Evidence;
+use crate::{
+    choices,
+    verdict::{CaseBuilder, CheckResult, Examined},
 };
-use crate::verdict::{CaseBuilder, CheckResult, Examined};
-
-const LIKELIEST: &str = "the likeliest token";
 
 impl Evidence<'_> {
     pub fn check_output(&self, audit: &RequestAudit, case: &mut CaseBuilder) {
@@ -24,9 +19,9 @@ impl Evidence<'_> {
                     format!("token {} was chosen before the one before it was fed", it.position);
                 self.at_token(FindingKind::InvalidOutput, it.position, message)
             });
-        let wrong =
-            audit.choices.iter().filter_map(|it| Some((it.position, self.wrong_choice(it)?)));
-        let wrong = wrong.min().or_else(|| self.skew.map(|it| (it.position, skew_message(it))));
+        let wrong = request.sampler.as_ref().and_then(|sampler| {
+            choices::first_wrong(&audit.choices, sampler.sampling(), self.skew, self.text)
+        });
         let wrong = wrong.map(|(position, message)| {
             self.at_token(FindingKind::WrongOutput, position, message).at(Site::LOGITS)
         });
@@ -53,54 +48,4 @@ impl Evidence<'_> {
             case.check(Check::Output, CheckResult::not_run(why));
         }
     }
-
-    fn wrong_choice(&self, choice: &MeasuredChoice) -> Option<String> {
-        let MeasuredChoice { position, gap, tie, .. } = *choice;
-        let token = match choice.chosen.map(|it| self.text.id(it, "")) {
-            Some(id) if !id.is_empty() => format!("token {position}, which is {id},"),
-            _ => format!("token {position}"),
-        };
-        if gap.0 == f32::INFINITY {
-            return Some(format!(
-                "{token} is one that its request rules out there\nlook at `min_tokens`, the bad \
-                 words and the allowed ids in the sampler"
-            ));
-        }
-        let sampling = self.request.sampler.as_ref()?.sampling();
-        let Some((sampling, standing)) = sampling.zip(choice.standing) else {
-            return gap.exceeds(tie.0).then(|| {
-                format!(
-                    "the greedy choice of {token} is not {}\nits logit is {gap} below the largest, \
-                     after any penalties and biases; a tie here is at most {tie}",
-                    choice.likeliest.map_or(LIKELIEST.into(), |it| self.text.id(it, LIKELIEST))
-                )
-            });
-        };
-        Some(format!(
-            "{token} is one that `{}` rules out\n{} tokens are likelier, and have {:.1}% of the \
-             probability; it has {} times that of the likeliest",
-            sampling.rules_out(&standing)?,
-            standing.above,
-            100.0 * standing.mass_above,
-            Real(standing.relative)
-        ))
-    }
-}
-
-fn skew_message(skew: Skew) -> String {
-    let Skew { position, tokens, requests, favours_unlikely } = skew;
-    let (which, cause) = match favours_unlikely {
-        true => ("unlikely", "too high, or logits that are not the model's"),
-        false => ("likely", "too low, or a filter that keeps too few"),
-    };
-    let from = match requests {
-        1 => format!("from token {position} on"),
-        _ => format!("in this request and the {} sampled before it", requests - 1),
-    };
-    format!(
-        "the sampler draws {which} tokens more often than its settings allow\n{tokens} tokens show \
-         it, {from}; a right sampler does this in at most one run of {:.0}\nlook for a temperature \
-         that is {cause}",
-        FALSE_ALARM.recip()
-    )
 }

@@ -52,6 +52,7 @@ fn page(verdict: &Verdict) -> Value {
         "world": verdict.world_size,
         "backend": printable(&verdict.backend),
         "collective": printable(&verdict.collective),
+        "server": verdict.server.as_ref().map(|it| printable(&it.to_string())),
         "injected": verdict.injected.as_deref().map(printable),
         "reproduce": verdict.reproduce.as_deref().map(printable),
         "coverage": verdict.coverage.map(|coverage| coverage.to_string()),

@@ -77,15 +77,23 @@ fn row(case: &CaseVerdict) -> [String; 6] {
 pub fn render(verdict: &Verdict) -> String {
     let outcome = if verdict.verdict == Outcome::Pass { "PASS" } else { "FAIL" };
     let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
-    let mut parts = vec![
-        format!("## tpgate: {outcome}"),
-        format!(
-            "{passed} of {} cases passed. World size {}, back end {}, all-reduce {}.",
-            verdict.cases.len(),
+    let job = match &verdict.server {
+        Some(it) => format!(
+            "{} serves {}, and offered {}",
+            code(&it.url),
+            code(&it.model),
+            code(&it.offered)
+        ),
+        None => format!(
+            "World size {}, back end {}, all-reduce {}",
             verdict.world_size,
             code(&verdict.backend),
             code(&verdict.collective)
         ),
+    };
+    let mut parts = vec![
+        format!("## tpgate: {outcome}"),
+        format!("{passed} of {} cases passed. {job}.", verdict.cases.len()),
     ];
     parts.extend(verdict.coverage.map(|coverage| format!("{coverage}.")));
     parts.extend(verdict.injected.iter().map(|spec| format!("**Injected fault:** {}", code(spec))));

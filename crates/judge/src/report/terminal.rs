@@ -148,9 +148,7 @@ fn summary(case: &CaseVerdict) -> String {
         if factor == 0.0 {
             return "would have caught one wrong bit in any rank's partial".to_owned();
         }
-        let digits = if factor < 1e-3 { 2 } else { 1 };
-        let percent = (factor * 10f32.powi(2 + digits)).ceil() / 10f32.powi(digits);
-        format!("would have caught {percent}% on any rank's partial")
+        format!("would have caught {} on any rank's partial", crate::measured::percent(factor))
     });
     parts.extend(caught.or(case.worst_ratio().map(|ratio| match ratio.0 * 100.0 {
         0.0 => "no difference measured".to_owned(),
@@ -187,7 +185,8 @@ fn render_with(verdict: &Verdict, colour: bool, extra: Vec<String>) -> String {
     let ranks = if *world_size == 1 { "rank" } else { "ranks" };
     let job = format!("{world_size} {ranks}, back end {backend}, all-reduce {collective}");
     let job = if *world_size == 0 && backend.is_empty() { "nothing was recorded" } else { &job };
-    page.lines.push(format!("tpgate: {}", printable(job)));
+    let server = verdict.server.as_ref().map(ToString::to_string);
+    page.lines.push(format!("tpgate: {}", printable(server.as_deref().unwrap_or(job))));
     page.lines.extend(verdict.injected.iter().map(|spec| format!("injected: {}", printable(spec))));
     page.lines.extend(verdict.notes.iter().map(|note| format!("note: {}", printable(note))));
     page.cases(verdict);

@@ -58,6 +58,9 @@ pub struct Verdict {
     /// For a recording of another engine, how much of its traffic was judged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub coverage: Option<Coverage>,
+    /// The server that a probe judged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<Server>,
     /// Information that does not affect the verdict.
     pub notes: Vec<String>,
     /// The experts that were not tested, because no token went to them.
@@ -83,6 +86,21 @@ pub struct Verdict {
     /// This field is private so that other modules cannot write a verdict as a literal.
     #[serde(skip)]
     _built: (),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Server {
+    pub url: String,
+    /// Its own name for the model.
+    pub model: String,
+    /// What it offered to judge it by, in words.
+    pub offered: String,
+}
+
+impl std::fmt::Display for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} serves {}, and offered {}", self.url, self.model, self.offered)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]

@@ -7,15 +7,17 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::nvrtc::sys::nvrtcProgram;
+use tpgate_base::{cache::Cache, digest::Digest};
 use tpgate_numerics::{FIXED_LIMIT, FIXED_ONE, SKETCH};
 
 use super::{
     api::{Nvrtc, Status},
     array::Kind,
-    cache,
     libraries::Found,
 };
 
+/// The kernels are compiled once for each source, GPU architecture and version of NVRTC.
+const IMAGES: Cache = Cache("kernels/1");
 /// One thread block of `product` computes this many tokens by this many weight rows.
 pub const TILE: usize = 32;
 /// How many columns `product` holds in shared memory at a time.
@@ -149,23 +151,25 @@ pub fn image(Found { api, version }: &Found<Nvrtc>, architecture: i32) -> Result
     let flag = format!("--gpu-architecture={}_{target}", if native { "sm" } else { "compute" });
     let flag = CString::new(flag)?;
     let options = [&flag, c"--std=c++17", c"--fmad=false", c"--device-as-default-execution-space"];
-    cache::get_or_compile(&format!("{version} {options:?} {source}"), || {
-        let (source, options) = (CString::new(&*source)?, options.map(|option| option.as_ptr()));
-        let (mut handle, name, none) = (ptr::null_mut(), c"tpgate.cu".as_ptr(), ptr::null());
-        // SAFETY: the strings end in zeros, and there are no headers.
-        check(unsafe {
-            (api.nvrtcCreateProgram)(&mut handle, source.as_ptr(), name, 0, none, none)
-        })?;
-        let program = Program(api, handle);
-        // SAFETY: the program is alive, and NVRTC is told the number of options.
-        if unsafe { (api.nvrtcCompileProgram)(handle, options.len() as _, options.as_ptr()) } != 0 {
-            let log = program.output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)?;
-            let log = String::from_utf8_lossy(&log);
-            bail!("NVRTC cannot compile for sm_{architecture}: {}", log.trim_end_matches('\0'));
-        }
-        match native {
-            true => program.output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
-            false => program.output(api.nvrtcGetPTXSize, api.nvrtcGetPTX),
-        }
-    })
+    let key = Digest::of(format!("{version} {options:?} {source}").as_bytes());
+    if let Some(image) = IMAGES.get(key) {
+        return Ok(image);
+    }
+    let (source, options) = (CString::new(&*source)?, options.map(|option| option.as_ptr()));
+    let (mut handle, name, none) = (ptr::null_mut(), c"tpgate.cu".as_ptr(), ptr::null());
+    // SAFETY: the strings end in zeros, and there are no headers.
+    check(unsafe { (api.nvrtcCreateProgram)(&mut handle, source.as_ptr(), name, 0, none, none) })?;
+    let program = Program(api, handle);
+    // SAFETY: the program is alive, and NVRTC is told the number of options.
+    if unsafe { (api.nvrtcCompileProgram)(handle, options.len() as _, options.as_ptr()) } != 0 {
+        let log = program.output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)?;
+        let log = String::from_utf8_lossy(&log);
+        bail!("NVRTC cannot compile for sm_{architecture}: {}", log.trim_end_matches('\0'));
+    }
+    let image = match native {
+        true => program.output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
+        false => program.output(api.nvrtcGetPTXSize, api.nvrtcGetPTX),
+    }?;
+    IMAGES.put(key, &image);
+    Ok(image)
 }

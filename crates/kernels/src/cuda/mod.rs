@@ -8,7 +8,6 @@ mod api;
 mod array;
 mod attention;
 mod blas;
-mod cache;
 mod compile;
 mod delta;
 mod gpu;

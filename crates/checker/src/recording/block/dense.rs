@@ -19,11 +19,14 @@ use crate::{
     ByRank,
     causes::Causes,
     recording::{
-        Auditor, closing_width,
+        Auditor,
         pass::{Missing, PassAudit, chunks},
-        tiling,
     },
-    reference::{Loading, dense::DenseReference},
+    reference::{
+        Loading,
+        dense::DenseReference,
+        shard_ranges::{closing_width, tiling},
+    },
     sample::{Sample, Samples, dot},
     tested::Tested,
 };
@@ -60,7 +63,7 @@ impl RecordedDense {
     /// Returns `None` if the tap did not say which columns each rank has. With `coarse`, the
     /// matrices are rounded to that type.
     pub fn load(auditor: &Auditor, site: Site, coarse: Option<Coarse>) -> Result<Option<Self>> {
-        let total = closing_width(auditor.checkpoint, site).context("not a block")?;
+        let total = closing_width(&auditor.checkpoint.config, site).context("not a block")?;
         let Some(columns) = TapJournal::columns(auditor.ranks, site, Some(total)) else {
             return Ok(None);
         };

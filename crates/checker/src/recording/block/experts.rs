@@ -28,7 +28,7 @@ use tpgate_numerics::{
 use super::{
     expected::{Both, Expected, RecordedBlock, Terms},
     recorded::Outputs,
-    sharding::{Probe, Sharding, Shared, Split},
+    sharding::Probe,
 };
 use crate::{
     causes::Causes,
@@ -37,6 +37,7 @@ use crate::{
         pass::{Missing, PassAudit, chunks},
     },
     reference::experts::norm_and_router,
+    reference::sharding::{Sharding, Shared, Split},
     sample::{MIN_NORM, Sample, Samples, dot},
     tested::Tested,
 };
@@ -178,13 +179,20 @@ impl<'a> RecordedExperts<'a> {
             _ => (Vec::new(), vec![0.0; self.terms.term_of.len()]),
         };
         let mut parts = vec![vec![Vec::new(); x.rows]; self.terms.rank_of_term.len()];
-        let routed = split.partials(auditor, k, routed, x, routes, &mut |it| {
-            let values = if on.is_none() { k.read(it.output)? } else { Vec::new() };
-            for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
-                parts[it.rank][row].push((it.expert, sketch.lanes));
-            }
-            Ok(())
-        })?;
+        let routed = split.partials(
+            &auditor.reference().on(k),
+            auditor.ranks.len(),
+            routed,
+            x,
+            routes,
+            &mut |it| {
+                let values = if on.is_none() { k.read(it.output)? } else { Vec::new() };
+                for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
+                    parts[it.rank][row].push((it.expert, sketch.lanes));
+                }
+                Ok(())
+            },
+        )?;
         let of_term = |(rank, mut partial): (usize, Tensor)| -> Result<Vec<_>> {
             if let Shared::Rows(_) = shared {
                 k.index_add(&mut partial, &Vec::from_iter(0..x.rows), &of_shared[rank])?;

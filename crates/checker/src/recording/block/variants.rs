@@ -11,36 +11,23 @@ use tpgate_evidence::{
     statistic::{Along, Fit},
 };
 use tpgate_kernels::Kernels;
-use tpgate_numerics::{
-    coarse::{Coarse, Scales},
-    precision::Precision,
-};
+use tpgate_numerics::precision::Precision;
 
-use super::{altered::Altered, dense::RecordedDense, expected::Both};
+use super::{dense::RecordedDense, expected::Both};
 use crate::{
     ByRank,
     causes::{Causes, spread},
     recording::pass::PassAudit,
+    reference::altered::Altered,
     sample::{MIN_NORM, dot},
+    settings,
     tested::{Tested, likeliest},
 };
 
 /// The softmax scale is moved up and down by this much, which is far more than rounding moves it.
 const SOFTMAX_STEP: f32 = 0.125;
-/// The bases that models are published with, which an engine may have in place of the config's.
-const USUAL_BASES: [f64; 6] = [1e4, 1e5, 5e5, 1e6, 5e6, 1e7];
-const BASE_FACTORS: [f64; 6] = [0.1, 0.5, 0.9, 1.1, 2.0, 10.0];
 /// All layers share rope's frequencies, so a small fault in them is sought in this many alone.
 const ROPE_LAYERS: usize = 4;
-const COARSE_CACHES: [Coarse; 3] = [Coarse::Bf16, Coarse::E4m3(None), Coarse::E5m2];
-const COARSE_WEIGHTS: [Coarse; 6] = [
-    Coarse::Bf16,
-    Coarse::E4m3(None),
-    Coarse::E4m3(Some(Scales::Tensor)),
-    Coarse::E4m3(Some(Scales::Row)),
-    Coarse::E4m3(Some(Scales::Block)),
-    Coarse::Int8(Scales::Row),
-];
 /// With fewer tokens, chance could make a cause fit their sketches, and none could be significant.
 const MIN_ROWS: usize = 4;
 /// After this many perturbed runs, a cause is held to the yardstick that they give.
@@ -127,11 +114,9 @@ impl Variants<'_> {
     fn with(&self, setting: Setting) -> Result<Rows> {
         let (auditor, site) = (self.pass.auditor, self.pass.site);
         match setting {
-            Setting::RopeBase(base) => self.with_config(|it| it.rope = it.rope.with_base(base)),
-            Setting::RopeRounding(to) => {
-                self.with_config(|it| to.round_all(&mut it.rope.frequencies))
+            Setting::RopeBase(_) | Setting::RopeRounding(_) | Setting::NormEpsilon(_) => {
+                self.with_config(|it| settings::apply(setting, it))
             }
-            Setting::NormEpsilon(eps) => self.with_config(|it| it.rms_norm_eps = eps),
             Setting::Window(_) | Setting::Cache(_) => {
                 self.run(self.reference, &Altered(auditor.k, setting), None)
             }
@@ -228,20 +213,15 @@ impl Variants<'_> {
     /// Weights must be loaded again, so they are tried only where `is_probed`.
     fn settings(&self, is_probed: bool) -> Vec<Setting> {
         let (precision, mut all) = (self.pass.auditor.precision(), Vec::new());
-        let is_coarser = |it: &Coarse| *it != Coarse::Bf16 || precision != Precision::Bf16;
         if self.pass.site.op == Op::Attention {
-            all.extend([Precision::Bf16, Precision::Fp16].map(Setting::RopeRounding));
-            let base = self.config().rope.theta;
-            let bases = BASE_FACTORS.map(|it| (it * base).round()).into_iter().chain(USUAL_BASES);
-            all.extend(bases.filter(|it| *it != base).map(Setting::RopeBase));
-            all.extend(COARSE_CACHES.into_iter().filter(is_coarser).map(Setting::Cache));
+            all.extend(settings::of_rope(self.config()).chain(settings::of_cache(precision)));
             // A window first hides a token at the position that equals its size.
             let (first, round) = (self.positions[0], (self.positions[0] + 1).next_power_of_two());
             let windows = (first.saturating_sub(2)..first + 2).chain([round / 4, round / 2, round]);
             all.extend(windows.filter(|it| *it > 0).map(Setting::Window));
         }
         if is_probed {
-            all.extend(COARSE_WEIGHTS.into_iter().filter(is_coarser).map(Setting::Weights));
+            all.extend(settings::of_weights(precision));
         }
         all
     }

@@ -14,7 +14,7 @@ use tpgate_evidence::{
 use crate::{
     causes::no_other_cause,
     recording::{
-        Auditor, choice,
+        Auditor, chosen,
         pass::{Missing, PassAudit},
     },
     reference::head::HeadReference,
@@ -89,7 +89,7 @@ impl TopLogitsAudit {
                             .allowing_for(rounding),
                     );
                 }
-                let choice = choice::measure(&pass, at, logits, factor)?;
+                let choice = chosen::measure(&pass, at, logits, factor)?;
                 lock(pass.progress).audit.choices.extend(choice);
             }
         }

@@ -4,9 +4,8 @@
 //! The reference runs in f32 from the token ids, and attends to the engine's own keys and values.
 //! It is compared with the engine at each [`view`]: a layer's cache, or the last hidden states.
 //! There it also pulls its residual towards the engine's, so that old rounding does not pile up. A
-//! fault in the [`blocks`] before a view therefore shows first in that view.
+//! fault in the blocks before a view therefore shows first in that view.
 
-mod blocks;
 mod head;
 mod pull;
 mod reread;
@@ -22,6 +21,7 @@ use tpgate_base::{
     ids::{Op, Site},
     sync::lock,
 };
+use tpgate_evidence::tap::{ExpertSharding, TapJournal};
 
 use self::{pull::Pull, sweep::Track, view::View};
 use super::{
@@ -30,6 +30,11 @@ use super::{
 };
 use crate::{
     downstream::{Observed, Pools, ViewPlan},
+    reference::{
+        Loading,
+        blocks::{Block, Division},
+        shard_ranges::closing_width,
+    },
     yardstick::Moves,
 };
 
@@ -139,6 +144,16 @@ impl Auditor<'_> {
         }
     }
 
+    fn load_block(&self, site: Site) -> Result<Block> {
+        let total = closing_width(&self.checkpoint.config, site);
+        let division = Division {
+            world: self.ranks.len(),
+            columns: total.and_then(|total| TapJournal::columns(self.ranks, site, Some(total))),
+            experts: self.ranks[0].cache.map_or(ExpertSharding::Unknown, |it| it.experts),
+        };
+        Block::load(&self.reference(), site, division, Loading::Resident)
+    }
+
     /// Runs the tracks through the whole model.
     fn sweep(
         &self,
@@ -150,7 +165,7 @@ impl Auditor<'_> {
         let (mut blocks, mut index) = (Vec::new(), 0);
         for site in self.checkpoint.config.sites(true) {
             before_site(site)?;
-            let block = site.layer.map(|_| blocks::Block::load(self, site)).transpose()?;
+            let block = site.layer.map(|_| self.load_block(site)).transpose()?;
             if matches!(site.op, Op::Attention | Op::Logits) {
                 let view = View::new(self, site, block.as_ref())?;
                 if index == views.plans.len() {

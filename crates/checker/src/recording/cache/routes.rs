@@ -4,11 +4,12 @@
 use anyhow::Result;
 use tpgate_kernels::Tensor;
 
-use super::{
-    blocks::{Chosen, Chunk, Experts, State},
-    view::View,
+use super::view::View;
+use crate::{
+    recording::block::tied_choices,
+    reference::blocks::{Chosen, Chunk, Experts, State},
+    sample::Sample,
 };
-use crate::{recording::block::tied_choices, sample::Sample};
 
 /// The reference's input of a router is not the engine's to the bit, so a tie is this many times as
 /// wide as rounding the logits alone would make it.
@@ -20,7 +21,7 @@ const TRIED: (usize, usize) = (3, 2);
 /// `recorded` has the engine's rows at the view, where the recording has any.
 pub fn choose(
     chunk: &Chunk,
-    (at, experts): (usize, &Experts),
+    (at, experts, tie): (usize, &Experts, f32),
     x: &Tensor,
     states: &[State],
     (view, recorded): (&View, Option<&[f32]>),
@@ -28,7 +29,7 @@ pub fn choose(
     let (k, logits) = (chunk.kernels(), experts.logits(chunk.kernels(), x)?);
     let mut best = Vec::from_iter(logits.iter().map(|it| it.top(experts.router.top_k)));
     let Some(recorded) = recorded else { return Ok(best) };
-    let tie = TIE_WIDTH * chunk.auditor.rounding_at(chunk.blocks[at].site).tie();
+    let tie = TIE_WIDTH * tie;
     let is_recurrent = chunk.blocks[at..].iter().any(|block| block.site.has_history());
     // The error of each listed row with its choice. A recurrent block needs the other rows too.
     let errors = |trials: &[(usize, Vec<usize>)], others: &Chosen| -> Result<Vec<f32>> {

@@ -3,15 +3,12 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_base::ids::{Op, Site};
-use tpgate_checkpoint::layout::Role;
+use tpgate_base::ids::Op;
 use tpgate_kernels::{KvCache, Perturbed, Tensor};
 use tpgate_model::Positions;
-use tpgate_numerics::precision::Precision;
 
 use super::{
     Work,
-    blocks::{Block, Chunk, Kind, State},
     pull::Pull,
     routes,
     view::{self, Expected, Recorded, View},
@@ -19,12 +16,13 @@ use super::{
 use crate::{
     downstream::Observed,
     groups::Groups,
-    recording::pass::{PassAudit, chunks},
+    recording::{
+        Auditor,
+        pass::{PassAudit, chunks},
+    },
+    reference::blocks::{Block, Chunk, Kind, STEP, State},
     sample::Sample,
 };
-
-/// A partial's direction is found by making it this much larger.
-const STEP: f32 = 0.01;
 
 /// One run of the model, with its residual for each chunk.
 struct Stream<'a> {
@@ -51,18 +49,6 @@ pub fn computed(pass: &PassAudit, spans: &[Range<usize>]) -> Vec<Range<usize>> {
     }
 }
 
-fn embed(pass: &PassAudit, positions: &Range<usize>) -> Result<Tensor> {
-    let (auditor, mut rows) = (pass.auditor, Vec::new());
-    for table in auditor.reference().specs(Site::EMBED).iter().filter(|it| it.role == Role::Out) {
-        for token in pass.pass.tokens[positions.clone()].iter().map(|it| it.index()) {
-            let slice = table.row_slice(token..token + 1);
-            rows.extend(auditor.checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0));
-        }
-    }
-    let rows = auditor.upload(rows, auditor.hidden())?;
-    tpgate_model::next_residual(auditor.k, &auditor.checkpoint.config, None, &rows)
-}
-
 /// What one stream gave for one chunk.
 struct Advanced {
     residual: Tensor,
@@ -73,7 +59,7 @@ struct Advanced {
 
 /// Runs a chunk's blocks, whose `states` are left ready for the next chunk.
 fn advance(
-    chunk: &Chunk,
+    (auditor, chunk): (&Auditor, &Chunk),
     mut x: Tensor,
     states: &mut [State],
     (view, recorded): (&View, Option<&[f32]>),
@@ -83,7 +69,9 @@ fn advance(
     let earlier = Vec::from_iter(states.iter().map(|it| it.recurrent.without_cache()));
     for (at, block) in chunk.blocks.iter().enumerate() {
         if let Kind::Experts(experts) = &block.kind {
-            let chosen = routes::choose(chunk, (at, experts), &x, &states[at..], (view, recorded))?;
+            let tie = auditor.rounding_at(block.site).tie();
+            let chosen =
+                routes::choose(chunk, (at, experts, tie), &x, &states[at..], (view, recorded))?;
             states[at].chosen = Some(chosen);
         }
         let terms = chunk.partials(at, &x, &mut states[at])?;
@@ -91,7 +79,6 @@ fn advance(
         after.extend(with_directions.then(|| (x.clone(), terms)));
     }
     let (expected, mut directions) = (view.expected(k, &x)?, Vec::<Vec<f32>>::new());
-    let step = STEP * chunk.auditor.checkpoint.config.multipliers.residual;
     for (at, (x, terms)) in after.iter().enumerate() {
         for term in terms {
             let later = earlier.iter().zip(&*states).skip(at + 1);
@@ -101,7 +88,7 @@ fn advance(
             };
             let moved = chunk.run(
                 at + 1,
-                k.add(x, &k.scale(term, step)?)?,
+                chunk.with_larger(x, term)?,
                 &mut Vec::from_iter(later.map(copy)),
             )?;
             let moved = view.expected(k, &moved)?.rows;
@@ -137,7 +124,10 @@ impl<'w, 'a> Track<'w, 'a> {
         };
         let chunks =
             Vec::from_iter(computed(pass, &spans).into_iter().flat_map(divide).flat_map(chunks));
-        let residuals = chunks.iter().map(|it| embed(pass, it)).collect::<Result<Vec<_>>>()?;
+        let embed = |at: &Range<usize>| {
+            auditor.reference().embed(&pass.pass.tokens[at.clone()], auditor.precision())
+        };
+        let residuals = chunks.iter().map(embed).collect::<Result<Vec<_>>>()?;
         tracing::debug!(request = ?pass.request.name, ?spans, ?seeds, "a sweep");
         let mut streams = vec![Stream { perturbed: None, residuals }];
         for seed in seeds {
@@ -205,14 +195,19 @@ impl<'w, 'a> Track<'w, 'a> {
                 self.streams.iter_mut().zip(&mut states)
             {
                 let chunk = Chunk {
-                    auditor,
+                    reference: &auditor.reference(),
                     blocks,
                     positions: &table,
-                    cache: &cache,
+                    cache: Some(&cache),
                     perturbed: perturbed.as_ref(),
                 };
-                let Advanced { residual, expected, directions } =
-                    advance(&chunk, residuals[at].clone(), states, seen, is_first && is_compared)?;
+                let Advanced { residual, expected, directions } = advance(
+                    (auditor, &chunk),
+                    residuals[at].clone(),
+                    states,
+                    seen,
+                    is_first && is_compared,
+                )?;
                 if let Some((pull, recorded)) = pull.zip(seen.1) {
                     residuals[at] = pull.apply(k, &residual, &expected, recorded)?;
                 }

@@ -15,7 +15,7 @@ use tpgate_evidence::{
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{Attention, RmsNorm};
 
-use super::blocks::{Block, Kind};
+use crate::reference::blocks::{Block, Kind};
 use crate::{
     downstream::{Direction, Part, ViewPlan},
     recording::{Auditor, pass::Missing},

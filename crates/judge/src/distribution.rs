@@ -9,7 +9,7 @@
 
 use std::collections::HashSet;
 
-use tpgate_evidence::{audit::RequestAudit, tap::requests::Request};
+use tpgate_evidence::audit::MeasuredChoice;
 use tpgate_numerics::standing::Place;
 
 /// The most that the chance of a false alarm is, for a whole run.
@@ -103,23 +103,21 @@ impl Skews {
         requests.iter().map(of_request).collect()
     }
 
-    /// Returns the skew that ends in each request, if one does. A request has an audit only if that
-    /// found no fault, since the logits that follow one are not those that the reference has. These
+    /// Returns the skew that ends in each request, if one does. Each comes with its seed, and with its
+    /// choices only if it has no fault, since the logits after one are not the reference's. These
     /// requests get one part in `weight` of the chance of a false alarm.
     pub fn find<'a>(
         &mut self,
-        requests: &[Request],
-        audits: impl Iterator<Item = Option<&'a RequestAudit>>,
+        requests: impl Iterator<Item = (&'a [MeasuredChoice], Option<u64>)>,
         weight: usize,
     ) -> Vec<Option<Skew>> {
-        let sampled = |(request, audit): (&Request, Option<&RequestAudit>)| {
-            let choices = audit.into_iter().flat_map(|audit| &audit.choices);
+        let sampled = |(choices, seed): (&[MeasuredChoice], _)| {
             let mut places =
-                Vec::from_iter(choices.filter_map(|it| Some((it.position, it.place?))));
+                Vec::from_iter(choices.iter().filter_map(|it| Some((it.position, it.place?))));
             places.sort_by_key(|(position, _)| *position);
-            (places, request.sampler.as_ref().and_then(|sampler| sampler.seed))
+            (places, seed)
         };
-        self.scan(&Vec::from_iter(requests.iter().zip(audits).map(sampled)), weight)
+        self.scan(&Vec::from_iter(requests.map(sampled)), weight)
     }
 }
 

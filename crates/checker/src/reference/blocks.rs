@@ -1,23 +1,39 @@
-//! Runs the blocks between two views, with each one's partials kept apart.
+//! Runs consecutive blocks of the whole model, with each one's partials kept apart. It is for
+//! sources that see nothing between those blocks.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Site};
-use tpgate_evidence::tap::{ExpertSharding, TapJournal};
+use tpgate_evidence::tap::ExpertSharding;
 use tpgate_kernels::{Kernels, KvCache, Perturbed, Tensor};
 use tpgate_model::{LayerState, Positions, RmsNorm, Router};
 use tpgate_numerics::routing::RouterLogits;
 
-use crate::{
-    recording::{Auditor, block::Sharding, closing_width, tiling},
-    reference::{Loading, dense::DenseReference, experts::norm_and_router},
+use super::{
+    Loading, Reference,
+    dense::DenseReference,
+    experts::norm_and_router,
+    shard_ranges::{closing_width, tiling},
+    sharding::Sharding,
 };
+
+/// A partial's direction is found by making it this much larger.
+pub const STEP: f32 = 0.01;
+
+/// How an engine divides one block among its ranks.
+pub struct Division {
+    pub world: usize,
+    /// Each rank's columns of the closing projection, unless all of them have it whole.
+    pub columns: Option<Vec<Range<usize>>>,
+    pub experts: ExpertSharding,
+}
 
 pub struct Experts {
     norm: RmsNorm,
     pub router: Router,
     sharding: Sharding,
+    world: usize,
 }
 
 pub enum Kind {
@@ -46,41 +62,47 @@ pub struct State {
 /// Some blocks, and one chunk of a request's positions.
 #[derive(Clone, Copy)]
 pub struct Chunk<'a> {
-    pub auditor: &'a Auditor<'a>,
+    pub reference: &'a Reference<'a>,
     pub blocks: &'a [Block],
     pub positions: &'a Positions<'a>,
-    /// The engine's keys and values, if the first of the blocks is attention.
-    pub cache: &'a KvCache,
+    /// The engine's keys and values for the first of the blocks. Without them, attention keeps its
+    /// own in its state.
+    pub cache: Option<&'a KvCache>,
     pub perturbed: Option<&'a Perturbed<'a>>,
 }
 
 impl Block {
-    pub fn load(auditor: &Auditor, site: Site) -> Result<Self> {
-        let (reference, all) = (auditor.reference(), Vec::from_iter(0..auditor.ranks.len()));
+    /// `loading` applies to a dense block alone.
+    pub fn load(
+        reference: &Reference,
+        site: Site,
+        division: Division,
+        loading: Loading,
+    ) -> Result<Self> {
+        let Division { world, columns, experts: stated } = division;
+        let (config, all) = (&reference.checkpoint.config, Vec::from_iter(0..world));
         if site.op == Op::Moe {
-            let moe = auditor.checkpoint.config.moe.as_ref().context("no experts")?;
-            let stated = auditor.ranks[0].cache.map_or(ExpertSharding::Unknown, |it| it.experts);
-            let sharding = Sharding::stated(&reference.specs(site), moe, stated, all.len());
+            let moe = config.moe.as_ref().context("no experts")?;
+            let sharding = Sharding::stated(&reference.specs(site), moe, stated, world);
             let ranks = match stated {
                 ExpertSharding::Unknown => vec![all],
                 _ => all.into_iter().map(|rank| vec![rank]).collect(),
             };
-            let (norm, router) = norm_and_router(&reference, site)?;
+            let (norm, router) = norm_and_router(reference, site)?;
             return Ok(Self {
                 site,
-                kind: Kind::Experts(Experts { norm, router, sharding }.into()),
+                kind: Kind::Experts(Experts { norm, router, sharding, world }.into()),
                 ranks,
             });
         }
-        let total = closing_width(auditor.checkpoint, site).context("not a block")?;
-        let columns = TapJournal::columns(auditor.ranks, site, Some(total));
-        let columns = columns.unwrap_or_else(|| vec![0..total; all.len()]);
+        let total = closing_width(config, site).context("not a block")?;
+        let columns = columns.unwrap_or_else(|| vec![0..total; world]);
         let terms =
             tiling(&columns, total).context("the ranks' shards do not make up the block")?;
         let holders =
             |term: &Range<usize>| all.iter().copied().filter(|it| columns[*it] == *term).collect();
         let ranks = terms.iter().map(holders).collect();
-        let dense = DenseReference::load(&reference, site, &(0..1), &terms, Loading::Resident)?;
+        let dense = DenseReference::load(reference, site, &(0..1), &terms, loading)?;
         Ok(Self { site, kind: Kind::Dense(dense.into()), ranks })
     }
 }
@@ -93,19 +115,19 @@ impl Experts {
 
 impl<'a> Chunk<'a> {
     pub fn kernels(&self) -> &'a dyn Kernels {
-        self.perturbed.map_or(self.auditor.k, |it| it)
+        self.perturbed.map_or(self.reference.kernels, |it| it)
     }
 
     /// Each term of a block's sum.
     pub fn partials(&self, at: usize, x: &Tensor, state: &mut State) -> Result<Vec<Tensor>> {
-        let (k, auditor) = (self.kernels(), self.auditor);
+        let k = self.kernels();
         let experts = match &self.blocks[at].kind {
             Kind::Experts(experts) => experts,
             Kind::Dense(dense) => {
                 let normed = dense.block.norm.apply(k, x)?;
-                let whole = match dense.block.attention() {
-                    Some(attention) => {
-                        attention.attend(k, self.positions.of(&normed), self.cache)?
+                let whole = match dense.block.attention().zip(self.cache) {
+                    Some((attention, cache)) => {
+                        attention.attend(k, self.positions.of(&normed), cache)?
                     }
                     None => dense.block.after_norm(
                         k,
@@ -122,8 +144,10 @@ impl<'a> Chunk<'a> {
         let rows = logits.iter().zip(&*state.chosen.get_or_insert_with(likeliest)).enumerate();
         let routes = Vec::from_iter(rows.map(|(row, (it, chosen))| router.route(row, it, chosen)));
         let Sharding { split, routed, shared_slices, .. } = &experts.sharding;
-        let mut terms = split.partials(auditor, k, routed, x, &routes, &mut |_| Ok(()))?;
-        let shared = shared_slices.shared(&auditor.reference().on(k), x, &routes)?;
+        let reference = &self.reference.on(k);
+        let mut terms =
+            split.partials(reference, experts.world, routed, x, &routes, &mut |_| Ok(()))?;
+        let shared = shared_slices.shared(reference, x, &routes)?;
         for (term, shared) in terms.iter_mut().zip(&shared) {
             k.index_add(term, &Vec::from_iter(0..x.rows), shared)?;
         }
@@ -132,13 +156,19 @@ impl<'a> Chunk<'a> {
 
     /// The residual after a block whose sum has these terms.
     pub fn add(&self, x: &Tensor, terms: &[Tensor]) -> Result<Tensor> {
-        let (k, config) = (self.kernels(), &self.auditor.checkpoint.config);
+        let (k, config) = (self.kernels(), &self.reference.checkpoint.config);
         let rounded = |it: &Tensor| self.perturbed.map_or(Ok(it.clone()), |k| k.apply(it.clone()));
         let mut sum = rounded(&terms[0])?;
         for term in &terms[1..] {
             sum = k.add(&sum, &rounded(term)?)?;
         }
         tpgate_model::next_residual(k, config, Some(x), &sum)
+    }
+
+    /// The residual `x` as it would be if one of the terms that went into it were [`STEP`] larger.
+    pub fn with_larger(&self, x: &Tensor, term: &Tensor) -> Result<Tensor> {
+        let (k, config) = (self.kernels(), &self.reference.checkpoint.config);
+        k.add(x, &k.scale(term, STEP * config.multipliers.residual)?)
     }
 
     /// Runs the blocks from the one at `first` on. `states` has an entry for each of those.

@@ -1,0 +1,138 @@
+//! Finds how each small cause would move the logits of the fixed prompts, and keeps that in the
+//! user's cache.
+//!
+//! A prompt's entry goes on through the answer that it was computed for. A later answer uses it for
+//! as long as the two are the same, which greedy answers mostly are.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tpgate_base::{cache::Cache, digest::Digest, ids::TokenId};
+use tpgate_evidence::cause::Setting;
+
+use super::{
+    Endpoint,
+    request::Work,
+    row::{LIKELIEST, Likeliest},
+    sweep::{Track, Variant},
+};
+use crate::{
+    reference::{blocks::STEP, head::HeadReference},
+    settings,
+};
+
+const CACHE: Cache = Cache("directions/1");
+/// Entries are computed again if less than this share of the answers' tokens can use them.
+const LEAST_SHARE: f32 = 0.6;
+
+#[derive(Serialize, Deserialize)]
+pub struct Position {
+    pub likeliest: Likeliest,
+    /// For each setting and then for each partial, how it moves the likeliest tokens' logits.
+    pub moves: Vec<Vec<f32>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Directions {
+    tokens: Vec<TokenId>,
+    positions: Vec<Position>,
+}
+
+impl Directions {
+    /// The positions that hold for these tokens.
+    pub fn along(&self, tokens: &[TokenId]) -> &[Position] {
+        &self.positions[..self.tokens.iter().zip(tokens).take_while(|(a, b)| a == b).count()]
+    }
+}
+
+impl Endpoint<'_> {
+    /// The settings that can hide within the bounds.
+    pub(super) fn small_settings(&self) -> Vec<Setting> {
+        settings::of_weights(self.precision).chain(settings::of_cache(self.precision)).collect()
+    }
+
+    /// A digest of all that a prompt's directions depend on, apart from its tokens.
+    fn identity(&self) -> Result<Digest> {
+        let checkpoint = self.checkpoint;
+        let (config, world) = (checkpoint.config.fields()?, self.world.unwrap_or(1));
+        let own = Digest::of(format!("{config:?} {world} {:?}", self.small_settings()).as_bytes());
+        checkpoint
+            .used
+            .keys()
+            .try_fold(own, |all, name| Ok(all.then(checkpoint.tensors.digest(name)?.0)))
+    }
+
+    /// Returns the directions of each request. Those that are new are cached if they are `to_keep`.
+    pub(super) fn directions(&self, fixed: &[&Work], to_keep: bool) -> Result<Vec<Directions>> {
+        if fixed.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (identity, format) = (self.identity()?, bincode::config::standard());
+        let key = |work: &Work| identity.then(Digest::of_tokens(&work.request.prompt).0);
+        let read = |work: &&Work| {
+            let decoded = bincode::serde::decode_from_slice(&CACHE.get(key(work))?, format);
+            Some(decoded.ok()?.0)
+        };
+        let mut all: Vec<Directions> =
+            fixed.iter().map(|it| read(it).unwrap_or_default()).collect();
+        let (mut usable, mut generated) = (0, 0);
+        for (work, own) in fixed.iter().zip(&all).filter(|it| !it.1.tokens.is_empty()) {
+            usable += own.along(&work.tokens).len().saturating_sub(work.request.prompt.len());
+            generated += work.tokens.len() - work.request.prompt.len();
+        }
+        let is_stale = (usable as f32) < LEAST_SHARE * generated as f32;
+        let is_due = |at: &usize| {
+            all[*at].tokens.is_empty() || is_stale && all[*at].tokens != fixed[*at].tokens
+        };
+        let due = Vec::from_iter((0..fixed.len()).filter(is_due));
+        let track = |at: &usize| {
+            let variants = self.small_settings().into_iter().map(Variant::Setting);
+            let mut track =
+                Track::of(&fixed[*at].tokens, [Variant::Reference].into_iter().chain(variants));
+            track.branches = true;
+            track
+        };
+        self.sweep(
+            "computing directions, which are cached",
+            due.iter().map(track).collect(),
+            &mut |first, tracks| {
+                let (head, mut found) =
+                    (self.whole_head()?, Vec::from_iter(tracks.iter().map(|_| Vec::new())));
+                self.each(tracks.iter().zip(&mut found).collect(), |(track, found)| {
+                    self.positions_of(&head, track).map(|it| *found = it)
+                })?;
+                for (&at, positions) in due[first..].iter().zip(found) {
+                    all[at] = Directions { tokens: fixed[at].tokens.clone(), positions };
+                    if to_keep {
+                        CACHE
+                            .put(key(fixed[at]), &bincode::serde::encode_to_vec(&all[at], format)?);
+                    }
+                }
+                Ok(())
+            },
+        )?;
+        Ok(all)
+    }
+
+    fn positions_of(&self, head: &HeadReference, track: &Track) -> Result<Vec<Position>> {
+        let (own, mut all) = (&track.streams[0], Vec::new());
+        self.all_logits(head, own, 0..own.chunks.iter().map(|it| it.rows).sum(), |_, logits| {
+            all.push(Position { likeliest: Likeliest::of(logits, LIKELIEST), moves: Vec::new() });
+        })?;
+        let ids = Vec::from_iter(
+            all.iter().map(|it| Vec::from_iter(it.likeliest.logits.iter().map(|it| it.0))),
+        );
+        self.some_logits(
+            &track.streams,
+            ids.iter().map(Vec::as_slice).enumerate(),
+            |at, logits| {
+                for (stream, moved) in track.streams.iter().zip(&logits).skip(1) {
+                    let step = if stream.variant == Variant::LargerPartial { STEP } else { 1.0 };
+                    all[at].moves.push(
+                        moved.iter().zip(&logits[0]).map(|(it, own)| (it - own) / step).collect(),
+                    );
+                }
+            },
+        )?;
+        Ok(all)
+    }
+}

@@ -1,0 +1,211 @@
+//! The measurements of one request: a row for each position that its answer shows, and its choices.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use anyhow::Result;
+use tpgate_base::ids::{Site, TokenId};
+use tpgate_evidence::{
+    audit::MeasuredChoice,
+    measurement::{Measurement, Phase, Stage},
+    probe::{Answer, Exchange, Logprobs, Request},
+    statistic::Threshold,
+    tap::Sampler,
+};
+
+use super::{
+    Endpoint,
+    row::{LIKELIEST, Likeliest, MANY, Row, length, listed},
+    sweep::{Stream, Track},
+};
+use crate::{
+    choice::Choice,
+    groups::Groups,
+    reference::head::HeadReference,
+    sample::Samples,
+    series::{self, Series},
+    yardstick::Moves,
+};
+
+/// A sampler's logits that were not shown may be this many roundings of the largest from the
+/// reference's. Smaller errors are left to `parity`, which has a yardstick for them.
+const DOUBT: f32 = 25.0;
+/// Text may have been generated as other tokens than it is split into, if one of those has a logit
+/// that is at most this far below.
+const OTHER_SPLIT: f32 = 4.0;
+
+pub struct Work<'a> {
+    /// The place of its exchange in the round.
+    pub index: usize,
+    pub request: &'a Request,
+    answer: &'a Answer,
+    /// All the tokens that the server was fed.
+    pub tokens: Vec<TokenId>,
+    positions: Range<usize>,
+    pub series: Series,
+    pub moves: Moves,
+    pub rows: BTreeMap<usize, Row>,
+    /// The one list of the rows' samples.
+    pub samples: Samples,
+    pub choices: Vec<MeasuredChoice>,
+}
+
+impl<'a> Work<'a> {
+    /// There is none for an exchange that shows nothing.
+    pub fn new(
+        endpoint: &Endpoint,
+        index: usize,
+        exchange: &'a Exchange,
+        threshold: Threshold,
+    ) -> Option<Self> {
+        let (request, answer) = (&exchange.request, exchange.answer_to_the_prompt()?);
+        let positions = Some(exchange.positions()).filter(|it| !it.is_empty())?;
+        let tokens = [&request.prompt[..], &answer.tokens].concat()[..positions.end].to_vec();
+        // All that follows a cache hit depends on it, and a hit is what sets that request apart.
+        let phases = match exchange.hit_the_cache() {
+            true => vec![(Phase::AfterCacheHit, positions.clone())],
+            false => series::phases(positions.clone(), Phase::Prefill, request.prompt.len()),
+        };
+        let (rounding, groups) = (endpoint.rounding(), Groups::of(0, &tokens, &[]));
+        Some(Self {
+            index,
+            request,
+            answer,
+            tokens,
+            series: Series { site: Site::LOGITS, rounding, threshold, phases, groups },
+            // A perturbed run must begin at the first token, so all are refined together.
+            moves: Moves::new(positions.clone(), positions.len()),
+            positions,
+            rows: BTreeMap::new(),
+            samples: vec![Vec::new()],
+            choices: Vec::new(),
+        })
+    }
+
+    /// The index of the token that was generated from a position's logits.
+    fn generated_at(&self, position: usize) -> Option<usize> {
+        (position + 1).checked_sub(self.request.prompt.len())
+    }
+
+    pub fn logprobs_at(&self, position: usize) -> Option<&'a Logprobs> {
+        match self.generated_at(position) {
+            Some(index) => self.answer.logprobs.get(index),
+            None => self.answer.prompt_logprobs.get(position.checked_sub(self.positions.start)?),
+        }
+    }
+
+    pub fn has_directions(&self) -> bool {
+        self.request.is_fixed && !self.answer.logprobs.is_empty()
+    }
+
+    /// Compares the answer with the reference's finished run.
+    pub fn observe(
+        &mut self,
+        endpoint: &Endpoint,
+        head: &HeadReference,
+        stream: &Stream,
+    ) -> Result<()> {
+        // Some servers give a sampled request's logprobs before its temperature, and some after.
+        let temperatures = [1.0, self.request.sampling.map_or(1.0, |it| it.temperature)];
+        let (mut sampled, mut is_lost) =
+            (temperatures.map(|_| (BTreeMap::new(), Vec::new())), false);
+        endpoint.all_logits(head, stream, self.positions.clone(), |at, logits| {
+            let (logprobs, index) = (self.logprobs_at(at), self.generated_at(at));
+            let splits = index
+                .and_then(|it| Some((self.answer.tokens[it], self.answer.other_splits.get(it)?)));
+            is_lost |= splits.is_some_and(|(own, others)| {
+                others.iter().any(|it| logits[it.index()] > logits[own.index()] - OTHER_SPLIT)
+            });
+            if is_lost {
+                return;
+            }
+            let likeliest =
+                Likeliest::of(logits, LIKELIEST.max(logprobs.map_or(0, |it| it.of.len())));
+            let of_logprobs =
+                |temperature| Row::of_logprobs(logprobs?, temperature, logits, &likeliest);
+            if let (Some(index), Some(_)) = (index, self.request.sampling) {
+                for (temperature, (rows, choices)) in temperatures.into_iter().zip(&mut sampled) {
+                    let row = of_logprobs(Some(temperature));
+                    choices.extend(self.choice(index, logits, row.as_ref()));
+                    rows.extend(row.map(|it| (at, it)));
+                }
+                return;
+            }
+            let row = of_logprobs(None);
+            self.choices.extend(
+                index.zip(row.as_ref()).and_then(|(it, row)| self.choice(it, logits, Some(row))),
+            );
+            let is_plain = self.request.unknown_sampler.is_none();
+            let greedy = || {
+                Some(Row::of_greedy(
+                    self.answer.tokens[index.filter(|_| is_plain)?],
+                    logits,
+                    &likeliest,
+                ))
+            };
+            self.rows.extend(row.or_else(greedy).map(|it| (at, it)));
+        })?;
+        let error =
+            |rows: &BTreeMap<usize, Row>| length(rows.values().flat_map(|it| it.error.clone()));
+        let [before, after] = sampled;
+        let (rows, choices) = if error(&after.0) < error(&before.0) { after } else { before };
+        self.rows.extend(rows);
+        self.choices.extend(choices);
+        self.samples[0] = self.rows.iter().map(|(at, row)| row.sample(*at)).collect();
+        Ok(())
+    }
+
+    fn choice(&self, index: usize, logits: &[f32], row: Option<&Row>) -> Option<MeasuredChoice> {
+        if self.request.unknown_sampler.is_some() {
+            return None;
+        }
+        let logprobs = self.answer.logprobs.get(index).filter(|it| it.are_largest);
+        let row = row.filter(|_| logprobs.is_some());
+        let top = row.iter().flat_map(|it| it.ids.iter().zip(&it.expected).zip(&it.error));
+        let top = Vec::from_iter(top.map(|((id, expected), error)| (*id, expected + error)));
+        let largest = top.iter().map(|it| logits[it.0.index()].abs()).fold(1.0, f32::max);
+        // However far the listed logits are from the reference's, they are what the sampler had.
+        let seen = row.map_or(0.0, |it| 2.0 * length(it.error.clone()) / largest);
+        let measured = Choice {
+            sampler: &Sampler::plain(self.request.sampling),
+            prompt: &self.request.prompt,
+            generated: &self.answer.tokens[..index],
+            token: self.answer.tokens[index],
+            logits,
+            doubt: (DOUBT * self.series.rounding.size).max(seen),
+            top: &top,
+            is_exact: false,
+        }
+        .measure();
+        let knows_odds = logprobs.is_some_and(|it| listed(it, true).len() >= MANY);
+        // A greedy token says nothing of the sampler unless the server's own largest logit is known.
+        (self.request.sampling.is_some() || row.is_some())
+            .then_some(MeasuredChoice { place: measured.place.filter(|_| knows_odds), ..measured })
+    }
+
+    /// Adds how far a track's perturbed runs have moved the rows within `spans`.
+    pub fn add_moves(
+        &mut self,
+        endpoint: &Endpoint,
+        spans: &[Range<usize>],
+        track: &Track,
+    ) -> Result<()> {
+        let wanted = spans.iter().flat_map(|it| self.rows.range(it.clone()));
+        let mut moved = Vec::new();
+        endpoint.some_logits(
+            &track.streams,
+            wanted.map(|(at, row)| (*at, &row.ids[..])),
+            |at, all| {
+                let row = &self.rows[&at];
+                moved.extend(
+                    all.iter().map(|logits| row.sample_with(at, &row.effect_of_logits(logits))),
+                );
+            },
+        )?;
+        self.moves.add(0, vec![moved]);
+        Ok(())
+    }
+
+    pub fn measurement(&self) -> Measurement {
+        self.series.measure(Stage::Logprobs, 0, &self.samples[0])
+    }
+}

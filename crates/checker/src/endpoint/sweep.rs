@@ -1,0 +1,271 @@
+//! Runs variants of the reference through the whole model, with one site's weights loaded at a time.
+
+use std::{borrow::Cow, ops::Range};
+
+use anyhow::{Context, Result};
+use tpgate_base::{
+    digest::Digest,
+    ids::{Rank, Site, TokenId},
+};
+use tpgate_checkpoint::plan::Parallelism;
+use tpgate_evidence::{cause::Setting, tap::ExpertSharding};
+use tpgate_kernels::{Kernels, Perturbed, Tensor};
+use tpgate_model::Positions;
+use tpgate_numerics::precision::Precision;
+
+use super::Endpoint;
+use crate::{
+    reference::{
+        Loading, Reference,
+        altered::Altered,
+        blocks::{Block, Chosen, Chunk, Division, State},
+        head::HeadReference,
+        shard_ranges::closing_width,
+    },
+    sample::dot,
+    settings,
+};
+
+const CHUNK_ROWS: usize = 256;
+/// The checkpoint is read once for as many tracks as have residuals of about this size.
+const BATCH_BYTES: usize = 1 << 30;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Variant {
+    Reference,
+    Perturbed(u64),
+    Setting(Setting),
+    /// It has left the reference at one block, where one partial was a step larger.
+    LargerPartial,
+}
+
+/// One run of the model.
+pub struct Stream {
+    pub variant: Variant,
+    /// The residual of each chunk. After a sweep, it is the final norm's output.
+    pub chunks: Vec<Tensor>,
+}
+
+/// The runs over one sequence of tokens.
+pub struct Track {
+    tokens: Vec<TokenId>,
+    pub streams: Vec<Stream>,
+    /// Whether a stream is added for each partial, in order. The first stream must be the reference.
+    pub branches: bool,
+    /// The experts that the reference chose in each chunk at this site. Its branches keep to those,
+    /// so that a direction has no jumps.
+    chosen: Vec<Option<Chosen>>,
+}
+
+impl Track {
+    pub fn of(tokens: &[TokenId], variants: impl IntoIterator<Item = Variant>) -> Self {
+        let streams = variants.into_iter().map(|variant| Stream { variant, chunks: Vec::new() });
+        Self {
+            tokens: tokens.to_vec(),
+            streams: streams.collect(),
+            branches: false,
+            chosen: Vec::new(),
+        }
+    }
+}
+
+impl Stream {
+    /// All of its rows, one after the other.
+    pub fn read(&self, k: &dyn Kernels) -> Result<Vec<f32>> {
+        Ok(self.chunks.iter().map(|it| k.read(it)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn loading(&self) -> Loading {
+        match self.variant {
+            Variant::Setting(Setting::Weights(coarse)) => Loading::Rounded(coarse),
+            _ => Loading::Resident,
+        }
+    }
+}
+
+/// It is given each batch of finished tracks, with the index of the first.
+pub type Finish<'a> = &'a mut dyn FnMut(usize, Vec<Track>) -> Result<()>;
+
+impl Endpoint<'_> {
+    pub(super) fn blocks(&self) -> impl Iterator<Item = Site> {
+        self.checkpoint.config.sites(false).into_iter().filter(|it| it.layer.is_some())
+    }
+
+    /// Engines divide a block evenly where they can, and experts by their rows unless told otherwise.
+    fn division(&self, site: Site, world: usize) -> Division {
+        let parallelism = Parallelism { world, expert_parallel: false };
+        let sharded = Reference { parallelism, ..self.reference() };
+        let total = closing_width(&self.checkpoint.config, site).filter(|it| it % world == 0);
+        let of_rank = |rank: usize| match total {
+            Some(total) => Some(rank * total / world..(rank + 1) * total / world),
+            None => sharded.columns(site, Rank(rank)),
+        };
+        Division {
+            world,
+            columns: (0..world).map(of_rank).collect(),
+            experts: ExpertSharding::Rows,
+        }
+    }
+
+    pub(super) fn sweep(
+        &self,
+        what: &'static str,
+        tracks: Vec<Track>,
+        finish: Finish,
+    ) -> Result<()> {
+        let (blocks, mut batches, mut bytes) = (self.blocks().count(), Vec::<Vec<Track>>::new(), 0);
+        for track in tracks {
+            let branches = if track.branches { blocks * self.world.unwrap_or(1) } else { 0 };
+            let rows = track.tokens.len() * (track.streams.len() + branches);
+            let own = rows * self.checkpoint.config.hidden_size * size_of::<f32>();
+            match batches.last_mut().filter(|_| bytes + own <= BATCH_BYTES) {
+                Some(batch) => (bytes, ()) = (bytes + own, batch.push(track)),
+                None => (bytes, ()) = (own, batches.push(vec![track])),
+            }
+        }
+        let (steps, mut first) = (batches.len() * blocks, 0);
+        for (index, mut batch) in batches.into_iter().enumerate() {
+            for track in &mut batch {
+                let embed = |tokens| self.reference().embed(tokens, Precision::Fp32);
+                let chunks =
+                    track.tokens.chunks(CHUNK_ROWS).map(embed).collect::<Result<Vec<_>>>()?;
+                track.streams.iter_mut().for_each(|it| it.chunks.clone_from(&chunks));
+            }
+            for (at, site) in self.blocks().enumerate() {
+                (self.progress)(what, index * blocks + at, steps);
+                self.advance_all(&mut batch, site, at)?;
+            }
+            let norm = HeadReference::load(&self.reference(), &[])?.norm;
+            for chunk in
+                batch.iter_mut().flat_map(|it| &mut it.streams).flat_map(|it| &mut it.chunks)
+            {
+                *chunk = norm.apply(self.kernels, chunk)?;
+            }
+            let count = batch.len();
+            finish(first, batch)?;
+            first += count;
+        }
+        Ok(())
+    }
+
+    /// Takes all streams through the block at `site`, which has this index among the blocks.
+    fn advance_all(&self, batch: &mut [Track], site: Site, index: usize) -> Result<()> {
+        let _span = tracing::debug_span!("probe", %site).entered();
+        let load = |world, loading| {
+            Block::load(&self.reference(), site, self.division(site, world), loading)
+        };
+        let lengths = Vec::from_iter(batch.iter().map(|it| it.streams.len()));
+        let branching = Vec::from_iter(batch.iter_mut().filter(|it| it.branches));
+        if !branching.is_empty() {
+            let block = load(self.world.unwrap_or(1), Loading::Resident)?;
+            self.each(branching, |track| {
+                let branches;
+                (branches, track.chosen) =
+                    self.advance(&block, index, &mut track.streams[0], &[], true)?;
+                track.streams.extend(branches);
+                Ok(())
+            })?;
+        }
+        let mut rest = Vec::new();
+        for (Track { streams, branches, chosen, .. }, length) in batch.iter_mut().zip(lengths) {
+            let own = streams[usize::from(*branches)..length].iter_mut();
+            rest.extend(own.map(|stream| (stream, &chosen[..])));
+        }
+        while let Some(loading) = rest.first().map(|(stream, _)| stream.loading()) {
+            let (block, alike) =
+                (load(1, loading)?, rest.extract_if(.., |it| it.0.loading() == loading));
+            self.each(alike.collect(), |(stream, chosen)| {
+                let chosen = if stream.variant == Variant::LargerPartial { chosen } else { &[] };
+                self.advance(&block, index, stream, chosen, false).map(drop)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Returns the stream's branches at this block if it `branches`, and the experts that it chose.
+    fn advance(
+        &self,
+        block: &Block,
+        index: usize,
+        stream: &mut Stream,
+        given: &[Option<Chosen>],
+        branches: bool,
+    ) -> Result<(Vec<Stream>, Vec<Option<Chosen>>)> {
+        let (mut config, mut altered, mut perturbed) =
+            (Cow::Borrowed(&self.checkpoint.config), None, None);
+        match stream.variant {
+            Variant::Setting(setting) => {
+                settings::apply(setting, config.to_mut());
+                altered = Some(Altered(self.kernels, setting));
+            }
+            Variant::Perturbed(seed) => {
+                let step = self.rounding().step.or(Some(self.precision.perturbation().0));
+                perturbed = Some(Perturbed::new(
+                    self.kernels,
+                    Digest(seed).then(index as u64).0,
+                    step,
+                    false,
+                ));
+            }
+            Variant::Reference | Variant::LargerPartial => {}
+        }
+        let reference = &self.reference().on(altered.as_ref().map_or(self.kernels, |it| it));
+        let new = |_| Stream { variant: Variant::LargerPartial, chunks: Vec::new() };
+        let mut added = Vec::from_iter(block.ranks.iter().filter(|_| branches).map(new));
+        let (mut state, mut chosen) = (State::default(), Vec::new());
+        for (at, x) in stream.chunks.iter_mut().enumerate() {
+            let positions = &Positions::new(&config, at * CHUNK_ROWS..at * CHUNK_ROWS + x.rows);
+            let (blocks, perturbed) = (std::slice::from_ref(block), perturbed.as_ref());
+            let chunk = Chunk { reference, blocks, positions, cache: None, perturbed };
+            state.chosen = given.get(at).cloned().flatten();
+            let terms = chunk.partials(0, x, &mut state)?;
+            *x = chunk.add(x, &terms)?;
+            for (branch, term) in added.iter_mut().zip(&terms) {
+                branch.chunks.push(chunk.with_larger(x, term)?);
+            }
+            chosen.push(state.chosen.take());
+        }
+        Ok((added, chosen))
+    }
+
+    /// Passes on the logits of the whole vocabulary at some positions of a finished stream.
+    pub(super) fn all_logits(
+        &self,
+        head: &HeadReference,
+        stream: &Stream,
+        positions: Range<usize>,
+        mut each: impl FnMut(usize, &[f32]),
+    ) -> Result<()> {
+        const ROWS: usize = 64;
+        let (k, config) = (self.kernels, &self.checkpoint.config);
+        let hidden = k.stack(&stream.chunks)?;
+        for first in positions.clone().step_by(ROWS) {
+            let x = k.take_rows(&hidden, first..positions.end.min(first + ROWS))?;
+            let mut logits = head.logits(&self.reference(), &(0..config.vocab_size), &x)?;
+            logits.iter_mut().for_each(|it| *it *= config.multipliers.logits);
+            (first..).zip(logits.chunks_exact(config.vocab_size)).for_each(|(at, it)| each(at, it));
+        }
+        Ok(())
+    }
+
+    /// For each of some positions, passes on the logits of some ids in each finished stream.
+    pub(super) fn some_logits<'i>(
+        &self,
+        streams: &[Stream],
+        wanted: impl Iterator<Item = (usize, &'i [TokenId])>,
+        mut each: impl FnMut(usize, Vec<Vec<f32>>),
+    ) -> Result<()> {
+        let (reference, config) = (self.reference(), &self.checkpoint.config);
+        let head = HeadReference::spec(&reference).context("the model has no head")?;
+        let hidden = streams.iter().map(|it| it.read(self.kernels)).collect::<Result<Vec<_>>>()?;
+        for (position, ids) in wanted {
+            let (rows, width) = (reference.rows_of(&head, ids)?, config.hidden_size);
+            let of_stream = |all: &Vec<f32>| {
+                let logit = |row| dot(row, &all[position * width..][..width]) as f32;
+                rows.chunks_exact(width).map(|row| logit(row) * config.multipliers.logits).collect()
+            };
+            each(position, hidden.iter().map(of_stream).collect());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! The wrong settings that are tried as the cause of an engine's errors.
+
+use tpgate_checkpoint::Config;
+use tpgate_evidence::cause::Setting;
+use tpgate_numerics::{
+    coarse::{Coarse, Scales},
+    precision::Precision,
+};
+
+/// The bases that models are published with, which an engine may have in place of the config's.
+const USUAL_BASES: [f64; 6] = [1e4, 1e5, 5e5, 1e6, 5e6, 1e7];
+const BASE_FACTORS: [f64; 6] = [0.1, 0.5, 0.9, 1.1, 2.0, 10.0];
+const COARSE_CACHES: [Coarse; 3] = [Coarse::Bf16, Coarse::E4m3(None), Coarse::E5m2];
+const COARSE_WEIGHTS: [Coarse; 8] = [
+    Coarse::Bf16,
+    Coarse::E4m3(None),
+    Coarse::E4m3(Some(Scales::Tensor)),
+    Coarse::E4m3(Some(Scales::Row)),
+    Coarse::E4m3(Some(Scales::Block)),
+    Coarse::Int8(Scales::Row),
+    Coarse::Q8_0,
+    Coarse::Q4_0,
+];
+
+fn coarser_than(precision: Precision, types: &[Coarse]) -> impl Iterator<Item = Coarse> {
+    types.iter().copied().filter(move |it| *it != Coarse::Bf16 || precision != Precision::Bf16)
+}
+
+pub fn of_cache(precision: Precision) -> impl Iterator<Item = Setting> {
+    coarser_than(precision, &COARSE_CACHES).map(Setting::Cache)
+}
+
+pub fn of_weights(precision: Precision) -> impl Iterator<Item = Setting> {
+    coarser_than(precision, &COARSE_WEIGHTS).map(Setting::Weights)
+}
+
+pub fn of_rope(config: &Config) -> impl Iterator<Item = Setting> {
+    let own = config.rope.theta;
+    let mut bases = [BASE_FACTORS.map(|it| (it * own).round()), USUAL_BASES].concat();
+    bases.sort_by(f64::total_cmp);
+    bases.dedup();
+    let bases = bases.into_iter().filter(move |it| *it != own).map(Setting::RopeBase);
+    [Precision::Bf16, Precision::Fp16].map(Setting::RopeRounding).into_iter().chain(bases)
+}
+
+/// Gives a config a setting, if it is one that a config can have.
+pub fn apply(setting: Setting, config: &mut Config) {
+    match setting {
+        Setting::RopeBase(base) => config.rope = config.rope.with_base(base),
+        Setting::RopeRounding(to) => to.round_all(&mut config.rope.frequencies),
+        Setting::NormEpsilon(eps) => config.rms_norm_eps = eps,
+        Setting::Window(_) | Setting::Cache(_) | Setting::Weights(_) => {}
+    }
+}

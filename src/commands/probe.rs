@@ -1,0 +1,154 @@
+//! `tpgate probe`: sends its own traffic to a running server, and judges the answers against the
+//! checkpoint.
+
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use clap::builder::RangedU64ValueParser as Ranged;
+use tpgate_base::{exit::Exit, ids::MAX_RANKS, text};
+use tpgate_checker::endpoint::Endpoint;
+use tpgate_checkpoint::{
+    Checkpoint, Source, Tokenizer,
+    plan::{Parallelism, Plan},
+};
+use tpgate_evidence::probe::ProbeRun;
+use tpgate_judge::verdict::Outcome;
+use tpgate_manifest::options::{BackendChoice, count, duration, seconds};
+use tpgate_numerics::precision::{Numerics, Precision};
+use tpgate_probe::{Client, DEFAULT_TOKENS, Model, Server, Traffic};
+
+use super::check::{create_out_folder, print_and_publish};
+use crate::{device::ReferenceDevice, progress::Progress};
+
+#[derive(clap::Args)]
+#[command(after_help = "A key for the server goes in TPGATE_API_KEY.")]
+pub struct Args {
+    /// The server's address, such as http://127.0.0.1:8000; it may end in /v1
+    url: String,
+    /// Manifests, or folders of them, whose cases are sent too
+    #[arg(value_name = "MANIFEST")]
+    manifests: Vec<PathBuf>,
+    /// The checkpoint that it should be serving
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    model: String,
+    /// Its tensor-parallel size, which lets a finding name a rank
+    #[arg(long, value_name = "N", value_parser = count(MAX_RANKS))]
+    world: Option<usize>,
+    /// Its name for the model, if it has several
+    #[arg(long, value_name = "NAME")]
+    served_model: Option<String>,
+    /// How many tokens to send and ask for; more find smaller faults
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_TOKENS, value_parser = Ranged::<usize>::new().range(1000..=1_000_000))]
+    tokens: usize,
+    /// Send that many again with new seeds, until this time has passed or a fault is found
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
+    /// It decides the prompts [default: a new one for each run]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The most requests that are under way at once
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(1024))]
+    concurrency: usize,
+    /// How long a reply may take before it counts as a hang
+    #[arg(long, value_name = "TIME", default_value = "300", value_parser = seconds)]
+    timeout: Duration,
+    /// The precision that the server should compute in [default: the checkpoint's, and bf16 for fp32]
+    #[arg(long, value_name = "fp32|bf16|fp16")]
+    precision: Option<Precision>,
+    /// Leave out the slow part, which finds small faults and names their rank and layer
+    #[arg(long)]
+    no_directions: bool,
+    /// The back end to compute on
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    backend: BackendChoice,
+    /// Write verdict.json, the reports and the answers to this new folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+impl Args {
+    /// The command that sends the round of this seed again.
+    fn reproduce(&self, seed: u64) -> String {
+        let flags = [
+            ("model", Some(self.model.clone())),
+            ("world", self.world.map(|it| it.to_string())),
+            ("served-model", self.served_model.clone()),
+            ("precision", self.precision.map(|it| it.to_string())),
+            ("tokens", Some(self.tokens.to_string())),
+            ("concurrency", Some(self.concurrency.to_string())),
+            ("seed", Some(seed.to_string())),
+        ];
+        let flags =
+            flags.into_iter().filter_map(|(name, value)| Some([format!("--{name}"), value?]));
+        let words = ["tpgate", "probe", &self.url].map(str::to_owned).into_iter();
+        let manifests = self.manifests.iter().map(|it| it.display().to_string());
+        let quick = self.no_directions.then(|| "--no-directions".to_owned());
+        text::shell_line(words.chain(manifests).chain(flags.flatten()).chain(quick))
+    }
+}
+
+pub fn run(args: Args) -> Result<Exit> {
+    let began = Instant::now();
+    let client = Client::new(&args.url, args.timeout)?;
+    let manifests = match args.manifests.is_empty() {
+        true => Vec::new(),
+        false => tpgate_manifest::select(tpgate_manifest::load_all(&args.manifests)?, &[], None)?,
+    };
+    // The server is asked first, since a checkpoint may take long to download.
+    let served = client.find_model(args.served_model.as_deref())?;
+    let checkpoint = Checkpoint::open(Source::locate(&args.model, None)?, true)?;
+    let parallelism = Parallelism { world: args.world.unwrap_or(1), expert_parallel: false };
+    Plan::new(&checkpoint.config, parallelism).context("--world")?;
+    let model = Model::new(&checkpoint, Tokenizer::open(&checkpoint.source)?)?;
+    let ReferenceDevice { device, in_parallel } = ReferenceDevice::open(args.backend)?;
+    let kernels = device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
+    let server = Server::meet(client, served, &model)?;
+    let out = create_out_folder(args.out.as_deref())?;
+
+    // Servers compute in 16 bits unless they are told not to.
+    let own = Some(checkpoint.precision()).filter(|it| *it != Precision::Fp32);
+    let (precision, world) = (args.precision.or(own).unwrap_or(Precision::Bf16), args.world);
+    let notes = [
+        Some(format!("judged against {}", args.model)),
+        checkpoint.quantization_note(),
+        model.note(),
+    ];
+    let mut run = ProbeRun {
+        url: args.url.clone(),
+        served_model: server.served_model(),
+        offered: server.offered(),
+        world,
+        precision,
+        notes: notes.into_iter().flatten().collect(),
+        ..ProbeRun::default()
+    };
+    let first_seed = args.seed.map_or_else(|| tpgate_probe::random().map(u64::from), Ok)?;
+    for index in 0.. {
+        let (seed, bar) = (first_seed.wrapping_add(index as u64), Progress::new());
+        let progress = &|what: &str, done, steps| bar.show(what, done, steps);
+        let planned = Traffic::plan(&server, seed, args.tokens, &manifests)?;
+        run.round = server.send(planned, args.concurrency, progress)?;
+        // The rounds' shares of the chance of a false alarm add up to 1, however many there are.
+        run.round.weight = if args.duration.is_some() { (index + 1) * (index + 2) } else { 1 };
+        run.reproduce = args.reproduce(seed);
+        let endpoint = Endpoint {
+            kernels: &*kernels,
+            checkpoint: &checkpoint,
+            precision,
+            world,
+            in_parallel,
+            progress,
+        };
+        endpoint.measure(&mut run.round, !args.no_directions)?;
+        let has_time = args.duration.is_some_and(|it| began.elapsed() < it);
+        if !has_time || tpgate_judge::probe::judge(&run).verdict != Outcome::Pass {
+            break;
+        }
+        run.passed_before = [index + 1, run.passed_before[1] + run.round.tokens()];
+    }
+    let exit = print_and_publish(&tpgate_judge::probe::judge(&run), out.as_ref())?;
+    out.map_or(Ok(exit), |out| run.write(&out.path).map(|()| exit))
+}
