@@ -1,7 +1,12 @@
 //! How one token's row differs from the expected one, whether it was seen whole or as a sketch.
 
+use std::sync::LazyLock;
+
 use tpgate_evidence::{measurement::Statistic, rounding::Rounding};
+use tpgate_kernels::cpu::Path;
 use tpgate_numerics::projection::Sketch;
+
+pub static PATH: LazyLock<Path> = LazyLock::new(Path::detect);
 
 /// An error is taken relative to at least this norm. Near the end of f32's range, correct kernels
 /// differ in whether a product underflows to zero, and rows so small have no effect on the model.
@@ -34,13 +39,24 @@ pub fn relative(distance: f64, size: f64) -> f32 {
 }
 
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
+    PATH.run(
+        #[inline(always)]
+        || dot_inlined(a, b),
+    )
+}
+
+#[inline(always)]
+fn dot_inlined(a: &[f32], b: &[f32]) -> f64 {
     let mut sums = [0.0; 8];
-    let mut add = |a: &[f32], b: &[f32]| {
-        (0..a.len()).for_each(|at| sums[at] += f64::from(a[at]) * f64::from(b[at]));
-    };
     let ((whole, rest), (other, other_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    whole.iter().zip(other).for_each(|(a, b)| add(a, b));
-    add(rest, other_rest);
+    for (a, b) in whole.iter().zip(other) {
+        for at in 0..8 {
+            sums[at] += f64::from(a[at]) * f64::from(b[at]);
+        }
+    }
+    for (at, (a, b)) in rest.iter().zip(other_rest).enumerate() {
+        sums[at] += f64::from(*a) * f64::from(*b);
+    }
     sums.iter().sum()
 }
 

@@ -27,6 +27,11 @@ impl Tensor {
         self.rows * self.cols
     }
 
+    /// Whether the two are clones of each other.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.data, &other.data) && self.cols == other.cols
+    }
+
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -130,6 +135,11 @@ impl Matrix {
 
     pub(super) fn data<T: Any>(&self) -> &T {
         self.data.downcast_ref().expect(WRONG_BACKEND)
+    }
+
+    /// Whether the two are clones of each other.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.data, &other.data)
     }
 
     pub(super) fn unread(&self) -> Option<&tpgate_numerics::weight::LazyWeight> {

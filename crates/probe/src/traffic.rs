@@ -14,7 +14,9 @@ use crate::{Server, dialect::Planned, prose::Prose};
 
 pub const DEFAULT_TOKENS: usize = 6000;
 /// How many fixed prompts a default round has, their length, and that of their answers.
-const FIXED: (usize, usize, usize) = (48, 12, 10);
+const FIXED: (usize, usize, usize) = (44, 10, 9);
+/// With more, the small biases of rounding would show before smaller faults did.
+const MOST_FIXED: usize = 8 * FIXED.0;
 /// Prompts of these lengths end at the usual edges of blocks and chunks, or reach them in decode.
 const EDGES: [usize; 8] = [17, 64, 15, 1, 33, 16, 127, 257];
 const PREFIX: usize = 272;
@@ -69,7 +71,7 @@ impl<'a> Traffic<'a> {
             let planned = traffic.passage("edges", length, 4)?;
             traffic.planned.push(planned);
         }
-        traffic.fixed(scaled(FIXED.0))?;
+        traffic.fixed(scaled(FIXED.0).min(MOST_FIXED))?;
         traffic.shared_prefix(PREFIX.min(context - 64).min(tokens / 12), scaled(3))?;
         let used: usize =
             traffic.planned.iter().map(|it| it.request.prompt.len() + it.request.max_tokens).sum();

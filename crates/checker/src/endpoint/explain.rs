@@ -47,7 +47,7 @@ impl Endpoint<'_> {
                 self.some_logits(&track.streams, wanted, |at, logits| {
                     let effects =
                         Vec::from_iter(logits.iter().map(|it| rows[&at].effect_of_logits(it)));
-                    seen.push(Token::of(&rows[&at].error, &effects, rows[&at].size()));
+                    seen.push(Token::of(&rows[&at].error, &effects, rows[&at].size));
                 })
             })
         })?;

@@ -6,10 +6,12 @@
 
 mod directions;
 mod explain;
+mod fixed;
 mod lean;
 mod request;
 mod row;
 mod sweep;
+mod whiten;
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -24,6 +26,9 @@ use self::{
     sweep::{Track, Variant},
 };
 use crate::reference::{Reference, head::HeadReference};
+
+/// If this many requests are far beyond their bounds, no more runs are needed to be sure of a fault.
+const SURE_REQUESTS: usize = 4;
 
 /// It is told what is being computed, how many steps of that are done, and how many there are.
 pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
@@ -60,7 +65,10 @@ impl<'a> Endpoint<'a> {
         let fixed = Vec::from_iter(all.iter().filter(|it| with_directions && it.has_directions()));
         // The answers of a server that is plainly wrong would be of no use to a later run.
         let directions = self.directions(&fixed, !is_wrong.contains(&true))?;
-        let (lean, sensitivity) = self.find_lean(round, &fixed, &directions)?;
+        let wrong =
+            all.iter().zip(&is_wrong).filter(|(it, is_wrong)| it.has_directions() && **is_wrong);
+        let (lean, sensitivity) =
+            self.find_lean(round, &fixed, &directions, 2 * wrong.count() > fixed.len());
         if !lean.as_ref().is_some_and(|it| it.cause.is_some()) {
             self.explain(&all, &mut measured)?;
         }
@@ -75,23 +83,30 @@ impl<'a> Endpoint<'a> {
         Ok(())
     }
 
-    /// Makes perturbed runs for as long as any token is near its bound, unless one is so far beyond
-    /// it that the round has failed anyway.
+    /// Makes perturbed runs for as long as any token is near its bound, unless the round has surely
+    /// failed anyway.
     fn measure_yardsticks(&self, all: &mut [Work]) -> Result<()> {
-        for refinement in 0.. {
-            let (mut has_failed, mut wanted) = (false, Vec::new());
-            for Work { moves, series, samples, .. } in all.iter_mut() {
+        loop {
+            let (mut far_beyond, mut wanted) = (0, Vec::new());
+            for work in all.iter_mut() {
+                work.give_noise();
+                let Work { moves, series, samples, .. } = work;
+                let near = |is_rough, wanted: &mut [bool]| {
+                    moves.mark_near(series, Stage::Logprobs, samples, is_rough, wanted)
+                };
+                far_beyond += usize::from(near(true, &mut moves.none_wanted()));
                 let mut own = moves.none_wanted();
-                moves.give_noise(series, 0, samples);
-                has_failed |= moves.mark_near(series, Stage::Logprobs, samples, true, &mut own);
+                if near(false, &mut own) {
+                    own.fill(false);
+                }
                 wanted.push(own);
             }
-            let due = all.iter_mut().zip(wanted).filter(|_| refinement == 0 || !has_failed);
+            let due = all.iter_mut().zip(wanted).filter(|_| far_beyond < SURE_REQUESTS);
             let mut due = Vec::from_iter(
                 due.filter_map(|(it, wanted)| Some((it.moves.next_runs(&wanted)?, it))),
             );
             if due.is_empty() {
-                break;
+                return Ok(());
             }
             let tracks = due.iter().map(|((spans, seeds), work)| {
                 let end = spans.last().map_or(0, |it| it.end);
@@ -104,7 +119,6 @@ impl<'a> Endpoint<'a> {
                 )
             })?;
         }
-        Ok(())
     }
 
     fn reference(&self) -> Reference<'a> {

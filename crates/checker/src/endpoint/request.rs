@@ -33,6 +33,11 @@ const DOUBT: f32 = 25.0;
 /// that is at most this far below.
 const OTHER_SPLIT: f32 = 4.0;
 
+/// A token that perturbed runs move by more than this is one where the model tips one way or the
+/// other, as when it may become a second attention sink. Its error has no normal tail, so its noise
+/// is taken to grow faster from here on.
+const UNSTABLE: f32 = 0.025;
+
 pub struct Work<'a> {
     /// The place of its exchange in the round.
     pub index: usize,
@@ -203,6 +208,14 @@ impl<'a> Work<'a> {
         )?;
         self.moves.add(0, vec![moved]);
         Ok(())
+    }
+
+    /// Gives the samples the noise that the perturbed runs so far show.
+    pub fn give_noise(&mut self) {
+        self.moves.give_noise(&self.series, 0, &mut self.samples);
+        for it in &mut self.samples[0] {
+            *it = it.with_noise(it.noise * (it.noise / UNSTABLE).max(1.0).powi(2));
+        }
     }
 
     pub fn measurement(&self) -> Measurement {

@@ -5,7 +5,7 @@ use tpgate_base::ids::TokenId;
 use tpgate_evidence::{Real, probe::Logprobs};
 use tpgate_numerics::sampling::argmax;
 
-use crate::sample::Sample;
+use crate::sample::{Sample, dot, relative};
 
 /// How many of the reference's likeliest tokens are kept for each position.
 pub const LIKELIEST: usize = 16;
@@ -22,6 +22,8 @@ pub struct Likeliest {
     pub logits: Vec<(TokenId, f32)>,
     /// A logit less this is a logprob.
     pub log_total: f32,
+    /// The root mean square of all the logits.
+    rms: f32,
 }
 
 impl Likeliest {
@@ -36,7 +38,8 @@ impl Likeliest {
         // Smaller logits add less than a rounding of the total.
         let near = logits.iter().map(|it| it - top[0].1).filter(|it| *it > -18.0);
         let total: f64 = near.map(|it| f64::from(it.exp())).sum();
-        Self { log_total: top[0].1 + total.ln() as f32, logits: top }
+        let rms = (dot(logits, logits) / logits.len() as f64).sqrt() as f32;
+        Self { rms, log_total: top[0].1 + total.ln() as f32, logits: top }
     }
 }
 
@@ -52,6 +55,8 @@ pub struct Row {
     pub error: Vec<f32>,
     /// The length of an error that those entries do not show.
     other_error: f32,
+    /// What rounding is relative to. The largest logits may be near 0 when all the others are not.
+    pub size: f32,
 }
 
 fn mean(values: impl ExactSizeIterator<Item = f32>) -> f32 {
@@ -86,7 +91,9 @@ impl Row {
             weights.push((logit - likeliest.log_total).exp());
         }
         let error = differences.map(|it| it - shift).collect();
-        Self { ids, expected, weights, error, other_error: 0.0 }
+        let size =
+            length(listed.iter().map(|it| it.2)).max(likeliest.rms * (listed.len() as f32).sqrt());
+        Self { ids, expected, weights, error, other_error: 0.0, size }
     }
 
     /// `temperature` is what the server has divided the logits by, if the request was sampled.
@@ -139,15 +146,10 @@ impl Row {
         self.effect_of(logits.iter().zip(&self.expected).map(|(it, expected)| it - expected))
     }
 
-    /// The norm of the compared logits, which their rounding is relative to.
-    pub fn size(&self) -> f32 {
-        length(self.expected[..self.error.len()].iter().copied())
-    }
-
-    /// The sample of a row that has this error.
+    /// The sample of a row that has this error. A factor on the logits is a cause of its own.
     pub fn sample_with(&self, position: usize, error: &[f32]) -> Sample {
-        let got = Vec::from_iter(self.expected.iter().zip(error).map(|(it, error)| it + error));
-        Sample::of_rows(position, &got, &self.expected[..got.len()])
+        let error = relative(dot(error, error).sqrt(), self.size.into());
+        Sample { position, size: self.size, error, ..Sample::default() }
     }
 
     pub fn sample(&self, position: usize) -> Sample {
@@ -176,7 +178,7 @@ mod tests {
             &LOGITS,
             &likeliest,
         )?;
-        Some(row.sample(0).error * row.size())
+        Some(row.sample(0).error * row.size)
     }
 
     #[test]

@@ -10,14 +10,12 @@ mod chosen;
 mod head;
 mod pass;
 mod probed;
+mod projections;
 mod same_model;
 mod stream;
 mod sums;
 
-use std::{
-    ops::Range,
-    sync::{LazyLock, Mutex},
-};
+use std::{ops::Range, sync::Mutex};
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -33,7 +31,7 @@ use tpgate_evidence::{
     statistic::Threshold,
     tap::{Arithmetic, TapJournal, TensorName, requests::Request},
 };
-use tpgate_kernels::{Kernels, Perturbed, Tensor, cpu::Path};
+use tpgate_kernels::{Kernels, Perturbed, Tensor};
 use tpgate_numerics::{
     precision::Precision,
     projection::{Projection, Sketch},
@@ -48,14 +46,12 @@ use self::{
 use crate::{
     ByRank, Pools,
     reference::{Reference, shard_ranges, sharding::Split},
-    yardstick,
+    sample::PATH,
 };
 
 /// Measures one pass of a request at a site.
 type CheckPass<'a> = dyn Fn(PassAudit) -> Result<()> + Sync + 'a;
 pub type BeforeSite<'a> = &'a mut dyn FnMut(Site) -> Result<()>;
-
-static PATH: LazyLock<Path> = LazyLock::new(Path::detect);
 
 pub struct Auditor<'a> {
     k: &'a dyn Kernels,
@@ -169,12 +165,8 @@ impl<'a> Auditor<'a> {
         Rounding::of_engine(self.arithmetic, site.op)
     }
 
-    /// The kernels for one run of a site's yardstick.
-    fn perturbed(&self, site: Site, seed: u64) -> Perturbed<'a> {
-        yardstick::perturbed(self.k, self.rounding_at(site), seed)
-    }
-
-    /// The same for a reference in fp32, which takes the steps of the engine's precision.
+    /// The kernels for one run of the yardstick in fp32, which takes the steps of the engine's
+    /// precision.
     fn perturbed_in_fp32(&self, seed: u64) -> Perturbed<'a> {
         let sites = self.checkpoint.config.sites(true).into_iter().map(|it| self.rounding_at(it));
         let coarsest = sites.max_by(|a, b| a.size.total_cmp(&b.size));

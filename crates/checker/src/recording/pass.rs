@@ -12,16 +12,17 @@ use tpgate_evidence::{
         requests::{Pass, Request},
     },
 };
-use tpgate_kernels::Tensor;
+use tpgate_kernels::{Kernels, Perturbed, Tensor};
 use tpgate_numerics::projection::Sketch;
 
-use super::Auditor;
+use super::{Auditor, projections::Projections};
 use crate::{
     ByRank,
     causes::Test,
     groups::Groups,
     sample::Samples,
     series::{self, Series},
+    yardstick,
 };
 
 /// How many rows are computed at a time.
@@ -69,6 +70,7 @@ pub struct PassAudit<'a> {
     pub series: Series,
     /// It is shared by the passes of a request.
     pub progress: &'a Mutex<Progress>,
+    projections: Projections<'a>,
 }
 
 /// The positions that a pass computed itself, in each phase that it has.
@@ -93,7 +95,15 @@ impl<'a> PassAudit<'a> {
             phases: phases(request, pass),
             groups: Groups::of(pass.first_own, &pass.tokens[pass.first_own..], &[]),
         };
-        Self { auditor, site, request, pass, series, progress }
+        Self {
+            auditor,
+            site,
+            request,
+            pass,
+            series,
+            progress,
+            projections: Projections::new(auditor.k),
+        }
     }
 
     /// The positions that this pass computed itself.
@@ -108,7 +118,19 @@ impl<'a> PassAudit<'a> {
 
     /// The engine's input of the site's block at some positions.
     pub fn input(&self, positions: Range<usize>) -> Result<Tensor> {
-        self.auditor.shared_rows(self.site, TensorName::Input, &self.pass.rows[positions])
+        let rows = &self.pass.rows[positions.clone()];
+        let input = self.auditor.shared_rows(self.site, TensorName::Input, rows)?;
+        self.projections.set_input(&input, positions.start);
+        Ok(input)
+    }
+
+    /// The kernels for one run of the site's yardstick.
+    pub fn perturbed(&self, seed: u64) -> Perturbed<'_> {
+        yardstick::perturbed(self.kernels(), self.auditor.rounding_at(self.site), seed)
+    }
+
+    pub fn kernels(&self) -> &dyn Kernels {
+        if self.site.has_history() { &self.projections } else { self.auditor.k }
     }
 
     pub fn optional(&self, site: Site, name: TensorName) -> Result<ByRank<Option<Sketch>>> {

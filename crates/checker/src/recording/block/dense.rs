@@ -265,7 +265,7 @@ impl RecordedBlock for RecordedDense {
                 .try_for_each(|at| project_heads(&mut partials, at, chunk.clone()).map(drop))?;
         }
         let spans = Vec::from_iter((!lacks_history).then(|| pass.positions()));
-        self.run(auditor.k, pass, None, &spans, |chunk, whole| {
+        self.run(pass.kernels(), pass, None, &spans, |chunk, whole| {
             if !has_heads {
                 let ranks = self.project_all(auditor, &whole)?;
                 partials.iter_mut().zip(ranks).for_each(|(all, own)| all.extend(own));
@@ -298,7 +298,7 @@ impl RecordedBlock for RecordedDense {
         let Both { pass, expected, .. } = both;
         let auditor = pass.auditor;
         let mut all = vec![Vec::new(); self.terms.term_of.len()];
-        self.run(&auditor.perturbed(pass.site, seed), pass, None, spans, |chunk, whole| {
+        self.run(&pass.perturbed(seed), pass, None, spans, |chunk, whole| {
             let Some(heads) = &expected.heads else {
                 for (rank, moved) in self.project_all(auditor, &whole)?.iter().enumerate() {
                     for (at, (moved, _)) in chunk.clone().zip(moved) {

@@ -316,7 +316,7 @@ impl RecordedBlock for RecordedExperts<'_> {
 
     fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples> {
         let Both { pass, expected, .. } = both;
-        let (k, world) = (&self.auditor.perturbed(pass.site, seed), expected.partials.len());
+        let (k, world) = (&pass.perturbed(seed), expected.partials.len());
         let mut all = vec![Vec::new(); world + 1];
         for chunk in spans.iter().cloned().flat_map(chunks) {
             let x = pass.input(chunk.clone())?;

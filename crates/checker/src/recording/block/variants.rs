@@ -108,7 +108,7 @@ impl Variants<'_> {
     fn with_config(&self, edit: impl FnOnce(&mut Config)) -> Result<Rows> {
         let mut config = self.config().clone();
         edit(&mut config);
-        self.run(self.reference, self.pass.auditor.k, Some(&config))
+        self.run(self.reference, self.pass.kernels(), Some(&config))
     }
 
     fn with(&self, setting: Setting) -> Result<Rows> {
@@ -118,7 +118,7 @@ impl Variants<'_> {
                 self.with_config(|it| settings::apply(setting, it))
             }
             Setting::Window(_) | Setting::Cache(_) => {
-                self.run(self.reference, &Altered(auditor.k, setting), None)
+                self.run(self.reference, &Altered(self.pass.kernels(), setting), None)
             }
             Setting::Weights(coarse) => {
                 let reference = RecordedDense::load(auditor, site, Some(coarse))?;
@@ -171,8 +171,7 @@ impl Variants<'_> {
         let mut widened = Vec::new();
         for runs in PERTURBED_RUNS {
             for seed in std::mem::replace(&mut done, runs)..runs {
-                let moved =
-                    self.run(self.reference, &auditor.perturbed(self.pass.site, seed), None)?;
+                let moved = self.run(self.reference, &self.pass.perturbed(seed), None)?;
                 let fits = self.fit(directions, &difference(&moved, &self.expected));
                 squares.iter_mut().zip(fits).for_each(|(sum, it)| *sum += it.fit.size.powi(2));
             }
