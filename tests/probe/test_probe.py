@@ -1,4 +1,4 @@
-"""`tpgate probe` on a real llama-server. `scripts/audit-matrix` has the long version, on vLLM too."""
+"""`tpgate probe` on a real llama-server. `scripts/audit-matrix` has the long version."""
 
 import json
 import math
@@ -83,7 +83,9 @@ def as_text(reply):
         reply["choices"][0]["logprobs"] = {
             "tokens": [it["token"] for it in listed],
             "token_logprobs": [it["logprob"] for it in listed],
-            "top_logprobs": [{o["token"]: o["logprob"] for o in it["top_logprobs"]} for it in listed],
+            "top_logprobs": [
+                {o["token"]: o["logprob"] for o in it["top_logprobs"]} for it in listed
+            ],
         }
     for it in listed:
         for each in [it, *it["top_logprobs"]]:
@@ -117,7 +119,9 @@ def provider(most, chats_only=False, change=lambda body: None):
         pytest.param(20, True, "in chats only", marks=pytest.mark.long),
     ],
 )
-def test_a_server_is_judged_by_as_much_as_it_offers(probe, llama, smollm2, most, chats_only, offered):
+def test_a_server_is_judged_by_as_much_as_it_offers(
+    probe, llama, smollm2, most, chats_only, offered
+):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
 
     def other_start(body):

@@ -1,4 +1,4 @@
-"""The long tests and the benchmark of `tpgate audit`. Any wrong verdict ends it with an error."""
+"""The long tests and the benchmark of `tpgate audit` and `probe`. A wrong verdict is an error."""
 
 import argparse
 import json
@@ -12,6 +12,7 @@ import engine
 import gpu_paths
 import made
 import made_moe
+import probing
 import samplers
 import transformers
 from gate import GRANITE, SMOLLM2, TPGATE, Gate
@@ -251,7 +252,7 @@ PARTS |= {
 PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
-PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")} | compiled.PARTS
+PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")} | compiled.PARTS | probing.PARTS
 
 
 def main():

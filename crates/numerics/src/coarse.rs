@@ -28,11 +28,17 @@ pub enum Coarse {
     Q4_0,
 }
 
+/// Rounds a value below 2²² with ties to even. The standard function is a call into libm on x86.
+fn to_integer(value: f32) -> f32 {
+    const SHIFTER: f32 = 1.5 * (1 << 23) as f32;
+    (value + SHIFTER) - SHIFTER
+}
+
 /// Rounds to `bits` bits of fraction, in steps no finer than those at `smallest_normal`.
 fn round_fp8(value: f32, bits: i32, smallest_normal: f32, largest: f32) -> f32 {
     let power = f32::from_bits(value.to_bits() & 0x7f80_0000).max(smallest_normal);
     let step = power / 2f32.powi(bits);
-    ((value / step).round_ties_even() * step).clamp(-largest, largest)
+    (to_integer(value / step) * step).clamp(-largest, largest)
 }
 
 impl Coarse {
@@ -41,7 +47,7 @@ impl Coarse {
             Self::Bf16 => round_bf16(value),
             Self::E4m3(_) => round_fp8(value, 3, 1.0 / 64.0, 448.0),
             Self::E5m2 => round_fp8(value, 2, 1.0 / 16_384.0, 57_344.0),
-            Self::Int8(_) => value.round_ties_even(),
+            Self::Int8(_) => to_integer(value),
             Self::Q8_0 => value.round(),
             Self::Q4_0 => (value + 0.5).floor().min(7.0),
         }

@@ -12,11 +12,13 @@ use tpgate_numerics::{Sampling, seeded::SplitMix64};
 
 use crate::{Server, dialect::Planned, prose::Prose};
 
-pub const DEFAULT_TOKENS: usize = 6000;
+pub const DEFAULT_TOKENS: usize = 7000;
 /// How many fixed prompts a default round has, their length, and that of their answers.
-const FIXED: (usize, usize, usize) = (44, 10, 9);
-/// With more, the small biases of rounding would show before smaller faults did.
-const MOST_FIXED: usize = 8 * FIXED.0;
+const FIXED: (usize, usize, usize) = (28, 10, 9);
+/// How many more short requests it has, on which a suspect is followed up, and their tokens.
+const SPARE: (usize, usize) = (64, 32);
+/// With more times as many of those two, the small biases of rounding would show before smaller faults did.
+const MOST_TIMES: usize = 8;
 /// Prompts of these lengths end at the usual edges of blocks and chunks, or reach them in decode.
 const EDGES: [usize; 8] = [17, 64, 15, 1, 33, 16, 127, 257];
 const PREFIX: usize = 272;
@@ -71,8 +73,9 @@ impl<'a> Traffic<'a> {
             let planned = traffic.passage("edges", length, 4)?;
             traffic.planned.push(planned);
         }
-        traffic.fixed(scaled(FIXED.0).min(MOST_FIXED))?;
-        traffic.shared_prefix(PREFIX.min(context - 64).min(tokens / 12), scaled(3))?;
+        let [fixed, spare] = [FIXED.0, SPARE.0].map(|it| scaled(it).min(MOST_TIMES * it));
+        traffic.short_prompts(fixed, spare)?;
+        traffic.shared_prefix(PREFIX.min(context - 64).min(tokens / 12), scaled(2))?;
         let used: usize =
             traffic.planned.iter().map(|it| it.request.prompt.len() + it.request.max_tokens).sum();
         traffic.long_prompts(tokens.saturating_sub(used))?;
@@ -184,7 +187,7 @@ impl<'a> Traffic<'a> {
     }
 
     /// Unrelated words share the least rounding, so each of their tokens tells the most.
-    fn fixed(&mut self, count: usize) -> Result<()> {
+    fn short_prompts(&mut self, fixed: usize, spare: usize) -> Result<()> {
         let is_word = |it: &&String| {
             it.len() > 3
                 && it
@@ -192,14 +195,20 @@ impl<'a> Traffic<'a> {
                     .is_some_and(|it| it.bytes().all(|it| it.is_ascii_alphabetic()))
         };
         let words = Vec::from_iter(self.server.model.pieces.iter().filter(is_word).take(10_000));
-        for index in 0..count {
-            let mut prose = Prose(SplitMix64(index as u64));
-            let text = match words.len() {
-                ..1000 => prose.passage(FIXED.1),
-                known => (0..FIXED.1).map(|_| words[prose.below(known)].as_str()).collect(),
+        // A prompt's logprobs cost a server less than an answer's.
+        let answer = if self.server.plain().has_prompt_logprobs { 1 } else { SPARE.1 / 2 };
+        for index in 0..fixed + spare {
+            let (seed, length, max_tokens) = match index < fixed {
+                true => (index as u64, FIXED.1, FIXED.2),
+                false => (self.prose.0.bits(), SPARE.1 - answer, answer),
             };
-            let mut planned = self.plain("many-at-once", self.ids(&text, FIXED.1)?, FIXED.2)?;
-            planned.request.is_fixed = true;
+            let mut prose = Prose(SplitMix64(seed));
+            let text = match words.len() {
+                ..1000 => prose.passage(length),
+                known => (0..length).map(|_| words[prose.below(known)].as_str()).collect(),
+            };
+            let mut planned = self.plain("many-at-once", self.ids(&text, length)?, max_tokens)?;
+            planned.request.is_fixed = index < fixed;
             self.planned.push(planned);
         }
         Ok(())

@@ -6,7 +6,11 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tpgate_base::{cache::Cache, digest::Digest, ids::TokenId};
+use tpgate_base::{
+    cache::Cache,
+    digest::Digest,
+    ids::{Site, TokenId},
+};
 use tpgate_evidence::cause::Setting;
 
 use super::{
@@ -84,32 +88,62 @@ impl Endpoint<'_> {
             all[*at].tokens.is_empty() || is_stale && all[*at].tokens != fixed[*at].tokens
         };
         let due = Vec::from_iter((0..fixed.len()).filter(is_due));
-        let track = |at: &usize| {
-            let variants = self.small_settings().into_iter().map(Variant::Setting);
+        let (works, sites) =
+            (Vec::from_iter(due.iter().map(|at| fixed[*at])), Vec::from_iter(self.blocks()));
+        let found = self.compute_directions(
+            "computing directions, which are cached",
+            &works,
+            &self.small_settings(),
+            &sites,
+        )?;
+        for (at, own) in due.into_iter().zip(found) {
+            if to_keep {
+                CACHE.put(key(fixed[at]), &bincode::serde::encode_to_vec(&own, format)?);
+            }
+            all[at] = own;
+        }
+        Ok(all)
+    }
+
+    /// The directions of some sites alone, which are in order. All others are zero.
+    pub(super) fn directions_at(&self, works: &[&Work], sites: &[Site]) -> Result<Vec<Directions>> {
+        let mut all = self.compute_directions("following up a suspect", works, &[], sites)?;
+        let partials =
+            self.blocks().flat_map(|it| vec![sites.contains(&it); self.world.unwrap_or(1)]);
+        let is_known = Vec::from_iter(self.small_settings().iter().map(|_| false).chain(partials));
+        for position in all.iter_mut().flat_map(|it| &mut it.positions) {
+            let mut known = std::mem::take(&mut position.moves).into_iter();
+            let next = |is_known: &bool| {
+                is_known.then(|| known.next()).flatten().unwrap_or(vec![0.0; LIKELIEST])
+            };
+            position.moves = is_known.iter().map(next).collect();
+        }
+        Ok(all)
+    }
+
+    fn compute_directions(
+        &self,
+        what: &'static str,
+        works: &[&Work],
+        settings: &[Setting],
+        sites: &[Site],
+    ) -> Result<Vec<Directions>> {
+        let track = |work: &&Work| {
+            let variants = settings.iter().copied().map(Variant::Setting);
             let mut track =
-                Track::of(&fixed[*at].tokens, [Variant::Reference].into_iter().chain(variants));
-            track.branches = true;
+                Track::of(&work.tokens, [Variant::Reference].into_iter().chain(variants));
+            track.branches = sites.to_vec();
             track
         };
-        self.sweep(
-            "computing directions, which are cached",
-            due.iter().map(track).collect(),
-            &mut |first, tracks| {
-                let (head, mut found) =
-                    (self.whole_head()?, Vec::from_iter(tracks.iter().map(|_| Vec::new())));
-                self.each(tracks.iter().zip(&mut found).collect(), |(track, found)| {
-                    self.positions_of(&head, track).map(|it| *found = it)
-                })?;
-                for (&at, positions) in due[first..].iter().zip(found) {
-                    all[at] = Directions { tokens: fixed[at].tokens.clone(), positions };
-                    if to_keep {
-                        CACHE
-                            .put(key(fixed[at]), &bincode::serde::encode_to_vec(&all[at], format)?);
-                    }
-                }
-                Ok(())
-            },
-        )?;
+        let begin =
+            |work: &&Work| Directions { tokens: work.tokens.clone(), positions: Vec::new() };
+        let mut all = Vec::from_iter(works.iter().map(begin));
+        self.sweep(what, works.iter().map(track).collect(), &mut |first, tracks| {
+            let head = self.whole_head()?;
+            self.each(tracks.iter().zip(&mut all[first..]).collect(), |(track, own)| {
+                self.positions_of(&head, track).map(|it| own.positions = it)
+            })
+        })?;
         Ok(all)
     }
 

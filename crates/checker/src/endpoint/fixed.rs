@@ -1,5 +1,6 @@
-//! Pairs the fixed prompts' errors with their directions, for [`super::lean`] to fit.
+//! Pairs the short prompts' errors with their directions, for [`super::lean`] to fit.
 
+use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
     measurement::Phase,
@@ -15,6 +16,13 @@ use super::{
     whiten::Whitening,
 };
 use crate::sample::dot;
+
+/// A usual error is taken to be at least this square, so that a server with none divides nothing by 0.
+const LEAST_SQUARE: f64 = 1e-6;
+
+fn phase(work: &Work, position: usize) -> Phase {
+    if position < work.request.prompt.len() { Phase::Prefill } else { Phase::Decode }
+}
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut all = Vec::from_iter(values);
@@ -78,31 +86,30 @@ impl Endpoint<'_> {
             .iter()
             .map(|it| f64::from(step(it)).powi(2) / 12.0)
             .collect();
-        let phase = if at < work.request.prompt.len() { Phase::Prefill } else { Phase::Decode };
-        Some((Seen { error: row.error, directions, phase }, variances))
+        Some((Seen { error: row.error, directions, phase: phase(work, at) }, variances))
     }
 
-    /// `is_wrong` is whether most of the requests are beyond their bounds already.
-    pub(super) fn find_lean(
+    /// The tokens of each request, in units of their noise. The directions show how noise spreads
+    /// only if they `are_all` there.
+    fn whitened(
         &self,
-        round: &Round,
-        fixed: &[&Work],
+        works: &[&Work],
         directions: &[Directions],
-        is_wrong: bool,
-    ) -> (Option<Lean>, Vec<Sensitivity>) {
-        let (candidates, settings) = (self.candidates(), self.small_settings().len());
+        are_all: bool,
+    ) -> Vec<Vec<Seen>> {
+        let settings = self.small_settings().len();
         let of_request = |(work, own): (&&Work, &Directions)| {
             let positions = own.along(&work.tokens).iter().enumerate();
             Vec::from_iter(positions.filter_map(|(at, it)| self.seen(work, at, it, settings)))
         };
-        let mut all = Vec::from_iter(fixed.iter().zip(directions).map(of_request));
+        let mut all = Vec::from_iter(works.iter().zip(directions).map(of_request));
         let partials = settings..settings + self.blocks().count() * self.world.unwrap_or(1);
         // In a usual token, earlier layers add about as much noise as the logits' own rounding.
         let share = |(seen, variances): &(Seen, Vec<f64>)| {
             let spread: f64 = seen.directions[partials.clone()].iter().map(|it| dot(it, it)).sum();
             variances.iter().sum::<f64>() / spread.max(f64::MIN_POSITIVE)
         };
-        let weight = median(all.iter().flatten().map(share));
+        let weight = if are_all { median(all.iter().flatten().map(share)) } else { 0.0 };
         for (seen, variances) in all.iter_mut().flatten() {
             let whitening = Whitening::new(variances, &seen.directions[partials.clone()], weight);
             seen.directions
@@ -112,22 +119,64 @@ impl Endpoint<'_> {
         }
         // A token whose error is larger than usual counts for less, so that none outweighs the rest.
         let square = |seen: &Seen| dot(&seen.error, &seen.error) / seen.error.len() as f64;
-        let usual = median(all.iter().flatten().map(|it| square(&it.0))).max(f64::MIN_POSITIVE);
+        let usual = median(all.iter().flatten().map(|it| square(&it.0))).max(LEAST_SQUARE);
         let scaled = |(mut seen, _): (Seen, _)| {
-            let by = (usual / square(&seen).max(usual)).sqrt() as f32;
+            let by = square(&seen).max(usual).sqrt().recip() as f32;
             seen.directions.iter_mut().chain([&mut seen.error]).flatten().for_each(|it| *it *= by);
             seen
         };
-        let requests =
-            &Vec::from_iter(all.into_iter().map(|it| it.into_iter().map(scaled).collect()));
-        let threshold = round.threshold_of_causes(candidates.len() * PHASES.len());
-        Fitting {
-            candidates: &candidates,
-            requests,
-            threshold,
+        all.into_iter().map(|it| it.into_iter().map(scaled).collect()).collect()
+    }
+
+    /// Fits all causes to the fixed prompts, and then follows up any suspect on the other short ones.
+    pub(super) fn find_lean(
+        &self,
+        round: &Round,
+        all: &[Work],
+        is_wrong: &[bool],
+    ) -> Result<(Option<Lean>, Vec<Sensitivity>)> {
+        let (fixed, spare): (Vec<_>, Vec<_>) =
+            all.iter().filter(|it| it.suits_directions()).partition(|it| it.request.is_fixed);
+        // The answers of a server that is plainly wrong would be of no use to a later run.
+        let directions = self.directions(&fixed, !is_wrong.contains(&true))?;
+        let wrong =
+            all.iter().zip(is_wrong).filter(|(it, is_wrong)| it.request.is_fixed && **is_wrong);
+        let candidates = &self.candidates();
+        let mut fitting = Fitting {
+            candidates,
+            requests: self.whitened(&fixed, &directions, true),
+            spare: spare
+                .iter()
+                .map(|work| work.rows.keys().map(|at| phase(work, *at)).collect())
+                .collect(),
+            // Each candidate is tested in each set of phases, before the follow-up and after it.
+            threshold: round.threshold_of_causes(2 * candidates.len() * PHASES.len()),
             rounding: self.rounding().size,
-            is_wrong,
+            is_wrong: 2 * wrong.count() > fixed.len(),
+        };
+        let (lean, sensitivity, suspects) =
+            (fitting.lean(), fitting.sensitivity(), fitting.suspects());
+        let is_named = |it: &Lean| {
+            !it.ranks.is_empty()
+                || it.cause.is_some() && (it.site.is_none() || self.world.is_none())
+        };
+        if suspects.is_empty() || fitting.is_wrong || lean.as_ref().is_some_and(is_named) {
+            return Ok((lean, sensitivity));
         }
-        .find()
+        fitting.requests.extend(self.whitened(
+            &spare,
+            &self.directions_at(&spare, &suspects)?,
+            false,
+        ));
+        let is_beyond = |it: &Lean| it.size.0.abs() > it.bound.0;
+        let after = fitting.lean();
+        Ok((
+            if after.as_ref().is_some_and(is_beyond) {
+                after
+            } else {
+                lean.filter(is_beyond).or(after)
+            },
+            sensitivity,
+        ))
     }
 }

@@ -1,5 +1,7 @@
-//! Fits the small causes to the errors of the fixed prompts, and names one only if no other could
+//! Fits the small causes to the errors of the short prompts, and names one only if no other could
 //! account for them.
+
+use std::collections::BTreeSet;
 
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
@@ -21,6 +23,13 @@ const LEAST_ON_ATTENTION: f32 = 6.0;
 /// A cause is told from another by this many standard errors.
 const APART: f32 = 4.0;
 
+/// A spare token is worth this much of a fixed one, of which more is known.
+const SPARE_WORTH: f32 = 0.5;
+/// A factor is a suspect at this share of the bound that it would have after a follow-up.
+const SUSPECT: f32 = 0.8;
+/// How many sites are followed up: those of the suspects, and then those that fit next best.
+const FOLLOWED: usize = 4;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Candidate {
     Setting(Setting),
@@ -38,7 +47,9 @@ pub struct Seen {
 pub struct Fitting<'a> {
     pub candidates: &'a [Candidate],
     /// The tokens of each request. They share the rounding of its keys, so they count as one sample.
-    pub requests: &'a [Vec<Seen>],
+    pub requests: Vec<Vec<Seen>>,
+    /// The phase of each token of the requests that a suspect can be followed up on.
+    pub spare: Vec<Vec<Phase>>,
     pub threshold: Threshold,
     pub rounding: f32,
     /// Whether the errors are known to be a fault, of which a cause must then explain half.
@@ -72,21 +83,63 @@ impl Fitting<'_> {
         Fit::of(&Vec::from_iter(products.enumerate().map(along)), self.threshold)
     }
 
-    fn test(&self, phases: &'static [Phase]) -> Fits {
-        let test = |(index, candidate): (usize, &Candidate)| {
-            let [errors, squares] = [None, Some(index)].map(|it| self.products(phases, index, it));
-            let fit = self.fit(errors.into_iter().zip(squares));
-            match *candidate {
-                Candidate::Setting(setting) => Tested::setting(setting, 0, fit),
-                Candidate::Factor(site, _) => {
-                    let least =
-                        if site.has_history() { LEAST_ON_ATTENTION * self.rounding } else { 0.0 };
-                    Tested::factor(Scaled::Output, 0, fit, self.rounding)
-                        .with_bound(least.hypot(fit.margin))
-                }
+    fn tested(&self, candidate: &Candidate, fit: Fit) -> Tested {
+        match *candidate {
+            Candidate::Setting(setting) => Tested::setting(setting, 0, fit),
+            Candidate::Factor(site, _) => {
+                let least =
+                    if site.has_history() { LEAST_ON_ATTENTION * self.rounding } else { 0.0 };
+                Tested::factor(Scaled::Output, 0, fit, self.rounding)
+                    .with_bound(least.hypot(fit.margin))
             }
+        }
+    }
+
+    fn test(&self, phases: &'static [Phase]) -> Fits {
+        let test = |(index, candidate)| {
+            let [errors, squares] = [None, Some(index)].map(|it| self.products(phases, index, it));
+            self.tested(candidate, self.fit(errors.into_iter().zip(squares)))
         };
         Fits { phases, tested: self.candidates.iter().enumerate().map(test).collect() }
+    }
+
+    fn tokens(&self, phases: &[Phase]) -> usize {
+        self.requests.iter().flatten().filter(|it| phases.contains(&it.phase)).count()
+    }
+
+    /// The factors on blocks, each with about the bound that it would have after a follow-up.
+    fn projected(&self, phases: &'static [Phase]) -> Vec<(Site, Option<Rank>, Tested)> {
+        let spare = self.spare.iter().map(|it| it.iter().filter(|it| phases.contains(it)).count());
+        let (own, more) = (self.tokens(phases) as f32, spare.clone().sum::<usize>() as f32);
+        let requests =
+            self.requests.len() as f32 + SPARE_WORTH * spare.filter(|it| *it > 0).count() as f32;
+        let factor = (own / (own + SPARE_WORTH * more)).sqrt()
+            * self.threshold.estimated_with(requests - 1.0);
+        let project = |(candidate, Tested { mut fit, .. }): (&Candidate, Tested)| {
+            let Candidate::Factor(site @ Site { layer: Some(_), .. }, rank) = *candidate else {
+                return None;
+            };
+            fit.margin = fit.margin.min(factor * fit.standard_error);
+            Some((site, rank, self.tested(candidate, fit)))
+        };
+        self.candidates.iter().zip(self.test(phases).tested).filter_map(project).collect()
+    }
+
+    /// The sites that more tokens could show a fault at, with their nearest rivals, in order.
+    pub fn suspects(&self) -> Vec<Site> {
+        let is_suspect = |it: &Tested| it.fit.size.abs() > SUSPECT * it.bound;
+        let mut all = Vec::from_iter(PHASES.into_iter().flat_map(|it| self.projected(it)));
+        all.sort_by(|a, b| b.2.explained().total_cmp(&a.2.explained()));
+        let Some(first) =
+            all.iter().find(|it| is_suspect(&it.2)).filter(|_| !self.spare.is_empty())
+        else {
+            return Vec::new();
+        };
+        let mut sites = BTreeSet::from([first.0]);
+        for (site, ..) in &all {
+            sites.extend((sites.len() < FOLLOWED).then_some(*site));
+        }
+        sites.into_iter().collect()
     }
 
     /// Whether the errors still lean towards one candidate once all that another can explain is out.
@@ -125,8 +178,7 @@ impl Fitting<'_> {
     }
 
     fn unnamed(&self, fits: &Fits, index: usize) -> Lean {
-        let (tokens, tested) =
-            (self.sums(fits.phases, |_| 1.0).iter().sum::<f64>() as usize, fits.tested[index]);
+        let (tokens, tested) = (self.tokens(fits.phases), fits.tested[index]);
         let (size, bound) = (Real(tested.fit.size), Real(tested.bound));
         Lean {
             phases: fits.phases.to_vec(),
@@ -175,21 +227,24 @@ impl Fitting<'_> {
     }
 
     /// It is that of one rank's partial where the ranks are known, and else that of a whole block.
-    fn sensitivity(&self, fits: &Fits) -> Option<Sensitivity> {
+    pub fn sensitivity(&self) -> Vec<Sensitivity> {
         let has_ranks =
             self.candidates.iter().any(|it| matches!(it, Candidate::Factor(_, Some(_))));
-        let is_finest = |it: &Candidate| matches!(it, Candidate::Factor(site, rank) if site.layer.is_some() && rank.is_some() == has_ranks);
-        let finest = self.candidates.iter().zip(&fits.tested).filter(|it| is_finest(it.0));
-        let mut sizes = Vec::from_iter(finest.map(|(_, it)| it.bound + it.fit.size.abs()));
-        sizes.sort_by(f32::total_cmp);
-        sizes.first().filter(|it| **it < 1.0)?;
-        let [at_half, at_nine_tenths, at_all] =
-            [5, 9, 10].map(|tenths| Real(sizes[(sizes.len() * tenths).div_ceil(10) - 1]));
-        Some(Sensitivity { phases: fits.phases.to_vec(), at_half, at_nine_tenths, at_all })
+        let of_phases = |phases: &'static [Phase]| {
+            let finest =
+                self.projected(phases).into_iter().filter(|it| it.1.is_some() == has_ranks);
+            let mut sizes = Vec::from_iter(finest.map(|(_, _, it)| it.bound + it.fit.size.abs()));
+            sizes.sort_by(f32::total_cmp);
+            sizes.first().filter(|it| **it < 1.0)?;
+            let [at_half, at_nine_tenths, at_all] =
+                [5, 9, 10].map(|tenths| Real(sizes[(sizes.len() * tenths).div_ceil(10) - 1]));
+            Some(Sensitivity { phases: phases.to_vec(), at_half, at_nine_tenths, at_all })
+        };
+        PHASES.into_iter().filter_map(of_phases).collect()
     }
 
     /// The lean that is beyond its bound, or else the one that is nearest to it.
-    pub fn find(&self) -> (Option<Lean>, Vec<Sensitivity>) {
+    pub fn lean(&self) -> Option<Lean> {
         let all = PHASES.map(|it| self.test(it));
         let found = all.iter().filter_map(|fits| Some((fits, self.likeliest(fits)?)));
         let explained = |(fits, index): &(&Fits, usize)| fits.tested[*index].explained();
@@ -202,10 +257,9 @@ impl Fitting<'_> {
             each.filter(|it| nearness(it) > 0.0 && nearness(it) <= 1.0)
                 .max_by(|a, b| nearness(a).total_cmp(&nearness(b)))
         };
-        let lean = found
+        found
             .map(|(fits, it)| self.named(fits, it))
-            .or_else(|| nearest().map(|(fits, it)| self.unnamed(fits, it)));
-        (lean, all.iter().filter_map(|it| self.sensitivity(it)).collect())
+            .or_else(|| nearest().map(|(fits, it)| self.unnamed(fits, it)))
     }
 }
 
@@ -235,6 +289,13 @@ mod tests {
         is_wrong: bool,
         edit: impl Fn(&mut Seen, &mut SplitMix64),
     ) -> (Lean, Vec<Sensitivity>) {
+        fitted(edit, |fitting| {
+            let fitting = Fitting { is_wrong, ..fitting };
+            (fitting.lean().unwrap(), fitting.sensitivity())
+        })
+    }
+
+    fn fitted<T>(edit: impl Fn(&mut Seen, &mut SplitMix64), result: impl Fn(Fitting) -> T) -> T {
         let factor = |site, rank| Candidate::Factor(site, Some(Rank(rank)));
         let candidates = [
             factor(Site::at(0, Op::Attention), 0),
@@ -255,16 +316,16 @@ mod tests {
             edit(&mut seen, random);
             seen
         };
-        let requests = &Vec::from_iter((0..50).map(|_| (0..20).map(&mut token).collect()));
-        let fitting = Fitting {
+        let requests = (0..50).map(|_| (0..20).map(&mut token).collect()).collect();
+        let (spare, threshold) = (Vec::new(), Threshold(6.0));
+        result(Fitting {
             candidates: &candidates,
             requests,
-            threshold: Threshold(6.0),
+            spare,
+            threshold,
             rounding: 1.0 / 256.0,
-            is_wrong,
-        };
-        let (lean, sensitivity) = fitting.find();
-        (lean.unwrap(), sensitivity)
+            is_wrong: false,
+        })
     }
 
     fn add(seen: &mut Seen, direction: usize, size: f32) {
@@ -342,6 +403,22 @@ mod tests {
             add(it, ATTENTION, 0.015);
         });
         assert!(lean.size.0.abs() < lean.bound.0, "{lean:?}");
+    }
+
+    #[test]
+    fn a_factor_that_more_tokens_would_show_is_a_suspect() {
+        let suspects = |size: f32, spare: usize| {
+            fitted(
+                |it, _| add(it, LATER, size),
+                |it| {
+                    let fitting = Fitting { spare: vec![vec![Phase::Prefill; 30]; spare], ..it };
+                    assert!(fitting.lean().is_some_and(|it| it.cause.is_none()));
+                    fitting.suspects()
+                },
+            )
+        };
+        assert_eq!(suspects(0.01, 400), [Site::at(0, Op::Attention), mlp(0), mlp(1)]);
+        assert_eq!([suspects(0.0, 400), suspects(0.01, 0)], [[], []]);
     }
 
     #[test]

@@ -62,13 +62,8 @@ impl<'a> Endpoint<'a> {
 
         let mut measured = Vec::from_iter(all.iter().map(Work::measurement));
         let is_wrong = Vec::from_iter(measured.iter().map(|it| it.breach(threshold).is_some()));
-        let fixed = Vec::from_iter(all.iter().filter(|it| with_directions && it.has_directions()));
-        // The answers of a server that is plainly wrong would be of no use to a later run.
-        let directions = self.directions(&fixed, !is_wrong.contains(&true))?;
-        let wrong =
-            all.iter().zip(&is_wrong).filter(|(it, is_wrong)| it.has_directions() && **is_wrong);
-        let (lean, sensitivity) =
-            self.find_lean(round, &fixed, &directions, 2 * wrong.count() > fixed.len());
+        let found = with_directions.then(|| self.find_lean(round, &all, &is_wrong));
+        let (lean, sensitivity) = found.transpose()?.unwrap_or_default();
         if !lean.as_ref().is_some_and(|it| it.cause.is_some()) {
             self.explain(&all, &mut measured)?;
         }

@@ -33,6 +33,8 @@ const DOUBT: f32 = 25.0;
 /// that is at most this far below.
 const OTHER_SPLIT: f32 = 4.0;
 
+/// A request counts as one sample of a cause, so one with more tokens than this is not worth its cost.
+const SHORT: usize = 96;
 /// A token that perturbed runs move by more than this is one where the model tips one way or the
 /// other, as when it may become a second attention sink. Its error has no normal tail, so its noise
 /// is taken to grow faster from here on.
@@ -98,8 +100,12 @@ impl<'a> Work<'a> {
         }
     }
 
-    pub fn has_directions(&self) -> bool {
-        self.request.is_fixed && !self.answer.logprobs.is_empty()
+    /// Whether it is short, and has the model's own logprobs, which owe nothing to a cache.
+    pub fn suits_directions(&self) -> bool {
+        let is_plain = self.request.sampling.is_none() && !self.request.follows_prefix;
+        is_plain
+            && !self.answer.logprobs.is_empty()
+            && (self.request.is_fixed || self.tokens.len() <= SHORT)
     }
 
     /// Compares the answer with the reference's finished run.

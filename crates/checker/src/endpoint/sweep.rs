@@ -50,8 +50,9 @@ pub struct Stream {
 pub struct Track {
     tokens: Vec<TokenId>,
     pub streams: Vec<Stream>,
-    /// Whether a stream is added for each partial, in order. The first stream must be the reference.
-    pub branches: bool,
+    /// A stream is added for each partial of these sites, in order. If there are any, the first
+    /// stream must be the reference.
+    pub branches: Vec<Site>,
     /// The experts that the reference chose in each chunk at this site. Its branches keep to those,
     /// so that a direction has no jumps.
     chosen: Vec<Option<Chosen>>,
@@ -63,7 +64,7 @@ impl Track {
         Self {
             tokens: tokens.to_vec(),
             streams: streams.collect(),
-            branches: false,
+            branches: Vec::new(),
             chosen: Vec::new(),
         }
     }
@@ -115,7 +116,7 @@ impl Endpoint<'_> {
     ) -> Result<()> {
         let (blocks, mut batches, mut bytes) = (self.blocks().count(), Vec::<Vec<Track>>::new(), 0);
         for track in tracks {
-            let branches = if track.branches { blocks * self.world.unwrap_or(1) } else { 0 };
+            let branches = track.branches.len() * self.world.unwrap_or(1);
             let rows = track.tokens.len() * (track.streams.len() + branches);
             let own = rows * self.checkpoint.config.hidden_size * size_of::<f32>();
             match batches.last_mut().filter(|_| bytes + own <= BATCH_BYTES) {
@@ -155,20 +156,25 @@ impl Endpoint<'_> {
             Block::load(&self.reference(), site, self.division(site, world), loading)
         };
         let lengths = Vec::from_iter(batch.iter().map(|it| it.streams.len()));
-        let branching = Vec::from_iter(batch.iter_mut().filter(|it| it.branches));
+        let branching = Vec::from_iter(batch.iter_mut().filter(|it| !it.branches.is_empty()));
         if !branching.is_empty() {
             let block = load(self.world.unwrap_or(1), Loading::Resident)?;
             self.each(branching, |track| {
                 let branches;
-                (branches, track.chosen) =
-                    self.advance(&block, index, &mut track.streams[0], &[], true)?;
+                (branches, track.chosen) = self.advance(
+                    &block,
+                    index,
+                    &mut track.streams[0],
+                    &[],
+                    track.branches.contains(&site),
+                )?;
                 track.streams.extend(branches);
                 Ok(())
             })?;
         }
         let mut rest = Vec::new();
         for (Track { streams, branches, chosen, .. }, length) in batch.iter_mut().zip(lengths) {
-            let own = streams[usize::from(*branches)..length].iter_mut();
+            let own = streams[usize::from(!branches.is_empty())..length].iter_mut();
             rest.extend(own.map(|stream| (stream, &chosen[..])));
         }
         while let Some(loading) = rest.first().map(|(stream, _)| stream.loading()) {

@@ -12,7 +12,7 @@ use crate::measured::percent;
 fn caught(run: &ProbeRun, it: &Sensitivity) -> String {
     let size = |it: Real| if it.0 < 1.0 { percent(it.0) } else { "nothing below 100%".to_owned() };
     format!(
-        "{}, would have caught {} on {} at half of the sites, {} at nine in ten and {} at all",
+        "{}, would have caught about {} on {} at half of the sites, {} at nine in ten and {} at all",
         during(&it.phases),
         size(it.at_half),
         if run.world.is_some() { "one rank's partial" } else { "a block's output" },
