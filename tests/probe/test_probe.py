@@ -4,10 +4,8 @@ import json
 import math
 import shutil
 
-import llama_server
 import pytest
 import transformers
-from gate import ROOT
 from proxy import Reply, proxy
 
 OPENAI_FIELDS = {"model", "prompt", "messages", "max_tokens", "temperature", "top_p", "logprobs"}
@@ -25,15 +23,16 @@ def entries(reply):
 
 
 def test_a_right_server_passes_and_its_answers_are_judged_again(gate, probe, llama, browse):
-    manifest = ROOT / "manifests/llama/smollm2-135m.json"
-    done = probe(f"{llama}/v1/", manifest, "--world", 1).exits(0)
+    own = {"name": "own", "prompt": "Name a river.", "expected_prompt_tokens": 4}
+    (gate.home / "own.json").write_text(json.dumps({"testcases": [own]}))
+    done = probe(f"{llama}/v1/", "own.json", "--world", 1).exits(0)
     cases = by_name(done)
-    assert {"chat", "edges", "long-prompt", "shared-prefix", "smollm2-135m-france"} <= set(cases)
+    assert {"chat", "edges", "long-prompt", "shared-prefix", "own"} <= set(cases)
     for name in ["chat", "long-answer", "sampled", "many-at-once", "shared-prefix"]:
         assert cases[name]["checks_run"] == ["prompt", "parity", "output", "runtime"], name
         assert cases[name]["checks_not_run"] == []
     assert "20 logprobs for each of the generated tokens" in done.verdict["server"]["offered"]
-    assert "in decode, would have caught" in done.stdout
+    assert "in decode, would have caught about" in done.stdout
     assert "offered no prompt ids" in browse(done.folder).inner_text("body")
     assert gate("check", done.folder).exits(0).stdout == done.stdout
 
@@ -43,23 +42,23 @@ def test_a_right_server_passes_and_its_answers_are_judged_again(gate, probe, lla
     gate.judged("check", done.folder).blames("prompt", [])
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", pytest.param("Q4_0", marks=pytest.mark.long)])
-def test_quantised_weights_are_named(probe, smollm2, ggufs, kind):
-    with llama_server.serving(llama_server.convert(smollm2, ggufs, kind)) as url:
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_quantised_weights_are_named(probe, serve, kind):
+    with serve(kind) as url:
         done = probe(url, "--world", 1).blames("parity", [], layer=None)
     assert f"the weights were rounded to {kind}, which is coarser" in done.cause["message"]
 
 
-def test_a_wrong_rope_base_is_named(probe, smollm2, ggufs):
-    with llama_server.serving(llama_server.convert(smollm2, ggufs), "--rope-freq-base", 1e4) as url:
+def test_a_wrong_rope_base_is_named(probe, serve):
+    with serve("bf16", "--rope-freq-base", 1e4) as url:
         done = probe(url).blames("parity", [])
     assert "rope has a base of 10000" in done.cause["message"]
     assert done.verdict["reproduce"].endswith("--seed 1 --no-directions")
 
 
-def test_another_template_fails_before_any_output_is_judged(gate, probe, llama, smollm2):
-    shutil.copytree(smollm2, gate.home / "model")
-    template = json.loads((smollm2 / "tokenizer_config.json").read_text())["chat_template"]
+def test_another_template_fails_before_any_output_is_judged(gate, probe, llama, model):
+    shutil.copytree(model, gate.home / "model")
+    template = json.loads((model / "tokenizer_config.json").read_text())["chat_template"]
     (gate.home / "model/chat_template.jinja").write_text(template + "Well, well,")
     words = ["probe", llama, "--model", "model", "--tokens", 1000, "--no-directions"]
     done = gate.judged(*words).blames("prompt", [], case="chat")
@@ -126,7 +125,7 @@ def test_a_server_is_judged_by_as_much_as_it_offers(
 
     def other_start(body):
         """The count of tokens stays the same, so only the answers can show it."""
-        if len(ids := tokenizer.encode(body.get("prompt", ""))) == 12:
+        if len(ids := tokenizer.encode(body.get("prompt", ""))) == 10:
             body["prompt"] = [it + 7 for it in ids[:-1]] + ids[-1:]
 
     with proxy(llama, provider(most, chats_only)) as url:
@@ -149,7 +148,7 @@ def test_errors_cut_streams_and_nan_are_findings_and_the_servers_text_stays_text
             return call.forward().edited(
                 lambda it: next(entries(it))["top_logprobs"][3].update(logprob=None)
             )
-        if length == 12:
+        if length == 10:
             return call.forward().edited(
                 lambda it: next(entries(it))["top_logprobs"][0].update(logprob=math.log(0.5) - 9)
             )
@@ -162,7 +161,7 @@ def test_errors_cut_streams_and_nan_are_findings_and_the_servers_text_stays_text
         ("long-answer", "runtime", "the stream was cut short"),
         ("chat-turns", "runtime", "500 Internal Server Error"),
         ("edges", "parity", "not finite"),
-        ("many-at-once", "parity", "from token 11 on, in prefill"),
+        ("many-at-once", "parity", "from token 9 on, in prefill"),
     ]:
         assert found[case][0] == check and words in found[case][1], found
     written = [path.read_text() for path in done.folder.iterdir()]

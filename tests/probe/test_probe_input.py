@@ -83,6 +83,7 @@ def test_a_busy_server_is_waited_for_and_one_that_hangs_fails(probe, llama):
         times.append(time.monotonic())
         if call.body.get("stream"):
             released.wait()
+            return Reply(200, b"")
         return Reply.of({}, 429, Retry_After=1) if len(times) == 1 else None
 
     with proxy(llama, answer) as url:

@@ -30,8 +30,8 @@ use crate::{
 /// reference's. Smaller errors are left to `parity`, which has a yardstick for them.
 const DOUBT: f32 = 25.0;
 /// Text may have been generated as other tokens than it is split into, if one of those has a logit
-/// that is at most this far below.
-const OTHER_SPLIT: f32 = 4.0;
+/// that is at most this far below the largest.
+const OTHER_SPLIT: f32 = 2.0;
 
 /// A request counts as one sample of a cause, so one with more tokens than this is not worth its cost.
 const SHORT: usize = 96;
@@ -121,20 +121,26 @@ impl<'a> Work<'a> {
             (temperatures.map(|_| (BTreeMap::new(), Vec::new())), false);
         endpoint.all_logits(head, stream, self.positions.clone(), |at, logits| {
             let (logprobs, index) = (self.logprobs_at(at), self.generated_at(at));
-            let splits = index
-                .and_then(|it| Some((self.answer.tokens[it], self.answer.other_splits.get(it)?)));
-            is_lost |= splits.is_some_and(|(own, others)| {
-                others.iter().any(|it| logits[it.index()] > logits[own.index()] - OTHER_SPLIT)
-            });
             if is_lost {
                 return;
             }
             let likeliest =
                 Likeliest::of(logits, LIKELIEST.max(logprobs.map_or(0, |it| it.of.len())));
+            // If the text may have been generated as other tokens, the later positions are unknown.
+            let mut others =
+                index.and_then(|it| self.answer.other_splits.get(it)).into_iter().flatten();
+            let least = if self.request.sampling.is_some() {
+                f32::MIN
+            } else {
+                likeliest.logits[0].1 - OTHER_SPLIT
+            };
+            is_lost = others.any(|it| logits[it.index()] > least);
             let of_logprobs =
                 |temperature| Row::of_logprobs(logprobs?, temperature, logits, &likeliest);
             if let (Some(index), Some(_)) = (index, self.request.sampling) {
-                for (temperature, (rows, choices)) in temperatures.into_iter().zip(&mut sampled) {
+                for (temperature, (rows, choices)) in
+                    temperatures.into_iter().zip(&mut sampled).filter(|_| !is_lost)
+                {
                     let row = of_logprobs(Some(temperature));
                     choices.extend(self.choice(index, logits, row.as_ref()));
                     rows.extend(row.map(|it| (at, it)));
@@ -145,15 +151,12 @@ impl<'a> Work<'a> {
             self.choices.extend(
                 index.zip(row.as_ref()).and_then(|(it, row)| self.choice(it, logits, Some(row))),
             );
-            let is_plain = self.request.unknown_sampler.is_none();
-            let greedy = || {
-                Some(Row::of_greedy(
-                    self.answer.tokens[index.filter(|_| is_plain)?],
-                    logits,
-                    &likeliest,
-                ))
-            };
-            self.rows.extend(row.or_else(greedy).map(|it| (at, it)));
+            let token = index
+                .filter(|_| self.request.unknown_sampler.is_none())
+                .map(|it| self.likeliest_split(it, logits));
+            self.rows.extend(
+                row.or_else(|| Some(Row::of_greedy(token?, logits, &likeliest))).map(|it| (at, it)),
+            );
         })?;
         let error =
             |rows: &BTreeMap<usize, Row>| length(rows.values().flat_map(|it| it.error.clone()));
@@ -163,6 +166,15 @@ impl<'a> Work<'a> {
         self.choices.extend(choices);
         self.samples[0] = self.rows.iter().map(|(at, row)| row.sample(*at)).collect();
         Ok(())
+    }
+
+    /// The generated token, or another that the text could have begun with if that is likelier.
+    fn likeliest_split(&self, index: usize, logits: &[f32]) -> TokenId {
+        let others = self.answer.other_splits.get(index).into_iter().flatten();
+        let likelier = |best: TokenId, it: &TokenId| {
+            if logits[it.index()] > logits[best.index()] { *it } else { best }
+        };
+        others.fold(self.answer.tokens[index], likelier)
     }
 
     fn choice(&self, index: usize, logits: &[f32], row: Option<&Row>) -> Option<MeasuredChoice> {

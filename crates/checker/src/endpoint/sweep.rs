@@ -11,7 +11,7 @@ use tpgate_checkpoint::plan::Parallelism;
 use tpgate_evidence::{cause::Setting, tap::ExpertSharding};
 use tpgate_kernels::{Kernels, Perturbed, Tensor};
 use tpgate_model::Positions;
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::coarse::Coarse;
 
 use super::Endpoint;
 use crate::{
@@ -76,6 +76,13 @@ impl Stream {
         Ok(self.chunks.iter().map(|it| k.read(it)).collect::<Result<Vec<_>>>()?.concat())
     }
 
+    /// Rounds rows of the embedding or of the head. Only one type is usually applied to those too.
+    fn round_table(&self, rows: &mut [f32], width: usize) {
+        if let Loading::Rounded(to @ Coarse::Q8_0) = self.loading() {
+            to.round_all(rows, width);
+        }
+    }
+
     fn loading(&self) -> Loading {
         match self.variant {
             Variant::Setting(Setting::Weights(coarse)) => Loading::Rounded(coarse),
@@ -126,11 +133,14 @@ impl Endpoint<'_> {
         }
         let (steps, mut first) = (batches.len() * blocks, 0);
         for (index, mut batch) in batches.into_iter().enumerate() {
-            for track in &mut batch {
-                let embed = |tokens| self.reference().embed(tokens, Precision::Fp32);
-                let chunks =
-                    track.tokens.chunks(CHUNK_ROWS).map(embed).collect::<Result<Vec<_>>>()?;
-                track.streams.iter_mut().for_each(|it| it.chunks.clone_from(&chunks));
+            for Track { tokens, streams, .. } in &mut batch {
+                for stream in streams {
+                    let round = |rows: &mut [f32]| {
+                        stream.round_table(rows, self.checkpoint.config.hidden_size)
+                    };
+                    let embed = |tokens| self.reference().embed(tokens, round);
+                    stream.chunks = tokens.chunks(CHUNK_ROWS).map(embed).collect::<Result<_>>()?;
+                }
             }
             for (at, site) in self.blocks().enumerate() {
                 (self.progress)(what, index * blocks + at, steps);
@@ -266,11 +276,13 @@ impl Endpoint<'_> {
         let hidden = streams.iter().map(|it| it.read(self.kernels)).collect::<Result<Vec<_>>>()?;
         for (position, ids) in wanted {
             let (rows, width) = (reference.rows_of(&head, ids)?, config.hidden_size);
-            let of_stream = |all: &Vec<f32>| {
+            let of_stream = |(stream, all): (&Stream, &Vec<f32>)| {
+                let mut rows = rows.clone();
+                stream.round_table(&mut rows, width);
                 let logit = |row| dot(row, &all[position * width..][..width]) as f32;
                 rows.chunks_exact(width).map(|row| logit(row) * config.multipliers.logits).collect()
             };
-            each(position, hidden.iter().map(of_stream).collect());
+            each(position, streams.iter().zip(&hidden).map(of_stream).collect());
         }
         Ok(())
     }

@@ -101,12 +101,12 @@ impl<'a> Reference<'a> {
         Ok(rows)
     }
 
-    /// The residual before the first layer, from a table that is rounded to `precision`.
-    pub fn embed(&self, tokens: &[TokenId], precision: Precision) -> Result<Tensor> {
+    /// The residual before the first layer, from rows of the table that have been through `round`.
+    pub fn embed(&self, tokens: &[TokenId], round: impl Fn(&mut [f32])) -> Result<Tensor> {
         let table = self.specs(Site::EMBED).into_iter().find(|it| it.role == Role::Out);
         let (k, config) = (self.kernels, &self.checkpoint.config);
         let mut rows = self.rows_of(&table.context("the model has no embedding")?, tokens)?;
-        precision.round_all(&mut rows);
+        round(&mut rows);
         let rows = k.tensor(tokens.len(), config.hidden_size, rows)?;
         tpgate_model::next_residual(k, config, None, &rows)
     }

@@ -40,6 +40,7 @@ pub fn check(run: &ProbeRun, requests: &[Judged], case: &mut CaseBuilder) {
         requests.iter().filter_map(|it| it.exchange.measured.as_ref()).map(|it| it.rows).sum();
     let none =
         (rows == 0).then(|| "its answers have no logprobs or greedy tokens to compare".to_owned());
+    case.partial = case.partial.take().or(none.clone());
     case.check(
         Check::Parity,
         CheckResult::ran(Examined::records("logprob", rows), found).unless_skipped(none),

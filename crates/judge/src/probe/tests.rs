@@ -155,6 +155,7 @@ fn what_was_not_seen_is_never_a_pass() {
     });
     let part = judged(|it| it.exchanges[1].outcome = Outcome::LeftOut("refused".to_owned()));
     assert_eq!(part.cases[0].verdict, NotRun);
+    assert_eq!(judged(|it| it.exchanges[2].measured = None).cases[1].verdict, NotRun);
     let missed = judged(|round| {
         round.exchanges[0].request.follows_prefix = true;
         answer(round).cached_tokens = Some(0);

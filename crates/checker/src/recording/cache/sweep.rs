@@ -125,7 +125,9 @@ impl<'w, 'a> Track<'w, 'a> {
         let chunks =
             Vec::from_iter(computed(pass, &spans).into_iter().flat_map(divide).flat_map(chunks));
         let embed = |at: &Range<usize>| {
-            auditor.reference().embed(&pass.pass.tokens[at.clone()], auditor.precision())
+            auditor
+                .reference()
+                .embed(&pass.pass.tokens[at.clone()], |rows| auditor.precision().round_all(rows))
         };
         let residuals = chunks.iter().map(embed).collect::<Result<Vec<_>>>()?;
         tracing::debug!(request = ?pass.request.name, ?spans, ?seeds, "a sweep");
