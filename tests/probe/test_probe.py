@@ -75,6 +75,20 @@ def test_a_doubled_temperature_fails_the_output_check(probe, llama):
         probe(url).blames("output", [], case="sampled")
 
 
+def test_a_fault_that_starts_late_ends_a_timed_probe(probe, llama):
+    streams = []
+
+    def worn(call):
+        streams.extend([1] * call.body.get("stream", False))
+        return (
+            Reply(500, b"out of memory") if len(streams) > 1 and call.body.get("stream") else None
+        )
+
+    with proxy(llama, worn) as url:
+        done = probe(url, "--duration", "1h").blames("runtime", [])
+    assert "passed before it: 1," in done.stdout and "--seed 2" in done.stdout
+
+
 def as_text(reply):
     """The form of OpenAI's own completions, which has no ids."""
     listed = list(entries(reply))

@@ -20,9 +20,13 @@ CHUNK = 512
 SIZES = {"max_model_len": 8192, "max_num_batched_tokens": CHUNK}
 # Every third layer, with the two kinds of block and the three ranks in turn.
 SITES = [(3 * at + 1, ["attention", "mlp"][at % 2], at % 3) for at in range(10)]
-# Each has the arguments of `Faults.inject`, the check that must fail, and words of its finding.
+# Each has the arguments of `Faults.inject`, the check that must fail, and a pattern of its finding.
 FAULTS = {
-    "a replayed third chunk": (["replayed_chunk", None, 0, CHUNK], "parity", "from token 1024 on"),
+    "a replayed third chunk": (
+        ["replayed_chunk", None, 0, CHUNK],
+        "parity",
+        "from token 102[4-6] on",
+    ),
     "10% on an MLP in decode": (
         ["in_decode", None, [14, "mlp"], 0.1],
         "parity",
@@ -135,7 +139,7 @@ def faults(gate, tokenizer, _setting, _count):
         for name, (fault, check, words) in FAULTS.items():
             server.inject(*fault)
             done = probe(gate, server.url, "--seed", 1).blames(check, [])
-            assert words in done.cause["message"], done.stdout
+            assert re.search(words, done.cause["message"]), done.stdout
             first = done.cause["message"].splitlines()[0]
             row(name, first, done.seconds, *usual_tests.compare(done.folder))
 

@@ -11,7 +11,7 @@ import pytest
 import transformers
 from gate import ROOT, SMOLLM2
 from samplers import assert_all_were_checked, sampled_requests
-from server import following, serving
+from server import WITH_FAULTS, following, serving
 
 # One fault each in prefill, in decode, after a cache hit and in the sum. The script has them all.
 FAULTS = ["mlp", "stale_slot", "corrupt_prefix", "lost_term"]
@@ -187,6 +187,21 @@ def test_the_readmes_two_lines_work_after_a_restart_and_through_sigterm(gate, to
     assert_all_were_checked(whole, answers)
     asked = gate.judged("audit", "run", "--case", "order-17").exits(0)
     assert [case["prompt_tokens"] for case in asked.verdict["cases"]] == [2]
+
+
+def test_a_probe_places_a_replayed_chunk_and_passes_the_requests_without_one(gate, tokenizer):
+    line = f"{WITH_FAULTS} --enforce-eager --enable-prompt-tokens-details"
+    with serving(gate.home, "V1", line) as server:
+        words = ["probe", server.url, "--model", SMOLLM2, "--tokens", 1000, "--no-directions"]
+        words += ["--seed", 1]
+        server.inject("replayed_chunk", None, 0, 16)
+        done = gate.judged(*words).exits(1)
+    starts = {it["case"]: (it["check"], it["token_index"]) for it in done.verdict["findings"]}
+    assert {starts["long-prompt"], starts["text"]} <= {("parity", at) for at in (32, 33, 34)}
+    offered = done.verdict["server"]["offered"]
+    assert offered.startswith("the prompt's ids and 20 logprobs for each of the prompt and")
+    short = [it for it in done.verdict["cases"] if it["name"] in ("sampled", "many-at-once")]
+    assert [(it["verdict"], len(it["checks_run"])) for it in short] == [("pass", 4)] * 2
 
 
 STARTS = """

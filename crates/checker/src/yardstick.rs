@@ -54,6 +54,11 @@ impl Moves {
         squares.map(|it| (it / self.runs[row / self.group].max(1) as f32).sqrt())
     }
 
+    /// Whether every group has had all the runs that it can get.
+    pub fn is_refined(&self) -> bool {
+        self.runs.iter().all(|runs| *runs == RUNS[RUNS.len() - 1])
+    }
+
     /// A flag for each group.
     pub fn none_wanted(&self) -> Vec<bool> {
         vec![false; self.runs.len()]

@@ -124,8 +124,9 @@ impl<'a> Server<'a> {
             planned.wants_prompt_logprobs = true;
             let echoing =
                 Dialect { has_prompt_logprobs: own.alternatives.is_some(), ..own.clone() };
-            own.has_prompt_logprobs =
-                self.offer(&echoing, &planned)?.is_some_and(|it| !it.prompt_logprobs.is_empty());
+            // Servers echo a prompt in several ways, and one that is not understood is done without.
+            let echoed = self.offer(&echoing, &planned).ok().flatten();
+            own.has_prompt_logprobs = echoed.is_some_and(|it| !it.prompt_logprobs.is_empty());
         }
         Ok(own)
     }

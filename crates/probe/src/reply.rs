@@ -188,7 +188,7 @@ impl Reader<'_> {
         let Gathered { mut answer, ids, mut listed, completion_tokens, is_parsed, .. } = all;
         let request = &self.planned.request;
         let prompt = answer.prompt_tokens.unwrap_or(request.prompt.len());
-        if self.is_echoed && listed.len() >= prompt + completion_tokens.unwrap_or(1) {
+        if self.is_echoed && listed.len() >= prompt.saturating_add(completion_tokens.unwrap_or(1)) {
             answer.prompt_logprobs = listed.drain(..prompt).skip(1).map(|it| it.1).collect();
             let echo = self.model.tokenizer.decode(&request.prompt, true).unwrap_or_default();
             answer.text = answer.text.strip_prefix(&echo).unwrap_or(&answer.text).to_owned();

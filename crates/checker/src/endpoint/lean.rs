@@ -417,8 +417,8 @@ mod tests {
                 },
             )
         };
-        assert_eq!(suspects(0.01, 400), [Site::at(0, Op::Attention), mlp(0), mlp(1)]);
-        assert_eq!([suspects(0.0, 400), suspects(0.01, 0)], [[], []]);
+        assert_eq!(suspects(0.013, 400), [Site::at(0, Op::Attention), mlp(0), mlp(1)]);
+        assert_eq!([suspects(0.0, 400), suspects(0.013, 0)], [[], []]);
     }
 
     #[test]

@@ -27,8 +27,10 @@ use self::{
 };
 use crate::reference::{Reference, head::HeadReference};
 
-/// If this many requests are far beyond their bounds, no more runs are needed to be sure of a fault.
+/// If this many requests are surely beyond their bounds, the others need no more perturbed runs.
 const SURE_REQUESTS: usize = 4;
+/// How many tokens have their yardstick refined at a time.
+const REFINED_TOKENS: usize = 192;
 
 /// It is told what is being computed, how many steps of that are done, and how many there are.
 pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
@@ -64,7 +66,7 @@ impl<'a> Endpoint<'a> {
         let is_wrong = Vec::from_iter(measured.iter().map(|it| it.breach(threshold).is_some()));
         let found = with_directions.then(|| self.find_lean(round, &all, &is_wrong));
         let (lean, sensitivity) = found.transpose()?.unwrap_or_default();
-        if !lean.as_ref().is_some_and(|it| it.cause.is_some()) {
+        if lean.as_ref().is_none_or(|it| it.cause.is_none()) {
             self.explain(&all, &mut measured)?;
         }
 
@@ -78,28 +80,35 @@ impl<'a> Endpoint<'a> {
         Ok(())
     }
 
-    /// Makes perturbed runs for as long as any token is near its bound, unless the round has surely
-    /// failed anyway.
+    /// Makes perturbed runs for as long as any token is near its bound. After the first of them, the
+    /// shortest requests go on first, and the others only if the round has not surely failed by then.
     fn measure_yardsticks(&self, all: &mut [Work]) -> Result<()> {
+        let mut is_first = true;
         loop {
-            let (mut far_beyond, mut wanted) = (0, Vec::new());
+            let (mut sure, mut near) = (0, Vec::new());
             for work in all.iter_mut() {
                 work.give_noise();
-                let Work { moves, series, samples, .. } = work;
-                let near = |is_rough, wanted: &mut [bool]| {
+                let Work { moves, series, samples, .. } = &*work;
+                let mark = |is_rough, wanted: &mut [bool]| {
                     moves.mark_near(series, Stage::Logprobs, samples, is_rough, wanted)
                 };
-                far_beyond += usize::from(near(true, &mut moves.none_wanted()));
-                let mut own = moves.none_wanted();
-                if near(false, &mut own) {
-                    own.fill(false);
+                let is_beyond =
+                    moves.is_refined() && work.measurement().breach(series.threshold).is_some();
+                sure += usize::from(is_beyond || mark(true, &mut moves.none_wanted()));
+                let mut wanted = moves.none_wanted();
+                if !mark(false, &mut wanted) && !moves.is_refined() && wanted.contains(&true) {
+                    near.push((work, wanted));
                 }
-                wanted.push(own);
             }
-            let due = all.iter_mut().zip(wanted).filter(|_| far_beyond < SURE_REQUESTS);
-            let mut due = Vec::from_iter(
-                due.filter_map(|(it, wanted)| Some((it.moves.next_runs(&wanted)?, it))),
-            );
+            near.sort_by_key(|it| it.0.tokens.len());
+            let (mut due, mut tokens) = (Vec::new(), 0);
+            for (work, wanted) in near.into_iter().filter(|_| sure < SURE_REQUESTS) {
+                tokens += work.tokens.len();
+                if is_first || due.is_empty() || tokens <= REFINED_TOKENS {
+                    due.extend(work.moves.next_runs(&wanted).map(|runs| (runs, work)));
+                }
+            }
+            is_first = false;
             if due.is_empty() {
                 return Ok(());
             }

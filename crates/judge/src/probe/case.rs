@@ -51,6 +51,19 @@ pub fn add(verdict: &mut VerdictBuilder, run: &ProbeRun, requests: &[Judged]) {
 
     case.check(Check::Runtime, runtime(requests));
     case.check(Check::Prompt, prompt::check(requests));
+    for oracle in exchanges().filter_map(|it| it.request.oracle.as_ref()) {
+        let of_chunks =
+            oracle.prefill_chunks.or(oracle.prefill_chunk_limit).or(oracle.kv_cache_rows);
+        if of_chunks.is_some() {
+            case.check(Check::Chunks, CheckResult::not_run("a server does not show them"));
+        }
+        if oracle.counts_bare_prompt() {
+            case.check(
+                Check::Prompt,
+                CheckResult::not_run("a server does not count it without its template"),
+            );
+        }
+    }
     let is_judged = exchanges().any(|it| it.answer_to_the_prompt().is_some());
     let unjudged = || CheckResult::not_run("there is no answer to the right prompt");
     if is_judged {

@@ -8,7 +8,7 @@ mod prompt;
 mod tests;
 
 use tpgate_evidence::{
-    Check, Finding, FindingKind,
+    Check, Finding,
     probe::{Exchange, ProbeRun},
 };
 
@@ -52,10 +52,6 @@ pub fn judge(run: &ProbeRun) -> Verdict {
     });
 
     let mut verdict = verdict.finish();
-    if verdict.findings.is_empty() && round.exchanges.iter().all(|it| it.measured.is_none()) {
-        let message = "no answer could be compared with the checkpoint".to_owned();
-        verdict = verdict.with_findings(&[Finding::new(FindingKind::MissingEvidence, [], message)]);
-    }
     let (url, model, offered) = (run.url.clone(), run.served_model.clone(), run.offered.clone());
     verdict.server = Some(Server { url, model, offered });
     verdict.reproduce = (!verdict.findings.is_empty()).then(|| run.reproduce.clone());

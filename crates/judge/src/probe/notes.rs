@@ -32,7 +32,7 @@ pub fn of(run: &ProbeRun) -> Vec<String> {
         round.tokens()
     ));
     if let [rounds @ (1..), tokens] = run.passed_before {
-        notes.push(format!("before it, {rounds} more rounds passed, with {tokens} tokens"));
+        notes.push(format!("rounds that passed before it: {rounds}, with {tokens} tokens"));
     }
     if answered().any(|(request, answer)| request.follows_prefix && answer.cached_tokens.is_none())
     {

@@ -150,7 +150,7 @@ fn a_wrong_choice_a_missed_answer_and_a_failed_request_are_findings() {
 
 #[test]
 fn what_was_not_seen_is_never_a_pass() {
-    fails(Check::RollCall, "no answer could be compared", |round| {
+    fails(Check::RollCall, "nothing was checked", |round| {
         round.exchanges.iter_mut().for_each(|it| it.measured = None)
     });
     let part = judged(|it| it.exchanges[1].outcome = Outcome::LeftOut("refused".to_owned()));
