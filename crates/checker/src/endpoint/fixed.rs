@@ -1,5 +1,7 @@
 //! Pairs the short prompts' errors with their directions, for [`super::lean`] to fit.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
@@ -19,6 +21,9 @@ use crate::sample::dot;
 
 /// A usual error is taken to be at least this square, so that a server with none divides nothing by 0.
 const LEAST_SQUARE: f64 = 1e-6;
+
+/// A token counts for at most as much as this many usual ones.
+const MOST_MOVED: f64 = 4.0;
 
 fn phase(work: &Work, position: usize) -> Phase {
     if position < work.request.prompt.len() { Phase::Prefill } else { Phase::Decode }
@@ -46,6 +51,24 @@ fn compare(logprobs: &Logprobs, position: &Position) -> Option<(Row, Vec<usize>)
         .map(|id| likeliest.iter().position(|it| it.0 == *id))
         .collect::<Option<_>>()?;
     Some((row, places))
+}
+
+/// Scales each token so that a usual error is 1. One that has a larger error counts for less, and so
+/// does one that the `partials` move far, since an unstable token would outweigh all the rest.
+fn weigh(requests: &mut [Vec<Seen>], partials: Range<usize>) {
+    let square = |row: &[f32]| dot(row, row) / row.len() as f64;
+    let usual_error =
+        median(requests.iter().flatten().map(|it| square(&it.error))).max(LEAST_SQUARE);
+    let usual =
+        |at: usize| (at, median(requests.iter().flatten().map(|it| square(&it.directions[at]))));
+    let usual = Vec::from_iter(partials.map(usual).filter(|it| it.1 > 0.0));
+    for seen in requests.iter_mut().flatten() {
+        let moves: f64 =
+            usual.iter().map(|(at, usual)| square(&seen.directions[*at]) / usual).sum();
+        let excess = (moves / usual.len().max(1) as f64 / MOST_MOVED).max(1.0);
+        let by = (square(&seen.error).max(usual_error) * excess).sqrt().recip() as f32;
+        seen.directions.iter_mut().chain([&mut seen.error]).flatten().for_each(|it| *it *= by);
+    }
 }
 
 impl Endpoint<'_> {
@@ -117,15 +140,10 @@ impl Endpoint<'_> {
                 .chain([&mut seen.error])
                 .for_each(|it| *it = whitening.apply(it));
         }
-        // A token whose error is larger than usual counts for less, so that none outweighs the rest.
-        let square = |seen: &Seen| dot(&seen.error, &seen.error) / seen.error.len() as f64;
-        let usual = median(all.iter().flatten().map(|it| square(&it.0))).max(LEAST_SQUARE);
-        let scaled = |(mut seen, _): (Seen, _)| {
-            let by = square(&seen).max(usual).sqrt().recip() as f32;
-            seen.directions.iter_mut().chain([&mut seen.error]).flatten().for_each(|it| *it *= by);
-            seen
-        };
-        all.into_iter().map(|it| it.into_iter().map(scaled).collect()).collect()
+        let mut all =
+            Vec::from_iter(all.into_iter().map(|it| Vec::from_iter(it.into_iter().map(|it| it.0))));
+        weigh(&mut all, partials);
+        all
     }
 
     /// Fits all causes to the fixed prompts, and then follows up any suspect on the other short ones.
@@ -178,5 +196,33 @@ impl Endpoint<'_> {
             },
             sensitivity,
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_a_large_error_nor_a_large_direction_outweighs_the_other_tokens() {
+        let seen = |error, direction| Seen {
+            error: vec![error],
+            directions: vec![vec![direction], vec![0.0]],
+            phase: Phase::Prefill,
+        };
+        let mut requests = [vec![
+            seen(2.0, 6.0),
+            seen(2.0, 6.0),
+            seen(2.0, 6.0),
+            seen(20.0, 6.0),
+            seen(2.0, 600.0),
+        ]];
+        weigh(&mut requests, 0..2);
+        let rounded =
+            |it: &Seen| [it.error[0], it.directions[0][0]].map(|it| (100.0 * it).round() / 100.0);
+        assert_eq!(
+            Vec::from_iter(requests[0][2..].iter().map(rounded)),
+            [[1.0, 3.0], [1.0, 0.3], [0.02, 6.0]]
+        );
     }
 }

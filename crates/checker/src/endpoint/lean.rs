@@ -107,7 +107,18 @@ impl Fitting<'_> {
         self.requests.iter().flatten().filter(|it| phases.contains(&it.phase)).count()
     }
 
-    /// The factors on blocks, each with about the bound that it would have after a follow-up.
+    /// The factors on blocks.
+    fn factors(
+        &self,
+        phases: &'static [Phase],
+    ) -> impl Iterator<Item = (Site, Option<Rank>, Tested)> {
+        self.candidates.iter().zip(self.test(phases).tested).filter_map(|(it, tested)| match *it {
+            Candidate::Factor(site, rank) => site.layer.map(|_| (site, rank, tested)),
+            Candidate::Setting(_) => None,
+        })
+    }
+
+    /// The same, each with about the bound that it would have after a follow-up.
     fn projected(&self, phases: &'static [Phase]) -> Vec<(Site, Option<Rank>, Tested)> {
         let spare = self.spare.iter().map(|it| it.iter().filter(|it| phases.contains(it)).count());
         let (own, more) = (self.tokens(phases) as f32, spare.clone().sum::<usize>() as f32);
@@ -115,14 +126,11 @@ impl Fitting<'_> {
             self.requests.len() as f32 + SPARE_WORTH * spare.filter(|it| *it > 0).count() as f32;
         let factor = (own / (own + SPARE_WORTH * more)).sqrt()
             * self.threshold.estimated_with(requests - 1.0);
-        let project = |(candidate, Tested { mut fit, .. }): (&Candidate, Tested)| {
-            let Candidate::Factor(site @ Site { layer: Some(_), .. }, rank) = *candidate else {
-                return None;
-            };
+        let project = |(site, rank, Tested { mut fit, .. })| {
             fit.margin = fit.margin.min(factor * fit.standard_error);
-            Some((site, rank, self.tested(candidate, fit)))
+            (site, rank, self.tested(&Candidate::Factor(site, rank), fit))
         };
-        self.candidates.iter().zip(self.test(phases).tested).filter_map(project).collect()
+        self.factors(phases).map(project).collect()
     }
 
     /// The sites that more tokens could show a fault at, with their nearest rivals, in order.
@@ -226,13 +234,13 @@ impl Fitting<'_> {
         }
     }
 
+    /// It leaves out what a follow-up would add, which is not known until one is made.
     /// It is that of one rank's partial where the ranks are known, and else that of a whole block.
     pub fn sensitivity(&self) -> Vec<Sensitivity> {
         let has_ranks =
             self.candidates.iter().any(|it| matches!(it, Candidate::Factor(_, Some(_))));
         let of_phases = |phases: &'static [Phase]| {
-            let finest =
-                self.projected(phases).into_iter().filter(|it| it.1.is_some() == has_ranks);
+            let finest = self.factors(phases).filter(|it| it.1.is_some() == has_ranks);
             let mut sizes = Vec::from_iter(finest.map(|(_, _, it)| it.bound + it.fit.size.abs()));
             sizes.sort_by(f32::total_cmp);
             sizes.first().filter(|it| **it < 1.0)?;
