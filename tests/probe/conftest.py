@@ -32,7 +32,7 @@ def model(smollm2, ggufs):
 def serve(model, ggufs):
     def serve(kind="bf16", *flags):
         gguf = llama_server.convert(model, ggufs, kind)
-        return llama_server.serving(gguf, "--ctx-size", 2048, "--threads", 1, *flags)
+        return llama_server.serving(gguf, "--ctx-size", 8192, "--threads", 1, *flags)
 
     return serve
 
