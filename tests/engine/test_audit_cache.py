@@ -1,6 +1,8 @@
 """`tpgate audit` on recordings of the KV cache alone, which `Tap` makes of real transformers."""
 
 import json
+import subprocess
+import time
 from functools import partial
 
 import made
@@ -105,3 +107,14 @@ def test_stored_measurements_are_judged_again(gate, model):
 def test_following_a_folder_that_never_gets_a_recording_is_no_pass(gate):
     words = ["timeout", "--preserve-status", "2", TPGATE, "audit", "none", "--follow"]
     assert "nothing was recorded" in gate.command(words).exits(1).stdout
+
+
+def test_a_signal_that_is_delivered_twice_still_gives_the_verdict(gate):
+    words = [TPGATE, "audit", "none", "--follow"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, cwd=gate.home, **pipes) as audit:
+        assert "following" in audit.stderr.readline()
+        for _ in range(2):
+            time.sleep(0.05)
+            audit.terminate()
+        assert "nothing was recorded" in audit.communicate(timeout=30)[0]

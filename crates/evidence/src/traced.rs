@@ -30,8 +30,16 @@ pub struct TracedFolder {
     pub own: Option<(Header, Evidence)>,
 }
 
-/// It changes whenever a journal is written.
-fn stamp(file: &Path) -> Option<(u64, i64, i64)> {
+/// A file's size and time, which change whenever it is written.
+pub type Stamp = (u64, i64, i64);
+
+/// Those of a folder's journals, in the order of their ranks.
+pub fn stamps(path: &Path) -> Vec<Option<Stamp>> {
+    let ranks = folder::ranks_in(path).unwrap_or_default().into_iter();
+    ranks.map(|rank| stamp(&folder::journal_path(path, rank))).collect()
+}
+
+fn stamp(file: &Path) -> Option<Stamp> {
     fs::metadata(file).ok().map(|it| (it.len(), it.mtime(), it.mtime_nsec()))
 }
 

@@ -2,23 +2,22 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    fs,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::{Duration, Instant, SystemTime},
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
-    flag,
+    iterator::Signals,
 };
 use tpgate_base::{colour, exit::Exit, text};
-use tpgate_evidence::tap::{
-    Recording,
-    requests::{Partial, Request},
+use tpgate_evidence::{
+    tap::{
+        Recording,
+        requests::{Partial, Request},
+    },
+    traced::{Stamp, stamps},
 };
 use tpgate_judge::{report::terminal, verdict::Outcome};
 
@@ -27,14 +26,16 @@ use super::Session;
 const POLL: Duration = Duration::from_millis(500);
 /// The ranks create a recording one after the other, so for this long one of them may be missing.
 const GRACE: Duration = Duration::from_secs(30);
+/// `timeout` and `sudo` may deliver one signal twice, so signals that are this close count as one.
+const ONE_SIGNAL: Duration = Duration::from_secs(1);
 /// The tap is asked to keep this many recordings that failed, which is a quarter of its budget.
 const MAX_KEPT: usize = 4;
 
 /// What has been done with one recording.
 #[derive(Default)]
 struct Seen {
-    /// The size and time of each of its journals, when it was last read.
-    stamps: Vec<(u64, Option<SystemTime>)>,
+    /// Those of its journals, when it was last read.
+    stamps: Vec<Option<Stamp>>,
     judged: HashSet<String>,
     /// Whether it has requests that had not ended then.
     has_more: bool,
@@ -42,29 +43,26 @@ struct Seen {
     is_kept: bool,
 }
 
-fn stamps(recording: &Recording) -> Vec<(u64, Option<SystemTime>)> {
-    let entries = fs::read_dir(&recording.path).into_iter().flatten().flatten();
-    let files = entries.filter_map(|it| it.metadata().ok()).filter(fs::Metadata::is_file);
-    let mut all = Vec::from_iter(files.map(|it| (it.len(), it.modified().ok())));
-    all.sort();
-    all
+/// Returns the time of the first signal, once that has come. A later one ends the program at once.
+fn watch_signals() -> Result<Arc<OnceLock<Instant>>> {
+    let (mut signals, first) = (Signals::new([SIGINT, SIGTERM])?, Arc::new(OnceLock::new()));
+    let own = first.clone();
+    std::thread::spawn(move || {
+        signals.forever().find(|_| own.get_or_init(Instant::now).elapsed() > ONE_SIGNAL);
+        signal_hook::low_level::exit(Exit::Failed as i32)
+    });
+    Ok(first)
 }
 
 impl Session<'_> {
-    /// Returns once a signal has come and all that was recorded by then is judged. A second signal
-    /// ends the program at once.
+    /// Returns once a signal has come and all that was recorded by then is judged.
     pub fn follow(&mut self) -> Result<()> {
-        let (stop, mut all) =
-            (Arc::new(AtomicBool::new(false)), BTreeMap::<Recording, Seen>::new());
-        for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_shutdown(signal, Exit::Failed as i32, stop.clone())?;
-            flag::register(signal, stop.clone())?;
-        }
+        let (stop, mut all) = (watch_signals()?, BTreeMap::<Recording, Seen>::new());
         let folder = text::printable(&self.args.run.to_string_lossy());
         text::print_error(&format!("following {folder}; Ctrl-C or SIGTERM gives the verdict"));
         let mut batches = 0;
         loop {
-            let (is_last, recordings) = (stop.load(Relaxed), Recording::all_in(&self.args.run));
+            let (is_last, recordings) = (stop.get().is_some(), Recording::all_in(&self.args.run));
             all.retain(|known, _| recordings.contains(known));
             for recording in recordings {
                 let may_keep = all.values().filter(|it| it.is_kept).count() < MAX_KEPT;
@@ -86,7 +84,7 @@ impl Session<'_> {
         batches: &mut usize,
         [is_last, may_keep]: [bool; 2],
     ) -> Result<()> {
-        let now = stamps(recording);
+        let now = stamps(&recording.path);
         if now == seen.stamps && !(is_last && seen.has_more) {
             return Ok(());
         }
