@@ -1,6 +1,9 @@
 //! Prints and formats text, and escapes users' text for terminals, shells, file names and receipts.
 
-use std::io;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
@@ -82,6 +85,24 @@ pub fn ranks(ranks: &[Rank]) -> String {
         (_, Some((last, []))) => format!("ranks {last}"),
         (_, Some((last, rest))) => format!("ranks {} and {last}", rest.join(", ")),
     }
+}
+
+/// Describes each setting in which `own` differs from `other`.
+pub fn differences(
+    own: &BTreeMap<String, String>,
+    other: &BTreeMap<String, String>,
+) -> Vec<String> {
+    let mut keys = BTreeSet::from_iter(own.keys().chain(other.keys()));
+    keys.retain(|key| own.get(*key) != other.get(*key));
+    let shown = |value: Option<&String>| shorten(value.map_or("absent", |it| it), 60);
+    // `rope` is a list of frequencies, which says nothing to a reader.
+    let explains_rope = keys.iter().any(|key| ["rope_theta", "head_dim"].contains(&key.as_str()));
+    let line = |key: &String| match key.as_str() {
+        "rope" if explains_rope => None,
+        "rope" => Some("`rope_scaling` or `rope_parameters` gives other frequencies".to_owned()),
+        _ => Some(format!("`{key}` is {} and not {}", shown(own.get(key)), shown(other.get(key)))),
+    };
+    keys.into_iter().filter_map(line).collect()
 }
 
 pub fn bytes(count: usize) -> String {

@@ -1,4 +1,4 @@
-//! Majority votes, which decide who is blamed when ranks disagree.
+//! Finds what is usual: majority votes, which decide who is blamed when ranks disagree, and medians.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -83,6 +83,13 @@ pub struct Dissent<'a, T> {
     pub minority: &'a [Rank],
     pub blamed: Vec<Rank>,
     tie: bool,
+}
+
+/// Of two values in the middle, it is the larger.
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut all = Vec::from_iter(values);
+    all.sort_by(f64::total_cmp);
+    all.get(all.len() / 2).copied()
 }
 
 pub const TIE: &str =

@@ -59,11 +59,9 @@ impl Series {
         samples: impl Iterator<Item = &'s Sample>,
         direction: impl Fn(usize) -> f64,
     ) -> Fit {
-        let along = |it: &Sample| Along {
-            group: self.groups.by_input(it.position),
-            error: f64::from(it.factor) * direction(it.position),
-            direction: direction(it.position).powi(2),
-            weight: 1.0,
+        let along = |it: &Sample| {
+            let (group, direction) = (self.groups.by_input(it.position), direction(it.position));
+            Along::new(group, f64::from(it.factor) * direction, direction.powi(2))
         };
         Fit::of(&Vec::from_iter(samples.map(along)), self.threshold)
     }

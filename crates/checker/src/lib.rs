@@ -23,7 +23,21 @@ mod tested;
 mod tests;
 mod yardstick;
 
+use anyhow::Result;
 pub use downstream::Pools;
+use rayon::prelude::*;
 
 /// A list for each of the ranks that are measured.
 type ByRank<T> = Vec<Vec<T>>;
+
+/// Working on several items `in_parallel` suits a CPU's cores, and not a GPU.
+fn each<T: Send>(
+    in_parallel: bool,
+    items: Vec<T>,
+    work: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    match in_parallel {
+        true => items.into_par_iter().with_max_len(1).try_for_each(&work),
+        false => items.into_iter().try_for_each(work),
+    }
+}

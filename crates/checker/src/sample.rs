@@ -39,25 +39,22 @@ pub fn relative(distance: f64, size: f64) -> f32 {
 }
 
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
+    let ((whole, rest), (other, other_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
     PATH.run(
         #[inline(always)]
-        || dot_inlined(a, b),
+        || {
+            let mut sums = [0.0; 8];
+            for (a, b) in whole.iter().zip(other) {
+                for at in 0..8 {
+                    sums[at] += f64::from(a[at]) * f64::from(b[at]);
+                }
+            }
+            for (at, (a, b)) in rest.iter().zip(other_rest).enumerate() {
+                sums[at] += f64::from(*a) * f64::from(*b);
+            }
+            sums.iter().sum()
+        },
     )
-}
-
-#[inline(always)]
-fn dot_inlined(a: &[f32], b: &[f32]) -> f64 {
-    let mut sums = [0.0; 8];
-    let ((whole, rest), (other, other_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    for (a, b) in whole.iter().zip(other) {
-        for at in 0..8 {
-            sums[at] += f64::from(a[at]) * f64::from(b[at]);
-        }
-    }
-    for (at, (a, b)) in rest.iter().zip(other_rest).enumerate() {
-        sums[at] += f64::from(*a) * f64::from(*b);
-    }
-    sums.iter().sum()
 }
 
 impl Sample {

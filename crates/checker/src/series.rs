@@ -47,6 +47,10 @@ pub fn within<'s>(samples: &'s [Sample], positions: &Range<usize>) -> &'s [Sampl
 }
 
 impl Series {
+    pub fn phase(&self, position: usize) -> Phase {
+        self.phases.iter().find(|it| it.1.contains(&position)).map_or(Phase::Prefill, |it| it.0)
+    }
+
     pub fn limit(&self, stage: Stage, statistic: Statistic) -> Limit {
         Limit::of(self.site, stage, statistic, self.threshold)
     }

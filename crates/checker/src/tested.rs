@@ -124,7 +124,7 @@ mod tests {
     fn fit(size: f64, square: f64) -> Fit {
         let token = |id: u32| {
             let error = square * size * (1.0 + 0.01 * f64::from(id % 2));
-            Along { group: id as usize, error, direction: square, weight: 1.0 }
+            Along::new(id as usize, error, square)
         };
         Fit::of(&Vec::from_iter((0..100).map(token)), Threshold(7.0))
     }

@@ -1,6 +1,6 @@
 //! Compares two configs by what they compute, and names the keys that make the difference.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 use tpgate_base::text;
@@ -16,17 +16,16 @@ fn maths(json: &Value) -> Option<BTreeMap<String, String>> {
 }
 
 /// Adds each value that is not an object to `leaves`, under a name such as `rope_scaling.factor`.
-fn flatten<'a>(prefix: &str, json: &'a Value, leaves: &mut BTreeMap<String, &'a Value>) {
+fn flatten(prefix: &str, json: &Value, leaves: &mut BTreeMap<String, String>) {
     for (key, value) in json.as_object().into_iter().flatten() {
+        // The base of rope means the same beside `rope_parameters` as inside them.
+        let own =
+            if key == "rope_theta" { &prefix.replace("rope_parameters.", "") } else { prefix };
         match value {
             Value::Object(_) => flatten(&format!("{prefix}{key}."), value, leaves),
             // The other keys that have no effect are left out, but `model_type` picks the family.
             _ if value.is_null() || (is_irrelevant_key(key) && key != "model_type") => {}
-            // It means the same beside `rope_parameters` as inside them.
-            _ if key == "rope_theta" => drop(
-                leaves.insert(format!("{}{key}", prefix.replace("rope_parameters.", "")), value),
-            ),
-            _ => drop(leaves.insert(format!("{prefix}{key}"), value)),
+            _ => drop(leaves.insert(format!("{own}{key}"), value.to_string())),
         }
     }
 }
@@ -42,14 +41,7 @@ pub fn config_differences(own: &Value, other: &Value) -> Vec<String> {
         flatten("", json, &mut leaves);
         leaves
     });
-    let shown = |value: Option<&&Value>| {
-        value.map_or("absent".to_owned(), |value| text::shorten(&value.to_string(), 60))
-    };
-    let keys: BTreeSet<&String> = own.keys().chain(other.keys()).collect();
-    let differing = keys.into_iter().filter(|key| own.get(*key) != other.get(*key));
-    let mut lines: Vec<String> = differing
-        .map(|key| format!("`{key}` is {} and not {}", shown(own.get(key)), shown(other.get(key))))
-        .collect();
+    let mut lines = text::differences(&own, &other);
     if lines.is_empty() {
         lines
             .push("a key, such as `sliding_window`, is null in one and absent in the other".into());

@@ -1,13 +1,12 @@
 //! The records that describe a rank, its model, its cases and its results.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
-    text,
 };
 use tpgate_numerics::{
     Sampling, SketchKey,
@@ -137,26 +136,6 @@ pub struct Setup {
     /// Whether the library may add the same partials in another order each time, as NCCL's NVLS
     /// does.
     pub sum_order_varies: bool,
-}
-
-/// Describes each of the config's fields in which `own` differs from `other`.
-pub fn config_differences(
-    own: &BTreeMap<String, String>,
-    other: &BTreeMap<String, String>,
-) -> Vec<String> {
-    let keys: BTreeSet<&String> = own.keys().chain(other.keys()).collect();
-    let keys: Vec<_> = keys.into_iter().filter(|key| own.get(*key) != other.get(*key)).collect();
-    let shown = |value: Option<&String>| text::shorten(value.map_or("absent", |it| it), 60);
-    // `rope` is a list of frequencies, which says nothing to a reader.
-    let explains_rope = keys.iter().any(|key| ["rope_theta", "head_dim"].contains(&key.as_str()));
-    let line = |key: &&String| match key.as_str() {
-        "rope" if explains_rope => None,
-        "rope" => Some("`rope_scaling` or `rope_parameters` gives other frequencies".to_owned()),
-        _ => {
-            Some(format!("`{key}` is {} and not {}", shown(own.get(*key)), shown(other.get(*key))))
-        }
-    };
-    keys.iter().filter_map(line).collect()
 }
 
 impl Setup {

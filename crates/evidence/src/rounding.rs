@@ -67,6 +67,11 @@ impl Rounding {
         Self { size, ..usual }
     }
 
+    /// The same for a reference in fp32, whose yardstick takes the steps of the engine's precision.
+    pub fn in_fp32(self, engine: Precision) -> Self {
+        Self { step: self.step.or(Some(engine.perturbation().0)), rounds_scores: false, ..self }
+    }
+
     /// The noise of a block's result, relative to its size. A yardstick of 0 was not measured.
     pub fn noise(self, yardstick: f32) -> f32 {
         (self.least * self.size).max(self.share * yardstick)

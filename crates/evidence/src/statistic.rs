@@ -75,6 +75,10 @@ pub struct Along {
 }
 
 impl Along {
+    pub fn new(group: usize, error: f64, direction: f64) -> Self {
+        Self { group, error, direction, weight: 1.0 }
+    }
+
     /// `error` is the length of the error, and `noise` the least that it is taken to be. Each token
     /// then counts by the angle between its error and the direction, so that none outweighs the
     /// rest.
@@ -101,11 +105,8 @@ impl Fit {
     pub fn of(tokens: &[Along], threshold: Threshold) -> Self {
         let sums =
             [tokens.iter().map(|it| it.error).sum(), tokens.iter().map(|it| it.direction).sum()];
-        let weighted = |it: &Along| Along {
-            error: it.weight * it.error,
-            direction: it.weight * it.direction,
-            ..*it
-        };
+        let weighted =
+            |it: &Along| Along::new(it.group, it.weight * it.error, it.weight * it.direction);
         let sum =
             |of: &dyn Fn(&Along) -> f64| tokens.iter().map(|it| of(&weighted(it))).sum::<f64>();
         let directions = sum(&|it| it.direction);
@@ -143,7 +144,7 @@ mod tests {
         let one = |id| {
             let length = 0.5 + f64::from(random.unit());
             let error = length * (size * length + normal(random));
-            Along { group: id, error, direction: length * length, weight: 1.0 }
+            Along::new(id, error, length * length)
         };
         (0..count).map(one).collect()
     }
@@ -176,7 +177,7 @@ mod tests {
 
     #[test]
     fn repeats_of_one_token_or_a_value_that_is_not_finite_are_never_sure() {
-        let same = Along { group: 7, error: 1.0, direction: 1.0, weight: 1.0 };
+        let same = Along::new(7, 1.0, 1.0);
         let mut spoiled = tokens(&mut SplitMix64(3), 100, 5.0);
         spoiled[3].error = f64::NAN;
         for tokens in [&[same; 100][..], &spoiled, &[]] {

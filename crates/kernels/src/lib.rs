@@ -9,12 +9,12 @@ pub mod against_plain;
 pub mod cpu;
 pub mod cuda;
 mod experts;
-mod forward;
 mod perturbed;
 pub mod plain;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod wrapper;
 
 use std::{borrow::Cow, ops::Range};
 
@@ -29,6 +29,7 @@ use tpgate_numerics::{
     routing::Route,
     weight::{LazyWeight, Weight},
 };
+pub use wrapper::Wrapper;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {

@@ -3,22 +3,16 @@
 //! Two correct devices sum in different orders, so now and then they round a value to different
 //! neighbours. Running a block on these kernels shows how far that can move its result.
 
-use std::{borrow::Cow, ops::Range, sync::Mutex};
+use std::sync::Mutex;
 
 use anyhow::Result;
-use tpgate_base::{ids::TokenId, sync::lock};
-use tpgate_numerics::{
-    Sampling, SketchKey, Summary, Values,
-    precision::Numerics,
-    seeded::SplitMix64,
-    weight::{LazyWeight, Weight},
-};
+use tpgate_base::sync::lock;
+use tpgate_numerics::seeded::SplitMix64;
 
 use crate::{
-    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Operands, Tensor,
+    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor, Wrapper,
 };
 
-/// It shares its tensors, weights and caches with the back end that it wraps.
 pub struct Perturbed<'a> {
     kernels: &'a dyn Kernels,
     random: Mutex<SplitMix64>,
@@ -34,10 +28,6 @@ impl<'a> Perturbed<'a> {
         Self { kernels: k, random: Mutex::new(SplitMix64(seed)), step, rounds_scores }
     }
 
-    fn inner(&self) -> &dyn Kernels {
-        self.kernels
-    }
-
     /// Perturbs a tensor, in other directions on each call.
     pub fn apply(&self, x: Tensor) -> Result<Tensor> {
         let key = lock(&self.random).bits();
@@ -48,17 +38,9 @@ impl<'a> Perturbed<'a> {
     }
 }
 
-impl Kernels for Perturbed<'_> {
-    crate::forward_data_handling_to_inner!();
-    crate::forward_to_inner! {
-        fn index_add(total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()>;
-        fn router_logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
-        fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
-        fn rows(matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor>;
-        fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
-        fn partial(of: Operands, block: usize) -> Result<Tensor>;
-        fn new_cache(heads: usize, head_dim: usize, capacity: usize) -> KvCache;
-        fn sample(logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
+impl Wrapper for Perturbed<'_> {
+    fn inner(&self) -> &dyn Kernels {
+        self.kernels
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
@@ -90,7 +72,7 @@ impl Kernels for Perturbed<'_> {
             return self.kernels.store(cache, start, k, v);
         }
         // Moving all of a key's elements by a step in one sense moves each of its scores by a step.
-        let step = self.step.unwrap_or(self.numerics().precision.perturbation().0);
+        let step = self.step.unwrap_or(self.kernels.numerics().precision.perturbation().0);
         let mut random = lock(&self.random);
         let factors = Vec::from_iter((0..k.rows).map(|_| 1.0 + step.copysign(random.centred())));
         self.kernels.store(cache, start, &self.kernels.scale_rows(k, &factors)?, v)

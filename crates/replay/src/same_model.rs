@@ -27,7 +27,7 @@ fn check_config(recorded: &RecordedRun, checkpoint: &Checkpoint) -> Result<()> {
     let (mut here, then) = (checkpoint.config.fields()?, &recorded.model.setup.config);
     // An older run has fewer fields.
     here.retain(|key, _| then.contains_key(key));
-    if let Some(difference) = tpgate_evidence::config_differences(&here, then).first() {
+    if let Some(difference) = tpgate_base::text::differences(&here, then).first() {
         let file = checkpoint.source.label("config.json");
         bail!("{file}: not the config that the rank ran: {difference}; {ADVICE}");
     }

@@ -93,7 +93,7 @@ pub fn record(
         notes.push(format!("{}: {what}, so that is unchecked", case.name));
     }
     let golden_config_differences = match &oracle.golden {
-        Some(golden) => config_differences(golden, checkpoint)?,
+        Some(golden) => differences_from(golden, checkpoint)?,
         None => Vec::new(),
     };
     let make_golden = manifest.path.as_ref().map(|path| {
@@ -135,7 +135,7 @@ fn fit_oracles(oracle: &mut Oracle, new: usize, asked: usize) -> bool {
 }
 
 /// Describes how the checkpoint's settings differ from those that the golden was made with.
-fn config_differences(golden: &Golden, checkpoint: &Checkpoint) -> Result<Vec<String>> {
+fn differences_from(golden: &Golden, checkpoint: &Checkpoint) -> Result<Vec<String>> {
     let Some(pinned) = &golden.config else { return Ok(Vec::new()) };
     let (_, own) = tpgate_checkpoint::read_config(&checkpoint.source)?;
     let mut differences = tpgate_checkpoint::config_differences(&own, &pinned.0);

@@ -68,7 +68,7 @@ pub fn parse(line: &str, ignored: &mut Vec<String>) -> Result<Vec<(String, Optio
             );
             hosts.push((name, own.slots.or(own.max_slots)));
         }
-        ensure!(hosts.len() <= MAX_RANKS, "more hosts than the limit of {}", hostlist::MAX_HOSTS);
+        ensure!(hosts.len() <= MAX_RANKS, "more names than the limit of {MAX_RANKS} ranks");
         ignored.extend(own.ignored);
     }
     Ok(hosts)

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tpgate_base::text;
+use tpgate_base::{text, vote::median};
 use tpgate_judge::verdict::{Outcome, Trend, TrendPoint};
 
 use super::night::{self, Entry, Night, Score};
@@ -36,11 +36,6 @@ pub fn read(root: &Path) -> Vec<StoredNight> {
     nights
 }
 
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
-}
-
 /// Describes how a case's result differs from its earlier results. `before` is newest first, and
 /// has only the nights in which the case ran.
 fn change(now: &Score, before: &[&Score], tracked: bool) -> Vec<String> {
@@ -55,11 +50,11 @@ fn change(now: &Score, before: &[&Score], tracked: bool) -> Vec<String> {
         (_, Outcome::Pass) => {}
         _ => return changes,
     }
-    let errors = error(now).zip(median(passes().filter_map(|score| error(score)).collect()));
+    let errors = error(now).zip(median(passes().filter_map(|score| error(score))));
     if let Some((now, usual)) = errors.filter(|&(now, usual)| now > 2.0 * usual + 0.1) {
         changes.push(format!("drifting error, at {now:.2} of its bound where {usual:.2} is usual"));
     }
-    let usual = median(passes().map(|score| time(score)).collect());
+    let usual = median(passes().map(|score| time(score)));
     if let Some(usual) = usual.filter(|usual| tracked && time(now) > 1.25 * usual + 50.0) {
         changes.push(format!("slower, at {:.0} ms where {usual:.0} ms is usual", time(now)));
     }

@@ -133,10 +133,11 @@ impl<'a> Measurer<'a> {
                 ));
             }
             let (progress, mut done) = (Progress::new(), 0);
+            let (k, in_parallel) = (&*kernels, self.on.in_parallel);
             let auditor =
-                Auditor::new(&*kernels, checkpoint, ranks, arithmetic, &requests, threshold);
+                Auditor::new(k, checkpoint, ranks, arithmetic, &requests, threshold, in_parallel);
             // A site's tensors are digested just before they are loaded, so that the disk is read once.
-            let measured = auditor.run(self.on.in_parallel, pools, &mut |site| {
+            let measured = auditor.run(pools, &mut |site| {
                 // A recording of the cache goes through the sites once for each batch of requests.
                 progress.show(&format!("auditing {site}"), done % sites, sites);
                 done += 1;

@@ -34,7 +34,7 @@ impl Token {
     pub fn along(&self, direction: usize, group: usize, rounding: f32) -> Along {
         let square = f64::from(self.error.max(rounding)).powi(2);
         let [error, direction] = self.products[direction].map(|it| f64::from(it) / square);
-        Along { group, error, direction, weight: 1.0 }.by_angle(1.0, 1.0)
+        Along::new(group, error, direction).by_angle(1.0, 1.0)
     }
 
     /// Its squared error in those units.

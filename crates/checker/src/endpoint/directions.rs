@@ -139,7 +139,7 @@ impl Endpoint<'_> {
             |work: &&Work| Directions { tokens: work.tokens.clone(), positions: Vec::new() };
         let mut all = Vec::from_iter(works.iter().map(begin));
         self.sweep(what, works.iter().map(track).collect(), &mut |first, tracks| {
-            let head = self.whole_head()?;
+            let head = HeadReference::whole(&self.reference())?;
             self.each(tracks.iter().zip(&mut all[first..]).collect(), |(track, own)| {
                 self.positions_of(&head, track).map(|it| own.positions = it)
             })

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_base::ids::{Rank, Site};
-use tpgate_evidence::{
-    measurement::Phase,
-    probe::{Lean, Logprobs, Round, Sensitivity},
+use tpgate_base::{
+    ids::{Rank, Site},
+    vote::median,
 };
+use tpgate_evidence::probe::{Lean, Logprobs, Round, Sensitivity};
 
 use super::{
     Endpoint,
@@ -24,16 +24,6 @@ const LEAST_SQUARE: f64 = 1e-6;
 
 /// A token counts for at most as much as this many usual ones.
 const MOST_MOVED: f64 = 4.0;
-
-fn phase(work: &Work, position: usize) -> Phase {
-    if position < work.request.prompt.len() { Phase::Prefill } else { Phase::Decode }
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut all = Vec::from_iter(values);
-    all.sort_by(f64::total_cmp);
-    all.get(all.len() / 2).copied().unwrap_or(0.0)
-}
 
 /// The server's error at a position, and the place of each of its ids among the likeliest. The
 /// reference chooses those ids, since the last of the server's list are the ones rounded upwards.
@@ -57,10 +47,12 @@ fn compare(logprobs: &Logprobs, position: &Position) -> Option<(Row, Vec<usize>)
 /// does one that the `partials` move far, since an unstable token would outweigh all the rest.
 fn weigh(requests: &mut [Vec<Seen>], partials: Range<usize>) {
     let square = |row: &[f32]| dot(row, row) / row.len() as f64;
-    let usual_error =
-        median(requests.iter().flatten().map(|it| square(&it.error))).max(LEAST_SQUARE);
-    let usual =
-        |at: usize| (at, median(requests.iter().flatten().map(|it| square(&it.directions[at]))));
+    let usual_error = median(requests.iter().flatten().map(|it| square(&it.error)))
+        .unwrap_or(0.0)
+        .max(LEAST_SQUARE);
+    let usual = |at: usize| {
+        (at, median(requests.iter().flatten().map(|it| square(&it.directions[at]))).unwrap_or(0.0))
+    };
     let usual = Vec::from_iter(partials.map(usual).filter(|it| it.1 > 0.0));
     for seen in requests.iter_mut().flatten() {
         let moves: f64 =
@@ -109,7 +101,7 @@ impl Endpoint<'_> {
             .iter()
             .map(|it| f64::from(step(it)).powi(2) / 12.0)
             .collect();
-        Some((Seen { error: row.error, directions, phase: phase(work, at) }, variances))
+        Some((Seen { error: row.error, directions, phase: work.series.phase(at) }, variances))
     }
 
     /// The tokens of each request, in units of their noise. The directions show how noise spreads
@@ -132,7 +124,8 @@ impl Endpoint<'_> {
             let spread: f64 = seen.directions[partials.clone()].iter().map(|it| dot(it, it)).sum();
             variances.iter().sum::<f64>() / spread.max(f64::MIN_POSITIVE)
         };
-        let weight = if are_all { median(all.iter().flatten().map(share)) } else { 0.0 };
+        let weight =
+            if are_all { median(all.iter().flatten().map(share)).unwrap_or(0.0) } else { 0.0 };
         for (seen, variances) in all.iter_mut().flatten() {
             let whitening = Whitening::new(variances, &seen.directions[partials.clone()], weight);
             seen.directions
@@ -165,7 +158,7 @@ impl Endpoint<'_> {
             requests: self.whitened(&fixed, &directions, true),
             spare: spare
                 .iter()
-                .map(|work| work.rows.keys().map(|at| phase(work, *at)).collect())
+                .map(|work| work.rows.keys().map(|at| work.series.phase(*at)).collect())
                 .collect(),
             // Each candidate is tested in each set of phases, before the follow-up and after it.
             threshold: round.threshold_of_causes(2 * candidates.len() * PHASES.len()),
@@ -201,6 +194,8 @@ impl Endpoint<'_> {
 
 #[cfg(test)]
 mod tests {
+    use tpgate_evidence::measurement::Phase;
+
     use super::*;
 
     #[test]

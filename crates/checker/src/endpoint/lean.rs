@@ -79,7 +79,7 @@ impl Fitting<'_> {
     }
 
     fn fit(&self, products: impl Iterator<Item = (f64, f64)>) -> Fit {
-        let along = |(group, (error, direction))| Along { group, error, direction, weight: 1.0 };
+        let along = |(group, (error, direction))| Along::new(group, error, direction);
         Fit::of(&Vec::from_iter(products.enumerate().map(along)), self.threshold)
     }
 

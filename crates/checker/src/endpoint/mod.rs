@@ -14,7 +14,6 @@ mod sweep;
 mod whiten;
 
 use anyhow::Result;
-use rayon::prelude::*;
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::{measurement::Stage, probe::Round, rounding::Rounding, tap::Arithmetic};
@@ -43,7 +42,6 @@ pub struct Endpoint<'a> {
     pub precision: Precision,
     /// Its tensor-parallel size, if that is known.
     pub world: Option<usize>,
-    /// Whether to run several streams at once, which suits a CPU's cores.
     pub in_parallel: bool,
     pub progress: Progress<'a>,
 }
@@ -56,7 +54,7 @@ impl<'a> Endpoint<'a> {
         let mut all = Vec::from_iter(round.exchanges.iter().enumerate().filter_map(begin));
         let tracks = all.iter().map(|it| Track::of(&it.tokens, [Variant::Reference])).collect();
         self.sweep("computing the reference", tracks, &mut |first, tracks| {
-            let head = self.whole_head()?;
+            let head = HeadReference::whole(&self.reference())?;
             let pairs = Vec::from_iter(all[first..].iter_mut().zip(tracks));
             self.each(pairs, |(work, track)| work.observe(self, &head, &track.streams[0]))
         })?;
@@ -130,11 +128,6 @@ impl<'a> Endpoint<'a> {
         Reference { kernels, checkpoint, parallelism: Parallelism::UNSHARDED }
     }
 
-    fn whole_head(&self) -> Result<HeadReference> {
-        let vocabulary = 0..self.checkpoint.config.vocab_size;
-        HeadReference::load(&self.reference(), std::slice::from_ref(&vocabulary))
-    }
-
     /// Nothing is known of the server's kernels. In fp32 they may use TF32, as a GPU's often do.
     fn rounding(&self) -> Rounding {
         let arithmetic = Arithmetic {
@@ -146,9 +139,6 @@ impl<'a> Endpoint<'a> {
     }
 
     fn each<T: Send>(&self, items: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
-        match self.in_parallel {
-            true => items.into_par_iter().with_max_len(1).try_for_each(&work),
-            false => items.into_iter().try_for_each(work),
-        }
+        crate::each(self.in_parallel, items, work)
     }
 }

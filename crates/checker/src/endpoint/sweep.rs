@@ -2,14 +2,14 @@
 
 use std::{borrow::Cow, ops::Range};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tpgate_base::{
     digest::Digest,
     ids::{Rank, Site, TokenId},
 };
 use tpgate_checkpoint::plan::Parallelism;
 use tpgate_evidence::{cause::Setting, tap::ExpertSharding};
-use tpgate_kernels::{Kernels, Perturbed, Tensor};
+use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::Positions;
 use tpgate_numerics::coarse::Coarse;
 
@@ -23,7 +23,7 @@ use crate::{
         shard_ranges::closing_width,
     },
     sample::dot,
-    settings,
+    settings, yardstick,
 };
 
 const CHUNK_ROWS: usize = 256;
@@ -215,12 +215,11 @@ impl Endpoint<'_> {
                 altered = Some(Altered(self.kernels, setting));
             }
             Variant::Perturbed(seed) => {
-                let step = self.rounding().step.or(Some(self.precision.perturbation().0));
-                perturbed = Some(Perturbed::new(
+                let seed = Digest(seed).then(index as u64).0;
+                perturbed = Some(yardstick::perturbed(
                     self.kernels,
-                    Digest(seed).then(index as u64).0,
-                    step,
-                    false,
+                    self.rounding().in_fp32(self.precision),
+                    seed,
                 ));
             }
             Variant::Reference | Variant::LargerPartial => {}
@@ -272,10 +271,9 @@ impl Endpoint<'_> {
         mut each: impl FnMut(usize, Vec<Vec<f32>>),
     ) -> Result<()> {
         let (reference, config) = (self.reference(), &self.checkpoint.config);
-        let head = HeadReference::spec(&reference).context("the model has no head")?;
         let hidden = streams.iter().map(|it| it.read(self.kernels)).collect::<Result<Vec<_>>>()?;
         for (position, ids) in wanted {
-            let (rows, width) = (reference.rows_of(&head, ids)?, config.hidden_size);
+            let (rows, width) = (reference.rows_of(Site::LOGITS, ids)?, config.hidden_size);
             let of_stream = |(stream, all): (&Stream, &Vec<f32>)| {
                 let mut rows = rows.clone();
                 stream.round_table(&mut rows, width);

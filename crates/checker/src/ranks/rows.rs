@@ -8,7 +8,7 @@ use tpgate_evidence::{Peaks, Real, capture::Capture};
 use tpgate_numerics::{FIXED_ONE, SketchKey, Summary, Values};
 
 use super::SiteSummaries;
-use crate::sample::relative;
+use crate::sample::{dot, relative};
 
 #[derive(Clone)]
 pub struct Rows {
@@ -65,9 +65,7 @@ impl Rows {
     }
 
     pub fn norms(&self) -> Vec<f64> {
-        let norm =
-            |row: &[f32]| row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-        self.values.chunks(self.cols).map(norm).collect()
+        self.values.chunks(self.cols).map(|row| dot(row, row).sqrt()).collect()
     }
 
     /// Returns each row's distance from the expected row, divided by its entry in `norms`.

@@ -1,6 +1,6 @@
 //! Audits the final norm, the logits and the tokens that were chosen from them.
 
-use std::{ops::Range, slice};
+use std::ops::Range;
 
 use anyhow::Result;
 use tpgate_base::{ids::Site, sync::lock};
@@ -24,9 +24,9 @@ use crate::{
 const CHUNK_ROWS: usize = 16;
 
 pub struct HeadAudit {
-    head: HeadReference,
+    pub head: HeadReference,
     /// Each rank's part of the vocabulary, if the tap knew it.
-    shards: Option<Vec<Range<usize>>>,
+    pub shards: Option<Vec<Range<usize>>>,
 }
 
 impl HeadAudit {
@@ -35,7 +35,7 @@ impl HeadAudit {
         // An engine may pad the vocabulary with rows of zeros, which add nothing to a sketch.
         let clip = |range: Range<usize>| range.start.min(vocabulary)..range.end.min(vocabulary);
         let shards = TapJournal::columns(auditor.ranks, Site::LOGITS, Some(vocabulary));
-        let head = HeadReference::load(&auditor.reference(), slice::from_ref(&(0..vocabulary)))?;
+        let head = HeadReference::whole(&auditor.reference())?;
         Ok(Self { head, shards: shards.map(|shards| shards.into_iter().map(clip).collect()) })
     }
 

@@ -18,7 +18,6 @@ mod sums;
 use std::{ops::Range, sync::Mutex};
 
 use anyhow::Result;
-use rayon::prelude::*;
 pub use same_model::SameModel;
 use tpgate_base::{
     ids::{Op, Site},
@@ -31,7 +30,7 @@ use tpgate_evidence::{
     statistic::Threshold,
     tap::{Arithmetic, TapJournal, TensorName, requests::Request},
 };
-use tpgate_kernels::{Kernels, Perturbed, Tensor};
+use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::{
     precision::Precision,
     projection::{Projection, Sketch},
@@ -65,6 +64,7 @@ pub struct Auditor<'a> {
     probed: Probed,
     threshold: Threshold,
     projection: Projection,
+    in_parallel: bool,
 }
 
 impl<'a> Auditor<'a> {
@@ -77,6 +77,7 @@ impl<'a> Auditor<'a> {
         arithmetic: &'a Arithmetic,
         requests: &'a [&'a Request],
         threshold: Threshold,
+        in_parallel: bool,
     ) -> Self {
         let config = &checkpoint.config;
         let sites = config.sites(false).into_iter();
@@ -93,31 +94,36 @@ impl<'a> Auditor<'a> {
             Mutex::new(Progress { audit, first_failure: None })
         };
         let (probed, progress) = (Probed::among(requests), requests.iter().map(begin).collect());
-        Self { k, checkpoint, ranks, arithmetic, requests, progress, probed, threshold, projection }
+        Self {
+            k,
+            checkpoint,
+            ranks,
+            arithmetic,
+            requests,
+            progress,
+            probed,
+            threshold,
+            projection,
+            in_parallel,
+        }
     }
 
     /// Returns an audit for each request. `before_site` is called as each site's turn comes.
-    /// `in_parallel` audits several requests at once, which suits a CPU's cores.
     /// `pools` has the evidence of the engine's earlier requests.
-    pub fn run(
-        &self,
-        in_parallel: bool,
-        pools: &mut Pools,
-        before_site: BeforeSite,
-    ) -> Result<Vec<RequestAudit>> {
+    pub fn run(&self, pools: &mut Pools, before_site: BeforeSite) -> Result<Vec<RequestAudit>> {
         match self.ranks[0].cache {
-            Some(_) => self.run_on_cache(in_parallel, pools, before_site)?,
-            None => self.run_on_sites(in_parallel, before_site)?,
+            Some(_) => self.run_on_cache(pools, before_site)?,
+            None => self.run_on_sites(before_site)?,
         }
         Ok(self.progress.iter().map(|it| std::mem::take(&mut lock(it).audit)).collect())
     }
 
-    fn run_on_sites(&self, in_parallel: bool, before_site: BeforeSite) -> Result<()> {
+    fn run_on_sites(&self, before_site: BeforeSite) -> Result<()> {
         let (sites, mut last_split) = (self.checkpoint.config.sites(true), None::<Split>);
         for (index, &site) in sites.iter().enumerate() {
             before_site(site)?;
             let next = sites.get(index + 1).copied().unwrap_or(site);
-            let each = |check: &CheckPass| self.for_each_pass(site, in_parallel, check);
+            let each = |check: &CheckPass| self.for_each_pass(site, check);
             match site.op {
                 Op::Embed => each(&|pass| stream::check_embedding(&pass, next))?,
                 Op::Logits => {
@@ -133,7 +139,7 @@ impl<'a> Auditor<'a> {
         Ok(())
     }
 
-    fn for_each_pass(&self, site: Site, in_parallel: bool, check: &CheckPass) -> Result<()> {
+    fn for_each_pass(&self, site: Site, check: &CheckPass) -> Result<()> {
         let rank = tracing::Span::current();
         let of_request = |index: usize| {
             let (request, progress) = (self.requests[index], &self.progress[index]);
@@ -147,10 +153,7 @@ impl<'a> Auditor<'a> {
             }
             Ok(())
         };
-        match in_parallel {
-            true => (0..self.requests.len()).into_par_iter().try_for_each(of_request),
-            false => (0..self.requests.len()).try_for_each(of_request),
-        }
+        crate::each(self.in_parallel, Vec::from_iter(0..self.requests.len()), of_request)
     }
 
     fn precision(&self) -> Precision {
@@ -165,14 +168,11 @@ impl<'a> Auditor<'a> {
         Rounding::of_engine(self.arithmetic, site.op)
     }
 
-    /// The kernels for one run of the yardstick in fp32, which takes the steps of the engine's
-    /// precision.
-    fn perturbed_in_fp32(&self, seed: u64) -> Perturbed<'a> {
+    /// That of the coarsest site, for a reference that runs through all of them in fp32.
+    fn rounding_in_fp32(&self) -> Rounding {
         let sites = self.checkpoint.config.sites(true).into_iter().map(|it| self.rounding_at(it));
         let coarsest = sites.max_by(|a, b| a.size.total_cmp(&b.size));
-        let own = coarsest.unwrap_or(self.rounding_at(Site::LOGITS));
-        let step = own.step.or(Some(self.precision().perturbation().0));
-        Perturbed::new(self.k, seed, step, false)
+        coarsest.unwrap_or(self.rounding_at(Site::LOGITS)).in_fp32(self.precision())
     }
 
     /// The whole model as one shard. The recording says how each site is divided.

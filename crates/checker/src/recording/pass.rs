@@ -143,11 +143,6 @@ impl<'a> PassAudit<'a> {
         Ok(complete.ok_or_else(|| Missing::tensor(site, name))?)
     }
 
-    pub fn phase(&self, position: usize) -> Phase {
-        let phase = self.series.phases.iter().find(|it| it.1.contains(&position));
-        phase.map_or(Phase::Prefill, |it| it.0)
-    }
-
     /// Measures each rank's samples. Causes are sought unless an earlier stage has failed.
     pub fn check(&self, stage: Stage, ranks: &Samples, test: &Test) -> Result<Vec<Measurement>> {
         let is_first =

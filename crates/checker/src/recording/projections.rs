@@ -3,14 +3,11 @@
 //! The yardstick and the causes run attention many times on those same inputs, and would otherwise
 //! spend most of their time on the same queries, keys and values.
 
-use std::{borrow::Cow, ops::Range, sync::Mutex};
+use std::sync::Mutex;
 
 use anyhow::Result;
-use tpgate_base::{ids::TokenId, sync::lock};
-use tpgate_kernels::{
-    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Operands, Tensor,
-};
-use tpgate_numerics::{Sampling, SketchKey, Summary, Values, precision::Numerics, weight::Weight};
+use tpgate_base::sync::lock;
+use tpgate_kernels::{Kernels, Matrix, Tensor, Wrapper};
 
 pub struct Projections<'a> {
     kernels: &'a dyn Kernels,
@@ -31,47 +28,15 @@ impl<'a> Projections<'a> {
         Self { kernels, kept: Mutex::default() }
     }
 
-    fn inner(&self) -> &'a dyn Kernels {
-        self.kernels
-    }
-
     /// Says that `x` has the recorded inputs from position `first` on.
     pub fn set_input(&self, x: &Tensor, first: usize) {
         lock(&self.kept).input = Some((x.clone(), first));
     }
-
-    fn take(&self, pieces: &[Tensor], wanted: Range<usize>) -> Result<Tensor> {
-        let (mut start, mut parts) = (0, Vec::new());
-        for piece in pieces {
-            let own = wanted.start.saturating_sub(start)
-                ..piece.rows.min(wanted.end.saturating_sub(start));
-            if !own.is_empty() {
-                parts.push(self.kernels.take_rows(piece, own)?);
-            }
-            start += piece.rows;
-        }
-        self.kernels.stack(&parts)
-    }
 }
 
-impl Kernels for Projections<'_> {
-    tpgate_kernels::forward_data_handling_to_inner!();
-    tpgate_kernels::forward_to_inner! {
-        fn index_add(total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()>;
-        fn rows(matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor>;
-        fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
-        fn partial(of: Operands, block: usize) -> Result<Tensor>;
-        fn scale_rows(x: &Tensor, factors: &[f32]) -> Result<Tensor>;
-        fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;
-        fn rms_norm(x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor>;
-        fn gate(x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
-        fn rope(x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor>;
-        fn new_cache(heads: usize, head_dim: usize, capacity: usize) -> KvCache;
-        fn store(cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()>;
-        fn attend(inputs: AttentionInputs) -> Result<Tensor>;
-        fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
-        fn delta(inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)>;
-        fn sample(logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
+impl Wrapper for Projections<'_> {
+    fn inner(&self) -> &dyn Kernels {
+        self.kernels
     }
 
     fn linear(&self, x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor> {
@@ -85,10 +50,11 @@ impl Kernels for Projections<'_> {
         let pieces = &mut products.iter_mut().find(|it| it.0.is(w)).expect("it was added").1;
         let known: usize = pieces.iter().map(|it| it.rows).sum();
         if first + x.rows <= known {
-            return self.take(pieces, first..first + x.rows);
+            *pieces = vec![self.kernels.stack(pieces)?];
+            return self.kernels.take_rows(&pieces[0], first..first + x.rows);
         }
         let product = self.kernels.linear(x, w, bias)?;
-        if first == known && *bytes < self.check_budget() {
+        if first == known && *bytes < self.kernels.check_budget() {
             *bytes += product.len() * size_of::<f32>();
             pieces.push(product.clone());
         }

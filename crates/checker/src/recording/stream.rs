@@ -5,7 +5,6 @@ use tpgate_base::{
     ids::{Rank, Site},
     vote::Vote,
 };
-use tpgate_checkpoint::layout::Role;
 use tpgate_evidence::{
     cause::Setting,
     measurement::Stage,
@@ -13,7 +12,7 @@ use tpgate_evidence::{
     tap::{TapJournal, TensorName},
 };
 use tpgate_model::RmsNorm;
-use tpgate_numerics::{precision::Precision, projection::Sketch};
+use tpgate_numerics::projection::Sketch;
 
 use super::pass::{PassAudit, chunks};
 use crate::{ByRank, groups::Groups, sample::Sample, tested::Tested};
@@ -24,27 +23,22 @@ const EPSILONS: [f32; 7] = [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12];
 /// Compares the first norm's input with the rows of the embedding table.
 pub fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
     let (auditor, checkpoint) = (pass.auditor, pass.auditor.checkpoint);
-    let specs = auditor.reference().specs(Site::EMBED);
     let got = pass.required(first_block, TensorName::Residual)?;
     let multiplier = checkpoint.config.multipliers.embedding;
     let mut samples = vec![Vec::new(); got.len()];
-    for table in specs.iter().filter(|spec| spec.role == Role::Out) {
-        for (row, position) in pass.positions().enumerate() {
-            let token = pass.pass.tokens[position].index();
-            let slice = table.row_slice(token..token + 1);
-            let mut stored = checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0);
-            // Under autocast, the embedding is not rounded to the precision of the blocks.
-            let mut rounded = stored.clone();
-            auditor.precision().round_all(&mut rounded);
-            stored.iter_mut().chain(&mut rounded).for_each(|it| *it *= multiplier);
-            auditor.precision().round_all(&mut rounded);
-            let expected = auditor.sketch_rows(&[stored, rounded].concat(), auditor.hidden());
-            for (samples, got) in samples.iter_mut().zip(&got) {
-                let [a, b] =
-                    [0, 1].map(|at| Sample::of_sketches(position, &got[row], &expected[at]));
-                let nearer = if b.error < a.error { b } else { a };
-                samples.push(nearer.with_noise(MAX_COPY_ERROR));
-            }
+    for (row, position) in pass.positions().enumerate() {
+        let token = &pass.pass.tokens[position..=position];
+        let mut stored = auditor.reference().rows_of(Site::EMBED, token)?;
+        // Under autocast, the embedding is not rounded to the precision of the blocks.
+        let mut rounded = stored.clone();
+        auditor.precision().round_all(&mut rounded);
+        stored.iter_mut().chain(&mut rounded).for_each(|it| *it *= multiplier);
+        auditor.precision().round_all(&mut rounded);
+        let expected = auditor.sketch_rows(&[stored, rounded].concat(), auditor.hidden());
+        for (samples, got) in samples.iter_mut().zip(&got) {
+            let [a, b] = [0, 1].map(|at| Sample::of_sketches(position, &got[row], &expected[at]));
+            let nearer = if b.error < a.error { b } else { a };
+            samples.push(nearer.with_noise(MAX_COPY_ERROR));
         }
     }
     let mut measured = pass.series.check(Stage::Embedding, &samples, None)?;

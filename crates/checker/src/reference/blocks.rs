@@ -33,7 +33,6 @@ pub struct Experts {
     norm: RmsNorm,
     pub router: Router,
     sharding: Sharding,
-    world: usize,
 }
 
 pub enum Kind {
@@ -91,7 +90,7 @@ impl Block {
             let (norm, router) = norm_and_router(reference, site)?;
             return Ok(Self {
                 site,
-                kind: Kind::Experts(Experts { norm, router, sharding, world }.into()),
+                kind: Kind::Experts(Experts { norm, router, sharding }.into()),
                 ranks,
             });
         }
@@ -143,10 +142,9 @@ impl<'a> Chunk<'a> {
         let likeliest = || logits.iter().map(|it| it.top(router.top_k)).collect();
         let rows = logits.iter().zip(&*state.chosen.get_or_insert_with(likeliest)).enumerate();
         let routes = Vec::from_iter(rows.map(|(row, (it, chosen))| router.route(row, it, chosen)));
-        let Sharding { split, routed, shared_slices, .. } = &experts.sharding;
+        let Sharding { routed, shared_slices, .. } = &experts.sharding;
         let reference = &self.reference.on(k);
-        let mut terms =
-            split.partials(reference, experts.world, routed, x, &routes, &mut |_| Ok(()))?;
+        let mut terms = routed.partials(reference, x, &routes, &mut |_| Ok(()))?;
         let shared = shared_slices.shared(reference, x, &routes)?;
         for (term, shared) in terms.iter_mut().zip(&shared) {
             k.index_add(term, &Vec::from_iter(0..x.rows), shared)?;

@@ -26,15 +26,15 @@ fn slabs(vocab: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
 }
 
 impl HeadReference {
-    pub fn spec(reference: &Reference) -> Option<TensorSpec> {
-        reference.specs(Site::LOGITS).into_iter().find(|spec| spec.role == Role::Out)
+    pub fn whole(reference: &Reference) -> Result<Self> {
+        Self::load(reference, std::slice::from_ref(&(0..reference.checkpoint.config.vocab_size)))
     }
 
     /// The rows of the `resident` ranges of the vocabulary are read now, and kept.
     pub fn load(reference: &Reference, resident: &[Range<usize>]) -> Result<Self> {
         let (k, specs, all) =
             (reference.kernels, reference.specs(Site::LOGITS), 0..reference.parallelism.world);
-        let spec = Self::spec(reference);
+        let spec = reference.out(Site::LOGITS);
         let loaded = reference.load_all_but_out(Site::LOGITS, &all, Loading::Resident)?;
         let norm = loaded.at_site(k, &reference.checkpoint.config, specs).norm(Role::Norm)?;
         let mut head = Self { norm, spec, resident: BTreeMap::new() };

@@ -91,21 +91,27 @@ impl<'a> Reference<'a> {
         Positions::new(&self.checkpoint.config, positions)
     }
 
-    /// Some tokens' rows of the embedding or of the LM head, one after the other.
-    pub fn rows_of(&self, table: &TensorSpec, tokens: &[TokenId]) -> Result<Vec<f32>> {
+    /// The matrix that ends a site. An embedding model has none at the logits.
+    pub fn out(&self, site: Site) -> Option<TensorSpec> {
+        self.specs(site).into_iter().find(|spec| spec.role == Role::Out)
+    }
+
+    /// Some tokens' rows of the embedding or of the LM head as they are stored, one after the other.
+    pub fn rows_of(&self, site: Site, tokens: &[TokenId]) -> Result<Vec<f32>> {
+        let table =
+            self.out(site).with_context(|| format!("the model has no weight for {site}"))?;
         let mut rows = Vec::with_capacity(tokens.len() * table.width());
         for token in tokens.iter().map(|it| it.index()) {
             let slice = table.row_slice(token..token + 1);
-            rows.extend(self.checkpoint.tensors.read(table, &slice, Precision::Fp32)?.row(0));
+            rows.extend(self.checkpoint.tensors.read(&table, &slice, Precision::Fp32)?.row(0));
         }
         Ok(rows)
     }
 
     /// The residual before the first layer, from rows of the table that have been through `round`.
     pub fn embed(&self, tokens: &[TokenId], round: impl Fn(&mut [f32])) -> Result<Tensor> {
-        let table = self.specs(Site::EMBED).into_iter().find(|it| it.role == Role::Out);
         let (k, config) = (self.kernels, &self.checkpoint.config);
-        let mut rows = self.rows_of(&table.context("the model has no embedding")?, tokens)?;
+        let mut rows = self.rows_of(Site::EMBED, tokens)?;
         round(&mut rows);
         let rows = k.tensor(tokens.len(), config.hidden_size, rows)?;
         tpgate_model::next_residual(k, config, None, &rows)

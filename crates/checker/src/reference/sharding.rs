@@ -62,34 +62,40 @@ impl Split {
         let rows = divisions(moe.width, world).into_iter().map(Self::Rows);
         rows.chain(experts).chain([Self::round_robin(moe, world), Self::Whole]).collect()
     }
+}
 
-    /// What the routed experts add to each term of the sum. `slices` come from [`Self::slices`].
-    /// `each` is shown every expert's part.
+/// The routed experts, with their weights cut as a split has them.
+pub struct Routed {
+    pub split: Split,
+    slices: ExpertSlices,
+    world: usize,
+}
+
+impl Routed {
+    pub fn new(split: Split, specs: &[TensorSpec], moe: &MoeConfig, world: usize) -> Self {
+        let rows = match &split {
+            Split::Rows(rows) => rows.clone(),
+            Split::Whole | Split::Experts(_) => Vec::from_iter(std::iter::once(0..moe.width)),
+        };
+        Self { split, slices: ExpertSlices::new(specs, rows, Vec::new(), Loading::Resident), world }
+    }
+
+    /// What they add to each term of the sum. `each` is shown every expert's part.
     pub fn partials(
         &self,
         reference: &Reference,
-        world: usize,
-        slices: &ExpertSlices,
         x: &Tensor,
         routes: &[Route],
         each: &mut dyn FnMut(ExpertTerm) -> Result<()>,
     ) -> Result<Vec<Tensor>> {
         let routes =
             Vec::from_iter(routes.iter().map(|route| route.only(|it| it != Expert::Shared)));
-        let runs = |rank, _, expert: Expert| match (self, expert) {
-            (Self::Experts(owners), Expert::Routed(index)) => owners[index] == rank,
+        let runs = |rank, _, expert: Expert| match (&self.split, expert) {
+            (Split::Experts(owners), Expert::Routed(index)) => owners[index] == rank,
             _ => false,
         };
-        let owners = matches!(self, Self::Experts(_)).then_some((world, &runs as _));
-        slices.partials(reference, x, &routes, owners, each)
-    }
-
-    pub fn slices(&self, specs: &[TensorSpec], moe: &MoeConfig) -> ExpertSlices {
-        let rows = match self {
-            Self::Rows(rows) => rows.clone(),
-            Self::Whole | Self::Experts(_) => Vec::from_iter(std::iter::once(0..moe.width)),
-        };
-        ExpertSlices::new(specs, rows, Vec::new(), Loading::Resident)
+        let owners = matches!(self.split, Split::Experts(_)).then_some((self.world, &runs as _));
+        self.slices.partials(reference, x, &routes, owners, each)
     }
 }
 
@@ -118,13 +124,19 @@ impl Shared {
 
 /// A way to divide the block, with the weights cut in that way.
 pub struct Sharding {
-    pub split: Split,
-    pub routed: ExpertSlices,
+    pub routed: Routed,
     pub shared: Shared,
     pub shared_slices: ExpertSlices,
 }
 
 impl Sharding {
+    /// Ranks that have all the routed experts whole have the shared one whole too.
+    pub fn new(routed: Routed, shared: Shared, specs: &[TensorSpec], moe: &MoeConfig) -> Self {
+        let whole = Shared::Shares(vec![1.0; routed.world]);
+        let shared = if routed.split == Split::Whole { whole } else { shared };
+        Self { routed, shared_slices: shared.slices(specs, moe), shared }
+    }
+
     /// A way that is stated, where no partials were recorded to find it from.
     pub fn stated(
         specs: &[TensorSpec],
@@ -139,11 +151,11 @@ impl Sharding {
             ExpertSharding::InOrder => Split::in_order(rows(moe.experts)),
             ExpertSharding::RoundRobin => Split::round_robin(moe, world),
         };
-        let shared = match split {
-            Split::Whole => Shared::Shares(vec![1.0; world]),
-            _ => Shared::Rows(rows(moe.shared_width)),
-        };
-        let (routed, shared_slices) = (split.slices(specs, moe), shared.slices(specs, moe));
-        Self { split, routed, shared, shared_slices }
+        Self::new(
+            Routed::new(split, specs, moe, world),
+            Shared::Rows(rows(moe.shared_width)),
+            specs,
+            moe,
+        )
     }
 }

@@ -4,9 +4,8 @@ use std::{ops::Range, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::{Op, Rank, Site, TokenId};
-use tpgate_checkpoint::layout::TensorSpec;
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{LayerState, Positions, WeightSource};
+use tpgate_model::{LayerState, Positions};
 use tpgate_numerics::{SketchKey, Summary};
 
 use super::{
@@ -28,7 +27,7 @@ pub struct LoadedSite(Arc<SiteKind>);
 
 enum SiteKind {
     /// These two have each rank's range of the vocabulary.
-    Embed(TensorSpec, Vec<Range<usize>>),
+    Embed(Vec<Range<usize>>),
     Head(HeadReference, Vec<Range<usize>>),
     Dense(DenseReference),
     Experts(ExpertReference),
@@ -53,7 +52,7 @@ impl Reference<'_> {
     ) -> Result<SiteReference<'_>> {
         let vocab = Vec::from_iter(ranks.clone().map(|rank| self.shard(Rank(rank)).vocab));
         let kind = match site.op {
-            Op::Embed => SiteKind::Embed(self.specs(site).remove(0), vocab),
+            Op::Embed => SiteKind::Embed(vocab),
             Op::Logits => {
                 let resident = if loading == Loading::Resident { &vocab[..] } else { &[] };
                 SiteKind::Head(HeadReference::load(self, resident)?, vocab)
@@ -98,9 +97,7 @@ impl SiteReference<'_> {
         let (Batch { tokens, positions, .. }, start) = (batch, batch.positions.range.start);
         let input = || batch.input.as_ref().context("a block needs its input");
         let partials = match &*self.loaded.0 {
-            SiteKind::Embed(table, ranges) => {
-                ranges.iter().map(|it| self.embed(table, it, tokens)).collect()
-            }
+            SiteKind::Embed(ranges) => ranges.iter().map(|it| self.embed(it, tokens)).collect(),
             SiteKind::Experts(experts) => experts.partials(&self.reference.on(k), batch),
             SiteKind::Dense(dense) => {
                 dense.project(k, &dense.block.forward(k, positions.of(input()?), state)?)
@@ -141,19 +138,14 @@ impl SiteReference<'_> {
         Ok(all)
     }
 
-    fn embed(
-        &self,
-        table: &TensorSpec,
-        vocab: &Range<usize>,
-        tokens: &[TokenId],
-    ) -> Result<Tensor> {
-        let mut rows = vec![0.0; tokens.len() * table.width()];
-        for (row, token) in rows.chunks_exact_mut(table.width()).zip(tokens) {
-            if vocab.contains(&token.index()) {
-                let slice = table.row_slice(token.index()..token.index() + 1);
-                row.copy_from_slice(&self.reference.weights().read(table, &slice)?.row(0));
-            }
+    fn embed(&self, vocab: &Range<usize>, tokens: &[TokenId]) -> Result<Tensor> {
+        let (k, width) = (self.kernels(), self.reference.checkpoint.config.hidden_size);
+        let mut rows = vec![0.0; tokens.len() * width];
+        let all = rows.chunks_exact_mut(width).zip(tokens);
+        for (row, token) in all.filter(|it| vocab.contains(&it.1.index())) {
+            row.copy_from_slice(&self.reference.rows_of(Site::EMBED, &[*token])?);
+            k.numerics().precision.round_all(row);
         }
-        self.reference.kernels.tensor(tokens.len(), table.width(), rows)
+        k.tensor(tokens.len(), width, rows)
     }
 }

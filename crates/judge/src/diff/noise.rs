@@ -168,7 +168,7 @@ impl NoiseModel {
 pub fn gain(pairs: &[[f32; 2]]) -> Option<f32> {
     let along = |(group, &[a, b]): (usize, &[f32; 2])| {
         let (a, b) = (f64::from(a), f64::from(b));
-        Along { group, error: a * (b - a), direction: a * a, weight: 1.0 }
+        Along::new(group, a * (b - a), a * a)
     };
     let fit = Fit::of(&Vec::from_iter(pairs.iter().enumerate().map(along)), GAIN_THRESHOLD);
     let explained = (fit.explains(fit.size) / pairs.len() as f64).sqrt() as f32;

@@ -9,7 +9,7 @@ use tpgate_base::{
     text,
     vote::Vote,
 };
-use tpgate_evidence::{Agenda, Finding, FindingKind, Settings, config_differences};
+use tpgate_evidence::{Agenda, Finding, FindingKind, Settings};
 
 use super::case::CaseEvidence;
 use crate::{oracles, verdict::CheckResult};
@@ -103,7 +103,7 @@ fn settings_mismatch(evidence: &CaseEvidence) -> Option<Finding> {
             "has other oracles or another golden for this case".to_owned()
         }
         (odd, usual) => {
-            let differences = config_differences(&settings_by_key(odd), &settings_by_key(usual));
+            let differences = text::differences(&settings_by_key(odd), &settings_by_key(usual));
             format!("has other settings for this case\n{}", differences.join("\n"))
         }
     };

@@ -9,7 +9,7 @@ use tpgate_base::{
     text::{self, printable},
     vote::Vote,
 };
-use tpgate_evidence::{Check, Finding, FindingKind, Setup, WeightsRecord, config_differences};
+use tpgate_evidence::{Check, Finding, FindingKind, Setup, WeightsRecord};
 
 use super::case::CaseEvidence;
 use crate::verdict::{CheckResult, Examined};
@@ -74,7 +74,7 @@ fn config_against_golden(evidence: &CaseEvidence) -> Option<Finding> {
 }
 
 fn setup_difference(odd: &Setup, usual: &Setup) -> String {
-    let differences = config_differences(&odd.config, &usual.config);
+    let differences = text::differences(&odd.config, &usual.config);
     if !differences.is_empty() {
         let lines: Vec<String> = differences.iter().map(|line| printable(line)).collect();
         return format!("read another config: {}", lines.join("\n"));

@@ -152,16 +152,19 @@ impl KvBlocks {
         let results = cores.map(tasks.len(), |task| {
             let (blocks, queries) = tasks[task];
             tpgate_base::progress::tick();
-            let path = cores.path;
-            match (self.precision, &pairs) {
-                (Precision::Fp32, _) => attend_head::<f32, f32>(path, blocks, queries, &input, dim),
-                (Precision::Fp16, _) => attend_head::<f16, f16>(path, blocks, queries, &input, dim),
-                (_, Some(pairs)) => attend_head::<Bf16Dot, bf16>(path, blocks, queries, pairs, dim),
-                _ if self.paired() => {
-                    attend_head::<Bf16Pair, bf16>(path, blocks, queries, &input, dim)
-                }
-                _ => attend_head::<bf16, bf16>(path, blocks, queries, &input, dim),
-            }
+            let (path, x) = (cores.path, &input);
+            path.run(
+                #[inline(always)]
+                || match (self.precision, &pairs) {
+                    (Precision::Fp32, _) => attend_head::<f32, f32>(path, blocks, queries, x, dim),
+                    (Precision::Fp16, _) => attend_head::<f16, f16>(path, blocks, queries, x, dim),
+                    (_, Some(x)) => attend_head::<Bf16Dot, bf16>(path, blocks, queries, x, dim),
+                    _ if self.paired() => {
+                        attend_head::<Bf16Pair, bf16>(path, blocks, queries, x, dim)
+                    }
+                    _ => attend_head::<bf16, bf16>(path, blocks, queries, x, dim),
+                },
+            )
         });
         let mut out = vec![0.0; q.len()];
         for ((_, queries), result) in tasks.iter().zip(&results) {
@@ -175,21 +178,8 @@ impl KvBlocks {
 
 /// Computes attention over one KV head's blocks for `queries`, which must be in token order. Each
 /// row of the result is padded to a multiple of `PANEL`.
-fn attend_head<K: Element, V: Element>(
-    path: Path,
-    blocks: &[Block],
-    queries: &[Query],
-    input: &[f32],
-    dim: usize,
-) -> Vec<f32> {
-    path.run(
-        #[inline(always)]
-        || attend_head_inlined::<K, V>(path, blocks, queries, input, dim),
-    )
-}
-
 #[inline(always)]
-fn attend_head_inlined<K: Element, V: Element>(
+fn attend_head<K: Element, V: Element>(
     path: Path,
     blocks: &[Block],
     queries: &[Query],

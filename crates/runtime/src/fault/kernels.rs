@@ -1,21 +1,13 @@
 //! Faults in a device's arithmetic.
 
-use std::{borrow::Cow, ops::Range};
-
 use anyhow::{Result, bail};
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::layout::Role;
 use tpgate_kernels::{
-    Activation, AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Operands,
-    Tensor,
+    AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Operands, Tensor, Wrapper,
 };
 use tpgate_manifest::fault::Kind;
-use tpgate_numerics::{
-    FIXED_ONE, Sampling, SketchKey, Summary, Values,
-    precision::{Numerics, Precision},
-    routing::Route,
-    weight::{LazyWeight, Weight},
-};
+use tpgate_numerics::{FIXED_ONE, Sampling, precision::Precision, routing::Route};
 
 use super::Faulty;
 
@@ -29,10 +21,6 @@ pub enum KernelUse {
 type FaultyKernels<'a> = Faulty<'a, (&'a dyn Kernels, KernelUse)>;
 
 impl FaultyKernels<'_> {
-    fn inner(&self) -> &dyn Kernels {
-        self.0.0
-    }
-
     fn active_fault(&self) -> Option<Kind> {
         self.1.active_fault().filter(|_| self.0.1 == KernelUse::Model)
     }
@@ -98,16 +86,9 @@ impl FaultyKernels<'_> {
     }
 }
 
-impl Kernels for FaultyKernels<'_> {
-    tpgate_kernels::forward_data_handling_to_inner!();
-    tpgate_kernels::forward_to_inner! {
-        fn scale_rows(x: &Tensor, factors: &[f32]) -> Result<Tensor>;
-        fn load_lazily(weight: LazyWeight) -> Result<Matrix>;
-        fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
-        fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;
-        fn gate(x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
-        fn convolve(x: &Tensor, taps: &Tensor) -> Result<Tensor>;
-        fn summarize_all(tensors: &[(&Tensor, SketchKey)]) -> Result<Vec<Summary>>;
+impl Wrapper for FaultyKernels<'_> {
+    fn inner(&self) -> &dyn Kernels {
+        self.0.0
     }
 
     fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor> {

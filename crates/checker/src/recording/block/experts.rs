@@ -135,8 +135,8 @@ impl<'a> RecordedExperts<'a> {
             |(&at, chosen): (&usize, &Vec<usize>)| reference.router.route(at, &logits[at], chosen);
         let routes = Vec::from_iter(order.iter().zip(&chosen).map(route));
         reference.sharding = probe.find(&routes, &outputs, last_split.as_ref())?;
-        *last_split = Some(reference.sharding.split.clone());
-        if reference.sharding.split != Split::Whole {
+        *last_split = Some(reference.sharding.routed.split.clone());
+        if reference.sharding.routed.split != Split::Whole {
             reference.terms =
                 Terms { term_of: (0..world).collect(), rank_of_term: (0..world).collect() };
         }
@@ -170,7 +170,7 @@ impl<'a> RecordedExperts<'a> {
     /// run `on` perturbed kernels leaves out each expert's own part.
     fn compute(&self, on: Option<&dyn Kernels>, x: &Tensor, routes: &[Route]) -> Result<Expected> {
         let (auditor, k) = (self.auditor, on.unwrap_or(self.auditor.k));
-        let Sharding { split, routed, shared, shared_slices } = &self.sharding;
+        let Sharding { routed, shared, shared_slices } = &self.sharding;
         let of_shared = shared_slices.shared(&auditor.reference().on(k), x, routes)?;
         let (bias, bias_shares) = match shared {
             Shared::Shares(shares) if routes[0].has(Expert::Shared) => {
@@ -179,20 +179,13 @@ impl<'a> RecordedExperts<'a> {
             _ => (Vec::new(), vec![0.0; self.terms.term_of.len()]),
         };
         let mut parts = vec![vec![Vec::new(); x.rows]; self.terms.rank_of_term.len()];
-        let routed = split.partials(
-            &auditor.reference().on(k),
-            auditor.ranks.len(),
-            routed,
-            x,
-            routes,
-            &mut |it| {
-                let values = if on.is_none() { k.read(it.output)? } else { Vec::new() };
-                for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
-                    parts[it.rank][row].push((it.expert, sketch.lanes));
-                }
-                Ok(())
-            },
-        )?;
+        let routed = routed.partials(&auditor.reference().on(k), x, routes, &mut |it| {
+            let values = if on.is_none() { k.read(it.output)? } else { Vec::new() };
+            for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
+                parts[it.rank][row].push((it.expert, sketch.lanes));
+            }
+            Ok(())
+        })?;
         let of_term = |(rank, mut partial): (usize, Tensor)| -> Result<Vec<_>> {
             if let Shared::Rows(_) = shared {
                 k.index_add(&mut partial, &Vec::from_iter(0..x.rows), &of_shared[rank])?;
@@ -348,11 +341,8 @@ impl RecordedBlock for RecordedExperts<'_> {
                 let size = f64::from(wanted.norm).max(MIN_NORM).powi(2);
                 for (expert, part) in &expected.own_experts[rank][row] {
                     let Some(expert) = expert.index() else { continue };
-                    let direction = part.dot(*part) / size;
-                    let along =
-                        Along { group, error: error.dot(*part) / size, direction, weight: 1.0 };
-                    let along =
-                        along.by_angle(error.length() / size.sqrt(), pass.series.rounding.size);
+                    let along = Along::new(group, error.dot(*part) / size, part.dot(*part) / size)
+                        .by_angle(error.length() / size.sqrt(), pass.series.rounding.size);
                     tokens.entry((rank, expert)).or_default().push(along);
                 }
             }

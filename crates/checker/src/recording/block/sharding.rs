@@ -6,6 +6,7 @@
 
 use anyhow::Result;
 use tpgate_checkpoint::{MoeConfig, layout::TensorSpec};
+use tpgate_evidence::tap::ExpertSharding;
 use tpgate_kernels::Tensor;
 use tpgate_numerics::{projection::Lanes, routing::Route};
 
@@ -15,7 +16,7 @@ use crate::{
     recording::Auditor,
     reference::{
         expert_slices::ExpertSlices,
-        sharding::{Sharding, Shared, Split},
+        sharding::{Routed, Sharding, Shared, Split},
     },
     sample::MIN_NORM,
 };
@@ -61,18 +62,8 @@ impl Probe<'_> {
         }
     }
 
-    fn sharding(&self, split: Split, routed: ExpertSlices, shared: Shared) -> Sharding {
-        let shared = if split == Split::Whole {
-            Shared::Shares(vec![1.0; self.auditor.ranks.len()])
-        } else {
-            shared
-        };
-        Sharding { shared_slices: shared.slices(self.specs, self.moe), split, routed, shared }
-    }
-
     pub fn whole(&self) -> Sharding {
-        let routed = Split::Whole.slices(self.specs, self.moe);
-        self.sharding(Split::Whole, routed, Shared::Shares(Vec::new()))
+        Sharding::stated(self.specs, self.moe, ExpertSharding::Unknown, self.auditor.ranks.len())
     }
 
     /// `likely` is tried first, and is taken if it fits.
@@ -99,15 +90,8 @@ impl Probe<'_> {
             rows.clone().map(of_row).sum::<f64>() / rows.len() as f64
         };
         for split in splits {
-            let slices = split.slices(self.specs, self.moe);
-            let terms = split.partials(
-                &auditor.reference(),
-                auditor.ranks.len(),
-                &slices,
-                input,
-                routes,
-                &mut |_| Ok(()),
-            )?;
+            let routed = Routed::new(split, self.specs, self.moe, world);
+            let terms = routed.partials(&auditor.reference(), input, routes, &mut |_| Ok(()))?;
             let terms = self.lanes(&terms)?;
             let of_row =
                 |row: usize| terms.iter().map(move |it| it[row]).chain([shared_whole[row]]);
@@ -126,11 +110,12 @@ impl Probe<'_> {
             else {
                 continue;
             };
+            let sharding = Sharding::new(routed, shared.clone(), self.specs, self.moe);
             if misfits.iter().all(|it| *it <= FITS) {
-                return Ok(self.sharding(split, slices, shared.clone()));
+                return Ok(sharding);
             }
             if best.as_ref().is_none_or(|best| total(&misfits) < total(&best.0)) {
-                best = Some((misfits, self.sharding(split, slices, shared.clone())));
+                best = Some((misfits, sharding));
             }
         }
         // If the result is right although the partials are not, the engine has a way of its own.

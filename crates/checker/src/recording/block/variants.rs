@@ -73,7 +73,7 @@ pub fn test(
     causes: Causes,
 ) -> Result<Vec<Tested>> {
     let Both { pass, expected, outputs } = both;
-    let is_probed = pass.auditor.probed.has(pass.pass, pass.phase(at[0]));
+    let is_probed = pass.auditor.probed.has(pass.pass, pass.series.phase(at[0]));
     let is_wanted = causes == Causes::All || is_probed && pass.site.has_history();
     let has_heads = expected.heads.is_some();
     if !is_wanted || at.len() < MIN_ROWS || !has_heads && outputs.has_unseen_partials() {
@@ -237,12 +237,8 @@ impl Variants<'_> {
                 (&self.expected[rank][row], &direction[rank][row][columns.clone()]);
             let size = dot(expected, expected).max(MIN_NORM * MIN_NORM);
             let error = &errors[rank][row][columns.clone()];
-            let along = Along {
-                group: self.pass.series.groups.by_input(position),
-                error: dot(error, direction) / size,
-                direction: dot(direction, direction) / size,
-                weight: 1.0,
-            };
+            let [across, square] = [error, direction].map(|it| dot(it, direction) / size);
+            let along = Along::new(self.pass.series.groups.by_input(position), across, square);
             let own = &expected[columns.clone()];
             let noise = self.pass.auditor.rounding() * (dot(own, own) / size).sqrt() as f32;
             along.by_angle((dot(error, error) / size).sqrt(), noise)

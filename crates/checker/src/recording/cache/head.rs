@@ -5,16 +5,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use tpgate_base::{ids::Site, sync::lock};
-use tpgate_evidence::{
-    measurement::Stage,
-    tap::{TapJournal, TensorName},
-    trace::TopLogits,
-};
+use tpgate_evidence::{measurement::Stage, tap::TensorName, trace::TopLogits};
 
 use crate::{
     causes::no_other_cause,
     recording::{
         Auditor, chosen,
+        head::HeadAudit,
         pass::{Missing, PassAudit},
     },
     reference::head::HeadReference,
@@ -52,14 +49,9 @@ fn compare(position: usize, top: &TopLogits, logits: &[f32], shard: &Range<usize
 
 impl TopLogitsAudit {
     pub fn load(auditor: &Auditor) -> Result<Self> {
-        let size = auditor.checkpoint.config.vocab_size;
-        let shards = TapJournal::columns(auditor.ranks, Site::LOGITS, Some(size));
-        let shards = shards.unwrap_or_else(|| vec![0..size; auditor.ranks.len()]);
-        let head = HeadReference::load(&auditor.reference(), std::slice::from_ref(&(0..size)))?;
-        Ok(Self {
-            head,
-            shards: shards.iter().map(|it| it.start.min(size)..it.end.min(size)).collect(),
-        })
+        let HeadAudit { head, shards } = HeadAudit::load(auditor)?;
+        let whole = vec![0..auditor.checkpoint.config.vocab_size; auditor.ranks.len()];
+        Ok(Self { head, shards: shards.unwrap_or(whole) })
     }
 
     pub fn check(&self, pass: PassAudit) -> Result<()> {

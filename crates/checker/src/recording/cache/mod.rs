@@ -16,7 +16,6 @@ mod view;
 use std::ops::Range;
 
 use anyhow::Result;
-use rayon::prelude::*;
 use tpgate_base::{
     ids::{Op, Site},
     sync::lock,
@@ -98,12 +97,7 @@ impl Work<'_> {
 }
 
 impl Auditor<'_> {
-    pub(super) fn run_on_cache(
-        &self,
-        in_parallel: bool,
-        pools: &mut Pools,
-        before_site: BeforeSite,
-    ) -> Result<()> {
+    pub(super) fn run_on_cache(&self, pools: &mut Pools, before_site: BeforeSite) -> Result<()> {
         let (mut batch, mut tokens) = (Vec::new(), 0);
         for (index, request) in self.requests.iter().enumerate() {
             let is_wanted = lock(&self.progress[index]).audit.unfinished.is_none();
@@ -114,25 +108,20 @@ impl Auditor<'_> {
                 batch.push(Work { pass, observed: Vec::new(), moves, missing: None });
             }
             if tokens >= BATCH_TOKENS || index + 1 == self.requests.len() {
-                let plans = self.observe(&mut batch, in_parallel, before_site)?;
+                let plans = self.observe(&mut batch, before_site)?;
                 batch.drain(..).try_for_each(|work| work.finish(&plans, pools))?;
                 tokens = 0;
             }
         }
         let head = head::TopLogitsAudit::load(self)?;
-        self.for_each_pass(Site::LOGITS, in_parallel, &|pass| head.check(pass))
+        self.for_each_pass(Site::LOGITS, &|pass| head.check(pass))
     }
 
     /// Runs the reference, and then perturbed runs for as long as any token is near its bound.
-    fn observe(
-        &self,
-        batch: &mut [Work],
-        in_parallel: bool,
-        before_site: BeforeSite,
-    ) -> Result<Vec<ViewPlan>> {
+    fn observe(&self, batch: &mut [Work], before_site: BeforeSite) -> Result<Vec<ViewPlan>> {
         let mut views = Views::default();
         let tracks = batch.iter_mut().map(Track::of_reference).collect::<Result<_>>()?;
-        self.sweep(tracks, &mut views, in_parallel, before_site)?;
+        self.sweep(tracks, &mut views, before_site)?;
         loop {
             let due = batch.iter_mut().filter_map(|it| Some((it.next_runs(&views.plans)?, it)));
             let tracks = due.map(|((spans, seeds), work)| Track::perturbed(work, spans, seeds));
@@ -140,7 +129,7 @@ impl Auditor<'_> {
             if tracks.is_empty() {
                 return Ok(views.plans);
             }
-            self.sweep(tracks, &mut views, in_parallel, &mut |_| Ok(()))?;
+            self.sweep(tracks, &mut views, &mut |_| Ok(()))?;
         }
     }
 
@@ -159,7 +148,6 @@ impl Auditor<'_> {
         &self,
         mut tracks: Vec<Track>,
         views: &mut Views,
-        in_parallel: bool,
         before_site: BeforeSite,
     ) -> Result<()> {
         let (mut blocks, mut index) = (Vec::new(), 0);
@@ -177,10 +165,7 @@ impl Auditor<'_> {
                     Ok(()) => Ok(()),
                     Err(error) => error.downcast::<Missing>().map(|it| track.give_up(it.0)),
                 };
-                match in_parallel {
-                    true => tracks.par_iter_mut().with_max_len(1).try_for_each(advance)?,
-                    false => tracks.iter_mut().try_for_each(advance)?,
-                }
+                crate::each(self.in_parallel, tracks.iter_mut().collect(), advance)?;
                 (blocks, index) = (Vec::new(), index + 1);
             }
             blocks.extend(block);

@@ -34,8 +34,11 @@ pub fn check(pass: &PassAudit) -> Result<Vec<Measurement>> {
             if layer.or(position).is_some() {
                 let first =
                     Reading::of_token(Statistic::Error, position.unwrap_or(0), TOTAL_MISMATCH, 0.0);
-                let phase =
-                    if reread.at_hit { Phase::AfterCacheHit } else { pass.phase(rows.len() - 1) };
+                let phase = if reread.at_hit {
+                    Phase::AfterCacheHit
+                } else {
+                    pass.series.phase(rows.len() - 1)
+                };
                 let empty = Measurement::new(
                     sites[layer.unwrap_or(0)],
                     Stage::Reread,

@@ -22,6 +22,7 @@ use crate::{
     },
     reference::blocks::{Block, Chunk, Kind, STEP, State},
     sample::Sample,
+    yardstick::perturbed,
 };
 
 /// One run of the model, with its residual for each chunk.
@@ -133,7 +134,7 @@ impl<'w, 'a> Track<'w, 'a> {
         tracing::debug!(request = ?pass.request.name, ?spans, ?seeds, "a sweep");
         let mut streams = vec![Stream { perturbed: None, residuals }];
         for seed in seeds {
-            let k = auditor.perturbed_in_fp32(seed);
+            let k = perturbed(auditor.k, auditor.rounding_in_fp32(), seed);
             let residuals =
                 streams[0].residuals.iter().map(|it| k.apply(it.clone())).collect::<Result<_>>()?;
             streams.push(Stream { perturbed: Some(k), residuals });

@@ -156,9 +156,8 @@ impl<'a> View<'a> {
             }
         }
         let of_group = |group: &[f32]| {
-            let mut sorted = group.to_vec();
-            sorted.sort_by(f32::total_cmp);
-            let least = LEAST_SIZE.powi(2) * sorted[sorted.len() / 2];
+            let usual = tpgate_base::vote::median(group.iter().map(|it| f64::from(*it)));
+            let least = LEAST_SIZE.powi(2) * usual.unwrap_or(0.0) as f32;
             let scale =
                 |sum: &f32| Some((count as f32 / (sum + least)).sqrt()).filter(|it| it.is_normal());
             Vec::from_iter(group.iter().map(|it| scale(it).unwrap_or(1.0)))
