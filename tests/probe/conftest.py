@@ -48,7 +48,8 @@ def probe(gate, model, ggufs):
     """A short probe, which computes directions only if it is given `--world`."""
 
     def probe(url, *flags, **env):
-        size = [] if "--world" in flags else ["--tokens", 1000, "--no-directions"]
+        size = [] if {"--world", "--tokens"} & set(flags) else ["--tokens", 1000]
+        size += [] if "--world" in flags else ["--no-directions"]
         words = ["probe", url, "--model", model, "--seed", 1, *size, *flags]
         return gate.judged(*words, env={"XDG_CACHE_HOME": str(ggufs), **env})
 

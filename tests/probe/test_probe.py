@@ -33,13 +33,19 @@ def test_a_right_server_passes_and_its_answers_are_judged_again(gate, probe, lla
         assert cases[name]["checks_not_run"] == []
     assert "20 logprobs for each of the generated tokens" in done.verdict["server"]["offered"]
     assert "in decode, would have caught about" in done.stdout
-    assert "offered no prompt ids" in browse(done.folder).inner_text("body")
+    page = browse(done.folder).text_content("body")
+    assert "offered no prompt ids" in page and "rank 0" not in page
     assert gate("check", done.folder).exits(0).stdout == done.stdout
 
     stored = json.loads((done.folder / "probe.json").read_text())
     stored["round"]["exchanges"][0]["outcome"]["answered"]["prompt_tokens"] += 1
     (done.folder / "probe.json").write_text(json.dumps(stored))
     gate.judged("check", done.folder).blames("prompt", [])
+
+
+def test_requests_that_overflow_a_shared_context_together_are_sent_in_turn(probe, serve):
+    with serve("bf16", "--ctx-size", 256) as url:
+        probe(url, "--tokens", 2000).exits(0)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])

@@ -1,16 +1,16 @@
 """The parts of `scripts/audit-matrix` in which `tpgate probe` judges vLLM and llama-server."""
 
+import math
 import re
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import compiled
-import engine
 import llama_server
 import usual_tests
-from gate import ROOT, SMOLLM2, TPGATE
+from gate import ROOT, SMOLLM2, TPGATE, Gate
 from huggingface_hub import hf_hub_download
 from proxy import proxy
 from rows import row
@@ -73,24 +73,6 @@ def vllm(gate, ranks, is_compiled=False):
         yield server
 
 
-@contextmanager
-def load(server):
-    """Other clients keep the server busy."""
-    stopped = threading.Event()
-
-    def send():
-        while not stopped.is_set():
-            server.send([engine.greedy(list(range(at, at + 40)), 8) for at in (500, 900)])
-
-    other = threading.Thread(target=send)
-    other.start()
-    try:
-        yield
-    finally:
-        stopped.set()
-        other.join()
-
-
 def worst(done):
     rows = [site["ranks"] for case in done.verdict["cases"] for site in case["error_over_bound"]]
     return f"errors up to {max(max(it) for it in rows):.2f} of their bounds"
@@ -102,16 +84,20 @@ def report_clean(done, *what):
 
 
 def clean(gate, _tokenizer, setting, count):
-    """One run for every 20 requests of `--requests`. Every second one is under load."""
+    """One run for every 16 requests of `--requests`. The first is alone, and the others go three at
+    a time, so that each has the others for its load."""
     ranks, is_compiled = setting
-    with vllm(gate, ranks, is_compiled) as server:
-        for run in range(max(count // 20, 1)):
-            flags = ["--world", ranks, "--seed", 1000 * ranks + 100 * is_compiled + run]
-            if run % 2:
-                with load(server):
-                    report_clean(probe(gate, server.url, *flags), "under load", *flags)
-            else:
-                report_clean(probe(gate, server.url, *flags), "alone", *flags)
+    first = 1000 * ranks + 100 * is_compiled
+    with vllm(gate, ranks, is_compiled) as server, ThreadPoolExecutor(3) as pool:
+
+        def run(seed):
+            own = Gate(gate.home / str(seed))
+            own.home.mkdir()
+            done = probe(own, server.url, "--world", ranks, "--seed", seed, "--timeout", 900)
+            report_clean(done, f"seed {seed}", "alone" if seed == first else "under load")
+
+        run(first)
+        list(pool.map(run, range(first + 1, first + math.ceil(count / 16))))
 
 
 def templates(gate, tokenizer, server):

@@ -133,6 +133,12 @@ pub struct Lean {
     pub ranks: Vec<Rank>,
 }
 
+impl Lean {
+    pub fn is_beyond(&self) -> bool {
+        Real(self.size.0.abs()).exceeds(self.bound.0)
+    }
+}
+
 /// The smallest factors on one partial that would have shown in some phases.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sensitivity {

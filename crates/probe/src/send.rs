@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Mutex,
+        Condvar, Mutex, PoisonError,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     thread,
@@ -26,6 +26,8 @@ struct Sending<'a> {
     salt: String,
     /// Whether a request has hung. Each further one would only cost the same wait again.
     has_hung: AtomicBool,
+    /// The tokens of the requests that are under way, and the signal that one has ended.
+    under_way: (Mutex<usize>, Condvar),
 }
 
 impl Server<'_> {
@@ -38,8 +40,10 @@ impl Server<'_> {
     ) -> Result<Round> {
         let Traffic { seed, planned, left_out, .. } = traffic;
         let salt = format!("tpgate-{:08x}{:08x}", crate::random()?, crate::random()?);
-        let (sending, done) =
-            (Sending { server: self, salt, has_hung: false.into() }, Mutex::new(Vec::new()));
+        let (sending, done) = (
+            Sending { server: self, salt, has_hung: false.into(), under_way: Default::default() },
+            Mutex::new(Vec::new()),
+        );
         // A server with few slots keeps a prefix only if nothing else comes in between.
         for (shares_cache, threads) in [(false, concurrency), (true, 1)] {
             let own = Vec::from_iter(
@@ -48,7 +52,7 @@ impl Server<'_> {
             let next = AtomicUsize::new(0);
             let work = || {
                 while let Some(&(index, it)) = own.get(next.fetch_add(1, Relaxed)) {
-                    let exchange = sending.exchange(index, it.clone());
+                    let exchange = sending.when_it_fits(it, || sending.exchange(index, it.clone()));
                     let mut done = lock(&done);
                     progress("sending requests", done.len(), planned.len());
                     done.push((index, exchange));
@@ -66,6 +70,20 @@ impl Server<'_> {
 }
 
 impl Sending<'_> {
+    /// Some servers share one context among all their requests, and fail those that do not fit.
+    fn when_it_fits<T>(&self, planned: &Planned, send: impl FnOnce() -> T) -> T {
+        let (tokens, ended) = &self.under_way;
+        let own = planned.request.prompt.len() + planned.request.max_tokens;
+        let room = self.server.served.context.unwrap_or(usize::MAX).saturating_sub(own);
+        *ended
+            .wait_while(lock(tokens), |others| *others > room)
+            .unwrap_or_else(PoisonError::into_inner) += own;
+        let result = send();
+        *lock(tokens) -= own;
+        ended.notify_all();
+        result
+    }
+
     fn exchange(&self, index: usize, mut planned: Planned) -> Exchange {
         let _span =
             tracing::debug_span!("probe", case = ?planned.request.case, request = index).entered();

@@ -15,13 +15,16 @@ use super::{
     lean::{Candidate, Fitting, PHASES, Seen},
     request::Work,
     row::{MANY, Row},
-    whiten::Whitening,
+    whiten::Noise,
 };
 use crate::sample::dot;
 
 /// A usual error is taken to be at least this square, so that a server with none divides nothing by 0.
 const LEAST_SQUARE: f64 = 1e-6;
 
+/// A token counts for less once the square of its error is this many times the usual one. With a
+/// lower limit a fault would lessen the weight of the tokens that show it most, and seem smaller.
+const MOST_ERROR: f64 = 3.0;
 /// A token counts for at most as much as this many usual ones.
 const MOST_MOVED: f64 = 4.0;
 
@@ -43,7 +46,7 @@ fn compare(logprobs: &Logprobs, position: &Position) -> Option<(Row, Vec<usize>)
     Some((row, places))
 }
 
-/// Scales each token so that a usual error is 1. One that has a larger error counts for less, and so
+/// Scales each token so that a usual error is 1. One with a far larger error counts for less, and so
 /// does one that the `partials` move far, since an unstable token would outweigh all the rest.
 fn weigh(requests: &mut [Vec<Seen>], partials: Range<usize>) {
     let square = |row: &[f32]| dot(row, row) / row.len() as f64;
@@ -58,7 +61,8 @@ fn weigh(requests: &mut [Vec<Seen>], partials: Range<usize>) {
         let moves: f64 =
             usual.iter().map(|(at, usual)| square(&seen.directions[*at]) / usual).sum();
         let excess = (moves / usual.len().max(1) as f64 / MOST_MOVED).max(1.0);
-        let by = (square(&seen.error).max(usual_error) * excess).sqrt().recip() as f32;
+        let by =
+            ((square(&seen.error) / MOST_ERROR).max(usual_error) * excess).sqrt().recip() as f32;
         seen.directions.iter_mut().chain([&mut seen.error]).flatten().for_each(|it| *it *= by);
     }
 }
@@ -75,14 +79,21 @@ impl Endpoint<'_> {
         settings.chain(partials).chain(wholes.map(|site| Candidate::Factor(site, None))).collect()
     }
 
-    /// Returns a token before it is whitened, and the variance of each of its logits' own rounding.
+    /// The ways in which a row moves if one channel of the last hidden state does.
+    fn channels(&self, row: &Row) -> Result<Vec<Vec<f32>>> {
+        let (head, width) =
+            (self.reference().rows_of(Site::LOGITS, &row.ids)?, self.checkpoint.config.hidden_size);
+        Ok((0..width).map(|at| row.effect_of(head[at..].iter().step_by(width).copied())).collect())
+    }
+
+    /// Returns a token before it is whitened, its row, and the variance of each logit's own rounding.
     fn seen(
         &self,
         work: &Work,
         at: usize,
         position: &Position,
         settings: usize,
-    ) -> Option<(Seen, Vec<f64>)> {
+    ) -> Option<(Seen, Row, Vec<f64>)> {
         let (row, places) = compare(work.logprobs_at(at)?, position)?;
         let effect = |moves: &Vec<f32>| row.effect_of(places.iter().map(|it| moves[*it]));
         let mut directions = Vec::from_iter(position.moves.iter().map(effect));
@@ -101,42 +112,49 @@ impl Endpoint<'_> {
             .iter()
             .map(|it| f64::from(step(it)).powi(2) / 12.0)
             .collect();
-        Some((Seen { error: row.error, directions, phase: work.series.phase(at) }, variances))
+        Some((
+            Seen { error: row.error.clone(), directions, phase: work.series.phase(at) },
+            row,
+            variances,
+        ))
     }
 
-    /// The tokens of each request, in units of their noise. The directions show how noise spreads
-    /// only if they `are_all` there.
+    /// The tokens of each request, in units of their noise. The directions show how the noise of
+    /// earlier layers spreads if they `are_all` there. Otherwise the head's rows show it roughly.
     fn whitened(
         &self,
         works: &[&Work],
         directions: &[Directions],
         are_all: bool,
-    ) -> Vec<Vec<Seen>> {
+    ) -> Result<Vec<Vec<Seen>>> {
         let settings = self.small_settings().len();
-        let of_request = |(work, own): (&&Work, &Directions)| {
-            let positions = own.along(&work.tokens).iter().enumerate();
-            Vec::from_iter(positions.filter_map(|(at, it)| self.seen(work, at, it, settings)))
-        };
-        let mut all = Vec::from_iter(works.iter().zip(directions).map(of_request));
         let partials = settings..settings + self.blocks().count() * self.world.unwrap_or(1);
+        let mut all = Vec::new();
+        for (work, own) in works.iter().zip(directions) {
+            let positions = own.along(&work.tokens).iter().enumerate();
+            let tokens = positions.filter_map(|(at, it)| self.seen(work, at, it, settings));
+            let with_noise = |(seen, row, variances): (Seen, Row, _)| {
+                let noise = match are_all {
+                    true => Noise::new(variances, &seen.directions[partials.clone()]),
+                    false => Noise::new(variances, &self.channels(&row)?),
+                };
+                Ok((seen, noise))
+            };
+            all.push(tokens.map(with_noise).collect::<Result<Vec<_>>>()?);
+        }
         // In a usual token, earlier layers add about as much noise as the logits' own rounding.
-        let share = |(seen, variances): &(Seen, Vec<f64>)| {
-            let spread: f64 = seen.directions[partials.clone()].iter().map(|it| dot(it, it)).sum();
-            variances.iter().sum::<f64>() / spread.max(f64::MIN_POSITIVE)
-        };
-        let weight =
-            if are_all { median(all.iter().flatten().map(share)).unwrap_or(0.0) } else { 0.0 };
-        for (seen, variances) in all.iter_mut().flatten() {
-            let whitening = Whitening::new(variances, &seen.directions[partials.clone()], weight);
+        let weight = median(all.iter().flatten().map(|it| it.1.even_weight())).unwrap_or(0.0);
+        let white = |(mut seen, noise): (Seen, Noise)| {
+            let whitening = noise.whitening(weight);
             seen.directions
                 .iter_mut()
                 .chain([&mut seen.error])
                 .for_each(|it| *it = whitening.apply(it));
-        }
-        let mut all =
-            Vec::from_iter(all.into_iter().map(|it| Vec::from_iter(it.into_iter().map(|it| it.0))));
+            seen
+        };
+        let mut all = Vec::from_iter(all.into_iter().map(|it| it.into_iter().map(white).collect()));
         weigh(&mut all, partials);
-        all
+        Ok(all)
     }
 
     /// Fits all causes to the fixed prompts, and then follows up any suspect on the other short ones.
@@ -155,7 +173,7 @@ impl Endpoint<'_> {
         let candidates = &self.candidates();
         let mut fitting = Fitting {
             candidates,
-            requests: self.whitened(&fixed, &directions, true),
+            requests: self.whitened(&fixed, &directions, true)?,
             spare: spare
                 .iter()
                 .map(|work| work.rows.keys().map(|at| work.series.phase(*at)).collect())
@@ -174,21 +192,11 @@ impl Endpoint<'_> {
         if suspects.is_empty() || fitting.is_wrong || lean.as_ref().is_some_and(is_named) {
             return Ok((lean, sensitivity));
         }
-        fitting.requests.extend(self.whitened(
-            &spare,
-            &self.directions_at(&spare, &suspects)?,
-            false,
-        ));
-        let is_beyond = |it: &Lean| it.size.0.abs() > it.bound.0;
+        let followed = self.directions_at(&spare, &suspects)?;
+        fitting.requests.extend(self.whitened(&spare, &followed, false)?);
         let after = fitting.lean();
-        Ok((
-            if after.as_ref().is_some_and(is_beyond) {
-                after
-            } else {
-                lean.filter(is_beyond).or(after)
-            },
-            sensitivity,
-        ))
+        let beyond = [&after, &lean].into_iter().flatten().find(|it| it.is_beyond()).cloned();
+        Ok((beyond.or(after), sensitivity))
     }
 }
 
@@ -217,7 +225,25 @@ mod tests {
             |it: &Seen| [it.error[0], it.directions[0][0]].map(|it| (100.0 * it).round() / 100.0);
         assert_eq!(
             Vec::from_iter(requests[0][2..].iter().map(rounded)),
-            [[1.0, 3.0], [1.0, 0.3], [0.02, 6.0]]
+            [[1.0, 3.0], [1.73, 0.52], [0.02, 6.0]]
         );
+    }
+
+    #[test]
+    fn a_fault_as_large_as_the_noise_is_fitted_at_its_size() {
+        let random = &mut tpgate_numerics::seeded::SplitMix64(3);
+        let token = |_| {
+            let [noise, direction] = [(); 2].map(|()| [(); 3].map(|()| random.centred()));
+            let error =
+                noise.iter().zip(direction).map(|(noise, along)| noise + 0.5 * along).collect();
+            Seen { error, directions: vec![direction.to_vec()], phase: Phase::Prefill }
+        };
+        let mut requests = [Vec::from_iter((0..20_000).map(token))];
+        weigh(&mut requests, 0..1);
+        let sum = |of: fn(&Seen) -> &[f32]| {
+            requests[0].iter().map(|it| dot(of(it), &it.directions[0])).sum::<f64>()
+        };
+        let size = sum(|it| &it.error) / sum(|it| &it.directions[0]);
+        assert!((size - 0.5).abs() < 0.015, "{size}");
     }
 }

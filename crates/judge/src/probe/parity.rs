@@ -3,7 +3,7 @@
 
 use tpgate_base::text;
 use tpgate_evidence::{
-    Check, Finding, FindingKind, Real,
+    Check, Finding, FindingKind,
     cause::{Cause, Scaled},
     measurement::Phase,
     probe::{Lean, ProbeRun},
@@ -28,8 +28,7 @@ pub fn check(run: &ProbeRun, requests: &[Judged], case: &mut CaseBuilder) {
         .min_by_key(|it| it.0)
         .and_then(|it| of_breach(it.1, wrong.count(), requests.len()));
     let is_fixed = requests.iter().any(|it| it.exchange.request.is_fixed);
-    let lean =
-        run.round.lean.as_ref().filter(|it| is_fixed && Real(it.size.0.abs()).exceeds(it.bound.0));
+    let lean = run.round.lean.as_ref().filter(|it| is_fixed && it.is_beyond());
     let found = match lean {
         Some(lean) if lean.cause.is_some() || breach.is_none() => Some(of_lean(lean)),
         _ => breach,

@@ -89,7 +89,10 @@ fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
         let blamed = ranks.iter().all(|rank| blamed_ranks.contains(rank));
         let cells: Vec<Value> =
             sites.iter().map(|errors| cell(errors, ranks_in_row.clone())).collect();
-        json!({"label": text::ranks(&ranks), "blamed": blamed, "cells": cells})
+        match verdict.server {
+            Some(_) => json!({"label": "the server", "blamed": false, "cells": cells}),
+            None => json!({"label": text::ranks(&ranks), "blamed": blamed, "cells": cells}),
+        }
     });
     let unchecked =
         case.checks_not_run.iter().map(|skipped| json!([skipped.check, printable(&skipped.why)]));
