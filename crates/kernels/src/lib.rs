@@ -20,7 +20,7 @@ use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
 pub use experts::{ExpertWeights, Experts, group_by_expert};
-pub use perturbed::Perturbed;
+pub use perturbed::{Grid, Perturbed};
 pub use tensor::{KvCache, Matrix, Tensor};
 use tpgate_base::ids::TokenId;
 use tpgate_numerics::{

@@ -3,7 +3,7 @@
 //! Two correct devices sum in different orders, so now and then they round a value to different
 //! neighbours. Running a block on these kernels shows how far that can move its result.
 
-use std::sync::Mutex;
+use std::{f32::consts::SQRT_2, sync::Mutex};
 
 use anyhow::Result;
 use tpgate_base::sync::lock;
@@ -19,17 +19,51 @@ pub struct Perturbed<'a> {
     /// The relative size of a step, if it is not that of the back end's own precision.
     step: Option<f32>,
     rounds_scores: bool,
+    grid: Option<Grid>,
+}
+
+/// Values that are a step apart, to which some tokens' results are rounded. Equal results then get
+/// equal errors, as they do in a real engine, and others get unrelated ones.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    /// It is relative to the value.
+    pub step: f32,
+    /// Where the values lie, as a share of a step.
+    pub offset: f32,
+    /// How many leading tokens are rounded, and how many tokens there are.
+    pub tokens: [usize; 2],
+}
+
+impl Grid {
+    fn round(self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        let (Self { step, offset, tokens: [leading, all] }, mut values) = (self, k.read(x)?);
+        // A norm may be given a row for each head, and an expert has only some tokens' rows.
+        let count = x.cols * leading * (x.rows / all).max(1);
+        for value in values.iter_mut().take(count).filter(|it| it.is_normal()) {
+            let place = f64::from(value.abs()).ln() / f64::from(step) + f64::from(offset);
+            *value *= 1.0 + step * (place.round() - place) as f32;
+        }
+        k.tensor(x.rows, x.cols, values)
+    }
 }
 
 impl<'a> Perturbed<'a> {
     /// A `step` is for an engine that computes more coarsely than it stores. `rounds_scores` also
     /// perturbs attention's scores, for an engine that rounds them before the softmax.
     pub fn new(k: &'a dyn Kernels, seed: u64, step: Option<f32>, rounds_scores: bool) -> Self {
-        Self { kernels: k, random: Mutex::new(SplitMix64(seed)), step, rounds_scores }
+        Self { kernels: k, random: Mutex::new(SplitMix64(seed)), step, rounds_scores, grid: None }
+    }
+
+    /// The kernels must compute in fp32.
+    pub fn on_grid(k: &'a dyn Kernels, grid: Grid) -> Self {
+        Self { grid: Some(grid), ..Self::new(k, 0, None, false) }
     }
 
     /// Perturbs a tensor, in other directions on each call.
     pub fn apply(&self, x: Tensor) -> Result<Tensor> {
+        if let Some(grid) = self.grid {
+            return grid.round(self.kernels, &x);
+        }
         let key = lock(&self.random).bits();
         let Some(step) = self.step else { return self.kernels.perturb(&x, key as u32) };
         let (mut values, mut signs) = (self.kernels.read(&x)?, SplitMix64(key));
@@ -56,7 +90,12 @@ impl Wrapper for Perturbed<'_> {
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor> {
-        self.apply(self.kernels.rms_norm(x, weight, offset, eps)?)
+        let normed = self.kernels.rms_norm(x, weight, offset, eps)?;
+        match self.grid {
+            // Many engines round both before the norm's weight and after it.
+            Some(grid) => Grid { step: grid.step * SQRT_2, ..grid }.round(self.kernels, &normed),
+            None => self.apply(normed),
+        }
     }
 
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor> {
@@ -89,5 +128,30 @@ impl Wrapper for Perturbed<'_> {
     fn delta(&self, inputs: &DeltaRuleInputs, state: &Tensor) -> Result<(Tensor, Tensor)> {
         let (output, next) = self.kernels.delta(inputs, state)?;
         Ok((self.apply(output)?, next))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tpgate_numerics::precision::Numerics;
+
+    use super::*;
+    use crate::plain::Plain;
+
+    #[test]
+    fn a_grid_gives_nearly_equal_values_of_the_leading_tokens_the_same_error() {
+        let k: &dyn Kernels = &Plain(Numerics { precision: Default::default(), exact: false });
+        let errors = |offset: f32| {
+            let values = [3.0, -3.00001, 7.0, 0.0, 3.0, 3.0, 3.0, 3.0];
+            let on_grid = Perturbed::on_grid(k, Grid { step: 0.01, offset, tokens: [1, 2] });
+            let rounded = on_grid.apply(k.tensor(4, 2, values.to_vec()).unwrap()).unwrap();
+            let rounded = k.read(&rounded).unwrap();
+            assert_eq!(rounded[3..], values[3..]);
+            [0, 1, 2].map(|at| rounded[at] / values[at] - 1.0)
+        };
+        let all = Vec::from_iter((0..100).map(|at| errors(at as f32 / 100.0)));
+        let mean = |of: fn(&[f32; 3]) -> f32| all.iter().map(of).sum::<f32>() / 100.0;
+        assert!((mean(|it| it[0] * it[0]).sqrt() - 0.01 / 12f32.sqrt()).abs() < 1e-4);
+        assert!(mean(|it| (it[0] - it[1]).abs()) < 2e-4 && mean(|it| (it[0] - it[2]).abs()) > 2e-3);
     }
 }

@@ -1,4 +1,5 @@
-//! Seeded sentences, which mean nothing and have nobody's data in them.
+//! The text of prompts: seeded sentences that mean nothing, and passages that were written for this.
+//! Neither has anybody's data in it.
 
 use tpgate_numerics::seeded::SplitMix64;
 
@@ -14,10 +15,22 @@ const PLACES: &str = "near behind under beside inside without after before above
 /// cache, so a wrong cache or a wrong rope shows there.
 const REPEAT: usize = 5;
 
+const PASSAGES: &str = include_str!("passages.txt");
+
+/// Some words of ordinary text, from a place in it that is given as a fraction of the whole.
+///
+/// A model's heads have more to attend to in it than in random words, so a fault in one of them
+/// shows in a quarter of the tokens.
+pub fn ordinary_text(place: f64, words: usize) -> String {
+    let all = Vec::from_iter(PASSAGES.split_inclusive([' ', '\n']));
+    let first = (place.fract() * all.len() as f64) as usize;
+    all.iter().cycle().skip(first).take(words).copied().collect()
+}
+
 pub struct Prose(pub SplitMix64);
 
 impl Prose {
-    pub fn below(&mut self, count: usize) -> usize {
+    fn below(&mut self, count: usize) -> usize {
         (self.0.bits() % count as u64) as usize
     }
 

@@ -10,11 +10,15 @@ use tpgate_evidence::{
 use tpgate_manifest::{Case, Manifest};
 use tpgate_numerics::{Sampling, seeded::SplitMix64};
 
-use crate::{Server, dialect::Planned, prose::Prose};
+use crate::{
+    Server,
+    dialect::Planned,
+    prose::{Prose, ordinary_text},
+};
 
 pub const DEFAULT_TOKENS: usize = 7000;
 /// How many fixed prompts a default round has, their length, and that of their answers.
-const FIXED: (usize, usize, usize) = (28, 10, 9);
+const FIXED: (usize, usize, usize) = (26, 10, 9);
 /// How many more short requests it has, on which a suspect is followed up, and their tokens.
 const SPARE: (usize, usize) = (64, 32);
 /// With more times as many of those two, the small biases of rounding would show before smaller faults did.
@@ -186,27 +190,19 @@ impl<'a> Traffic<'a> {
         Ok(())
     }
 
-    /// Unrelated words share the least rounding, so each of their tokens tells the most.
+    /// They begin at places that are spread over the text, so that they share the least rounding.
     fn short_prompts(&mut self, fixed: usize, spare: usize) -> Result<()> {
-        let is_word = |it: &&String| {
-            it.len() > 3
-                && it
-                    .strip_prefix(' ')
-                    .is_some_and(|it| it.bytes().all(|it| it.is_ascii_alphabetic()))
-        };
-        let words = Vec::from_iter(self.server.model.pieces.iter().filter(is_word).take(10_000));
+        // Any number of multiples of the golden ratio are spread evenly.
+        const STRIDE: f64 = 0.618_033_988_749_895;
+        let offset = f64::from(self.prose.0.unit());
         // A prompt's logprobs cost a server less than an answer's.
         let answer = if self.server.plain().has_prompt_logprobs { 1 } else { SPARE.1 / 2 };
         for index in 0..fixed + spare {
-            let (seed, length, max_tokens) = match index < fixed {
-                true => (index as u64, FIXED.1, FIXED.2),
-                false => (self.prose.0.bits(), SPARE.1 - answer, answer),
+            let (place, length, max_tokens) = match index < fixed {
+                true => (STRIDE * index as f64, FIXED.1, FIXED.2),
+                false => (offset + index as f64 / spare as f64, SPARE.1 - answer, answer),
             };
-            let mut prose = Prose(SplitMix64(seed));
-            let text = match words.len() {
-                ..1000 => prose.passage(length),
-                known => (0..length).map(|_| words[prose.below(known)].as_str()).collect(),
-            };
+            let text = ordinary_text(place, length);
             let mut planned = self.plain("many-at-once", self.ids(&text, length)?, max_tokens)?;
             planned.request.is_fixed = index < fixed;
             self.planned.push(planned);

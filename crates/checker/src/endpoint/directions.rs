@@ -27,11 +27,14 @@ use crate::{
 const CACHE: Cache = Cache("directions/1");
 /// Entries are computed again if less than this share of the answers' tokens can use them.
 const LEAST_SHARE: f32 = 0.6;
+/// How many runs show what the rounding of the prompts' shared start can do.
+pub const SHARED_RUNS: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 pub struct Position {
     pub likeliest: Likeliest,
-    /// For each setting and then for each partial, how it moves the likeliest tokens' logits.
+    /// How the likeliest tokens' logits are moved by each of the [`SHARED_RUNS`], then by each
+    /// setting, and then by each partial.
     pub moves: Vec<Vec<f32>>,
 }
 
@@ -48,6 +51,15 @@ impl Directions {
     }
 }
 
+/// How many leading tokens are computed alike in all these requests. The first always is, whatever
+/// its id, since a model makes it an attention sink whose keys and values hardly vary.
+pub fn shared_start(works: &[&Work]) -> usize {
+    let common = |pair: &[&Work]| {
+        pair[0].tokens.iter().zip(&pair[1].tokens).take_while(|(a, b)| a == b).count()
+    };
+    works.windows(2).map(common).min().unwrap_or(1).max(1)
+}
+
 impl Endpoint<'_> {
     /// The settings that can hide within the bounds.
     pub(super) fn small_settings(&self) -> Vec<Setting> {
@@ -55,10 +67,13 @@ impl Endpoint<'_> {
     }
 
     /// A digest of all that a prompt's directions depend on, apart from its tokens.
-    fn identity(&self) -> Result<Digest> {
+    fn identity(&self, shared: usize) -> Result<Digest> {
         let checkpoint = self.checkpoint;
         let (config, world) = (checkpoint.config.fields()?, self.world.unwrap_or(1));
-        let own = Digest::of(format!("{config:?} {world} {:?}", self.small_settings()).as_bytes());
+        let own = Digest::of(
+            format!("{config:?} {world} {shared} {} {:?}", self.precision, self.small_settings())
+                .as_bytes(),
+        );
         checkpoint
             .used
             .keys()
@@ -70,7 +85,8 @@ impl Endpoint<'_> {
         if fixed.is_empty() {
             return Ok(Vec::new());
         }
-        let (identity, format) = (self.identity()?, bincode::config::standard());
+        let shared = shared_start(fixed);
+        let (identity, format) = (self.identity(shared)?, bincode::config::standard());
         let key = |work: &Work| identity.then(Digest::of_tokens(&work.request.prompt).0);
         let read = |work: &&Work| {
             let decoded = bincode::serde::decode_from_slice(&CACHE.get(key(work))?, format);
@@ -90,12 +106,12 @@ impl Endpoint<'_> {
         let due = Vec::from_iter((0..fixed.len()).filter(is_due));
         let (works, sites) =
             (Vec::from_iter(due.iter().map(|at| fixed[*at])), Vec::from_iter(self.blocks()));
-        let found = self.compute_directions(
-            "computing directions, which are cached",
-            &works,
-            &self.small_settings(),
-            &sites,
-        )?;
+        let runs =
+            (0..SHARED_RUNS as u64).map(|seed| Variant::SharedRounding { seed, tokens: shared });
+        let variants =
+            Vec::from_iter(runs.chain(self.small_settings().into_iter().map(Variant::Setting)));
+        let what = "computing directions, which are cached";
+        let found = self.compute_directions(what, &works, &variants, &sites)?;
         for (at, own) in due.into_iter().zip(found) {
             if to_keep {
                 CACHE.put(key(fixed[at]), &bincode::serde::encode_to_vec(&own, format)?);
@@ -110,7 +126,9 @@ impl Endpoint<'_> {
         let mut all = self.compute_directions("following up a suspect", works, &[], sites)?;
         let partials =
             self.blocks().flat_map(|it| vec![sites.contains(&it); self.world.unwrap_or(1)]);
-        let is_known = Vec::from_iter(self.small_settings().iter().map(|_| false).chain(partials));
+        let is_known = Vec::from_iter(
+            vec![false; SHARED_RUNS + self.small_settings().len()].into_iter().chain(partials),
+        );
         for position in all.iter_mut().flat_map(|it| &mut it.positions) {
             let mut known = std::mem::take(&mut position.moves).into_iter();
             let next = |is_known: &bool| {
@@ -125,13 +143,11 @@ impl Endpoint<'_> {
         &self,
         what: &'static str,
         works: &[&Work],
-        settings: &[Setting],
+        variants: &[Variant],
         sites: &[Site],
     ) -> Result<Vec<Directions>> {
         let track = |work: &&Work| {
-            let variants = settings.iter().copied().map(Variant::Setting);
-            let mut track =
-                Track::of(&work.tokens, [Variant::Reference].into_iter().chain(variants));
+            let mut track = Track::of(&work.tokens, [&[Variant::Reference], variants].concat());
             track.branches = sites.to_vec();
             track
         };

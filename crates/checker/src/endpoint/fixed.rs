@@ -10,8 +10,8 @@ use tpgate_base::{
 use tpgate_evidence::probe::{Lean, Logprobs, Round, Sensitivity};
 
 use super::{
-    Endpoint,
-    directions::{Directions, Position},
+    Endpoint, bias,
+    directions::{Directions, Position, SHARED_RUNS, shared_start},
     lean::{Candidate, Fitting, PHASES, Seen},
     request::Work,
     row::{MANY, Row},
@@ -63,7 +63,7 @@ fn weigh(requests: &mut [Vec<Seen>], partials: Range<usize>) {
         let excess = (moves / usual.len().max(1) as f64 / MOST_MOVED).max(1.0);
         let by =
             ((square(&seen.error) / MOST_ERROR).max(usual_error) * excess).sqrt().recip() as f32;
-        seen.directions.iter_mut().chain([&mut seen.error]).flatten().for_each(|it| *it *= by);
+        seen.rows().flatten().for_each(|it| *it *= by);
     }
 }
 
@@ -96,7 +96,8 @@ impl Endpoint<'_> {
     ) -> Option<(Seen, Row, Vec<f64>)> {
         let (row, places) = compare(work.logprobs_at(at)?, position)?;
         let effect = |moves: &Vec<f32>| row.effect_of(places.iter().map(|it| moves[*it]));
-        let mut directions = Vec::from_iter(position.moves.iter().map(effect));
+        let mut shared = Vec::from_iter(position.moves.iter().map(effect));
+        let mut directions = shared.split_off(SHARED_RUNS);
         let sum = |ranks: &[Vec<f32>]| {
             (0..row.error.len()).map(|at| ranks.iter().map(|it| it[at]).sum()).collect()
         };
@@ -113,7 +114,7 @@ impl Endpoint<'_> {
             .map(|it| f64::from(step(it)).powi(2) / 12.0)
             .collect();
         Some((
-            Seen { error: row.error.clone(), directions, phase: work.series.phase(at) },
+            Seen { error: row.error.clone(), directions, shared, phase: work.series.phase(at) },
             row,
             variances,
         ))
@@ -129,9 +130,10 @@ impl Endpoint<'_> {
     ) -> Result<Vec<Vec<Seen>>> {
         let settings = self.small_settings().len();
         let partials = settings..settings + self.blocks().count() * self.world.unwrap_or(1);
-        let mut all = Vec::new();
+        // The errors of the shared start are the same in every request, so they would not average out.
+        let (start, mut all) = (shared_start(works), Vec::new());
         for (work, own) in works.iter().zip(directions) {
-            let positions = own.along(&work.tokens).iter().enumerate();
+            let positions = own.along(&work.tokens).iter().enumerate().skip(start);
             let tokens = positions.filter_map(|(at, it)| self.seen(work, at, it, settings));
             let with_noise = |(seen, row, variances): (Seen, Row, _)| {
                 let noise = match are_all {
@@ -146,10 +148,7 @@ impl Endpoint<'_> {
         let weight = median(all.iter().flatten().map(|it| it.1.even_weight())).unwrap_or(0.0);
         let white = |(mut seen, noise): (Seen, Noise)| {
             let whitening = noise.whitening(weight);
-            seen.directions
-                .iter_mut()
-                .chain([&mut seen.error])
-                .for_each(|it| *it = whitening.apply(it));
+            seen.rows().for_each(|it| *it = whitening.apply(it));
             seen
         };
         let mut all = Vec::from_iter(all.into_iter().map(|it| it.into_iter().map(white).collect()));
@@ -171,13 +170,13 @@ impl Endpoint<'_> {
         let wrong =
             all.iter().zip(is_wrong).filter(|(it, is_wrong)| it.request.is_fixed && **is_wrong);
         let candidates = &self.candidates();
+        let requests = self.whitened(&fixed, &directions, true)?;
+        let phases = |work: &&Work| work.rows.keys().map(|at| work.series.phase(*at)).collect();
         let mut fitting = Fitting {
             candidates,
-            requests: self.whitened(&fixed, &directions, true)?,
-            spare: spare
-                .iter()
-                .map(|work| work.rows.keys().map(|at| work.series.phase(*at)).collect())
-                .collect(),
+            biases: bias::bounds(&requests, round.threshold_of_causes(candidates.len())),
+            requests,
+            spare: spare.iter().map(phases).collect(),
             // Each candidate is tested in each set of phases, before the follow-up and after it.
             threshold: round.threshold_of_causes(2 * candidates.len() * PHASES.len()),
             rounding: self.rounding().size,
@@ -192,6 +191,7 @@ impl Endpoint<'_> {
         if suspects.is_empty() || fitting.is_wrong || lean.as_ref().is_some_and(is_named) {
             return Ok((lean, sensitivity));
         }
+        tracing::debug!(?lean, ?suspects, "a follow-up");
         let followed = self.directions_at(&spare, &suspects)?;
         fitting.requests.extend(self.whitened(&spare, &followed, false)?);
         let after = fitting.lean();
@@ -211,6 +211,7 @@ mod tests {
         let seen = |error, direction| Seen {
             error: vec![error],
             directions: vec![vec![direction], vec![0.0]],
+            shared: Vec::new(),
             phase: Phase::Prefill,
         };
         let mut requests = [vec![
@@ -236,7 +237,12 @@ mod tests {
             let [noise, direction] = [(); 2].map(|()| [(); 3].map(|()| random.centred()));
             let error =
                 noise.iter().zip(direction).map(|(noise, along)| noise + 0.5 * along).collect();
-            Seen { error, directions: vec![direction.to_vec()], phase: Phase::Prefill }
+            Seen {
+                error,
+                directions: vec![direction.to_vec()],
+                shared: Vec::new(),
+                phase: Phase::Prefill,
+            }
         };
         let mut requests = [Vec::from_iter((0..20_000).map(token))];
         weigh(&mut requests, 0..1);

@@ -17,9 +17,6 @@ use crate::{sample::dot, tested::Tested};
 /// A fault may be in one phase alone, and shows sooner in both together.
 pub const PHASES: [&[Phase]; 3] =
     [&[Phase::Prefill, Phase::Decode], &[Phase::Prefill], &[Phase::Decode]];
-/// The first token's keys are nearly the same in every prompt, and so is their rounding. That scales
-/// a head for all tokens alike, so a factor on attention must be off by this many roundings.
-const LEAST_ON_ATTENTION: f32 = 6.0;
 /// A cause is told from another by this many standard errors.
 const APART: f32 = 4.0;
 
@@ -27,10 +24,10 @@ const APART: f32 = 4.0;
 const SPARE_WORTH: f32 = 0.5;
 /// A factor is a suspect at this share of the bound that it would have after a follow-up.
 const SUSPECT: f32 = 0.8;
-/// How many sites are followed up: those of the suspects, and then those that fit next best.
+/// The most sites that are followed up.
 const FOLLOWED: usize = 4;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Candidate {
     Setting(Setting),
     /// A factor on one rank's partial, or else on all of a site's output.
@@ -41,13 +38,23 @@ pub enum Candidate {
 pub struct Seen {
     pub error: Vec<f32>,
     pub directions: Vec<Vec<f32>>,
+    /// How far each rounding of the requests' shared start moves it.
+    pub shared: Vec<Vec<f32>>,
     pub phase: Phase,
+}
+
+impl Seen {
+    pub fn rows(&mut self) -> impl Iterator<Item = &mut Vec<f32>> {
+        self.directions.iter_mut().chain(&mut self.shared).chain([&mut self.error])
+    }
 }
 
 pub struct Fitting<'a> {
     pub candidates: &'a [Candidate],
-    /// The tokens of each request. They share the rounding of its keys, so they count as one sample.
+    /// The tokens of each request. They share the rounding of its own keys, so they count as one sample.
     pub requests: Vec<Vec<Seen>>,
+    /// What [`super::bias::bounds`] gives for the fixed prompts.
+    pub biases: [Vec<f32>; 3],
     /// The phase of each token of the requests that a suspect can be followed up on.
     pub spare: Vec<Vec<Phase>>,
     pub threshold: Threshold,
@@ -83,22 +90,28 @@ impl Fitting<'_> {
         Fit::of(&Vec::from_iter(products.enumerate().map(along)), self.threshold)
     }
 
-    fn tested(&self, candidate: &Candidate, fit: Fit) -> Tested {
-        match *candidate {
+    fn tested(&self, phases: &[Phase], index: usize, fit: Fit) -> Tested {
+        let tested = match self.candidates[index] {
             Candidate::Setting(setting) => Tested::setting(setting, 0, fit),
-            Candidate::Factor(site, _) => {
-                let least =
-                    if site.has_history() { LEAST_ON_ATTENTION * self.rounding } else { 0.0 };
-                Tested::factor(Scaled::Output, 0, fit, self.rounding)
-                    .with_bound(least.hypot(fit.margin))
-            }
-        }
+            Candidate::Factor(..) => Tested::factor(Scaled::Output, 0, fit, self.rounding),
+        };
+        let biases = PHASES.iter().zip(&self.biases).find(|it| *it.0 == phases);
+        tested.with_bound(biases.and_then(|it| it.1.get(index)).unwrap_or(&0.0).hypot(fit.margin))
     }
 
     fn test(&self, phases: &'static [Phase]) -> Fits {
         let test = |(index, candidate)| {
             let [errors, squares] = [None, Some(index)].map(|it| self.products(phases, index, it));
-            self.tested(candidate, self.fit(errors.into_iter().zip(squares)))
+            let fit = self.fit(errors.into_iter().zip(squares));
+            let tested = self.tested(phases, index, fit);
+            tracing::trace!(
+                requests = self.requests.len(),
+                ?phases,
+                ?candidate,
+                ?fit,
+                tested.bound
+            );
+            tested
         };
         Fits { phases, tested: self.candidates.iter().enumerate().map(test).collect() }
     }
@@ -107,45 +120,53 @@ impl Fitting<'_> {
         self.requests.iter().flatten().filter(|it| phases.contains(&it.phase)).count()
     }
 
-    /// The factors on blocks.
-    fn factors(
-        &self,
-        phases: &'static [Phase],
-    ) -> impl Iterator<Item = (Site, Option<Rank>, Tested)> {
-        self.candidates.iter().zip(self.test(phases).tested).filter_map(|(it, tested)| match *it {
-            Candidate::Factor(site, rank) => site.layer.map(|_| (site, rank, tested)),
+    /// The candidates that are factors on blocks, each with its index.
+    fn on_blocks(&self) -> impl Iterator<Item = (usize, Site, Option<Rank>)> {
+        self.candidates.iter().enumerate().filter_map(|(index, it)| match *it {
+            Candidate::Factor(site, rank) => site.layer.map(|_| (index, site, rank)),
             Candidate::Setting(_) => None,
         })
     }
 
-    /// The same, each with about the bound that it would have after a follow-up.
-    fn projected(&self, phases: &'static [Phase]) -> Vec<(Site, Option<Rank>, Tested)> {
+    /// The fits, each with about the bound that it would have after a follow-up.
+    fn projected(&self, phases: &'static [Phase]) -> Fits {
         let spare = self.spare.iter().map(|it| it.iter().filter(|it| phases.contains(it)).count());
         let (own, more) = (self.tokens(phases) as f32, spare.clone().sum::<usize>() as f32);
         let requests =
             self.requests.len() as f32 + SPARE_WORTH * spare.filter(|it| *it > 0).count() as f32;
         let factor = (own / (own + SPARE_WORTH * more)).sqrt()
             * self.threshold.estimated_with(requests - 1.0);
-        let project = |(site, rank, Tested { mut fit, .. })| {
+        let project = |(index, Tested { mut fit, .. })| {
             fit.margin = fit.margin.min(factor * fit.standard_error);
-            (site, rank, self.tested(&Candidate::Factor(site, rank), fit))
+            self.tested(phases, index, fit)
         };
-        self.factors(phases).map(project).collect()
+        Fits {
+            phases,
+            tested: self.test(phases).tested.into_iter().enumerate().map(project).collect(),
+        }
     }
 
-    /// The sites that more tokens could show a fault at, with their nearest rivals, in order.
+    /// The site that more tokens would most likely show a fault at, and the nearest of those that it
+    /// cannot yet be told from, in order.
     pub fn suspects(&self) -> Vec<Site> {
-        let is_suspect = |it: &Tested| it.fit.size.abs() > SUSPECT * it.bound;
-        let mut all = Vec::from_iter(PHASES.into_iter().flat_map(|it| self.projected(it)));
-        all.sort_by(|a, b| b.2.explained().total_cmp(&a.2.explained()));
-        let Some(first) =
-            all.iter().find(|it| is_suspect(&it.2)).filter(|_| !self.spare.is_empty())
+        let all = PHASES.map(|it| self.projected(it));
+        let each = all
+            .iter()
+            .flat_map(|fits| self.on_blocks().map(move |it| (fits, it, fits.tested[it.0])));
+        let suspects = each
+            .filter(|(.., it)| !self.spare.is_empty() && it.fit.size.abs() > SUSPECT * it.bound);
+        let Some((fits, (first, site, _), _)) =
+            suspects.max_by(|a, b| a.2.explained().total_cmp(&b.2.explained()))
         else {
             return Vec::new();
         };
-        let mut sites = BTreeSet::from([first.0]);
-        for (site, ..) in &all {
-            sites.extend((sites.len() < FOLLOWED).then_some(*site));
+        let mut rivals =
+            Vec::from_iter(self.on_blocks().filter(|it| !self.is_apart(fits, first, it.0)));
+        rivals
+            .sort_by(|a, b| fits.tested[b.0].explained().total_cmp(&fits.tested[a.0].explained()));
+        let mut sites = BTreeSet::from([site]);
+        for (_, site, _) in rivals {
+            sites.extend((sites.len() < FOLLOWED).then_some(site));
         }
         sites.into_iter().collect()
     }
@@ -240,8 +261,10 @@ impl Fitting<'_> {
         let has_ranks =
             self.candidates.iter().any(|it| matches!(it, Candidate::Factor(_, Some(_))));
         let of_phases = |phases: &'static [Phase]| {
-            let finest = self.factors(phases).filter(|it| it.1.is_some() == has_ranks);
-            let mut sizes = Vec::from_iter(finest.map(|(_, _, it)| it.bound + it.fit.size.abs()));
+            let tested = self.test(phases).tested;
+            let finest =
+                self.on_blocks().filter(|it| it.2.is_some() == has_ranks).map(|it| tested[it.0]);
+            let mut sizes = Vec::from_iter(finest.map(|it| it.bound + it.fit.size.abs()));
             sizes.sort_by(f32::total_cmp);
             sizes.first().filter(|it| **it < 1.0)?;
             let [at_half, at_nine_tenths, at_all] =
@@ -320,7 +343,7 @@ mod tests {
                 (row(1.0), [20.0, 10.0, 10.0, 0.0, 5.0, 0.5].map(row).to_vec());
             directions[BOTH] =
                 directions[FIRST].iter().zip(&directions[SECOND]).map(|(a, b)| a + b).collect();
-            let mut seen = Seen { error, directions, phase: PHASES[0][at % 2] };
+            let mut seen = Seen { error, directions, shared: Vec::new(), phase: PHASES[0][at % 2] };
             edit(&mut seen, random);
             seen
         };
@@ -328,6 +351,7 @@ mod tests {
         let (spare, threshold) = (Vec::new(), Threshold(6.0));
         result(Fitting {
             candidates: &candidates,
+            biases: PHASES.map(|_| vec![0.023, 0.0, 0.0, 0.0, 0.0, 0.0]),
             requests,
             spare,
             threshold,
@@ -415,9 +439,14 @@ mod tests {
 
     #[test]
     fn a_factor_that_more_tokens_would_show_is_a_suspect() {
-        let suspects = |size: f32, spare: usize| {
+        let suspects = |size: f32, spare: usize, has_rival: bool| {
             fitted(
-                |it, _| add(it, LATER, size),
+                |it, _| {
+                    if has_rival {
+                        align(it, FIRST, LATER, 1.0);
+                    }
+                    add(it, LATER, size);
+                },
                 |it| {
                     let fitting = Fitting { spare: vec![vec![Phase::Prefill; 30]; spare], ..it };
                     assert!(fitting.lean().is_some_and(|it| it.cause.is_none()));
@@ -425,8 +454,9 @@ mod tests {
                 },
             )
         };
-        assert_eq!(suspects(0.013, 400), [Site::at(0, Op::Attention), mlp(0), mlp(1)]);
-        assert_eq!([suspects(0.0, 400), suspects(0.013, 0)], [[], []]);
+        assert_eq!(suspects(0.013, 400, false), [mlp(1)]);
+        assert_eq!(suspects(0.013, 400, true), [mlp(0), mlp(1)]);
+        assert_eq!([suspects(0.0, 400, false), suspects(0.013, 0, false)], [[], []]);
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! position's [`row`] of logprobs is a sample like any other. The fixed prompts also have
 //! [`directions`], in which each small cause would move their rows, and [`lean`] fits those.
 
+mod bias;
 mod directions;
 mod explain;
 mod fixed;

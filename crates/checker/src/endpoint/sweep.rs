@@ -9,9 +9,9 @@ use tpgate_base::{
 };
 use tpgate_checkpoint::plan::Parallelism;
 use tpgate_evidence::{cause::Setting, tap::ExpertSharding};
-use tpgate_kernels::{Kernels, Tensor};
+use tpgate_kernels::{Grid, Kernels, Perturbed, Tensor};
 use tpgate_model::Positions;
-use tpgate_numerics::coarse::Coarse;
+use tpgate_numerics::{coarse::Coarse, seeded::SplitMix64};
 
 use super::Endpoint;
 use crate::{
@@ -34,6 +34,11 @@ const BATCH_BYTES: usize = 1 << 30;
 pub enum Variant {
     Reference,
     Perturbed(u64),
+    /// This many leading tokens are rounded, on a grid that the seed decides.
+    SharedRounding {
+        seed: u64,
+        tokens: usize,
+    },
     Setting(Setting),
     /// It has left the reference at one block, where one partial was a step larger.
     LargerPartial,
@@ -221,6 +226,12 @@ impl Endpoint<'_> {
                     self.rounding().in_fp32(self.precision),
                     seed,
                 ));
+            }
+            Variant::SharedRounding { seed, tokens } => {
+                // A type's values are between one and two of its largest roundings apart.
+                let (step, tokens) = (1.5 * self.rounding().size, [tokens, stream.chunks[0].rows]);
+                let offset = SplitMix64(Digest(seed).then(index as u64).0).unit();
+                perturbed = Some(Perturbed::on_grid(self.kernels, Grid { step, offset, tokens }));
             }
             Variant::Reference | Variant::LargerPartial => {}
         }
