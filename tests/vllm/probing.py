@@ -155,7 +155,7 @@ def sites(gate, _tokenizer, _setting, _count):
 
 def one_percent(gate, _tokenizer, _setting, _count):
     with vllm(gate, 3) as server:
-        named = [name_site(gate, server, site, 0.01, "--tokens", 56_000) for site in SITES]
+        named = [name_site(gate, server, site, 0.01, "--tokens", 28_000) for site in SITES]
     row(f"1% was named at {sum(map(bool, named))} of {len(SITES)} sites")
     assert any(named)
 
