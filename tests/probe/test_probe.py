@@ -141,6 +141,7 @@ def provider(most, chats_only=False, change=lambda body: None):
 def test_a_server_is_judged_by_as_much_as_it_offers(
     probe, llama, smollm2, most, chats_only, offered
 ):
+    """One of the model's answers has `<jupyter_start>` in it, which its text leaves out."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
 
     def other_start(body):

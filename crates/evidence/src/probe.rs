@@ -59,7 +59,7 @@ pub struct Answer {
     pub is_whole: bool,
     pub text: String,
     /// If the tokens were found by tokenising the text, this has a list for each: the other tokens
-    /// that the text could go on with there.
+    /// that the text could go on with there, including those that print nothing.
     pub other_splits: Vec<Vec<TokenId>>,
     /// The logprobs that each of the prompt's tokens gave, but for the last. There may be none.
     pub prompt_logprobs: Vec<Logprobs>,

@@ -16,6 +16,8 @@ pub struct Model<'a> {
     pub(crate) tokenizer: Tokenizer,
     /// The text of each id.
     pub(crate) pieces: Vec<String>,
+    /// The tokens that a server leaves out of its text, apart from those that end an answer.
+    pub(crate) unprinted: Vec<TokenId>,
     /// The id of each text, or `None` if several have it.
     ids: HashMap<String, Option<TokenId>>,
 }
@@ -36,7 +38,12 @@ impl<'a> Model<'a> {
             let own = is_whole.then_some(TokenId(id as u32));
             ids.entry(piece.clone()).and_modify(|it| *it = None).or_insert(own);
         }
-        Ok(Self { checkpoint, tokenizer, pieces, ids })
+        let is_unprinted = |id: &TokenId| {
+            let both = tokenizer.decode(&[&first[..], &[*id]].concat(), true);
+            !checkpoint.eos.contains(id) && both.is_ok_and(|it| it == before)
+        };
+        let unprinted = (0..pieces.len() as u32).map(TokenId).filter(is_unprinted).collect();
+        Ok(Self { checkpoint, tokenizer, pieces, unprinted, ids })
     }
 
     pub fn note(&self) -> Option<String> {
