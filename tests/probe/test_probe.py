@@ -33,8 +33,9 @@ def test_a_right_server_passes_and_its_answers_are_judged_again(gate, probe, lla
         assert cases[name]["checks_not_run"] == []
     assert "20 logprobs for each of the generated tokens" in done.verdict["server"]["offered"]
     assert "in decode, would have caught about" in done.stdout
-    page = browse(done.folder).text_content("body")
-    assert "offered no prompt ids" in page and "rank 0" not in page
+    page = browse(done.folder)
+    assert "offered no prompt ids" in page.inner_text("body")
+    assert "rank 0" not in page.text_content("body")
     assert gate("check", done.folder).exits(0).stdout == done.stdout
 
     stored = json.loads((done.folder / "probe.json").read_text())

@@ -1,6 +1,6 @@
 //! The checkpoint's tokenizer and template, and the way from a token's text back to its id.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::OnceLock};
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::TokenId;
@@ -16,8 +16,8 @@ pub struct Model<'a> {
     pub(crate) tokenizer: Tokenizer,
     /// The text of each id.
     pub(crate) pieces: Vec<String>,
-    /// The tokens that a server leaves out of its text, apart from those that end an answer.
-    pub(crate) unprinted: Vec<TokenId>,
+    /// Only an answer that has no ids and no logprobs needs these.
+    unprinted: OnceLock<Vec<TokenId>>,
     /// The id of each text, or `None` if several have it.
     ids: HashMap<String, Option<TokenId>>,
 }
@@ -38,12 +38,19 @@ impl<'a> Model<'a> {
             let own = is_whole.then_some(TokenId(id as u32));
             ids.entry(piece.clone()).and_modify(|it| *it = None).or_insert(own);
         }
-        let is_unprinted = |id: &TokenId| {
-            let both = tokenizer.decode(&[&first[..], &[*id]].concat(), true);
-            !checkpoint.eos.contains(id) && both.is_ok_and(|it| it == before)
-        };
-        let unprinted = (0..pieces.len() as u32).map(TokenId).filter(is_unprinted).collect();
-        Ok(Self { checkpoint, tokenizer, pieces, unprinted, ids })
+        Ok(Self { checkpoint, tokenizer, pieces, unprinted: OnceLock::new(), ids })
+    }
+
+    /// The tokens that a server leaves out of its text, apart from those that end an answer.
+    pub(crate) fn unprinted(&self) -> &[TokenId] {
+        self.unprinted.get_or_init(|| {
+            let first = self.tokenizer.encode("a", false).unwrap_or_default();
+            let printed =
+                |ids: &[TokenId]| self.tokenizer.decode(&[&first, ids].concat(), true).ok();
+            let (before, all) = (printed(&[]), (0..self.pieces.len() as u32).map(TokenId));
+            all.filter(|id| !self.checkpoint.eos.contains(id) && printed(&[*id]) == before)
+                .collect()
+        })
     }
 
     pub fn note(&self) -> Option<String> {

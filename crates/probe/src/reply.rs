@@ -235,7 +235,8 @@ impl Reader<'_> {
             let spaces: &[&str] = if tokens.is_empty() { &["", " ", "\n\n", "\n"] } else { &[""] };
             let starts =
                 |space: &&str| Vec::from_iter(self.model.starts_of(&format!("{space}{rest}")));
-            let others = spaces.iter().flat_map(starts).chain(self.model.unprinted.iter().copied());
+            let others =
+                spaces.iter().flat_map(starts).chain(self.model.unprinted().iter().copied());
             answer.other_splits.push(others.filter(|it| *it != id).collect());
             tokens.push(id);
             rest = after;

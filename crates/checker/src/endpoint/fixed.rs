@@ -7,7 +7,10 @@ use tpgate_base::{
     ids::{Rank, Site},
     vote::median,
 };
-use tpgate_evidence::probe::{Lean, Logprobs, Round, Sensitivity};
+use tpgate_evidence::{
+    measurement::Phase,
+    probe::{Lean, Logprobs, Round, Sensitivity},
+};
 
 use super::{
     Endpoint, bias,
@@ -27,6 +30,11 @@ const LEAST_SQUARE: f64 = 1e-6;
 const MOST_ERROR: f64 = 3.0;
 /// A token counts for at most as much as this many usual ones.
 const MOST_MOVED: f64 = 4.0;
+
+/// Unlike a series, this does not set a cache hit apart, or its tokens would be in none of [`PHASES`].
+fn phase(work: &Work, position: usize) -> Phase {
+    if position < work.request.prompt.len() { Phase::Prefill } else { Phase::Decode }
+}
 
 /// The server's error at a position, and the place of each of its ids among the likeliest. The
 /// reference chooses those ids, since the last of the server's list are the ones rounded upwards.
@@ -114,7 +122,7 @@ impl Endpoint<'_> {
             .map(|it| f64::from(step(it)).powi(2) / 12.0)
             .collect();
         Some((
-            Seen { error: row.error.clone(), directions, shared, phase: work.series.phase(at) },
+            Seen { error: row.error.clone(), directions, shared, phase: phase(work, at) },
             row,
             variances,
         ))
@@ -171,7 +179,7 @@ impl Endpoint<'_> {
             all.iter().zip(is_wrong).filter(|(it, is_wrong)| it.request.is_fixed && **is_wrong);
         let candidates = &self.candidates();
         let requests = self.whitened(&fixed, &directions, true)?;
-        let phases = |work: &&Work| work.rows.keys().map(|at| work.series.phase(*at)).collect();
+        let phases = |work: &&Work| work.rows.keys().map(|at| phase(work, *at)).collect();
         let mut fitting = Fitting {
             candidates,
             biases: bias::bounds(&requests, round.threshold_of_causes(candidates.len())),
@@ -202,8 +210,6 @@ impl Endpoint<'_> {
 
 #[cfg(test)]
 mod tests {
-    use tpgate_evidence::measurement::Phase;
-
     use super::*;
 
     #[test]
