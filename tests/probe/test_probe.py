@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import zlib
 
 import pytest
 import transformers
@@ -77,9 +78,11 @@ def test_a_doubled_temperature_fails_the_output_check(probe, llama):
     def hotter(call):
         if call.body:
             call.body["temperature"] *= 2
+            # This model's logits are so peaked that some draws of 48 tokens would not show it.
+            call.body["seed"] = zlib.crc32(str(call.body.get("prompt")).encode(), 2)
 
     with proxy(llama, hotter) as url:
-        probe(url).blames("output", [], case="sampled")
+        probe(url, "--concurrency", 1).blames("output", [], case="sampled")
 
 
 def test_a_fault_that_starts_late_ends_a_timed_probe(probe, llama):
