@@ -264,7 +264,8 @@ def run(checkpoint, folder, work, setup=None, **tap):
 
     def one(rank):
         engine = Engine(Rank(rank, setup, store, shared), checkpoint)
-        how = {"rank": rank, "world": setup.world, "run_id": str(folder), **tap}
+        # The id decides the sketches' key, so it leaves out the path, which differs between runs.
+        how = {"rank": rank, "world": setup.world, "run_id": folder.name, **tap}
         with torch.no_grad(), Tap(engine, folder, **how) as opened:
             return work(engine, opened)
 

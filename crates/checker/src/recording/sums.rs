@@ -9,12 +9,12 @@ use tpgate_numerics::projection::Lanes;
 
 use crate::{
     sample::{MIN_NORM, Sample},
-    series::Series,
+    series::{Series, within},
 };
 
 /// One term explains a token's error if it accounts for this share of the error's square.
 const EXPLAINED: f64 = 0.8;
-/// A breach starts clearly before another if it leads by this many tokens.
+/// A breach starts before another if it leads by this many tokens, or by fewer that have most of its factor.
 const LEAD: usize = 4;
 
 /// One token's sum.
@@ -60,11 +60,16 @@ pub fn measure(
     let indices = || [None].into_iter().chain((0..count).map(Some));
     let samples = |rank, index| Vec::from_iter(rows.iter().map(|row| row.sample(rank, index)));
     let breach = |it: &Measurement| Some(it.breach(series.threshold)?.reading);
-    // A steady factor on one more term places the fault if it starts clearly before what is known,
-    // and not only because one large error lifts the tokens next to it.
-    let join = |known: Measurement, term: Measurement| {
-        let leads =
-            breach(&known).zip(breach(&term)).is_some_and(|(a, b)| b.position + LEAD <= a.position);
+    // A steady factor on one more term places the fault if it starts before what is known, and not
+    // only because one large error lifts the tokens next to it.
+    let join = |known: Measurement, rank, index| {
+        let own = samples(rank, index);
+        let term = series.measure(stage, rank, &own);
+        let leads = breach(&known).zip(breach(&term)).is_some_and(|(a, b)| {
+            let lead = within(&own, &(b.position..a.position.max(b.position)));
+            let shares = lead.iter().map(|it| it.factor / b.value.0).sum::<f32>();
+            lead.len() >= LEAD || shares > lead.len() as f32 / 2.0
+        });
         let both = if leads { [&term, &known] } else { [&known, &term] };
         let readings = series.nearest(stage, both.map(|it| &it.readings[..]).concat());
         Measurement { readings, ..known }
@@ -79,7 +84,8 @@ pub fn measure(
         let own = match rank > 0 && rows.iter().all(|row| row.excess[rank] == row.excess[0]) {
             true => measured.first().cloned(),
             false => {
-                indices().map(|it| series.measure(stage, rank, &samples(rank, it))).reduce(join)
+                let whole = series.measure(stage, rank, &samples(rank, None));
+                Some((0..count).fold(whole, |known, index| join(known, rank, Some(index))))
             }
         };
         measured.extend(own.map(|it| Measurement { rank: Rank(rank), smallest_fault, ..it }));
@@ -164,6 +170,24 @@ mod tests {
         let mut all = measure(&series, Stage::Sum, &Vec::from_iter((0..64).map(row)), &[0, 1, 2]);
         all.retain(|it| it.breach(series.threshold).is_some());
         (all.iter().map(|it| it.rank.0).collect(), all.first().and_then(|it| it.cause))
+    }
+
+    /// Term 1 is 4% too large from token `start` on, and `more` besides from token 3 on.
+    #[test]
+    fn a_factor_on_one_term_is_placed_at_its_start_although_the_sum_shows_it_later() {
+        let series = crate::tests::series(40, 40, |at| at);
+        let unit = |lane| Lanes(std::array::from_fn(|at| f32::from(at == lane)));
+        let placed = |start: usize, more: f32| {
+            let row = |position| {
+                let by = 0.04 * f32::from(position >= start) + more * f32::from(position >= 3);
+                let (terms, bias) = ((0..3).map(unit).collect(), Lanes::default());
+                let excess = vec![bias.plus(by, unit(1)); 3];
+                SumRow { position, terms, bias, excess, noise: 0.05 }
+            };
+            let all = measure(&series, Stage::Sum, &Vec::from_iter((0..40).map(row)), &[0, 1, 2]);
+            all[0].breach(series.threshold).unwrap().reading.position
+        };
+        assert_eq!([placed(0, 0.03), placed(1, 0.03), placed(2, 1.0)], [0, 1, 3]);
     }
 
     #[test]
