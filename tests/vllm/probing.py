@@ -64,12 +64,12 @@ def checkpoint():
 
 
 @contextmanager
-def vllm(gate, ranks, is_compiled=False):
+def vllm(gate, ranks, is_compiled=False, **sizes):
     line = f"{WITH_FAULTS} --tensor-parallel-size {ranks} --enable-prompt-tokens-details"
     env = compiled.compiling() if is_compiled else {}
     env |= {"THREADS_PER_RANK": "2"} if ranks == 1 else {}
     line += "" if is_compiled else " --enforce-eager"
-    with serving(gate.home, "V1", line, settings=SIZES, **env) as server:
+    with serving(gate.home, "V1", line, settings=SIZES | sizes, **env) as server:
         yield server
 
 
@@ -154,7 +154,8 @@ def sites(gate, _tokenizer, _setting, _count):
 
 
 def one_percent(gate, _tokenizer, _setting, _count):
-    with vllm(gate, 3) as server:
+    """The context is short, so that most of the tokens go to the short prompts."""
+    with vllm(gate, 3, max_model_len=1024) as server:
         named = [name_site(gate, server, site, 0.01, "--tokens", 28_000) for site in SITES]
     row(f"1% was named at {sum(map(bool, named))} of {len(SITES)} sites")
     assert any(named)

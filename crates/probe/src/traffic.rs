@@ -21,8 +21,11 @@ pub const DEFAULT_TOKENS: usize = 7000;
 const FIXED: (usize, usize, usize) = (26, 10, 9);
 /// How many more short requests it has, on which a suspect is followed up, and their tokens.
 const SPARE: (usize, usize) = (64, 32);
-/// With more times as many of those two, the small biases of rounding would show before smaller faults did.
-const MOST_TIMES: usize = 8;
+/// The most of each of those two. With more, the small biases of rounding would show before smaller
+/// faults did.
+const MOST_SHORT: [usize; 2] = [208, 1024];
+/// Chats, edges and cache hits show nothing new with more than this many times their default number.
+const MOST_TIMES: usize = 2;
 /// Prompts of these lengths end at the usual edges of blocks and chunks, or reach them in decode.
 const EDGES: [usize; 8] = [17, 64, 15, 1, 33, 16, 127, 257];
 const PREFIX: usize = 272;
@@ -31,6 +34,14 @@ const LONGEST: usize = 16_500;
 const SYSTEM: &str = "You keep the records of a small town. Answer in one sentence.";
 /// Tokenizers are most often converted wrongly in these.
 const AWKWARD: &str = "It's 2,048.50 €  (naïve café)\n\n\tif x<=3: 你好，世界 🙂 WE'LL see";
+
+/// The numbers of fixed and of spare prompts: at least those given, and more if they fit in `tokens`.
+fn short_counts(fixed: usize, spare: usize, tokens: usize) -> [usize; 2] {
+    let length = FIXED.1 + FIXED.2;
+    let fixed =
+        fixed.max(tokens * FIXED.0 / (FIXED.0 * length + SPARE.0 * SPARE.1)).min(MOST_SHORT[0]);
+    [fixed, spare.max(tokens.saturating_sub(fixed * length) / SPARE.1).min(MOST_SHORT[1])]
+}
 
 pub struct Traffic<'a> {
     server: &'a Server<'a>,
@@ -60,6 +71,7 @@ impl<'a> Traffic<'a> {
         let (prose, planned, left_out) = (Prose(SplitMix64(seed)), Vec::new(), Vec::new());
         let mut traffic = Self { server, prose, context, seed, planned, left_out };
         let scaled = |count: usize| ((count * tokens + DEFAULT_TOKENS / 2) / DEFAULT_TOKENS).max(1);
+        let repeated = |count: usize| scaled(count).min(MOST_TIMES * count);
         // Those that take the most steps come first, so that the others run beside them.
         for _ in 0..scaled(2) {
             let planned = traffic.passage("long-answer", 12, 64.min(tokens / 40))?;
@@ -70,19 +82,24 @@ impl<'a> Traffic<'a> {
             });
         }
         (0..scaled(6).max(2)).try_for_each(|index| traffic.sampled(index))?;
-        (0..scaled(1)).try_for_each(|_| traffic.chats())?;
+        (0..repeated(1)).try_for_each(|_| traffic.chats())?;
         for length in
-            EDGES.into_iter().cycle().take(scaled(EDGES.len())).filter(|it| it + 4 <= context)
+            EDGES.into_iter().cycle().take(repeated(EDGES.len())).filter(|it| it + 4 <= context)
         {
             let planned = traffic.passage("edges", length, 4)?;
             traffic.planned.push(planned);
         }
-        let [fixed, spare] = [FIXED.0, SPARE.0].map(|it| scaled(it).min(MOST_TIMES * it));
-        traffic.short_prompts(fixed, spare)?;
-        traffic.shared_prefix(PREFIX.min(context - 64).min(tokens / 12), scaled(2))?;
-        let used: usize =
-            traffic.planned.iter().map(|it| it.request.prompt.len() + it.request.max_tokens).sum();
-        traffic.long_prompts(tokens.saturating_sub(used))?;
+        let offset = f64::from(traffic.prose.0.unit());
+        traffic.shared_prefix(PREFIX.min(context - 64).min(tokens / 12), repeated(2))?;
+        // The short prompts have their share, and also what one long prompt cannot take.
+        let longest = LONGEST.min(context).max(DEFAULT_TOKENS / 2);
+        let [fixed, spare] = short_counts(
+            scaled(FIXED.0),
+            scaled(SPARE.0),
+            traffic.left_of(tokens).saturating_sub(longest),
+        );
+        traffic.short_prompts(fixed, spare, offset)?;
+        traffic.long_prompts(traffic.left_of(tokens))?;
         for manifest in manifests {
             let add = |case| {
                 traffic
@@ -92,6 +109,11 @@ impl<'a> Traffic<'a> {
             manifest.testcases.iter().try_for_each(add)?;
         }
         Ok(traffic)
+    }
+
+    fn left_of(&self, tokens: usize) -> usize {
+        let own = |it: &Planned| it.request.prompt.len() + it.request.max_tokens;
+        tokens.saturating_sub(self.planned.iter().map(own).sum())
     }
 
     fn request(&self, name: &str, case: Case, max_tokens: usize) -> Result<Planned> {
@@ -191,10 +213,9 @@ impl<'a> Traffic<'a> {
     }
 
     /// They begin at places that are spread over the text, so that they share the least rounding.
-    fn short_prompts(&mut self, fixed: usize, spare: usize) -> Result<()> {
+    fn short_prompts(&mut self, fixed: usize, spare: usize, offset: f64) -> Result<()> {
         // Any number of multiples of the golden ratio are spread evenly.
         const STRIDE: f64 = 0.618_033_988_749_895;
-        let offset = f64::from(self.prose.0.unit());
         // A prompt's logprobs cost a server less than an answer's.
         let answer = if self.server.plain().has_prompt_logprobs { 1 } else { SPARE.1 / 2 };
         for index in 0..fixed + spare {
@@ -314,5 +335,18 @@ impl Server<'_> {
             Some(self.model.tokenizer.decode(&ids, true)?).filter(|it| !it.trim().is_empty());
         let use_chat_template = Some(self.completions.is_none());
         Ok(Case { prompt: text.or(Some("A".to_owned())), use_chat_template, ..Case::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_prompts_take_the_tokens_that_are_over_until_there_are_enough_of_them() {
+        assert_eq!(short_counts(26, 64, 1000), [26, 64]);
+        assert_eq!(short_counts(52, 128, 3 * (26 * 19 + 64 * 32)), [78, 192]);
+        assert_eq!(short_counts(104, 256, 208 * 19 + 700 * 32), [208, 700]);
+        assert_eq!(short_counts(4000, 9000, 900_000), MOST_SHORT);
     }
 }

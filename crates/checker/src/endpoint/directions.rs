@@ -34,7 +34,7 @@ pub const SHARED_RUNS: usize = 32;
 pub struct Position {
     pub likeliest: Likeliest,
     /// How the likeliest tokens' logits are moved by each of the [`SHARED_RUNS`], then by each
-    /// setting, and then by each partial.
+    /// setting, and then by each partial. One that was not computed is empty.
     pub moves: Vec<Vec<f32>>,
 }
 
@@ -121,7 +121,7 @@ impl Endpoint<'_> {
         Ok(all)
     }
 
-    /// The directions of some sites alone, which are in order. All others are zero.
+    /// The directions of some sites alone, which are in order. All others are empty.
     pub(super) fn directions_at(&self, works: &[&Work], sites: &[Site]) -> Result<Vec<Directions>> {
         let mut all = self.compute_directions("following up a suspect", works, &[], sites)?;
         let partials =
@@ -131,9 +131,8 @@ impl Endpoint<'_> {
         );
         for position in all.iter_mut().flat_map(|it| &mut it.positions) {
             let mut known = std::mem::take(&mut position.moves).into_iter();
-            let next = |is_known: &bool| {
-                is_known.then(|| known.next()).flatten().unwrap_or(vec![0.0; LIKELIEST])
-            };
+            let next =
+                |is_known: &bool| is_known.then(|| known.next()).flatten().unwrap_or_default();
             position.moves = is_known.iter().map(next).collect();
         }
         Ok(all)

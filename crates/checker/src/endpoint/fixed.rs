@@ -57,7 +57,7 @@ fn compare(logprobs: &Logprobs, position: &Position) -> Option<(Row, Vec<usize>)
 /// Scales each token so that a usual error is 1. One with a far larger error counts for less, and so
 /// does one that the `partials` move far, since an unstable token would outweigh all the rest.
 fn weigh(requests: &mut [Vec<Seen>], partials: Range<usize>) {
-    let square = |row: &[f32]| dot(row, row) / row.len() as f64;
+    let square = |row: &[f32]| dot(row, row) / row.len().max(1) as f64;
     let usual_error = median(requests.iter().flatten().map(|it| square(&it.error)))
         .unwrap_or(0.0)
         .max(LEAST_SQUARE);
@@ -103,11 +103,14 @@ impl Endpoint<'_> {
         settings: usize,
     ) -> Option<(Seen, Row, Vec<f64>)> {
         let (row, places) = compare(work.logprobs_at(at)?, position)?;
-        let effect = |moves: &Vec<f32>| row.effect_of(places.iter().map(|it| moves[*it]));
+        let effect = |moves: &Vec<f32>| match moves.is_empty() {
+            true => Vec::new(),
+            false => row.effect_of(places.iter().map(|it| moves[*it])),
+        };
         let mut shared = Vec::from_iter(position.moves.iter().map(effect));
         let mut directions = shared.split_off(SHARED_RUNS);
         let sum = |ranks: &[Vec<f32>]| {
-            (0..row.error.len()).map(|at| ranks.iter().map(|it| it[at]).sum()).collect()
+            (0..ranks[0].len()).map(|at| ranks.iter().map(|it| it[at]).sum()).collect()
         };
         let blocks =
             directions[settings..].chunks(self.world.unwrap_or(1)).filter(|it| it.len() > 1);

@@ -37,6 +37,7 @@ pub enum Candidate {
 /// One token's error and the direction of each candidate, in units of its noise.
 pub struct Seen {
     pub error: Vec<f32>,
+    /// One that was not computed is empty, which counts as zero.
     pub directions: Vec<Vec<f32>>,
     /// How far each rounding of the requests' shared start moves it.
     pub shared: Vec<Vec<f32>>,
