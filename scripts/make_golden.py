@@ -44,7 +44,21 @@ NOT_THE_TEXT_MODEL = re.compile(
     r"|rotary_emb\.inv_freq$"
 )
 PACKED_PARTS = ["qweight", "qzeros", "scales", "g_idx"]
-QUANTIZATION_PARTS = re.compile(rf"(\.({'|'.join(PACKED_PARTS)})|_scale|_scale_inv|_zero_point)$")
+GROUPED_PARTS = [
+    "",
+    "_packed",
+    "_shape",
+    "_scale",
+    "_scale_2",
+    "_global_scale",
+    "_zero_point",
+    "_g_idx",
+]
+QUANTIZATION_PARTS = re.compile(
+    rf"(\.({'|'.join(PACKED_PARTS)})|\.weight_\w+|_scale|_scale_inv|_zero_point)$"
+)
+QUANTIZED_TYPES = (torch.float8_e4m3fn, torch.int32, torch.int8, torch.uint8)
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def read_json(path: Path) -> Json:
@@ -172,17 +186,22 @@ def quantization_of(folder: Path, config: Json) -> Json:
 
 def unpack(words: torch.Tensor, bits: int, dim: int) -> torch.Tensor:
     """Splits each word along `dim` into its fields, from the lowest bits up."""
-    fields = [(words >> shift) & (2**bits - 1) for shift in range(0, 32, bits)]
+    fields = [(words >> shift) & (2**bits - 1) for shift in range(0, 8 * words.itemsize, bits)]
     return torch.stack(fields, dim + 1).flatten(dim, dim + 1)
 
 
 def unpacked_weight(parts: dict[str, torch.Tensor], settings: Json) -> torch.Tensor:
     """An AWQ or GPTQ matrix. Both store it transposed, and AWQ packs its words the other way."""
-    bits, scales = settings.get("bits") or settings["w_bit"], parts["scales"].float()
+    scales = parts["scales"].float()
     rows = scales.shape[1]
+    # AutoRound's modules may differ in their bits and their groups, which the shapes then show.
+    is_mixed = bool(settings.get("extra_config"))
+    bits = settings.get("bits") or settings["w_bit"]
+    bits = 32 * parts["qzeros"].shape[1] // rows if is_mixed else bits
     if parts["qweight"].shape[1] == rows:
         # Format `gptq` subtracts 1 from every zero point by one subtraction from the whole word.
-        is_v2 = "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format"))
+        names = {settings.get(key) for key in ["checkpoint_format", "format", "packing_format"]}
+        is_v2 = bool(names & {"gptq_v2", "auto_round", "auto_round:gptqmodel"})
         ones = 0 if is_v2 else (2**32 - 1) // (2**bits - 1)
         values, zeros = unpack(parts["qweight"], bits, 0), unpack(parts["qzeros"] + ones, bits, 1)
     else:
@@ -192,6 +211,7 @@ def unpacked_weight(parts: dict[str, torch.Tensor], settings: Json) -> torch.Ten
             for it in (unpack(parts["qweight"], bits, 1), unpack(parts["qzeros"], bits, 1))
         )
     size = settings.get("group_size") or settings.get("q_group_size") or 128
+    size = -(-len(values) // len(scales)) if is_mixed else size
     in_order = torch.arange(len(values)) // (size if size > 0 else len(values))
     groups = parts.get("g_idx", in_order).long()
     return ((values[: len(groups), :rows] - zeros[groups, :rows]) * scales[groups]).T
@@ -199,17 +219,47 @@ def unpacked_weight(parts: dict[str, torch.Tensor], settings: Json) -> torch.Ten
 
 def scaled_weight(weight: torch.Tensor, scales: torch.Tensor, settings: Json) -> torch.Tensor:
     """An FP8 matrix, or those of all a layer's experts."""
-    groups = (group["weights"] or {} for group in settings.get("config_groups", {}).values())
+    groups = [group["weights"] or {} for group in settings.get("config_groups", {}).values()]
     sizes = [settings.get("weight_block_size"), *(it.get("block_structure") for it in groups)]
-    scales = scales.float().reshape(*weight.shape[:-2], -1)
-    if scales.shape[-1] in (1, weight.shape[-2]) and not any(sizes):
-        return weight.float() * scales[..., None]
-    (tall, wide), (rows, cols) = next(filter(None, sizes)), weight.shape[-2:]
+    sizes += [[1, it["group_size"]] for it in groups if it.get("group_size")]
+    (rows, cols), scales = weight.shape[-2:], scales.float().reshape(*weight.shape[:-2], -1)
+    # The config need not state a scale for each row, one for the matrix, or ModelOpt's blocks.
+    blocks = [*filter(None, sizes), [1, cols], [rows, cols], [128, 128]]
+    fitting = [it for it in blocks if -(-rows // it[0]) * -(-cols // it[1]) == scales.shape[-1]]
+    if not fitting:
+        raise ValueError(f"a matrix of {rows} by {cols} has {scales.shape[-1]} scales")
+    tall, wide = fitting[0]
     scales = scales.unflatten(-1, (-(-rows // tall), -1))
     return (
         weight.float()
         * scales[..., torch.arange(rows)[:, None] // tall, torch.arange(cols) // wide]
     )
+
+
+def grouped_weight(parts: dict[str, torch.Tensor]) -> torch.Tensor:
+    """A matrix of compressed-tensors' integers, or one in NVFP4, MXFP4 or MXFP8. The parts are
+    named by what follows `weight`."""
+    values, scales = parts.get("_packed", parts.get("")), parts["_scale"]
+    zeros, rounded_to = parts.get("_zero_point", torch.zeros(())), torch.float32
+    assert values is not None
+    if values.dtype == torch.int32:
+        rows, cols = parts["_shape"].tolist()
+        bits = 4 if values.shape[1] == -(-cols // 8) else 8
+        values = unpack(values, bits, 1)[:, :cols] - 2 ** (bits - 1)
+        if zeros.dtype == torch.int32:
+            zeros = unpack(zeros, bits, 0)[:rows] - 2 ** (bits - 1)
+    elif values.dtype == torch.uint8:
+        values = torch.cat([E2M1, -E2M1])[unpack(values, 4, 1).long()]
+    # compressed-tensors rounds what it unpacks: integers to their scales' type, and NVFP4 to bf16.
+    if not values.is_floating_point() or "_global_scale" in parts:
+        rounded_to = torch.bfloat16 if values.is_floating_point() else scales.dtype
+    scales = 2 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+    scales = torch.atleast_2d(scales / parts.get("_global_scale", 1) * parts.get("_scale_2", 1))
+    groups = torch.arange(values.shape[1]) // -(-values.shape[1] // scales.shape[1])
+    if "_g_idx" in parts and parts["_g_idx"].min() >= 0:
+        groups = parts["_g_idx"].long()
+    zeros = zeros.float().expand_as(scales)
+    return ((values.float() - zeros[:, groups]) * scales[:, groups]).to(rounded_to)
 
 
 def dequantized(
@@ -218,23 +268,37 @@ def dequantized(
     """transformers needs a GPU or another package for most formats, so they are undone here."""
     plain = {name: it for name, it in tensors.items() if not QUANTIZATION_PARTS.search(name)}
     for name, tensor in tensors.items():
+        weight = name.removesuffix("_packed")
+        scales = tensors.get(f"{weight}_scale_inv", tensors.get(f"{weight}_scale"))
         if name.endswith(".qweight"):
             module = name.removesuffix("qweight")
             parts = {it: tensors[module + it] for it in PACKED_PARTS if module + it in tensors}
             plain[f"{module}weight"] = unpacked_weight(parts, settings).to(dtype).contiguous()
-        elif tensor.dtype == torch.float8_e4m3fn and name in plain:
-            scales = tensors.get(f"{name}_scale_inv", tensors.get(f"{name}_scale"))
-            if scales is None:
-                raise ValueError(f"tensor `{name}_scale` is missing")
+        elif tensor.dtype not in QUANTIZED_TYPES or QUANTIZATION_PARTS.search(weight):
+            continue
+        elif scales is None:
+            raise ValueError(f"tensor `{weight}_scale` is missing")
+        elif tensor.dtype == torch.float8_e4m3fn and scales.is_floating_point():
             plain[name] = scaled_weight(tensor, scales, settings).to(dtype)
+        else:
+            parts = {it: tensors[weight + it] for it in GROUPED_PARTS if weight + it in tensors}
+            plain[weight] = grouped_weight(parts).to(dtype)
     return plain
+
+
+def model_class(folder: Path) -> Any:
+    """Some models with a vision tower have no class for their text model alone."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 def load(folder: Path, config: Json, dtype: torch.dtype) -> Any:
     """Returns the model and transformers' account of its tensors."""
     options: Json = {"dtype": dtype, "output_loading_info": True}
-    if not any(it.dtype in (torch.float8_e4m3fn, torch.int32) for _, it in stored(folder)):
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    if not any(it.dtype in QUANTIZED_TYPES for _, it in stored(folder)):
+        return model_class(folder).from_pretrained(folder, **options)
     tensors = dequantized(dict(stored(folder)), quantization_of(folder, config), dtype)
     plain = copy.deepcopy(config)
     for holder in [plain, plain.get("text_config") or {}]:
@@ -244,7 +308,7 @@ def load(folder: Path, config: Json, dtype: torch.dtype) -> Any:
         Path(scratch, "config.json").write_text(json.dumps(plain))
         save_file(tensors, Path(scratch, "model.safetensors"), {"format": "pt"})
         del tensors
-        return transformers.AutoModelForCausalLM.from_pretrained(scratch, **options)
+        return model_class(folder).from_pretrained(scratch, **options)
 
 
 class Reference:
@@ -257,6 +321,7 @@ class Reference:
         self.model, loading = load(folder, config, DTYPES[precision])
         # transformers would fill these with random numbers.
         missing = [key for key in loading["missing_keys"] if not (embeds and "lm_head" in key)]
+        missing = [key for key in missing if not NOT_THE_TEXT_MODEL.search(key)]
         if missing:
             raise ValueError(f"{folder}: tensor `{min(missing)}` is missing")
 

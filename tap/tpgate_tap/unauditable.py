@@ -8,10 +8,13 @@ from torch.nn import Module
 
 # The `model_type`s that tpgate reads. Any other is still recorded, for `diff`.
 MODEL_TYPES = {
+    "granite",
     "granitemoe",
     "llama",
     "mistral",
     "qwen2",
+    "qwen2_5_vl",
+    "qwen2_5_vl_text",
     "qwen2_moe",
     "qwen3",
     "qwen3_5",
@@ -19,6 +22,11 @@ MODEL_TYPES = {
     "qwen3_5_moe_text",
     "qwen3_5_text",
     "qwen3_moe",
+    "qwen3_next",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_vl_moe_text",
+    "qwen3_vl_text",
 }
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import made
+import made_moe
 import pytest
 import torch
 import transformers
@@ -65,6 +66,29 @@ def audited(gate, model, work, *flags, **tap):
 def test_a_weight_that_changed_in_memory_is_a_fault_and_not_another_checkpoint(gate, model):
     model.model.layers[1].mlp.down_proj.weight.data *= 1.02
     audited(gate, model, lambda: model(IDS)).blames("parity", [0], layer=1, op="mlp")
+
+
+@pytest.mark.parametrize(
+    "maker",
+    [
+        made.granite,
+        made.qwen2_5_vl,
+        made.qwen3_vl,
+        made_moe.qwen3_vl_moe_transposed,
+        made_moe.qwen3_next,
+    ],
+)
+def test_a_further_family_passes_and_a_fault_in_it_is_named(gate, maker):
+    maker(folder := gate.home / "model")
+    model = made.make_golden.model_class(folder).from_pretrained(folder, dtype=torch.bfloat16)
+
+    def work():
+        model.generate(IDS, max_new_tokens=4)
+
+    assert "output" in audited(gate, model, work).exits(0).case["checks_run"]
+    model.get_decoder().layers[-1].self_attn.o_proj.weight.data *= 1.02
+    layer = len(model.get_decoder().layers) - 1
+    audited(gate, model, work).blames("parity", [0], layer=layer, op="attention")
 
 
 def test_a_recurrent_state_that_is_lost_between_steps_is_named(gate, tmp_path):

@@ -44,6 +44,14 @@ HYBRID = dict(
         rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25, mrope_section=[2, 1, 1]
     ),
 )
+VL_TEXT = dict(
+    COMMON,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    rope_parameters=dict(rope_type="default", mrope_section=[4, 2, 2], mrope_interleaved=True),
+)
+VISION = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=48)
+QWEN3_VISION = dict(VISION, num_position_embeddings=4, patch_size=2)
 
 
 def save_tokenizer(folder):
@@ -162,10 +170,9 @@ def qwen3_5_text(folder):
 
 def qwen3_5_with_vision(folder, **text):
     """As Qwen publishes it: nested, prefixed, tied, with a vision tower and a draft head."""
-    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=48)
     config = transformers.Qwen3_5Config(
         text_config=dict(HYBRID, tie_word_embeddings=True, **text),
-        vision_config=dict(vision, num_position_embeddings=4, patch_size=2),
+        vision_config=QWEN3_VISION,
         tie_word_embeddings=True,
     )
     create(folder, config, torch.bfloat16, transformers.AutoModelForImageTextToText)
@@ -173,7 +180,49 @@ def qwen3_5_with_vision(folder, **text):
 
 
 def qwen3_8(folder):
-    qwen3_5_with_vision(folder, output_gate_type="swish")
+    """It has the further keys that Qwen3.6 and 3.8 are published with."""
+    text = dict(attn_output_gate=True, mamba_ssm_dtype="float32", mtp_num_hidden_layers=1)
+    qwen3_5_with_vision(folder, output_gate_type="swish", partial_rotary_factor=0.25, **text)
+    edit_json(folder / "config.json", lambda config: config.update(language_model_only=False))
+
+
+def qwen2_5_vl(folder):
+    """As Qwen publishes it, with the text model's keys at the top. The rope's base and the norms'
+    epsilon are left to the family."""
+    text = dict(VL_TEXT, rope_parameters=dict(rope_type="default", mrope_section=[2, 2, 2]))
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=VISION)
+    create(folder, config, torch.bfloat16, transformers.AutoModelForImageTextToText)
+
+    def flatten(config):
+        config.update(config.pop("text_config"), model_type="qwen2_5_vl")
+        config.update(rope_scaling=dict(type="mrope", mrope_section=[2, 2, 2]))
+        for key in ("rope_parameters", "rms_norm_eps", "layer_types"):
+            del config[key]
+
+    edit_json(folder / "config.json", flatten)
+    # An epsilon shows only beside small values.
+    edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"].mul_(0.1))
+
+
+def qwen3_vl(folder):
+    text = dict(VL_TEXT, head_dim=16)
+    config = transformers.Qwen3VLConfig(
+        text_config=text, vision_config=QWEN3_VISION, tie_word_embeddings=True
+    )
+    create(folder, config, torch.bfloat16, transformers.AutoModelForImageTextToText)
+
+
+GRANITE = dict(
+    embedding_multiplier=3.3,
+    attention_multiplier=0.4,
+    residual_multiplier=0.7,
+    logits_scaling=6.0,
+    tie_word_embeddings=True,
+)
+
+
+def granite(folder):
+    create(folder, dense("granite", 4, 2, attention_bias=True, mlp_bias=True, **GRANITE))
 
 
 def qwen3_fp8(folder, tall=128, wide=128):
@@ -224,7 +273,7 @@ def saved(done, name, tensor="logits"):
 
 def theirs(folder, case):
     """transformers' fp32 logits for a judged case's tokens, in one pass with no cache."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = make_golden.model_class(folder).from_pretrained(folder, dtype=torch.float32)
     fed = torch.tensor([case["prompt_token_ids"] + case["token_ids"][:-1]])
     return model(fed, use_cache=False, logits_to_keep=len(case["token_ids"])).logits[0]
 

@@ -51,18 +51,38 @@ def qwen3_5_moe(folder, **options):
     """As Qwen publishes it: nested, fused, and with a vision tower."""
     text = dict(made.HYBRID, **EXPERTS, shared_expert_intermediate_size=30, **options)
     del text["intermediate_size"]
-    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=48)
-    vision.update(num_position_embeddings=4, patch_size=2)
-    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=made.QWEN3_VISION)
     kind = transformers.AutoModelForImageTextToText
     create(folder, config, torch.bfloat16, kind, save_original_format=False)
 
 
+def qwen3_next(folder, *how, **options):
+    """Its second layer is dense."""
+    shape = dict(made.HYBRID, **EXPERTS, shared_expert_intermediate_size=30, mlp_only_layers=[1])
+    shape.update(rope_parameters=dict(rope_theta=1e7, partial_rotary_factor=0.25))
+    create(folder, transformers.Qwen3NextConfig(**shape | options), *how)
+
+
+def qwen3_vl_moe(folder, width=24):
+    """As transformers 5 saves it. By default, an expert's gate and up projections make a square."""
+    text = dict(made.VL_TEXT, **EXPERTS | dict(moe_intermediate_size=width), head_dim=16)
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=made.QWEN3_VISION)
+    create(folder, config, torch.bfloat16, transformers.AutoModelForImageTextToText)
+
+
+def transpose_experts(tensors):
+    tensors |= {name: it.mT.contiguous() for name, it in tensors.items() if ".experts." in name}
+
+
+def qwen3_vl_moe_transposed(folder):
+    """As Qwen publishes it. It has no square, which transformers would take as it is."""
+    qwen3_vl_moe(folder, width=40)
+    made.edit_tensors(folder, transpose_experts)
+
+
 def granitemoe(folder, **saving):
     shape = dict(num_local_experts=6, num_experts_per_tok=3, intermediate_size=88)
-    shape.update(embedding_multiplier=3.3, attention_multiplier=0.4, residual_multiplier=0.7)
-    shape.update(logits_scaling=6.0, tie_word_embeddings=True)
-    create(folder, made.dense("granitemoe", 4, 2, **shape), **saving)
+    create(folder, made.dense("granitemoe", 4, 2, **shape, **made.GRANITE), **saving)
 
 
 def granitemoe_new_names(folder):

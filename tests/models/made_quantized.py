@@ -11,7 +11,7 @@ import made
 import torch
 from safetensors.torch import load_file, save_file
 
-MATRIX = re.compile(r"_proj(\.weight)?$|(in|out)put_linear\.weight$")
+MATRIX = re.compile(r"_proj(_qkvz|_ba)?(\.weight)?$|(in|out)put_linear\.weight$")
 AWQ_ORDER = {4: [0, 2, 4, 6, 1, 3, 5, 7], 8: [0, 2, 1, 3]}
 
 
@@ -119,6 +119,11 @@ def modelopt(folder):
     fp8(folder, settings, (None, None), lambda it: it[..., 0, 0], own_file="hf_quant_config.json")
 
 
-def blocks(folder):
-    settings = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[16, 24])
-    fp8(folder, settings, (16, 24), suffix="_scale_inv")
+def blocks(folder, size=(16, 24)):
+    settings = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=size)
+    fp8(folder, settings, size, suffix="_scale_inv")
+
+
+def square_blocks(folder):
+    """These are the same whichever way a matrix is stored."""
+    blocks(folder, (16, 16))

@@ -17,6 +17,9 @@ FAMILIES = {
     made_moe.qwen2_moe: "qwen2_moe",
     made_moe.qwen2_moe_one_busy_expert: "qwen2_moe",
     made_moe.qwen3_5_moe: "qwen3_5_moe",
+    made_moe.qwen3_next: "qwen3_next",
+    made_moe.qwen3_vl_moe: "qwen3_vl_moe",
+    made_moe.qwen3_vl_moe_transposed: "qwen3_vl_moe",
     made_moe.granitemoe: "granitemoe",
     made_moe.granitemoe_new_names: "granitemoe",
 }
@@ -47,6 +50,8 @@ FORMATS = {
     "fp8-modelopt": (dense, quantized.modelopt),
     "fp8-blocks": (separate, quantized.blocks),
     "fp8-blocks-fused": (made_moe.qwen3_moe_fused, quantized.blocks),
+    "fp8-blocks-interleaved": (made_moe.qwen3_next, quantized.blocks),
+    "fp8-blocks-transposed": (made_moe.qwen3_vl_moe_transposed, quantized.square_blocks),
 }
 
 
@@ -190,7 +195,9 @@ def test_more_ranks_than_experts_are_refused_only_under_expert_parallelism(gate)
     gate.judged(*case, ranks=3).exits(0)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen2_moe", "qwen3_5_moe", "granitemoe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "qwen2_moe", "qwen3_5_moe", "qwen3_next", "qwen3_vl_moe", "granitemoe"]
+)
 def test_synth_makes_what_transformers_loads_and_plan_counts(gate, families, name):
     gate("synth", "--like", families / "models" / name, "--to", "model").exits(0)
     case = ["--model", "model", "--prompt", "Hi there", "--max-new-tokens", 2, "--save-logits"]

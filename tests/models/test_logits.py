@@ -24,6 +24,9 @@ MODELS = {
     made.qwen3_5_text: ("qwen3_5", HYBRID),
     made.qwen3_5_with_vision: ("qwen3_5", HYBRID),
     made.qwen3_8: ("qwen3_8", [7, 64]),
+    made.qwen2_5_vl: ("qwen2_5_vl", [7, 64]),
+    made.qwen3_vl: ("qwen_vl", [7, 64]),
+    made.granite: ("granite", [7, 64]),
 }
 WORLDS = [1, 2, 3, 4]
 

@@ -57,6 +57,9 @@ pub struct DeltaConfig {
     pub value_dim: usize,
     /// The kernel size of the causal convolution.
     pub taps: usize,
+    /// Whether its four input projections are stored in two tensors. It follows from the family.
+    #[serde(skip)]
+    pub is_interleaved: bool,
 }
 
 /// Constant factors, which are 1 in every family but Granite's.
@@ -118,6 +121,7 @@ pub(super) fn is_irrelevant_key(key: &str) -> bool {
         "initializer_range",
         "output_router_logits",
         "router_aux_loss_coef",
+        "vision_config",
     ];
     let ends = ["_token_id", "_dropout", "use_cache", "pretraining_tp", "model_type", "dtype"];
     starts.iter().any(|start| key.starts_with(start)) || ends.iter().any(|end| key.ends_with(end))
@@ -176,9 +180,9 @@ impl Config {
             head_dim,
             max_position_embeddings: limit,
             context_limit: None,
-            rms_norm_eps: fields.positive("rms_norm_eps", Some(1e-6))? as f32,
+            rms_norm_eps: fields.positive("rms_norm_eps", Some(family.rms_norm_eps))? as f32,
             tie_word_embeddings: fields.or("tie_word_embeddings", false)?,
-            rope: Rope::read(&mut fields, head_dim, limit, family.partial_rotary)?,
+            rope: Rope::read(&mut fields, head_dim, limit, family)?,
             zero_centred_norms: false,
             deltanet: None,
             moe: None,
@@ -296,6 +300,7 @@ impl DeltaConfig {
             key_dim: fields.size("linear_key_head_dim", Some(128), 512)?,
             value_dim: fields.size("linear_value_head_dim", Some(128), 512)?,
             taps: fields.size("linear_conv_kernel_dim", Some(4), 64)?,
+            is_interleaved: false,
         };
         ensure!(
             config.value_heads.is_multiple_of(config.key_heads),

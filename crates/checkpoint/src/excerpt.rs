@@ -65,7 +65,8 @@ impl Checkpoint {
         }
         let mut places = self.tensors.header_places();
         // Opening a checkpoint reads these, to see that they are all zeros.
-        for name in self.tensors.names().filter(|name| self.tensors.is_spare(name)) {
+        let is_spare = |name: &&str| self.tensors.is_spare(name) && !self.used.contains_key(*name);
+        for name in self.tensors.names().filter(is_spare) {
             places.push(self.tensors.place(name, None)?);
         }
         for (spec, rows) in wanted {

@@ -1,16 +1,14 @@
 //! Lists the tensors that a config requires, and the axis along which each is sharded. Loading,
 //! validation, `plan` and `synth` all use this one list.
 
+mod deltanet;
 mod experts;
 mod slice;
 
 use tpgate_base::ids::{Expert, Op, Site};
 
 pub(crate) use self::experts::expert_names;
-pub use self::{
-    experts::{ExpertMatrix, FusedPart},
-    slice::TensorSlice,
-};
+pub use self::{experts::ExpertMatrix, slice::TensorSlice};
 use super::{
     Config,
     layer::{Attention, FeedForward, Mixer},
@@ -46,8 +44,21 @@ pub struct TensorSpec {
     pub rows: Axis,
     pub cols: Axis,
     pub shape: Vec<usize>,
-    /// Where the matrix is, if the checkpoint stores all of a layer's experts in one tensor.
+    /// Where the matrix is, if the checkpoint stores it in one tensor with others.
     pub fused: Option<FusedPart>,
+}
+
+/// A matrix within a tensor that holds several.
+#[derive(Clone, Debug)]
+pub struct FusedPart {
+    pub tensor: String,
+    pub shape: Vec<usize>,
+    /// Its index in the first dimension, if the tensor holds all of a layer's experts.
+    pub expert: Option<usize>,
+    /// Its rows among those of the tensor, or of that expert.
+    pub rows: Vec<std::ops::Range<usize>>,
+    /// Whether those rows are stored as columns.
+    pub is_transposed: bool,
 }
 
 /// What a tensor is for, within its site.
@@ -109,7 +120,7 @@ impl Layout {
             prefix: "model.".to_owned(),
             head: Some(head.to_owned()),
             embedding,
-            experts: expert_names(config, |_| false),
+            experts: expert_names(config, |_| None),
         }
     }
 
@@ -217,21 +228,6 @@ impl SpecBuilder<'_> {
         }
         self.row_parallel("o_proj", Axis::Query(dim), attention.output_bias);
     }
-
-    fn deltanet(&mut self) {
-        let Some(delta) = self.config.deltanet else { return };
-        let (values, heads) = (Axis::DeltaValue(delta.value_dim), Axis::DeltaValue(1));
-        self.column_parallel(Projection::InProjQkv, Axis::DeltaQkv, false);
-        self.column_parallel(Projection::InProjZ, values, false);
-        self.column_parallel(Projection::InProjA, heads, false);
-        self.column_parallel(Projection::InProjB, heads, false);
-        let conv = [Axis::DeltaQkv, Axis::Replicated(1), Axis::Replicated(delta.taps)];
-        self.add_in_module("conv1d.weight", Role::Conv1d, &conv);
-        self.add_in_module("A_log", Role::ALog, &[heads]);
-        self.add_in_module("dt_bias", Role::DtBias, &[heads]);
-        self.add_in_module("norm.weight", Role::HeadNorm, &[Axis::Replicated(delta.value_dim)]);
-        self.row_parallel("out_proj", values, false);
-    }
 }
 
 impl Axis {
@@ -261,6 +257,25 @@ impl TensorSpec {
     /// The name and the shape of the tensor that holds this one, unless it is packed.
     pub fn stored(&self) -> (&str, &[usize]) {
         self.fused.as_ref().map_or((&self.name, &self.shape), |part| (&part.tensor, &part.shape))
+    }
+
+    /// The expert whose part of the stored tensor it is in, and whether that is transposed.
+    pub(crate) fn place(&self) -> (Option<usize>, bool) {
+        self.fused.as_ref().map_or((None, false), |it| (it.expert, it.is_transposed))
+    }
+
+    /// The rows and columns of that part, or of the whole stored matrix, as if it were not transposed.
+    pub(crate) fn stored_matrix(&self) -> [usize; 2] {
+        let shape = self.stored().1;
+        [shape[shape.len() - if self.place().1 { 1 } else { 2 }], self.width()]
+    }
+
+    /// The same elements, with the rows numbered as they are in the tensor that holds them.
+    pub(crate) fn stored_slice(&self, slice: &TensorSlice) -> TensorSlice {
+        let Some(part) = &self.fused else { return slice.clone() };
+        let all = TensorSlice { rows: part.rows.clone(), cols: slice.cols.clone() };
+        let rows = slice.rows.iter().flat_map(|run| all.part(run.clone()).rows);
+        TensorSlice { rows: rows.filter(|it| !it.is_empty()).collect(), cols: slice.cols.clone() }
     }
 
     pub fn width(&self) -> usize {

@@ -123,7 +123,8 @@ impl Checkpoint {
             }
             stored => Some(stored.unwrap_or("lm_head.weight").to_owned()),
         };
-        let experts = layout::expert_names(&config, |name| tensors.has(&format!("{prefix}{name}")));
+        let experts =
+            layout::expert_names(&config, |name| tensors.shape(&format!("{prefix}{name}")));
         let layout = Layout { prefix: prefix.to_owned(), embedding, head, experts };
 
         let mut used = BTreeMap::new();

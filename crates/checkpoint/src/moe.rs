@@ -33,6 +33,8 @@ pub struct ExpertNames {
     pub fused: [&'static str; 2],
     /// Whether those are stored, in place of three tensors for each expert.
     pub is_fused: bool,
+    /// Whether each expert's matrix in those is transposed. In a family's names, it is whether it may be.
+    pub is_transposed: bool,
 }
 
 impl ExpertNames {
@@ -41,6 +43,7 @@ impl ExpertNames {
         router: "gate",
         fused: ["experts.gate_up_proj", "experts.down_proj"],
         is_fused: false,
+        is_transposed: false,
     };
 }
 
@@ -52,12 +55,21 @@ pub(super) struct UsualExperts {
     pub width: Option<usize>,
     /// `None` means that the family has no shared expert.
     pub shared_width: Option<usize>,
+    /// It is `norm_topk_prob`.
+    pub renormalise: bool,
     pub names: ExpertNames,
 }
 
 impl UsualExperts {
     pub fn new(experts: usize, top_k: usize, width: Option<usize>) -> Self {
-        Self { experts, top_k, width, shared_width: None, names: ExpertNames::QWEN }
+        Self {
+            experts,
+            top_k,
+            width,
+            shared_width: None,
+            renormalise: false,
+            names: ExpertNames::QWEN,
+        }
     }
 
     /// Reads the number of experts, which may be 0.

@@ -5,10 +5,10 @@ use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
-use serde_json::Map;
+use serde_json::{Map, Value};
 use tpgate_base::refusal::RefusalKind::Unsupported;
 
-use super::fields::Fields;
+use super::{family::Family, fields::Fields};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Rope {
@@ -30,21 +30,22 @@ impl Rope {
         config: &mut Fields,
         head_dim: usize,
         limit: usize,
-        partial_rotary: Option<f64>,
+        family: &Family,
     ) -> Result<Self> {
+        let Family { partial_rotary, rope_theta, has_mrope, .. } = *family;
         // transformers 4 writes `rope_scaling` and top-level keys such as `rope_theta`. Version 5
         // puts them all in `rope_parameters`.
         let (old, new) = (config.optional("rope_scaling")?, config.optional("rope_parameters")?);
         let key = if old.is_some() { "`rope_scaling`" } else { "`rope_parameters`" };
         let mut params = Fields(old.or(new).unwrap_or_else(Map::new));
-        let theta =
-            params.positive("rope_theta", Some(config.positive("rope_theta", Some(1e4))?))?;
+        let theta = params
+            .positive("rope_theta", Some(config.positive("rope_theta", Some(rope_theta))?))?;
         let rotary_factor = config.or("partial_rotary_factor", partial_rotary.unwrap_or(1.0))?;
         let rotary_factor: f64 = params.or("partial_rotary_factor", rotary_factor)?;
         ensure!(
             partial_rotary.is_some() || rotary_factor == 1.0,
             Unsupported.because(format!(
-                "`partial_rotary_factor` {rotary_factor} is only implemented for Qwen3.5"
+                "`partial_rotary_factor` {rotary_factor} is only implemented for Qwen3-Next and Qwen3.5"
             ))
         );
         let dim = (head_dim as f64 * rotary_factor) as usize;
@@ -52,12 +53,11 @@ impl Rope {
             (2..=head_dim).contains(&dim) && dim.is_multiple_of(2),
             "`head_dim` {head_dim} with `partial_rotary_factor` {rotary_factor} does not give whole pairs"
         );
-        if partial_rotary.is_some() {
-            // These keys configure multimodal rope, which gives an image a position along each of
-            // several axes. For text, all the axes have the same position, so the keys have no
-            // effect.
-            params.0.shift_remove("mrope_section");
-            params.0.shift_remove("mrope_interleaved");
+        if has_mrope {
+            let is_of_mrope = |key: &str, value: &Value| {
+                key.starts_with("mrope_") || key.ends_with("type") && value == "mrope"
+            };
+            params.0.retain(|key, value| !is_of_mrope(key, value));
         }
         const ORIGINAL_MAX: &str = "original_max_position_embeddings";
         let original_max = params.positive(ORIGINAL_MAX, Some(limit as f64))?;

@@ -1,7 +1,13 @@
 //! Creates synthetic checkpoints: seeded random weights in the shapes that a config describes, with
 //! a byte-level tokenizer.
 
-use std::{borrow::Cow, collections::HashMap, fs, path::Path, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{HashMap, HashSet},
+    fs,
+    path::Path,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use safetensors::{Dtype, View};
@@ -155,8 +161,8 @@ impl Synth {
             (spec.stored().0.to_owned(), SyntheticTensor { synth: self, spec, precision })
         };
         // The first part of a fused tensor stands for all of it.
-        let is_first =
-            |spec: &TensorSpec| spec.fused.as_ref().is_none_or(|it| it.expert + it.first_row == 0);
+        let mut seen = HashSet::new();
+        let is_first = move |spec: &TensorSpec| seen.insert(spec.stored().0.to_owned());
         self.layout.all(&self.config).into_iter().filter(is_first).map(view)
     }
 

@@ -1,8 +1,10 @@
-//! Reads slices of tensors from safetensors: either one file, or several files with an index.
+//! Opens and digests the tensors in safetensors: either one file, or several files with an index.
 
 mod dequantize;
 mod encoding;
 mod held;
+mod packed;
+mod slices;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,15 +19,12 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::{Dtype, tensor::Metadata};
 use tpgate_base::{digest::Digest, refusal::RefusalKind};
-use tpgate_numerics::{
-    precision::Precision,
-    weight::{self, Weight},
-};
+use tpgate_numerics::precision::Precision;
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub use self::dequantize::Scales;
 use super::{
-    layout::{TensorSlice, TensorSpec},
+    layout::TensorSpec,
     lock,
     quantization::Quantization,
     source::{OpenFile, Source},
@@ -35,9 +34,6 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: usize = 100_000_000;
 /// Buffered reads are split into pieces of about this size, which fits in a CPU core's cache.
 const READ_BYTES: usize = 256 << 10;
-/// If a slice has fewer bytes than this in each row, whole rows are read, because a system call for
-/// each would cost too much.
-const MIN_ROW_READ_BYTES: usize = 128;
 
 struct Entry {
     file: usize,
@@ -65,13 +61,36 @@ pub struct Tensors {
     header_bytes: Vec<usize>,
     entries: BTreeMap<String, Entry>,
     pub(super) quantization: Option<Quantization>,
-    /// The quantised matrix that was read last, by its name. A matrix is read in many small slices
+    /// The quantised matrix that was read last. A matrix is read in many small slices
     /// of rows, and a packed one stores each row scattered over the whole tensor.
-    last_quantized: Mutex<Option<(String, Arc<dequantize::Quantized>)>>,
+    last_quantized: Last<dequantize::Quantized>,
+    /// The same for an expert's matrix that is stored transposed, with its bytes by rows.
+    last_transposed: Last<Vec<u8>>,
     on_change: OnceLock<ChangeHandler>,
     /// The held slices, by the names of their matrices.
     held: Mutex<BTreeMap<String, Arc<held::Held>>>,
     is_digesting: AtomicBool,
+}
+
+/// What was worked out for the latest stored matrix, with the name of its tensor and its expert.
+struct Last<T>(Mutex<Option<(String, Option<usize>, Arc<T>)>>);
+
+impl<T> Default for Last<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T> Last<T> {
+    fn get(&self, spec: &TensorSpec, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let (mut last, name, expert) = (lock(&self.0), spec.stored().0, spec.place().0);
+        let value = match last.take().filter(|it| it.0 == name && it.1 == expert) {
+            Some((.., value)) => value,
+            None => Arc::new(make()?),
+        };
+        *last = Some((name.to_owned(), expert, value.clone()));
+        Ok(value)
+    }
 }
 
 type ChangeHandler = Box<dyn Fn(&str) + Send + Sync>;
@@ -183,6 +202,10 @@ impl Tensors {
         self.entries.contains_key(name)
     }
 
+    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.entries.get(name)?.shape)
+    }
+
     fn entry(&self, name: &str) -> Result<&Entry> {
         let advice = "check that config.json is this checkpoint's";
         let missing = || format!("{}: tensor `{name}` is missing; {advice}", self.label);
@@ -278,68 +301,5 @@ impl Tensors {
             hasher.update(buffer);
         }
         Ok(Digest(hasher.digest()))
-    }
-
-    /// Fills `out` with the stored bytes of a slice, from the tensor that holds `spec`.
-    fn copy(
-        &self,
-        entry: &Entry,
-        spec: &TensorSpec,
-        slice: &TensorSlice,
-        mut out: &mut [u8],
-    ) -> Result<()> {
-        let size = entry.dtype.bitsize() / 8;
-        let stride = spec.width() * size;
-        let before = spec.fused.as_ref().map_or(0, |it| it.expert * it.shape[1] + it.first_row);
-        let (skipped, kept) = (slice.cols.start * size, slice.cols.len() * size);
-        let reads_whole_rows = kept == stride || kept < MIN_ROW_READ_BYTES;
-        let rows_per_read = if reads_whole_rows { (READ_BYTES / stride).max(1) } else { 1 };
-        let mut buffer = Vec::new();
-        for rows in &slice.rows {
-            for first in rows.clone().step_by(rows_per_read) {
-                let count = rows_per_read.min(rows.end - first);
-                let to;
-                (to, out) = out.split_at_mut(count * kept);
-                let offset = entry.bytes.start + (before + first) * stride + skipped;
-                if kept == stride || count == 1 {
-                    self.read_at(entry, offset, to)?;
-                    continue;
-                }
-                buffer.resize((count - 1) * stride + kept, 0);
-                self.read_at(entry, offset, &mut buffer)?;
-                for (to, from) in to.chunks_exact_mut(kept).zip(buffer.chunks(stride)) {
-                    to.copy_from_slice(&from[..kept]);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads a slice of a tensor that has been validated. Matrices are rounded to `precision`. A
-    /// 16-bit matrix stays 16-bit when `precision` is fp32, because widening it would not change
-    /// its values.
-    pub fn read(
-        &self,
-        spec: &TensorSpec,
-        slice: &TensorSlice,
-        precision: Precision,
-    ) -> Result<Weight> {
-        if let Some(weight) = self.read_held(spec, slice, precision) {
-            return Ok(weight);
-        }
-        let Some(stored) = self.stored_as(spec.stored().0) else {
-            return self.dequantize(spec, slice, precision);
-        };
-        let entry = self.entry(spec.stored().0)?;
-        let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), stored);
-        self.unless_changed(entry, self.copy(entry, spec, slice, weight.bytes_mut()))?;
-        if stored == precision || precision == Precision::Fp32 || !spec.is_matrix() {
-            return Ok(weight);
-        }
-        let mut converted = Weight::zeros(weight.rows, weight.cols, precision);
-        for (index, bytes) in weight.bytes().chunks(READ_BYTES / 4).enumerate() {
-            converted.set(index * READ_BYTES / 4 / stored.bytes(), &weight::widen(stored, bytes));
-        }
-        Ok(converted)
     }
 }

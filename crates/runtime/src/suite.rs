@@ -178,10 +178,10 @@ impl Suite {
         let checkpoint = open_checkpoint(model.as_deref(), revision, manifest.task, with_experts)?;
         if let Some(asked) = manifest.quantized() {
             ensure!(
-                checkpoint.config.quantization.as_ref().is_some_and(|it| it.name() == asked),
+                checkpoint.config.quantization.as_ref().is_some_and(|it| it.is_called(&asked)),
                 Unsupported.because(format!(
                     "`quantization` {asked} asks for another engine's own calibration, which tpgate \
-                     cannot repeat; say fp8, awq or gptq, and use a checkpoint that is stored so"
+                     cannot repeat; use a checkpoint that is stored so, such as one in FP8, NVFP4 or W4A16"
                 ))
             );
         }

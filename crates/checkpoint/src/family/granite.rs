@@ -1,20 +1,23 @@
-//! Granite's mixture of experts. It has Llama's attention, and constant factors on the embedding,
+//! Granite, dense and with experts. It has Llama's attention, and constant factors on the embedding,
 //! the scores, each block's result and the logits.
 
 use super::*;
 use crate::config::Multipliers;
 
+pub const GRANITE: Family = Family { positions: 2048, ..Family::new("granite", layers) };
+
 pub const GRANITE_MOE: Family =
-    Family { alias: Some("granite_moe"), positions: 2048, ..Family::new("granitemoe", layers) };
+    Family { alias: Some("granite_moe"), positions: 2048, ..Family::new("granitemoe", moe_layers) };
 
 const NAMES: ExpertNames = ExpertNames {
     block: "block_sparse_moe",
     router: "router.layer",
     fused: ["input_linear.weight", "output_linear.weight"],
     is_fused: true,
+    is_transposed: false,
 };
 
-fn layers(fields: &mut Fields, config: &mut Config, count: usize) -> Result<Vec<Layer>> {
+fn read_multipliers(fields: &mut Fields, config: &mut Config) -> Result<()> {
     let mut read = |key| fields.positive(key, Some(1.0));
     config.multipliers = Multipliers {
         embedding: read("embedding_multiplier")? as f32,
@@ -22,6 +25,16 @@ fn layers(fields: &mut Fields, config: &mut Config, count: usize) -> Result<Vec<
         residual: read("residual_multiplier")? as f32,
         logits: read("logits_scaling")?.recip() as f32,
     };
+    Ok(())
+}
+
+fn layers(fields: &mut Fields, config: &mut Config, count: usize) -> Result<Vec<Layer>> {
+    read_multipliers(fields, config)?;
+    (llama::LLAMA.layers)(fields, config, count)
+}
+
+fn moe_layers(fields: &mut Fields, config: &mut Config, count: usize) -> Result<Vec<Layer>> {
+    read_multipliers(fields, config)?;
     let usual = UsualExperts { names: NAMES, ..UsualExperts::new(8, 2, None) };
     config.moe = Some(usual.read_for_every_layer(fields)?);
     llama::limit_context(fields, config)?;

@@ -7,6 +7,8 @@ mod mistral;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen3_next;
+mod qwen_vl;
 
 use anyhow::{Result, bail};
 use serde_json::Value;
@@ -29,6 +31,11 @@ const FAMILIES: &[Family] = &[
     qwen2::QWEN2_MOE,
     qwen3::QWEN3_MOE,
     qwen3_5::QWEN3_5_MOE,
+    qwen3_next::QWEN3_NEXT,
+    qwen_vl::QWEN2_5_VL,
+    qwen_vl::QWEN3_VL,
+    qwen_vl::QWEN3_VL_MOE,
+    granite::GRANITE,
     granite::GRANITE_MOE,
 ];
 
@@ -44,6 +51,9 @@ pub(crate) struct Family {
     /// Without it, the `model_type` must be the family's name.
     claims: Option<fn(&str, &Value) -> bool>,
     pub layers: Layers,
+    /// Whether its rope gives an image's tokens a position along each of several axes. A token of
+    /// text has the same position along all of them, so that has no effect here.
+    pub has_mrope: bool,
     /// The rest is what transformers assumes for keys that a config lacks. This is
     /// `max_position_embeddings`.
     pub positions: usize,
@@ -53,13 +63,31 @@ pub(crate) struct Family {
     pub kv_heads: Option<usize>,
     /// `None` means that the family always rotates whole heads.
     pub partial_rotary: Option<f64>,
+    pub rope_theta: f64,
+    pub rms_norm_eps: f64,
 }
 
 impl Family {
     const fn new(name: &'static str, layers: Layers) -> Self {
-        let (alias, claims, head_dim, kv_heads, partial_rotary) = (None, None, None, None, None);
-        Self { name, alias, claims, layers, positions: 32768, head_dim, kv_heads, partial_rotary }
+        Self {
+            name,
+            alias: None,
+            claims: None,
+            layers,
+            has_mrope: false,
+            positions: 32768,
+            head_dim: None,
+            kv_heads: None,
+            partial_rotary: None,
+            rope_theta: 1e4,
+            rms_norm_eps: 1e-6,
+        }
     }
+}
+
+/// Whether a `model_type` is that of a model with a vision tower, or that of its text model alone.
+fn is_named(model_type: &str, name: &str) -> bool {
+    model_type.strip_suffix("_text").unwrap_or(model_type) == name
 }
 
 pub(crate) fn route(model_type: &str, text: &Value) -> Result<&'static Family> {

@@ -28,8 +28,19 @@ pub fn sparse(
     (attention, usual): (Attention, UsualExperts),
     count: usize,
 ) -> Result<Vec<Layer>> {
-    let mut layers = vec![Layer::dense(Attention { window: window(fields)?, ..attention }); count];
-    let (experts, renormalise) = (usual.count(fields)?, fields.or("norm_topk_prob", false)?);
+    let layers = vec![Layer::dense(Attention { window: window(fields)?, ..attention }); count];
+    with_experts(fields, config, layers, usual)
+}
+
+/// Gives experts to those of some dense layers that the config says have them.
+pub fn with_experts(
+    fields: &mut Fields,
+    config: &mut Config,
+    mut layers: Vec<Layer>,
+    usual: UsualExperts,
+) -> Result<Vec<Layer>> {
+    let (count, experts) = (layers.len(), usual.count(fields)?);
+    let renormalise = fields.or("norm_topk_prob", usual.renormalise)?;
     let step = fields.size("decoder_sparse_step", Some(1), 1024)?;
     let listed: Vec<usize> = fields.or("mlp_only_layers", Vec::new())?;
     for at in (step - 1..count).step_by(step).filter(|at| experts > 0 && !listed.contains(at)) {

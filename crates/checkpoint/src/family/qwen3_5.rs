@@ -1,33 +1,32 @@
-//! Qwen3.5 and Qwen3.8, dense and with experts. Most layers have a gated DeltaNet, and the others
+//! Qwen3.5, 3.6 and 3.8, dense and with experts. Most layers have a gated DeltaNet, and the others
 //! have Qwen3's attention with a gate on each head.
 
 use super::*;
 use crate::DeltaConfig;
 
 pub const QWEN3_5: Family = Family {
-    claims: Some(|model_type, text| is_dense(model_type) && !is_qwen3_8(text)),
+    claims: Some(|model_type, text| is_named(model_type, "qwen3_5") && !is_qwen3_8(text)),
     head_dim: Some(256),
     partial_rotary: Some(0.25),
+    has_mrope: true,
+    alias: Some("qwen3_6"),
     ..Family::new("qwen3_5", layers)
 };
 
 pub const QWEN3_8: Family = Family {
     name: "qwen3_8",
-    claims: Some(|model_type, text| is_dense(model_type) && is_qwen3_8(text)),
+    claims: Some(|model_type, text| is_named(model_type, "qwen3_5") && is_qwen3_8(text)),
     ..QWEN3_5
 };
 
 pub const QWEN3_5_MOE: Family = Family {
     name: "qwen3_5_moe",
-    claims: Some(|model_type, _| matches!(model_type, "qwen3_5_moe" | "qwen3_5_moe_text")),
+    claims: Some(|model_type, _| is_named(model_type, "qwen3_5_moe")),
+    alias: Some("qwen3_6_moe"),
     kv_heads: Some(2),
     layers: moe_layers,
     ..QWEN3_5
 };
-
-fn is_dense(model_type: &str) -> bool {
-    matches!(model_type, "qwen3_5" | "qwen3_5_text")
-}
 
 fn is_qwen3_8(text: &Value) -> bool {
     text.get("output_gate_type").is_some() && text.get("mlp_only_layers").is_none()

@@ -5,7 +5,7 @@
 
 use tpgate_base::ids::Expert;
 
-use super::{Axis, Role, SpecBuilder};
+use super::{Axis, FusedPart, Role, SpecBuilder};
 use crate::{Config, moe::ExpertNames};
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
@@ -16,21 +16,16 @@ pub enum ExpertMatrix {
     Down,
 }
 
-/// One expert's matrix within a tensor that holds all the experts'.
-#[derive(Clone, Debug)]
-pub struct FusedPart {
-    pub tensor: String,
-    pub shape: [usize; 3],
-    pub expert: usize,
-    /// Where the matrix begins among that expert's rows.
-    pub first_row: usize,
-}
-
-/// Each layer's names in a checkpoint. `has` says whether that has a tensor, after any prefix.
-pub(crate) fn expert_names(config: &Config, has: impl Fn(&str) -> bool) -> Vec<ExpertNames> {
-    let Some(mut names) = config.moe.as_ref().map(|moe| moe.names) else { return Vec::new() };
-    let block = names.block;
-    let has = |layer: usize, name: &str| has(&format!("layers.{layer}.{block}.{name}"));
+/// Each layer's names in a checkpoint. `shape` gives that of one of its tensors, after any prefix.
+pub(crate) fn expert_names<'a>(
+    config: &Config,
+    shape: impl Fn(&str) -> Option<&'a [usize]>,
+) -> Vec<ExpertNames> {
+    let Some(moe) = &config.moe else { return Vec::new() };
+    let (mut names, hidden) = (moe.names, config.hidden_size);
+    let shape =
+        |layer: usize, name: &str| shape(&format!("layers.{layer}.{}.{name}", moe.names.block));
+    let has = |layer, name: &str| shape(layer, name).is_some();
     if has(0, "router.weight") {
         names.router = "router";
     }
@@ -38,10 +33,19 @@ pub(crate) fn expert_names(config: &Config, has: impl Fn(&str) -> bool) -> Vec<E
         names.fused = ExpertNames::QWEN.fused;
     }
     let of_layer = |layer: usize| {
-        let separate = ["up_proj.weight", "up_proj.qweight", "down_proj.weight"];
-        let is_separate = separate.iter().any(|name| has(layer, &format!("experts.0.{name}")));
+        let separate =
+            ["weight", "qweight", "weight_packed"].map(|it| format!("experts.0.up_proj.{it}"));
+        let is_separate = separate.iter().any(|name| has(layer, name))
+            || has(layer, "experts.0.down_proj.weight");
         let has_fused = names.fused.iter().any(|name| has(layer, name));
-        ExpertNames { is_fused: has_fused || names.is_fused && !is_separate, ..names }
+        // At most one of the two is square, and so looks the same either way.
+        let mut usual = names.fused.iter().zip([[2 * moe.width, hidden], [hidden, moe.width]]);
+        let is_transposed = names.is_transposed
+            && usual.any(|(name, [rows, cols])| {
+                rows != cols && shape(layer, name) == Some(&[moe.experts, cols, rows])
+            });
+        let is_fused = has_fused || names.is_fused && !is_separate;
+        ExpertNames { is_fused, is_transposed, ..names }
     };
     (0..config.layers.len()).map(of_layer).collect()
 }
@@ -85,7 +89,12 @@ impl SpecBuilder<'_> {
             true => format!("{tensor}[{expert}]"),
             false => format!("{tensor}[{expert}, {first_row}:{}]", first_row + rows),
         };
-        let shape = [moe.experts, if is_down { rows } else { 2 * rows }, spec.shape[1]];
-        spec.fused = Some(FusedPart { tensor, shape, expert, first_row });
+        let mut shape = vec![moe.experts, if is_down { rows } else { 2 * rows }, spec.shape[1]];
+        if names.is_transposed {
+            shape.swap(1, 2);
+        }
+        let rows = spec.row_slice(first_row..first_row + rows).rows;
+        let (expert, is_transposed) = (Some(expert), names.is_transposed);
+        spec.fused = Some(FusedPart { tensor, shape, expert, rows, is_transposed });
     }
 }

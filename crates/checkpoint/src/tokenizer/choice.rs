@@ -19,8 +19,9 @@ const USED_AS_SAVED: [&str; 2] =
 /// The class that transformers has for a model type. It has none for Llama.
 fn registered(model_type: &str) -> Option<Class> {
     match model_type {
-        "mistral" | "granitemoe" => Some(Class::AsSaved),
-        "qwen2" | "qwen2_moe" | "qwen3" | "qwen3_moe" => Some(Class::Qwen2),
+        "mistral" | "granite" | "granitemoe" => Some(Class::AsSaved),
+        "qwen2" | "qwen2_moe" | "qwen3" | "qwen3_moe" | "qwen3_next" => Some(Class::Qwen2),
+        "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" => Some(Class::Qwen2),
         "qwen3_5" | "qwen3_5_text" | "qwen3_5_moe" | "qwen3_5_moe_text" => Some(Class::Qwen3_5),
         _ => None,
     }

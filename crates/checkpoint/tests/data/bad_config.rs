@@ -88,7 +88,7 @@ fn settings_of_experts_that_cannot_hold_are_refused_by_name() {
 #[test]
 fn an_unknown_packing_is_refused_by_name() {
     let group = |weights: Value| json!({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}});
-    let packed = json!({"quant_method": "compressed-tensors", "format": "pack-quantized"});
+    let packed = json!({"quant_method": "compressed-tensors", "format": "marlin-24"});
     for (quantization, word) in [
         (json!({"quant_method": "bitsandbytes"}), "\"bitsandbytes\""),
         (json!({"bits": 4}), "`quant_method` is missing"),
@@ -99,10 +99,26 @@ fn an_unknown_packing_is_refused_by_name() {
         (json!({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}), "\"marlin\""),
         (json!({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 8}}}), "`dynamic`"),
         (json!({"quant_method": "fp8", "fmt": "e5m2"}), "\"e5m2\""),
-        (json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), "\"NVFP4\""),
-        (packed, "pack-quantized"),
-        (group(json!({"type": "int", "num_bits": 8})), "`config_groups.a.weights`"),
-        (group(json!({"type": "float", "strategy": "group"})), "`strategy` is \"group\""),
+        (json!({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}), "\"NVFP4_AWQ\""),
+        (
+            json!({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}),
+            "`group_size`",
+        ),
+        (
+            json!({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}),
+            "`quantized_layers`",
+        ),
+        (json!({"quant_method": "auto-round", "bits": 4, "packing_format": "mlx"}), "\"mlx\""),
+        (json!({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}), "\"mx_fp\""),
+        (
+            json!({"quant_method": "auto-round", "bits": 4, "extra_config": {"a": {"bits": 3}}}),
+            "`extra_config.a`",
+        ),
+        (json!({"quant_method": "quark"}), "W4A16, W8A16, W8A8, NVFP4"),
+        (packed, "`format` is \"marlin-24\""),
+        (group(json!({"type": "int", "num_bits": 3})), "`config_groups.a.weights`"),
+        (group(json!({"type": "float", "strategy": "group"})), "`group_size` is missing"),
+        (group(json!({"type": "float", "num_bits": 4, "group_size": 8})), "16 or 32"),
     ] {
         let config = config_with(&json!({"quantization_config": quantization}));
         assert_refused(config, &["config.json", word]);

@@ -5,6 +5,7 @@ mod bad_config;
 mod bad_files;
 mod changed;
 mod long_prompts;
+mod slices;
 mod synth;
 
 use std::{
