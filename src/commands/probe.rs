@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser as Ranged;
-use tpgate_base::{exit::Exit, ids::MAX_RANKS, text};
+use tpgate_base::{exit::Exit, ids::MAX_RANKS, refusal::RefusalKind, text};
 use tpgate_checker::endpoint::Endpoint;
 use tpgate_checkpoint::{
     Checkpoint, Source, Tokenizer,
@@ -100,6 +100,14 @@ pub fn run(args: Args) -> Result<Exit> {
     // The server is asked first, since a checkpoint may take long to download.
     let served = client.find_model(args.served_model.as_deref())?;
     let checkpoint = Checkpoint::open(Source::locate(&args.model, None)?, true)?;
+    ensure!(
+        !checkpoint.asks_to_quantize_activations(),
+        RefusalKind::Unsupported.because(format!(
+            "{}: it has a server quantise its activations or its KV cache, which a probe would \
+             take for a fault; record the server and use `tpgate audit`",
+            args.model
+        ))
+    );
     let parallelism = Parallelism { world: args.world.unwrap_or(1), expert_parallel: false };
     Plan::new(&checkpoint.config, parallelism).context("--world")?;
     let model = Model::new(&checkpoint, Tokenizer::open(&checkpoint.source)?)?;

@@ -1,9 +1,11 @@
 """Describes the arithmetic that an engine was asked for, from which the audit takes its bounds."""
 
 from collections import Counter
+from dataclasses import asdict
 
 import torch
 
+from .quantization import NOTHING, Quantized
 from .sites import Sites
 from .step import DTYPES
 
@@ -48,6 +50,7 @@ def describe(
     fp32_scores: bool,
     tf32_ops: list[str] | None = None,
     state_dtype: torch.dtype | None = None,
+    quantized: Quantized = NOTHING,
 ) -> dict[str, object]:
     """The journal's `model`. `tf32_ops` use TF32 whatever PyTorch's own setting is, and
     `state_dtype` is the type in which DeltaNet's state is kept between steps."""
@@ -57,6 +60,7 @@ def describe(
         "split_sums_in_16_bits": sums_in_16_bits(dtype, device),
         "fp32_scores": fp32_scores,
         "state": DTYPES[state_dtype or torch.float32],
+        **asdict(quantized),
     }
     numerics = {"precision": DTYPES[dtype], "exact": False}
     return {"setup": {"numerics": numerics, "arithmetic": arithmetic}}

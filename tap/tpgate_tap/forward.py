@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from . import arithmetic
+from . import arithmetic, quantization
 from .calls import Call, Part, logit_rows
 from .generate import GenerateWatch
 from .hooks import Hooks, first_activation
@@ -52,6 +52,7 @@ class ForwardWatch:
         self._embedding: tuple[Tensor | None, Any] = (None, None)
         self._size, self._dtype = 0, arithmetic.loaded_dtype(found)
         self._state_dtype: torch.dtype | None = None
+        self._quantized = quantization.of_model(model)
         # The LM head's output waits here while the model that called it is still running.
         self._is_scoring, self._head_output = False, None
         scorer = scoring_module(model, found.head)
@@ -164,7 +165,9 @@ class ForwardWatch:
             )
         self._state_dtype = state_dtype(call.cache) or self._state_dtype
         fp32_scores = arithmetic.has_fp32_scores(getattr(self._sites.decoder, "config", None))
-        return arithmetic.describe(dtype, device, fp32_scores, state_dtype=self._state_dtype)
+        return arithmetic.describe(
+            dtype, device, fp32_scores, state_dtype=self._state_dtype, quantized=self._quantized
+        )
 
     def _returned(self, decoder: Module, args: Any, output: Any) -> None:
         call, self._call = self._call, None

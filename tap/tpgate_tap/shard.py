@@ -64,6 +64,9 @@ def describe(module: Any, dim: int) -> dict[str, int] | None:
     # vLLM may have replaced the weight with a packed one.
     if width := getattr(module, "input_size_per_partition", None):
         return {"width": width}
+    # compressed-tensors leaves a `Linear` without its weight until the first call.
+    if weight is None and isinstance(module, torch.nn.Linear):
+        return {"width": (module.out_features, module.in_features)[dim]}
     plain = isinstance(weight, torch.Tensor) and weight.dim() == 2
     return {"width": module.weight.shape[dim]} if plain else None
 

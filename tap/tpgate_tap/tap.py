@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.nn import Module
 
-from . import checkpoint, process, sites, unauditable
+from . import checkpoint, process, quantization, sites, unauditable
 from . import sampling as settings
 from .budget import Limits
 from .cache_watch import CacheWatch, key_width
@@ -61,6 +61,8 @@ class Tap:
         self._open: tuple[Recorder, ForwardWatch] | None = None
         try:
             found, why = sites.find(model, names or {}), unauditable.of_model(model)
+            if quantization.of_model(model) != quantization.NOTHING and cache_only:
+                why = "the model quantises its activations, so its cache alone cannot be audited"
             page_bytes = cache_row_bytes(found, key_width(model, found)) if cache_only else None
         except ValueError as error:
             why = str(error)

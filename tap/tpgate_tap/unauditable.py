@@ -1,10 +1,10 @@
 """Finds the engines that the audit could only get wrong. They are told so, and not recorded."""
 
-import os
 from typing import Any
 
-import torch
 from torch.nn import Module
+
+from . import quantization
 
 # The `model_type`s that tpgate reads. Any other is still recorded, for `diff`.
 MODEL_TYPES = {
@@ -38,31 +38,10 @@ def only_for_diff(config: Any) -> str | None:
     return f"`tpgate audit` cannot read a {model_type!r} model, so only `tpgate diff` can judge it"
 
 
-def quantises_only_weights(method: str) -> bool:
-    return "awq" in method or "gptq" in method or method == "moe_wna16"
-
-
-def quantised(method: str) -> str:
-    return f"the engine may quantise activations ({method}), and the audit does not"
-
-
 def of_model(model: Module) -> str | None:
     """Why a model under `Tap` cannot be audited, if there is a reason."""
     if any(name.endswith(".lora_A") for name, _ in model.named_modules()):
         return "the model has LoRA adapters, which its checkpoint does not; merge and save them"
-    settings = getattr(getattr(model, "config", None), "quantization_config", None)
-    if settings is None:
-        return None
-    method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
-    method = str(getattr(method, "value", method))
-    # transformers may have dequantised the weights as it loaded them.
-    is_packed = any(it.element_size() == 1 or it.dtype == torch.int32 for it in model.parameters())
-    quantises_inputs = any(
-        getattr(getattr(it, "quantization_scheme", None), "input_activations", None)
-        for it in model.modules()
-    )
-    if quantises_inputs or (is_packed and not quantises_only_weights(method)):
-        return quantised(method)
     return None
 
 
@@ -81,11 +60,8 @@ def of_vllm(config: Any) -> str | None:
         )
     if config.load_config.load_format == "dummy":
         return "the engine's weights are random (--load-format dummy), and not its checkpoint's"
-    method, cache = str(model.quantization), str(config.cache_config.cache_dtype)
-    # Marlin can be told to quantise the inputs of weights that are otherwise all that is quantised.
-    marlin_inputs = os.environ.get("VLLM_MARLIN_INPUT_DTYPE")
-    if model.quantization and (marlin_inputs or not quantises_only_weights(method)):
-        return quantised(method)
-    if cache not in ("auto", str(model.dtype).removeprefix("torch.")):
-        return f"the engine's KV cache is in {cache}, and the audit's is not"
+    try:
+        quantization.check_vllm_config(config)
+    except ValueError as why:
+        return str(why)
     return None

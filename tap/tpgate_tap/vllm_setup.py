@@ -10,7 +10,7 @@ import vllm
 from vllm.distributed import get_tp_group
 from vllm.v1.core.sched import output as scheduler
 
-from . import arithmetic, checkpoint, sites, unauditable
+from . import arithmetic, checkpoint, quantization, sites, unauditable
 from .budget import Limits
 from .job import Job
 from .recording import Setup
@@ -41,6 +41,11 @@ def find_sites(worker: Any) -> sites.Sites:
     else:
         require(worker.model_runner, "_prepare_inputs", "_sample", "input_batch", "input_ids")
         require(worker.model_runner, "positions", "discard_request_mask")
+    if quantization.of_vllm(worker.get_model()) != quantization.NOTHING and not is_eager(config):
+        raise Unrecordable(
+            "an engine that quantises its activations or its KV cache is recorded only if it is "
+            "eager; pass --enforce-eager"
+        )
     if not is_eager(config):
         require(scheduler.SchedulerOutput, "preempted_req_ids")
         require(worker.model_runner, "execute_model_state")
@@ -100,7 +105,7 @@ def arithmetic_of(config: Any, runner: Any, device: torch.device) -> dict[str, o
     # A recurrent layer keeps the convolution's inputs, and then its state.
     state = next((spec.dtypes[-1] for spec in specs if hasattr(spec, "dtypes")), None)
     tf32_ops = TRITON_OPS if has_tf32 else None
-    dtype = config.model_config.dtype
+    dtype, quantized = config.model_config.dtype, quantization.of_vllm(runner.get_model())
     return arithmetic.describe(
-        dtype, device, fp32_scores=True, tf32_ops=tf32_ops, state_dtype=state
+        dtype, device, fp32_scores=True, tf32_ops=tf32_ops, state_dtype=state, quantized=quantized
     )

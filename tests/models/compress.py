@@ -5,9 +5,19 @@ The library works out the scales, packs the weights, writes the config and unpac
 
 import torch
 from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
+
+
+def scheme(preset, *targets, **weights):
+    found = preset_name_to_scheme(preset, list(targets or ["Linear"]))
+    found.weights = type(found.weights)(**found.weights.model_dump() | weights)
+    return found
 
 
 def as_modules(tensors):
@@ -57,6 +67,8 @@ def compress(folder, groups):
         if hasattr(module, "quantization_scheme"):
             calibrate(module)
     compressor = ModelCompressor.from_pretrained_model(model)
+    # The tree has neither the head nor the routers, so they must be listed as left out.
+    compressor.quantization_config.ignore = ["lm_head", "re:.*gate$"]
     compressor.compress_model(model)
     stored = {name: it for name, it in tensors.items() if name not in names} | model.state_dict()
     stored = {name: it.contiguous() for name, it in stored.items()}

@@ -19,8 +19,7 @@ import made
 import made_moe
 import torch
 import transformers
-from compress import compress
-from compressed_tensors.quantization import preset_name_to_scheme
+from compress import compress, scheme
 from safetensors.torch import load_file
 
 HERE = Path(__file__).parent / "quantized"
@@ -44,12 +43,6 @@ def hybrid(folder):
     shape = dict(SHAPE, head_dim=16, num_hidden_layers=2, full_attention_interval=2)
     shape.update(intermediate_size=32, mlp_only_layers=[0, 1], num_attention_heads=4)
     made_moe.qwen3_next(folder, torch.bfloat16, linear_key_head_dim=8, **shape)
-
-
-def scheme(preset, *targets, **weights):
-    found = preset_name_to_scheme(preset, list(targets or ["Linear"]))
-    found.weights = type(found.weights)(**found.weights.model_dump() | weights)
-    return found
 
 
 def compressed_tensors(*schemes, create=dense):

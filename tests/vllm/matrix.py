@@ -13,6 +13,7 @@ import gpu_paths
 import made
 import made_moe
 import probing
+import quantized
 import samplers
 import transformers
 from gate import GRANITE, SMOLLM2, TPGATE, Gate
@@ -253,6 +254,7 @@ PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
 PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")} | compiled.PARTS | probing.PARTS
+PARTS |= quantized.PARTS
 
 
 def main():

@@ -137,6 +137,30 @@ class Faults:
     def _o_proj(self, layer, size):
         self._scale(self.decoder.layers[layer].self_attn.o_proj.quant_method, "apply", size)
 
+    def _input_scale(self, layer, size):
+        """The product of gate_up_proj is given another scale than its input was quantised with."""
+        kernel = self.decoder.layers[layer].mlp.gate_up_proj.scheme.fp8_linear
+
+        def product(original, **operands):
+            return original(**operands | {"As": operands["As"] * (1 + size)})
+
+        self.patches.wrap(kernel, "apply_scaled_mm", product)
+
+    def _read_with_scale(self, layer, name, size):
+        attention = self.decoder.layers[layer].self_attn.attn
+
+        def forward(original, *args, **kwargs):
+            with patch.object(attention, name, getattr(attention, name) * (1 + size)):
+                return original(*args, **kwargs)
+
+        self.patches.wrap(attention.impl, "forward", forward)
+
+    def _key_scale(self, layer, size):
+        self._read_with_scale(layer, "_k_scale_float", size)
+
+    def _value_scale(self, layer, size):
+        self._read_with_scale(layer, "_v_scale_float", size)
+
     def _closing(self, layer, op):
         block = self.decoder.layers[layer]
         if op == "mlp":

@@ -1,15 +1,20 @@
 //! The wrong settings that are tried as the cause of an engine's errors.
 
-use tpgate_checkpoint::Config;
+use tpgate_checkpoint::{
+    Config,
+    layout::{Role, TensorSpec},
+};
 use tpgate_evidence::cause::Setting;
 use tpgate_numerics::{
     coarse::{Coarse, Scales},
     precision::Precision,
+    quantizer::Quantized,
 };
 
 /// The bases that models are published with, which an engine may have in place of the config's.
 const USUAL_BASES: [f64; 6] = [1e4, 1e5, 5e5, 1e6, 5e6, 1e7];
 const BASE_FACTORS: [f64; 6] = [0.1, 0.5, 0.9, 1.1, 2.0, 10.0];
+const SCALE_FACTORS: [f32; 4] = [0.25, 0.5, 2.0, 4.0];
 const COARSE_CACHES: [Coarse; 3] = [Coarse::Bf16, Coarse::E4m3(None), Coarse::E5m2];
 const COARSE_WEIGHTS: [Coarse; 8] = [
     Coarse::Bf16,
@@ -34,6 +39,16 @@ pub fn of_weights(precision: Precision) -> impl Iterator<Item = Setting> {
     coarser_than(precision, &COARSE_WEIGHTS).map(Setting::Weights)
 }
 
+/// Wrong scales for what a block quantises before its closing projection. One there is a factor on
+/// the partial.
+pub fn of_scales(specs: &[TensorSpec]) -> impl Iterator<Item = Setting> {
+    let has =
+        |of: &Quantized| specs.iter().any(|it| it.role != Role::Out && it.quantizer(*of).is_some());
+    let quantized =
+        [Quantized::Activations, Quantized::Keys, Quantized::Values].into_iter().filter(has);
+    quantized.flat_map(|of| SCALE_FACTORS.map(|times| Setting::Scale(of, times)))
+}
+
 pub fn of_rope(config: &Config) -> impl Iterator<Item = Setting> {
     let own = config.rope.theta;
     let mut bases = [BASE_FACTORS.map(|it| (it * own).round()), USUAL_BASES].concat();
@@ -49,6 +64,6 @@ pub fn apply(setting: Setting, config: &mut Config) {
         Setting::RopeBase(base) => config.rope = config.rope.with_base(base),
         Setting::RopeRounding(to) => to.round_all(&mut config.rope.frequencies),
         Setting::NormEpsilon(eps) => config.rms_norm_eps = eps,
-        Setting::Window(_) | Setting::Cache(_) | Setting::Weights(_) => {}
+        Setting::Window(_) | Setting::Cache(_) | Setting::Weights(_) | Setting::Scale(..) => {}
     }
 }

@@ -5,7 +5,10 @@ mod deltanet;
 mod experts;
 mod slice;
 
+use std::collections::BTreeMap;
+
 use tpgate_base::ids::{Expert, Op, Site};
+use tpgate_numerics::quantizer::{Quantized, Quantizer};
 
 pub(crate) use self::experts::expert_names;
 pub use self::{experts::ExpertMatrix, slice::TensorSlice};
@@ -46,6 +49,7 @@ pub struct TensorSpec {
     pub shape: Vec<usize>,
     /// Where the matrix is, if the checkpoint stores it in one tensor with others.
     pub fused: Option<FusedPart>,
+    quantizers: Vec<Quantizer>,
 }
 
 /// A matrix within a tensor that holds several.
@@ -110,6 +114,8 @@ pub struct Layout {
     pub head: Option<String>,
     /// The names in each layer, if the model has experts.
     pub experts: Vec<ExpertNames>,
+    /// For the name of a projection's weight, how its input and what is cached of its output are quantised.
+    pub(crate) quantizers: BTreeMap<String, Vec<Quantizer>>,
 }
 
 impl Layout {
@@ -121,6 +127,7 @@ impl Layout {
             head: Some(head.to_owned()),
             embedding,
             experts: expert_names(config, |_| None),
+            quantizers: BTreeMap::new(),
         }
     }
 
@@ -169,6 +176,9 @@ impl Layout {
                 }
             }
         }
+        for spec in &mut builder.specs {
+            spec.quantizers.extend(self.quantizers.get(&spec.name).into_iter().flatten());
+        }
         builder.specs
     }
 }
@@ -186,7 +196,8 @@ impl SpecBuilder<'_> {
     fn add(&mut self, name: String, role: Role, axes: &[Axis]) {
         let shape = axes.iter().map(|axis| axis.size(self.config)).collect();
         let (rows, cols) = (axes[0], *axes[1..].last().unwrap_or(&Axis::Replicated(1)));
-        self.specs.push(TensorSpec { name, role, site: self.site, rows, cols, shape, fused: None });
+        let (site, fused, quantizers) = (self.site, None, Vec::new());
+        self.specs.push(TensorSpec { name, role, site, rows, cols, shape, fused, quantizers });
     }
 
     fn add_in_module(&mut self, name: &str, role: Role, axes: &[Axis]) {
@@ -276,6 +287,10 @@ impl TensorSpec {
         let all = TensorSlice { rows: part.rows.clone(), cols: slice.cols.clone() };
         let rows = slice.rows.iter().flat_map(|run| all.part(run.clone()).rows);
         TensorSlice { rows: rows.filter(|it| !it.is_empty()).collect(), cols: slice.cols.clone() }
+    }
+
+    pub fn quantizer(&self, of: Quantized) -> Option<Quantizer> {
+        self.quantizers.iter().copied().find(|it| it.of == of)
     }
 
     pub fn width(&self) -> usize {

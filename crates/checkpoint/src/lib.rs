@@ -42,7 +42,7 @@ use tpgate_base::{
     ids::{Site, TokenId},
     sync::lock,
 };
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::{precision::Precision, quantizer::Quantized};
 
 const GENERATION: &str = "generation_config.json";
 
@@ -125,7 +125,8 @@ impl Checkpoint {
         };
         let experts =
             layout::expert_names(&config, |name| tensors.shape(&format!("{prefix}{name}")));
-        let layout = Layout { prefix: prefix.to_owned(), embedding, head, experts };
+        let (prefix, quantizers) = (prefix.to_owned(), BTreeMap::new());
+        let layout = Layout { prefix, embedding, head, experts, quantizers };
 
         let mut used = BTreeMap::new();
         for spec in layout.all(&config) {
@@ -188,14 +189,16 @@ impl Checkpoint {
         stored.or(self.config.dtype).unwrap_or(Precision::Bf16)
     }
 
-    /// What a verdict says about quantised weights, if the checkpoint has them.
+    /// What a verdict says about quantised weights, activations and cache, if there are any.
     pub fn quantization_note(&self) -> Option<String> {
-        let quantization = self.config.quantization.as_ref()?;
-        Some(format!(
-            "{}: the weights are in {quantization} and were dequantised as they loaded; \
-             activations were not quantised",
-            self.source.label("config.json")
-        ))
+        let has = |of| self.layout.quantizers.values().flatten().any(|it| it.of == of);
+        let weights = self.config.quantization.as_ref().map(|it| {
+            let how = if has(Quantized::Activations) { "quantised as it says" } else { "not quantised" };
+            format!("the weights are in {it} and were dequantised as they loaded; activations were {how}")
+        });
+        let cache = has(Quantized::Keys).then(|| "the KV cache was in FP8".to_owned());
+        let all = weights.into_iter().chain(cache).reduce(|a, b| format!("{a}; {b}"))?;
+        Some(format!("{}: {all}", self.source.label("config.json")))
     }
 
     /// The hub commit that the files came from.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tpgate_base::ids::Site;
-use tpgate_numerics::{coarse::Coarse, precision::Precision};
+use tpgate_numerics::{coarse::Coarse, precision::Precision, quantizer::Quantized};
 
 /// What a wrong factor applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +29,8 @@ pub enum Setting {
     Window(usize),
     Cache(Coarse),
     Weights(Coarse),
+    /// Quantised values are read with a scale that is this many times the one that they were made with.
+    Scale(Quantized, f32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -17,6 +17,20 @@ pub fn rounding(precision: Precision) -> f32 {
     precision.roundoff().max(5e-5)
 }
 
+/// How many times its yardstick another engine's noise is.
+///
+/// In a quantised block, most of an error may be one large value that went to the other of two coarse
+/// steps. A value that a correct engine can tip is tipped in about a quarter of the perturbed runs
+/// or more, so the yardstick may be only half of what it does. If it is a key, all later tokens have that
+/// error, and it must be within the bound on their mean, which is 0.8 of the noise.
+fn share_of_engine(arithmetic: &Arithmetic, op: Op) -> f32 {
+    match op {
+        Op::Attention if arithmetic.fp8_cache => 2.5,
+        Op::Attention | Op::Deltanet | Op::Mlp if arithmetic.quantized_inputs => 1.5,
+        _ => 1.0,
+    }
+}
+
 /// The arithmetic of one site. It is all that the checker knows of the engine that it measures.
 #[derive(Clone, Copy, Debug)]
 pub struct Rounding {
@@ -56,7 +70,13 @@ impl Rounding {
     /// many as an error is, so it needs a margin to be as many standard deviations from its bound.
     pub fn of_engine(arithmetic: &Arithmetic, op: Op) -> Self {
         let (own, rounds_scores) = (Self::of_ranks(arithmetic.precision), !arithmetic.fp32_scores);
-        let usual = Self { rounds_scores, share: 1.0, least: 2.5, factor_margin: 3.0, ..own };
+        let usual = Self {
+            rounds_scores,
+            share: share_of_engine(arithmetic, op),
+            least: 2.5,
+            factor_margin: 3.0,
+            ..own
+        };
         if arithmetic.precision == Precision::Fp32 && arithmetic.tf32.contains(&op) {
             // Triton cuts each of a product's two factors short, by up to a step of ten bits.
             let size = 2.0 / 1024.0;

@@ -118,6 +118,9 @@ pub fn setting(setting: Setting) -> String {
         Setting::Window(tokens) => format!("attention has a sliding window of {tokens} tokens"),
         Setting::Cache(to) => format!("the KV cache was rounded to {to}, {coarser}"),
         Setting::Weights(to) => format!("the weights were rounded to {to}, {coarser}"),
+        Setting::Scale(of, times) => {
+            format!("the scale of the quantised {of} is {times} times what it should be")
+        }
     }
 }
 

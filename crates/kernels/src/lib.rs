@@ -26,6 +26,7 @@ use tpgate_base::ids::TokenId;
 use tpgate_numerics::{
     Sampling, SketchKey, Summary, Values,
     precision::Numerics,
+    quantizer::Quantizer,
     routing::Route,
     weight::{LazyWeight, Weight},
 };
@@ -170,12 +171,24 @@ pub trait Kernels: Send + Sync {
     /// Moves each element to a neighbouring value of the run's precision, up or down as `key`
     /// decides.
     fn perturb(&self, x: &Tensor, key: u32) -> Result<Tensor>;
+    /// Replaces each element by the value that it stands for once it is quantised, as nearly as the
+    /// run's precision has that. Every back end does this on the host.
+    fn quantize(&self, x: &Tensor, quantizer: Quantizer) -> Result<Tensor> {
+        let mut values = self.download(x)?.real().to_vec();
+        quantizer.scaling.round_all(&mut values, x.cols);
+        self.numerics().precision.round_all(&mut values);
+        self.upload(x.rows, x.cols, Values::Real(values))
+    }
     /// Picks a token from one row of logits. It is greedy without `sampling`, and otherwise samples
     /// using `draw`, a random number in `[0, 1)`.
     fn sample(&self, logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
 }
 
 impl dyn Kernels + '_ {
+    pub fn quantize_if(&self, x: &Tensor, quantizer: Option<Quantizer>) -> Result<Tensor> {
+        quantizer.map_or_else(|| Ok(x.clone()), |it| self.quantize(x, it))
+    }
+
     pub fn tensor(&self, rows: usize, cols: usize, values: Vec<f32>) -> Result<Tensor> {
         self.upload(rows, cols, Values::Real(values))
     }

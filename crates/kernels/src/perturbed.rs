@@ -10,7 +10,8 @@ use tpgate_base::sync::lock;
 use tpgate_numerics::seeded::SplitMix64;
 
 use crate::{
-    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Tensor, Wrapper,
+    Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Quantizer, Tensor,
+    Wrapper,
 };
 
 pub struct Perturbed<'a> {
@@ -104,6 +105,11 @@ impl Wrapper for Perturbed<'_> {
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
         self.apply(self.kernels.rope(x, cos_sin, head_dim)?)
+    }
+
+    /// A value that is a rounding away from the middle of two coarse steps may go to either.
+    fn quantize(&self, x: &Tensor, quantizer: Quantizer) -> Result<Tensor> {
+        self.kernels.quantize(&self.apply(x.clone())?, quantizer)
     }
 
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {

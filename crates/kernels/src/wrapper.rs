@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use crate::{
     Activation, AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, LazyWeight, Matrix,
-    Numerics, Operands, Route, Sampling, SketchKey, Summary, Tensor, TokenId, Values, Weight,
+    Numerics, Operands, Quantizer, Route, Sampling, SketchKey, Summary, Tensor, TokenId, Values,
+    Weight,
 };
 
 macro_rules! wrapper {
@@ -66,5 +67,6 @@ wrapper! {
     fn summarize(x: &Tensor, key: SketchKey) -> Result<Vec<Summary>>;
     fn summarize_all(tensors: &[(&Tensor, SketchKey)]) -> Result<Vec<Summary>>;
     fn perturb(x: &Tensor, key: u32) -> Result<Tensor>;
+    fn quantize(x: &Tensor, quantizer: Quantizer) -> Result<Tensor>;
     fn sample(logits: &Tensor, sampling: Option<&Sampling>, draw: f32) -> Result<TokenId>;
 }

@@ -7,6 +7,7 @@ use tpgate_checkpoint::{
     plan::Heads,
 };
 use tpgate_kernels::{Activation, AttentionInputs, Kernels, KvCache, Tensor};
+use tpgate_numerics::quantizer::{Quantized, Quantizer};
 
 use super::{
     Hidden,
@@ -19,6 +20,8 @@ pub struct Attention {
     k_proj: ColumnParallelLinear,
     v_proj: ColumnParallelLinear,
     qk_norm: Option<(RmsNorm, RmsNorm)>,
+    /// How the keys and the values are quantised in the cache.
+    cached: [Option<Quantizer>; 2],
     gated: bool,
     /// The factor on the scores, beyond the one that the kernel applies.
     multiplier: f32,
@@ -34,6 +37,8 @@ impl Attention {
             k_proj: weights.linear(Projection::KProj)?,
             v_proj: weights.linear(Projection::VProj)?,
             qk_norm: layer.qk_norm.then(norms).transpose()?,
+            cached: [(Projection::KProj, Quantized::Keys), (Projection::VProj, Quantized::Values)]
+                .map(|(projection, of)| weights.quantizer(Role::Weight(projection), of)),
             gated: layer.gated,
             multiplier: weights.config.multipliers.attention,
             heads: heads.clone(),
@@ -61,6 +66,8 @@ impl Attention {
             keys = k_norm.apply(k, &keys)?;
         }
         let keys = k.rope(&keys, x.positions.cos_sin(k)?, self.head_dim)?;
+        let (keys, values) =
+            (k.quantize_if(&keys, self.cached[0])?, k.quantize_if(&values, self.cached[1])?);
         k.store(cache, x.positions.range.start, &keys, &values)
     }
 

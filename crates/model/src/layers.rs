@@ -7,6 +7,7 @@ use tpgate_checkpoint::{
     layout::{Projection, Role},
 };
 use tpgate_kernels::{Kernels, Matrix, Operands, Tensor};
+use tpgate_numerics::quantizer::{Quantized, Quantizer};
 
 use super::{block::delta_sizes, weights::SiteWeights};
 
@@ -27,11 +28,12 @@ impl RmsNorm {
 pub struct ColumnParallelLinear {
     weight: Matrix,
     bias: Option<Tensor>,
+    input: Option<Quantizer>,
 }
 
 impl ColumnParallelLinear {
     pub fn apply(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        k.linear(x, &self.weight, self.bias.as_ref())
+        k.linear(&k.quantize_if(x, self.input)?, &self.weight, self.bias.as_ref())
     }
 }
 
@@ -41,12 +43,15 @@ pub struct RowParallelLinear {
     /// The input columns are sharded in blocks of this size, and a block is never split between
     /// ranks.
     pub block_size: usize,
+    /// Each rank finds the scales of its own columns.
+    pub input: Option<Quantizer>,
 }
 
 impl RowParallelLinear {
     pub fn new(weights: &SiteWeights, site: Site) -> Result<Self> {
         let (weight, bias) = (weights.matrix(Role::Out)?, weights.optional(Role::OutBias)?);
-        Ok(Self { weight, bias, block_size: Self::block_size(weights.config, site)? })
+        let input = weights.quantizer(Role::Out, Quantized::Activations);
+        Ok(Self { weight, bias, block_size: Self::block_size(weights.config, site)?, input })
     }
 
     pub fn block_size(config: &Config, site: Site) -> Result<usize> {
@@ -60,6 +65,7 @@ impl RowParallelLinear {
 
     /// Returns this rank's term of the sum. The caller does the all-reduce.
     pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
+        let x = &k.quantize_if(x, self.input)?;
         k.partial(Operands { x, w: &self.weight, bias: self.bias.as_ref() }, self.block_size)
     }
 }
@@ -74,6 +80,7 @@ impl SiteWeights<'_> {
         Ok(ColumnParallelLinear {
             weight: self.matrix(Role::Weight(projection))?,
             bias: self.optional(Role::Bias(projection))?,
+            input: self.quantizer(Role::Weight(projection), Quantized::Activations),
         })
     }
 }

@@ -11,6 +11,7 @@ use tpgate_checkpoint::{
 use tpgate_kernels::{ExpertWeights, Kernels, Matrix, Tensor};
 use tpgate_numerics::{
     precision::Precision,
+    quantizer::{Quantized, Quantizer},
     weight::{LazyWeight, Weight},
 };
 
@@ -135,9 +136,16 @@ impl SiteWeights<'_> {
         expert_specs(&self.specs).filter_map(loaded).collect()
     }
 
+    fn spec(&self, role: Role) -> Option<&TensorSpec> {
+        self.specs.iter().find(|spec| spec.role == role)
+    }
+
+    pub fn quantizer(&self, role: Role, of: Quantized) -> Option<Quantizer> {
+        self.spec(role)?.quantizer(of)
+    }
+
     pub fn matrix(&self, role: Role) -> Result<Matrix> {
-        let spec = self.specs.iter().find(|spec| spec.role == role);
-        let loaded = spec.and_then(|spec| self.loaded.0.get(&spec.name));
+        let loaded = self.spec(role).and_then(|spec| self.loaded.0.get(&spec.name));
         loaded.cloned().with_context(|| format!("no {role:?} tensor is loaded"))
     }
 

@@ -35,22 +35,27 @@ fn to_integer(value: f32) -> f32 {
 }
 
 /// Rounds to `bits` bits of fraction, in steps no finer than those at `smallest_normal`.
-fn round_fp8(value: f32, bits: i32, smallest_normal: f32, largest: f32) -> f32 {
+pub(crate) fn round_small_float(value: f32, bits: i32, smallest_normal: f32, largest: f32) -> f32 {
     let power = f32::from_bits(value.to_bits() & 0x7f80_0000).max(smallest_normal);
-    let step = power / 2f32.powi(bits);
+    let step = power / (1 << bits) as f32;
     (to_integer(value / step) * step).clamp(-largest, largest)
 }
 
 impl Coarse {
-    fn round(self, value: f32) -> f32 {
+    pub(crate) fn round(self, value: f32) -> f32 {
         match self {
             Self::Bf16 => round_bf16(value),
-            Self::E4m3(_) => round_fp8(value, 3, 1.0 / 64.0, 448.0),
-            Self::E5m2 => round_fp8(value, 2, 1.0 / 16_384.0, 57_344.0),
+            Self::E4m3(_) => round_small_float(value, 3, 1.0 / 64.0, 448.0),
+            Self::E5m2 => round_small_float(value, 2, 1.0 / 16_384.0, 57_344.0),
             Self::Int8(_) => to_integer(value),
             Self::Q8_0 => value.round(),
             Self::Q4_0 => (value + 0.5).floor().min(7.0),
         }
+    }
+
+    /// The value to which a scale maps the largest of its own, in FP8 (e4m3) or INT8.
+    pub(crate) fn largest(self) -> f32 {
+        if matches!(self, Self::Int8(_)) { 127.0 } else { 448.0 }
     }
 
     /// Q8_0 maps the largest size to 127, and Q4_0 maps the value of the largest size to -8. The
@@ -67,9 +72,8 @@ impl Coarse {
 
     /// Rounds a matrix. A scale maps the largest of its values to the largest of the type.
     pub fn round_all(self, values: &mut [f32], cols: usize) {
-        let (scales, largest) = match self {
-            Self::E4m3(Some(scales)) => (scales, 448.0),
-            Self::Int8(scales) => (scales, 127.0),
+        let scales = match self {
+            Self::E4m3(Some(scales)) | Self::Int8(scales) => scales,
             Self::Q8_0 | Self::Q4_0 => {
                 let blocks = values.chunks_mut(cols).flat_map(|row| row.chunks_mut(32));
                 return blocks.for_each(|block| self.round_gguf_block(block));
@@ -84,7 +88,7 @@ impl Coarse {
         for rows in values.chunks_mut(height * cols) {
             for columns in (0..cols).step_by(width).map(|first| first..cols.min(first + width)) {
                 let group = rows.chunks(cols).flat_map(|row| &row[columns.clone()]);
-                let scale = group.fold(1e-30, |most: f32, it| most.max(it.abs())) / largest;
+                let scale = group.fold(1e-30, |most: f32, it| most.max(it.abs())) / self.largest();
                 let group = rows.chunks_mut(cols).flat_map(|row| &mut row[columns.clone()]);
                 group.for_each(|value| *value = self.round(*value / scale) * scale);
             }

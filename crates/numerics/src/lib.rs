@@ -5,6 +5,7 @@ pub mod coarse;
 pub mod heap;
 pub mod precision;
 pub mod projection;
+pub mod quantizer;
 pub mod routing;
 pub mod sampling;
 pub mod seeded;

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use tpgate_base::text;
+use anyhow::{Context, Result, ensure};
+use tpgate_base::{refusal::RefusalKind, text};
 use tpgate_checker::{
     Pools,
     recording::{Auditor, SameModel},
@@ -55,6 +55,24 @@ fn open_checkpoint(args: &Args, ranks: &[&TapJournal]) -> Result<(String, Checkp
     Ok((loaded.model.clone(), checkpoint))
 }
 
+fn quantize_as_the_engine(
+    checkpoint: &mut Checkpoint,
+    tapped: &TappedRun,
+    ranks: &[&TapJournal],
+) -> Result<()> {
+    let any = |is: fn(&Arithmetic) -> bool| tapped.arithmetics.iter().any(is);
+    let (inputs, cache) = (any(|it| it.quantized_inputs), any(|it| it.fp8_cache));
+    ensure!(
+        ranks[0].cache.is_none() || !(inputs || cache),
+        RefusalKind::Unsupported.because(
+            "a recording of the cache alone cannot be audited if the engine quantises its \
+             activations or its cache; record every site"
+        )
+    );
+    inputs.then(|| checkpoint.quantize_inputs()).transpose()?;
+    cache.then(|| checkpoint.quantize_cache()).transpose().map(drop)
+}
+
 impl<'a> Measurer<'a> {
     pub fn open(args: &'a Args) -> Result<Self> {
         Ok(Self { args, on: ReferenceDevice::open(args.backend)? })
@@ -74,6 +92,8 @@ impl<'a> Measurer<'a> {
             .ensure_same_shapes(&tapped.requests)?;
         let settings = ranks[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
         let overrides = settings.transpose().context(args.run.display().to_string())?;
+        quantize_as_the_engine(&mut checkpoint, tapped, ranks)
+            .context(args.run.display().to_string())?;
         let same = SameModel { model: &model, checkpoint: &checkpoint, ranks };
         let (requests, has_digests) = self.measure_requests(tapped, &same, pools)?;
         audit.sites = measured_sites(&checkpoint, ranks);

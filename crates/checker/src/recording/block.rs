@@ -93,6 +93,9 @@ impl<'a> BlockAudit<'a> {
         let expected = block.expected(pass, &outputs)?;
         let both = Both { pass, expected: &expected, outputs: &outputs };
         let run = |spans: &[Range<usize>], seed| block.perturbed_run(both, spans, seed);
+        let project = |spans: &[Range<usize>], seed| block.perturbed_projection(both, spans, seed);
+        let has_failed_before =
+            lock(pass.progress).first_failure.is_some_and(|first| first.0 < site);
         let unmeasured = || Yardstick::new(&run, pass.positions(), YARDSTICK_GROUP);
         let mut evidence = Evidence {
             terms,
@@ -113,8 +116,6 @@ impl<'a> BlockAudit<'a> {
                 Some(heads) => (Stage::Heads, heads.samples.clone()),
                 None => (Stage::Partial, evidence.compare_partials()),
             };
-            let has_failed_before =
-                lock(pass.progress).first_failure.is_some_and(|first| first.0 < site);
             evidence.yardstick.set_noise(series, stage, &mut samples, has_failed_before)?;
             let test = |at: &[usize], causes| block.test_causes(both, at, causes);
             let mut measured = pass.check(stage, &samples, &test)?;
@@ -126,8 +127,17 @@ impl<'a> BlockAudit<'a> {
         if expected.heads.is_some() {
             // The partials were computed from the engine's own heads, and are rounded just once.
             evidence.yardstick = unmeasured();
-            let samples = evidence.compare_partials();
-            let measured = pass.check(Stage::Projection, &samples, &no_other_cause)?;
+            let (mut stage, mut samples) = (Stage::Projection, evidence.compare_partials());
+            if block.quantizes_heads() {
+                // Two correct quantisers may still round a tie apart, which takes a yardstick.
+                stage = Stage::Partial;
+                evidence.yardstick = Yardstick::new(&project, pass.positions(), YARDSTICK_GROUP);
+                if outputs.has_unseen_partials() {
+                    evidence.yardstick.measure_all()?;
+                }
+                evidence.yardstick.set_noise(series, stage, &mut samples, has_failed_before)?;
+            }
+            let measured = pass.check(stage, &samples, &no_other_cause)?;
             pass.record(measured);
         }
 

@@ -1,8 +1,9 @@
-//! A back end whose attention has a window, or a coarse cache, that the model should not have.
+//! A back end that has a window, a coarse cache or a wrong scale that the model should not have.
 
 use anyhow::Result;
 use tpgate_evidence::cause::Setting;
 use tpgate_kernels::{AttentionInputs, Kernels, KvCache, Tensor, Wrapper};
+use tpgate_numerics::quantizer::Quantizer;
 
 /// With any other setting, it computes as the back end that it wraps does.
 pub struct Altered<'a>(pub &'a dyn Kernels, pub Setting);
@@ -10,6 +11,14 @@ pub struct Altered<'a>(pub &'a dyn Kernels, pub Setting);
 impl Wrapper for Altered<'_> {
     fn inner(&self) -> &dyn Kernels {
         self.0
+    }
+
+    fn quantize(&self, x: &Tensor, quantizer: Quantizer) -> Result<Tensor> {
+        let quantized = self.0.quantize(x, quantizer)?;
+        match self.1 {
+            Setting::Scale(of, times) if of == quantizer.of => self.0.scale(&quantized, times),
+            _ => Ok(quantized),
+        }
     }
 
     fn store(&self, cache: &mut KvCache, start: usize, k: &Tensor, v: &Tensor) -> Result<()> {

@@ -7,6 +7,7 @@ use tpgate_base::ids::Site;
 use tpgate_checkpoint::{Config, layout::Role, plan::ShardSpec};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{Block, LoadedWeights, RowParallelLinear};
+use tpgate_numerics::quantizer::Quantized;
 
 use super::{Loading, Reference, shard_ranges};
 
@@ -51,7 +52,9 @@ impl DenseReference {
         for (columns, weight) in columns.into_iter().zip(weights) {
             let (weight, block_size) =
                 (k.load(weight)?, RowParallelLinear::block_size(config, site)?);
-            parts.push((columns, RowParallelLinear { weight, bias: bias.take(), block_size }));
+            let (bias, input) =
+                (bias.take(), site_weights.quantizer(Role::Out, Quantized::Activations));
+            parts.push((columns, RowParallelLinear { weight, bias, block_size, input }));
         }
         Ok(Self { block: Block::new(&site_weights, site, &shard)?, parts, site, shard, loaded })
     }

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use tpgate_base::refusal::RefusalKind::Unsupported;
 
 use super::{
-    Format, Granularity, Integers, KNOWN, Scheme, Targets, block_size, four_or_eight, word,
+    Format, Granularity, Inputs, Integers, KNOWN, Scheme, Targets, block_size, four_or_eight, word,
 };
 use crate::{config::MAX_WIDTH, fields::Fields};
 
@@ -37,8 +37,8 @@ pub(super) fn schemes(fields: &mut Fields) -> Result<Vec<Scheme>> {
         let (stored, targets) = read().with_context(|| format!("`config_groups.{name}`"))?;
         let weights = format(&mut Fields(weights.clone()), stored)
             .with_context(|| format!("`config_groups.{name}.weights`"))?;
-        let input_bits = group["input_activations"]["num_bits"].as_u64().unwrap_or(16) as usize;
-        schemes.push(Scheme { targets, weights, input_bits });
+        let inputs = Inputs::of_compressed_tensors(&group["input_activations"]);
+        schemes.push(Scheme { targets, weights, inputs });
     }
     Ok(schemes)
 }

@@ -1,6 +1,7 @@
 //! Reads a checkpoint's description of how its weights are quantised. Each tool's settings have a
 //! file here, and all of them become a list of [`Scheme`]s.
 
+mod activations;
 mod compressed_tensors;
 mod modelopt;
 mod packed;
@@ -13,8 +14,11 @@ use serde::Serialize;
 use serde_json::{Map, json};
 use tpgate_base::refusal::RefusalKind::Unsupported;
 
-pub use self::packed::{PackedFormat, Packing};
 use self::targets::{Match, Targets};
+pub use self::{
+    activations::Inputs,
+    packed::{PackedFormat, Packing},
+};
 use super::{Source, fields::Fields};
 
 /// The files in which older tools keep what newer ones put into `quantization_config`, each with
@@ -41,8 +45,7 @@ pub struct Quantization {
 struct Scheme {
     targets: Targets,
     weights: Format,
-    /// How many bits an engine gives their inputs. It is 16 if it does not quantise them.
-    input_bits: usize,
+    inputs: Inputs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -83,25 +86,21 @@ pub struct Integers {
 }
 
 impl Scheme {
-    fn of_all(weights: Format, input_bits: usize) -> Self {
-        Self { targets: Targets::all(), weights, input_bits }
+    fn of_all(weights: Format, inputs: Inputs) -> Self {
+        Self { targets: Targets::all(), weights, inputs }
     }
 
     /// The targets of the scheme that has these settings. It is added if there is none.
-    fn targets_among(all: &mut Vec<Self>, weights: Format, input_bits: usize) -> &mut Targets {
-        let found = all.iter().position(|it| (it.weights, it.input_bits) == (weights, input_bits));
+    fn targets_among(all: &mut Vec<Self>, weights: Format, inputs: Inputs) -> &mut Targets {
+        let found = all.iter().position(|it| (it.weights, it.inputs) == (weights, inputs));
         let at = found.unwrap_or(all.len());
-        all.extend(found.is_none().then(|| Self {
-            targets: Targets::default(),
-            weights,
-            input_bits,
-        }));
+        all.extend(found.is_none().then(|| Self { targets: Targets::default(), weights, inputs }));
         &mut all[at].targets
     }
 
     /// The name that users know it by, and then any others that a manifest may use.
     fn names(&self) -> Vec<String> {
-        let integers = |bits| [format!("W{bits}A{}", self.input_bits), format!("INT{bits}")];
+        let integers = |bits| [format!("W{bits}A{}", self.inputs.bits()), format!("INT{bits}")];
         match self.weights {
             Format::Fp8(_) => vec!["FP8".into()],
             Format::Packed(Packing { format, bits, .. }) => {
@@ -159,13 +158,14 @@ impl Quantization {
         Ok((!schemes.is_empty()).then_some(Self { method, schemes }))
     }
 
-    /// The formats that a module may be stored in, with the likeliest first.
+    /// The formats that a module may be stored in, each with its inputs. The likeliest is first.
     ///
     /// Targets name the modules of the loaded model, and a checkpoint may store those under other
     /// paths. So unless a target names this one, its tensors have to show which format it has.
-    pub(super) fn formats_of(&self, module: &str) -> Vec<Format> {
-        let mut all =
-            Vec::from_iter(self.schemes.iter().map(|it| (it.targets.of(module), it.weights)));
+    pub(super) fn formats_of(&self, module: &str) -> Vec<(Format, Inputs)> {
+        let mut all = Vec::from_iter(
+            self.schemes.iter().map(|it| (it.targets.of(module), (it.weights, it.inputs))),
+        );
         all.sort_by_key(|it| it.0);
         let worst = if all[0].0 <= Match::Pattern { Match::Pattern } else { Match::Other };
         all.into_iter().filter(|it| it.0 <= worst).map(|it| it.1).collect()
@@ -239,7 +239,7 @@ fn block_size(fields: &mut Fields, key: &str) -> Result<Option<Granularity>> {
 fn plain_fp8(fields: &mut Fields) -> Result<Scheme> {
     word(fields, "fmt", &["e4m3"])?;
     let granularity = block_size(fields, "weight_block_size")?.unwrap_or(Granularity::Tensor);
-    Ok(Scheme::of_all(Format::Fp8(granularity), 8))
+    Ok(Scheme::of_all(Format::Fp8(granularity), Inputs::Other(8)))
 }
 
 #[cfg(test)]
@@ -272,7 +272,7 @@ mod tests {
     #[test]
     fn a_module_that_a_target_names_has_only_the_formats_of_such_targets() {
         let bits = |module| {
-            let of = |it| if let Format::Int(Integers { bits, .. }) = it { bits } else { 0 };
+            let of = |(it, _)| if let Format::Int(Integers { bits, .. }) = it { bits } else { 0 };
             Vec::from_iter(mixed().formats_of(module).into_iter().map(of))
         };
         assert_eq!(bits("y.down_proj"), [8]);

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tpgate_base::refusal::RefusalKind::Unsupported;
 
-use super::{Format, Scheme, four_or_eight, word};
+use super::{Format, Inputs, Scheme, four_or_eight, word};
 use crate::fields::Fields;
 
 /// Integers that are packed into 32-bit words, with a scale and a zero point for each row and group
@@ -44,7 +44,7 @@ pub(super) fn awq(fields: &mut Fields) -> Result<Scheme> {
         word(fields, key, &["gemm"])?;
     }
     fields.require_one_of("zero_point", &[json!(true)])?;
-    Ok(Scheme::of_all(packing(fields, PackedFormat::Awq)?, 16))
+    Ok(Scheme::of_all(packing(fields, PackedFormat::Awq)?, Inputs::Unquantized))
 }
 
 pub(super) fn gptq(fields: &mut Fields) -> Result<Scheme> {
@@ -63,7 +63,7 @@ pub(super) fn gptq(fields: &mut Fields) -> Result<Scheme> {
              checkpoint with one packing"
         )));
     }
-    Ok(Scheme::of_all(packing(fields, format)?, 16))
+    Ok(Scheme::of_all(packing(fields, format)?, Inputs::Unquantized))
 }
 
 fn auto_round_format(fields: &mut Fields) -> Result<PackedFormat> {
@@ -90,12 +90,12 @@ pub(super) fn auto_round(fields: &mut Fields) -> Result<Vec<Scheme>> {
         word(own, "data_type", &["int", "int_sym", "int_asym"])?;
         packing(own, format)
     };
-    let mut schemes = vec![Scheme::of_all(weights(fields.0.clone())?, 16)];
+    let mut schemes = vec![Scheme::of_all(weights(fields.0.clone())?, Inputs::Unquantized)];
     for (key, own) in extra.iter().filter(|it| it.1["bits"].as_u64().is_none_or(|it| it < 16)) {
         let mut settings = fields.0.clone();
         settings.extend(own.as_object().cloned().unwrap_or_default());
         let weights = weights(settings).with_context(|| format!("`extra_config.{key}`"))?;
-        let targets = Scheme::targets_among(&mut schemes, weights, 16);
+        let targets = Scheme::targets_among(&mut schemes, weights, Inputs::Unquantized);
         match key.contains(|c: char| !c.is_alphanumeric() && !"._".contains(c)) {
             true => targets.add_pattern(key),
             false => drop(targets.paths.insert(key.clone())),

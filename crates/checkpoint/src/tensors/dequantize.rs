@@ -104,7 +104,7 @@ impl Tensors {
     }
 
     /// The values of a tensor of scales. A byte stands for a power of two.
-    fn floats(&self, name: &str, expert: Option<usize>) -> Result<Vec<f32>> {
+    pub(super) fn floats(&self, name: &str, expert: Option<usize>) -> Result<Vec<f32>> {
         let (dtype, words) = (self.entry(name)?.dtype, self.words(name, expert)?);
         let bytes: &[u8] = bytemuck::cast_slice(&words);
         Ok(match float_type(dtype) {

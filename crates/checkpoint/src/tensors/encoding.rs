@@ -8,7 +8,7 @@ use tpgate_numerics::precision::Precision;
 use super::{Tensors, float_type};
 use crate::{
     layout::TensorSpec,
-    quantization::{Format, Granularity, Integers, KNOWN, PackedFormat, Packing},
+    quantization::{Format, Granularity, Inputs, Integers, KNOWN, PackedFormat, Packing},
 };
 
 /// The endings of the tensors with which an engine quantises activations or its KV cache.
@@ -48,6 +48,7 @@ pub(super) struct ByRows {
     pub order: Option<Order>,
     /// The type to which the format's own library rounds the matrix as it unpacks it.
     pub unpacked_to: Precision,
+    pub inputs: Inputs,
 }
 
 #[derive(Clone, Copy)]
@@ -127,6 +128,27 @@ impl Tensors {
         })
     }
 
+    /// What the scheme that a matrix is stored in says of its input.
+    pub(crate) fn inputs(&self, spec: &TensorSpec) -> Result<Inputs> {
+        Ok(if let Encoding::ByRows(it) = self.encoding(spec)? {
+            it.inputs
+        } else {
+            Inputs::Unquantized
+        })
+    }
+
+    /// The value of a tensor that must be a single scale.
+    pub(crate) fn one_scale(&self, name: String) -> Result<f32> {
+        let name = self.checked(name, &FLOATS, &ONE_NUMBER)?;
+        let scale = self.floats(&name, None)?[0];
+        ensure!(
+            scale.is_normal() && scale > 0.0,
+            "{}: tensor `{name}` is {scale}, and a scale must be above 0; calibrate the checkpoint again",
+            self.label
+        );
+        Ok(scale)
+    }
+
     /// Whether a quantisation tool left this tensor, and it has no effect on the weights.
     pub(crate) fn is_left_by_quantization(&self, name: &str) -> Result<bool> {
         if ACTIVATION_SCALES.iter().any(|ending| name.ends_with(ending)) {
@@ -184,7 +206,7 @@ impl Tensors {
             return self.ensure_shape(name, &[shape]).map(|()| Encoding::Float);
         }
         let (ending, dtype) = (&stored[module.len()..], self.entry(&stored)?.dtype);
-        let in_format = |format: Format| {
+        let in_format = |(format, inputs)| {
             let element = match (format, ending, dtype) {
                 (Format::Packed(packing), ".qweight", _) => {
                     return Some(self.packed(module, spec, packing));
@@ -197,7 +219,10 @@ impl Tensors {
                 }
                 _ => return None,
             };
-            Some(self.by_rows(spec, &stored, format, element).map(|it| Encoding::ByRows(it.into())))
+            Some(
+                self.by_rows(spec, &stored, format, element)
+                    .map(|it| Encoding::ByRows(ByRows { inputs, ..it }.into())),
+            )
         };
         let formats =
             self.quantization.as_ref().filter(|_| spec.is_matrix()).map(|it| it.formats_of(module));
@@ -263,6 +288,7 @@ impl Tensors {
             zero_points: None,
             order: None,
             unpacked_to: Precision::Fp32,
+            inputs: Inputs::Unquantized,
         };
         match format {
             Format::Int(integers) => self.add_integer_parts(&mut found, spec, integers, &shapes)?,

@@ -21,6 +21,10 @@ pub struct Arithmetic {
     pub fp32_scores: bool,
     /// The type in which DeltaNet's state is kept from one step to the next.
     pub state: Precision,
+    /// Whether projections quantise their inputs, wherever the checkpoint says that they should.
+    pub quantized_inputs: bool,
+    /// Whether the KV cache is in FP8 (e4m3), with the checkpoint's scales.
+    pub fp8_cache: bool,
 }
 
 /// A tensor that some ranks had in a coarser type than the engine was asked for.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tpgate_base::ids::{Site, TokenId};
 use tpgate_numerics::{SKETCH, precision::Numerics};
 
@@ -56,7 +56,13 @@ impl TapJournal {
     pub fn sequences(ranks: &[&Self], index: usize, extent: &Extent) -> Result<Vec<Sequence>> {
         let (journal, sites) = (ranks[index], ranks[index].sites());
         let sequence = |request: Request| {
-            let precision = Arithmetic::of(&[journal], &request).between_runs();
+            let arithmetic = Arithmetic::of(&[journal], &request);
+            ensure!(
+                !(arithmetic.quantized_inputs || arithmetic.fp8_cache),
+                "the engine quantises its activations or its KV cache, so two correct runs may differ \
+                 by more than `diff` allows; use `tpgate audit` on each"
+            );
+            let precision = arithmetic.between_runs();
             let (mut sequence, rows) = journal.tokens_of(request)?;
             sequence.numerics = Some(Numerics { precision, exact: false });
             let rows = &rows[..rows.len().min(journal.trace_tokens)];

@@ -321,6 +321,33 @@ impl RecordedBlock for RecordedDense {
         Ok(all)
     }
 
+    fn quantizes_heads(&self) -> bool {
+        self.dense.parts[0].1.input.is_some()
+    }
+
+    fn perturbed_projection(
+        &self,
+        both: Both,
+        spans: &[Range<usize>],
+        seed: u64,
+    ) -> Result<Samples> {
+        let Both { pass, expected, .. } = both;
+        let (auditor, k) = (pass.auditor, pass.perturbed(seed));
+        let of_rank = |(rank, own): (usize, &Vec<(Sketch, f64)>)| {
+            let ((columns, projection), mut all) = (self.part(rank), Vec::new());
+            for chunk in spans.iter().cloned().flat_map(chunks) {
+                let heads = self.engine_heads(pass, rank, &pass.pass.rows[chunk.clone()])?;
+                let moved = projection.partial(&k, &auditor.upload(heads, columns.len())?)?;
+                let moved = chunk.zip(self.sketch(auditor, &moved)?);
+                all.extend(
+                    moved.map(|(at, it)| Sample::of_sketches(at, &it.0, &own[pass.row(at)].0)),
+                );
+            }
+            Ok(all)
+        };
+        expected.partials.iter().enumerate().map(of_rank).collect()
+    }
+
     fn test_causes(&self, both: Both, positions: &[usize], causes: Causes) -> Result<Vec<Tested>> {
         super::variants::test(self, both, positions, causes)
     }

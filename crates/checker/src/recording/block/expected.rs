@@ -41,6 +41,14 @@ pub trait RecordedBlock: Sync {
     /// A [`crate::yardstick::PerturbedRun`] of each rank's heads, or else of its partial. The entry
     /// after the last rank's, if there is one, is for the bias.
     fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples>;
+    /// Whether the closing projection quantises its input.
+    fn quantizes_heads(&self) -> bool {
+        false
+    }
+    /// A perturbed run of that projection alone, on the engine's heads.
+    fn perturbed_projection(&self, _: Both, _: &[Range<usize>], _seed: u64) -> Result<Samples> {
+        Ok(Vec::new())
+    }
     /// Fits the causes that this kind of block can have to the errors at some positions.
     fn test_causes(&self, both: Both, positions: &[usize], causes: Causes) -> Result<Vec<Tested>>;
     /// Whether some rounding error is the same for every token.

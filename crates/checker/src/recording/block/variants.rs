@@ -117,7 +117,7 @@ impl Variants<'_> {
             Setting::RopeBase(_) | Setting::RopeRounding(_) | Setting::NormEpsilon(_) => {
                 self.with_config(|it| settings::apply(setting, it))
             }
-            Setting::Window(_) | Setting::Cache(_) => {
+            Setting::Window(_) | Setting::Cache(_) | Setting::Scale(..) => {
                 self.run(self.reference, &Altered(self.pass.kernels(), setting), None)
             }
             Setting::Weights(coarse) => {
@@ -211,7 +211,8 @@ impl Variants<'_> {
 
     /// Weights must be loaded again, so they are tried only where `is_probed`.
     fn settings(&self, is_probed: bool) -> Vec<Setting> {
-        let (precision, mut all) = (self.pass.auditor.precision(), Vec::new());
+        let (precision, reference) = (self.pass.auditor.precision(), self.pass.auditor.reference());
+        let mut all = Vec::from_iter(settings::of_scales(&reference.specs(self.pass.site)));
         if self.pass.site.op == Op::Attention {
             all.extend(settings::of_rope(self.config()).chain(settings::of_cache(precision)));
             // A window first hides a token at the position that equals its size.
