@@ -158,7 +158,7 @@ def one_percent(gate, _tokenizer, _setting, _count):
     with vllm(gate, 3, max_model_len=1024) as server:
         named = [name_site(gate, server, site, 0.01, "--tokens", 28_000) for site in SITES]
     row(f"1% was named at {sum(map(bool, named))} of {len(SITES)} sites")
-    assert any(named)
+    assert sum(map(bool, named)) >= 4
 
 
 def llama(gate, _tokenizer, _setting, _count):
