@@ -259,7 +259,7 @@ def grouped_weight(parts: dict[str, torch.Tensor]) -> torch.Tensor:
     if "_g_idx" in parts and parts["_g_idx"].min() >= 0:
         groups = parts["_g_idx"].long()
     zeros = zeros.float().expand_as(scales)
-    return ((values.float() - zeros[:, groups]) * scales[:, groups]).to(rounded_to)
+    return torch.mul(values.float() - zeros[:, groups], scales[:, groups]).to(rounded_to)
 
 
 def dequantized(

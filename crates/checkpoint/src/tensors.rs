@@ -72,8 +72,11 @@ pub struct Tensors {
     is_digesting: AtomicBool,
 }
 
-/// What was worked out for the latest stored matrix, with the name of its tensor and its expert.
-struct Last<T>(Mutex<Option<(String, Option<usize>, Arc<T>)>>);
+/// The name of a stored matrix's tensor, and its expert if that holds several.
+type Place = (String, Option<usize>);
+
+/// What was worked out for the latest stored matrix.
+struct Last<T>(Mutex<Option<(Place, Arc<T>)>>);
 
 impl<T> Default for Last<T> {
     fn default() -> Self {
@@ -84,11 +87,11 @@ impl<T> Default for Last<T> {
 impl<T> Last<T> {
     fn get(&self, spec: &TensorSpec, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let (mut last, name, expert) = (lock(&self.0), spec.stored().0, spec.place().0);
-        let value = match last.take().filter(|it| it.0 == name && it.1 == expert) {
-            Some((.., value)) => value,
+        let value = match last.take().filter(|(at, _)| at.0 == name && at.1 == expert) {
+            Some((_, value)) => value,
             None => Arc::new(make()?),
         };
-        *last = Some((name.to_owned(), expert, value.clone()));
+        *last = Some(((name.to_owned(), expert), value.clone()));
         Ok(value)
     }
 }
