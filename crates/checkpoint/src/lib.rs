@@ -191,12 +191,12 @@ impl Checkpoint {
 
     /// What a verdict says about quantised weights, activations and cache, if there are any.
     pub fn quantization_note(&self) -> Option<String> {
-        let has = |of| self.layout.quantizers.values().flatten().any(|it| it.of == of);
+        let has_inputs = self.quantizes(Quantized::Activations);
+        let how = if has_inputs { "quantised as it says" } else { "not quantised" };
         let weights = self.config.quantization.as_ref().map(|it| {
-            let how = if has(Quantized::Activations) { "quantised as it says" } else { "not quantised" };
             format!("the weights are in {it} and were dequantised as they loaded; activations were {how}")
         });
-        let cache = has(Quantized::Keys).then(|| "the KV cache was in FP8".to_owned());
+        let cache = self.quantizes(Quantized::Keys).then(|| "the KV cache was in FP8".to_owned());
         let all = weights.into_iter().chain(cache).reduce(|a, b| format!("{a}; {b}"))?;
         Some(format!("{}: {all}", self.source.label("config.json")))
     }

@@ -69,8 +69,13 @@ fn quantize_as_the_engine(
              activations or its cache; record every site"
         )
     );
-    inputs.then(|| checkpoint.quantize_inputs()).transpose()?;
-    cache.then(|| checkpoint.quantize_cache()).transpose().map(drop)
+    if inputs {
+        checkpoint.quantize_inputs()?;
+    }
+    if cache {
+        checkpoint.quantize_cache()?;
+    }
+    Ok(())
 }
 
 impl<'a> Measurer<'a> {

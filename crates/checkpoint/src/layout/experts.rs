@@ -34,9 +34,8 @@ pub(crate) fn expert_names<'a>(
     }
     let of_layer = |layer: usize| {
         let separate =
-            ["weight", "qweight", "weight_packed"].map(|it| format!("experts.0.up_proj.{it}"));
-        let is_separate = separate.iter().any(|name| has(layer, name))
-            || has(layer, "experts.0.down_proj.weight");
+            ["up_proj.weight", "up_proj.qweight", "up_proj.weight_packed", "down_proj.weight"];
+        let is_separate = separate.iter().any(|name| has(layer, &format!("experts.0.{name}")));
         let has_fused = names.fused.iter().any(|name| has(layer, name));
         // At most one of the two is square, and so looks the same either way.
         let mut usual = names.fused.iter().zip([[2 * moe.width, hidden], [hidden, moe.width]]);

@@ -70,6 +70,10 @@ impl Checkpoint {
         self.tensors.names().any(|it| it.ends_with(".k_scale") || it.ends_with(".kv_scale"))
     }
 
+    pub(crate) fn quantizes(&self, of: Quantized) -> bool {
+        self.layout.quantizers.values().flatten().any(|it| it.of == of)
+    }
+
     fn add_quantizer(&mut self, spec: &TensorSpec, of: Quantized, scaling: Scaling) {
         self.layout
             .quantizers
@@ -80,7 +84,6 @@ impl Checkpoint {
 
     /// From now on, each projection quantises its input if the checkpoint says that it should.
     pub fn quantize_inputs(&mut self) -> Result<()> {
-        let before = self.layout.quantizers.clone();
         for spec in self.layout.all(&self.config) {
             let is_dense =
                 spec.site.layer.is_some() && matches!(spec.role, Role::Weight(_) | Role::Out);
@@ -102,7 +105,7 @@ impl Checkpoint {
             self.add_quantizer(&spec, Quantized::Activations, scaling);
         }
         ensure!(
-            self.layout.quantizers != before,
+            self.quantizes(Quantized::Activations),
             "{}: the engine quantised its activations, and this does not say how; use the \
              checkpoint that it loaded",
             self.source.label("config.json")

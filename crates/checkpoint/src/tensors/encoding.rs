@@ -219,10 +219,7 @@ impl Tensors {
                 }
                 _ => return None,
             };
-            Some(
-                self.by_rows(spec, &stored, format, element)
-                    .map(|it| Encoding::ByRows(ByRows { inputs, ..it }.into())),
-            )
+            Some(self.by_rows(spec, &stored, format, element, inputs))
         };
         let formats =
             self.quantization.as_ref().filter(|_| spec.is_matrix()).map(|it| it.formats_of(module));
@@ -253,7 +250,8 @@ impl Tensors {
         values: &str,
         format: Format,
         element: Element,
-    ) -> Result<ByRows> {
+        inputs: Inputs,
+    ) -> Result<Encoding> {
         let ((name, shape), [rows, cols]) = (spec.stored(), spec.stored_matrix());
         let per_value = self.entry(values)?.dtype.bitsize() / element.bits();
         let mut packed = shape.to_vec();
@@ -288,7 +286,7 @@ impl Tensors {
             zero_points: None,
             order: None,
             unpacked_to: Precision::Fp32,
-            inputs: Inputs::Unquantized,
+            inputs,
         };
         match format {
             Format::Int(integers) => self.add_integer_parts(&mut found, spec, integers, &shapes)?,
@@ -302,7 +300,7 @@ impl Tensors {
             }
             _ => {}
         }
-        Ok(found)
+        Ok(Encoding::ByRows(found.into()))
     }
 
     /// `shapes` are those that its scales may have.
