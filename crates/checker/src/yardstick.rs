@@ -54,9 +54,19 @@ impl Moves {
         squares.map(|it| (it / self.runs[row / self.group].max(1) as f32).sqrt())
     }
 
-    /// Whether every group has had all the runs that it can get.
-    pub fn is_refined(&self) -> bool {
-        self.runs.iter().all(|runs| *runs == RUNS[RUNS.len() - 1])
+    /// The fewest runs that any of the wanted groups has had.
+    fn fewest(&self, wanted: &[bool]) -> Option<u64> {
+        self.runs.iter().zip(wanted).filter(|it| *it.1).map(|it| *it.0).min()
+    }
+
+    /// Whether the wanted groups have had all the runs that they can get.
+    pub fn is_refined(&self, wanted: &[bool]) -> bool {
+        self.fewest(wanted).is_none_or(|runs| runs == RUNS[RUNS.len() - 1])
+    }
+
+    /// Whether any of the wanted groups has had no run.
+    pub fn is_unmeasured(&self, wanted: &[bool]) -> bool {
+        self.fewest(wanted) == Some(0)
     }
 
     /// A flag for each group.
@@ -68,7 +78,7 @@ impl Moves {
     /// had the fewest. They count as done from here on. There are none if all have had enough.
     pub fn next_runs(&mut self, wanted: &[bool]) -> Option<(Vec<Range<usize>>, Range<u64>)> {
         let groups = || (0..wanted.len()).filter(|group| wanted[*group]);
-        let done = groups().map(|group| self.runs[group]).min()?;
+        let done = self.fewest(wanted)?;
         let next = *RUNS.iter().find(|runs| **runs > done)?;
         let due = Vec::from_iter(groups().filter(|group| self.runs[*group] == done));
         due.iter().for_each(|group| self.runs[*group] = next);
@@ -103,8 +113,8 @@ impl Moves {
         }
     }
 
-    /// Marks the groups that have a value near its bound. Returns whether a value is so far beyond
-    /// its bound that no more runs could excuse it. With `is_rough`, fewer runs show that.
+    /// Marks the groups that have a value near its bound. Returns how many values are so far beyond
+    /// their bounds that no more runs could excuse them. With `is_rough`, fewer runs show that.
     pub fn mark_near(
         &self,
         series: &Series,
@@ -112,8 +122,8 @@ impl Moves {
         ranks: &Samples,
         is_rough: bool,
         wanted: &mut [bool],
-    ) -> bool {
-        let (enough, mut has_sure) = (if is_rough { RUNS[0] } else { RUNS[1] }, false);
+    ) -> usize {
+        let (enough, mut sure) = (if is_rough { RUNS[0] } else { RUNS[1] }, 0);
         for reading in ranks.iter().flat_map(|samples| series.readings(stage, samples)) {
             let ratio = series.ratio(stage, reading);
             let group = |position: usize| (position - self.positions.start) / self.group;
@@ -123,9 +133,9 @@ impl Moves {
             if ratio.exceeds(NEAR_BOUND) && !is_sure {
                 wanted[groups].fill(true);
             }
-            has_sure |= is_sure;
+            sure += usize::from(is_sure);
         }
-        has_sure
+        sure
     }
 }
 
@@ -174,9 +184,8 @@ impl<'a> Yardstick<'a> {
         loop {
             let mut wanted = self.moves.none_wanted();
             self.moves.give_noise(series, 0, ranks);
-            let is_sure =
-                self.moves.mark_near(series, stage, ranks, has_failed_before, &mut wanted);
-            if is_sure && has_failed_before || !self.refine(&wanted)? {
+            let sure = self.moves.mark_near(series, stage, ranks, has_failed_before, &mut wanted);
+            if sure > 0 && has_failed_before || !self.refine(&wanted)? {
                 return Ok(());
             }
         }

@@ -68,7 +68,12 @@ impl<'a> Perturbed<'a> {
         let key = lock(&self.random).bits();
         let Some(step) = self.step else { return self.kernels.perturb(&x, key as u32) };
         let (mut values, mut signs) = (self.kernels.read(&x)?, SplitMix64(key));
-        values.iter_mut().for_each(|value| *value *= 1.0 + step.copysign(signs.centred()));
+        for run in values.chunks_mut(32) {
+            let bits = signs.bits() as u32;
+            for (at, value) in run.iter_mut().enumerate() {
+                *value *= 1.0 + if bits >> at & 1 == 0 { step } else { -step };
+            }
+        }
         self.kernels.tensor(x.rows, x.cols, values)
     }
 }

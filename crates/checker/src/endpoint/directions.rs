@@ -80,8 +80,10 @@ impl Endpoint<'_> {
             .try_fold(own, |all, name| Ok(all.then(checkpoint.tensors.digest(name)?.0)))
     }
 
-    /// Returns the directions of each request. Those that are new are cached if they are `to_keep`.
-    pub(super) fn directions(&self, fixed: &[&Work], to_keep: bool) -> Result<Vec<Directions>> {
+    /// Returns the directions of each request. The answers of a server that `is_wrong` would be
+    /// of no use to a later run, and its fault is large enough to show in few tokens. Nothing is
+    /// then cached, and nothing that is cached is computed again.
+    pub(super) fn directions(&self, fixed: &[&Work], is_wrong: bool) -> Result<Vec<Directions>> {
         if fixed.is_empty() {
             return Ok(Vec::new());
         }
@@ -99,7 +101,7 @@ impl Endpoint<'_> {
             usable += own.along(&work.tokens).len().saturating_sub(work.request.prompt.len());
             generated += work.tokens.len() - work.request.prompt.len();
         }
-        let is_stale = (usable as f32) < LEAST_SHARE * generated as f32;
+        let is_stale = !is_wrong && (usable as f32) < LEAST_SHARE * generated as f32;
         let is_due = |at: &usize| {
             all[*at].tokens.is_empty() || is_stale && all[*at].tokens != fixed[*at].tokens
         };
@@ -113,7 +115,7 @@ impl Endpoint<'_> {
         let what = "computing directions, which are cached";
         let found = self.compute_directions(what, &works, &variants, &sites)?;
         for (at, own) in due.into_iter().zip(found) {
-            if to_keep {
+            if !is_wrong {
                 CACHE.put(key(fixed[at]), &bincode::serde::encode_to_vec(&own, format)?);
             }
             all[at] = own;

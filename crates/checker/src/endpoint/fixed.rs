@@ -176,8 +176,7 @@ impl Endpoint<'_> {
     ) -> Result<(Option<Lean>, Vec<Sensitivity>)> {
         let (fixed, spare): (Vec<_>, Vec<_>) =
             all.iter().filter(|it| it.suits_directions()).partition(|it| it.request.is_fixed);
-        // The answers of a server that is plainly wrong would be of no use to a later run.
-        let directions = self.directions(&fixed, !is_wrong.contains(&true))?;
+        let directions = self.directions(&fixed, is_wrong.contains(&true))?;
         let wrong =
             all.iter().zip(is_wrong).filter(|(it, is_wrong)| it.request.is_fixed && **is_wrong);
         let candidates = &self.candidates();

@@ -9,6 +9,7 @@ mod directions;
 mod explain;
 mod fixed;
 mod lean;
+mod refine;
 mod request;
 mod row;
 mod sweep;
@@ -17,7 +18,7 @@ mod whiten;
 use anyhow::Result;
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
-use tpgate_evidence::{measurement::Stage, probe::Round, rounding::Rounding, tap::Arithmetic};
+use tpgate_evidence::{probe::Round, rounding::Rounding, tap::Arithmetic};
 use tpgate_kernels::Kernels;
 use tpgate_numerics::precision::Precision;
 
@@ -26,11 +27,6 @@ use self::{
     sweep::{Track, Variant},
 };
 use crate::reference::{Reference, head::HeadReference};
-
-/// If this many requests are surely beyond their bounds, the others need no more perturbed runs.
-const SURE_REQUESTS: usize = 4;
-/// How many tokens have their yardstick refined at a time.
-const REFINED_TOKENS: usize = 192;
 
 /// It is told what is being computed, how many steps of that are done, and how many there are.
 pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
@@ -77,51 +73,6 @@ impl<'a> Endpoint<'a> {
         }
         (round.lean, round.sensitivity) = (lean, sensitivity);
         Ok(())
-    }
-
-    /// Makes perturbed runs for as long as any token is near its bound. After the first of them, the
-    /// shortest requests go on first, and the others only if the round has not surely failed by then.
-    fn measure_yardsticks(&self, all: &mut [Work]) -> Result<()> {
-        let mut is_first = true;
-        loop {
-            let (mut sure, mut near) = (0, Vec::new());
-            for work in all.iter_mut() {
-                work.give_noise();
-                let Work { moves, series, samples, .. } = &*work;
-                let mark = |is_rough, wanted: &mut [bool]| {
-                    moves.mark_near(series, Stage::Logprobs, samples, is_rough, wanted)
-                };
-                let is_beyond =
-                    moves.is_refined() && work.measurement().breach(series.threshold).is_some();
-                sure += usize::from(is_beyond || mark(true, &mut moves.none_wanted()));
-                let mut wanted = moves.none_wanted();
-                if !mark(false, &mut wanted) && !moves.is_refined() && wanted.contains(&true) {
-                    near.push((work, wanted));
-                }
-            }
-            near.sort_by_key(|it| it.0.tokens.len());
-            let (mut due, mut tokens) = (Vec::new(), 0);
-            for (work, wanted) in near.into_iter().filter(|_| sure < SURE_REQUESTS) {
-                tokens += work.tokens.len();
-                if is_first || due.is_empty() || tokens <= REFINED_TOKENS {
-                    due.extend(work.moves.next_runs(&wanted).map(|runs| (runs, work)));
-                }
-            }
-            is_first = false;
-            if due.is_empty() {
-                return Ok(());
-            }
-            let tracks = due.iter().map(|((spans, seeds), work)| {
-                let end = spans.last().map_or(0, |it| it.end);
-                Track::of(&work.tokens[..end], seeds.clone().map(Variant::Perturbed))
-            });
-            self.sweep("measuring the yardstick", tracks.collect(), &mut |first, tracks| {
-                self.each(
-                    Vec::from_iter(due[first..].iter_mut().zip(tracks)),
-                    |(((spans, _), work), track)| work.add_moves(self, spans, &track),
-                )
-            })?;
-        }
     }
 
     fn reference(&self) -> Reference<'a> {

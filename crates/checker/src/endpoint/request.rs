@@ -40,6 +40,11 @@ const SHORT: usize = 96;
 /// is taken to grow faster from here on.
 const UNSTABLE: f32 = 0.025;
 
+/// A request is followed for this many tokens after its fault starts.
+pub const AFTER: usize = 32;
+/// A perturbed run ends after a multiple of this many rows.
+const GROUP: usize = 8;
+
 pub struct Work<'a> {
     /// The place of its exchange in the round.
     pub index: usize,
@@ -79,8 +84,7 @@ impl<'a> Work<'a> {
             answer,
             tokens,
             series: Series { site: Site::LOGITS, rounding, threshold, phases, groups },
-            // A perturbed run must begin at the first token, so all are refined together.
-            moves: Moves::new(positions.clone(), positions.len()),
+            moves: Moves::new(positions.clone(), GROUP),
             positions,
             rows: BTreeMap::new(),
             samples: vec![Vec::new()],

@@ -120,17 +120,21 @@ impl Endpoint<'_> {
         }
     }
 
+    /// How many rows a track's streams have at the end of a sweep.
+    fn rows(&self, track: &Track) -> usize {
+        track.tokens.len() * (track.streams.len() + track.branches.len() * self.world.unwrap_or(1))
+    }
+
     pub(super) fn sweep(
         &self,
         what: &'static str,
         tracks: Vec<Track>,
         finish: Finish,
     ) -> Result<()> {
+        tracing::info!(rows = tracks.iter().map(|it| self.rows(it)).sum::<usize>(), "{what}");
         let (blocks, mut batches, mut bytes) = (self.blocks().count(), Vec::<Vec<Track>>::new(), 0);
         for track in tracks {
-            let branches = track.branches.len() * self.world.unwrap_or(1);
-            let rows = track.tokens.len() * (track.streams.len() + branches);
-            let own = rows * self.checkpoint.config.hidden_size * size_of::<f32>();
+            let own = self.rows(&track) * self.checkpoint.config.hidden_size * size_of::<f32>();
             match batches.last_mut().filter(|_| bytes + own <= BATCH_BYTES) {
                 Some(batch) => (bytes, ()) = (bytes + own, batch.push(track)),
                 None => (bytes, ()) = (own, batches.push(vec![track])),
@@ -192,15 +196,18 @@ impl Endpoint<'_> {
             let own = streams[usize::from(!branches.is_empty())..length].iter_mut();
             rest.extend(own.map(|stream| (stream, &chosen[..])));
         }
+        let mut by_loading = Vec::new();
         while let Some(loading) = rest.first().map(|(stream, _)| stream.loading()) {
-            let (block, alike) =
-                (load(1, loading)?, rest.extract_if(.., |it| it.0.loading() == loading));
-            self.each(alike.collect(), |(stream, chosen)| {
+            let alike = rest.extract_if(.., |it| it.0.loading() == loading);
+            by_loading.push((loading, Vec::from_iter(alike)));
+        }
+        self.each(by_loading, |(loading, alike)| {
+            let block = load(1, loading)?;
+            self.each(alike, |(stream, chosen)| {
                 let chosen = if stream.variant == Variant::LargerPartial { chosen } else { &[] };
                 self.advance(&block, index, stream, chosen, false).map(drop)
-            })?;
-        }
-        Ok(())
+            })
+        })
     }
 
     /// Returns the stream's branches at this block if it `branches`, and the experts that it chose.

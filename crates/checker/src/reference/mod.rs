@@ -26,7 +26,11 @@ use tpgate_checkpoint::{
 };
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_model::{CheckpointWeights, LoadedWeights, Positions, WeightSource};
-use tpgate_numerics::{coarse::Coarse, precision::Precision, weight::Weight};
+use tpgate_numerics::{
+    coarse::Coarse,
+    precision::Precision,
+    weight::{Weight, widen},
+};
 
 /// The checkpoint and the back end that the reference computes with. Its weights are loaded one
 /// site at a time.
@@ -54,7 +58,7 @@ impl<'a> Reference<'a> {
 
     fn rounded(&self, spec: &TensorSpec, slice: &TensorSlice, to: Coarse) -> Result<Weight> {
         let mut weight = self.weights().read(spec, slice)?;
-        let mut values = Vec::from_iter((0..weight.rows).flat_map(|row| weight.row(row)));
+        let mut values = widen(weight.precision, weight.bytes());
         to.round_all(&mut values, weight.cols);
         weight.set(0, &values);
         Ok(weight)

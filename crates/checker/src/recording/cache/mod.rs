@@ -68,7 +68,7 @@ impl Work<'_> {
                 (&self.pass.series, plan.parts[0].stage, &mut observed.samples);
             self.moves.give_noise(series, first, samples);
             // A fault shows in all the later views too, and those are not judged.
-            if self.moves.mark_near(series, stage, samples, false, &mut wanted) {
+            if self.moves.mark_near(series, stage, samples, false, &mut wanted) > 0 {
                 break;
             }
             first += samples.len();
