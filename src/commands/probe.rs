@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser as Ranged;
-use tpgate_base::{exit::Exit, ids::MAX_RANKS, refusal::RefusalKind, text};
+use tpgate_base::{exit::Exit, ids::MAX_RANKS, text};
 use tpgate_checker::endpoint::Endpoint;
 use tpgate_checkpoint::{
     Checkpoint, Source, Tokenizer,
@@ -16,8 +16,11 @@ use tpgate_checkpoint::{
 };
 use tpgate_evidence::probe::ProbeRun;
 use tpgate_judge::verdict::Outcome;
-use tpgate_manifest::options::{BackendChoice, count, duration, seconds};
-use tpgate_numerics::precision::{Numerics, Precision};
+use tpgate_manifest::options::{BackendChoice, CacheType, count, duration, seconds};
+use tpgate_numerics::{
+    precision::{Numerics, Precision},
+    quantizer::Quantizing,
+};
 use tpgate_probe::{Client, DEFAULT_TOKENS, Model, Server, Traffic};
 
 use super::check::{create_out_folder, print_and_publish};
@@ -58,6 +61,12 @@ pub struct Args {
     /// The precision that the server should compute in [default: the checkpoint's, and bf16 for fp32]
     #[arg(long, value_name = "fp32|bf16|fp16")]
     precision: Option<Precision>,
+    /// The type of its KV cache [default: fp8 if the checkpoint has scales for that]
+    #[arg(long, ignore_case = true)]
+    kv_cache_dtype: Option<CacheType>,
+    /// It leaves its activations unquantised, whatever the checkpoint says; that finds smaller faults
+    #[arg(long)]
+    unquantized_activations: bool,
     /// Leave out the slow part, which finds small faults and names their rank and layer
     #[arg(long)]
     no_directions: bool,
@@ -77,6 +86,7 @@ impl Args {
             ("world", self.world.map(|it| it.to_string())),
             ("served-model", self.served_model.clone()),
             ("precision", self.precision.map(|it| it.to_string())),
+            ("kv-cache-dtype", self.kv_cache_dtype.map(|it| it.to_string())),
             ("tokens", Some(self.tokens.to_string())),
             ("concurrency", Some(self.concurrency.to_string())),
             ("seed", Some(seed.to_string())),
@@ -85,8 +95,12 @@ impl Args {
             flags.into_iter().filter_map(|(name, value)| Some([format!("--{name}"), value?]));
         let words = ["tpgate", "probe", &self.url].map(str::to_owned).into_iter();
         let manifests = self.manifests.iter().map(|it| it.display().to_string());
-        let quick = self.no_directions.then(|| "--no-directions".to_owned());
-        text::shell_line(words.chain(manifests).chain(flags.flatten()).chain(quick))
+        let switches = [
+            (self.no_directions, "--no-directions"),
+            (self.unquantized_activations, "--unquantized-activations"),
+        ];
+        let switches = switches.into_iter().filter(|it| it.0).map(|it| it.1.to_owned());
+        text::shell_line(words.chain(manifests).chain(flags.flatten()).chain(switches))
     }
 }
 
@@ -99,15 +113,17 @@ pub fn run(args: Args) -> Result<Exit> {
     };
     // The server is asked first, since a checkpoint may take long to download.
     let served = client.find_model(args.served_model.as_deref())?;
-    let checkpoint = Checkpoint::open(Source::locate(&args.model, None)?, true)?;
-    ensure!(
-        !checkpoint.asks_to_quantize_activations(),
-        RefusalKind::Unsupported.because(format!(
-            "{}: it has a server quantise its activations or its KV cache, which a probe would \
-             take for a fault; record the server and use `tpgate audit`",
-            args.model
-        ))
-    );
+    let mut checkpoint = Checkpoint::open(Source::locate(&args.model, None)?, true)?;
+    // A server that rounds less than the checkpoint allows is only nearer to the reference.
+    let allowed = checkpoint.says_to_quantize();
+    let fp8_cache = args.kv_cache_dtype.map_or(allowed.fp8_cache, |it| it == CacheType::Fp8);
+    let quantized_inputs = allowed.quantized_inputs && !args.unquantized_activations;
+    checkpoint.quantize(Quantizing {
+        quantized_inputs,
+        fp8_cache,
+        fp8_queries: fp8_cache,
+        ..allowed
+    })?;
     let parallelism = Parallelism { world: args.world.unwrap_or(1), expert_parallel: false };
     Plan::new(&checkpoint.config, parallelism).context("--world")?;
     let model = Model::new(&checkpoint, Tokenizer::open(&checkpoint.source)?)?;

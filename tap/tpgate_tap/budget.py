@@ -141,7 +141,10 @@ class Budget:
 
 
 def is_running(request: Request, wanted: dict[Request, int]) -> bool:
-    return request in wanted or (request.reports_end and not (request.has_ended or request.is_cut))
+    is_over = request.has_ended or request.is_cut
+    return (
+        request in wanted or request.is_running_elsewhere or (request.reports_end and not is_over)
+    )
 
 
 def own_prompt(request: Request) -> int:

@@ -51,7 +51,7 @@ class CacheRecording(Recording):
 
     def __init__(self, sites: Sites, setup: Setup, model: dict[str, object]) -> None:
         super().__init__(sites, setup)
-        self._file, self._size = create_private(setup.folder / f"rank-{self.rank}.bin"), 0
+        self._file, self._size = create_private(setup.folder / f"rank-{setup.rank}.bin"), 0
         self._waiting = [line("model", model)]
         self._layout: list[Entry] = []
 

@@ -56,7 +56,7 @@ def add_cache(recorder: Recorder, sites: Sites, call: Call, output: Any) -> None
         return
     new = slice(call.past or 0, (call.past or 0) + hidden.shape[1])
     for block in sites.attention():
-        layer = cache.layers[int(block.path.split(".")[-2])]
+        layer = cache.layers[block.layer]
         for name, tensor in [("keys", layer.keys), ("values", layer.values)]:
             rows = step.rows(local(tensor)[:, :, new].transpose(1, 2).flatten(2))
             if rows is not None:

@@ -36,14 +36,14 @@ def write_at(file: BinaryIO, data: Any, offset: int) -> None:
         data, offset = data[count:], offset + count
 
 
-def header(world: int, **more: str) -> bytes:
+def header(world: int, **more: object) -> bytes:
     run = {"schema": SCHEMA, "id": "tap", "version": "tpgate-tap", "world": world, "arguments": []}
     return json.dumps(run | more).encode()
 
 
-def write_header(folder: Path, world: int) -> None:
+def write_header(folder: Path, world: int, weights_replaced: bool) -> None:
     with create_private(folder / HEADER) as file:
-        write_at(file, header(world), 0)
+        write_at(file, header(world, weights_replaced=weights_replaced), 0)
 
 
 def is_unrecorded(folder: Path) -> bool:

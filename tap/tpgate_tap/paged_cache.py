@@ -7,12 +7,13 @@ from torch import Tensor
 
 from .step import DTYPES
 
-# Every floating-point type holds the whole numbers below this exactly.
-BASE = 128
+# Every floating-point type, FP8 too, holds the whole numbers below this exactly.
+BASE = 16
+FP8 = torch.float8_e4m3fn
 # Rows are checksummed this many elements at a time.
 SLAB_ELEMENTS = 1 << 23
 
-# It stores keys and values, each as [token, channel], in the first layer's first slots.
+# It stores keys and values, each as [token, channel] in f32, in the first layer's first slots.
 Store = Callable[[Tensor, Tensor], None]
 
 
@@ -32,8 +33,8 @@ def find_offsets(cache: Tensor, width: int, store: Store) -> Tensor:
     try:
         while place <= block.numel():
             block.zero_()
-            store(*(numbers // place % BASE).to(cache.dtype))
-            found += block.cpu().long() * place
+            store(*(numbers // place % BASE).float())
+            found += block.cpu().float().long() * place
             place *= BASE
     finally:
         block.copy_(earlier)
@@ -59,25 +60,29 @@ def run_length(offsets: Tensor, block_stride: int) -> int:
 
 class PagedCache:
     """`layers` has each layer's cache, with the blocks as its first dimension. A token's keys are
-    `width` wide, as are its values."""
+    `width` wide, as are its values. If it `has_gaps`, the slot -1 stands for a row of zeros."""
 
-    def __init__(self, layers: list[Tensor], width: int, store: Store) -> None:
-        first = layers[0]
+    def __init__(
+        self, layers: list[Tensor], width: int, store: Store, has_gaps: bool = False
+    ) -> None:
+        first, self._has_gaps = layers[0], has_gaps
         kinds = {(it.shape, it.stride(), it.dtype) for it in layers}
         if len(kinds) > 1:
             raise UnknownLayout("its layers differ in shape or type")
-        if not first.is_floating_point() or first.dtype not in DTYPES:
+        if not first.is_floating_point() or first.dtype not in [*DTYPES, FP8]:
             raise UnknownLayout(f"it is in {first.dtype}")
         if first.dim() != 4 or first[0].numel() % (2 * width):
             raise UnknownLayout(f"its shape is {list(first.shape)}")
         offsets = find_offsets(first, width, store)
-        self.width, self.dtype, self.device = width, first.dtype, first.device
+        self.width, self.device = width, first.device
+        # That of the rows that it gives. bf16 holds each value of FP8 exactly.
+        self.dtype = torch.bfloat16 if first.dtype == FP8 else first.dtype
         self._run = run = run_length(offsets, first.stride(0))
         self._offsets = (offsets[..., ::run] // run).to(self.device)
         self._block_runs = first.stride(0) // run
         runs = (len(first) - 1) * self._block_runs + int(offsets.max()) // run + 1
         self._layers = [it.as_strided((runs, run), (run, 1)) for it in layers]
-        halves = width * first.element_size() // 2
+        halves = width * self.dtype.itemsize // 2
         self._weights = torch.arange(1, 4 * halves, 2, dtype=torch.int32, device=self.device)
 
     def shape(self, tokens: int) -> tuple[int, ...]:
@@ -86,13 +91,16 @@ class PagedCache:
     def gather(self, slots: Tensor, out: Tensor) -> Tensor:
         """Copies the rows of some slots into `out`, which has the `shape` for that many."""
         size = self._offsets.shape[1]
-        slots = slots.clamp(min=0)
+        given, slots = slots, slots.clamp(min=0)
         runs = (self._offsets[:, slots % size] + (slots // size * self._block_runs)[:, None]).view(
             -1
         )
         for layer, own in zip(self._layers, out.view(len(out), -1, self._run), strict=True):
-            torch.index_select(layer, 0, runs, out=own)
-        return out
+            if layer.dtype == FP8:
+                own.copy_(layer.view(torch.uint8).index_select(0, runs).view(FP8))
+            else:
+                torch.index_select(layer, 0, runs, out=own)
+        return out.masked_fill_(given[:, None] < 0, 0) if self._has_gaps else out
 
     def checksums(self, slots: Tensor, out: Tensor) -> None:
         """Fills `out`, which is [layer, slot] in int32. `docs/tap-format.md` defines a checksum."""

@@ -4,20 +4,11 @@ The same checkpoint may run with or without that, by the kernels that the engine
 loaded layers are read, and each function raises `ValueError` for one that the audit does not know.
 """
 
-import os
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.nn import Module
 
-# These are the names of vLLM's classes. The first quantise their inputs as the checkpoint says.
-FP8_KERNELS = {
-    "ChannelWiseTorchFP8ScaledMMLinearKernel",
-    "CutlassFP8ScaledMMLinearKernel",
-    "RowWiseTorchFP8ScaledMMLinearKernel",
-}
-WEIGHT_ONLY_SCHEMES = {"CompressedTensorsWNA16"}
 COMPRESSED_TENSORS = "compressed-tensors"
 
 
@@ -27,6 +18,9 @@ class Quantized:
 
     quantized_inputs: bool = False
     fp8_cache: bool = False
+    fp8_queries: bool = False
+    fused_scales: bool = False
+    power_of_two_scales: bool = False
 
 
 NOTHING = Quantized()
@@ -62,51 +56,3 @@ def of_model(model: Module) -> Quantized:
                 raise unknown(f"the output or the cache of {path}")
             has_inputs |= bool(scheme.input_activations)
     return Quantized(quantized_inputs=has_inputs)
-
-
-def check_vllm_config(config: Any) -> None:
-    """Refuses what is known before the model is loaded."""
-    method, cache = config.model_config.quantization, str(config.cache_config.cache_dtype)
-    if method and method != COMPRESSED_TENSORS and not is_only_of_weights(method):
-        raise unknown(method)
-    # Marlin can be told to quantise the inputs of weights that are otherwise all that is quantised.
-    if method and os.environ.get("VLLM_MARLIN_INPUT_DTYPE"):
-        raise unknown("VLLM_MARLIN_INPUT_DTYPE")
-    own = str(config.model_config.dtype).removeprefix("torch.")
-    if cache not in ("auto", own, "fp8", "fp8_e4m3"):
-        raise ValueError(f"the engine's KV cache is in {cache}, and the audit's is not")
-
-
-def quantizes_input(layer: Any) -> bool:
-    """For a layer of vLLM that has a scheme of compressed-tensors."""
-    scheme, kernel = layer.scheme, getattr(layer.scheme, "fp8_linear", None)
-    if type(scheme).__name__ in WEIGHT_ONLY_SCHEMES and not getattr(layer, "use_w4a8", False):
-        return False
-    # With one scale for each tensor, vLLM quantises the weights of fused projections again.
-    is_known = type(kernel).__name__ in FP8_KERNELS and scheme.strategy == "channel"
-    if not is_known or scheme.is_static_input_scheme or layer.weight.dtype != torch.float8_e4m3fn:
-        raise unknown(f"{type(scheme).__name__}, {type(kernel).__name__}")
-    return True
-
-
-def has_fp8_cache(attention: Any) -> bool:
-    if not str(attention.kv_cache_dtype).startswith("fp8"):
-        return False
-    if getattr(attention, "query_quant", None) is not None or torch.version.hip:
-        raise unknown(f"{type(attention.impl).__name__} computes attention in FP8")
-    return True
-
-
-def of_vllm(model: Module) -> Quantized:
-    inputs, caches = set(), set()
-    for layer in model.modules():
-        method = type(getattr(layer, "quant_method", None)).__name__
-        if getattr(layer, "scheme", None) is not None:
-            inputs.add(quantizes_input(layer))
-        elif hasattr(layer, "kv_cache_dtype") and hasattr(layer, "impl"):
-            caches.add(has_fp8_cache(layer))
-        elif method.startswith("CompressedTensors") and "WNA16" not in method:
-            raise unknown(method)
-    if len(caches) > 1:
-        raise ValueError("only some layers have their KV cache in FP8, and the audit's all do")
-    return Quantized(quantized_inputs=any(inputs), fp8_cache=any(caches))

@@ -12,7 +12,7 @@ from .recording import Recording, Setup, log
 from .request import Request, Segment
 from .retention import kept_requests
 from .sites import HEAD, Sites
-from .sizes import capacity, row_bytes
+from .sizes import capacity, of_largest_stage, row_bytes
 from .sketch import TOP_LOGITS
 from .step import Entry, Step, top_of_shard
 from .tensor_file import TensorFile
@@ -29,15 +29,16 @@ class Recorder(Recording):
         self._owners: dict[int, Request] = {}
         self._pages: dict[Request, list[int]] = {}
         self._has_dropped = False
-        page_bytes = page_bytes or row_bytes(sites, self.world)
-        self._tensors = TensorFile(setup.folder / f"rank-{self.rank}.bin", page_bytes)
+        largest = of_largest_stage(sites, setup.stage.most_layers)
+        page_bytes = page_bytes or row_bytes(largest, self.world)
+        self._tensors = TensorFile(setup.folder / f"rank-{setup.rank}.bin", page_bytes)
         header_bytes = self._journal.size()
-        self.budget = Budget(capacity(setup.limits, sites, self.world, header_bytes, page_bytes))
+        self.budget = Budget(capacity(setup.limits, largest, setup.world, header_bytes, page_bytes))
 
     def share(self) -> float:
         """How much of its limits the recording takes, at most."""
         held = self.budget.used / max(1, self.budget.capacity)
-        size = self.world * (self._tensors.size() + self._journal.size())
+        size = self._setup.world * (self._tensors.size() + self._journal.size())
         return min(1.0, max(held, self._setup.limits.share(0, size)))
 
     def keeps_rows(self, site_index: int) -> bool:
@@ -164,7 +165,7 @@ class Recorder(Recording):
     def _allow_for(self, pages: int, tokens: int) -> None:
         """Shrinks the budget if a token takes more than the page that was expected."""
         if pages > tokens:
-            most = self._setup.limits.max_bytes // self.world // self._tensors.page_bytes
+            most = self._setup.limits.max_bytes // self._setup.world // self._tensors.page_bytes
             self.budget.capacity = min(self.budget.capacity, most // -(-pages // tokens))
 
     def add_logits(self, place_of: dict[int, int], logits: torch.Tensor, whole: bool) -> None:

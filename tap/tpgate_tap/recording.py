@@ -31,6 +31,21 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@dataclass(frozen=True)
+class Stage:
+    """One of `count` pipeline stages. Ranks are numbered through the stages."""
+
+    index: int = 0
+    count: int = 1
+    first_layer: int = 0
+    # How many layers the largest stage has, if there are several.
+    most_layers: int | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.index + 1 == self.count
+
+
 @dataclass
 class Setup:
     folder: Path
@@ -51,6 +66,19 @@ class Setup:
     scaled_logits: bool = False
     # For a recording of the KV cache alone, the `cache` of the journal's `tap` record.
     cache: dict[str, object] | None = None
+    stage: Stage = field(default_factory=Stage)
+    # For one of several data-parallel replicas, the `replica` of that record.
+    replica: dict[str, object] | None = None
+    # Whether a trainer has replaced the weights, so that only the digests say which they are.
+    weights_replaced: bool = False
+
+    @property
+    def stage_world(self) -> int:
+        return self.world // self.stage.count
+
+    @property
+    def stage_rank(self) -> int:
+        return self.rank % self.stage_world
 
 
 @dataclass
@@ -79,16 +107,17 @@ def log_own_error(error: Exception) -> str:
 
 class Recording:
     def __init__(self, sites: Sites, setup: Setup) -> None:
-        self.rank, self.world, self.shards = setup.rank, setup.world, sites.shards()
+        # These two are within the rank's pipeline stage.
+        self.rank, self.world, self.shards = setup.stage_rank, setup.stage_world, sites.shards()
         self.is_in_step, self.recording, self._closed = False, True, False
         self.served = Served()
         # Why it holds no more than it does, if the disk or the writer could not keep up.
         self.lost: str | None = None
-        self._setup, self._names = setup, Counter[str]()
+        self.stage, self._setup, self._names = setup.stage, setup, Counter[str]()
 
-        if self.rank == 0:
-            folder.write_header(setup.folder, self.world)
-        self._journal = Journal(setup.folder / f"rank-{self.rank}.jsonl")
+        if setup.rank == 0:
+            folder.write_header(setup.folder, setup.world, setup.weights_replaced)
+        self._journal = Journal(setup.folder / f"rank-{setup.rank}.jsonl")
         tap = {
             "key": setup.job.key,
             "trace_tokens": setup.trace_tokens,
@@ -97,8 +126,10 @@ class Recording:
             "checkpoint": setup.checkpoint,
             "config": setup.config,
             "cache": setup.cache,
+            "first_layer": setup.stage.first_layer,
+            "replica": setup.replica,
         }
-        hello, job = self._hello(next(sites.embed.parameters()).device), setup.job.record(False)
+        hello, job = self._hello(sites.first_weight().device), setup.job.record(False)
         first = [line("hello", hello), line("job", job), line("tap", tap)]
         self._journal.write(first, self._open_ending())
 
@@ -119,8 +150,8 @@ class Recording:
         return {
             "schema": folder.SCHEMA,
             "run_id": "tap",
-            "rank": self.rank,
-            "world": self.world,
+            "rank": self._setup.rank,
+            "world": self._setup.world,
             "host": socket.gethostname(),
             "device": f"GPU-{torch.cuda.get_device_properties(device).uuid}" if on_gpu else "cpu",
             "backend": device.type,

@@ -21,6 +21,8 @@ class Request:
     aliases: list[str] = field(default_factory=list)
     # Whether it asked to be recorded, or an audit asked for it to be kept.
     has_asked: bool = False
+    # The journal's `adapter`, if it uses one.
+    adapter: dict[str, object] | None = None
 
     # The engine's rows that the recording holds. Rows are numbered through the engine's whole life.
     rows: list[range] = field(default_factory=list)
@@ -37,6 +39,8 @@ class Request:
     is_partial: bool = False
     is_unfollowed: bool = False
     has_ended: bool = False
+    # Whether earlier pipeline stages have yet to hear of its end, and so count it as running.
+    is_running_elsewhere: bool = False
     # The earlier requests that computed its cached prefix, and how many later ones need it.
     needs: set["Request"] = field(default_factory=set)
     needed_by: int = 0
@@ -46,7 +50,8 @@ class Request:
 
     def record(self) -> dict[str, object]:
         own = {"name": self.name, "prompt": self.prompt, "sampling": self.sampling}
-        return {**own, "time": round(self.arrived, 3), "aliases": self.aliases}
+        more = {"adapter": self.adapter} if self.adapter else {}
+        return {**own, "time": round(self.arrived, 3), "aliases": self.aliases, **more}
 
 
 def runs(rows: list[int]) -> list[list[int]]:

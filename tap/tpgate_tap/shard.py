@@ -54,6 +54,8 @@ def owned_range(weight: DTensor, dim: int) -> range:
 
 def describe(module: Any, dim: int) -> dict[str, int] | None:
     """How much of a weight's dimension this rank holds and, if that is known, where it begins."""
+    # vLLM wraps each layer that can have a LoRA adapter.
+    module = getattr(module, "base_layer", module)
     if indices := getattr(module, "shard_indices", None):
         # This is vLLM's embedding or LM head, whose weight ends in padding.
         return {"first": indices.org_vocab_start_index, "width": indices.num_org_elements}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
 from torch.nn import Module
 
 from .shard import describe
@@ -24,6 +25,10 @@ class Block:
     closing: Module | None
 
     @property
+    def layer(self) -> int:
+        return int(self.path.split(".")[-2])
+
+    @property
     def is_mlp(self) -> bool:
         return self.path.endswith((".mlp", ".moe"))
 
@@ -36,6 +41,12 @@ class Sites:
     blocks: list[Block]
     final_norm: Module | None
     head: Module | None
+
+    def first_weight(self) -> Tensor:
+        """It has the model's device, and its last dimension is the hidden size. A later stage of a
+        pipeline has no embedding, and begins with a norm."""
+        modules = filter(None, [self.embed, self.blocks[0].norm])
+        return next(weight for module in modules for weight in module.parameters())
 
     def attention(self) -> list[Block]:
         return [block for block in self.blocks if block.path.endswith(".self_attn")]

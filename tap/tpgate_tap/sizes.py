@@ -1,5 +1,7 @@
 """Estimates the room that a recording takes, on disk and in the memory of the engine's device."""
 
+from dataclasses import replace
+
 from .budget import Limits
 from .sites import Sites
 from .sketch import SKETCH_BYTES, TOP_LOGITS
@@ -12,11 +14,23 @@ LAYOUT_BYTES_PER_BLOCK = 2048
 HEADER_STEP = 4096
 
 
+def of_largest_stage(sites: Sites, layers: int | None) -> Sites:
+    """Sites that take as much room as those of a stage with this many `layers`. All stages must
+    count alike, or their budgets would keep different requests."""
+    if layers is None:
+        return sites
+    # A stage may begin anywhere in a hybrid's pattern of layers, so each counts as the widest.
+    shards, mixers = sites.shards(), sites.attention() or sites.blocks[:1]
+    kinds = [mixers, [it for it in sites.blocks if it.is_mlp]]
+    widest = [max(it, key=lambda it: shards.get(it.path, {}).get("width", 0)) for it in kinds]
+    return replace(sites, blocks=layers * widest)
+
+
 def shape(sites: Sites) -> tuple[int, int, list[int]]:
     """The bytes of an element, the hidden size, and this rank's width of each block."""
-    weight, shards = next(sites.embed.parameters()), sites.shards()
-    widths = [shards.get(it.path, {}).get("width", weight.shape[1]) for it in sites.blocks]
-    return weight.element_size(), weight.shape[1], widths
+    weight, shards = sites.first_weight(), sites.shards()
+    widths = [shards.get(it.path, {}).get("width", weight.shape[-1]) for it in sites.blocks]
+    return weight.element_size(), weight.shape[-1], widths
 
 
 def row_bytes(sites: Sites, world: int) -> int:

@@ -61,8 +61,7 @@ class Tap:
         self._open: tuple[Recorder, ForwardWatch] | None = None
         try:
             found, why = sites.find(model, names or {}), unauditable.of_model(model)
-            if quantization.of_model(model) != quantization.NOTHING and cache_only:
-                why = "the model quantises its activations, so its cache alone cannot be audited"
+            quantization.of_model(model)
             page_bytes = cache_row_bytes(found, key_width(model, found)) if cache_only else None
         except ValueError as error:
             why = str(error)

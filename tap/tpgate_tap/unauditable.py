@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from . import quantization
+from . import vllm_quantization
 
 # The `model_type`s that tpgate reads. Any other is still recorded, for `diff`.
 MODEL_TYPES = {
@@ -47,21 +47,15 @@ def of_model(model: Module) -> str | None:
 
 def of_vllm(config: Any) -> str | None:
     """Why an engine of vLLM cannot be audited, if there is a reason."""
-    parallel, model = config.parallel_config, config.model_config
-    for name in ("pipeline", "prefill_context", "decode_context"):
-        if getattr(parallel, f"{name}_parallel_size", 1) > 1:
-            return f"the tap cannot follow --{name.replace('_', '-')}-parallel-size"
+    parallel = config.parallel_config
+    if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
+        return "the tap cannot follow --prefill-context-parallel-size"
     if getattr(parallel, "use_ubatching", False):
         return "the tap cannot follow the micro-batches of --enable-dbo"
-    if getattr(parallel, "use_sequence_parallel_moe", False) and model.is_moe:
-        return (
-            "with expert, data and tensor parallelism together, the residual is split by tokens, "
-            "which the tap cannot follow"
-        )
     if config.load_config.load_format == "dummy":
         return "the engine's weights are random (--load-format dummy), and not its checkpoint's"
     try:
-        quantization.check_vllm_config(config)
+        vllm_quantization.check_config(config)
     except ValueError as why:
         return str(why)
     return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .budget import Limits
-from .vllm_requests import has_asked, why_unfollowed
+from .vllm_requests import Engine, has_asked
 
 # A recording takes no more requests once it has this share of the budget.
 PART_SHARE = 1 / 16
@@ -45,6 +45,7 @@ class Part:
 class Followed:
     data: Any
     part: Part
+    adapter: dict[str, object] | None
     arrived: float = field(default_factory=time.time)
     blocks: list[int] = field(default_factory=list)
     # An upper bound on the positions in its blocks. It is 0 while the request is preempted.
@@ -77,10 +78,17 @@ class Admission:
     filled where the tap cannot see it, so every cached prefix is copied."""
 
     def __init__(
-        self, limits: Limits, sizes: Sizes, first: int, group: int, block: int, has_connector: bool
+        self,
+        engine: Engine,
+        limits: Limits,
+        sizes: Sizes,
+        first: int,
+        group: int,
+        block: int,
+        has_connector: bool,
     ) -> None:
         self._limits, self._sizes, self._group, self._block = limits, sizes, group, block
-        self._has_connector = has_connector
+        self._engine, self._has_connector = engine, has_connector
         self.open = [Part(first, sizes.recording)]
         self.requests = 0
         # Each request that the engine has, or None if it is not followed.
@@ -141,7 +149,10 @@ class Admission:
             self._close_idle(changes)
         newest.running, newest.has_asked = newest.running + 1, newest.has_asked or is_asked
         newest.size += sizes.world * (REQUEST_BYTES + PROMPT_TOKEN_BYTES * prompt)
-        changes.admitted.append(Followed(data, newest, is_cut=why_unfollowed(data) is not None))
+        is_cut = self._engine.why_unfollowed(data) is not None
+        changes.admitted.append(
+            Followed(data, newest, self._engine.adapters.of(data), is_cut=is_cut)
+        )
         return changes.admitted[-1]
 
     def _step(
@@ -162,7 +173,10 @@ class Admission:
             hit = Hit(0 if self._has_connector else known * self._block, computed)
         loaded = hit.length - hit.recorded if hit else 0
         followed.blocks = blocks if is_fresh else followed.blocks + blocks
-        if self.share(self.open, count + loaded) > 1 or loaded > self._sizes.longest_prefix:
+        is_too_long = (
+            self.share(self.open, count + loaded) > 1 or loaded > self._sizes.longest_prefix
+        )
+        if is_too_long or self._engine.adapters.has_changed(followed.data, followed.adapter):
             followed.is_cut = True
             for block in followed.blocks:
                 self._filled.pop(block, None)

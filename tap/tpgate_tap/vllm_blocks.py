@@ -33,6 +33,9 @@ class Slots:
             if table is not None:
                 table[target] = table[source]
 
+    def forget(self, blocks: list[int]) -> None:
+        self._rows[blocks] = UNSEEN
+
     def store(self, blocks: list[int], segment: Segment) -> None:
         start, (index, offset) = segment.start, divmod(segment.start, self._block_size)
         # Most segments are one token of decode, for which arrays would cost far more than this.

@@ -26,8 +26,7 @@ from .vllm_admission import Admission, Changes, Followed, Sizes
 from .vllm_blocks import Slots
 from .vllm_cache import EngineCache
 from .vllm_plugin import Unrecordable, announce_unrecorded
-from .vllm_requests import Engine
-from .vllm_setup import arithmetic_of, most_logits
+from .vllm_setup import arithmetic_of, experts_of, most_logits
 from .vllm_worker import Batch, WorkerTap, accepted
 from .vllm_writer import TOO_SLOW, Copied, CopiedStep, Writer
 
@@ -38,18 +37,17 @@ CLOSING_SECONDS = 10
 
 
 class CompiledTap(WorkerTap):
-    """Its first recording is number `first` in the folder of `retention`."""
-
     def __init__(
         self, worker: Any, sites: Sites, setup: Setup, retention: Retention, first: int
     ) -> None:
-        self._setup, self._retention, self._first = setup, retention, first
         self._shard = sites.shards().get(HEAD, {})
+        # All ranks of the last stage have the same last hidden states, so one of them stores those.
+        self._keeps_hidden = setup.stage.is_last and setup.stage_rank == 0
         self._is_started = self._has_stopped = False
         self._changes = Changes()
         self._step: CopiedStep | None = None
         self._end_crash_watch: Callable[[], None] = lambda: None
-        super().__init__(worker, sites, setup)
+        super().__init__(worker, sites, setup, retention, first)
 
     def ready(self) -> None:
         if self._is_started:
@@ -59,36 +57,47 @@ class CompiledTap(WorkerTap):
         except Exception as error:
             is_known = isinstance(error, Unrecordable | OSError)
             why = str(error) if is_known else f"the tap met {type(error).__name__}: {error}"
-            announce_unrecorded(why, partial(write_unrecorded, self._setup.folder))
+            announce_unrecorded(why, partial(write_unrecorded, self.setup.folder))
 
     def _start(self) -> None:
-        sites, setup, config = self._sites, self._setup, self._config
-        self._cache = cache = EngineCache(sites, self._runner.kv_cache_config)
+        sites, setup, config = self._sites, self.setup, self._config
+        self._cache = cache = EngineCache(sites, self._runner)
         paged, hidden = cache.paged, sizes.shape(sites)[1]
-        row_bytes = sizes.cache_row_bytes(sites, paged.width)
+        largest = sizes.of_largest_stage(sites, setup.stage.most_layers)
+        row_bytes = sizes.cache_row_bytes(largest, paged.width)
         largest_step = row_bytes * config.scheduler_config.max_num_batched_tokens
         buffer = min(max(BUFFER_STEPS * largest_step, BUFFER_BYTES[0]), BUFFER_BYTES[1])
-        header = len(json.dumps([setup.checkpoint, setup.config, sites.shards()])) + 2048
+        # The stages must all count alike, although each has other shards.
+        header = (
+            len(json.dumps([setup.checkpoint, setup.config])) + 128 * len(largest.blocks) + 2048
+        )
         token = setup.world * (row_bytes + sizes.JOURNAL_BYTES_PER_TOKEN)
-        fixed = setup.world * sizes.fixed_bytes(sites, header)
+        fixed = setup.world * sizes.fixed_bytes(largest, header)
         upper = Sizes(fixed, token, setup.world, longest_prefix=buffer // 2 // row_bytes)
         has_connector = config.kv_transfer_config is not None
         self._admission = Admission(
-            setup.limits, upper, self._first, cache.group, cache.block_size, has_connector
+            self._engine,
+            setup.limits,
+            upper,
+            self._first,
+            cache.group,
+            cache.block_size,
+            has_connector,
         )
-        # All ranks have the same last hidden states, so one of them stores those.
         top = min(TOP_LOGITS, self._shard.get("width", TOP_LOGITS))
         of_step, of_prefix = (
             layout_of(sites, paged.width, width, top, paged.dtype) for width in (hidden, 0)
         )
         self._writer = Writer(
             sites,
-            replace(setup, cache={"experts": experts_of(config)}),
+            replace(
+                setup, cache={"experts": experts_of(config), "context_ranks": cache.context.ranks}
+            ),
             arithmetic_of(config, self._runner, self._device),
-            (of_step if setup.rank == 0 else of_prefix, of_prefix),
-            Engine.of(config),
+            (of_step if self._keeps_hidden else of_prefix, of_prefix),
+            self._engine,
             Slots(self._runner.kv_cache_config.num_blocks, cache.block_size, False),
-            self._retention,
+            self.retention,
         )
         self._background = Background(buffer, self._device)
         self._writer.make_room(self._admission.share(self._admission.open))
@@ -98,8 +107,11 @@ class CompiledTap(WorkerTap):
 
     def _watch_for_crash(self, number: int) -> None:
         self._end_crash_watch()
-        folder = path_of(self._retention.folder, number)
-        self._end_crash_watch = crash.watch(folder / f"rank-{self._setup.rank}.crash")
+        folder = path_of(self.retention.folder, number)
+        self._end_crash_watch = crash.watch(folder / f"rank-{self.setup.rank}.crash")
+
+    def next_number(self) -> int:
+        return (self._admission.open[-1].number if self._is_started else self._first) + 1
 
     def is_recording(self) -> bool:
         return self._is_started and not (self._has_stopped or self._writer.has_failed)
@@ -142,7 +154,9 @@ class CompiledTap(WorkerTap):
         width = int(model.get_num_kv_heads(parallel) * model.get_head_size())
         # A step's rows may still be on their way to the host while the next step's are gathered.
         rows = 2 * tokens * sizes.cache_row_bytes(self._sites, width)
-        return int(rows + 12 * SLAB_ELEMENTS + 4 * most_logits(config, tokens) // self._setup.world)
+        return int(
+            rows + 12 * SLAB_ELEMENTS + 4 * most_logits(config, tokens) // self.setup.stage_world
+        )
 
     def scheduled(self, output: Any) -> None:
         admission, writer = self._admission, self._writer
@@ -212,12 +226,13 @@ class CompiledTap(WorkerTap):
     def forward_returned(self) -> None:
         if (step := self._step) is None:
             return
-        state = self._runner.execute_model_state
         rows = sorted(row for own in step.requests for row in own.rows)
         kept = slice(len(rows)) if rows[-1] < len(rows) else to_device(rows, self._device)
-        step.cache = self._rows(self._cache.slots_of_step(state)[kept])
-        if self._setup.rank == 0:
-            step.hidden = self._background.copy(state.hidden_states[kept])
+        step.cache = self._rows(self._cache.slots_of_step()[kept])
+        if self._keeps_hidden:
+            step.hidden = self._background.copy(
+                self._runner.execute_model_state.hidden_states[kept]
+            )
         # A prefix is read after the step, in which it may have been computed or loaded.
         for own in step.requests:
             if (hit := own.hit) and hit.recorded and self._cache.keeps(hit.length):
@@ -227,7 +242,7 @@ class CompiledTap(WorkerTap):
 
     def add_logits(self, batch: Batch, logits: Tensor, whole: bool) -> None:
         if (step := self._step) is not None and not step.top:
-            values, ids = top_of_shard(logits, self._shard, self._setup.rank, whole)
+            values, ids = top_of_shard(logits, self._shard, self.setup.stage_rank, whole)
             fill, shape = self._background.fill, tuple(ids.shape)
             step.logit_rows = self._background.copy(batch.logit_rows)
             step.top = [
@@ -265,13 +280,3 @@ class CompiledTap(WorkerTap):
 def run_all(jobs: list[Callable[[], None]]) -> None:
     for job in jobs:
         job()
-
-
-def experts_of(config: Any) -> str:
-    """How the ranks divide a block of experts."""
-    parallel = config.parallel_config
-    if not parallel.enable_expert_parallel:
-        return "rows"
-    if parallel.enable_eplb or parallel.data_parallel_size > 1:
-        return "unknown"
-    return "round_robin" if parallel.expert_placement_strategy == "round_robin" else "in_order"

@@ -20,16 +20,17 @@ from .vllm_worker import Batch, Original, WorkerTap, accepted
 
 
 class EagerTap(WorkerTap):
-    def __init__(self, worker: Any, sites: Sites, setup: Setup, retention: Retention) -> None:
+    def __init__(
+        self, worker: Any, sites: Sites, setup: Setup, retention: Retention, first: int
+    ) -> None:
         self._recorder = recorder = Recorder(sites, setup)
         # Partials alone let `diff` compare two runs in which one's shards divide the other's.
         self._hooks = Hooks(sites, recorder, pieces=recorder.world == 1)
-        self._retention = retention
         self._requests: Requests | None = None
         self._arithmetic: dict[str, object] = {}
         self._positions: list[int] = []
         self._end_crash_watch = crash.watch(setup.folder / f"rank-{setup.rank}.crash")
-        super().__init__(worker, sites, setup)
+        super().__init__(worker, sites, setup, retention, first)
         self._patches.wrap(get_tp_group(), "all_reduce", self._all_reduce)
 
     def is_recording(self) -> bool:
@@ -51,7 +52,9 @@ class EagerTap(WorkerTap):
 
     def scheduled(self, output: Any) -> None:
         if self._requests is None:
-            self._requests = Requests(self._recorder, self._config, self._runner.kv_cache_config)
+            self._requests = Requests(
+                self._recorder, self._engine, self._config, self._runner.kv_cache_config
+            )
             self._arithmetic = arithmetic_of(self._config, self._runner, self._device)
         self._requests.schedule(output)
 
@@ -67,7 +70,7 @@ class EagerTap(WorkerTap):
         self._positions, tokens = batch.positions.tolist(), batch.tokens.tolist()
         segments = self._requests.segments(batch.ids, batch.edges, tokens, self._positions)
         self._recorder.begin_step(segments, len(tokens), self._arithmetic)
-        self._retention.make_room(self._recorder.share())
+        self.retention.make_room(self._recorder.share())
 
     def add_logits(self, batch: Batch, logits: Tensor, whole: bool) -> None:
         """This ends the step. Only the first rank answers, and the others may be killed while they

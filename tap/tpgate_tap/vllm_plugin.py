@@ -125,31 +125,46 @@ def configure(
     return config
 
 
-def attach(worker: Any, folder: Path, number: int) -> Any:
-    """Returns a tap on the worker, whose first recording in `folder` has this number."""
+def attach(
+    worker: Any, folder: Path, number: int, replaced: dict[str, object] | None = None
+) -> Any:
+    """Returns a tap on the worker, whose first recording in `folder` has this number. `replaced` is
+    the journal's `checkpoint`, if a trainer has replaced the weights."""
     from .vllm_compiled import CompiledTap
     from .vllm_eager import EagerTap
-    from .vllm_setup import find_sites, setup_for
+    from .vllm_setup import find_sites, setup_for, shows_every_site
 
-    sites, setup = find_sites(worker), setup_for(worker, path_of(folder, number))
-    retention = Retention(folder, setup.limits, setup.world, number)
-    if is_eager(worker.vllm_config):
-        return EagerTap(worker, sites, setup, retention)
-    return CompiledTap(worker, sites, setup, retention, number)
+    sites, setup = find_sites(worker), setup_for(worker, path_of(folder, number), replaced)
+    kind = EagerTap if shows_every_site(worker) else CompiledTap
+    return kind(worker, sites, setup, Retention(folder, setup.limits, setup.world, number), number)
 
 
 def worker_created(
     folder: Path, original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any
 ) -> None:
     from .patch import Patches
+    from .vllm_adapters import Adapters
+    from .vllm_weights import WeightWatch
+
+    def start(where: Path, first: int, replaced: dict[str, object] | None = None) -> Any:
+        try:
+            # Each kind of worker overrides other methods, so the instance is patched, not a class.
+            worker.tpgate_tap = attach(worker, where, first, replaced)
+        except (ImportError, OSError, Unrecordable, ValueError) as why:
+            return run_unrecorded(folder, str(why))
+        return worker.tpgate_tap
 
     def load_model(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loaded = load(*args, **kwargs)
         try:
-            # Each kind of worker overrides other methods, so the instance is patched, not a class.
-            worker.tpgate_tap = attach(worker, own, number)
-        except (ImportError, OSError, Unrecordable, ValueError) as why:
+            require(worker, "model_runner", "get_model", "execute_model")
+            # These two outlive a recording.
+            worker.tpgate_adapters = Adapters(worker)
+            WeightWatch(worker, start)
+        except (AttributeError, Unrecordable) as why:
             run_unrecorded(folder, str(why))
+        else:
+            start(own, number)
         return loaded
 
     original(worker, *args, **kwargs)

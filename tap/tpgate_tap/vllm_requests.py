@@ -9,6 +9,7 @@ from . import sampling
 from .recorder import Recorder
 from .recording import Recording
 from .request import Segment
+from .vllm_adapters import Adapters
 from .vllm_blocks import Slots
 
 # A request that has this among its `vllm_xargs` asks to be recorded.
@@ -27,30 +28,25 @@ def has_asked(data: Any) -> bool:
     return bool((getattr(data.sampling_params, "extra_args", None) or {}).get(ASK))
 
 
-def why_unfollowed(data: Any) -> str | None:
-    if data.mm_features or data.prompt_embeds is not None:
-        return "it has images, audio or embeddings, and the audit starts from token ids"
-    if data.lora_request is not None:
-        return "it uses a LoRA adapter, which the checkpoint does not have"
-    return None
-
-
 class Live:
     """A request that the engine is working on. `data` is how the scheduler introduced it."""
 
-    def __init__(self, recording: Recording, data: Any, engine: "Engine") -> None:
+    def __init__(
+        self, recording: Recording, data: Any, engine: "Engine", adapter: dict[str, object] | None
+    ) -> None:
         self._recording, self._max_length, self.data = recording, engine.max_length, data
         params = data.sampling_params
         settings = params and sampling.of_vllm(params, engine.unknown_choices)
         most = params and params.max_tokens
         self.request = recording.request(data.req_id, data.prompt_token_ids, settings, most, True)
         self.request.aliases, self.request.has_asked = aliases(data.req_id), has_asked(data)
+        self.request.adapter = adapter
         self.blocks: list[int] = []
         # How many positions it has computed since it was last put into the batch.
         self.length = 0
         # Whether a token has been sampled for it since then, and whether that was its last.
         self.has_sampled = self.is_answered = False
-        if why := why_unfollowed(data):
+        if why := engine.why_unfollowed(data):
             recording.unfollowed(self.request, why)
 
     def segment(
@@ -80,11 +76,12 @@ class Live:
 
     def finish(self) -> None:
         """A worker sees a request end by its length or at a stop token. It is not told why any
-        other is over, so one that has no other way to stop was aborted."""
+        other is over, so one that has no other way to stop was aborted. Only the last stage of a
+        pipeline can tell."""
         params = self.data.sampling_params
         may_stop = params and (params.stop or getattr(params, "repetition_detection", None))
         is_complete = self.is_answered or bool(may_stop and self.has_sampled)
-        self._recording.ended(self.request, is_complete)
+        self._recording.ended(self.request, is_complete or not self._recording.stage.is_last)
 
 
 def changes_all_choices(config: Any) -> str | None:
@@ -104,43 +101,60 @@ class Engine:
 
     max_length: int
     unknown_choices: str | None
+    adapters: Adapters
 
     @staticmethod
-    def of(config: Any) -> "Engine":
-        return Engine(config.model_config.max_model_len, changes_all_choices(config))
+    def of(config: Any, adapters: Adapters) -> "Engine":
+        return Engine(config.model_config.max_model_len, changes_all_choices(config), adapters)
+
+    def why_unfollowed(self, data: Any) -> str | None:
+        if data.mm_features or data.prompt_embeds is not None:
+            return "it has images, audio or embeddings, and the audit starts from token ids"
+        return self.adapters.why_unfollowed(data)
 
 
 class Requests:
     """All the requests of an eager engine."""
 
-    def __init__(self, recorder: Recorder, config: Any, cache: Any) -> None:
-        self._recorder, self._engine = recorder, Engine.of(config)
+    def __init__(self, recorder: Recorder, engine: Engine, config: Any, cache: Any) -> None:
+        self._recorder, self._engine = recorder, engine
         specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
         # A recurrent layer's cached state follows from the rows that filled the attention blocks.
         attention = (at for at, spec in enumerate(specs) if "Mamba" not in type(spec).__name__)
         self._group = next(attention, 0)
         block_size = specs[self._group].block_size if specs else 1
+        # With context parallelism, a block of the scheduler's lies on several ranks.
+        block_size *= config.parallel_config.decode_context_parallel_size
         self._slots = Slots(cache.num_blocks, block_size, config.kv_transfer_config is not None)
         self._live: dict[str, Live] = {}
 
     def _blocks(self, block_ids: Any) -> list[int]:
         return list(block_ids[self._group]) if block_ids else []
 
+    def _finish(self, live: Live) -> None:
+        live.request.is_running_elsewhere = False
+        live.finish()
+
     def schedule(self, output: Any) -> None:
         for finished in output.finished_req_ids:
             if live := self._live.pop(finished, None):
-                live.finish()
+                self._finish(live)
         for new in output.scheduled_new_reqs:
             # The V2 runner is sent a preempted request as a new one.
             known = self._live.get(new.req_id)
             if known is None or known.data.prompt_token_ids != new.prompt_token_ids:
                 if known is not None:
-                    known.finish()
-                known = self._live[new.req_id] = Live(self._recorder, new, self._engine)
+                    self._finish(known)
+                adapter = self._engine.adapters.of(new)
+                known = self._live[new.req_id] = Live(self._recorder, new, self._engine, adapter)
+                known.request.is_running_elsewhere = self._recorder.stage.count > 1
             known.blocks, known.length, known.has_sampled = self._blocks(new.block_ids), 0, False
         cached = output.scheduled_cached_reqs
         for request_id, block_ids in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            live = self._live[request_id]
+            # One that began before the recording did is left out.
+            if (live := self._live.get(request_id)) is None:
+                self._slots.forget(self._blocks(block_ids))
+                continue
             if request_id in cached.resumed_req_ids:
                 live.blocks, live.length, live.has_sampled = [], 0, False
             live.blocks += self._blocks(block_ids)
@@ -153,9 +167,10 @@ class Requests:
         """`edges` divide the batch's tokens and positions among the requests."""
         segments, hits, row = [], [], self._recorder.served.tokens
         for request_id, first, end in zip(ids, edges, edges[1:], strict=False):
-            if first == end:
+            if first == end or (live := self._live.get(request_id)) is None:
                 continue
-            live = self._live[request_id]
+            if self._engine.adapters.has_changed(live.data, live.request.adapter):
+                live.request.cut()
             segment = live.segment(tokens, positions, range(first, end), row)
             if not segment.tokens:
                 continue
@@ -180,7 +195,7 @@ class Requests:
                 self._recorder.ended(live.request)
 
     def sampled(self, request_id: str, start: int, tokens: list[int]) -> None:
-        live = self._live[request_id]
-        live.sampled(start, tokens)
-        if live.is_answered:
-            live.finish()
+        if live := self._live.get(request_id):
+            live.sampled(start, tokens)
+            if live.is_answered:
+                live.finish()

@@ -7,17 +7,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import vllm
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.utils import get_pp_indices
 from vllm.v1.core.sched import output as scheduler
 
-from . import arithmetic, checkpoint, quantization, sites, unauditable
+from . import arithmetic, checkpoint, sites, unauditable, vllm_quantization
 from .budget import Limits
 from .job import Job
-from .recording import Setup
+from .recording import Setup, Stage
 from .vllm_plugin import Unrecordable, is_eager, replicas, require
 
 # On a GPU, Triton's kernels may compute these. In fp32 they use TF32, unless told otherwise.
 TRITON_OPS = ["attention", "deltanet", "moe"]
+
+
+def shows_every_site(worker: Any) -> bool:
+    """If not, its KV cache is recorded. That also serves an eager engine whose quantisation cannot
+    be repeated exactly, and one whose ranks each have the residual of only some tokens."""
+    model = worker.get_model()
+    is_split = any(getattr(it, "use_sequence_parallel", 0) is True for it in model.modules())
+    is_repeatable = vllm_quantization.of_model(model).is_repeatable
+    return is_eager(worker.vllm_config) and is_repeatable and not is_split
 
 
 def find_sites(worker: Any) -> sites.Sites:
@@ -41,12 +51,7 @@ def find_sites(worker: Any) -> sites.Sites:
     else:
         require(worker.model_runner, "_prepare_inputs", "_sample", "input_batch", "input_ids")
         require(worker.model_runner, "positions", "discard_request_mask")
-    if quantization.of_vllm(worker.get_model()) != quantization.NOTHING and not is_eager(config):
-        raise Unrecordable(
-            "an engine that quantises its activations or its KV cache is recorded only if it is "
-            "eager; pass --enforce-eager"
-        )
-    if not is_eager(config):
+    if not shows_every_site(worker):
         require(scheduler.SchedulerOutput, "preempted_req_ids")
         require(worker.model_runner, "execute_model_state")
         if config.model_config.runner_type != "generate":
@@ -70,9 +75,43 @@ def job_of(config: Any, rank: int, world: int) -> Job:
     return Job(f"vllm-{config.instance_id}", rank, world, True)
 
 
-def setup_for(worker: Any, folder: Path) -> Setup:
+def experts_of(config: Any) -> str:
+    """How the ranks divide a block of experts."""
+    parallel = config.parallel_config
+    if not parallel.enable_expert_parallel:
+        return "rows"
+    if parallel.enable_eplb:
+        return "unknown"
+    return "round_robin" if parallel.expert_placement_strategy == "round_robin" else "in_order"
+
+
+def replica_of(config: Any) -> dict[str, object] | None:
+    """The journal's `replica`. All replicas of a mixture share one copy of its experts."""
+    parallel, count = config.parallel_config, replicas(config)
+    experts = (
+        experts_of(config)
+        if config.model_config.is_moe and parallel.data_parallel_size > 1
+        else None
+    )
+    own = {"index": parallel.data_parallel_index, "count": count, "experts": experts}
+    return own if count > 1 else None
+
+
+def stage_of(config: Any) -> Stage:
+    group, layers = get_pp_group(), config.model_config.get_total_num_hidden_layers()
+    index, count = group.rank_in_group, group.world_size
+    each = [range(*get_pp_indices(layers, at, count)) for at in range(count)]
+    return Stage(index, count, each[index].start, max(map(len, each))) if count > 1 else Stage()
+
+
+def setup_for(worker: Any, folder: Path, replaced: dict[str, object] | None) -> Setup:
+    """`replaced` is the journal's `checkpoint`, if a trainer has replaced the weights."""
     config, group = worker.vllm_config, get_tp_group()
-    rank, world, model = group.rank_in_group, group.world_size, config.model_config
+    model, stage = config.model_config, stage_of(config)
+    rank, world = (
+        stage.index * group.world_size + group.rank_in_group,
+        stage.count * group.world_size,
+    )
     limits, count = Limits.read(), replicas(config)
     runner = "V2" if worker.use_v2_model_runner else "V1"
     return Setup(
@@ -82,12 +121,15 @@ def setup_for(worker: Any, folder: Path) -> Setup:
         job_of(config, rank, world),
         collective=f"vllm over {dist.get_backend(group.device_group)}" if world > 1 else "none",
         limits=Limits(max(1, limits.max_tokens // count), max(1, limits.max_bytes // count)),
-        checkpoint=checkpoint.describe(model.model, model.revision),
+        checkpoint=replaced or checkpoint.describe(model.model, model.revision),
         config=checkpoint.describe_config(model.hf_config),
         facts={"vllm": vllm.__version__, "model_runner": runner},
         # When `vllm serve` gets SIGTERM, it sends its workers SIGKILL at once.
         always_sealed=True,
         scaled_logits=True,
+        stage=stage,
+        replica=replica_of(config),
+        weights_replaced=replaced is not None,
     )
 
 
@@ -105,7 +147,10 @@ def arithmetic_of(config: Any, runner: Any, device: torch.device) -> dict[str, o
     # A recurrent layer keeps the convolution's inputs, and then its state.
     state = next((spec.dtypes[-1] for spec in specs if hasattr(spec, "dtypes")), None)
     tf32_ops = TRITON_OPS if has_tf32 else None
-    dtype, quantized = config.model_config.dtype, quantization.of_vllm(runner.get_model())
+    dtype, quantized = (
+        config.model_config.dtype,
+        vllm_quantization.of_model(runner.get_model()).quantized,
+    )
     return arithmetic.describe(
         dtype, device, fp32_scores=True, tf32_ops=tf32_ops, state_dtype=state, quantized=quantized
     )

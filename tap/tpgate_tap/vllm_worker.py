@@ -14,8 +14,9 @@ from torch import Tensor
 from . import process
 from .patch import Patches
 from .recording import Setup
+from .retention import Retention
 from .sites import Sites
-from .vllm_weights import watch_weights
+from .vllm_requests import Engine
 
 Original = Callable[..., Any]
 KILL_WAIT_SECONDS = 1
@@ -43,19 +44,25 @@ def accepted(tokens: Tensor, counts: Tensor | list[int]) -> list[list[int]]:
 class WorkerTap:
     """Its subclasses record what it shows them. It calls them only in steps of real requests."""
 
-    def __init__(self, worker: Any, sites: Sites, setup: Setup) -> None:
-        self._config, self._runner = worker.vllm_config, worker.model_runner
+    def __init__(
+        self, worker: Any, sites: Sites, setup: Setup, retention: Retention, first: int
+    ) -> None:
+        """Its first recording is number `first` in the folder of `retention`."""
+        self.setup, self.retention = setup, retention
+        self._first, self._config, self._runner = first, worker.vllm_config, worker.model_runner
         self._model, self._device, self._sites = worker.get_model(), worker.device, sites
         self._warming_up = self._in_real_step = self._in_engine = False
         self._batch: Batch | None = None
+        self._engine = Engine.of(self._config, worker.tpgate_adapters)
 
         self._patches = patches = Patches()
-        watch_weights(worker, setup.checkpoint, patches, self._weights_replaced)
         patches.wrap(worker, "determine_available_memory", self._leave_room)
         patches.wrap(worker, "compile_or_warm_up_model", self._warm_up)
         patches.wrap(worker, "execute_model", self._execute_model)
         patches.wrap(worker, "sample_tokens", self._run_engine)
         patches.wrap(worker, "shutdown", self._shutdown)
+        if not setup.stage.is_last:
+            patches.wrap(self._runner, "execute_model", self._then(self._handing_over))
         if worker.use_v2_model_runner:
             patches.wrap(self._runner, "prepare_inputs", self._then(self._prepared_v2))
             patches.wrap(self._runner, "sample", self._then(self._sampled_v2))
@@ -85,6 +92,10 @@ class WorkerTap:
     def device_bytes(self) -> int:
         """An upper bound on what the tap allocates on a GPU."""
         raise NotImplementedError
+
+    def next_number(self) -> int:
+        """The number of the first recording after its own, which is the same on all ranks."""
+        return self._first + 1
 
     def ready(self) -> None:
         """The engine has its KV cache and has warmed up."""
@@ -123,11 +134,11 @@ class WorkerTap:
 
         return around
 
-    def _weights_replaced(self, why: str) -> bool:
-        if was_recording := self.is_recording():
-            self.guarded(self.end_step)()
-            self.stop("unrecorded", why)
-        return was_recording
+    def _handing_over(self, *_: Any) -> None:
+        """A stage's step ends before the next stage has its result, and so before any answer."""
+        if self._batch is not None:
+            self.forward_returned()
+            self.end_step()
 
     def _leave_room(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """vLLM gives its KV cache all the memory that is left in a trial run without the tap."""

@@ -170,7 +170,7 @@ class Writer:
 
     def admit(self, followed: Followed) -> None:
         if recording := self._recording(followed):
-            live = Live(recording, followed.data, self._engine)
+            live = Live(recording, followed.data, self._engine, followed.adapter)
             live.request.arrived = followed.arrived
             recording.enter(live.request)
             self._sequences[followed] = Sequence(live, list(live.request.prompt or ()))

@@ -15,10 +15,12 @@ STARTED = time.monotonic()
 
 def generate(llm, requests):
     from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
 
     prompts = [{"prompt_token_ids": request["prompt"]} for request in requests]
     settings = [SamplingParams(**without_prompt(request)) for request in requests]
-    outputs = llm.generate(prompts, settings, use_tqdm=False)
+    adapters = [it.get("adapter") and LoRARequest(*it["adapter"]) for it in requests]
+    outputs = llm.generate(prompts, settings, use_tqdm=False, lora_request=adapters)
     return [
         {
             "prompt": output.prompt_token_ids,
@@ -31,7 +33,7 @@ def generate(llm, requests):
 
 
 def without_prompt(request):
-    return {key: value for key, value in request.items() if key != "prompt"}
+    return {key: value for key, value in request.items() if key not in ("prompt", "adapter")}
 
 
 def main(plan_path):

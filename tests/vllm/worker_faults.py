@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from tpgate_tap import vllm_plugin
+from tpgate_tap import vllm_plugin, vllm_setup
 from tpgate_tap.patch import Patches
 from vllm.distributed import get_tp_group
 
@@ -74,9 +74,9 @@ class Faults:
         if tap := vars(self).pop("tpgate_tap", None):
             tap.close()
         if folder:
-            is_eager = vllm_plugin.is_eager(self.vllm_config) and not options.get("cache")
+            is_eager = vllm_setup.shows_every_site(self) and not options.get("cache")
             with (
-                patch.object(vllm_plugin, "is_eager", return_value=is_eager),
+                patch.object(vllm_setup, "shows_every_site", return_value=is_eager),
                 patch.dict(os.environ, options.get("env", {})),
             ):
                 self.tpgate_tap = vllm_plugin.attach(self, Path(folder), options.get("number", 0))
@@ -111,11 +111,13 @@ class Faults:
         return {"async": config.scheduler_config.async_scheduling, "executor": executor}
 
     def inject(self, kind, rank, layer, size):
+        """`rank` is one in every replica, a replica and one of its ranks, or None for all."""
         self.heal()
         self.patches = Patches()
         self.undo = [self.patches.remove]
         self.decoder = getattr(self.get_model(), "language_model", self.get_model()).model
-        if rank in (None, self.rank):
+        replica = self.vllm_config.parallel_config.data_parallel_index
+        if rank in (None, self.rank, [replica, self.rank]):
             getattr(self, f"_{kind}")(layer, size)
 
     def inject_json(self, arguments):
@@ -217,6 +219,20 @@ class Faults:
 
     def _nothing(self, layer, size):
         pass
+
+    def _hand_over(self, layer, size):
+        """A stage goes on from other hidden states than it was sent."""
+
+        def execute_model(original, output, received):
+            if received is not None:
+                received.tensors["hidden_states"] *= 1 + size
+            return original(output, received)
+
+        self.patches.wrap(self.model_runner, "execute_model", execute_model)
+
+    def _adapter(self, site, size):
+        """A closing projection's second matrix is scaled, in all the adapters that are loaded."""
+        self._scale_in_place(self._closing(*site).lora_b_stacked[0], size)
 
     def _final_norm(self, layer, size):
         self._scale(self.decoder.norm, "forward", size)

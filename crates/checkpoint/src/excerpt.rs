@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tpgate_base::digest::Digest;
 
+use crate::tensors::is_activation_scale;
 use crate::{Checkpoint, GENERATION, layout::TensorSpec, quantization::OWN_FILES, tensors::INDEX};
 
 const COPY_BYTES: usize = 1 << 20;
@@ -66,7 +67,8 @@ impl Checkpoint {
         let mut places = self.tensors.header_places();
         // Opening a checkpoint reads these, to see that they are all zeros.
         let is_spare = |name: &&str| self.tensors.is_spare(name) && !self.used.contains_key(*name);
-        for name in self.tensors.names().filter(is_spare) {
+        // A run that quantises its activations reads all their scales.
+        for name in self.tensors.names().filter(|it| is_spare(it) || is_activation_scale(it)) {
             places.push(self.tensors.place(name, None)?);
         }
         for (spec, rows) in wanted {

@@ -5,7 +5,7 @@ mod deltanet;
 mod experts;
 mod slice;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use tpgate_base::ids::{Expert, Op, Site};
 use tpgate_numerics::quantizer::{Quantized, Quantizer};
@@ -13,7 +13,7 @@ use tpgate_numerics::quantizer::{Quantized, Quantizer};
 pub(crate) use self::experts::expert_names;
 pub use self::{experts::ExpertMatrix, slice::TensorSlice};
 use super::{
-    Config,
+    Config, LowRank,
     layer::{Attention, FeedForward, Mixer},
     moe::ExpertNames,
 };
@@ -50,6 +50,7 @@ pub struct TensorSpec {
     /// Where the matrix is, if the checkpoint stores it in one tensor with others.
     pub fused: Option<FusedPart>,
     quantizers: Vec<Quantizer>,
+    pub adapter: Option<Arc<LowRank>>,
 }
 
 /// A matrix within a tensor that holds several.
@@ -116,6 +117,8 @@ pub struct Layout {
     pub experts: Vec<ExpertNames>,
     /// For the name of a projection's weight, how its input and what is cached of its output are quantised.
     pub(crate) quantizers: BTreeMap<String, Vec<Quantizer>>,
+    /// For the same names, what an adapter adds.
+    pub(crate) adapters: BTreeMap<String, Arc<LowRank>>,
 }
 
 impl Layout {
@@ -128,6 +131,7 @@ impl Layout {
             embedding,
             experts: expert_names(config, |_| None),
             quantizers: BTreeMap::new(),
+            adapters: BTreeMap::new(),
         }
     }
 
@@ -178,6 +182,7 @@ impl Layout {
         }
         for spec in &mut builder.specs {
             spec.quantizers.extend(self.quantizers.get(&spec.name).into_iter().flatten());
+            spec.adapter = self.adapters.get(&spec.name).cloned();
         }
         builder.specs
     }
@@ -196,8 +201,18 @@ impl SpecBuilder<'_> {
     fn add(&mut self, name: String, role: Role, axes: &[Axis]) {
         let shape = axes.iter().map(|axis| axis.size(self.config)).collect();
         let (rows, cols) = (axes[0], *axes[1..].last().unwrap_or(&Axis::Replicated(1)));
-        let (site, fused, quantizers) = (self.site, None, Vec::new());
-        self.specs.push(TensorSpec { name, role, site, rows, cols, shape, fused, quantizers });
+        let (site, (fused, quantizers, adapter)) = (self.site, Default::default());
+        self.specs.push(TensorSpec {
+            name,
+            role,
+            site,
+            rows,
+            cols,
+            shape,
+            fused,
+            quantizers,
+            adapter,
+        });
     }
 
     fn add_in_module(&mut self, name: &str, role: Role, axes: &[Axis]) {
@@ -265,6 +280,13 @@ impl Role {
 }
 
 impl TensorSpec {
+    /// Another matrix of the same site, which is neither sharded nor quantised.
+    pub(crate) fn plain(&self, name: String, shape: [usize; 2]) -> Self {
+        let ([rows, cols], (fused, quantizers, adapter)) =
+            (shape.map(Axis::Replicated), Default::default());
+        Self { name, rows, cols, shape: shape.into(), fused, quantizers, adapter, ..*self }
+    }
+
     /// The name and the shape of the tensor that holds this one, unless it is packed.
     pub fn stored(&self) -> (&str, &[usize]) {
         self.fused.as_ref().map_or((&self.name, &self.shape), |part| (&part.tensor, &part.shape))
@@ -287,6 +309,10 @@ impl TensorSpec {
         let all = TensorSlice { rows: part.rows.clone(), cols: slice.cols.clone() };
         let rows = slice.rows.iter().flat_map(|run| all.part(run.clone()).rows);
         TensorSlice { rows: rows.filter(|it| !it.is_empty()).collect(), cols: slice.cols.clone() }
+    }
+
+    pub fn quantizers(&self) -> &[Quantizer] {
+        &self.quantizers
     }
 
     pub fn quantizer(&self, of: Quantized) -> Option<Quantizer> {

@@ -1,6 +1,7 @@
 //! Reads a checkpoint's config, tensors and tokenizer, and checks that they agree with each other.
 //! Only the [`plan`] module, which shards the model, knows about ranks.
 
+mod adapter;
 mod config;
 mod config_diff;
 mod disk;
@@ -25,6 +26,7 @@ mod tokenizer;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+pub use adapter::{LowRank, adapter_digest};
 use anyhow::{Context, Result, ensure};
 pub use config::{Config, DeltaConfig};
 pub use config_diff::config_differences;
@@ -125,8 +127,8 @@ impl Checkpoint {
         };
         let experts =
             layout::expert_names(&config, |name| tensors.shape(&format!("{prefix}{name}")));
-        let (prefix, quantizers) = (prefix.to_owned(), BTreeMap::new());
-        let layout = Layout { prefix, embedding, head, experts, quantizers };
+        let (prefix, (quantizers, adapters)) = (prefix.to_owned(), Default::default());
+        let layout = Layout { prefix, embedding, head, experts, quantizers, adapters };
 
         let mut used = BTreeMap::new();
         for spec in layout.all(&config) {

@@ -23,6 +23,7 @@ use tpgate_numerics::precision::Precision;
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub use self::dequantize::Scales;
+pub(crate) use self::encoding::is_activation_scale;
 use super::{
     layout::TensorSpec,
     lock,
@@ -153,10 +154,21 @@ fn indexed_files(source: &Source) -> Result<Vec<OpenFile>> {
 
 impl Tensors {
     pub fn open(source: &Source) -> Result<Self> {
-        let (label, files) = match source.optional("model.safetensors")? {
-            Some(file) => (file.label.clone(), vec![file]),
-            None => (source.label(INDEX), indexed_files(source)?),
-        };
+        let mut tensors = match source.optional("model.safetensors")? {
+            Some(file) => Self::of_file(file),
+            None => Self::of_files(source.label(INDEX), indexed_files(source)?),
+        }?;
+        for (name, entry) in &mut tensors.entries {
+            entry.digest = source.known_digest(name).map_or_else(OnceLock::new, OnceLock::from);
+        }
+        Ok(tensors)
+    }
+
+    pub(crate) fn of_file(file: OpenFile) -> Result<Self> {
+        Self::of_files(file.label.clone(), vec![file])
+    }
+
+    fn of_files(label: String, files: Vec<OpenFile>) -> Result<Self> {
         let (mut entries, mut header_bytes) = (BTreeMap::new(), Vec::new());
         for (file, opened) in files.iter().enumerate() {
             let label = &opened.label;
@@ -165,8 +177,7 @@ impl Tensors {
             header_bytes.push(start);
             for (name, info) in metadata.tensors() {
                 let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-                let digest = source.known_digest(&name).map_or_else(OnceLock::new, OnceLock::from);
-                let (dtype, shape) = (info.dtype, info.shape.clone());
+                let (dtype, shape, digest) = (info.dtype, info.shape.clone(), OnceLock::new());
                 let entry = Entry { file, dtype, shape, bytes, digest, running: Mutex::default() };
                 let earlier = entries.insert(name.clone(), entry);
                 ensure!(earlier.is_none(), "{label}: tensor `{name}` is also in another file");

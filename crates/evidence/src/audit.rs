@@ -59,6 +59,9 @@ pub struct RequestAudit {
 pub struct Audit {
     pub recording: PathBuf,
     pub replica: PathBuf,
+    /// Whether the folder of all replicas was asked for, so that none may be missing.
+    #[serde(default)]
+    pub needs_all_replicas: bool,
     /// It has one part in this many of the chance of a false alarm.
     pub weight: usize,
     /// The digest of each of the recording's journals, as they were then.

@@ -39,7 +39,7 @@ impl Limit {
         let (token, error, factor): (f32, (f32, f32), _) = match stage {
             _ if matches!(statistic, Statistic::Cause | Statistic::Routing) => exact,
             Embedding | PartialBits | ResidualCopies | InputCopies | ResultCopies | Reread => exact,
-            Addition | Sum | UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
+            Addition | HandOver | Sum | UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
             Norm => (5.0, (2.0, 3.0), (0.8, 3.0)),
             Projection | Gather | CacheCopies => (3.0, (1.5, 1.5), (0.5, 2.0)),
             Keys | Values | Hidden | Downstream | Pooled | Unplaced | Logprobs => {

@@ -5,7 +5,7 @@ use tpgate_base::ids::Site;
 use tpgate_numerics::{coarse::Coarse, precision::Precision, quantizer::Quantized};
 
 /// What a wrong factor applies to.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Scaled {
     /// All that the stage gives on the rank.
@@ -13,6 +13,8 @@ pub enum Scaled {
     /// One head, numbered as in the whole model.
     Head(usize),
     Expert(usize),
+    /// The experts that one rank holds for all replicas. It is numbered through the replicas.
+    ExpertsOf(usize),
     /// Attention's scores.
     Softmax,
 }

@@ -100,6 +100,9 @@ pub struct Finding {
     pub case: Option<String>,
     /// The ranks at fault, in ascending order.
     pub ranks: Vec<Rank>,
+    /// The data-parallel replica within which those ranks are numbered.
+    #[serde(default)]
+    pub replica: Option<usize>,
     pub layer: Option<Layer>,
     pub op: Option<Op>,
     /// The expert, where the evidence names one.
@@ -121,6 +124,7 @@ impl Finding {
             check: kind.check(),
             case: None,
             ranks,
+            replica: None,
             layer: None,
             op: None,
             expert: None,

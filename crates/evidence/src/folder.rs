@@ -188,6 +188,9 @@ pub struct TraceHeader {
     pub incident: Option<Incident>,
     /// Why a tap recorded nothing of its engine, if that is so.
     pub unrecorded: Option<String>,
+    /// Whether a trainer had replaced the weights that the engine loaded.
+    #[serde(default)]
+    pub weights_replaced: bool,
 }
 
 impl TraceHeader {

@@ -13,6 +13,8 @@ pub enum Stage {
     Embedding,
     /// The addition of the previous site's result to the residual.
     Addition,
+    /// The same, where the previous site is in another pipeline stage.
+    HandOver,
     ResidualCopies,
     Norm,
     InputCopies,

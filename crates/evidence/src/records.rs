@@ -11,6 +11,7 @@ use tpgate_base::{
 use tpgate_numerics::{
     Sampling, SketchKey,
     precision::{Numerics, Precision},
+    quantizer::Quantizing,
 };
 
 use crate::{
@@ -136,6 +137,8 @@ pub struct Setup {
     /// Whether the library may add the same partials in another order each time, as NCCL's NVLS
     /// does.
     pub sum_order_varies: bool,
+    #[serde(default)]
+    pub quantizing: Quantizing,
 }
 
 impl Setup {

@@ -1,9 +1,9 @@
 //! How far rounding can set a correct engine apart from the reference.
 
 use tpgate_base::ids::Op;
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::{precision::Precision, quantizer::Quantizing};
 
-use crate::tap::Arithmetic;
+use crate::{Setup, tap::Arithmetic};
 
 /// How far apart two ranks' sketches of the same values may be, relative to their norm.
 pub const MAX_COPY_ERROR: f32 = 2e-5;
@@ -17,17 +17,19 @@ pub fn rounding(precision: Precision) -> f32 {
     precision.roundoff().max(5e-5)
 }
 
-/// How many times its yardstick another engine's noise is.
+/// How many times its yardstick a block's noise is, if the block quantises.
 ///
 /// In a quantised block, most of an error may be one large value that went to the other of two coarse
 /// steps. A value that a correct engine can tip is tipped in about a quarter of the perturbed runs
 /// or more, so the yardstick may be only half of what it does. If it is a key, all later tokens have that
 /// error, and it must be within the bound on their mean, which is 0.8 of the noise.
-fn share_of_engine(arithmetic: &Arithmetic, op: Op) -> f32 {
+fn share_if_quantized(quantizing: Quantizing, op: Op) -> Option<f32> {
     match op {
-        Op::Attention if arithmetic.fp8_cache => 2.5,
-        Op::Attention | Op::Deltanet | Op::Mlp if arithmetic.quantized_inputs => 1.5,
-        _ => 1.0,
+        Op::Attention if quantizing.fp8_cache => Some(2.5),
+        Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe if quantizing.quantized_inputs => {
+            Some(1.5)
+        }
+        _ => None,
     }
 }
 
@@ -65,6 +67,12 @@ impl Rounding {
         }
     }
 
+    /// The same at one of their sites, which may quantise.
+    pub fn of_ranks_at(setup: &Setup, op: Op) -> Self {
+        let own = Self::of_ranks(setup.numerics.precision);
+        Self { share: share_if_quantized(setup.quantizing, op).unwrap_or(own.share), ..own }
+    }
+
     /// Another engine may round several times in a row where the reference does once. Its factors
     /// then scatter by about half their yardstick. A factor is one number, and not the length of
     /// many as an error is, so it needs a margin to be as many standard deviations from its bound.
@@ -72,7 +80,7 @@ impl Rounding {
         let (own, rounds_scores) = (Self::of_ranks(arithmetic.precision), !arithmetic.fp32_scores);
         let usual = Self {
             rounds_scores,
-            share: share_of_engine(arithmetic, op),
+            share: share_if_quantized(arithmetic.quantizing, op).unwrap_or(1.0),
             least: 2.5,
             factor_margin: 3.0,
             ..own
@@ -90,6 +98,14 @@ impl Rounding {
     /// The same for a reference in fp32, whose yardstick takes the steps of the engine's precision.
     pub fn in_fp32(self, engine: Precision) -> Self {
         Self { step: self.step.or(Some(engine.perturbation().0)), rounds_scores: false, ..self }
+    }
+
+    /// The same, where quantisers with this usual `error` may round any value otherwise than the
+    /// reference. The yardstick is then the engine's own error, and not several times that, as steps
+    /// on every value give.
+    pub fn with_quantizers(self, error: Option<f32>) -> Self {
+        let Some(error) = error else { return self };
+        Self { size: self.size.max(error / 3.0), share: 2.0, factor_margin: 1.5, ..self }
     }
 
     /// The noise of a block's result, relative to its size. A yardstick of 0 was not measured.

@@ -14,6 +14,7 @@ use tpgate_base::{
     ids::{Site, TokenId},
 };
 use tpgate_numerics::precision::{Numerics, Precision};
+use tpgate_numerics::quantizer::Quantizing;
 
 use crate::{
     Hello,
@@ -92,6 +93,8 @@ pub struct TraceJournal {
     pub job: Option<Job>,
     /// Whether one of tpgate's own ranks wrote it, in which case the run has a verdict of its own.
     pub from_tpgate: bool,
+    /// Whether that rank quantised its activations or its KV cache.
+    pub quantizes: bool,
     /// A digest of all its records.
     pub digest: Digest,
     /// A tap's requests and steps. Its `sequences` are made from them only for `diff`.
@@ -134,6 +137,8 @@ struct Setup {
     numerics: Numerics,
     #[serde(default)]
     reduce_precision: Precision,
+    #[serde(default)]
+    quantizing: Quantizing,
 }
 
 #[derive(Deserialize)]
@@ -190,7 +195,9 @@ impl TraceJournal {
         self.hello = self.hello.take().or(line.hello);
         self.job = line.job.or(self.job.take());
         self.from_tpgate |= line.agenda.is_some();
-        if let Some(Model { setup: Setup { numerics, reduce_precision } }) = line.model {
+        if let Some(Model { setup: Setup { numerics, reduce_precision, quantizing } }) = line.model
+        {
+            self.quantizes |= quantizing.of_activations();
             // Sums in 16 bits set two runs as far apart as computing in that type does.
             self.numerics =
                 Some(Numerics { precision: numerics.precision.max(reduce_precision), ..numerics });

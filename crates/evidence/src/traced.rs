@@ -102,8 +102,16 @@ impl TracedFolder {
             "{name}: it has only the KV cache, which `tpgate audit` judges; for `diff`, record in eager mode"
         );
         ensure!(
+            taps.iter().all(|it| it.first_layer == 0),
+            "{name}: it has pipeline stages, which `diff` does not compare; use `tpgate audit` on each run"
+        );
+        ensure!(
             count < 2,
             "{name}: it holds {count} recordings; record each run into a folder of its own"
+        );
+        ensure!(
+            !folder.journals.values().flatten().any(|it| it.quantizes),
+            "{name}: it quantised its activations or its KV cache, so two correct runs may differ by more than `diff` allows"
         );
         let extent = tap::Extent::common(&taps);
         let sequences = |index| tap::TapJournal::sequences(&taps, index, &extent);

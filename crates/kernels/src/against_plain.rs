@@ -220,7 +220,7 @@ impl<'a> Harness<'a> {
         self.record_tensor("scale_rows", true, &k.scale_rows(&x, &factors)?)?;
         let mut matrix = |rows, cols| self.matrix(rows, cols, k.numerics().precision);
         let (gate, up, down) = (matrix(35, 70)?, matrix(35, 70)?, matrix(70, 35)?);
-        let weights = ExpertWeights { gate, up, down, block: 16 };
+        let weights = ExpertWeights { gate, up, down, block: 16, inputs: [None; 2] };
         self.record_tensor("router_logits", false, &k.router_logits(&x, &weights.gate)?)?;
         // Some tokens go to one expert twice, and some to an expert that the rank does not have.
         let route = |position: usize| {

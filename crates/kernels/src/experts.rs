@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use tpgate_base::ids::Expert;
 use tpgate_numerics::{Values, routing::Route};
 
-use crate::{Activation, Kernels, Matrix, Operands, Tensor};
+use crate::{Activation, Kernels, Matrix, Operands, Quantizer, Tensor};
 
 /// One expert, or some of its intermediate rows.
 #[derive(Clone)]
@@ -17,6 +17,8 @@ pub struct ExpertWeights {
     pub down: Matrix,
     /// The `block` of [`Kernels::partial`].
     pub block: usize,
+    /// How the input of the first two matrices is quantised, and that of the last.
+    pub inputs: [Option<Quantizer>; 2],
 }
 
 /// Gives an expert's weights, or `None` if this rank has no part of that expert.
@@ -50,13 +52,17 @@ pub(super) fn run<K: Kernels + ?Sized>(
     ensure!(routes.len() == x.rows, "{} tokens have {} routes", x.rows, routes.len());
     let mut total = zero_partial(k, x.rows, x.cols)?;
     for (expert, (rows, weights)) in group_by_expert(routes) {
-        let Some(ExpertWeights { gate, up, down, block }) = experts(expert)? else { continue };
-        let x = k.gather_rows(x, &rows)?;
+        let Some(ExpertWeights { gate, up, down, block, inputs }) = experts(expert)? else {
+            continue;
+        };
+        let quantized =
+            |x: Tensor, at: usize| inputs[at].map_or(Ok(x.clone()), |it| k.quantize(&x, it));
+        let x = quantized(k.gather_rows(x, &rows)?, 0)?;
         let active =
             k.gate(&k.linear(&x, &up, None)?, &k.linear(&x, &gate, None)?, Activation::Silu)?;
         // The weights are applied before the down projection, since what follows it must be a plain
         // sum for exact mode to be independent of the sharding.
-        let x = &k.scale_rows(&active, &weights)?;
+        let x = &k.scale_rows(&quantized(active, 1)?, &weights)?;
         let output = k.partial(Operands { x, w: &down, bias: None }, block)?;
         k.index_add(&mut total, &rows, &output)?;
     }

@@ -18,6 +18,16 @@ pub enum BackendChoice {
     Cuda,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum CacheType {
+    /// That of the computation
+    Auto,
+    /// e4m3, with the checkpoint's scales if it has any
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
+}
+
 /// Where the parity reference runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum ReferenceDevice {
@@ -65,6 +75,12 @@ pub struct Options {
     /// Give each rank whole experts and send tokens to them, in place of splitting every expert
     #[arg(long)]
     pub expert_parallel: bool,
+    /// Quantise each projection's input as the checkpoint says that an engine should
+    #[arg(long, conflicts_with = "exact")]
+    pub quantize_activations: bool,
+    /// The type of the KV cache
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    pub kv_cache_dtype: CacheType,
     /// Tokens per prefill chunk, in place of the manifest's
     #[arg(long, value_name = "N", value_parser = count(1 << 24))]
     pub chunk: Option<usize>,

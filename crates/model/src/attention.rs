@@ -21,7 +21,8 @@ pub struct Attention {
     v_proj: ColumnParallelLinear,
     qk_norm: Option<(RmsNorm, RmsNorm)>,
     /// How the keys and the values are quantised in the cache.
-    cached: [Option<Quantizer>; 2],
+    pub cached: [Option<Quantizer>; 2],
+    queries: Option<Quantizer>,
     gated: bool,
     /// The factor on the scores, beyond the one that the kernel applies.
     multiplier: f32,
@@ -39,6 +40,7 @@ impl Attention {
             qk_norm: layer.qk_norm.then(norms).transpose()?,
             cached: [(Projection::KProj, Quantized::Keys), (Projection::VProj, Quantized::Values)]
                 .map(|(projection, of)| weights.quantizer(Role::Weight(projection), of)),
+            queries: weights.quantizer(Role::Weight(Projection::QProj), Quantized::Queries),
             gated: layer.gated,
             multiplier: weights.config.multipliers.attention,
             heads: heads.clone(),
@@ -89,7 +91,9 @@ impl Attention {
         if let Some((q_norm, _)) = &self.qk_norm {
             queries = q_norm.apply(k, &queries)?;
         }
-        let queries = k.scale(&k.rope(&queries, x.positions.cos_sin(k)?, dim)?, self.multiplier)?;
+        let queries =
+            k.quantize_if(&k.rope(&queries, x.positions.cos_sin(k)?, dim)?, self.queries)?;
+        let queries = k.scale(&queries, self.multiplier)?;
         let (start, kv_head_of) = (x.positions.range.start, &self.heads.shared_of);
         let attended = k.attend(AttentionInputs { q: &queries, cache, start, kv_head_of })?;
         match gate {

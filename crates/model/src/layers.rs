@@ -1,9 +1,11 @@
 //! Linear and norm layers.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail};
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{
-    Config,
+    Config, LowRank,
     layout::{Projection, Role},
 };
 use tpgate_kernels::{Kernels, Matrix, Operands, Tensor};
@@ -25,15 +27,38 @@ impl RmsNorm {
     }
 }
 
+/// A LoRA adapter's part of a projection. It takes the input before that is quantised.
+pub struct Adapter {
+    a: Matrix,
+    b: Matrix,
+    scale: f32,
+}
+
+impl Adapter {
+    /// `columns` are those of the input that it is given.
+    pub fn load(k: &dyn Kernels, of: &LowRank, columns: Range<usize>) -> Result<Self> {
+        let [a, b] = of.read(k.numerics().precision)?;
+        let a = a.select(std::slice::from_ref(&(0..a.rows)), columns);
+        Ok(Self { a: k.load(a)?, b: k.load(b)?, scale: of.scale })
+    }
+
+    fn add(own: Option<&Self>, k: &dyn Kernels, x: &Tensor, output: Tensor) -> Result<Tensor> {
+        let Some(Self { a, b, scale }) = own else { return Ok(output) };
+        k.add(&k.linear(&k.scale(&k.linear(x, a, None)?, *scale)?, b, None)?, &output)
+    }
+}
+
 pub struct ColumnParallelLinear {
     weight: Matrix,
     bias: Option<Tensor>,
     input: Option<Quantizer>,
+    adapter: Option<Adapter>,
 }
 
 impl ColumnParallelLinear {
     pub fn apply(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        k.linear(&k.quantize_if(x, self.input)?, &self.weight, self.bias.as_ref())
+        let output = k.linear(&k.quantize_if(x, self.input)?, &self.weight, self.bias.as_ref())?;
+        Adapter::add(self.adapter.as_ref(), k, x, output)
     }
 }
 
@@ -45,13 +70,16 @@ pub struct RowParallelLinear {
     pub block_size: usize,
     /// Each rank finds the scales of its own columns.
     pub input: Option<Quantizer>,
+    pub adapter: Option<Adapter>,
 }
 
 impl RowParallelLinear {
     pub fn new(weights: &SiteWeights, site: Site) -> Result<Self> {
         let (weight, bias) = (weights.matrix(Role::Out)?, weights.optional(Role::OutBias)?);
         let input = weights.quantizer(Role::Out, Quantized::Activations);
-        Ok(Self { weight, bias, block_size: Self::block_size(weights.config, site)?, input })
+        let (block_size, adapter) =
+            (Self::block_size(weights.config, site)?, weights.adapter(Role::Out)?);
+        Ok(Self { weight, bias, block_size, input, adapter })
     }
 
     pub fn block_size(config: &Config, site: Site) -> Result<usize> {
@@ -65,8 +93,10 @@ impl RowParallelLinear {
 
     /// Returns this rank's term of the sum. The caller does the all-reduce.
     pub fn partial(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        let x = &k.quantize_if(x, self.input)?;
-        k.partial(Operands { x, w: &self.weight, bias: self.bias.as_ref() }, self.block_size)
+        let (w, bias) = (&self.weight, self.bias.as_ref());
+        let output =
+            k.partial(Operands { x: &k.quantize_if(x, self.input)?, w, bias }, self.block_size)?;
+        Adapter::add(self.adapter.as_ref(), k, x, output)
     }
 }
 
@@ -81,6 +111,7 @@ impl SiteWeights<'_> {
             weight: self.matrix(Role::Weight(projection))?,
             bias: self.optional(Role::Bias(projection))?,
             input: self.quantizer(Role::Weight(projection), Quantized::Activations),
+            adapter: self.adapter(Role::Weight(projection))?,
         })
     }
 }

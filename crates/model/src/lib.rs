@@ -30,7 +30,7 @@ pub use self::{
     attention::Attention,
     block::{Block, LayerState},
     hooks::{Collective, Exchange, Observer, Tokens},
-    layers::{RmsNorm, RowParallelLinear},
+    layers::{Adapter, RmsNorm, RowParallelLinear},
     positions::{Hidden, Positions},
     router::Router,
     site_module::SiteModule,

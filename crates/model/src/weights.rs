@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::Expert;
 use tpgate_checkpoint::{
     Checkpoint, Config,
@@ -14,6 +14,8 @@ use tpgate_numerics::{
     quantizer::{Quantized, Quantizer},
     weight::{LazyWeight, Weight},
 };
+
+use crate::Adapter;
 
 /// Reads slices of weight tensors into host memory.
 pub trait WeightSource {
@@ -131,7 +133,8 @@ impl SiteWeights<'_> {
             let [gate, up, down] =
                 specs.each_ref().map(|spec| self.loaded.0.get(&spec.name).cloned());
             let block = self.config.row_block(specs[2].width());
-            Some((expert, ExpertWeights { gate: gate?, up: up?, down: down?, block }))
+            let inputs = [0, 2].map(|at| specs[at].quantizer(Quantized::Activations));
+            Some((expert, ExpertWeights { gate: gate?, up: up?, down: down?, block, inputs }))
         };
         expert_specs(&self.specs).filter_map(loaded).collect()
     }
@@ -142,6 +145,17 @@ impl SiteWeights<'_> {
 
     pub fn quantizer(&self, role: Role, of: Quantized) -> Option<Quantizer> {
         self.spec(role)?.quantizer(of)
+    }
+
+    /// Only a projection that is loaded whole can have one.
+    pub(crate) fn adapter(&self, role: Role) -> Result<Option<Adapter>> {
+        let Some((spec, own)) = self.spec(role).and_then(|it| Some((it, it.adapter.as_ref()?)))
+        else {
+            return Ok(None);
+        };
+        let Matrix { rows, cols, .. } = self.matrix(role)?;
+        ensure!(spec.shape == [rows, cols], "`{}` is sharded, and its adapter is not", spec.name);
+        Adapter::load(self.k, own, 0..cols).map(Some)
     }
 
     pub fn matrix(&self, role: Role) -> Result<Matrix> {

@@ -47,7 +47,7 @@ impl Coarse {
             Self::Bf16 => round_bf16(value),
             Self::E4m3(_) => round_small_float(value, 3, 1.0 / 64.0, 448.0),
             Self::E5m2 => round_small_float(value, 2, 1.0 / 16_384.0, 57_344.0),
-            Self::Int8(_) => to_integer(value),
+            Self::Int8(_) => to_integer(value.clamp(-128.0, 127.0)),
             Self::Q8_0 => value.round(),
             Self::Q4_0 => (value + 0.5).floor().min(7.0),
         }

@@ -6,6 +6,8 @@ use crate::coarse::{Coarse, round_small_float};
 
 /// vLLM takes a row's largest value to be at least this, when it finds the row's scale for FP8.
 const LEAST_IN_FP8: f32 = 1.0 / 512.0;
+/// The root mean square of the relative error with which FP8 (e4m3) holds a value.
+pub const FP8_ERROR: f32 = 0.027;
 /// How many neighbours share a scale in NVFP4.
 const NVFP4_GROUP: usize = 16;
 const LARGEST_E2M1: f32 = 6.0;
@@ -19,6 +21,31 @@ pub enum Quantized {
     Activations,
     Keys,
     Values,
+    Queries,
+    /// Weights that are stored quantised, and that an engine quantises again with other scales.
+    Weights,
+}
+
+/// What an engine quantises as it runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Quantizing {
+    /// Projections quantise their inputs, wherever the checkpoint says that they should.
+    pub quantized_inputs: bool,
+    /// The KV cache is in FP8 (e4m3), with the checkpoint's scales.
+    pub fp8_cache: bool,
+    /// Attention's queries are in that type too.
+    pub fp8_queries: bool,
+    /// Projections that run as one product share the largest of their scales for a whole tensor.
+    pub fused_scales: bool,
+    /// The scales of FP8's blocks and of their inputs are made powers of two, as DeepGEMM has them.
+    pub power_of_two_scales: bool,
+}
+
+impl Quantizing {
+    pub fn of_activations(self) -> bool {
+        self.quantized_inputs || self.fp8_cache
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +60,8 @@ pub enum Scaling {
     Static(Coarse, f32),
     /// A scale for each token, or for each group of this many of its channels.
     Dynamic(Coarse, Option<usize>),
+    /// FP8 (e4m3), with a power of two for each group of this many channels.
+    PowerOfTwo(usize),
     /// Each group's scale is itself rounded to e4m3, after it is multiplied by this.
     Nvfp4 { global_scale: f32 },
 }
@@ -46,6 +75,28 @@ fn round_scaled(values: &mut [f32], scale: f32, round: impl Fn(f32) -> f32) {
 }
 
 impl Scaling {
+    /// About how far it moves a row, relative to the row's norm. For integers and NVFP4 that
+    /// depends on the row's outliers.
+    pub fn usual_error(self) -> f32 {
+        match self {
+            Self::Static(Coarse::E4m3(_), _)
+            | Self::Dynamic(Coarse::E4m3(_), _)
+            | Self::PowerOfTwo(_) => FP8_ERROR,
+            _ => 0.1,
+        }
+    }
+
+    /// The largest size that it can hold, if a value may be beyond that.
+    pub fn limit(self) -> Option<f32> {
+        match self {
+            Self::Static(to, scale) => Some(to.largest() * scale),
+            Self::Nvfp4 { global_scale } => {
+                Some(LARGEST_E2M1 * Coarse::E4m3(None).largest() / global_scale)
+            }
+            Self::Dynamic(..) | Self::PowerOfTwo(_) => None,
+        }
+    }
+
     /// Replaces each value by the one that it stands for once it is quantised. A row is a token.
     pub fn round_all(self, values: &mut [f32], cols: usize) {
         for row in values.chunks_mut(cols.max(1)) {
@@ -57,6 +108,14 @@ impl Scaling {
                         round_scaled(group, largest(group, least) / to.largest(), |it| {
                             to.round(it)
                         });
+                    }
+                }
+                Self::PowerOfTwo(group) => {
+                    for group in row.chunks_mut(group) {
+                        let to = Coarse::E4m3(None);
+                        let scale =
+                            (largest(group, LEAST_IN_FP8) / to.largest()).log2().ceil().exp2();
+                        round_scaled(group, scale, |it| to.round(it));
                     }
                 }
                 Self::Nvfp4 { global_scale } => {
@@ -103,6 +162,13 @@ mod tests {
         // The scale is 2 × 12.5 / 6, which rounds to 4.
         let nvfp4 = Scaling::Nvfp4 { global_scale: 2.0 };
         assert_eq!(rounded(nvfp4, [12.5, -5.0, 7.0, 0.6, 0.4], 5), [12.0, -4.0, 8.0, 1.0, 0.0]);
+    }
+
+    #[test]
+    fn static_integers_clip_and_a_power_of_two_leaves_the_exponents_as_they_are() {
+        let int8 = Scaling::Static(Coarse::Int8(Scales::Tensor), 0.5);
+        assert_eq!(rounded(int8, [90.0, -90.0, 1.2], 3), [63.5, -64.0, 1.0]);
+        assert_eq!(rounded(Scaling::PowerOfTwo(2), [900.0, 2.2, 0.3], 3), [896.0, 2.25, 0.3125]);
     }
 
     #[test]

@@ -47,13 +47,15 @@ fn open_checkpoint(
     pack: Option<&Unpacked>,
 ) -> Result<(Checkpoint, Match)> {
     let needs_head = recorded.case.settings.task != Task::Embedding;
-    let checkpoint = match pack.filter(|_| model.is_none()) {
+    let mut checkpoint = match pack.filter(|_| model.is_none()) {
         Some(pack) => Checkpoint::open(pack.source(recorded)?, needs_head)?,
         None => recorded
             .open_checkpoint(model)
             .context("the run's checkpoint cannot be opened; say where it is with --model")?,
     };
-    same_model::check(recorded, &checkpoint, model.is_some()).map(|matched| (checkpoint, matched))
+    let matched = same_model::check(recorded, &checkpoint, model.is_some())?;
+    checkpoint.quantize(recorded.model.setup.quantizing)?;
+    Ok((checkpoint, matched))
 }
 
 /// Replays the rank and returns what it found. It first prints what it is about to do, since that

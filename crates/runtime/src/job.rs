@@ -263,6 +263,7 @@ impl<'a> Job<'a> {
                 sketch_key: Digest::of(self.hello.run_id.to_string().as_bytes()),
                 expert_parallel: suite.plan.parallelism.expert_parallel,
                 reduce_precision: self.options.reduce_precision,
+                quantizing: suite.quantizing,
                 sum_order_varies: self.device.sum_order_varies && !numerics.exact,
             },
             notes: suite.notes.iter().chain(&self.device.note).cloned().collect(),

@@ -25,6 +25,8 @@ use super::{
     prompt,
     tokenize::Tokenizing,
 };
+use tpgate_manifest::options::CacheType;
+use tpgate_numerics::quantizer::Quantizing;
 
 /// One manifest, ready to run.
 pub struct Suite {
@@ -34,6 +36,7 @@ pub struct Suite {
     pub checkpoint: Checkpoint,
     pub plan: Plan,
     pub numerics: Numerics,
+    pub quantizing: Quantizing,
     pub cases: Vec<CaseRecord>,
     pub notes: Vec<String>,
 }
@@ -175,7 +178,15 @@ impl Suite {
         let revision = manifest.hf_revision.as_deref().filter(|_| model == manifest.model());
         let with_experts = manifest.name == builtin::MOE;
         // The checkpoint is opened first, so that a damaged one is never excused as unsupported.
-        let checkpoint = open_checkpoint(model.as_deref(), revision, manifest.task, with_experts)?;
+        let mut checkpoint =
+            open_checkpoint(model.as_deref(), revision, manifest.task, with_experts)?;
+        let quantizing = Quantizing {
+            quantized_inputs: options.quantize_activations
+                && checkpoint.says_to_quantize().quantized_inputs,
+            fp8_cache: options.kv_cache_dtype == CacheType::Fp8,
+            ..Quantizing::default()
+        };
+        checkpoint.quantize(quantizing)?;
         if let Some(asked) = manifest.quantized() {
             ensure!(
                 checkpoint.config.quantization.as_ref().is_some_and(|it| it.is_called(&asked)),
@@ -196,16 +207,25 @@ impl Suite {
             _ => model,
         };
         let expert_parallel = options.expert_parallel && checkpoint.config.moe.is_some();
-        let unused_flag = (options.expert_parallel && !expert_parallel).then(|| {
-            let file = checkpoint.source.label("config.json");
-            format!("{file}: the model has no experts, so --expert-parallel had no effect on it")
+        let file = checkpoint.source.label("config.json");
+        let unused_flags = [
+            (options.expert_parallel && !expert_parallel, "experts", "--expert-parallel"),
+            (
+                options.quantize_activations && !quantizing.quantized_inputs,
+                "quantised activations",
+                "--quantize-activations",
+            ),
+        ];
+        let unused_flags = unused_flags.into_iter().filter(|it| it.0).map(|(_, what, flag)| {
+            format!("{file}: the model has no {what}, so {flag} had no effect on it")
         });
         Ok(Self {
             index,
             model,
             plan: Plan::new(&checkpoint.config, Parallelism { world, expert_parallel })?,
-            notes: unused_flag.into_iter().chain(checkpoint.quantization_note()).collect(),
+            notes: unused_flags.chain(checkpoint.quantization_note()).collect(),
             checkpoint,
+            quantizing,
             numerics: Numerics { precision, exact: options.exact },
             cases: Vec::new(),
         })

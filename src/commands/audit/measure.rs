@@ -1,81 +1,54 @@
 //! Measures one recording against the engine's checkpoint.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, ensure};
-use tpgate_base::{refusal::RefusalKind, text};
+use anyhow::{Context, Result};
+use tpgate_base::text;
 use tpgate_checker::{
     Pools,
     recording::{Auditor, SameModel},
 };
-use tpgate_checkpoint::{Checkpoint, Source};
+use tpgate_checkpoint::Checkpoint;
 use tpgate_evidence::{
     audit::{Audit, RequestAudit},
-    tap::{Arithmetic, EngineCheckpoint, TapJournal},
+    tap::Stages,
 };
 use tpgate_judge::audit::TappedRun;
-use tpgate_numerics::precision::{Numerics, Precision};
+use tpgate_numerics::{
+    precision::{Numerics, Precision},
+    quantizer::Quantizing,
+};
 
-use super::Args;
+use super::{Args, checkpoints};
 use crate::{device::ReferenceDevice, progress::Progress};
+
+const REPLACED: &str = "the engine's weights were replaced, and no checkpoint here has those that the tap \
+                        saw it get; pass --model with one that has them, in the type that they were sent in";
 
 pub struct Measurer<'a> {
     args: &'a Args,
     on: ReferenceDevice,
 }
 
-pub fn open(model: &str, with_head: bool) -> Result<Checkpoint> {
-    Checkpoint::open(Source::locate(model, None)?, with_head)
-}
-
 /// A recording of the cache shows the embedding only as a part of the first layer.
-fn measured_sites(checkpoint: &Checkpoint, ranks: &[&TapJournal]) -> usize {
-    checkpoint.config.sites(true).len() - usize::from(ranks[0].cache.is_some())
+fn measured_sites(checkpoint: &Checkpoint, stages: Stages) -> usize {
+    checkpoint.config.sites(true).len() - usize::from(stages.0[0].cache.is_some())
 }
 
-/// The folder that the engine loaded from, if this host has it, and otherwise the model's name.
-fn recorded_model(loaded: &EngineCheckpoint) -> String {
-    let folder = loaded.folder.as_ref().filter(|folder| Path::new(folder).is_dir());
-    folder.unwrap_or(&loaded.model).clone()
+fn unfinished(why: &str) -> RequestAudit {
+    RequestAudit { unfinished: Some(why.to_owned()), ..RequestAudit::default() }
 }
 
-/// Returns the checkpoint, and what the user calls it.
-fn open_checkpoint(args: &Args, ranks: &[&TapJournal]) -> Result<(String, Checkpoint)> {
-    let has_logits = ranks.iter().flat_map(|rank| &rank.steps).any(|step| !step.logits.is_empty());
-    if let Some(model) = &args.model {
-        return Ok((model.clone(), open(model, has_logits)?));
+/// The indices of the requests that have one arithmetic and one adapter. Each group takes a pass
+/// through the checkpoint.
+fn groups(tapped: &TappedRun) -> Vec<Vec<usize>> {
+    let kind = |at: usize| (&tapped.arithmetics[at], &tapped.requests[at].adapter);
+    let mut groups = Vec::<Vec<usize>>::new();
+    for index in (0..tapped.requests.len()).filter(|at| !tapped.requests[*at].passes.is_empty()) {
+        match groups.iter_mut().find(|group| kind(group[0]) == kind(index)) {
+            Some(group) => group.push(index),
+            None => groups.push(vec![index]),
+        }
     }
-    let run = args.run.display();
-    let loaded = ranks[0].checkpoint.as_ref().with_context(|| {
-        format!("{run}: the tap did not record the engine's checkpoint; pass --model")
-    })?;
-    let checkpoint = open(&recorded_model(loaded), has_logits).with_context(|| {
-        format!("{run}: cannot open the engine's checkpoint (--model would name a copy)")
-    })?;
-    Ok((loaded.model.clone(), checkpoint))
-}
-
-fn quantize_as_the_engine(
-    checkpoint: &mut Checkpoint,
-    tapped: &TappedRun,
-    ranks: &[&TapJournal],
-) -> Result<()> {
-    let any = |is: fn(&Arithmetic) -> bool| tapped.arithmetics.iter().any(is);
-    let (inputs, cache) = (any(|it| it.quantized_inputs), any(|it| it.fp8_cache));
-    ensure!(
-        ranks[0].cache.is_none() || !(inputs || cache),
-        RefusalKind::Unsupported.because(
-            "a recording of the cache alone cannot be audited if the engine quantises its \
-             activations or its cache; record every site"
-        )
-    );
-    if inputs {
-        checkpoint.quantize_inputs()?;
-    }
-    if cache {
-        checkpoint.quantize_cache()?;
-    }
-    Ok(())
+    groups
 }
 
 impl<'a> Measurer<'a> {
@@ -83,29 +56,47 @@ impl<'a> Measurer<'a> {
         Ok(Self { args, on: ReferenceDevice::open(args.backend)? })
     }
 
-    /// Fills in `audit`, and returns the checkpoint that it was measured against.
+    /// Fills in `audit`, and returns the checkpoint that it was measured against, if there is one.
     pub fn measure(
         &self,
         tapped: &TappedRun,
-        ranks: &[&TapJournal],
+        stages: Stages,
         audit: &mut Audit,
         pools: &mut Pools,
-    ) -> Result<Checkpoint> {
-        let args = self.args;
-        let (model, mut checkpoint) = open_checkpoint(args, ranks)?;
-        SameModel { model: &model, checkpoint: &checkpoint, ranks }
+    ) -> Result<Option<Checkpoint>> {
+        let (args, first) = (self.args, stages.0[0]);
+        let Some((model, mut checkpoint)) =
+            checkpoints::choose(args, stages, tapped.has_replaced_weights())?
+        else {
+            audit.requests = vec![unfinished(REPLACED); tapped.requests.len()];
+            return Ok(None);
+        };
+        SameModel { model: &model, checkpoint: &checkpoint, stages }
             .ensure_same_shapes(&tapped.requests)?;
-        let settings = ranks[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
+        let settings = first.config.as_ref().map(|settings| checkpoint.use_settings(settings));
         let overrides = settings.transpose().context(args.run.display().to_string())?;
-        quantize_as_the_engine(&mut checkpoint, tapped, ranks)
-            .context(args.run.display().to_string())?;
-        let same = SameModel { model: &model, checkpoint: &checkpoint, ranks };
-        let (requests, has_digests) = self.measure_requests(tapped, &same, pools)?;
-        audit.sites = measured_sites(&checkpoint, ranks);
+        let mut quantizing = tapped.arithmetics.iter().map(|it| it.quantizing);
+        let quantizing = quantizing.find(|it| *it != Quantizing::default()).unwrap_or_default();
+        checkpoint.quantize(quantizing).context(args.run.display().to_string())?;
+        audit.sites = measured_sites(&checkpoint, stages);
+        let (mut requests, mut has_digests) =
+            (vec![RequestAudit::default(); tapped.requests.len()], true);
+        for group in groups(tapped) {
+            let adapter = tapped.requests[group[0]].adapter.as_ref();
+            let measured = match checkpoints::use_adapter(args, &mut checkpoint, adapter) {
+                Ok(()) => {
+                    let same = SameModel { model: &model, checkpoint: &checkpoint, stages };
+                    self.measure_group(tapped, &group, &same, pools, &mut has_digests)?
+                }
+                Err(error) => vec![unfinished(&format!("{error:#}")); group.len()],
+            };
+            group.into_iter().zip(measured).for_each(|(index, audit)| requests[index] = audit);
+        }
 
         let mut notes = vec![text::printable(&format!("audited against {model}"))];
         if !has_digests {
-            same.ensure_not_all_wrong(&requests, tapped.threshold(audit.sites))?;
+            SameModel { model: &model, checkpoint: &checkpoint, stages }
+                .ensure_not_all_wrong(&requests, tapped.threshold(audit.sites))?;
             notes[0] += "; the tap had no digests of the engine's files to compare with it";
         }
         notes.extend(overrides.filter(|lines| !lines.is_empty()).map(|lines| {
@@ -114,63 +105,51 @@ impl<'a> Measurer<'a> {
                 "the engine's own config was used, which differs from the checkpoint's: {lines}"
             )
         }));
-        if checkpoint.config.multipliers.logits != 1.0 && !ranks[0].scaled_logits {
+        if checkpoint.config.multipliers.logits != 1.0 && !first.scaled_logits {
             let note = "the tap cannot tell if it saw the logits before `logits_scaling` or after it, \
                     so that factor shows only in the odds of sampled tokens";
             notes.push(note.to_owned());
         }
         notes.extend(checkpoint.quantization_note());
         (audit.requests, audit.notes, audit.model) = (requests, notes, model);
-        Ok(checkpoint)
+        Ok(Some(checkpoint))
     }
 
-    /// Returns each request's audit, and whether the tap had a digest of every tensor.
-    fn measure_requests(
+    /// Returns each request's audit. It clears `has_digests` unless the tap had one of every tensor.
+    fn measure_group(
         &self,
         tapped: &TappedRun,
+        group: &[usize],
         same: &SameModel,
         pools: &mut Pools,
-    ) -> Result<(Vec<RequestAudit>, bool)> {
-        let (device, SameModel { checkpoint, ranks, .. }) = (&self.on.device, same);
-        // Nearly every run has one arithmetic, and so one pass through the checkpoint.
-        let mut groups = Vec::<(&Arithmetic, Vec<usize>)>::new();
-        for (index, arithmetic) in tapped.arithmetics.iter().enumerate() {
-            match groups.iter_mut().find(|(known, _)| *known == arithmetic) {
-                _ if tapped.requests[index].passes.is_empty() => {}
-                Some((_, group)) => group.push(index),
-                None => groups.push((arithmetic, vec![index])),
-            }
+        has_digests: &mut bool,
+    ) -> Result<Vec<RequestAudit>> {
+        let (device, SameModel { checkpoint, stages, .. }) = (&self.on.device, *same);
+        let (sites, arithmetic) =
+            (checkpoint.config.sites(true).len(), &tapped.arithmetics[group[0]]);
+        let threshold = tapped.threshold(measured_sites(checkpoint, stages));
+        let (precision, backend) = (arithmetic.precision, &device.backend);
+        let own = if stages.0[0].cache.is_some() { Precision::Fp32 } else { precision };
+        let kernels = device.kernels(Numerics { precision: own, exact: false })?;
+        let requests = Vec::from_iter(group.iter().map(|index| &tapped.requests[*index]));
+        let tokens: usize = requests.iter().map(|request| request.own_rows().count()).sum();
+        if !self.args.follow {
+            text::print_error(&format!(
+                "auditing {} requests, {tokens} tokens in {precision}, on the {backend} back end",
+                requests.len()
+            ));
         }
-        let (mut audits, mut has_digests) =
-            (vec![RequestAudit::default(); tapped.requests.len()], true);
-        let sites = checkpoint.config.sites(true).len();
-        let threshold = tapped.threshold(measured_sites(checkpoint, ranks));
-        for (arithmetic, group) in groups {
-            let (precision, backend) = (arithmetic.precision, &device.backend);
-            let own = if ranks[0].cache.is_some() { Precision::Fp32 } else { precision };
-            let kernels = device.kernels(Numerics { precision: own, exact: false })?;
-            let requests = Vec::from_iter(group.iter().map(|index| &tapped.requests[*index]));
-            let tokens: usize = requests.iter().map(|request| request.own_rows().count()).sum();
-            if !self.args.follow {
-                text::print_error(&format!(
-                    "auditing {} requests, {tokens} tokens in {precision}, on the {backend} back end",
-                    requests.len()
-                ));
-            }
-            let (progress, mut done) = (Progress::new(), 0);
-            let (k, in_parallel) = (&*kernels, self.on.in_parallel);
-            let auditor =
-                Auditor::new(k, checkpoint, ranks, arithmetic, &requests, threshold, in_parallel);
-            // A site's tensors are digested just before they are loaded, so that the disk is read once.
-            let measured = auditor.run(pools, &mut |site| {
-                // A recording of the cache goes through the sites once for each batch of requests.
-                progress.show(&format!("auditing {site}"), done % sites, sites);
-                done += 1;
-                has_digests &= same.ensure_same_tensors(site)?;
-                Ok(())
-            })?;
-            group.into_iter().zip(measured).for_each(|(index, audit)| audits[index] = audit);
-        }
-        Ok((audits, has_digests))
+        let (progress, mut done) = (Progress::new(), 0);
+        let (k, in_parallel) = (&*kernels, self.on.in_parallel);
+        let auditor =
+            Auditor::new(k, checkpoint, stages, arithmetic, &requests, threshold, in_parallel);
+        // A site's tensors are digested just before they are loaded, so that the disk is read once.
+        auditor.run(pools, &mut |site| {
+            // A recording of the cache goes through the sites once for each batch of requests.
+            progress.show(&format!("auditing {site}"), done % sites, sites);
+            done += 1;
+            *has_digests &= same.ensure_same_tensors(site)?;
+            Ok(())
+        })
     }
 }

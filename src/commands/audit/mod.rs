@@ -1,5 +1,6 @@
 //! `tpgate audit`: judges the recordings in a tap's folder against their checkpoint.
 
+mod checkpoints;
 mod follow;
 mod measure;
 mod metrics;
@@ -17,7 +18,7 @@ use tpgate_checker::Pools;
 use tpgate_checkpoint::Tokenizer;
 use tpgate_evidence::{
     audit::{Audit, Audits},
-    tap::Recording,
+    tap::{Recording, Stages},
     traced::TracedFolder,
 };
 use tpgate_judge::{
@@ -36,9 +37,12 @@ const FOLLOWED_CASES: usize = 100;
 pub struct Args {
     /// The folder that the tap recorded into
     run: PathBuf,
-    /// The engine's checkpoint [default: the one that the tap recorded]
-    #[arg(long, value_name = "DIR|HUB_ID")]
-    model: Option<String>,
+    /// The engine's checkpoint; give it again for each that has weights from a trainer [default: the one that the tap recorded]
+    #[arg(long = "model", value_name = "DIR|HUB_ID")]
+    models: Vec<String>,
+    /// A copy of a LoRA adapter that the engine loaded; it may be given more than once
+    #[arg(long = "adapter", value_name = "DIR")]
+    adapters: Vec<PathBuf>,
     /// Judge only the request with this name or client's id; it may be given more than once
     #[arg(long = "case", value_name = "NAME")]
     cases: Vec<String>,
@@ -139,8 +143,8 @@ impl Session<'_> {
     /// It gets one part in `weight` of the chance of a false alarm. Returns `None` if the tap has
     /// deleted it meanwhile, or was killed while it created it.
     fn read(&self, recording: &Recording, weight: usize) -> Result<Option<TappedRun>> {
-        let Args { model, cases, precision, .. } = self.args;
-        let named = LazyCell::new(|| measure::open(model.as_ref()?, false).ok());
+        let Args { models, cases, precision, .. } = self.args;
+        let named = LazyCell::new(|| checkpoints::open(models.first()?, false).ok());
         let trusted = |tensor: &str| named.as_ref()?.tensors.digest(tensor).ok();
         let asked = Asked { cases, precision: *precision, weight, trusted: &trusted };
         let read = TracedFolder::read(&recording.path).and_then(|it| TappedRun::new(it, &asked));
@@ -170,6 +174,7 @@ impl Session<'_> {
         let mut audit = Audit {
             recording: std::path::absolute(&recording.path)?,
             replica: recording.replica.clone(),
+            needs_all_replicas: recording.replica != args.run,
             journals: tapped.digests(),
             cases: args.cases.clone(),
             precision: args.precision,
@@ -182,10 +187,15 @@ impl Session<'_> {
             if std::mem::replace(start, tapped.start()) != tapped.start() {
                 *pools = Pools::default();
             }
-            let checkpoint =
-                self.measurer.insert(measurer).measure(tapped, &ranks, &mut audit, pools)?;
-            tokenizer =
-                args.text.show_text.then(|| Tokenizer::open(&checkpoint.source).ok()).flatten();
+            let checkpoint = self.measurer.insert(measurer).measure(
+                tapped,
+                Stages(&ranks),
+                &mut audit,
+                pools,
+            )?;
+            tokenizer = checkpoint
+                .filter(|_| args.text.show_text)
+                .and_then(|it| Tokenizer::open(&it.source).ok());
         }
         let decode = |ids: &[TokenId]| tokenizer.as_ref()?.decode(ids, true).ok();
         Ok((self.combined.add(tapped, &audit, &decode), audit))

@@ -41,6 +41,7 @@ pub struct Direction {
     pub site: Site,
     pub stage: Stage,
     pub ranks: Vec<usize>,
+    pub scaled: Scaled,
 }
 
 pub struct ViewPlan {
@@ -67,7 +68,10 @@ fn lean(tested: &Tested, phase: Phase, positions: &Range<usize>) -> Reading {
 impl Direction {
     /// Whether the two are different ranks' partials of one block.
     fn is_peer_of(&self, other: &Self) -> bool {
-        let is_apart = !self.ranks.iter().any(|it| other.ranks.contains(it));
+        let is_apart = match (self.scaled, other.scaled) {
+            (Scaled::ExpertsOf(own), Scaled::ExpertsOf(other)) => own != other,
+            _ => !self.ranks.iter().any(|it| other.ranks.contains(it)),
+        };
         is_apart && self.site == other.site && [self.stage, other.stage] == [Stage::Downstream; 2]
     }
 
@@ -87,7 +91,7 @@ impl Series {
         let test = |index: usize| {
             let each = tokens.clone().map(|(group, it)| it.along(index, group, self.rounding.size));
             let fit = Fit::of(&Vec::from_iter(each), self.threshold);
-            Tested::factor(Scaled::Output, index, fit, self.rounding.size)
+            Tested::factor(directions[index].scaled, index, fit, self.rounding.size)
         };
         let mut tested = Vec::from_iter((0..directions.len()).map(test));
         // A bias leans the other directions too, so only the one that fits best is narrowed.

@@ -18,8 +18,14 @@ const BLOCKS: [Site; 2] = [
 fn plan(has_copies: bool) -> ViewPlan {
     let columns = |rank: usize| if has_copies { 0..WIDTH } else { rank * 64..rank * 64 + 64 };
     let part = |rank| Part { stage: Stage::Values, ranks: vec![rank], columns: columns(rank) };
-    let of_block =
-        |site| [vec![0], vec![1]].map(|ranks| Direction { site, stage: Stage::Downstream, ranks });
+    let of_block = |site| {
+        [vec![0], vec![1]].map(|ranks| Direction {
+            site,
+            stage: Stage::Downstream,
+            ranks,
+            scaled: Scaled::Output,
+        })
+    };
     ViewPlan {
         site: Site::at(4, Op::Attention),
         blocks: BLOCKS.to_vec(),

@@ -74,6 +74,10 @@ impl Endpoint<'_> {
             format!("{config:?} {world} {shared} {} {:?}", self.precision, self.small_settings())
                 .as_bytes(),
         );
+        let specs = checkpoint.layout.all(&checkpoint.config);
+        let quantizers = specs.iter().flat_map(|it| it.quantizers());
+        let own =
+            quantizers.fold(own, |all, it| all.then(Digest::of(format!("{it:?}").as_bytes()).0));
         checkpoint
             .used
             .keys()

@@ -80,8 +80,12 @@ impl<'a> Endpoint<'a> {
         Reference { kernels, checkpoint, parallelism: Parallelism::UNSHARDED }
     }
 
-    /// Nothing is known of the server's kernels. In fp32 they may use TF32, as a GPU's often do.
     fn rounding(&self) -> Rounding {
+        self.unquantized_rounding().with_quantizers(self.checkpoint.quantization_error())
+    }
+
+    /// Nothing is known of the server's kernels. In fp32 they may use TF32, as a GPU's often do.
+    fn unquantized_rounding(&self) -> Rounding {
         let arithmetic = Arithmetic {
             precision: self.precision,
             tf32: vec![Op::Logits],

@@ -39,6 +39,8 @@ const SHORT: usize = 96;
 /// other, as when it may become a second attention sink. Its error has no normal tail, so its noise
 /// is taken to grow faster from here on.
 const UNSTABLE: f32 = 0.025;
+/// Where the server quantises, that starts at this multiple of the quantiser's usual error instead.
+const UNSTABLE_IF_QUANTIZED: f32 = 7.0;
 
 /// A request is followed for this many tokens after its fault starts.
 pub const AFTER: usize = 32;
@@ -53,6 +55,7 @@ pub struct Work<'a> {
     /// All the tokens that the server was fed.
     pub tokens: Vec<TokenId>,
     positions: Range<usize>,
+    unstable: f32,
     pub series: Series,
     pub moves: Moves,
     pub rows: BTreeMap<usize, Row>,
@@ -86,6 +89,10 @@ impl<'a> Work<'a> {
             series: Series { site: Site::LOGITS, rounding, threshold, phases, groups },
             moves: Moves::new(positions.clone(), GROUP),
             positions,
+            unstable: endpoint
+                .checkpoint
+                .quantization_error()
+                .map_or(UNSTABLE, |it| UNSTABLE_IF_QUANTIZED * it),
             rows: BTreeMap::new(),
             samples: vec![Vec::new()],
             choices: Vec::new(),
@@ -236,7 +243,7 @@ impl<'a> Work<'a> {
     pub fn give_noise(&mut self) {
         self.moves.give_noise(&self.series, 0, &mut self.samples);
         for it in &mut self.samples[0] {
-            *it = it.with_noise(it.noise * (it.noise / UNSTABLE).max(1.0).powi(2));
+            *it = it.with_noise(it.noise * (it.noise / self.unstable).max(1.0).powi(2));
         }
     }
 

@@ -21,6 +21,7 @@ use crate::{
         blocks::{Block, Chosen, Chunk, Division, State},
         head::HeadReference,
         shard_ranges::closing_width,
+        unrounded::Unrounded,
     },
     sample::dot,
     settings, yardstick,
@@ -117,6 +118,7 @@ impl Endpoint<'_> {
             world,
             columns: (0..world).map(of_rank).collect(),
             experts: ExpertSharding::Rows,
+            replicas: 1,
         }
     }
 
@@ -221,28 +223,30 @@ impl Endpoint<'_> {
     ) -> Result<(Vec<Stream>, Vec<Option<Chosen>>)> {
         let (mut config, mut altered, mut perturbed) =
             (Cow::Borrowed(&self.checkpoint.config), None, None);
+        let unrounded = Unrounded(self.kernels);
         match stream.variant {
             Variant::Setting(setting) => {
                 settings::apply(setting, config.to_mut());
-                altered = Some(Altered(self.kernels, setting));
+                altered = Some(Altered(&unrounded, setting));
             }
             Variant::Perturbed(seed) => {
                 let seed = Digest(seed).then(index as u64).0;
                 perturbed = Some(yardstick::perturbed(
                     self.kernels,
-                    self.rounding().in_fp32(self.precision),
+                    self.unquantized_rounding().in_fp32(self.precision),
                     seed,
                 ));
             }
             Variant::SharedRounding { seed, tokens } => {
                 // A type's values are between one and two of its largest roundings apart.
-                let (step, tokens) = (1.5 * self.rounding().size, [tokens, stream.chunks[0].rows]);
+                let (step, tokens) =
+                    (1.5 * self.unquantized_rounding().size, [tokens, stream.chunks[0].rows]);
                 let offset = SplitMix64(Digest(seed).then(index as u64).0).unit();
                 perturbed = Some(Perturbed::on_grid(self.kernels, Grid { step, offset, tokens }));
             }
             Variant::Reference | Variant::LargerPartial => {}
         }
-        let reference = &self.reference().on(altered.as_ref().map_or(self.kernels, |it| it));
+        let reference = &self.reference().on(altered.as_ref().map_or(&unrounded, |it| it));
         let new = |_| Stream { variant: Variant::LargerPartial, chunks: Vec::new() };
         let mut added = Vec::from_iter(block.ranks.iter().filter(|_| branches).map(new));
         let (mut state, mut chosen) = (State::default(), Vec::new());

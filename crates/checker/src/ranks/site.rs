@@ -13,6 +13,7 @@ use tpgate_evidence::{
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{LayerState, Positions};
+use tpgate_numerics::quantizer::FP8_ERROR;
 use tpgate_numerics::{SketchKey, Summary, routing::Margin};
 
 use super::{Rows, SiteSummaries};
@@ -126,14 +127,17 @@ impl SiteCheck<'_> {
             (self.start..self.start + expected[0].len(), self.setup.partial_stage(site));
         let series = Series {
             site,
-            rounding: Rounding::of_ranks(self.setup.numerics.precision),
+            rounding: Rounding::of_ranks_at(self.setup, site.op),
             threshold: self.threshold,
             phases: phases(rows.clone(), Phase::Prefill, self.prompt),
             groups: Groups::of(rows.start, &self.tokens[rows.clone()], &[]),
         };
-        let run = |_: &[Range<usize>], seed| {
+        let run = |_: &[Range<usize>], seed: u64| {
+            // In a quantised cache, any earlier key or value may have gone to another step.
+            let mut of_cache = series.rounding;
+            of_cache.step = self.setup.quantizing.fp8_cache.then_some(FP8_ERROR).or(of_cache.step);
+            let mut state = state.perturbed_copy(&perturbed(k, of_cache, !seed), &before)?;
             let k = perturbed(k, series.rounding, seed);
-            let mut state = state.perturbed_copy(&k, &before)?;
             let moved = reference.summaries(&k, &batches, &mut state, self.key)?;
             let of_rank = |&at: &usize| {
                 let pairs = rows.clone().zip(moved[at].iter().zip(&expected[at]));

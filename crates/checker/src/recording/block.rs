@@ -128,8 +128,8 @@ impl<'a> BlockAudit<'a> {
             // The partials were computed from the engine's own heads, and are rounded just once.
             evidence.yardstick = unmeasured();
             let (mut stage, mut samples) = (Stage::Projection, evidence.compare_partials());
-            if block.quantizes_heads() {
-                // Two correct quantisers may still round a tie apart, which takes a yardstick.
+            if block.rounds_again_after_heads() {
+                // Two correct engines may round those steps apart, which takes a yardstick.
                 stage = Stage::Partial;
                 evidence.yardstick = Yardstick::new(&project, pass.positions(), YARDSTICK_GROUP);
                 if outputs.has_unseen_partials() {
@@ -150,7 +150,9 @@ impl<'a> BlockAudit<'a> {
         let multiplier = pass.auditor.checkpoint.config.multipliers.residual;
         let [additions, deferred] = evidence.additions([&residual, &after], multiplier);
         pass.record(measure(Stage::Sum, &deferred));
-        let additions = measure(Stage::Addition, &additions).into_iter();
+        let [own, next] = [site, self.next].map(|it| pass.auditor.stages.ranks_at(it));
+        let stage = if own == next { Stage::Addition } else { Stage::HandOver };
+        let additions = measure(stage, &additions).into_iter();
         pass.record(additions.map(|it| Measurement { site: self.next, ..it }));
         lock(pass.progress).audit.sums_checked += all_reduces.len() + deferred.len();
         Ok(())

@@ -24,7 +24,7 @@ pub fn measure(
     // A sampler is given the logits after the model's `logits_scaling`, wherever the tap saw them.
     let scale = auditor.checkpoint.config.multipliers.logits / applied;
     let logits = Vec::from_iter(recorded.iter().map(|logit| logit * scale));
-    let top = TapJournal::top_logits_of_all(auditor.ranks, row)?;
+    let top = TapJournal::top_logits_of_all(pass.ranks(), row)?;
     let top = top.iter().flat_map(|top| top.ids.iter().zip(&top.logits.0));
     let own = Choice {
         sampler,

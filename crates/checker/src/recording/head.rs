@@ -34,7 +34,8 @@ impl HeadAudit {
         let vocabulary = auditor.checkpoint.config.vocab_size;
         // An engine may pad the vocabulary with rows of zeros, which add nothing to a sketch.
         let clip = |range: Range<usize>| range.start.min(vocabulary)..range.end.min(vocabulary);
-        let shards = TapJournal::columns(auditor.ranks, Site::LOGITS, Some(vocabulary));
+        let shards =
+            TapJournal::columns(auditor.stages.at(Site::LOGITS), Site::LOGITS, Some(vocabulary));
         let head = HeadReference::whole(&auditor.reference())?;
         Ok(Self { head, shards: shards.map(|shards| shards.into_iter().map(clip).collect()) })
     }
@@ -45,7 +46,7 @@ impl HeadAudit {
         let mut gathered = pass.optional(Site::LOGITS, TensorName::Result)?;
         let vocabulary = pass.auditor.checkpoint.config.vocab_size;
         // A tap that does not know the size of the vocabulary may take one shard for all of it.
-        for (rank, journal) in pass.auditor.ranks.iter().enumerate() {
+        for (rank, journal) in pass.ranks().iter().enumerate() {
             for (index, &row) in pass.pass.rows[pass.positions()].iter().enumerate() {
                 let width = || journal.width(Site::LOGITS, TensorName::Result, row);
                 if gathered[rank][index].is_some() && width() < Some(vocabulary) {
@@ -123,7 +124,7 @@ impl HeadAudit {
 /// them before the model's `logits_scaling` or after it, and one token's norm shows which.
 fn logit_factor(auditor: &Auditor, unscaled: &[f32], own: &[Sketch], gathered: &[Sketch]) -> f32 {
     let factor = auditor.checkpoint.config.multipliers.logits;
-    if factor == 1.0 || auditor.ranks[0].scaled_logits {
+    if factor == 1.0 || auditor.stages.0[0].scaled_logits {
         return factor;
     }
     let got = gathered

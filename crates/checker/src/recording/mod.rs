@@ -28,7 +28,7 @@ use tpgate_evidence::{
     audit::RequestAudit,
     rounding::{Rounding, rounding},
     statistic::Threshold,
-    tap::{Arithmetic, TapJournal, TensorName, requests::Request},
+    tap::{Arithmetic, ExpertSharding, Stages, TensorName, requests::Request},
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::{
@@ -55,8 +55,8 @@ pub type BeforeSite<'a> = &'a mut dyn FnMut(Site) -> Result<()>;
 pub struct Auditor<'a> {
     k: &'a dyn Kernels,
     checkpoint: &'a Checkpoint,
-    /// The journal of every rank, in rank order.
-    ranks: &'a [&'a TapJournal],
+    /// Until an audit is finished, its ranks are numbered within their stage.
+    stages: Stages<'a>,
     arithmetic: &'a Arithmetic,
     requests: &'a [&'a Request],
     /// One for each request.
@@ -73,7 +73,7 @@ impl<'a> Auditor<'a> {
     pub fn new(
         k: &'a dyn Kernels,
         checkpoint: &'a Checkpoint,
-        ranks: &'a [&'a TapJournal],
+        stages: Stages<'a>,
         arithmetic: &'a Arithmetic,
         requests: &'a [&'a Request],
         threshold: Threshold,
@@ -83,7 +83,7 @@ impl<'a> Auditor<'a> {
         let sites = config.sites(false).into_iter();
         let widths = sites.filter_map(|site| shard_ranges::closing_width(config, site));
         let width = widths.chain([config.hidden_size, config.vocab_size]).max().unwrap_or(0);
-        let projection = Projection::new(ranks[0].key, width);
+        let projection = Projection::new(stages.0[0].key, width);
         let begin = |request: &&Request| {
             let longest = request.passes.iter().map(|pass| pass.rows.len()).max();
             let limit = config.context_limit.filter(|(most, _)| longest > Some(*most));
@@ -97,7 +97,7 @@ impl<'a> Auditor<'a> {
         Self {
             k,
             checkpoint,
-            ranks,
+            stages,
             arithmetic,
             requests,
             progress,
@@ -111,11 +111,16 @@ impl<'a> Auditor<'a> {
     /// Returns an audit for each request. `before_site` is called as each site's turn comes.
     /// `pools` has the evidence of the engine's earlier requests.
     pub fn run(&self, pools: &mut Pools, before_site: BeforeSite) -> Result<Vec<RequestAudit>> {
-        match self.ranks[0].cache {
+        match self.stages.0[0].cache {
             Some(_) => self.run_on_cache(pools, before_site)?,
             None => self.run_on_sites(before_site)?,
         }
-        Ok(self.progress.iter().map(|it| std::mem::take(&mut lock(it).audit)).collect())
+        let mut all =
+            Vec::from_iter(self.progress.iter().map(|it| std::mem::take(&mut lock(it).audit)));
+        for measured in all.iter_mut().flat_map(|it| &mut it.measurements) {
+            measured.rank.0 += self.stages.ranks_at(measured.site).start;
+        }
+        Ok(all)
     }
 
     fn run_on_sites(&self, before_site: BeforeSite) -> Result<()> {
@@ -156,6 +161,12 @@ impl<'a> Auditor<'a> {
         crate::each(self.in_parallel, Vec::from_iter(0..self.requests.len()), of_request)
     }
 
+    /// How the replicas divide the experts and how many there are, if they share them.
+    fn experts_over_replicas(&self) -> Option<(ExpertSharding, usize)> {
+        let replica = self.stages.0[0].replica?;
+        Some((replica.experts?, replica.count.get().into()))
+    }
+
     fn precision(&self) -> Precision {
         self.arithmetic.precision
     }
@@ -166,6 +177,11 @@ impl<'a> Auditor<'a> {
 
     fn rounding_at(&self, site: Site) -> Rounding {
         Rounding::of_engine(self.arithmetic, site.op)
+    }
+
+    /// The same for a site whose input was not recorded.
+    fn rounding_unseen(&self, site: Site) -> Rounding {
+        self.rounding_at(site).with_quantizers(self.checkpoint.quantization_error())
     }
 
     /// That of the coarsest site, for a reference that runs through all of them in fp32.
@@ -210,12 +226,12 @@ impl<'a> Auditor<'a> {
         name: TensorName,
         rows: &[usize],
     ) -> Result<ByRank<Option<Sketch>>> {
-        self.ranks.iter().map(|rank| rank.sketches(site, name, rows)).collect()
+        self.stages.at(site).iter().map(|rank| rank.sketches(site, name, rows)).collect()
     }
 
     /// Uploads whole rows of a tensor that all ranks share, from whichever rank stored them.
     fn shared_rows(&self, site: Site, name: TensorName, rows: &[usize]) -> Result<Tensor> {
-        for rank in self.ranks {
+        for rank in self.stages.at(site) {
             if let Some(values) = rank.whole_rows(site, name, rows, self.hidden())? {
                 return self.upload(values, self.hidden());
             }

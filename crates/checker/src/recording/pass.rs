@@ -8,7 +8,7 @@ use tpgate_evidence::{
     audit::RequestAudit,
     measurement::{Measurement, Phase, Stage},
     tap::{
-        TensorName,
+        TapJournal, TensorName,
         requests::{Pass, Request},
     },
 };
@@ -104,6 +104,11 @@ impl<'a> PassAudit<'a> {
             progress,
             projections: Projections::new(auditor.k),
         }
+    }
+
+    /// The journals of the ranks that compute the site.
+    pub fn ranks(&self) -> &'a [&'a TapJournal] {
+        self.auditor.stages.at(self.site)
     }
 
     /// The positions that this pass computed itself.

@@ -12,21 +12,22 @@ use tpgate_evidence::{
     audit::RequestAudit,
     measurement::Measurement,
     statistic::Threshold,
-    tap::{TapJournal, TensorName, requests::Request},
+    tap::{Stages, TapJournal, TensorName, requests::Request},
 };
 
 use crate::reference::shard_ranges::{closing_width, tiling};
 
+#[derive(Clone, Copy)]
 pub struct SameModel<'a> {
     /// What the user calls the checkpoint.
     pub model: &'a str,
     pub checkpoint: &'a Checkpoint,
-    pub ranks: &'a [&'a TapJournal],
+    pub stages: Stages<'a>,
 }
 
 impl SameModel<'_> {
     fn refusal(&self, why: &str) -> String {
-        let advice = match &self.ranks[0].checkpoint {
+        let advice = match &self.stages.0[0].checkpoint {
             Some(loaded) => {
                 format!("pass --model with the files that it loaded from {}", loaded.model)
             }
@@ -43,12 +44,12 @@ impl SameModel<'_> {
     /// Compares a site's tensors with the digests of the files that the engine loaded. Returns whether
     /// the tap had a digest for each of them.
     pub fn ensure_same_tensors(&self, site: Site) -> Result<bool> {
-        let Self { checkpoint, ranks, .. } = *self;
+        let Self { checkpoint, stages, .. } = *self;
         let specs = checkpoint.layout.at(&checkpoint.config, site);
         let names = specs.iter().map(|spec| checkpoint.tensors.validate(spec));
         let mut has_all = true;
         for name in BTreeSet::from_iter(names.collect::<Result<Vec<_>>>()?.concat()) {
-            let mut recorded = ranks.iter().enumerate();
+            let mut recorded = stages.0.iter().enumerate();
             let recorded = recorded
                 .find_map(|(rank, it)| Some((rank, it.checkpoint.as_ref()?.digests.get(&name)?)));
             has_all &= recorded.is_some();
@@ -60,9 +61,16 @@ impl SameModel<'_> {
         Ok(has_all)
     }
 
+    /// Whether the tap has a digest of every tensor, and each is the checkpoint's.
+    pub fn has_same_tensors(&self) -> bool {
+        let mut sites = self.checkpoint.config.sites(true).into_iter();
+        sites.all(|site| self.ensure_same_tensors(site).unwrap_or(false))
+    }
+
     fn shape_difference(&self, requests: &[Request]) -> Option<String> {
-        let Self { checkpoint, ranks, .. } = *self;
-        let (config, recorded) = (&checkpoint.config, ranks[0].sites());
+        let Self { checkpoint, stages, .. } = *self;
+        let (config, mut recorded) = (&checkpoint.config, Vec::new());
+        stages.0.iter().for_each(|it| recorded.extend(it.sites()));
         let sites = config.sites(true);
         let layers = |sites: &[Site]| sites.iter().filter_map(|site| Some(site.layer?.0 + 1)).max();
         if let (Some(own), Some(engine)) = (layers(&sites), layers(&recorded))
@@ -77,16 +85,16 @@ impl SameModel<'_> {
         if let Some(site) = recorded.iter().find(|site| !has(site)) {
             return Some(format!("it has no {site}"));
         }
-        let row = ranks[0].steps.first()?.first_row;
+        let row = stages.0[0].steps.first()?.first_row;
         let widths =
-            recorded.iter().filter_map(|site| ranks[0].width(*site, TensorName::Input, row));
+            recorded.iter().filter_map(|site| stages.0[0].width(*site, TensorName::Input, row));
         let own = config.hidden_size;
         if let Some(engine) = widths.into_iter().find(|width| *width != own) {
             return Some(format!("its `hidden_size` is {own} and the engine's is {engine}"));
         }
         for &site in &sites {
             if let Some(total) = closing_width(&checkpoint.config, site)
-                && let Some(columns) = TapJournal::columns(ranks, site, Some(total))
+                && let Some(columns) = TapJournal::columns(stages.at(site), site, Some(total))
                 && tiling(&columns, total).is_none()
             {
                 return Some(format!(

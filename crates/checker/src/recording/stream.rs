@@ -46,7 +46,7 @@ pub fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
     // own.
     let vocabulary = Some(checkpoint.config.vocab_size);
     if measured.iter().all(|it| it.breach(auditor.threshold).is_some())
-        && let Some(ranges) = TapJournal::columns(auditor.ranks, Site::EMBED, vocabulary)
+        && let Some(ranges) = TapJournal::columns(pass.ranks(), Site::EMBED, vocabulary)
     {
         let wrong = samples.iter().flatten().filter(|it| it.error.is_nan() || it.error > it.noise);
         let tokens: Vec<usize> = wrong.map(|it| pass.pass.tokens[it.position].index()).collect();
@@ -126,7 +126,7 @@ impl PartialEq for Replica {
 /// Finds the first row on which the ranks' copies differ, and measures the minority against the
 /// rest.
 pub fn check_copies(pass: &PassAudit, stage: Stage, copy: impl Fn(usize, usize) -> Option<Sketch>) {
-    let world = pass.auditor.ranks.len();
+    let world = pass.ranks().len();
     for (row, position) in pass.positions().enumerate() {
         let ballots = (0..world).filter_map(|at| Some((Rank(at), Replica(copy(at, row)?))));
         let vote = Vote::of(ballots);

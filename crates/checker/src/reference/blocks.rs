@@ -27,6 +27,8 @@ pub struct Division {
     /// Each rank's columns of the closing projection, unless all of them have it whole.
     pub columns: Option<Vec<Range<usize>>>,
     pub experts: ExpertSharding,
+    /// The experts are divided among the ranks of this many replicas.
+    pub replicas: usize,
 }
 
 pub struct Experts {
@@ -45,6 +47,8 @@ pub struct Block {
     pub kind: Kind,
     /// For each term of the block's sum, the ranks that compute it.
     pub ranks: Vec<Vec<usize>>,
+    /// If the replicas share the experts, this many leading terms are those of their ranks.
+    pub holders: usize,
 }
 
 /// The experts that each row goes to.
@@ -78,20 +82,31 @@ impl Block {
         division: Division,
         loading: Loading,
     ) -> Result<Self> {
-        let Division { world, columns, experts: stated } = division;
+        let Division { world, columns, experts: stated, replicas } = division;
         let (config, all) = (&reference.checkpoint.config, Vec::from_iter(0..world));
         if site.op == Op::Moe {
             let moe = config.moe.as_ref().context("no experts")?;
-            let sharding = Sharding::stated(&reference.specs(site), moe, stated, world);
-            let ranks = match stated {
-                ExpertSharding::Unknown => vec![all],
-                _ => all.into_iter().map(|rank| vec![rank]).collect(),
+            let specs = reference.specs(site);
+            let (sharding, ranks, holders) = match stated {
+                ExpertSharding::Unknown => {
+                    (Sharding::stated(&specs, moe, stated, world), vec![all], 0)
+                }
+                _ if replicas > 1 => {
+                    let holders = replicas * world;
+                    let ranks = vec![all; holders + usize::from(moe.shared_width > 0)];
+                    (Sharding::over_replicas(&specs, moe, stated, [holders, world]), ranks, holders)
+                }
+                _ => {
+                    let ranks = all.into_iter().map(|rank| vec![rank]).collect();
+                    (Sharding::stated(&specs, moe, stated, world), ranks, 0)
+                }
             };
             let (norm, router) = norm_and_router(reference, site)?;
             return Ok(Self {
                 site,
                 kind: Kind::Experts(Experts { norm, router, sharding }.into()),
                 ranks,
+                holders,
             });
         }
         let total = closing_width(config, site).context("not a block")?;
@@ -102,7 +117,7 @@ impl Block {
             |term: &Range<usize>| all.iter().copied().filter(|it| columns[*it] == *term).collect();
         let ranks = terms.iter().map(holders).collect();
         let dense = DenseReference::load(reference, site, &(0..1), &terms, loading)?;
-        Ok(Self { site, kind: Kind::Dense(dense.into()), ranks })
+        Ok(Self { site, kind: Kind::Dense(dense.into()), ranks, holders: 0 })
     }
 }
 
@@ -146,6 +161,10 @@ impl<'a> Chunk<'a> {
         let reference = &self.reference.on(k);
         let mut terms = routed.partials(reference, x, &routes, &mut |_| Ok(()))?;
         let shared = shared_slices.shared(reference, x, &routes)?;
+        if self.blocks[at].holders > 0 {
+            terms.extend(shared.into_iter().take(self.blocks[at].ranks.len() - terms.len()));
+            return Ok(terms);
+        }
         for (term, shared) in terms.iter_mut().zip(&shared) {
             k.index_add(term, &Vec::from_iter(0..x.rows), shared)?;
         }

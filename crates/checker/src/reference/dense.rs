@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tpgate_base::ids::Site;
 use tpgate_checkpoint::{Config, layout::Role, plan::ShardSpec};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{Block, LoadedWeights, RowParallelLinear};
+use tpgate_model::{Adapter, Block, LoadedWeights, RowParallelLinear};
 use tpgate_numerics::quantizer::Quantized;
 
 use super::{Loading, Reference, shard_ranges};
@@ -34,7 +34,7 @@ impl DenseReference {
     ) -> Result<Self> {
         let (k, config, specs) =
             (reference.kernels, &reference.checkpoint.config, reference.specs(site));
-        let out = specs.iter().find(|spec| spec.role == Role::Out).context("no projection")?;
+        let out = &reference.out(site).context("no projection")?;
         let all = reference.joined_slice(ranks, out).context("an empty projection")?;
         let first = all.cols.start;
         let columns = Vec::from_iter(columns.iter().map(|it| it.start - first..it.end - first));
@@ -54,7 +54,9 @@ impl DenseReference {
                 (k.load(weight)?, RowParallelLinear::block_size(config, site)?);
             let (bias, input) =
                 (bias.take(), site_weights.quantizer(Role::Out, Quantized::Activations));
-            parts.push((columns, RowParallelLinear { weight, bias, block_size, input }));
+            let own = first + columns.start..first + columns.end;
+            let adapter = out.adapter.as_ref().map(|it| Adapter::load(k, it, own)).transpose()?;
+            parts.push((columns, RowParallelLinear { weight, bias, block_size, input, adapter }));
         }
         Ok(Self { block: Block::new(&site_weights, site, &shard)?, parts, site, shard, loaded })
     }

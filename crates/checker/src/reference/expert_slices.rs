@@ -15,7 +15,7 @@ use tpgate_base::{ids::Expert, sync::lock};
 use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
 use tpgate_kernels::{Activation, Matrix, Operands, Tensor, group_by_expert};
 use tpgate_model::expert_specs;
-use tpgate_numerics::routing::Route;
+use tpgate_numerics::{quantizer::Quantized, routing::Route};
 
 use super::{Loading, Reference};
 
@@ -125,11 +125,14 @@ impl ExpertSlices {
             slices.map(|_| k.zero_partial(x.rows, x.cols)).collect::<Result<Vec<_>>>()?;
         for (expert, (rows, factors)) in group_by_expert(routes) {
             let Some(sliced) = self.load(reference, expert)? else { continue };
-            let (x, width) = (k.gather_rows(x, &rows)?, self.experts[&expert].0[2].width());
+            let [first, _, down] = &self.experts[&expert].0;
+            let [before, between] = [first, down].map(|it| it.quantizer(Quantized::Activations));
+            let (x, width) = (k.quantize_if(&k.gather_rows(x, &rows)?, before)?, down.width());
             let (gate, up) = (k.linear(&x, &sliced.gate, None)?, k.linear(&x, &sliced.up, None)?);
-            let active = k.scale_rows(&k.gate(&up, &gate, Activation::Silu)?, &factors)?;
+            let active = k.gate(&up, &gate, Activation::Silu)?;
             for (slice, columns, w) in &sliced.downs {
-                let x = &k.take_cols(&active, columns.clone())?;
+                let own = k.quantize_if(&k.take_cols(&active, columns.clone())?, between)?;
+                let x = &k.scale_rows(&own, &factors)?;
                 let output = k.partial(Operands { x, w, bias: None }, config.row_block(width))?;
                 k.index_add(&mut totals[*slice], &rows, &output)?;
                 each(ExpertTerm { expert, rank: *slice, rows: &rows, output: &output })?;

@@ -12,6 +12,7 @@ pub(crate) mod head;
 pub(crate) mod shard_ranges;
 pub(crate) mod sharding;
 mod site;
+pub(crate) mod unrounded;
 
 use std::ops::Range;
 

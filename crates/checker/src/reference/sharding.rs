@@ -137,6 +137,18 @@ impl Sharding {
         Self { routed, shared_slices: shared.slices(specs, moe), shared }
     }
 
+    /// The routed experts are divided among the `holders` of all replicas. Each of one replica's
+    /// `world` ranks gets their whole sum, with the shared expert.
+    pub fn over_replicas(
+        specs: &[TensorSpec],
+        moe: &MoeConfig,
+        how: ExpertSharding,
+        [holders, world]: [usize; 2],
+    ) -> Self {
+        let routed = Self::stated(specs, moe, how, holders).routed;
+        Self { routed, ..Self::stated(specs, moe, ExpertSharding::Unknown, world) }
+    }
+
     /// A way that is stated, where no partials were recorded to find it from.
     pub fn stated(
         specs: &[TensorSpec],

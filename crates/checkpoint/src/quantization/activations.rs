@@ -5,7 +5,7 @@ use serde_json::Value;
 use tpgate_base::refusal::RefusalKind::Unsupported;
 use tpgate_numerics::{
     coarse::{Coarse, Scales},
-    quantizer::{Quantized, Quantizer, Scaling},
+    quantizer::{Quantized, Quantizer, Quantizing, Scaling},
 };
 
 use crate::{
@@ -13,13 +13,17 @@ use crate::{
     layout::{Projection, Role, TensorSpec},
 };
 
+pub(super) const FP8: Coarse = Coarse::E4m3(None);
+
 /// What a scheme says of its modules' inputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Inputs {
     Unquantized,
     /// A scale for each token, or for each group of this many of its channels.
     Dynamic(Coarse, Option<usize>),
-    /// The module has an `input_global_scale`.
+    /// The module has an `input_scale`.
+    Static(Coarse),
+    /// It has an `input_global_scale`, or the inverse of that as its `input_scale`.
     Nvfp4,
     /// They have this many bits, in a way that is not implemented.
     Other(usize),
@@ -32,13 +36,16 @@ impl Inputs {
         };
         let group = settings["group_size"].as_u64().filter(|it| *it > 0).map(|it| it as usize);
         let is_float = settings["type"] == "float";
-        let to = if is_float { Coarse::E4m3(None) } else { Coarse::Int8(Scales::Row) };
+        let to = if is_float { FP8 } else { Coarse::Int8(Scales::Row) };
         let is_plain = settings["symmetric"] != false && settings["scale_dtype"] != "torch.uint8";
         match (bits, settings["strategy"].as_str(), group) {
             (8, Some("token"), None) | (8, Some("group"), Some(_))
                 if is_plain && settings["dynamic"] == true =>
             {
                 Self::Dynamic(to, group)
+            }
+            (8, Some("tensor") | None, None) if is_plain && settings["dynamic"] != true => {
+                Self::Static(to)
             }
             (4, Some("tensor_group"), Some(16)) if is_float && is_plain => Self::Nvfp4,
             _ => Self::Other(bits as usize),
@@ -48,7 +55,7 @@ impl Inputs {
     pub(super) fn bits(self) -> usize {
         match self {
             Self::Unquantized => 16,
-            Self::Dynamic(..) => 8,
+            Self::Dynamic(..) | Self::Static(_) => 8,
             Self::Nvfp4 => 4,
             Self::Other(bits) => bits,
         }
@@ -59,53 +66,58 @@ fn module_of(spec: &TensorSpec) -> &str {
     spec.stored().0.trim_end_matches(".weight")
 }
 
-impl Checkpoint {
-    /// Whether it asks an engine to quantise any input, or its cache.
-    pub fn asks_to_quantize_activations(&self) -> bool {
-        let mut schemes = self.config.quantization.iter().flat_map(|it| &it.schemes);
-        schemes.any(|it| it.inputs != Inputs::Unquantized) || self.has_cache_scales()
-    }
+/// Whether vLLM runs two projections as one product.
+fn are_fused(a: &TensorSpec, b: &TensorSpec) -> bool {
+    use Projection::*;
+    let groups: [&[Projection]; 4] =
+        [&[QProj, KProj, VProj], &[GateProj, UpProj], &[InProjQkv, InProjZ], &[InProjA, InProjB]];
+    let (Role::Weight(first), Role::Weight(second)) = (a.role, b.role) else { return false };
+    groups.iter().any(|it| it.contains(&first) && it.contains(&second))
+}
 
-    fn has_cache_scales(&self) -> bool {
-        self.tensors.names().any(|it| it.ends_with(".k_scale") || it.ends_with(".kv_scale"))
+impl Checkpoint {
+    /// What it asks an engine to quantise.
+    pub fn says_to_quantize(&self) -> Quantizing {
+        let mut schemes = self.config.quantization.iter().flat_map(|it| &it.schemes);
+        let quantized_inputs = schemes.any(|it| it.inputs != Inputs::Unquantized);
+        let fp8_cache =
+            self.tensors.names().any(|it| it.ends_with(".k_scale") || it.ends_with(".kv_scale"));
+        Quantizing { quantized_inputs, fp8_cache, ..Quantizing::default() }
     }
 
     pub(crate) fn quantizes(&self, of: Quantized) -> bool {
         self.layout.quantizers.values().flatten().any(|it| it.of == of)
     }
 
-    fn add_quantizer(&mut self, spec: &TensorSpec, of: Quantized, scaling: Scaling) {
-        self.layout
-            .quantizers
-            .entry(spec.name.clone())
-            .or_default()
-            .push(Quantizer { of, scaling });
+    /// The usual error of the coarsest quantiser of activations, if the model has any.
+    pub fn quantization_error(&self) -> Option<f32> {
+        let all =
+            self.layout.quantizers.values().flatten().filter(|it| it.of != Quantized::Weights);
+        all.map(|it| it.scaling.usual_error()).reduce(f32::max)
     }
 
-    /// From now on, each projection quantises its input if the checkpoint says that it should.
-    pub fn quantize_inputs(&mut self) -> Result<()> {
-        for spec in self.layout.all(&self.config) {
-            let is_dense =
-                spec.site.layer.is_some() && matches!(spec.role, Role::Weight(_) | Role::Out);
-            let scaling = match self.tensors.inputs(&spec)? {
-                Inputs::Unquantized => continue,
-                Inputs::Dynamic(to, group) if is_dense => Scaling::Dynamic(to, group),
-                Inputs::Nvfp4 if is_dense => {
-                    let name = format!("{}.input_global_scale", module_of(&spec));
-                    Scaling::Nvfp4 { global_scale: self.tensors.one_scale(name)? }
-                }
-                _ => bail!(Unsupported.because(format!(
-                    "{}: the input of `{}` is quantised in a way that is not implemented; that is \
-                     so for experts, and for all but compressed-tensors' NVFP4 and its dynamic FP8 \
-                     and INT8",
-                    self.source.label("config.json"),
-                    module_of(&spec)
-                ))),
-            };
-            self.add_quantizer(&spec, Quantized::Activations, scaling);
+    /// From now on, the model quantises what an engine does.
+    pub fn quantize(&mut self, how: Quantizing) -> Result<()> {
+        let has_cache_scales = self.says_to_quantize().fp8_cache;
+        for site in self.config.sites(true).into_iter().filter(|_| how != Quantizing::default()) {
+            let specs = self.layout.at(&self.config, site);
+            for spec in &specs {
+                let is_with = |it: &&TensorSpec| {
+                    it.name == spec.name || how.fused_scales && are_fused(it, spec)
+                };
+                let fused = Vec::from_iter(specs.iter().filter(is_with));
+                let input = how.quantized_inputs.then(|| self.input_scaling(spec, &fused, how));
+                let own = [
+                    input.transpose()?.flatten().map(|it| (Quantized::Activations, it)),
+                    self.new_weight_scaling(spec, &fused, how)?.map(|it| (Quantized::Weights, it)),
+                    self.attention_scaling(spec, how, has_cache_scales)?,
+                ];
+                let own = own.into_iter().flatten().map(|(of, scaling)| Quantizer { of, scaling });
+                self.layout.quantizers.insert(spec.name.clone(), own.collect());
+            }
         }
         ensure!(
-            self.quantizes(Quantized::Activations),
+            !how.quantized_inputs || self.quantizes(Quantized::Activations),
             "{}: the engine quantised its activations, and this does not say how; use the \
              checkpoint that it loaded",
             self.source.label("config.json")
@@ -113,24 +125,85 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// From now on, keys and values are cached in FP8 (e4m3). Their scales are 1, unless the
-    /// checkpoint has any.
-    pub fn quantize_cache(&mut self) -> Result<()> {
-        let has_scales = self.has_cache_scales();
-        for spec in self.layout.all(&self.config) {
-            let (of, own) = match spec.role {
-                Role::Weight(Projection::KProj) => (Quantized::Keys, "k_scale"),
-                Role::Weight(Projection::VProj) => (Quantized::Values, "v_scale"),
-                _ => continue,
-            };
-            // The first is compressed-tensors' name, and the second is ModelOpt's.
-            let (block, module) = (self.layout.module(spec.site), module_of(&spec));
-            let names =
-                [format!("{block}.{own}"), format!("{module}.{own}"), format!("{block}.kv_scale")];
-            let name = names.iter().find(|it| self.tensors.has(it)).unwrap_or(&names[0]);
-            let scale = if has_scales { self.tensors.one_scale(name.clone())? } else { 1.0 };
-            self.add_quantizer(&spec, of, Scaling::Static(Coarse::E4m3(None), scale));
+    /// The largest of some tensors that each hold one scale.
+    fn largest_scale(&self, names: impl Iterator<Item = String>) -> Result<f32> {
+        names.map(|it| self.tensors.one_scale(it)).try_fold(0f32, |most, it| Ok(most.max(it?)))
+    }
+
+    /// `fused` has the projections that share its scales, and itself.
+    fn input_scaling(
+        &self,
+        spec: &TensorSpec,
+        fused: &[&TensorSpec],
+        how: Quantizing,
+    ) -> Result<Option<Scaling>> {
+        let is_expert = matches!(spec.role, Role::Expert(..));
+        let is_dense =
+            spec.site.layer.is_some() && matches!(spec.role, Role::Weight(_) | Role::Out);
+        let scale =
+            |name| self.largest_scale(fused.iter().map(|it| format!("{}.{name}", module_of(it))));
+        Ok(Some(match self.tensors.inputs(spec)? {
+            Inputs::Unquantized => return Ok(None),
+            Inputs::Dynamic(FP8, Some(group)) if how.power_of_two_scales && (is_dense || is_expert) => Scaling::PowerOfTwo(group),
+            Inputs::Dynamic(to, group) if is_dense || is_expert => Scaling::Dynamic(to, group),
+            Inputs::Static(to) if is_dense => Scaling::Static(to, scale("input_scale")?),
+            Inputs::Nvfp4 if is_dense => {
+                let is_inverse = self.tensors.has(&format!("{}.input_scale", module_of(spec)));
+                let global_scale = if is_inverse { scale("input_scale")?.recip() } else { scale("input_global_scale")? };
+                Scaling::Nvfp4 { global_scale }
+            }
+            _ => bail!(Unsupported.because(format!(
+                "{}: the input of `{}` is quantised in a way that is not implemented; use NVFP4, or \
+                 FP8 or INT8 without zero points, and for experts FP8 or INT8 by token or group",
+                self.source.label("config.json"),
+                module_of(spec)
+            ))),
+        }))
+    }
+
+    /// The scales that an engine gives a matrix in FP8, if they are not the stored ones.
+    fn new_weight_scaling(
+        &self,
+        spec: &TensorSpec,
+        fused: &[&TensorSpec],
+        how: Quantizing,
+    ) -> Result<Option<Scaling>> {
+        let Some((own, block)) = self.tensors.fp8_scales(spec)? else { return Ok(None) };
+        if how.power_of_two_scales && block[0] > 1 {
+            // Which power of two it is changes only values that are too small to matter.
+            return Ok(Some(Scaling::PowerOfTwo(block[1])));
         }
-        Ok(())
+        let one_scale = |it: &&TensorSpec| {
+            let scales = self.tensors.fp8_scales(it).ok()??;
+            (scales.1 == it.stored_matrix()).then_some(scales.0)
+        };
+        let names = fused.iter().map(one_scale).collect::<Option<Vec<_>>>();
+        let Some(names) = names.filter(|it| it.len() > 1) else { return Ok(None) };
+        let shared = self.largest_scale(names.into_iter())?;
+        Ok((shared != self.tensors.one_scale(own)?).then_some(Scaling::Static(FP8, shared)))
+    }
+
+    /// How attention quantises what a projection gives it. Without `has_scales`, the cache's are 1.
+    fn attention_scaling(
+        &self,
+        spec: &TensorSpec,
+        how: Quantizing,
+        has_scales: bool,
+    ) -> Result<Option<(Quantized, Scaling)>> {
+        let (of, own) = match spec.role {
+            Role::Weight(Projection::KProj) if how.fp8_cache => (Quantized::Keys, "k_scale"),
+            Role::Weight(Projection::VProj) if how.fp8_cache => (Quantized::Values, "v_scale"),
+            Role::Weight(Projection::QProj) if how.fp8_queries => {
+                return Ok(Some((Quantized::Queries, Scaling::PowerOfTwo(self.config.head_dim))));
+            }
+            _ => return Ok(None),
+        };
+        // The first is compressed-tensors' name, and the second is ModelOpt's.
+        let (block, module) = (self.layout.module(spec.site), module_of(spec));
+        let names =
+            [format!("{block}.{own}"), format!("{module}.{own}"), format!("{block}.kv_scale")];
+        let name = names.iter().find(|it| self.tensors.has(it)).unwrap_or(&names[0]);
+        let scale = if has_scales { self.tensors.one_scale(name.clone())? } else { 1.0 };
+        Ok(Some((of, Scaling::Static(FP8, scale))))
     }
 }

@@ -14,7 +14,10 @@ use serde::Serialize;
 use serde_json::{Map, json};
 use tpgate_base::refusal::RefusalKind::Unsupported;
 
-use self::targets::{Match, Targets};
+use self::{
+    activations::FP8,
+    targets::{Match, Targets},
+};
 pub use self::{
     activations::Inputs,
     packed::{PackedFormat, Packing},
@@ -239,7 +242,12 @@ fn block_size(fields: &mut Fields, key: &str) -> Result<Option<Granularity>> {
 fn plain_fp8(fields: &mut Fields) -> Result<Scheme> {
     word(fields, "fmt", &["e4m3"])?;
     let granularity = block_size(fields, "weight_block_size")?.unwrap_or(Granularity::Tensor);
-    Ok(Scheme::of_all(Format::Fp8(granularity), Inputs::Other(8)))
+    let inputs = match (granularity, fields.0.get("activation_scheme")) {
+        (Granularity::Block([_, cols]), _) => Inputs::Dynamic(FP8, Some(cols)),
+        (_, Some(scheme)) if scheme == "static" => Inputs::Static(FP8),
+        _ => Inputs::Dynamic(FP8, None),
+    };
+    Ok(Scheme::of_all(Format::Fp8(granularity), inputs))
 }
 
 #[cfg(test)]

@@ -3,16 +3,16 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-use super::{Format, Granularity, Inputs, Scheme, word};
+use super::{FP8, Format, Granularity, Inputs, Scheme, word};
 use crate::fields::Fields;
 
 const MIXED: &str = "MIXED_PRECISION";
 /// Each `quant_algo`, with the formats of its weights and its inputs.
 const ALGORITHMS: [(&str, Format, Inputs); 6] = [
-    ("FP8", Format::Fp8(Granularity::Tensor), Inputs::Other(8)),
-    ("FP8_PER_CHANNEL_PER_TOKEN", Format::Fp8(Granularity::Channel), Inputs::Other(8)),
-    ("FP8_PB_WO", Format::Fp8(Granularity::Block([128, 128])), Inputs::Other(8)),
-    ("NVFP4", Format::Nvfp4, Inputs::Other(4)),
+    ("FP8", Format::Fp8(Granularity::Tensor), Inputs::Static(FP8)),
+    ("FP8_PER_CHANNEL_PER_TOKEN", Format::Fp8(Granularity::Channel), Inputs::Dynamic(FP8, None)),
+    ("FP8_PB_WO", Format::Fp8(Granularity::Block([128, 128])), Inputs::Dynamic(FP8, Some(128))),
+    ("NVFP4", Format::Nvfp4, Inputs::Nvfp4),
     ("W4A16_NVFP4", Format::Nvfp4, Inputs::Unquantized),
     ("MXFP8", Format::Mxfp8, Inputs::Other(8)),
 ];

@@ -29,6 +29,10 @@ const PACKED: [&str; 2] = [".qweight", ".weight_packed"];
 const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 const ONE_NUMBER: [&[usize]; 3] = [&[1], &[], &[1, 1]];
 
+pub(crate) fn is_activation_scale(name: &str) -> bool {
+    ACTIVATION_SCALES.iter().any(|ending| name.ends_with(ending))
+}
+
 pub(super) enum Encoding {
     Float,
     ByRows(Box<ByRows>),
@@ -137,6 +141,16 @@ impl Tensors {
         })
     }
 
+    /// For a matrix in FP8, the name of its scales, and how many rows and columns share one.
+    pub(crate) fn fp8_scales(&self, spec: &TensorSpec) -> Result<Option<(String, [usize; 2])>> {
+        Ok(match self.encoding(spec)? {
+            Encoding::ByRows(it) if matches!(it.element, Element::E4m3) => {
+                Some((it.scales, it.block))
+            }
+            _ => None,
+        })
+    }
+
     /// The value of a tensor that must be a single scale.
     pub(crate) fn one_scale(&self, name: String) -> Result<f32> {
         let name = self.checked(name, &FLOATS, &ONE_NUMBER)?;
@@ -151,7 +165,7 @@ impl Tensors {
 
     /// Whether a quantisation tool left this tensor, and it has no effect on the weights.
     pub(crate) fn is_left_by_quantization(&self, name: &str) -> Result<bool> {
-        if ACTIVATION_SCALES.iter().any(|ending| name.ends_with(ending)) {
+        if is_activation_scale(name) {
             return Ok(true);
         }
         Ok(self.is_spare(name) && self.words(name, None)?.iter().all(|word| *word == 0))

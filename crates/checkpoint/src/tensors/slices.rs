@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use tpgate_numerics::{
     precision::Precision,
+    quantizer::{Quantized, Scaling},
     weight::{self, Weight},
 };
 
@@ -98,6 +99,24 @@ impl Tensors {
         Ok(())
     }
 
+    /// A slice of a quantised matrix, after an engine has given it other scales.
+    fn requantized(
+        &self,
+        spec: &TensorSpec,
+        slice: &TensorSlice,
+        scaling: Scaling,
+        precision: Precision,
+    ) -> Result<Weight> {
+        let stored = self.dequantize(spec, slice, Precision::Fp32)?;
+        let mut values = weight::widen(stored.precision, stored.bytes());
+        // vLLM unpacks a matrix that has one scale to fp16.
+        if let Scaling::Static(..) = scaling {
+            Precision::Fp16.round_all(&mut values);
+        }
+        scaling.round_all(&mut values, stored.cols);
+        Ok(Weight::from_f32(stored.rows, stored.cols, precision, &values))
+    }
+
     /// Reads a slice of a tensor that has been validated. Matrices are rounded to `precision`. A
     /// 16-bit matrix stays 16-bit when `precision` is fp32, because widening it would not change
     /// its values.
@@ -112,7 +131,10 @@ impl Tensors {
         }
         let slice = &spec.stored_slice(slice);
         let Some(stored) = self.stored_as(spec.stored().0) else {
-            return self.dequantize(spec, slice, precision);
+            return match spec.quantizer(Quantized::Weights) {
+                Some(again) => self.requantized(spec, slice, again.scaling, precision),
+                None => self.dequantize(spec, slice, precision),
+            };
         };
         let entry = self.entry(spec.stored().0)?;
         let mut weight = Weight::zeros(slice.row_count(), slice.cols.len(), stored);

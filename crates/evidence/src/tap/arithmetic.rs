@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 use tpgate_base::ids::{Op, Rank, Site};
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::{precision::Precision, quantizer::Quantizing};
 
 use super::{Step, TapJournal, TensorName, requests::Request};
 
@@ -21,10 +21,8 @@ pub struct Arithmetic {
     pub fp32_scores: bool,
     /// The type in which DeltaNet's state is kept from one step to the next.
     pub state: Precision,
-    /// Whether projections quantise their inputs, wherever the checkpoint says that they should.
-    pub quantized_inputs: bool,
-    /// Whether the KV cache is in FP8 (e4m3), with the checkpoint's scales.
-    pub fp8_cache: bool,
+    #[serde(flatten)]
+    pub quantizing: Quantizing,
 }
 
 /// A tensor that some ranks had in a coarser type than the engine was asked for.

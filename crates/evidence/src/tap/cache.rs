@@ -22,6 +22,10 @@ pub enum ExpertSharding {
 pub struct CacheSetup {
     #[serde(default)]
     pub experts: ExpertSharding,
+    /// With context parallelism, this many neighbouring ranks take turns to store a token's rows.
+    /// The others have zeros in their place.
+    #[serde(default)]
+    pub context_ranks: usize,
 }
 
 /// What the cache held for a request's first positions, when the tap read it again.

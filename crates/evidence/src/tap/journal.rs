@@ -13,7 +13,7 @@ use tpgate_base::ids::{MAX_POSITIONS, Site};
 use tpgate_numerics::projection::Projection;
 
 use super::{
-    Arithmetic, CacheSetup, EngineCheckpoint, Reread, Sampler, Step,
+    Arithmetic, CacheSetup, EngineCheckpoint, Replica, Reread, Sampler, Step,
     layout::Layout,
     records::{Ending, Line, NewRequest, Sampled, Setup, Shard},
 };
@@ -65,6 +65,9 @@ pub struct TapJournal {
     pub config: Option<Map<String, Value>>,
     /// It is there if only the KV cache, the last hidden states and the largest logits are recorded.
     pub cache: Option<CacheSetup>,
+    /// The layer with which its pipeline stage begins.
+    pub first_layer: usize,
+    pub replica: Option<Replica>,
     /// In the order of their rows.
     pub steps: Vec<Step>,
     /// Whether the tap stopped at its budget, as it did in version 3.
@@ -103,7 +106,7 @@ impl TapJournal {
     }
 
     fn new(setup: Setup) -> Result<Self> {
-        let Setup { key, trace_tokens, scaled_logits, shards, checkpoint, config, cache } = setup;
+        let Setup { key, trace_tokens, scaled_logits, shards, checkpoint, config, .. } = setup;
         let at_site = |(module, shard): (String, Shard)| Ok((site_of_module(&module)?, shard));
         Ok(Self {
             key,
@@ -112,7 +115,9 @@ impl TapJournal {
             shards: shards.into_iter().map(at_site).collect::<Result<_>>()?,
             checkpoint,
             config,
-            cache,
+            cache: setup.cache,
+            first_layer: setup.first_layer,
+            replica: setup.replica,
             ..Self::default()
         })
     }

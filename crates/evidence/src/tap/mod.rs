@@ -9,6 +9,7 @@ mod passes;
 mod recordings;
 mod records;
 pub mod requests;
+mod stages;
 mod tensors;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,8 @@ pub use cache::{CacheSetup, ExpertSharding, Reread, checksum};
 pub use journal::{Extent, TapJournal};
 pub use layout::TensorName;
 pub use recordings::Recording;
-pub use records::{EngineCheckpoint, Sampler, Segment, Served, Step};
+pub use records::{Adapter, EngineCheckpoint, Replica, Sampler, Segment, Served, Step};
+pub use stages::Stages;
 pub(crate) use tensors::open_locked;
 
 /// The version of a run folder that a tap writes.

@@ -5,13 +5,21 @@ use std::collections::HashMap;
 
 use tpgate_base::{digest::Digest, ids::TokenId};
 
-use super::requests::{Pass, Request, WrongToken};
+use super::{
+    Adapter,
+    requests::{Pass, Request, WrongToken},
+};
 
 /// It stands for a row that is not in the recording.
 pub const UNRECORDED: usize = usize::MAX;
 
 /// For each row, its token and a digest of its sequence up to and including that token.
 pub type RowTable = HashMap<usize, (TokenId, Digest)>;
+
+/// The digest before a sequence's first token. Its rows depend on its adapter too.
+pub fn first_digest(adapter: &Option<Adapter>) -> Digest {
+    adapter.as_ref().and_then(|it| it.digest).unwrap_or_default()
+}
 
 pub fn extend_digest(before: Digest, token: TokenId) -> Digest {
     before.then(token.0.into())
@@ -58,7 +66,7 @@ impl Request {
             pass.loaded_end =
                 if loaded { start + fed.len() } else { pass.loaded_end.min(replaced) };
 
-            let mut digest = Digest::default();
+            let mut digest = first_digest(&self.adapter);
             for (position, &row) in cached.iter().enumerate() {
                 let (own, recorded) = (tokens.get(position).copied(), table.get(&row));
                 let token = recorded.map(|it| it.0).or(own).unwrap_or_default();

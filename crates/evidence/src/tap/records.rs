@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use tpgate_base::{digest::Digest, ids::TokenId};
 use tpgate_numerics::{Sampling, adjustments::Adjustments, precision::Numerics};
 
-use super::{Arithmetic, CacheSetup, Reread, layout::Entry};
+use super::{Arithmetic, CacheSetup, ExpertSharding, Reread, layout::Entry};
 
 /// The keys of a line that a tap's own reader needs.
 #[derive(Deserialize)]
@@ -38,6 +38,26 @@ pub struct Setup {
     pub checkpoint: Option<EngineCheckpoint>,
     pub config: Option<Map<String, Value>>,
     pub cache: Option<CacheSetup>,
+    #[serde(default)]
+    pub first_layer: usize,
+    pub replica: Option<Replica>,
+}
+
+/// One of an engine's data-parallel replicas.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct Replica {
+    pub index: u16,
+    pub count: std::num::NonZeroU16,
+    /// How the ranks of all replicas divide a block of experts, unless each replica has them all.
+    pub experts: Option<ExpertSharding>,
+}
+
+/// A LoRA adapter, as the engine loaded it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Adapter {
+    pub path: String,
+    /// That of its config and then its weights. It is absent if the tap could not read them.
+    pub digest: Option<Digest>,
 }
 
 #[derive(Deserialize)]
@@ -88,6 +108,7 @@ pub struct NewRequest {
     /// The ids that its client may know it by.
     #[serde(default)]
     pub aliases: Vec<String>,
+    pub adapter: Option<Adapter>,
 }
 
 /// How a request's tokens are chosen.

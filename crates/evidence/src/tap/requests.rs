@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use tpgate_base::ids::TokenId;
 
 use super::{
-    Extent, Sampler, Segment, Step, TapJournal,
+    Adapter, Extent, Sampler, Segment, Step, TapJournal,
     journal::Event,
-    passes::{Fed, RowTable, UNRECORDED, extend_digest},
+    passes::{Fed, RowTable, UNRECORDED, extend_digest, first_digest},
     records::{NewRequest, Sampled},
 };
 
@@ -84,6 +84,7 @@ pub struct Request {
     pub generated: Vec<TokenId>,
     /// It is absent if the tap did not know the request's settings.
     pub sampler: Option<Sampler>,
+    pub adapter: Option<Adapter>,
     pub choices: Vec<Choice>,
     pub passes: Vec<Pass>,
     /// How many speculative tokens were fed and then dropped.
@@ -229,7 +230,7 @@ impl<'a> Records<'a> {
         }
         self.rows.truncate(start);
         let before = self.rows.last().and_then(|row| table.get(row));
-        let mut digest = before.map(|(_, digest)| *digest).unwrap_or_default();
+        let mut digest = before.map_or(first_digest(&self.new.adapter), |(_, digest)| *digest);
         let tokens = &segment.tokens[..rows.len()];
         for (row, &token) in rows.clone().zip(tokens) {
             digest = extend_digest(digest, token);
@@ -316,6 +317,7 @@ impl<'a> Records<'a> {
             prompt_is_stated: self.new.prompt.is_some(),
             generated,
             sampler: self.new.sampling.clone(),
+            adapter: self.new.adapter.clone(),
             choices: std::mem::take(&mut self.choices),
             unfollowed: self.unfollowed.take(),
             partial: partial.or(lacks_prefix.then_some(Partial::LacksPrefix)),

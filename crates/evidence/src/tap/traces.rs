@@ -58,7 +58,7 @@ impl TapJournal {
         let sequence = |request: Request| {
             let arithmetic = Arithmetic::of(&[journal], &request);
             ensure!(
-                !(arithmetic.quantized_inputs || arithmetic.fp8_cache),
+                !arithmetic.quantizing.of_activations(),
                 "the engine quantises its activations or its KV cache, so two correct runs may differ \
                  by more than `diff` allows; use `tpgate audit` on each"
             );

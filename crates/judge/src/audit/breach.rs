@@ -9,10 +9,10 @@ use tpgate_base::{
 use tpgate_evidence::{
     Finding, FindingKind,
     bounds::Comparison,
-    cause::Cause,
+    cause::{Cause, Scaled},
     measurement::{Measurement, Stage},
     statistic::Threshold,
-    tap::CoarseTensor,
+    tap::{CoarseTensor, Stages},
 };
 use tpgate_numerics::precision::Precision;
 
@@ -35,6 +35,10 @@ fn describe(stage: Stage, op: Op) -> (&'static str, &'static str) {
         (Stage::Addition, _) => (
             "what was added to the residual",
             "the site before it is right, so look at the residual addition between them",
+        ),
+        (Stage::HandOver, _) => (
+            "what its stage received",
+            "the stage before it is right, so look at what that sends and at how this receives it",
         ),
         (Stage::ResidualCopies, _) => {
             ("its copy of the residual", "all ranks should have the same")
@@ -123,11 +127,32 @@ impl<'a> Breach<'a> {
         Some(Self { measured, comparison, ranks, expert: measured::expert(here), later })
     }
 
-    pub fn finding(&self, known: &[RankInfo]) -> Finding {
+    /// Whether it is in experts that the ranks of all replicas share. If so, it gives the replica
+    /// and the rank that hold the wrong ones, where those are known.
+    fn holder(&self, stages: Stages) -> Option<Option<(usize, Rank)>> {
+        use Stage::*;
+        let Measurement { site, stage, cause, .. } = *self.measured;
+        let is_of_experts = site.op == Op::Moe && matches!(stage, Partial | Downstream | Pooled);
+        stages.0.first()?.replica?.experts.filter(|_| is_of_experts)?;
+        let Some(Cause::Factor(Scaled::ExpertsOf(holder), _)) = cause else { return Some(None) };
+        let own = stages.ranks_at(site);
+        Some(Some((holder / own.len(), Rank(own.start + holder % own.len()))))
+    }
+
+    pub fn finding(&self, known: &[RankInfo], stages: Stages) -> Finding {
         let Self { measured, comparison, ranks, expert, later } = self;
         let Measurement { site, stage, cause, .. } = measured;
         let phase = measured::during(comparison.reading.phase);
         let (position, (what, advice)) = (comparison.reading.position, describe(*stage, site.op));
+        let next_layer = site.layer.map_or(*site, |it| Site::at(it.0 + 1, Op::Attention));
+        let may_be_hand_over = matches!(stage, Stage::Downstream | Stage::Pooled | Stage::Unplaced)
+            && stages.ranks_at(*site) != stages.ranks_at(next_layer);
+        let advice: &str = &match may_be_hand_over {
+            true => {
+                format!("{advice}\nits stage ends with that layer, so look at the hand-over too")
+            }
+            false => advice.to_owned(),
+        };
         if let Some(Cause::UpTo(last)) = cause {
             let (first, layer) =
                 (site.layer.unwrap_or_default(), site.layer.filter(|_| site.layer == last.layer));
@@ -143,7 +168,12 @@ impl<'a> Breach<'a> {
                 ..Finding::new(FindingKind::WrongPartial, [], lines.join("\n")).at_token(position)
             };
         }
-        let who = RankInfo::describe(known, ranks);
+        let holder = self.holder(stages);
+        let (who, ranks) = match holder {
+            None => (RankInfo::describe(known, ranks), ranks.clone()),
+            Some(Some((_, rank))) => (text::ranks(&[rank]), vec![rank]),
+            Some(None) => ("the sum of all replicas' experts".to_owned(), Vec::new()),
+        };
         let evidence = match stage {
             Stage::Reread => format!(
                 "{what} no longer has the rows that were written to it, from this layer and token on"
@@ -153,8 +183,9 @@ impl<'a> Breach<'a> {
         };
         let mut lines =
             vec![format!("{who} is wrong at {site}, token {position}, {phase}"), evidence];
-        let others = Vec::from_iter(Rank::all(known.len()).filter(|rank| !ranks.contains(rank)));
-        let is_measured = !matches!(stage, Stage::Reread | Stage::CacheCopies);
+        let others =
+            Vec::from_iter(stages.ranks_at(*site).map(Rank).filter(|rank| !ranks.contains(rank)));
+        let is_measured = holder.is_none() && !matches!(stage, Stage::Reread | Stage::CacheCopies);
         if is_measured
             && !others.is_empty()
             && matches!(cause, None | Some(Cause::Factor(..) | Cause::Setting(_)))
@@ -169,10 +200,16 @@ impl<'a> Breach<'a> {
             more => format!("{next} and {more} more after it are beyond their bounds too"),
         }));
         let kind = match stage {
-            Stage::Sum | Stage::ResultCopies | Stage::Gather => FindingKind::WrongSum,
+            Stage::Sum | Stage::ResultCopies | Stage::Gather | Stage::HandOver => {
+                FindingKind::WrongSum
+            }
             _ => FindingKind::WrongPartial,
         };
-        let finding = Finding::new(kind, ranks.clone(), lines.join("\n")).at(*site);
-        Finding { expert: *expert, ..finding.at_token(position) }
+        let finding = Finding::new(kind, ranks, lines.join("\n")).at(*site);
+        Finding {
+            expert: *expert,
+            replica: holder.flatten().map(|it| it.0),
+            ..finding.at_token(position)
+        }
     }
 }

@@ -1,12 +1,12 @@
 //! The checks of one request.
 
-use tpgate_base::ids::Rank;
+use tpgate_base::{ids::Rank, text::printable};
 use tpgate_evidence::{
     Check, Finding, FindingKind,
     audit::RequestAudit,
     statistic::Threshold,
     tap::{
-        CoarseTensor,
+        CoarseTensor, Stages,
         requests::{LostPlace, Partial, Request, WrongToken},
     },
 };
@@ -32,6 +32,7 @@ pub struct Evidence<'a> {
     pub sites: usize,
     pub skew: Option<Skew>,
     pub ranks: &'a [RankInfo],
+    pub stages: Stages<'a>,
     pub text: UsersText,
 }
 
@@ -73,8 +74,7 @@ impl Evidence<'_> {
         }
         let (Some(audit), None) = (audit, &why) else {
             if let Some(why) = &why {
-                let message =
-                    format!("it cannot be audited: {}", tpgate_base::text::printable(why));
+                let message = format!("it cannot be audited: {}", printable(why));
                 case.finding(Finding::new(FindingKind::MissingEvidence, [], message));
             }
             let why = why.as_deref().unwrap_or("the ranks' journals cannot be trusted together");
@@ -88,11 +88,14 @@ impl Evidence<'_> {
         let of = |check| found.clone().filter(|finding| finding.check == check);
         case.details.error_over_bound =
             measured::error_ratios(&audit.measurements, self.ranks.len(), self.threshold);
-        let measured_sites = |rank: &Rank| {
-            case.details.error_over_bound.iter().filter(|it| it.ranks[rank.0].is_some()).count()
+        let is_complete = |rank: &Rank| {
+            let all = case.details.error_over_bound.iter();
+            let done = all.filter(|it| {
+                it.ranks[rank.0].is_some() || !self.stages.ranks_at(it.site).contains(&rank.0)
+            });
+            done.count() >= self.sites.max(1)
         };
-        let complete =
-            Rank::all(self.ranks.len()).filter(|it| measured_sites(it) >= self.sites.max(1));
+        let complete = Rank::all(self.ranks.len()).filter(is_complete);
         let sites = Examined::by_rank("measurements of some sites", self.ranks.len(), complete);
         case.check(Check::Parity, CheckResult::ran(sites, of(Check::Parity)));
         let no_logits = (audit.logits_checked == 0).then(|| "it has no recorded logits".to_owned());
@@ -115,7 +118,14 @@ impl Evidence<'_> {
             |it: &&CoarseTensor| self.breach.as_ref().is_none_or(|at| it.site <= at.measured.site);
         match self.coarse.as_ref().filter(is_first) {
             Some(coarse) => Some(breach::coarse_tensor(coarse, self.precision, self.ranks)),
-            None => self.breach.as_ref().map(|it| it.finding(self.ranks)),
+            None => {
+                let mut finding = self.breach.as_ref()?.finding(self.ranks, self.stages);
+                if let Some(adapter) = &self.request.adapter {
+                    finding.message +=
+                        &format!("\nthe request uses the adapter {}", printable(&adapter.path));
+                }
+                Some(finding)
+            }
         }
     }
 
@@ -165,7 +175,7 @@ impl Evidence<'_> {
                 format!("token {position} was fed as {fed}, but {source} {expected}")
             }
             None => format!(
-                "after a cache hit, token {position} is from a sequence with other tokens\nthe \
+                "after a cache hit, token {position} is from a sequence with other tokens or another adapter\nthe \
                  prefix cache returned a block that is not this request's"
             ),
         };

@@ -1,6 +1,9 @@
 //! Makes one verdict of all the recordings in a folder, or of all that `--follow` has audited.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use tpgate_base::ids::Site;
 use tpgate_evidence::{Check, Finding, FindingKind, audit::Audit, tap::Served};
@@ -34,15 +37,23 @@ pub struct Combined {
     /// What each start of each replica has served.
     starts: BTreeMap<(PathBuf, u64), Served>,
     unreached: BTreeMap<String, BTreeMap<Site, Vec<usize>>>,
+    /// The replicas that have left a recording, and how many should have.
+    replicas: (BTreeSet<u16>, u16),
     skews: Skews,
     rejected: usize,
     has_whole_request: bool,
     is_sound: bool,
 }
 
+/// A finding is in the replica whose recording shows it, unless it blames another's rank.
+fn name_replica(finding: &mut Finding, own: usize) {
+    let replica = finding.replica.get_or_insert(own);
+    finding.message = format!("in replica {replica}, {}", finding.message);
+}
+
 impl Combined {
     pub fn new(text: UsersText, limit: Option<usize>) -> Self {
-        let (merged, counts, starts, unreached, skews, rejected) = Default::default();
+        let (merged, counts, starts, unreached, replicas, skews, rejected) = Default::default();
         let (limit, has_whole_request, is_sound) = (limit.unwrap_or(usize::MAX), false, true);
         Self {
             text,
@@ -51,6 +62,7 @@ impl Combined {
             counts,
             starts,
             unreached,
+            replicas,
             skews,
             rejected,
             has_whole_request,
@@ -62,6 +74,11 @@ impl Combined {
     /// findings that are new.
     pub fn add(&mut self, tapped: &TappedRun, audit: &Audit, decode: &Decode) -> Verdict {
         let mut own = tapped.verdict(audit, decode, self.text, &mut self.skews);
+        if let Some(replica) = tapped.run.taps().first().and_then(|it| it.replica) {
+            self.replicas.0.insert(replica.index);
+            self.replicas.1 = if audit.needs_all_replicas { replica.count.get() } else { 0 };
+            own.findings.iter_mut().for_each(|it| name_replica(it, replica.index.into()));
+        }
         own.findings.retain(|it| it.case.is_some() || !self.merged.findings.contains(it));
         self.is_sound &= tapped.is_sound();
         self.has_whole_request |= tapped.has_whole_request();
@@ -167,6 +184,12 @@ impl Combined {
             verdict.unreached_experts(model, sites.iter().map(|(site, experts)| (*site, experts)));
         }
         verdict.judged_cases(cases, findings);
+        verdict.findings((0..self.replicas.1).filter(|it| !self.replicas.0.contains(it)).map(|it| {
+            let message = format!(
+                "replica {it} left no recording\ncopy its folder dp-{it} here, or audit one replica's folder alone"
+            );
+            Finding { replica: Some(it.into()), ..Finding::new(FindingKind::RankMissing, [], message) }
+        }));
         verdict.findings((served > 0 && self.is_sound && !self.has_whole_request).then(|| {
             let message = "no whole request was recorded, so the run cannot pass\nlet the engine finish one, \
                            and give it room with TPGATE_TAP_MAX_TOKENS and TPGATE_TAP_MAX_BYTES";

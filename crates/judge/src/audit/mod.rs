@@ -11,7 +11,11 @@ mod same_steps;
 use std::{cmp::Reverse, collections::HashMap};
 
 use anyhow::{Result, ensure};
-use tpgate_base::{digest::Digest, ids::TokenId, text::printable};
+use tpgate_base::{
+    digest::Digest,
+    ids::{Site, TokenId},
+    text::printable,
+};
 use tpgate_evidence::{
     Check, Finding, FindingKind, RunId,
     audit::{Audit, RequestAudit},
@@ -19,7 +23,7 @@ use tpgate_evidence::{
     measurement::Phase,
     statistic::Threshold,
     tap::{
-        self, Arithmetic, TapJournal,
+        self, Arithmetic, Stages, TapJournal,
         requests::{Partial, Request, follow},
     },
     traced::TracedFolder,
@@ -78,7 +82,8 @@ impl TappedRun {
         let found = same_steps::check(&run).or_else(|| copies::check(&run, asked.trusted));
         run.findings.extend(found);
         let (taps, mut requests) = (run.taps(), Vec::new());
-        if let (Some(tap), Some(extent)) = (taps.first(), &run.extent) {
+        // Only the last stage of a pipeline samples.
+        if let (Some(tap), Some(extent)) = (Stages(&taps).at(Site::LOGITS).first(), &run.extent) {
             requests = follow(tap, extent);
         }
         requests
@@ -113,6 +118,11 @@ impl TappedRun {
     pub fn start(&self) -> u64 {
         let job = self.run.journals.values().find_map(|journal| journal.job.as_ref());
         job.map_or(0, |job| job.started.to_bits())
+    }
+
+    /// Whether a trainer had replaced the weights that the engine loaded.
+    pub fn has_replaced_weights(&self) -> bool {
+        self.run.weights_replaced
     }
 
     /// Whether the tap will add no more to it.
@@ -218,6 +228,7 @@ impl TappedRun {
                 sites: audit.sites,
                 skew,
                 ranks,
+                stages: Stages(&taps),
                 text,
             };
             evidence.add_to(&mut verdict, own, decode(&request.generated).unwrap_or_default());

@@ -4,7 +4,10 @@ use tpgate_base::{
     text::{printable, ranks},
     vote::Vote,
 };
-use tpgate_evidence::{Finding, FindingKind, tap::Segment};
+use tpgate_evidence::{
+    Finding, FindingKind,
+    tap::{Segment, Stages},
+};
 
 use crate::traced::Run;
 
@@ -58,6 +61,12 @@ pub fn check(run: &Run) -> Option<Finding> {
         );
         let finding = Finding::new(FindingKind::WrongPrompt, dissent.blamed.clone(), message);
         return Some(finding.at_token(position));
+    }
+    let is_whole = run.taps().len() == run.world;
+    if is_whole && !Stages(&run.taps()).are_in_order() {
+        let message =
+            "the ranks' `first_layer` must rise from 0, with equally many ranks in each stage";
+        return untrusted(&[], message.to_owned());
     }
     let keys = Vote::of(taps().map(|(rank, tap)| (rank, tap.key)));
     let dissent = keys.dissent()?;

@@ -1,7 +1,10 @@
 //! Finds how much of a tapped run all its ranks have recorded.
 
 use tpgate_base::{ids::Rank, text::ranks};
-use tpgate_evidence::{Finding, FindingKind, tap::Extent};
+use tpgate_evidence::{
+    Finding, FindingKind,
+    tap::{Extent, Stages},
+};
 
 use super::Run;
 
@@ -11,10 +14,12 @@ pub fn common(run: &mut Run) -> Option<Extent> {
     let taps = || run.journals.iter().filter_map(|(&rank, it)| Some((rank, it, it.tap.as_ref()?)));
     let served = taps().map(|(.., tap)| (tap.ending.served.tokens, tap.ending.served.steps));
     let (most_tokens, most_steps) = served.max()?;
+    // Ranks wait for each other in every step, so a signal leaves them at most one apart. Each
+    // further stage of a pipeline may be at a step of its own, with one more on its way there.
+    let apart = (2 * Stages(&run.taps()).count()).saturating_sub(1);
     let short = taps().filter(|(_, journal, tap)| {
-        // Ranks wait for each other in every step, so a signal leaves them at most one apart.
         let was_signalled = (tap.ending.interrupted || tap.ending.open)
-            && tap.ending.served.steps.saturating_add(1) >= most_steps;
+            && tap.ending.served.steps.saturating_add(apart) >= most_steps;
         let has_failed = journal.is_unsealed || !journal.errors.is_empty();
         // A recording of the cache is written by another thread, which may be any way behind.
         let is_behind = tap.ending.lost.is_some()

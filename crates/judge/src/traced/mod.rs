@@ -43,16 +43,25 @@ pub struct Run {
     pub failure: Option<Finding>,
     /// Whether it is a recording of another engine, whose requests are its users' own.
     pub is_tapped: bool,
+    pub weights_replaced: bool,
     pub notes: Vec<String>,
 }
 
 impl Run {
     pub fn new(folder: TracedFolder) -> Self {
         let TracedFolder { path, header, inode, journals, crashes, own } = folder;
-        let TraceHeader { id, world, injected, incident, unrecorded, .. } = header;
+        let TraceHeader { id, world, injected, incident, unrecorded, weights_replaced, .. } =
+            header;
         let (label, is_tapped) = (printable(&path.to_string_lossy()), id == RunId::Tap);
-        let mut run =
-            Self { label: label.clone(), inode, world, injected, is_tapped, ..Self::default() };
+        let mut run = Self {
+            label: label.clone(),
+            inode,
+            world,
+            injected,
+            is_tapped,
+            weights_replaced,
+            ..Self::default()
+        };
         if let Some(why) = unrecorded {
             let message = printable(&format!("the engine ran unrecorded: {why}"));
             run.findings.push(Finding::new(FindingKind::MissingEvidence, [], message));

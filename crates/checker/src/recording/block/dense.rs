@@ -46,10 +46,9 @@ pub struct RecordedDense {
 
 /// Whether the engine had stored DeltaNet's state in 16 bits before it went on with this position.
 fn rounds_state_before(pass: &PassAudit, position: usize) -> bool {
-    let auditor = pass.auditor;
     pass.site.op == Op::Deltanet
-        && auditor.arithmetic.state != Precision::Fp32
-        && auditor.ranks[0].begins_segment(pass.pass.rows[position])
+        && pass.auditor.arithmetic.state != Precision::Fp32
+        && pass.ranks()[0].begins_segment(pass.pass.rows[position])
 }
 
 /// The chunks in which to compute some positions. One begins wherever the state was rounded.
@@ -64,7 +63,7 @@ impl RecordedDense {
     /// matrices are rounded to that type.
     pub fn load(auditor: &Auditor, site: Site, coarse: Option<Coarse>) -> Result<Option<Self>> {
         let total = closing_width(&auditor.checkpoint.config, site).context("not a block")?;
-        let Some(columns) = TapJournal::columns(auditor.ranks, site, Some(total)) else {
+        let Some(columns) = TapJournal::columns(auditor.stages.at(site), site, Some(total)) else {
             return Ok(None);
         };
         let Some(ranges) = tiling(&columns, total) else { return Ok(None) };
@@ -198,7 +197,7 @@ impl RecordedDense {
 
     /// The engine's input of the closing projection on one rank, in that rank's columns.
     fn engine_heads(&self, pass: &PassAudit, rank: usize, rows: &[usize]) -> Result<Vec<f32>> {
-        let (journal, own) = (pass.auditor.ranks[rank], self.columns(rank));
+        let (journal, own) = (pass.ranks()[rank], self.columns(rank));
         let width = journal.width(pass.site, TensorName::Heads, rows[0]).unwrap_or(own.len());
         let values = journal.whole_rows(pass.site, TensorName::Heads, rows, width)?;
         let values = values.ok_or_else(|| Missing::tensor(pass.site, TensorName::Heads))?;
@@ -239,7 +238,7 @@ impl RecordedBlock for RecordedDense {
     fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
         let (auditor, world) = (pass.auditor, self.terms.term_of.len());
         let total = self.dense.parts.last().map_or(0, |term| term.0.end);
-        let has_heads = auditor.ranks.iter().enumerate().all(|(rank, journal)| {
+        let has_heads = pass.ranks().iter().enumerate().all(|(rank, journal)| {
             let row = pass.pass.rows[pass.pass.first_own];
             let width = journal.width(pass.site, TensorName::Heads, row);
             width == Some(self.columns(rank).len()) || width == Some(total)
@@ -321,8 +320,9 @@ impl RecordedBlock for RecordedDense {
         Ok(all)
     }
 
-    fn quantizes_heads(&self) -> bool {
-        self.dense.parts[0].1.input.is_some()
+    fn rounds_again_after_heads(&self) -> bool {
+        let projection = &self.dense.parts[0].1;
+        projection.input.is_some() || projection.adapter.is_some()
     }
 
     fn perturbed_projection(

@@ -41,8 +41,8 @@ pub trait RecordedBlock: Sync {
     /// A [`crate::yardstick::PerturbedRun`] of each rank's heads, or else of its partial. The entry
     /// after the last rank's, if there is one, is for the bias.
     fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples>;
-    /// Whether the closing projection quantises its input.
-    fn quantizes_heads(&self) -> bool {
+    /// Whether the closing projection quantises its input, or has an adapter.
+    fn rounds_again_after_heads(&self) -> bool {
         false
     }
     /// A perturbed run of that projection alone, on the engine's heads.
@@ -65,6 +65,15 @@ pub struct Heads {
     pub samples: Samples,
 }
 
+/// What one rank's slice of an expert adds to a row.
+#[derive(Clone)]
+pub struct ExpertPart {
+    pub expert: Expert,
+    /// That rank, numbered through the replicas if they share the experts.
+    pub holder: usize,
+    pub lanes: Lanes,
+}
+
 #[derive(Default)]
 pub struct Expected {
     /// It is absent for an MLP, and if the tap did not see the closing projection's input.
@@ -80,7 +89,7 @@ pub struct Expected {
     /// At a block of experts, those that each row went to, and those of them that each rank ran,
     /// with what each adds to the rank's partial.
     pub chosen: Vec<Vec<usize>>,
-    pub own_experts: ByRank<Vec<(Expert, Lanes)>>,
+    pub own_experts: ByRank<Vec<ExpertPart>>,
 }
 
 impl Expected {

@@ -26,7 +26,7 @@ use tpgate_numerics::{
 };
 
 use super::{
-    expected::{Both, Expected, RecordedBlock, Terms},
+    expected::{Both, Expected, ExpertPart, RecordedBlock, Terms},
     recorded::Outputs,
     sharding::Probe,
 };
@@ -110,10 +110,14 @@ impl<'a> RecordedExperts<'a> {
         let (rows, input) =
             (Vec::from_iter(order.iter().map(|&at| rows[at])), k.gather_rows(&recorded, &order)?);
         let probe = Probe { auditor, specs: &specs, moe, rows: &rows, input };
-        let world = auditor.ranks.len();
+        let world = auditor.stages.width();
         let terms = Terms { term_of: vec![0; world], rank_of_term: vec![0] };
-        let mut reference =
-            Self { auditor, norm, router, sharding: probe.whole(), terms, constant_choice: None };
+        let shared = auditor.experts_over_replicas();
+        let sharding = shared.map_or_else(
+            || probe.whole(),
+            |(how, replicas)| Sharding::over_replicas(&specs, moe, how, [replicas * world, world]),
+        );
+        let mut reference = Self { auditor, norm, router, sharding, terms, constant_choice: None };
         // Missing evidence is reported for each request that lacks it.
         let outputs = Outputs::read(auditor, site, &rows, true).ok().filter(|_| !rows.is_empty());
         let is_constant = |it: &RouterLogits| it.routed.iter().all(|logit| *logit == it.routed[0]);
@@ -121,7 +125,9 @@ impl<'a> RecordedExperts<'a> {
             reference.constant_choice =
                 Some(reference.find_constant_choice(&probe, &outputs.summed())?);
         }
-        let Some(outputs) = outputs.filter(|it| world > 1 && !it.has_unseen_partials()) else {
+        // What a rank adds to its replica's sum has come from the other replicas' ranks too.
+        let are_own = |it: &Outputs| world > 1 && shared.is_none() && !it.has_unseen_partials();
+        let Some(outputs) = outputs.filter(are_own) else {
             return Ok(reference);
         };
 
@@ -157,7 +163,15 @@ impl<'a> RecordedExperts<'a> {
         let (mut left, mut weights) =
             (Vec::from_iter((0..x.rows).map(result)), vec![0.0; all.len()]);
         for &expert in all.iter().cycle().take(REGRESSION_SWEEPS * all.len()) {
-            let own = || each.own_experts[0].iter().map(|row| row[expert].1);
+            let own = || {
+                each.own_experts[0].iter().map(|row| {
+                    Lanes::total(
+                        row.iter()
+                            .filter(|it| it.expert == Expert::Routed(expert))
+                            .map(|it| it.lanes),
+                    )
+                })
+            };
             let along: f64 = own().zip(&left).map(|(own, left)| own.dot(*left)).sum();
             let step = (along / own().map(|it| it.dot(it)).sum::<f64>().max(MIN_NORM)) as f32;
             weights[expert] += step;
@@ -179,13 +193,22 @@ impl<'a> RecordedExperts<'a> {
             _ => (Vec::new(), vec![0.0; self.terms.term_of.len()]),
         };
         let mut parts = vec![vec![Vec::new(); x.rows]; self.terms.rank_of_term.len()];
-        let routed = routed.partials(&auditor.reference().on(k), x, routes, &mut |it| {
+        let mut routed = routed.partials(&auditor.reference().on(k), x, routes, &mut |it| {
             let values = if on.is_none() { k.read(it.output)? } else { Vec::new() };
             for (&row, sketch) in it.rows.iter().zip(auditor.sketch_rows(&values, x.cols)) {
-                parts[it.rank][row].push((it.expert, sketch.lanes));
+                let term = it.rank.min(parts.len() - 1);
+                parts[term][row].push(ExpertPart {
+                    expert: it.expert,
+                    holder: it.rank,
+                    lanes: sketch.lanes,
+                });
             }
             Ok(())
         })?;
+        // Those of the ranks of all replicas make up one term.
+        for more in routed.split_off(parts.len()) {
+            k.index_add(&mut routed[0], &Vec::from_iter(0..x.rows), &more)?;
+        }
         let of_term = |(rank, mut partial): (usize, Tensor)| -> Result<Vec<_>> {
             if let Shared::Rows(_) = shared {
                 k.index_add(&mut partial, &Vec::from_iter(0..x.rows), &of_shared[rank])?;
@@ -331,7 +354,9 @@ impl RecordedBlock for RecordedExperts<'_> {
 
     fn test_causes(&self, both: Both, positions: &[usize], _: Causes) -> Result<Vec<Tested>> {
         let Both { pass, expected, outputs } = both;
-        let mut tokens = BTreeMap::<(usize, usize), Vec<Along>>::new();
+        let mut tokens = BTreeMap::<(usize, Scaled), Vec<Along>>::new();
+        let has_holders = pass.auditor.experts_over_replicas().is_some()
+            && self.sharding.routed.split != Split::Whole;
         for (rank, partials) in outputs.partials.iter().enumerate() {
             for &position in positions {
                 let (row, group) = (pass.row(position), pass.series.groups.by_input(position));
@@ -339,17 +364,24 @@ impl RecordedBlock for RecordedExperts<'_> {
                 let wanted = expected.partial(rank, row);
                 let error = got.lanes.minus(wanted.lanes);
                 let size = f64::from(wanted.norm).max(MIN_NORM).powi(2);
-                for (expert, part) in &expected.own_experts[rank][row] {
-                    let Some(expert) = expert.index() else { continue };
-                    let along = Along::new(group, error.dot(*part) / size, part.dot(*part) / size)
+                let mut parts = BTreeMap::<Scaled, Lanes>::new();
+                for ExpertPart { expert, holder, lanes } in &expected.own_experts[rank][row] {
+                    let of_holder = has_holders.then_some(Scaled::ExpertsOf(*holder));
+                    for scaled in expert.index().map(Scaled::Expert).into_iter().chain(of_holder) {
+                        let sum = parts.entry(scaled).or_default();
+                        *sum = sum.plus(1.0, *lanes);
+                    }
+                }
+                for (scaled, part) in parts {
+                    let along = Along::new(group, error.dot(part) / size, part.dot(part) / size)
                         .by_angle(error.length() / size.sqrt(), pass.series.rounding.size);
-                    tokens.entry((rank, expert)).or_default().push(along);
+                    tokens.entry((rank, scaled)).or_default().push(along);
                 }
             }
         }
-        let test = |((rank, expert), tokens): ((usize, usize), Vec<Along>)| {
+        let test = |((rank, scaled), tokens): ((usize, Scaled), Vec<Along>)| {
             let fit = Fit::of(&tokens, pass.auditor.threshold);
-            Tested::factor(Scaled::Expert(expert), rank, fit, pass.series.rounding.size)
+            Tested::factor(scaled, rank, fit, pass.series.rounding.size)
         };
         Ok(tokens.into_iter().map(test).collect())
     }
@@ -367,8 +399,9 @@ pub fn note_experts(both: Both, samples: &Samples, measured: &mut [Measurement])
     let left = moe.iter().flat_map(|moe| 0..moe.experts).filter(|it| !reached.contains(it));
     lock(pass.progress).audit.unreached.push((pass.site, left.collect()));
     for (rank, own) in measured.iter_mut().enumerate() {
-        let ran =
-            |at: usize| expected.own_experts[rank][pass.row(at)].iter().map(|it| it.0).collect();
+        let ran = |at: usize| {
+            expected.own_experts[rank][pass.row(at)].iter().map(|it| it.expert).collect()
+        };
         pass.series.name_expert(own, &samples[rank], ran);
     }
 }

@@ -63,7 +63,7 @@ impl Probe<'_> {
     }
 
     pub fn whole(&self) -> Sharding {
-        Sharding::stated(self.specs, self.moe, ExpertSharding::Unknown, self.auditor.ranks.len())
+        Sharding::stated(self.specs, self.moe, ExpertSharding::Unknown, self.auditor.stages.width())
     }
 
     /// `likely` is tried first, and is taken if it fits.
@@ -74,7 +74,7 @@ impl Probe<'_> {
         likely: Option<&Split>,
     ) -> Result<Sharding> {
         let Self { auditor, input, .. } = self;
-        let (world, rows) = (auditor.ranks.len(), 0..self.rows.len());
+        let (world, rows) = (auditor.stages.width(), 0..self.rows.len());
         let unsharded = self.whole();
         let shared_whole = self.of_shared_slices(&unsharded.shared_slices, routes)?.remove(0);
         let all_shared = Shared::all(self.moe, world);

@@ -50,7 +50,7 @@ fn compare(position: usize, top: &TopLogits, logits: &[f32], shard: &Range<usize
 impl TopLogitsAudit {
     pub fn load(auditor: &Auditor) -> Result<Self> {
         let HeadAudit { head, shards } = HeadAudit::load(auditor)?;
-        let whole = vec![0..auditor.checkpoint.config.vocab_size; auditor.ranks.len()];
+        let whole = vec![0..auditor.checkpoint.config.vocab_size; auditor.stages.width()];
         Ok(Self { head, shards: shards.unwrap_or(whole) })
     }
 
@@ -60,7 +60,7 @@ impl TopLogitsAudit {
             (auditor.checkpoint.config.vocab_size, auditor.checkpoint.config.multipliers.logits);
         let positions = Vec::from_iter(
             pass.positions()
-                .filter(|at| pass.pass.has_prefix() && auditor.ranks[0].has_logits(rows[*at])),
+                .filter(|at| pass.pass.has_prefix() && pass.ranks()[0].has_logits(rows[*at])),
         );
         let mut samples = vec![Vec::new(); self.shards.len()];
         for chunk in positions.chunks(CHUNK_ROWS) {
@@ -70,7 +70,7 @@ impl TopLogitsAudit {
             logits.iter_mut().for_each(|logit| *logit *= factor);
             for (&at, logits) in chunk.iter().zip(logits.chunks_exact(size)) {
                 for ((rank, shard), samples) in
-                    auditor.ranks.iter().zip(&self.shards).zip(&mut samples)
+                    pass.ranks().iter().zip(&self.shards).zip(&mut samples)
                 {
                     let top = rank
                         .top_logits(rows[at])?

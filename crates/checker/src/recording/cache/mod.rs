@@ -102,7 +102,8 @@ impl Auditor<'_> {
         for (index, request) in self.requests.iter().enumerate() {
             let is_wanted = lock(&self.progress[index]).audit.unfinished.is_none();
             for pass in request.passes.iter().filter(|pass| is_wanted && pass.has_prefix()) {
-                let pass = PassAudit::new(self, Site::at(0, Op::Attention), index, pass);
+                let mut pass = PassAudit::new(self, Site::at(0, Op::Attention), index, pass);
+                pass.series.rounding = self.rounding_unseen(pass.site);
                 let moves = Moves::new(pass.positions(), YARDSTICK_GROUP);
                 tokens += sweep::computed(&pass, &[pass.positions()])[0].len();
                 batch.push(Work { pass, observed: Vec::new(), moves, missing: None });
@@ -135,11 +136,11 @@ impl Auditor<'_> {
 
     fn load_block(&self, site: Site) -> Result<Block> {
         let total = closing_width(&self.checkpoint.config, site);
-        let division = Division {
-            world: self.ranks.len(),
-            columns: total.and_then(|total| TapJournal::columns(self.ranks, site, Some(total))),
-            experts: self.ranks[0].cache.map_or(ExpertSharding::Unknown, |it| it.experts),
-        };
+        let ranks = self.stages.at(site);
+        let own = ranks[0].cache.map_or(ExpertSharding::Unknown, |it| it.experts);
+        let (experts, replicas) = self.experts_over_replicas().unwrap_or((own, 1));
+        let columns = total.and_then(|total| TapJournal::columns(ranks, site, Some(total)));
+        let division = Division { world: ranks.len(), columns, experts, replicas };
         Block::load(&self.reference(), site, division, Loading::Resident)
     }
 

@@ -12,10 +12,10 @@ use crate::{recording::pass::PassAudit, sample::TOTAL_MISMATCH};
 
 /// Returns a measurement at the first layer that changed, for each rank and each reading.
 pub fn check(pass: &PassAudit) -> Result<Vec<Measurement>> {
-    let mut sites = pass.auditor.checkpoint.config.sites(false);
-    sites.retain(|site| site.op == Op::Attention);
-    let mut changed = Vec::new();
-    for (rank, journal) in pass.auditor.ranks.iter().enumerate() {
+    let (stages, mut changed) = (pass.auditor.stages, Vec::new());
+    for (rank, journal) in stages.0.iter().enumerate() {
+        let mut sites = pass.auditor.checkpoint.config.sites(false);
+        sites.retain(|site| site.op == Op::Attention && stages.ranks_at(*site).contains(&rank));
         for reread in journal.rereads(&pass.request.name) {
             let rows = Vec::from_iter(reread.rows().take(pass.pass.rows.len() + 1));
             // It is checked with the pass that has its rows.
@@ -31,7 +31,7 @@ pub fn check(pass: &PassAudit) -> Result<Vec<Measurement>> {
             };
             let (layer, position) =
                 ((0..sites.len()).find(is_other_layer), (0..rows.len()).find(is_other_token));
-            if layer.or(position).is_some() {
+            if layer.or(position).is_some() && !sites.is_empty() {
                 let first =
                     Reading::of_token(Statistic::Error, position.unwrap_or(0), TOTAL_MISMATCH, 0.0);
                 let phase = if reread.at_hit {
@@ -42,7 +42,7 @@ pub fn check(pass: &PassAudit) -> Result<Vec<Measurement>> {
                 let empty = Measurement::new(
                     sites[layer.unwrap_or(0)],
                     Stage::Reread,
-                    Rank(rank),
+                    Rank(rank % stages.width()),
                     rows.len(),
                 );
                 changed.push(Measurement { readings: vec![Reading { phase, ..first }], ..empty });

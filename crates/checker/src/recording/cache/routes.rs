@@ -41,7 +41,8 @@ pub fn choose(
         let copy = |it: &State| State { recurrent: it.recurrent.without_cache(), chosen: None };
         let mut states = Vec::from_iter(states.iter().map(copy));
         states[0].chosen = Some(chosen);
-        let got = view.expected(k, &chunk.run(at, k.gather_rows(x, &rows)?, &mut states)?)?.rows;
+        let got =
+            view.expected(k, &chunk.run(at, k.gather_rows(x, &rows)?, &mut states)?, None)?.rows;
         let of_trial = |(index, (row, _)): (usize, &(usize, _))| {
             let own = &got[if is_recurrent { *row } else { index } * view.width..][..view.width];
             let sample = Sample::of_rows(*row, &recorded[row * view.width..][..view.width], own);

@@ -20,7 +20,10 @@ use crate::{
         Auditor,
         pass::{PassAudit, chunks},
     },
-    reference::blocks::{Block, Chunk, Kind, STEP, State},
+    reference::{
+        blocks::{Block, Chunk, Kind, STEP, State},
+        unrounded::Unrounded,
+    },
     sample::Sample,
     yardstick::perturbed,
 };
@@ -70,7 +73,7 @@ fn advance(
     let earlier = Vec::from_iter(states.iter().map(|it| it.recurrent.without_cache()));
     for (at, block) in chunk.blocks.iter().enumerate() {
         if let Kind::Experts(experts) = &block.kind {
-            let tie = auditor.rounding_at(block.site).tie();
+            let tie = auditor.rounding_unseen(block.site).tie();
             let chosen =
                 routes::choose(chunk, (at, experts, tie), &x, &states[at..], (view, recorded))?;
             states[at].chosen = Some(chosen);
@@ -79,7 +82,8 @@ fn advance(
         x = chunk.add(&x, &terms)?;
         after.extend(with_directions.then(|| (x.clone(), terms)));
     }
-    let (expected, mut directions) = (view.expected(k, &x)?, Vec::<Vec<f32>>::new());
+    let (expected, mut directions) =
+        (view.expected(k, &x, Some(chunk.positions))?, Vec::<Vec<f32>>::new());
     for (at, (x, terms)) in after.iter().enumerate() {
         for term in terms {
             let later = earlier.iter().zip(&*states).skip(at + 1);
@@ -92,7 +96,7 @@ fn advance(
                 chunk.with_larger(x, term)?,
                 &mut Vec::from_iter(later.map(copy)),
             )?;
-            let moved = view.expected(k, &moved)?.rows;
+            let moved = view.expected(k, &moved, Some(chunk.positions))?.rows;
             directions.push(
                 moved.iter().zip(&expected.rows).map(|(it, own)| (it - own) / STEP).collect(),
             );
@@ -173,6 +177,7 @@ impl<'w, 'a> Track<'w, 'a> {
         let (k, config, is_first) =
             (auditor.k, &auditor.checkpoint.config, self.streams.len() == 1);
         let _span = tracing::debug_span!("audit", request = ?self.work.pass.request.name, site = %view.site).entered();
+        let unrounded = Unrounded(k);
         let mut cache = k.new_cache(config.num_key_value_heads, config.head_dim, usize::MAX);
         let fresh = |_| Vec::from_iter(blocks.iter().map(|_| State::default()));
         let mut states = Vec::from_iter(self.streams.iter().map(fresh));
@@ -198,7 +203,7 @@ impl<'w, 'a> Track<'w, 'a> {
                 self.streams.iter_mut().zip(&mut states)
             {
                 let chunk = Chunk {
-                    reference: &auditor.reference(),
+                    reference: &auditor.reference().on(&unrounded),
                     blocks,
                     positions: &table,
                     cache: Some(&cache),

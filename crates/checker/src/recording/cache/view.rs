@@ -8,12 +8,15 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::Site;
+use tpgate_checkpoint::Config;
 use tpgate_evidence::{
+    cause::Scaled,
     measurement::Stage,
     tap::{TapJournal, TensorName},
 };
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{Attention, RmsNorm};
+use tpgate_model::{Attention, Positions, RmsNorm};
+use tpgate_numerics::quantizer::{Quantized, Scaling};
 
 use crate::reference::blocks::{Block, Kind};
 use crate::{
@@ -33,6 +36,7 @@ pub enum Source<'a> {
 }
 
 pub struct View<'a> {
+    config: &'a Config,
     pub site: Site,
     pub source: Source<'a>,
     pub width: usize,
@@ -60,8 +64,8 @@ pub fn key_columns(auditor: &Auditor, site: Site) -> Vec<Range<usize>> {
     let config = &auditor.checkpoint.config;
     let (heads, shared, dim) =
         (config.num_attention_heads, config.num_key_value_heads, config.head_dim);
-    let queries = TapJournal::columns(auditor.ranks, site, Some(heads * dim));
-    let queries = queries.unwrap_or_else(|| vec![0..heads * dim; auditor.ranks.len()]);
+    let queries = TapJournal::columns(auditor.stages.at(site), site, Some(heads * dim));
+    let queries = queries.unwrap_or_else(|| vec![0..heads * dim; auditor.stages.width()]);
     let read_by = |own: Range<usize>| {
         own.start / dim * shared / heads * dim..(own.end / dim * shared).div_ceil(heads) * dim
     };
@@ -75,15 +79,30 @@ fn place(rows: &mut [f32], width: usize, columns: &Range<usize>, part: &[f32]) {
     }
 }
 
+/// A rank's keys or values, with the tokens that the others of its context group store.
 fn read(
-    rank: &TapJournal,
-    site: Site,
-    name: TensorName,
+    auditor: &Auditor,
+    rank: usize,
+    (site, name): (Site, TensorName),
     rows: &[usize],
     width: usize,
 ) -> Result<Vec<f32>> {
     let why = || Missing(format!("a rank has no `{name}` of {width} columns at {site}"));
-    Ok(rank.whole_rows(site, name, rows, width)?.ok_or_else(why)?)
+    let (ranks, mut all) = (auditor.stages.at(site), vec![0.0; rows.len() * width]);
+    let group = ranks[0].cache.map_or(1, |it| it.context_ranks.max(1));
+    // A cache in FP8 is recorded as it is stored, without its scale.
+    let of = if name == TensorName::Keys { Quantized::Keys } else { Quantized::Values };
+    let quantizer = auditor.reference().specs(site).iter().find_map(|it| it.quantizer(of));
+    let scale = if let Some(Scaling::Static(_, scale)) = quantizer.map(|it| it.scaling) {
+        scale
+    } else {
+        1.0
+    };
+    for journal in ranks.iter().skip(rank - rank % group).take(group) {
+        let own = journal.whole_rows(site, name, rows, width)?.ok_or_else(why)?;
+        all.iter_mut().zip(own).for_each(|(sum, it)| *sum += scale * it);
+    }
+    Ok(all)
 }
 
 /// The engine's keys and values of all heads, as its cache has them.
@@ -92,8 +111,8 @@ pub fn cached(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<[Tensor; 
     let width = config.num_key_value_heads * config.head_dim;
     let joined = |name| {
         let mut all = vec![0.0; rows.len() * width];
-        for (rank, own) in auditor.ranks.iter().zip(&columns).rev() {
-            place(&mut all, width, own, &read(rank, site, name, rows, own.len())?);
+        for (rank, own) in columns.iter().enumerate().rev() {
+            place(&mut all, width, own, &read(auditor, rank, (site, name), rows, own.len())?);
         }
         auditor.k.tensor(rows.len(), width, all)
     };
@@ -102,8 +121,8 @@ pub fn cached(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<[Tensor; 
 
 impl<'a> View<'a> {
     /// `block` is the site's own, which the LM head does not have.
-    pub fn new(auditor: &Auditor, site: Site, block: Option<&'a Block>) -> Result<Self> {
-        let (config, world) = (&auditor.checkpoint.config, auditor.ranks.len());
+    pub fn new(auditor: &Auditor<'a>, site: Site, block: Option<&'a Block>) -> Result<Self> {
+        let (config, world) = (&auditor.checkpoint.config, auditor.stages.width());
         let (source, width, parts) = match block.map(|it| &it.kind) {
             Some(Kind::Dense(dense)) => {
                 let (half, mut parts) = (config.num_key_value_heads * config.head_dim, Vec::new());
@@ -125,7 +144,7 @@ impl<'a> View<'a> {
                 (Source::Hidden(norm), config.hidden_size, vec![all])
             }
         };
-        let unscaled = Self { site, source, width, parts, scales: vec![1.0; width] };
+        let unscaled = Self { config, site, source, width, parts, scales: vec![1.0; width] };
         Ok(Self { scales: unscaled.find_scales(auditor), ..unscaled })
     }
 
@@ -167,17 +186,20 @@ impl<'a> View<'a> {
 
     /// What can be told apart at this view, if `blocks` are those since the view before it.
     pub fn plan(&self, auditor: &Auditor, blocks: &[Block]) -> ViewPlan {
-        let (all, mut directions) = (Vec::from_iter(0..auditor.ranks.len()), Vec::new());
-        for Block { site, ranks, .. } in blocks {
-            let each = ranks.iter().chain((ranks.len() > 1).then_some(&all));
-            let stage = Stage::Downstream;
-            directions.extend(each.map(|it| Direction { site: *site, stage, ranks: it.clone() }));
+        let (all, mut directions) = (Vec::from_iter(0..auditor.stages.width()), Vec::new());
+        for &Block { site, ref ranks, holders, .. } in blocks {
+            let each = ranks.iter().chain((ranks.len() > 1).then_some(&all)).enumerate();
+            directions.extend(each.map(|(term, ranks)| {
+                let scaled = if term < holders { Scaled::ExpertsOf(term) } else { Scaled::Output };
+                Direction { site, stage: Stage::Downstream, ranks: ranks.clone(), scaled }
+            }));
         }
-        let own = self.own_directions().into_iter();
+        let (own, site, scaled) = (self.own_directions().into_iter(), self.site, Scaled::Output);
         directions.extend(own.map(|Part { stage, ranks, .. }| Direction {
-            site: self.site,
+            site,
             stage,
             ranks,
+            scaled,
         }));
         let blocks = blocks.iter().map(|it| it.site).collect();
         ViewPlan { site: self.site, blocks, parts: self.parts.clone(), directions }
@@ -200,17 +222,42 @@ impl<'a> View<'a> {
         }
     }
 
-    /// `x` is the residual.
-    pub fn expected(&self, k: &dyn Kernels, x: &Tensor) -> Result<Expected> {
+    /// Undoes the rope of the keys at some positions.
+    fn without_rope(&self, k: &dyn Kernels, keys: &Tensor, at: Range<usize>) -> Result<Tensor> {
+        let (rope, pairs) = (&self.config.rope, self.config.rope.frequencies.len());
+        let mut backwards = rope.cos_sin(at);
+        for (index, value) in backwards.iter_mut().enumerate() {
+            *value *= if index / pairs % 2 == 0 { 1.0 } else { -1.0 } / rope.gain.powi(2);
+        }
+        k.rope(keys, &k.tensor(keys.rows, 2 * pairs, backwards)?, self.config.head_dim)
+    }
+
+    /// `x` is the residual. If its `positions` are given, the rows are quantised as the cache's are.
+    pub fn expected(
+        &self,
+        k: &dyn Kernels,
+        x: &Tensor,
+        positions: Option<&Positions>,
+    ) -> Result<Expected> {
         let (mut rows, raw_keys) = match &self.source {
             Source::Hidden(norm) => (k.read(&norm.apply(k, x)?)?, None),
             Source::Cache(norm, attention) => {
-                let [raw, values] = attention.project_keys_and_values(k, &norm.apply(k, x)?)?;
-                let keys = attention.key_norm().map(|norm| norm.apply(k, &raw)).transpose()?;
+                let [raw, mut values] = attention.project_keys_and_values(k, &norm.apply(k, x)?)?;
+                let mut keys =
+                    attention.key_norm().map_or(Ok(raw.clone()), |norm| norm.apply(k, &raw))?;
+                if let (Some(at), [Some(of_keys), Some(of_values)]) = (positions, attention.cached)
+                {
+                    let stored =
+                        k.quantize(&k.rope(&keys, at.cos_sin(k)?, self.config.head_dim)?, of_keys)?;
+                    (keys, values) = (
+                        self.without_rope(k, &stored, at.range.clone())?,
+                        k.quantize(&values, of_values)?,
+                    );
+                }
                 let (mut rows, half) = (vec![0.0; x.rows * self.width], self.width / 2);
-                place(&mut rows, self.width, &(0..half), &k.read(keys.as_ref().unwrap_or(&raw))?);
+                place(&mut rows, self.width, &(0..half), &k.read(&keys)?);
                 place(&mut rows, self.width, &(half..self.width), &k.read(&values)?);
-                (rows, keys.map(|_| raw))
+                (rows, attention.key_norm().map(|_| raw))
             }
         };
         self.scale(&mut rows, &(0..self.width));
@@ -224,20 +271,13 @@ impl<'a> View<'a> {
         rows: &[usize],
         at: Range<usize>,
     ) -> Result<Recorded> {
-        let (k, config, rows) = (auditor.k, &auditor.checkpoint.config, &rows[at.clone()]);
-        let (rope, pairs) = (&config.rope, config.rope.frequencies.len());
-        let mut backwards = rope.cos_sin(at);
-        for (index, value) in backwards.iter_mut().enumerate() {
-            *value *= if index / pairs % 2 == 0 { 1.0 } else { -1.0 } / rope.gain.powi(2);
-        }
-        let backwards = k.tensor(rows.len(), 2 * pairs, backwards)?;
+        let (k, rows) = (auditor.k, &rows[at.clone()]);
         let of_part = |Part { stage, ranks, columns }: &Part| {
-            let of_rank =
-                |name| read(auditor.ranks[ranks[0]], self.site, name, rows, columns.len());
+            let of_rank = |name| read(auditor, ranks[0], (self.site, name), rows, columns.len());
             let mut values = match stage {
                 Stage::Keys => {
                     let keys = k.tensor(rows.len(), columns.len(), of_rank(TensorName::Keys)?)?;
-                    k.read(&k.rope(&keys, &backwards, config.head_dim)?)?
+                    k.read(&self.without_rope(k, &keys, at.clone())?)?
                 }
                 Stage::Values => of_rank(TensorName::Values)?,
                 _ => k.read(&auditor.shared_rows(self.site, TensorName::Input, rows)?)?,

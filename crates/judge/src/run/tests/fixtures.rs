@@ -113,6 +113,7 @@ fn journal(rank: Rank, world: usize) -> Journal {
         expert_parallel: false,
         reduce_precision: Precision::Fp32,
         sum_order_varies: false,
+        quantizing: Default::default(),
     };
     let shard = |owner: Rank| {
         (owner, [("o".to_owned(), Digest(owner.0 as u64)), ("down".to_owned(), Digest(1))].into())
