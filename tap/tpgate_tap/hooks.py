@@ -57,6 +57,8 @@ class Hooks:
             if pieces or not block.is_mlp:
                 self._before(block.closing, self._projecting)
             self._after(block.module, self._leaving)
+        if recorder.stage.index > 0:
+            self._before(sites.blocks[0].norm, self._receiving)
         self._after(sites.final_norm, partial(self._normed, len(sites.blocks), HEAD))
         self.reducing = recorder.guarded(self._reducing)
 
@@ -102,6 +104,17 @@ class Hooks:
         step = self._recorder.step
         if step and not self._sites.blocks[0].norm and (rows := step.rows(output)) is not None:
             step.add_sketches(self._sites.embed_path, "result", rows)
+
+    def add_hand_over(self, step: Step, block: Block, tensors: list[Tensor]) -> None:
+        """A stage passes on the residual, and may leave its last result for the next to add."""
+        rows = [it for it in map(step.rows, tensors) if it is not None]
+        if rows:
+            step.add_sketches(
+                block.path, "handed_over", torch.stack(rows).sum(0, dtype=torch.float32)
+            )
+
+    def _receiving(self, step: Step, args: Any, kwargs: Any) -> None:
+        self.add_hand_over(step, self._sites.blocks[0], activations(*args, *kwargs.values()))
 
     def _normed(self, index: int, path: str, step: Step, args: Any, kwargs: Any, out: Any) -> None:
         self.close_block()

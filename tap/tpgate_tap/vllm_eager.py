@@ -72,6 +72,11 @@ class EagerTap(WorkerTap):
         self._recorder.begin_step(segments, len(tokens), self._arithmetic)
         self.retention.make_room(self._recorder.share())
 
+    def add_hand_over(self, tensors: list[Tensor]) -> None:
+        self._hooks.close_block()
+        if (step := self._recorder.step) is not None:
+            self._hooks.add_hand_over(step, self._sites.blocks[-1], tensors)
+
     def add_logits(self, batch: Batch, logits: Tensor, whole: bool) -> None:
         """This ends the step. Only the first rank answers, and the others may be killed while they
         still sample."""

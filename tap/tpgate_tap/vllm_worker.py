@@ -20,6 +20,7 @@ from .vllm_requests import Engine
 
 Original = Callable[..., Any]
 KILL_WAIT_SECONDS = 1
+HANDED_OVER = ("hidden_states", "residual")
 WARM_UP_ID = re.compile(r"_warmup_\d+_")
 
 
@@ -109,6 +110,9 @@ class WorkerTap:
     def forward_returned(self) -> None:
         """The model has run, and `execute_model` is about to return."""
 
+    def add_hand_over(self, tensors: list[Tensor]) -> None:
+        """The rank is about to send these to the next stage of a pipeline."""
+
     def add_logits(self, batch: Batch, logits: Tensor, whole: bool) -> None:
         """`whole` is whether they cover the vocabulary. The sampler goes on to change them."""
         raise NotImplementedError
@@ -134,9 +138,10 @@ class WorkerTap:
 
         return around
 
-    def _handing_over(self, *_: Any) -> None:
+    def _handing_over(self, sent: Any, *_: Any) -> None:
         """A stage's step ends before the next stage has its result, and so before any answer."""
         if self._batch is not None:
+            self.add_hand_over([sent.tensors[it] for it in HANDED_OVER if it in sent.tensors])
             self.forward_returned()
             self.end_step()
 

@@ -2,8 +2,10 @@
 
 import shutil
 
+import compiled
 import engine
 import made
+import made_moe
 import torch
 import traffic
 import transformers
@@ -24,6 +26,20 @@ WRONG_SCALES = {
     "input": (["input_scale", 1, 9, 1.0], "mlp", "quantised activations is 2 times"),
     "keys": (["key_scale", 2, 12, 1.0], "attention", "quantised keys is 2 times"),
     "values": (["value_scale", 0, 5, 1.0], "attention", "times what it should be"),
+}
+
+# Each is a layer, an operation and a rank, whose partial is 5% too large in a recording of the cache.
+SITES = [(2, "mlp", 0), (7, "attention", 2), (14, "mlp", 1), (20, "attention", 0), (29, "mlp", 2)]
+# Each has a preset of compressed-tensors, a family, the shim's variables and the engine's settings.
+VARIANTS = {
+    "static": ("FP8", "qwen3", {}, {}),
+    "blocks": ("FP8_BLOCK", "qwen3", {"CPU_SHIM_HAS_POWERS_OF_TWO": "1"}, {}),
+    "experts": (
+        "FP8_BLOCK",
+        "qwen3_moe",
+        {"CPU_SHIM_QUANTIZES_QUERIES": "1"},
+        {"kv_cache_dtype": "fp8"},
+    ),
 }
 
 
@@ -78,6 +94,72 @@ def part(gate, tokenizer, kind, count):
     judge(gate, kind)
 
 
+def record_cache(gate, tokenizer, count, env=None):
+    model = smollm2(gate.home / "model", tokenizer, "fp8")
+    recordings = [engine.varied(tokenizer, "clean", count, seed=29)]
+    recordings.append(compiled.one_request(tokenizer, "one"))
+    for layer, op, rank in SITES:
+        fault = ["mlp" if op == "mlp" else "o_proj", rank, layer, 0.05]
+        recordings.append(compiled.one_request(tokenizer, str(layer), fault))
+    recordings += [engine.probe(tokenizer, name, it[0]) for name, it in WRONG_SCALES.items()]
+    recordings = [engine.probe(tokenizer, "eager"), *map(engine.of_the_cache, recordings)]
+    engine.record(gate.home, "V1", recordings, env, model=str(model), max_model_len=320)
+
+
+def judge_cache(gate):
+    for name in ("one", "clean"):
+        check_offline(gate, f"vLLM, SmolLM2 in FP8, its cache, {name}", gate.home / f"cache-{name}")
+    for layer, op, rank in SITES:
+        done = gate.judged("audit", f"cache-{layer}").blames("parity", [rank], layer=layer, op=op)
+        row("5%", *done.cause["message"].splitlines()[:3])
+    for name in WRONG_SCALES:
+        row(name, *gate.judged("audit", f"cache-{name}").exits(1).cause["message"].splitlines()[:3])
+
+
+def cache(gate, tokenizer, _setting, count):
+    record_cache(gate, tokenizer, count)
+    judge_cache(gate)
+
+
+def seeded(folder, kind):
+    """Its widths are whole blocks of 128 on each of two ranks."""
+    preset, family, _, _ = VARIANTS[kind]
+    shape = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 512, "num_hidden_layers": 4}
+    if family == "qwen3_moe":
+        made_moe.qwen3_moe(folder, moe_intermediate_size=256, **shape)
+    else:
+        made.create(folder, made.dense(family, 4, 2, **shape), torch.bfloat16)
+    compress(folder, {"group_0": scheme(preset)})
+    return str(folder)
+
+
+def record_variant(gate, kind, count):
+    _, family, env, how = VARIANTS[kind]
+    model = seeded(gate.home / "model", kind)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    fault = ["expert_weights" if family == "qwen3_moe" else "mlp", 1, 2, 0.1]
+    recordings = [
+        engine.varied(tokenizer, "clean", count // 2),
+        compiled.one_request(tokenizer, "wrong", fault),
+    ]
+    recordings += map(engine.of_the_cache, list(recordings))
+    how = how | {"model": model, "tensor_parallel_size": 2, "max_model_len": 320}
+    engine.record(gate.home, "V1", recordings, env, **how)
+
+
+def judge_variant(gate, kind):
+    op = "moe" if VARIANTS[kind][1] == "qwen3_moe" else "mlp"
+    for prefix in ("", "cache-"):
+        done = check_offline(gate, f"vLLM, {kind}, {prefix}clean", gate.home / f"{prefix}clean")
+        assert ("judged by its KV cache" in done.stdout) == bool(prefix or op == "moe")
+        gate.judged("audit", f"{prefix}wrong").blames("parity", [1], layer=2, op=op)
+
+
+def variant(gate, _tokenizer, kind, count):
+    record_variant(gate, kind, count)
+    judge_variant(gate, kind)
+
+
 def long(gate, tokenizer, kind, _count):
     """Over many tokens, the bounds on means are at their narrowest."""
     model = smollm2(gate.home / "model", tokenizer, kind)
@@ -89,4 +171,5 @@ def long(gate, tokenizer, kind, _count):
 
 
 PARTS = {f"quantized-{kind}": (part, kind) for kind in ("fp8", "w4a16")}
-PARTS |= {"quantized-long": (long, "fp8")}
+PARTS |= {f"quantized-{kind}": (variant, kind) for kind in VARIANTS}
+PARTS |= {"quantized-long": (long, "fp8"), "quantized-cache": (cache, None)}

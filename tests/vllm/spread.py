@@ -1,7 +1,6 @@
 """The parts of `scripts/audit-matrix` with pipeline stages, replicas, adapters and new weights."""
 
 import shutil
-from pathlib import Path
 
 import adapters
 import compiled
@@ -35,9 +34,9 @@ def record_stages(gate, tokenizer, setting, count):
     recordings.append(
         compiled.one_request(tokenizer, "second", ["weight", last, [22, "mlp"], 0.01])
     )
-    recordings.append(compiled.one_request(tokenizer, "sent", ["hand_over", last, 0, 0.05]))
-    budget = {"name": "budget", "options": {"env": {"TPGATE_TAP_MAX_TOKENS": "900"}}}
-    recordings = [*both_kinds(recordings), recordings[0] | budget]
+    recordings.append(compiled.one_request(tokenizer, "sent", ["hand_over", last, 0, 0.01]))
+    budget = {"name": "budget", "options": {"env": {"TPGATE_TAP_MAX_TOKENS": "450"}}}
+    recordings = [*both_kinds(recordings[:-1]), recordings[-1], recordings[0] | budget]
     how = {"pipeline_parallel_size": 2, "tensor_parallel_size": width, "max_model_len": 320}
     engine.record(gate.home, runner, recordings, **how)
 
@@ -52,7 +51,6 @@ def judge_stages(gate, setting):
         named(gate, f"{kind}first", "parity", [0], layer=7, op="mlp")
         named(gate, f"{kind}second", "parity", [last], layer=22, op="mlp")
     named(gate, "sent", "collective", [last], layer=15, op="attention")
-    assert "hand-over" in gate.judged("audit", "cache-sent").exits(1).cause["message"] or width > 1
     row("a small budget", gate.judged("audit", "budget").exits(0).verdict["coverage"])
 
 
@@ -110,7 +108,12 @@ def judge_replicas(gate, setting, count, place):
 
 
 def seeded_mixture(folder, kind):
-    made_moe.qwen2_moe(Path(folder), head_dim=64, hidden_size=384, **made_moe.VLLM_WIDTHS)
+    if kind == "qwen2_moe":
+        return made_moe.qwen2_moe(folder, head_dim=64, hidden_size=384, **made_moe.VLLM_WIDTHS)
+    shape = {"hidden_size": 384, "head_dim": 128, "num_attention_heads": 4, "mlp_only_layers": []}
+    shape |= {"num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    shape |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "vocab_size": 384}
+    return made_moe.qwen3_next(folder, **shape, **made_moe.VLLM_WIDTHS)
 
 
 def with_adapter(recording, *choices):
@@ -141,7 +144,8 @@ def record_adapters(gate, tokenizer, runner, count, width=3):
     wrong = compiled.one_request(tokenizer, "wrong", ["adapter", width - 1, [14, "mlp"], -1])
     wrong["batches"].append([engine.greedy(compiled.text_of(tokenizer, 40), 1)])
     wrong["batches"][0][0]["adapter"] = first
-    how = {"enable_lora": True, "max_loras": 2, "tensor_parallel_size": width, "max_model_len": 320}
+    # On a CPU, vLLM gives a request without an adapter the one in its last slot, so that stays empty.
+    how = {"enable_lora": True, "max_loras": 3, "tensor_parallel_size": width, "max_model_len": 320}
     engine.record(gate.home, runner, both_kinds([clean, wrong]), **how)
 
 
@@ -150,13 +154,7 @@ def judge_adapters(gate, width=3):
         check_offline(gate, f"vLLM, two adapters and none, {kind}clean", gate.home / f"{kind}clean")
         done = gate.judged("audit", f"{kind}wrong")
         assert [it["verdict"] for it in done.verdict["cases"]] == ["fail", "pass"], done.stdout
-        cause = named(
-            gate,
-            f"{kind}wrong",
-            "parity",
-            [width - 1] if kind == "" else done.cause["ranks"],
-            layer=14,
-        )
+        cause = named(gate, f"{kind}wrong", "parity", [width - 1], layer=14, op="mlp")
         assert "uses the adapter" in cause["message"]
 
 
@@ -180,5 +178,6 @@ PARTS |= {"stages-compiled": (compiled_stages, None), "adapters": (lora, "V1")}
 PARTS |= {
     "replicas": (replicas, ("dense", 1, "")),
     "replicas-experts-rows": (replicas, ("qwen2_moe", 1, "")),
+    "replicas-split": (replicas, ("qwen3_next", 2, "--enable-expert-parallel")),
     "replicas-experts": (replicas, ("qwen2_moe", 2, "--enable-expert-parallel")),
 }

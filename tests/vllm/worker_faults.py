@@ -182,7 +182,8 @@ class Faults:
     def _expert_weights(self, layer, size):
         block = self.decoder.layers[layer]
         experts = (getattr(block, "mlp", None) or block.block_sparse_moe).experts.routed_experts
-        self._scale_in_place(experts.w2_weight.data, size)
+        scales = getattr(experts, "w2_weight_scale", None)
+        self._scale_in_place((experts.w2_weight if scales is None else scales).data, size)
 
     def _compiled(self, site, size):
         self._scale_in_place(self._closing(*site).factors, size)

@@ -50,6 +50,15 @@ impl Groups {
         self.by_input[position - self.first]
     }
 
+    /// A quantiser gives the same error to inputs that are several percent apart. So this also joins
+    /// the repeats of a token that follow the same token, whatever their inputs.
+    pub fn join_repeats(&mut self, tokens: &[TokenId]) {
+        let mut earliest = HashMap::new();
+        for (row, pair) in (1..).zip(tokens.windows(2)) {
+            self.by_input[row] = *earliest.entry(pair).or_insert(self.by_input[row]);
+        }
+    }
+
     /// Makes all tokens one group.
     pub fn join(&mut self) {
         self.by_token.fill(0);
@@ -71,6 +80,8 @@ mod tests {
         let mut groups = Groups::of(1, &[5, 6, 5, 6, 7, 8].map(TokenId), &inputs);
         assert!((1..7).map(|at| groups.by_token(at)).eq([5, 6, 5, 6, 7, 7]));
         assert!((1..7).map(|at| groups.by_input(at)).eq([0, 1, 0, 3, 4, 4]));
+        groups.join_repeats(&[5, 6, 5, 6, 7, 8].map(TokenId));
+        assert!((1..7).map(|at| groups.by_input(at)).eq([0, 1, 0, 1, 4, 4]));
         groups.join();
         assert_eq!([groups.by_token(6), groups.by_input(6)], [0, 0]);
     }

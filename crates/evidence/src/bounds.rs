@@ -38,8 +38,9 @@ impl Limit {
         let exact = (1.0, (1.0, 0.0), (1.0, 0.0));
         let (token, error, factor): (f32, (f32, f32), _) = match stage {
             _ if matches!(statistic, Statistic::Cause | Statistic::Routing) => exact,
-            Embedding | PartialBits | ResidualCopies | InputCopies | ResultCopies | Reread => exact,
-            Addition | HandOver | Sum | UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
+            Embedding | HandOver | PartialBits | ResidualCopies | InputCopies | ResultCopies
+            | Reread => exact,
+            Addition | Sum | UnseenPartials => (2.5, (1.0, 1.5), (0.4, 1.6)),
             Norm => (5.0, (2.0, 3.0), (0.8, 3.0)),
             Projection | Gather | CacheCopies => (3.0, (1.5, 1.5), (0.5, 2.0)),
             Keys | Values | Hidden | Downstream | Pooled | Unplaced | Logprobs => {

@@ -15,6 +15,8 @@ pub enum Scaled {
     Expert(usize),
     /// The experts that one rank holds for all replicas. It is numbered through the replicas.
     ExpertsOf(usize),
+    /// What a LoRA adapter adds to the rank's partial.
+    Adapter,
     /// Attention's scores.
     Softmax,
 }

@@ -11,10 +11,10 @@ use crate::{Real, cause::Cause};
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     Embedding,
+    /// What a pipeline stage received, against what the one before it sent.
+    HandOver,
     /// The addition of the previous site's result to the residual.
     Addition,
-    /// The same, where the previous site is in another pipeline stage.
-    HandOver,
     ResidualCopies,
     Norm,
     InputCopies,

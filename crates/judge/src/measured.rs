@@ -103,6 +103,7 @@ pub fn factor(scaled: Scaled, times: f32) -> String {
         Scaled::Head(head) => format!("the output of head {head}"),
         Scaled::Expert(expert) => format!("the output of expert {expert}"),
         Scaled::ExpertsOf(_) => "what its experts add for all replicas".to_owned(),
+        Scaled::Adapter => "what the adapter adds to it".to_owned(),
         Scaled::Softmax => "the softmax scale".to_owned(),
     };
     format!("{what} is {:.3} times what it should be", times + 0.0)

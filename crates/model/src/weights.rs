@@ -72,6 +72,7 @@ impl WeightSource for CheckpointWeights<'_> {
 }
 
 /// The slices that are on a device, keyed by their tensor names in the checkpoint.
+#[derive(Clone)]
 pub struct LoadedWeights(pub BTreeMap<String, Matrix>);
 
 impl LoadedWeights {

@@ -70,7 +70,10 @@ impl Direction {
     fn is_peer_of(&self, other: &Self) -> bool {
         let is_apart = match (self.scaled, other.scaled) {
             (Scaled::ExpertsOf(own), Scaled::ExpertsOf(other)) => own != other,
-            _ => !self.ranks.iter().any(|it| other.ranks.contains(it)),
+            (Scaled::Output, Scaled::Output) => {
+                !self.ranks.iter().any(|it| other.ranks.contains(it))
+            }
+            _ => false,
         };
         is_apart && self.site == other.site && [self.stage, other.stage] == [Stage::Downstream; 2]
     }
@@ -91,7 +94,16 @@ impl Series {
         let test = |index: usize| {
             let each = tokens.clone().map(|(group, it)| it.along(index, group, self.rounding.size));
             let fit = Fit::of(&Vec::from_iter(each), self.threshold);
-            Tested::factor(directions[index].scaled, index, fit, self.rounding.size)
+            let own = &directions[index];
+            // An adapter may add so little to a partial that rounding the sum loses it.
+            let is_whole = |it: &Direction| (it.site, &it.ranks) == (own.site, &own.ranks);
+            let whole =
+                directions.iter().position(is_whole).filter(|_| own.scaled == Scaled::Adapter);
+            let length =
+                |at: usize| tokens.clone().map(|it| it.1.products[at][1]).sum::<f32>().sqrt();
+            let times = whole
+                .map_or(1.0, |at| (length(at) / length(index).max(f32::MIN_POSITIVE)).max(1.0));
+            Tested::factor(own.scaled, index, fit, times * self.rounding.size)
         };
         let mut tested = Vec::from_iter((0..directions.len()).map(test));
         // A bias leans the other directions too, so only the one that fits best is narrowed.
@@ -204,7 +216,7 @@ impl Series {
             let own = &plan.directions[it.rank];
             let alike =
                 plan.directions.iter().filter(|it| (it.site, it.stage) == (own.site, own.stage));
-            own.stage == Stage::Downstream
+            (own.stage, own.scaled == Scaled::Adapter) == (Stage::Downstream, false)
                 && alike.map(|it| it.ranks.len()).min() == Some(own.ranks.len())
         };
         tested.iter().filter(is_finest).flat_map(|it| measure(it, None)).collect()

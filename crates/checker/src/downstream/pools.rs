@@ -16,9 +16,10 @@ use crate::{series::Series, tested::likeliest};
 /// soon after it starts, and the longer finds a smaller one.
 const WINDOWS: [usize; 2] = [256, 1024];
 
-/// The tokens of each view and phase, each with its group, oldest first.
+/// The tokens of each view and phase, each with its group, oldest first. Those of requests with an
+/// adapter have more directions, so the key has the number of those too.
 #[derive(Default)]
-pub struct Pools(BTreeMap<(Site, Phase), VecDeque<(usize, Token)>>);
+pub struct Pools(BTreeMap<(Site, Phase, usize), VecDeque<(usize, Token)>>);
 
 impl Pools {
     /// Adds a pass that has no fault of its own. Returns the measurements of a factor that now
@@ -36,7 +37,7 @@ impl Pools {
         };
         for (plan, observed) in plans.iter().zip(observed) {
             for (phase, at) in series.phases_at(observed) {
-                let pool = self.0.entry((plan.site, phase)).or_default();
+                let pool = self.0.entry((plan.site, phase, plan.directions.len())).or_default();
                 pool.extend(observed.tokens_at(&at).map(|(at, token)| (group(at), token.clone())));
                 pool.drain(..pool.len().saturating_sub(WINDOWS[1]));
                 let mut lengths = WINDOWS.map(|it| it.min(pool.len())).to_vec();

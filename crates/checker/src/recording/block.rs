@@ -150,9 +150,8 @@ impl<'a> BlockAudit<'a> {
         let multiplier = pass.auditor.checkpoint.config.multipliers.residual;
         let [additions, deferred] = evidence.additions([&residual, &after], multiplier);
         pass.record(measure(Stage::Sum, &deferred));
-        let [own, next] = [site, self.next].map(|it| pass.auditor.stages.ranks_at(it));
-        let stage = if own == next { Stage::Addition } else { Stage::HandOver };
-        let additions = measure(stage, &additions).into_iter();
+        stream::check_hand_over(pass, self.next)?;
+        let additions = measure(Stage::Addition, &additions).into_iter();
         pass.record(additions.map(|it| Measurement { site: self.next, ..it }));
         lock(pass.progress).audit.sums_checked += all_reduces.len() + deferred.len();
         Ok(())

@@ -1,4 +1,5 @@
-//! Checks what every rank computes for itself between the blocks: the embedding and the norms.
+//! Checks what every rank computes for itself between the blocks: the embedding, the norms and
+//! the hand-over from one pipeline stage to the next.
 
 use anyhow::Result;
 use tpgate_base::{
@@ -7,7 +8,7 @@ use tpgate_base::{
 };
 use tpgate_evidence::{
     cause::Setting,
-    measurement::Stage,
+    measurement::{Measurement, Stage},
     rounding::MAX_COPY_ERROR,
     tap::{TapJournal, TensorName},
 };
@@ -54,6 +55,24 @@ pub fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
         measured.retain(|it| owns(it.rank.0) || !(0..ranges.len()).any(owns));
     }
     pass.record(measured);
+    Ok(())
+}
+
+/// If the `next` site begins a pipeline stage, each of its ranks must have received a copy of what
+/// this one sent.
+pub fn check_hand_over(pass: &PassAudit, next: Site) -> Result<()> {
+    let stages = pass.auditor.stages;
+    if stages.ranks_at(pass.site) == stages.ranks_at(next) {
+        return Ok(());
+    }
+    let [sent, received] = [pass.site, next].map(|it| pass.required(it, TensorName::HandedOver));
+    for (rank, (sent, received)) in sent?.iter().zip(received?).enumerate() {
+        let rows = pass.positions().zip(received.iter().zip(sent));
+        let samples = rows
+            .map(|(at, (got, own))| Sample::of_sketches(at, got, own).with_noise(MAX_COPY_ERROR));
+        let measured = pass.series.measure(Stage::HandOver, rank, &Vec::from_iter(samples));
+        pass.record([Measurement { site: next, ..measured }]);
+    }
     Ok(())
 }
 

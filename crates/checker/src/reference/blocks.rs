@@ -49,6 +49,8 @@ pub struct Block {
     pub ranks: Vec<Vec<usize>>,
     /// If the replicas share the experts, this many leading terms are those of their ranks.
     pub holders: usize,
+    /// The same block without its adapter, if it has one.
+    pub plain: Option<DenseReference>,
 }
 
 /// The experts that each row goes to.
@@ -107,6 +109,7 @@ impl Block {
                 kind: Kind::Experts(Experts { norm, router, sharding }.into()),
                 ranks,
                 holders,
+                plain: None,
             });
         }
         let total = closing_width(config, site).context("not a block")?;
@@ -117,7 +120,8 @@ impl Block {
             |term: &Range<usize>| all.iter().copied().filter(|it| columns[*it] == *term).collect();
         let ranks = terms.iter().map(holders).collect();
         let dense = DenseReference::load(reference, site, &(0..1), &terms, loading)?;
-        Ok(Self { site, kind: Kind::Dense(dense.into()), ranks, holders: 0 })
+        let plain = dense.without_adapter(reference)?;
+        Ok(Self { site, kind: Kind::Dense(dense.into()), ranks, holders: 0, plain })
     }
 }
 
@@ -132,25 +136,42 @@ impl<'a> Chunk<'a> {
         self.perturbed.map_or(self.reference.kernels, |it| it)
     }
 
+    fn dense_partials(
+        &self,
+        dense: &DenseReference,
+        x: &Tensor,
+        state: &mut LayerState,
+    ) -> Result<Vec<Tensor>> {
+        let k = self.kernels();
+        let normed = dense.block.norm.apply(k, x)?;
+        let whole = match dense.block.attention().zip(self.cache) {
+            Some((attention, cache)) => attention.attend(k, self.positions.of(&normed), cache)?,
+            None => dense.block.after_norm(k, self.positions.of(&normed), state)?,
+        };
+        dense.project(k, &whole)
+    }
+
+    /// What a block's adapter has added to each of its `terms`. There are none if it has no adapter.
+    pub fn adapter_parts(
+        &self,
+        at: usize,
+        x: &Tensor,
+        terms: &[Tensor],
+        before: &LayerState,
+    ) -> Result<Vec<Tensor>> {
+        let (k, Some(plain)) = (self.kernels(), &self.blocks[at].plain) else {
+            return Ok(Vec::new());
+        };
+        let without = self.dense_partials(plain, x, &mut before.without_cache())?;
+        terms.iter().zip(without).map(|(term, it)| k.add(term, &k.scale(&it, -1.0)?)).collect()
+    }
+
     /// Each term of a block's sum.
     pub fn partials(&self, at: usize, x: &Tensor, state: &mut State) -> Result<Vec<Tensor>> {
         let k = self.kernels();
         let experts = match &self.blocks[at].kind {
             Kind::Experts(experts) => experts,
-            Kind::Dense(dense) => {
-                let normed = dense.block.norm.apply(k, x)?;
-                let whole = match dense.block.attention().zip(self.cache) {
-                    Some((attention, cache)) => {
-                        attention.attend(k, self.positions.of(&normed), cache)?
-                    }
-                    None => dense.block.after_norm(
-                        k,
-                        self.positions.of(&normed),
-                        &mut state.recurrent,
-                    )?,
-                };
-                return dense.project(k, &whole);
-            }
+            Kind::Dense(dense) => return self.dense_partials(dense, x, &mut state.recurrent),
         };
         let (router, x) = (&experts.router, &experts.norm.apply(k, x)?);
         let logits = router.rounded_logits(k, x)?;

@@ -67,6 +67,28 @@ impl DenseReference {
         Block::new(&weights, self.site, &self.shard)
     }
 
+    /// The same on the same weights, if it has an adapter to leave out.
+    pub fn without_adapter(&self, reference: &Reference) -> Result<Option<Self>> {
+        let (site, mut specs) = (self.site, reference.specs(self.site));
+        if specs.iter_mut().filter_map(|it| it.adapter.take()).count() == 0 {
+            return Ok(None);
+        }
+        let weights = self.loaded.at_site(reference.kernels, &reference.checkpoint.config, specs);
+        let plain = |(columns, it): &(Range<usize>, RowParallelLinear)| {
+            let (weight, bias) = (it.weight.clone(), it.bias.clone());
+            (columns.clone(), RowParallelLinear { weight, bias, adapter: None, ..*it })
+        };
+        let (block, parts) =
+            (Block::new(&weights, site, &self.shard)?, self.parts.iter().map(plain).collect());
+        Ok(Some(Self {
+            block,
+            parts,
+            site,
+            shard: self.shard.clone(),
+            loaded: self.loaded.clone(),
+        }))
+    }
+
     /// Each part's partial, from the block's output.
     pub fn project(&self, k: &dyn Kernels, whole: &Tensor) -> Result<Vec<Tensor>> {
         let parts = self.parts.iter();

@@ -29,6 +29,8 @@ pub enum TensorName {
     /// What a block returned, if the tap saw no all-reduce. It may be a partial or a result.
     Output,
     Pieces,
+    /// What a pipeline stage sends after its last site, or receives before its first.
+    HandedOver,
     /// The rows of the rank's KV cache.
     Keys,
     Values,

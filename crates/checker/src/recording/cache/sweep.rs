@@ -79,12 +79,16 @@ fn advance(
             states[at].chosen = Some(chosen);
         }
         let terms = chunk.partials(at, &x, &mut states[at])?;
-        x = chunk.add(&x, &terms)?;
-        after.extend(with_directions.then(|| (x.clone(), terms)));
+        let next = chunk.add(&x, &terms)?;
+        if with_directions {
+            let of_adapter = chunk.adapter_parts(at, &x, &terms, &earlier[at])?;
+            after.extend([terms, of_adapter].map(|terms| (at, next.clone(), terms)));
+        }
+        x = next;
     }
     let (expected, mut directions) =
         (view.expected(k, &x, Some(chunk.positions))?, Vec::<Vec<f32>>::new());
-    for (at, (x, terms)) in after.iter().enumerate() {
+    for &(at, ref x, ref terms) in &after {
         for term in terms {
             let later = earlier.iter().zip(&*states).skip(at + 1);
             let copy = |(own, it): (&tpgate_model::LayerState, &State)| State {
@@ -250,6 +254,9 @@ impl<'w, 'a> Track<'w, 'a> {
         }
         if is_first {
             observed.groups = Groups::of(observed.first, &pass.tokens[observed.first..], &inputs);
+            if auditor.checkpoint.quantization_error().is_some() {
+                observed.groups.join_repeats(&pass.tokens[observed.first..]);
+            }
             self.work.observed.push(observed);
         }
         Ok(())

@@ -187,12 +187,14 @@ impl<'a> View<'a> {
     /// What can be told apart at this view, if `blocks` are those since the view before it.
     pub fn plan(&self, auditor: &Auditor, blocks: &[Block]) -> ViewPlan {
         let (all, mut directions) = (Vec::from_iter(0..auditor.stages.width()), Vec::new());
-        for &Block { site, ref ranks, holders, .. } in blocks {
-            let each = ranks.iter().chain((ranks.len() > 1).then_some(&all)).enumerate();
-            directions.extend(each.map(|(term, ranks)| {
-                let scaled = if term < holders { Scaled::ExpertsOf(term) } else { Scaled::Output };
-                Direction { site, stage: Stage::Downstream, ranks: ranks.clone(), scaled }
-            }));
+        for &Block { site, ref ranks, holders, ref plain, .. } in blocks {
+            for of in [Scaled::Output].into_iter().chain(plain.as_ref().map(|_| Scaled::Adapter)) {
+                let each = ranks.iter().chain((ranks.len() > 1).then_some(&all)).enumerate();
+                directions.extend(each.map(|(term, ranks)| {
+                    let scaled = if term < holders { Scaled::ExpertsOf(term) } else { of };
+                    Direction { site, stage: Stage::Downstream, ranks: ranks.clone(), scaled }
+                }));
+            }
         }
         let (own, site, scaled) = (self.own_directions().into_iter(), self.site, Scaled::Output);
         directions.extend(own.map(|Part { stage, ranks, .. }| Direction {
