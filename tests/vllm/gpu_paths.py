@@ -64,17 +64,6 @@ def connector(gate, tokenizer, runner, _count):
     check_offline(gate, "vLLM V1, a KV connector", gate.home / "run")
 
 
-def weights(gate, tokenizer, runner, _count):
-    """Weights that are read again are the checkpoint's, and those of a trainer are not."""
-    names = ["reloaded", "replaced"]
-    recordings = [engine.probe(tokenizer, it, [f"{it}_weights", None, 0, 0]) for it in names]
-    log = engine.record(gate.home, runner, recordings, **ALONE)
-    check_offline(gate, "vLLM V1, reloaded weights", gate.home / "reloaded")
-    done = gate.judged("audit", "replaced").exits(1)
-    assert "weights were replaced" in log and "weights were replaced" in done.cause["message"]
-    assert done.verdict["blamed_ranks"] == []
-
-
 def memory(gate, tokenizer, runner, _count):
     """The KV cache is planned with the tap's memory left out."""
     recordings, how = [engine.probe(tokenizer, "run")], {"gpu_memory_utilization": 0.25, **ALONE}
@@ -109,4 +98,4 @@ def crash(gate, _tokenizer, runner, _count):
     row("vLLM V1, a crash", gate.judged("audit", "run").blames("roll_call", [1]).cause["message"])
 
 
-ON_V1 = [crash, nodes, padded_drafts, connector, weights, memory, unrecordable]
+ON_V1 = [crash, nodes, padded_drafts, connector, memory, unrecordable]

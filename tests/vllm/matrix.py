@@ -15,6 +15,7 @@ import made_moe
 import probing
 import quantized
 import samplers
+import spread
 import transformers
 from gate import GRANITE, SMOLLM2, TPGATE, Gate
 from rows import check_offline, report_clean, row
@@ -155,18 +156,6 @@ def experts_in_transformers(gate, _tokenizer, world, count):
     report_clean(f"transformers on {world}, granite", done)
 
 
-def replicas(gate, tokenizer, runner, _count):
-    line = f"TPGATE_TAP=run vllm serve {SMOLLM2} --data-parallel-size 2 --enforce-eager"
-    with serving(gate.home, runner, line) as server:
-        answers = server.send(engine.varied(tokenizer, "", 24)["batches"][0])
-        server.stop()
-    assert len(gate.judged("audit", "run").exits(0).verdict["cases"]) == len(answers)
-    audits = [gate.judged("audit", f"run/dp-{at}").exits(0) for at in range(2)]
-    assert sum(len(done.verdict["cases"]) for done in audits) == len(answers)
-    for done in audits:
-        report_clean("vLLM V1, one of two data-parallel replicas", done)
-
-
 def through_transformers(gate, _tokenizer, world, count):
     small = families(gate.home / "models")
     # transformers cannot divide SmolLM2's three KV heads between two ranks.
@@ -253,8 +242,8 @@ PARTS |= {
 PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
-PARTS |= {"replicas": (replicas, "V1"), "cost": (cost, "V1")} | compiled.PARTS | probing.PARTS
-PARTS |= quantized.PARTS
+PARTS |= {"cost": (cost, "V1")} | compiled.PARTS | probing.PARTS
+PARTS |= quantized.PARTS | spread.PARTS
 
 
 def main():

@@ -42,7 +42,7 @@ FAULTS = {
 }
 
 
-def probe(gate, url, *flags):
+def probe(gate, url, *flags, model=None):
     """The result also has the seconds that tpgate took after the last answer."""
     answered, folder = [], gate.fresh()
 
@@ -53,7 +53,7 @@ def probe(gate, url, *flags):
 
     cache = {"XDG_CACHE_HOME": str(ROOT / "target/probe")}
     with proxy(url, timed) as front:
-        words = [TPGATE, "probe", front, "--model", checkpoint(), *flags, "--out", folder]
+        words = [TPGATE, "probe", front, "--model", model or checkpoint(), *flags, "--out", folder]
         done = gate.command(words, folder=folder, env=cache, timeout=3000)
     done.seconds = f"{time.monotonic() - max(answered):.0f} s"
     return done

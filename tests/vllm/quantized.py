@@ -6,13 +6,15 @@ import compiled
 import engine
 import made
 import made_moe
+import probing
 import torch
 import traffic
 import transformers
 from compress import compress, scheme
-from gate import ROOT
+from gate import ROOT, SMOLLM2
 from probing import checkpoint
 from rows import check_offline, row
+from server import WITH_FAULTS, serving
 
 PASSAGES = ROOT / "crates/probe/src/passages.txt"
 FP8_CACHE = dict(num_bits=8, type="float", strategy="tensor", symmetric=True, dynamic=False)
@@ -28,7 +30,7 @@ WRONG_SCALES = {
     "values": (["value_scale", 0, 5, 1.0], "attention", "times what it should be"),
 }
 
-# Each is a layer, an operation and a rank, whose partial is 5% too large in a recording of the cache.
+# Each is a layer, an operation and a rank whose partial is 5% too large, as its cache shows.
 SITES = [(2, "mlp", 0), (7, "attention", 2), (14, "mlp", 1), (20, "attention", 0), (29, "mlp", 2)]
 # Each has a preset of compressed-tensors, a family, the shim's variables and the engine's settings.
 VARIANTS = {
@@ -160,6 +162,20 @@ def variant(gate, _tokenizer, kind, count):
     judge_variant(gate, kind)
 
 
+def probed(gate, tokenizer, _setting, count):
+    """One clean run for every 64 requests of `--requests`, and then some faults."""
+    model = smollm2(gate.home / "model", tokenizer, "fp8")
+    line = f"{WITH_FAULTS.replace(SMOLLM2, str(model))} --tensor-parallel-size 3 --enforce-eager"
+    with serving(gate.home, "V1", line, settings=probing.SIZES) as server:
+        for seed in range(count // 64):
+            done = probing.probe(gate, server.url, "--world", 3, "--seed", seed, model=model)
+            probing.report_clean(done, f"FP8, seed {seed}")
+        for fault, place in [(["mlp", 1, 16, 1.0], {"layer": 16, "op": "mlp"})]:
+            server.inject(*fault)
+            done = probing.probe(gate, server.url, "--world", 3, "--seed", 0, model=model)
+            row(*fault, done.blames("parity", [1], **place).cause["message"], done.seconds)
+
+
 def long(gate, tokenizer, kind, _count):
     """Over many tokens, the bounds on means are at their narrowest."""
     model = smollm2(gate.home / "model", tokenizer, kind)
@@ -173,3 +189,4 @@ def long(gate, tokenizer, kind, _count):
 PARTS = {f"quantized-{kind}": (part, kind) for kind in ("fp8", "w4a16")}
 PARTS |= {f"quantized-{kind}": (variant, kind) for kind in VARIANTS}
 PARTS |= {"quantized-long": (long, "fp8"), "quantized-cache": (cache, None)}
+PARTS |= {"quantized-probe": (probed, None)}

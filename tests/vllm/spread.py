@@ -13,8 +13,6 @@ from probing import checkpoint
 from rows import check_offline, report_clean, row
 from server import WITH_FAULTS, serving
 
-ALONE = {"tensor_parallel_size": 1}
-
 
 def both_kinds(recordings):
     return recordings + [engine.of_the_cache(it) for it in recordings]
@@ -144,7 +142,7 @@ def record_adapters(gate, tokenizer, runner, count, width=3):
     wrong = compiled.one_request(tokenizer, "wrong", ["adapter", width - 1, [14, "mlp"], -1])
     wrong["batches"].append([engine.greedy(compiled.text_of(tokenizer, 40), 1)])
     wrong["batches"][0][0]["adapter"] = first
-    # On a CPU, vLLM gives a request without an adapter the one in its last slot, so that stays empty.
+    # On a CPU, vLLM gives requests without an adapter the one in its last slot, which stays empty.
     how = {"enable_lora": True, "max_loras": 3, "tensor_parallel_size": width, "max_model_len": 320}
     engine.record(gate.home, runner, both_kinds([clean, wrong]), **how)
 
@@ -163,11 +161,36 @@ def lora(gate, tokenizer, runner, count):
     judge_adapters(gate)
 
 
-def with_new_weights(folder):
-    """SmolLM2 as it is after the fault `replaced_weights`."""
-    shutil.copytree(checkpoint(), folder, ignore=shutil.ignore_patterns("onnx", "runs"))
-    made.edit_tensors(folder, lambda it: it["model.norm.weight"].mul_(2))
-    return folder
+def updated(tokenizer, name):
+    """Three requests, and three more after a trainer has doubled the final norm."""
+    before = engine.probe(tokenizer, name)
+    after = [[engine.greedy(list(range(at, at + 40)), 2) for at in (5, 6, 7)]]
+    return before | {
+        "batches": [*before["batches"], {"fault": ["replaced_weights", None, 0, 0]}, *after]
+    }
+
+
+def judge_updated(gate, folder, model):
+    new = gate.home / "new"
+    if not new.exists():
+        shutil.copytree(model, new, ignore=shutil.ignore_patterns("onnx", "runs"))
+        made.edit_tensors(new, lambda it: it["model.norm.weight"].mul_(2))
+    for flags in ([], ["--model", model]):
+        done = gate.judged("audit", folder, *flags).blames("roll_call", [])
+        assert [it["verdict"] for it in done.verdict["cases"]] == 3 * ["pass"] + 3 * ["not_run"]
+        assert "weights were replaced" in done.cause["message"]
+    for flags in (["--model", new], ["--model", model, "--model", new]):
+        assert gate.judged("audit", folder, *flags).exits(0).verdict["coverage"]["audited"] == 6
+
+
+def weights(gate, tokenizer, runner, _count):
+    """Weights that are read again are the checkpoint's, and those of a trainer are not."""
+    recordings = [engine.probe(tokenizer, "reloaded", ["reloaded_weights", None, 0, 0])]
+    engine.record(gate.home, runner, recordings + both_kinds([updated(tokenizer, "updated")]))
+    check_offline(gate, "vLLM V1, reloaded weights", gate.home / "reloaded")
+    for name in ("updated", "cache-updated"):
+        judge_updated(gate, name, checkpoint())
+        row(name, "judged only against the new weights")
 
 
 PARTS = {
@@ -175,6 +198,7 @@ PARTS = {
     for runner, width in [("V1", 1), ("V1", 3), ("V2", 1)]
 }
 PARTS |= {"stages-compiled": (compiled_stages, None), "adapters": (lora, "V1")}
+PARTS |= {"weights": (weights, "V1")}
 PARTS |= {
     "replicas": (replicas, ("dense", 1, "")),
     "replicas-experts-rows": (replicas, ("qwen2_moe", 1, "")),
