@@ -16,12 +16,15 @@ from .sites import HEAD, Sites
 
 def key_width(model: Module, found: Sites) -> int:
     """The width of a token's keys on this rank. Raises `ValueError` if the cache is not known."""
-    weights = [getattr(getattr(it.module, "k_proj", 0), "weight", None) for it in found.attention()]
-    if not hasattr(model, "config") or not weights or not isinstance(weights[0], Tensor):
+    first = next((getattr(it.module, "k_proj", None) for it in found.attention()), None)
+    weight = getattr(first, "weight", None)
+    # A packed projection has no `weight`.
+    width = len(local(weight)) if isinstance(weight, Tensor) else getattr(first, "out_features", 0)
+    if not hasattr(model, "config") or not width:
         raise ValueError(
             "`cache_only` needs a model of transformers, whose attention has a `k_proj`"
         )
-    return len(local(weights[0]))
+    return width
 
 
 class CacheWatch(ForwardWatch):

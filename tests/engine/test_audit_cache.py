@@ -13,7 +13,7 @@ import transformers
 import transformers_traffic
 from gate import TPGATE
 from test_audit_transformers import assert_a_case_for_each_request, audited, families
-from tpgate_tap import Tap
+from tpgate_tap import Tap, step, tap
 from traffic import varied
 
 IDS = torch.randperm(256, generator=torch.Generator().manual_seed(0))[None]
@@ -79,6 +79,26 @@ def test_swapped_caches_fail_at_the_first_layer(gate, model):
         model(torch.tensor([[5], [6]]), cache=cache)
 
     cached(gate, model, work).blames("parity", [], layer=0, token_index=40)
+
+
+@pytest.mark.parametrize("lost", [None, 21])
+def test_ranks_that_take_turns_to_store_a_token_are_judged_together(gate, monkeypatch, lost):
+    """It stands in for decode context parallelism, which vLLM has only on GPUs."""
+    made.create(gate.home / "model", made.dense("llama", 4, 1))
+    model, add_rows, setup = load(gate.home / "model"), step.Step.add_rows, tap.Setup
+    turns = {"cache": {"context_ranks": 2}}
+    monkeypatch.setattr(tap, "Setup", lambda *args, **more: setup(*args, **more | turns))
+    for rank in range(2):
+        is_own = torch.tensor([[at % 2 == rank and at != lost] for at in range(IDS.shape[1])])
+
+        def with_gaps(self, path, name, rows, is_own=is_own):
+            add_rows(self, path, name, rows * is_own if name in ("keys", "values") else rows)
+
+        monkeypatch.setattr(step.Step, "add_rows", with_gaps)
+        with Tap(model, gate.home / "run", rank=rank, world=2, run_id="a", cache_only=True):
+            model(IDS)
+    done = gate.judged("audit", "run").exits(1 if lost else 0)
+    assert not lost or (done.cause["layer"], done.cause["token_index"]) == (0, lost)
 
 
 def test_a_run_without_a_cache_does_not_pass_and_diff_says_what_it_needs(gate, model):

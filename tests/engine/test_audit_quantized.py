@@ -1,14 +1,14 @@
 """`tpgate audit` on transformers, while compressed-tensors quantises each projection's input."""
 
-import shutil
+import contextlib
 
 import made
 import pytest
 import torch
 import transformers
 from compress import compress, scheme
+from test_audit_cache import IDS as MANY
 from test_audit_transformers import IDS, audited
-from tpgate_tap import Tap
 
 FP8_GROUPS = scheme("FP8_DYNAMIC")
 FP8_GROUPS.input_activations = scheme("FP8_BLOCK").input_activations.model_copy(
@@ -19,13 +19,21 @@ SCHEMES = {
     "W8A8": scheme("W8A8"),
     "FP8 by token": scheme("FP8_DYNAMIC"),
     "FP8 by group": FP8_GROUPS,
+    "FP8 by tensor": scheme("FP8"),
     "W4A16": scheme("W4A16", group_size=32),
 }
 
 
-def load(gate, own):
+@pytest.fixture(autouse=True)
+def without_compiling():
+    """The library would compile its rounding to FP4."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def load(gate, own, dtype=torch.bfloat16):
     config = made.dense("qwen3", 8, 2, hidden_size=128, intermediate_size=256)
-    made.create(folder := gate.home / "model", config, torch.bfloat16)
+    made.create(folder := gate.home / "model", config, dtype)
     compress(folder, {"group_0": own})
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
@@ -58,10 +66,7 @@ def test_an_engine_that_quantises_without_saying_so_fails(gate):
     audited(gate, model, answer(model)).blames("parity", [0], layer=0, op="attention")
 
 
-def test_static_scales_and_a_missing_scale_are_refused_by_name(gate):
-    model = load(gate, scheme("FP8"))
-    audited(gate, model, answer(model)).refuses("q_proj` is quantised in a way that is not")
-    shutil.rmtree(gate.home / "model")
+def test_a_missing_scale_is_refused_by_name(gate):
     model = load(gate, SCHEMES["NVFP4"])
     name = "model.layers.1.mlp.up_proj.input_global_scale"
     made.edit_tensors(gate.home / "model", lambda tensors: tensors.pop(name))
@@ -74,7 +79,44 @@ def test_diff_refuses_what_it_would_take_for_a_fault(gate):
     gate("diff", first, second).refuses("quantises its activations", "`tpgate audit`")
 
 
-def test_its_cache_alone_is_not_recorded(gate, caplog):
-    with Tap(load(gate, SCHEMES["W8A8"]), gate.home / "run", cache_only=True):
-        assert "quantises its activations" in caplog.text
-    assert "quantises its activations" in gate.judged("audit", "run").exits(1).cause["message"]
+@pytest.mark.parametrize(("name", "factor"), [("W8A8", 1.05), ("NVFP4", 1.3)])
+def test_its_cache_alone_passes_and_names_a_factor(gate, name, factor):
+    model = load(gate, SCHEMES[name])
+    audited(gate, model, lambda: model(MANY), cache_only=True).exits(0)
+    model.model.layers[0].mlp.down_proj.weight.data *= factor
+    done = audited(gate, model, lambda: model(MANY), cache_only=True)
+    done.blames("parity", [0], layer=0, op="mlp")
+
+
+def own_run(gate, *flags, ranks=3):
+    words = ["--model", "model", "--prompt", "Rivers run to the sea.", "--max-new-tokens", 2]
+    return gate.judged(*words, "--save-logits", *flags, ranks=ranks)
+
+
+@pytest.mark.parametrize("name", ["NVFP4", "FP8 by token", "FP8 by tensor"])
+def test_run_quantises_as_transformers_does_when_it_is_asked(gate, name):
+    """INT8 is left out, since tpgate divides by 127 as vLLM does, and the library by 127.5."""
+    model = load(gate, SCHEMES[name], torch.float32)
+    # The library unpacks in its first pass, and leaves NVFP4 in bf16.
+    with contextlib.suppress(RuntimeError):
+        model(IDS)
+    torch.nn.Module.float(model)
+    flags = [["--quantize-activations"], []]
+    runs = [own_run(gate, "--precision", "fp32", *it, ranks=None).exits(0) for it in flags]
+    wanted = model(torch.tensor([runs[0].case["prompt_token_ids"]])).logits[0, -1:]
+    asked, unasked = (made.distance(made.saved(it, "prompt")[:1], wanted) for it in runs)
+    assert asked <= 1e-4 and unasked > 1e-3
+
+
+def test_a_quantised_run_names_a_fault_which_replays_from_its_pack(gate):
+    load(gate, SCHEMES["FP8 by token"])
+    flags = ["--quantize-activations", "--kv-cache-dtype", "fp8"]
+    clean = own_run(gate, *flags, "--reference", "plain").exits(0)
+    assert "the KV cache was in FP8" in clean.stdout
+    gate("diff", clean.folder, clean.folder).refuses("quantised its activations")
+    own_run(gate, flags[0], "--exact", ranks=None).refuses("--exact")
+    done = own_run(gate, *flags, "--inject", "scale:rank=1,layer=1,op=attention,by=1.02")
+    done.blames("parity", [1], layer=1, op="attention")
+    gate("pack", done.folder, "--to", "pack").exits(0)
+    (gate.home / "model").rename(gate.home / "gone")
+    assert "the fault reproduces" in gate("replay", "pack", "--rank", 1).exits(1).stdout

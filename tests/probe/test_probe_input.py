@@ -1,13 +1,10 @@
 """Servers that `tpgate probe` cannot use, or can use only with care."""
 
-import shutil
 import socket
 import threading
 import time
 
-import made
 import pytest
-import written
 from proxy import Reply, proxy
 
 MODELS = Reply.of({"data": [{"id": "smol"}]})
@@ -40,12 +37,6 @@ def test_only_our_own_key_is_sent_and_it_is_never_shown(probe):
         done = probe(url, TPGATE_API_KEY="s3cret\n")
     done.refuses("the key in TPGATE_API_KEY is wrong")
     assert seen[-1] == "Bearer s3cret" and "s3cret" not in done.stderr
-
-
-def test_a_checkpoint_that_quantises_activations_is_refused(gate):
-    made.save_tokenizer(shutil.copytree(written.FOLDERS["w8a8"], gate.home / "model"))
-    with only(None) as url:
-        gate("probe", url, "--model", "model").refuses("quantise its activations", "tpgate audit")
 
 
 def test_the_served_model_must_be_known(probe):

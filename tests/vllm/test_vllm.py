@@ -8,6 +8,7 @@ import time
 import compiled
 import engine
 import pytest
+import spread
 import transformers
 from gate import ROOT, SMOLLM2
 from samplers import assert_all_were_checked, sampled_requests
@@ -59,7 +60,7 @@ def offline(tmp_path_factory, tokenizer):
         engine.of_the_cache(beyond_the_budget(), env={"TPGATE_TAP_MAX_TOKENS": "160"})
     )
     recordings.append(engine.of_the_cache(engine.preempted("unknown"), scaled_cache=True))
-    recordings.append(engine.probe(tokenizer, "replaced", ["replaced_weights", None, 0, 0]))
+    recordings.append(spread.updated(tokenizer, "updated"))
     engine.record(
         home, "V2", recordings, engine.LIKE_A_GPU, **engine.SMALL_CACHE, **engine.WITH_YARN
     )
@@ -86,9 +87,8 @@ def test_a_sampler_that_answers_in_gibberish_fails(gate, offline, name):
     gate.judged("audit", offline / name).blames("output", [])
 
 
-def test_replaced_weights_blame_no_rank(gate, offline):
-    done = gate.judged("audit", offline / "replaced").exits(1)
-    assert "weights were replaced" in done.cause["message"] and done.verdict["blamed_ranks"] == []
+def test_replaced_weights_are_judged_only_against_a_checkpoint_with_them(gate, offline, smollm2):
+    spread.judge_updated(gate, offline / "updated", smollm2)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -139,7 +139,7 @@ def test_an_unknown_cache_is_named_in_the_log_and_fails_the_audit(gate, offline)
 def test_the_cache_is_read_in_each_order_that_a_gpu_keeps(tokenizer):
     how = engine.in_environment(["python", engine.HERE / "gpu_layout.py"], "V2")
     done = subprocess.run(**how, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0 and "BLNHC" in done.stdout, done.stderr
+    assert done.returncode == 0 and "BLNHC" in done.stdout and "4 ranks" in done.stdout, done.stderr
 
 
 def test_follow_keeps_what_failed_and_counts_it(gate, offline):
@@ -219,9 +219,9 @@ def eager(**more):
     return EngineArgs(model=sys.argv[1], **more).create_engine_config().model_config.enforce_eager
 
 attempt(eager)
-os.environ["TPGATE_TAP"] = "stages"
+os.environ["TPGATE_TAP"] = "dummy"
 vllm_plugin.register()
-attempt(lambda: eager(pipeline_parallel_size=2))
+attempt(lambda: eager(load_format="dummy"))
 attempt(eager)
 os.environ["TPGATE_TAP_MAX_TOKENS"] = "many"
 attempt(eager)
@@ -236,7 +236,7 @@ def test_the_plugin_does_nothing_unasked_and_says_what_it_cannot_record(gate, to
     done = subprocess.run(**how, cwd=gate.home, capture_output=True, text=True, timeout=300)
     outcomes = re.findall(r"^outcome: (.*)", done.stdout, re.M)
     assert outcomes == ["False"] * 4 + ["None"], done.stdout
-    assert "pipeline-parallel" in done.stdout + done.stderr
-    for folder, why in [("stages", "TPGATE_TAP_MAX_TOKENS"), ("newer", "no EngineArgs.create_")]:
+    assert "weights are random" in done.stdout + done.stderr
+    for folder, why in [("dummy", "TPGATE_TAP_MAX_TOKENS"), ("newer", "no EngineArgs.create_")]:
         assert why in done.stdout + done.stderr
         assert why in gate.judged("audit", folder).exits(1).cause["message"]
