@@ -9,7 +9,6 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tpgate_base::{invocation, launch::MpiFlavor};
-use tpgate_collector::CollectorAddress;
 use tpgate_manifest::options::{BackendChoice, Options};
 
 use super::{hostfile::Hosts, slurm};
@@ -204,23 +203,37 @@ impl LaunchArgs {
         if !rank_hosts.is_empty() {
             add("--hosts", hosts_with_counts(rank_hosts));
         }
-        if let Some(launcher) = self.launcher {
-            add("--launcher", launcher.to_string());
-        }
         if self.tpgate.is_some() {
             add("--tpgate", self.program()?.to_string_lossy().into());
         }
+        Ok([argv, self.launcher_flags(variables)].concat())
+    }
+
+    /// The flags that give another `tpgate-launch` this one's launcher, and forward some variables.
+    pub fn launcher_flags(&self, variables: &[&str]) -> Vec<String> {
         let forwarded = variables.iter().filter(|_| self.launcher() == Launcher::Openmpi);
         let words = forwarded
             .flat_map(|&name| ["-x", name])
             .chain(self.launcher_arg.iter().map(String::as_str));
-        argv.extend(words.map(|word| format!("--launcher-arg={word}")));
-        Ok(argv)
+        let own =
+            self.launcher.into_iter().flat_map(|it| ["--launcher".to_owned(), it.to_string()]);
+        own.chain(words.map(|word| format!("--launcher-arg={word}"))).collect()
     }
 
     /// Returns the command line up to tpgate's own arguments. `variables` names the environment
     /// variables that are set for this job alone.
     pub fn argv(
+        &self,
+        world: usize,
+        rank_hosts: &[String],
+        variables: &[&str],
+    ) -> Result<Vec<String>> {
+        let program = self.program()?.to_string_lossy().into();
+        Ok([self.launcher_argv(world, rank_hosts, variables)?, vec![program]].concat())
+    }
+
+    /// The same, up to the program.
+    pub fn launcher_argv(
         &self,
         world: usize,
         rank_hosts: &[String],
@@ -244,8 +257,7 @@ impl LaunchArgs {
                     // mpirun's own host first.
                     add(&["--host", &rank_hosts.join(","), "--map-by", "seq"]);
                 }
-                let own = CollectorAddress::VARIABLES.iter().chain(variables);
-                own.for_each(|name| add(&["-x", name]));
+                variables.iter().for_each(|name| add(&["-x", name]));
                 let set = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
                 set.filter(|name| is_forwarded(name)).for_each(|name| add(&["-x", &name]));
             }
@@ -273,7 +285,6 @@ impl LaunchArgs {
         if launcher == Launcher::Mpich {
             argv.extend(["sh", "-c", DELAY_EXIT_SCRIPT].map(str::to_owned));
         }
-        argv.push(self.program()?.to_string_lossy().into());
         Ok(argv)
     }
 }

@@ -3,7 +3,8 @@
 //! It builds the command line for Open MPI, MPICH or Slurm. It hosts the collector, so there is a
 //! verdict whichever rank dies, and it leaves no process behind. Its `nightly` command runs many
 //! such jobs and compares their results with earlier nights, and its `fleet` command runs
-//! them side by side to find the bad devices among many.
+//! them side by side to find the bad devices among many. With `--serve`, both judge the user's own
+//! server instead.
 
 mod command;
 mod fleet;
@@ -12,6 +13,7 @@ mod nightly;
 mod processes;
 mod refusals;
 mod relay;
+mod serve;
 mod slurm;
 mod supervise;
 
@@ -33,6 +35,7 @@ Examples:
   tpgate-launch --hostfile hosts run manifests/qwen3      one rank for each slot
   tpgate-launch -n 8 --launcher slurm controls            inside a Slurm allocation
   tpgate-launch nightly manifests --backend cuda --worlds 1,4
+  tpgate-launch nightly --serve 'vllm serve MODEL --port {port}' --model MODEL
   tpgate-launch fleet --hostfile hosts --backend cuda     find the bad devices and links
 
 Exit codes: 0 passed, 1 the gate failed, 2 bad input or set-up.";
@@ -59,10 +62,13 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Run a tier of manifests across world sizes and precisions, and compare with earlier nights
+    /// Judge your own server or a tier of manifests, and compare with earlier nights
     Nightly(Box<nightly::Args>),
     /// Run groups of slots side by side, and regroup them until each failure has its cause
     Fleet(Box<fleet::Args>),
+    /// Start one server, and judge it
+    #[command(name = serve::JOB, hide = true)]
+    ServeJob(Box<serve::JobArgs>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -138,12 +144,26 @@ pub fn main(mpi: MpiFlavor) -> ExitCode {
     let done = match (cli.command.take(), matches.subcommand()) {
         (Some(Command::Nightly(mut args)), Some((_, own))) => {
             args.start.mpi = mpi;
+            args.serve.choose_seed();
             let except = ["out", "case", "tier", "precision", "link-max-bytes"];
-            nightly::run(&args, forwarded_flags(own, &except))
+            nightly::run(
+                &args,
+                forwarded_flags(own, if args.serve.is_used() { &["out"] } else { &except }),
+            )
         }
         (Some(Command::Fleet(mut args)), Some((_, own))) => {
             args.start.mpi = mpi;
-            fleet::run(&args, &forwarded_flags(own, &["out", "world", "link-max-bytes"]))
+            args.serve.choose_seed();
+            match args.serve.is_used() {
+                true => fleet::served::run(&args, &forwarded_flags(own, &["out"])),
+                false => {
+                    fleet::run(&args, &forwarded_flags(own, &["out", "world", "link-max-bytes"]))
+                }
+            }
+        }
+        (Some(Command::ServeJob(mut args)), Some((_, own))) => {
+            args.start.mpi = mpi;
+            serve::run_job(&args, &forwarded_flags(own, &["out"]))
         }
         (Some(Command::Completions { shell }), _) => {
             Ok(command_line::completions(shell, Cli::command()))

@@ -11,7 +11,7 @@ const MAX_LINE_BYTES: u64 = 1 << 16;
 
 /// Copies whole lines, so that the verdict is never printed inside one. It reads to the end even if
 /// nothing can be written.
-fn copy_lines(from: impl Read, mut to: impl Write, see: impl Fn(&str)) {
+pub fn copy_lines(from: impl Read, mut to: impl Write, see: impl Fn(&str)) {
     let (mut from, mut line) = (BufReader::new(from), Vec::new());
     while from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|n| n > 0) {
         let _ = to.write_all(&line).and_then(|()| to.flush());

@@ -3,21 +3,27 @@
 use std::{
     os::unix::process::CommandExt,
     path::Path,
-    process::{Command, Stdio},
-    sync::{Arc, OnceLock},
+    process::{Child, Command, Stdio},
+    sync::{Arc, Mutex, OnceLock},
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use nix::unistd::Pid;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use signal_hook::iterator::Signals;
 use tpgate_base::{
+    files,
     invocation::{Invocation, RunCommands},
     refusal::RefusalKind,
+    sync::lock,
     text,
 };
-use tpgate_collector::{Collector, Message, RunOutcome, SIGNALS, signal_name};
+use tpgate_collector::{Collector, CollectorAddress, Message, RunOutcome, SIGNALS, signal_name};
+use tpgate_judge::verdict::{self, Verdict};
 use tpgate_manifest::options::Options;
 
 use super::{command::LaunchArgs, processes, refusals, relay};
@@ -39,7 +45,8 @@ impl Job<'_> {
     }
 
     fn argv(&self) -> Result<Vec<String>> {
-        let start = self.start.argv(self.world, &self.rank_hosts, &self.variables())?;
+        let variables = [&CollectorAddress::VARIABLES[..], &self.variables()].concat();
+        let start = self.start.argv(self.world, &self.rank_hosts, &variables)?;
         Ok([start, self.arguments.clone()].concat())
     }
 
@@ -54,6 +61,48 @@ impl Job<'_> {
     pub fn command_line(&self) -> Result<String> {
         self.argv().map(text::shell_line)
     }
+}
+
+pub fn with_pipes(mut command: Command) -> Command {
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// Passes on a child's output until it ends. Once it `must_stop`, it gets SIGTERM, and SIGKILL
+/// `grace` seconds later. Returns its last error, or else how it ended.
+pub fn wait_for(mut child: Child, grace: u64, must_stop: impl Fn() -> bool) -> String {
+    let (error, pid) = (Arc::new(Mutex::new(None)), Pid::from_raw(child.id() as i32));
+    let seen = error.clone();
+    let relays = relay::start(&mut child, move |line| {
+        if let Some(why) =
+            line.strip_prefix("error: ").map(str::to_owned).or(refusals::in_line(line))
+        {
+            *lock(&seen) = Some(why.trim_end().to_owned());
+        }
+    });
+    let waiting =
+        thread::spawn(move || child.wait().map_or_else(|it| it.to_string(), |it| it.to_string()));
+    while !waiting.is_finished() && !must_stop() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        if !waiting.is_finished() && kill(pid, signal).is_ok() {
+            processes::wait_until(grace, || waiting.is_finished());
+        }
+    }
+    processes::wait_until(2, || relays.iter().all(thread::JoinHandle::is_finished));
+    let ending = format!("it ended without a verdict ({})", waiting.join().unwrap_or_default());
+    lock(&error).take().unwrap_or(ending)
+}
+
+/// Waits for a command that writes its verdict into `out`. The error is why there is none.
+pub fn verdict_of(
+    child: Child,
+    out: &Path,
+    must_stop: impl Fn() -> bool,
+) -> Result<Verdict, String> {
+    let error = wait_for(child, 90, must_stop);
+    files::read_versioned(&out.join(verdict::FILE), verdict::SCHEMA).map_err(|_| error)
 }
 
 pub struct Supervisor {

@@ -14,6 +14,7 @@ use tpgate_evidence::{
     RunId, audit,
     folder::{self, Claimed, TraceHeader},
     probe::{self, ProbeRun},
+    served,
 };
 use tpgate_judge::{
     logs::{Decoded, Expected, Generation, ids_to_decode},
@@ -119,6 +120,11 @@ fn judge_run_folder(path: &Path) -> Result<Verdict> {
     if path.join(audit::FILE).exists() {
         return super::audit::judge_again(path);
     }
+    ensure!(
+        !path.join(served::LOG).exists(),
+        "{}: it has a server's probe and its audit; check the folders of those names in it",
+        path.display()
+    );
     ensure!(
         TraceHeader::read(path)?.id != RunId::Tap,
         "{}: a tapped run is judged by `tpgate audit`, or against another by `tpgate diff`",

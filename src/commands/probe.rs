@@ -144,6 +144,7 @@ pub fn run(args: Args) -> Result<Exit> {
         url: args.url.clone(),
         served_model: server.served_model(),
         offered: server.offered(),
+        facts: server.facts()?,
         world,
         precision,
         notes: notes.into_iter().flatten().collect(),

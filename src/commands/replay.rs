@@ -14,9 +14,11 @@ use tpgate_manifest::options::BackendChoice;
 use tpgate_numerics::Values;
 use tpgate_replay::Request;
 
+use super::audit;
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// A run folder, or a file from `tpgate pack`
+    /// A run folder, a recording, or a file from `tpgate pack`
     run: PathBuf,
     /// The rank to replay
     #[arg(long, value_name = "R")]
@@ -39,7 +41,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let Args { run, rank, case, model, backend, no_inject, dump } = args;
+    let Args { mut run, rank, mut case, mut model, backend, no_inject, dump } = args;
+    let temporary = audit::pack::is_of_an_engine(&run).then(tempfile::tempdir).transpose()?;
+    if let Some(folder) = &temporary {
+        let recording = std::mem::replace(&mut run, folder.path().join("pack"));
+        audit::pack::pack(
+            audit::Args::of(recording, model.take(), Vec::new(), case.take(), Default::default()),
+            &run,
+        )?;
+    }
     let request = Request { run, rank: Rank(rank), case, model, backend, inject: !no_inject };
     let report = tpgate_replay::replay(&request)?;
     report.lines.iter().for_each(|line| text::print(line));

@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from . import folder
+from . import facts, folder
 from .budget import Limits
 from .job import Job
 from .journal import Journal, Line, Records, line
@@ -147,6 +147,7 @@ class Recording:
 
     def _hello(self, device: torch.device) -> dict[str, object]:
         on_gpu = device.type == "cuda"
+        of_model = facts.of_model(self._setup.checkpoint, self._setup.config)
         return {
             "schema": folder.SCHEMA,
             "run_id": "tap",
@@ -156,7 +157,7 @@ class Recording:
             "device": f"GPU-{torch.cuda.get_device_properties(device).uuid}" if on_gpu else "cpu",
             "backend": device.type,
             "collective": self._setup.collective,
-            "facts": {"torch": str(torch.__version__), **self._setup.facts},
+            "facts": facts.of_libraries() | of_model | self._setup.facts,
         }
 
     def guarded(self, function: Callable[P, R]) -> Callable[P, R | None]:

@@ -17,6 +17,8 @@ from .retention import Retention, next_number, path_of, place_for_reason
 VARIABLE = "TPGATE_TAP"
 # The workers of a dense model are told that there is one replica, however many there are.
 REPLICAS = "TPGATE_TAP_REPLICAS"
+# A night sets this to find out whether a failure needs the compiled code.
+EAGER = "TPGATE_TAP_EAGER"
 TRIED = ("0.32.0",)
 
 
@@ -104,6 +106,8 @@ def configure(
 ) -> Any:
     from vllm import __version__
 
+    if os.environ.get(EAGER) == "1":
+        engine_args.enforce_eager = True
     config = original(engine_args, *args, **kwargs)
     try:
         limits, why = Limits.read(), unauditable.of_vllm(config)

@@ -11,7 +11,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.utils import get_pp_indices
 from vllm.v1.core.sched import output as scheduler
 
-from . import arithmetic, checkpoint, sites, unauditable, vllm_quantization
+from . import arithmetic, checkpoint, facts, sites, unauditable, vllm_quantization
 from .budget import Limits
 from .job import Job
 from .recording import Setup, Stage
@@ -114,6 +114,7 @@ def setup_for(worker: Any, folder: Path, replaced: dict[str, object] | None) -> 
     )
     limits, count = Limits.read(), replicas(config)
     runner = "V2" if worker.use_v2_model_runner else "V1"
+    mode = "eager" if is_eager(config) else "compiled"
     return Setup(
         folder,
         rank,
@@ -123,7 +124,8 @@ def setup_for(worker: Any, folder: Path, replaced: dict[str, object] | None) -> 
         limits=Limits(max(1, limits.max_tokens // count), max(1, limits.max_bytes // count)),
         checkpoint=replaced or checkpoint.describe(model.model, model.revision),
         config=checkpoint.describe_config(model.hf_config),
-        facts={"vllm": vllm.__version__, "model_runner": runner},
+        facts={"vllm": vllm.__version__, "model_runner": runner, "mode": mode}
+        | facts.of_vllm(config),
         # When `vllm serve` gets SIGTERM, it sends its workers SIGKILL at once.
         always_sealed=True,
         scaled_logits=True,

@@ -7,6 +7,7 @@ import made
 import pytest
 from safetensors.torch import load_file, save_file
 from test_audit_transformers import IDS
+from test_pack_recording import assert_replays
 from tpgate_tap import Tap
 from tpgate_tap.request import Request
 from xxhash import xxh3_64
@@ -31,7 +32,7 @@ def record(gate, model, adapter, monkeypatch):
     def record(without=None):
         for path, module in model.named_modules():
             if path.endswith("_proj") and path != without:
-                a, b = (tensors[f"base_model.model.{path}.lora_{it}.weight"] for it in "AB")
+                a, b = (tensors[f"base_model.model.{path}.lora_{it}.weight"].float() for it in "AB")
                 module.register_forward_hook(
                     lambda _, args, out, a=a, b=b: out + 1.5 * (args[0].float() @ a.T @ b.T).to(out)
                 )
@@ -56,6 +57,7 @@ def test_a_projection_that_lacks_its_adapter_is_named(gate, record):
     record(without="model.layers.1.mlp.down_proj")
     done = gate.judged("audit", "run").blames("parity", [0], layer=1, op="mlp")
     assert "uses the adapter" in done.cause["message"]
+    assert_replays(gate, done)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import transformers
 from compress import compress, scheme
 from test_audit_cache import IDS as MANY
 from test_audit_transformers import IDS, audited
+from test_pack_recording import assert_replays
 
 FP8_GROUPS = scheme("FP8_DYNAMIC")
 FP8_GROUPS.input_activations = scheme("FP8_BLOCK").input_activations.model_copy(
@@ -85,7 +86,7 @@ def test_its_cache_alone_passes_and_names_a_factor(gate, name, factor):
     audited(gate, model, lambda: model(MANY), cache_only=True).exits(0)
     model.model.layers[0].mlp.down_proj.weight.data *= factor
     done = audited(gate, model, lambda: model(MANY), cache_only=True)
-    done.blames("parity", [0], layer=0, op="mlp")
+    assert_replays(gate, done.blames("parity", [0], layer=0, op="mlp"))
 
 
 def own_run(gate, *flags, ranks=3):

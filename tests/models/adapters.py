@@ -16,7 +16,9 @@ def create(folder, checkpoint, seed=0, rank=8, alpha=12, size=0.02, targets="_pr
             for half, shape in [("A", (rank, weight.shape[1])), ("B", (len(weight), rank))]:
                 tensors[f"base_model.model.{path}.lora_{half}.weight"] = size * torch.randn(shape)
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "adapter_model.safetensors")
+    save_file(
+        {name: it.bfloat16() for name, it in tensors.items()}, folder / "adapter_model.safetensors"
+    )
     config = {
         "peft_type": "LORA",
         "r": rank,

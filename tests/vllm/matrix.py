@@ -12,6 +12,7 @@ import engine
 import gpu_paths
 import made
 import made_moe
+import nights
 import probing
 import quantized
 import samplers
@@ -243,7 +244,7 @@ PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
 PARTS |= {"cost": (cost, "V1")} | compiled.PARTS | probing.PARTS
-PARTS |= quantized.PARTS | spread.PARTS
+PARTS |= quantized.PARTS | spread.PARTS | nights.PARTS
 
 
 def main():

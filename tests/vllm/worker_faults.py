@@ -33,6 +33,19 @@ def compile_factors_in():
     RowParallelLinear.__init__, UnquantizedLinearMethod.apply = creating, applying
 
 
+def inject_at_start(fault):
+    """A night starts its own server, so the fault goes in before the engine warms up."""
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    def warm_up(original, worker):
+        worker.inject_json(fault)
+        return original(worker)
+
+    vllm_plugin.wrap_for_all(CPUWorker, "compile_or_warm_up_model", warm_up)
+
+
+if os.environ.get("INJECT"):
+    inject_at_start(os.environ["INJECT"])
 if os.environ.get("COMPILED") == "with factors":
     compile_factors_in()
 if os.environ.get("SKIP_SAMPLER_WARM_UP"):

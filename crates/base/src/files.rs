@@ -123,15 +123,7 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
 /// Writes and syncs a temporary file, and then renames it to `path`. A reader therefore sees the
 /// whole file or none of it, even after a power failure.
 pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<()> {
-    write_atomic_with(path, |file| file.write_all(bytes))
-}
-
-/// Like [`write_atomic`], for contents that `fill` writes.
-pub fn write_atomic_with(
-    path: &Path,
-    fill: impl FnOnce(&mut File) -> std::io::Result<()>,
-) -> Result<()> {
-    write_with_mode(path, 0o666, fill)
+    write_with_mode(path, 0o666, |file| file.write_all(bytes))
 }
 
 /// Like [`write_atomic`], but only the file's owner may read it.
@@ -139,7 +131,8 @@ pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
     write_with_mode(path, 0o600, |file| file.write_all(bytes))
 }
 
-fn write_with_mode(
+/// Like [`write_atomic`], for contents that `fill` writes.
+pub fn write_with_mode(
     path: &Path,
     mode: u32,
     fill: impl FnOnce(&mut File) -> std::io::Result<()>,

@@ -22,6 +22,7 @@ const SHOWN_PREFIXES: &[&str] = &[
     "TPGATE_SPARE_MEMORY",
     "TPGATE_THREADS",
     "UCX_",
+    "VLLM_",
 ];
 /// A variable whose name contains one of these words is never recorded.
 const SECRET_WORDS: &[&str] = &["AUTH", "COOKIE", "CRED", "KEY", "PASS", "SECRET", "TOKEN"];
@@ -35,12 +36,12 @@ pub fn boot_id() -> Option<String> {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
-pub(crate) fn is_secret(name: &str, value: &str) -> bool {
+pub fn is_secret(name: &str, value: &str) -> bool {
     let has_login = value.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']));
     has_login || SECRET_WORDS.iter().any(|word| name.to_uppercase().contains(word))
 }
 
-pub(crate) fn may_be_shown(name: &str, value: &str) -> bool {
+pub fn may_be_shown(name: &str, value: &str) -> bool {
     SHOWN_PREFIXES.iter().any(|start| name.starts_with(start))
         && !is_secret(name, value)
         // Each rank sets this to a log file of its own, so it always differs between ranks.

@@ -4,14 +4,16 @@ use std::{collections::BTreeMap, fmt, fs::File, io::Read, path::Path, sync::Arc}
 
 use anyhow::{Context, Result, ensure};
 use regex::Regex;
+use safetensors::tensor::TensorView;
 use serde::Deserialize;
-use serde_json::{Map, Value};
-use tpgate_base::digest::Digest;
+use serde_json::{Map, Value, json};
+use tpgate_base::{digest::Digest, files};
 use tpgate_numerics::{precision::Precision, weight::Weight};
 
 use crate::{
     Checkpoint, Source, Tensors, is_ignored_tensor,
     layout::{Role, TensorSpec},
+    synth::dtype_of,
 };
 
 const CONFIG: &str = "adapter_config.json";
@@ -107,6 +109,35 @@ impl Checkpoint {
             self.layout.adapters.insert(spec.name.clone(), own.into());
         }
         Ok(())
+    }
+
+    /// Writes an adapter that has only what these projections have. Returns whether they have any.
+    pub fn write_adapter(specs: &[TensorSpec], folder: &Path) -> Result<bool> {
+        let (mut alphas, mut halves) = (Map::new(), Vec::new());
+        for (spec, adapter) in specs.iter().filter_map(|it| Some((it, it.adapter.as_ref()?))) {
+            let (module, own) =
+                (spec.name.trim_end_matches(".weight"), adapter.read(Precision::Fp32)?);
+            alphas.insert(
+                regex::escape(module),
+                (f64::from(adapter.scale) * own[0].rows as f64).into(),
+            );
+            halves.extend(ENDINGS.map(|it| format!("{module}{it}")).into_iter().zip(own));
+        }
+        if halves.is_empty() {
+            return Ok(false);
+        }
+        let views = halves.iter().map(|(name, it)| {
+            Ok((name, TensorView::new(dtype_of(it.precision), vec![it.rows, it.cols], it.bytes())?))
+        });
+        files::write_atomic(
+            &folder.join(WEIGHTS),
+            &safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?,
+        )?;
+        files::write_json(
+            &folder.join(CONFIG),
+            &json!({"lora_alpha": 1, "alpha_pattern": alphas}),
+        )?;
+        Ok(true)
     }
 }
 

@@ -67,8 +67,12 @@ impl Checkpoint {
         let mut places = self.tensors.header_places();
         // Opening a checkpoint reads these, to see that they are all zeros.
         let is_spare = |name: &&str| self.tensors.is_spare(name) && !self.used.contains_key(*name);
-        // A run that quantises its activations reads all their scales.
-        for name in self.tensors.names().filter(|it| is_spare(it) || is_activation_scale(it)) {
+        // A run that quantises its activations reads all their scales, and those of whole weights.
+        let is_scale = |name: &&str| {
+            is_activation_scale(name)
+                || self.tensors.shape(name).is_some_and(|it| it.iter().all(|it| *it == 1))
+        };
+        for name in self.tensors.names().filter(|it| is_spare(it) || is_scale(it)) {
             places.push(self.tensors.place(name, None)?);
         }
         for (spec, rows) in wanted {

@@ -65,13 +65,17 @@ impl SyntheticTensor<'_> {
     }
 }
 
+pub fn dtype_of(precision: Precision) -> Dtype {
+    match precision {
+        Precision::Fp32 => Dtype::F32,
+        Precision::Fp16 => Dtype::F16,
+        Precision::Bf16 => Dtype::BF16,
+    }
+}
+
 impl View for SyntheticTensor<'_> {
     fn dtype(&self) -> Dtype {
-        match self.precision {
-            Precision::Fp32 => Dtype::F32,
-            Precision::Fp16 => Dtype::F16,
-            Precision::Bf16 => Dtype::BF16,
-        }
+        dtype_of(self.precision)
     }
 
     fn shape(&self) -> &[usize] {

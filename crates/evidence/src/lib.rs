@@ -21,6 +21,7 @@ pub mod rank_log;
 mod receipt;
 mod records;
 pub mod rounding;
+pub mod served;
 mod soak;
 pub mod statistic;
 pub mod tap;

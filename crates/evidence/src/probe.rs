@@ -1,7 +1,7 @@
 //! What `tpgate probe` sent to a server, what came back and what was measured of that, and the file
 //! in which all of it is stored.
 
-use std::{ops::Range, path::Path};
+use std::{collections::BTreeMap, ops::Range, path::Path};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -53,6 +53,9 @@ pub struct Answer {
     pub prompt_ids: Option<Vec<TokenId>>,
     pub prompt_tokens: Option<usize>,
     pub cached_tokens: Option<usize>,
+    /// The reply's `system_fingerprint`, which is not stored for each answer.
+    #[serde(skip)]
+    pub fingerprint: Option<String>,
     /// The generated tokens, as far as they are known.
     pub tokens: Vec<TokenId>,
     /// Whether they are all known.
@@ -81,6 +84,8 @@ pub enum Outcome {
 pub struct Exchange {
     pub request: Request,
     pub outcome: Outcome,
+    /// When it was sent, in seconds since 1970.
+    pub sent: Option<f64>,
     /// The prompts' text where the server's ids first differ: the server's, and the right one.
     pub difference: Option<[String; 2]>,
     /// The logprobs or greedy tokens against the reference. It is absent if there were none.
@@ -90,7 +95,7 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn new(request: Request, outcome: Outcome) -> Self {
-        Self { request, outcome, difference: None, measured: None, choices: Vec::new() }
+        Self { request, outcome, sent: None, difference: None, measured: None, choices: Vec::new() }
     }
 
     pub fn answer(&self) -> Option<&Answer> {
@@ -183,6 +188,9 @@ pub struct ProbeRun {
     pub served_model: String,
     /// What the server offered, in words.
     pub offered: String,
+    /// What it showed of its version and its template.
+    #[serde(default)]
+    pub facts: BTreeMap<String, String>,
     pub world: Option<usize>,
     pub precision: Precision,
     pub notes: Vec<String>,

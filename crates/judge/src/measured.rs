@@ -11,7 +11,7 @@ use tpgate_evidence::{
     statistic::Threshold,
 };
 
-use crate::verdict::SiteErrors;
+use crate::verdict::{PlottedError, SiteErrors};
 
 /// The worst ratio of a value to its bound, for each site and rank.
 pub fn error_ratios<'a>(
@@ -27,6 +27,30 @@ pub fn error_ratios<'a>(
         }
     }
     sites.into_iter().map(|(site, ranks)| SiteErrors { site, ranks }).collect()
+}
+
+/// The largest of a request's readings at each place. Positions that are within a tenth of each
+/// other count as one place.
+pub fn plotted<'a>(
+    all: impl IntoIterator<Item = &'a Measurement>,
+    threshold: Threshold,
+    time: Option<f64>,
+) -> Vec<PlottedError> {
+    let mut places = BTreeMap::new();
+    for measured in all {
+        for reading in &measured.readings {
+            let (positions, over_bound) =
+                ([reading.position, reading.last], measured.compare(*reading, threshold).ratio());
+            let own = PlottedError { positions, time, over_bound };
+            let known = places
+                .entry(positions.map(|it| (10.0 * (it as f32).ln_1p()) as u32))
+                .or_insert(own);
+            if over_bound.exceeds(known.over_bound.0) && !known.over_bound.0.is_nan() {
+                *known = own;
+            }
+        }
+    }
+    places.into_values().collect()
 }
 
 /// The smallest factor on any one rank's partial, at any one block, that would have shown. It must

@@ -65,6 +65,11 @@ impl Projection {
         Self((0..width).map(column).collect())
     }
 
+    /// The weights of the first columns, with a row for each.
+    pub fn weights(&self, columns: usize) -> Vec<f32> {
+        self.0[..columns].as_flattened().to_vec()
+    }
+
     #[inline(always)]
     pub fn sketch(&self, row: &[f32]) -> Sketch {
         // Several sums run side by side, so that an addition need not wait for the one before.

@@ -1,6 +1,9 @@
 //! Finds out what a server offers, with a few requests of a few tokens.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
+use tpgate_base::{digest::Digest, text::shorten};
 use tpgate_evidence::probe::{Answer, Request};
 use tpgate_manifest::Case;
 use tpgate_numerics::Sampling;
@@ -145,6 +148,41 @@ impl<'a> Server<'a> {
     /// The endpoint that prompts without a template go to.
     pub(crate) fn plain(&self) -> &Dialect {
         self.completions.as_ref().or(self.chat.as_ref()).expect("a server has an endpoint")
+    }
+
+    /// What would show that it, or the checkpoint, is another than on an earlier day.
+    pub fn facts(&self) -> Result<BTreeMap<String, String>> {
+        let (planned, dialect) =
+            (self.greeting(self.chat.is_some())?, self.chat.as_ref().unwrap_or(self.plain()));
+        let (own, answer) =
+            (&planned.request.prompt, self.offer(dialect, &planned)?.unwrap_or_default());
+        let count = answer.prompt_ids.as_ref().map(Vec::len).or(answer.prompt_tokens);
+        let template = count.filter(|_| planned.is_chat()).map(|count| match &answer.prompt_ids {
+            Some(ids) if ids != own => format!(
+                "another, whose ids for one chat have the digest {}",
+                Digest::of_tokens(ids)
+            ),
+            None if count != own.len() => {
+                format!("another, which gives one chat {count} tokens and not {}", own.len())
+            }
+            _ => "the checkpoint's".to_owned(),
+        });
+        let config = format!("{:?}", self.model.checkpoint.config.fields()?);
+        let facts = [
+            ("chat template", template),
+            (
+                "the checkpoint's chat template",
+                self.model.tokenizer.template_digest().map(String::from),
+            ),
+            ("the checkpoint's config", Some(Digest::of(config.as_bytes()).into())),
+            (
+                "system_fingerprint",
+                answer.fingerprint.map(|it| shorten(&self.client.without_key(&it), 200)),
+            ),
+            ("context", self.served.context.map(|it| it.to_string())),
+            ("offered", Some(self.offered())),
+        ];
+        Ok(facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect())
     }
 
     pub fn served_model(&self) -> String {

@@ -139,6 +139,7 @@ impl Reader<'_> {
         let cached =
             [&usage["prompt_tokens_details"]["cached_tokens"], &json["timings"]["cache_n"]];
         answer.cached_tokens = cached.into_iter().find_map(count).or(answer.cached_tokens);
+        answer.fingerprint = json["system_fingerprint"].as_str().map(str::to_owned);
         let given = self.ids(&choice["prompt_token_ids"])?.or(self.ids(&json["prompt_token_ids"])?);
         answer.prompt_ids = answer.prompt_ids.take().or(given);
         if let Some(ids) = self.ids(&choice["token_ids"])? {

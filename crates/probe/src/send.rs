@@ -6,6 +6,7 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     thread,
+    time::UNIX_EPOCH,
 };
 
 use anyhow::Result;
@@ -52,7 +53,10 @@ impl Server<'_> {
             let next = AtomicUsize::new(0);
             let work = || {
                 while let Some(&(index, it)) = own.get(next.fetch_add(1, Relaxed)) {
-                    let exchange = sending.when_it_fits(it, || sending.exchange(index, it.clone()));
+                    let exchange = sending.when_it_fits(it, || {
+                        let sent = UNIX_EPOCH.elapsed().ok().map(|it| it.as_secs_f64());
+                        Exchange { sent, ..sending.exchange(index, it.clone()) }
+                    });
                     let mut done = lock(&done);
                     progress("sending requests", done.len(), planned.len());
                     done.push((index, exchange));

@@ -6,6 +6,7 @@
 
 mod pack;
 mod recorded;
+pub mod recording;
 mod replayer;
 mod report;
 mod same_model;
@@ -58,10 +59,33 @@ fn open_checkpoint(
     Ok((checkpoint, matched))
 }
 
+fn replay_recording(
+    request: &Request,
+    packed: recording::PackedRecording,
+    pack: &mut Unpacked,
+) -> Result<ReplayReport> {
+    let label = request.run.display();
+    ensure!(
+        request.model.is_none() && request.case.is_none(),
+        "{label}: the pack of a recording has one request and its own weights; leave out --model and --case"
+    );
+    let (site, excerpt) = packed.site.zip(pack.contents.checkpoint.take()).with_context(|| {
+        let finding = printable(packed.finding.lines().next().unwrap_or_default());
+        format!("no one site can be computed again to show this finding: {finding}")
+    })?;
+    let device = Device::for_single_process(cores::for_single_process()?, request.backend)?;
+    site.replay(pack.folder.path(), pack.excerpt(excerpt)?, request.rank, &device)
+}
+
 /// Replays the rank and returns what it found. It first prints what it is about to do, since that
 /// can take a while.
 pub fn replay(request: &Request) -> Result<ReplayReport> {
-    let pack = request.run.is_file().then(|| Unpacked::open(&request.run)).transpose()?;
+    let mut pack = request.run.is_file().then(|| Unpacked::open(&request.run)).transpose()?;
+    if let Some((packed, pack)) =
+        pack.as_mut().and_then(|it| Some((it.contents.recording.take()?, it)))
+    {
+        return replay_recording(request, packed, pack);
+    }
     let folder = pack.as_ref().map_or(&*request.run, |pack| pack.folder.path());
     let mut recorded = RecordedRun::read(folder, request.rank, request.case.as_deref())?;
     let device = Device::for_single_process(cores::for_single_process()?, request.backend)?;

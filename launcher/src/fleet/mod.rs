@@ -11,6 +11,7 @@ mod jobs;
 mod report;
 mod runner;
 mod schedule;
+pub mod served;
 #[cfg(test)]
 mod simulation;
 mod slow;
@@ -20,8 +21,9 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use tpgate_base::{exit::Exit, files, ids::MAX_RANKS, text};
+use tpgate_evidence::folder::{self, Claimed};
 use tpgate_judge::verdict::{Outcome, Verdict};
-use tpgate_manifest::options::{BackendChoice, Cases, count};
+use tpgate_manifest::options::{BackendChoice, Cases, Options, count};
 
 use self::{
     analysis::Analysis,
@@ -31,7 +33,7 @@ use self::{
     report::Report,
     runner::FleetRunner,
 };
-use super::{command::LaunchArgs, slurm, supervise::Supervisor};
+use super::{command::LaunchArgs, serve::ServeArgs, slurm, supervise::Supervisor};
 
 /// The hostfile of the cleared hosts.
 const CLEARED: &str = "cleared.hosts";
@@ -40,15 +42,17 @@ const MAX_GROUP: usize = 64;
 #[derive(clap::Args)]
 #[command(mut_arg("out", |flag| flag.help("The folder for the reports and each job's run folder [default: fleets/<time>]")))]
 #[command(mut_arg("link_max_bytes", |flag| flag.help("The largest message of each job's link check [default: 256MiB with --backend cuda, else 128MiB]")))]
-#[command(mut_arg("backend", |flag| flag.help("What to compute on; cpu or cuda must be named").hide_default_value(true)))]
+#[command(mut_arg("backend", |flag| flag.help("What to compute on; cpu or cuda must be named, unless there is --serve").hide_default_value(true)))]
 #[command(mut_arg("skip", |flag| flag.hide(true)))]
-#[command(mut_arg("world", |flag| flag.hide(true)), mut_arg("devices", |flag| flag.hide(true)))]
+#[command(mut_arg("world", |flag| flag.help("With --serve, the server's tensor-parallel size")), mut_arg("devices", |flag| flag.hide(true)))]
 pub struct Args {
     /// The number of ranks in one job [default: the manifests' own, else half the slots, from 2 to 4]
-    #[arg(long, value_name = "N", value_parser = count(MAX_GROUP))]
+    #[arg(long, value_name = "N", value_parser = count(MAX_GROUP), conflicts_with = "commands")]
     group: Option<usize>,
     #[command(flatten)]
     cases: Cases,
+    #[command(flatten)]
+    pub serve: ServeArgs,
     #[command(flatten)]
     pub start: LaunchArgs,
 }
@@ -156,14 +160,19 @@ pub fn run(args: &Args, flags: &[String]) -> Result<Exit> {
     if args.start.dry_run {
         return dry_run(&runner, asked);
     }
-    let claimed = tpgate_evidence::folder::create(options.out.as_deref(), "fleets")?;
-    // The jobs of a fleet that ended without a verdict would be taken for this one's.
+    search(runner, &create_folder(options, "start-1.log")?.path, asked)
+}
+
+/// The jobs of a fleet that ended without a verdict would be taken for this one's, so the folder
+/// must not have the log of a `first` job.
+fn create_folder(options: &Options, first: &str) -> Result<Claimed> {
+    let claimed = folder::create(options.out.as_deref(), "fleets")?;
     ensure!(
-        !claimed.path.join("start-1.log").exists(),
+        !claimed.path.join(first).exists(),
         "{}: holds an earlier fleet; choose another --out",
         claimed.path.display()
     );
-    search(runner, &claimed.path, asked)
+    Ok(claimed)
 }
 
 fn search(mut runner: FleetRunner, folder: &Path, asked: Option<usize>) -> Result<Exit> {
@@ -219,10 +228,15 @@ fn search(mut runner: FleetRunner, folder: &Path, asked: Option<usize>) -> Resul
         stopped: runner.stop_reason(),
     };
     let (verdict, cleared) = report.verdict();
+    publish(folder, &verdict, &cleared)
+}
+
+/// `cleared` is the hostfile of the cleared hosts.
+fn publish(folder: &Path, verdict: &Verdict, cleared: &str) -> Result<Exit> {
     if let Some(fleet) = &verdict.fleet {
-        text::print(&report::render(&verdict, fleet, &folder.to_string_lossy()));
+        text::print(&report::render(verdict, fleet, &folder.to_string_lossy()));
     }
     files::write_atomic(&folder.join(CLEARED), cleared.as_bytes())?;
-    tpgate_judge::report::publish(folder, &verdict)?;
+    tpgate_judge::report::publish(folder, verdict)?;
     Ok(Exit::of(verdict.verdict == Outcome::Pass))
 }

@@ -37,6 +37,22 @@ impl GroupRun {
         self.ended.as_ref().ok()?.findings.first()
     }
 
+    /// Each job is one case, with the data of its own first failed case, or else of its first.
+    pub fn case(&self, place: &str) -> CaseVerdict {
+        let verdict = self.ended.as_ref().ok();
+        let shown =
+            verdict.and_then(|it| it.cases.iter().min_by_key(|case| case.verdict != Outcome::Fail));
+        CaseVerdict {
+            name: format!("{} on {place}", self.name),
+            verdict: if self.passed() { Outcome::Pass } else { Outcome::Fail },
+            why: (!self.passed()).then(|| self.failure()),
+            excused: false,
+            run_folder: verdict.map(|_| self.name.clone()),
+            reproduce: verdict.and_then(|it| it.reproduce.clone()),
+            ..shown.cloned().unwrap_or_default()
+        }
+    }
+
     pub fn failure(&self) -> String {
         let not_run =
             || self.ended.as_ref().ok()?.cases.iter().find_map(|case| case.why.as_deref());
@@ -82,22 +98,6 @@ impl Report<'_> {
     /// The jobs of the rounds, and then those for NVLS.
     fn jobs(&self) -> impl Iterator<Item = &GroupRun> {
         self.runs.iter().chain(self.nvls)
-    }
-
-    /// Each job is one case, with the data of its own first failed case, or else of its first.
-    fn case(&self, run: &GroupRun) -> CaseVerdict {
-        let verdict = run.ended.as_ref().ok();
-        let shown =
-            verdict.and_then(|it| it.cases.iter().min_by_key(|case| case.verdict != Outcome::Fail));
-        CaseVerdict {
-            name: format!("{} on {}", run.name, self.slots(&run.slots)),
-            verdict: if run.passed() { Outcome::Pass } else { Outcome::Fail },
-            why: (!run.passed()).then(|| run.failure()),
-            excused: false,
-            run_folder: verdict.map(|_| run.name.clone()),
-            reproduce: verdict.and_then(|it| it.reproduce.clone()),
-            ..shown.cloned().unwrap_or_default()
-        }
     }
 
     /// Returns the map, and a note for each slow device or link.
@@ -181,7 +181,7 @@ impl Report<'_> {
             first.map(|it| (it.backend.clone(), it.collective.clone())).unwrap_or_default();
         let info =
             RunInfo { world_size: self.analysis.group, backend, collective, ranks: Vec::new() };
-        let cases = self.jobs().map(|run| self.case(run)).collect();
+        let cases = self.jobs().map(|run| run.case(&self.slots(&run.slots))).collect();
         let mut verdict = Verdict::combine(info, cases, findings);
         let in_part = |host: &&Host| Some((host.bare_name().to_owned(), host.untested()?));
         let in_part = Vec::from_iter(cleared.iter().filter_map(in_part));

@@ -23,6 +23,12 @@ pub enum Diagnosis {
     Repeats,
     #[strum(to_string = "flaky: it did not fail in the same way again")]
     Flaky,
+    #[strum(
+        to_string = "it needs the compiled code: it passed in eager mode, and then failed again"
+    )]
+    NeedsCompiledCode,
+    #[strum(to_string = "it fails in eager mode too, so it does not need the compiled code")]
+    FailsInEagerMode,
 }
 
 /// Whether the whole job was interrupted before it had found anything wrong.

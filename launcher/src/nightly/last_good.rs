@@ -3,30 +3,41 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tpgate_base::text::shorten;
-use tpgate_judge::verdict::{Outcome, Verdict};
+use tpgate_judge::verdict::Outcome;
 
 use super::{
     history::History,
     night::{Entry, Night, Score},
 };
+use crate::serve::JUDGED_BY;
 
 /// How many cases a line names.
 const MAX_NAMED: usize = 4;
 
-/// The values that a run's ranks have for each fact, such as a library's version.
-pub fn facts(verdict: &Verdict) -> BTreeMap<String, String> {
-    let mut values = BTreeMap::<&str, BTreeSet<String>>::new();
-    for info in &verdict.ranks {
-        let place = [("hosts", info.host.clone()), ("devices", info.device.to_string())];
-        let own = info.facts.iter().map(|(name, value)| (name.as_str(), value.clone()));
-        for (name, value) in own.chain(place) {
-            values.entry(name).or_default().insert(value);
-        }
-    }
-    values
-        .into_iter()
-        .map(|(name, all)| (name.to_owned(), Vec::from_iter(all).join(", ")))
-        .collect()
+/// Long values are shown from near their first difference.
+fn change(what: &str, now: &str, then: &str) -> String {
+    let same = now.chars().zip(then.chars()).take_while(|(a, b)| a == b).count();
+    let skipped = same.saturating_sub(60);
+    let [now, then] =
+        [now, then].map(|it| shorten(&String::from_iter(it.chars().skip(skipped)), 120));
+    let dots = if skipped > 0 { "…" } else { "" };
+    format!("{what} is {dots}{now} and was {dots}{then}")
+}
+
+/// The facts in which two jobs differ, such as a library's version.
+pub fn fact_changes(now: &Entry, then: &Entry) -> Vec<String> {
+    let [now, then] = [&now.facts, &then.facts];
+    // A job that ended early, or a server without the tap, has only some facts.
+    let is_alike = now.get(JUDGED_BY) == then.get(JUDGED_BY)
+        && now.contains_key("hosts") == then.contains_key("hosts");
+    let line = |name: &String| {
+        let [now, then] =
+            [now, then].map(|it| it.get(name).map(String::as_str).or(is_alike.then_some("unset")));
+        (now? != then?).then(|| {
+            change(&format!("`{name}`"), now.unwrap_or_default(), then.unwrap_or_default())
+        })
+    };
+    BTreeSet::from_iter(now.keys().chain(then.keys())).into_iter().filter_map(line).collect()
 }
 
 /// What a night did not record is not compared.
@@ -42,26 +53,10 @@ fn differences(now: (&Entry, &Score), then: (&Entry, &Score)) -> Vec<String> {
         ]
     };
     let of_case = of_case(now.1).into_iter().zip(of_case(then.1));
-    let mut pairs: Vec<(String, String, String)> = of_case
-        .filter_map(|((what, now), (_, then))| Some((what.to_owned(), now?, then?)))
-        .collect();
-    let (now, then) = (&now.0.facts, &then.0.facts);
-    if !now.is_empty() && !then.is_empty() {
-        for name in BTreeSet::from_iter(now.keys().chain(then.keys())) {
-            let [now, then] = [now, then].map(|it| it.get(name).cloned().unwrap_or("unset".into()));
-            pairs.push((format!("`{name}`"), now, then));
-        }
-    }
-    let line = |(what, now, then): (String, String, String)| {
-        // Long values are shown from near their first difference.
-        let same = now.chars().zip(then.chars()).take_while(|(a, b)| a == b).count();
-        let skipped = same.saturating_sub(60);
-        let [now, then] =
-            [now, then].map(|it| shorten(&String::from_iter(it.chars().skip(skipped)), 120));
-        let dots = if skipped > 0 { "…" } else { "" };
-        format!("{what} is {dots}{now} and was {dots}{then}")
+    let line = |((what, now), (_, then)): ((&str, Option<String>), (_, Option<String>))| {
+        now.zip(then).filter(|(now, then)| now != then).map(|(now, then)| change(what, &now, &then))
     };
-    pairs.into_iter().filter(|(_, now, then)| now != then).map(line).collect()
+    of_case.filter_map(line).chain(fact_changes(now.0, then.0)).collect()
 }
 
 /// `earlier` has the nights on the same back end. A change that many cases share takes one line.

@@ -1,9 +1,11 @@
-//! `tpgate-launch nightly`, which runs one job for each manifest, world size and precision.
+//! `tpgate-launch nightly`, which runs one job for each manifest, world size and precision, or for
+//! each of the user's servers.
 
 mod diagnose;
 mod history;
 mod last_good;
 mod night;
+mod served;
 mod sweep;
 
 use std::{
@@ -17,10 +19,9 @@ use tpgate_base::{
     exit::Exit,
     files,
     lock::FolderLock,
-    refusal::RefusalKind,
+    refusal::{Refusal, RefusalKind},
     text::{self, printable},
 };
-use tpgate_collector::RunOutcome;
 use tpgate_judge::{
     report,
     verdict::{Outcome, Verdict},
@@ -38,17 +39,19 @@ use self::{
 use super::{
     command::LaunchArgs,
     hostfile::Hosts,
+    serve::ServeArgs,
     supervise::{Job, Supervisor},
 };
 
 #[derive(clap::Args)]
 #[command(mut_arg("out", |flag| flag.help("The folder that holds every night [default: nights]")))]
-#[command(mut_arg("manifests", |flag| flag.help("Manifests, or folders of them; at least one")))]
-#[command(mut_arg("backend", |flag| flag.help("What to compute on; cpu or cuda must be named").hide_default_value(true)))]
+#[command(mut_arg("manifests", |flag| flag.help("Manifests, or folders of them; at least one, unless there is --serve")))]
+#[command(mut_arg("backend", |flag| flag.help("What to compute on; cpu or cuda must be named, unless there is --serve").hide_default_value(true)))]
 #[command(mut_arg("tier", |flag| flag.help("The tier to run; a case without a golden or expected prompt fails [default: nightly]")))]
-#[command(mut_arg("world", |flag| flag.hide(true)), mut_arg("prompt", |flag| flag.hide(true)))]
+#[command(mut_arg("world", |flag| flag.help("With --serve, the server's tensor-parallel size")), mut_arg("prompt", |flag| flag.hide(true)))]
 #[command(mut_arg("link_max_bytes", |flag| flag.help("The largest message of the link check, which one job of each world size runs [default: 256MiB with --backend cuda, else 128MiB]")))]
 #[command(mut_arg("devices", |flag| flag.hide(true)), mut_arg("chat", |flag| flag.hide(true)))]
+#[command(mut_arg("commands", |flag| flag.conflicts_with_all(["worlds", "precisions", "nccl_algos", "nccl_protos", "hostfile", "hosts", "launcher", "launcher_arg"])))]
 pub struct Args {
     /// World sizes for manifests that ask for none [default: the hostfile's slots]
     #[arg(short = 'n', long, value_name = "N,…", value_delimiter = ',', value_parser = count(tpgate_base::ids::MAX_RANKS))]
@@ -73,6 +76,8 @@ pub struct Args {
     keep: Option<usize>,
     #[command(flatten)]
     cases: Cases,
+    #[command(flatten)]
+    pub serve: ServeArgs,
     #[command(flatten)]
     pub start: LaunchArgs,
 }
@@ -141,13 +146,21 @@ fn needs_large_messages(entry: &Entry, earlier: &[Entry]) -> bool {
     entry.world > 1 && !earlier.iter().any(has_tried)
 }
 
-pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
+/// The jobs of tpgate's own ranks, and their manifests.
+fn own_jobs(
+    args: &Args,
+    hosts: &Hosts,
+    flags: &mut Vec<String>,
+) -> Result<(Vec<Entry>, Vec<Manifest>)> {
     let options = &args.cases.options;
     ensure!(
         options.backend != BackendChoice::Auto,
         "name the back end with --backend cuda or --backend cpu, so that a night without drivers cannot pass on CPUs"
     );
-    ensure!(!args.cases.manifests.is_empty(), "name the manifests to run, or their folder");
+    ensure!(
+        !args.cases.manifests.is_empty(),
+        "name the manifests to run, or their folder, or give --serve"
+    );
     ensure!(
         options.world.is_none(),
         "a night has several world sizes; use --worlds in place of --world"
@@ -161,13 +174,24 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     flags.push(format!("--tier={tier}"));
     let manifests = tpgate_manifest::load_each(&args.cases.manifests)?;
     let manifests = tpgate_manifest::select(manifests, &options.case, Some(tier))?;
-    let (hosts, mut jobs) = (args.start.hosts()?, Vec::new());
-    for manifest in &manifests {
-        jobs.extend(entries(args, manifest, &hosts)?);
-    }
+    let jobs = manifests.iter().map(|it| entries(args, it, hosts)).collect::<Result<Vec<_>>>()?;
+    Ok((jobs.concat(), manifests))
+}
+
+pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
+    let (options, hosts) = (&args.cases.options, args.start.hosts()?);
+    let (backend, (mut jobs, manifests)) = match args.serve.is_used() {
+        true => ("server".to_owned(), args.serve.check(&flags).and_then(|()| served::jobs(args))?),
+        false => (options.backend.to_string(), own_jobs(args, &hosts, &mut flags)?),
+    };
     // Results may only be carried over from the same program, manifests, goldens and flags.
     let program = Digest::of(&files::read_bytes(&args.start.program()?, 1 << 31)?);
-    let launcher = format!("{} {:?}", args.start.launcher_settings(), options.link_max_bytes);
+    let launcher = format!(
+        "{} {:?} {}",
+        args.start.launcher_settings(),
+        options.link_max_bytes,
+        args.serve.settings()
+    );
     let plan =
         Digest::of(format!("{manifests:?}{jobs:?}{flags:?}{launcher}").as_bytes()).then(program.0);
     let deadline = args.deadline.map(|time| Instant::now() + time);
@@ -175,7 +199,10 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     if args.start.dry_run {
         for index in 0..jobs.len() {
             jobs[index].large_messages = needs_large_messages(&jobs[index], &jobs[..index]);
-            text::print(&runner.job(&jobs[index], None).command_line()?);
+            text::print(&match &jobs[index].serve {
+                Some((_, command)) => printable(command),
+                None => runner.job(&jobs[index], None).command_line()?,
+            });
         }
         return Ok(Exit::Passed);
     }
@@ -194,7 +221,7 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let mut night = match resumed {
         // Another process may have added results before this one got the lock.
         Some(_) => Night::read(&folder)?,
-        None => Night::new(options.backend.to_string(), plan, jobs),
+        None => Night::new(backend, plan, jobs),
     };
     // A night that overlaps this one is never pruned by it, since nobody has seen its results yet.
     let old = args.keep.map_or(0, |keep| earlier.len().saturating_sub(keep - 1));
@@ -204,8 +231,12 @@ pub fn run(args: &Args, mut flags: Vec<String>) -> Result<Exit> {
     let backend = night.backend.clone();
     let alike = || earlier.iter().map(|it| &it.1).filter(|old| old.backend == backend);
     let before = history::by_case(alike());
-    night.changes =
-        [history::changes(&night, &before), last_good::changes(&night, &before)].concat();
+    night.changes = [
+        served::upgrades(&night.jobs),
+        history::changes(&night, &before),
+        last_good::changes(&night, &before),
+    ]
+    .concat();
     let mut verdict = night.close(&folder, finished)?;
     verdict.trends = history::trends(&night, &history::by_case(alike().chain([&night])));
     report::publish(&folder, &verdict)?;
@@ -241,13 +272,14 @@ impl NightRunner<'_> {
             .or(late.then(|| "the deadline passed".to_owned()))
     }
 
-    /// Runs a job once, unless the night must stop.
+    /// Runs a job once, unless the night must stop. If `moved` is an earlier attempt's verdict, the
+    /// ranks go to other devices, or the server runs in eager mode.
     fn attempt(
         &self,
         night: &Path,
         entry: &mut Entry,
         moved: Option<&Verdict>,
-    ) -> Result<Option<RunOutcome>> {
+    ) -> Result<Option<Result<Verdict, Refusal>>> {
         if self.stop_reason().is_some() {
             return Ok(None);
         }
@@ -259,10 +291,17 @@ impl NightRunner<'_> {
             .unwrap_or(stem);
         let again = if entry.runs.is_empty() { "" } else { ", again" };
         text::print(&format!("== {}{again}", printable(&entry.label())));
-        let job = self.job(entry, moved);
-        let outcome = self.supervisor.run(&job, Some(&night.join(&name)), self.deadline)?;
-        entry.runs.extend(outcome.verdict.is_ok().then_some(name));
-        Ok(Some(outcome))
+        let out = night.join(&name);
+        let verdict = match entry.serve {
+            Some((index, _)) => self.serve(index, moved.is_some(), &out)?,
+            None => {
+                self.supervisor.run(&self.job(entry, moved), Some(&out), self.deadline)?.verdict
+            }
+        };
+        entry.runs.extend(verdict.is_ok().then_some(name));
+        // A server's job that is cut short leaves no verdict.
+        Ok(Some(verdict)
+            .filter(|it| it.is_ok() || entry.serve.is_none() || self.stop_reason().is_none()))
     }
 
     /// Runs the pending jobs, and saves the night after each. Returns whether none is left pending.
@@ -274,7 +313,7 @@ impl NightRunner<'_> {
                 continue;
             }
             entry.large_messages = needs_large_messages(&entry, &night.jobs[..index]);
-            match self.attempt(folder, &mut entry, None)?.map(|outcome| outcome.verdict) {
+            match self.attempt(folder, &mut entry, None)? {
                 Some(Err(why)) => {
                     entry.may_not_run &= why.kind == RefusalKind::Unsupported;
                     (entry.state, entry.why) = (State::NotRun, Some(why.message));
@@ -300,11 +339,15 @@ impl NightRunner<'_> {
     }
 
     fn diagnose(&self, folder: &Path, entry: &mut Entry, first: &Verdict) -> Result<()> {
+        let is_served = entry.serve.is_some();
         let rerun = |moved: bool| {
             let outcome = self.attempt(folder, entry, moved.then_some(first))?;
-            Ok(outcome.and_then(|it| it.verdict.ok()).filter(|_| self.stop_reason().is_none()))
+            Ok(outcome.and_then(Result::ok).filter(|_| self.stop_reason().is_none()))
         };
-        entry.diagnosis = diagnose::diagnose(first, rerun)?;
+        (entry.diagnosis, entry.in_eager_mode) = match is_served {
+            true => served::diagnose(first, rerun)?,
+            false => (diagnose::diagnose(first, rerun)?, None),
+        };
         Ok(())
     }
 }

@@ -14,9 +14,10 @@ use tpgate_numerics::precision::Precision;
 
 use super::{
     diagnose::Diagnosis,
-    last_good,
+    served,
     sweep::{self, NcclSetting},
 };
+use crate::serve::{JUDGED_BY, START};
 
 pub const FILE: &str = "night.json";
 pub const SCHEMA: u32 = 1;
@@ -47,11 +48,13 @@ pub struct Score {
     pub checkpoint: Option<CheckpointId>,
 }
 
-/// One job, which is a manifest at one world size and precision, and its result.
+/// One job and its result. It is a manifest at one world size and precision, or a server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Entry {
     pub manifest: PathBuf,
     pub name: String,
+    /// For a server, the index of its `--serve`, and that command without its secrets.
+    pub serve: Option<(usize, String)>,
     pub world: usize,
     /// The precision to run in, or `None` for the manifest's own.
     pub precision: Option<Precision>,
@@ -74,6 +77,8 @@ pub struct Entry {
     pub cases: Vec<Score>,
     pub findings: Vec<Finding>,
     pub diagnosis: Option<Diagnosis>,
+    /// The first finding of a server's rerun in eager mode.
+    pub in_eager_mode: Option<String>,
     /// The program, libraries, drivers and settings of the first attempt's ranks.
     #[serde(default)]
     pub facts: BTreeMap<String, String>,
@@ -94,14 +99,28 @@ pub struct Night {
 }
 
 impl Entry {
+    /// A server is known by its place among the commands, since its command may change.
     fn setting(&self) -> String {
+        if self.serve.is_some() {
+            return self.name.clone();
+        }
         let nccl = self.nccl.variables().into_iter().map(|(_, value)| value);
         let words = self.precision.map(|it| it.to_string()).into_iter().chain(nccl);
         words.fold(format!("n{}", self.world), |all, word| format!("{all} {word}"))
     }
 
     pub fn label(&self) -> String {
-        format!("{} {}", self.name, self.setting())
+        if self.serve.is_some() {
+            self.setting()
+        } else {
+            format!("{} {}", self.name, self.setting())
+        }
+    }
+
+    /// What its reruns showed.
+    fn reruns(&self) -> impl Iterator<Item = String> {
+        let in_eager_mode = self.in_eager_mode.iter().map(|it| format!("in eager mode, {it}"));
+        self.diagnosis.map(|it| it.to_string()).into_iter().chain(in_eager_mode)
     }
 
     /// Returns the name that identifies a case, with its world size and precision, from night to
@@ -119,12 +138,17 @@ impl Entry {
             verdict: case.verdict,
             error_over_bound: case.worst_ratio(),
             timing: case.timing,
-            prompt_digest: case.precision.map(|_| Digest::of_tokens(&case.prompt_token_ids)),
+            // A probe has other prompts every night.
+            prompt_digest: case
+                .precision
+                .filter(|_| verdict.server.is_none())
+                .map(|_| Digest::of_tokens(&case.prompt_token_ids)),
             logits_digest: case.logits_digest,
             text: case.logits_digest.map(|_| case.text.clone()),
             checkpoint: case.checkpoint.clone(),
         };
-        self.facts = last_good::facts(verdict);
+        self.facts = verdict.facts();
+        self.world = self.world.max(if self.serve.is_some() { verdict.world_size } else { 0 });
         self.cases = verdict.cases.iter().map(score).collect();
     }
 
@@ -143,7 +167,8 @@ impl Entry {
                 name: self.key(name),
                 verdict,
                 why: own.why.clone().or(why),
-                excused: self.state == State::NotRun && self.may_not_run,
+                excused: own.excused && self.serve.is_some()
+                    || self.state == State::NotRun && self.may_not_run,
                 run_folder: run.and(self.runs.first().cloned()),
                 reproduce: run
                     .filter(|_| verdict == Outcome::Fail)
@@ -188,10 +213,10 @@ impl Night {
                 run.iter().flat_map(|run| &run.notes).map(|it| format!("{}: {it}", entry.label())),
             );
             reproduce = reproduce.or(run.and_then(|run| run.reproduce));
-            let rerun = entry.diagnosis.map(|it| format!("\non a rerun: {it}"));
+            let rerun = entry.reruns().map(|it| format!("\non a rerun: {it}"));
             let swept = sweep::follows(entry, &self.jobs).map(|it| format!("\nin the sweep: {it}"));
             let folders = format!("\nrun folder: {}", entry.runs.join(", "));
-            let follow_up: String = rerun.into_iter().chain(swept).chain([folders]).collect();
+            let follow_up: String = rerun.chain(swept).chain([folders]).collect();
             findings.extend(entry.findings.iter().map(|finding| Finding {
                 case: finding.case.as_ref().map(|case| entry.key(case)),
                 message: format!("{}{follow_up}", finding.message),
@@ -206,6 +231,7 @@ impl Night {
         };
         let mut all = Verdict::combine(run, cases, findings);
         (all.notes, all.reproduce) = (notes, reproduce);
+        all.comparison = served::side_by_side(&self.jobs);
         (self.finished, self.verdict) = (finished, all.verdict);
         self.save(folder).map(|()| all)
     }
@@ -220,10 +246,26 @@ impl Night {
                 State::NotRun if entry.may_not_run => "EXCUSED",
                 State::NotRun | State::Pending => "NOT RUN",
             };
-            let parts = entry.why.iter().cloned().chain(entry.diagnosis.map(|it| it.to_string()));
+            let judges = entry.facts.get(JUDGED_BY).filter(|_| entry.state == State::Pass);
+            let parts = entry
+                .why
+                .iter()
+                .cloned()
+                .chain(entry.reruns())
+                .chain(judges.map(|it| format!("judged by {it}")));
             let why = Vec::from_iter(parts.chain(sweep::follows(entry, &self.jobs))).join("; ");
             let line = printable(&format!("{state:7} {}  {why}", entry.label()));
             lines.push(line.trim_end().to_owned());
+            // No command has printed this finding, which has the end of the server's log.
+            let died = entry
+                .findings
+                .first()
+                .filter(|it| entry.serve.is_some() && it.case.as_deref() == Some(START));
+            lines.extend(
+                died.iter()
+                    .flat_map(|it| it.message.lines().skip(1))
+                    .map(|it| format!("        {}", printable(it))),
+            );
         }
         lines.extend(self.changes.iter().map(|change| printable(change)));
         lines.extend((!self.finished).then(|| {

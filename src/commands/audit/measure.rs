@@ -12,10 +12,7 @@ use tpgate_evidence::{
     tap::Stages,
 };
 use tpgate_judge::audit::TappedRun;
-use tpgate_numerics::{
-    precision::{Numerics, Precision},
-    quantizer::Quantizing,
-};
+use tpgate_numerics::{precision::Numerics, quantizer::Quantizing};
 
 use super::{Args, checkpoints};
 use crate::{device::ReferenceDevice, progress::Progress};
@@ -25,7 +22,7 @@ const REPLACED: &str = "the engine's weights were replaced, and no checkpoint he
 
 pub struct Measurer<'a> {
     args: &'a Args,
-    on: ReferenceDevice,
+    pub on: ReferenceDevice,
 }
 
 /// A recording of the cache shows the embedding only as a part of the first layer.
@@ -56,6 +53,30 @@ impl<'a> Measurer<'a> {
         Ok(Self { args, on: ReferenceDevice::open(args.backend)? })
     }
 
+    /// Returns the checkpoint with its name, set up as the engine had it, and the settings in which
+    /// that differs from its own config. There is none if the engine's weights are in no checkpoint.
+    pub fn checkpoint(
+        &self,
+        tapped: &TappedRun,
+        stages: Stages,
+    ) -> Result<Option<(String, Checkpoint, Vec<String>)>> {
+        let (args, run) = (self.args, || self.args.run.display().to_string());
+        let Some((model, mut checkpoint)) =
+            checkpoints::choose(args, stages, tapped.has_replaced_weights())?
+        else {
+            return Ok(None);
+        };
+        SameModel { model: &model, checkpoint: &checkpoint, stages }
+            .ensure_same_shapes(&tapped.requests)?;
+        let settings =
+            stages.0[0].config.as_ref().map(|settings| checkpoint.use_settings(settings));
+        let overrides = settings.transpose().with_context(run)?.unwrap_or_default();
+        let mut quantizing = tapped.arithmetics.iter().map(|it| it.quantizing);
+        let quantizing = quantizing.find(|it| *it != Quantizing::default()).unwrap_or_default();
+        checkpoint.quantize(quantizing).with_context(run)?;
+        Ok(Some((model, checkpoint, overrides)))
+    }
+
     /// Fills in `audit`, and returns the checkpoint that it was measured against, if there is one.
     pub fn measure(
         &self,
@@ -65,19 +86,10 @@ impl<'a> Measurer<'a> {
         pools: &mut Pools,
     ) -> Result<Option<Checkpoint>> {
         let (args, first) = (self.args, stages.0[0]);
-        let Some((model, mut checkpoint)) =
-            checkpoints::choose(args, stages, tapped.has_replaced_weights())?
-        else {
+        let Some((model, mut checkpoint, overrides)) = self.checkpoint(tapped, stages)? else {
             audit.requests = vec![unfinished(REPLACED); tapped.requests.len()];
             return Ok(None);
         };
-        SameModel { model: &model, checkpoint: &checkpoint, stages }
-            .ensure_same_shapes(&tapped.requests)?;
-        let settings = first.config.as_ref().map(|settings| checkpoint.use_settings(settings));
-        let overrides = settings.transpose().context(args.run.display().to_string())?;
-        let mut quantizing = tapped.arithmetics.iter().map(|it| it.quantizing);
-        let quantizing = quantizing.find(|it| *it != Quantizing::default()).unwrap_or_default();
-        checkpoint.quantize(quantizing).context(args.run.display().to_string())?;
         audit.sites = measured_sites(&checkpoint, stages);
         let (mut requests, mut has_digests) =
             (vec![RequestAudit::default(); tapped.requests.len()], true);
@@ -99,8 +111,8 @@ impl<'a> Measurer<'a> {
                 .ensure_not_all_wrong(&requests, tapped.threshold(audit.sites))?;
             notes[0] += "; the tap had no digests of the engine's files to compare with it";
         }
-        notes.extend(overrides.filter(|lines| !lines.is_empty()).map(|lines| {
-            let lines = text::printable(&lines.join("; "));
+        notes.extend((!overrides.is_empty()).then(|| {
+            let lines = text::printable(&overrides.join("; "));
             format!(
                 "the engine's own config was used, which differs from the checkpoint's: {lines}"
             )
@@ -129,7 +141,7 @@ impl<'a> Measurer<'a> {
             (checkpoint.config.sites(true).len(), &tapped.arithmetics[group[0]]);
         let threshold = tapped.threshold(measured_sites(checkpoint, stages));
         let (precision, backend) = (arithmetic.precision, &device.backend);
-        let own = if stages.0[0].cache.is_some() { Precision::Fp32 } else { precision };
+        let own = Auditor::precision_for(stages, precision);
         let kernels = device.kernels(Numerics { precision: own, exact: false })?;
         let requests = Vec::from_iter(group.iter().map(|index| &tapped.requests[*index]));
         let tokens: usize = requests.iter().map(|request| request.own_rows().count()).sum();

@@ -4,6 +4,7 @@ mod checkpoints;
 mod follow;
 mod measure;
 mod metrics;
+pub mod pack;
 
 use std::{
     cell::LazyCell,
@@ -65,7 +66,7 @@ pub struct Args {
     out: Option<PathBuf>,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct ShowText {
     /// Include the recorded requests' text and token ids; only you can then read the files
     #[arg(long)]
@@ -87,59 +88,105 @@ struct Session<'a> {
     pools: BTreeMap<PathBuf, (u64, Pools)>,
 }
 
+impl Args {
+    /// Those of an audit that another command needs.
+    pub fn of(
+        run: PathBuf,
+        model: Option<String>,
+        adapters: Vec<PathBuf>,
+        case: Option<String>,
+        text: ShowText,
+    ) -> Self {
+        let (models, cases, (precision, follow, metrics, out)) =
+            (model.into_iter().collect(), case.into_iter().collect(), Default::default());
+        Self {
+            run,
+            models,
+            adapters,
+            cases,
+            precision,
+            text,
+            backend: BackendChoice::Auto,
+            follow,
+            metrics,
+            out,
+        }
+    }
+}
+
 pub fn run(args: Args) -> Result<Exit> {
-    let combined = Combined::new(args.text.choice(), args.follow.then_some(FOLLOWED_CASES));
-    let mut session = Session { args: &args, measurer: None, combined, pools: BTreeMap::new() };
+    let mut session = Session::new(&args);
     if args.follow {
         let out = create_out_folder(args.out.as_deref())?;
         session.follow()?;
         return print_and_publish(&session.combined.verdict(), out.as_ref());
     }
-    let folder = args.run.display();
-    ensure!(
-        args.run.exists(),
-        "{folder}: no such folder; if TPGATE_TAP named it, install the tap in vLLM's environment"
-    );
-    let found = Some(Recording::all_in(&args.run)).filter(|it| !it.is_empty());
-    let recordings = found.unwrap_or_else(|| vec![Recording::at(&args.run)]);
-    session.ensure_cases_are_recorded(&recordings)?;
-    let (mut out, mut audits) = (None, Vec::new());
-    for recording in &recordings {
-        let Some(tapped) = session.read(recording, recordings.len())? else { continue };
-        // A folder that cannot be used is refused before the work, and not after it.
+    let mut out = None;
+    // A folder that cannot be used is refused before the work, and not after it.
+    let audits = session.audit_all(&mut || {
         if out.is_none() {
             out = create_out_folder(args.out.as_deref())?;
         }
-        audits.push(session.audit(recording, &tapped)?.1);
-    }
+        Ok(())
+    })?;
     let exit = print_and_publish(&session.combined.verdict(), out.as_ref())?;
     session.write_metrics()?;
     out.map_or(Ok(exit), |out| Audits::write(audits, &out.path).map(|()| exit))
+}
+
+/// Reads the recording of an audit that is stored in `folder`.
+fn read_again(audit: &Audit, folder: &Path) -> Result<TappedRun> {
+    let Audit { ref cases, precision, weight, .. } = *audit;
+    let asked = Asked { cases, precision, weight, trusted: &|_| None };
+    let read = TracedFolder::read(&audit.recording).and_then(|it| TappedRun::new(it, &asked));
+    let tapped = read.with_context(|| {
+        format!("{}: cannot read the recording that it is about", folder.display())
+    })?;
+    let measured = tapped.measurable().map_or(0, |_| tapped.requests.len());
+    ensure!(
+        tapped.digests() == audit.journals && audit.requests.len() == measured,
+        "{}: {} has changed since this audit of it; audit it again",
+        folder.display(),
+        audit.recording.display()
+    );
+    Ok(tapped)
 }
 
 /// Holds what an audit has stored in `folder` to today's bounds. It needs no checkpoint.
 pub fn judge_again(folder: &Path) -> Result<Verdict> {
     let mut combined = Combined::new(UsersText::Hidden, None);
     for audit in Audits::read(folder)? {
-        let Audit { ref cases, precision, weight, .. } = audit;
-        let asked = Asked { cases, precision, weight, trusted: &|_| None };
-        let read = TracedFolder::read(&audit.recording).and_then(|it| TappedRun::new(it, &asked));
-        let tapped = read.with_context(|| {
-            format!("{}: cannot read the recording that it is about", folder.display())
-        })?;
-        let measured = tapped.measurable().map_or(0, |_| tapped.requests.len());
-        ensure!(
-            tapped.digests() == audit.journals && audit.requests.len() == measured,
-            "{}: {} has changed since this audit of it; audit it again",
-            folder.display(),
-            audit.recording.display()
-        );
-        combined.add(&tapped, &audit, &|_| None);
+        combined.add(&read_again(&audit, folder)?, &audit, &|_| None);
     }
     Ok(combined.verdict())
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
+    fn new(args: &'a Args) -> Self {
+        let combined = Combined::new(args.text.choice(), args.follow.then_some(FOLLOWED_CASES));
+        Self { args, measurer: None, combined, pools: BTreeMap::new() }
+    }
+
+    /// Audits each recording in the folder. `before` is called once that has been read.
+    fn audit_all(&mut self, before: &mut dyn FnMut() -> Result<()>) -> Result<Vec<Audit>> {
+        let run = &self.args.run;
+        ensure!(
+            run.exists(),
+            "{}: no such folder; if TPGATE_TAP named it, install the tap in vLLM's environment",
+            run.display()
+        );
+        let found = Some(Recording::all_in(run)).filter(|it| !it.is_empty());
+        let (recordings, mut audits) =
+            (found.unwrap_or_else(|| vec![Recording::at(run)]), Vec::new());
+        self.ensure_cases_are_recorded(&recordings)?;
+        for recording in &recordings {
+            let Some(tapped) = self.read(recording, recordings.len())? else { continue };
+            before()?;
+            audits.push(self.audit(recording, &tapped)?.1);
+        }
+        Ok(audits)
+    }
+
     /// It gets one part in `weight` of the chance of a false alarm. Returns `None` if the tap has
     /// deleted it meanwhile, or was killed while it created it.
     fn read(&self, recording: &Recording, weight: usize) -> Result<Option<TappedRun>> {

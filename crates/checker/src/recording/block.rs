@@ -14,7 +14,7 @@ use dense::RecordedDense;
 use expected::{Both, Expected, RecordedBlock, Terms};
 use experts::RecordedExperts;
 pub use experts::tied_choices;
-use recorded::Outputs;
+pub use recorded::Outputs;
 use tpgate_base::{
     ids::{Op, Site},
     sync::lock,

@@ -4,6 +4,7 @@
 //! time. Since every stage starts from the engine's own input, an error does not carry over to the
 //! next.
 
+mod alone;
 mod block;
 mod cache;
 mod chosen;
@@ -17,6 +18,7 @@ mod sums;
 
 use std::{ops::Range, sync::Mutex};
 
+pub use alone::{Earlier, Tables};
 use anyhow::Result;
 pub use same_model::SameModel;
 use tpgate_base::{
@@ -68,8 +70,12 @@ pub struct Auditor<'a> {
 }
 
 impl<'a> Auditor<'a> {
-    /// The kernels must compute in the precision of `arithmetic`, or in fp32 for a recording of the
-    /// cache. The threshold is that of the whole run, which may have more requests than these.
+    /// What its kernels must compute in, for an engine that computes in `own`.
+    pub fn precision_for(stages: Stages, own: Precision) -> Precision {
+        if stages.0[0].cache.is_some() { Precision::Fp32 } else { own }
+    }
+
+    /// The threshold is that of the whole run, which may have more requests than these.
     pub fn new(
         k: &'a dyn Kernels,
         checkpoint: &'a Checkpoint,
@@ -115,33 +121,40 @@ impl<'a> Auditor<'a> {
             Some(_) => self.run_on_cache(pools, before_site)?,
             None => self.run_on_sites(before_site)?,
         }
+        Ok(self.finish())
+    }
+
+    fn finish(&self) -> Vec<RequestAudit> {
         let mut all =
             Vec::from_iter(self.progress.iter().map(|it| std::mem::take(&mut lock(it).audit)));
         for measured in all.iter_mut().flat_map(|it| &mut it.measurements) {
             measured.rank.0 += self.stages.ranks_at(measured.site).start;
         }
-        Ok(all)
+        all
     }
 
     fn run_on_sites(&self, before_site: BeforeSite) -> Result<()> {
         let (sites, mut last_split) = (self.checkpoint.config.sites(true), None::<Split>);
         for (index, &site) in sites.iter().enumerate() {
             before_site(site)?;
-            let next = sites.get(index + 1).copied().unwrap_or(site);
-            let each = |check: &CheckPass| self.for_each_pass(site, check);
-            match site.op {
-                Op::Embed => each(&|pass| stream::check_embedding(&pass, next))?,
-                Op::Logits => {
-                    let head = HeadAudit::load(self)?;
-                    each(&|pass| head.check(pass))?;
-                }
-                _ => {
-                    let block = BlockAudit::load(self, site, next, &mut last_split)?;
-                    each(&|pass| block.check(pass))?;
-                }
-            }
+            self.run_on_site(site, sites.get(index + 1).copied().unwrap_or(site), &mut last_split)?;
         }
         Ok(())
+    }
+
+    fn run_on_site(&self, site: Site, next: Site, last_split: &mut Option<Split>) -> Result<()> {
+        let each = |check: &CheckPass| self.for_each_pass(site, check);
+        match site.op {
+            Op::Embed => each(&|pass| stream::check_embedding(&pass, next)),
+            Op::Logits => {
+                let head = HeadAudit::load(self)?;
+                each(&|pass| head.check(pass))
+            }
+            _ => {
+                let block = BlockAudit::load(self, site, next, last_split)?;
+                each(&|pass| block.check(pass))
+            }
+        }
     }
 
     fn for_each_pass(&self, site: Site, check: &CheckPass) -> Result<()> {

@@ -9,7 +9,7 @@ pub(crate) mod dense;
 pub(crate) mod expert_slices;
 pub(crate) mod experts;
 pub(crate) mod head;
-pub(crate) mod shard_ranges;
+pub mod shard_ranges;
 pub(crate) mod sharding;
 mod site;
 pub(crate) mod unrounded;

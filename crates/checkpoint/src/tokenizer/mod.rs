@@ -71,6 +71,10 @@ impl Tokenizer {
         self.missing.as_ref().map_or(Ok(()), |missing| bail!(missing.clone()))
     }
 
+    pub fn template_digest(&self) -> Option<tpgate_base::digest::Digest> {
+        self.template.as_ref().map(|it| tpgate_base::digest::Digest::of(it.1.as_bytes()))
+    }
+
     pub fn can_chat(&self) -> bool {
         self.template.is_some()
     }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tpgate_base::ids::{Op, Rank, Site};
 use tpgate_numerics::{precision::Precision, quantizer::Quantizing};
 
 use super::{Step, TapJournal, TensorName, requests::Request};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Arithmetic {
     #[serde(skip)]

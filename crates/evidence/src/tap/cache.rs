@@ -1,13 +1,13 @@
 //! What only a recording of the KV cache has: the checksums of rows that were read again.
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tpgate_base::ids::Site;
 
 use super::{TapJournal, TensorName};
 
 /// How the ranks divide a block of experts. A shared expert is divided by rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ExpertSharding {
     #[default]
@@ -18,7 +18,7 @@ pub enum ExpertSharding {
     RoundRobin,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CacheSetup {
     #[serde(default)]
     pub experts: ExpertSharding,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tpgate_base::ids::Site;
 use tpgate_numerics::{SKETCH, precision::Precision};
 
@@ -13,7 +13,9 @@ use crate::trace::site_of_module;
 pub const SKETCH_FLOATS: usize = 2 * SKETCH + 1;
 pub const MAX_WIDTH: usize = 1 << 22;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum TensorName {
@@ -38,7 +40,7 @@ pub enum TensorName {
     TopLogits,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Dtype {
     Fp32,
@@ -59,7 +61,7 @@ impl Dtype {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     module: String,
     tensor: TensorName,
@@ -68,6 +70,13 @@ pub struct Entry {
     of: Option<Precision>,
     #[serde(default)]
     edges: Vec<usize>,
+}
+
+impl Entry {
+    pub fn of(site: Site, tensor: TensorName, slot: &Slot) -> Self {
+        let Slot { dtype, width, of, edges, .. } = slot.clone();
+        Self { module: site.module("model."), tensor, dtype, width, of: Some(of), edges }
+    }
 }
 
 /// A number of bytes that grows with a step's rows, and with its rows of logits.

@@ -3,6 +3,7 @@
 
 mod arithmetic;
 mod cache;
+mod excerpt;
 mod journal;
 mod layout;
 mod passes;
@@ -18,6 +19,7 @@ mod version3;
 
 pub use arithmetic::{Arithmetic, CoarseTensor};
 pub use cache::{CacheSetup, ExpertSharding, Reread, checksum};
+pub use excerpt::JournalExcerpt;
 pub use journal::{Extent, TapJournal};
 pub use layout::TensorName;
 pub use recordings::Recording;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tpgate_base::{digest::Digest, ids::TokenId};
 use tpgate_numerics::{Sampling, adjustments::Adjustments, precision::Numerics};
@@ -44,7 +44,7 @@ pub struct Setup {
 }
 
 /// One of an engine's data-parallel replicas.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Replica {
     pub index: u16,
     pub count: std::num::NonZeroU16,
@@ -73,7 +73,7 @@ pub struct ModelSetup {
 }
 
 /// A rank's part of a closing projection's input columns, or of the vocabulary.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Shard {
     /// Without it, the ranks' parts follow each other in rank order.
     pub first: Option<u32>,
@@ -203,7 +203,7 @@ pub struct Served {
 }
 
 /// Consecutive tokens of one request in one step.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Default, Deserialize)]
 pub struct Segment {
     pub request: String,
     pub start: usize,
@@ -222,7 +222,7 @@ pub struct Segment {
 
 /// Some or all of one forward pass. It has a row for each token of its segments, and rows are
 /// numbered from 0 through the engine's whole life.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct Step {
     pub segments: Vec<Segment>,
     /// How many rows were recorded, which may not be all of them.

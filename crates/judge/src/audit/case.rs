@@ -88,6 +88,8 @@ impl Evidence<'_> {
         let of = |check| found.clone().filter(|finding| finding.check == check);
         case.details.error_over_bound =
             measured::error_ratios(&audit.measurements, self.ranks.len(), self.threshold);
+        case.details.errors =
+            measured::plotted(&audit.measurements, self.threshold, request.arrived);
         let is_complete = |rank: &Rank| {
             let all = case.details.error_over_bound.iter();
             let done = all.filter(|it| {

@@ -30,8 +30,10 @@ use tpgate_evidence::{
 };
 use tpgate_numerics::precision::Precision;
 
-use self::breach::Breach;
-pub use self::combined::{Combined, Counts};
+pub use self::{
+    breach::Breach,
+    combined::{Combined, Counts},
+};
 use crate::{
     distribution::Skews,
     traced::Run,

@@ -43,6 +43,9 @@ pub fn add(verdict: &mut VerdictBuilder, run: &ProbeRun, requests: &[Judged]) {
     let measurements = exchanges().filter_map(|it| it.measured.as_ref());
     // A server's ranks cannot be told apart in its logprobs, so they are one row of the heat map.
     details.error_over_bound = measured::error_ratios(measurements, 1, run.round.threshold());
+    details.errors = exchanges()
+        .flat_map(|it| measured::plotted(&it.measured, run.round.threshold(), it.sent))
+        .collect();
     if let ([only], Some(answer)) = (requests, requests[0].exchange.answer()) {
         (details.prompt_token_ids, details.token_ids) =
             (only.exchange.request.prompt.clone(), answer.tokens.clone());

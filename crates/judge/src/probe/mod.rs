@@ -13,6 +13,7 @@ use tpgate_evidence::{
 };
 
 use self::case::Judged;
+pub use self::notes::NO_DIRECTIONS;
 use crate::{
     distribution::Skews,
     verdict::{RunInfo, Server, Verdict, VerdictBuilder},
@@ -53,7 +54,7 @@ pub fn judge(run: &ProbeRun) -> Verdict {
 
     let mut verdict = verdict.finish();
     let (url, model, offered) = (run.url.clone(), run.served_model.clone(), run.offered.clone());
-    verdict.server = Some(Server { url, model, offered });
+    verdict.server = Some(Server { url, model, offered, facts: run.facts.clone() });
     verdict.reproduce = (!verdict.findings.is_empty()).then(|| run.reproduce.clone());
     verdict
 }

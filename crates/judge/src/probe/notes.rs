@@ -9,6 +9,8 @@ use tpgate_evidence::{
 use super::parity::during;
 use crate::measured::percent;
 
+pub const NO_DIRECTIONS: &str = "no directions were fitted, so only a fault that is several times the rounding of the logits could show";
+
 fn caught(run: &ProbeRun, it: &Sensitivity) -> String {
     let size = |it: Real| if it.0 < 1.0 { percent(it.0) } else { "nothing below 100%".to_owned() };
     format!(
@@ -42,7 +44,7 @@ pub fn of(run: &ProbeRun) -> Vec<String> {
     }
     notes.extend(round.sensitivity.iter().map(|it| caught(run, it)));
     if round.lean.is_none() {
-        notes.push("no directions were fitted, so only a fault that is several times the rounding of the logits could show".to_owned());
+        notes.push(NO_DIRECTIONS.to_owned());
     }
     notes
 }

@@ -1,13 +1,17 @@
-//! Renders the HTML report, a single page that needs no network and runs no script.
+//! Renders the HTML report, a single page that needs no network. Its only script filters a long
+//! list of cases.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{
+    collections::{BTreeSet, HashMap},
+    ops::Range,
+};
 
 use serde_json::{Value, json};
 use tpgate_base::{
-    ids::Rank,
+    ids::{Rank, Site},
     text::{self, printable},
 };
-use tpgate_evidence::Real;
+use tpgate_evidence::{Finding, Real};
 
 use super::rank_differences;
 use crate::verdict::{CaseVerdict, Outcome, SiteErrors, Verdict};
@@ -15,6 +19,8 @@ use crate::verdict::{CaseVerdict, Outcome, SiteErrors, Verdict};
 const MAX_FINDINGS: usize = 100;
 /// Only this many cases get a heat map. Those that failed come first, and then the nearest to it.
 const MAX_HEAT_MAPS: usize = 64;
+/// With more cases than this, the page has a filter. It shows at most the second number at once.
+const FILTERED_CASES: [usize; 2] = [20, 200];
 const MAX_TRENDS: usize = 200;
 const MAX_VALUES: usize = 16;
 /// With more ranks than this, the heat map groups them into about this many rows.
@@ -28,10 +34,13 @@ pub fn render(verdict: &Verdict) -> String {
 
 fn page(verdict: &Verdict) -> Value {
     let listed = |ranks: &[Rank]| (!ranks.is_empty()).then(|| text::ranks(ranks));
-    let findings = verdict.findings.iter().take(MAX_FINDINGS).map(|finding| {
+    let causes = verdict.findings_by_cause();
+    let findings = causes.iter().take(MAX_FINDINGS).map(|alike| {
+        let (finding, others) = (alike[0], alike[1..].iter().filter_map(|it| it.case.as_deref()));
         let evidence: Vec<String> = finding.message.lines().skip(1).map(printable).collect();
         json!({"check": finding.check, "case": finding.case.as_deref().map(printable),
-               "cause": printable(finding.cause()), "evidence": evidence.join("\n")})
+               "cause": printable(finding.cause()), "evidence": evidence.join("\n"),
+               "alike": alike.len() - 1, "others": some_of(&Vec::from_iter(others))})
     });
     let differences = rank_differences(verdict).into_iter().map(|(fact, values)| {
         let shown = values.iter().take(MAX_VALUES);
@@ -45,8 +54,19 @@ fn page(verdict: &Verdict) -> Value {
         let passed = cases.partition_point(|case| case.verdict != Outcome::Pass);
         cases[passed..].sort_by_cached_key(|case| std::cmp::Reverse(worst(case)));
     }
-    let cases =
-        cases.iter().enumerate().map(|(at, shown)| case(verdict, shown, at < MAX_HEAT_MAPS));
+    let is_timed = verdict.trends.iter().flat_map(|it| &it.nights).any(|it| it.milliseconds > 0.0);
+    let first_findings =
+        verdict.findings.iter().rev().filter_map(|it| Some((it.case.as_deref()?, it)));
+    let first_findings = HashMap::<_, _>::from_iter(first_findings);
+    let cases = cases.iter().enumerate().map(|(at, shown)| {
+        case(verdict, shown, first_findings.get(shown.name.as_str()).copied(), at < MAX_HEAT_MAPS)
+    });
+    let of_engine = verdict.coverage.is_some() || verdict.server.is_some();
+    let facts = verdict.facts().into_iter().filter(|_| of_engine);
+    let comparison = verdict.comparison.as_ref().map(|it| {
+        let all = |cells: &[String]| Vec::from_iter(cells.iter().map(|it| printable(it)));
+        json!({"names": all(&it.names), "rows": Vec::from_iter(it.rows.iter().map(|it| json!([printable(&it.0), all(&it.1)])))})
+    });
     json!({
         "verdict": verdict.verdict,
         "world": verdict.world_size,
@@ -59,7 +79,14 @@ fn page(verdict: &Verdict) -> Value {
         "missing": listed(&verdict.missing_ranks),
         "blamed": listed(&verdict.blamed_ranks),
         "findings": findings.collect::<Vec<_>>(),
-        "more_findings": verdict.findings.len().saturating_sub(MAX_FINDINGS),
+        "more_findings": causes.len().saturating_sub(MAX_FINDINGS),
+        "of_engine": of_engine,
+        "facts": Vec::from_iter(facts.map(|(name, value)| [name, value].map(|it| printable(&it)))),
+        "not_checked": not_checked(verdict),
+        "plots": super::plots::of(verdict),
+        "comparison": comparison,
+        "most_shown": (verdict.cases.len() > FILTERED_CASES[0]).then_some(FILTERED_CASES[1]),
+        "is_timed": is_timed,
         "cases": cases.collect::<Vec<_>>(),
         "fleet": verdict.fleet.as_ref().map(super::fleet_map::section),
         "trends": Vec::from_iter(verdict.trends.iter().take(MAX_TRENDS).map(super::trends::row)),
@@ -68,7 +95,30 @@ fn page(verdict: &Verdict) -> Value {
     })
 }
 
-fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
+fn some_of(names: &[&str]) -> String {
+    printable(&text::shorten(&names[..names.len().min(MAX_VALUES)].join(", "), 200))
+        + if names.len() > MAX_VALUES { " and others" } else { "" }
+}
+
+/// What was left unchecked, with the number of cases and the first of them.
+fn not_checked(verdict: &Verdict) -> Vec<Value> {
+    let mut whole = Vec::from_iter(verdict.cases.iter().filter(|it| it.verdict == Outcome::NotRun));
+    whole.sort_by_key(|it| &it.why);
+    let whole = whole.chunk_by(|a, b| a.why == b.why).map(|alike| {
+        let why = printable(alike[0].why.as_deref().unwrap_or_default());
+        (format!("the case as a whole ({why})"), alike.iter().map(|it| it.name.as_str()).collect())
+    });
+    let all = whole.chain(super::not_checked(&verdict.cases)).take(MAX_FINDINGS);
+    all.map(|(what, names)| json!([what, names.len(), some_of(&names)])).collect()
+}
+
+/// `cause` is the case's first finding.
+fn case(
+    verdict: &Verdict,
+    case: &CaseVerdict,
+    cause: Option<&Finding>,
+    with_heat_map: bool,
+) -> Value {
     let sites = if with_heat_map { &case.error_over_bound[..] } else { &[] };
     let layers = sites.chunk_by(|a, b| a.site.layer.is_some() && a.site.layer == b.site.layer);
     let layers = layers.map(|layer_sites| {
@@ -77,9 +127,8 @@ fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
         json!({"label": label, "width": layer_sites.len()})
     });
     // In a verdict that covers many runs, each run has ranks of its own.
-    let cause = || verdict.findings.iter().find(|it| it.case.as_ref() == Some(&case.name));
     let blamed_ranks = match case.run_folder {
-        Some(_) => cause().map_or(&[][..], |cause| &cause.ranks),
+        Some(_) => cause.map_or(&[][..], |cause| &cause.ranks),
         None => &verdict.blamed_ranks,
     };
     let ranges = row_ranges(&[blamed_ranks, &verdict.missing_ranks].concat(), sites);
@@ -89,9 +138,12 @@ fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
         let blamed = ranks.iter().all(|rank| blamed_ranks.contains(rank));
         let cells: Vec<Value> =
             sites.iter().map(|errors| cell(errors, ranks_in_row.clone())).collect();
-        match verdict.server {
-            Some(_) => json!({"label": "the server", "blamed": false, "cells": cells}),
-            None => json!({"label": text::ranks(&ranks), "blamed": blamed, "cells": cells}),
+        match sites {
+            // A probe sees only the logits, in which no rank can be told from another.
+            [SiteErrors { site: Site::LOGITS, .. }] => {
+                json!({"label": "the server", "blamed": false, "cells": cells})
+            }
+            _ => json!({"label": text::ranks(&ranks), "blamed": blamed, "cells": cells}),
         }
     });
     let unchecked =
@@ -104,13 +156,15 @@ fn case(verdict: &Verdict, case: &CaseVerdict, with_heat_map: bool) -> Value {
         "why": case.why.as_deref().map(printable),
         "precision": case.precision,
         "tokens": case.lengths(),
-        "ms": times.map(|ms| format!("{ms:.0}")),
+        "ms": case.is_timed().then(|| times.map(|ms| format!("{ms:.0}"))),
+        "cause": cause.map(|it| printable(it.cause())),
+        "arrived": case.arrived.map(super::plots::clock),
         "text": printable(&text::shorten(&case.text, 4000)),
         "checked": case.checks_run,
         "unchecked": unchecked.collect::<Vec<_>>(),
         "worst": case.worst_ratio().map(|ratio| ratio.to_string()),
         "layers": layers.collect::<Vec<_>>(),
-        "rows": rows.collect::<Vec<_>>(),
+        "rows": rows.filter(|_| !sites.is_empty()).collect::<Vec<_>>(),
         "is_grouped": is_grouped,
         "run": case.run_folder.as_ref().map(|name| [text::word(name), printable(name)]),
         "reproduce": case.reproduce.as_deref().map(printable),

@@ -5,7 +5,7 @@ use tpgate_base::text::{self, printable, shorten};
 use tpgate_evidence::Finding;
 
 use super::rank_differences;
-use crate::verdict::{CaseVerdict, Outcome, Verdict, fleet::Suspect};
+use crate::verdict::{CaseVerdict, Comparison, Outcome, Verdict, fleet::Suspect};
 
 // These keep the page well under the 1 MiB that GitHub shows of a summary.
 const MAX_FINDINGS: usize = 10;
@@ -19,7 +19,7 @@ fn fence(text: &str, min_len: usize) -> String {
     "`".repeat(text.split(|c| c != '`').map(|run| run.len() + 1).fold(min_len, usize::max))
 }
 
-fn code(text: &str) -> String {
+pub fn code(text: &str) -> String {
     let text = printable(&shorten(text, MAX_CHARACTERS));
     match fence(&text, 1) {
         _ if text.is_empty() => text,
@@ -28,18 +28,25 @@ fn code(text: &str) -> String {
     }
 }
 
-fn block(text: &str) -> String {
+pub fn block(text: &str) -> String {
     let lines = text.lines().take(40).map(|line| printable(&shorten(line, MAX_LINE)));
     let body = lines.collect::<Vec<_>>().join("\n");
     format!("{0}text\n{body}\n{0}", fence(&body, 3))
 }
 
-fn table<const N: usize>(titles: [&str; N], rows: Vec<[String; N]>) -> String {
-    let line = |cells: [String; N]| {
-        format!("| {} |", cells.map(|cell| cell.replace('|', "\\|")).join(" | "))
+pub fn table<const N: usize>(titles: [&str; N], rows: Vec<[String; N]>) -> String {
+    wide_table(titles.map(String::from).into(), rows.into_iter().map(Vec::from).collect())
+}
+
+fn wide_table(titles: Vec<String>, rows: Vec<Vec<String>>) -> String {
+    let line = |cells: Vec<String>| {
+        format!(
+            "| {} |",
+            Vec::from_iter(cells.iter().map(|cell| cell.replace('|', "\\|"))).join(" | ")
+        )
     };
     let more = more(rows.len(), MAX_ROWS).map(|more| format!("\n{more}"));
-    let head = [titles, ["---"; N]].map(|cells| cells.map(String::from));
+    let head = [titles.clone(), vec!["---".to_owned(); titles.len()]];
     let lines = head.into_iter().chain(rows.into_iter().take(MAX_ROWS)).map(line);
     lines.chain(more).collect::<Vec<_>>().join("\n")
 }
@@ -53,7 +60,7 @@ fn finding(finding: &Finding) -> String {
     format!("### {}{}\n\n{}", finding.check, case.unwrap_or_default(), block(&finding.message))
 }
 
-fn row(case: &CaseVerdict) -> [String; 6] {
+fn row(case: &CaseVerdict) -> Vec<String> {
     let outcome = match (case.verdict, case.excused) {
         (Outcome::Pass, _) => "pass",
         (Outcome::Fail, _) => "**FAIL**",
@@ -64,7 +71,7 @@ fn row(case: &CaseVerdict) -> [String; 6] {
         .checks_not_run
         .iter()
         .map(|skipped| format!("{}: {}", skipped.check, code(&skipped.why)));
-    [
+    vec![
         code(&case.name),
         outcome.to_owned(),
         format!("{} + {}", case.lengths()[0], case.lengths()[1]),
@@ -78,6 +85,7 @@ pub fn render(verdict: &Verdict) -> String {
     let outcome = if verdict.verdict == Outcome::Pass { "PASS" } else { "FAIL" };
     let passed = verdict.cases.iter().filter(|case| case.verdict == Outcome::Pass).count();
     let job = match &verdict.server {
+        Some(it) if it.url.is_empty() => "The server was not probed".to_owned(),
         Some(it) => format!(
             "{} serves {}, and offered {}",
             code(&it.url),
@@ -126,6 +134,13 @@ pub fn render(verdict: &Verdict) -> String {
             parts.push(block(&fleet.drain.join("\n")));
         }
     }
+    if let Some(Comparison { names, rows }) = &verdict.comparison {
+        let line = |first: &str, rest: &[String]| {
+            Vec::from_iter([code(first)].into_iter().chain(rest.iter().map(|it| code(it))))
+        };
+        let rows = rows.iter().map(|(label, cells)| line(label, cells)).collect();
+        parts.extend(["### Side by side".to_owned(), wide_table(line("", names), rows)]);
+    }
     if !verdict.cases.is_empty() {
         let titles = [
             "case",
@@ -135,8 +150,12 @@ pub fn render(verdict: &Verdict) -> String {
             "error over bound",
             "not run",
         ];
-        let rows = super::failed_first(verdict).into_iter().map(row).collect();
-        parts.extend(["### Cases".to_owned(), table(titles, rows)]);
+        let mut rows = vec![Vec::from(titles.map(String::from))];
+        rows.extend(super::failed_first(verdict).into_iter().map(row));
+        if !verdict.cases.iter().any(CaseVerdict::is_timed) {
+            rows.iter_mut().for_each(|it| drop(it.remove(3)));
+        }
+        parts.extend(["### Cases".to_owned(), wide_table(rows.remove(0), rows)]);
     }
     parts.extend(verdict.findings.iter().take(MAX_FINDINGS).skip(1).map(finding));
     parts.extend(more(verdict.findings.len(), MAX_FINDINGS));

@@ -4,8 +4,9 @@
 mod fleet_map;
 mod html;
 mod junit;
-mod markdown;
+pub mod markdown;
 mod next_steps;
+mod plots;
 mod reproduce;
 pub mod terminal;
 mod trends;
@@ -17,7 +18,7 @@ use std::{
 
 use anyhow::Result;
 use minijinja::{AutoEscape, Environment, value::Serde};
-use tpgate_base::{files, ids::Rank};
+use tpgate_base::{files, ids::Rank, text::printable};
 use tpgate_evidence::{Evidence, folder::Header};
 
 use crate::verdict::{self, CaseVerdict, Outcome, RankInfo, Verdict};
@@ -58,6 +59,21 @@ fn failed_first(verdict: &Verdict) -> Vec<&CaseVerdict> {
     let mut cases = Vec::from_iter(&verdict.cases);
     cases.sort_by_key(|case| (case.verdict != Outcome::Fail, case.verdict == Outcome::Pass));
     cases
+}
+
+/// Each reason why some checks did not run, with the names of the cases that it applies to.
+fn not_checked(cases: &[CaseVerdict]) -> Vec<(String, Vec<&str>)> {
+    let (mut groups, mut known) = (Vec::<(String, Vec<&str>)>::new(), BTreeMap::new());
+    for case in cases {
+        for alike in case.checks_not_run.chunk_by(|a, b| a.why == b.why) {
+            let checks = Vec::from_iter(alike.iter().map(|it| it.check.to_string())).join(", ");
+            let what = format!("{checks} ({})", printable(&alike[0].why));
+            let at = *known.entry(what.clone()).or_insert(groups.len());
+            groups.extend((at == groups.len()).then_some((what, Vec::new())));
+            groups[at].1.push(&case.name);
+        }
+    }
+    groups
 }
 
 /// Each value of a fact, with the ranks that have it. The values of blamed ranks come first.

@@ -100,19 +100,7 @@ impl Page {
     /// Lists the checks that did not run. Each reason gets one line, which names the cases that it
     /// applies to.
     fn not_run(&mut self, cases: &[CaseVerdict]) {
-        let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
-        for case in cases {
-            for alike in case.checks_not_run.chunk_by(|a, b| a.why == b.why) {
-                let checks: Vec<String> =
-                    alike.iter().map(|skipped| skipped.check.to_string()).collect();
-                let what = format!("{} ({})", checks.join(", "), printable(&alike[0].why));
-                match groups.iter_mut().find(|(known, _)| *known == what) {
-                    Some((_, names)) => names.push(&case.name),
-                    None => groups.push((what, vec![&case.name])),
-                }
-            }
-        }
-        for (what, names) in groups {
+        for (what, names) in super::not_checked(cases) {
             let listed = format!(" in {}", text::shorten(&printable(&names.join(", ")), 80));
             let listed = if names.len() == cases.len() { "" } else { &listed };
             self.lines.push(format!("not checked{listed}: {what}"));

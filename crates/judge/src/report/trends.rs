@@ -26,7 +26,9 @@ pub fn row(trend: &Trend) -> Value {
     let error = |night: &TrendPoint| {
         night.error_over_bound.map(|ratio| (ratio.0.into(), format!("{ratio} of the bound")))
     };
-    let time =
-        |night: &TrendPoint| Some((night.milliseconds, format!("{:.0} ms", night.milliseconds)));
+    let time = |night: &TrendPoint| {
+        (night.milliseconds > 0.0)
+            .then(|| (night.milliseconds, format!("{:.0} ms", night.milliseconds)))
+    };
     json!({"case": printable(&trend.case), "charts": [chart(trend, 1.0, error), chart(trend, slowest, time)]})
 }

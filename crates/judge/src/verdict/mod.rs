@@ -7,7 +7,7 @@ pub mod fleet;
 mod tests;
 mod unreached;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub(crate) use builder::{CaseBuilder, VerdictBuilder};
 pub use builder::{RunInfo, UsersText};
@@ -75,6 +75,9 @@ pub struct Verdict {
     /// For the page of a night: each case's results in the latest nights.
     #[serde(skip)]
     pub trends: Vec<Trend>,
+    /// For the reports of a night with several servers.
+    #[serde(skip)]
+    pub comparison: Option<Comparison>,
     pub ranks: Vec<RankInfo>,
     /// The `--inject` argument of the run. It is added after judging, so the judge never sees it.
     pub injected: Option<String>,
@@ -88,17 +91,30 @@ pub struct Verdict {
     _built: (),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+/// A table with a column for each of some servers.
+#[derive(Clone, Debug)]
+pub struct Comparison {
+    pub names: Vec<String>,
+    pub rows: Vec<(String, Vec<String>)>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Server {
     pub url: String,
     /// Its own name for the model.
     pub model: String,
     /// What it offered to judge it by, in words.
     pub offered: String,
+    /// Its version, its template and, if it was started by tpgate, its command and its host's settings.
+    #[serde(default)]
+    pub facts: BTreeMap<String, String>,
 }
 
 impl std::fmt::Display for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.url.is_empty() {
+            return f.write_str("the server was not probed");
+        }
         write!(f, "{} serves {}, and offered {}", self.url, self.model, self.offered)
     }
 }
@@ -161,6 +177,18 @@ pub struct CaseVerdict {
     /// Whether the case ran on the built-in model, whose seeded weights give meaningless text.
     #[serde(skip)]
     pub builtin_model: bool,
+    /// For the page's plots, the readings of an audit or a probe that came nearest to their bounds.
+    #[serde(skip)]
+    pub errors: Vec<PlottedError>,
+}
+
+/// An error over some positions of a request.
+#[derive(Clone, Copy, Debug)]
+pub struct PlottedError {
+    pub positions: [usize; 2],
+    /// When the request began, in seconds since 1970.
+    pub time: Option<f64>,
+    pub over_bound: Real,
 }
 
 /// The weights that a case ran on.
@@ -228,6 +256,38 @@ impl Verdict {
         self.conclude()
     }
 
+    /// The findings that have the same check, site and ranks, in the order of each group's first.
+    pub fn findings_by_cause(&self) -> Vec<Vec<&Finding>> {
+        let (mut groups, mut known) = (Vec::<Vec<_>>::new(), HashMap::new());
+        for it in &self.findings {
+            // Without a place, only the words tell causes apart. Their numbers differ between cases.
+            let has_place = it.layer.is_some() || it.op.is_some();
+            let words =
+                String::from_iter(it.cause().chars().filter(|it| !has_place && !it.is_numeric()));
+            let at = *known
+                .entry((it.check as usize, it.layer, it.op, it.replica, &it.ranks, words))
+                .or_insert(groups.len());
+            groups.resize_with(groups.len().max(at + 1), Vec::new);
+            groups[at].push(it);
+        }
+        groups
+    }
+
+    /// The values that the server or the ranks have for each fact, such as a library's version.
+    pub fn facts(&self) -> BTreeMap<String, String> {
+        let mut values = BTreeMap::<&str, BTreeSet<String>>::new();
+        for info in &self.ranks {
+            let place = [("hosts", info.host.clone()), ("devices", info.device.to_string())];
+            let own = info.facts.iter().map(|(name, value)| (name.as_str(), value.clone()));
+            for (name, value) in own.chain(place) {
+                values.entry(name).or_default().insert(value);
+            }
+        }
+        let joined =
+            values.into_iter().map(|(name, all)| (name.to_owned(), Vec::from_iter(all).join(", ")));
+        self.server.iter().flat_map(|it| it.facts.clone()).chain(joined).collect()
+    }
+
     fn empty(run: RunInfo) -> Self {
         let RunInfo { world_size, backend, collective, ranks } = run;
         Self { schema: SCHEMA, world_size, backend, collective, ranks, ..Self::default() }
@@ -273,6 +333,11 @@ impl CaseVerdict {
     pub fn lengths(&self) -> [usize; 2] {
         let prompt = self.prompt_tokens.max(self.prompt_token_ids.len());
         [prompt, self.new_tokens.max(self.token_ids.len())]
+    }
+
+    /// Only tpgate's own ranks are timed.
+    pub fn is_timed(&self) -> bool {
+        self.timing.prefill_ms + self.timing.decode_ms > 0.0
     }
 
     pub fn worst_ratio(&self) -> Option<Real> {

@@ -14,7 +14,10 @@ use serde::{Deserialize, Serialize};
 use tpgate_base::{digest::Digest, files, text};
 use tpgate_checkpoint::Excerpt;
 
-const SCHEMA: u32 = 1;
+use crate::recording::PackedRecording;
+
+/// Version 1 is the same, but is never of a recording.
+const SCHEMA: u32 = 2;
 const LIST: &str = "pack.json";
 /// The entry that has the bytes of the checkpoint's excerpt.
 pub const WEIGHTS: &str = "weights.bin";
@@ -36,6 +39,8 @@ pub struct Contents {
     pub case: Option<String>,
     /// It is `None` if the run captured nothing that could be computed again.
     pub checkpoint: Option<Excerpt>,
+    /// It is there if the pack is of another engine's recording.
+    pub recording: Option<PackedRecording>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,18 +78,21 @@ impl List {
     }
 }
 
-/// Packs each file under the name that it is given. The pack appears whole or not at all.
-pub fn write(to: &Path, paths: &BTreeMap<String, PathBuf>, contents: Contents) -> Result<()> {
+/// Packs each file under the name that it is given. The pack appears whole or not at all. Returns
+/// the line that says so.
+pub fn write(to: &Path, paths: &BTreeMap<String, PathBuf>, contents: Contents) -> Result<String> {
     let files = paths.iter().map(|(name, path)| Ok((name.clone(), Listed::of(path)?)));
     let list = List { schema: SCHEMA, files: files.collect::<Result<_>>()?, contents };
     list.check_limits().with_context(|| to.display().to_string())?;
     let json = serde_json::to_vec_pretty(&list)?;
-    files::write_atomic_with(to, |file| {
+    // A recording's tensors are as private as the requests that they come from.
+    let mode = if list.contents.recording.is_some() { 0o600 } else { 0o666 };
+    files::write_with_mode(to, mode, |file| {
         let mut tar = tar::Builder::new(GzEncoder::new(BufWriter::new(file), Compression::new(2)));
         let mut add = |name: &str, bytes: u64, from: &mut dyn Read| {
             let mut header = tar::Header::new_gnu();
             header.set_size(bytes);
-            header.set_mode(0o644);
+            header.set_mode(mode & 0o644);
             tar.append_data(&mut header, name, from.take(bytes))
         };
         add(LIST, json.len() as u64, &mut &json[..])?;
@@ -92,7 +100,9 @@ pub fn write(to: &Path, paths: &BTreeMap<String, PathBuf>, contents: Contents) -
             add(name, listed.bytes, &mut File::open(&paths[name])?)?;
         }
         io::Write::flush(&mut tar.into_inner()?.finish()?)
-    })
+    })?;
+    let size = text::bytes(to.metadata()?.len() as usize);
+    Ok(format!("wrote {}, {size}", text::printable(&to.to_string_lossy())))
 }
 
 /// Writes the pack's files into `folder`, which must be empty. Only the plain names that the list has

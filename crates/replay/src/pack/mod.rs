@@ -4,35 +4,36 @@ mod archive;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
+    fs::File,
     io::{self, ErrorKind},
     ops::Range,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use tpgate_base::{
     ids::Rank,
     text::{self, printable},
 };
 use tpgate_checkpoint::{
-    Checkpoint, Source,
+    Checkpoint, Excerpt, Source,
     layout::{Axis, TensorSpec},
     plan::Plan,
 };
 use tpgate_evidence::{Event, capture, folder};
 
-use self::archive::Contents;
+pub use self::archive::{Contents, WEIGHTS, write};
 use crate::recorded::RecordedRun;
 
-const NO_TEMPORARY_FOLDER: &str = "cannot make a temporary folder; free its disk, or set TMPDIR";
+pub const NO_TEMPORARY_FOLDER: &str =
+    "cannot make a temporary folder; free its disk, or set TMPDIR";
 const NO_ROOM: [ErrorKind; 3] =
     [ErrorKind::StorageFull, ErrorKind::QuotaExceeded, ErrorKind::FileTooLarge];
 
 /// A pack's files, in a temporary folder that is deleted with this value.
 pub struct Unpacked {
     pub folder: tempfile::TempDir,
-    contents: Contents,
+    pub contents: Contents,
     label: String,
 }
 
@@ -63,6 +64,11 @@ impl Unpacked {
                  checkpoint; give it with --model"
             )
         })?;
+        self.excerpt(excerpt)
+    }
+
+    pub fn excerpt(&self, excerpt: Excerpt) -> Result<Source> {
+        let label = self.label.clone();
         let bytes = File::open(self.folder.path().join(archive::WEIGHTS)).context(label.clone())?;
         Ok(Source::Excerpt { label, excerpt, bytes: bytes.into() })
     }
@@ -105,11 +111,6 @@ fn run_files(run: &Path, world: usize, case: Option<&str>) -> BTreeMap<String, P
 
 /// Writes the pack, and returns the lines that say what it holds.
 pub fn pack(run: &Path, to: &Path, model: Option<&str>) -> Result<Vec<String>> {
-    ensure!(
-        !to.exists(),
-        "{}: it exists, and is never overwritten; choose another --to",
-        to.display()
-    );
     let (header, evidence) = folder::read(run)?;
     let verdict = tpgate_judge::judge(&evidence);
     let cause = verdict.findings.first();
@@ -163,8 +164,13 @@ pub fn pack(run: &Path, to: &Path, model: Option<&str>) -> Result<Vec<String>> {
             printable(&replay)
         ),
     });
-    archive::write(to, &files, Contents { case: cause.case.clone(), checkpoint: excerpt })?;
-    let size = text::bytes(fs::metadata(to)?.len() as usize);
-    lines.insert(0, format!("wrote {}, {size}", printable(&to.to_string_lossy())));
+    lines.insert(
+        0,
+        write(
+            to,
+            &files,
+            Contents { case: cause.case.clone(), checkpoint: excerpt, recording: None },
+        )?,
+    );
     Ok(lines)
 }

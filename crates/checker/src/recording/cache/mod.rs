@@ -6,6 +6,7 @@
 //! There it also pulls its residual towards the engine's, so that old rounding does not pile up. A
 //! fault in the blocks before a view therefore shows first in that view.
 
+mod alone;
 mod head;
 mod pull;
 mod reread;
@@ -50,6 +51,10 @@ struct Work<'a> {
     moves: Moves,
     /// Why the recording is not enough to go on with it.
     missing: Option<String>,
+    /// The reference's residual after the view before `kept_view`. If it is given at the start, it
+    /// takes the embedding's place.
+    residual: Vec<f32>,
+    kept_view: Option<usize>,
 }
 
 /// What the first sweep over a batch leaves for the later ones.
@@ -59,7 +64,15 @@ struct Views {
     pulls: Vec<Option<Pull>>,
 }
 
-impl Work<'_> {
+impl<'a> Work<'a> {
+    fn new(mut pass: PassAudit<'a>) -> Self {
+        pass.series.site = Site::at(0, Op::Attention);
+        pass.series.rounding = pass.auditor.rounding_unseen(pass.series.site);
+        let (moves, (observed, missing, residual, kept_view)) =
+            (Moves::new(pass.positions(), YARDSTICK_GROUP), Default::default());
+        Self { pass, observed, moves, missing, residual, kept_view }
+    }
+
     /// The spans of positions and the seeds that its yardstick needs next, if it needs any.
     fn next_runs(&mut self, plans: &[ViewPlan]) -> Option<(Vec<Range<usize>>, Range<u64>)> {
         let (mut wanted, mut first) = (self.moves.none_wanted(), 0);
@@ -77,7 +90,7 @@ impl Work<'_> {
     }
 
     /// Turns what was seen into measurements.
-    fn finish(self, plans: &[ViewPlan], pools: &mut Pools) -> Result<()> {
+    fn finish(self, plans: &[ViewPlan], pools: Option<&mut Pools>) -> Result<()> {
         let Self { pass, observed, missing, .. } = self;
         if missing.is_some() {
             lock(pass.progress).audit.unfinished = missing;
@@ -85,7 +98,7 @@ impl Work<'_> {
         }
         let changed = reread::check(&pass)?;
         // Rows that have changed may have been attended to, so they say nothing of other requests.
-        let pools = changed.is_empty().then_some(pools);
+        let pools = pools.filter(|_| changed.is_empty());
         pass.record(changed);
         pass.record(pass.series.check_downstream(plans, &observed, &pass.pass.tokens, pools));
         lock(pass.progress)
@@ -102,15 +115,13 @@ impl Auditor<'_> {
         for (index, request) in self.requests.iter().enumerate() {
             let is_wanted = lock(&self.progress[index]).audit.unfinished.is_none();
             for pass in request.passes.iter().filter(|pass| is_wanted && pass.has_prefix()) {
-                let mut pass = PassAudit::new(self, Site::at(0, Op::Attention), index, pass);
-                pass.series.rounding = self.rounding_unseen(pass.site);
-                let moves = Moves::new(pass.positions(), YARDSTICK_GROUP);
+                let pass = PassAudit::new(self, Site::at(0, Op::Attention), index, pass);
                 tokens += sweep::computed(&pass, &[pass.positions()])[0].len();
-                batch.push(Work { pass, observed: Vec::new(), moves, missing: None });
+                batch.push(Work::new(pass));
             }
             if tokens >= BATCH_TOKENS || index + 1 == self.requests.len() {
                 let plans = self.observe(&mut batch, before_site)?;
-                batch.drain(..).try_for_each(|work| work.finish(&plans, pools))?;
+                batch.drain(..).try_for_each(|work| work.finish(&plans, Some(pools)))?;
                 tokens = 0;
             }
         }
@@ -120,9 +131,9 @@ impl Auditor<'_> {
 
     /// Runs the reference, and then perturbed runs for as long as any token is near its bound.
     fn observe(&self, batch: &mut [Work], before_site: BeforeSite) -> Result<Vec<ViewPlan>> {
-        let mut views = Views::default();
+        let (mut views, sites) = (Views::default(), self.checkpoint.config.sites(true));
         let tracks = batch.iter_mut().map(Track::of_reference).collect::<Result<_>>()?;
-        self.sweep(tracks, &mut views, before_site)?;
+        self.sweep(tracks, &mut views, (&sites, 0), before_site)?;
         loop {
             let due = batch.iter_mut().filter_map(|it| Some((it.next_runs(&views.plans)?, it)));
             let tracks = due.map(|((spans, seeds), work)| Track::perturbed(work, spans, seeds));
@@ -130,7 +141,7 @@ impl Auditor<'_> {
             if tracks.is_empty() {
                 return Ok(views.plans);
             }
-            self.sweep(tracks, &mut views, &mut |_| Ok(()))?;
+            self.sweep(tracks, &mut views, (&sites, 0), &mut |_| Ok(()))?;
         }
     }
 
@@ -144,18 +155,19 @@ impl Auditor<'_> {
         Block::load(&self.reference(), site, division, Loading::Resident)
     }
 
-    /// Runs the tracks through the whole model.
+    /// Runs the tracks through `sites`. Those before the index `first_view` are not views.
     fn sweep(
         &self,
         mut tracks: Vec<Track>,
         views: &mut Views,
+        (sites, first_view): (&[Site], usize),
         before_site: BeforeSite,
     ) -> Result<()> {
         let (mut blocks, mut index) = (Vec::new(), 0);
-        for site in self.checkpoint.config.sites(true) {
+        for (at, &site) in sites.iter().enumerate() {
             before_site(site)?;
             let block = site.layer.map(|_| self.load_block(site)).transpose()?;
-            if matches!(site.op, Op::Attention | Op::Logits) {
+            if at >= first_view && matches!(site.op, Op::Attention | Op::Logits) {
                 let view = View::new(self, site, block.as_ref())?;
                 if index == views.plans.len() {
                     views.plans.push(view.plan(self, &blocks));

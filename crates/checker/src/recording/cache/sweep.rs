@@ -134,6 +134,14 @@ impl<'w, 'a> Track<'w, 'a> {
         let chunks =
             Vec::from_iter(computed(pass, &spans).into_iter().flat_map(divide).flat_map(chunks));
         let embed = |at: &Range<usize>| {
+            if work.kept_view.is_none() && !work.residual.is_empty() {
+                let (hidden, first) = (auditor.hidden(), at.start - chunks[0].start);
+                return auditor.k.tensor(
+                    at.len(),
+                    hidden,
+                    work.residual[first * hidden..][..at.len() * hidden].to_vec(),
+                );
+            }
             auditor
                 .reference()
                 .embed(&pass.pass.tokens[at.clone()], |rows| auditor.precision().round_all(rows))
@@ -181,6 +189,13 @@ impl<'w, 'a> Track<'w, 'a> {
         let (k, config, is_first) =
             (auditor.k, &auditor.checkpoint.config, self.streams.len() == 1);
         let _span = tracing::debug_span!("audit", request = ?self.work.pass.request.name, site = %view.site).entered();
+        for rows in self.streams[0]
+            .residuals
+            .iter()
+            .filter(|_| is_first && self.work.kept_view == Some(index))
+        {
+            self.work.residual.extend(k.read(rows)?);
+        }
         let unrounded = Unrounded(k);
         let mut cache = k.new_cache(config.num_key_value_heads, config.head_dim, usize::MAX);
         let fresh = |_| Vec::from_iter(blocks.iter().map(|_| State::default()));
