@@ -24,9 +24,15 @@ def test_the_commands_on_a_page_run_in_order(gate, page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    def leads_somewhere(path, anchor):
+        target = page.parent / path if path else page
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in titles]
+        return anchor in anchors if anchor else target.exists()
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(*link)] == []
 
 
 def test_the_failure_in_the_readme_is_what_the_program_prints(gate):
@@ -34,10 +40,6 @@ def test_the_failure_in_the_readme_is_what_the_program_prints(gate):
     printed = gate.shell(re.sub(r"\s+# exits 1$", " || true", blocks(readme)[0], flags=re.M)).stdout
     shown = re.search(r"^```text\n(.*?)^```", readme.read_text(), re.M | re.S)[1].splitlines()
     printed = re.sub(r"\(\S+, cpu\)", "(node07, cpu)", printed)
-    printed = re.sub(r"reproduce: (\w+=\S+ )*", "reproduce: ", printed)
-    printed = printed.replace(str(gate.home), "/ci")
-    # The error is estimated from a sketch, whose key is new in each run.
-    printed = re.sub(r"partial is off by \d\.\de-[23],", "partial is off by 1.1e-2,", printed)
     assert [line for line in shown if line.rstrip(" …") not in printed] == []
 
 

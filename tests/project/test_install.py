@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 
+import engine
 import pytest
 from gate import LAUNCH, MPIRUN, RELEASE, ROOT
 from pages import blocks, script
@@ -55,14 +56,20 @@ def test_the_wheel_installs_without_rust_and_the_walkthrough_works_from_it(gate,
         assert "PASS: 6 of 6" in gate.command(command, env=env).exits(0).stdout
 
     def on_any_host_and_day(text):
-        text = re.sub(r"\(\S+, cpu\)|since the pass of \S+ \S+", "", text)
-        return re.sub(r"[0-9a-f]{16}", "", text)
+        return re.sub(r"\(\S+, cpu\)|since the pass of \S+ \S+| …$", "", text, flags=re.M)
 
+    # vLLM gets the tap from its wheel, and the flags that it needs on a CPU.
+    engine.install(tap)
+    cpu = """--block-size 32 --compilation-config '{"custom_ops": ["none"]}'"""
+    (venv / "bin/vllm").write_text(f'#!/bin/sh\nexec {engine.VENV}/bin/vllm "$@" {cpu}\n')
+    (venv / "bin/vllm").chmod(0o755)
     page = ROOT / "docs/walkthrough.md"
-    done = gate.command(["bash", "-ec", script(page)], env=env | {"PYTHON": sys.executable})
-    printed = on_any_host_and_day(done.exits(0).stdout).splitlines()
+    commands = f'python() {{ {engine.VENV}/bin/python "$@"; }}\n{script(page)}'
+    how = engine.in_environment(["bash", "-ec", commands], "V1", **env, PYTHONPATH="")
+    done = gate.command(how["args"], env=how["env"], timeout=1800)
+    printed = on_any_host_and_day(done.exits(0).stdout)
     shown = on_any_host_and_day("".join(blocks(page, "text"))).splitlines()
-    assert [line for line in shown if line not in printed] == []
+    assert [line for line in shown if line not in printed] == [], done.stdout
 
 
 def test_help_version_and_completions(gate):

@@ -48,7 +48,8 @@ FAULTS = {
 }
 
 
-def install():
+def install(wheel=None):
+    """The tap comes from this checkout, unless its `wheel` is given."""
     subprocess.run([HERE / "install", VENV], check=True)
     with tempfile.TemporaryDirectory() as work:
         # setuptools builds in the source folder, and would reuse files that it had left there.
@@ -56,7 +57,7 @@ def install():
         source = shutil.copytree(ROOT / "tap", Path(work, "tap"), ignore=stale)
         pip = [VENV / "bin/uv", "pip", "install", "--quiet", "--python", VENV / "bin/python"]
         again = ["--no-deps", "--reinstall-package", "tpgate-tap"]
-        subprocess.run([*pip, *again, source, "xxhash"], check=True)
+        subprocess.run([*pip, *again, wheel or source, "xxhash"], check=True)
 
 
 def in_environment(words, runner, **env):

@@ -89,7 +89,7 @@ impl Golden {
     }
 
     /// How far a run's logit may be from the golden's at this step. The two round independently, so
-    /// their errors add in quadrature. `docs/manifests.md` has the clean runs behind the constants.
+    /// their errors add in quadrature. `docs/figures.md` has the clean runs behind the constants.
     pub fn logit_tolerance(&self, step: &Step, run_precision: Precision) -> f32 {
         let noise = |precision| match precision {
             Precision::Fp32 => 1e-4f32,

@@ -3,7 +3,7 @@
 //! Rounding error compounds from layer to layer, by an amount that depends on the model and the
 //! prompt, so no fixed bound fits. Noise grows gradually, whereas a fault causes a jump. Each site
 //! is therefore held to a multiple of the error that the sites before it showed.
-//! `docs/own-engine.md` has the measurements of clean runs.
+//! `docs/figures.md` has the measurements of clean runs.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -9,7 +9,7 @@ use super::run_case::{RunCase, TensorRole};
 use crate::verdict::{CheckResult, Examined};
 
 /// Two logits are a near tie if their gap, relative to the largest logit, is at most this many
-/// times the noise level. `docs/own-engine.md` has the measurements of clean runs.
+/// times the noise level. `docs/figures.md` has the measurements of clean runs.
 const TIE_MULTIPLE: f32 = 2.0;
 /// Rounding moves all lanes of a sketch by about as much. A lane that moved this many times as far
 /// as any other was moved by something else.

@@ -22,6 +22,7 @@ const MAX_HEAT_MAPS: usize = 64;
 /// With more cases than this, the page has a filter. It shows at most the second number at once.
 const FILTERED_CASES: [usize; 2] = [20, 200];
 const MAX_TRENDS: usize = 200;
+const MAX_NAMES: usize = 3;
 const MAX_VALUES: usize = 16;
 /// With more ranks than this, the heat map groups them into about this many rows.
 const MAX_ROWS: usize = 32;
@@ -96,8 +97,8 @@ fn page(verdict: &Verdict) -> Value {
 }
 
 fn some_of(names: &[&str]) -> String {
-    printable(&text::shorten(&names[..names.len().min(MAX_VALUES)].join(", "), 200))
-        + if names.len() > MAX_VALUES { " and others" } else { "" }
+    let shown = names.iter().take(MAX_NAMES).map(|it| printable(&text::shorten(it, 60)));
+    Vec::from_iter(shown).join(", ") + if names.len() > MAX_NAMES { " and others" } else { "" }
 }
 
 /// What was left unchecked, with the number of cases and the first of them.
