@@ -33,6 +33,11 @@ pub fn run(Args { run, to, model, case, adapters, text }: Args) -> Result<Exit> 
         "{}: it exists, and is never overwritten; choose another --to",
         to.display()
     );
+    ensure!(
+        !run.join("night.json").exists(),
+        "{}: it is a whole night; name the run folder in it that its finding gives",
+        run.display()
+    );
     let lines = if audit::pack::is_of_an_engine(&run) {
         audit::pack::pack(audit::Args::of(run, model, adapters, case, text), &to)?
     } else {

@@ -55,6 +55,11 @@ pub fn run(args: Args) -> Result<Exit> {
     report.lines.iter().for_each(|line| text::print(line));
     let clean = format!("no difference: rank {rank}'s work is within its bounds");
     text::print(report.conclusion.unwrap_or(&clean));
+    if dump.is_some() && report.tensors.is_empty() {
+        text::print(
+            "--dump has no tensors to write; a recording's are in its pack, as site.safetensors",
+        );
+    }
     if let Some(path) = dump.filter(|_| !report.tensors.is_empty()) {
         let mut tables = Vec::new();
         for (name, rows) in report.tensors {

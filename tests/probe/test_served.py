@@ -87,6 +87,7 @@ def test_a_night_says_what_changed_compares_servers_and_stores_no_secret(
     assert [it[:4] for it in cells.locator("td").all_inner_texts()] == ["FAIL", "pass"]
     assert " ms" not in page.content() and page.locator("#trends circle").count() > 10
     gate("check", done.folder / "server-2.1/probe").exits(0)
+    gate("pack", done.folder, "--to", "pack").refuses("a whole night")
     gate("pack", done.folder / "server-1.1", "--to", "pack").refuses("was not audited")
 
 
@@ -101,6 +102,7 @@ def test_a_server_that_is_never_ready_fails_with_the_end_of_its_log(gate, night,
     done = night("--serve", f"{line} # {{port}}", "--ready-timeout", 0.5).exits(1)
     assert said in done.cause["message"] and "out of memory" in done.cause["message"]
     assert "          out of memory" in done.stdout and marked(str(gate.home)) == []
+    assert said in gate.shell(done.verdict["reproduce"], cwd="/").exits(1).stdout
 
 
 def test_a_server_that_dies_while_it_is_probed_fails(night, command):
@@ -120,6 +122,21 @@ def test_no_process_is_left_after_sigkill(gate, words, everyone):
     process.kill()
     process.wait()
     wait_until(lambda: marked(str(gate.home)) == [])
+
+
+@pytest.mark.parametrize("ending", ["killed", "hung"])
+def test_a_fleet_ends_with_its_launcher_and_names_a_silent_host(gate, words, ending):
+    (folder := gate.home / "hosts").mkdir()
+    with namespaces.hosts(folder, 1) as hosts:
+        flags = ["--serve", "touch up; sleep 99 # {port}", "--hosts", "h1", "--out", "fleet"]
+        line = [*hosts.enter, *words("fleet", *flags)]
+        if ending == "hung":
+            (folder / "h1.hung").touch()
+            return gate.command([*line, "--timeout", 1]).refuses("h1", "said nothing")
+        with subprocess.Popen(map(str, line), cwd=gate.home) as process:
+            wait_until((gate.home / "up").exists)
+            process.kill()
+        wait_until(lambda: marked(str(gate.home / "fleet")) == [])
 
 
 def test_a_night_that_meets_its_deadline_is_resumed(gate, night):

@@ -1,7 +1,8 @@
-"""The parts of `scripts/audit-matrix` in which a night starts vLLM."""
+"""The parts of `scripts/audit-matrix` in which a night or a fleet starts vLLM."""
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -9,6 +10,7 @@ import time
 
 import compiled
 import engine
+import namespaces
 from gate import LAUNCH, SMOLLM2, TPGATE
 from probing import checkpoint
 from rows import row
@@ -92,5 +94,21 @@ def only_compiled(gate, _tokenizer, _setting, _count):
     assert "it needs the compiled code" in done.stdout
 
 
-PARTS = {"nights": (nights, None), "nights-changes": (changes, None)}
+def fleet(gate, _tokenizer, _setting, _count):
+    """The hosts are network namespaces, and h2's engine is 1% wrong."""
+    fault = shlex.quote(json.dumps(["weight", 0, [14, "mlp"], 0.01]))
+    command = f'[ "$(hostname)" != h2 ] || export INJECT={fault}; {SERVE} --enforce-eager'
+    words = [LAUNCH, "fleet", "--serve", command, "--model", SMOLLM2, "--tokens", 1000]
+    (folder := gate.home / "hosts").mkdir()
+    with namespaces.hosts(folder, 2) as hosts:
+        words = [*hosts.enter, *words, "--hosts", "h1,h2", "--out", "fleet"]
+        how = engine.in_environment(words, "V1", HF_HUB_OFFLINE="1")
+        done = gate.command(how["args"], env=how["env"], folder=gate.home / "fleet", timeout=3000)
+    print(done.stdout)
+    verdict = done.blames("parity", [0], layer=14, op="mlp").verdict
+    assert ([it["host"] for it in verdict["suspects"]], verdict["cleared"]) == (["h2"], ["h1"])
+    assert marked(str(gate.home / "fleet")) == []
+
+
+PARTS = {"fleet": (fleet, None), "nights": (nights, None), "nights-changes": (changes, None)}
 PARTS |= {"nights-compiled": (only_compiled, None)}

@@ -146,13 +146,21 @@ impl Invocation {
         kept.iter().map(|(name, value)| format!("{name}={} ", shell_word(value))).collect()
     }
 
+    /// A shell command that runs `line` in its folder, and with its recorded variables.
+    pub fn with_setting(&self, line: &str) -> String {
+        format!(
+            "(cd {} && {}{line})",
+            shell_word(&self.folder.to_string_lossy()),
+            self.assignments()
+        )
+    }
+
     pub fn commands(&self, tpgate: &Path) -> RunCommands {
         let (words, assignments) = (without_out(&self.words), self.assignments());
         let words = launcher_words::quote(&words, tpgate, is_recorded);
-        let folder = shell_word(&self.folder.to_string_lossy());
         RunCommands {
             schema: SCHEMA,
-            rerun: format!("(cd {folder} && {assignments}{})", words.join(" ")),
+            rerun: self.with_setting(&words.join(" ")),
             tpgate: Some(assignments + &shell_word(&program_word(tpgate))),
         }
     }

@@ -82,7 +82,7 @@ impl NightRunner<'_> {
 }
 
 /// Finds out whether a failure needs the compiled code. `rerun(is_eager)` starts the server again.
-/// It also returns what the eager run found, if that failed.
+/// It also returns what the eager run found, if that is something else.
 pub fn diagnose(
     first: &Verdict,
     mut rerun: impl FnMut(bool) -> Result<Option<Verdict>>,
@@ -92,7 +92,8 @@ pub fn diagnose(
     // Only the tap can turn eager mode on, and tell that it is on.
     let Some(was_eager) = is_eager(first) else { return Ok((None, None)) };
     let Some(eager) = rerun(true)? else { return Ok((None, None)) };
-    let found = eager.findings.first().map(|it| it.cause().to_owned());
+    let cause = |it: &Verdict| it.findings.first().map(|it| it.cause().to_owned());
+    let found = cause(&eager).filter(|it| Some(it) != cause(first).as_ref());
     let diagnosis = match (check(&eager) == check(first), is_eager(&eager)) {
         (true, Some(true)) => Some(Diagnosis::FailsInEagerMode),
         _ if was_eager => Some(Diagnosis::Flaky),

@@ -9,7 +9,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use tpgate_base::{digest::Digest, exit::Exit, files, host, invocation, text};
+use tpgate_base::{
+    digest::Digest,
+    exit::Exit,
+    files, host,
+    invocation::{self, Invocation},
+    text,
+};
 use tpgate_evidence::{
     folder,
     served::{AUDIT, PROBE, RECORDING},
@@ -173,10 +179,15 @@ impl Job<'_> {
     }
 
     fn reproduce(&self) -> String {
-        let own = invocation::program_word(&env::current_exe().unwrap_or_default());
-        let start = [own, "nightly".to_owned(), "--serve".to_owned(), self.secrets.shown.clone()];
-        text::shell_line(
-            start.into_iter().chain(self.args.serve.probe_words(&self.args.cases, self.flags)),
-        )
+        let (Args { serve, cases, .. }, own) = (self.args, env::current_exe().unwrap_or_default());
+        let start = [
+            invocation::program_word(&own),
+            "nightly".into(),
+            "--serve".into(),
+            self.secrets.shown.clone(),
+        ];
+        let words =
+            start.into_iter().chain(serve.own_words()).chain(serve.probe_words(cases, self.flags));
+        Invocation::here(Vec::new()).with_setting(&text::shell_line(words))
     }
 }

@@ -81,6 +81,11 @@ impl ServeArgs {
         self.seed.get_or_insert(jiff::Timestamp::now().as_microsecond() as u32 as u64);
     }
 
+    /// The flags that do not go on to the probe.
+    fn own_words(&self) -> Option<String> {
+        self.ready_timeout.map(|it| format!("--ready-timeout={}", it.as_secs_f64()))
+    }
+
     /// The manifests and the flags that go on to the probe.
     fn probe_words(&self, cases: &Cases, flags: &[String]) -> Vec<String> {
         let own = [
@@ -106,7 +111,7 @@ impl ServeArgs {
     ) -> Result<Vec<String>> {
         let own = std::env::current_exe().context("tpgate-launch cannot find its own file")?;
         let mut argv = vec![own.to_string_lossy().into(), JOB.into(), format!("--serve={command}")];
-        argv.extend(self.ready_timeout.map(|it| format!("--ready-timeout={}", it.as_secs_f64())));
+        argv.extend(self.own_words());
         argv.push(format!("--tpgate={}", start.program()?.display()));
         Ok([argv, self.probe_words(cases, flags)].concat())
     }

@@ -41,7 +41,7 @@ def norm(x: Tensor, name: str, offset: float = S["norm_offset"]) -> Tensor:
         return x
     weight = T[name].flatten() + offset
     heads = x.unflatten(-1, (-1, len(weight)))
-    return (heads * (heads.square().mean(-1, True) + S["eps"]).rsqrt() * weight).flatten(-2)
+    return functional.rms_norm(heads, [len(weight)], weight, S["eps"]).flatten(-2)
 
 
 def linear(x: Tensor, name: str) -> Tensor:
@@ -228,13 +228,10 @@ def cache() -> Steps:
             [((run(it) - expected)[own] * 100 * weights).flatten() for it in partials]
         ).double()
         factors = (moves @ moves.T).pinverse() @ moves @ (errors[own] * weights).flatten().double()
-        for (block, rank), factor in zip(partials, factors, strict=True):
-            yield (
-                f"{block} partial",
-                rank,
-                *factor.expand(len(errors)).abs()[None],
-                factor.expand(len(errors)),
-            )
+        for (block, rank), factor in zip(
+            partials, factors[:, None].expand(-1, len(errors)), strict=True
+        ):
+            yield f"{block} partial", rank, factor.abs(), factor
 
 
 def judged(values: Tensor) -> Tensor:
