@@ -123,7 +123,7 @@ def test_a_file_that_is_changed_absent_or_too_large_is_named(gate, whole):
     assert_refused(gate, repacked(whole, zeroed), "weights.bin", "digest")
     assert_refused(gate, repacked(whole, lambda it, _: it.pop("rank-1.jsonl")), "rank-1.jsonl")
     assert_refused(gate, repacked(whole, huge), "limits")
-    assert_refused(gate, repacked(whole, lambda _, it: it.update(schema=2)), "upgrade")
+    assert_refused(gate, repacked(whole, lambda _, it: it.update(schema=3)), "upgrade")
 
 
 @pytest.mark.parametrize("is_listed", [False, True])

@@ -66,11 +66,11 @@ def assert_all_cleared(done):
         assert len(gpus_that_ran(done, f"{jobs}-*/verdict.json")) == 8
 
 
-# CI takes each allocation under one launcher, and the two launchers in turn.
+# CI takes one allocation under each launcher.
 @pytest.mark.parametrize(
     ("allocation", "launcher"),
     [
-        pytest.param(allocation, launcher, marks=[pytest.mark.long] * ((row + column) % 2))
+        pytest.param(allocation, launcher, marks=[pytest.mark.long] * (row != column))
         for row, allocation in enumerate(ALLOCATIONS)
         for column, launcher in enumerate([MPIRUN, SRUN])
     ],
@@ -89,6 +89,7 @@ def test_a_bad_gpu_that_is_not_the_first_is_named(launch, hosts):
     assert ["NodeName=n2" in line for line in verdict["drain"]] == [True]
 
 
+@pytest.mark.long
 def test_jobs_that_outlast_the_timeout_do_not_queue_for_their_node(gate, launch):
     # No job of the first round gets going before all four have been started.
     wait = f"touch {gate.home}/up-$PMIX_NAMESPACE; until [ $(ls {gate.home}/up-* | wc -l) -ge 4 ]"

@@ -86,6 +86,9 @@ def test_a_night_says_what_changed_compares_servers_and_stores_no_secret(
     cells = page.locator("#servers tr", has=page.get_by_role("rowheader", name="chat", exact=True))
     assert [it[:4] for it in cells.locator("td").all_inner_texts()] == ["FAIL", "pass"]
     assert " ms" not in page.content() and page.locator("#trends circle").count() > 10
+    page = browse(done.folder / "server-1.1/probe")
+    assert "chat template another" in page.inner_text("#engine")
+    assert all(page.locator(f"{it} path").first.is_visible() for it in ("#position", "#time"))
     gate("check", done.folder / "server-2.1/probe").exits(0)
     gate("pack", done.folder, "--to", "pack").refuses("a whole night")
     gate("pack", done.folder / "server-1.1", "--to", "pack").refuses("was not audited")

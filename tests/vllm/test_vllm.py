@@ -59,7 +59,8 @@ def offline(tmp_path_factory, tokenizer):
     recordings.append(
         engine.of_the_cache(beyond_the_budget(), env={"TPGATE_TAP_MAX_TOKENS": "160"})
     )
-    recordings.append(engine.of_the_cache(engine.preempted("unknown"), scaled_cache=True))
+    unknown = {"name": "unknown", "batches": [[engine.greedy([it], 1) for it in (5, 6)]]}
+    recordings.append(engine.of_the_cache(unknown, scaled_cache=True))
     recordings.append(spread.updated(tokenizer, "updated"))
     engine.record(
         home, "V2", recordings, engine.LIKE_A_GPU, **engine.SMALL_CACHE, **engine.WITH_YARN

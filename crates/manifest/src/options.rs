@@ -78,8 +78,8 @@ pub struct Options {
     /// Quantise each projection's input as the checkpoint says that an engine should
     #[arg(long, conflicts_with = "exact")]
     pub quantize_activations: bool,
-    /// The type of the KV cache
-    #[arg(long, ignore_case = true, default_value = "auto")]
+    /// The type of the KV cache, if it is not that of the computation
+    #[arg(long, ignore_case = true, default_value = "auto", hide_default_value = true)]
     pub kv_cache_dtype: CacheType,
     /// Tokens per prefill chunk, in place of the manifest's
     #[arg(long, value_name = "N", value_parser = count(1 << 24))]

@@ -67,6 +67,7 @@ impl Fleet {
         let Links { ran, total } = self.links;
         // It is rounded down, so that 100% means all.
         let percent = (1000 * ran).checked_div(total).unwrap_or(1000) as f64 / 10.0;
-        format!("{ran} of the {total} links ran ({percent}%), in {} rounds", self.rounds)
+        let rounds = if self.rounds == 1 { "round" } else { "rounds" };
+        format!("{ran} of the {total} links ran ({percent}%), in {} {rounds}", self.rounds)
     }
 }
