@@ -43,6 +43,8 @@ NOT_THE_TEXT_MODEL = re.compile(
     r"^((language_)?model\.)*(visual|vision_tower|vision_model|multi_modal_projector|mtp)\."
     r"|rotary_emb\.inv_freq$"
 )
+# Kimi K2 is DeepSeek V3 under a name that transformers does not know.
+RENAMED: dict[str, Json] = {"kimi_k2": {"model_type": "deepseek_v3", "auto_map": {}}}
 PACKED_PARTS = ["qweight", "qzeros", "scales", "g_idx"]
 GROUPED_PARTS = [
     "",
@@ -55,7 +57,7 @@ GROUPED_PARTS = [
     "_g_idx",
 ]
 QUANTIZATION_PARTS = re.compile(
-    rf"(\.({'|'.join(PACKED_PARTS)})|\.weight_\w+|_scale|_scale_inv|_zero_point)$"
+    rf"(\.({'|'.join(PACKED_PARTS)})|\.weight_\w+|_scales?|_scale_inv|_zero_point|_blocks)$"
 )
 QUANTIZED_TYPES = (torch.float8_e4m3fn, torch.int32, torch.int8, torch.uint8)
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -164,10 +166,14 @@ def stored(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     files = {"model.safetensors"}
     if not (folder / "model.safetensors").exists():
         files = set(read_json(folder / "model.safetensors.index.json")["weight_map"].values())
+    # Layers for multi-token prediction may follow the model's own.
+    layers = read_json(folder / "config.json").get("num_hidden_layers")
     for file in files:
         with safe_open(folder / file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118 (it is not iterable)
-                if not NOT_THE_TEXT_MODEL.search(name):
+                layer = re.match(r"model\.layers\.(\d+)\.", name)
+                is_draft = layers and layer and int(layer[1]) >= layers
+                if not (is_draft or NOT_THE_TEXT_MODEL.search(name)):
                     yield name, tensors.get_tensor(name)
 
 
@@ -274,6 +280,11 @@ def dequantized(
             module = name.removesuffix("qweight")
             parts = {it: tensors[module + it] for it in PACKED_PARTS if module + it in tensors}
             plain[f"{module}weight"] = unpacked_weight(parts, settings).to(dtype).contiguous()
+        elif name.endswith("_blocks"):
+            experts = name.removesuffix("_blocks")
+            each = zip(tensor.flatten(2), tensors[f"{experts}_scales"], strict=True)
+            matrices = [grouped_weight({"": it, "_scale": own}).T.to(dtype) for it, own in each]
+            plain[experts] = torch.stack(matrices)
         elif tensor.dtype not in QUANTIZED_TYPES or QUANTIZATION_PARTS.search(weight):
             continue
         elif scales is None:
@@ -288,7 +299,7 @@ def dequantized(
 
 def model_class(folder: Path) -> Any:
     """Some models with a vision tower have no class for their text model alone."""
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText
@@ -296,11 +307,12 @@ def model_class(folder: Path) -> Any:
 
 def load(folder: Path, config: Json, dtype: torch.dtype) -> Any:
     """Returns the model and transformers' account of its tensors."""
-    options: Json = {"dtype": dtype, "output_loading_info": True}
-    if not any(it.dtype in QUANTIZED_TYPES for _, it in stored(folder)):
+    options: Json = {"dtype": dtype, "output_loading_info": True, "trust_remote_code": False}
+    plain = copy.deepcopy(config) | RENAMED.get(config.get("model_type", ""), {})
+    is_quantized = any(it.dtype in QUANTIZED_TYPES for _, it in stored(folder))
+    if not is_quantized and plain == config:
         return model_class(folder).from_pretrained(folder, **options)
     tensors = dequantized(dict(stored(folder)), quantization_of(folder, config), dtype)
-    plain = copy.deepcopy(config)
     for holder in [plain, plain.get("text_config") or {}]:
         holder.pop("quantization_config", None)
         holder.pop("compression_config", None)
@@ -308,7 +320,7 @@ def load(folder: Path, config: Json, dtype: torch.dtype) -> Any:
         Path(scratch, "config.json").write_text(json.dumps(plain))
         save_file(tensors, Path(scratch, "model.safetensors"), {"format": "pt"})
         del tensors
-        return model_class(folder).from_pretrained(scratch, **options)
+        return model_class(Path(scratch)).from_pretrained(scratch, **options)
 
 
 class Reference:
@@ -339,7 +351,7 @@ class Reference:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return transformers.AutoTokenizer.from_pretrained(self.folder)
+        return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
     def render(self, case: Json, now: datetime) -> str:
         options = {key: case[key] for key in ["enable_thinking", "tools"] if key in case}

@@ -31,11 +31,15 @@ def margin(checksums: NDArray[np.uint32]) -> list[int]:
     return sums
 
 
-def layout_of(sites: Sites, width: int, hidden: int, top: int, dtype: torch.dtype) -> list[Entry]:
+def layout_of(
+    sites: Sites, widths: tuple[int, int], hidden: int, top: int, dtype: torch.dtype
+) -> list[Entry]:
     """The tensors of a step. With a `hidden` size of 0, it has no last hidden states."""
     name = DTYPES[dtype]
     cache = [
-        Entry(it.path, of, name, width) for it in sites.attention() for of in ("keys", "values")
+        Entry(it.path, of, name, width)
+        for it in sites.attention()
+        for of, width in zip(("keys", "values"), widths, strict=True)
     ]
     last = [Entry(HEAD, "input", name, hidden)] if hidden else []
     return [

@@ -57,6 +57,7 @@ class ForwardWatch:
         self._is_scoring, self._head_output = False, None
         scorer = scoring_module(model, found.head)
         self._logits_scaling = (scorer and getattr(scorer.config, "logits_scaling", None)) or 1
+        self._logits_cap = getattr(scorer and scorer.config, "final_logit_softcapping", None)
 
         self._handles = [
             before(found.decoder, self._wrap(self._called)),
@@ -198,8 +199,13 @@ class ForwardWatch:
             self._add_head_output(of_head)
 
     def _add_head_output(self, output: Any) -> None:
-        if (logits := first_activation(output)) is not None:
-            self._add_logits(logits if self._logits_scaling == 1 else logits / self._logits_scaling)
+        if (logits := first_activation(output)) is None:
+            return
+        logits, cap = (
+            logits if self._logits_scaling == 1 else logits / self._logits_scaling,
+            self._logits_cap,
+        )
+        self._add_logits((logits / cap).tanh() * cap if cap else logits)
 
     def _add_logits(self, logits: Tensor) -> None:
         if self._recorder.is_in_step:

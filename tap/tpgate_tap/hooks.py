@@ -57,6 +57,7 @@ class Hooks:
             if pieces or not block.is_mlp:
                 self._before(block.closing, self._projecting)
             self._after(block.module, self._leaving)
+            self._before(block.post_norm, partial(self._post_normalizing, index, block.path))
         if recorder.stage.index > 0:
             self._before(sites.blocks[0].norm, self._receiving)
         self._after(sites.final_norm, partial(self._normed, len(sites.blocks), HEAD))
@@ -131,6 +132,10 @@ class Hooks:
         self._add_shared(step, index, path, "residual", residual)
         if path == HEAD:
             self._add_shared(step, index, path, "input", returned[0])
+
+    def _post_normalizing(self, index: int, path: str, step: Step, args: Any, kwargs: Any) -> None:
+        given = first_activation(*args, *kwargs.values())
+        self._add_shared(step, index, path, "post_norm_input", given)
 
     def _entering(self, index: int, block: Block, step: Step, args: Any, kwargs: Any) -> None:
         self.close_block()

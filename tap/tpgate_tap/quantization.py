@@ -27,7 +27,7 @@ NOTHING = Quantized()
 
 
 def is_only_of_weights(method: str) -> bool:
-    return "awq" in method or "gptq" in method or method in ("moe_wna16", "auto-round")
+    return "awq" in method or "gptq" in method or method in ("moe_wna16", "auto-round", "mxfp4")
 
 
 def unknown(what: str) -> ValueError:

@@ -12,6 +12,9 @@ from .shard import describe
 BLOCK = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp|moe|block_sparse_moe)")
 CLOSING = ("o_proj", "out_proj", "down_proj")
 HEAD = "lm_head"
+# A layer's norms: before and after its attention, and then before and after its MLP.
+NORMS = ("input", None, "post_attention", None)
+WITH_POST_NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
 
 @dataclass
@@ -23,6 +26,8 @@ class Block:
     norm: Module | None
     # The row-parallel projection that ends the block.
     closing: Module | None
+    # The norm on its sum, in a model that has those.
+    post_norm: Module | None
 
     @property
     def layer(self) -> int:
@@ -73,12 +78,13 @@ def find(model: Module, names: Mapping[str, str]) -> Sites:
 
     def block(path: str) -> Block:
         layer, _, kind = path.rpartition(".")
-        is_first = kind in ("self_attn", "linear_attn")
-        norm = "input_layernorm" if is_first else "post_attention_layernorm"
+        order = WITH_POST_NORMS if f"{layer}.{WITH_POST_NORMS[2]}_layernorm" in modules else NORMS
+        own = order[:2] if kind in ("self_attn", "linear_attn") else order[2:]
+        norm, after = (modules.get(f"{layer}.{it}_layernorm") for it in own)
         if kind.endswith("moe") or (kind == "mlp" and f"{path}.experts" in modules):
-            return Block(f"{layer}.moe", modules[path], modules.get(f"{layer}.{norm}"), None)
+            return Block(f"{layer}.moe", modules[path], norm, None, after)
         closing = (modules[at] for name in CLOSING if (at := f"{path}.{name}") in modules)
-        return Block(path, modules[path], modules.get(f"{layer}.{norm}"), next(closing, None))
+        return Block(path, modules[path], norm, next(closing, None), after)
 
     embed, head = named("embed_tokens"), named(HEAD)
     # A vision tower has layers too, so only those under the embedding's parent module count.

@@ -36,17 +36,18 @@ def shape(sites: Sites) -> tuple[int, int, list[int]]:
 def row_bytes(sites: Sites, world: int) -> int:
     """An upper bound on one token's tensors, which is the same for ranks with equal shards."""
     size, hidden, widths = shape(sites)
-    total = -(-(len(sites.blocks) + 1) // world) * 2 * hidden * size
+    whole = 2 if sites.blocks[0].post_norm is None else 3
+    total = -(-(len(sites.blocks) + 1) // world) * whole * hidden * size
     for block, width in zip(sites.blocks, widths, strict=True):
         pieces = 4 * (width // 16 + 40)
-        total += 4 * SKETCH_BYTES + pieces + (0 if block.is_mlp else width * size)
+        total += (2 + whole) * SKETCH_BYTES + pieces + (0 if block.is_mlp else width * size)
     return total + 5 * SKETCH_BYTES + 8 * TOP_LOGITS
 
 
-def cache_row_bytes(sites: Sites, width: int) -> int:
-    """The same for a recording of the KV cache, where a rank's keys are `width` wide."""
+def cache_row_bytes(sites: Sites, widths: tuple[int, int]) -> int:
+    """The same for a recording of the KV cache, given the `widths` of a rank's keys and values."""
     size, hidden, _ = shape(sites)
-    return (2 * width * len(sites.attention()) + hidden) * size + 8 * TOP_LOGITS
+    return (sum(widths) * len(sites.attention()) + hidden) * size + 8 * TOP_LOGITS
 
 
 def fixed_bytes(sites: Sites, header_bytes: int) -> int:
@@ -66,6 +67,6 @@ def device_bytes(sites: Sites, tokens: int, logits: int) -> int:
     and this many logits."""
     size, hidden, widths = shape(sites)
     # A block has a closing input, a partial, an output and a sum, and the next norm two tensors.
-    copies = tokens * (max(widths) + 5 * hidden) * size + 4 * logits
+    copies = tokens * (max(widths) + 6 * hidden) * size + 4 * logits
     # These are the tensors that wait, the buffer for sketches, and one slab of `Pieces`.
     return copies + GPU_BATCH * (size + 8 + 4)

@@ -10,7 +10,7 @@ from torch.nn import Module
 from . import checkpoint, process, quantization, sites, unauditable
 from . import sampling as settings
 from .budget import Limits
-from .cache_watch import CacheWatch, key_width
+from .cache_watch import CacheWatch, cache_widths
 from .folder import write_unrecorded
 from .forward import ForwardWatch, scoring_module
 from .job import Job
@@ -62,7 +62,7 @@ class Tap:
         try:
             found, why = sites.find(model, names or {}), unauditable.of_model(model)
             quantization.of_model(model)
-            page_bytes = cache_row_bytes(found, key_width(model, found)) if cache_only else None
+            page_bytes = cache_row_bytes(found, cache_widths(model, found)) if cache_only else None
         except ValueError as error:
             why = str(error)
         if why is not None:

@@ -8,8 +8,14 @@ from . import vllm_quantization
 
 # The `model_type`s that tpgate reads. Any other is still recorded, for `diff`.
 MODEL_TYPES = {
+    "deepseek_v3",
+    "gemma3",
+    "gemma3_text",
+    "glm4_moe",
+    "gpt_oss",
     "granite",
     "granitemoe",
+    "kimi_k2",
     "llama",
     "mistral",
     "qwen2",

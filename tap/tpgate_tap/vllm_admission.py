@@ -6,9 +6,11 @@ the GPU, and so that all ranks choose alike.
 
 import time
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from .budget import Limits
+from .vllm_blocks import NULL_BLOCK, Blocks, blocks_of, joined
 from .vllm_requests import Engine, has_asked
 
 # A recording takes no more requests once it has this share of the budget.
@@ -47,7 +49,7 @@ class Followed:
     part: Part
     adapter: dict[str, object] | None
     arrived: float = field(default_factory=time.time)
-    blocks: list[int] = field(default_factory=list)
+    blocks: Blocks = field(default_factory=list)
     # An upper bound on the positions in its blocks. It is 0 while the request is preempted.
     length: int = 0
     is_cut: bool = False
@@ -74,8 +76,8 @@ class Changes:
 
 
 class Admission:
-    """`group` is the KV cache group of the attention layers. With `has_connector`, a block may be
-    filled where the tap cannot see it, so every cached prefix is copied."""
+    """`groups` are the KV cache groups of the attention layers. With `has_connector`, a block may
+    be filled where the tap cannot see it, so every cached prefix is copied."""
 
     def __init__(
         self,
@@ -83,11 +85,11 @@ class Admission:
         limits: Limits,
         sizes: Sizes,
         first: int,
-        group: int,
+        groups: list[int],
         block: int,
         has_connector: bool,
     ) -> None:
-        self._limits, self._sizes, self._group, self._block = limits, sizes, group, block
+        self._limits, self._sizes, self._groups, self._block = limits, sizes, groups, block
         self._engine, self._has_connector = engine, has_connector
         self.open = [Part(first, sizes.recording)]
         self.requests = 0
@@ -155,33 +157,46 @@ class Admission:
         )
         return changes.admitted[-1]
 
+    def _has(self, part: Part, blocks: list[int]) -> bool:
+        """Whether a recording has the rows of each group's block for the same positions."""
+        held = [it for it in blocks if it != NULL_BLOCK]
+        return blocks[0] != NULL_BLOCK and all(self._filled.get(it) is part for it in held)
+
     def _step(
         self, output: Any, name: str, groups: Any, computed: int, is_fresh: bool, changes: Changes
     ) -> None:
         """A request is `is_fresh` in its first step, and in its first after a preemption."""
-        followed, blocks = self._live.get(name), list(groups[self._group]) if groups else []
+        followed, blocks = self._live.get(name), blocks_of(groups, self._groups)
         shared = computed // self._block if is_fresh else 0
         if followed is None or followed.is_cut:
-            for block in blocks[shared:]:
+            for block in chain.from_iterable(it[shared:] for it in blocks):
                 self._filled.pop(block, None)
             return
         part, count, hit = followed.part, output.num_scheduled_tokens[name], None
         if is_fresh and computed:
             known = 0
-            while known < shared and self._filled.get(blocks[known]) is part:
+            while known < shared and self._has(part, [it[known] for it in blocks]):
                 known += 1
             hit = Hit(0 if self._has_connector else known * self._block, computed)
         loaded = hit.length - hit.recorded if hit else 0
-        followed.blocks = blocks if is_fresh else followed.blocks + blocks
+        followed.blocks = blocks if is_fresh else joined(followed.blocks, blocks)
         is_too_long = (
             self.share(self.open, count + loaded) > 1 or loaded > self._sizes.longest_prefix
         )
-        if is_too_long or self._engine.adapters.has_changed(followed.data, followed.adapter):
+        # Rows that a sliding window has let go of cannot be copied.
+        has_gap = (
+            hit and loaded and any(NULL_BLOCK in it[hit.recorded // self._block :] for it in blocks)
+        )
+        if (
+            is_too_long
+            or has_gap
+            or self._engine.adapters.has_changed(followed.data, followed.adapter)
+        ):
             followed.is_cut = True
-            for block in followed.blocks:
+            for block in chain(*followed.blocks):
                 self._filled.pop(block, None)
             return
-        self._filled |= dict.fromkeys(blocks, part)
+        self._filled |= dict.fromkeys(chain(*blocks), part)
         part.tokens += count + loaded
         part.size += (count + loaded) * self._sizes.token + bool(loaded) * self._sizes.recording
         followed.length = computed + count

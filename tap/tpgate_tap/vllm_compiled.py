@@ -24,7 +24,7 @@ from .sketch import TOP_LOGITS
 from .step import top_of_shard
 from .vllm_admission import Admission, Changes, Followed, Sizes
 from .vllm_blocks import Slots
-from .vllm_cache import EngineCache
+from .vllm_cache import EngineCache, cache_layer, cache_widths
 from .vllm_plugin import Unrecordable, announce_unrecorded
 from .vllm_setup import arithmetic_of, experts_of, most_logits
 from .vllm_worker import Batch, WorkerTap, accepted
@@ -64,7 +64,7 @@ class CompiledTap(WorkerTap):
         self._cache = cache = EngineCache(sites, self._runner)
         paged, hidden = cache.paged, sizes.shape(sites)[1]
         largest = sizes.of_largest_stage(sites, setup.stage.most_layers)
-        row_bytes = sizes.cache_row_bytes(largest, paged.width)
+        row_bytes = sizes.cache_row_bytes(largest, paged.widths)
         largest_step = row_bytes * config.scheduler_config.max_num_batched_tokens
         buffer = min(max(BUFFER_STEPS * largest_step, BUFFER_BYTES[0]), BUFFER_BYTES[1])
         # The stages must all count alike, although each has other shards.
@@ -80,13 +80,13 @@ class CompiledTap(WorkerTap):
             setup.limits,
             upper,
             self._first,
-            cache.group,
+            cache.groups,
             cache.block_size,
             has_connector,
         )
         top = min(TOP_LOGITS, self._shard.get("width", TOP_LOGITS))
         of_step, of_prefix = (
-            layout_of(sites, paged.width, width, top, paged.dtype) for width in (hidden, 0)
+            layout_of(sites, paged.widths, width, top, paged.dtype) for width in (hidden, 0)
         )
         self._writer = Writer(
             sites,
@@ -150,10 +150,10 @@ class CompiledTap(WorkerTap):
 
     def device_bytes(self) -> int:
         config, tokens = self._config, self._config.scheduler_config.max_num_batched_tokens
-        model, parallel = config.model_config, config.parallel_config
-        width = int(model.get_num_kv_heads(parallel) * model.get_head_size())
+        layers = [cache_layer(it.module) for it in self._sites.attention()]
+        widths = cache_widths(layers[0]) if layers and layers[0] is not None else (0, 0)
         # A step's rows may still be on their way to the host while the next step's are gathered.
-        rows = 2 * tokens * sizes.cache_row_bytes(self._sites, width)
+        rows = 2 * tokens * sizes.cache_row_bytes(self._sites, widths)
         return int(
             rows + 12 * SLAB_ELEMENTS + 4 * most_logits(config, tokens) // self.setup.stage_world
         )
@@ -188,7 +188,7 @@ class CompiledTap(WorkerTap):
         ]
         try:
             if whole:
-                slots = torch.cat([cache.slots(it.blocks, 0, it.length) for it in whole])
+                slots = torch.cat([cache.slots(it.blocks, 0, it.length) for it in whole], 1)
                 each = self._checksums(slots).split([it.length for it in whole], dim=1)
                 checksums = dict(zip(whole, each, strict=True))
         except BufferFull:
@@ -200,13 +200,13 @@ class CompiledTap(WorkerTap):
 
     def _checksums(self, slots: Tensor) -> Tensor:
         paged = self._cache.paged
-        shape = (paged.shape(0)[0], len(slots))
+        shape = (paged.shape(0)[0], slots.shape[1])
         return self._background.fill(shape, torch.int32, partial(paged.checksums, slots))
 
     def _rows(self, slots: Tensor) -> Tensor:
         paged = self._cache.paged
         return self._background.fill(
-            paged.shape(len(slots)), paged.dtype, partial(paged.gather, slots)
+            paged.shape(slots.shape[1]), paged.dtype, partial(paged.gather, slots)
         )
 
     def _edges_v2(self, batch: Any) -> Any:
@@ -228,7 +228,7 @@ class CompiledTap(WorkerTap):
             return
         rows = sorted(row for own in step.requests for row in own.rows)
         kept = slice(len(rows)) if rows[-1] < len(rows) else to_device(rows, self._device)
-        step.cache = self._rows(self._cache.slots_of_step()[kept])
+        step.cache = self._rows(self._cache.slots_of_step(kept))
         if self._keeps_hidden:
             step.hidden = self._background.copy(
                 self._runner.execute_model_state.hidden_states[kept]

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from .quantization import COMPRESSED_TENSORS, NOTHING, Quantized, is_only_of_weights, unknown
 
-METHODS = (COMPRESSED_TENSORS, "fp8", "modelopt", "modelopt_fp4", "modelopt_mixed")
+METHODS = (COMPRESSED_TENSORS, "fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "gpt_oss_mxfp4")
 # These match the names of vLLM's kernels, and are tried in this order. The last two kinds
 # quantise their inputs as the checkpoint says, but one of them has several ways to find the scales.
 KERNELS = {
@@ -24,6 +24,8 @@ KERNELS = {
     ),
 }
 WEIGHT_ONLY_SCHEMES = {"CompressedTensorsWNA16"}
+# These back ends for experts in MXFP4 leave the activations in 16 bits.
+WEIGHT_ONLY_MXFP4 = re.compile(r"(_BF16|MARLIN|\.TRITON|\.TRITON_UNFUSED)$")
 FP8_EXPERTS = {"Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod"}
 
 
@@ -73,6 +75,9 @@ class Found:
         self.caches.add(is_fp8 := str(attention.kv_cache_dtype).startswith("fp8"))
         if is_fp8 and torch.version.hip:
             raise unknown("ROCm's FP8")
+        # Prefill attends to a prompt's own rows before they are quantised, and decode does not.
+        if is_fp8 and hasattr(attention, "kv_lora_rank"):
+            raise unknown("an FP8 cache of latent attention")
         has_queries = is_fp8 and getattr(attention, "query_quant", None) is not None
         self.note(fp8_cache=is_fp8, fp8_queries=has_queries)
         # Such a kernel quantises its probabilities too, in an order of its own.
@@ -100,6 +105,9 @@ def of_model(model: Module) -> Found:
         may_quantize = type(method).__name__.startswith(("CompressedTensors", "Fp8", "ModelOpt"))
         if hasattr(layer, "kv_cache_dtype") and hasattr(layer, "impl"):
             found.add_attention(layer)
+        elif backend := getattr(method, "mxfp4_backend", None):
+            if not WEIGHT_ONLY_MXFP4.search(str(backend)):
+                raise unknown(str(backend))
         elif may_quantize and "MoE" in type(method).__name__:
             found.add_experts(method)
         elif may_quantize:

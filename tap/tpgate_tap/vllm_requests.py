@@ -10,7 +10,7 @@ from .recorder import Recorder
 from .recording import Recording
 from .request import Segment
 from .vllm_adapters import Adapters
-from .vllm_blocks import Slots
+from .vllm_blocks import Blocks, Slots, attention_groups, blocks_of, joined
 
 # A request that has this among its `vllm_xargs` asks to be recorded.
 ASK = "tpgate_record"
@@ -41,7 +41,7 @@ class Live:
         self.request = recording.request(data.req_id, data.prompt_token_ids, settings, most, True)
         self.request.aliases, self.request.has_asked = aliases(data.req_id), has_asked(data)
         self.request.adapter = adapter
-        self.blocks: list[int] = []
+        self.blocks: Blocks = []
         # How many positions it has computed since it was last put into the batch.
         self.length = 0
         # Whether a token has been sampled for it since then, and whether that was its last.
@@ -120,16 +120,18 @@ class Requests:
         self._recorder, self._engine = recorder, engine
         specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
         # A recurrent layer's cached state follows from the rows that filled the attention blocks.
-        attention = (at for at, spec in enumerate(specs) if "Mamba" not in type(spec).__name__)
-        self._group = next(attention, 0)
-        block_size = specs[self._group].block_size if specs else 1
+        self._groups = attention_groups(cache) or [0]
+        block_size = specs[self._groups[0]].block_size if specs else 1
+        self._groups = [
+            at for at in self._groups if not specs or specs[at].block_size == block_size
+        ]
         # With context parallelism, a block of the scheduler's lies on several ranks.
         block_size *= config.parallel_config.decode_context_parallel_size
         self._slots = Slots(cache.num_blocks, block_size, config.kv_transfer_config is not None)
         self._live: dict[str, Live] = {}
 
-    def _blocks(self, block_ids: Any) -> list[int]:
-        return list(block_ids[self._group]) if block_ids else []
+    def _blocks(self, block_ids: Any) -> Blocks:
+        return blocks_of(block_ids, self._groups)
 
     def _finish(self, live: Live) -> None:
         live.request.is_running_elsewhere = False
@@ -156,8 +158,8 @@ class Requests:
                 self._slots.forget(self._blocks(block_ids))
                 continue
             if request_id in cached.resumed_req_ids:
-                live.blocks, live.length, live.has_sampled = [], 0, False
-            live.blocks += self._blocks(block_ids)
+                live.blocks, live.length, live.has_sampled = self._blocks(None), 0, False
+            live.blocks = joined(live.blocks, self._blocks(block_ids))
         for source, target in getattr(output, "kv_cache_block_copies", None) or []:
             self._slots.copy(source, target)
 

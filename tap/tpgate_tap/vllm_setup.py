@@ -17,6 +17,8 @@ from .job import Job
 from .recording import Setup, Stage
 from .vllm_plugin import Unrecordable, is_eager, replicas, require
 
+# vLLM's gpt-oss has names of its own.
+NAMES = {"attn": "self_attn", "embedding": "embed_tokens"}
 # On a GPU, Triton's kernels may compute these. In fp32 they use TF32, unless told otherwise.
 TRITON_OPS = ["attention", "deltanet", "moe"]
 
@@ -59,7 +61,7 @@ def find_sites(worker: Any) -> sites.Sites:
                 "a compiled engine is recorded only if it generates; pass --enforce-eager"
             )
     try:
-        return sites.find(worker.get_model(), {})
+        return sites.find(worker.get_model(), NAMES)
     except ValueError:
         name = type(worker.get_model()).__name__
         raise Unrecordable(f"the tap does not know the layers of {name}") from None

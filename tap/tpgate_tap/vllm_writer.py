@@ -15,7 +15,7 @@ from .retention import DROPPED, Closed, Retention, path_of
 from .sites import Sites
 from .step import Entry
 from .vllm_admission import Followed, Hit, Part
-from .vllm_blocks import Slots
+from .vllm_blocks import Blocks, Slots
 from .vllm_requests import Engine, Live
 
 TOO_SLOW = "its writer could not keep up"
@@ -26,7 +26,7 @@ class Copied:
     """One request's share of a step."""
 
     followed: Followed
-    blocks: list[int]
+    blocks: Blocks
     # Its place in the batch, its rows there, and the first of them among those that were copied.
     index: int
     rows: range
@@ -224,7 +224,7 @@ class Writer:
                 tokens = sequence.tokens[own.hit.recorded : own.hit.length]
                 first_row = recording.served.tokens
                 prefix = Segment(request, len(cached), tokens, [], first_row, cached, loaded=True)
-                recording.add(prefix, self._layouts[1], [bytes_of(own.loaded)], [])
+                recording.add(prefix, self._layouts[1], self._by_tensor(bytes_of(own.loaded)), [])
                 self._note(sequence, own, prefix)
                 cached = []
         segment = sequence.live.segment(*batch, own.rows, recording.served.tokens)
@@ -234,10 +234,19 @@ class Writer:
         copied = slice(own.first_copied, own.first_copied + len(segment.tokens))
         logit_rows = [at for at, row in enumerate(segment.batch_rows) if row in places]
         among_logits = [places[segment.batch_rows[at]] for at in logit_rows]
-        tensors = [it[..., copied, :] for it in step.by_token]
+        cache, *hidden = (it[..., copied, :] for it in step.by_token)
+        tensors = self._by_tensor(cache) + hidden
         tensors += [it.take(among_logits, axis=0) for it in step.by_logit_row]
         recording.add(segment, self._layouts[0], tensors, logit_rows)
         self._note(sequence, own, segment)
+
+    def _by_tensor(self, cache: Bytes) -> list[Bytes]:
+        """The journal has each layer's keys and then its values, even if they lie side by side."""
+        if cache.shape[1] == 2:
+            return [cache]
+        keys, values = (it.width for it in self._layouts[1][:2])
+        cut = cache.shape[3] * keys // (keys + values)
+        return [it for layer in cache[:, 0] for it in (layer[:, :cut], layer[:, cut:])]
 
     def _note(self, sequence: Sequence, own: Copied, segment: Segment) -> None:
         rows = range(segment.first_row, segment.first_row + len(segment.tokens))

@@ -27,13 +27,13 @@ def round_trip(order):
     """`order` is that of layers, blocks, heads, tokens and channels in memory."""
     memory = torch.randn([SIZES[it] for it in order], dtype=torch.float16)
     layers, before = list(memory.permute([order.index(it) for it in SIZES])), memory.clone()
-    paged = PagedCache(layers, 64, lambda *rows: store(layers[0], *rows, torch.arange(16)))
+    paged = PagedCache(layers, (64, 64), lambda *rows: store(layers[0], *rows, torch.arange(16)))
     assert torch.equal(memory, before)
     slots = torch.tensor([17, 18, 79, 32, 5])
     rows = torch.randn(paged.shape(len(slots)), dtype=torch.float16)
     for layer, own in zip(layers, rows, strict=True):
         store(layer, *own, slots)
-    assert torch.equal(paged.gather(slots, torch.empty_like(rows)), rows)
+    assert torch.equal(paged.gather(slots[None], torch.empty_like(rows)), rows)
     print(order)
 
 

@@ -2,6 +2,7 @@
 
 use tpgate_checkpoint::{
     Config,
+    layer::Attention,
     layout::{Role, TensorSpec},
 };
 use tpgate_evidence::cause::Setting;
@@ -50,20 +51,43 @@ pub fn of_scales(specs: &[TensorSpec]) -> impl Iterator<Item = Setting> {
 }
 
 pub fn of_rope(config: &Config) -> impl Iterator<Item = Setting> {
-    let own = config.rope.theta;
-    let mut bases = [BASE_FACTORS.map(|it| (it * own).round()), USUAL_BASES].concat();
+    let own =
+        Vec::from_iter([&config.rope].into_iter().chain(&config.local_rope).map(|it| it.theta));
+    let near = own.iter().flat_map(|own| BASE_FACTORS.map(|it| (it * own).round()));
+    // One of two ropes may have been given the other's base.
+    let mut bases = Vec::from_iter(near.chain(USUAL_BASES).chain(own.clone()));
     bases.sort_by(f64::total_cmp);
     bases.dedup();
-    let bases = bases.into_iter().filter(move |it| *it != own).map(Setting::RopeBase);
+    let bases =
+        bases.into_iter().filter(move |it| own.iter().any(|own| own != it)).map(Setting::RopeBase);
     [Precision::Bf16, Precision::Fp16].map(Setting::RopeRounding).into_iter().chain(bases)
+}
+
+/// The mistakes that engines make with a window or with sinks, where attention has those.
+pub fn of_softmax(attention: Attention) -> impl Iterator<Item = Setting> {
+    let near = attention
+        .window
+        .into_iter()
+        .flat_map(|it| [it - 1, it.saturating_add(1)])
+        .filter(|it| *it > 0);
+    let missing =
+        [attention.window.map(|_| Setting::NoWindow), attention.sinks.then_some(Setting::NoSinks)];
+    near.map(Setting::Window).chain(missing.into_iter().flatten())
 }
 
 /// Gives a config a setting, if it is one that a config can have.
 pub fn apply(setting: Setting, config: &mut Config) {
     match setting {
-        Setting::RopeBase(base) => config.rope = config.rope.with_base(base),
-        Setting::RopeRounding(to) => to.round_all(&mut config.rope.frequencies),
+        Setting::RopeBase(base) => config.ropes_mut().for_each(|it| *it = it.with_base(base)),
+        Setting::RopeRounding(to) => {
+            config.ropes_mut().for_each(|it| to.round_all(&mut it.frequencies))
+        }
         Setting::NormEpsilon(eps) => config.rms_norm_eps = eps,
-        Setting::Window(_) | Setting::Cache(_) | Setting::Weights(_) | Setting::Scale(..) => {}
+        Setting::Window(_)
+        | Setting::NoWindow
+        | Setting::NoSinks
+        | Setting::Cache(_)
+        | Setting::Weights(_)
+        | Setting::Scale(..) => {}
     }
 }

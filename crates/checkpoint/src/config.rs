@@ -5,10 +5,15 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tpgate_base::ids::{MAX_POSITIONS, Op, Site};
 use tpgate_base::refusal::RefusalKind::Unsupported;
-use tpgate_numerics::precision::Precision;
+use tpgate_numerics::{activation::Activation, precision::Precision};
 
 use super::{
-    family, fields::Fields, layer::Layer, moe::MoeConfig, quantization::Quantization, rope::Rope,
+    family,
+    fields::Fields,
+    layer::{Attention, Layer},
+    moe::MoeConfig,
+    quantization::Quantization,
+    rope::Rope,
 };
 
 pub(super) const MAX_WIDTH: usize = 1 << 17;
@@ -27,6 +32,7 @@ pub struct Config {
     pub layers: Vec<Layer>,
     pub num_attention_heads: usize,
     pub num_key_value_heads: usize,
+    /// The size of each head of attention, or that of its values where its keys have another.
     pub head_dim: usize,
     pub max_position_embeddings: usize,
     /// The most tokens for which tpgate computes what transformers does, with the key that says so.
@@ -38,6 +44,25 @@ pub struct Config {
     /// Whether a norm multiplies by one plus its weight. It follows from `family`.
     #[serde(skip)]
     pub zero_centred_norms: bool,
+    /// Whether each block's sum is normalised before it is added. It follows from `family` too.
+    #[serde(skip)]
+    pub has_post_norms: bool,
+    /// The rope of the layers that have a sliding window, if they have their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_rope: Option<Rope>,
+    /// That of the MLPs and the experts.
+    #[serde(skip_serializing_if = "is_silu")]
+    pub activation: Activation,
+    /// The soft caps on attention's scores and on the logits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attention_cap: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logits_cap: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latent: Option<LatentConfig>,
+    /// How many more layers the checkpoint may have, for multi-token prediction.
+    #[serde(skip)]
+    pub draft_layers: usize,
     /// The sizes of the DeltaNet layers, in a family that has them.
     pub deltanet: Option<DeltaConfig>,
     pub moe: Option<MoeConfig>,
@@ -62,7 +87,48 @@ pub struct DeltaConfig {
     pub is_interleaved: bool,
 }
 
-/// Constant factors, which are 1 in every family but Granite's.
+fn is_silu(activation: &Activation) -> bool {
+    *activation == Activation::Silu
+}
+
+/// The sizes of multi-head latent attention.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct LatentConfig {
+    /// Without it, one projection gives the queries.
+    pub query_rank: Option<usize>,
+    pub kv_rank: usize,
+    /// The dimensions of a query or a key that are rotated, and those that are not.
+    pub rope_dim: usize,
+    pub nope_dim: usize,
+    /// Whether rope pairs neighbouring dimensions, and not those of the first and the second half.
+    pub is_interleaved: bool,
+}
+
+impl LatentConfig {
+    /// The rotated dimensions, with the first of every pair before the second of any.
+    pub fn rotated_order(&self) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..self.rope_dim);
+        order.sort_by_key(|it| self.is_interleaved && it % 2 == 1);
+        order
+    }
+}
+
+/// What an engine's KV cache has of one token in one layer.
+#[derive(Clone, Copy)]
+pub struct CacheShape {
+    pub heads: usize,
+    /// The size of a head's key and that of its value. In latent attention, the first is the rotated
+    /// part of the key, and the second is the latent vector.
+    pub dims: [usize; 2],
+}
+
+impl CacheShape {
+    pub fn widths(self) -> [usize; 2] {
+        self.dims.map(|it| self.heads * it)
+    }
+}
+
+/// Constant factors, which are 1 in most families.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Multipliers {
     pub embedding: f32,
@@ -71,6 +137,19 @@ pub struct Multipliers {
     /// The factor on what each block adds to the residual.
     pub residual: f32,
     pub logits: f32,
+    /// Whether engines keep the embedding's factor in the type of their weights.
+    #[serde(skip)]
+    pub rounds_embedding: bool,
+}
+
+impl Multipliers {
+    pub fn embedding_in(&self, precision: Precision) -> f32 {
+        let mut factor = [self.embedding];
+        if self.rounds_embedding {
+            precision.round_all(&mut factor);
+        }
+        factor[0]
+    }
 }
 
 /// Options that would change the result if they were switched on, unless the family has read them.
@@ -84,6 +163,8 @@ const UNIMPLEMENTED: &[&str] = &[
     "dual_chunk_attention_config",
     "embedding_multiplier",
     "final_logit_softcapping",
+    "index_topk",
+    "llama_4_scaling",
     "logit_scale",
     "logits_scaling",
     "mlp_bias",
@@ -122,6 +203,11 @@ pub(super) fn is_irrelevant_key(key: &str) -> bool {
         "output_router_logits",
         "router_aux_loss_coef",
         "vision_config",
+        "auto_map",
+        "aux_loss_alpha",
+        "cache_implementation",
+        "ep_size",
+        "seq_aux",
     ];
     let ends = ["_token_id", "_dropout", "use_cache", "pretraining_tp", "model_type", "dtype"];
     starts.iter().any(|start| key.starts_with(start)) || ends.iter().any(|end| key.ends_with(end))
@@ -132,12 +218,22 @@ fn is_absent(value: &Value) -> bool {
     value.is_null() || value.as_object().is_some_and(Map::is_empty)
 }
 
+/// The part of a config that describes its text model.
+pub(super) fn text_config(json: &Value) -> &Value {
+    json.get("text_config").filter(|text| !is_absent(text)).unwrap_or(json)
+}
+
 impl Config {
     pub fn parse(json: &Value) -> Result<Self> {
         let top = json.as_object().context("a model's config must be a JSON object")?;
         let model_type =
             top.get("model_type").and_then(Value::as_str).context("`model_type` is missing")?;
-        let text = top.get("text_config").filter(|text| !is_absent(text)).unwrap_or(json);
+        let text = text_config(json);
+        if !family::is_known(model_type, text) && text.get("index_topk").is_some() {
+            bail!(Unsupported.because(format!(
+                "`index_topk` gives `model_type` {model_type:?} sparse attention with an indexer, which is not implemented"
+            )));
+        }
         let family = family::route(model_type, text).with_context(|| {
             let vision = top.contains_key("vision_config") || top.contains_key("patch_size");
             if vision { "a vision model" } else { "an unsupported model" }
@@ -150,6 +246,7 @@ impl Config {
                 fields.0.insert(key.to_owned(), value.clone());
             }
         }
+        family.prepare.map_or(Ok(()), |prepare| prepare(&mut fields))?;
         let silu = [json!("silu"), json!("swish")];
         fields.require_one_of("hidden_act", &silu)?;
         fields.require_one_of("is_causal", &[json!(true)])?;
@@ -184,9 +281,22 @@ impl Config {
             tie_word_embeddings: fields.or("tie_word_embeddings", false)?,
             rope: Rope::read(&mut fields, head_dim, limit, family)?,
             zero_centred_norms: false,
+            has_post_norms: false,
+            local_rope: None,
+            activation: Activation::Silu,
+            attention_cap: None,
+            logits_cap: None,
+            latent: None,
+            draft_layers: 0,
             deltanet: None,
             moe: None,
-            multipliers: Multipliers { embedding: 1.0, attention: 1.0, residual: 1.0, logits: 1.0 },
+            multipliers: Multipliers {
+                embedding: 1.0,
+                attention: 1.0,
+                residual: 1.0,
+                logits: 1.0,
+                rounds_embedding: false,
+            },
             quantization: Quantization::of_config(&mut fields)?,
             dtype: fields.optional("dtype").unwrap_or(None).or(old_dtype),
             unread: Vec::new(),
@@ -214,15 +324,7 @@ impl Config {
             self.intermediate_size = fields.size("intermediate_size", None, MAX_WIDTH)?;
         }
         let limit = self.max_position_embeddings;
-        let window = self.layers.iter().filter_map(|layer| layer.attention()?.window).min();
-        if let Some(window) = window.filter(|window| *window < limit) {
-            bail!(Unsupported.because(format!(
-                "`sliding_window` is {window} and is switched on, and sliding attention is not \
-                 implemented; use a checkpoint without it"
-            )));
-        }
-        self.limit_context(window, "`sliding_window`");
-        let dynamic_limit = (self.rope.kind == "dynamic").then_some(limit);
+        let dynamic_limit = self.ropes_mut().any(|it| it.kind == "dynamic").then_some(limit);
         self.limit_context(dynamic_limit, "dynamic `rope_scaling`");
         let is_news =
             |key: &String| !(is_irrelevant_key(key) || OF_OTHER_FAMILIES.contains(&&**key));
@@ -267,6 +369,12 @@ impl Config {
             let dense = (0..self.layers.len()).filter(|at| self.layers[*at].ops()[1] == Op::Mlp);
             json["moe"]["dense_layers"] = dense.collect();
         }
+        let window = |layer: &Layer| {
+            layer.attention()?.window.filter(|it| *it < self.max_position_embeddings)
+        };
+        if self.layers.iter().any(|it| window(it).is_some()) {
+            json["sliding_windows"] = json!(Vec::from_iter(self.layers.iter().map(window)));
+        }
         json["weight_block_size"] = json!(self.quantization.as_ref().and_then(Quantization::block));
         let fields = json.as_object().into_iter().flatten();
         Ok(fields.map(|(key, value)| (key.clone(), value.to_string())).collect())
@@ -280,7 +388,47 @@ impl Config {
     /// The bytes that one token takes in the whole model's KV cache.
     pub fn kv_row_bytes(&self, precision: Precision) -> usize {
         let layers = self.layers.iter().filter_map(Layer::attention).count();
-        2 * layers * self.num_key_value_heads * self.head_dim * precision.bytes()
+        layers * self.cache_shape().widths().iter().sum::<usize>() * precision.bytes()
+    }
+
+    pub fn cache_shape(&self) -> CacheShape {
+        match self.latent {
+            Some(it) => CacheShape { heads: 1, dims: [it.rope_dim, it.kv_rank] },
+            None => CacheShape { heads: self.num_key_value_heads, dims: [self.head_dim; 2] },
+        }
+    }
+
+    /// The size of a head for the attention kernels, which have keys and values of one size.
+    pub fn attention_dim(&self) -> usize {
+        self.latent.map_or(0, |it| it.rope_dim + it.nope_dim).max(self.head_dim)
+    }
+
+    pub fn rope_of(&self, attention: Attention) -> &Rope {
+        self.local_rope.as_ref().filter(|_| attention.window.is_some()).unwrap_or(&self.rope)
+    }
+
+    pub fn ropes_mut(&mut self) -> impl Iterator<Item = &mut Rope> {
+        [&mut self.rope].into_iter().chain(&mut self.local_rope)
+    }
+
+    /// The attention at a site, if it has any.
+    pub fn attention_at(&self, site: Site) -> Option<Attention> {
+        self.layer(site).attention().filter(|_| site.op == Op::Attention)
+    }
+
+    /// Whether the model's logits differ from the LM head's output.
+    pub fn changes_logits(&self) -> bool {
+        self.multipliers.logits != 1.0 || self.logits_cap.is_some()
+    }
+
+    /// Makes the LM head's output into the model's logits.
+    pub fn finish_logits(&self, logits: &mut [f32]) {
+        for logit in logits.iter_mut().filter(|_| self.changes_logits()) {
+            *logit *= self.multipliers.logits;
+            if let Some(cap) = self.logits_cap.map(f64::from) {
+                *logit = (cap * (f64::from(*logit) / cap).tanh()) as f32;
+            }
+        }
     }
 
     /// The intermediate rows of an MLP or an expert of this `width` are assigned to ranks in blocks

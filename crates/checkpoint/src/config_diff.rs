@@ -11,7 +11,8 @@ use super::config::{Config, is_irrelevant_key};
 /// is refused. The stored type is only a default for the precision, and the context length matters
 /// only through the rope frequencies.
 fn maths(json: &Value) -> Option<BTreeMap<String, String>> {
-    let config = Config { dtype: None, max_position_embeddings: 0, ..Config::parse(json).ok()? };
+    let config =
+        Config { dtype: None, max_position_embeddings: usize::MAX, ..Config::parse(json).ok()? };
     config.fields().ok()
 }
 

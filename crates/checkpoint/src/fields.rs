@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tpgate_base::refusal::RefusalKind::Unsupported;
 
 pub struct Fields(pub Map<String, Value>);
@@ -37,6 +37,39 @@ impl Fields {
             "`{key}` is {value:?}; it must be from 1e-15 to 1e15"
         );
         Ok(value)
+    }
+
+    pub fn optional_size(&mut self, key: &str, max: usize) -> Result<Option<usize>> {
+        let given = self.optional(key)?;
+        given.map(|size| self.size(key, Some(size), max)).transpose()
+    }
+
+    /// Reads `sliding_window`. It has its `usual` value if it is absent, and none if it is null.
+    pub fn window(&mut self, usual: usize) -> Result<Option<usize>> {
+        self.assume(json!({"sliding_window": usual}));
+        self.optional_size("sliding_window", usize::MAX)
+    }
+
+    pub fn soft_cap(&mut self, key: &str) -> Result<Option<f32>> {
+        let given = self.optional(key)?;
+        given.map(|cap| Ok(self.positive(key, Some(cap))? as f32)).transpose()
+    }
+
+    /// Adds those keys of an object that are absent. A null stays as it is.
+    pub fn assume(&mut self, usual: Value) {
+        for (key, value) in usual.as_object().into_iter().flatten() {
+            self.0.entry(key).or_insert_with(|| value.clone());
+        }
+    }
+
+    /// Refuses any key that has not been read. `place` completes the message.
+    pub fn refuse_the_rest(&self, place: &str) -> Result<()> {
+        match self.0.iter().find(|(_, value)| !value.is_null()) {
+            Some((key, _)) => {
+                bail!(Unsupported.because(format!("`{key}` is not implemented {place}")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Reads `layer_types`, which must give one of the `known` types for each of `count` layers.

@@ -13,6 +13,7 @@ pub struct Layer {
 /// The block in which tokens see each other.
 #[derive(Clone, Copy, Debug)]
 pub enum Mixer {
+    /// If it is latent attention, its sizes are in [`crate::Config::latent`].
     Attention(Attention),
     /// A gated DeltaNet, whose sizes are in [`crate::Config::deltanet`].
     DeltaNet,
@@ -26,6 +27,8 @@ pub struct Attention {
     pub qk_norm: bool,
     /// Whether `q_proj` also gives a gate for each head's output.
     pub gated: bool,
+    /// Whether each head has a learned score that takes a share of its softmax.
+    pub sinks: bool,
     /// How many of the latest tokens it sees, if that is not all of them.
     pub window: Option<usize>,
 }

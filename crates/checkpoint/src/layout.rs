@@ -1,6 +1,7 @@
 //! Lists the tensors that a config requires, and the axis along which each is sharded. Loading,
 //! validation, `plan` and `synth` all use this one list.
 
+mod attention;
 mod deltanet;
 mod experts;
 mod slice;
@@ -14,7 +15,7 @@ pub(crate) use self::experts::expert_names;
 pub use self::{experts::ExpertMatrix, slice::TensorSlice};
 use super::{
     Config, LowRank,
-    layer::{Attention, FeedForward, Mixer},
+    layer::{FeedForward, Mixer},
     moe::ExpertNames,
 };
 
@@ -28,6 +29,8 @@ pub enum Axis {
     RankZeroOnly(usize),
     Vocab,
     Mlp,
+    /// The bias of an expert's down projection. The rank that has the expert's first row holds it.
+    ExpertOutput(Expert),
     /// The intermediate rows of one expert.
     Expert(Expert),
     /// Sharded by query head, with this many entries for each head.
@@ -62,6 +65,8 @@ pub struct FusedPart {
     pub expert: Option<usize>,
     /// Its rows among those of the tensor, or of that expert.
     pub rows: Vec<std::ops::Range<usize>>,
+    /// It has only every `step`th row of those.
+    pub step: usize,
     /// Whether those rows are stored as columns.
     pub is_transposed: bool,
 }
@@ -71,6 +76,8 @@ pub struct FusedPart {
 pub enum Role {
     /// The norm on the site's input.
     Norm,
+    /// The norm on the site's sum.
+    PostNorm,
     /// The matrix that ends the site: a row-parallel projection, the embedding or the head.
     Out,
     OutBias,
@@ -78,6 +85,9 @@ pub enum Role {
     Bias(Projection),
     QNorm,
     KNorm,
+    /// The norm on latent attention's latent vector.
+    LatentNorm,
+    Sinks,
     /// DeltaNet's convolution.
     Conv1d,
     ALog,
@@ -85,9 +95,12 @@ pub enum Role {
     /// The norm on each of DeltaNet's value heads.
     HeadNorm,
     Router,
+    /// It is added to the router's logits, or to the scores by which a grouped router chooses.
+    RouterBias,
     /// The row that gives the shared expert's weight.
     SharedGate,
     Expert(Expert, ExpertMatrix),
+    ExpertBias(Expert, ExpertMatrix),
 }
 
 /// The column-parallel projections, under the names that checkpoints give them.
@@ -97,6 +110,14 @@ pub enum Projection {
     QProj,
     KProj,
     VProj,
+    #[strum(serialize = "q_a_proj")]
+    QAProj,
+    #[strum(serialize = "q_b_proj")]
+    QBProj,
+    #[strum(serialize = "kv_a_proj_with_mqa")]
+    KvAProjWithMqa,
+    #[strum(serialize = "kv_b_proj")]
+    KvBProj,
     GateProj,
     UpProj,
     InProjQkv,
@@ -165,15 +186,16 @@ impl Layout {
                 }
             }
             Op::Mlp | Op::Moe => {
-                let norm = format!("{layer}.post_attention_layernorm.weight");
-                builder.add(norm, Role::Norm, &[hidden]);
+                let before =
+                    if config.has_post_norms { "pre_feedforward" } else { "post_attention" };
+                builder.norms(&layer, [before, "post_feedforward"]);
                 match config.layer(site).feed_forward {
                     FeedForward::Mlp { bias } => builder.mlp(bias),
                     FeedForward::Experts => builder.experts(&self.experts[index.0]),
                 }
             }
             Op::Attention | Op::Deltanet => {
-                builder.add(format!("{layer}.input_layernorm.weight"), Role::Norm, &[hidden]);
+                builder.norms(&layer, ["input", "post_attention"]);
                 match config.layer(site).mixer {
                     Mixer::Attention(attention) => builder.attention(attention),
                     Mixer::DeltaNet => builder.deltanet(),
@@ -219,9 +241,28 @@ impl SpecBuilder<'_> {
         self.add(format!("{}.{name}", self.module), role, axes);
     }
 
+    /// Adds the norm before the block, and the one after it if the model has those.
+    fn norms(&mut self, layer: &str, names: [&str; 2]) {
+        let all = names.into_iter().zip([Role::Norm, Role::PostNorm]);
+        for (name, role) in all.take(1 + usize::from(self.config.has_post_norms)) {
+            self.add(
+                format!("{layer}.{name}_layernorm.weight"),
+                role,
+                &[Axis::Replicated(self.config.hidden_size)],
+            );
+        }
+    }
+
     fn column_parallel(&mut self, name: Projection, rows: Axis, bias: bool) {
-        let hidden = Axis::Replicated(self.config.hidden_size);
-        self.add_in_module(&format!("{name}.weight"), Role::Weight(name), &[rows, hidden]);
+        self.projection(name, rows, self.config.hidden_size, bias);
+    }
+
+    fn projection(&mut self, name: Projection, rows: Axis, inputs: usize, bias: bool) {
+        self.add_in_module(
+            &format!("{name}.weight"),
+            Role::Weight(name),
+            &[rows, Axis::Replicated(inputs)],
+        );
         if bias {
             self.add_in_module(&format!("{name}.bias"), Role::Bias(name), &[rows]);
         }
@@ -240,20 +281,6 @@ impl SpecBuilder<'_> {
         self.column_parallel(Projection::UpProj, Axis::Mlp, bias);
         self.row_parallel("down_proj", Axis::Mlp, bias);
     }
-
-    fn attention(&mut self, attention: Attention) {
-        let dim = self.config.head_dim;
-        // With gated attention, each head has `dim` rows for its query and then `dim` for its gate.
-        let query = Axis::Query(if attention.gated { 2 * dim } else { dim });
-        self.column_parallel(Projection::QProj, query, attention.qkv_bias);
-        self.column_parallel(Projection::KProj, Axis::Kv, attention.qkv_bias);
-        self.column_parallel(Projection::VProj, Axis::Kv, attention.qkv_bias);
-        if attention.qk_norm {
-            self.add_in_module("q_norm.weight", Role::QNorm, &[Axis::Replicated(dim)]);
-            self.add_in_module("k_norm.weight", Role::KNorm, &[Axis::Replicated(dim)]);
-        }
-        self.row_parallel("o_proj", Axis::Query(dim), attention.output_bias);
-    }
 }
 
 impl Axis {
@@ -262,6 +289,7 @@ impl Axis {
         match self {
             Self::Replicated(size) | Self::RankZeroOnly(size) => size,
             Self::Vocab => config.vocab_size,
+            Self::ExpertOutput(_) => config.hidden_size,
             Self::Mlp => config.intermediate_size,
             Self::Expert(expert) => config.moe.as_ref().map_or(0, |moe| moe.width_of(expert)),
             Self::Query(per_head) => config.num_attention_heads * per_head,
@@ -273,6 +301,14 @@ impl Axis {
 }
 
 impl Role {
+    pub fn expert(self) -> Option<Expert> {
+        if let Self::Expert(expert, _) | Self::ExpertBias(expert, _) = self {
+            Some(expert)
+        } else {
+            None
+        }
+    }
+
     /// Whether it is a matrix that ends a site or an expert.
     pub fn is_output(self) -> bool {
         matches!(self, Self::Out | Self::Expert(_, ExpertMatrix::Down))
@@ -307,8 +343,15 @@ impl TensorSpec {
     pub(crate) fn stored_slice(&self, slice: &TensorSlice) -> TensorSlice {
         let Some(part) = &self.fused else { return slice.clone() };
         let all = TensorSlice { rows: part.rows.clone(), cols: slice.cols.clone() };
-        let rows = slice.rows.iter().flat_map(|run| all.part(run.clone()).rows);
-        TensorSlice { rows: rows.filter(|it| !it.is_empty()).collect(), cols: slice.cols.clone() }
+        let runs = slice
+            .rows
+            .iter()
+            .flat_map(|run| all.part(run.start * part.step..run.end * part.step).rows);
+        let rows = match part.step {
+            1 => runs.filter(|it| !it.is_empty()).collect(),
+            step => runs.flat_map(|run| run.step_by(step)).map(|row| row..row + 1).collect(),
+        };
+        TensorSlice { rows, cols: slice.cols.clone() }
     }
 
     pub fn quantizers(&self) -> &[Quantizer] {

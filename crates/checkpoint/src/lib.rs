@@ -28,13 +28,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use adapter::{LowRank, adapter_digest};
 use anyhow::{Context, Result, ensure};
-pub use config::{Config, DeltaConfig};
+pub use config::{CacheShape, Config, DeltaConfig, LatentConfig};
 pub use config_diff::config_differences;
 pub use excerpt::Excerpt;
 pub use jiff::civil::DateTime;
 use layout::Layout;
 pub use moe::MoeConfig;
 use quantization::Quantization;
+pub use rope::Rope;
 use serde_json::{Map, Value};
 pub use source::Source;
 pub use template::{Chat, now};
@@ -138,13 +139,24 @@ impl Checkpoint {
         }
         // transformers saves the tensors of a shared expert even if it has no rows.
         let is_empty_expert = |name: &str| {
-            name.contains(".shared_expert") && json["shared_expert_intermediate_size"] == 0
+            name.contains(".shared_expert")
+                && config.moe.as_ref().is_some_and(|it| it.shared_width == 0)
+        };
+        let is_draft_layer = |name: &str| {
+            let layer = name
+                .split("layers.")
+                .nth(1)
+                .and_then(|it| it.split('.').next()?.parse::<usize>().ok());
+            layer
+                .and_then(|it| it.checked_sub(config.layers.len()))
+                .is_some_and(|it| it < config.draft_layers)
         };
         for name in tensors.names().filter(|name| !used.contains_key(*name)) {
             ensure!(
                 Some(name) == stored_head
                     || is_ignored_tensor(name)
                     || is_empty_expert(name)
+                    || is_draft_layer(name)
                     || tensors.is_left_by_quantization(name)?,
                 "{}: tensor `{name}` has no place in the model that config.json describes; \
                  check that both are from one checkpoint",

@@ -7,7 +7,7 @@ use tpgate_base::ids::Expert;
 
 use super::{config::MAX_WIDTH, fields::Fields};
 
-const MAX_EXPERTS: usize = 2048;
+pub(super) const MAX_EXPERTS: usize = 2048;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct MoeConfig {
@@ -20,8 +20,41 @@ pub struct MoeConfig {
     pub width: usize,
     /// The same for the shared expert. It is 0 if there is none.
     pub shared_width: usize,
+    /// Whether the router and each expert's projections have biases.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_biases: bool,
+    /// Without it, the weights come from a softmax, and the shared expert has a gate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grouped: Option<GroupedRouter>,
     #[serde(skip)]
     pub(super) names: ExpertNames,
+}
+
+/// A router that weighs experts by sigmoid scores, and chooses within the best groups of them.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct GroupedRouter {
+    pub groups: usize,
+    pub top_groups: usize,
+    /// It multiplies the weight of every routed expert.
+    pub factor: f32,
+}
+
+impl GroupedRouter {
+    pub(super) fn read(fields: &mut Fields, moe: &MoeConfig) -> Result<Self> {
+        // A group's score is the sum of its two best.
+        let groups = fields.size("n_group", Some(1), (moe.experts / 2).max(1))?;
+        ensure!(moe.experts.is_multiple_of(groups), "`n_group` must divide `n_routed_experts`");
+        let top_groups = fields.size("topk_group", Some(1), groups)?;
+        ensure!(
+            moe.top_k <= top_groups * moe.experts / groups,
+            "`num_experts_per_tok` is more than the experts of `topk_group` groups"
+        );
+        Ok(Self {
+            groups,
+            top_groups,
+            factor: fields.positive("routed_scaling_factor", Some(1.0))? as f32,
+        })
+    }
 }
 
 /// What a checkpoint calls the parts of a block of experts.
@@ -35,6 +68,8 @@ pub struct ExpertNames {
     pub is_fused: bool,
     /// Whether each expert's matrix in those is transposed. In a family's names, it is whether it may be.
     pub is_transposed: bool,
+    /// Whether the rows of the gate and up projections take turns there.
+    pub is_interleaved: bool,
 }
 
 impl ExpertNames {
@@ -44,6 +79,7 @@ impl ExpertNames {
         fused: ["experts.gate_up_proj", "experts.down_proj"],
         is_fused: false,
         is_transposed: false,
+        is_interleaved: false,
     };
 }
 
@@ -97,7 +133,16 @@ impl UsualExperts {
         let key = "shared_expert_intermediate_size";
         let shared_width = self.shared_width.map_or(Ok(0), |usual| fields.or(key, usual))?;
         ensure!(shared_width <= MAX_WIDTH, "`{key}` must be at most {MAX_WIDTH}");
-        Ok(MoeConfig { experts, top_k, renormalise, width, shared_width, names: self.names })
+        Ok(MoeConfig {
+            experts,
+            top_k,
+            renormalise,
+            width,
+            shared_width,
+            has_biases: false,
+            grouped: None,
+            names: self.names,
+        })
     }
 
     /// For a family that has no dense layers, and always renormalises.

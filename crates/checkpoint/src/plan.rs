@@ -182,6 +182,9 @@ impl ShardSpec {
         let single = match (axis, config.deltanet) {
             (Axis::Replicated(size), _) => 0..size,
             (Axis::RankZeroOnly(size), _) if self.adds_bias => 0..size,
+            (Axis::ExpertOutput(expert), _) if self.moe.rows_of(expert).contains(&0) => {
+                0..config.hidden_size
+            }
             (Axis::Vocab, _) => self.vocab.clone(),
             (Axis::Mlp, _) => self.mlp.clone(),
             (Axis::Expert(expert), _) => self.moe.rows_of(expert),
@@ -198,7 +201,7 @@ impl ShardSpec {
                     head_range(&self.deltanet.own, delta.value_dim, 2 * keys),
                 ];
             }
-            (Axis::RankZeroOnly(_) | Axis::DeltaQkv, _) => 0..0,
+            (Axis::RankZeroOnly(_) | Axis::ExpertOutput(_) | Axis::DeltaQkv, _) => 0..0,
         };
         vec![single]
     }

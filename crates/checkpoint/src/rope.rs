@@ -15,6 +15,9 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// YaRN's attention factor, which multiplies the cosines and sines. It is 1 without YaRN.
     pub gain: f32,
+    /// YaRN's factor for `mscale_all_dim`, whose square latent attention puts on its scores.
+    #[serde(skip)]
+    pub(super) gain_of_all_dims: f64,
     #[serde(skip)]
     pub theta: f64,
     /// The `rope_type`.
@@ -45,7 +48,7 @@ impl Rope {
         ensure!(
             partial_rotary.is_some() || rotary_factor == 1.0,
             Unsupported.because(format!(
-                "`partial_rotary_factor` {rotary_factor} is only implemented for Qwen3-Next and Qwen3.5"
+                "`partial_rotary_factor` {rotary_factor} is not implemented for this family"
             ))
         );
         let dim = (head_dim as f64 * rotary_factor) as usize;
@@ -67,8 +70,14 @@ impl Rope {
         // difference of one ulp in a frequency changes the angle noticeably.
         let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / dim as f32);
         let frequencies = (0..dim / 2).map(frequency).collect();
-        let mut rope =
-            Self { frequencies, gain: 1.0, theta, kind: String::new(), scaled_length: 0 };
+        let mut rope = Self {
+            frequencies,
+            gain: 1.0,
+            gain_of_all_dims: 1.0,
+            theta,
+            kind: String::new(),
+            scaled_length: 0,
+        };
         rope.scale(params, original_max, limit).context(key)?;
         Ok(rope)
     }
@@ -91,10 +100,7 @@ impl Rope {
                 "`rope_type` {other:?} is not implemented; yarn, llama3, linear and dynamic are"
             ))),
         }
-        if let Some((key, _)) = params.0.iter().find(|(_, value)| !value.is_null()) {
-            bail!(Unsupported.because(format!("`{key}` is not implemented for this `rope_type`")));
-        }
-        Ok(())
+        params.refuse_the_rest("for this `rope_type`")
     }
 
     /// Interpolates each frequency `f` between `f` and `f / factor`. `blend` is given the pair's
@@ -127,6 +133,7 @@ impl Rope {
         } else {
             gain(mscale) / gain(mscale_all_dim)
         };
+        self.gain_of_all_dims = gain(mscale_all_dim);
         self.gain = params.positive("attention_factor", Some(usual))? as f32;
 
         let (pairs, theta) = (self.frequencies.len() as f64, self.theta);
@@ -141,6 +148,16 @@ impl Rope {
         let width = if first == last { 0.001 } else { last - first };
         self.interpolate(factor, |pair, _| (pair - first) / width);
         Ok(())
+    }
+
+    /// A table like that of [`Self::cos_sin`], which undoes its rotations.
+    pub fn undoing(&self, positions: std::ops::Range<usize>) -> Vec<f32> {
+        let mut table = self.cos_sin(positions);
+        for (index, value) in table.iter_mut().enumerate() {
+            let is_sine = index / self.frequencies.len() % 2 == 1;
+            *value *= if is_sine { -1.0 } else { 1.0 } / self.gain.powi(2);
+        }
+        table
     }
 
     /// The same with another base. Each frequency keeps the scaling that it has.

@@ -48,12 +48,16 @@ impl SyntheticTensor<'_> {
         let by_width = 1.0 / (self.spec.width() as f32).sqrt();
         match self.spec.role {
             Role::QNorm => (one + 1.0, 0.2),
-            Role::Norm | Role::KNorm => (one, 0.2),
+            Role::Norm | Role::PostNorm | Role::KNorm | Role::LatentNorm => (one, 0.2),
             Role::HeadNorm => (1.0, 0.2),
+            Role::Sinks => (2.0, 1.0),
             Role::ALog => (-2.0, 1.0),
             // These biases reach the residual stream whatever the prompt is. Larger ones would
             // drown out the prompt's effect.
-            Role::Bias(Projection::VProj) | Role::OutBias => (0.0, 0.05),
+            Role::Bias(Projection::VProj)
+            | Role::OutBias
+            | Role::RouterBias
+            | Role::ExpertBias(..) => (0.0, 0.05),
             Role::Bias(_) | Role::DtBias => (0.0, 0.2),
             Role::Out if self.spec.site.op == Op::Embed => (0.0, 2.0 * by_width),
             // A trained router favours a few experts, so the last one that it chooses counts little.

@@ -35,6 +35,8 @@ const CATALOGUE: &[&str] = &[
     "restart_positions:chunk=1",
     "rope_base",
     "norm_span",
+    "wrong_window",
+    "no_sink",
     "overflow",
     "stale_state",
     "drop_state:chunk=1",
@@ -100,6 +102,9 @@ pub enum Extent {
     /// All the tokens of a run that is too short to have a median.
     #[strum(serialize = "@six-token-run")]
     SixTokenRun,
+    /// All the tokens of a run that is longer than the model's sliding window of this size.
+    #[strum(serialize = "")]
+    BeyondWindow(usize),
 }
 
 pub struct Control {
@@ -107,9 +112,18 @@ pub struct Control {
     pub extent: Extent,
 }
 
-pub fn all() -> Vec<Control> {
+/// `window` is the model's sliding window, if a case can go beyond it.
+pub fn all(window: Option<usize>) -> Vec<Control> {
     let specs = CATALOGUE.iter().map(|&spec| (spec, Extent::AsSpecified)).chain(ON_FEW_TOKENS);
-    specs.map(|(spec, extent)| Control { spec: spec.to_owned(), extent }).collect()
+    let control = |(spec, extent): (&str, _)| match window.filter(|_| spec == "wrong_window") {
+        // In a long window, one more token may change a result by less than rounding does.
+        Some(size) => Control {
+            spec: format!("{spec}:by={}", size.div_ceil(32)),
+            extent: Extent::BeyondWindow(size),
+        },
+        None => Control { spec: spec.to_owned(), extent },
+    };
+    specs.map(control).collect()
 }
 
 /// Returns the check that must detect a kind of fault. It is `None` for a kind that ends the run or
@@ -153,7 +167,7 @@ impl Control {
         // The last generated token is never fed to the model.
         let last = case.prompt.len() + case.settings.max_new_tokens.saturating_sub(1) - 1;
         let start = match self.extent {
-            Extent::AsSpecified | Extent::SixTokenRun => String::new(),
+            Extent::AsSpecified | Extent::SixTokenRun | Extent::BeyondWindow(_) => String::new(),
             Extent::Decode => format!(",token={}", case.prompt.len()),
             Extent::LastToken => format!(",token={last}"),
         };

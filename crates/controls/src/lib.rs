@@ -36,6 +36,8 @@ const PROMPT: &str = "The night shift loaded nine crates, logged the tide at fou
     knew, so the morning crew wrote back:";
 const PROMPT_TOKENS: usize = 48;
 const NEW_TOKENS: usize = 8;
+/// A trial that goes beyond a longer sliding window would take too long.
+const LONGEST_WINDOW: usize = 4096;
 
 /// A sink that keeps a trial's events in memory, and drops its files.
 #[derive(Default)]
@@ -110,6 +112,16 @@ fn six_token_case(case: &CaseRecord) -> CaseRecord {
     let prompt_tokens = 6 - short.settings.max_new_tokens.saturating_sub(1);
     short.prompt.drain(..case.prompt.len().saturating_sub(prompt_tokens));
     short
+}
+
+/// Puts this many more tokens before the trial case's prompt.
+fn longer_case(case: &CaseRecord, more: usize) -> CaseRecord {
+    let (mut long, length) = (case.clone(), case.prompt.len());
+    // Each repetition begins one token later, so that no two chunks are the same.
+    long.prompt.splice(..0, (0..more).map(|at| case.prompt[(at + at / length) % length]));
+    long.settings.chunk = long.prompt.len().div_ceil(4);
+    long.settings.kv_rows += more;
+    long
 }
 
 impl<'a> TrialRunner<'a> {
@@ -188,9 +200,13 @@ impl<'a> TrialRunner<'a> {
 
     fn row(&self, control: &Control, clean: &Verdict) -> Result<Row> {
         let mut row = Row::new(control);
-        let short = (control.extent == Extent::SixTokenRun).then(|| six_token_case(&self.case));
-        let clean_short = short.as_ref().map(|case| self.clean_trial(case)).transpose()?;
-        let (case, clean) = short.as_ref().zip(clean_short.as_ref()).unwrap_or((&self.case, clean));
+        let own = match control.extent {
+            Extent::SixTokenRun => Some(six_token_case(&self.case)),
+            Extent::BeyondWindow(size) => Some(longer_case(&self.case, size)),
+            _ => None,
+        };
+        let clean_own = own.as_ref().map(|case| self.clean_trial(case)).transpose()?;
+        let (case, clean) = own.as_ref().zip(clean_own.as_ref()).unwrap_or((&self.case, clean));
         for fault in control.faults(self.job.peers.world, case)? {
             if let Some(why) = self.skip_reason(&fault) {
                 row.skip_reason = why;
@@ -232,7 +248,11 @@ impl<'a> TrialRunner<'a> {
             report.findings.extend(clean.findings);
             return Ok(None);
         }
-        let controls = only.map_or_else(catalogue::all, |fault| vec![Control::only(fault)]);
+        let config = &self.suite.checkpoint.config;
+        let window = config.layers.iter().find_map(|it| it.attention()?.window);
+        let window = window.filter(|it| *it <= LONGEST_WINDOW && *it < config.context_length());
+        let controls =
+            only.map_or_else(|| catalogue::all(window), |fault| vec![Control::only(fault)]);
         let rows =
             controls.iter().map(|control| self.row(control, &clean)).collect::<Result<Vec<_>>>()?;
         if rows.iter().all(|row| row.trials == 0) {

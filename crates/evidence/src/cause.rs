@@ -31,6 +31,10 @@ pub enum Setting {
     NormEpsilon(f32),
     /// How many of the latest tokens attention sees.
     Window(usize),
+    /// Attention sees all tokens, in spite of its window.
+    NoWindow,
+    /// The softmax leaves out the sinks.
+    NoSinks,
     Cache(Coarse),
     Weights(Coarse),
     /// Quantised values are read with a scale that is this many times the one that they were made with.

@@ -142,6 +142,8 @@ pub fn setting(setting: Setting) -> String {
         ),
         Setting::NormEpsilon(eps) => format!("the norm has an epsilon of {eps:e}"),
         Setting::Window(tokens) => format!("attention has a sliding window of {tokens} tokens"),
+        Setting::NoWindow => "attention has no sliding window".to_owned(),
+        Setting::NoSinks => "attention leaves out its sinks".to_owned(),
         Setting::Cache(to) => format!("the KV cache was rounded to {to}, {coarser}"),
         Setting::Weights(to) => format!("the weights were rounded to {to}, {coarser}"),
         Setting::Scale(of, times) => {

@@ -7,7 +7,7 @@ use tpgate_numerics::{
 };
 
 use super::{Activation, DeltaRuleInputs, ExpertWeights, Kernels, Matrix, Tensor, plain::Plain};
-use crate::{AttentionInputs, Operands};
+use crate::{AttentionInputs, ExpertInput, ExpertOutput, Operands, Softmax};
 
 pub struct Comparison {
     pub kernel: String,
@@ -70,12 +70,22 @@ pub(super) fn run_every_kernel(k: &dyn Kernels) -> Result<Vec<KernelOutput>> {
         harness.products(shape)?;
     }
     harness.pointwise()?;
-    harness.attention(24, &[1, 7, 255, 1, 10], 1.0)?;
+    harness.attention(24, &[1, 7, 255, 1, 10], 1.0, Softmax::default())?;
     // These inputs give attention scores far beyond the largest fp16 value.
-    harness.attention(160, &[5, 1], 300.0)?;
+    harness.attention(160, &[5, 1], 300.0, Softmax::default())?;
     // Heads of 128 are the usual size, and those of 20 are too odd for a GPU's tensor cores.
-    harness.attention(128, &[70, 1], 1.0)?;
-    harness.attention(20, &[19, 1], 1.0)?;
+    harness.attention(128, &[70, 1], 1.0, Softmax::default())?;
+    harness.attention(20, &[19, 1], 1.0, Softmax::default())?;
+    let sinks = harness.tensor(1, 3)?;
+    // One window is shorter than a tile of queries, and the other leaves a whole block of keys behind.
+    harness.attention(
+        20,
+        &[19, 1],
+        1.0,
+        Softmax { window: Some(3), cap: Some(1.5), sinks: None },
+    )?;
+    let softmax = Softmax { window: Some(21), cap: None, sinks: Some(&sinks) };
+    harness.attention(16, &[2, 285, 1], 1.0, softmax)?;
     harness.causality()?;
     harness.recurrence()?;
     harness.sampling()?;
@@ -151,6 +161,10 @@ impl<'a> Harness<'a> {
         self.record_tensor("rms_norm", false, &k.rms_norm(&x, &weight, 1.0, 0.01)?)?;
         self.record_tensor("silu", false, &k.gate(&x, &y, Activation::Silu)?)?;
         self.record_tensor("sigmoid", false, &k.gate(&x, &y, Activation::Sigmoid)?)?;
+        self.record_tensor("gelu", false, &k.gate(&x, &y, Activation::Gelu)?)?;
+        let clamped = Activation::ClampedSwiglu { alpha: 1.7, limit: 0.8 };
+        self.record_tensor("clamped swiglu", false, &k.gate(&x, &y, clamped)?)?;
+        self.record_tensor("gather_cols", true, &k.gather_cols(&x, &[Some(299), None, Some(0)])?)?;
         let (cos_sin, taps) = (self.tensor(11, 14)?, self.tensor(300, 4)?);
         self.record_tensor("rope", false, &k.rope(&x, &cos_sin, 20)?)?;
         self.record_tensor("convolve", false, &k.convolve(&x, &taps)?)?;
@@ -170,14 +184,21 @@ impl<'a> Harness<'a> {
         Ok(())
     }
 
-    fn attention(&mut self, dim: usize, chunks: &[usize], scale: f32) -> Result<()> {
+    fn attention(
+        &mut self,
+        dim: usize,
+        chunks: &[usize],
+        scale: f32,
+        softmax: Softmax,
+    ) -> Result<()> {
         let (k, kv_head_of) = (self.k, [0, 1, 1]);
         let (mut cache, mut start, mut outputs) = (k.new_cache(2, dim, 300), 0, Vec::new());
         for &tokens in chunks {
             let q = k.tensor(tokens, 3 * dim, self.values(tokens * 3 * dim, scale))?;
             let keys = k.tensor(tokens, 2 * dim, self.values(tokens * 2 * dim, scale))?;
             k.store(&mut cache, start, &keys, &self.tensor(tokens, 2 * dim)?)?;
-            let inputs = AttentionInputs { q: &q, cache: &cache, start, kv_head_of: &kv_head_of };
+            let inputs =
+                AttentionInputs { q: &q, cache: &cache, start, kv_head_of: &kv_head_of, softmax };
             outputs.push(k.attend(inputs)?);
             start += tokens;
         }
@@ -191,7 +212,7 @@ impl<'a> Harness<'a> {
         let x = k.tensor(4, 8, [[1.0; 8], [2.0; 8], [3.0; 8], [f32::NAN; 8]].concat())?;
         let values = k.tensor(4, 8, [[1.0; 8], [2.0; 8], [f32::NAN; 8], [3.0; 8]].concat())?;
         k.store(&mut cache, 0, &x, &values)?;
-        let out = k.read(&k.attend(AttentionInputs::of_one_head(&x, &cache))?)?;
+        let out = k.read(&k.attend(AttentionInputs::plain(&x, &cache, 0, &[0]))?)?;
         self.record("attend past a NaN", true, out.iter().map(|value| u8::from(value.is_nan())));
         Ok(())
     }
@@ -220,8 +241,13 @@ impl<'a> Harness<'a> {
         self.record_tensor("scale_rows", true, &k.scale_rows(&x, &factors)?)?;
         let mut matrix = |rows, cols| self.matrix(rows, cols, k.numerics().precision);
         let (gate, up, down) = (matrix(35, 70)?, matrix(35, 70)?, matrix(70, 35)?);
-        let weights = ExpertWeights { gate, up, down, block: 16, inputs: [None; 2] };
-        self.record_tensor("router_logits", false, &k.router_logits(&x, &weights.gate)?)?;
+        let bias = Some(matrix(70, 1)?);
+        self.record_tensor("router_logits", false, &k.router_logits(&x, &gate)?)?;
+        let (gate, up) = ((gate, Some(self.tensor(1, 35)?)), (up, None));
+        let weights = ExpertWeights {
+            input: ExpertInput { gate, up, activation: Activation::Silu, quantizer: None },
+            down: ExpertOutput { weight: down, bias, block: 16, quantizer: None },
+        };
         // Some tokens go to one expert twice, and some to an expert that the rank does not have.
         let route = |position: usize| {
             let experts =

@@ -12,13 +12,61 @@ use crate::{Activation, Kernels, Matrix, Operands, Quantizer, Tensor};
 /// One expert, or some of its intermediate rows.
 #[derive(Clone)]
 pub struct ExpertWeights {
-    pub gate: Matrix,
-    pub up: Matrix,
-    pub down: Matrix,
+    pub input: ExpertInput,
+    pub down: ExpertOutput,
+}
+
+/// The gate and up projections of an expert, each with its bias if it has one.
+#[derive(Clone)]
+pub struct ExpertInput {
+    pub gate: (Matrix, Option<Tensor>),
+    pub up: (Matrix, Option<Tensor>),
+    pub activation: Activation,
+    pub quantizer: Option<Quantizer>,
+}
+
+/// Some columns of an expert's down projection.
+#[derive(Clone)]
+pub struct ExpertOutput {
+    pub weight: Matrix,
+    /// It is a matrix of one column, and only the first columns come with it.
+    pub bias: Option<Matrix>,
     /// The `block` of [`Kernels::partial`].
     pub block: usize,
-    /// How the input of the first two matrices is quantised, and that of the last.
-    pub inputs: [Option<Quantizer>; 2],
+    pub quantizer: Option<Quantizer>,
+}
+
+fn quantized<K: Kernels + ?Sized>(k: &K, x: &Tensor, how: Option<Quantizer>) -> Result<Tensor> {
+    how.map_or_else(|| Ok(x.clone()), |it| k.quantize(x, it))
+}
+
+impl ExpertInput {
+    pub fn apply<K: Kernels + ?Sized>(&self, k: &K, x: &Tensor) -> Result<Tensor> {
+        let x = quantized(k, x, self.quantizer)?;
+        let project = |(w, bias): &(Matrix, Option<Tensor>)| k.linear(&x, w, bias.as_ref());
+        k.gate(&project(&self.up)?, &project(&self.gate)?, self.activation)
+    }
+}
+
+impl ExpertOutput {
+    /// The rows' `weights` are applied before the projection, since what follows it must be a plain
+    /// sum for exact mode to be independent of the sharding.
+    pub fn partial<K: Kernels + ?Sized>(
+        &self,
+        k: &K,
+        x: &Tensor,
+        weights: &[f32],
+    ) -> Result<Tensor> {
+        let x = &k.scale_rows(&quantized(k, x, self.quantizer)?, weights)?;
+        let mut output = k.partial(Operands { x, w: &self.weight, bias: None }, self.block)?;
+        if let Some(w) = &self.bias {
+            let x =
+                &k.scale_rows(&k.upload(x.rows, 1, Values::Real(vec![1.0; x.rows]))?, weights)?;
+            let weighted = k.partial(Operands { x, w, bias: None }, self.block)?;
+            k.index_add(&mut output, &Vec::from_iter(0..x.rows), &weighted)?;
+        }
+        Ok(output)
+    }
 }
 
 /// Gives an expert's weights, or `None` if this rank has no part of that expert.
@@ -52,19 +100,9 @@ pub(super) fn run<K: Kernels + ?Sized>(
     ensure!(routes.len() == x.rows, "{} tokens have {} routes", x.rows, routes.len());
     let mut total = zero_partial(k, x.rows, x.cols)?;
     for (expert, (rows, weights)) in group_by_expert(routes) {
-        let Some(ExpertWeights { gate, up, down, block, inputs }) = experts(expert)? else {
-            continue;
-        };
-        let quantized =
-            |x: Tensor, at: usize| inputs[at].map_or(Ok(x.clone()), |it| k.quantize(&x, it));
-        let x = quantized(k.gather_rows(x, &rows)?, 0)?;
-        let active =
-            k.gate(&k.linear(&x, &up, None)?, &k.linear(&x, &gate, None)?, Activation::Silu)?;
-        // The weights are applied before the down projection, since what follows it must be a plain
-        // sum for exact mode to be independent of the sharding.
-        let x = &k.scale_rows(&quantized(active, 1)?, &weights)?;
-        let output = k.partial(Operands { x, w: &down, bias: None }, block)?;
-        k.index_add(&mut total, &rows, &output)?;
+        let Some(ExpertWeights { input, down }) = experts(expert)? else { continue };
+        let active = input.apply(k, &k.gather_rows(x, &rows)?)?;
+        k.index_add(&mut total, &rows, &down.partial(k, &active, &weights)?)?;
     }
     Ok(total)
 }

@@ -19,10 +19,11 @@ mod wrapper;
 use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
-pub use experts::{ExpertWeights, Experts, group_by_expert};
+pub use experts::{ExpertInput, ExpertOutput, ExpertWeights, Experts, group_by_expert};
 pub use perturbed::{Grid, Perturbed};
 pub use tensor::{KvCache, Matrix, Tensor};
 use tpgate_base::ids::TokenId;
+pub use tpgate_numerics::activation::Activation;
 use tpgate_numerics::{
     Sampling, SketchKey, Summary, Values,
     precision::Numerics,
@@ -31,12 +32,6 @@ use tpgate_numerics::{
     weight::{LazyWeight, Weight},
 };
 pub use wrapper::Wrapper;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    Silu,
-    Sigmoid,
-}
 
 /// The operands of `x·wᵀ + bias`.
 #[derive(Clone, Copy)]
@@ -54,11 +49,29 @@ pub struct AttentionInputs<'a> {
     pub start: usize,
     /// For each query head, the index of the KV head that it reads.
     pub kv_head_of: &'a [usize],
+    pub softmax: Softmax<'a>,
+}
+
+/// How attention's weights differ from a plain softmax over all tokens so far.
+#[derive(Clone, Copy, Default)]
+pub struct Softmax<'a> {
+    /// How many of the latest tokens a query sees, its own included.
+    pub window: Option<usize>,
+    /// Each score becomes `cap * tanh(score / cap)`.
+    pub cap: Option<f32>,
+    /// One more score for each query head. It takes its share of the weight, and has no value.
+    pub sinks: Option<&'a Tensor>,
 }
 
 impl<'a> AttentionInputs<'a> {
-    fn of_one_head(q: &'a Tensor, cache: &'a KvCache) -> Self {
-        Self { q, cache, start: 0, kv_head_of: &[0] }
+    fn plain(q: &'a Tensor, cache: &'a KvCache, start: usize, kv_head_of: &'a [usize]) -> Self {
+        Self { q, cache, start, kv_head_of, softmax: Softmax::default() }
+    }
+
+    /// The positions that the token in a row of `q` attends to.
+    fn visible(&self, row: usize) -> Range<usize> {
+        let end = self.start + row + 1;
+        end.saturating_sub(self.softmax.window.unwrap_or(end))..end
     }
 }
 
@@ -99,6 +112,8 @@ pub trait Kernels: Send + Sync {
     fn stack(&self, parts: &[Tensor]) -> Result<Tensor>;
     /// Copies the listed rows of `x`, in that order.
     fn gather_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor>;
+    /// Copies the listed columns of `x`, in that order. `None` gives a column of zeros.
+    fn gather_cols(&self, x: &Tensor, cols: &[Option<usize>]) -> Result<Tensor>;
     /// Adds each row of `x` in turn to the row of `total` that `rows` lists for it, unrounded. Both
     /// are partials, and nothing else may hold `total`.
     fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()>;
@@ -137,7 +152,7 @@ pub trait Kernels: Send + Sync {
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor>;
     /// Divides each row by its root mean square, and multiplies it by `offset + weight`.
     fn rms_norm(&self, x: &Tensor, weight: &Tensor, offset: f32, eps: f32) -> Result<Tensor>;
-    /// `x` times the activation of `gate`.
+    /// Joins each element of `x` with its `gate`.
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor>;
     /// Applies rotary position embeddings to the first `cos_sin.cols` dimensions of each head. Each
     /// row of `cos_sin` holds one token's cosines and then its sines.
@@ -260,6 +275,10 @@ macro_rules! host_methods {
 
         fn gather_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
             Ok(x.host_gather(rows))
+        }
+
+        fn gather_cols(&self, x: &Tensor, cols: &[Option<usize>]) -> Result<Tensor> {
+            Ok(x.host_gather_cols(cols))
         }
 
         fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()> {

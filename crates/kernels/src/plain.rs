@@ -2,7 +2,7 @@
 //!
 //! The fast back ends are tested against them, and they can serve as the parity reference.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, f64::consts::FRAC_2_PI, ops::Range};
 
 use anyhow::Result;
 use tpgate_base::ids::TokenId;
@@ -120,9 +120,20 @@ impl Kernels for Plain {
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor> {
         let (input, gate) = (x.host(), gate.host());
         self.elementwise(x, |r, c| {
-            let gate = f64::from(gate[r * x.cols + c]);
-            let linear = if activation == Activation::Silu { gate } else { 1.0 };
-            f64::from(input[r * x.cols + c]) * linear * sigmoid(gate)
+            let [x, gate] = [&input, &gate].map(|it| f64::from(it[r * x.cols + c]));
+            match activation {
+                Activation::Silu => x * gate * sigmoid(gate),
+                Activation::Sigmoid => x * sigmoid(gate),
+                Activation::Gelu => {
+                    let inner = FRAC_2_PI.sqrt() * (gate + 0.044715 * gate.powi(3));
+                    x * 0.5 * gate * (1.0 + inner.tanh())
+                }
+                Activation::ClampedSwiglu { alpha, limit } => {
+                    let (alpha, limit) = (f64::from(alpha), f64::from(limit));
+                    let gate = gate.clamp(f64::NEG_INFINITY, limit);
+                    (x.clamp(-limit, limit) + 1.0) * gate * sigmoid(alpha * gate)
+                }
+            }
         })
     }
 
@@ -161,20 +172,24 @@ impl Kernels for Plain {
     }
 
     fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
-        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
+        let AttentionInputs { q, cache, kv_head_of, softmax, .. } = inputs;
         let ((keys, values), dim) = (cache.data::<KvRows>(), cache.head_dim);
+        let (sinks, cap) = (softmax.sinks.map(Tensor::host), softmax.cap.map(f64::from));
         let mut out = Vec::new();
         for (index, query) in q.host().chunks(dim).enumerate() {
             let (visible, head) =
-                (start + index / kv_head_of.len() + 1, kv_head_of[index % kv_head_of.len()]);
-            let at = |position: usize| (position * cache.heads + head) * dim;
+                (inputs.visible(index / kv_head_of.len()), index % kv_head_of.len());
+            let at = |position: usize| (position * cache.heads + kv_head_of[head]) * dim;
             let score = |p| dot(query, &keys[at(p)..][..dim]) / (dim as f64).sqrt();
-            let scores: Vec<f64> = (0..visible).map(score).collect();
+            let capped = |score: f64| cap.map_or(score, |cap| cap * (score / cap).tanh());
+            let sink = sinks.as_ref().map(|it| f64::from(it[head]));
+            let scores: Vec<f64> = visible.clone().map(score).map(capped).chain(sink).collect();
             let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
             let total: f64 = weights.iter().sum();
             out.extend(fill(1, dim, |_, d| {
-                (0..visible).map(|p| weights[p] * f64::from(values[at(p) + d])).sum::<f64>() / total
+                let terms = visible.clone().zip(&weights);
+                terms.map(|(p, weight)| weight * f64::from(values[at(p) + d])).sum::<f64>() / total
             }));
             tpgate_base::progress::tick();
         }

@@ -76,6 +76,14 @@ impl Tensor {
         Self::on_host(rows.len(), self.cols, Values::Real(out))
     }
 
+    pub(super) fn host_gather_cols(&self, cols: &[Option<usize>]) -> Self {
+        let mut out = Vec::with_capacity(self.rows * cols.len());
+        for row in self.host().chunks_exact(self.cols) {
+            out.extend(cols.iter().map(|col| col.map_or(0.0, |col| row[col])));
+        }
+        Self::on_host(self.rows, cols.len(), Values::Real(out))
+    }
+
     /// The data of a tensor that is about to be given the rows of `x`, after checking that they fit.
     pub(super) fn data_to_add_to<T: Any>(&mut self, rows: &[usize], x: &Tensor) -> Result<&mut T> {
         ensure!((rows.len(), self.cols, self.fixed) == (x.rows, x.cols, x.fixed));

@@ -95,7 +95,7 @@ fn bf16_attention_matches_plain_with_odd_head_sizes_and_unrounded_queries() {
                 (k.tensor(20, dim, keys).unwrap(), k.new_cache(1, dim, usize::MAX));
             k.store(&mut cache, 0, &keys, &keys).unwrap();
             let q = k.tensor(20, dim, query).unwrap();
-            k.read(&k.attend(AttentionInputs::of_one_head(&q, &cache)).unwrap()).unwrap()
+            k.read(&k.attend(AttentionInputs::plain(&q, &cache, 0, &[0])).unwrap()).unwrap()
         };
         let ours = attend(&*cpu(Path::detect(), 1, numerics.precision, false));
         assert_eq!(ours, attend(&plain::Plain(numerics)), "{dim} dimensions");
@@ -108,7 +108,7 @@ fn a_nan_does_not_reach_earlier_tokens() {
     let x = k.tensor(3, 4, [[1.0; 4], [2.0; 4], [f32::NAN; 4]].concat()).unwrap();
     let mut cache = k.new_cache(1, 4, usize::MAX);
     k.store(&mut cache, 0, &x, &x).unwrap();
-    let out = k.read(&k.attend(AttentionInputs::of_one_head(&x, &cache)).unwrap()).unwrap();
+    let out = k.read(&k.attend(AttentionInputs::plain(&x, &cache, 0, &[0])).unwrap()).unwrap();
     assert!(out[..8].iter().all(|v| v.is_finite()) && out[8..].iter().all(|v| v.is_nan()));
 }
 

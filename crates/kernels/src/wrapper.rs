@@ -44,6 +44,7 @@ wrapper! {
     fn view(x: &Tensor, rows: Range<usize>, first: isize, width: usize) -> Result<Tensor>;
     fn stack(parts: &[Tensor]) -> Result<Tensor>;
     fn gather_rows(x: &Tensor, rows: &[usize]) -> Result<Tensor>;
+    fn gather_cols(x: &Tensor, cols: &[Option<usize>]) -> Result<Tensor>;
     fn index_add(total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()>;
     fn load(weight: Weight) -> Result<Matrix>;
     fn load_lazily(weight: LazyWeight) -> Result<Matrix>;

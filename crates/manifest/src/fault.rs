@@ -33,6 +33,8 @@ pub enum Kind {
     RestartPositions,
     RopeBase,
     NormSpan,
+    WrongWindow,
+    NoSink,
     Overflow,
     StaleState,
     DropState,
@@ -101,7 +103,7 @@ impl Kind {
         use Kind::*;
         match self {
             SwapHeads | ZeroKv | ShortCache | RestartPositions | RopeBase | NormSpan | Overflow
-            | WrongHeads => Some(Op::Attention),
+            | WrongHeads | WrongWindow | NoSink => Some(Op::Attention),
             StaleState | DropState | Slab => Some(Op::Deltanet),
             Misroute | ScaleExpert | DoubleShared | DropToken | DoubleToken | WrongOwner
             | CorruptDispatch | CorruptCombine | WrongRow | ShiftExperts => Some(Op::Moe),

@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, bail};
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Config, DeltaConfig, layout::Role, plan::ShardSpec};
-use tpgate_kernels::{Kernels, KvCache, Perturbed, Tensor};
+use tpgate_kernels::{Kernels, KvCache, Tensor};
 use tpgate_numerics::precision::Precision;
 
 use super::{
@@ -61,13 +61,18 @@ impl LayerState {
         Snapshot { kv_rows, recurrent: self.recurrent.clone() }
     }
 
-    /// A copy of the state at the time of a snapshot, with its keys and values perturbed.
-    pub fn perturbed_copy(&self, k: &Perturbed, at: &Snapshot) -> Result<Self> {
+    /// A copy of the state at the time of a snapshot, whose keys and values go through `change`.
+    pub fn copy_at(
+        &self,
+        k: &dyn Kernels,
+        at: &Snapshot,
+        change: impl Fn(Tensor) -> Result<Tensor>,
+    ) -> Result<Self> {
         let mut copy = Self { recurrent: at.recurrent.clone(), ..Self::default() };
         if let Some(cache) = self.cache().filter(|_| at.kv_rows > 0) {
             let [keys, values] = k.read_cache(cache, at.kv_rows)?;
             let empty = k.new_cache(cache.heads, cache.head_dim, cache.capacity());
-            k.store(copy.cache.insert(empty), 0, &k.apply(keys)?, &k.apply(values)?)?;
+            k.store(copy.cache.insert(empty), 0, &change(keys)?, &change(values)?)?;
         }
         Ok(copy)
     }

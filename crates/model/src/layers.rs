@@ -14,7 +14,7 @@ use tpgate_numerics::quantizer::{Quantized, Quantizer};
 use super::{block::delta_sizes, weights::SiteWeights};
 
 pub struct RmsNorm {
-    weight: Tensor,
+    pub(crate) weight: Tensor,
     pub offset: f32,
     pub eps: f32,
 }

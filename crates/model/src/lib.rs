@@ -8,10 +8,12 @@
 //! model does not know which device runs it, which transport sums its partials, or that it is being
 //! checked.
 
+mod addition;
 mod attention;
 mod block;
 mod deltanet;
 mod hooks;
+mod latent;
 mod layers;
 mod mlp;
 mod moe;
@@ -20,6 +22,8 @@ mod router;
 mod site_module;
 mod weights;
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use tpgate_base::ids::{Rank, Site, TokenId};
 use tpgate_checkpoint::{Checkpoint, Config, plan::Plan};
@@ -27,6 +31,7 @@ use tpgate_evidence::Reduction;
 use tpgate_kernels::{Kernels, Tensor};
 
 pub use self::{
+    addition::Addition,
     attention::Attention,
     block::{Block, LayerState},
     hooks::{Collective, Exchange, Observer, Tokens},
@@ -34,7 +39,10 @@ pub use self::{
     positions::{Hidden, Positions},
     router::Router,
     site_module::SiteModule,
-    weights::{CheckpointWeights, LoadedWeights, SiteWeights, WeightSource, expert_specs},
+    weights::{
+        CheckpointWeights, LoadedWeights, SiteWeights, WeightSource, expert_input, expert_output,
+        expert_specs,
+    },
 };
 
 /// One rank's shard of the decoder.
@@ -43,6 +51,7 @@ pub struct Model {
     embed: site_module::VocabParallelEmbedding,
     layers: Vec<(Site, SiteModule)>,
     head: site_module::ParallelLmHead,
+    additions: BTreeMap<Site, Addition>,
 }
 
 /// The kernels, the all-reduce and the observer that one forward pass uses.
@@ -71,20 +80,6 @@ impl ForwardPass<'_> {
     }
 }
 
-/// The residual stream after a site, given the stream before it and the all-reduce's result. There
-/// is no stream before the embedding.
-pub fn next_residual(
-    k: &dyn Kernels,
-    config: &Config,
-    before: Option<&Tensor>,
-    sum: &Tensor,
-) -> Result<Tensor> {
-    match before {
-        None => k.scale(sum, config.multipliers.embedding),
-        Some(x) => k.add(x, &k.scale(sum, config.multipliers.residual)?),
-    }
-}
-
 impl Model {
     pub fn new(
         k: &dyn Kernels,
@@ -97,12 +92,19 @@ impl Model {
         let weights = |site| loaded.at_site(k, config, checkpoint.layout.at(config, site));
         let sublayer =
             |&site: &Site| Ok((site, SiteModule::new(&weights(site), site, plan, rank)?));
+        let addition = |site: Site| Ok((site, Addition::new(&weights(site), site)?));
         Ok(Self {
+            additions: config.sites(false).into_iter().map(addition).collect::<Result<_>>()?,
             config: config.clone(),
             embed: site_module::VocabParallelEmbedding::new(&weights(Site::EMBED), shard)?,
             layers: config.sites(false)[1..].iter().map(sublayer).collect::<Result<_>>()?,
             head: site_module::ParallelLmHead::new(&weights(Site::LOGITS), shard)?,
         })
+    }
+
+    /// The logits have none.
+    pub fn addition(&self, site: Site) -> &Addition {
+        &self.additions[&site]
     }
 
     /// Returns an empty KV cache or recurrent state for each sublayer, to start a new sequence.
@@ -124,14 +126,14 @@ impl Model {
         pass.observer.on_tokens(tokens);
         let embedded =
             pass.reduce_site(Site::EMBED, step.clone(), |_| self.embed.partial(k, tokens))?;
-        let mut x = next_residual(k, &self.config, None, &embedded)?;
+        let mut x = self.addition(Site::EMBED).apply(k, None, &embedded)?;
         let positions = Positions::new(&self.config, step.clone());
         for ((site, module), state) in self.layers.iter().zip(state) {
             let sum = pass.reduce_site(*site, step.clone(), |pass| match module {
                 SiteModule::Moe(moe) => moe.forward(pass, *site, &x, step.clone()),
                 _ => module.partial(k, tokens, positions.of(&x), state),
             })?;
-            x = next_residual(k, &self.config, Some(&x), &sum)?;
+            x = self.addition(*site).apply(k, Some(&x), &sum)?;
         }
         k.take_rows(&x, x.rows - 1..x.rows)
     }
@@ -146,13 +148,13 @@ impl Model {
         let k = pass.kernels;
         let logits = pass
             .reduce_site(Site::LOGITS, position..position + 1, |_| self.head.partial(k, hidden))?;
-        match self.config.multipliers.logits {
-            1.0 => Ok(logits),
-            // This is done on the host, since a kernel would round the result.
-            factor => {
-                k.tensor(1, logits.cols, k.read(&logits)?.iter().map(|it| it * factor).collect())
-            }
+        if !self.config.changes_logits() {
+            return Ok(logits);
         }
+        // This is done on the host, since a kernel would round the result.
+        let mut values = k.read(&logits)?;
+        self.config.finish_logits(&mut values);
+        k.tensor(1, logits.cols, values)
     }
 
     /// Returns the embedding of a prompt: its last hidden state after the final norm, scaled to

@@ -9,6 +9,7 @@ use super::{layers::ColumnParallelLinear, weights::SiteWeights};
 pub struct Mlp {
     gate_proj: ColumnParallelLinear,
     up_proj: ColumnParallelLinear,
+    activation: Activation,
 }
 
 impl Mlp {
@@ -16,10 +17,11 @@ impl Mlp {
         Ok(Self {
             gate_proj: weights.linear(Projection::GateProj)?,
             up_proj: weights.linear(Projection::UpProj)?,
+            activation: weights.config.activation,
         })
     }
 
     pub fn forward(&self, k: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
-        k.gate(&self.up_proj.apply(k, x)?, &self.gate_proj.apply(k, x)?, Activation::Silu)
+        k.gate(&self.up_proj.apply(k, x)?, &self.gate_proj.apply(k, x)?, self.activation)
     }
 }

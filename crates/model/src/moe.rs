@@ -31,7 +31,7 @@ impl Moe {
         Ok(Self {
             norm: weights.norm(Role::Norm)?,
             router: Router::new(weights)?,
-            experts: weights.experts(),
+            experts: weights.experts()?,
             plan: plan.clone(),
             rank,
         })

@@ -3,14 +3,15 @@
 use std::{cell::OnceCell, ops::Range};
 
 use anyhow::Result;
-use tpgate_checkpoint::Config;
+use tpgate_checkpoint::{Config, layer::Attention};
 use tpgate_kernels::{Kernels, Tensor};
 
 /// The positions of the tokens in one batch, with their rotary tables.
 pub struct Positions<'a> {
     pub range: Range<usize>,
     config: &'a Config,
-    cos_sin: OnceCell<Tensor>,
+    /// One for the model's rope, and one for that of its sliding layers.
+    cos_sin: [OnceCell<Tensor>; 2],
 }
 
 /// Hidden states, with a row for each of the positions.
@@ -26,18 +27,19 @@ impl<'a> Positions<'a> {
     }
 
     pub fn new(config: &'a Config, range: Range<usize>) -> Self {
-        Self { range, config, cos_sin: OnceCell::new() }
+        Self { range, config, cos_sin: Default::default() }
     }
 
     /// Returns the rotary cosines and sines. They are computed on the first call and then reused,
     /// so every call must pass the same back end.
-    pub fn cos_sin(&self, k: &dyn Kernels) -> Result<&Tensor> {
-        if let Some(cos_sin) = self.cos_sin.get() {
+    pub fn cos_sin(&self, k: &dyn Kernels, of: Attention) -> Result<&Tensor> {
+        let (rope, rows) = (self.config.rope_of(of), self.range.len());
+        let own = &self.cos_sin[usize::from(!std::ptr::eq(rope, &self.config.rope))];
+        if let Some(cos_sin) = own.get() {
             return Ok(cos_sin);
         }
-        let (rope, rows) = (&self.config.rope, self.range.len());
         let cos_sin =
             k.tensor(rows, 2 * rope.frequencies.len(), rope.cos_sin(self.range.clone()))?;
-        Ok(self.cos_sin.get_or_init(|| cos_sin))
+        Ok(own.get_or_init(|| cos_sin))
     }
 }

@@ -8,7 +8,7 @@ use tpgate_checkpoint::{
     Checkpoint, Config,
     layout::{Role, TensorSlice, TensorSpec},
 };
-use tpgate_kernels::{ExpertWeights, Kernels, Matrix, Tensor};
+use tpgate_kernels::{ExpertInput, ExpertOutput, ExpertWeights, Kernels, Matrix, Tensor};
 use tpgate_numerics::{
     precision::Precision,
     quantizer::{Quantized, Quantizer},
@@ -116,28 +116,67 @@ pub struct SiteWeights<'a> {
     specs: Vec<TensorSpec>,
 }
 
-/// Each expert among a site's tensors, with its gate, up and down projections.
-pub fn expert_specs(specs: &[TensorSpec]) -> impl Iterator<Item = (Expert, &[TensorSpec; 3])> {
-    let first = specs.iter().take_while(|spec| !matches!(spec.role, Role::Expert(..))).count();
-    specs[first..].as_chunks().0.iter().filter_map(|matrices: &[TensorSpec; 3]| {
-        match matrices[0].role {
-            Role::Expert(expert, _) => Some((expert, matrices)),
-            _ => None,
-        }
-    })
+/// Each expert among a site's tensors. It has its gate, up and down projections, and then their
+/// biases if there are any.
+pub fn expert_specs(specs: &[TensorSpec]) -> impl Iterator<Item = (Expert, &[TensorSpec])> {
+    let each = specs.chunk_by(|a, b| a.role.expert() == b.role.expert());
+    each.filter_map(|own| Some((own[0].role.expert()?, own)))
+}
+
+/// The whole of a loaded vector.
+fn as_tensor(k: &dyn Kernels, matrix: &Matrix) -> Result<Tensor> {
+    k.rows(matrix, &(0..matrix.rows).map(Some).collect::<Vec<_>>())
+}
+
+/// An expert's first half, from its `specs`. `load` gives the wanted rows of each.
+pub fn expert_input(
+    k: &dyn Kernels,
+    config: &Config,
+    specs: &[TensorSpec],
+    load: impl Fn(&TensorSpec) -> Result<Matrix>,
+) -> Result<ExpertInput> {
+    let [gate, up] = [0, 1].map(|at| {
+        let bias = specs.get(3 + at).map(|it| as_tensor(k, &load(it)?));
+        anyhow::Ok((load(&specs[at])?, bias.transpose()?))
+    });
+    let quantizer = specs[0].quantizer(Quantized::Activations);
+    Ok(ExpertInput { gate: gate?, up: up?, activation: config.activation, quantizer })
+}
+
+/// Its second half, from some columns of its down projection.
+pub fn expert_output(
+    config: &Config,
+    specs: &[TensorSpec],
+    weight: Matrix,
+    bias: Option<Matrix>,
+) -> ExpertOutput {
+    let (block, quantizer) =
+        (config.row_block(specs[2].width()), specs[2].quantizer(Quantized::Activations));
+    ExpertOutput { weight, bias, block, quantizer }
 }
 
 impl SiteWeights<'_> {
+    pub(crate) fn kernels(&self) -> &dyn Kernels {
+        self.k
+    }
+
     /// The experts of which any part is loaded.
-    pub(crate) fn experts(&self) -> BTreeMap<Expert, ExpertWeights> {
-        let loaded = |(expert, specs): (Expert, &[TensorSpec; 3])| {
-            let [gate, up, down] =
-                specs.each_ref().map(|spec| self.loaded.0.get(&spec.name).cloned());
-            let block = self.config.row_block(specs[2].width());
-            let inputs = [0, 2].map(|at| specs[at].quantizer(Quantized::Activations));
-            Some((expert, ExpertWeights { gate: gate?, up: up?, down: down?, block, inputs }))
-        };
-        expert_specs(&self.specs).filter_map(loaded).collect()
+    pub(crate) fn experts(&self) -> Result<BTreeMap<Expert, ExpertWeights>> {
+        let (loaded, mut all) =
+            (|spec: &TensorSpec| self.loaded.0.get(&spec.name).cloned(), BTreeMap::new());
+        for (expert, specs) in expert_specs(&self.specs) {
+            let Some(down) = loaded(&specs[2]) else { continue };
+            let input = expert_input(self.k, self.config, specs, |it| {
+                loaded(it).context("half an expert is loaded")
+            })?;
+            let down = expert_output(self.config, specs, down, specs.get(5).and_then(loaded));
+            all.insert(expert, ExpertWeights { input, down });
+        }
+        Ok(all)
+    }
+
+    pub(crate) fn any_quantizer(&self, of: Quantized) -> Option<Quantizer> {
+        self.specs.iter().find_map(|it| it.quantizer(of))
     }
 
     fn spec(&self, role: Role) -> Option<&TensorSpec> {
@@ -165,8 +204,7 @@ impl SiteWeights<'_> {
     }
 
     pub fn tensor(&self, role: Role) -> Result<Tensor> {
-        let matrix = self.matrix(role)?;
-        self.k.rows(&matrix, &(0..matrix.rows).map(Some).collect::<Vec<_>>())
+        as_tensor(self.k, &self.matrix(role)?)
     }
 
     pub fn optional(&self, role: Role) -> Result<Option<Tensor>> {

@@ -1,5 +1,6 @@
 //! Numbers in host memory: precisions, weights, row summaries, routing and sampling.
 
+pub mod activation;
 pub mod adjustments;
 pub mod coarse;
 pub mod heap;

@@ -18,7 +18,6 @@ use tpgate_evidence::{DisputedRow, Real, bounds::Comparison};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{
     CheckpointWeights, LayerState, LoadedWeights, Positions, SiteModule, WeightSource,
-    next_residual,
 };
 use tpgate_numerics::precision::Precision;
 use tpgate_runtime::fault::{FaultInjector, Faulty, KernelUse};
@@ -154,11 +153,7 @@ impl<'a> Replayer<'a> {
         let start = captured.map_or(replayed.start, |captured| captured.start);
         let replayed = replayed.starting_at(start);
 
-        let reference = Reference {
-            kernels: k,
-            checkpoint: self.checkpoint,
-            parallelism: self.plan.parallelism,
-        };
+        let reference = self.reference();
         let ranks =
             if captured.is_some() { recorded.rank.0..recorded.rank.0 + 1 } else { 0..world };
         let reference = reference.load(site, ranks, Loading::Lazy)?;
@@ -187,14 +182,22 @@ impl<'a> Replayer<'a> {
         Ok(ReplayedSite { replayed, expected, breaches })
     }
 
+    fn reference(&self) -> Reference<'_> {
+        Reference {
+            kernels: self.k,
+            checkpoint: self.checkpoint,
+            parallelism: self.plan.parallelism,
+        }
+    }
+
     /// Returns the residual stream after a site, which is its input plus all ranks' partials.
-    pub fn next_input(&self, input: Option<&Rows>, partials: &[Rows]) -> Result<Rows> {
+    pub fn next_input(&self, site: Site, input: Option<&Rows>, partials: &[Rows]) -> Result<Rows> {
         let Rows { cols, ref values, .. } = partials[0];
         let (k, rows) = (self.k, values.len() / cols);
         let total = |at: usize| partials.iter().map(|rows| rows.values[at]).sum();
         let sum = k.tensor(rows, cols, (0..values.len()).map(total).collect())?;
         let before = input.map(|input| k.tensor(rows, cols, input.values.clone())).transpose()?;
-        let x = next_residual(k, &self.checkpoint.config, before.as_ref(), &sum)?;
+        let x = self.reference().addition(site)?.apply(k, before.as_ref(), &sum)?;
         Ok(Rows::new(0, cols, &*self.k.download(&x)?))
     }
 }

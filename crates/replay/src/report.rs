@@ -187,7 +187,7 @@ fn replay_all_sites(replayer: &Replayer) -> Result<ReplayReport> {
             return Ok(ReplayReport { lines, conclusion: Some(REPRODUCES), tensors });
         }
         if site != Site::LOGITS {
-            input = Some(replayer.next_input(input.as_ref(), &all)?);
+            input = Some(replayer.next_input(site, input.as_ref(), &all)?);
         }
     }
     let mut lines = vec![format!(

@@ -117,9 +117,9 @@ impl<'a> Measurer<'a> {
                 "the engine's own config was used, which differs from the checkpoint's: {lines}"
             )
         }));
-        if checkpoint.config.multipliers.logits != 1.0 && !first.scaled_logits {
-            let note = "the tap cannot tell if it saw the logits before `logits_scaling` or after it, \
-                    so that factor shows only in the odds of sampled tokens";
+        if checkpoint.config.changes_logits() && !first.scaled_logits {
+            let note = "the tap cannot tell if it saw the logits before `logits_scaling` and a soft cap \
+                    or after them, so a fault in those shows only in the odds of sampled tokens";
             notes.push(note.to_owned());
         }
         notes.extend(checkpoint.quantization_note());

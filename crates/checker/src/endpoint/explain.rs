@@ -50,8 +50,11 @@ impl Endpoint<'_> {
                 ));
             }
         }
-        let mut settings = Vec::from_iter(
-            self.small_settings().into_iter().chain(settings::of_rope(&self.checkpoint.config)),
+        let (config, mut settings) = (&self.checkpoint.config, self.small_settings());
+        let attention =
+            config.layers.iter().filter_map(|it| it.attention()).max_by_key(|it| it.window);
+        settings.extend(
+            settings::of_rope(config).chain(attention.into_iter().flat_map(settings::of_softmax)),
         );
         for length in SCREENED.into_iter().filter(|it| 2 * it <= tokens) {
             // Some servers attend to a prompt's own keys before their cache has rounded them.

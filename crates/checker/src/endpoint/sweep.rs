@@ -149,7 +149,7 @@ impl Endpoint<'_> {
                     let round = |rows: &mut [f32]| {
                         stream.round_table(rows, self.checkpoint.config.hidden_size)
                     };
-                    let embed = |tokens| self.reference().embed(tokens, round);
+                    let embed = |tokens| self.reference().embed(tokens, self.precision, round);
                     stream.chunks = tokens.chunks(CHUNK_ROWS).map(embed).collect::<Result<_>>()?;
                 }
             }
@@ -225,6 +225,9 @@ impl Endpoint<'_> {
             (Cow::Borrowed(&self.checkpoint.config), None, None);
         let unrounded = Unrounded(self.kernels);
         match stream.variant {
+            // A wrong window is one of the layers that have a window.
+            Variant::Setting(Setting::Window(_))
+                if config.attention_at(block.site).is_some_and(|it| it.window.is_none()) => {}
             Variant::Setting(setting) => {
                 settings::apply(setting, config.to_mut());
                 altered = Some(Altered(&unrounded, setting));
@@ -256,10 +259,11 @@ impl Endpoint<'_> {
             let chunk = Chunk { reference, blocks, positions, cache: None, perturbed };
             state.chosen = given.get(at).cloned().flatten();
             let terms = chunk.partials(0, x, &mut state)?;
-            *x = chunk.add(x, &terms)?;
+            let sum = chunk.add(0, x, &terms)?;
             for (branch, term) in added.iter_mut().zip(&terms) {
-                branch.chunks.push(chunk.with_larger(x, term)?);
+                branch.chunks.push(chunk.with_larger(0, &sum, term)?);
             }
+            *x = sum.after;
             chosen.push(state.chosen.take());
         }
         Ok((added, chosen))
@@ -279,7 +283,7 @@ impl Endpoint<'_> {
         for first in positions.clone().step_by(ROWS) {
             let x = k.take_rows(&hidden, first..positions.end.min(first + ROWS))?;
             let mut logits = head.logits(&self.reference(), &(0..config.vocab_size), &x)?;
-            logits.iter_mut().for_each(|it| *it *= config.multipliers.logits);
+            config.finish_logits(&mut logits);
             (first..).zip(logits.chunks_exact(config.vocab_size)).for_each(|(at, it)| each(at, it));
         }
         Ok(())
@@ -300,7 +304,9 @@ impl Endpoint<'_> {
                 let mut rows = rows.clone();
                 stream.round_table(&mut rows, width);
                 let logit = |row| dot(row, &all[position * width..][..width]) as f32;
-                rows.chunks_exact(width).map(|row| logit(row) * config.multipliers.logits).collect()
+                let mut logits = Vec::from_iter(rows.chunks_exact(width).map(logit));
+                config.finish_logits(&mut logits);
+                logits
             };
             each(position, streams.iter().zip(&hidden).map(of_stream).collect());
         }

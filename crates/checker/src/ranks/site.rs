@@ -9,7 +9,7 @@ use tpgate_evidence::{
     cause::Cause,
     measurement::{Measurement, Phase, Reading, Stage, Statistic},
     rounding::Rounding,
-    statistic::Threshold,
+    statistic::{Along, Fit, Threshold},
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{LayerState, Positions};
@@ -19,11 +19,13 @@ use tpgate_numerics::{SketchKey, Summary, routing::Margin};
 use super::{Rows, SiteSummaries};
 use crate::{
     ByRank,
-    causes::no_other_cause,
+    causes::Causes,
     groups::Groups,
-    reference::{Batch, SiteReference},
-    sample::{MIN_NORM, Sample, TOTAL_MISMATCH},
+    reference::{Batch, SiteReference, altered::Altered},
+    sample::{MIN_NORM, Sample, TOTAL_MISMATCH, dot},
     series::{Series, phases},
+    settings,
+    tested::Tested,
     yardstick::{Yardstick, perturbed},
 };
 
@@ -52,6 +54,18 @@ fn compare(position: usize, got: &Summary, expected: &Summary) -> Sample {
     let is_equal = got.digest == expected.digest && expected.norm.is_finite();
     let distance = if is_equal { 0.0 } else { got.distance(expected) };
     Sample::new(position, distance, [got.norm, expected.norm])
+}
+
+/// How a token's error lies along the change that a cause would make. The two `rows` are the rank's,
+/// and the reference's with that cause.
+fn along(series: &Series, position: usize, rows: [&Summary; 2], expected: &Summary) -> Along {
+    let [error, change] = rows
+        .map(|it| Vec::from_iter(it.sketch.iter().zip(expected.sketch).map(|(it, own)| it - own)));
+    let size = expected.norm.max(MIN_NORM).powi(2);
+    let [across, square, length] =
+        [(&error, &change), (&change, &change), (&error, &error)].map(|(a, b)| dot(a, b) / size);
+    Along::new(series.groups.by_input(position), across, square)
+        .by_angle(length.sqrt(), series.rounding.size)
 }
 
 impl SiteCheck<'_> {
@@ -136,7 +150,8 @@ impl SiteCheck<'_> {
             // In a quantised cache, any earlier key or value may have gone to another step.
             let mut of_cache = series.rounding;
             of_cache.step = self.setup.quantizing.fp8_cache.then_some(FP8_ERROR).or(of_cache.step);
-            let mut state = state.perturbed_copy(&perturbed(k, of_cache, !seed), &before)?;
+            let of_cache = perturbed(k, of_cache, !seed);
+            let mut state = state.copy_at(k, &before, |it| of_cache.apply(it))?;
             let k = perturbed(k, series.rounding, seed);
             let moved = reference.summaries(&k, &batches, &mut state, self.key)?;
             let of_rank = |&at: &usize| {
@@ -151,7 +166,38 @@ impl SiteCheck<'_> {
             let mut yardstick = Yardstick::new(&run, rows.clone(), rows.len());
             yardstick.set_noise(&series, stage, &mut samples, false)?;
         }
-        let mut measured = series.check(stage, &samples, Some(&no_other_cause))?;
+        let test = |positions: &[usize], causes| {
+            let attention = reference
+                .reference
+                .checkpoint
+                .config
+                .attention_at(site)
+                .filter(|_| causes == Causes::All);
+            let mut tested = Vec::new();
+            for setting in attention.into_iter().flat_map(settings::of_softmax) {
+                let mut state = state.copy_at(k, &before, Ok)?;
+                let moved =
+                    reference.summaries(&Altered(k, setting), &batches, &mut state, self.key)?;
+                for (rank, ((_, got), &at)) in partials.iter().zip(&indices).enumerate() {
+                    let tokens = positions.iter().filter_map(|position| {
+                        let row = position - rows.start;
+                        Some(along(
+                            &series,
+                            *position,
+                            [got.partials.get(row)?, &moved[at][row]],
+                            &expected[at][row],
+                        ))
+                    });
+                    tested.push(Tested::setting(
+                        setting,
+                        rank,
+                        Fit::of(&Vec::from_iter(tokens), self.threshold),
+                    ));
+                }
+            }
+            Ok(tested)
+        };
+        let mut measured = series.check(stage, &samples, Some(&test))?;
         let chosen = Vec::from_iter(batches.iter().flat_map(|batch| &batch.chosen));
         for (at, own) in measured.iter_mut().enumerate() {
             (own.rank, own.rows) = (partials[at].0, rows.len());

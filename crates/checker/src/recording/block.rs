@@ -13,7 +13,6 @@ use anyhow::Result;
 use dense::RecordedDense;
 use expected::{Both, Expected, RecordedBlock, Terms};
 use experts::RecordedExperts;
-pub use experts::tied_choices;
 pub use recorded::Outputs;
 use tpgate_base::{
     ids::{Op, Site},
@@ -24,6 +23,7 @@ use tpgate_evidence::{
     rounding::Rounding,
     tap::TensorName,
 };
+use tpgate_model::{Addition, RmsNorm};
 use tpgate_numerics::projection::{Lanes, Sketch};
 
 use super::{
@@ -43,6 +43,7 @@ const YARDSTICK_GROUP: usize = 16;
 pub struct BlockAudit<'a> {
     /// It is absent if the tap did not say which columns each rank has.
     block: Option<Box<dyn RecordedBlock + 'a>>,
+    addition: Addition,
     next: Site,
 }
 
@@ -72,7 +73,7 @@ impl<'a> BlockAudit<'a> {
             Op::Moe => Some(Box::new(RecordedExperts::load(auditor, site, last_split)?) as _),
             _ => RecordedDense::load(auditor, site, None)?.map(|it| Box::new(it) as _),
         };
-        Ok(Self { block, next })
+        Ok(Self { block, addition: auditor.reference().addition(site)?, next })
     }
 
     pub fn check(&self, mut pass: PassAudit) -> Result<()> {
@@ -147,8 +148,18 @@ impl<'a> BlockAudit<'a> {
         pass.record(measure(Stage::Sum, &all_reduces));
         stream::check_copies(pass, Stage::ResultCopies, |rank, row| outputs.results[rank][row]);
         let after = pass.required(self.next, TensorName::Residual)?;
-        let multiplier = pass.auditor.checkpoint.config.multipliers.residual;
-        let [additions, deferred] = evidence.additions([&residual, &after], multiplier);
+        let [mut additions, deferred] = match &self.addition.norm {
+            None => evidence.additions([&residual, &after], self.addition.multiplier),
+            // The norm's input must be the block's sum.
+            Some(_) => {
+                let zeros = vec![vec![Sketch::default(); pass.positions().len()]; after.len()];
+                evidence.additions([&zeros, &pass.required(site, TensorName::PostNormInput)?], 1.0)
+            }
+        };
+        if let Some(norm) = &self.addition.norm {
+            pass.record(measure(Stage::Sum, &std::mem::take(&mut additions)));
+            additions = normed_additions(pass, norm, [&residual, &after])?;
+        }
         pass.record(measure(Stage::Sum, &deferred));
         stream::check_hand_over(pass, self.next)?;
         let additions = measure(Stage::Addition, &additions).into_iter();
@@ -156,6 +167,43 @@ impl<'a> BlockAudit<'a> {
         lock(pass.progress).audit.sums_checked += all_reduces.len() + deferred.len();
         Ok(())
     }
+}
+
+/// One token's addition to the residual, in which each rank should have added its own of `terms`.
+fn addition_row(
+    position: usize,
+    rounding: f32,
+    size: f32,
+    growth: impl Iterator<Item = Lanes>,
+    terms: &[Lanes],
+) -> SumRow {
+    SumRow {
+        position,
+        excess: growth.zip(terms).map(|(grown, term)| grown.minus(*term)).collect(),
+        noise: rounding * (size + terms[0].length() as f32),
+        terms: vec![terms[0]],
+        bias: Lanes::default(),
+    }
+}
+
+/// The additions of a model that normalises each block's sum.
+fn normed_additions(
+    pass: &PassAudit,
+    norm: &RmsNorm,
+    [before, after]: [&ByRank<Sketch>; 2],
+) -> Result<Vec<SumRow>> {
+    let terms = stream::normed(pass, norm, TensorName::PostNormInput)?;
+    let of_row = |(row, (position, term)): (usize, (usize, Sketch))| {
+        let growth = before.iter().zip(after).map(|(a, b)| b[row].lanes.minus(a[row].lanes));
+        addition_row(
+            position,
+            pass.auditor.rounding(),
+            before[0][row].norm + term.norm,
+            growth,
+            &vec![term.lanes; after.len()],
+        )
+    };
+    Ok(pass.positions().zip(terms).enumerate().map(of_row).collect())
 }
 
 impl Evidence<'_> {
@@ -244,13 +292,13 @@ impl Evidence<'_> {
             let growth = growth.map(|grown| Lanes::default().plus(multiplier.recip(), grown));
             let size = before[0][row].norm / multiplier;
             if let Some(results) = self.outputs.result_lanes(row) {
-                additions.push(SumRow {
-                    position: self.first + row,
-                    excess: growth.zip(&results).map(|(grown, sum)| grown.minus(*sum)).collect(),
-                    noise: self.rounding * (size + results[0].length() as f32),
-                    terms: vec![results[0]],
-                    bias: Lanes::default(),
-                });
+                additions.push(addition_row(
+                    self.first + row,
+                    self.rounding,
+                    size,
+                    growth,
+                    &results,
+                ));
             } else if let Some(mut sum) = self.sum_of_partials(row, &Vec::from_iter(growth)) {
                 sum.noise += self.rounding * size;
                 deferred.push(sum);

@@ -87,9 +87,11 @@ impl HeadAudit {
             let first_row = |ranks: &ByRank<Option<Sketch>>| {
                 Vec::from_iter(ranks.iter().filter_map(|it| it[pass.row(chunk[0])]))
             };
-            let factor =
-                logit_factor(auditor, &logits[..width], &first_row(&own), &first_row(&gathered));
-            logits.iter_mut().for_each(|logit| *logit *= factor);
+            let are_finished =
+                are_finished(auditor, &logits[..width], &first_row(&own), &first_row(&gathered));
+            if are_finished {
+                auditor.checkpoint.config.finish_logits(&mut logits);
+            }
             let add = |samples: &mut Vec<Sample>, got: &[Option<Sketch>], expected: &[Sketch]| {
                 samples.extend(chunk.iter().zip(expected).filter_map(|(&at, expected)| {
                     let sample = Sample::of_sketches(at, &got[pass.row(at)]?, expected);
@@ -105,7 +107,7 @@ impl HeadAudit {
                 }
             }
             for (&position, logits) in chunk.iter().zip(logits.chunks_exact(width)) {
-                let choice = chosen::measure(&pass, position, logits, factor)?;
+                let choice = chosen::measure(&pass, position, logits, are_finished)?;
                 lock(pass.progress).audit.choices.extend(choice);
             }
         }
@@ -120,16 +122,18 @@ impl HeadAudit {
     }
 }
 
-/// The factor that the recorded logits should have. Unless the tap knows better, it may have seen
-/// them before the model's `logits_scaling` or after it, and one token's norm shows which.
-fn logit_factor(auditor: &Auditor, unscaled: &[f32], own: &[Sketch], gathered: &[Sketch]) -> f32 {
-    let factor = auditor.checkpoint.config.multipliers.logits;
-    if factor == 1.0 || auditor.stages.0[0].scaled_logits {
-        return factor;
+/// Whether the recorded logits should have the model's `logits_scaling` and soft cap. Unless the tap
+/// knows better, it may have seen them before those or after, and one token's norm shows which.
+fn are_finished(auditor: &Auditor, raw: &[f32], own: &[Sketch], gathered: &[Sketch]) -> bool {
+    let (config, mut finished) = (&auditor.checkpoint.config, raw.to_vec());
+    if !config.changes_logits() || auditor.stages.0[0].scaled_logits {
+        return true;
     }
+    config.finish_logits(&mut finished);
     let got = gathered
         .first()
         .map_or_else(|| own.iter().fold(0f32, |norm, it| norm.hypot(it.norm)), |it| it.norm);
-    let ratio = got / auditor.sketch_rows(unscaled, unscaled.len())[0].norm;
-    if ratio.ln().abs() < (ratio / factor).ln().abs() { 1.0 } else { factor }
+    let distance = |row: &[f32]| (got / auditor.sketch_rows(row, row.len())[0].norm).ln().abs();
+    // A cap that hardly changes this row may change another, and is usually applied after the head.
+    distance(&finished) + auditor.rounding() < distance(raw)
 }

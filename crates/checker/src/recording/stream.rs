@@ -25,7 +25,7 @@ const EPSILONS: [f32; 7] = [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12];
 pub fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
     let (auditor, checkpoint) = (pass.auditor, pass.auditor.checkpoint);
     let got = pass.required(first_block, TensorName::Residual)?;
-    let multiplier = checkpoint.config.multipliers.embedding;
+    let multipliers = checkpoint.config.multipliers;
     let mut samples = vec![Vec::new(); got.len()];
     for (row, position) in pass.positions().enumerate() {
         let token = &pass.pass.tokens[position..=position];
@@ -33,7 +33,8 @@ pub fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
         // Under autocast, the embedding is not rounded to the precision of the blocks.
         let mut rounded = stored.clone();
         auditor.precision().round_all(&mut rounded);
-        stored.iter_mut().chain(&mut rounded).for_each(|it| *it *= multiplier);
+        stored.iter_mut().for_each(|it| *it *= multipliers.embedding);
+        rounded.iter_mut().for_each(|it| *it *= multipliers.embedding_in(auditor.precision()));
         auditor.precision().round_all(&mut rounded);
         let expected = auditor.sketch_rows(&[stored, rounded].concat(), auditor.hidden());
         for (samples, got) in samples.iter_mut().zip(&got) {
@@ -76,16 +77,23 @@ pub fn check_hand_over(pass: &PassAudit, next: Site) -> Result<()> {
     Ok(())
 }
 
+/// The sketches of what a norm makes of a recorded tensor.
+pub fn normed(pass: &PassAudit, norm: &RmsNorm, input: TensorName) -> Result<Vec<Sketch>> {
+    let (auditor, mut all) = (pass.auditor, Vec::new());
+    for chunk in chunks(pass.positions()) {
+        let normed =
+            norm.apply(auditor.k, &auditor.shared_rows(pass.site, input, &pass.pass.rows[chunk])?)?;
+        all.extend(auditor.sketch_rows(&auditor.k.download(&normed)?.real(), normed.cols));
+    }
+    Ok(all)
+}
+
 /// Checks the site's norm on every rank, and that the ranks agree on its input and its output.
 /// Returns the sketches of its input.
 pub fn check_norm(pass: &mut PassAudit, norm: &RmsNorm) -> Result<ByRank<Sketch>> {
-    let (auditor, site, mut expected) = (pass.auditor, pass.site, Vec::new());
+    let (auditor, site) = (pass.auditor, pass.site);
     let residual = pass.required(site, TensorName::Residual)?;
-    for chunk in chunks(pass.positions()) {
-        let rows = auditor.shared_rows(site, TensorName::Residual, &pass.pass.rows[chunk])?;
-        let normed = norm.apply(auditor.k, &rows)?;
-        expected.extend(auditor.sketch_rows(&auditor.k.download(&normed)?.real(), normed.cols));
-    }
+    let expected = normed(pass, norm, TensorName::Residual)?;
     pass.series.groups =
         Groups::of(pass.pass.first_own, &pass.pass.tokens[pass.positions()], &expected);
     let input = pass.required(site, TensorName::Input)?;

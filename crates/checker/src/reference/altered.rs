@@ -1,8 +1,8 @@
-//! A back end that has a window, a coarse cache or a wrong scale that the model should not have.
+//! A back end whose window, sinks, cache or scales are not what the model should have.
 
 use anyhow::Result;
 use tpgate_evidence::cause::Setting;
-use tpgate_kernels::{AttentionInputs, Kernels, KvCache, Tensor, Wrapper};
+use tpgate_kernels::{AttentionInputs, Kernels, KvCache, Softmax, Tensor, Wrapper};
 use tpgate_numerics::quantizer::Quantizer;
 
 /// With any other setting, it computes as the back end that it wraps does.
@@ -32,16 +32,12 @@ impl Wrapper for Altered<'_> {
     }
 
     fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
-        let (k, AttentionInputs { q, cache, start, .. }) = (self.0, inputs);
-        let Setting::Window(window) = self.1 else { return k.attend(inputs) };
-        let [keys, values] = k.read_cache(cache, start + q.rows)?;
-        let of_row = |row: usize| {
-            let seen = (start + row + 1).saturating_sub(window)..start + row + 1;
-            let mut own = k.new_cache(cache.heads, cache.head_dim, window);
-            k.store(&mut own, 0, &k.take_rows(&keys, seen.clone())?, &k.take_rows(&values, seen)?)?;
-            let q = &k.take_rows(q, row..row + 1)?;
-            k.attend(AttentionInputs { q, cache: &own, start: own.rows() - 1, ..inputs })
+        let softmax = match self.1 {
+            Setting::Window(tokens) => Softmax { window: Some(tokens), ..inputs.softmax },
+            Setting::NoWindow => Softmax { window: None, ..inputs.softmax },
+            Setting::NoSinks => Softmax { sinks: None, ..inputs.softmax },
+            _ => inputs.softmax,
         };
-        k.stack(&(0..q.rows).map(of_row).collect::<Result<Vec<_>>>()?)
+        self.0.attend(AttentionInputs { softmax, ..inputs })
     }
 }

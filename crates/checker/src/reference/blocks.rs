@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Site};
 use tpgate_evidence::tap::ExpertSharding;
 use tpgate_kernels::{Kernels, KvCache, Perturbed, Tensor};
-use tpgate_model::{LayerState, Positions, RmsNorm, Router};
+use tpgate_model::{Addition, LayerState, Positions, RmsNorm, Router};
 use tpgate_numerics::routing::RouterLogits;
 
 use super::{
@@ -51,6 +51,15 @@ pub struct Block {
     pub holders: usize,
     /// The same block without its adapter, if it has one.
     pub plain: Option<DenseReference>,
+    addition: Addition,
+}
+
+/// The residual before a block and after it, and the block's sum.
+#[derive(Clone)]
+pub struct Added {
+    before: Tensor,
+    sum: Tensor,
+    pub after: Tensor,
 }
 
 /// The experts that each row goes to.
@@ -86,6 +95,7 @@ impl Block {
     ) -> Result<Self> {
         let Division { world, columns, experts: stated, replicas } = division;
         let (config, all) = (&reference.checkpoint.config, Vec::from_iter(0..world));
+        let addition = reference.addition(site)?;
         if site.op == Op::Moe {
             let moe = config.moe.as_ref().context("no experts")?;
             let specs = reference.specs(site);
@@ -110,6 +120,7 @@ impl Block {
                 ranks,
                 holders,
                 plain: None,
+                addition,
             });
         }
         let total = closing_width(config, site).context("not a block")?;
@@ -118,10 +129,20 @@ impl Block {
             tiling(&columns, total).context("the ranks' shards do not make up the block")?;
         let holders =
             |term: &Range<usize>| all.iter().copied().filter(|it| columns[*it] == *term).collect();
-        let ranks = terms.iter().map(holders).collect();
+        // After a norm, more of one of two terms is the same as less of the other.
+        let are_alike = addition.norm.is_some() && terms.len() == 2;
+        let ranks =
+            terms.iter().map(|it| if are_alike { all.clone() } else { holders(it) }).collect();
         let dense = DenseReference::load(reference, site, &(0..1), &terms, loading)?;
         let plain = dense.without_adapter(reference)?;
-        Ok(Self { site, kind: Kind::Dense(dense.into()), ranks, holders: 0, plain })
+        Ok(Self { site, kind: Kind::Dense(dense.into()), ranks, holders: 0, plain, addition })
+    }
+}
+
+impl Added {
+    /// The sum, if a factor on it has a direction that those of its terms do not add up to.
+    pub fn normed_sum(&self, block: &Block) -> Option<&Tensor> {
+        block.addition.norm.as_ref().map(|_| &self.sum)
     }
 }
 
@@ -192,27 +213,40 @@ impl<'a> Chunk<'a> {
         Ok(terms)
     }
 
-    /// The residual after a block whose sum has these terms.
-    pub fn add(&self, x: &Tensor, terms: &[Tensor]) -> Result<Tensor> {
-        let (k, config) = (self.kernels(), &self.reference.checkpoint.config);
+    /// Adds the sum of the terms of the block at `at` to the residual.
+    pub fn add(&self, at: usize, x: &Tensor, terms: &[Tensor]) -> Result<Added> {
+        let k = self.kernels();
         let rounded = |it: &Tensor| self.perturbed.map_or(Ok(it.clone()), |k| k.apply(it.clone()));
         let mut sum = rounded(&terms[0])?;
         for term in &terms[1..] {
             sum = k.add(&sum, &rounded(term)?)?;
         }
-        tpgate_model::next_residual(k, config, Some(x), &sum)
+        Ok(Added {
+            before: x.clone(),
+            after: self.blocks[at].addition.apply(k, Some(x), &sum)?,
+            sum,
+        })
     }
 
-    /// The residual `x` as it would be if one of the terms that went into it were [`STEP`] larger.
-    pub fn with_larger(&self, x: &Tensor, term: &Tensor) -> Result<Tensor> {
-        let (k, config) = (self.kernels(), &self.reference.checkpoint.config);
-        k.add(x, &k.scale(term, STEP * config.multipliers.residual)?)
+    /// The residual after a block, if one of the terms of its sum were [`STEP`] larger. A norm would
+    /// undo that for the whole sum, so its output is then made larger instead.
+    pub fn with_larger(&self, at: usize, added: &Added, term: &Tensor) -> Result<Tensor> {
+        let (k, addition) = (self.kernels(), &self.blocks[at].addition);
+        match &addition.norm {
+            None => k.add(&added.after, &k.scale(term, STEP * addition.multiplier)?),
+            Some(_) if term.is(&added.sum) => {
+                k.add(&added.after, &k.scale(&addition.term(k, term)?, STEP)?)
+            }
+            Some(_) => {
+                addition.apply(k, Some(&added.before), &k.add(&added.sum, &k.scale(term, STEP)?)?)
+            }
+        }
     }
 
     /// Runs the blocks from the one at `first` on. `states` has an entry for each of those.
     pub fn run(&self, first: usize, mut x: Tensor, states: &mut [State]) -> Result<Tensor> {
         for (at, state) in (first..).zip(states) {
-            x = self.add(&x, &self.partials(at, &x, state)?)?;
+            x = self.add(at, &x, &self.partials(at, &x, state)?)?.after;
         }
         Ok(x)
     }

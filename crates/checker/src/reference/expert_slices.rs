@@ -13,9 +13,9 @@ use std::{
 use anyhow::Result;
 use tpgate_base::{ids::Expert, sync::lock};
 use tpgate_checkpoint::layout::{TensorSlice, TensorSpec};
-use tpgate_kernels::{Activation, Matrix, Operands, Tensor, group_by_expert};
-use tpgate_model::expert_specs;
-use tpgate_numerics::{quantizer::Quantized, routing::Route};
+use tpgate_kernels::{ExpertInput, ExpertOutput, Tensor, group_by_expert};
+use tpgate_model::{expert_input, expert_output, expert_specs};
+use tpgate_numerics::routing::Route;
 
 use super::{Loading, Reference};
 
@@ -24,14 +24,13 @@ use super::{Loading, Reference};
 pub type Owners<'a> = (usize, &'a dyn Fn(usize, usize, Expert) -> bool);
 
 struct SlicedExpert {
-    gate: Matrix,
-    up: Matrix,
+    input: ExpertInput,
     /// Each slice that has any rows: its index, its columns of the joined ones, and its matrix.
-    downs: Vec<(usize, Range<usize>, Matrix)>,
+    downs: Vec<(usize, Range<usize>, ExpertOutput)>,
 }
 
-/// An expert's gate, up and down projections and, once they are read, its weights.
-type Entry = ([TensorSpec; 3], Mutex<Option<Arc<SlicedExpert>>>);
+/// An expert's tensors and, once they are read, its weights.
+type Entry = (Vec<TensorSpec>, Mutex<Option<Arc<SlicedExpert>>>);
 
 /// The weighted output of one slice of an expert, for the rows that go to it.
 pub struct ExpertTerm<'a> {
@@ -57,12 +56,13 @@ impl ExpertSlices {
         loading: Loading,
     ) -> Self {
         let experts =
-            expert_specs(specs).map(|(expert, specs)| (expert, (specs.clone(), Mutex::default())));
+            expert_specs(specs).map(|(expert, specs)| (expert, (specs.to_vec(), Mutex::default())));
         Self { experts: experts.collect(), rows: [routed, shared], loading }
     }
 
     fn load(&self, reference: &Reference, expert: Expert) -> Result<Option<Arc<SlicedExpert>>> {
-        let ([gate, up, down], loaded) = &self.experts[&expert];
+        let (specs, loaded) = &self.experts[&expert];
+        let (k, config, down) = (reference.kernels, &reference.checkpoint.config, &specs[2]);
         let mut loaded = lock(loaded);
         let slices = self.rows[usize::from(expert == Expert::Shared)].iter().enumerate();
         let held: Vec<_> = slices.filter(|(_, rows)| !rows.is_empty()).collect();
@@ -77,9 +77,15 @@ impl ExpertSlices {
             let parts = reference.weights().split_columns(down, &slice, &columns)?;
             let mut downs = Vec::new();
             for (((index, _), columns), part) in held.iter().zip(columns).zip(parts) {
-                downs.push((*index, columns, reference.kernels.load(part)?));
+                let bias = specs.get(5).filter(|_| joined.start + columns.start == 0);
+                let bias =
+                    bias.map(|it| reference.matrix(it, it.whole(), self.loading)).transpose()?;
+                downs.push((*index, columns, expert_output(config, specs, k.load(part)?, bias)));
             }
-            *loaded = Some(Arc::new(SlicedExpert { gate: load(gate)?, up: load(up)?, downs }));
+            *loaded = Some(Arc::new(SlicedExpert {
+                input: expert_input(k, config, specs, load)?,
+                downs,
+            }));
         }
         Ok(loaded.clone())
     }
@@ -119,21 +125,15 @@ impl ExpertSlices {
             };
             return (0..ranks).map(of_rank).collect();
         }
-        let (k, config) = (reference.kernels, &reference.checkpoint.config);
+        let k = reference.kernels;
         let slices = 0..self.rows[0].len().max(self.rows[1].len());
         let mut totals =
             slices.map(|_| k.zero_partial(x.rows, x.cols)).collect::<Result<Vec<_>>>()?;
         for (expert, (rows, factors)) in group_by_expert(routes) {
             let Some(sliced) = self.load(reference, expert)? else { continue };
-            let [first, _, down] = &self.experts[&expert].0;
-            let [before, between] = [first, down].map(|it| it.quantizer(Quantized::Activations));
-            let (x, width) = (k.quantize_if(&k.gather_rows(x, &rows)?, before)?, down.width());
-            let (gate, up) = (k.linear(&x, &sliced.gate, None)?, k.linear(&x, &sliced.up, None)?);
-            let active = k.gate(&up, &gate, Activation::Silu)?;
-            for (slice, columns, w) in &sliced.downs {
-                let own = k.quantize_if(&k.take_cols(&active, columns.clone())?, between)?;
-                let x = &k.scale_rows(&own, &factors)?;
-                let output = k.partial(Operands { x, w, bias: None }, config.row_block(width))?;
+            let active = sliced.input.apply(k, &k.gather_rows(x, &rows)?)?;
+            for (slice, columns, down) in &sliced.downs {
+                let output = down.partial(k, &k.take_cols(&active, columns.clone())?, &factors)?;
                 k.index_add(&mut totals[*slice], &rows, &output)?;
                 each(ExpertTerm { expert, rank: *slice, rows: &rows, output: &output })?;
             }

@@ -21,7 +21,7 @@ use super::{Batch, Loading, Reference, expert_slices::ExpertSlices, shard_ranges
 /// Loads all of a block of experts but the experts themselves.
 pub fn norm_and_router(reference: &Reference, site: Site) -> Result<(RmsNorm, Router)> {
     let (k, specs) = (reference.kernels, reference.specs(site));
-    let slice = |it: &TensorSpec| (!matches!(it.role, Role::Expert(..))).then(|| it.whole());
+    let slice = |it: &TensorSpec| it.role.expert().is_none().then(|| it.whole());
     let loaded = LoadedWeights::load(k, &reference.weights(), &specs, slice)?;
     let weights = loaded.at_site(k, &reference.checkpoint.config, specs);
     Ok((weights.norm(Role::Norm)?, Router::new(&weights)?))

@@ -26,7 +26,7 @@ use tpgate_checkpoint::{
     plan::{Parallelism, ShardSpec},
 };
 use tpgate_kernels::{Kernels, Matrix, Tensor};
-use tpgate_model::{CheckpointWeights, LoadedWeights, Positions, WeightSource};
+use tpgate_model::{Addition, CheckpointWeights, LoadedWeights, Positions, WeightSource};
 use tpgate_numerics::{
     coarse::Coarse,
     precision::Precision,
@@ -114,12 +114,27 @@ impl<'a> Reference<'a> {
     }
 
     /// The residual before the first layer, from rows of the table that have been through `round`.
-    pub fn embed(&self, tokens: &[TokenId], round: impl Fn(&mut [f32])) -> Result<Tensor> {
+    /// `engine` is the precision of what the reference is compared with.
+    pub fn embed(
+        &self,
+        tokens: &[TokenId],
+        engine: Precision,
+        round: impl Fn(&mut [f32]),
+    ) -> Result<Tensor> {
         let (k, config) = (self.kernels, &self.checkpoint.config);
         let mut rows = self.rows_of(Site::EMBED, tokens)?;
         round(&mut rows);
-        let rows = k.tensor(tokens.len(), config.hidden_size, rows)?;
-        tpgate_model::next_residual(k, config, None, &rows)
+        k.scale(
+            &k.tensor(tokens.len(), config.hidden_size, rows)?,
+            config.multipliers.embedding_in(engine),
+        )
+    }
+
+    pub fn addition(&self, site: Site) -> Result<Addition> {
+        let (k, specs) = (self.kernels, self.specs(site));
+        let slice = |it: &TensorSpec| (it.role == Role::PostNorm).then(|| it.whole());
+        let loaded = LoadedWeights::load(k, &self.weights(), &specs, slice)?;
+        Addition::new(&loaded.at_site(k, &self.checkpoint.config, specs), site)
     }
 
     /// What some ranks hold of a tensor together. All of them hold it whole, whatever the plan

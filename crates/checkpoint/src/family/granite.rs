@@ -14,7 +14,7 @@ const NAMES: ExpertNames = ExpertNames {
     router: "router.layer",
     fused: ["input_linear.weight", "output_linear.weight"],
     is_fused: true,
-    is_transposed: false,
+    ..ExpertNames::QWEN
 };
 
 fn read_multipliers(fields: &mut Fields, config: &mut Config) -> Result<()> {
@@ -24,6 +24,7 @@ fn read_multipliers(fields: &mut Fields, config: &mut Config) -> Result<()> {
         attention: (read("attention_multiplier")? * (config.head_dim as f64).sqrt()) as f32,
         residual: read("residual_multiplier")? as f32,
         logits: read("logits_scaling")?.recip() as f32,
+        ..config.multipliers
     };
     Ok(())
 }

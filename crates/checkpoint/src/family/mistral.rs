@@ -9,11 +9,9 @@ pub const MISTRAL: Family = Family {
     ..Family::new("mistral", layers)
 };
 
-pub fn window(fields: &mut Fields) -> Result<Option<usize>> {
-    let usual = (!fields.0.contains_key("sliding_window")).then_some(4096);
-    Ok(fields.optional("sliding_window")?.or(usual))
-}
-
 fn layers(fields: &mut Fields, _: &mut Config, count: usize) -> Result<Vec<Layer>> {
-    Ok(vec![Layer::dense(Attention { window: window(fields)?, ..Attention::default() }); count])
+    Ok(vec![
+        Layer::dense(Attention { window: fields.window(4096)?, ..Attention::default() });
+        count
+    ])
 }

@@ -1,6 +1,10 @@
 //! The supported model families, and which of them a config belongs to. Each file here reads a
 //! family's own keys of `config.json`, and gives its layers. To add one, list it in `FAMILIES`.
 
+mod deepseek_v3;
+mod gemma3;
+mod glm4_moe;
+mod gpt_oss;
 mod granite;
 mod llama;
 mod mistral;
@@ -10,15 +14,16 @@ mod qwen3_5;
 mod qwen3_next;
 mod qwen_vl;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use tpgate_base::refusal::RefusalKind::Unsupported;
+use tpgate_numerics::activation::Activation;
 
 use crate::{
     Config,
     fields::Fields,
     layer::{Attention, FeedForward, Layer, Mixer},
-    moe::{ExpertNames, UsualExperts},
+    moe::{ExpertNames, MoeConfig, UsualExperts},
 };
 
 const FAMILIES: &[Family] = &[
@@ -37,6 +42,10 @@ const FAMILIES: &[Family] = &[
     qwen_vl::QWEN3_VL_MOE,
     granite::GRANITE,
     granite::GRANITE_MOE,
+    gemma3::GEMMA3,
+    gpt_oss::GPT_OSS,
+    deepseek_v3::DEEPSEEK_V3,
+    glm4_moe::GLM4_MOE,
 ];
 
 /// Gives this many layers. The config has the sizes that all families share, and is given any
@@ -50,6 +59,8 @@ pub(crate) struct Family {
     /// Whether a model is of this family, given its `model_type` and its text model's config.
     /// Without it, the `model_type` must be the family's name.
     claims: Option<fn(&str, &Value) -> bool>,
+    /// It rewrites a config, before the keys that all families share are read from it.
+    pub prepare: Option<fn(&mut Fields) -> Result<()>>,
     pub layers: Layers,
     /// Whether its rope gives an image's tokens a position along each of several axes. A token of
     /// text has the same position along all of them, so that has no effect here.
@@ -68,11 +79,16 @@ pub(crate) struct Family {
 }
 
 impl Family {
+    fn claims(&self, model_type: &str, text: &Value) -> bool {
+        self.claims.map_or(self.name == model_type, |it| it(model_type, text))
+    }
+
     const fn new(name: &'static str, layers: Layers) -> Self {
         Self {
             name,
             alias: None,
             claims: None,
+            prepare: None,
             layers,
             has_mrope: false,
             positions: 32768,
@@ -90,6 +106,28 @@ fn is_named(model_type: &str, name: &str) -> bool {
     model_type.strip_suffix("_text").unwrap_or(model_type) == name
 }
 
+/// Dense layers, of which those have the window that `layer_types` or else `slides` says.
+fn with_windows(
+    fields: &mut Fields,
+    (attention, window): (Attention, Option<usize>),
+    count: usize,
+    slides: impl Fn(usize) -> bool,
+) -> Result<Vec<Layer>> {
+    let listed = fields.layer_types(count, &["full_attention", "sliding_attention"])?;
+    let slides = |at: usize| listed.as_ref().map_or(slides(at), |it| it[at] == "sliding_attention");
+    ensure!(
+        window.is_some() || listed.is_none() || !(0..count).any(slides),
+        "`layer_types` has \"sliding_attention\", and `sliding_window` is null or switched off; correct one of them"
+    );
+    Ok((0..count)
+        .map(|at| Layer::dense(Attention { window: window.filter(|_| slides(at)), ..attention }))
+        .collect())
+}
+
+pub(crate) fn is_known(model_type: &str, text: &Value) -> bool {
+    FAMILIES.iter().any(|it| it.claims(model_type, text))
+}
+
 pub(crate) fn route(model_type: &str, text: &Value) -> Result<&'static Family> {
     route_among(FAMILIES, model_type, text)
 }
@@ -97,8 +135,7 @@ pub(crate) fn route(model_type: &str, text: &Value) -> Result<&'static Family> {
 fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Result<&'a Family> {
     let names =
         |families: &[&Family]| families.iter().map(|f| f.name).collect::<Vec<_>>().join(", ");
-    let claims = |f: &&Family| f.claims.map_or(f.name == model_type, |it| it(model_type, text));
-    let matching = Vec::from_iter(table.iter().filter(claims));
+    let matching = Vec::from_iter(table.iter().filter(|it| it.claims(model_type, text)));
     match matching[..] {
         [family] => Ok(family),
         [] => bail!(Unsupported.because(format!(

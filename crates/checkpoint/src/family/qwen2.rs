@@ -9,19 +9,16 @@ pub const QWEN2_MOE: Family =
 
 fn window(fields: &mut Fields) -> Result<Option<usize>> {
     let is_on = fields.or("use_sliding_window", false)?;
-    Ok(mistral::window(fields)?.filter(|_| is_on))
+    if is_on { fields.window(4096) } else { Ok(None) }
 }
 
 /// Dense layers, which slide from `max_window_layers` on unless `layer_types` says what they do.
 pub fn dense(fields: &mut Fields, attention: Attention, count: usize) -> Result<Vec<Layer>> {
-    let is_listed = fields.0.get("layer_types").is_some_and(Value::is_array);
     let (window, first) = (window(fields)?, fields.or("max_window_layers", 28)?);
-    let window_of = |at: usize| window.filter(|_| at >= first && !is_listed);
-    let layer = |at| Layer::dense(Attention { window: window_of(at), ..attention });
-    Ok((0..count).map(layer).collect())
+    with_windows(fields, (attention, window), count, |at| at >= first)
 }
 
-/// Layers with experts, among which the config may leave some or all dense.
+/// Layers with experts, among which the config may leave some or all dense. All slide, or none.
 pub fn sparse(
     fields: &mut Fields,
     config: &mut Config,
@@ -59,5 +56,7 @@ fn layers(fields: &mut Fields, _: &mut Config, count: usize) -> Result<Vec<Layer
 fn moe_layers(fields: &mut Fields, config: &mut Config, count: usize) -> Result<Vec<Layer>> {
     let attention = Attention { qkv_bias: fields.or("qkv_bias", true)?, ..Attention::default() };
     let usual = UsualExperts { shared_width: Some(5632), ..UsualExperts::new(60, 4, Some(1408)) };
-    sparse(fields, config, (attention, usual), count)
+    let (window, end) = (window(fields)?, fields.or("max_window_layers", 28)?);
+    let layers = with_windows(fields, (attention, window), count, |at| at % 2 == 0 && at < end)?;
+    with_experts(fields, config, layers, usual)
 }

@@ -14,6 +14,8 @@ pub const QWEN2_5_VL: Family = Family {
 
 pub const QWEN3_VL: Family = Family {
     claims: Some(|model_type, _| is_named(model_type, "qwen3_vl")),
+    // transformers ignores this key here, and other engines do not.
+    prepare: Some(|fields| fields.require_one_of("use_sliding_window", &[false.into()])),
     positions: 128_000,
     head_dim: Some(128),
     kv_heads: Some(32),

@@ -50,6 +50,7 @@ impl SpecBuilder<'_> {
         let tensor = format!("{}.in_proj_{letters}.weight", self.module);
         let shape = vec![delta.key_heads * for_each_head, spec.width()];
         spec.name = format!("{tensor}[{}]", &letters[own]);
-        spec.fused = Some(FusedPart { tensor, shape, expert: None, rows, is_transposed: false });
+        spec.fused =
+            Some(FusedPart { tensor, shape, expert: None, rows, step: 1, is_transposed: false });
     }
 }

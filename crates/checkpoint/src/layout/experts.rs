@@ -43,6 +43,11 @@ pub(crate) fn expert_names<'a>(
             && usual.any(|(name, [rows, cols])| {
                 rows != cols && shape(layer, name) == Some(&[moe.experts, cols, rows])
             });
+        // Interleaved experts are transposed unless they are in MXFP4.
+        let is_transposed = match names.is_interleaved {
+            true => !has(layer, &format!("{}_blocks", names.fused[0])),
+            false => is_transposed,
+        };
         let is_fused = has_fused || names.is_fused && !is_separate;
         ExpertNames { is_fused, is_transposed, ..names }
     };
@@ -56,44 +61,69 @@ impl SpecBuilder<'_> {
         let hidden = Axis::Replicated(config.hidden_size);
         let router = format!("{}.weight", names.router);
         self.add_in_module(&router, Role::Router, &[Axis::Replicated(moe.experts), hidden]);
-        if moe.shared_width > 0 {
+        let bias = if moe.grouped.is_some() { "e_score_correction_bias" } else { "bias" };
+        if moe.has_biases || moe.grouped.is_some() {
+            self.add_in_module(
+                &format!("{}.{bias}", names.router),
+                Role::RouterBias,
+                &[Axis::Replicated(moe.experts)],
+            );
+        }
+        if moe.shared_width > 0 && moe.grouped.is_none() {
             let name = "shared_expert_gate.weight";
             self.add_in_module(name, Role::SharedGate, &[Axis::Replicated(1), hidden]);
         }
         for expert in moe.all() {
-            for matrix in [ExpertMatrix::Gate, ExpertMatrix::Up, ExpertMatrix::Down] {
-                let axes = match matrix {
-                    ExpertMatrix::Down => [hidden, Axis::Expert(expert)],
-                    ExpertMatrix::Gate | ExpertMatrix::Up => [Axis::Expert(expert), hidden],
-                };
-                let name = match expert {
-                    Expert::Routed(index) => format!("experts.{index}.{matrix}_proj.weight"),
-                    Expert::Shared => format!("shared_expert.{matrix}_proj.weight"),
-                };
-                self.add_in_module(&name, Role::Expert(expert, matrix), &axes);
+            let module = match expert {
+                Expert::Routed(index) => format!("experts.{index}"),
+                Expert::Shared if moe.grouped.is_some() => "shared_experts".to_owned(),
+                Expert::Shared => "shared_expert".to_owned(),
+            };
+            let mut add = |matrix, name: &str, role, axes: &[Axis]| {
+                self.add_in_module(&format!("{module}.{matrix}_proj.{name}"), role, axes);
                 if let Some(index) = expert.index().filter(|_| names.is_fused) {
                     self.fuse_last(names, index, matrix);
                 }
+            };
+            let (inner, all) =
+                (Axis::Expert(expert), [ExpertMatrix::Gate, ExpertMatrix::Up, ExpertMatrix::Down]);
+            for matrix in all {
+                let axes =
+                    if matrix == ExpertMatrix::Down { [hidden, inner] } else { [inner, hidden] };
+                add(matrix, "weight", Role::Expert(expert, matrix), &axes);
+            }
+            for matrix in all.into_iter().filter(|_| moe.has_biases) {
+                let rows =
+                    if matrix == ExpertMatrix::Down { Axis::ExpertOutput(expert) } else { inner };
+                add(matrix, "bias", Role::ExpertBias(expert, matrix), &[rows]);
             }
         }
     }
 
-    /// Makes the latest matrix a part of a fused tensor.
+    /// Makes the latest matrix or bias a part of a fused tensor.
     fn fuse_last(&mut self, names: &ExpertNames, expert: usize, matrix: ExpertMatrix) {
         let (Some(spec), Some(moe)) = (self.specs.last_mut(), &self.config.moe) else { return };
-        let (rows, is_down) = (spec.shape[0], matrix == ExpertMatrix::Down);
-        let tensor = format!("{}.{}", self.module, names.fused[usize::from(is_down)]);
-        let first_row = if matrix == ExpertMatrix::Up { rows } else { 0 };
-        spec.name = match is_down {
-            true => format!("{tensor}[{expert}]"),
-            false => format!("{tensor}[{expert}, {first_row}:{}]", first_row + rows),
+        let (count, is_down) = (spec.shape[0], matrix == ExpertMatrix::Down);
+        let ending = if spec.is_matrix() { "" } else { "_bias" };
+        let tensor = format!("{}.{}{ending}", self.module, names.fused[usize::from(is_down)]);
+        let second = usize::from(matrix == ExpertMatrix::Up);
+        let (rows, step, index) = match (is_down, names.is_interleaved) {
+            (true, _) => (0..count, 1, String::new()),
+            (false, true) => (second..2 * count, 2, format!(", {second}::2")),
+            (false, false) => {
+                let rows = second * count..(second + 1) * count;
+                (rows.clone(), 1, format!(", {}:{}", rows.start, rows.end))
+            }
         };
-        let mut shape = vec![moe.experts, if is_down { rows } else { 2 * rows }, spec.shape[1]];
-        if names.is_transposed {
+        spec.name = format!("{tensor}[{expert}{index}]");
+        let mut shape =
+            [&[moe.experts, if is_down { count } else { 2 * count }], &spec.shape[1..]].concat();
+        let is_transposed = names.is_transposed && spec.is_matrix();
+        if is_transposed {
             shape.swap(1, 2);
         }
-        let rows = spec.row_slice(first_row..first_row + rows).rows;
-        let (expert, is_transposed) = (Some(expert), names.is_transposed);
-        spec.fused = Some(FusedPart { tensor, shape, expert, rows, is_transposed });
+        let rows = spec.row_slice(rows).rows;
+        spec.fused =
+            Some(FusedPart { tensor, shape, expert: Some(expert), rows, step, is_transposed });
     }
 }

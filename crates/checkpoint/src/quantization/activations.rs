@@ -110,9 +110,12 @@ impl Checkpoint {
                 let own = [
                     input.transpose()?.flatten().map(|it| (Quantized::Activations, it)),
                     self.new_weight_scaling(spec, &fused, how)?.map(|it| (Quantized::Weights, it)),
-                    self.attention_scaling(spec, how, has_cache_scales)?,
                 ];
-                let own = own.into_iter().flatten().map(|(of, scaling)| Quantizer { of, scaling });
+                let own = own
+                    .into_iter()
+                    .flatten()
+                    .chain(self.attention_scalings(spec, how, has_cache_scales)?)
+                    .map(|(of, scaling)| Quantizer { of, scaling });
                 self.layout.quantizers.insert(spec.name.clone(), own.collect());
             }
         }
@@ -184,19 +187,27 @@ impl Checkpoint {
     }
 
     /// How attention quantises what a projection gives it. Without `has_scales`, the cache's are 1.
-    fn attention_scaling(
+    fn attention_scalings(
         &self,
         spec: &TensorSpec,
         how: Quantizing,
         has_scales: bool,
-    ) -> Result<Option<(Quantized, Scaling)>> {
+    ) -> Result<Vec<(Quantized, Scaling)>> {
         let (of, own) = match spec.role {
-            Role::Weight(Projection::KProj) if how.fp8_cache => (Quantized::Keys, "k_scale"),
-            Role::Weight(Projection::VProj) if how.fp8_cache => (Quantized::Values, "v_scale"),
-            Role::Weight(Projection::QProj) if how.fp8_queries => {
-                return Ok(Some((Quantized::Queries, Scaling::PowerOfTwo(self.config.head_dim))));
+            Role::Weight(Projection::KProj) if how.fp8_cache => (&[Quantized::Keys][..], "k_scale"),
+            Role::Weight(Projection::KvAProjWithMqa) if how.fp8_cache => {
+                (&[Quantized::Keys, Quantized::Values][..], "k_scale")
             }
-            _ => return Ok(None),
+            Role::Weight(Projection::VProj) if how.fp8_cache => {
+                (&[Quantized::Values][..], "v_scale")
+            }
+            Role::Weight(Projection::QProj | Projection::QBProj) if how.fp8_queries => {
+                return Ok(vec![(
+                    Quantized::Queries,
+                    Scaling::PowerOfTwo(self.config.attention_dim()),
+                )]);
+            }
+            _ => return Ok(Vec::new()),
         };
         // The first is compressed-tensors' name, and the second is ModelOpt's.
         let (block, module) = (self.layout.module(spec.site), module_of(spec));
@@ -204,6 +215,6 @@ impl Checkpoint {
             [format!("{block}.{own}"), format!("{module}.{own}"), format!("{block}.kv_scale")];
         let name = names.iter().find(|it| self.tensors.has(it)).unwrap_or(&names[0]);
         let scale = if has_scales { self.tensors.one_scale(name.clone())? } else { 1.0 };
-        Ok(Some((of, Scaling::Static(FP8, scale))))
+        Ok(of.iter().map(|of| (*of, Scaling::Static(FP8, scale))).collect())
     }
 }

@@ -151,6 +151,7 @@ impl Quantization {
             "fp8" => ("fp8", vec![plain_fp8(fields)?]),
             "modelopt" | "modelopt-fp4" => ("modelopt", modelopt::schemes(fields)?),
             "compressed-tensors" => ("compressed-tensors", compressed_tensors::schemes(fields)?),
+            "mxfp4" => ("mxfp4", vec![Scheme::of_all(Format::Mxfp4, Inputs::Unquantized)]),
             "awq" => ("awq", vec![packed::awq(fields).context("awq")?]),
             "gptq" => ("gptq", vec![packed::gptq(fields).context("gptq")?]),
             "auto-round" | "intel/auto-round" => ("auto-round", packed::auto_round(fields)?),

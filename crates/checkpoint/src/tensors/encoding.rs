@@ -215,7 +215,8 @@ impl Tensors {
         let module = name.strip_suffix(".weight").unwrap_or(name);
         let may_be_packed = shape.len() == 2 && !self.has(name);
         let mut packed = PACKED.iter().filter(|_| may_be_packed).map(|it| format!("{module}{it}"));
-        let stored = packed.find(|it| self.has(it)).unwrap_or(name.to_owned());
+        let blocks = || Some(format!("{name}_blocks")).filter(|it| self.has(it));
+        let stored = packed.find(|it| self.has(it)).or_else(blocks).unwrap_or(name.to_owned());
         if stored == name && float_type(self.entry(name)?.dtype).is_some() {
             return self.ensure_shape(name, &[shape]).map(|()| Encoding::Float);
         }
@@ -231,6 +232,7 @@ impl Tensors {
                 (Format::Nvfp4 | Format::Mxfp4, ".weight" | ".weight_packed", Dtype::U8) => {
                     Element::E2m1
                 }
+                (Format::Mxfp4, "_blocks", Dtype::U8) => Element::E2m1,
                 _ => return None,
             };
             Some(self.by_rows(spec, &stored, format, element, inputs))
@@ -270,6 +272,11 @@ impl Tensors {
         let per_value = self.entry(values)?.dtype.bitsize() / element.bits();
         let mut packed = shape.to_vec();
         packed[shape.len() - 1] = shape[shape.len() - 1].div_ceil(per_value);
+        // gpt-oss gives the 16 bytes that share a scale a dimension of their own.
+        let in_blocks = values.ends_with("_blocks");
+        if in_blocks {
+            packed.splice(shape.len() - 1.., [cols.div_ceil(32), 16]);
+        }
         self.ensure_shape(values, &[packed])?;
 
         let (granularity, types): (_, &[Dtype]) = match format {
@@ -286,7 +293,8 @@ impl Tensors {
             }
             own.splice(..0, shape[..shape.len() - 2].iter().copied());
         }
-        let mut names = [format!("{name}_scale"), format!("{name}_scale_inv")];
+        let mut names = [if in_blocks { "scales" } else { "scale" }, "scale_inv"]
+            .map(|it| format!("{name}_{it}"));
         if matches!(format, Format::Fp8(Granularity::Block(_))) {
             names.reverse();
         }

@@ -86,15 +86,25 @@ impl Tensors {
         let part = entry.part(expert);
         let stride =
             part.len() / entry.shape[usize::from(expert.is_some()) + usize::from(is_transposed)];
-        if !is_transposed {
+        let is_interleaved = spec.fused.as_ref().is_some_and(|it| it.step > 1) && !rows.is_empty();
+        let (all, first) = if is_transposed {
+            (self.last_transposed.get(spec, || self.transposed(entry, expert))?, 0)
+        } else if is_interleaved {
+            // One read of the rows between them too costs less than a read for each row.
+            let (first, end) = rows
+                .iter()
+                .fold((usize::MAX, 0), |all, it| (all.0.min(it.start), all.1.max(it.end)));
+            let mut all = vec![0; (end - first) * stride];
+            self.unless_changed(entry, self.read_at(entry, part.start + first * stride, &mut all))?;
+            (all.into(), first)
+        } else {
             let copied = self.copy_rows(entry, [part.start, stride], rows, bytes, out);
             return self.unless_changed(entry, copied);
-        }
-        let all = self.last_transposed.get(spec, || self.transposed(entry, expert))?;
+        };
         for (to, row) in
             out.chunks_exact_mut(bytes.len().max(1)).zip(rows.iter().cloned().flatten())
         {
-            to.copy_from_slice(&all[row * stride..][bytes.clone()]);
+            to.copy_from_slice(&all[(row - first) * stride..][bytes.clone()]);
         }
         Ok(())
     }

@@ -30,6 +30,8 @@ pub enum TensorName {
     Result,
     /// What a block returned, if the tap saw no all-reduce. It may be a partial or a result.
     Output,
+    /// The input of the norm that follows a block, in a model that has those.
+    PostNormInput,
     Pieces,
     /// What a pipeline stage sends after its last site, or receives before its first.
     HandedOver,

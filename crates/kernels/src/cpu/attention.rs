@@ -4,6 +4,8 @@
 //! chunked. Keys and values are stored as panels, so both of attention's products use the ordinary
 //! matrix kernel in [`super::product`].
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use tpgate_numerics::{
@@ -13,7 +15,7 @@ use tpgate_numerics::{
 
 use super::{
     Cores, Path,
-    pointwise::{exp, lanes},
+    pointwise::{exp, lanes, tanh},
     product::{self, Bf16Dot, Bf16Pair, Element, PANEL, Product, TILE},
 };
 use crate::{AttentionInputs, Tensor};
@@ -37,12 +39,20 @@ pub struct KvBlocks {
 }
 
 /// One query head of one token.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Query {
     /// Its index in the input and the output, counted in heads.
     slot: usize,
-    /// How many positions it attends to, including its own.
-    context_len: usize,
+    visible: Range<usize>,
+    sink: Option<f32>,
+}
+
+/// The queries that one parallel task handles, in token order, with their KV head's blocks.
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    blocks: &'a [Block],
+    queries: &'a [Query],
+    cap: Option<f32>,
 }
 
 fn narrow_fp16(values: &[f32]) -> Vec<f16> {
@@ -138,36 +148,39 @@ impl KvBlocks {
     }
 
     pub fn attend(&self, cores: &Cores, inputs: AttentionInputs) -> Vec<f32> {
-        let AttentionInputs { q, start, kv_head_of, .. } = inputs;
-        let mut by_head = vec![Vec::new(); self.heads.len()];
+        let AttentionInputs { q, kv_head_of, softmax, .. } = inputs;
+        let (mut by_head, sinks) =
+            (vec![Vec::new(); self.heads.len()], softmax.sinks.map(Tensor::host));
         for slot in 0..q.rows * kv_head_of.len() {
-            let query = Query { slot, context_len: start + slot / kv_head_of.len() + 1 };
-            by_head[kv_head_of[slot % kv_head_of.len()]].push(query);
+            let (visible, head) =
+                (inputs.visible(slot / kv_head_of.len()), slot % kv_head_of.len());
+            let sink = sinks.as_ref().map(|it| it[head]);
+            by_head[kv_head_of[head]].push(Query { slot, visible, sink });
         }
-        let tasks: Vec<(&[Block], &[Query])> = (self.heads.iter().zip(&by_head))
-            .flat_map(|(blocks, all)| all.chunks(QUERIES).map(|queries| (&blocks[..], queries)))
+        let tasks: Vec<Task> = (self.heads.iter().zip(&by_head))
+            .flat_map(|(blocks, all)| {
+                all.chunks(QUERIES).map(|queries| Task { blocks, queries, cap: softmax.cap })
+            })
             .collect();
         let (input, dim) = (q.host(), self.dim);
         let pairs = self.paired().then(|| product::pairs(cores.path, &input)).flatten();
         let results = cores.map(tasks.len(), |task| {
-            let (blocks, queries) = tasks[task];
+            let task = tasks[task];
             tpgate_base::progress::tick();
             let (path, x) = (cores.path, &input);
             path.run(
                 #[inline(always)]
                 || match (self.precision, &pairs) {
-                    (Precision::Fp32, _) => attend_head::<f32, f32>(path, blocks, queries, x, dim),
-                    (Precision::Fp16, _) => attend_head::<f16, f16>(path, blocks, queries, x, dim),
-                    (_, Some(x)) => attend_head::<Bf16Dot, bf16>(path, blocks, queries, x, dim),
-                    _ if self.paired() => {
-                        attend_head::<Bf16Pair, bf16>(path, blocks, queries, x, dim)
-                    }
-                    _ => attend_head::<bf16, bf16>(path, blocks, queries, x, dim),
+                    (Precision::Fp32, _) => attend_head::<f32, f32>(path, task, x, dim),
+                    (Precision::Fp16, _) => attend_head::<f16, f16>(path, task, x, dim),
+                    (_, Some(x)) => attend_head::<Bf16Dot, bf16>(path, task, x, dim),
+                    _ if self.paired() => attend_head::<Bf16Pair, bf16>(path, task, x, dim),
+                    _ => attend_head::<bf16, bf16>(path, task, x, dim),
                 },
             )
         });
         let mut out = vec![0.0; q.len()];
-        for ((_, queries), result) in tasks.iter().zip(&results) {
+        for (Task { queries, .. }, result) in tasks.iter().zip(&results) {
             for (query, row) in queries.iter().zip(result.chunks(dim.next_multiple_of(PANEL))) {
                 out[query.slot * dim..][..dim].copy_from_slice(&row[..dim]);
             }
@@ -176,13 +189,11 @@ impl KvBlocks {
     }
 }
 
-/// Computes attention over one KV head's blocks for `queries`, which must be in token order. Each
-/// row of the result is padded to a multiple of `PANEL`.
+/// Each row of the result is padded to a multiple of `PANEL`.
 #[inline(always)]
 fn attend_head<K: Element, V: Element>(
     path: Path,
-    blocks: &[Block],
-    queries: &[Query],
+    Task { blocks, queries, cap }: Task,
     input: &[f32],
     dim: usize,
 ) -> Vec<f32> {
@@ -195,29 +206,42 @@ fn attend_head<K: Element, V: Element>(
     let mut running = vec![(f32::NEG_INFINITY, 0.0); queries.len()];
     let mut scores = [0.0; TILE * BLOCK];
     for (index, block) in blocks.iter().enumerate() {
-        let visible = |query: &Query| query.context_len.saturating_sub(index * BLOCK).min(BLOCK);
+        let within = |position: usize| position.saturating_sub(index * BLOCK).min(BLOCK);
+        let visible = |query: &Query| within(query.visible.start)..within(query.visible.end);
         let values: &[V] = bytemuck::cast_slice(&block.values);
         for (tile, queries) in queries.chunks(TILE).enumerate() {
             let (first, rows) = (tile * TILE, queries.len());
+            let [earliest, latest] = [0, rows - 1].map(|row| visible(&queries[row]));
+            if earliest.start >= latest.end {
+                continue;
+            }
+            let (keys, skipped): (&[K], _) =
+                (bytemuck::cast_slice(&block.keys), earliest.start / PANEL);
             Product::<K> {
                 a: &q[first * length..],
                 a_stride: length,
-                b: bytemuck::cast_slice(&block.keys),
+                b: &keys[skipped * depth * PANEL..],
                 b_stride: depth * PANEL,
-                c: &mut scores,
+                c: &mut scores[skipped * PANEL..],
                 c_stride: BLOCK,
                 rows,
-                panels: visible(&queries[rows - 1]).div_ceil(PANEL),
+                panels: latest.end.div_ceil(PANEL) - skipped,
                 depth,
                 accumulate: false,
             }
             .run(path);
             for (row, query) in queries.iter().enumerate() {
-                let scores = &mut scores[row * BLOCK..][..visible(query)];
+                let scores = &mut scores[row * BLOCK..][visible(query)];
+                if let Some(cap) = cap.map(|it| it / scale) {
+                    scores.iter_mut().for_each(|it| *it = cap * tanh(*it / cap));
+                }
                 let sums = &mut out[(first + row) * width..][..width];
                 online_softmax(scores, scale, &mut running[first + row], sums);
             }
-            let mut add_values = |row: usize, rows: usize, positions: std::ops::Range<usize>| {
+            let mut add_values = |row: usize, rows: usize, positions: Range<usize>| {
+                if positions.is_empty() {
+                    return;
+                }
                 Product {
                     a: &scores[row * BLOCK + positions.start..],
                     a_stride: BLOCK,
@@ -232,16 +256,20 @@ fn attend_head<K: Element, V: Element>(
                 }
                 .run(path);
             };
-            // A query must not read the value of a later token even with a weight of zero, because
-            // a NaN in that value would spread to the earlier token.
-            let common = visible(&queries[0]);
-            add_values(0, rows, 0..common);
+            // A query must not read a value that it does not see, even with a weight of zero, because
+            // a NaN in that value would spread to it. Each query's values are added in order.
+            let common = latest.start.min(earliest.end)..earliest.end;
             for (row, query) in queries.iter().enumerate() {
-                add_values(row, 1, common..visible(query));
+                add_values(row, 1, visible(query).start..common.start);
+            }
+            add_values(0, rows, common.clone());
+            for (row, own) in queries.iter().map(visible).enumerate() {
+                add_values(row, 1, common.end.max(own.start)..own.end);
             }
         }
     }
-    for (row, (_, total)) in out.chunks_exact_mut(width).zip(running) {
+    for ((row, (largest, total)), query) in out.chunks_exact_mut(width).zip(running).zip(queries) {
+        let total = query.sink.map_or(total, |sink| total + exp(sink - largest * scale));
         row.iter_mut().for_each(|value| *value /= total);
     }
     out

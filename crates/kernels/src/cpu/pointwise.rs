@@ -1,7 +1,7 @@
 //! Elementwise and row-wise kernels, which work in place. They are always inlined, so that the
 //! compiler vectorises them for the caller's instruction set.
 
-use tpgate_numerics::Values;
+use tpgate_numerics::{Values, activation::GELU};
 
 use crate::Activation;
 
@@ -54,6 +54,17 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// Near 0 it uses a series, since the difference from 1 would lose digits there.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let square = x * x;
+    let mut series = 62.0f32 / 2835.0;
+    for term in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series.mul_add(square, term);
+    }
+    if x.abs() < 0.3 { x * series } else { 1.0 - 2.0 / (1.0 + exp(2.0 * x)) }
+}
+
 /// Adds the elements of `sum` from index `start` on.
 #[inline(always)]
 pub fn add(x: &mut [f32], sum: &Values, start: usize) {
@@ -82,6 +93,17 @@ pub fn gate(x: &mut [f32], gate: &[f32], activation: Activation) {
         Activation::Sigmoid => {
             for (x, &gate) in x.iter_mut().zip(gate) {
                 *x *= sigmoid(gate);
+            }
+        }
+        Activation::Gelu => {
+            for (x, &gate) in x.iter_mut().zip(gate) {
+                *x *= gate * sigmoid(gate * (GELU[0] + GELU[1] * gate * gate));
+            }
+        }
+        Activation::ClampedSwiglu { alpha, limit } => {
+            for (x, &gate) in x.iter_mut().zip(gate) {
+                let gate = if gate > limit { limit } else { gate };
+                *x = (x.clamp(-limit, limit) + 1.0) * (gate * sigmoid(alpha * gate));
             }
         }
     }

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::{
     Cuda,
     array::{Argument, Array, Buffer},
-    compile::{MMA_QUERIES, MMA_THREADS, MMA_TILE_ELEMENTS, QUERIES, SEGMENT},
+    compile::{MMA_QUERIES, MMA_THREADS, MMA_TILE_ELEMENTS, MMA_WEIGHT_SCALE, QUERIES, SEGMENT},
     gpu::Grid,
 };
 use crate::{AttentionInputs, KvCache, Tensor};
@@ -26,6 +26,8 @@ struct AttentionLaunch {
     tokens_per_launch: usize,
     /// Whether each segment of the keys has blocks of its own.
     is_split: bool,
+    /// The weight that the kernel gives to the highest score.
+    unit: f32,
 }
 
 /// The bytes that one token's results take for each segment of the keys.
@@ -73,7 +75,7 @@ impl Cuda {
     }
 
     pub(super) fn attention_on_cuda_cores(&self, inputs: AttentionInputs) -> Result<Tensor> {
-        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
+        let AttentionInputs { q, cache, start, kv_head_of, .. } = inputs;
         let (dim, segments) = (cache.head_dim, (start + q.rows).div_ceil(SEGMENT).max(1));
         let token_bytes = segments * segment_result_bytes(kv_head_of.len(), dim);
         let launch = AttentionLaunch {
@@ -83,12 +85,13 @@ impl Cuda {
             shared_bytes: 16 * ((QUERIES + 32) * (dim.div_ceil(4) | 1) + QUERIES / 4 * 32),
             tokens_per_launch: (MAX_SEGMENT_RESULT_BYTES / token_bytes).clamp(QUERIES, 256),
             is_split: true,
+            unit: 1.0,
         };
         self.launch_attention(&launch, inputs)
     }
 
     pub(super) fn attention_on_tensor_cores(&self, inputs: AttentionInputs) -> Result<Tensor> {
-        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
+        let AttentionInputs { q, cache, start, kv_head_of, .. } = inputs;
         let (heads, dim) = (kv_head_of.len(), compiled_head_dim(cache.head_dim)?);
         let results =
             q.rows * (start + q.rows).div_ceil(SEGMENT) * segment_result_bytes(heads, dim);
@@ -100,6 +103,7 @@ impl Cuda {
             tokens_per_launch: q.rows.max(1),
             is_split: q.rows.div_ceil(MMA_QUERIES) * heads < MIN_UNSPLIT_BLOCKS
                 && results <= MAX_SEGMENT_RESULT_BYTES,
+            unit: MMA_WEIGHT_SCALE as f32,
         };
         let q = q.data::<Array>().to(self.kind)?.into_tensor(q.rows, q.cols);
         self.launch_attention(&launch, AttentionInputs { q: &q, ..inputs })
@@ -110,11 +114,13 @@ impl Cuda {
         launch: &AttentionLaunch,
         inputs: AttentionInputs,
     ) -> Result<Tensor> {
-        let AttentionInputs { q, cache, start, kv_head_of } = inputs;
+        let AttentionInputs { q, cache, start, kv_head_of, softmax } = inputs;
         let [keys, values] = stored(cache)?;
         let (gpu, heads, dim, end) = (&self.gpu, kv_head_of.len(), cache.head_dim, start + q.rows);
         ensure!(q.cols == heads * dim && end * cache.heads * dim <= keys.len());
         ensure!(kv_head_of.iter().all(|&head| head < cache.heads));
+        ensure!(softmax.sinks.is_none_or(|it| it.len() == heads));
+        let (window, cap) = (softmax.window.unwrap_or(end).min(end), softmax.cap.unwrap_or(0.0));
         let kv_head_of = self.head_map(kv_head_of)?;
         let (all, scale) = (Array::new(gpu, self.kind, q.len())?, 1.0 / (dim as f32).sqrt());
         for first in (0..q.rows).step_by(launch.tokens_per_launch) {
@@ -141,11 +147,23 @@ impl Cuda {
                     &cache.heads,
                     &dim,
                     &scale,
+                    &window,
+                    &cap,
+                    &softmax.sinks,
                 ],
             )?;
             if let Some(segment_results) = &segment_results {
-                let arguments: [&dyn Argument; 6] =
-                    [&out, segment_results, &start, &heads, &dim, &segments];
+                let arguments: [&dyn Argument; 9] = [
+                    &out,
+                    segment_results,
+                    &start,
+                    &heads,
+                    &dim,
+                    &segments,
+                    &window,
+                    &softmax.sinks,
+                    &launch.unit,
+                ];
                 gpu.launch_elementwise("join_segments", tokens * q.cols, &arguments)?;
             }
         }

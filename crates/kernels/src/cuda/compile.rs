@@ -28,6 +28,8 @@ pub const QUERIES: usize = 16;
 pub const SEGMENT: usize = 256;
 /// How many query tokens one thread block of `attend_mma` handles. Each warp takes 16.
 pub const MMA_QUERIES: usize = 64;
+/// Its weights are scaled up by this power of two, so that small ones are not lost to fp16's range.
+pub const MMA_WEIGHT_SCALE: usize = 16384;
 pub const MMA_THREADS: usize = MMA_QUERIES / 16 * 32;
 /// How many elements of the keys, and of the values, `attend_mma` holds in shared memory at a time.
 pub const MMA_TILE_ELEMENTS: usize = 64 * 128;
@@ -38,7 +40,7 @@ pub const STRETCH: usize = 2048;
 /// The shared memory for a reduction over a thread block: 8 bytes for each of up to 32 warps.
 pub const FOLD_BYTES: usize = 256;
 
-pub const KERNELS: [&str; 26] = [
+pub const KERNELS: [&str; 29] = [
     "add",
     "attend_128",
     "attend_256",
@@ -52,10 +54,13 @@ pub const KERNELS: [&str; 26] = [
     "delta_256",
     "delta_512",
     "delta_steps",
-    "gate",
+    "gate_clamped",
+    "gate_sigmoid",
+    "gate_swish",
     "index_add",
     "join_segments",
     "perturb",
+    "pick_cols",
     "pick_rows",
     "product",
     "rms_norm",
@@ -80,6 +85,7 @@ fn source() -> String {
          constexpr int TILE = {TILE}, DEPTH = {DEPTH}, QUERIES = {QUERIES}, SEGMENT = {SEGMENT};\n\
          constexpr int CELLS = {CELLS}, STRETCH = {STRETCH}, SKETCH = {SKETCH};\n\
          constexpr int FOLD_BYTES = {FOLD_BYTES}, MMA_QUERIES = {MMA_QUERIES};\n\
+         constexpr float MMA_WEIGHT_SCALE = {MMA_WEIGHT_SCALE};\n\
          constexpr int MMA_THREADS = {MMA_THREADS}, MMA_TILE_ELEMENTS = {MMA_TILE_ELEMENTS};\n\
          constexpr double FIXED_ONE = {FIXED_ONE:?};\n\
          constexpr float FIXED_LIMIT = {FIXED_LIMIT:?}f;\n{}",

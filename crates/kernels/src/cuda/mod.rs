@@ -105,6 +105,13 @@ impl Cuda {
         self.product_in_order(of, kind, span)
     }
 
+    /// Uploads indices that are below `count`, with -1 for `None`.
+    fn optional_indices(&self, indices: &[Option<usize>], count: usize) -> Result<Buffer> {
+        ensure!(indices.iter().flatten().all(|&it| it < count));
+        let ints = Vec::from_iter(indices.iter().map(|it| it.map_or(-1, |it| it as i32)));
+        Buffer::from_host(&self.gpu, &ints)
+    }
+
     /// Like [`Self::product`], but never through cuBLAS.
     fn product_in_order(&self, of: Operands, kind: Kind, span: usize) -> Result<Tensor> {
         let Operands { x, w, bias } = of;
@@ -188,6 +195,12 @@ impl Kernels for Cuda {
         self.elementwise("pick_rows", real_kind(x), [rows.len(), x.cols], &inputs)
     }
 
+    fn gather_cols(&self, x: &Tensor, cols: &[Option<usize>]) -> Result<Tensor> {
+        let inputs: [&dyn Argument; 4] =
+            [x, &self.optional_indices(cols, x.cols)?, &x.cols, &cols.len()];
+        self.elementwise("pick_cols", real_kind(x), [x.rows, cols.len()], &inputs)
+    }
+
     fn index_add(&self, total: &mut Tensor, rows: &[usize], x: &Tensor) -> Result<()> {
         let total: &Array = total.data_to_add_to(rows, x)?;
         let indices = self.indices(rows)?;
@@ -208,9 +221,8 @@ impl Kernels for Cuda {
     }
 
     fn rows(&self, matrix: &Matrix, rows: &[Option<usize>]) -> Result<Tensor> {
-        ensure!(rows.iter().flatten().all(|&row| row < matrix.rows));
-        let ints: Vec<i32> = rows.iter().map(|row| row.map_or(-1, |row| row as i32)).collect();
-        let (picked, shape) = (Buffer::from_host(&self.gpu, &ints)?, [rows.len(), matrix.cols]);
+        let (picked, shape) =
+            (self.optional_indices(rows, matrix.rows)?, [rows.len(), matrix.cols]);
         let inputs: [&dyn Argument; 3] = [matrix.data::<Array>(), &picked, &matrix.cols];
         self.elementwise("pick_rows", Kind::Fp32, shape, &inputs)
     }
@@ -256,8 +268,15 @@ impl Kernels for Cuda {
 
     fn gate(&self, x: &Tensor, gate: &Tensor, activation: Activation) -> Result<Tensor> {
         ensure!(x.len() == gate.len());
-        let silu = usize::from(activation == Activation::Silu);
-        self.elementwise("gate", self.kind, [x.rows, x.cols], &[x, gate, &silu])
+        let (kernel, [a, b]) = match activation {
+            Activation::Silu => ("gate_swish", [1.0, 0.0]),
+            Activation::Gelu => ("gate_swish", tpgate_numerics::activation::GELU),
+            Activation::Sigmoid => {
+                return self.elementwise("gate_sigmoid", self.kind, [x.rows, x.cols], &[x, gate]);
+            }
+            Activation::ClampedSwiglu { alpha, limit } => ("gate_clamped", [alpha, limit]),
+        };
+        self.elementwise(kernel, self.kind, [x.rows, x.cols], &[x, gate, &a, &b])
     }
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {

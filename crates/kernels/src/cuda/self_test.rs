@@ -54,7 +54,7 @@ impl Tester<'_> {
         let (q, k) = (self.inputs.tensor(tokens, kv_head_of.len() * dim)?, self.k);
         let mut cache = k.new_cache(1, dim, end);
         k.store(&mut cache, 0, &keys, &values)?;
-        let inputs = AttentionInputs { q: &q, cache: &cache, start, kv_head_of: &kv_head_of };
+        let inputs = AttentionInputs::plain(&q, &cache, start, &kv_head_of);
         let new = k.attention_on_tensor_cores(inputs)?;
         let proven = k.attention_on_cuda_cores(inputs)?;
         self.difference(&format!("attention with heads of {dim}"), &new, &proven)

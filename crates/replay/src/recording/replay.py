@@ -36,44 +36,96 @@ def load() -> dict[str, Tensor]:
 T = load()
 
 
-def norm(x: Tensor, name: str, offset: float = S["norm_offset"]) -> Tensor:
+def norm(x: Tensor, name: str, offset: float = S["norm_offset"], eps: float = S["eps"]) -> Tensor:
     if name not in T:
         return x
     weight = T[name].flatten() + offset
     heads = x.unflatten(-1, (-1, len(weight)))
-    return functional.rms_norm(heads, [len(weight)], weight, S["eps"]).flatten(-2)
+    return functional.rms_norm(heads, [len(weight)], weight, eps).flatten(-2)
+
+
+def bias(name: str) -> Tensor:
+    return T.get(name, torch.zeros(1)).flatten()
 
 
 def linear(x: Tensor, name: str) -> Tensor:
-    return x @ T[name].T + T.get(f"{name}.bias", torch.zeros(1)).flatten()
+    return x @ T[name].T + bias(f"{name}.bias")
+
+
+def capped(x: Tensor, cap: float | None) -> Tensor:
+    return cap * (x / cap).tanh() if cap else x
 
 
 def mlp(x: Tensor, block: str) -> Tensor:
-    return functional.silu(linear(x, f"{block}.gate_proj")) * linear(x, f"{block}.up_proj")
+    gate, up = linear(x, f"{block}.gate_proj"), linear(x, f"{block}.up_proj")
+    if S["activation"] == "silu":
+        return functional.silu(gate) * up
+    if S["activation"] == "gelu":
+        return functional.gelu(gate, approximate="tanh") * up
+    alpha, limit = S["activation"]["clamped_swiglu"].values()
+    gate = gate.clamp(max=limit)
+    return (up.clamp(-limit, limit) + 1) * gate * (alpha * gate).sigmoid()
+
+
+def rope(heads: Tensor) -> Tensor:
+    cos, sin = T["cos_sin"][-len(heads) :, None].chunk(2, -1)
+    a, b, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2)
+
+
+def in_halves(x: Tensor) -> Tensor:
+    """Puts the first of every rotated pair before the second of any."""
+    is_interleaved = S["latent"] and S["latent"]["is_interleaved"]
+    return torch.cat([x[..., ::2], x[..., 1::2]], -1) if is_interleaved else x
+
+
+def compress(x: Tensor, block: str) -> tuple[Tensor, Tensor]:
+    """The key that all heads share, before rope, and the latent vector."""
+    latent, key = linear(x, f"{block}.kv_a_proj_with_mqa").tensor_split([S["latent"]["kv_rank"]], 1)
+    return in_halves(key), norm(latent, f"{block}.latent_norm", eps=1e-6)
+
+
+def latent_heads(x: Tensor, block: str) -> tuple[Tensor, Tensor, Tensor]:
+    nope, rotated = S["latent"]["nope_dim"], S["latent"]["rope_dim"]
+    if S["latent"]["query_rank"]:
+        low = norm(linear(x, f"{block}.q_a_proj"), f"{block}.q_norm", eps=1e-6)
+    q = (
+        linear(low, f"{block}.q_b_proj")
+        if S["latent"]["query_rank"]
+        else linear(x, f"{block}.q_proj")
+    )
+    q, (key, latent) = q.unflatten(1, (-1, nope + rotated)), compress(x, block)
+    key = T["keys"][:, None] if "keys" in T else rope(key[:, None])
+    own = linear(T.get("values", latent), f"{block}.kv_b_proj").unflatten(1, (q.shape[1], -1))
+    k = torch.cat([key.expand(-1, q.shape[1], -1), own[..., :nope]], 2)
+    return torch.cat([rope(in_halves(q[..., nope:])), q[..., :nope]], 2), k, own[..., nope:]
 
 
 def attention(x: Tensor, block: str) -> Tensor:
-    def rope(rows: Tensor) -> Tensor:
-        cos, sin = T["cos_sin"][-len(rows) :, None].chunk(2, -1)
-        heads, pairs = rows.unflatten(1, (-1, dim)), cos.shape[2]
-        a, b, rest = heads.split([pairs, pairs, dim - 2 * pairs], 2)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2).flatten(1)
+    def heads(name: str) -> Tensor:
+        return norm(
+            linear(x, f"{block}.{name}_proj").unflatten(1, (-1, dim)), f"{block}.{name}_norm"
+        )
 
-    q, gate, dim = linear(x, f"{block}.q_proj"), torch.ones(1), S["head_dim"]
-    if q.shape[1] > T[f"{block}.out"].shape[1]:
-        q, gate = (it.flatten(1) for it in q.unflatten(1, (-1, 2, dim)).unbind(2))
-        gate = gate.sigmoid()
-    k = T["keys"] if "keys" in T else rope(norm(linear(x, f"{block}.k_proj"), f"{block}.k_norm"))
-    v = T["values"] if "values" in T else linear(x, f"{block}.v_proj")
-    q, k, v = (
-        it.unflatten(1, (-1, dim)).transpose(0, 1)[None]
-        for it in (rope(norm(q, f"{block}.q_norm")), k, v)
-    )
-    sees = torch.ones(len(x), k.shape[2], dtype=torch.bool).tril(k.shape[2] - len(x))
-    heads = functional.scaled_dot_product_attention(
-        q, k, v, sees, scale=S["softmax_scale"], enable_gqa=True
-    )
-    return heads[0].transpose(0, 1).flatten(1) * gate
+    gate, dim = torch.ones(1), S["head_dim"]
+    if S["latent"]:
+        q, k, v = latent_heads(x, block)
+    else:
+        q = linear(x, f"{block}.q_proj").unflatten(1, (-1, dim))
+        if q[0].numel() > T[f"{block}.out"].shape[1]:
+            q, gate = q[:, ::2], q[:, 1::2].flatten(1).sigmoid()
+        q = rope(norm(q, f"{block}.q_norm"))
+        k = T["keys"].unflatten(1, (-1, dim)) if "keys" in T else rope(heads("k"))
+        v = T["values"].unflatten(1, (-1, dim)) if "values" in T else heads("v")
+    age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    unseen, outputs = (age < 0) | (age >= (S["window"] or len(k))), []
+    sinks = T.get(f"{block}.sinks", torch.full((q.shape[1], 1), -math.inf))
+    for head, sink in enumerate(sinks):
+        shared = head * k.shape[1] // q.shape[1]
+        scores = capped(q[:, head] @ k[:, shared].T * S["softmax_scale"], S["attention_cap"])
+        scores = torch.cat([scores.masked_fill(unseen, -math.inf), sink.expand(len(q), 1)], 1)
+        outputs.append(scores.softmax(1)[:, :-1] @ v[:, shared])
+    return torch.cat(outputs, 1) * gate
 
 
 def deltanet(x: Tensor, block: str) -> Tensor:
@@ -110,11 +162,21 @@ def deltanet(x: Tensor, block: str) -> Tensor:
 def moe(x: Tensor, block: str) -> list[Tensor]:
     """Each rank's partial. If it is not known how they divide the experts, the first has all."""
     experts, how, world = S["moe"]["experts"], S["expert_sharding"], S["world"]
-    odds, chosen = linear(x, f"{block}.router").softmax(1).topk(S["moe"]["top_k"])
+    raw, lean = linear(x, f"{block}.router"), bias(f"{block}.router_bias")
+    odds = scores = (raw + lean).softmax(1)
+    if rule := S["moe"].get("grouped"):
+        odds, groups = raw.sigmoid(), (raw.sigmoid() + lean).unflatten(1, (rule["groups"], -1))
+        places = groups.topk(2).values.sum(2).argsort(descending=True).argsort()
+        scores = groups.where(places[..., None] < rule["top_groups"], -math.inf).flatten(1)
+    chosen = scores.topk(S["moe"]["top_k"]).indices
+    odds = odds.gather(1, chosen)
     odds = odds / odds.sum(1, True) if S["moe"]["renormalise"] else odds
+    odds = odds * rule["factor"] if rule else odds
     weights = {str(it): (odds * (chosen == it)).sum(1) for it in range(experts)}
     if f"{block}.shared_gate" in T:
         weights["shared"] = linear(x, f"{block}.shared_gate").sigmoid()[:, 0]
+    elif f"{block}.shared.out" in T:
+        weights["shared"] = torch.ones(len(x))
     in_order = [
         rank for rank, own in enumerate(torch.arange(experts).tensor_split(world)) for _ in own
     ]
@@ -128,6 +190,7 @@ def moe(x: Tensor, block: str) -> list[Tensor]:
             ranks, inner, T[f"{block}.{name}.out"].tensor_split(len(ranks), 1), strict=True
         ):
             partials[rank, rows] += own @ down.T
+        partials[ranks[0], rows] += weight[rows, None] * bias(f"{block}.{name}.out.bias")
     return list(partials)
 
 
@@ -145,7 +208,7 @@ def compare_sketch(got: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def logits(block: str) -> Steps:
-    whole = T["input"] @ T[f"{block}.out"].T * S["logits_multiplier"]
+    whole = capped(T["input"] @ T[f"{block}.out"].T * S["logits_multiplier"], S["logits_cap"])
     for rank, (first, end) in enumerate(S["blocks"][0]["columns"]):
         yield "partial", rank, *compare_sketch(T[f"rank{rank}.partial"], whole[:, first:end])
         yield "sum", rank, *compare_sketch(T[f"rank{rank}.result"], whole)
@@ -163,7 +226,7 @@ def eager() -> Steps:
     if op == "logits":
         yield from globals()[op](block)
         return
-    inner, bias = globals()[op](x, block), T.get(f"{block}.out.bias", torch.zeros(1)).flatten()
+    inner, added = globals()[op](x, block), bias(f"{block}.out.bias")
     recorded, terms = [T[f"rank{rank}.partial"] for rank in range(S["world"])], {}
     for rank, (first, end) in enumerate(columns if op != "moe" else []):
         heads = own = inner[-count:, first:end]
@@ -173,18 +236,18 @@ def eager() -> Steps:
         terms[first] = heads @ T[f"{block}.out"][:, first:end].T
         # Engines add the bias on one rank, or a part of it on each, or after the sum.
         tried = [
-            compare_sketch(recorded[rank], terms[first] + it * bias)
+            compare_sketch(recorded[rank], terms[first] + it * added)
             for it in (0, 1, 1 / S["world"])
         ]
         yield "partial", rank, *min(tried, key=lambda it: float(it[0].median()))
-    whole = inner[0] if op == "moe" else sum(terms.values(), bias)
+    whole = inner[0] if op == "moe" else sum(terms.values(), added)
     sketched, total = whole @ T["projection"], torch.stack(recorded).sum(0)[:, :-1]
     for rank, got in enumerate(recorded):
         if op == "moe":  # What the other ranks' partials leave of the whole is this one's.
             error, factor = compare(got[:, :-1], sketched - total + got[:, :-1])
             yield "partial", rank, error.where(got[:, -1] != -1, -1), factor
         yield "sum", rank, *compare_sketch(T[f"rank{rank}.result"], whole)
-        after = T["residual"] + S["residual_multiplier"] * whole
+        after = T["residual"] + S["residual_multiplier"] * norm(whole, f"{block}.post_norm")
         yield "next residual", rank, *compare_sketch(T[f"rank{rank}.next_residual"], after)
 
 
@@ -201,9 +264,8 @@ def cache() -> Steps:
                     for a, z in columns
                 ]
             terms = [it * (1.01 if (block, rank) == scaled else 1) for rank, it in enumerate(terms)]
-            x = x + S["residual_multiplier"] * sum(
-                terms, T.get(f"{block}.out.bias", torch.zeros(1)).flatten()
-            )
+            total = norm(sum(terms, bias(f"{block}.out.bias")), f"{block}.post_norm")
+            x = x + S["residual_multiplier"] * total
         view = S["view"]
         x = norm(x, f"{view}.norm")
         if f"{view}.k_proj" in T:  # The recorded keys have had their rope undone.
@@ -211,6 +273,8 @@ def cache() -> Steps:
                 [norm(linear(x, f"{view}.k_proj"), f"{view}.k_norm"), linear(x, f"{view}.v_proj")],
                 1,
             )
+        elif f"{view}.latent_norm" in T:
+            x = torch.cat(compress(x, view), 1)
         return x[-len(T["part0"]) :] * T["scales"]
 
     expected = run(None)

@@ -7,7 +7,7 @@ use safetensors::{Dtype, View};
 use serde_json::{Value, json};
 use tpgate_base::{
     files,
-    ids::{Expert, Op, Site},
+    ids::{Expert, Site},
 };
 use tpgate_checker::{
     recording::{Auditor, Earlier, Tables},
@@ -84,6 +84,10 @@ fn rows(cols: usize, values: &[f32]) -> Tensor<'static> {
 fn name_of(spec: &TensorSpec) -> String {
     let own = match spec.role {
         Role::Norm => "norm".into(),
+        Role::PostNorm => "post_norm".into(),
+        Role::LatentNorm => "latent_norm".into(),
+        Role::Sinks => "sinks".into(),
+        Role::RouterBias => "router_bias".into(),
         Role::Out => "out".into(),
         Role::OutBias => "out.bias".into(),
         Role::Weight(it) => it.to_string(),
@@ -96,12 +100,12 @@ fn name_of(spec: &TensorSpec) -> String {
         Role::HeadNorm => "head_norm".into(),
         Role::Router => "router".into(),
         Role::SharedGate => "shared_gate".into(),
-        Role::Expert(expert, matrix) => {
+        Role::Expert(expert, matrix) | Role::ExpertBias(expert, matrix) => {
             let expert = Expert::index(expert).map_or("shared".to_owned(), |it| it.to_string());
+            let ending = if spec.is_matrix() { "" } else { ".bias" };
             match matrix {
-                ExpertMatrix::Gate => format!("{expert}.gate_proj"),
-                ExpertMatrix::Up => format!("{expert}.up_proj"),
-                ExpertMatrix::Down => format!("{expert}.out"),
+                ExpertMatrix::Down => format!("{expert}.out{ending}"),
+                _ => format!("{expert}.{matrix}_proj{ending}"),
             }
         }
     };
@@ -134,8 +138,18 @@ fn expected(Breach { measured, comparison, .. }: &Breach) -> (Vec<String>, Stati
 /// The script without the functions that this site does not call.
 fn source(used: &[String]) -> String {
     let is_used = |part: &&str| {
-        let optional =
-            ["attention", "deltanet", "moe", "logits", "eager", "cache", "compare_sketch"];
+        let optional = [
+            "attention",
+            "latent_heads",
+            "compress",
+            "in_halves",
+            "deltanet",
+            "moe",
+            "logits",
+            "eager",
+            "cache",
+            "compare_sketch",
+        ];
         let name = optional.into_iter().find(|it| part.starts_with(&format!("def {it}(")));
         name.is_none_or(|name| used.iter().any(|it| *it == name.replace("compare_sketch", "eager")))
     };
@@ -175,14 +189,23 @@ impl Script<'_> {
             "view": sites[sites.len() - 1].module(""),
             "parts": Vec::from_iter(parts.into_iter().map(|(stage, ranks, it)| json!([stage, ranks, it.start, it.end]))),
             "eps": config.rms_norm_eps, "norm_offset": u8::from(config.zero_centred_norms), "head_dim": config.head_dim,
-            "softmax_scale": config.multipliers.attention / (config.head_dim as f32).sqrt(),
+            "softmax_scale": config.multipliers.attention / (config.attention_dim() as f32).sqrt(),
+            "window": config.attention_at(sites[0]).and_then(|it| it.window), "attention_cap": config.attention_cap,
+            "latent": config.latent, "activation": config.activation,
+            "logits_cap": config.logits_cap.filter(|_| first.scaled_logits),
             "residual_multiplier": config.multipliers.residual,
             "logits_multiplier": if first.scaled_logits { config.multipliers.logits } else { 1.0 },
             "deltanet": config.deltanet, "moe": config.moe, "expert_sharding": sharding,
         });
         files::write_json(&folder.join("site.json"), &settings)?;
-        let used =
+        let mut used =
             Vec::from_iter(blocks.iter().map(|it| it.op.to_string()).chain([kind.to_owned()]));
+        used.extend(
+            config
+                .latent
+                .iter()
+                .flat_map(|_| ["latent_heads", "compress", "in_halves"].map(str::to_owned)),
+        );
         files::write_atomic(&folder.join(SCRIPT), source(&used).as_bytes())?;
         self.write_tensors(tables, &folder.join("site.safetensors"))
     }
@@ -203,8 +226,8 @@ impl Script<'_> {
         let mut all = Vec::from_iter(
             tables.map(|(name, it)| (name.to_owned(), rows(it.cols, &it.values.real()))),
         );
-        if self.site.sites[0].op == Op::Attention {
-            let rope = &checkpoint.config.rope;
+        if let Some(attention) = checkpoint.config.attention_at(self.site.sites[0]) {
+            let rope = checkpoint.config.rope_of(attention);
             all.push((
                 "cos_sin".to_owned(),
                 rows(2 * rope.frequencies.len(), &rope.cos_sin(0..self.site.groups.len())),

@@ -275,7 +275,7 @@ impl RunChecks<'_> {
         let received: Vec<BTreeMap<Site, SiteSummaries>> =
             checks.peers.all_to_all("summaries", wanted)?;
 
-        let mut residual = Residual::new(&checks.reference.checkpoint.config);
+        let mut residual = Residual::new(checks.model);
         let whole = checks.reference.positions(positions.clone());
         let mut states = std::mem::take(&mut self.reference_states);
         for (&site, buffered) in &self.buffered {
@@ -313,7 +313,7 @@ impl RunChecks<'_> {
             }
             self.trace(site, rows.start, buffered);
             if site != Site::LOGITS {
-                residual.add(k, &buffered.results)?;
+                residual.add(k, site, &buffered.results)?;
             }
         }
         self.reference_states = states;

@@ -38,10 +38,10 @@ impl RunChecks<'_> {
     ) -> Result<()> {
         let (checks, k) = (self.checks, self.checks.kernels);
         let rows = self.schedule.at(site, window.clone());
-        let mut residual = Residual::new(&checks.reference.checkpoint.config);
+        let mut residual = Residual::new(checks.model);
         self.buffered
             .range(..site)
-            .try_for_each(|(_, buffered)| residual.add(k, &buffered.results))?;
+            .try_for_each(|(site, buffered)| residual.add(k, *site, &buffered.results))?;
         let input = residual.last(k, rows.len())?;
         let earlier =
             if site.has_history() { self.inputs_before(site, window.start)? } else { Vec::new() };
@@ -98,11 +98,10 @@ impl RunChecks<'_> {
                 observer: &mut results,
             };
             checks.model.forward(&mut pass, &mut state, &self.tokens[step.clone()], step.start)?;
-            let mut residual = Residual::new(&checks.reference.checkpoint.config);
-            results
-                .0
-                .range(..site)
-                .try_for_each(|(_, sum)| residual.add(checks.kernels, std::slice::from_ref(sum)))?;
+            let mut residual = Residual::new(checks.model);
+            results.0.range(..site).try_for_each(|(site, sum)| {
+                residual.add(checks.kernels, *site, std::slice::from_ref(sum))
+            })?;
             inputs.extend(residual.steps);
         }
         inputs

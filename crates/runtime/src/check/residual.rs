@@ -1,26 +1,26 @@
 //! Rebuilds the input of each site for the reference.
 
 use anyhow::Result;
-use tpgate_checkpoint::Config;
+use tpgate_base::ids::Site;
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::next_residual;
+use tpgate_model::Model;
 
 /// The residual stream, rebuilt from the all-reduce results. Because it is not copied from the
 /// model, a mistake in a rank's own residual addition shows at the next site.
 pub struct Residual<'a> {
-    config: &'a Config,
+    model: &'a Model,
     /// It has one tensor for each step.
     pub steps: Vec<Tensor>,
 }
 
 impl<'a> Residual<'a> {
-    pub fn new(config: &'a Config) -> Self {
-        Self { config, steps: Vec::new() }
+    pub fn new(model: &'a Model) -> Self {
+        Self { model, steps: Vec::new() }
     }
 
-    pub fn add(&mut self, k: &dyn Kernels, results: &[Tensor]) -> Result<()> {
+    pub fn add(&mut self, k: &dyn Kernels, site: Site, results: &[Tensor]) -> Result<()> {
         let next =
-            |(step, sum): (usize, _)| next_residual(k, self.config, self.steps.get(step), sum);
+            |(step, sum): (usize, _)| self.model.addition(site).apply(k, self.steps.get(step), sum);
         self.steps = results.iter().enumerate().map(next).collect::<Result<Vec<Tensor>>>()?;
         Ok(())
     }

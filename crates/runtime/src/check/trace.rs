@@ -19,7 +19,7 @@ impl RunChecks<'_> {
         }
         // A tap sees the embedding and the logits after their multipliers.
         let factor = match site.op {
-            Op::Embed => checkpoint.config.multipliers.embedding,
+            Op::Embed => checks.model.addition(site).multiplier,
             Op::Logits => checkpoint.config.multipliers.logits,
             Op::Attention | Op::Deltanet | Op::Mlp | Op::Moe => 1.0,
         };

@@ -4,7 +4,8 @@ use anyhow::{Result, bail};
 use tpgate_base::ids::TokenId;
 use tpgate_checkpoint::layout::Role;
 use tpgate_kernels::{
-    AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Operands, Tensor, Wrapper,
+    AttentionInputs, DeltaRuleInputs, Experts, Kernels, KvCache, Matrix, Operands, Softmax, Tensor,
+    Wrapper,
 };
 use tpgate_manifest::fault::Kind;
 use tpgate_numerics::{FIXED_ONE, Sampling, precision::Precision, routing::Route};
@@ -147,7 +148,8 @@ impl Wrapper for FaultyKernels<'_> {
 
     fn rope(&self, x: &Tensor, cos_sin: &Tensor, head_dim: usize) -> Result<Tensor> {
         let (k, correct) = (self.0.0, self.0.0.rope(x, cos_sin, head_dim)?);
-        let rope = &self.1.checkpoint.config.rope;
+        let (config, site) = (&self.1.checkpoint.config, self.1.target.map(|it| it.1));
+        let rope = config.rope_of(site.and_then(|it| config.attention_at(it)).unwrap_or_default());
         let wrong = match self.active_fault() {
             Some(Kind::RestartPositions) => rope.cos_sin(0..x.rows),
             Some(Kind::RopeBase) => {
@@ -185,7 +187,15 @@ impl Wrapper for FaultyKernels<'_> {
 
     fn attend(&self, inputs: AttentionInputs) -> Result<Tensor> {
         let (k, correct, dim) = (self.0.0, self.0.0.attend(inputs)?, inputs.cache.head_dim);
+        let with = |softmax| {
+            self.1.substitute(k, &correct, k.attend(AttentionInputs { softmax, ..inputs })?)
+        };
         match self.active_fault() {
+            Some(Kind::WrongWindow) => {
+                let wider = |it: usize| (it as f64 + self.1.magnitude(1.0)).max(1.0) as usize;
+                with(Softmax { window: inputs.softmax.window.map(wider), ..inputs.softmax })
+            }
+            Some(Kind::NoSink) => with(Softmax { sinks: None, ..inputs.softmax }),
             Some(Kind::Overflow) => self.1.edit_one(k, &correct, |_| f64::INFINITY),
             Some(Kind::SwapHeads) if inputs.kv_head_of.len() > 1 => {
                 self.1.move_columns(k, &correct, |column| match column / dim {

@@ -24,6 +24,19 @@ pub fn site_of(fault: &Fault, config: &Config) -> Result<Site> {
         );
     }
     sites.retain(|site| site.op == op);
+    if fault.kind == Kind::WrongWindow {
+        sites.retain(|site| config.attention_at(*site).is_some_and(|it| it.window.is_some()));
+        ensure!(
+            !sites.is_empty(),
+            "the model has no sliding window{}",
+            fault.layer.map(|it| format!(" at layer {it}")).unwrap_or_default()
+        );
+    }
+    let has_sinks = |site: &Site| config.attention_at(*site).is_some_and(|it| it.sinks);
+    ensure!(
+        fault.kind != Kind::NoSink || sites.iter().any(has_sinks),
+        "the model has no attention sinks"
+    );
     let middle = sites.iter().find(|site| site.layer >= Some(Layer(layers / 2)));
     middle.or(sites.last()).copied().with_context(|| match fault.layer {
         Some(layer) => {

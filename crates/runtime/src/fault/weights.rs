@@ -41,8 +41,11 @@ impl WeightSource for Faulty<'_, &dyn WeightSource> {
                 corrupted.bytes_mut()
                     [(row * correct.cols + correct.cols / 3) * correct.precision.bytes()] ^= 1;
             }
-            Kind::WrongHeads if targeted.rows == Axis::Kv => {
-                let dim = checkpoint.config.head_dim;
+            Kind::WrongHeads
+                if targeted.rows == Axis::Kv
+                    || targeted.role == Role::Weight(Projection::KvBProj) =>
+            {
+                let dim = total / checkpoint.config.num_key_value_heads;
                 let next = slice.rows[0].clone().step_by(dim).map(|first| (first + dim) % total);
                 let rows = next.map(|first| first..first + dim).collect();
                 corrupted = inner.read(spec, &TensorSlice { rows, ..slice.clone() })?;

@@ -44,8 +44,6 @@ use crate::{
 
 /// How many tokens the sharding is found from, and among how many those without a tie are sought.
 const PROBE_ROWS: (usize, usize) = (32, 256);
-/// How many experts on each side of the last one chosen may be exchanged in a tie.
-const MAX_TIED: usize = 6;
 /// How often the regression on all experts revises the weight of each.
 const REGRESSION_SWEEPS: usize = 50;
 
@@ -58,28 +56,6 @@ pub struct RecordedExperts<'a> {
     /// If the router gives all experts the same logit, those that the engine chooses for every
     /// token.
     constant_choice: Option<Vec<usize>>,
-}
-
-/// The choices that differ from `chosen` in one expert, and that are within a tie of the best.
-pub fn tied_choices(bound: f32, logits: &RouterLogits, chosen: &[usize]) -> Vec<Vec<usize>> {
-    let ranking = logits.ranking();
-    let is_allowed = |choice: &[usize]| logits.margin(choice).is_some_and(|it| it.gap <= bound);
-    let near =
-        &ranking[chosen.len().saturating_sub(MAX_TIED)..ranking.len().min(chosen.len() + MAX_TIED)];
-    let (inside, outside): (Vec<usize>, Vec<usize>) =
-        near.iter().partition(|it| chosen.contains(it));
-    let mut choices = Vec::new();
-    // The likeliest exchanges come first, so each search can stop at the first that is ruled out.
-    for dropped in inside.iter().rev() {
-        let with = |added: &usize| {
-            let mut choice: Vec<usize> =
-                chosen.iter().map(|it| if it == dropped { *added } else { *it }).collect();
-            choice.sort();
-            choice
-        };
-        choices.extend(outside.iter().map(with).take_while(|choice| is_allowed(choice)));
-    }
-    choices
 }
 
 impl<'a> RecordedExperts<'a> {
@@ -101,8 +77,7 @@ impl<'a> RecordedExperts<'a> {
         let logits =
             if rows.is_empty() { Vec::new() } else { router.rounded_logits(k, &recorded)? };
         let is_tied = |at: usize| {
-            !tied_choices(rounding(auditor).tie(), &logits[at], &logits[at].top(moe.top_k))
-                .is_empty()
+            !logits[at].tied_choices(rounding(auditor).tie(), &logits[at].top(moe.top_k)).is_empty()
         };
         let mut order = Vec::from_iter(0..rows.len());
         order.sort_by_cached_key(|&at| (is_tied(at), at.reverse_bits()));
@@ -177,7 +152,7 @@ impl<'a> RecordedExperts<'a> {
             weights[expert] += step;
             left.iter_mut().zip(own()).for_each(|(left, own)| *left = left.plus(-step, own));
         }
-        Ok(RouterLogits { routed: weights, shared: None }.top(self.router.top_k))
+        Ok(RouterLogits::plain(weights).top(self.router.top_k))
     }
 
     /// What the ranks should have for the rows of `x`, if those go to the experts on `routes`. A
@@ -269,7 +244,7 @@ impl<'a> RecordedExperts<'a> {
             open.retain(|&row| !misfit(&best, row, row).1);
             let of_row = |row: usize| {
                 let choices =
-                    tied_choices(rounding(self.auditor).tie(), &logits[row], &best.chosen[row]);
+                    logits[row].tied_choices(rounding(self.auditor).tie(), &best.chosen[row]);
                 choices.into_iter().map(move |it| route(row, &it))
             };
             let others: Vec<Route> = open.drain(..).flat_map(of_row).collect();

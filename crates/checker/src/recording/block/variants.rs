@@ -117,7 +117,11 @@ impl Variants<'_> {
             Setting::RopeBase(_) | Setting::RopeRounding(_) | Setting::NormEpsilon(_) => {
                 self.with_config(|it| settings::apply(setting, it))
             }
-            Setting::Window(_) | Setting::Cache(_) | Setting::Scale(..) => {
+            Setting::Window(_)
+            | Setting::NoWindow
+            | Setting::NoSinks
+            | Setting::Cache(_)
+            | Setting::Scale(..) => {
                 self.run(self.reference, &Altered(self.pass.kernels(), setting), None)
             }
             Setting::Weights(coarse) => {
@@ -200,10 +204,11 @@ impl Variants<'_> {
             return Ok(None);
         }
         let opposite = self.with_config(|config| {
-            let frequencies = &mut config.rope.frequencies;
-            let mut rounded = frequencies.clone();
-            to.round_all(&mut rounded);
-            frequencies.iter_mut().zip(rounded).for_each(|(it, rounded)| *it += *it - rounded);
+            for frequencies in config.ropes_mut().map(|it| &mut it.frequencies) {
+                let mut rounded = frequencies.clone();
+                to.round_all(&mut rounded);
+                frequencies.iter_mut().zip(rounded).for_each(|(it, rounded)| *it += *it - rounded);
+            }
         })?;
         let setting = Setting::RopeRounding(to);
         Ok(Some((setting, combined(&self.with(setting)?, &opposite, |a, b| (a - b) / 2.0))))
@@ -213,12 +218,14 @@ impl Variants<'_> {
     fn settings(&self, is_probed: bool) -> Vec<Setting> {
         let (precision, reference) = (self.pass.auditor.precision(), self.pass.auditor.reference());
         let mut all = Vec::from_iter(settings::of_scales(&reference.specs(self.pass.site)));
-        if self.pass.site.op == Op::Attention {
+        if let Some(attention) = self.config().attention_at(self.pass.site) {
+            all.extend(settings::of_softmax(attention));
             all.extend(settings::of_rope(self.config()).chain(settings::of_cache(precision)));
             // A window first hides a token at the position that equals its size.
             let (first, round) = (self.positions[0], (self.positions[0] + 1).next_power_of_two());
             let windows = (first.saturating_sub(2)..first + 2).chain([round / 4, round / 2, round]);
-            all.extend(windows.filter(|it| *it > 0).map(Setting::Window));
+            let windows = windows.filter(|it| *it > 0 && Some(*it) != attention.window);
+            all.extend(Vec::from_iter(windows.map(Setting::Window).filter(|it| !all.contains(it))));
         }
         if is_probed {
             all.extend(settings::of_weights(precision));

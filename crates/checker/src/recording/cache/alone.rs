@@ -9,7 +9,7 @@ use tpgate_evidence::measurement::Stage;
 use super::{
     Views, Work,
     sweep::{self, Track},
-    view::{self, View},
+    view::View,
 };
 use crate::recording::{
     Auditor,
@@ -93,8 +93,9 @@ impl Auditor<'_> {
         );
         tables.push(("scales".to_owned(), table(view.width, view.scales.clone())));
         if sites.len() > 1 && sites[0].op == Op::Attention {
-            for (name, it) in
-                ["keys", "values"].into_iter().zip(view::cached(self, sites[0], &pass.rows)?)
+            for (name, it) in ["keys", "values"]
+                .into_iter()
+                .zip(super::stored::cached(self, sites[0], &pass.rows)?)
             {
                 tables.push((name.to_owned(), table(it.cols, self.k.read(&it)?)));
             }

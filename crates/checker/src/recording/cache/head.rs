@@ -56,8 +56,7 @@ impl TopLogitsAudit {
 
     pub fn check(&self, pass: PassAudit) -> Result<()> {
         let (auditor, rounding, rows) = (pass.auditor, pass.series.rounding, &pass.pass.rows);
-        let (size, factor) =
-            (auditor.checkpoint.config.vocab_size, auditor.checkpoint.config.multipliers.logits);
+        let size = auditor.checkpoint.config.vocab_size;
         let positions = Vec::from_iter(
             pass.positions()
                 .filter(|at| pass.pass.has_prefix() && pass.ranks()[0].has_logits(rows[*at])),
@@ -67,7 +66,7 @@ impl TopLogitsAudit {
             let own = Vec::from_iter(chunk.iter().map(|at| rows[*at]));
             let input = auditor.shared_rows(Site::LOGITS, TensorName::Input, &own)?;
             let mut logits = self.head.logits(&auditor.reference(), &(0..size), &input)?;
-            logits.iter_mut().for_each(|logit| *logit *= factor);
+            auditor.checkpoint.config.finish_logits(&mut logits);
             for (&at, logits) in chunk.iter().zip(logits.chunks_exact(size)) {
                 for ((rank, shard), samples) in
                     pass.ranks().iter().zip(&self.shards).zip(&mut samples)
@@ -81,7 +80,7 @@ impl TopLogitsAudit {
                             .allowing_for(rounding),
                     );
                 }
-                let choice = chosen::measure(&pass, at, logits, factor)?;
+                let choice = chosen::measure(&pass, at, logits, true)?;
                 lock(pass.progress).audit.choices.extend(choice);
             }
         }

@@ -11,6 +11,7 @@ mod head;
 mod pull;
 mod reread;
 mod routes;
+mod stored;
 mod sweep;
 mod view;
 

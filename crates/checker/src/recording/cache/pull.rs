@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
-use tpgate_checkpoint::layout::{Projection, Role};
+use tpgate_checkpoint::layout::Role;
 use tpgate_kernels::{Kernels, Matrix, Tensor};
 use tpgate_model::{RmsNorm, WeightSource};
 use tpgate_numerics::{precision::Precision, weight::Weight};
@@ -23,8 +23,9 @@ pub struct Pull {
     /// It takes the errors of every `stride`th channel to a change in the normalised residual.
     matrix: Matrix,
     stride: usize,
-    /// Where keys are normalised, the size that each head's is taken to have before that.
-    key_sizes: Vec<f32>,
+    /// For the keys and for the values, if they are normalised, the size that each head's is taken to
+    /// have before that.
+    sizes: [Vec<f32>; 2],
 }
 
 fn root_mean_square(values: &[f32]) -> f32 {
@@ -50,33 +51,33 @@ impl Pull {
     /// There is none at the last view.
     pub fn new(auditor: &Auditor, view: &View) -> Result<Option<Self>> {
         let Source::Cache(norm, attention) = view.source else { return Ok(None) };
-        let (k, hidden, dim) = (auditor.k, auditor.hidden(), auditor.checkpoint.config.head_dim);
+        let (k, hidden, dims) =
+            (auditor.k, auditor.hidden(), auditor.checkpoint.config.cache_shape().dims);
         let gains =
             |norm: &RmsNorm, width| k.read(&norm.apply(k, &k.tensor(1, width, vec![1.0; width])?)?);
         let (reference, of_input, mut rows) =
             (auditor.reference(), gains(norm, hidden)?, Vec::new());
-        for projection in [Projection::KProj, Projection::VProj] {
-            let specs = reference.specs(view.site);
+        let (mut scales, mut sizes) = (view.scales.clone(), [Vec::new(), Vec::new()]);
+        for (half, (projection, own)) in attention.cached_rows().into_iter().enumerate() {
+            let (specs, first, dim) = (reference.specs(view.site), rows.len(), dims[half]);
             let spec =
                 specs.iter().find(|it| it.role == Role::Weight(projection)).context("no weight")?;
             let weight = reference.weights().read(spec, &spec.whole())?;
-            for row in 0..weight.rows {
+            for row in own.unwrap_or_else(|| (0..weight.rows).collect()) {
                 rows.extend(weight.row(row).iter().zip(&of_input).map(|(it, gain)| it * gain));
             }
-        }
-        let (mut scales, mut key_sizes) = (view.scales.clone(), Vec::new());
-        if let Some(of_keys) = attention.key_norm().map(|it| gains(it, dim)).transpose()? {
-            let heads = rows[..rows.len() / 2].chunks_exact(dim * hidden);
-            key_sizes
+            let Some(norm) = attention.cached_norms()[half] else { continue };
+            let (gains, heads) = (gains(norm, dim)?, rows[first..].chunks_exact(dim * hidden));
+            sizes[half]
                 .extend(heads.map(|it| (root_mean_square(it) * (hidden as f32).sqrt()).max(1e-20)));
-            for (at, scale) in scales[..view.width / 2].iter_mut().enumerate() {
-                *scale *= of_keys[at % dim] / key_sizes[at / dim];
+            for (at, scale) in scales[first / hidden..rows.len() / hidden].iter_mut().enumerate() {
+                *scale *= gains[at % dim] / sizes[half][at / dim];
             }
         }
         let stride = view.width.div_ceil(MAX_CHANNELS);
         let used = rows.chunks_exact(hidden).zip(scales).step_by(stride);
         let seen = Vec::from_iter(used.flat_map(|(row, by)| row.iter().map(move |it| it * by)));
-        Ok(Some(Self { matrix: solve(k, seen, hidden)?, stride, key_sizes }))
+        Ok(Some(Self { matrix: solve(k, seen, hidden)?, stride, sizes }))
     }
 
     /// `x` is the residual that gave `expected`.
@@ -90,13 +91,13 @@ impl Pull {
         let mut errors =
             Vec::from_iter(recorded.iter().zip(&expected.rows).map(|(got, it)| got - it));
         let width = errors.len() / x.rows;
-        if let Some(raw) = &expected.raw_keys {
-            let (raw, dim) = (k.read(raw)?, width / 2 / self.key_sizes.len());
-            let keys = errors
+        for (half, sizes) in self.sizes.iter().enumerate().filter(|it| !it.1.is_empty()) {
+            let (own, first) = (&expected.projected[half], half * expected.projected[0].cols);
+            let (raw, dim) = (k.read(own)?, own.cols / sizes.len());
+            let heads = errors
                 .chunks_exact_mut(width)
-                .flat_map(|row| row[..width / 2].chunks_exact_mut(dim));
-            for ((errors, raw), usual) in
-                keys.zip(raw.chunks_exact(dim)).zip(self.key_sizes.iter().cycle())
+                .flat_map(|row| row[first..][..own.cols].chunks_exact_mut(dim));
+            for ((errors, raw), usual) in heads.zip(raw.chunks_exact(dim)).zip(sizes.iter().cycle())
             {
                 let factor = root_mean_square(raw) / usual;
                 errors.iter_mut().for_each(|it| *it *= factor);

@@ -6,7 +6,6 @@ use tpgate_kernels::Tensor;
 
 use super::view::View;
 use crate::{
-    recording::block::tied_choices,
     reference::blocks::{Chosen, Chunk, Experts, State},
     sample::Sample,
 };
@@ -51,7 +50,7 @@ pub fn choose(
         Ok(trials.iter().enumerate().map(of_trial).collect())
     };
     let alternatives = |row: usize, from: &[usize]| {
-        let mut all = tied_choices(tie, &logits[row], from);
+        let mut all = logits[row].tied_choices(tie, from);
         let gap = |it: &Vec<usize>| logits[row].margin(it).map_or(0.0, |it| it.gap);
         all.retain(|it| gap(it) > 0.0 || gap(&from.to_vec()) <= 0.0);
         all.sort_by(|a, b| gap(a).total_cmp(&gap(b)));

@@ -10,8 +10,8 @@ use tpgate_model::Positions;
 use super::{
     Work,
     pull::Pull,
-    routes,
-    view::{self, Expected, Recorded, View},
+    routes, stored,
+    view::{Expected, Recorded, View},
 };
 use crate::{
     downstream::Observed,
@@ -79,17 +79,17 @@ fn advance(
             states[at].chosen = Some(chosen);
         }
         let terms = chunk.partials(at, &x, &mut states[at])?;
-        let next = chunk.add(&x, &terms)?;
+        let added = chunk.add(at, &x, &terms)?;
         if with_directions {
             let of_adapter = chunk.adapter_parts(at, &x, &terms, &earlier[at])?;
-            after.extend([terms, of_adapter].map(|terms| (at, next.clone(), terms)));
+            after.extend([terms, of_adapter].map(|terms| (at, added.clone(), terms)));
         }
-        x = next;
+        x = added.after;
     }
     let (expected, mut directions) =
         (view.expected(k, &x, Some(chunk.positions))?, Vec::<Vec<f32>>::new());
-    for &(at, ref x, ref terms) in &after {
-        for term in terms {
+    for &(at, ref added, ref terms) in &after {
+        let direction = |term: &Tensor| {
             let later = earlier.iter().zip(&*states).skip(at + 1);
             let copy = |(own, it): (&tpgate_model::LayerState, &State)| State {
                 recurrent: own.without_cache(),
@@ -97,18 +97,21 @@ fn advance(
             };
             let moved = chunk.run(
                 at + 1,
-                chunk.with_larger(x, term)?,
+                chunk.with_larger(at, added, term)?,
                 &mut Vec::from_iter(later.map(copy)),
             )?;
             let moved = view.expected(k, &moved, Some(chunk.positions))?.rows;
-            directions.push(
-                moved.iter().zip(&expected.rows).map(|(it, own)| (it - own) / STEP).collect(),
-            );
-        }
-        if let own @ [_, _, ..] = &directions[directions.len() - terms.len()..] {
-            directions
-                .push((0..own[0].len()).map(|at| own.iter().map(|it| it[at]).sum()).collect());
-        }
+            anyhow::Ok(Vec::from_iter(
+                moved.iter().zip(&expected.rows).map(|(it, own)| (it - own) / STEP),
+            ))
+        };
+        let own = terms.iter().map(direction).collect::<Result<Vec<_>>>()?;
+        let of_all = || match added.normed_sum(&chunk.blocks[at]) {
+            Some(sum) => direction(sum),
+            None => Ok((0..own[0].len()).map(|at| own.iter().map(|it| it[at]).sum()).collect()),
+        };
+        let of_all = (own.len() > 1).then(of_all).transpose()?;
+        directions.extend(own.into_iter().chain(of_all));
     }
     Ok(Advanced { residual: x, expected, directions })
 }
@@ -142,9 +145,9 @@ impl<'w, 'a> Track<'w, 'a> {
                     work.residual[first * hidden..][..at.len() * hidden].to_vec(),
                 );
             }
-            auditor
-                .reference()
-                .embed(&pass.pass.tokens[at.clone()], |rows| auditor.precision().round_all(rows))
+            auditor.reference().embed(&pass.pass.tokens[at.clone()], auditor.precision(), |rows| {
+                auditor.precision().round_all(rows)
+            })
         };
         let residuals = chunks.iter().map(embed).collect::<Result<Vec<_>>>()?;
         tracing::debug!(request = ?pass.request.name, ?spans, ?seeds, "a sweep");
@@ -164,12 +167,15 @@ impl<'w, 'a> Track<'w, 'a> {
 
     /// Adds the engine's keys and values up to a position, if the blocks begin with attention.
     fn extend_cache(&self, cache: &mut KvCache, blocks: &[Block], end: usize) -> Result<()> {
-        let (pass, attention) =
-            (&self.work.pass, blocks.first().filter(|it| it.site.op == Op::Attention));
-        for (block, some) in attention.into_iter().cycle().zip(chunks(cache.rows()..end)) {
-            let [keys, values] =
-                view::cached(pass.auditor, block.site, &pass.pass.rows[some.clone()])?;
-            pass.auditor.k.store(cache, some.start, &keys, &values)?;
+        let (pass, Some(Block { site, kind: Kind::Dense(dense), .. })) =
+            (&self.work.pass, blocks.first())
+        else {
+            return Ok(());
+        };
+        let (auditor, attention) = (pass.auditor, dense.block.attention());
+        for (attention, some) in attention.into_iter().cycle().zip(chunks(cache.rows()..end)) {
+            let rows = stored::cached(auditor, *site, &pass.pass.rows[some.clone()])?;
+            attention.store_cached(&Unrounded(auditor.k), cache, some.start, rows)?;
         }
         Ok(())
     }
@@ -197,7 +203,7 @@ impl<'w, 'a> Track<'w, 'a> {
             self.work.residual.extend(k.read(rows)?);
         }
         let unrounded = Unrounded(k);
-        let mut cache = k.new_cache(config.num_key_value_heads, config.head_dim, usize::MAX);
+        let mut cache = k.new_cache(config.num_key_value_heads, config.attention_dim(), usize::MAX);
         let fresh = |_| Vec::from_iter(blocks.iter().map(|_| State::default()));
         let mut states = Vec::from_iter(self.streams.iter().map(fresh));
         let first_seen = if pull.is_some() { 0 } else { pass.first_computed() };

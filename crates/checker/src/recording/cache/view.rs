@@ -8,20 +8,16 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::Site;
-use tpgate_checkpoint::Config;
-use tpgate_evidence::{
-    cause::Scaled,
-    measurement::Stage,
-    tap::{TapJournal, TensorName},
-};
+use tpgate_checkpoint::{Config, Rope};
+use tpgate_evidence::{cause::Scaled, measurement::Stage, tap::TensorName};
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_model::{Attention, Positions, RmsNorm};
-use tpgate_numerics::quantizer::{Quantized, Scaling};
 
+use super::stored::{self, place, read};
 use crate::reference::blocks::{Block, Kind};
 use crate::{
     downstream::{Direction, Part, ViewPlan},
-    recording::{Auditor, pass::Missing},
+    recording::Auditor,
     reference::head::HeadReference,
 };
 
@@ -48,8 +44,8 @@ pub struct View<'a> {
 /// The reference's rows at a view.
 pub struct Expected {
     pub rows: Vec<f32>,
-    /// For a model that normalises its keys, those keys before that norm.
-    pub raw_keys: Option<Tensor>,
+    /// At a cache, the keys and the values before any norm of theirs.
+    pub projected: Vec<Tensor>,
 }
 
 /// The engine's rows at a view.
@@ -59,75 +55,18 @@ pub struct Recorded {
     pub parts: Vec<Vec<f32>>,
 }
 
-/// The columns of all keys that each rank has. They are those that its query heads read.
-pub fn key_columns(auditor: &Auditor, site: Site) -> Vec<Range<usize>> {
-    let config = &auditor.checkpoint.config;
-    let (heads, shared, dim) =
-        (config.num_attention_heads, config.num_key_value_heads, config.head_dim);
-    let queries = TapJournal::columns(auditor.stages.at(site), site, Some(heads * dim));
-    let queries = queries.unwrap_or_else(|| vec![0..heads * dim; auditor.stages.width()]);
-    let read_by = |own: Range<usize>| {
-        own.start / dim * shared / heads * dim..(own.end / dim * shared).div_ceil(heads) * dim
-    };
-    queries.into_iter().map(read_by).collect()
-}
-
-/// Puts each of `part`'s rows at some columns of `rows`.
-fn place(rows: &mut [f32], width: usize, columns: &Range<usize>, part: &[f32]) {
-    for (row, own) in rows.chunks_exact_mut(width).zip(part.chunks_exact(columns.len())) {
-        row[columns.clone()].copy_from_slice(own);
-    }
-}
-
-/// A rank's keys or values, with the tokens that the others of its context group store.
-fn read(
-    auditor: &Auditor,
-    rank: usize,
-    (site, name): (Site, TensorName),
-    rows: &[usize],
-    width: usize,
-) -> Result<Vec<f32>> {
-    let why = || Missing(format!("a rank has no `{name}` of {width} columns at {site}"));
-    let (ranks, mut all) = (auditor.stages.at(site), vec![0.0; rows.len() * width]);
-    let group = ranks[0].cache.map_or(1, |it| it.context_ranks.max(1));
-    // A cache in FP8 is recorded as it is stored, without its scale.
-    let of = if name == TensorName::Keys { Quantized::Keys } else { Quantized::Values };
-    let quantizer = auditor.reference().specs(site).iter().find_map(|it| it.quantizer(of));
-    let scale = if let Some(Scaling::Static(_, scale)) = quantizer.map(|it| it.scaling) {
-        scale
-    } else {
-        1.0
-    };
-    for journal in ranks.iter().skip(rank - rank % group).take(group) {
-        let own = journal.whole_rows(site, name, rows, width)?.ok_or_else(why)?;
-        all.iter_mut().zip(own).for_each(|(sum, it)| *sum += scale * it);
-    }
-    Ok(all)
-}
-
-/// The engine's keys and values of all heads, as its cache has them.
-pub fn cached(auditor: &Auditor, site: Site, rows: &[usize]) -> Result<[Tensor; 2]> {
-    let (config, columns) = (&auditor.checkpoint.config, key_columns(auditor, site));
-    let width = config.num_key_value_heads * config.head_dim;
-    let joined = |name| {
-        let mut all = vec![0.0; rows.len() * width];
-        for (rank, own) in columns.iter().enumerate().rev() {
-            place(&mut all, width, own, &read(auditor, rank, (site, name), rows, own.len())?);
-        }
-        auditor.k.tensor(rows.len(), width, all)
-    };
-    Ok([joined(TensorName::Keys)?, joined(TensorName::Values)?])
-}
-
 impl<'a> View<'a> {
     /// `block` is the site's own, which the LM head does not have.
     pub fn new(auditor: &Auditor<'a>, site: Site, block: Option<&'a Block>) -> Result<Self> {
         let (config, world) = (&auditor.checkpoint.config, auditor.stages.width());
         let (source, width, parts) = match block.map(|it| &it.kind) {
             Some(Kind::Dense(dense)) => {
-                let (half, mut parts) = (config.num_key_value_heads * config.head_dim, Vec::new());
-                for (stage, first) in [(Stage::Keys, 0), (Stage::Values, half)] {
-                    let own = key_columns(auditor, site).into_iter().enumerate();
+                let (shape, mut parts) = (config.cache_shape(), Vec::new());
+                let [keys, values] = shape.widths();
+                for ((stage, first), dim) in
+                    [(Stage::Keys, 0), (Stage::Values, keys)].into_iter().zip(shape.dims)
+                {
+                    let own = stored::columns(auditor, site, dim).into_iter().enumerate();
                     parts.extend(own.map(|(rank, it)| Part {
                         stage,
                         ranks: vec![rank],
@@ -135,7 +74,7 @@ impl<'a> View<'a> {
                     }));
                 }
                 let attention = dense.block.attention().context("not an attention block")?;
-                (Source::Cache(&dense.block.norm, attention), 2 * half, parts)
+                (Source::Cache(&dense.block.norm, attention), keys + values, parts)
             }
             _ => {
                 let (norm, columns) =
@@ -164,11 +103,14 @@ impl<'a> View<'a> {
                 count += 1;
             }
         }
-        let config = &auditor.checkpoint.config;
-        let (dim, pairs) = (config.head_dim, config.rope.frequencies.len());
-        let is_cache = matches!(self.source, Source::Cache(..));
+        let (shape, pairs) = (self.config.cache_shape(), self.rope().frequencies.len());
+        let (key_width, dims) = match self.source {
+            Source::Cache(..) => (shape.widths()[0], shape.dims),
+            Source::Hidden(_) => (0, [self.width; 2]),
+        };
+        let (keys, rest) = squares.split_at_mut(key_width);
         // Rope mixes two channels, so each has the rounding of both.
-        for head in squares[..usize::from(is_cache) * self.width / 2].chunks_exact_mut(dim) {
+        for head in keys.chunks_exact_mut(dims[0]) {
             for at in 0..pairs {
                 head[at] = (head[at] + head[at + pairs]) / 2.0;
                 head[at + pairs] = head[at];
@@ -181,7 +123,7 @@ impl<'a> View<'a> {
                 |sum: &f32| Some((count as f32 / (sum + least)).sqrt()).filter(|it| it.is_normal());
             Vec::from_iter(group.iter().map(|it| scale(it).unwrap_or(1.0)))
         };
-        squares.chunks(if is_cache { dim } else { self.width }).flat_map(of_group).collect()
+        keys.chunks(dims[0]).chain(rest.chunks(dims[1])).flat_map(of_group).collect()
     }
 
     /// What can be told apart at this view, if `blocks` are those since the view before it.
@@ -224,14 +166,15 @@ impl<'a> View<'a> {
         }
     }
 
+    fn rope(&self) -> &Rope {
+        self.config.rope_of(self.config.attention_at(self.site).unwrap_or_default())
+    }
+
     /// Undoes the rope of the keys at some positions.
     fn without_rope(&self, k: &dyn Kernels, keys: &Tensor, at: Range<usize>) -> Result<Tensor> {
-        let (rope, pairs) = (&self.config.rope, self.config.rope.frequencies.len());
-        let mut backwards = rope.cos_sin(at);
-        for (index, value) in backwards.iter_mut().enumerate() {
-            *value *= if index / pairs % 2 == 0 { 1.0 } else { -1.0 } / rope.gain.powi(2);
-        }
-        k.rope(keys, &k.tensor(keys.rows, 2 * pairs, backwards)?, self.config.head_dim)
+        let backwards =
+            k.tensor(keys.rows, 2 * self.rope().frequencies.len(), self.rope().undoing(at))?;
+        k.rope(keys, &backwards, self.config.cache_shape().dims[0])
     }
 
     /// `x` is the residual. If its `positions` are given, the rows are quantised as the cache's are.
@@ -241,29 +184,23 @@ impl<'a> View<'a> {
         x: &Tensor,
         positions: Option<&Positions>,
     ) -> Result<Expected> {
-        let (mut rows, raw_keys) = match &self.source {
-            Source::Hidden(norm) => (k.read(&norm.apply(k, x)?)?, None),
+        let (mut rows, projected) = match &self.source {
+            Source::Hidden(norm) => (k.read(&norm.apply(k, x)?)?, Vec::new()),
             Source::Cache(norm, attention) => {
-                let [raw, mut values] = attention.project_keys_and_values(k, &norm.apply(k, x)?)?;
-                let mut keys =
-                    attention.key_norm().map_or(Ok(raw.clone()), |norm| norm.apply(k, &raw))?;
-                if let (Some(at), [Some(of_keys), Some(of_values)]) = (positions, attention.cached)
-                {
-                    let stored =
-                        k.quantize(&k.rope(&keys, at.cos_sin(k)?, self.config.head_dim)?, of_keys)?;
-                    (keys, values) = (
-                        self.without_rope(k, &stored, at.range.clone())?,
-                        k.quantize(&values, of_values)?,
-                    );
+                let projected = attention.project_keys_and_values(k, &norm.apply(k, x)?)?;
+                let [mut keys, mut values] = attention.normalize(k, &projected)?;
+                if let Some(at) = positions.filter(|_| attention.cached[0].is_some()) {
+                    [keys, values] = attention.as_cached(k, [keys, values], at)?;
+                    keys = self.without_rope(k, &keys, at.range.clone())?;
                 }
-                let (mut rows, half) = (vec![0.0; x.rows * self.width], self.width / 2);
-                place(&mut rows, self.width, &(0..half), &k.read(&keys)?);
-                place(&mut rows, self.width, &(half..self.width), &k.read(&values)?);
-                (rows, attention.key_norm().map(|_| raw))
+                let mut rows = vec![0.0; x.rows * self.width];
+                place(&mut rows, self.width, &(0..keys.cols), &k.read(&keys)?);
+                place(&mut rows, self.width, &(keys.cols..self.width), &k.read(&values)?);
+                (rows, projected.into())
             }
         };
         self.scale(&mut rows, &(0..self.width));
-        Ok(Expected { rows, raw_keys })
+        Ok(Expected { rows, projected })
     }
 
     /// `rows` has the recording's row for each position.

@@ -14,7 +14,34 @@ struct Attention {
   float* pieces;
   int tokens, start, heads, kv_heads, dim;
   float scale;
+  // A token sees the latest `window` tokens. A `cap` of 0 leaves the scores as they are, and
+  // `sinks` may be absent.
+  int window;
+  float cap;
+  Array sinks;
 };
+
+HELPER bool sees(const Attention& a, int position, int key) {
+  return key <= position && key > position - a.window;
+}
+
+HELPER float score_of(const Attention& a, float product) {
+  return a.cap > 0.0f ? a.cap * tanhf(product * a.scale / a.cap) : product * a.scale;
+}
+
+// The start of the first tile, from `begin` on, that the token at `position` or a later one sees.
+HELPER int first_tile(const Attention& a, int begin, int position, int tile) {
+  int key = position + 1 - a.window;
+  return key > begin ? key / tile * tile : begin;
+}
+
+// What is subtracted from the scores. Before its window begins, a token has no highest score.
+HELPER float shift_for(float top) { return top == minus_infinity() ? 0.0f : top; }
+
+// Adds the weight of a head's sink to a total in which the score `top` weighs `unit`.
+HELPER float with_sink(float total, Array sinks, int head, float top, float unit) {
+  return sinks.at ? total + unit * expf(get(sinks, head) - top) : total;
+}
 
 // Each block handles QUERIES tokens of one head against one segment, and each warp handles four of
 // those tokens. A lane scores one key of the tile, and then sums every 32nd column of the values.
@@ -25,6 +52,7 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
   int first = blockIdx.x * QUERIES, head = blockIdx.y, segment = blockIdx.z;
   int count = min(QUERIES, a.tokens - first), own = warp_index() * 4;
   int begin = segment * SEGMENT, end = min(begin + SEGMENT, a.start + first + count);
+  begin = first_tile(a, begin, a.start + first, 32);
   if (begin >= end) return;
   int position = a.start + first + own;
   i64 width = (i64)a.heads * a.dim, kv_width = (i64)a.kv_heads * a.dim;
@@ -51,11 +79,11 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
       }
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        score[i] = key + lane <= position + i ? score[i] * a.scale : minus_infinity();
+        score[i] = sees(a, position + i, key + lane) ? score_of(a, score[i]) : minus_infinity();
         float higher = fmaxf(top[i], across_lanes(score[i], Larger()));
-        float fade = expf(top[i] - higher);
+        float fade = expf(top[i] - shift_for(higher));
         top[i] = higher;
-        score[i] = expf(score[i] - higher);
+        score[i] = expf(score[i] - shift_for(higher));
         total[i] = fmaf(total[i], fade, score[i]);
 #pragma unroll
         for (int c = 0; c < COLUMNS; c++) sums[i][c] *= fade;
@@ -75,8 +103,8 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
         float value = lane + 32 * c < a.dim ? ((float*)(tile + k * pitch))[lane + 32 * c] : 0.0f;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-          // Later tokens are skipped outright, because a NaN times a weight of zero is still NaN.
-          if (key + k <= position + i) sums[i][c] = fmaf(weight[i], value, sums[i][c]);
+          // Unseen tokens are skipped outright, because a NaN times a weight of zero is still NaN.
+          if (sees(a, position + i, key + k)) sums[i][c] = fmaf(weight[i], value, sums[i][c]);
         }
       }
     }
@@ -86,6 +114,7 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
   for (int i = 0; i < 4; i++) {
     if (own + i >= count) continue;
     float all = across_lanes(total[i], Plus());
+    if (!a.pieces) all = with_sink(all, a.sinks, head, top[i], 1.0f);
     i64 row = (i64)(first + own + i) * a.heads + head;
     i64 piece = (row * gridDim.z + segment) * (a.dim + 2);
     // The sums go through shared memory, so that the loop that divides and rounds them need not be
@@ -107,9 +136,11 @@ template <int COLUMNS> HELPER void attend(const Attention& a) {
 #define ATTEND(name, dim_limit)                                                                  \
   KERNEL __launch_bounds__(QUERIES * 8) name(                                                    \
       Array out, Array queries, Array keys, Array values, const int* kv_of, float* pieces,       \
-      int tokens, int start, int heads, int kv_heads, int dim, float scale) {                    \
+      int tokens, int start, int heads, int kv_heads, int dim, float scale, int window,          \
+      float cap, Array sinks) {                                                                  \
     attend<dim_limit / 32>(                                                                      \
-        {out, queries, keys, values, kv_of, pieces, tokens, start, heads, kv_heads, dim, scale}); \
+        {out, queries, keys, values, kv_of, pieces, tokens, start, heads, kv_heads, dim, scale,  \
+         window, cap, sinks});                                                                   \
   }
 ATTEND(attend_128, 128)
 ATTEND(attend_256, 256)
@@ -118,11 +149,14 @@ ATTEND(attend_512, 512)
 // Combines the results of the segments that each token attends to. If there is only one, the output
 // is bit-identical to what `attend` would have written directly.
 KERNEL join_segments(
-    int count, Array out, const float* pieces, int start, int heads, int dim, int segments) {
+    int count, Array out, const float* pieces, int start, int heads, int dim, int segments,
+    int window, Array sinks, float unit) {
   unsigned at = thread_index();
   if (at >= count) return;
-  int row = at / dim, seen = (start + row / heads) / SEGMENT + 1;
-  const float* own = pieces + (i64)row * segments * (dim + 2);
+  int row = at / dim, position = start + row / heads;
+  int first = position < window ? 0 : (position + 1 - window) / SEGMENT;
+  int seen = position / SEGMENT + 1 - first;
+  const float* own = pieces + ((i64)row * segments + first) * (dim + 2);
   float top = minus_infinity(), sum = -0.0f, total = 0.0f;
   for (int s = 0; s < seen; s++) top = fmaxf(top, own[s * (dim + 2) + dim]);
   for (int s = 0; s < seen; s++, own += dim + 2) {
@@ -130,5 +164,5 @@ KERNEL join_segments(
     sum = fmaf(own[at % dim], fade, sum);
     total = fmaf(own[dim + 1], fade, total);
   }
-  put(out, at, sum / total);
+  put(out, at, sum / with_sink(total, sinks, row % heads, top, unit));
 }

@@ -102,8 +102,6 @@ template <int ROWS, int DIM> HELPER int stage_halves(
 template <int KIND, int DIM> HELPER void attend_mma(const Attention& a) {
   // The padding puts the 8 rows of a matrix in different banks.
   constexpr int KEYS = MMA_TILE_ELEMENTS / DIM, PITCH = DIM + 8, NO_KEY = 0x7fffffff;
-  // Weights are scaled up by a power of two, so that small ones are not lost to fp16's range.
-  constexpr float WEIGHT_SCALE = 16384.0f;
   unsigned short *queries = (unsigned short*)shared, *keys = queries + MMA_QUERIES * PITCH;
   unsigned short* values = keys + KEYS * PITCH;
   // The last tokens have the most keys, so their blocks start first.
@@ -111,6 +109,7 @@ template <int KIND, int DIM> HELPER void attend_mma(const Attention& a) {
   int count = min(MMA_QUERIES, a.tokens - first), own = warp_index() * 16;
   int begin = blockIdx.z * SEGMENT, end = a.start + first + count;
   if (a.pieces) end = min(end, begin + SEGMENT);
+  begin = first_tile(a, begin, a.start + first, KEYS);
   if (begin >= end) return;
   int position = a.start + first + own + lane / 4, first_bad_key = NO_KEY;
   i64 width = (i64)a.heads * a.dim, kv_width = (i64)a.kv_heads * a.dim;
@@ -150,17 +149,17 @@ template <int KIND, int DIM> HELPER void attend_mma(const Attention& a) {
 #pragma unroll
       for (int i = 0; i < KEYS / 4; i++) {
         float& score = scores[i / 2][2 * row + i % 2];
-        bool is_seen = key + i / 2 * 8 + lane % 4 * 2 + i % 2 <= position + 8 * row;
-        score = is_seen ? score * a.scale : minus_infinity();
+        bool is_seen = sees(a, position + 8 * row, key + i / 2 * 8 + lane % 4 * 2 + i % 2);
+        score = is_seen ? score_of(a, score) : minus_infinity();
         higher = fmaxf(higher, score);
       }
       higher = across_lanes<4>(higher, Larger());
-      float fade = expf(top[row] - higher);
+      float fade = expf(top[row] - shift_for(higher));
       top[row] = higher, total[row] *= fade;
 #pragma unroll
       for (int i = 0; i < KEYS / 4; i++) {
         float& score = scores[i / 2][2 * row + i % 2];
-        score = expf(score - higher) * WEIGHT_SCALE;
+        score = expf(score - shift_for(higher)) * MMA_WEIGHT_SCALE;
         total[row] += score;
       }
 #pragma unroll
@@ -195,6 +194,7 @@ template <int KIND, int DIM> HELPER void attend_mma(const Attention& a) {
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     float all = across_lanes<4>(total[row], Plus());
+    if (!a.pieces) all = with_sink(all, a.sinks, head, top[row], MMA_WEIGHT_SCALE);
     if (first_bad_key <= position + 8 * row) all = __uint_as_float(0x7fc00000u);
     int token = own + lane / 4 + 8 * row;
     if (token >= count) continue;
@@ -220,9 +220,11 @@ template <int KIND, int DIM> HELPER void attend_mma(const Attention& a) {
 #define ATTEND_MMA(name, kind, dim_limit)                                                        \
   KERNEL __launch_bounds__(MMA_THREADS) name(                                                    \
       Array out, Array queries, Array keys, Array values, const int* kv_of, float* pieces,       \
-      int tokens, int start, int heads, int kv_heads, int dim, float scale) {                    \
+      int tokens, int start, int heads, int kv_heads, int dim, float scale, int window,          \
+      float cap, Array sinks) {                                                                  \
     attend_mma<kind, dim_limit>(                                                                 \
-        {out, queries, keys, values, kv_of, pieces, tokens, start, heads, kv_heads, dim, scale}); \
+        {out, queries, keys, values, kv_of, pieces, tokens, start, heads, kv_heads, dim, scale,  \
+         window, cap, sinks});                                                                   \
   }
 ATTEND_MMA(attend_mma_bf16_128, BF16, 128)
 ATTEND_MMA(attend_mma_bf16_256, BF16, 256)

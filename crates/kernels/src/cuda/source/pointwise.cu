@@ -16,6 +16,14 @@ KERNEL pick_rows(int count, Array out, Array matrix, const int* rows, int cols) 
   put(out, at, row < 0 ? 0.0f : get(matrix, (i64)row * cols + at % cols));
 }
 
+// Gathers `width` columns of `x`. A negative index gives a column of zeros.
+KERNEL pick_cols(int count, Array out, Array x, const int* picked, int cols, int width) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  int col = picked[at % width];
+  put(out, at, col < 0 ? 0.0f : get(x, (i64)(at / width) * cols + col));
+}
+
 // Adds `y` to `x`. `y` is repeated every `period` elements, so it can be a bias.
 KERNEL add(int count, Array out, Array x, Array y, int period) {
   unsigned at = thread_index();
@@ -39,11 +47,27 @@ KERNEL scale_rows(int count, Array out, Array x, const float* factors, int cols)
   if (at < count) put(out, at, get(x, at) * factors[at / cols]);
 }
 
-KERNEL gate(int count, Array out, Array x, Array gates, int silu) {
+KERNEL gate_sigmoid(int count, Array out, Array x, Array gates) {
+  unsigned at = thread_index();
+  if (at < count) put(out, at, get(x, at) * sigmoid(get(gates, at)));
+}
+
+// SiLU and GELU's tanh form differ only in the two constants.
+KERNEL gate_swish(int count, Array out, Array x, Array gates, float linear, float cubic) {
   unsigned at = thread_index();
   if (at >= count) return;
   float raw = get(gates, at);
-  put(out, at, get(x, at) * (silu ? raw * sigmoid(raw) : sigmoid(raw)));
+  put(out, at, get(x, at) * (raw * sigmoid(raw * (linear + cubic * raw * raw))));
+}
+
+// Comparisons keep a NaN, which `fminf` and `fmaxf` would drop.
+KERNEL gate_clamped(int count, Array out, Array x, Array gates, float alpha, float limit) {
+  unsigned at = thread_index();
+  if (at >= count) return;
+  float raw = get(gates, at), up = get(x, at);
+  raw = raw > limit ? limit : raw;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  put(out, at, (up + 1.0f) * (raw * sigmoid(alpha * raw)));
 }
 
 KERNEL rope(int count, Array out, Array x, Array cos_sin, int cols, int head_dim, int pairs) {
