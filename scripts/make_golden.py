@@ -10,6 +10,7 @@ import copy
 import functools
 import json
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -144,7 +145,7 @@ def short(value: torch.Tensor) -> float:
     return float(str(value.float().numpy()))
 
 
-def locate(path: Path, manifest: Json, override: str | None) -> Path:
+def locate(path: Path, manifest: Json, override: str | None, own_code: bool = False) -> Path:
     model = override or manifest.get("hf_id")
     if not model:
         raise ValueError("`hf_id` is missing; add it or pass --model")
@@ -154,7 +155,7 @@ def locate(path: Path, manifest: Json, override: str | None) -> Path:
     name, _, revision = model.partition("@")
     if not revision and name == manifest.get("hf_id"):
         revision = manifest.get("hf_revision")
-    wanted = ["*.json", "*.jinja", "*.safetensors", "*.txt"]
+    wanted = ["*.json", "*.jinja", "*.safetensors", "*.txt"] + ["*.py"] * own_code
     return Path(
         snapshot_download(
             name, revision=revision or None, allow_patterns=wanted, ignore_patterns=["*/*"]
@@ -297,21 +298,23 @@ def dequantized(
     return plain
 
 
-def model_class(folder: Path) -> Any:
+def model_class(folder: Path, own_code: bool = False) -> Any:
     """Some models with a vision tower have no class for their text model alone."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
+    has_one = "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and own_code
+    if has_one or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText
 
 
-def load(folder: Path, config: Json, dtype: torch.dtype) -> Any:
+def load(folder: Path, config: Json, dtype: torch.dtype, **more: Any) -> Any:
     """Returns the model and transformers' account of its tensors."""
-    options: Json = {"dtype": dtype, "output_loading_info": True, "trust_remote_code": False}
+    options: Json = {"dtype": dtype, "output_loading_info": True, "trust_remote_code": False} | more
+    own_code = options["trust_remote_code"]
     plain = copy.deepcopy(config) | RENAMED.get(config.get("model_type", ""), {})
     is_quantized = any(it.dtype in QUANTIZED_TYPES for _, it in stored(folder))
     if not is_quantized and plain == config:
-        return model_class(folder).from_pretrained(folder, **options)
+        return model_class(folder, own_code).from_pretrained(folder, **options)
     tensors = dequantized(dict(stored(folder)), quantization_of(folder, config), dtype)
     for holder in [plain, plain.get("text_config") or {}]:
         holder.pop("quantization_config", None)
@@ -320,7 +323,19 @@ def load(folder: Path, config: Json, dtype: torch.dtype) -> Any:
         Path(scratch, "config.json").write_text(json.dumps(plain))
         save_file(tensors, Path(scratch, "model.safetensors"), {"format": "pt"})
         del tensors
-        return model_class(Path(scratch)).from_pretrained(scratch, **options)
+        for code in folder.glob("*.py") if own_code else []:
+            shutil.copy(code, scratch)
+        return model_class(Path(scratch), own_code).from_pretrained(scratch, **options)
+
+
+def load_whole(folder: Path, config: Json, dtype: torch.dtype, embeds: bool, **more: Any) -> Any:
+    """Refuses a checkpoint that lacks a tensor, which transformers would make up."""
+    model, loading = load(folder, config, dtype, **more)
+    missing = [key for key in loading["missing_keys"] if not (embeds and "lm_head" in key)]
+    missing = [key for key in missing if not NOT_THE_TEXT_MODEL.search(key)]
+    if missing:
+        raise ValueError(f"{folder}: tensor `{min(missing)}` is missing")
+    return model
 
 
 class Reference:
@@ -330,12 +345,7 @@ class Reference:
         self.precision, self.embeds = precision, embeds
         self.folder = folder
         self.config = config = read_json(folder / "config.json")
-        self.model, loading = load(folder, config, DTYPES[precision])
-        # transformers would fill these with random numbers.
-        missing = [key for key in loading["missing_keys"] if not (embeds and "lm_head" in key)]
-        missing = [key for key in missing if not NOT_THE_TEXT_MODEL.search(key)]
-        if missing:
-            raise ValueError(f"{folder}: tensor `{min(missing)}` is missing")
+        self.model = load_whole(folder, config, DTYPES[precision], embeds)
 
         generation = folder / "generation_config.json"
         settings = [read_json(generation)] if generation.exists() else []

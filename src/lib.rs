@@ -5,6 +5,7 @@ mod cli;
 mod commands;
 mod device;
 mod progress;
+mod python;
 
 #[doc(hidden)]
 pub use self::cli::main;

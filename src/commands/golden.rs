@@ -1,11 +1,11 @@
 //! `tpgate golden`: has transformers make the goldens of manifests, with the script that is built in.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use tpgate_base::exit::Exit;
 
-const SCRIPT: &str = include_str!("../../scripts/make_golden.py");
+use crate::python::Python;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -25,25 +25,19 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Exit> {
     let manifests = tpgate_manifest::find(&args.manifests)?;
-    // Python imports from the script's folder first, so that folder must hold nothing else.
-    let folder = tempfile::tempdir().context("cannot make a temporary folder; set TMPDIR")?;
-    let script = folder.path().join("golden.py");
-    fs::write(&script, SCRIPT)?;
-    let python = env::var_os("PYTHON").filter(|it| !it.is_empty()).unwrap_or("python3".into());
-    let status = Command::new(&python)
-        .arg(script)
+    let python = Python::new()?;
+    let status = python
+        .command("make_golden.py")
         .args(args.case.iter().map(|name| format!("--case={name}")))
         .args(args.model.iter().map(|model| format!("--model={model}")))
         .arg("--")
         .args(manifests)
         .status()
-        .with_context(|| {
-            format!("cannot start {python:?}; set PYTHON to one that has transformers")
-        })?;
+        .with_context(|| python.cannot_start())?;
     match status.code() {
         Some(0) => Ok(Exit::Passed),
         // The script has said what is wrong.
         Some(2) => Ok(Exit::Refused),
-        _ => bail!("{python:?} ended with {status} before it had made every golden"),
+        _ => bail!("{:?} ended with {status} before it had made every golden", python.program),
     }
 }

@@ -101,5 +101,9 @@ def describe_config(config: Any) -> dict[str, object] | None:
         return None
     settings = config.get_text_config().to_dict()
     own = {key: settings[key] for key in SETTINGS if key in settings}
-    plain: dict[str, object] = json.loads(json.dumps(own, default=str), parse_constant=str)
+    plain: dict[str, Any] = json.loads(json.dumps(own, default=str), parse_constant=str)
+    for rope in (plain.get("rope_parameters"), plain.get("rope_scaling")):
+        # vLLM's DeepSeek writes its own names for YaRN into the config.
+        if isinstance(rope, dict) and str(rope.get("rope_type")).startswith("deepseek_"):
+            rope["rope_type"] = "yarn"
     return plain

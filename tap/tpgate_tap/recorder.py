@@ -136,7 +136,8 @@ class Recorder(Recording):
         }
         for segment in hits:
             request = segment.request
-            owners = {self._owners.get(row) or in_step.get(row) for row in segment.cached}
+            rows = set(segment.cached).union(*(rows for _, rows in segment.cached_in_layers))
+            owners = {self._owners.get(row) or in_step.get(row) for row in rows}
             request.cached_tokens = request.cached_tokens or segment.start
             if None in owners:
                 segment.prefix_is_unrecorded = request.is_partial = True

@@ -77,6 +77,10 @@ class Segment:
     prefix_is_unrecorded: bool = False
     # Whether its rows were read from the KV cache at a hit, and not computed for this request.
     loaded: bool = False
+    # Whether some of those rows mean nothing, since a sliding window had let go of their blocks.
+    has_gaps: bool = False
+    # The layers whose cached prefix came from other rows than `cached`, each with those rows.
+    cached_in_layers: list[tuple[list[int], list[int]]] = field(default_factory=list)
 
     def record(self) -> dict[str, object]:
         own = {"request": self.request.name, "start": self.start, "tokens": self.tokens}
@@ -84,4 +88,8 @@ class Segment:
             return {**own, "prefix_is_unrecorded": True}
         if self.cached:
             own["cached"] = runs(self.cached)
-        return {**own, "loaded": True} if self.loaded else own
+        if self.cached_in_layers:
+            own["cached_in_layers"] = [
+                {"layers": at, "cached": runs(it)} for at, it in self.cached_in_layers
+            ]
+        return own | {name: True for name in ("loaded", "has_gaps") if getattr(self, name)}

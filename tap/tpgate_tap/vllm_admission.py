@@ -61,6 +61,8 @@ class Hit:
 
     recorded: int
     length: int
+    # Whether a sliding window had let go of some blocks of the rest.
+    has_gaps: bool
 
 
 @dataclass
@@ -157,10 +159,16 @@ class Admission:
         )
         return changes.admitted[-1]
 
-    def _has(self, part: Part, blocks: list[int]) -> bool:
-        """Whether a recording has the rows of each group's block for the same positions."""
-        held = [it for it in blocks if it != NULL_BLOCK]
-        return blocks[0] != NULL_BLOCK and all(self._filled.get(it) is part for it in held)
+    def _recorded_blocks(self, part: Part, blocks: Blocks, shared: int) -> int:
+        """For how many of a hit's first blocks a recording has the rows, in every group."""
+        known = 0
+        for at in range(shared):
+            held = [it[at] for it in blocks if it[at] != NULL_BLOCK]
+            if any(self._filled.get(it) is not part for it in held):
+                break
+            # Where every group has the null block, a later block leads to the rows.
+            known = at + 1 if held else known
+        return known
 
     def _step(
         self, output: Any, name: str, groups: Any, computed: int, is_fresh: bool, changes: Changes
@@ -174,10 +182,8 @@ class Admission:
             return
         part, count, hit = followed.part, output.num_scheduled_tokens[name], None
         if is_fresh and computed:
-            known = 0
-            while known < shared and self._has(part, [it[known] for it in blocks]):
-                known += 1
-            hit = Hit(0 if self._has_connector else known * self._block, computed)
+            known = 0 if self._has_connector else self._recorded_blocks(part, blocks, shared)
+            hit = Hit(known * self._block, computed, any(NULL_BLOCK in it[known:] for it in blocks))
         loaded = hit.length - hit.recorded if hit else 0
         followed.blocks = blocks if is_fresh else joined(followed.blocks, blocks)
         is_too_long = (

@@ -12,7 +12,7 @@ from vllm.distributed import get_dcp_group
 from .background import to_device
 from .paged_cache import FP8, PagedCache, UnknownLayout
 from .sites import Sites
-from .vllm_blocks import Blocks, attention_groups
+from .vllm_blocks import Blocks, attention_groups, slides
 from .vllm_plugin import Unrecordable
 
 
@@ -90,7 +90,7 @@ class EngineCache:
         self.block_size: int = specs[0].block_size * self.context.ranks
         # Blocks that fall out of this window are given to other requests.
         self._window = min(
-            (it.sliding_window for it in specs if "SlidingWindow" in type(it).__name__),
+            (it.sliding_window for it in specs if slides(it)),
             default=None,
         )
 

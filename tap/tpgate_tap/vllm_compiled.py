@@ -96,7 +96,7 @@ class CompiledTap(WorkerTap):
             arithmetic_of(config, self._runner, self._device),
             (of_step if self._keeps_hidden else of_prefix, of_prefix),
             self._engine,
-            Slots(self._runner.kv_cache_config.num_blocks, cache.block_size, False),
+            Slots(self._runner.kv_cache_config, cache.groups, cache.block_size, False),
             self.retention,
         )
         self._background = Background(buffer, self._device)

@@ -127,7 +127,7 @@ class Requests:
         ]
         # With context parallelism, a block of the scheduler's lies on several ranks.
         block_size *= config.parallel_config.decode_context_parallel_size
-        self._slots = Slots(cache.num_blocks, block_size, config.kv_transfer_config is not None)
+        self._slots = Slots(cache, self._groups, block_size, config.kv_transfer_config is not None)
         self._live: dict[str, Live] = {}
 
     def _blocks(self, block_ids: Any) -> Blocks:
@@ -184,7 +184,9 @@ class Requests:
             self._slots.store(live.blocks, segment)
         # A request can hit blocks that another request fills in the same step.
         for segment, live in hits:
-            segment.cached = self._slots.rows(live.blocks, segment.start, live.request.prompt or [])
+            segment.cached, segment.cached_in_layers = self._slots.prefix(
+                live.blocks, segment.start, live.request.prompt or []
+            )
             if not segment.cached:
                 why = "its prefix came from a cache that the tap did not see being filled"
                 self._recorder.unfollowed(live.request, why)

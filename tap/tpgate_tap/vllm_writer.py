@@ -215,22 +215,28 @@ class Writer:
         batch: tuple[list[int], list[int]],
         places: dict[int, int],
     ) -> None:
-        request, cached = sequence.live.request, []
+        request, cached, others = (
+            sequence.live.request,
+            list[int](),
+            list[tuple[list[int], list[int]]](),
+        )
         if own.hit is not None:
-            cached = sequence.rows = self._slots.rows(own.blocks, own.hit.recorded, [])
+            cached, others = self._slots.prefix(own.blocks, own.hit.recorded, [])
+            sequence.rows = cached
             if own.checksums is not None:
                 recording.reread(request, cached, own.checksums, at_hit=True)
             if own.loaded is not None:
                 tokens = sequence.tokens[own.hit.recorded : own.hit.length]
                 first_row = recording.served.tokens
                 prefix = Segment(request, len(cached), tokens, [], first_row, cached, loaded=True)
+                prefix.has_gaps, prefix.cached_in_layers = own.hit.has_gaps, others
                 recording.add(prefix, self._layouts[1], self._by_tensor(bytes_of(own.loaded)), [])
                 self._note(sequence, own, prefix)
-                cached = []
+                cached, others = [], []
         segment = sequence.live.segment(*batch, own.rows, recording.served.tokens)
         if request.is_cut or not segment.tokens or step.cache is None:
             return
-        segment.cached = cached
+        segment.cached, segment.cached_in_layers = cached, others
         copied = slice(own.first_copied, own.first_copied + len(segment.tokens))
         logit_rows = [at for at, row in enumerate(segment.batch_rows) if row in places]
         among_logits = [places[segment.batch_rows[at]] for at in logit_rows]

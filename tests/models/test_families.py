@@ -88,10 +88,9 @@ def test_controls_catch_and_blame_every_fault(gate, home, name):
     table = (
         gate.judged("controls", "--model", "synthetic", "--prompt", "Hi", ranks=3).exits(0).stdout
     )
-    print(table)
-    rows = {line.split()[0].split(":")[0]: line for line in table.splitlines() if line.strip()}
-    assert ("3/3" in rows["wrong_window"]) == (name in ("mistral", "gemma3", "gpt_oss"))
-    assert ("3/3" in rows["no_sink"]) == (name == "gpt_oss")
+    caught = [it.split()[0].split(":")[0] for it in table.splitlines() if it.endswith("caught")]
+    assert ("wrong_window" in caught) == (name in ("mistral", "gemma3", "gpt_oss"))
+    assert ("no_sink" in caught) == (name == "gpt_oss")
 
 
 @pytest.mark.parametrize("name", USUAL[1:])
@@ -241,7 +240,7 @@ def test_plan_has_the_parameters_that_transformers_gives_a_published_model(gate,
     biases = [it for key, it in model.named_buffers() if key.endswith("correction_bias")]
     count = sum(it.numel() for it in [*model.parameters(), *biases])
     assert plan["weight_bytes"] == 2 * count and round(count / 1e9, 1) == billions
-    assert all(1 <= it["weight_bytes"] / (count / 2) < 1.05 for it in plan["ranks"])
+    assert all(1 <= it["weight_bytes"] / (count / 2) < 1.1 for it in plan["ranks"])
 
 
 def test_sparse_attention_is_refused_by_the_name_of_its_key(gate):

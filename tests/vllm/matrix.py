@@ -13,6 +13,7 @@ import gpu_paths
 import made
 import made_moe
 import nights
+import other_families
 import probing
 import quantized
 import samplers
@@ -244,7 +245,7 @@ PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
 PARTS |= {"cost": (cost, "V1")} | compiled.PARTS | probing.PARTS
-PARTS |= quantized.PARTS | spread.PARTS | nights.PARTS
+PARTS |= quantized.PARTS | spread.PARTS | nights.PARTS | other_families.PARTS
 
 
 def main():

@@ -1,5 +1,6 @@
 """An extension of vLLM's worker, which injects faults and starts a new recording for each."""
 
+import functools
 import json
 import os
 import resource
@@ -128,7 +129,8 @@ class Faults:
         self.heal()
         self.patches = Patches()
         self.undo = [self.patches.remove]
-        self.decoder = getattr(self.get_model(), "language_model", self.get_model()).model
+        model = getattr(self.get_model(), "language_model", self.get_model())
+        self.decoder = model.model if hasattr(model, "model") else model.transformer
         replica = self.vllm_config.parallel_config.data_parallel_index
         if rank in (None, self.rank, [replica, self.rank]):
             getattr(self, f"_{kind}")(layer, size)
@@ -151,6 +153,32 @@ class Faults:
 
     def _o_proj(self, layer, size):
         self._scale(self.decoder.layers[layer].self_attn.o_proj.quant_method, "apply", size)
+
+    def _attention(self, layer):
+        own = self.decoder.layers[layer]
+        return own.self_attn if hasattr(own, "self_attn") else own.attn
+
+    def _closing(self, layer, size):
+        """It changes the weights, and so works in compiled code too."""
+        weight = self._attention(layer).o_proj.weight.data
+        self.undo.append(functools.partial(weight.copy_, weight.clone()))
+        weight.mul_(1 + size)
+
+    def _gpt2_layer(self, layer, size, is_random):
+        """Each matrix of the layer is that much larger, or each weight is off by about that much."""
+        for weight in self.decoder.h[layer].parameters():
+            if weight.dim() == 2:
+                self.undo.append(functools.partial(weight.data.copy_, weight.data.clone()))
+                by = torch.randn(weight.shape) if is_random else 1
+                weight.data.copy_(weight.data.float() * (1 + size * by))
+
+    def _window(self, layer, size):
+        """The kernel of one sliding layer, or of all, is given a wider window."""
+        for at in range(len(self.decoder.layers)) if layer is None else [layer]:
+            kernel = self._attention(at).attn.impl
+            if (window := kernel.sliding_window) > 0:
+                self.undo.append(functools.partial(setattr, kernel, "sliding_window", window))
+                kernel.sliding_window += size
 
     def _input_scale(self, layer, size):
         """The product of gate_up_proj is given another scale than its input was quantised with."""

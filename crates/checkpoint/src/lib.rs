@@ -75,6 +75,13 @@ pub fn read_config(source: &Source) -> Result<(Config, Value)> {
     Ok((Config::parse(&json).context(file.label)?, json))
 }
 
+/// Returns a checkpoint's config if it names a family that tpgate does not implement.
+pub fn config_of_other_family(source: &Source) -> Result<Option<Value>> {
+    let json: Value = source.required("config.json")?.json()?;
+    let is_other = |it| !family::is_known(it, config::text_config(&json));
+    Ok(json["model_type"].as_str().is_some_and(is_other).then_some(json))
+}
+
 /// Reads the config of `model`, which may be a JSON file, a checkpoint folder or a hub id.
 pub fn find_config(model: &str) -> Result<(Config, Value)> {
     let path = std::path::Path::new(model);
@@ -221,7 +228,8 @@ impl Checkpoint {
     }
 }
 
-fn eos_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
+/// The tokens that end an answer.
+pub fn eos_tokens(source: &Source, config: &Value) -> Result<Vec<TokenId>> {
     let generation: Value = source.json_or_default(GENERATION)?;
     let text = &config["text_config"];
     let places = [(GENERATION, &generation), ("config.json", config), ("config.json", text)];

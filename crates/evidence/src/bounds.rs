@@ -46,6 +46,8 @@ impl Limit {
             Keys | Values | Hidden | Downstream | Pooled | Unplaced | Logprobs => {
                 (2.5, (0.9, 1.2), (0.5, 1.2))
             }
+            // A gap is no larger than the engine's own error, and may lie in only a few directions.
+            OutsideLogprobs => (5.0, (0.9, 2.0), (0.5, 1.2)),
             Heads => (2.0, (0.8, 1.2), (0.5, 1.2)),
             // All tokens share the rounding of the keys and values that they attend to.
             Partial if site.has_history() => (2.5, (0.9, 1.2), (0.5, 1.2)),

@@ -49,6 +49,8 @@ pub enum Stage {
     Gather,
     /// The logprobs that a server gave, which are all that was seen of it.
     Logprobs,
+    /// The same, where the reference and the yardstick are those of transformers.
+    OutsideLogprobs,
 }
 
 /// Prefill and decode run on different kernels, so each is measured by itself.

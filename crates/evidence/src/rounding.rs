@@ -108,6 +108,12 @@ impl Rounding {
         Self { size: self.size.max(error / 3.0), share: 2.0, factor_margin: 1.5, ..self }
     }
 
+    /// The same, if the yardstick is the gap between two precisions of another implementation. That
+    /// is about the engine's own error, and it is always measured.
+    pub fn by_gaps(self) -> Self {
+        Self { share: 2.0, least: 0.1, ..self }
+    }
+
     /// The noise of a block's result, relative to its size. A yardstick of 0 was not measured.
     pub fn noise(self, yardstick: f32) -> f32 {
         (self.least * self.size).max(self.share * yardstick)

@@ -167,7 +167,7 @@ impl<'a> Server<'a> {
             }
             _ => "the checkpoint's".to_owned(),
         });
-        let config = format!("{:?}", self.model.checkpoint.config.fields()?);
+        let config = &self.model.checkpoint.config;
         let facts = [
             ("chat template", template),
             (

@@ -12,7 +12,7 @@ mod traffic;
 
 pub use client::{Client, Served};
 pub use handshake::Server;
-pub use model::Model;
+pub use model::{Described, Model};
 pub use traffic::{DEFAULT_TOKENS, Traffic};
 
 /// A number that no earlier run is likely to have had.

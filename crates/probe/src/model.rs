@@ -4,15 +4,41 @@ use std::{collections::HashMap, sync::OnceLock};
 
 use anyhow::{Context, Result};
 use tpgate_base::ids::TokenId;
-use tpgate_checkpoint::{Checkpoint, Tokenizer};
+use tpgate_checkpoint::{Checkpoint, Source, Tokenizer};
 use tpgate_manifest::Case;
 use tpgate_runtime::tokenize::Tokenizing;
 
 /// No token that is looked for in a text has more bytes than this.
 const LONGEST_PIECE: usize = 64;
 
+/// What the traffic needs of a checkpoint.
+pub struct Described<'a> {
+    pub source: &'a Source,
+    pub vocab_size: usize,
+    /// The most tokens that the reference can compute.
+    pub context: usize,
+    pub eos: Vec<TokenId>,
+    /// Any text that changes if the config does.
+    pub config: String,
+}
+
+impl<'a> Described<'a> {
+    pub fn of(checkpoint: &'a Checkpoint) -> Result<Self> {
+        let Checkpoint { source, config, eos, .. } = checkpoint;
+        Ok(Self {
+            source,
+            vocab_size: config.vocab_size,
+            context: config
+                .context_length()
+                .min(config.context_limit.map_or(usize::MAX, |it| it.0)),
+            eos: eos.clone(),
+            config: format!("{:?}", config.fields()?),
+        })
+    }
+}
+
 pub struct Model<'a> {
-    pub(crate) checkpoint: &'a Checkpoint,
+    pub(crate) checkpoint: Described<'a>,
     pub(crate) tokenizer: Tokenizer,
     /// The text of each id.
     pub(crate) pieces: Vec<String>,
@@ -23,7 +49,8 @@ pub struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, tokenizer: Tokenizer) -> Result<Self> {
+    pub fn new(checkpoint: Described<'a>) -> Result<Self> {
+        let tokenizer = Tokenizer::open(checkpoint.source)?;
         // Some tokenizers drop a space at the start of a text, so each token follows another.
         let first = tokenizer.encode("a", false)?;
         let before = tokenizer.decode(&first, false)?;
@@ -31,7 +58,7 @@ impl<'a> Model<'a> {
             let both = tokenizer.decode(&[&first[..], &[TokenId(id as u32)]].concat(), false)?;
             Ok(both.strip_prefix(&before).unwrap_or_default().to_owned())
         };
-        let pieces = (0..checkpoint.config.vocab_size).map(piece).collect::<Result<Vec<_>>>()?;
+        let pieces = (0..checkpoint.vocab_size).map(piece).collect::<Result<Vec<_>>>()?;
         let mut ids = HashMap::new();
         for (id, piece) in pieces.iter().enumerate() {
             let is_whole = !piece.is_empty() && !piece.contains(char::REPLACEMENT_CHARACTER);
@@ -68,25 +95,22 @@ impl<'a> Model<'a> {
 
     /// The ids that a server should make of a case's prompt.
     pub(crate) fn prompt(&self, case: &Case) -> Result<Vec<TokenId>> {
-        let (config, source) = (&self.checkpoint.config, &self.checkpoint.source);
+        let Described { source, vocab_size, .. } = self.checkpoint;
         let tokenizing =
             Tokenizing { tokenizer: &self.tokenizer, source, now: tpgate_checkpoint::now() };
         let ids = tokenizing.prompt(case, self.context())?.filter(|it| it.len() <= self.context());
         let ids = ids.with_context(|| {
             format!("the prompt has more than the model's {} tokens; shorten it", self.context())
         })?;
-        let beyond = ids.iter().find(|it| it.index() >= config.vocab_size);
+        let beyond = ids.iter().find(|it| it.index() >= vocab_size);
         anyhow::ensure!(
             beyond.is_none(),
-            "the prompt has an id beyond `vocab_size`, which is {}",
-            config.vocab_size
+            "the prompt has an id beyond `vocab_size`, which is {vocab_size}"
         );
         Ok(ids)
     }
 
-    /// The most tokens that the reference can compute.
     pub(crate) fn context(&self) -> usize {
-        let config = &self.checkpoint.config;
-        config.context_length().min(config.context_limit.map_or(usize::MAX, |it| it.0))
+        self.checkpoint.context
     }
 }

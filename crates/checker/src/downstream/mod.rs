@@ -260,7 +260,25 @@ impl Series {
         for at in [own.clone()].into_iter().chain(rest) {
             let tested = self.test_positions(plan, observed, &at);
             let [squares, rounding] = observed.squares(&at, self.rounding.size);
-            if let Some(found) = best_fit(tested.iter(), squares, rounding) {
+            let of_setting = |(setting, tokens): &(_, Vec<(usize, Token)>)| {
+                let own = tokens.iter().filter(|it| at.contains(&it.0));
+                let along = own
+                    .map(|(at, it)| it.along(0, observed.groups.by_input(*at), self.rounding.size));
+                Tested::setting(*setting, 0, Fit::of(&Vec::from_iter(along), self.threshold))
+            };
+            let settings = Vec::from_iter(observed.settings.iter().map(of_setting));
+            if let Some(found) = best_fit(tested.iter().chain(&settings), squares, rounding) {
+                if let Cause::Setting(_) = found.cause {
+                    let (site, stage, cause) =
+                        (plan.blocks[0], Stage::Downstream, Some(found.cause));
+                    let ranks = Vec::from_iter(
+                        0..=plan.parts.iter().flat_map(|it| it.ranks.clone()).max()?,
+                    );
+                    return Some(
+                        on_ranks(&ranks, Measurement { site, stage, cause, ..measured.clone() })
+                            .collect(),
+                    );
+                }
                 let direction = &plan.directions[found.rank];
                 let named =
                     direction.measured(measured.rows, measured.readings.clone(), Some(found.cause));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tpgate_base::ids::Site;
-use tpgate_evidence::statistic::Along;
+use tpgate_evidence::{cause::Setting, statistic::Along};
 
 use super::Part;
 use crate::{
@@ -52,6 +52,8 @@ pub struct Observed {
     /// For two parts that have the same columns, how the second differs from the first.
     pub copies: Vec<([usize; 2], Vec<Sample>)>,
     pub groups: Groups,
+    /// For a wrong setting of the first block, each token that it was tried on, with its position.
+    pub settings: Vec<(Setting, Vec<(usize, Token)>)>,
     /// For each block of experts before the view, those that no token went to.
     pub unreached: Vec<(Site, Vec<usize>)>,
 }
@@ -69,6 +71,7 @@ impl Observed {
             samples,
             copies,
             groups: Groups::of(first, &[], &[]),
+            settings: Vec::new(),
             unreached: Vec::new(),
         }
     }
@@ -121,6 +124,26 @@ impl Observed {
                 error: (dot(&error, &error) / square).sqrt() as f32,
                 products: products.collect(),
             });
+        }
+    }
+
+    /// Whether enough of some tokens are far enough off that wrong settings are worth trying on them.
+    pub fn is_far(&self, at: Range<usize>, rounding: f32) -> bool {
+        4 * self.tokens_at(&at).filter(|it| it.1.error > 3.0 * rounding).count() >= at.len()
+    }
+
+    /// `rows` are the engine's, the reference's and those with the setting, from position `first` on.
+    pub fn add_setting(&mut self, setting: Setting, first: usize, rows: [&[f32]; 3], width: usize) {
+        let token = |row: usize| {
+            let [got, expected, moved] = rows.map(|it| &it[row * width..][..width]);
+            let [error, change] =
+                [got, moved].map(|it| Vec::from_iter(it.iter().zip(expected).map(|(a, b)| a - b)));
+            (first + row, Token::of(&error, &[change], dot(expected, expected).sqrt() as f32))
+        };
+        let tokens = (0..rows[0].len() / width).map(token);
+        match self.settings.iter_mut().find(|it| it.0 == setting) {
+            Some((_, all)) => all.extend(tokens),
+            None => self.settings.push((setting, tokens.collect())),
         }
     }
 

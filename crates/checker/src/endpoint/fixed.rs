@@ -18,6 +18,7 @@ use super::{
     lean::{Candidate, Fitting, PHASES, Seen},
     request::Work,
     row::{MANY, Row},
+    unround,
     whiten::Noise,
 };
 use crate::sample::dot;
@@ -117,9 +118,7 @@ impl Endpoint<'_> {
         directions.extend(Vec::from_iter(blocks.map(sum)));
         directions.push(row.effect_of(row.expected.iter().copied()));
         // A rounding is uniform within a step, which is the same for all values of one exponent.
-        let step = |logit: &f32| {
-            2.0 * work.series.rounding.size * logit.abs().max(2.0).log2().floor().exp2()
-        };
+        let step = |logit: &f32| unround::step(work.series.rounding.size, logit.abs().max(2.0));
         let variances = row.expected[..row.error.len()]
             .iter()
             .map(|it| f64::from(step(it)).powi(2) / 12.0)

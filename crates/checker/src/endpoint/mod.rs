@@ -9,19 +9,25 @@ mod directions;
 mod explain;
 mod fixed;
 mod lean;
+mod outside;
 mod refine;
 mod request;
 mod row;
 mod sweep;
+mod unround;
 mod whiten;
 
 use anyhow::Result;
 use tpgate_base::ids::{Op, Site};
 use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
-use tpgate_evidence::{probe::Round, rounding::Rounding, tap::Arithmetic};
+use tpgate_evidence::{
+    audit::MeasuredChoice, measurement::Measurement, probe::Round, rounding::Rounding,
+    tap::Arithmetic,
+};
 use tpgate_kernels::Kernels;
 use tpgate_numerics::precision::Precision;
 
+pub use self::outside::{Outside, OutsideModel, Rounded};
 use self::{
     request::Work,
     sweep::{Track, Variant},
@@ -43,19 +49,38 @@ pub struct Endpoint<'a> {
     pub progress: Progress<'a>,
 }
 
+/// Nothing is known of a server's kernels. In fp32 they may use TF32, as a GPU's often do.
+fn server_rounding(precision: Precision) -> Rounding {
+    let arithmetic = Arithmetic { precision, tf32: vec![Op::Logits], ..Arithmetic::default() };
+    Rounding::of_engine(&arithmetic, Site::LOGITS.op)
+}
+
+/// Gives each exchange, by its index, its choices and its measurement.
+fn store(
+    round: &mut Round,
+    results: Vec<(usize, Vec<MeasuredChoice>)>,
+    measured: Vec<Measurement>,
+) {
+    for ((index, choices), measured) in results.into_iter().zip(measured) {
+        let exchange = &mut round.exchanges[index];
+        (exchange.choices, exchange.measured) = (choices, Some(measured).filter(|it| it.rows > 0));
+    }
+}
+
 impl<'a> Endpoint<'a> {
     /// Adds the measurements to a round. Without `with_directions`, no small cause is sought.
     pub fn measure(&self, round: &mut Round, with_directions: bool) -> Result<()> {
         let threshold = round.threshold();
-        let begin = |(index, it)| Work::new(self, index, it, threshold);
-        let mut all = Vec::from_iter(round.exchanges.iter().enumerate().filter_map(begin));
+        let mut all = Work::all(round, self.rounding(), self.checkpoint.quantization_error());
         let tracks = all.iter().map(|it| Track::of(&it.tokens, [Variant::Reference])).collect();
         self.sweep("computing the reference", tracks, &mut |first, tracks| {
             let head = HeadReference::whole(&self.reference())?;
             let pairs = Vec::from_iter(all[first..].iter_mut().zip(tracks));
-            self.each(pairs, |(work, track)| work.observe(self, &head, &track.streams[0]))
+            self.each(pairs, |(work, track)| {
+                work.observe(|at, each| self.all_logits(&head, &track.streams[0], at, each))
+            })
         })?;
-        self.measure_yardsticks(&mut all)?;
+        refine::measure_yardsticks(&mut all, |due| self.run_perturbed(due))?;
 
         let mut measured = Vec::from_iter(all.iter().map(Work::measurement));
         let is_wrong = Vec::from_iter(measured.iter().map(|it| it.breach(threshold).is_some()));
@@ -65,12 +90,8 @@ impl<'a> Endpoint<'a> {
             self.explain(&all, &mut measured)?;
         }
 
-        let results = Vec::from_iter(all.into_iter().map(|it| (it.index, it.choices)));
-        for ((index, choices), measured) in results.into_iter().zip(measured) {
-            let exchange = &mut round.exchanges[index];
-            (exchange.choices, exchange.measured) =
-                (choices, Some(measured).filter(|it| it.rows > 0));
-        }
+        let results = Work::results(all);
+        store(round, results, measured);
         (round.lean, round.sensitivity) = (lean, sensitivity);
         Ok(())
     }
@@ -81,17 +102,7 @@ impl<'a> Endpoint<'a> {
     }
 
     fn rounding(&self) -> Rounding {
-        self.unquantized_rounding().with_quantizers(self.checkpoint.quantization_error())
-    }
-
-    /// Nothing is known of the server's kernels. In fp32 they may use TF32, as a GPU's often do.
-    fn unquantized_rounding(&self) -> Rounding {
-        let arithmetic = Arithmetic {
-            precision: self.precision,
-            tf32: vec![Op::Logits],
-            ..Arithmetic::default()
-        };
-        Rounding::of_engine(&arithmetic, Site::LOGITS.op)
+        server_rounding(self.precision).with_quantizers(self.checkpoint.quantization_error())
     }
 
     fn each<T: Send>(&self, items: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {

@@ -3,10 +3,9 @@
 //! A run must begin at a request's first token, so it is costly. A case's finding is about its
 //! earliest wrong token, and runs are therefore made only until that one is certain.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use anyhow::Result;
-use tpgate_evidence::measurement::Stage;
 
 use super::{
     Endpoint,
@@ -39,12 +38,12 @@ struct Open<'w, 'a> {
 impl<'w, 'a> Open<'w, 'a> {
     fn of(work: &'w mut Work<'a>) -> Self {
         work.give_noise();
-        let Work { moves, series, samples, tokens, .. } = &*work;
+        let Work { moves, series, samples, tokens, stage, .. } = &*work;
         let breach = work.measurement().breach(series.threshold).map(|it| it.reading);
         let tokens = breach.map_or(tokens.len(), |it| tokens.len().min(it.last + AFTER));
         let early = vec![within(&samples[0], &(0..tokens)).to_vec()];
         let mark = |is_rough, wanted: &mut [bool]| {
-            moves.mark_near(series, Stage::Logprobs, &early, is_rough, wanted)
+            moves.mark_near(series, *stage, &early, is_rough, wanted)
         };
         let (far, mut wanted) = (mark(true, &mut moves.none_wanted()), moves.none_wanted());
         let is_sure = mark(false, &mut wanted) > 0 || far >= SURE_TOKENS;
@@ -89,26 +88,35 @@ fn due<'w, 'a>(all: &'w mut [Work<'a>]) -> Vec<Open<'w, 'a>> {
     if first.is_empty() { leading(later, REFINED_TOKENS[0]) } else { first }
 }
 
-impl Endpoint<'_> {
-    pub(super) fn measure_yardsticks(&self, all: &mut [Work]) -> Result<()> {
-        loop {
-            let open = due(all).into_iter();
-            let mut due = Vec::from_iter(
-                open.filter_map(|it| Some((it.work.moves.next_runs(&it.wanted)?, it))),
-            );
-            if due.is_empty() {
-                return Ok(());
-            }
-            let tracks = due.iter().map(|((spans, seeds), open)| {
-                let end = spans.last().map_or(0, |it| it.end);
-                Track::of(&open.work.tokens[..end], seeds.clone().map(Variant::Perturbed))
-            });
-            self.sweep("measuring the yardstick", tracks.collect(), &mut |first, tracks| {
-                self.each(
-                    Vec::from_iter(due[first..].iter_mut().zip(tracks)),
-                    |(((spans, _), open), track)| open.work.add_moves(self, spans, &track),
-                )
-            })?;
+/// The spans of positions and the seeds of some runs.
+pub type Runs = (Vec<Range<usize>>, Range<u64>);
+
+/// `run` makes the runs that are due, and adds them to their requests' moves.
+pub fn measure_yardsticks<'a>(
+    all: &mut [Work<'a>],
+    mut run: impl FnMut(Vec<(Runs, &mut Work<'a>)>) -> Result<()>,
+) -> Result<()> {
+    loop {
+        let open = due(all).into_iter();
+        let due = Vec::from_iter(
+            open.filter_map(|it| Some((it.work.moves.next_runs(&it.wanted)?, it.work))),
+        );
+        if due.is_empty() {
+            return Ok(());
         }
+        run(due)?;
+    }
+}
+
+impl Endpoint<'_> {
+    pub(super) fn run_perturbed(&self, mut due: Vec<(Runs, &mut Work)>) -> Result<()> {
+        let tracks = due.iter().map(|((spans, seeds), work)| {
+            let end = spans.last().map_or(0, |it| it.end);
+            Track::of(&work.tokens[..end], seeds.clone().map(Variant::Perturbed))
+        });
+        self.sweep("measuring the yardstick", tracks.collect(), &mut |first, tracks| {
+            let pairs = Vec::from_iter(due[first..].iter_mut().zip(tracks));
+            self.each(pairs, |(((spans, _), work), track)| work.add_moves(self, spans, &track))
+        })
     }
 }

@@ -7,20 +7,21 @@ use tpgate_base::ids::{Site, TokenId};
 use tpgate_evidence::{
     audit::MeasuredChoice,
     measurement::{Measurement, Phase, Stage},
-    probe::{Answer, Exchange, Logprobs, Request},
+    probe::{Answer, Exchange, Logprobs, Request, Round},
+    rounding::Rounding,
     statistic::Threshold,
     tap::Sampler,
 };
+use tpgate_numerics::precision::Precision;
 
 use super::{
     Endpoint,
     row::{LIKELIEST, Likeliest, MANY, Row, length, listed},
-    sweep::{Stream, Track},
+    sweep::Track,
 };
 use crate::{
     choice::Choice,
     groups::Groups,
-    reference::head::HeadReference,
     sample::Samples,
     series::{self, Series},
     yardstick::Moves,
@@ -56,6 +57,7 @@ pub struct Work<'a> {
     pub tokens: Vec<TokenId>,
     positions: Range<usize>,
     unstable: f32,
+    pub stage: Stage,
     pub series: Series,
     pub moves: Moves,
     pub rows: BTreeMap<usize, Row>,
@@ -65,9 +67,22 @@ pub struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    /// There is none for an exchange that shows nothing.
-    pub fn new(
-        endpoint: &Endpoint,
+    /// There is one for each exchange that shows anything. `quantization` is the usual error of
+    /// the server's quantisers, if it has any.
+    pub fn all(round: &'a Round, rounding: Rounding, quantization: Option<f32>) -> Vec<Self> {
+        let unstable = quantization.map_or(UNSTABLE, |it| UNSTABLE_IF_QUANTIZED * it);
+        let threshold = round.threshold();
+        let begin = |(index, it)| Self::new((rounding, unstable), index, it, threshold);
+        round.exchanges.iter().enumerate().filter_map(begin).collect()
+    }
+
+    /// The index of each one's exchange, and its choices.
+    pub fn results(all: Vec<Self>) -> Vec<(usize, Vec<MeasuredChoice>)> {
+        all.into_iter().map(|it| (it.index, it.choices)).collect()
+    }
+
+    fn new(
+        (rounding, unstable): (Rounding, f32),
         index: usize,
         exchange: &'a Exchange,
         threshold: Threshold,
@@ -80,19 +95,17 @@ impl<'a> Work<'a> {
             true => vec![(Phase::AfterCacheHit, positions.clone())],
             false => series::phases(positions.clone(), Phase::Prefill, request.prompt.len()),
         };
-        let (rounding, groups) = (endpoint.rounding(), Groups::of(0, &tokens, &[]));
+        let groups = Groups::of(0, &tokens, &[]);
         Some(Self {
             index,
             request,
             answer,
             tokens,
+            stage: Stage::Logprobs,
             series: Series { site: Site::LOGITS, rounding, threshold, phases, groups },
             moves: Moves::new(positions.clone(), GROUP),
             positions,
-            unstable: endpoint
-                .checkpoint
-                .quantization_error()
-                .map_or(UNSTABLE, |it| UNSTABLE_IF_QUANTIZED * it),
+            unstable,
             rows: BTreeMap::new(),
             samples: vec![Vec::new()],
             choices: Vec::new(),
@@ -119,18 +132,16 @@ impl<'a> Work<'a> {
             && (self.request.is_fixed || self.tokens.len() <= SHORT)
     }
 
-    /// Compares the answer with the reference's finished run.
+    /// Compares the answer with the reference. `all_logits` passes on its row at each position.
     pub fn observe(
         &mut self,
-        endpoint: &Endpoint,
-        head: &HeadReference,
-        stream: &Stream,
+        all_logits: impl FnOnce(Range<usize>, &mut dyn FnMut(usize, &[f32])) -> Result<()>,
     ) -> Result<()> {
         // Some servers give a sampled request's logprobs before its temperature, and some after.
         let temperatures = [1.0, self.request.sampling.map_or(1.0, |it| it.temperature)];
         let (mut sampled, mut is_lost) =
             (temperatures.map(|_| (BTreeMap::new(), Vec::new())), false);
-        endpoint.all_logits(head, stream, self.positions.clone(), |at, logits| {
+        all_logits(self.positions.clone(), &mut |at, logits| {
             let (logprobs, index) = (self.logprobs_at(at), self.generated_at(at));
             if is_lost {
                 return;
@@ -216,6 +227,17 @@ impl<'a> Work<'a> {
             .then_some(MeasuredChoice { place: measured.place.filter(|_| knows_odds), ..measured })
     }
 
+    /// Takes the last rounding of the server's logits out of the samples.
+    pub fn allow_for_rounded_logits(&mut self, precision: Precision) {
+        self.samples[0] =
+            self.rows.iter().map(|(at, row)| row.unrounded_sample(*at, precision)).collect();
+    }
+
+    /// The positions within `spans` that have a row, each with its ids.
+    pub fn wanted(&self, spans: &[Range<usize>]) -> impl Iterator<Item = (usize, &[TokenId])> {
+        spans.iter().flat_map(|it| self.rows.range(it.clone())).map(|(at, row)| (*at, &row.ids[..]))
+    }
+
     /// Adds how far a track's perturbed runs have moved the rows within `spans`.
     pub fn add_moves(
         &mut self,
@@ -223,18 +245,13 @@ impl<'a> Work<'a> {
         spans: &[Range<usize>],
         track: &Track,
     ) -> Result<()> {
-        let wanted = spans.iter().flat_map(|it| self.rows.range(it.clone()));
         let mut moved = Vec::new();
-        endpoint.some_logits(
-            &track.streams,
-            wanted.map(|(at, row)| (*at, &row.ids[..])),
-            |at, all| {
-                let row = &self.rows[&at];
-                moved.extend(
-                    all.iter().map(|logits| row.sample_with(at, &row.effect_of_logits(logits))),
-                );
-            },
-        )?;
+        endpoint.some_logits(&track.streams, self.wanted(spans), |at, all| {
+            let row = &self.rows[&at];
+            moved.extend(
+                all.iter().map(|logits| row.sample_with(at, &row.effect_of_logits(logits))),
+            );
+        })?;
         self.moves.add(0, vec![moved]);
         Ok(())
     }
@@ -248,6 +265,6 @@ impl<'a> Work<'a> {
     }
 
     pub fn measurement(&self) -> Measurement {
-        self.series.measure(Stage::Logprobs, 0, &self.samples[0])
+        self.series.measure(self.stage, 0, &self.samples[0])
     }
 }

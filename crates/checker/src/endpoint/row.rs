@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 use tpgate_base::ids::TokenId;
 use tpgate_evidence::{Real, probe::Logprobs};
-use tpgate_numerics::sampling::argmax;
+use tpgate_numerics::{precision::Precision, sampling::argmax};
 
+use super::unround;
 use crate::sample::{Sample, dot, relative};
 
 /// How many of the reference's likeliest tokens are kept for each position.
@@ -53,8 +54,11 @@ pub struct Row {
     weights: Vec<f32>,
     /// It has an entry for each compared id.
     pub error: Vec<f32>,
-    /// The length of an error that those entries do not show.
-    other_error: f32,
+    /// The errors if the server's largest logits are paired with the reference's, whatever their
+    /// ids. They show a token that its list lacks.
+    in_order: Vec<f32>,
+    /// The error in the constant, which `error` does not show.
+    shift: f32,
     /// What rounding is relative to. The largest logits may be near 0 when all the others are not.
     pub size: f32,
 }
@@ -93,7 +97,7 @@ impl Row {
         let error = differences.map(|it| it - shift).collect();
         let size =
             length(listed.iter().map(|it| it.2)).max(likeliest.rms * (listed.len() as f32).sqrt());
-        Self { ids, expected, weights, error, other_error: 0.0, size }
+        Self { ids, expected, weights, error, in_order: Vec::new(), shift: 0.0, size }
     }
 
     /// `temperature` is what the server has divided the logits by, if the request was sampled.
@@ -120,9 +124,8 @@ impl Row {
         let shift = all[0].1 + likeliest.log_total - all[0].2 - row.error[0];
         let in_order = all.iter().zip(&likeliest.logits).filter(|_| logprobs.are_largest);
         let in_order =
-            length(in_order.map(|(got, right)| got.1 + likeliest.log_total - shift - right.1));
-        let shifted = if temperature.is_some() { 0.0 } else { shift.abs() };
-        Some(Self { other_error: Real(in_order).worse(Real(shifted)).0, ..row })
+            in_order.map(|(got, right)| got.1 + likeliest.log_total - shift - right.1).collect();
+        Some(Self { in_order, shift: if temperature.is_some() { 0.0 } else { shift }, ..row })
     }
 
     /// A greedy token shows that the server's logit of it was at least that of the likeliest.
@@ -152,9 +155,39 @@ impl Row {
         Sample { position, size: self.size, error, ..Sample::default() }
     }
 
+    fn largest_of(&self, position: usize, lengths: [f32; 3]) -> Sample {
+        let error = lengths.map(|it| Real(relative(it.into(), self.size.into())));
+        let error = error.into_iter().fold(Real(0.0), Real::worse).0;
+        Sample { position, size: self.size, error, ..Sample::default() }
+    }
+
     pub fn sample(&self, position: usize) -> Sample {
-        let own = self.sample_with(position, &self.error);
-        Sample { error: Real(own.error).worse(Real(self.other_error / own.size)).0, ..own }
+        let [own, in_order] = [&self.error, &self.in_order].map(|it| dot(it, it).sqrt() as f32);
+        self.largest_of(position, [own, in_order, self.shift.abs()])
+    }
+
+    /// The same without what the last rounding of the server's logits to this type explains.
+    pub fn unrounded_sample(&self, position: usize, precision: Precision) -> Sample {
+        let halves = unround::half_steps(precision.roundoff(), &self.expected, &self.error);
+        // The constant of logprobs is as far off as one logit can be.
+        let both = [2.0 * halves.iter().copied().fold(0.0, f32::max)].repeat(self.error.len());
+        let length = |errors: &[f32]| match errors.len() {
+            MANY.. => unround::likely_length(errors, &halves[..errors.len()]),
+            _ => unround::least_length(errors, &both),
+        };
+        let [own, in_order, shift] = [&self.error[..], &self.in_order, &[self.shift]].map(length);
+        self.largest_of(position, [own, in_order, shift])
+    }
+
+    /// It is 1 if the server's logits are whole steps of a type apart, and near 0 if they are
+    /// spread evenly between those. Few logprobs cannot show that.
+    pub fn fit_to_grid(&self, precision: Precision) -> Option<f64> {
+        let logits = Vec::from_iter(self.error.iter().zip(&self.expected).map(|(a, b)| a + b));
+        let step =
+            logits.iter().map(|it| unround::step(precision.roundoff(), *it)).reduce(f32::min)?;
+        let cosine = |it: &f32| (f64::from((it - logits[0]) / step) * std::f64::consts::TAU).cos();
+        (logits.len() >= MANY)
+            .then(|| logits[1..].iter().map(cosine).sum::<f64>() / (logits.len() - 1) as f64)
     }
 }
 

@@ -13,7 +13,7 @@ use tpgate_kernels::{Grid, Kernels, Perturbed, Tensor};
 use tpgate_model::Positions;
 use tpgate_numerics::{coarse::Coarse, seeded::SplitMix64};
 
-use super::Endpoint;
+use super::{Endpoint, server_rounding};
 use crate::{
     reference::{
         Loading, Reference,
@@ -236,14 +236,14 @@ impl Endpoint<'_> {
                 let seed = Digest(seed).then(index as u64).0;
                 perturbed = Some(yardstick::perturbed(
                     self.kernels,
-                    self.unquantized_rounding().in_fp32(self.precision),
+                    server_rounding(self.precision).in_fp32(self.precision),
                     seed,
                 ));
             }
             Variant::SharedRounding { seed, tokens } => {
                 // A type's values are between one and two of its largest roundings apart.
                 let (step, tokens) =
-                    (1.5 * self.unquantized_rounding().size, [tokens, stream.chunks[0].rows]);
+                    (1.5 * server_rounding(self.precision).size, [tokens, stream.chunks[0].rows]);
                 let offset = SplitMix64(Digest(seed).then(index as u64).0).unit();
                 perturbed = Some(Perturbed::on_grid(self.kernels, Grid { step, offset, tokens }));
             }

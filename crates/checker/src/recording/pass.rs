@@ -1,6 +1,6 @@
 //! One pass of one request at one site: its recorded sketches, and where its results are kept.
 
-use std::{fmt, ops::Range, sync::Mutex};
+use std::{borrow::Cow, fmt, ops::Range, sync::Mutex};
 
 use anyhow::Result;
 use tpgate_base::{ids::Site, sync::lock};
@@ -67,6 +67,8 @@ pub struct PassAudit<'a> {
     pub site: Site,
     pub request: &'a Request,
     pub pass: &'a Pass,
+    /// The pass's rows as this site has them.
+    rows: Cow<'a, [usize]>,
     pub series: Series,
     /// It is shared by the passes of a request.
     pub progress: &'a Mutex<Progress>,
@@ -100,6 +102,7 @@ impl<'a> PassAudit<'a> {
             site,
             request,
             pass,
+            rows: pass.rows_at(site),
             series,
             progress,
             projections: Projections::new(auditor.k),
@@ -123,7 +126,7 @@ impl<'a> PassAudit<'a> {
 
     /// The engine's input of the site's block at some positions.
     pub fn input(&self, positions: Range<usize>) -> Result<Tensor> {
-        let rows = &self.pass.rows[positions.clone()];
+        let rows = &self.rows[positions.clone()];
         let input = self.auditor.shared_rows(self.site, TensorName::Input, rows)?;
         self.projections.set_input(&input, positions.start);
         Ok(input)

@@ -139,7 +139,7 @@ fn route_among<'a>(table: &'a [Family], model_type: &str, text: &Value) -> Resul
     match matching[..] {
         [family] => Ok(family),
         [] => bail!(Unsupported.because(format!(
-            "no family claims `model_type` {model_type:?}; use a text model of one of: {}",
+            "no family claims `model_type` {model_type:?}; `tpgate probe` can judge its server with transformers, but all else needs a text model of one of: {}",
             names(&table.iter().collect::<Vec<_>>())
         ))),
         _ => bail!(

@@ -7,7 +7,7 @@ use tpgate_base::{digest::Digest, ids::TokenId};
 
 use super::{
     Adapter,
-    requests::{Pass, Request, WrongToken},
+    requests::{OtherPrefix, Pass, Request, WrongToken},
 };
 
 /// It stands for a row that is not in the recording.
@@ -33,6 +33,8 @@ pub struct Fed<'a> {
     /// After a cache hit, the rows of the positions before `start`. All or none are [`UNRECORDED`].
     pub cached: Vec<usize>,
     pub loaded: bool,
+    pub has_gaps: bool,
+    pub other_prefixes: Vec<OtherPrefix>,
 }
 
 impl Fed<'_> {
@@ -45,7 +47,16 @@ impl Request {
     pub(super) fn divide_into_passes(&mut self, segments: &[Fed], table: &RowTable) {
         let (tokens, mut pass) = (self.tokens(), Pass::default());
         let mut wrong = Vec::new();
-        for &Fed { start, tokens: fed, first_row, ref cached, loaded } in segments {
+        for &Fed {
+            start,
+            tokens: fed,
+            first_row,
+            ref cached,
+            loaded,
+            has_gaps,
+            ref other_prefixes,
+        } in segments
+        {
             let is_hit = !cached.is_empty();
             // Rows that this segment replaces were rejected drafts, or else are being recomputed.
             let replaced = if is_hit { 0 } else { start };
@@ -56,7 +67,12 @@ impl Request {
             self.rejected += pass.rows.len() - end;
             if end > replaced.max(pass.first_own) {
                 let (rows, tokens) = (pass.rows[..end].to_vec(), pass.tokens[..end].to_vec());
-                self.passes.push(Pass { rows, tokens, ..pass });
+                self.passes.push(Pass {
+                    rows,
+                    tokens,
+                    other_prefixes: pass.other_prefixes.clone(),
+                    ..pass
+                });
                 pass.first_own = start;
             }
             pass.rows.truncate(replaced);
@@ -66,13 +82,22 @@ impl Request {
             pass.loaded_end =
                 if loaded { start + fed.len() } else { pass.loaded_end.min(replaced) };
 
+            if is_hit || start == 0 {
+                pass.other_prefixes.clone_from(other_prefixes);
+            }
+            // The reference attends to such rows, and cannot judge them.
+            if has_gaps {
+                pass.first_own = start + fed.len();
+            }
+
             let mut digest = first_digest(&self.adapter);
             for (position, &row) in cached.iter().enumerate() {
                 let (own, recorded) = (tokens.get(position).copied(), table.get(&row));
                 let token = recorded.map(|it| it.0).or(own).unwrap_or_default();
                 let expected = own.unwrap_or(token);
                 digest = extend_digest(digest, expected);
-                if recorded.is_some_and(|it| it.1 != digest) && wrong.is_empty() {
+                let others = other_prefixes.iter().filter_map(|it| table.get(it.1.get(position)?));
+                if others.chain(recorded).any(|it| it.1 != digest) && wrong.is_empty() {
                     wrong.push(WrongToken { position, expected, fed: None });
                 }
                 pass.rows.push(row);
@@ -85,7 +110,7 @@ impl Request {
         if let Some(last) = segments.last() {
             // The last segment's later tokens may be drafts that were rejected.
             wrong.extend(first_wrong(0, &pass.tokens[..=last.start], &tokens));
-            self.passes.push(pass);
+            self.passes.extend((pass.first_own < pass.rows.len()).then_some(pass));
         }
         self.wrong_token = wrong.first().copied();
     }

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tpgate_base::{digest::Digest, ids::TokenId};
+use tpgate_base::{
+    digest::Digest,
+    ids::{Layer, TokenId},
+};
 use tpgate_numerics::{Sampling, adjustments::Adjustments, precision::Numerics};
 
 use super::{Arithmetic, CacheSetup, ExpertSharding, Reread, layout::Entry};
@@ -218,6 +221,18 @@ pub struct Segment {
     /// Whether its rows were read from the KV cache at a hit, and not computed for this request.
     #[serde(default)]
     pub loaded: bool,
+    /// Whether some of those rows mean nothing, since a sliding window had let go of their blocks.
+    #[serde(default)]
+    pub has_gaps: bool,
+    /// The layers whose cached prefix came from other rows than `cached`.
+    #[serde(default)]
+    pub cached_in_layers: Vec<CachedInLayers>,
+}
+
+#[derive(Clone, Debug, PartialEq, Default, Deserialize)]
+pub struct CachedInLayers {
+    pub layers: Vec<Layer>,
+    pub cached: Vec<(usize, usize)>,
 }
 
 /// Some or all of one forward pass. It has a row for each token of its segments, and rows are

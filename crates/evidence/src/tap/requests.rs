@@ -1,14 +1,14 @@
 //! Follows each request through the steps, and finds the rows that its tokens attended to.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
-use tpgate_base::ids::TokenId;
+use tpgate_base::ids::{Layer, Site, TokenId};
 
 use super::{
     Adapter, Extent, Sampler, Segment, Step, TapJournal,
     journal::Event,
     passes::{Fed, RowTable, UNRECORDED, extend_digest, first_digest},
-    records::{NewRequest, Sampled},
+    records::{CachedInLayers, NewRequest, Sampled},
 };
 
 /// One computation of a request, from position 0 on. A request has several if it was preempted.
@@ -23,9 +23,24 @@ pub struct Pass {
     pub after_cache_hit: bool,
     /// The rows from `first_own` up to this position were read from the cache at that hit.
     pub loaded_end: usize,
+    /// An engine may keep some layers in blocks of their own, which other requests have filled.
+    pub other_prefixes: Vec<OtherPrefix>,
 }
 
+/// Some layers, and the rows behind their first positions.
+pub type OtherPrefix = (Vec<Layer>, Vec<usize>);
+
 impl Pass {
+    /// The rows that a site attended to.
+    pub fn rows_at(&self, site: Site) -> Cow<'_, [usize]> {
+        let own =
+            self.other_prefixes.iter().find(|it| site.layer.is_some_and(|own| it.0.contains(&own)));
+        own.map_or(Cow::Borrowed(&self.rows), |(_, prefix)| {
+            let shared = prefix.len().min(self.rows.len());
+            [&prefix[..shared], &self.rows[shared..]].concat().into()
+        })
+    }
+
     /// The first position that the engine computed in this pass.
     pub fn first_computed(&self) -> usize {
         self.first_own.max(self.loaded_end)
@@ -174,8 +189,13 @@ fn in_order_of_use<'a>(step: &'a Step, requests: &[usize]) -> Vec<(usize, &'a Se
 
 /// The rows of a segment's cached prefix. It is empty unless the segment names rows that the engine
 /// had, and enough of them.
-fn cached_rows(journal: &TapJournal, segment: &Segment, table: &RowTable) -> Vec<usize> {
-    let named = segment.cached.iter().flat_map(|&(first, count)| first..first + count);
+fn cached_rows(
+    journal: &TapJournal,
+    segment: &Segment,
+    runs: &[(usize, usize)],
+    table: &RowTable,
+) -> Vec<usize> {
+    let named = runs.iter().flat_map(|&(first, count)| first..first + count);
     let rows = Vec::from_iter(named.take(segment.start));
     let exist =
         rows.len() == segment.start && rows.iter().all(|row| *row < journal.ending.served.tokens);
@@ -212,7 +232,17 @@ impl<'a> Records<'a> {
         if rows.is_empty() || !self.is_followed() {
             return;
         }
-        let (start, cached) = (segment.start, cached_rows(journal, segment, table));
+        let (start, mut cached) =
+            (segment.start, cached_rows(journal, segment, &segment.cached, table));
+        let of_layers = |it: &CachedInLayers| {
+            (it.layers.clone(), cached_rows(journal, segment, &it.cached, table))
+        };
+        let mut other_prefixes = Vec::from_iter(segment.cached_in_layers.iter().map(of_layers));
+        if let Some((_, unknown)) =
+            other_prefixes.iter().find(|it| it.1.first().is_none_or(|row| *row == UNRECORDED))
+        {
+            (cached, other_prefixes) = (unknown.clone(), Vec::new());
+        }
         let is_hit = !segment.cached.is_empty() || segment.prefix_is_unrecorded;
         if is_hit {
             self.rows.clone_from(&cached);
@@ -246,6 +276,8 @@ impl<'a> Records<'a> {
             first_row: rows.start,
             cached,
             loaded: segment.loaded,
+            has_gaps: segment.has_gaps,
+            other_prefixes,
         });
     }
 

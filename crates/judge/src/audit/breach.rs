@@ -99,7 +99,9 @@ fn describe(stage: Stage, op: Op) -> (&'static str, &'static str) {
         (Stage::ResultCopies, _) => {
             ("its copy of the sum", "an all-reduce should give all ranks the same")
         }
-        (Stage::Logprobs, _) => ("its row of logprobs", "nothing before the logits was seen"),
+        (Stage::Logprobs | Stage::OutsideLogprobs, _) => {
+            ("its row of logprobs", "nothing before the logits was seen")
+        }
         (Stage::Gather, _) => ("its copy of all the logits", "each rank's own logits are right"),
     }
 }

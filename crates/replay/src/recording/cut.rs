@@ -77,7 +77,7 @@ impl Failure<'_> {
                 let own = Pass {
                     rows: pass.rows[..end].to_vec(),
                     tokens: pass.tokens[..end].to_vec(),
-                    ..*pass
+                    ..pass.clone()
                 };
                 if let Some(files) = self.cut_pass(own, breach.measured)? {
                     return Ok(Some(files));
@@ -152,7 +152,7 @@ impl Failure<'_> {
         let mut bytes = File::create(folder.join(TENSORS)).context(NO_TEMPORARY_FOLDER)?;
         for journal in self.stages.0 {
             site.ranks.push(journal.excerpt(
-                (first, &pass.rows[first..]),
+                (first, &pass.rows_at(sites[0])[first..]),
                 &is_wanted,
                 &mut bytes,
             )?);

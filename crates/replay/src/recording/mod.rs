@@ -91,7 +91,14 @@ impl PackedSite {
         let prompt = tokens[..self.prompt_tokens].to_vec();
         Request {
             prompt,
-            passes: vec![Pass { rows, tokens, first_own, after_cache_hit, loaded_end }],
+            passes: vec![Pass {
+                rows,
+                tokens,
+                first_own,
+                after_cache_hit,
+                loaded_end,
+                ..Pass::default()
+            }],
             ..Request::default()
         }
     }

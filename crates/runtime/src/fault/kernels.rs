@@ -196,7 +196,15 @@ impl Wrapper for FaultyKernels<'_> {
                 with(Softmax { window: inputs.softmax.window.map(wider), ..inputs.softmax })
             }
             Some(Kind::NoSink) => with(Softmax { sinks: None, ..inputs.softmax }),
-            Some(Kind::Overflow) => self.1.edit_one(k, &correct, |_| f64::INFINITY),
+            // A head's first element is never padding.
+            Some(Kind::Overflow) => {
+                let chosen = correct.rows / 2 * correct.cols + correct.cols / 3 / dim * dim;
+                self.1.edit(
+                    k,
+                    &correct,
+                    |at, value| if at == chosen { f64::INFINITY } else { value },
+                )
+            }
             Some(Kind::SwapHeads) if inputs.kv_head_of.len() > 1 => {
                 self.1.move_columns(k, &correct, |column| match column / dim {
                     0 => column + dim,

@@ -93,10 +93,11 @@ impl Auditor<'_> {
         );
         tables.push(("scales".to_owned(), table(view.width, view.scales.clone())));
         if sites.len() > 1 && sites[0].op == Op::Attention {
-            for (name, it) in ["keys", "values"]
-                .into_iter()
-                .zip(super::stored::cached(self, sites[0], &pass.rows)?)
-            {
+            for (name, it) in ["keys", "values"].into_iter().zip(super::stored::cached(
+                self,
+                sites[0],
+                &pass.rows_at(sites[0]),
+            )?) {
                 tables.push((name.to_owned(), table(it.cols, self.k.read(&it)?)));
             }
         }

@@ -18,8 +18,11 @@ pub fn check(pass: &PassAudit) -> Result<Vec<Measurement>> {
         sites.retain(|site| site.op == Op::Attention && stages.ranks_at(*site).contains(&rank));
         for reread in journal.rereads(&pass.request.name) {
             let rows = Vec::from_iter(reread.rows().take(pass.pass.rows.len() + 1));
-            // It is checked with the pass that has its rows.
-            if rows.is_empty() || !pass.pass.rows.starts_with(&rows) {
+            // It is checked with the pass that has its rows, if all layers have the same.
+            if rows.is_empty()
+                || !pass.pass.other_prefixes.is_empty()
+                || !pass.pass.rows.starts_with(&rows)
+            {
                 continue;
             }
             let each = sites.iter().map(|site| journal.checksums(*site, &rows));

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use tpgate_base::ids::Op;
+use tpgate_evidence::cause::Setting;
 use tpgate_kernels::{KvCache, Perturbed, Tensor};
 use tpgate_model::Positions;
 
@@ -21,10 +22,12 @@ use crate::{
         pass::{PassAudit, chunks},
     },
     reference::{
+        altered::Altered,
         blocks::{Block, Chunk, Kind, STEP, State},
         unrounded::Unrounded,
     },
     sample::Sample,
+    settings,
     yardstick::perturbed,
 };
 
@@ -116,6 +119,27 @@ fn advance(
     Ok(Advanced { residual: x, expected, directions })
 }
 
+/// The view's rows with each wrong window or sinks, if the chunk's blocks begin with attention that
+/// has those. `states` give the experts that were chosen.
+fn with_settings(
+    chunk: &Chunk,
+    x: &Tensor,
+    states: &[State],
+    view: &View,
+) -> Result<Vec<(Setting, Vec<f32>)>> {
+    let config = &chunk.reference.checkpoint.config;
+    let attention = chunk.blocks.first().and_then(|it| config.attention_at(it.site));
+    let run = |setting| {
+        let k = Altered(chunk.kernels(), setting);
+        let chunk = Chunk { reference: &chunk.reference.on(&k), ..*chunk };
+        let states =
+            states.iter().map(|it| State { chosen: it.chosen.clone(), ..State::default() });
+        let moved = chunk.run(0, x.clone(), &mut Vec::from_iter(states))?;
+        Ok((setting, view.expected(&k, &moved, Some(chunk.positions))?.rows))
+    };
+    attention.into_iter().flat_map(settings::of_softmax).map(run).collect()
+}
+
 impl<'w, 'a> Track<'w, 'a> {
     pub fn of_reference(work: &'w mut Work<'a>) -> Result<Self> {
         let spans = Vec::from_iter(std::iter::once(work.pass.positions()));
@@ -174,7 +198,7 @@ impl<'w, 'a> Track<'w, 'a> {
         };
         let (auditor, attention) = (pass.auditor, dense.block.attention());
         for (attention, some) in attention.into_iter().cycle().zip(chunks(cache.rows()..end)) {
-            let rows = stored::cached(auditor, *site, &pass.pass.rows[some.clone()])?;
+            let rows = stored::cached(auditor, *site, &pass.pass.rows_at(*site)[some.clone()])?;
             attention.store_cached(&Unrounded(auditor.k), cache, some.start, rows)?;
         }
         Ok(())
@@ -234,9 +258,10 @@ impl<'w, 'a> Track<'w, 'a> {
                     cache: Some(&cache),
                     perturbed: perturbed.as_ref(),
                 };
+                let before = residuals[at].clone();
                 let Advanced { residual, expected, directions } = advance(
                     (auditor, &chunk),
-                    residuals[at].clone(),
+                    before.clone(),
                     states,
                     seen,
                     is_first && is_compared,
@@ -253,6 +278,18 @@ impl<'w, 'a> Track<'w, 'a> {
                             parts,
                             &directions,
                         );
+                        if observed
+                            .is_far(positions.clone(), auditor.rounding_unseen(view.site).size)
+                        {
+                            for (setting, moved) in with_settings(&chunk, &before, states, view)? {
+                                observed.add_setting(
+                                    setting,
+                                    positions.start,
+                                    [rows, &expected.rows, &moved],
+                                    view.width,
+                                );
+                            }
+                        }
                         inputs.extend(auditor.sketch_columns(
                             &expected.rows,
                             view.width,

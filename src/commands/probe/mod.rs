@@ -1,28 +1,35 @@
 //! `tpgate probe`: sends its own traffic to a running server, and judges the answers against the
 //! checkpoint.
 
+mod transformers;
+
 use std::{
     path::PathBuf,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser as Ranged;
+use serde_json::Value;
 use tpgate_base::{exit::Exit, ids::MAX_RANKS, text};
-use tpgate_checker::endpoint::Endpoint;
+use tpgate_checker::endpoint::{Endpoint, Outside, Progress as Reporting};
 use tpgate_checkpoint::{
-    Checkpoint, Source, Tokenizer,
+    Checkpoint, Source,
     plan::{Parallelism, Plan},
 };
-use tpgate_evidence::probe::ProbeRun;
+use tpgate_evidence::probe::{ProbeRun, Round};
 use tpgate_judge::verdict::Outcome;
-use tpgate_manifest::options::{BackendChoice, CacheType, count, duration, seconds};
+use tpgate_manifest::{
+    Manifest,
+    options::{BackendChoice, CacheType, count, duration, seconds},
+};
 use tpgate_numerics::{
     precision::{Numerics, Precision},
     quantizer::Quantizing,
 };
-use tpgate_probe::{Client, DEFAULT_TOKENS, Model, Server, Traffic};
+use tpgate_probe::{Client, DEFAULT_TOKENS, Described, Model, Served, Server, Traffic};
 
+use self::transformers::Transformers;
 use super::check::{create_out_folder, print_and_publish};
 use crate::{device::ReferenceDevice, progress::Progress};
 
@@ -70,6 +77,9 @@ pub struct Args {
     /// Leave out the slow part, which finds small faults and names their rank and layer
     #[arg(long)]
     no_directions: bool,
+    /// Let transformers run the checkpoint's own Python code, if nothing else implements its family
+    #[arg(long)]
+    trust_remote_code: bool,
     /// The back end to compute on
     #[arg(long, ignore_case = true, default_value = "auto")]
     backend: BackendChoice,
@@ -97,6 +107,7 @@ impl Args {
         let manifests = self.manifests.iter().map(|it| it.display().to_string());
         let switches = [
             (self.no_directions, "--no-directions"),
+            (self.trust_remote_code, "--trust-remote-code"),
             (self.unquantized_activations, "--unquantized-activations"),
         ];
         let switches = switches.into_iter().filter(|it| it.0).map(|it| it.1.to_owned());
@@ -105,7 +116,6 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
-    let began = Instant::now();
     let client = Client::new(&args.url, args.timeout)?;
     let manifests = match args.manifests.is_empty() {
         true => Vec::new(),
@@ -113,7 +123,25 @@ pub fn run(args: Args) -> Result<Exit> {
     };
     // The server is asked first, since a checkpoint may take long to download.
     let served = client.find_model(args.served_model.as_deref())?;
-    let mut checkpoint = Checkpoint::open(Source::locate(&args.model, None)?, true)?;
+    let source = Source::locate(&args.model, None)?;
+    match tpgate_checkpoint::config_of_other_family(&source)? {
+        Some(config) => with_transformers(&args, (client, served), &manifests, &source, &config),
+        None => with_own_model(&args, (client, served), &manifests, source),
+    }
+}
+
+/// Servers compute in 16 bits unless they are told not to.
+fn precision_of(args: &Args, stored: Precision) -> Precision {
+    args.precision.unwrap_or(if stored == Precision::Fp32 { Precision::Bf16 } else { stored })
+}
+
+fn with_own_model(
+    args: &Args,
+    server: (Client, Served),
+    manifests: &[Manifest],
+    source: Source,
+) -> Result<Exit> {
+    let mut checkpoint = Checkpoint::open(source, true)?;
     // A server that rounds less than the checkpoint allows is only nearer to the reference.
     let allowed = checkpoint.says_to_quantize();
     let fp8_cache = args.kv_cache_dtype.map_or(allowed.fp8_cache, |it| it == CacheType::Fp8);
@@ -126,20 +154,77 @@ pub fn run(args: Args) -> Result<Exit> {
     })?;
     let parallelism = Parallelism { world: args.world.unwrap_or(1), expert_parallel: false };
     Plan::new(&checkpoint.config, parallelism).context("--world")?;
-    let model = Model::new(&checkpoint, Tokenizer::open(&checkpoint.source)?)?;
+    let model = Model::new(Described::of(&checkpoint)?)?;
     let ReferenceDevice { device, in_parallel } = ReferenceDevice::open(args.backend)?;
     let kernels = device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
+    let (precision, world) = (precision_of(args, checkpoint.precision()), args.world);
+    let (kernels, checkpoint) = (&*kernels, &checkpoint);
+    let measure = &mut |round: &mut Round, progress: Reporting| {
+        Endpoint { kernels, checkpoint, precision, world, in_parallel, progress }
+            .measure(round, !args.no_directions)
+    };
+    let note = checkpoint.quantization_note();
+    probe(args, server, manifests, Judging { model, precision, world, note, measure })
+}
+
+fn with_transformers(
+    args: &Args,
+    server: (Client, Served),
+    manifests: &[Manifest],
+    source: &Source,
+    config: &Value,
+) -> Result<Exit> {
+    let family = text::printable(&config["model_type"].to_string());
+    let why = format!(
+        "{}: tpgate does not implement `model_type` {family}, so it needs transformers",
+        source.label("config.json")
+    );
+    let may_use_gpu = args.backend != BackendChoice::Cpu;
+    let mut child = Transformers::start(&args.model, args.trust_remote_code, may_use_gpu)
+        .context(why.clone())?;
+    let own = &child.described;
+    ensure!(
+        args.kv_cache_dtype != Some(CacheType::Fp8)
+            && (!own.quantizes || args.unquantized_activations),
+        "{why}, which cannot quantise activations or a cache as a server does; if this server quantises neither, pass --unquantized-activations"
+    );
+    let model = Model::new(Described {
+        source,
+        vocab_size: own.vocab_size,
+        context: own.context.unwrap_or(usize::MAX),
+        eos: tpgate_checkpoint::eos_tokens(source, config)?,
+        config: config.to_string(),
+    })?;
+    let note = Some(format!(
+        "the reference is transformers {}, since tpgate does not implement {family}; a finding can say where in a request a fault starts, but cannot name a layer or a rank",
+        text::printable(&own.version)
+    ));
+    let precision = precision_of(args, own.precision);
+    let measure = &mut |round: &mut Round, progress: Reporting| {
+        Outside { model: &mut child, precision, progress }.measure(round)
+    };
+    probe(args, server, manifests, Judging { model, precision, world: None, note, measure })
+}
+
+/// What a server is judged by.
+struct Judging<'a> {
+    model: Model<'a>,
+    precision: Precision,
+    world: Option<usize>,
+    note: Option<String>,
+    measure: &'a mut dyn FnMut(&mut Round, Reporting) -> Result<()>,
+}
+
+fn probe(
+    args: &Args,
+    (client, served): (Client, Served),
+    manifests: &[Manifest],
+    judging: Judging,
+) -> Result<Exit> {
+    let (began, Judging { model, precision, world, note, measure }) = (Instant::now(), judging);
     let server = Server::meet(client, served, &model)?;
     let out = create_out_folder(args.out.as_deref())?;
-
-    // Servers compute in 16 bits unless they are told not to.
-    let own = Some(checkpoint.precision()).filter(|it| *it != Precision::Fp32);
-    let (precision, world) = (args.precision.or(own).unwrap_or(Precision::Bf16), args.world);
-    let notes = [
-        Some(format!("judged against {}", args.model)),
-        checkpoint.quantization_note(),
-        model.note(),
-    ];
+    let notes = [Some(format!("judged against {}", args.model)), note, model.note()];
     let mut run = ProbeRun {
         url: args.url.clone(),
         served_model: server.served_model(),
@@ -154,20 +239,12 @@ pub fn run(args: Args) -> Result<Exit> {
     for index in 0.. {
         let (seed, bar) = (first_seed.wrapping_add(index as u64), Progress::new());
         let progress = &|what: &str, done, steps| bar.show(what, done, steps);
-        let planned = Traffic::plan(&server, seed, args.tokens, &manifests)?;
+        let planned = Traffic::plan(&server, seed, args.tokens, manifests)?;
         run.round = server.send(planned, args.concurrency, progress)?;
         // The rounds' shares of the chance of a false alarm add up to 1, however many there are.
         run.round.weight = if args.duration.is_some() { (index + 1) * (index + 2) } else { 1 };
         run.reproduce = args.reproduce(seed);
-        let endpoint = Endpoint {
-            kernels: &*kernels,
-            checkpoint: &checkpoint,
-            precision,
-            world,
-            in_parallel,
-            progress,
-        };
-        endpoint.measure(&mut run.round, !args.no_directions)?;
+        measure(&mut run.round, progress)?;
         let has_time = args.duration.is_some_and(|it| began.elapsed() < it);
         if !has_time || tpgate_judge::probe::judge(&run).verdict != Outcome::Pass {
             break;
