@@ -6,6 +6,7 @@ mod commands;
 mod device;
 mod progress;
 mod python;
+mod workers;
 
 #[doc(hidden)]
 pub use self::cli::main;

@@ -17,6 +17,7 @@ import other_families
 import probing
 import quantized
 import samplers
+import speed
 import spread
 import transformers
 from gate import GRANITE, SMOLLM2, TPGATE, Gate
@@ -245,7 +246,7 @@ PARTS |= {"experts-transformers": (experts_in_transformers, 1)}
 PARTS |= {"budget": (budget, "V1"), "prefill-cost": (prefill_cost, "V1")}
 PARTS |= {part.__name__: (part, "V1") for part in gpu_paths.ON_V1}
 PARTS |= {"cost": (cost, "V1")} | compiled.PARTS | probing.PARTS
-PARTS |= quantized.PARTS | spread.PARTS | nights.PARTS | other_families.PARTS
+PARTS |= quantized.PARTS | spread.PARTS | nights.PARTS | other_families.PARTS | speed.PARTS
 
 
 def main():

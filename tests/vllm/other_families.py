@@ -48,7 +48,7 @@ def record(gate, setting, count):
     # The later requests of the second find a prefix in the cache that is longer than the window.
     hits = {"name": "hits", "batches": [[engine.greedy(IDS[:end], 50)] for end in (150, 200, 110)]}
     recordings = [engine.varied(tokenizer, "clean", count // 4), hits]
-    recordings.append(faulty("partial", "closing", 1, 1, 0.05))
+    recordings.append(faulty("partial", "weight", 1, [1, "attention"], 0.05))
     if "sliding_window" in OPTIONS[name] and not is_compiled:
         recordings.append(faulty("window", "window", None, 0, 1))
     how = {"model": str(model), "tensor_parallel_size": 2, "max_model_len": 1024}
@@ -85,7 +85,7 @@ def probed(gate, _tokenizer, name, _count):
     with serving(gate.home / "server", "V1", line, settings={"max_model_len": 2048}) as server:
         for seed in range(5):
             probe(gate, server.url, "--world", 2, "--seed", seed, model=model).exits(0)
-        faults = [("closing", 1, 1, 0.1), ("window", None, None, 1)]
+        faults = [("weight", 1, [1, "attention"], 0.1), ("window", None, None, 1)]
         for fault in faults[: 1 + ("sliding_window" in OPTIONS[name])]:
             server.inject(*fault)
             done = probe(gate, server.url, "--world", 2, model=model).exits(1)
@@ -102,14 +102,14 @@ def gpt2(gate, _tokenizer, setting, count):
     threads = {"THREADS_PER_RANK": str(2 // ranks)}
     settings = {"max_model_len": 1024, "max_num_batched_tokens": 512}
     with serving(gate.home, "V1", line, settings=settings, **threads) as server:
-        for seed in range(max(count // 40, 1)):
+        for seed in range(count // 40):
             done = probe(gate, server.url, "--seed", seed, model=GPT2)
             report_clean(done, f"GPT-2 in {dtype}, seed {seed}")
-        for fault in [(1, 0.05, False), (6, 0.05, False), (9, 0.05, True)]:
-            server.inject("gpt2_layer", None, *fault)
+        for fault in [(1, False), (6, False), (9, True)]:
+            server.inject("gpt2_layer", None, fault, 0.05)
             done = probe(gate, server.url, "--seed", 1, model=GPT2)
             row(f"GPT-2 in {dtype}, {fault}", f"exit {done.code}", worst(done), done.seconds)
-            assert fault[2] or done.exits(1).cause["check"] == "parity"
+            assert fault[1] or done.exits(1).cause["check"] == "parity"
 
 
 PARTS = {"gpt2": (gpt2, ("bfloat16", 2)), "gpt2-fp32": (gpt2, ("float32", 1))}

@@ -158,19 +158,14 @@ class Faults:
         own = self.decoder.layers[layer]
         return own.self_attn if hasattr(own, "self_attn") else own.attn
 
-    def _closing(self, layer, size):
-        """It changes the weights, and so works in compiled code too."""
-        weight = self._attention(layer).o_proj.weight.data
-        self.undo.append(functools.partial(weight.copy_, weight.clone()))
-        weight.mul_(1 + size)
-
-    def _gpt2_layer(self, layer, size, is_random):
-        """Each matrix of the layer is that much larger, or each weight is off by about that much."""
-        for weight in self.decoder.h[layer].parameters():
-            if weight.dim() == 2:
-                self.undo.append(functools.partial(weight.data.copy_, weight.data.clone()))
-                by = torch.randn(weight.shape) if is_random else 1
-                weight.data.copy_(weight.data.float() * (1 + size * by))
+    def _gpt2_layer(self, how, size):
+        """Each matrix of a layer is that much larger, or each weight is off by about that much."""
+        layer, is_random = how
+        for weight in (it.data for it in self.decoder.h[layer].parameters() if it.dim() == 2):
+            self.undo.append(functools.partial(weight.copy_, weight.clone()))
+            weight.copy_(
+                weight.float() * (1 + size * (torch.randn(weight.shape) if is_random else 1))
+            )
 
     def _window(self, layer, size):
         """The kernel of one sliding layer, or of all, is given a wider window."""
@@ -208,7 +203,8 @@ class Faults:
         block = self.decoder.layers[layer]
         if op == "mlp":
             return block.mlp.down_proj
-        return block.self_attn.o_proj if hasattr(block, "self_attn") else block.linear_attn.out_proj
+        has_state = hasattr(block, "linear_attn")
+        return block.linear_attn.out_proj if has_state else self._attention(layer).o_proj
 
     def _scale_in_place(self, tensor, size):
         right = tensor.clone()

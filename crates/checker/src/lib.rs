@@ -21,11 +21,13 @@ mod settings;
 mod tested;
 #[cfg(test)]
 mod tests;
+mod workers;
 mod yardstick;
 
 use anyhow::Result;
 pub use downstream::Pools;
 use rayon::prelude::*;
+pub use workers::Workers;
 
 /// A list for each of the ranks that are measured.
 type ByRank<T> = Vec<Vec<T>>;

@@ -7,6 +7,7 @@
 mod client;
 mod collector;
 mod listener;
+mod roll_call;
 mod soak;
 mod watchdog;
 mod wire;
@@ -17,6 +18,7 @@ pub use self::{
     client::CollectorClient,
     collector::{Collector, Message, RunOutcome},
     listener::{CollectorAddress, loopback_id},
+    roll_call::{RollCall, SILENCE},
     wire::ControlsReport,
 };
 

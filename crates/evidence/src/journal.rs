@@ -35,10 +35,10 @@ impl Seal {
 /// last line may be torn. Every command reads journals through this function. An error means that
 /// the file cannot be trusted.
 pub(crate) fn read_records_so_far(
-    path: &Path,
+    text: impl Read,
     mut each: impl FnMut(&str) -> Result<()>,
 ) -> Result<bool> {
-    let mut reader = BufReader::new(File::open(path)?);
+    let mut reader = BufReader::new(text);
     let (mut line, mut expected, mut found) = (Vec::new(), Seal::default(), None);
     for number in 1usize.. {
         line.clear();
@@ -80,7 +80,7 @@ impl Journal {
     /// A damaged file gives the events that come before the damage.
     pub(crate) fn read(path: &Path, rank: Rank, version: u32) -> Self {
         let (mut events, mut order, mut setup) = (Vec::new(), Digest::default(), None);
-        let read = read_records_so_far(path, |line| {
+        let each = |line: &str| {
             let event = match version < SCHEMA {
                 true => older::convert(line, version, setup.as_ref())?,
                 false => serde_json::from_str(line)?,
@@ -91,7 +91,9 @@ impl Journal {
             order = event.add_to_order(order);
             events.push(event);
             Ok(())
-        });
+        };
+        let read =
+            File::open(path).map_err(Into::into).and_then(|file| read_records_so_far(file, each));
         let read = read.and_then(|is_sealed| match events.last() {
             _ if !is_sealed => bail!(NO_SEAL),
             Some(Event::Done { order: Some(sent) }) if *sent != order => {

@@ -6,6 +6,8 @@ use std::{
     path::Path,
 };
 
+use std::io::{self, Read};
+
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, de::IgnoredAny};
 use tpgate_base::{
@@ -170,10 +172,18 @@ struct Pick {
 impl TraceJournal {
     /// An error means that the file cannot be trusted.
     pub fn read(path: &Path) -> Result<Self> {
+        Self::read_from(path, || std::fs::File::open(path))
+    }
+
+    /// `open` gives the text of the journal at `path`.
+    pub(crate) fn read_from<R: Read>(
+        path: &Path,
+        open: impl FnOnce() -> io::Result<R>,
+    ) -> Result<Self> {
         let (mut journal, tensors) = (Self::default(), path.with_extension("bin"));
         // The tensors are locked first, so that they stay as the journal describes them.
         let file = tap::open_locked(&tensors);
-        journal.is_unsealed = !read_records_so_far(path, |line| {
+        journal.is_unsealed = !read_records_so_far(open()?, |line| {
             journal.digest = journal.digest.then(Digest::of(line.as_bytes()).0);
             let hello = journal.hello.as_ref();
             if hello.is_some_and(|hello| tap::has_tensors(&hello.run_id, hello.schema)) {

@@ -30,6 +30,10 @@ pub struct TracedFolder {
     pub own: Option<(Header, Evidence)>,
 }
 
+/// The text of each journal as one process read it, and whether it was growing then. With these,
+/// another process gets the same recording although the tap has gone on writing.
+pub type Copies = BTreeMap<Rank, (Vec<u8>, bool)>;
+
 /// A file's size and time, which change whenever it is written.
 pub type Stamp = (u64, i64, i64);
 
@@ -44,25 +48,44 @@ fn stamp(file: &Path) -> Option<Stamp> {
 }
 
 /// An engine that is still running may replace its journal's last lines just as they are read.
-fn read_while_written(file: &Path) -> Result<TraceJournal> {
+fn read_while_written(
+    file: &Path,
+    mut read: impl FnMut() -> Result<TraceJournal>,
+) -> Result<TraceJournal> {
     const ATTEMPTS: usize = 8;
     for _ in 1..ATTEMPTS {
-        let (before, read) = (stamp(file), TraceJournal::read(file));
+        let (before, read) = (stamp(file), read());
         if read.is_ok() || stamp(file) == before {
             return read;
         }
     }
-    TraceJournal::read(file)
+    read()
 }
 
 impl TracedFolder {
     /// A tap's tensors stay on disk.
     pub fn read(path: &Path) -> Result<Self> {
+        Self::read_with_copies(path, None)
+    }
+
+    /// Takes the journals from `copies`, or else fills them if they are empty.
+    pub fn read_with_copies(path: &Path, mut copies: Option<&mut Copies>) -> Result<Self> {
+        let are_given = copies.as_ref().is_some_and(|it| !it.is_empty());
         let (header, file) = (TraceHeader::read(path)?, |rank| folder::journal_path(path, rank));
         let ranks = folder::ranks_in(path)?;
         let stamps = Vec::from_iter(ranks.iter().map(|rank| stamp(&file(*rank))));
-        let read = |rank: Rank| {
-            let journal = read_while_written(&file(rank))?;
+        let mut read = |rank: Rank| {
+            let file = &file(rank);
+            let journal = read_while_written(file, || {
+                let Some(copies) = &mut copies else { return TraceJournal::read(file) };
+                let text = &mut copies.entry(rank).or_default().0;
+                TraceJournal::read_from(file, || {
+                    if !are_given {
+                        *text = fs::read(file)?;
+                    }
+                    Ok(&text[..])
+                })
+            })?;
             let belongs = |hello: &Hello| hello.belongs_to(&header.id, rank, header.world);
             ensure!(
                 journal.hello.as_ref().is_some_and(belongs),
@@ -76,7 +99,12 @@ impl TracedFolder {
         };
         let mut journals = BTreeMap::from_iter(ranks.iter().map(|&rank| (rank, read(rank))));
         for ((rank, journal), before) in journals.iter_mut().zip(stamps) {
-            journal.iter_mut().for_each(|it| it.is_growing = stamp(&file(*rank)) != before);
+            let mut is_growing = stamp(&file(*rank)) != before;
+            if let Some((_, copied)) = copies.as_mut().and_then(|it| it.get_mut(rank)) {
+                is_growing = if are_given { *copied } else { is_growing };
+                *copied = is_growing;
+            }
+            journal.iter_mut().for_each(|it| it.is_growing = is_growing);
         }
         // A tap leaves this file empty if there was no crash.
         let crashes = ranks.iter().map(|&rank| (rank, file(rank).with_extension("crash")));

@@ -184,6 +184,11 @@ impl KvCache {
         self.rows
     }
 
+    /// Forgets the positions from this one on.
+    pub fn truncate(&mut self, rows: usize) {
+        self.rows = self.rows.min(rows);
+    }
+
     pub(super) fn data<T: Any>(&self) -> &T {
         self.data.downcast_ref().expect(WRONG_BACKEND)
     }

@@ -52,6 +52,11 @@ impl LayerState {
         self.recurrent.iter_mut().try_for_each(|state| state.round(k, precision))
     }
 
+    /// Forgets the keys and values from this position on.
+    pub fn truncate(&mut self, rows: usize) {
+        self.cache.iter_mut().for_each(|it| it.truncate(rows));
+    }
+
     pub fn without_cache(&self) -> Self {
         Self { recurrent: self.recurrent.clone(), ..Self::default() }
     }

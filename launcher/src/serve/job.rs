@@ -103,6 +103,7 @@ impl Job<'_> {
     fn tpgate(&self, name: &str, words: Vec<String>) -> Result<Result<Verdict, String>> {
         let (mut command, out) = (Command::new(self.args.start.program()?), self.folder.join(name));
         command.arg(name).args(words).arg("--out").arg(&out);
+        super::server::start_outside_the_job(&mut command);
         command.envs(
             self.secrets.api_key.iter().filter(|_| env::var_os(KEY).is_none()).map(|it| (KEY, it)),
         );

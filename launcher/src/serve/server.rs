@@ -25,7 +25,16 @@ use crate::{
 const LAST_LINES: usize = 30;
 /// An MPI launcher sets variables with these prefixes for its ranks. A server that saw them could
 /// take itself for one.
-const OF_RANKS: [&str; 5] = ["OMPI_", "ORTE_", "PMI_", "PMIX_", "PRTE_"];
+const OF_RANKS: [&str; 6] = ["OMPI_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "SLURM_STEP_NUM_TASKS"];
+
+/// A program that a rank starts must not take itself for that rank.
+pub fn start_outside_the_job(command: &mut Command) {
+    for (name, _) in env::vars_os().filter(|_| tpgate_base::launch::launched().is_some()) {
+        if OF_RANKS.iter().any(|it| name.to_string_lossy().starts_with(it)) {
+            command.env_remove(name);
+        }
+    }
+}
 
 pub struct Server<'a> {
     pub url: String,
@@ -53,11 +62,7 @@ impl<'a> Server<'a> {
         let mut shell = Command::new("bash");
         shell.arg("-c").arg(command.replace(PORT, &address.port().to_string()));
         shell.envs(environment.iter().copied()).stdout(writer.try_clone()?).stderr(writer);
-        for (name, _) in env::vars_os().filter(|_| tpgate_base::launch::launched().is_some()) {
-            if OF_RANKS.iter().any(|it| name.to_string_lossy().starts_with(it)) {
-                shell.env_remove(name);
-            }
-        }
+        start_outside_the_job(&mut shell);
         let shell = group.spawn(shell)?;
         let write = move |line: &str| drop((&file).write_all(secrets.hide(line).as_bytes()));
         let logging = thread::spawn(|| relay::copy_lines(reader, io::sink(), write));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use tpgate_base::text;
 use tpgate_checker::{
-    Pools,
+    Pools, Workers,
     recording::{Auditor, SameModel},
 };
 use tpgate_checkpoint::Checkpoint;
@@ -15,7 +15,7 @@ use tpgate_judge::audit::TappedRun;
 use tpgate_numerics::{precision::Numerics, quantizer::Quantizing};
 
 use super::{Args, checkpoints};
-use crate::{device::ReferenceDevice, progress::Progress};
+use crate::{device::ReferenceDevice, progress::Progress, workers::Part};
 
 const REPLACED: &str = "the engine's weights were replaced, and no checkpoint here has those that the tap \
                         saw it get; pass --model with one that has them, in the type that they were sent in";
@@ -23,6 +23,7 @@ const REPLACED: &str = "the engine's weights were replaced, and no checkpoint he
 pub struct Measurer<'a> {
     args: &'a Args,
     pub on: ReferenceDevice,
+    workers: Workers,
 }
 
 /// A recording of the cache shows the embedding only as a part of the first layer.
@@ -49,8 +50,8 @@ fn groups(tapped: &TappedRun) -> Vec<Vec<usize>> {
 }
 
 impl<'a> Measurer<'a> {
-    pub fn open(args: &'a Args) -> Result<Self> {
-        Ok(Self { args, on: ReferenceDevice::open(args.backend)? })
+    pub fn open(args: &'a Args, part: &mut Part) -> Result<Self> {
+        Ok(Self { args, on: part.device()?, workers: part.workers })
     }
 
     /// Returns the checkpoint with its name, set up as the engine had it, and the settings in which
@@ -86,7 +87,13 @@ impl<'a> Measurer<'a> {
         pools: &mut Pools,
     ) -> Result<Option<Checkpoint>> {
         let (args, first) = (self.args, stages.0[0]);
-        let Some((model, mut checkpoint, overrides)) = self.checkpoint(tapped, stages)? else {
+        let found = self.checkpoint(tapped, stages)?;
+        let config = found
+            .as_ref()
+            .map(|it| it.1.config.fields().map(|it| format!("{it:?}")))
+            .transpose()?;
+        self.workers.ensure_same("their checkpoints", &config)?;
+        let Some((model, mut checkpoint, overrides)) = found else {
             audit.requests = vec![unfinished(REPLACED); tapped.requests.len()];
             return Ok(None);
         };
@@ -95,7 +102,9 @@ impl<'a> Measurer<'a> {
             (vec![RequestAudit::default(); tapped.requests.len()], true);
         for group in groups(tapped) {
             let adapter = tapped.requests[group[0]].adapter.as_ref();
-            let measured = match checkpoints::use_adapter(args, &mut checkpoint, adapter) {
+            let loaded = checkpoints::use_adapter(args, &mut checkpoint, adapter);
+            self.workers.ensure_same("their adapters", &loaded.is_ok())?;
+            let measured = match loaded {
                 Ok(()) => {
                     let same = SameModel { model: &model, checkpoint: &checkpoint, stages };
                     self.measure_group(tapped, &group, &same, pools, &mut has_digests)?
@@ -105,6 +114,7 @@ impl<'a> Measurer<'a> {
             group.into_iter().zip(measured).for_each(|(index, audit)| requests[index] = audit);
         }
 
+        let has_digests = !self.workers.all_gather("digests", &has_digests)?.contains(&false);
         let mut notes = vec![text::printable(&format!("audited against {model}"))];
         if !has_digests {
             SameModel { model: &model, checkpoint: &checkpoint, stages }
@@ -145,7 +155,8 @@ impl<'a> Measurer<'a> {
         let kernels = device.kernels(Numerics { precision: own, exact: false })?;
         let requests = Vec::from_iter(group.iter().map(|index| &tapped.requests[*index]));
         let tokens: usize = requests.iter().map(|request| request.own_rows().count()).sum();
-        if !self.args.follow {
+        let is_first = self.workers.rank == 0;
+        if is_first && !self.args.follow {
             text::print_error(&format!(
                 "auditing {} requests, {tokens} tokens in {precision}, on the {backend} back end",
                 requests.len()
@@ -156,9 +167,11 @@ impl<'a> Measurer<'a> {
         let auditor =
             Auditor::new(k, checkpoint, stages, arithmetic, &requests, threshold, in_parallel);
         // A site's tensors are digested just before they are loaded, so that the disk is read once.
-        auditor.run(pools, &mut |site| {
+        auditor.run(self.workers, pools, &mut |site| {
             // A recording of the cache goes through the sites once for each batch of requests.
-            progress.show(&format!("auditing {site}"), done % sites, sites);
+            if is_first {
+                progress.show(&format!("auditing {site}"), done % sites, sites);
+            }
             done += 1;
             *has_digests &= same.ensure_same_tensors(site)?;
             Ok(())

@@ -7,8 +7,8 @@ mod metrics;
 pub mod pack;
 
 use std::{
-    cell::LazyCell,
-    collections::{BTreeMap, BTreeSet},
+    cell::{LazyCell, RefCell},
+    collections::{BTreeMap, BTreeSet, HashSet},
     path::{Path, PathBuf},
 };
 
@@ -20,7 +20,7 @@ use tpgate_checkpoint::Tokenizer;
 use tpgate_evidence::{
     audit::{Audit, Audits},
     tap::{Recording, Stages},
-    traced::TracedFolder,
+    traced::{Copies, TracedFolder},
 };
 use tpgate_judge::{
     audit::{Asked, Combined, TappedRun},
@@ -30,6 +30,7 @@ use tpgate_manifest::options::BackendChoice;
 use tpgate_numerics::precision::Precision;
 
 use super::check::{create_out_folder, print_and_publish};
+use crate::workers::{self, Part};
 
 /// The verdict of `--follow` lists this many cases that failed, and this many that passed.
 const FOLLOWED_CASES: usize = 100;
@@ -82,7 +83,10 @@ impl ShowText {
 /// What one audit keeps from one recording to the next.
 struct Session<'a> {
     args: &'a Args,
+    part: Part,
     measurer: Option<Measurer<'a>>,
+    /// With several ranks, the journals of the latest recording that was read.
+    copies: RefCell<Copies>,
     combined: Combined,
     /// For each replica, its latest start and the pooled evidence of that.
     pools: BTreeMap<PathBuf, (u64, Pools)>,
@@ -114,8 +118,18 @@ impl Args {
     }
 }
 
+/// What the other ranks need in order to read a recording as rank 0 has: its folder, its weight,
+/// its journals and the names of the requests to measure.
+type Assigned = (PathBuf, usize, Copies, HashSet<String>);
+
 pub fn run(args: Args) -> Result<Exit> {
-    let mut session = Session::new(&args);
+    workers::run(args.backend, args.out.as_deref(), |part| match part.workers.rank {
+        0 => lead(&args, Session::new(&args, part)),
+        _ => Session::new(&args, part).help().map(|()| Exit::Passed),
+    })
+}
+
+fn lead(args: &Args, mut session: Session) -> Result<Exit> {
     if args.follow {
         let out = create_out_folder(args.out.as_deref())?;
         session.follow()?;
@@ -162,9 +176,57 @@ pub fn judge_again(folder: &Path) -> Result<Verdict> {
 }
 
 impl<'a> Session<'a> {
-    fn new(args: &'a Args) -> Self {
+    fn new(args: &'a Args, part: Part) -> Self {
         let combined = Combined::new(args.text.choice(), args.follow.then_some(FOLLOWED_CASES));
-        Self { args, measurer: None, combined, pools: BTreeMap::new() }
+        Self {
+            args,
+            part,
+            measurer: None,
+            copies: RefCell::default(),
+            combined,
+            pools: BTreeMap::new(),
+        }
+    }
+
+    fn measurer(&mut self) -> Result<Measurer<'a>> {
+        self.measurer.take().map_or_else(|| Measurer::open(self.args, &mut self.part), Ok)
+    }
+
+    /// Measures this rank's share of each recording that rank 0 assigns.
+    fn help(&mut self) -> Result<()> {
+        let measurer = self.measurer()?;
+        while let Some((path, weight, mut copies, names)) =
+            self.part.workers.assigned::<Assigned>()?
+        {
+            let mut tapped = self.read_path(&path, weight, Some(&mut copies))?;
+            tapped.retain(|it| names.contains(&it.name));
+            let ranks = tapped.measurable().with_context(|| {
+                format!(
+                    "{}: it is not what rank 0 has; put it on a file system that they share",
+                    path.display()
+                )
+            })?;
+            measurer.measure(
+                &tapped,
+                Stages(&ranks),
+                &mut Audit::default(),
+                &mut Pools::default(),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn read_path(
+        &self,
+        path: &Path,
+        weight: usize,
+        copies: Option<&mut Copies>,
+    ) -> Result<TappedRun> {
+        let Args { models, cases, precision, .. } = self.args;
+        let named = LazyCell::new(|| checkpoints::open(models.first()?, false).ok());
+        let trusted = |tensor: &str| named.as_ref()?.tensors.digest(tensor).ok();
+        let asked = Asked { cases, precision: *precision, weight, trusted: &trusted };
+        TappedRun::new(TracedFolder::read_with_copies(path, copies)?, &asked)
     }
 
     /// Audits each recording in the folder. `before` is called once that has been read.
@@ -190,11 +252,13 @@ impl<'a> Session<'a> {
     /// It gets one part in `weight` of the chance of a false alarm. Returns `None` if the tap has
     /// deleted it meanwhile, or was killed while it created it.
     fn read(&self, recording: &Recording, weight: usize) -> Result<Option<TappedRun>> {
-        let Args { models, cases, precision, .. } = self.args;
-        let named = LazyCell::new(|| checkpoints::open(models.first()?, false).ok());
-        let trusted = |tensor: &str| named.as_ref()?.tensors.digest(tensor).ok();
-        let asked = Asked { cases, precision: *precision, weight, trusted: &trusted };
-        let read = TracedFolder::read(&recording.path).and_then(|it| TappedRun::new(it, &asked));
+        let copies = &mut *self.copies.borrow_mut();
+        copies.clear();
+        let read = self.read_path(
+            &recording.path,
+            weight,
+            (self.part.workers.world > 1).then_some(copies),
+        );
         if weight > 1 && !recording.exists() {
             return Ok(None);
         }
@@ -229,7 +293,9 @@ impl<'a> Session<'a> {
             ..Audit::default()
         };
         if let Some(ranks) = tapped.measurable() {
-            let measurer = self.measurer.take().map_or_else(|| Measurer::open(args), Ok)?;
+            let (measurer, copies) = (self.measurer()?, self.copies.take());
+            let names = HashSet::<_>::from_iter(tapped.requests.iter().map(|it| &it.name));
+            self.part.workers.assign(|_| (&recording.path, tapped.weight, &copies, &names))?;
             let (start, pools) = self.pools.entry(recording.replica.clone()).or_default();
             if std::mem::replace(start, tapped.start()) != tapped.start() {
                 *pools = Pools::default();

@@ -24,6 +24,7 @@ use tpgate_judge::{
 use tpgate_replay::recording::{self, Failure, Reported, SiteFiles};
 
 use super::{Args, Session, checkpoints, measure::Measurer, read_again};
+use crate::workers::Part;
 
 /// So many requests with the same finding are tried, until one shows it by itself.
 const MAX_TRIED: usize = 8;
@@ -58,7 +59,9 @@ pub fn pack(mut args: Args, to: &Path) -> Result<Vec<String>> {
     let label = run.display();
     let audits = match stored_audit(&run) {
         Some(folder) => Audits::read(&folder)?,
-        None if is_tapped => Session::new(&args).audit_all(&mut || Ok(()))?,
+        None if is_tapped => {
+            Session::new(&args, Part::alone(args.backend)).audit_all(&mut || Ok(()))?
+        }
         None => anyhow::bail!(
             "{label}: its server was not audited, so there is nothing to pack; send its probe folder"
         ),
@@ -130,8 +133,11 @@ fn cut(
 ) -> Result<(Option<SiteFiles>, Option<serde_json::Value>)> {
     let index = tapped.requests.iter().position(|it| Some(&it.name) == finding.case.as_ref());
     let (Some(index), Some(ranks)) = (index, tapped.measurable()) else { return Ok((None, None)) };
-    let (request, stages, measurer) =
-        (&tapped.requests[index], Stages(&ranks), Measurer::open(args)?);
+    let (request, stages, measurer) = (
+        &tapped.requests[index],
+        Stages(&ranks),
+        Measurer::open(args, &mut Part::alone(args.backend))?,
+    );
     let Some((_, mut checkpoint, _)) = measurer.checkpoint(tapped, stages)? else {
         return Ok((None, None));
     };

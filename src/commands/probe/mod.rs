@@ -31,7 +31,11 @@ use tpgate_probe::{Client, DEFAULT_TOKENS, Described, Model, Served, Server, Tra
 
 use self::transformers::Transformers;
 use super::check::{create_out_folder, print_and_publish};
-use crate::{device::ReferenceDevice, progress::Progress};
+use crate::{
+    device::ReferenceDevice,
+    progress::Progress,
+    workers::{self, Part},
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "A key for the server goes in TPGATE_API_KEY.")]
@@ -116,6 +120,22 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<Exit> {
+    workers::run(args.backend, args.out.as_deref(), |part| match part.workers.rank {
+        0 => lead(&args, part),
+        _ => help(&args, part).map(|()| Exit::Passed),
+    })
+}
+
+/// Only rank 0 talks to the server, and only it runs transformers.
+fn help(args: &Args, part: Part) -> Result<()> {
+    let source = Source::locate(&args.model, None)?;
+    match tpgate_checkpoint::config_of_other_family(&source)? {
+        Some(_) => part.workers.assigned::<()>().map(drop),
+        None => with_own_model(args, part, source, |it| it.help()),
+    }
+}
+
+fn lead(args: &Args, part: Part) -> Result<Exit> {
     let client = Client::new(&args.url, args.timeout)?;
     let manifests = match args.manifests.is_empty() {
         true => Vec::new(),
@@ -125,8 +145,21 @@ pub fn run(args: Args) -> Result<Exit> {
     let served = client.find_model(args.served_model.as_deref())?;
     let source = Source::locate(&args.model, None)?;
     match tpgate_checkpoint::config_of_other_family(&source)? {
-        Some(config) => with_transformers(&args, (client, served), &manifests, &source, &config),
-        None => with_own_model(&args, (client, served), &manifests, source),
+        Some(config) => with_transformers(args, (client, served), &manifests, &source, &config),
+        None => with_own_model(args, part, source, |endpoint| {
+            let Endpoint { checkpoint, precision, world, .. } = endpoint;
+            let (model, note) =
+                (Model::new(Described::of(checkpoint)?)?, checkpoint.quantization_note());
+            let measure = &mut |round: &mut Round, progress: Reporting| {
+                Endpoint { progress, ..endpoint }.measure(round, !args.no_directions)
+            };
+            probe(
+                args,
+                (client, served),
+                &manifests,
+                Judging { model, precision, world, note, measure },
+            )
+        }),
     }
 }
 
@@ -135,12 +168,12 @@ fn precision_of(args: &Args, stored: Precision) -> Precision {
     args.precision.unwrap_or(if stored == Precision::Fp32 { Precision::Bf16 } else { stored })
 }
 
-fn with_own_model(
+fn with_own_model<T>(
     args: &Args,
-    server: (Client, Served),
-    manifests: &[Manifest],
+    mut part: Part,
     source: Source,
-) -> Result<Exit> {
+    work: impl FnOnce(Endpoint) -> Result<T>,
+) -> Result<T> {
     let mut checkpoint = Checkpoint::open(source, true)?;
     // A server that rounds less than the checkpoint allows is only nearer to the reference.
     let allowed = checkpoint.says_to_quantize();
@@ -154,17 +187,19 @@ fn with_own_model(
     })?;
     let parallelism = Parallelism { world: args.world.unwrap_or(1), expert_parallel: false };
     Plan::new(&checkpoint.config, parallelism).context("--world")?;
-    let model = Model::new(Described::of(&checkpoint)?)?;
-    let ReferenceDevice { device, in_parallel } = ReferenceDevice::open(args.backend)?;
+    let ReferenceDevice { device, in_parallel } = part.device()?;
     let kernels = device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
-    let (precision, world) = (precision_of(args, checkpoint.precision()), args.world);
-    let (kernels, checkpoint) = (&*kernels, &checkpoint);
-    let measure = &mut |round: &mut Round, progress: Reporting| {
-        Endpoint { kernels, checkpoint, precision, world, in_parallel, progress }
-            .measure(round, !args.no_directions)
+    let endpoint = Endpoint {
+        kernels: &*kernels,
+        checkpoint: &checkpoint,
+        precision: precision_of(args, checkpoint.precision()),
+        world: args.world,
+        in_parallel,
+        workers: part.workers,
+        progress: &|_, _, _| (),
     };
-    let note = checkpoint.quantization_note();
-    probe(args, server, manifests, Judging { model, precision, world, note, measure })
+    endpoint.ensure_same_checkpoint()?;
+    work(endpoint)
 }
 
 fn with_transformers(

@@ -12,8 +12,8 @@ mod tests;
 use std::ops::Range;
 
 pub use observed::{Observed, Token};
-pub use pools::Pools;
-use tpgate_base::ids::{Rank, Site, TokenId};
+pub use pools::{Pools, ToPool};
+use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
     cause::{Cause, Scaled},
     measurement::{Measurement, Phase, Reading, Stage, Statistic},
@@ -126,22 +126,14 @@ impl Series {
         self.test_directions(&plan.directions, tokens)
     }
 
-    /// The phases, as far as a view has their positions.
-    fn phases_at(&self, observed: &Observed) -> Vec<(Phase, Range<usize>)> {
-        let seen =
-            self.phases.iter().map(|(phase, it)| (*phase, it.start.max(observed.first)..it.end));
+    /// The phases, as far as they lie from a view's `first` position on.
+    fn phases_at(&self, first: usize) -> Vec<(Phase, Range<usize>)> {
+        let seen = self.phases.iter().map(|(phase, it)| (*phase, it.start.max(first)..it.end));
         seen.filter(|(_, positions)| !positions.is_empty()).collect()
     }
 
-    /// Measures a pass, whose samples have their noise, up to the first view that shows a fault. If
-    /// there is none, its tokens are added to the `pools` and tested with the earlier ones there.
-    pub fn check_downstream(
-        &self,
-        plans: &[ViewPlan],
-        observed: &[Observed],
-        tokens: &[TokenId],
-        pools: Option<&mut Pools>,
-    ) -> Vec<Measurement> {
+    /// Measures a pass, whose samples have their noise, up to the first view that shows a fault.
+    pub fn check_downstream(&self, plans: &[ViewPlan], observed: &[Observed]) -> Vec<Measurement> {
         let mut all = Vec::new();
         for (plan, observed) in plans.iter().zip(observed) {
             let measured = self.check_view(plan, observed);
@@ -151,7 +143,6 @@ impl Series {
                 return all;
             }
         }
-        all.extend(pools.into_iter().flat_map(|pools| pools.add(self, plans, observed, tokens)));
         all
     }
 
@@ -181,7 +172,7 @@ impl Series {
         if is_right {
             all.extend(self.check_copies(plan, observed));
             all.extend(
-                self.phases_at(observed)
+                self.phases_at(observed.first)
                     .iter()
                     .flat_map(|(phase, at)| self.seek_factors(plan, observed, *phase, at)),
             );
@@ -245,6 +236,26 @@ impl Series {
         all
     }
 
+    /// The setting that fits the tokens from `first` on better than any factor. One token would not do,
+    /// since all wider windows are alike at the first that they change.
+    fn wrong_setting(&self, plan: &ViewPlan, observed: &Observed, first: usize) -> Option<Cause> {
+        let tried = observed.settings.first()?.1.iter().map(|it| it.0).filter(|it| *it >= first);
+        let start = tried.clone().next()?;
+        let at = start..start + tried.zip(start..).take_while(|(own, next)| own == next).count();
+        let of_setting = |(setting, tokens): &(_, Vec<(usize, Token)>)| {
+            let own = tokens.iter().filter(|it| at.contains(&it.0));
+            let along =
+                own.map(|(at, it)| it.along(0, observed.groups.by_input(*at), self.rounding.size));
+            Tested::setting(*setting, 0, Fit::of(&Vec::from_iter(along), self.threshold))
+        };
+        let mut tested = self.test_positions(plan, observed, &at);
+        tested.extend(observed.settings.iter().map(of_setting));
+        let [squares, rounding] = observed.squares(&at, self.rounding.size);
+        best_fit(tested.iter(), squares, rounding)
+            .map(|it| it.cause)
+            .filter(|it| matches!(it, Cause::Setting(_)))
+    }
+
     /// Finds where a breach comes from. Returns `None` if it is from the view's own projections and
     /// fits no factor, so that the parts' own measurements say all that is known.
     fn place(
@@ -254,31 +265,21 @@ impl Series {
         breach: Reading,
         measured: &Measurement,
     ) -> Option<Vec<Measurement>> {
+        if let Some(cause) = self.wrong_setting(plan, observed, breach.position) {
+            let (site, stage, cause) = (plan.blocks[0], Stage::Downstream, Some(cause));
+            let ranks =
+                Vec::from_iter(0..=plan.parts.iter().flat_map(|it| it.ranks.clone()).max()?);
+            return Some(
+                on_ranks(&ranks, Measurement { site, stage, cause, ..measured.clone() }).collect(),
+            );
+        }
         let own = breach.position..breach.last + 1;
         let rest =
             self.phases.iter().filter(|it| it.0 == breach.phase).map(|it| own.start..it.1.end);
         for at in [own.clone()].into_iter().chain(rest) {
             let tested = self.test_positions(plan, observed, &at);
             let [squares, rounding] = observed.squares(&at, self.rounding.size);
-            let of_setting = |(setting, tokens): &(_, Vec<(usize, Token)>)| {
-                let own = tokens.iter().filter(|it| at.contains(&it.0));
-                let along = own
-                    .map(|(at, it)| it.along(0, observed.groups.by_input(*at), self.rounding.size));
-                Tested::setting(*setting, 0, Fit::of(&Vec::from_iter(along), self.threshold))
-            };
-            let settings = Vec::from_iter(observed.settings.iter().map(of_setting));
-            if let Some(found) = best_fit(tested.iter().chain(&settings), squares, rounding) {
-                if let Cause::Setting(_) = found.cause {
-                    let (site, stage, cause) =
-                        (plan.blocks[0], Stage::Downstream, Some(found.cause));
-                    let ranks = Vec::from_iter(
-                        0..=plan.parts.iter().flat_map(|it| it.ranks.clone()).max()?,
-                    );
-                    return Some(
-                        on_ranks(&ranks, Measurement { site, stage, cause, ..measured.clone() })
-                            .collect(),
-                    );
-                }
+            if let Some(found) = best_fit(tested.iter(), squares, rounding) {
                 let direction = &plan.directions[found.rank];
                 let named =
                     direction.measured(measured.rows, measured.readings.clone(), Some(found.cause));

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// One token's error over a whole view. All of it is relative to the norm of the expected row.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Token {
     pub error: f32,
     /// For each direction, its dot product with the error and that with itself.

@@ -1,5 +1,6 @@
 //! Tests of what a view is taken to show, on made-up rows of two ranks.
 
+use tpgate_base::ids::TokenId;
 use tpgate_base::ids::{Layer, Op};
 use tpgate_numerics::seeded::SplitMix64;
 
@@ -71,7 +72,9 @@ fn breaches(
     let place = |it: Measurement| {
         Some((it.site, it.stage, it.rank.0, it.breach(series.threshold)?.reading.position))
     };
-    let measured = series.check_downstream(&[plan], &[observed], &ids, pools);
+    let (views, plans) = ([(observed.first, observed.tokens.clone())], [plan]);
+    let mut measured = series.check_downstream(&plans, &[observed]);
+    measured.extend(pools.into_iter().flat_map(|it| it.add(&series, &plans, &views, &ids)));
     measured.into_iter().filter_map(place).collect()
 }
 
@@ -92,7 +95,7 @@ fn scramble(row: &mut [f32], size: f32) {
 fn a_clean_view_passes_and_says_what_it_would_have_caught_on_each_partial() {
     let (plan, series) = (plan(false), series(256, 256, |at| at));
     let observed = observe(&plan, 256, 1, &|_, _, _, _| {});
-    let measured = series.check_downstream(&[plan], &[observed], &[], None);
+    let measured = series.check_downstream(&[plan], &[observed]);
     assert!(measured.iter().all(|it| it.breach(series.threshold).is_none()));
     let smallest = Vec::from_iter(measured.iter().filter_map(|it| it.smallest_fault));
     assert!(smallest.len() == 4 && smallest.iter().all(|it| (0.005..0.007).contains(it)));

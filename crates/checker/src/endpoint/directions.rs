@@ -67,7 +67,7 @@ impl Endpoint<'_> {
     }
 
     /// A digest of all that a prompt's directions depend on, apart from its tokens.
-    fn identity(&self, shared: usize) -> Result<Digest> {
+    pub(super) fn identity(&self, shared: usize) -> Result<Digest> {
         let checkpoint = self.checkpoint;
         let (config, world) = (checkpoint.config.fields()?, self.world.unwrap_or(1));
         let own = Digest::of(

@@ -13,6 +13,7 @@ mod outside;
 mod refine;
 mod request;
 mod row;
+mod shares;
 mod sweep;
 mod unround;
 mod whiten;
@@ -32,7 +33,10 @@ use self::{
     request::Work,
     sweep::{Track, Variant},
 };
-use crate::reference::{Reference, head::HeadReference};
+use crate::{
+    Workers,
+    reference::{Reference, head::HeadReference},
+};
 
 /// It is told what is being computed, how many steps of that are done, and how many there are.
 pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
@@ -46,6 +50,7 @@ pub struct Endpoint<'a> {
     /// Its tensor-parallel size, if that is known.
     pub world: Option<usize>,
     pub in_parallel: bool,
+    pub workers: Workers,
     pub progress: Progress<'a>,
 }
 

@@ -27,11 +27,11 @@ use crate::{
     settings, yardstick,
 };
 
-const CHUNK_ROWS: usize = 256;
+pub const CHUNK_ROWS: usize = 256;
 /// The checkpoint is read once for as many tracks as have residuals of about this size.
 const BATCH_BYTES: usize = 1 << 30;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Variant {
     Reference,
     Perturbed(u64),
@@ -54,7 +54,7 @@ pub struct Stream {
 
 /// The runs over one sequence of tokens.
 pub struct Track {
-    tokens: Vec<TokenId>,
+    pub tokens: Vec<TokenId>,
     pub streams: Vec<Stream>,
     /// A stream is added for each partial of these sites, in order. If there are any, the first
     /// stream must be the reference.
@@ -123,7 +123,7 @@ impl Endpoint<'_> {
     }
 
     /// How many rows a track's streams have at the end of a sweep.
-    fn rows(&self, track: &Track) -> usize {
+    pub(super) fn rows(&self, track: &Track) -> usize {
         track.tokens.len() * (track.streams.len() + track.branches.len() * self.world.unwrap_or(1))
     }
 
@@ -144,25 +144,9 @@ impl Endpoint<'_> {
         }
         let (steps, mut first) = (batches.len() * blocks, 0);
         for (index, mut batch) in batches.into_iter().enumerate() {
-            for Track { tokens, streams, .. } in &mut batch {
-                for stream in streams {
-                    let round = |rows: &mut [f32]| {
-                        stream.round_table(rows, self.checkpoint.config.hidden_size)
-                    };
-                    let embed = |tokens| self.reference().embed(tokens, self.precision, round);
-                    stream.chunks = tokens.chunks(CHUNK_ROWS).map(embed).collect::<Result<_>>()?;
-                }
-            }
-            for (at, site) in self.blocks().enumerate() {
-                (self.progress)(what, index * blocks + at, steps);
-                self.advance_all(&mut batch, site, at)?;
-            }
-            let norm = HeadReference::load(&self.reference(), &[])?.norm;
-            for chunk in
-                batch.iter_mut().flat_map(|it| &mut it.streams).flat_map(|it| &mut it.chunks)
-            {
-                *chunk = norm.apply(self.kernels, chunk)?;
-            }
+            self.run_on_workers(&mut batch, &|at| {
+                (self.progress)(what, index * blocks + at, steps)
+            })?;
             let count = batch.len();
             finish(first, batch)?;
             first += count;
@@ -170,8 +154,37 @@ impl Endpoint<'_> {
         Ok(())
     }
 
+    /// Takes some tracks through the whole model, here. `progress` is given each block's index.
+    pub(super) fn run_tracks(
+        &self,
+        tracks: &mut [&mut Track],
+        progress: &dyn Fn(usize),
+    ) -> Result<()> {
+        if tracks.is_empty() {
+            return Ok(());
+        }
+        for Track { tokens, streams, .. } in tracks.iter_mut() {
+            for stream in streams {
+                let round =
+                    |rows: &mut [f32]| stream.round_table(rows, self.checkpoint.config.hidden_size);
+                let embed = |tokens| self.reference().embed(tokens, self.precision, round);
+                stream.chunks = tokens.chunks(CHUNK_ROWS).map(embed).collect::<Result<_>>()?;
+            }
+        }
+        for (at, site) in self.blocks().enumerate() {
+            progress(at);
+            self.advance_all(tracks, site, at)?;
+        }
+        let norm = HeadReference::load(&self.reference(), &[])?.norm;
+        for chunk in tracks.iter_mut().flat_map(|it| &mut it.streams).flat_map(|it| &mut it.chunks)
+        {
+            *chunk = norm.apply(self.kernels, chunk)?;
+        }
+        Ok(())
+    }
+
     /// Takes all streams through the block at `site`, which has this index among the blocks.
-    fn advance_all(&self, batch: &mut [Track], site: Site, index: usize) -> Result<()> {
+    fn advance_all(&self, batch: &mut [&mut Track], site: Site, index: usize) -> Result<()> {
         let _span = tracing::debug_span!("probe", %site).entered();
         let load = |world, loading| {
             Block::load(&self.reference(), site, self.division(site, world), loading)

@@ -68,7 +68,7 @@ impl<'a> Auditor<'a> {
     ) -> Result<Vec<Measurement>> {
         match earlier {
             Some(earlier) => self.run_on_view(sites, earlier)?,
-            None => self.run_on_site(sites[0], sites[sites.len() - 1], &mut None)?,
+            None => self.run_on_site([sites[0], sites[sites.len() - 1]], &[0], &mut None)?,
         }
         let audit = self.finish().swap_remove(0);
         match audit.unfinished {

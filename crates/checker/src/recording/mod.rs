@@ -10,9 +10,11 @@ mod cache;
 mod chosen;
 mod head;
 mod pass;
+mod prefixes;
 mod probed;
 mod projections;
 mod same_model;
+mod shares;
 mod stream;
 mod sums;
 
@@ -30,7 +32,10 @@ use tpgate_evidence::{
     audit::RequestAudit,
     rounding::{Rounding, rounding},
     statistic::Threshold,
-    tap::{Arithmetic, ExpertSharding, Stages, TensorName, requests::Request},
+    tap::{
+        Arithmetic, ExpertSharding, Stages, TensorName,
+        requests::{Pass, Request},
+    },
 };
 use tpgate_kernels::{Kernels, Tensor};
 use tpgate_numerics::{
@@ -42,10 +47,11 @@ use self::{
     block::BlockAudit,
     head::HeadAudit,
     pass::{Missing, PassAudit, Progress},
+    prefixes::{Prefixes, SharedStarts},
     probed::Probed,
 };
 use crate::{
-    ByRank, Pools,
+    ByRank, Pools, Workers,
     reference::{Reference, shard_ranges, sharding::Split},
     sample::PATH,
 };
@@ -64,6 +70,7 @@ pub struct Auditor<'a> {
     /// One for each request.
     progress: Vec<Mutex<Progress>>,
     probed: Probed,
+    shared_starts: SharedStarts,
     threshold: Threshold,
     projection: Projection,
     in_parallel: bool,
@@ -108,6 +115,7 @@ impl<'a> Auditor<'a> {
             requests,
             progress,
             probed,
+            shared_starts: SharedStarts::among(requests),
             threshold,
             projection,
             in_parallel,
@@ -115,11 +123,17 @@ impl<'a> Auditor<'a> {
     }
 
     /// Returns an audit for each request. `before_site` is called as each site's turn comes.
-    /// `pools` has the evidence of the engine's earlier requests.
-    pub fn run(&self, pools: &mut Pools, before_site: BeforeSite) -> Result<Vec<RequestAudit>> {
+    /// `pools` has the evidence of the engine's earlier requests. Only the first of the `workers`
+    /// gets the whole result.
+    pub fn run(
+        &self,
+        workers: Workers,
+        pools: &mut Pools,
+        before_site: BeforeSite,
+    ) -> Result<Vec<RequestAudit>> {
         match self.stages.0[0].cache {
-            Some(_) => self.run_on_cache(pools, before_site)?,
-            None => self.run_on_sites(before_site)?,
+            Some(_) => self.run_on_cache(workers, pools, before_site)?,
+            None => self.run_on_sites(workers, before_site).and_then(|()| self.join(workers))?,
         }
         Ok(self.finish())
     }
@@ -133,17 +147,14 @@ impl<'a> Auditor<'a> {
         all
     }
 
-    fn run_on_sites(&self, before_site: BeforeSite) -> Result<()> {
-        let (sites, mut last_split) = (self.checkpoint.config.sites(true), None::<Split>);
-        for (index, &site) in sites.iter().enumerate() {
-            before_site(site)?;
-            self.run_on_site(site, sites.get(index + 1).copied().unwrap_or(site), &mut last_split)?;
-        }
-        Ok(())
-    }
-
-    fn run_on_site(&self, site: Site, next: Site, last_split: &mut Option<Split>) -> Result<()> {
-        let each = |check: &CheckPass| self.for_each_pass(site, check);
+    /// `requests` are the indices of those to audit.
+    fn run_on_site(
+        &self,
+        [site, next]: [Site; 2],
+        requests: &[usize],
+        last_split: &mut Option<Split>,
+    ) -> Result<()> {
+        let each = |check: &CheckPass| self.for_each_pass(site, requests, check);
         match site.op {
             Op::Embed => each(&|pass| stream::check_embedding(&pass, next)),
             Op::Logits => {
@@ -157,7 +168,7 @@ impl<'a> Auditor<'a> {
         }
     }
 
-    fn for_each_pass(&self, site: Site, check: &CheckPass) -> Result<()> {
+    fn for_each_pass(&self, site: Site, requests: &[usize], check: &CheckPass) -> Result<()> {
         let rank = tracing::Span::current();
         let of_request = |index: usize| {
             let (request, progress) = (self.requests[index], &self.progress[index]);
@@ -171,7 +182,23 @@ impl<'a> Auditor<'a> {
             }
             Ok(())
         };
-        crate::each(self.in_parallel, Vec::from_iter(0..self.requests.len()), of_request)
+        crate::each(
+            self.in_parallel,
+            self.by_prefix(requests.to_vec(), |it| self.requests[*it].passes.first()),
+            of_request,
+        )
+    }
+
+    /// Puts those that share a prefix next to each other, so that its state is still kept.
+    fn by_prefix<'p, T>(&self, mut all: Vec<T>, pass: impl Fn(&T) -> Option<&'p Pass>) -> Vec<T> {
+        all.sort_by_key(|it| pass(it).map(|it| &it.rows));
+        all
+    }
+
+    fn prefixes<T>(&self) -> Prefixes<T> {
+        let config = &self.checkpoint.config;
+        let values = 2 * config.num_key_value_heads * config.attention_dim();
+        Prefixes::new(values * self.k.numerics().precision.bytes())
     }
 
     /// How the replicas divide the experts and how many there are, if they share them.

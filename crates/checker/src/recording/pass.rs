@@ -7,6 +7,7 @@ use tpgate_base::{ids::Site, sync::lock};
 use tpgate_evidence::{
     audit::RequestAudit,
     measurement::{Measurement, Phase, Stage},
+    statistic::Threshold,
     tap::{
         TapJournal, TensorName,
         requests::{Pass, Request},
@@ -26,7 +27,7 @@ use crate::{
 };
 
 /// How many rows are computed at a time.
-const CHUNK_ROWS: usize = 256;
+pub const CHUNK_ROWS: usize = 256;
 
 /// Evidence that the recording lacks. It ends the audit of one request, and of no other.
 #[derive(Debug)]
@@ -68,7 +69,7 @@ pub struct PassAudit<'a> {
     pub request: &'a Request,
     pub pass: &'a Pass,
     /// The pass's rows as this site has them.
-    rows: Cow<'a, [usize]>,
+    pub rows: Cow<'a, [usize]>,
     pub series: Series,
     /// It is shared by the passes of a request.
     pub progress: &'a Mutex<Progress>,
@@ -158,11 +159,21 @@ impl<'a> PassAudit<'a> {
         self.series.check(stage, ranks, is_first.then_some(test))
     }
 
+    pub fn record(&self, measured: impl IntoIterator<Item = Measurement>) {
+        lock(self.progress).record(measured, self.series.threshold);
+    }
+}
+
+impl Progress {
     /// Keeps the measurements that are beyond their bounds, and each rank's nearest among the
     /// others.
-    pub fn record(&self, measured: impl IntoIterator<Item = Measurement>) {
-        let Progress { audit, first_failure } = &mut *lock(self.progress);
-        let (all, threshold) = (&mut audit.measurements, self.series.threshold);
+    pub fn record(
+        &mut self,
+        measured: impl IntoIterator<Item = Measurement>,
+        threshold: Threshold,
+    ) {
+        let Progress { audit, first_failure } = self;
+        let all = &mut audit.measurements;
         for mut new in measured.into_iter().filter(|it| it.rows > 0) {
             let end = all.partition_point(|it| it.site <= new.site);
             if new.breach(threshold).is_some() {

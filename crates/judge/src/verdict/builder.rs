@@ -252,6 +252,22 @@ impl VerdictBuilder {
     }
 }
 
+impl Verdict {
+    /// The verdict of an audit or a probe that has lost one of its own `world` ranks.
+    pub fn of_lost_checker(finding: Finding, world: usize) -> Self {
+        let (backend, collective) = ("checker".to_owned(), "mpi".to_owned());
+        let mut verdict = VerdictBuilder::new(RunInfo {
+            world_size: world,
+            backend,
+            collective,
+            ranks: Vec::new(),
+        });
+        verdict.missing_ranks(finding.ranks.clone());
+        verdict.invalidate([finding]);
+        verdict.finish()
+    }
+}
+
 fn name_or_run(ranks: &[Rank], name: impl FnOnce(&[Rank]) -> String) -> String {
     if ranks.is_empty() { "the run".to_owned() } else { name(ranks) }
 }

@@ -63,9 +63,17 @@ impl<'a> Peers<'a> {
         call: Call,
         payloads: Vec<Vec<u8>>,
     ) -> Result<Vec<T>> {
+        self.send_all(call, payloads)?.iter().map(|bytes| decode(bytes)).collect()
+    }
+
+    fn send_all(&self, call: Call, payloads: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         self.checked_barrier(call)?;
-        let received = progress::waiting(|| self.transport.all_to_all(payloads))?;
-        received.iter().map(|bytes| decode(bytes)).collect()
+        progress::waiting(|| self.transport.all_to_all(payloads))
+    }
+
+    /// Like [`Self::all_to_all`], for a caller that encodes its values itself.
+    pub fn exchange_bytes(&self, topic: &str, payloads: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        self.send_all(bookkeeping(topic), payloads)
     }
 
     /// Returns every rank's value, in rank order.

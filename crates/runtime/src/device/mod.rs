@@ -158,7 +158,29 @@ impl Device {
     }
 
     pub fn for_single_process(cores: Cores, backend: BackendChoice) -> Result<Device> {
-        let mut device = Self::without_self_test(cores, backend)?;
+        Self::without_self_test(cores, backend)?.tested_alone()
+    }
+
+    /// Opens the device of a rank that needs no all-reduce, and so may share its GPU. Every rank must
+    /// call this together.
+    pub fn for_worker(peers: &Peers, cores: Cores, backend: BackendChoice) -> Result<Device> {
+        if backend == BackendChoice::Cpu {
+            return Ok(Self::on_cpu(cores, None));
+        }
+        let gpus = peers.all_gather("gpus", &VisibleGpus::find())?;
+        match placement::place(&gpus, Preference::default(), backend, true)? {
+            Placement::Cpu(why) => Ok(Self::on_cpu(cores, Some(why))),
+            Placement::Cuda(all) => {
+                Self::on_gpu(cores, &all[peers.rank.0], backend)?.tested_alone()
+            }
+            Placement::Uneven(_) => {
+                bail!("only some ranks have a GPU; give each one, or pass --backend cpu")
+            }
+        }
+    }
+
+    fn tested_alone(self) -> Result<Device> {
+        let mut device = self;
         if let Some((gpu, _)) = &device.gpu {
             device.apply_self_test(&tensor_cores::test(gpu)?, &[])?;
         }

@@ -3,11 +3,14 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use tpgate_base::ids::{Op, Site};
+use tpgate_base::{
+    digest::Digest,
+    ids::{Op, Site},
+};
 use tpgate_checkpoint::Config;
 use tpgate_evidence::tap::{TapJournal, TensorName};
 use tpgate_kernels::{Kernels, Tensor};
-use tpgate_model::{LayerState, Positions, RmsNorm, RowParallelLinear};
+use tpgate_model::{Block, LayerState, Positions, RmsNorm, RowParallelLinear};
 use tpgate_numerics::{coarse::Coarse, precision::Precision, projection::Sketch, weight::Weight};
 
 use super::{
@@ -20,7 +23,8 @@ use crate::{
     causes::Causes,
     recording::{
         Auditor,
-        pass::{Missing, PassAudit, chunks},
+        pass::{CHUNK_ROWS, Missing, PassAudit, chunks},
+        prefixes::Prefixes,
     },
     reference::{
         Loading,
@@ -42,6 +46,16 @@ pub struct RecordedDense {
     dense: DenseReference,
     terms: Terms,
     bias: Option<Bias>,
+    prefixes: Prefixes<LayerState>,
+}
+
+/// What a run of the block is. All but a variant share a prefix's state with other requests.
+#[derive(Clone, Copy)]
+pub enum RunOf<'a> {
+    Reference,
+    Perturbed(u64),
+    /// Its kernels may differ, and so may its config.
+    Variant(Option<&'a Config>),
 }
 
 /// Whether the engine had stored DeltaNet's state in 16 bits before it went on with this position.
@@ -49,6 +63,13 @@ fn rounds_state_before(pass: &PassAudit, position: usize) -> bool {
     pass.site.op == Op::Deltanet
         && pass.auditor.arithmetic.state != Precision::Fp32
         && pass.ranks()[0].begins_segment(pass.pass.rows[position])
+}
+
+fn round_state_before(pass: &PassAudit, position: usize, state: &mut LayerState) -> Result<()> {
+    match rounds_state_before(pass, position) {
+        true => state.round_recurrent(pass.auditor.k, pass.auditor.arithmetic.state),
+        false => Ok(()),
+    }
 }
 
 /// The chunks in which to compute some positions. One begins wherever the state was rounded.
@@ -78,40 +99,95 @@ impl RecordedDense {
         let bias = bias
             .map(|values| Bias { sketch: auditor.sketch_rows(&values, values.len())[0], values });
         let terms = Terms { term_of, rank_of_term: ranges.iter().filter_map(rank_of).collect() };
-        Ok(Some(Self { dense, terms, bias }))
+        Ok(Some(Self { dense, terms, bias, prefixes: auditor.prefixes() }))
+    }
+
+    /// Takes the block's state through some positions.
+    fn extend(
+        &self,
+        k: &dyn Kernels,
+        pass: &PassAudit,
+        (block, config): (&Block, &Config),
+        state: &mut LayerState,
+        positions: Range<usize>,
+    ) -> Result<()> {
+        for chunk in steps(pass, positions) {
+            round_state_before(pass, chunk.start, state)?;
+            let input = pass.input(chunk.clone())?;
+            block.extend_state(k, Positions::new(config, chunk).of(&input), state)?;
+        }
+        Ok(())
+    }
+
+    /// The state behind a pass's cached prefix, in the reference or in the perturbed run of a `seed`.
+    /// Each chunk has perturbations of its own, so it does not matter which request computed it.
+    fn behind_prefix(&self, pass: &PassAudit, seed: Option<u64>) -> Result<LayerState> {
+        let (end, is_attention) = (pass.pass.first_own, pass.site.op == Op::Attention);
+        let (mut state, known) =
+            self.prefixes.take(seed, &pass.rows[..end], is_attention).unwrap_or_default();
+        let known = if known < end && seed.is_some() { known - known % CHUNK_ROWS } else { known };
+        state.truncate(known);
+        let own = (&self.dense.block, &pass.auditor.checkpoint.config);
+        for chunk in chunks(known..end) {
+            let perturbed = seed.map(|it| pass.perturbed(Digest(it).then(chunk.start as u64).0));
+            self.extend(
+                perturbed.as_ref().map_or(pass.kernels(), |it| it),
+                pass,
+                own,
+                &mut state,
+                chunk,
+            )?;
+        }
+        Ok(state)
     }
 
     /// Runs the block up to its closing projection, and passes on the chunks of `spans`. The keys
-    /// and values come from the recorded inputs, so nothing of the engine's cache is trusted. A
-    /// `config` takes the place of the checkpoint's.
+    /// and values come from the recorded inputs, so nothing of the engine's cache is trusted.
     fn run(
         &self,
         k: &dyn Kernels,
         pass: &PassAudit,
-        config: Option<&Config>,
+        of: RunOf,
         spans: &[Range<usize>],
         mut each: impl FnMut(Range<usize>, Tensor) -> Result<()>,
     ) -> Result<()> {
         let (auditor, mut state, mut end) = (pass.auditor, LayerState::default(), 0);
+        let (config, seed) = match of {
+            RunOf::Variant(config) => (config, None),
+            RunOf::Reference => (None, Some(None)),
+            RunOf::Perturbed(seed) => (None, Some(Some(seed))),
+        };
         let variant = config.map(|it| self.dense.variant(&auditor.reference(), it)).transpose()?;
         let block = variant.as_ref().unwrap_or(&self.dense.block);
         let config = config.unwrap_or(&auditor.checkpoint.config);
+        let seed = seed.filter(|_| {
+            pass.site.has_history() && !spans.is_empty() && auditor.shared_starts.has(pass.pass)
+        });
+        if let Some(seed) = seed {
+            (state, end) = (self.behind_prefix(pass, seed)?, pass.pass.first_own);
+        }
+        let at_prefix = state.without_cache();
         for span in spans {
             let history = if pass.site.has_history() { end..span.start } else { 0..0 };
-            for chunk in steps(pass, history).into_iter().chain(steps(pass, span.clone())) {
-                if rounds_state_before(pass, chunk.start) {
-                    state.round_recurrent(auditor.k, auditor.arithmetic.state)?;
-                }
-                let input = pass.input(chunk.clone())?;
-                let positions = Positions::new(config, chunk.clone());
-                if chunk.start < span.start {
-                    block.extend_state(k, positions.of(&input), &mut state)?;
-                } else {
-                    each(chunk, block.after_norm(k, positions.of(&input), &mut state)?)?;
-                }
+            self.extend(k, pass, (block, config), &mut state, history)?;
+            for chunk in steps(pass, span.clone()) {
+                round_state_before(pass, chunk.start, &mut state)?;
+                let (input, positions) =
+                    (pass.input(chunk.clone())?, Positions::new(config, chunk.clone()));
+                each(chunk, block.after_norm(k, positions.of(&input), &mut state)?)?;
             }
             end = span.end;
         }
+        // A later request may have this one's own rows in its prefix too.
+        let (state, end) = match (pass.site.op, seed) {
+            (Op::Attention, Some(None)) => (state, end),
+            (Op::Attention, _) => (state, pass.pass.first_own),
+            _ => (at_prefix, pass.pass.first_own),
+        };
+        seed.filter(|_| end > 0)
+            .into_iter()
+            .zip([state])
+            .for_each(|(seed, it)| self.prefixes.keep(seed, &pass.rows[..end], it));
         Ok(())
     }
 
@@ -141,7 +217,7 @@ impl RecordedDense {
         of_heads: bool,
     ) -> Result<Rows> {
         let (auditor, mut all) = (pass.auditor, vec![Vec::new(); self.terms.term_of.len()]);
-        self.run(k, pass, config, spans, |_, whole| {
+        self.run(k, pass, RunOf::Variant(config), spans, |_, whole| {
             if of_heads {
                 for row in auditor.k.download(&whole)?.real().chunks_exact(whole.cols) {
                     for (rank, all) in all.iter_mut().enumerate() {
@@ -264,7 +340,7 @@ impl RecordedBlock for RecordedDense {
                 .try_for_each(|at| project_heads(&mut partials, at, chunk.clone()).map(drop))?;
         }
         let spans = Vec::from_iter((!lacks_history).then(|| pass.positions()));
-        self.run(pass.kernels(), pass, None, &spans, |chunk, whole| {
+        self.run(pass.kernels(), pass, RunOf::Reference, &spans, |chunk, whole| {
             if !has_heads {
                 let ranks = self.project_all(auditor, &whole)?;
                 partials.iter_mut().zip(ranks).for_each(|(all, own)| all.extend(own));
@@ -297,7 +373,7 @@ impl RecordedBlock for RecordedDense {
         let Both { pass, expected, .. } = both;
         let auditor = pass.auditor;
         let mut all = vec![Vec::new(); self.terms.term_of.len()];
-        self.run(&pass.perturbed(seed), pass, None, spans, |chunk, whole| {
+        self.run(&pass.perturbed(seed), pass, RunOf::Perturbed(seed), spans, |chunk, whole| {
             let Some(heads) = &expected.heads else {
                 for (rank, moved) in self.project_all(auditor, &whole)?.iter().enumerate() {
                     for (at, (moved, _)) in chunk.clone().zip(moved) {

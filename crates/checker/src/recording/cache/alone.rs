@@ -77,7 +77,7 @@ impl Auditor<'_> {
                 }
             }
         }
-        work.finish(&views.plans, None)
+        work.finish(&views.plans).map(drop)
     }
 
     /// The engine's cache at `sites`, in a form that needs no tpgate to read.

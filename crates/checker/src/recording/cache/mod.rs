@@ -22,7 +22,7 @@ use tpgate_base::{
     ids::{Op, Site},
     sync::lock,
 };
-use tpgate_evidence::tap::{ExpertSharding, TapJournal};
+use tpgate_evidence::tap::{ExpertSharding, TapJournal, requests::Pass};
 
 use self::{pull::Pull, sweep::Track, view::View};
 use super::{
@@ -30,7 +30,8 @@ use super::{
     pass::{Missing, PassAudit},
 };
 use crate::{
-    downstream::{Observed, Pools, ViewPlan},
+    Workers,
+    downstream::{Observed, Pools, ToPool, ViewPlan},
     reference::{
         Loading,
         blocks::{Block, Division},
@@ -90,44 +91,85 @@ impl<'a> Work<'a> {
         self.moves.next_runs(&wanted).filter(|_| self.missing.is_none())
     }
 
-    /// Turns what was seen into measurements.
-    fn finish(self, plans: &[ViewPlan], pools: Option<&mut Pools>) -> Result<()> {
-        let Self { pass, observed, missing, .. } = self;
+    /// Turns what was seen into measurements. If none is wrong, it returns the tokens for the pools.
+    fn finish(self, plans: &[ViewPlan]) -> Result<Option<Vec<ToPool>>> {
+        let Self { pass, mut observed, missing, .. } = self;
         if missing.is_some() {
             lock(pass.progress).audit.unfinished = missing;
-            return Ok(());
+            return Ok(None);
         }
-        let changed = reread::check(&pass)?;
+        let (changed, measured) =
+            (reread::check(&pass)?, pass.series.check_downstream(plans, &observed));
         // Rows that have changed may have been attended to, so they say nothing of other requests.
-        let pools = pools.filter(|_| changed.is_empty());
-        pass.record(changed);
-        pass.record(pass.series.check_downstream(plans, &observed, &pass.pass.tokens, pools));
-        lock(pass.progress)
-            .audit
-            .unreached
-            .extend(observed.into_iter().flat_map(|it| it.unreached));
-        Ok(())
+        let is_right = changed.is_empty()
+            && measured.iter().all(|it| it.breach(pass.series.threshold).is_none());
+        pass.record(changed.into_iter().chain(measured));
+        let unreached = observed.iter_mut().flat_map(|it| std::mem::take(&mut it.unreached));
+        lock(pass.progress).audit.unreached.extend(unreached);
+        Ok(is_right.then(|| observed.into_iter().map(|it| (it.first, it.tokens)).collect()))
     }
 }
 
-impl Auditor<'_> {
-    pub(super) fn run_on_cache(&self, pools: &mut Pools, before_site: BeforeSite) -> Result<()> {
-        let (mut batch, mut tokens) = (Vec::new(), 0);
-        for (index, request) in self.requests.iter().enumerate() {
-            let is_wanted = lock(&self.progress[index]).audit.unfinished.is_none();
-            for pass in request.passes.iter().filter(|pass| is_wanted && pass.has_prefix()) {
-                let pass = PassAudit::new(self, Site::at(0, Op::Attention), index, pass);
-                tokens += sweep::computed(&pass, &[pass.positions()])[0].len();
-                batch.push(Work::new(pass));
-            }
-            if tokens >= BATCH_TOKENS || index + 1 == self.requests.len() {
-                let plans = self.observe(&mut batch, before_site)?;
-                batch.drain(..).try_for_each(|work| work.finish(&plans, Some(pools)))?;
-                tokens = 0;
+impl<'a> Auditor<'a> {
+    /// The passes of a request that can be computed, each with its index.
+    fn works(&'a self, index: usize) -> impl Iterator<Item = (usize, Work<'a>)> {
+        let is_wanted = lock(&self.progress[index]).audit.unfinished.is_none();
+        let passes = self.requests[index]
+            .passes
+            .iter()
+            .enumerate()
+            .filter(move |it| is_wanted && it.1.has_prefix());
+        passes.map(move |(at, pass)| (at, self.work(index, pass)))
+    }
+
+    fn work(&'a self, index: usize, pass: &'a Pass) -> Work<'a> {
+        Work::new(PassAudit::new(self, Site::at(0, Op::Attention), index, pass))
+    }
+
+    /// Each worker takes some of the requests through the whole model. The first has the pools.
+    pub(super) fn run_on_cache(
+        &'a self,
+        workers: Workers,
+        pools: &mut Pools,
+        before_site: BeforeSite,
+    ) -> Result<()> {
+        let tokens =
+            |it: (usize, Work)| sweep::computed(&it.1.pass, &[it.1.pass.positions()])[0].len();
+        let costs = Vec::from_iter(
+            (0..self.requests.len()).map(|it| self.works(it).map(tokens).sum::<usize>()),
+        );
+        let batches = costs.iter().sum::<usize>().div_ceil(BATCH_TOKENS * workers.world).max(1);
+        let (mut own, mut pooled) = (Vec::new(), Vec::new());
+        for batch in 0..batches {
+            let even = Workers { rank: batch, world: batches, ..workers };
+            let requests = even.stretch(&Vec::from_iter(costs.iter().map(|it| *it as f64)));
+            let (owners, first) = (workers.share(&costs[requests.clone()]), own.len());
+            own.extend(requests.zip(owners).filter(|it| it.1 == workers.rank).map(|it| it.0));
+            let works = own[first..]
+                .iter()
+                .flat_map(|index| self.works(*index).map(|(at, it)| ((*index, at), it)));
+            let (places, mut works): (Vec<_>, Vec<_>) = works.unzip();
+            let plans = self.observe(&mut works, before_site)?;
+            let finished =
+                works.into_iter().map(|it| it.finish(&plans)).collect::<Result<Vec<_>>>()?;
+            let sound =
+                places.into_iter().zip(finished).filter_map(|(place, it)| Some((place, it?)));
+            let mut sound = Vec::from_iter(
+                workers.gather("pooled", Vec::from_iter(sound))?.into_iter().flatten(),
+            );
+            sound.sort_by_key(|it| it.0);
+            for ((index, at), views) in sound {
+                let Work { pass, .. } = self.work(index, &self.requests[index].passes[at]);
+                pooled.push((index, pools.add(&pass.series, &plans, &views, &pass.pass.tokens)));
             }
         }
         let head = head::TopLogitsAudit::load(self)?;
-        self.for_each_pass(Site::LOGITS, &|pass| head.check(pass))
+        self.for_each_pass(Site::LOGITS, &own, &|pass| head.check(pass))?;
+        self.join(workers)?;
+        pooled
+            .into_iter()
+            .for_each(|(index, it)| lock(&self.progress[index]).record(it, self.threshold));
+        Ok(())
     }
 
     /// Runs the reference, and then perturbed runs for as long as any token is near its bound.
@@ -159,11 +201,12 @@ impl Auditor<'_> {
     /// Runs the tracks through `sites`. Those before the index `first_view` are not views.
     fn sweep(
         &self,
-        mut tracks: Vec<Track>,
+        tracks: Vec<Track>,
         views: &mut Views,
         (sites, first_view): (&[Site], usize),
         before_site: BeforeSite,
     ) -> Result<()> {
+        let mut tracks = self.by_prefix(tracks, |it| Some(it.pass()));
         let (mut blocks, mut index) = (Vec::new(), 0);
         for (at, &site) in sites.iter().enumerate() {
             before_site(site)?;
@@ -174,8 +217,10 @@ impl Auditor<'_> {
                     views.plans.push(view.plan(self, &blocks));
                     views.pulls.push(Pull::new(self, &view)?);
                 }
-                let pull = views.pulls[index].as_ref();
-                let advance = |track: &mut Track| match track.advance(index, &blocks, &view, pull) {
+                let (pull, prefixes) = (views.pulls[index].as_ref(), self.prefixes());
+                let advance = |track: &mut Track| match track
+                    .advance(index, &blocks, &view, pull, &prefixes)
+                {
                     Ok(()) => Ok(()),
                     Err(error) => error.downcast::<Missing>().map(|it| track.give_up(it.0)),
                 };

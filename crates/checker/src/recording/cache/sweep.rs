@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use tpgate_base::ids::Op;
-use tpgate_evidence::cause::Setting;
+use tpgate_evidence::{cause::Setting, tap::requests::Pass};
 use tpgate_kernels::{KvCache, Perturbed, Tensor};
 use tpgate_model::Positions;
 
@@ -20,6 +20,7 @@ use crate::{
     recording::{
         Auditor,
         pass::{PassAudit, chunks},
+        prefixes::Prefixes,
     },
     reference::{
         altered::Altered,
@@ -185,6 +186,10 @@ impl<'w, 'a> Track<'w, 'a> {
         Ok(Self { work, chunks, spans, streams })
     }
 
+    pub fn pass(&self) -> &'a Pass {
+        self.work.pass.pass
+    }
+
     pub fn give_up(&mut self, why: String) {
         self.work.missing = Some(why);
     }
@@ -211,6 +216,7 @@ impl<'w, 'a> Track<'w, 'a> {
         blocks: &[Block],
         view: &View,
         pull: Option<&Pull>,
+        prefixes: &Prefixes<KvCache>,
     ) -> Result<()> {
         if self.work.missing.is_some() {
             return Ok(());
@@ -227,7 +233,15 @@ impl<'w, 'a> Track<'w, 'a> {
             self.work.residual.extend(k.read(rows)?);
         }
         let unrounded = Unrounded(k);
-        let mut cache = k.new_cache(config.num_key_value_heads, config.attention_dim(), usize::MAX);
+        let attended = blocks
+            .first()
+            .filter(|_| auditor.shared_starts.has(pass))
+            .map(|it| pass.rows_at(it.site));
+        let empty =
+            || (k.new_cache(config.num_key_value_heads, config.attention_dim(), usize::MAX), 0);
+        let (mut cache, known) =
+            attended.as_ref().and_then(|it| prefixes.take(None, it, true)).unwrap_or_else(empty);
+        cache.truncate(known);
         let fresh = |_| Vec::from_iter(blocks.iter().map(|_| State::default()));
         let mut states = Vec::from_iter(self.streams.iter().map(fresh));
         let first_seen = if pull.is_some() { 0 } else { pass.first_computed() };
@@ -309,6 +323,9 @@ impl<'w, 'a> Track<'w, 'a> {
                     _ => {}
                 }
             }
+        }
+        if let Some(rows) = attended {
+            prefixes.keep(None, &rows[..cache.rows()], cache);
         }
         if is_first {
             observed.groups = Groups::of(observed.first, &pass.tokens[observed.first..], &inputs);
