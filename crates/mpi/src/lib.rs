@@ -142,6 +142,9 @@ impl Mpi {
         // MPICH takes two equal pointers for one buffer, and empty vectors would have them.
         let mut received = Vec::with_capacity(to[world].max(1) as usize);
         received.resize(to[world] as usize, T::default());
+        // No bytes have the address 1, which is Open MPI's MPI_IN_PLACE.
+        let unsent = [T::default()];
+        let own = if own.is_empty() { &unsent[..] } else { own };
         let datatype = T::equivalent_datatype().as_raw();
         // SAFETY: there is a count and an offset for each rank, and the buffers have the sizes that
         // those add up to.

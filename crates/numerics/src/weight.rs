@@ -135,7 +135,10 @@ pub fn widen(precision: Precision, bytes: &[u8]) -> Vec<f32> {
     match precision {
         Precision::Fp32 => bytemuck::cast_slice(bytes).to_vec(),
         Precision::Fp16 => bytemuck::cast_slice::<_, f16>(bytes).to_f32_vec(),
-        Precision::Bf16 => bytemuck::cast_slice::<_, bf16>(bytes).to_f32_vec(),
+        Precision::Bf16 => {
+            let halves: &[u16] = bytemuck::cast_slice(bytes);
+            halves.iter().map(|it| f32::from_bits(u32::from(*it) << 16)).collect()
+        }
     }
 }
 

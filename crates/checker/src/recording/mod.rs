@@ -281,7 +281,10 @@ impl<'a> Auditor<'a> {
 
     /// Puts recorded rows on the device. An engine under autocast keeps some of them in fp32.
     fn upload(&self, mut values: Vec<f32>, width: usize) -> Result<Tensor> {
-        self.precision().round_all(&mut values);
+        PATH.run(
+            #[inline(always)]
+            || self.precision().round_all(&mut values),
+        );
         self.k.tensor(values.len() / width, width, values)
     }
 }

@@ -2,6 +2,7 @@
 //! with it.
 
 use std::{
+    borrow::Cow,
     fs::{File, TryLockError},
     os::unix::fs::FileExt,
     path::Path,
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use tpgate_base::ids::{Op, Site};
 use tpgate_numerics::{
     SKETCH, SketchKey, Summary, Values,
+    precision::Precision,
     projection::{Lanes, Projection, Sketch},
     weight::widen,
 };
@@ -144,7 +146,10 @@ impl TapJournal {
     ) -> Result<()> {
         self.for_each_run(tensor, sketch, rows, |count, stored| {
             let Some((slot, bytes)) = stored else { return (0..count).for_each(|_| each(None)) };
-            let values = widen(slot.dtype.precision(), bytes);
+            let values = match slot.dtype.precision() {
+                Precision::Fp32 => Cow::Borrowed(bytemuck::cast_slice(bytes)),
+                stored => widen(stored, bytes).into(),
+            };
             values.chunks_exact(values.len() / count).for_each(|row| each(Some((slot, row))));
         })
     }
@@ -162,7 +167,7 @@ impl TapJournal {
         rows: &[usize],
         width: usize,
     ) -> Result<Option<Vec<f32>>> {
-        let mut all = Vec::new();
+        let mut all = Vec::with_capacity(rows.len() * width);
         self.for_each_row((site, name), false, rows, |row| {
             all.extend(row.filter(|(slot, _)| slot.width == width).map_or(&[][..], |row| row.1));
         })?;

@@ -277,9 +277,11 @@ impl RecordedDense {
         let width = journal.width(pass.site, TensorName::Heads, rows[0]).unwrap_or(own.len());
         let values = journal.whole_rows(pass.site, TensorName::Heads, rows, width)?;
         let values = values.ok_or_else(|| Missing::tensor(pass.site, TensorName::Heads))?;
+        if width == own.len() {
+            return Ok(values);
+        }
         // A projection may be given all the columns, and take its own from them.
-        let own = if width == own.len() { 0..width } else { own };
-        Ok(values.chunks_exact(width).flat_map(|row| &row[own.clone()]).copied().collect())
+        Ok(Vec::from_iter(values.chunks_exact(width).map(|row| &row[own.clone()])).concat())
     }
 
     /// Engines add the bias on one rank, or a part of it on each, or after the all-reduce.
