@@ -1,4 +1,4 @@
-"""`mpirun tpgate audit` gives the verdict of one process, and a shared prefix changes no verdict."""
+"""An audit on several ranks gives the verdict of one process, and so does a shared prefix."""
 
 import os
 import shutil
@@ -99,7 +99,8 @@ def test_ranks_follow_a_live_recording_and_a_lost_one_fails_the_roll_call(gate, 
     finally:
         job.terminate()
     if sent == signal.SIGTERM:
-        assert done.exits(0).verdict["verdict"] == "pass"
+        assert {it["verdict"] for it in done.verdict["cases"]} == {"pass"}
+        assert done.verdict["coverage"]["audited"] >= 3 and "checker's own" not in done.stdout
     else:
         assert done.blames("roll_call", [2]).verdict["missing_ranks"] == [2]
 

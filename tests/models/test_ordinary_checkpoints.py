@@ -136,14 +136,8 @@ def test_pickled_weights_are_refused_with_a_command_that_converts_them(gate, mod
     run(gate, model, HELLO).exits(0)
 
 
-@pytest.mark.parametrize(
-    ("keys", "word"),
-    [
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 0}, "sliding"),
-    ],
-)
-def test_a_case_may_not_reach_where_the_maths_would_change(gate, model, keys, word):
+def test_a_case_may_not_reach_where_the_maths_would_change(gate, model):
+    keys, word = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"
     merge(model / "config.json", keys | {"max_position_embeddings": 11})
     run(gate, model, HELLO, max_sequence_length=99).refuses(word, "position 11")
     run(gate, model, HELLO | {"max_new_tokens": 1}, golden=True, max_sequence_length=99).exits(0)

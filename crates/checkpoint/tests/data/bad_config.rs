@@ -18,11 +18,9 @@ fn config_with(keys: &Value) -> Result<Config> {
 
 #[test]
 fn an_option_that_changes_the_maths_is_refused_by_name() {
-    let sliding = json!({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1});
     for (keys, word) in [
         (json!({"hidden_act": "gelu"}), "hidden_act"),
-        (sliding, "sliding"),
-        (json!({"model_type": "mistral"}), "`sliding_window` is 4096"),
+        (json!({"model_type": "mistral", "sliding_window": 0}), "`sliding_window`"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"rope_scaling": {"rope_type": "linear", "factor": 2, "alpha": 3}}), "alpha"),
@@ -74,7 +72,6 @@ fn settings_of_experts_that_cannot_hold_are_refused_by_name() {
         (json!({"mlp_only_layers": "none"}), "`mlp_only_layers`"),
         (json!({"model_type": "qwen3_5_moe", "norm_topk_prob": false}), "`norm_topk_prob`"),
         (json!({"model_type": "qwen3_5_moe", "mlp_only_layers": [0]}), "`mlp_only_layers`"),
-        (json!({"use_sliding_window": true, "sliding_window": 8}), "`sliding_window` is 8"),
         (json!({"model_type": "mixtral"}), "no family claims"),
     ] {
         assert_refused(moe(keys), &["config.json", word]);

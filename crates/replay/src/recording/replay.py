@@ -62,7 +62,7 @@ def mlp(x: Tensor, block: str) -> Tensor:
         return functional.silu(gate) * up
     if S["activation"] == "gelu":
         return functional.gelu(gate, approximate="tanh") * up
-    alpha, limit = S["activation"]["clamped_swiglu"].values()
+    alpha, limit = map(float, S["activation"]["clamped_swiglu"].values())
     gate = gate.clamp(max=limit)
     return (up.clamp(-limit, limit) + 1) * gate * (alpha * gate).sigmoid()
 
