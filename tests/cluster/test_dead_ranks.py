@@ -20,7 +20,10 @@ def lost(done, ranks, words):
     assert words in done.cause["message"]
 
 
-@pytest.mark.parametrize(("how", "rank"), [(PLAIN, 1), (PLAIN, 3), (LAUNCHED, 0), (LAUNCHED, 2)])
+@pytest.mark.parametrize(
+    ("how", "rank"),
+    [(PLAIN, 1), pytest.param(PLAIN, 3, marks=pytest.mark.long), (LAUNCHED, 0), (LAUNCHED, 2)],
+)
 @pytest.mark.parametrize(
     ("sig", "words"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "no heartbeat")]
 )

@@ -177,7 +177,8 @@ def test_the_tap_knows_which_models_tpgate_reads(gate):
         done = gate("synth", "--like", "config.json", "--to", "model")
         return "no family claims" not in done.stderr
 
-    assert set(filter(is_read, CONFIG_MAPPING_NAMES)) == unauditable.MODEL_TYPES
+    known = {*CONFIG_MAPPING_NAMES, *unauditable.MODEL_TYPES}
+    assert set(filter(is_read, known)) == unauditable.MODEL_TYPES
 
 
 def test_two_audits_never_write_one_folder(gate, model):

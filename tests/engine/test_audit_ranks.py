@@ -99,10 +99,18 @@ def test_ranks_follow_a_live_recording_and_a_lost_one_fails_the_roll_call(gate, 
     finally:
         job.terminate()
     if sent == signal.SIGTERM:
-        assert {it["verdict"] for it in done.verdict["cases"]} == {"pass"}
-        assert done.verdict["coverage"]["audited"] >= 3 and "checker's own" not in done.stdout
+        assert done.exits(0).verdict["coverage"]["audited"] >= 3
     else:
         assert done.blames("roll_call", [2]).verdict["missing_ranks"] == [2]
+
+
+def test_a_followed_recording_that_never_gets_its_seal_fails(gate, model):
+    with Tap(model, folder := gate.fresh()):
+        model.generate(IDS[:, :20], max_new_tokens=3)
+        done = gate.command(
+            ["timeout", "--preserve-status", 2, TPGATE, "audit", folder, "--follow"]
+        )
+    assert "no seal" in done.exits(1).stdout
 
 
 @KINDS

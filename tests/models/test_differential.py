@@ -28,7 +28,9 @@ def their_ids(tokenizer, case):
 SEEDS = sorted({*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 60))), 107, 231, 234, 254, 402})
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(it, marks=[pytest.mark.long] * (20 <= it < 60)) for it in SEEDS]
+)
 def test_a_varied_checkpoint_gives_transformers_ids_text_and_logits(gate, seed):
     dice, model = random.Random(seed), gate.home / "model"
     varied.save_checkpoint(dice, model)

@@ -82,7 +82,10 @@ def test_exact_mode_gives_the_same_bits_on_any_sharding(gate, home):
         assert all(torch.equal(made.saved(first, name), made.saved(it, name)) for it in others)
 
 
-@pytest.mark.parametrize("name", USUAL)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(it, marks=[pytest.mark.long] * (it in ("mistral", "glm4_moe"))) for it in USUAL],
+)
 def test_controls_catch_and_blame_every_fault(gate, home, name):
     gate("synth", "--like", home / name, "--to", "synthetic").exits(0)
     table = (
@@ -240,7 +243,9 @@ def test_plan_has_the_parameters_that_transformers_gives_a_published_model(gate,
     biases = [it for key, it in model.named_buffers() if key.endswith("correction_bias")]
     count = sum(it.numel() for it in [*model.parameters(), *biases])
     assert plan["weight_bytes"] == 2 * count and round(count / 1e9, 1) == billions
-    assert all(1 <= it["weight_bytes"] / (count / 2) < 1.1 for it in plan["ranks"])
+    # Experts' rows are divided in blocks, so one rank may have less than a quarter.
+    shares = [it["weight_bytes"] / (count / 2) for it in plan["ranks"]]
+    assert sum(shares) >= 4 and max(shares) < 1.1
 
 
 def test_sparse_attention_is_refused_by_the_name_of_its_key(gate):

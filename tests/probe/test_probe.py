@@ -50,7 +50,7 @@ def test_requests_that_overflow_a_shared_context_together_are_sent_in_turn(probe
         probe(url, "--tokens", 2000).exits(0)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize("kind", ["Q8_0", pytest.param("Q4_0", marks=pytest.mark.long)])
 def test_quantised_weights_are_named(probe, serve, kind):
     with serve(kind) as url:
         done = probe(url, "--world", 1).blames("parity", [], layer=None)

@@ -38,7 +38,7 @@ def test_controls_cover_deltanet(gate, hybrid_model):
     assert {"slab", "stale_state", "drop_state:chunk=1"} <= tried(done).keys()
 
 
-@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("world", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_controls_work_where_blame_cannot_be_exact(gate, world):
     assert "drop" in tried(gate.judged("controls", "--case", "chat", ranks=world).exits(0))
 

@@ -163,6 +163,7 @@ def test_diff_accepts_deferred_sums_and_cache_hits_and_compares_logits(gate, off
     gate.judged("diff", offline / "clean", offline / "lost_term").exits(1)
 
 
+@pytest.mark.long
 def test_the_readmes_two_lines_work_after_a_restart_and_through_sigterm(gate, tokenizer, offline):
     """The engine is compiled by Inductor, on one rank to keep this short."""
     readme = (ROOT / "README.md").read_text()
@@ -190,6 +191,7 @@ def test_the_readmes_two_lines_work_after_a_restart_and_through_sigterm(gate, to
     assert [case["prompt_tokens"] for case in asked.verdict["cases"]] == [2]
 
 
+@pytest.mark.long
 def test_a_probe_places_a_replayed_chunk_and_passes_the_requests_without_one(gate, tokenizer):
     line = f"{WITH_FAULTS} --enforce-eager --enable-prompt-tokens-details"
     with serving(gate.home, "V1", line) as server:

@@ -37,7 +37,7 @@ struct Seen {
     /// Those of its journals, when it was last read.
     stamps: Vec<Option<Stamp>>,
     judged: HashSet<String>,
-    /// Whether it has requests that had not ended then.
+    /// Whether it has requests that had not ended then, or lacked a seal.
     has_more: bool,
     unsound_since: Option<Instant>,
     is_kept: bool,
@@ -109,6 +109,7 @@ impl Session<'_> {
         let has_ended =
             |it: &Request| is_over || it.partial != Some(Partial::Cut) || it.unfollowed.is_some();
         seen.has_more = !tapped.requests.iter().all(has_ended);
+        seen.has_more |= !is_last && tapped.await_seals();
         tapped.retain(|it| has_ended(it) && seen.judged.insert(it.name.clone()));
         *batches += usize::from(!tapped.requests.is_empty());
         let (verdict, _) = self.audit(recording, &tapped)?;

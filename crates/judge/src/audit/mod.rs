@@ -133,6 +133,13 @@ impl TappedRun {
         is_sealed && self.run.taps().iter().all(|tap| !tap.ending.open)
     }
 
+    /// Takes a journal without a seal for that of an engine that is still running, which is no fault
+    /// yet. Returns whether there is one.
+    pub fn await_seals(&mut self) -> bool {
+        let journals = self.run.journals.values_mut();
+        journals.map(|it| usize::from(std::mem::take(&mut it.is_unsealed))).sum::<usize>() > 0
+    }
+
     /// Whether only some ranks had created it when the engine was killed, or have so far.
     pub fn was_never_begun(&self) -> bool {
         let is_quiet = self.run.endings(UsersText::Hidden).is_empty()
