@@ -80,13 +80,14 @@ class Served:
 
     def describe(self) -> Json:
         lengths = (getattr(self.text, key, None) for key in CONTEXT_KEYS)
-        largest = max((it for _, it in make_golden.stored(self.folder)), key=torch.numel)
+        tensors = [(it.numel(), name, it.dtype) for name, it in make_golden.stored(self.folder)]
         names = {dtype: name for name, dtype in DTYPES.items()}
         return {
             "version": transformers.__version__,
             "vocab_size": self.text.vocab_size,
             "context": next((it for it in lengths if it and it > 0), None),
-            "precision": names.get(largest.dtype, "bf16"),
+            "precision": names.get(max(tensors)[2], "bf16"),
+            "has_experts": any("expert" in name or "moe" in name for _, name, _ in tensors),
             "quantizes": quantizes_inputs(make_golden.quantization_of(self.folder, self.config)),
         }
 

@@ -5,6 +5,7 @@ import sys
 
 import compiled
 import engine
+import made
 import made_families
 import torch
 import transformers
@@ -34,6 +35,9 @@ IDS = torch.randint(1, 256, [200], generator=torch.Generator().manual_seed(0)).t
 
 
 def create(gate, name):
+    if name == "mixtral":
+        made.create(model := gate.home / "model", made.dense(name, 4, 2, **SIZES))
+        return model
     getattr(made_families, name)(model := gate.home / "model", **OPTIONS[name])
     return model
 
@@ -79,18 +83,21 @@ def audited(gate, _tokenizer, setting, count):
 
 
 def probed(gate, _tokenizer, name, _count):
-    model = create(gate, name)
+    model, os.environ["PYTHON"] = create(gate, name), sys.executable
     line = f"VLLM_SERVER_DEV_MODE=1 vllm serve {model} --worker-extension-cls worker_faults.Faults"
     line += " --enforce-eager --dtype bfloat16 --tensor-parallel-size 2"
     with serving(gate.home / "server", "V1", line, settings={"max_model_len": 2048}) as server:
         for seed in range(5):
-            probe(gate, server.url, "--world", 2, "--seed", seed, model=model).exits(0)
-        faults = [("weight", 1, [1, "attention"], 0.1), ("window", None, None, 1)]
-        for fault in faults[: 1 + ("sliding_window" in OPTIONS[name])]:
+            done = probe(gate, server.url, "--world", 2, "--seed", seed, model=model)
+            report_clean(done, f"probe, {name}, seed {seed}")
+        # tpgate does not implement Mixtral, and finds only a large fault in it.
+        size = 0.1 if name in OPTIONS else 1.0
+        faults = [("weight", 1, [1, "attention"], size), ("window", None, None, 1)]
+        for fault in faults[: 1 + (name in ("mistral", "gemma3"))]:
             server.inject(*fault)
-            done = probe(gate, server.url, "--world", 2, model=model).exits(1)
+            done = probe(gate, server.url, "--world", 2, "--seed", 1, model=model).exits(1)
             row(f"probe, {name}, {fault[0]}", " ".join(done.cause["message"].splitlines()))
-            assert not done.verdict["blamed_ranks"] or 1 in done.verdict["blamed_ranks"]
+            assert done.verdict["blamed_ranks"] in ([], [0, 1] if name == "gemma3" else [1])
             assert fault[0] != "window" or f"window of {WINDOW + 1}" in done.cause["message"]
 
 
@@ -115,4 +122,4 @@ def gpt2(gate, _tokenizer, setting, count):
 PARTS = {"gpt2": (gpt2, ("bfloat16", 2)), "gpt2-fp32": (gpt2, ("float32", 1))}
 PARTS |= {f"family-{name}": (audited, (name, False)) for name in OPTIONS}
 PARTS |= {f"family-{name}-compiled": (audited, (name, True)) for name in OPTIONS}
-PARTS |= {f"family-{name}-probe": (probed, name) for name in OPTIONS}
+PARTS |= {f"family-{name}-probe": (probed, name) for name in [*OPTIONS, "mixtral"]}

@@ -25,6 +25,7 @@ pub struct Described {
     pub precision: Precision,
     /// Whether the checkpoint has an engine quantise its activations or its cache.
     pub quantizes: bool,
+    has_experts: bool,
 }
 
 #[derive(Deserialize)]
@@ -92,6 +93,10 @@ impl Transformers {
 impl OutsideModel for Transformers {
     fn stored_as(&self) -> Precision {
         self.described.precision
+    }
+
+    fn has_experts(&self) -> bool {
+        self.described.has_experts
     }
 
     fn logits(

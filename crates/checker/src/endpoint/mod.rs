@@ -15,11 +15,12 @@ mod request;
 mod row;
 mod shares;
 mod sweep;
+mod ties;
 mod unround;
 mod whiten;
 
 use anyhow::Result;
-use tpgate_base::ids::{Op, Site};
+use tpgate_base::ids::{Op, Rank, Site};
 use tpgate_checkpoint::{Checkpoint, plan::Parallelism};
 use tpgate_evidence::{
     audit::MeasuredChoice, measurement::Measurement, probe::Round, rounding::Rounding,
@@ -90,7 +91,12 @@ impl<'a> Endpoint<'a> {
         let mut measured = Vec::from_iter(all.iter().map(Work::measurement));
         let is_wrong = Vec::from_iter(measured.iter().map(|it| it.breach(threshold).is_some()));
         let found = with_directions.then(|| self.find_lean(round, &all, &is_wrong));
-        let (lean, sensitivity) = found.transpose()?.unwrap_or_default();
+        let (mut lean, sensitivity) = found.transpose()?.unwrap_or_default();
+        // After a norm, more of one of two partials is the same as less of the other.
+        let are_alike = self.checkpoint.config.has_post_norms && self.world == Some(2);
+        if let Some(lean) = lean.as_mut().filter(|it| are_alike && it.ranks.len() == 1) {
+            lean.ranks = Rank::all(2).collect();
+        }
         if lean.as_ref().is_none_or(|it| it.cause.is_none()) {
             self.explain(&all, &mut measured)?;
         }

@@ -19,6 +19,10 @@ const TRIED_ROWS: usize = 256;
 /// Logits lie on the grid of their type if their steps from it have a mean cosine above this.
 const ON_GRID: f64 = 0.9;
 
+/// A server may choose another expert for any token, and the runs show that only for some. So with
+/// experts, every token has this share of the largest noise, which allows twice the largest gap.
+const SHARE_OF_LARGEST: f32 = 0.25;
+
 /// Which of the weights that are stored in a finer type a server has rounded to its own.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,6 +34,7 @@ pub enum Rounded {
 
 pub trait OutsideModel {
     fn stored_as(&self) -> Precision;
+    fn has_experts(&self) -> bool;
 
     /// Passes on the logits in fp32 of each position from `first` on.
     fn logits(
@@ -58,6 +63,11 @@ pub struct Outside<'a> {
     pub progress: Progress<'a>,
 }
 
+fn largest_noise(work: &mut Work) -> f32 {
+    work.moves.give_noise(&work.series, 0, &mut work.samples);
+    work.samples[0].iter().map(|it| it.noise).fold(0.0, f32::max)
+}
+
 impl Outside<'_> {
     /// Adds the measurements to a round.
     pub fn measure(&mut self, round: &mut Round) -> Result<()> {
@@ -81,6 +91,10 @@ impl Outside<'_> {
             let every = vec![true; work.moves.none_wanted().len()];
             let runs = work.moves.next_runs(&every);
             runs.map_or(Ok(()), |runs| self.add_gaps(work, runs))?;
+        }
+        if self.model.has_experts() {
+            let largest = all.iter_mut().map(largest_noise).fold(0.0, f32::max);
+            all.iter_mut().for_each(|it| it.least_noise = SHARE_OF_LARGEST * largest);
         }
         refine::measure_yardsticks(&mut all, |due| {
             due.into_iter().try_for_each(|(runs, work)| self.add_gaps(work, runs))

@@ -110,13 +110,17 @@ pub fn measure_yardsticks<'a>(
 
 impl Endpoint<'_> {
     pub(super) fn run_perturbed(&self, mut due: Vec<(Runs, &mut Work)>) -> Result<()> {
+        let has_experts = self.checkpoint.config.moe.is_some();
         let tracks = due.iter().map(|((spans, seeds), work)| {
             let end = spans.last().map_or(0, |it| it.end);
-            Track::of(&work.tokens[..end], seeds.clone().map(Variant::Perturbed))
+            let reference = has_experts.then_some(Variant::Reference).into_iter();
+            Track::of(&work.tokens[..end], reference.chain(seeds.clone().map(Variant::Perturbed)))
         });
         self.sweep("measuring the yardstick", tracks.collect(), &mut |first, tracks| {
             let pairs = Vec::from_iter(due[first..].iter_mut().zip(tracks));
-            self.each(pairs, |(((spans, _), work), track)| work.add_moves(self, spans, &track))
+            self.each(pairs, |(((spans, _), work), track)| {
+                work.add_moves(self, spans, &track.streams[usize::from(has_experts)..])
+            })
         })
     }
 }

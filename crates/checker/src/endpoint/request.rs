@@ -17,7 +17,7 @@ use tpgate_numerics::precision::Precision;
 use super::{
     Endpoint,
     row::{LIKELIEST, Likeliest, MANY, Row, length, listed},
-    sweep::Track,
+    sweep::Stream,
 };
 use crate::{
     choice::Choice,
@@ -57,6 +57,8 @@ pub struct Work<'a> {
     pub tokens: Vec<TokenId>,
     positions: Range<usize>,
     unstable: f32,
+    /// No token has less noise than this.
+    pub least_noise: f32,
     pub stage: Stage,
     pub series: Series,
     pub moves: Moves,
@@ -106,6 +108,7 @@ impl<'a> Work<'a> {
             moves: Moves::new(positions.clone(), GROUP),
             positions,
             unstable,
+            least_noise: 0.0,
             rows: BTreeMap::new(),
             samples: vec![Vec::new()],
             choices: Vec::new(),
@@ -238,15 +241,15 @@ impl<'a> Work<'a> {
         spans.iter().flat_map(|it| self.rows.range(it.clone())).map(|(at, row)| (*at, &row.ids[..]))
     }
 
-    /// Adds how far a track's perturbed runs have moved the rows within `spans`.
+    /// Adds how far some perturbed runs have moved the rows within `spans`.
     pub fn add_moves(
         &mut self,
         endpoint: &Endpoint,
         spans: &[Range<usize>],
-        track: &Track,
+        streams: &[Stream],
     ) -> Result<()> {
         let mut moved = Vec::new();
-        endpoint.some_logits(&track.streams, self.wanted(spans), |at, all| {
+        endpoint.some_logits(streams, self.wanted(spans), |at, all| {
             let row = &self.rows[&at];
             moved.extend(
                 all.iter().map(|logits| row.sample_with(at, &row.effect_of_logits(logits))),
@@ -260,7 +263,8 @@ impl<'a> Work<'a> {
     pub fn give_noise(&mut self) {
         self.moves.give_noise(&self.series, 0, &mut self.samples);
         for it in &mut self.samples[0] {
-            *it = it.with_noise(it.noise * (it.noise / self.unstable).max(1.0).powi(2));
+            let own = it.noise * (it.noise / self.unstable).max(1.0).powi(2);
+            *it = it.with_noise(own.max(self.least_noise));
         }
     }
 

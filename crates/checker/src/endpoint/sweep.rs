@@ -13,12 +13,12 @@ use tpgate_kernels::{Grid, Kernels, Perturbed, Tensor};
 use tpgate_model::Positions;
 use tpgate_numerics::{coarse::Coarse, seeded::SplitMix64};
 
-use super::{Endpoint, server_rounding};
+use super::{Endpoint, server_rounding, ties::Routing};
 use crate::{
     reference::{
         Loading, Reference,
         altered::Altered,
-        blocks::{Block, Chosen, Chunk, Division, State},
+        blocks::{Block, Chunk, Division, Kind, State},
         head::HeadReference,
         shard_ranges::closing_width,
         unrounded::Unrounded,
@@ -61,7 +61,7 @@ pub struct Track {
     pub branches: Vec<Site>,
     /// The experts that the reference chose in each chunk at this site. Its branches keep to those,
     /// so that a direction has no jumps.
-    chosen: Vec<Option<Chosen>>,
+    chosen: Vec<Routing>,
 }
 
 impl Track {
@@ -73,6 +73,12 @@ impl Track {
             branches: Vec::new(),
             chosen: Vec::new(),
         }
+    }
+
+    /// Whether its first stream is the reference, and the others need that one's routing.
+    fn is_led(&self) -> bool {
+        let is_reference = self.streams[0].variant == Variant::Reference;
+        !self.branches.is_empty() || is_reference && self.streams.len() > 1
     }
 }
 
@@ -189,8 +195,9 @@ impl Endpoint<'_> {
         let load = |world, loading| {
             Block::load(&self.reference(), site, self.division(site, world), loading)
         };
-        let lengths = Vec::from_iter(batch.iter().map(|it| it.streams.len()));
-        let branching = Vec::from_iter(batch.iter_mut().filter(|it| !it.branches.is_empty()));
+        let lengths =
+            Vec::from_iter(batch.iter().map(|it| usize::from(it.is_led())..it.streams.len()));
+        let branching = Vec::from_iter(batch.iter_mut().filter(|it| it.is_led()));
         if !branching.is_empty() {
             let block = load(self.world.unwrap_or(1), Loading::Resident)?;
             self.each(branching, |track| {
@@ -207,8 +214,8 @@ impl Endpoint<'_> {
             })?;
         }
         let mut rest = Vec::new();
-        for (Track { streams, branches, chosen, .. }, length) in batch.iter_mut().zip(lengths) {
-            let own = streams[usize::from(!branches.is_empty())..length].iter_mut();
+        for (Track { streams, chosen, .. }, own) in batch.iter_mut().zip(lengths) {
+            let own = streams[own].iter_mut();
             rest.extend(own.map(|stream| (stream, &chosen[..])));
         }
         let mut by_loading = Vec::new();
@@ -219,7 +226,6 @@ impl Endpoint<'_> {
         self.each(by_loading, |(loading, alike)| {
             let block = load(1, loading)?;
             self.each(alike, |(stream, chosen)| {
-                let chosen = if stream.variant == Variant::LargerPartial { chosen } else { &[] };
                 self.advance(&block, index, stream, chosen, false).map(drop)
             })
         })
@@ -231,9 +237,9 @@ impl Endpoint<'_> {
         block: &Block,
         index: usize,
         stream: &mut Stream,
-        given: &[Option<Chosen>],
+        given: &[Routing],
         branches: bool,
-    ) -> Result<(Vec<Stream>, Vec<Option<Chosen>>)> {
+    ) -> Result<(Vec<Stream>, Vec<Routing>)> {
         let (mut config, mut altered, mut perturbed) =
             (Cow::Borrowed(&self.checkpoint.config), None, None);
         let unrounded = Unrounded(self.kernels);
@@ -270,14 +276,27 @@ impl Endpoint<'_> {
             let positions = &Positions::new(&config, at * CHUNK_ROWS..at * CHUNK_ROWS + x.rows);
             let (blocks, perturbed) = (std::slice::from_ref(block), perturbed.as_ref());
             let chunk = Chunk { reference, blocks, positions, cache: None, perturbed };
-            state.chosen = given.get(at).cloned().flatten();
+            let mut own = Routing::default();
+            state.chosen = match (&block.kind, stream.variant, given.get(at)) {
+                (Kind::Experts(experts), Variant::Reference, _) => {
+                    own =
+                        Routing::of_reference(chunk.kernels(), experts, x, self.rounding().tie())?;
+                    own.chosen.clone()
+                }
+                (Kind::Experts(experts), Variant::Perturbed(seed), Some(given)) => {
+                    let place = Digest(index as u64).then(at as u64);
+                    Some(given.of_run(chunk.kernels(), experts, x, (seed, place))?)
+                }
+                (_, Variant::LargerPartial, Some(given)) => given.chosen.clone(),
+                _ => None,
+            };
             let terms = chunk.partials(0, x, &mut state)?;
             let sum = chunk.add(0, x, &terms)?;
             for (branch, term) in added.iter_mut().zip(&terms) {
                 branch.chunks.push(chunk.with_larger(0, &sum, term)?);
             }
             *x = sum.after;
-            chosen.push(state.chosen.take());
+            chosen.push(own);
         }
         Ok((added, chosen))
     }

@@ -146,6 +146,18 @@ impl Added {
     }
 }
 
+/// The other choices that a router's `tie` allows, nearest first.
+pub fn near_choices(logits: &RouterLogits, tie: f32, from: &[usize]) -> Chosen {
+    /// The reference's input of a router is not the engine's to the bit, so a tie is this many times
+    /// as wide as rounding the logits alone would make it.
+    const TIE_WIDTH: f32 = 4.0;
+    let mut all = logits.tied_choices(TIE_WIDTH * tie, from);
+    let gap = |it: &[usize]| logits.margin(it).map_or(0.0, |it| it.gap);
+    all.retain(|it| gap(it) > 0.0 || gap(from) <= 0.0);
+    all.sort_by(|a, b| gap(a).total_cmp(&gap(b)));
+    all
+}
+
 impl Experts {
     pub fn logits(&self, k: &dyn Kernels, x: &Tensor) -> Result<Vec<RouterLogits>> {
         self.router.rounded_logits(k, &self.norm.apply(k, x)?)

@@ -6,13 +6,10 @@ use tpgate_kernels::Tensor;
 
 use super::view::View;
 use crate::{
-    reference::blocks::{Chosen, Chunk, Experts, State},
+    reference::blocks::{Chosen, Chunk, Experts, State, near_choices},
     sample::Sample,
 };
 
-/// The reference's input of a router is not the engine's to the bit, so a tie is this many times as
-/// wide as rounding the logits alone would make it.
-const TIE_WIDTH: f32 = 4.0;
 /// How many other choices are tried for a token, and how often that is repeated from the best.
 const TRIED: (usize, usize) = (3, 2);
 
@@ -28,7 +25,6 @@ pub fn choose(
     let (k, logits) = (chunk.kernels(), experts.logits(chunk.kernels(), x)?);
     let mut best = Vec::from_iter(logits.iter().map(|it| it.top(experts.router.top_k)));
     let Some(recorded) = recorded else { return Ok(best) };
-    let tie = TIE_WIDTH * tie;
     let is_recurrent = chunk.blocks[at..].iter().any(|block| block.site.has_history());
     // The error of each listed row with its choice. A recurrent block needs the other rows too.
     let errors = |trials: &[(usize, Vec<usize>)], others: &Chosen| -> Result<Vec<f32>> {
@@ -49,13 +45,7 @@ pub fn choose(
         };
         Ok(trials.iter().enumerate().map(of_trial).collect())
     };
-    let alternatives = |row: usize, from: &[usize]| {
-        let mut all = logits[row].tied_choices(tie, from);
-        let gap = |it: &Vec<usize>| logits[row].margin(it).map_or(0.0, |it| it.gap);
-        all.retain(|it| gap(it) > 0.0 || gap(&from.to_vec()) <= 0.0);
-        all.sort_by(|a, b| gap(a).total_cmp(&gap(b)));
-        all
-    };
+    let alternatives = |row: usize, from: &[usize]| near_choices(&logits[row], tie, from);
     let mut open = Vec::from_iter((0..x.rows).map(|row| (row, alternatives(row, &best[row]))));
     open.retain(|(_, others)| !others.is_empty());
     if open.is_empty() {
