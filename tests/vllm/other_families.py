@@ -22,7 +22,7 @@ EXPERTS = dict(moe_intermediate_size=64, n_routed_experts=16, num_experts_per_to
 # vLLM has latent attention on a CPU in DeepSeek's own sizes alone, and gpt-oss with its own limit.
 LATENT = dict(kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128)
 YARN = dict(rope_type="yarn", rope_theta=1e4, factor=8.0, mscale=1.0, mscale_all_dim=1.0)
-LATENT |= dict(rope_parameters=dict(YARN, original_max_position_embeddings=256))
+LATENT |= dict(head_dim=64, rope_parameters=dict(YARN, original_max_position_embeddings=256))
 PUBLISHED = dict(scoring_func="sigmoid", topk_method="noaux_tc")
 OPTIONS = {
     "mistral": SLIDING,
@@ -82,12 +82,12 @@ def audited(gate, _tokenizer, setting, count):
     judge(gate, setting)
 
 
-def probed(gate, _tokenizer, name, _count):
+def probed(gate, _tokenizer, name, count):
     model, os.environ["PYTHON"] = create(gate, name), sys.executable
     line = f"VLLM_SERVER_DEV_MODE=1 vllm serve {model} --worker-extension-cls worker_faults.Faults"
     line += " --enforce-eager --dtype bfloat16 --tensor-parallel-size 2"
     with serving(gate.home / "server", "V1", line, settings={"max_model_len": 2048}) as server:
-        for seed in range(5):
+        for seed in range(count // 25):
             done = probe(gate, server.url, "--world", 2, "--seed", seed, model=model)
             report_clean(done, f"probe, {name}, seed {seed}")
         # tpgate does not implement Mixtral, and finds only a large fault in it.

@@ -23,6 +23,9 @@ const NEAR_BOUND: f32 = 0.8;
 /// A value above this multiple of its bound is far beyond it.
 const FAR_BEYOND: f32 = 4.0;
 
+/// Without jumps, this share of the largest move is still below the root mean square.
+const SHARE_OF_A_JUMP: f32 = 0.6;
+
 /// The kernels of one perturbed run.
 pub fn perturbed(k: &dyn Kernels, rounding: Rounding, seed: u64) -> Perturbed<'_> {
     Perturbed::new(k, seed, rounding.step, rounding.rounds_scores)
@@ -37,8 +40,11 @@ pub struct Moves {
     positions: Range<usize>,
     /// This many neighbouring tokens are refined together, since they cost no more than one.
     group: usize,
-    /// For each row, the sums of the squares of how far it moved, and of how far along itself.
-    squares: ByRank<[f32; 2]>,
+    /// For each row, the sums of the squares of how far it moved and of how far along itself, and
+    /// the largest of the first.
+    squares: ByRank<[f32; 3]>,
+    /// Whether a run may jump, by another expert. One jump among many runs then counts nearly whole.
+    pub may_jump: bool,
     /// How many runs each group of rows has had.
     runs: Vec<u64>,
 }
@@ -46,12 +52,14 @@ pub struct Moves {
 impl Moves {
     pub fn new(positions: Range<usize>, group: usize) -> Self {
         let runs = vec![0; positions.len().div_ceil(group)];
-        Self { positions, group, squares: Vec::new(), runs }
+        Self { positions, group, squares: Vec::new(), may_jump: false, runs }
     }
 
     fn of(&self, rank: usize, row: usize) -> [f32; 2] {
-        let squares = self.squares.get(rank).map_or([0.0; 2], |rows| rows[row]);
-        squares.map(|it| (it / self.runs[row / self.group].max(1) as f32).sqrt())
+        let [error, factor, largest] = self.squares.get(rank).map_or([0.0; 3], |rows| rows[row]);
+        let mean = |sum: f32| (sum / self.runs[row / self.group].max(1) as f32).sqrt();
+        let jump = if self.may_jump { SHARE_OF_A_JUMP * largest.sqrt() } else { 0.0 };
+        [mean(error).max(jump), mean(factor)]
     }
 
     /// The fewest runs that any of the wanted groups has had.
@@ -90,13 +98,14 @@ impl Moves {
     /// Adds what one run did to the ranks from `first` on.
     pub fn add(&mut self, first: usize, moved: Samples) {
         let count = self.squares.len().max(first + moved.len());
-        self.squares.resize_with(count, || vec![[0.0; 2]; self.positions.len()]);
+        self.squares.resize_with(count, || vec![[0.0; 3]; self.positions.len()]);
         for (squares, moved) in self.squares[first..].iter_mut().zip(moved) {
             // A run that overflows says nothing of the noise, and must not excuse anything.
             for it in moved.iter().filter(|it| (it.error * it.size).is_finite()) {
                 let sums = &mut squares[it.position - self.positions.start];
                 sums[0] += (it.error * it.size).powi(2);
                 sums[1] += (it.factor * it.size).powi(2);
+                sums[2] = sums[2].max((it.error * it.size).powi(2));
             }
         }
     }

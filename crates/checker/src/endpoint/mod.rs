@@ -78,6 +78,7 @@ impl<'a> Endpoint<'a> {
     pub fn measure(&self, round: &mut Round, with_directions: bool) -> Result<()> {
         let threshold = round.threshold();
         let mut all = Work::all(round, self.rounding(), self.checkpoint.quantization_error());
+        all.iter_mut().for_each(|it| it.moves.may_jump = self.checkpoint.config.moe.is_some());
         let tracks = all.iter().map(|it| Track::of(&it.tokens, [Variant::Reference])).collect();
         self.sweep("computing the reference", tracks, &mut |first, tracks| {
             let head = HeadReference::whole(&self.reference())?;

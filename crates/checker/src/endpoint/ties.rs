@@ -12,6 +12,9 @@ use crate::reference::blocks::{Chosen, Experts, near_choices};
 /// The pairs of runs take turns among this many of a token's nearest other choices.
 const TRIED: usize = 3;
 
+/// Nothing moves this reference towards the engine, as a cache does, so its ties are this much wider.
+const WIDER: f32 = 2.0;
+
 /// The reference's routing of one chunk.
 #[derive(Default)]
 pub struct Routing {
@@ -24,7 +27,11 @@ impl Routing {
     pub fn of_reference(k: &dyn Kernels, experts: &Experts, x: &Tensor, tie: f32) -> Result<Self> {
         let logits = experts.logits(k, x)?;
         let chosen = Vec::from_iter(logits.iter().map(|it| it.top(experts.router.top_k)));
-        let near = logits.iter().zip(&chosen).map(|(it, own)| near_choices(it, tie, own)).collect();
+        let near = logits
+            .iter()
+            .zip(&chosen)
+            .map(|(it, own)| near_choices(it, WIDER * tie, own))
+            .collect();
         Ok(Self { chosen: Some(chosen), near })
     }
 
