@@ -85,6 +85,7 @@ def audit_speed(gate, tokenizer, rounds, _count):
     for _ in range(int(os.environ.get("ROUNDS", rounds))):
         for name, value in audit_round(gate):
             figures[name].append(value)
+            print(f"{name}: {value:.2f}", file=sys.stderr, flush=True)
     for name, values in figures.items():
         row(name, f"{statistics.median(values):.2f}", f"{min(values):.2f} to {max(values):.2f}")
 

@@ -23,6 +23,11 @@ pub struct Routing {
     pub near: Vec<Chosen>,
 }
 
+fn other_choice(near: &Chosen, seed: u64, token: Digest) -> Option<&Vec<usize>> {
+    let (pair, count) = (seed / 2, near.len().clamp(1, TRIED));
+    near.get(pair as usize % count).filter(|_| (token.then(pair).0 ^ seed) & 1 == 0)
+}
+
 impl Routing {
     pub fn of_reference(k: &dyn Kernels, experts: &Experts, x: &Tensor, tie: f32) -> Result<Self> {
         let logits = experts.logits(k, x)?;
@@ -43,12 +48,27 @@ impl Routing {
         x: &Tensor,
         (seed, place): (u64, Digest),
     ) -> Result<Chosen> {
-        let (pair, logits) = (seed / 2, experts.logits(k, x)?);
+        let logits = experts.logits(k, x)?;
         let of_row = |(row, near): (usize, &Chosen)| {
-            let is_taken = (place.then(pair).then(row as u64).0 ^ seed) & 1 == 0;
-            let other = near.get(pair as usize % near.len().clamp(1, TRIED)).filter(|_| is_taken);
+            let other = other_choice(near, seed, place.then(row as u64));
             other.cloned().unwrap_or_else(|| logits[row].top(experts.router.top_k))
         };
         Ok(self.near.iter().enumerate().map(of_row).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_run_of_each_pair_takes_another_choice_and_the_pairs_take_turns() {
+        let near = vec![vec![1], vec![2]];
+        for token in (0..20).map(Digest) {
+            let taken =
+                (0..6).filter_map(|seed| Some((seed / 2, other_choice(&near, seed, token)?[0])));
+            assert_eq!(Vec::from_iter(taken), [(0, 1), (1, 2), (2, 1)]);
+            assert_eq!(other_choice(&Vec::new(), 0, token), None);
+        }
     }
 }
