@@ -1,7 +1,6 @@
 //! Tests of what a view is taken to show, on made-up rows of two ranks.
 
-use tpgate_base::ids::TokenId;
-use tpgate_base::ids::{Layer, Op};
+use tpgate_base::ids::{Layer, Op, TokenId};
 use tpgate_numerics::seeded::SplitMix64;
 
 use super::*;

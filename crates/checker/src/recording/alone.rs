@@ -80,7 +80,7 @@ impl<'a> Auditor<'a> {
     /// The recorded tensors at an eager recording's `sites`, in a form that needs no tpgate to read.
     pub fn site_tables(&self, sites: &[Site]) -> Result<Tables> {
         let (pass, site, hidden) = (self.only_pass(sites[0]), sites[0], self.hidden());
-        let (all, own) = (&pass.pass.rows_at(site)[..], &pass.pass.rows[pass.positions()]);
+        let (all, own) = (&pass.rows[..], &pass.pass.rows[pass.positions()]);
         let whole = |name, rows| {
             anyhow::Ok(table(hidden, self.k.read(&self.shared_rows(site, name, rows)?)?))
         };

@@ -182,11 +182,7 @@ impl<'a> Auditor<'a> {
             }
             Ok(())
         };
-        crate::each(
-            self.in_parallel,
-            self.by_prefix(requests.to_vec(), |it| self.requests[*it].passes.first()),
-            of_request,
-        )
+        crate::each(self.in_parallel, requests.to_vec(), of_request)
     }
 
     /// Puts those that share a prefix next to each other, so that its state is still kept.

@@ -36,7 +36,8 @@ impl Auditor<'_> {
     pub(super) fn run_on_sites(&self, workers: Workers, before_site: BeforeSite) -> Result<()> {
         let sites = self.checkpoint.config.sites(true);
         let own = workers.stretch(&Vec::from_iter(sites.iter().map(|it| self.cost(*it))));
-        let mut run = |requests: &[usize]| {
+        let mut run = |requests: Vec<usize>| {
+            let requests = &self.by_prefix(requests, |it| self.requests[*it].passes.first());
             // Where the rows leave open how the experts are divided, the block before decides.
             let mut last_split = None;
             if let Some(site) =
@@ -50,7 +51,7 @@ impl Auditor<'_> {
                 self.run_on_site([sites[at], next], requests, &mut last_split)
             })
         };
-        run(&Vec::from_iter(0..self.requests.len()))?;
+        run(Vec::from_iter(0..self.requests.len()))?;
 
         // One process spends less on a request once it has failed, so such a request is done again.
         let failures = Vec::from_iter(self.progress.iter().map(|it| lock(it).first_failure));
@@ -63,7 +64,7 @@ impl Auditor<'_> {
                 again.push(index);
             }
         }
-        if again.is_empty() { Ok(()) } else { run(&again) }
+        if again.is_empty() { Ok(()) } else { run(again) }
     }
 
     /// Adds the other workers' measurements to those of the first, in the order of their ranks.

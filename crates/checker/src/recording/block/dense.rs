@@ -184,10 +184,9 @@ impl RecordedDense {
             (Op::Attention, _) => (state, pass.pass.first_own),
             _ => (at_prefix, pass.pass.first_own),
         };
-        seed.filter(|_| end > 0)
-            .into_iter()
-            .zip([state])
-            .for_each(|(seed, it)| self.prefixes.keep(seed, &pass.rows[..end], it));
+        if let Some(seed) = seed.filter(|_| end > 0) {
+            self.prefixes.keep(seed, &pass.rows[..end], state);
+        }
         Ok(())
     }
 

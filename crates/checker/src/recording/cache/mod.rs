@@ -140,9 +140,14 @@ impl<'a> Auditor<'a> {
         );
         let batches = costs.iter().sum::<usize>().div_ceil(BATCH_TOKENS * workers.world).max(1);
         let (mut own, mut pooled) = (Vec::new(), Vec::new());
+        let sizes = Vec::from_iter(costs.iter().map(|it| *it as f64));
         for batch in 0..batches {
             let even = Workers { rank: batch, world: batches, ..workers };
-            let requests = even.stretch(&Vec::from_iter(costs.iter().map(|it| *it as f64)));
+            let requests = even.stretch(&sizes);
+            // One long request can fill several batches, and an empty one would still read every weight.
+            if requests.is_empty() {
+                continue;
+            }
             let (owners, first) = (workers.share(&costs[requests.clone()]), own.len());
             own.extend(requests.zip(owners).filter(|it| it.1 == workers.rank).map(|it| it.0));
             let works = own[first..]

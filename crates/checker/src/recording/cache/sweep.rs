@@ -202,8 +202,9 @@ impl<'w, 'a> Track<'w, 'a> {
             return Ok(());
         };
         let (auditor, attention) = (pass.auditor, dense.block.attention());
+        let attended = pass.pass.rows_at(*site);
         for (attention, some) in attention.into_iter().cycle().zip(chunks(cache.rows()..end)) {
-            let rows = stored::cached(auditor, *site, &pass.pass.rows_at(*site)[some.clone()])?;
+            let rows = stored::cached(auditor, *site, &attended[some.clone()])?;
             attention.store_cached(&Unrounded(auditor.k), cache, some.start, rows)?;
         }
         Ok(())
