@@ -75,6 +75,7 @@ pub struct Along {
 }
 
 impl Along {
+    #[inline]
     pub fn new(group: usize, error: f64, direction: f64) -> Self {
         Self { group, error, direction, weight: 1.0 }
     }
@@ -82,6 +83,7 @@ impl Along {
     /// `error` is the length of the error, and `noise` the least that it is taken to be. Each token
     /// then counts by the angle between its error and the direction, so that none outweighs the
     /// rest.
+    #[inline]
     pub fn by_angle(self, error: f64, noise: f32) -> Self {
         let lengths = error.max(noise.into()) * self.direction.sqrt();
         Self { weight: if lengths > 0.0 { lengths.recip() } else { 0.0 }, ..self }
@@ -101,27 +103,54 @@ pub struct Fit {
     sums: [f64; 2],
 }
 
-impl Fit {
-    pub fn of(tokens: &[Along], threshold: Threshold) -> Self {
-        let sums =
-            [tokens.iter().map(|it| it.error).sum(), tokens.iter().map(|it| it.direction).sum()];
-        let weighted =
-            |it: &Along| Along::new(it.group, it.weight * it.error, it.weight * it.direction);
-        let sum =
-            |of: &dyn Fn(&Along) -> f64| tokens.iter().map(|it| of(&weighted(it))).sum::<f64>();
-        let directions = sum(&|it| it.direction);
+/// The sums over some tokens that a [`Fit`] is made from.
+#[derive(Clone, Copy, Default)]
+pub struct FitSums {
+    /// Those of the two products, without the weights and with them.
+    plain: [f64; 2],
+    weighted: [f64; 2],
+    /// Those of the weighted error squared, of it times the weighted direction, and of that squared.
+    squares: [f64; 3],
+}
+
+impl FitSums {
+    #[inline]
+    pub fn add(&mut self, token: Along) {
+        let (error, direction) = (token.weight * token.error, token.weight * token.direction);
+        let add = |sums: &mut [f64], terms: &[f64]| {
+            sums.iter_mut().zip(terms).for_each(|(sum, it)| *sum += it)
+        };
+        add(&mut self.plain, &[token.error, token.direction]);
+        add(&mut self.weighted, &[error, direction]);
+        add(&mut self.squares, &[error * error, error * direction, direction * direction]);
+    }
+
+    /// `repeats` is the number of tokens over their [`independent_count`].
+    pub fn fit(self, repeats: f32, threshold: Threshold) -> Fit {
+        let Self { plain: sums, weighted: [errors, directions], squares } = self;
         if directions == 0.0 {
-            return Self { size: 0.0, standard_error: f32::INFINITY, margin: f32::INFINITY, sums };
+            return Fit { size: 0.0, standard_error: f32::INFINITY, margin: f32::INFINITY, sums };
         }
-        let size = sum(&|it| it.error) / directions;
-        let scatter = sum(&|it| (it.error - size * it.direction).powi(2)).sqrt() / directions;
+        let size = errors / directions;
+        let left = squares[0] - 2.0 * size * squares[1] + size * size * squares[2];
+        let scatter = left.abs().sqrt() / directions;
         // Repeated tokens count once, and so does one whose direction outweighs all the others'.
-        let repeats = tokens.len() as f32 / independent_count(tokens.iter().map(|it| it.group));
-        let count = (directions.powi(2) / sum(&|it| it.direction.powi(2))) as f32 / repeats;
+        let count = (directions.powi(2) / squares[2]) as f32 / repeats;
         let standard_error = scatter as f32 * (repeats * count / (count - 1.0)).sqrt();
         let margin = threshold.estimated_with(count - 1.0) * standard_error;
         let margin = if margin >= 0.0 { margin } else { f32::INFINITY };
-        Self { size: size as f32, standard_error, margin, sums }
+        Fit { size: size as f32, standard_error, margin, sums }
+    }
+}
+
+impl Fit {
+    pub fn of(tokens: &[Along], threshold: Threshold) -> Self {
+        let mut sums = FitSums::default();
+        tokens.iter().for_each(|it| sums.add(*it));
+        sums.fit(
+            tokens.len() as f32 / independent_count(tokens.iter().map(|it| it.group)),
+            threshold,
+        )
     }
 
     /// How much of the errors' sum of squares goes away if the cause has this size.

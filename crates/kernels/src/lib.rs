@@ -136,6 +136,11 @@ pub trait Kernels: Send + Sync {
     /// A rank's partial of a row-parallel projection: `x·wᵀ + bias`, unrounded. In exact mode, each
     /// group of `block` columns is summed separately, and those sums are added in fixed point.
     fn partial(&self, of: Operands, block: usize) -> Result<Tensor>;
+    /// Like `linear`, given another input and its result. A back end may multiply only the difference
+    /// between the inputs, rounded to bf16, which is twice as fast as a product in f32.
+    fn product_near(&self, of: Operands, _known: [&Tensor; 2]) -> Result<Tensor> {
+        self.linear(of.x, of.w, of.bias)
+    }
     /// Like `logits`, but summed in an order that is the same on every device of a back end, so that
     /// all ranks choose the same experts.
     fn router_logits(&self, x: &Tensor, w: &Matrix) -> Result<Tensor> {
@@ -224,6 +229,11 @@ impl dyn Kernels + '_ {
 
     pub fn read(&self, x: &Tensor) -> Result<Vec<f32>> {
         Ok(self.download(x)?.real().into_owned())
+    }
+
+    /// Like `read`, but a tensor in host memory that nothing else holds is not copied.
+    pub fn take(&self, mut x: Tensor) -> Result<Vec<f32>> {
+        x.take_from_host().map_or_else(|| self.read(&x), Ok)
     }
 
     pub fn take_rows(&self, x: &Tensor, rows: Range<usize>) -> Result<Tensor> {

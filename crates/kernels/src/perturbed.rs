@@ -7,11 +7,11 @@ use std::{f32::consts::SQRT_2, sync::Mutex};
 
 use anyhow::Result;
 use tpgate_base::sync::lock;
-use tpgate_numerics::seeded::SplitMix64;
+use tpgate_numerics::{seeded::SplitMix64, weight::column_key};
 
 use crate::{
     Activation, AttentionInputs, DeltaRuleInputs, Kernels, KvCache, Matrix, Quantizer, Tensor,
-    Wrapper,
+    Wrapper, cpu::Path,
 };
 
 pub struct Perturbed<'a> {
@@ -21,6 +21,8 @@ pub struct Perturbed<'a> {
     step: Option<f32>,
     rounds_scores: bool,
     grid: Option<Grid>,
+    /// With a key, each step's direction follows from that and from the value alone.
+    key: Option<u32>,
 }
 
 /// Values that are a step apart, to which some tokens' results are rounded. Equal results then get
@@ -52,7 +54,20 @@ impl<'a> Perturbed<'a> {
     /// A `step` is for an engine that computes more coarsely than it stores. `rounds_scores` also
     /// perturbs attention's scores, for an engine that rounds them before the softmax.
     pub fn new(k: &'a dyn Kernels, seed: u64, step: Option<f32>, rounds_scores: bool) -> Self {
-        Self { kernels: k, random: Mutex::new(SplitMix64(seed)), step, rounds_scores, grid: None }
+        Self {
+            kernels: k,
+            random: Mutex::new(SplitMix64(seed)),
+            step,
+            rounds_scores,
+            grid: None,
+            key: None,
+        }
+    }
+
+    /// A row's steps are the same whatever other rows are computed with it, and whatever was computed
+    /// before. The kernels must compute in fp32.
+    pub fn by_value(k: &'a dyn Kernels, seed: u64, step: f32) -> Self {
+        Self { key: Some(SplitMix64(seed).bits() as u32), ..Self::new(k, seed, Some(step), false) }
     }
 
     /// The kernels must compute in fp32.
@@ -60,10 +75,23 @@ impl<'a> Perturbed<'a> {
         Self { grid: Some(grid), ..Self::new(k, 0, None, false) }
     }
 
-    /// Perturbs a tensor, in other directions on each call.
+    /// Perturbs a tensor.
     pub fn apply(&self, x: Tensor) -> Result<Tensor> {
         if let Some(grid) = self.grid {
             return grid.round(self.kernels, &x);
+        }
+        if let Some((key, step)) = self.key.zip(self.step) {
+            let (rows, cols, mut values) = (x.rows, x.cols, self.kernels.take(x)?);
+            Path::detect().run(
+                #[inline(always)]
+                || {
+                    for value in &mut values {
+                        let sign = column_key((value.to_bits() ^ key) as usize) & 1 << 31;
+                        *value *= 1.0 + f32::from_bits(step.to_bits() | sign);
+                    }
+                },
+            );
+            return self.kernels.tensor(rows, cols, values);
         }
         let key = lock(&self.random).bits();
         let Some(step) = self.step else { return self.kernels.perturb(&x, key as u32) };
@@ -148,6 +176,24 @@ mod tests {
 
     use super::*;
     use crate::plain::Plain;
+
+    #[test]
+    fn steps_by_value_go_either_way_and_do_not_depend_on_the_other_rows() {
+        let k: &dyn Kernels = &Plain(Numerics { precision: Default::default(), exact: false });
+        let values = Vec::from_iter((1..=1000).map(|it| it as f32));
+        let moved = |seed, values: &[f32]| {
+            let x = k.tensor(values.len() / 10, 10, values.to_vec()).unwrap();
+            k.read(&Perturbed::by_value(k, seed, 0.25).apply(x).unwrap()).unwrap()
+        };
+        let (all, other) = (moved(0, &values), moved(1, &values));
+        assert_eq!(all[500..], moved(0, &values[500..]));
+        assert!(all.iter().zip(&values).all(|(it, own)| [0.75, 1.25].contains(&(it / own))));
+        for than in [&values, &other] {
+            let larger = all.iter().zip(than).filter(|(it, than)| it >= than).count();
+            let expected = if than == &values { 500 } else { 750 };
+            assert!(larger.abs_diff(expected) < 60, "{larger}");
+        }
+    }
 
     #[test]
     fn a_grid_gives_nearly_equal_values_of_the_leading_tokens_the_same_error() {

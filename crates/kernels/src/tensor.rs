@@ -56,6 +56,14 @@ impl Tensor {
         self.data::<Values>().real()
     }
 
+    /// Leaves the tensor empty if it returns the values.
+    pub(super) fn take_from_host(&mut self) -> Option<Vec<f32>> {
+        match Arc::get_mut(&mut self.data)?.downcast_mut()? {
+            Values::Real(values) => Some(std::mem::take(values)),
+            Values::Fixed(_) => None,
+        }
+    }
+
     pub(super) fn host_view(&self, rows: Range<usize>, first: isize, width: usize) -> Self {
         let mut out = Vec::with_capacity(rows.len() * width);
         let (skipped, padding) = (first.max(0) as usize, (-first).max(0) as usize);

@@ -72,6 +72,33 @@ fn a_lazily_loaded_matrix_gives_the_same_bits_as_a_loaded_one() {
 }
 
 #[test]
+fn a_product_from_a_nearby_one_has_the_change_to_a_hundredth_and_the_same_bits_everywhere() {
+    for (tokens, rows, cols) in [(1, 48, 30), (103, 320, 1030), (7, 301, 1030), (9, 32, 31)] {
+        let changes = |path, threads| {
+            let k = cpu(path, threads, Precision::Fp32, false);
+            let mut inputs = Harness::new(&*k, 3);
+            let [weights, near, step, bias] =
+                [rows * cols, tokens * cols, tokens * cols, rows].map(|it| inputs.values(it, 1.0));
+            let w = &k.load(Weight::from_f32(rows, cols, Precision::Bf16, &weights)).unwrap();
+            let x = near.iter().zip(step).map(|(it, step)| it + 0.01 * step).collect();
+            let [x, near] = &[x, near].map(|it| k.tensor(tokens, cols, it).unwrap());
+            let bias = k.tensor(rows, 1, bias).unwrap();
+            let known = k.linear(near, w, Some(&bias)).unwrap();
+            let fast = k.product_near(Operands { x, w, bias: Some(&bias) }, [near, &known]);
+            [fast, k.linear(x, w, Some(&bias))].map(|it| {
+                k.read(&k.add(&it.unwrap(), &k.scale(&known, -1.0).unwrap()).unwrap()).unwrap()
+            })
+        };
+        let [fast, direct] = changes(Path::PORTABLE, 1);
+        let error: f32 = fast.iter().zip(&direct).map(|(a, b)| (a - b).powi(2)).sum();
+        assert!(error < 1e-4 * direct.iter().map(|it| it * it).sum::<f32>());
+        for (path, threads) in Path::available().into_iter().flat_map(|it| [(it, 1), (it, 3)]) {
+            assert!(changes(path, threads)[0] == fast, "{path:?} on {threads} threads");
+        }
+    }
+}
+
+#[test]
 fn a_read_error_in_a_lazily_loaded_matrix_fails_the_product() {
     let k = cpu(Path::detect(), 1, Precision::Fp32, false);
     let unread = LazyWeight::new(500, 1024, |part| {

@@ -53,6 +53,7 @@ wrapper! {
     fn linear(x: &Tensor, w: &Matrix, bias: Option<&Tensor>) -> Result<Tensor>;
     fn logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
     fn partial(of: Operands, block: usize) -> Result<Tensor>;
+    fn product_near(of: Operands, known: [&Tensor; 2]) -> Result<Tensor>;
     fn router_logits(x: &Tensor, w: &Matrix) -> Result<Tensor>;
     fn scale_rows(x: &Tensor, factors: &[f32]) -> Result<Tensor>;
     fn add(x: &Tensor, sum: &Tensor) -> Result<Tensor>;

@@ -74,12 +74,9 @@ impl Projection {
     pub fn sketch(&self, row: &[f32]) -> Sketch {
         // Several sums run side by side, so that an addition need not wait for the one before.
         const CHAINS: usize = 4;
-        let (mut sums, mut squares) = ([[0.0f32; SKETCH]; CHAINS], [0.0f64; CHAINS]);
+        let (mut sums, mut squares) = ([[0.0f32; SKETCH]; CHAINS], [0.0f64; SKETCH]);
         let mut add = |chain: usize, value: f32, weights: &[f32; SKETCH]| {
-            squares[chain] += f64::from(value) * f64::from(value);
-            for lane in 0..SKETCH {
-                sums[chain][lane] += value * weights[lane];
-            }
+            sums[chain] = std::array::from_fn(|lane| sums[chain][lane] + value * weights[lane]);
         };
         let (values, rest) = row.as_chunks::<CHAINS>();
         let (weights, rest_weights) = self.0[..row.len()].as_chunks::<CHAINS>();
@@ -89,7 +86,13 @@ impl Projection {
             }
         }
         rest.iter().zip(rest_weights).for_each(|(&value, weights)| add(0, value, weights));
-        let norm = squares.iter().sum::<f64>().sqrt() as f32;
+        let (groups, rest) = row.as_chunks::<SKETCH>();
+        for group in groups {
+            squares =
+                std::array::from_fn(|at| squares[at] + f64::from(group[at]) * f64::from(group[at]));
+        }
+        let rest = rest.iter().map(|it| f64::from(*it).powi(2));
+        let norm = squares.into_iter().chain(rest).sum::<f64>().sqrt() as f32;
         Sketch { lanes: Lanes::total(sums.map(Lanes)), norm }
     }
 }

@@ -41,7 +41,7 @@ fn cores(core_count: usize) -> Result<Cores> {
         })?,
         Err(_) => Path::detect(),
     };
-    Cores::new(path, threads)
+    Cores::new(path.make_default(), threads)
 }
 
 /// Returns the number of usable cores, which respects a container's quota and the affinity mask.

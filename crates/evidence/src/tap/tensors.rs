@@ -89,15 +89,23 @@ impl TapJournal {
         Ok(())
     }
 
-    /// Finds the leading rows that lie side by side. A sketch is preferred if `sketch` is set.
-    fn run(&self, site: Site, name: TensorName, sketch: bool, rows: &[usize]) -> Run<'_> {
-        let Some(step) = self.step_with(rows[0]) else { return Run { count: 1, stored: None } };
-        let (slots, first) = (&self.layouts[step.layout].slots, rows[0] - step.first_row);
+    /// Where a step of this layout has a tensor. A sketch is preferred if `sketch` is set.
+    fn slot(&self, layout: usize, (site, name): (Site, TensorName), sketch: bool) -> Option<&Slot> {
+        let slots = &self.layouts[layout].slots;
         let at =
             |site| slots.get(&(site, name, sketch)).or_else(|| slots.get(&(site, name, false)));
         // A tap may not have known that an `mlp` has experts.
-        let slot =
-            at(site).or_else(|| at(Site { op: Op::Mlp, ..site }).filter(|_| site.op == Op::Moe));
+        at(site).or_else(|| (site.op == Op::Moe).then(|| at(Site { op: Op::Mlp, ..site }))?)
+    }
+
+    /// Finds the leading rows that lie side by side. `slot_in` gives the tensor's slot in a layout.
+    fn run<'a>(
+        &'a self,
+        slot_in: impl FnOnce(usize) -> Option<&'a Slot>,
+        rows: &[usize],
+    ) -> Run<'a> {
+        let Some(step) = self.step_with(rows[0]) else { return Run { count: 1, stored: None } };
+        let (slot, first) = (slot_in(step.layout), rows[0] - step.first_row);
         let (count, index) = if slot.is_some_and(|slot| slot.is_logits) {
             (1, step.logit_index(first))
         } else {
@@ -114,14 +122,21 @@ impl TapJournal {
     /// Passes on each run of neighbouring rows: how many it has, and their bytes if they are stored.
     pub(super) fn for_each_run(
         &self,
-        (site, name): (Site, TensorName),
+        tensor: (Site, TensorName),
         sketch: bool,
         mut rows: &[usize],
         mut each: impl FnMut(usize, Option<(&Slot, &[u8])>),
     ) -> Result<()> {
-        let mut words = Vec::<u32>::new();
+        let (mut words, mut slots) = (Vec::<u32>::new(), Vec::<(usize, Option<&Slot>)>::new());
+        let mut slot_in = |layout| {
+            if let Some(known) = slots.iter().find(|it| it.0 == layout) {
+                return known.1;
+            }
+            slots.push((layout, self.slot(layout, tensor, sketch)));
+            slots[slots.len() - 1].1
+        };
         while !rows.is_empty() {
-            let Run { count, stored } = self.run(site, name, sketch, rows);
+            let Run { count, stored } = self.run(&mut slot_in, rows);
             rows = &rows[count..];
             let Some(((slot, step, start), file)) = stored.zip(self.file.as_ref()) else {
                 each(count, None);
@@ -156,7 +171,7 @@ impl TapJournal {
 
     /// The number of columns that a tensor has in this row, if it was recorded in any form.
     pub fn width(&self, site: Site, name: TensorName, row: usize) -> Option<usize> {
-        Some(self.run(site, name, true, &[row]).stored?.0.width)
+        Some(self.run(|it| self.slot(it, (site, name), true), &[row]).stored?.0.width)
     }
 
     /// Whole rows, one after the other, or `None` unless all are stored with `width` columns.

@@ -16,7 +16,7 @@ use tpgate_numerics::{
 use super::{
     Cores, Path,
     pointwise::{exp, lanes, tanh},
-    product::{self, Bf16Dot, Bf16Pair, Element, PANEL, Product, TILE},
+    product::{self, Bf16Dot, Bf16Pair, Element, PANEL, Product, Sums, TILE},
 };
 use crate::{AttentionInputs, Tensor};
 
@@ -222,12 +222,11 @@ fn attend_head<K: Element, V: Element>(
                 a_stride: length,
                 b: &keys[skipped * depth * PANEL..],
                 b_stride: depth * PANEL,
-                c: &mut scores[skipped * PANEL..],
+                c: Sums::Overwrite(&mut scores[skipped * PANEL..]),
                 c_stride: BLOCK,
                 rows,
                 panels: latest.end.div_ceil(PANEL) - skipped,
                 depth,
-                accumulate: false,
             }
             .run(path);
             for (row, query) in queries.iter().enumerate() {
@@ -247,12 +246,11 @@ fn attend_head<K: Element, V: Element>(
                     a_stride: BLOCK,
                     b: &values[positions.start * PANEL..],
                     b_stride: BLOCK * PANEL,
-                    c: &mut out[(first + row) * width..],
+                    c: Sums::AddTo(&mut out[(first + row) * width..]),
                     c_stride: width,
                     rows,
                     panels: width / PANEL,
                     depth: positions.len(),
-                    accumulate: true,
                 }
                 .run(path);
             };

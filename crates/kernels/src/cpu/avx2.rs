@@ -78,13 +78,14 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
         let (a_stride, b_stride, c_stride) = (p.a_stride, p.b_stride, p.c_stride);
         let a = p.a.as_ptr().add(row * a_stride);
         let b = p.b.as_ptr().add(panel * b_stride);
-        let c = p.c.as_mut_ptr().add(row * c_stride + panel * PANEL);
+        let ((c, start), first) = (p.c.addresses(), row * c_stride + panel * PANEL);
+        let c = c.add(first);
         let mut sums = [[[_mm256_setzero_ps(); 2]; P]; M];
-        if p.accumulate {
+        if let Some(start) = start.map(|it| it.add(first)) {
             for m in 0..M {
                 for n in 0..P {
                     sums[m][n] =
-                        reorder::<E>(column::<f32>(c.add(m * c_stride + n * gap * PANEL), 0));
+                        reorder::<E>(column::<f32>(start.add(m * c_stride + n * gap * PANEL), 0));
                 }
             }
         }

@@ -13,6 +13,8 @@ use super::{
 
 /// The maximum number of panels in a tile. With `TILE` rows, its sums take 24 of the 32 registers.
 const MAX_PANELS: usize = 4;
+/// How far ahead a product of one row asks for each panel's weights.
+const DECODE_PREFETCH_BYTES: usize = 4096;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 pub fn run<T>(work: impl FnOnce() -> T) -> T {
@@ -99,21 +101,28 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
         let (a_stride, b_stride, c_stride) = (p.a_stride, p.b_stride, p.c_stride);
         let a = p.a.as_ptr().add(row * a_stride);
         let b = p.b.as_ptr().add(panel * b_stride);
-        let c = p.c.as_mut_ptr().add(row * c_stride + panel * PANEL);
+        let ((c, start), first) = (p.c.addresses(), row * c_stride + panel * PANEL);
+        let c = c.add(first);
         // The panels of the next product follow these in memory. Each of the first `MAX_PANELS`
         // tiles of rows prefetches a different one of them.
         let next = b.wrapping_add((p.panels + (row / TILE).min(MAX_PANELS - 1) * gap) * b_stride);
         let mut sums = [[_mm512_setzero_ps(); P]; M];
-        if p.accumulate {
+        if let Some(start) = start.map(|it| it.add(first)) {
             for m in 0..M {
                 for n in 0..P {
-                    sums[m][n] = _mm512_loadu_ps(c.add(m * c_stride + n * gap * PANEL));
+                    sums[m][n] = _mm512_loadu_ps(start.add(m * c_stride + n * gap * PANEL));
                 }
             }
         }
         for k in 0..p.depth {
             if M == TILE {
                 _mm_prefetch::<_MM_HINT_T1>(next.wrapping_add(k * PANEL).cast());
+            } else if M == 1 {
+                // The processor's own prefetcher stops at the end of each page.
+                for n in 0..P {
+                    let at = b.add(n * gap * b_stride + k * PANEL).cast::<i8>();
+                    _mm_prefetch::<_MM_HINT_T1>(at.wrapping_add(DECODE_PREFETCH_BYTES));
+                }
             }
             for step in 0..E::STEPS {
                 let mut columns = [_mm512_setzero_ps(); P];

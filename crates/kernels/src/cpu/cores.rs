@@ -61,19 +61,33 @@ impl Cores {
         }
     }
 
-    /// Computes an output of `rows` by `cols` a few whole rows at a time. `task` gets their range,
-    /// and an empty buffer to which it must append them.
+    /// Computes an output of `cols` columns from a copy of `input`, a few whole rows at a time. `task`
+    /// gets their range, and changes them in place.
     pub(super) fn by_rows(
         &self,
-        [rows, cols]: [usize; 2],
-        task: &(dyn Fn(Range<usize>, &mut Vec<f32>) + Sync),
-    ) -> Result<Vec<f32>> {
-        let piece = [(PIECE_ELEMENTS / cols.max(1)).max(1), cols];
-        self.by_blocks([rows, cols], piece, rows * cols * ELEMENT_COST, &|block, buffer| {
-            buffer.clear();
-            task(block.rows, buffer);
-            Ok(cols)
-        })
+        input: &[f32],
+        cols: usize,
+        task: &(dyn Fn(Range<usize>, &mut [f32]) + Sync),
+    ) -> Vec<f32> {
+        let (mut out, cols) = (Vec::with_capacity(input.len()), cols.max(1));
+        let height = (PIECE_ELEMENTS / cols).max(1);
+        let compute = |(index, piece): (usize, &mut [MaybeUninit<f32>])| {
+            let (first, length) = (index * height, piece.len());
+            task(
+                first..first + length / cols,
+                piece.write_copy_of_slice(&input[first * cols..][..length]),
+            );
+        };
+        let all = &mut out.spare_capacity_mut()[..input.len()];
+        match &self.pool {
+            Some(pool) if self.task_count(input.len() * ELEMENT_COST) > 1 => {
+                pool.install(|| all.par_chunks_mut(height * cols).enumerate().for_each(compute))
+            }
+            _ => all.chunks_mut(height * cols).enumerate().for_each(compute),
+        }
+        // SAFETY: the pieces cover that many elements, and `compute` has filled each.
+        unsafe { out.set_len(input.len()) };
+        out
     }
 
     /// Computes an output of `rows` by `cols` in blocks of at most the given size. `task` puts a block

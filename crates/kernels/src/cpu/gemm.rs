@@ -11,10 +11,10 @@ use tpgate_numerics::{
 };
 
 use super::{
-    Cores, Path,
+    Cores, InstructionSet, Path,
     cores::Block,
     packed::{Packed, with_element},
-    product::{self, Bf16Dot, Element, PANEL, Product, TILE},
+    product::{self, Bf16Dot, Element, PANEL, Product, Sums, TILE},
 };
 
 /// The weight's panels are processed in groups of about `GROUP_BYTES`, and the activations
@@ -28,6 +28,14 @@ struct LeftOperand<'a> {
     values: &'a [f32],
     /// The same values packed as bf16 pairs, if the bf16 dot product instruction can be used.
     pairs: Option<Vec<f32>>,
+}
+
+impl LeftOperand<'_> {
+    /// The cost of a product in multiply-adds. With few tokens, memory bandwidth is the limit, so
+    /// loading a weight counts as 4 of them.
+    fn work(&self, outputs: usize) -> usize {
+        (self.rows + 4) * outputs * self.values.len() / self.rows.max(1)
+    }
 }
 
 /// What is done to a product's results while they are in the cache.
@@ -69,9 +77,7 @@ fn in_blocks<T: Copy + Default + Send>(
     [rows, group]: [usize; 2],
     task: &(dyn Fn(&Block, &mut [T]) -> Result<()> + Sync),
 ) -> Result<Vec<T>> {
-    // With few tokens, memory bandwidth is the limit. The 4 counts loading a weight as the cost of
-    // that many multiply-adds.
-    let work = (x.rows + 4) * outputs * x.values.len() / x.rows.max(1);
+    let work = x.work(outputs);
     let group = group.min(outputs.div_ceil(PANEL * cores.task_count(work)));
     cores.by_blocks([x.rows, outputs], [rows, group * PANEL], work, &|block, buffer| {
         tpgate_base::progress::tick();
@@ -93,7 +99,13 @@ pub fn multiply_unread(
     let x = empty.left_operand(cores.path, x);
     in_blocks(cores, &x, w.rows, [x.rows, empty.panels_per_group()], &|block, out| {
         let ranges = [block.rows.clone(), 0..w.cols, 0..block.panels().len()];
-        read(block.cols.clone())?.multiply_range(cores.path, &x, ranges, out, block.stride());
+        read(block.cols.clone())?.multiply_range(
+            cores.path,
+            &x,
+            ranges,
+            Sums::Overwrite(out),
+            block.stride(),
+        );
         epilogue.apply(cores.path, block, out);
         Ok(())
     })
@@ -112,7 +124,7 @@ impl Packed {
         path: Path,
         x: &LeftOperand,
         [rows, cols, panels]: [Range<usize>; 3],
-        c: &mut [f32],
+        c: Sums,
         c_stride: usize,
     ) {
         // One element of `a` holds `$per_word` columns, and one element of `b` holds `$steps`.
@@ -128,7 +140,6 @@ impl Packed {
                     rows: rows.len(),
                     panels: panels.len(),
                     depth: cols.len() / $steps,
-                    accumulate: false,
                 }
                 .run(path)
             };
@@ -145,16 +156,78 @@ impl Packed {
     }
 
     pub fn multiply(&self, cores: &Cores, x: &[f32], epilogue: Epilogue) -> Result<Vec<f32>> {
-        let x = self.left_operand(cores.path, x);
-        // With less than one tile of rows, each weight is read only once, so grouping gains
-        // nothing.
-        let group = if x.rows < TILE { self.rows } else { self.panels_per_group() };
-        in_blocks(cores, &x, self.rows, [MAX_ROWS, group], &|block, out| {
-            let ranges = [block.rows.clone(), 0..self.cols, block.panels()];
-            self.multiply_range(cores.path, &x, ranges, out, block.stride());
-            epilogue.apply(cores.path, block, out);
-            Ok(())
-        })
+        self.multiply_from(cores, &self.left_operand(cores.path, x), None, epilogue)
+    }
+
+    /// Adds the product of `x - near` to `known`. The matrix must be `paired`.
+    pub fn multiply_near(
+        &self,
+        cores: &Cores,
+        [x, near, known]: [&[f32]; 3],
+        epilogue: Epilogue,
+    ) -> Result<Vec<f32>> {
+        let (rows, differences) = (x.len() / self.cols, product::differences(cores.path, x, near));
+        let x = match cores.path.0 {
+            InstructionSet::Avx512Bf16 => LeftOperand { rows, values: x, pairs: Some(differences) },
+            _ => LeftOperand { rows, values: &differences, pairs: None },
+        };
+        self.multiply_from(cores, &x, Some(known), epilogue)
+    }
+
+    /// The sums start from `start`, if that is given.
+    fn multiply_from(
+        &self,
+        cores: &Cores,
+        x: &LeftOperand,
+        start: Option<&[f32]>,
+        epilogue: Epilogue,
+    ) -> Result<Vec<f32>> {
+        let (path, width) = (cores.path, self.rows);
+        let height =
+            x.rows.div_ceil(x.rows.div_ceil(MAX_ROWS).max(1)).max(1).next_multiple_of(TILE);
+        // With less than one tile of rows, each weight is read only once, so grouping gains nothing.
+        let group = if x.rows < TILE { width } else { self.panels_per_group() };
+        let multiply = |block: &Block, c: Sums, stride: usize| {
+            self.multiply_range(
+                path,
+                x,
+                [block.rows.clone(), 0..self.cols, block.panels()],
+                c,
+                stride,
+            )
+        };
+        if cores.task_count(x.work(width)) > 1 || !width.is_multiple_of(PANEL) || width == 0 {
+            return in_blocks(cores, x, width, [height, group], &|block, out| {
+                for (row, to) in block.rows.clone().zip(out.chunks_exact_mut(block.stride())) {
+                    start.inspect(|it| {
+                        to[..block.cols.len()]
+                            .copy_from_slice(&it[row * width..][block.cols.clone()])
+                    });
+                }
+                multiply(
+                    block,
+                    if start.is_some() { Sums::AddTo(out) } else { Sums::Overwrite(out) },
+                    block.stride(),
+                );
+                epilogue.apply(path, block, out);
+                Ok(())
+            });
+        }
+        // One thread can write whole panels straight into the output.
+        let mut out = Vec::with_capacity(x.rows * width);
+        for rows in (0..x.rows).step_by(height).map(|it| it..x.rows.min(it + height)) {
+            tpgate_base::progress::tick();
+            for col in (0..width).step_by(group * PANEL) {
+                let block = Block { rows: rows.clone(), cols: col..width.min(col + group * PANEL) };
+                let start = start.map(|it| &it[rows.start * width + col..]);
+                multiply(&block, Sums::Fill(&mut out.spare_capacity_mut()[col..], start), width);
+            }
+            // SAFETY: those blocks have filled all columns of these rows, which follow the earlier ones.
+            unsafe { out.set_len(rows.end * width) };
+            let first = rows.start * width;
+            epilogue.apply(path, &Block { rows, cols: 0..width }, &mut out[first..]);
+        }
+        Ok(out)
     }
 
     /// Sums each group of `columns` columns separately, and adds those sums in fixed point.
@@ -171,7 +244,7 @@ impl Packed {
                 for start in (0..self.cols).step_by(columns) {
                     let tile = first..rows.end.min(first + TILE);
                     let ranges = [tile, start..self.cols.min(start + columns), block.panels()];
-                    self.multiply_range(cores.path, x, ranges, &mut sums, width);
+                    self.multiply_range(cores.path, x, ranges, Sums::Overwrite(&mut sums), width);
                     cores.path.run(
                         #[inline(always)]
                         || Values::accumulate(totals, &sums),

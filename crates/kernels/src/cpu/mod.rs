@@ -16,9 +16,9 @@ mod pointwise;
 mod product;
 mod summary;
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, ops::Range, sync::OnceLock};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub use cores::Cores;
 use gemm::Epilogue;
 use packed::Packed;
@@ -46,6 +46,8 @@ enum InstructionSet {
 /// one, so unsafe code may rely on a `Path` as proof that its CPU features are present.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Path(InstructionSet);
+
+static DEFAULT_PATH: OnceLock<Path> = OnceLock::new();
 
 impl Path {
     pub const PORTABLE: Path = Path(InstructionSet::Portable);
@@ -75,8 +77,14 @@ impl Path {
         sets.into_iter().map_while(|(set, has)| has.then_some(Path(set))).collect()
     }
 
+    /// The fastest one, unless another was made the default first.
     pub fn detect() -> Path {
-        Self::available().pop().unwrap_or(Path::PORTABLE)
+        *DEFAULT_PATH.get_or_init(|| Path::available().pop().unwrap_or(Path::PORTABLE))
+    }
+
+    pub fn make_default(self) -> Path {
+        DEFAULT_PATH.get_or_init(|| self);
+        self
     }
 
     pub fn name(self) -> &'static str {
@@ -120,14 +128,13 @@ impl Cpu {
         kernel: impl Fn(Range<usize>, &mut [f32]) + Sync,
     ) -> Result<Tensor> {
         let (path, input) = (self.cores.path, x.host());
-        let out = self.cores.by_rows([rows, x.cols], &|rows, buffer| {
-            buffer.extend_from_slice(rows_of(&input, x.cols, &rows));
+        let out = self.cores.by_rows(&input[..rows * x.cols], x.cols, &|rows, values| {
             path.run(
                 #[inline(always)]
-                || kernel(rows, buffer),
+                || kernel(rows, values),
             );
-            round(path, self.numerics.precision, buffer);
-        })?;
+            round(path, self.numerics.precision, values);
+        });
         self.upload(rows, x.cols, Values::Real(out))
     }
 
@@ -211,6 +218,23 @@ impl Kernels for Cpu {
             totals.chunks_exact_mut(w.rows).try_for_each(|row| Values::accumulate(row, &bias))?;
         }
         self.upload(x.rows, w.rows, Values::Fixed(totals))
+    }
+
+    fn product_near(&self, of: Operands, [near, known]: [&Tensor; 2]) -> Result<Tensor> {
+        let Operands { x, w, .. } = of;
+        ensure!((near.rows, near.cols, known.rows, known.cols) == (x.rows, x.cols, x.rows, w.rows));
+        let Some(packed) =
+            w.unread().is_none().then(|| w.data::<Packed>()).filter(|it| it.paired())
+        else {
+            return self.linear(x, w, of.bias);
+        };
+        let epilogue = Epilogue { bias: None, precision: self.numerics.precision };
+        let out = packed.multiply_near(
+            &self.cores,
+            [&x.host(), &near.host(), &known.host()],
+            epilogue,
+        )?;
+        self.upload(x.rows, w.rows, Values::Real(out))
     }
 
     fn add(&self, x: &Tensor, sum: &Tensor) -> Result<Tensor> {

@@ -132,6 +132,8 @@ impl Packed {
                         for (sum, &element) in sums.iter_mut().zip(column) {
                             *sum = sum.wrapping_add(term(element, key));
                         }
+                        // The compiler would otherwise vectorise across the columns, with gathers.
+                        std::hint::black_box(());
                     }
                     *digest = sums;
                 }

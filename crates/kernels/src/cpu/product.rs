@@ -4,7 +4,11 @@
 //! 16 outputs. Each output is one chain of fused multiply-adds from the first column to the last,
 //! for every instruction set and element type.
 
+use std::mem::MaybeUninit;
+
 use half::{bf16, f16};
+
+use tpgate_numerics::precision::round_bf16;
 
 use super::{InstructionSet, Path};
 
@@ -60,7 +64,8 @@ element!(Bf16Dot, Bf16Dot, |value, step| Bf16Pair(value.0).widen(step));
 /// Packs `x` into bf16 pairs, as the left operand for `Bf16Dot`. Returns `None` if the processor
 /// lacks that instruction, or if any value is not exactly representable in bf16.
 pub fn pairs(path: Path, x: &[f32]) -> Option<Vec<f32>> {
-    if path.0 != InstructionSet::Avx512Bf16 {
+    let starts_in_bf16 = x.iter().take(PANEL).all(|it| it.to_bits() & 0xffff == 0);
+    if path.0 != InstructionSet::Avx512Bf16 || !starts_in_bf16 {
         return None;
     }
     let mut pairs = vec![0.0; x.len() / 2];
@@ -78,20 +83,74 @@ pub fn pairs(path: Path, x: &[f32]) -> Option<Vec<f32>> {
     (all & 0xffff == 0).then_some(pairs)
 }
 
+/// `x - from`, rounded to bf16. It is packed in pairs if [`pairs`] would do that.
+pub fn differences(path: Path, x: &[f32], from: &[f32]) -> Vec<f32> {
+    let is_paired = path.0 == InstructionSet::Avx512Bf16;
+    let mut all = vec![0.0; if is_paired { x.len() / 2 } else { x.len() }];
+    path.run(
+        #[inline(always)]
+        || {
+            if !is_paired {
+                return all
+                    .iter_mut()
+                    .zip(x)
+                    .zip(from)
+                    .for_each(|((it, a), b)| *it = round_bf16(a - b));
+            }
+            for (pair, (a, b)) in
+                all.iter_mut().zip(x.as_chunks::<2>().0.iter().zip(from.as_chunks::<2>().0))
+            {
+                let (first, second) = (round_bf16(a[0] - b[0]), round_bf16(a[1] - b[1]));
+                *pair = f32::from_bits(first.to_bits() | second.to_bits() >> 16);
+            }
+        },
+    );
+    all
+}
+
+/// Where a product's sums go.
+pub enum Sums<'a> {
+    Overwrite(&'a mut [f32]),
+    AddTo(&'a mut [f32]),
+    /// It writes every element, so a new tensor need not be cleared or copied first. The sums start from
+    /// the other values if there are any, which have the same layout.
+    Fill(&'a mut [MaybeUninit<f32>], Option<&'a [f32]>),
+}
+
+impl Sums<'_> {
+    /// The address of the first element, and that of the value which its sum starts from.
+    #[cfg(target_arch = "x86_64")]
+    pub fn addresses(&mut self) -> (*mut f32, Option<*const f32>) {
+        match self {
+            Self::Overwrite(all) => (all.as_mut_ptr(), None),
+            Self::AddTo(all) => {
+                let first = all.as_mut_ptr();
+                (first, Some(first.cast_const()))
+            }
+            Self::Fill(all, start) => (all.as_mut_ptr().cast(), start.map(<[f32]>::as_ptr)),
+        }
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Overwrite(all) | Self::AddTo(all) => all.len(),
+            Self::Fill(all, start) => all.len().min(start.map_or(usize::MAX, <[f32]>::len)),
+        }
+    }
+}
+
 /// `c[rows][panels × 16] = a[rows][depth] · b`, each operand with its own stride.
 pub struct Product<'a, E> {
     pub a: &'a [f32],
     pub a_stride: usize,
     pub b: &'a [E],
     pub b_stride: usize,
-    pub c: &'a mut [f32],
+    pub c: Sums<'a>,
     pub c_stride: usize,
     pub rows: usize,
     pub panels: usize,
     /// The length of each sum, counted in elements of `b`, where a bf16 pair is one element.
     pub depth: usize,
-    /// Whether to add to the values already in `c` instead of overwriting them.
-    pub accumulate: bool,
 }
 
 /// Computes one tile of a product. Its arguments after the product are the tile's first row, its
@@ -129,6 +188,7 @@ impl<E: Element> Product<'_, E> {
     }
 
     pub fn run(self, path: Path) {
+        assert!(self.depth > 0 || !matches!(self.c, Sums::Fill(..)));
         if self.rows == 0 || self.panels == 0 || self.depth == 0 {
             return;
         }
@@ -152,13 +212,16 @@ impl<E: Element> Product<'_, E> {
 
     /// The fallback without intrinsics. It is written so that the compiler can keep a panel's sums
     /// in vector registers, which it does with NEON.
-    fn portable(self) {
+    fn portable(mut self) {
         for panel in 0..self.panels {
             let columns = self.b[panel * self.b_stride..].as_chunks::<PANEL>().0;
             for row in 0..self.rows {
-                let out = &mut self.c[row * self.c_stride + panel * PANEL..][..PANEL];
-                let mut sums: [f32; PANEL] =
-                    std::array::from_fn(|lane| if self.accumulate { out[lane] } else { 0.0 });
+                let (first, mut sums) = (row * self.c_stride + panel * PANEL, [0.0; PANEL]);
+                match &self.c {
+                    Sums::AddTo(all) => sums.copy_from_slice(&all[first..][..PANEL]),
+                    Sums::Fill(_, Some(all)) => sums.copy_from_slice(&all[first..][..PANEL]),
+                    Sums::Overwrite(_) | Sums::Fill(_, None) => {}
+                }
                 let left =
                     self.a[row * self.a_stride..][..self.depth * E::STEPS].chunks_exact(E::STEPS);
                 for (xs, column) in left.zip(columns) {
@@ -168,7 +231,12 @@ impl<E: Element> Product<'_, E> {
                         }
                     }
                 }
-                out.copy_from_slice(&sums);
+                match &mut self.c {
+                    Sums::Overwrite(all) | Sums::AddTo(all) => {
+                        all[first..][..PANEL].copy_from_slice(&sums)
+                    }
+                    Sums::Fill(all, _) => _ = all[first..][..PANEL].write_copy_of_slice(&sums),
+                }
             }
         }
     }
