@@ -31,7 +31,7 @@ use super::{
     device::Device,
     generate::CaseRunner,
     soak::Soak,
-    suite::{self, Prepared, Suite},
+    suite::{self, Prepared, Suite, TokenizerCache},
 };
 use crate::{
     check::{
@@ -75,6 +75,7 @@ impl<'a> Job<'a> {
         manifests: &[PathBuf],
         options: &'a Options,
         differing_flags: impl Iterator<Item = (String, String)>,
+        tokenizers: TokenizerCache,
     ) -> Result<Self> {
         let (rank, world) = (peers.rank, peers.world);
         let mut facts = tpgate_base::host::facts();
@@ -125,8 +126,10 @@ impl<'a> Job<'a> {
 
         // All ranks go by rank 0's clock, since a chat template may print the date.
         let now = peers.all_gather("time", &tpgate_checkpoint::now().to_string())?[0].parse()?;
-        let mut prepared =
-            peers.run_collectively(|| suite::prepare(manifests, options, world, now), |_| ())?;
+        let mut prepared = peers.run_collectively(
+            || suite::prepare(manifests, options, world, now, tokenizers),
+            |_| (),
+        )?;
         exchange_refusals(peers, &mut prepared)?;
         let agenda = Agenda {
             cases: std::mem::take(&mut prepared.planned),

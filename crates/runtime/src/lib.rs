@@ -20,6 +20,7 @@ pub mod job;
 mod memory;
 mod prompt;
 mod soak;
+mod start_up;
 pub mod suite;
 pub mod tokenize;
 
@@ -115,7 +116,8 @@ pub fn run_rank(
         Err(error) => return Exit::refuse(&error),
     };
     let start_up_limit = early_client.is_none().then(|| limit_start_up(options.timeout));
-    let started = progress::waiting(library.start).refuse_as(RefusalKind::Environment);
+    let start = || progress::waiting(library.start).refuse_as(RefusalKind::Environment);
+    let (started, tokenizers) = start_up::while_loading(manifests, options, start);
     let mpi = match (started, &early_client) {
         (Ok(mpi), _) => mpi,
         (Err(error), Some(client)) => return client.finish_and_wait(refusal(error)),
@@ -130,13 +132,16 @@ pub fn run_rank(
     let work = || {
         let differences = command::agree(&peers, command, options)?;
         let facts = differences.iter().map(|it| (it.flag.to_owned(), it.own.clone()));
-        let job = Job::open(&peers, &client, manifests, options, facts)?;
+        let mut job = Job::open(&peers, &client, manifests, options, facts, tokenizers)?;
         for suite in &job.prepared.suites {
             suite.checkpoint.tensors.on_change(client.checkpoint_changed());
         }
         let ran = job.run(&client);
         command::refuse(&differences).and(ran)?;
-        peers.run_collectively(|| after_cases(&job, &client), |_| ())
+        let done = peers.run_collectively(|| after_cases(&job, &client), |_| ());
+        // Freeing a vocabulary string by string would only delay the verdict.
+        std::mem::forget(std::mem::take(&mut job.prepared.tokenizers));
+        done
     };
     client.finish_and_wait(work().err().and_then(refusal))
 }

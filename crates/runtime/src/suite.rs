@@ -45,9 +45,18 @@ pub struct Suite {
 #[derive(Default)]
 pub struct TokenizerCache(RefCell<Option<(String, Rc<Tokenizer>)>>);
 
+fn cache_key(source: &Source, revision: Option<&str>) -> String {
+    format!("{} {revision:?}", source.label(""))
+}
+
 impl TokenizerCache {
+    /// It has the tokenizer of a folder.
+    pub(crate) fn of(source: &Source, tokenizer: Tokenizer) -> Self {
+        Self(Some((cache_key(source, None), tokenizer.into())).into())
+    }
+
     pub fn get(&self, checkpoint: &Checkpoint) -> Result<Rc<Tokenizer>> {
-        let key = format!("{} {:?}", checkpoint.source.label(""), checkpoint.revision());
+        let key = cache_key(&checkpoint.source, checkpoint.revision());
         let cached =
             self.0.take().filter(|(cached, _)| *cached == key).map(|(_, tokenizer)| tokenizer);
         let tokenizer =
@@ -89,14 +98,21 @@ fn manifests(paths: &[PathBuf], options: &Options) -> Result<Vec<Manifest>> {
     tpgate_manifest::select(all, &options.case, options.tier)
 }
 
-/// Whether any case is to run more than once. A manifest that cannot be read is reported later.
+/// The manifests before the job has started, unless one is a pipe, which can be read only once. One that
+/// cannot be read is reported later.
+fn preview(paths: &[PathBuf], options: &Options) -> Option<Vec<Manifest>> {
+    let can_be_read_again = paths.iter().all(|path| path.is_file() || path.is_dir());
+    can_be_read_again.then(|| manifests(paths, options).unwrap_or_default())
+}
+
+/// Whether any case may be meant to run more than once.
 pub fn has_repeats(paths: &[PathBuf], options: &Options) -> bool {
-    // A pipe can be read only once, so it is taken to have repeats.
-    if paths.iter().any(|path| !path.is_file() && !path.is_dir()) {
-        return true;
-    }
-    let all = manifests(paths, options).unwrap_or_default();
-    all.iter().flat_map(|manifest| &manifest.testcases).any(|case| case.determinism_reruns > 0)
+    let repeats = |it: &Manifest| it.testcases.iter().any(|case| case.determinism_reruns > 0);
+    preview(paths, options).is_none_or(|all| all.iter().any(repeats))
+}
+
+pub(crate) fn first_model(paths: &[PathBuf], options: &Options) -> Option<String> {
+    options.model.clone().or_else(|| preview(paths, options)?.first()?.model())
 }
 
 /// Opens every manifest. If one cannot be run, its cases are marked `not_run` and the others go on.
@@ -106,8 +122,10 @@ pub fn prepare(
     options: &Options,
     world: usize,
     now: DateTime,
+    tokenizers: TokenizerCache,
 ) -> Result<Prepared> {
-    let (mut prepared, mut fault_sites) = (Prepared::default(), Vec::new());
+    let (mut prepared, mut fault_sites) =
+        (Prepared { tokenizers, ..Prepared::default() }, Vec::new());
     for (index, manifest) in manifests(paths, options)?.iter().enumerate() {
         let prefix =
             manifest.path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default();
