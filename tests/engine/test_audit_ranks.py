@@ -1,5 +1,6 @@
 """An audit on several ranks gives the verdict of one process, and so does a shared prefix."""
 
+import copy
 import os
 import shutil
 import signal
@@ -57,10 +58,10 @@ def test_each_rank_reads_only_the_weights_of_its_own_sites(gate):
     dense(gate.home / "model")
     folder = record(gate, load(gate.home / "model"), False)
     for layer in (0, 3):
-        copy = shutil.copytree(gate.home / "model", gate.home / f"wrong-{layer}/model")
-        tensors = load_file(copy / "model.safetensors")
+        wrong = shutil.copytree(gate.home / "model", gate.home / f"wrong-{layer}/model")
+        tensors = load_file(wrong / "model.safetensors")
         tensors[f"model.layers.{layer}.mlp.up_proj.weight"] *= 2
-        save_file(tensors, copy / "model.safetensors")
+        save_file(tensors, wrong / "model.safetensors")
 
     def audit(*layers):
         words = ["audit", folder, "--model", "model"]
@@ -111,6 +112,37 @@ def test_a_followed_recording_that_never_gets_its_seal_fails(gate, model):
             ["timeout", "--preserve-status", 2, TPGATE, "audit", folder, "--follow"]
         )
     assert "no seal" in done.exits(1).stdout
+
+
+@KINDS
+@pytest.mark.parametrize("maker", [dense, made_moe.qwen3_next])
+def test_of_short_requests_in_one_batch_only_the_wrong_one_fails(gate, maker, cache_only):
+    maker(gate.home / "model")
+    model = load(gate.home / "model")
+    requests = [IDS[:, 20 * at :][:, : 9 + at] for at in range(5)]
+    with Tap(model, folder := gate.fresh(), cache_only=cache_only), torch.no_grad():
+        for index, ids in enumerate(requests):
+            for tensor in model.model.layers[1].mlp.parameters():
+                tensor.data *= {3: 2, 4: 0.5}.get(index, 1)
+            model(ids)
+    done = gate.judged("audit", folder).exits(1)
+    assert [it["verdict"] == "pass" for it in done.verdict["cases"]] == [1, 1, 1, 0, 1]
+
+
+def test_a_recurrent_model_computes_a_shared_prefix_once_and_judges_each_tail(gate):
+    made.qwen3_5_text(gate.home / "model")
+    model = load(gate.home / "model")
+    cache = transformers.DynamicCache(config=model.config)
+    with Tap(model, folder := gate.fresh(), cache_only=True), torch.no_grad():
+        model(IDS[:, :150], cache=cache)
+        for index in range(4):
+            own = copy.deepcopy(cache)
+            if index == 2:
+                own.layers[0].recurrent_states[0].zero_()
+            model(IDS[:, 150 + index :][:, :1], cache=own)
+    done = gate.judged("audit", folder, env={"RUST_LOG": "tpgate_checker=debug"}).exits(1)
+    assert [it["verdict"] == "pass" for it in done.verdict["cases"]] == [1, 1, 1, 0, 1]
+    assert done.stderr.count("a prefix tokens=150 seeds=0..1") == 1
 
 
 @KINDS

@@ -1,12 +1,8 @@
 //! How one token's row differs from the expected one, whether it was seen whole or as a sketch.
 
-use std::sync::LazyLock;
-
 use tpgate_evidence::{measurement::Statistic, rounding::Rounding};
 use tpgate_kernels::cpu::Path;
 use tpgate_numerics::projection::Sketch;
-
-pub static PATH: LazyLock<Path> = LazyLock::new(Path::detect);
 
 /// An error is taken relative to at least this norm. Near the end of f32's range, correct kernels
 /// differ in whether a product underflows to zero, and rows so small have no effect on the model.
@@ -40,7 +36,7 @@ pub fn relative(distance: f64, size: f64) -> f32 {
 
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
     let ((whole, rest), (other, other_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    PATH.run(
+    Path::detect().run(
         #[inline(always)]
         || {
             let mut sums = [0.0; 8];

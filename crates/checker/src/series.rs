@@ -75,11 +75,16 @@ impl Series {
         for (statistic, sign) in
             [(Statistic::Factor, 1.0), (Statistic::Factor, -1.0), (Statistic::Error, 1.0)]
         {
-            let values = samples.iter().map(|it| sign * it.value(statistic) / it.noise);
+            let values =
+                Vec::from_iter(samples.iter().map(|it| sign * it.value(statistic) / it.noise));
+            let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             for length in STRETCH_LENGTHS.into_iter().filter(|it| *it <= 4.0 * samples.len() as f32)
             {
                 let level = self.limit(stage, statistic).slope_at(length);
-                let stretches = stretches_above(level, values.clone()).into_iter();
+                if largest <= level {
+                    continue;
+                }
+                let stretches = stretches_above(level, values.iter().copied()).into_iter();
                 let of_several = stretches.filter(|rows| rows.len() > 1);
                 found.extend(of_several.map(|rows| self.mean(statistic, &samples[rows])));
             }
@@ -88,32 +93,38 @@ impl Series {
         found
     }
 
-    fn phase_readings(&self, stage: Stage, samples: &[Sample]) -> Vec<Reading> {
-        let of_token = |it: &Sample| {
-            let factor =
-                Reading::of_token(Statistic::Factor, it.position, it.factor, it.factor_noise);
+    fn phase_readings(&self, stage: Stage, samples: &[Sample], all: &mut Vec<Reading>) {
+        let first = all.len();
+        for it in samples {
+            all.push(Reading::of_token(Statistic::Error, it.position, it.error, it.noise));
             // A factor is no larger than the error, so it says more only if its noise is smaller.
-            let error = Reading::of_token(Statistic::Error, it.position, it.error, it.noise);
-            [error].into_iter().chain((it.factor_noise < it.noise).then_some(factor))
-        };
-        let tokens = Vec::from_iter(samples.iter().flat_map(of_token));
-        // A steady error in the tokens before the first wrong one shows where the fault starts.
-        let first_wrong = tokens.iter().find(|it| self.ratio(stage, **it).exceeds(1.0));
-        let before = within(samples, &(0..first_wrong.map_or(usize::MAX, |it| it.position)));
-        if before.is_empty() || !self.limit(stage, Statistic::Error).is_statistical() {
-            return tokens;
+            if it.factor_noise < it.noise {
+                all.push(Reading::of_token(
+                    Statistic::Factor,
+                    it.position,
+                    it.factor,
+                    it.factor_noise,
+                ));
+            }
         }
-        let whole = [Statistic::Factor, Statistic::Error].map(|it| self.mean(it, before));
-        [&self.stretches(stage, before), &whole[..], &tokens].concat()
+        // A steady error in the tokens before the first wrong one shows where the fault starts.
+        let first_wrong = all[first..].iter().find(|it| self.ratio(stage, **it).exceeds(1.0));
+        let before = within(samples, &(0..first_wrong.map_or(usize::MAX, |it| it.position)));
+        if !before.is_empty() && self.limit(stage, Statistic::Error).is_statistical() {
+            let whole = [Statistic::Factor, Statistic::Error].map(|it| self.mean(it, before));
+            all.splice(first..first, self.stretches(stage, before).into_iter().chain(whole));
+        }
     }
 
     /// Every reading of one rank's samples, in the order of how well each would place a fault.
     pub fn readings(&self, stage: Stage, samples: &[Sample]) -> Vec<Reading> {
-        let of_phase = |(phase, positions): &(Phase, Range<usize>)| {
-            let (phase, all) = (*phase, self.phase_readings(stage, within(samples, positions)));
-            all.into_iter().map(move |reading| Reading { phase, ..reading })
-        };
-        self.phases.iter().flat_map(of_phase).collect()
+        let mut all = Vec::with_capacity(samples.len() + 16);
+        for (phase, positions) in &self.phases {
+            let first = all.len();
+            self.phase_readings(stage, within(samples, positions), &mut all);
+            all[first..].iter_mut().for_each(|it| it.phase = *phase);
+        }
+        all
     }
 
     /// Keeps the readings that the judge can ask for: the first that would confirm a fault, the

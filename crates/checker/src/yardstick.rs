@@ -20,6 +20,8 @@ use crate::{
 const RUNS: [u64; 3] = [2, 8, 24];
 /// A value above this fraction of its bound is near it.
 const NEAR_BOUND: f32 = 0.8;
+/// The same for a token that has had only one run, whose yardstick may be too long by chance.
+const NEAR_AFTER_ONE_RUN: f32 = 0.6;
 /// A value above this multiple of its bound is far beyond it.
 const FAR_BEYOND: f32 = 4.0;
 
@@ -75,6 +77,12 @@ impl Moves {
     /// Whether any of the wanted groups has had no run.
     pub fn is_unmeasured(&self, wanted: &[bool]) -> bool {
         self.fewest(wanted) == Some(0)
+    }
+
+    /// The seed of one run for all rows, where most are sure to need it. It counts as done from here on.
+    pub fn first_run(&mut self) -> Range<u64> {
+        self.runs.fill(1);
+        0..1
     }
 
     /// A flag for each group.
@@ -139,7 +147,10 @@ impl Moves {
             let groups = group(reading.position)..=group(reading.last);
             let is_sure = ratio.exceeds(FAR_BEYOND)
                 && self.runs[groups.clone()].iter().all(|it| *it >= enough);
-            if ratio.exceeds(NEAR_BOUND) && !is_sure {
+            let had_one_run = || self.runs[groups.clone()].contains(&1);
+            if !is_sure
+                && (ratio.exceeds(NEAR_BOUND) || ratio.exceeds(NEAR_AFTER_ONE_RUN) && had_one_run())
+            {
                 wanted[groups].fill(true);
             }
             sure += usize::from(is_sure);

@@ -151,11 +151,12 @@ impl Rope {
     }
 
     /// A table like that of [`Self::cos_sin`], which undoes its rotations.
-    pub fn undoing(&self, positions: std::ops::Range<usize>) -> Vec<f32> {
+    pub fn undoing(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
         let mut table = self.cos_sin(positions);
-        for (index, value) in table.iter_mut().enumerate() {
-            let is_sine = index / self.frequencies.len() % 2 == 1;
-            *value *= if is_sine { -1.0 } else { 1.0 } / self.gain.powi(2);
+        for (half, sign) in
+            table.chunks_mut(self.frequencies.len().max(1)).zip([1.0, -1.0].iter().cycle())
+        {
+            half.iter_mut().for_each(|it| *it *= sign / self.gain.powi(2));
         }
         table
     }
@@ -170,13 +171,15 @@ impl Rope {
 
     /// Returns a row for each position, with the cosines and then the sines. They are computed in
     /// f64 and rounded, so that hosts with different maths libraries get the same bits.
-    pub fn cos_sin(&self, positions: std::ops::Range<usize>) -> Vec<f32> {
-        let mut table = Vec::with_capacity(positions.len() * self.frequencies.len() * 2);
+    pub fn cos_sin(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
+        let (mut table, mut sines) = (Vec::new(), Vec::new());
         for position in positions {
-            let angles =
-                self.frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));
-            table.extend(angles.clone().map(|angle| angle.cos() as f32 * self.gain));
-            table.extend(angles.map(|angle| angle.sin() as f32 * self.gain));
+            for frequency in &self.frequencies {
+                let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+                table.push(cos as f32 * self.gain);
+                sines.push(sin as f32 * self.gain);
+            }
+            table.append(&mut sines);
         }
         table
     }

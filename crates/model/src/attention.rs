@@ -117,35 +117,24 @@ impl Attention {
         Ok([k.quantize_if(&keys, self.cached[0])?, k.quantize_if(&values, self.cached[1])?])
     }
 
-    /// Adds rows of an engine's cache to ours, from position `start` on.
-    pub fn store_cached(
-        &self,
-        k: &dyn Kernels,
-        cache: &mut KvCache,
-        start: usize,
-        rows: [Tensor; 2],
-    ) -> Result<()> {
-        let [keys, values] = match &self.projections {
-            Projections::Separate { .. } => rows,
-            Projections::Latent(latent) => latent.expand(k, rows)?,
-        };
-        k.store(cache, start, &keys, &values)
+    /// Makes rows of an engine's cache into those that ours has.
+    pub fn expand(&self, k: &dyn Kernels, rows: [Tensor; 2]) -> Result<[Tensor; 2]> {
+        match &self.projections {
+            Projections::Separate { .. } => Ok(rows),
+            Projections::Latent(latent) => latent.expand(k, rows),
+        }
     }
 
     /// Adds the tokens' keys and values to the cache.
     pub fn store(&self, k: &dyn Kernels, x: Hidden, cache: &mut KvCache) -> Result<()> {
         let normed = self.normalize(k, &self.project_keys_and_values(k, x.rows)?)?;
-        self.store_cached(
-            k,
-            cache,
-            x.positions.range.start,
-            self.as_cached(k, normed, x.positions)?,
-        )
+        let [keys, values] = self.expand(k, self.as_cached(k, normed, x.positions)?)?;
+        k.store(cache, x.positions.range.start, &keys, &values)
     }
 
     pub fn forward(&self, k: &dyn Kernels, x: Hidden, cache: &mut KvCache) -> Result<Tensor> {
         self.store(k, x, cache)?;
-        self.attend(k, x, cache)
+        self.attend_with(k, x, |q| self.heads(k, q, cache, x.positions.range.start))
     }
 
     /// The queries before rope, and the gates on the heads if there are any.
@@ -167,15 +156,29 @@ impl Attention {
         Ok((queries, gates))
     }
 
-    /// The cache must already have the tokens' own keys and values.
-    pub fn attend(&self, k: &dyn Kernels, x: Hidden, cache: &KvCache) -> Result<Tensor> {
-        let (queries, gates) = self.queries_and_gates(k, x.rows)?;
-        let queries = k.rope(&queries, x.positions.cos_sin(k, self.layer)?, self.head_dim)?;
-        let q = &k.scale(&k.quantize_if(&queries, self.queries)?, self.multiplier)?;
-        let (start, kv_head_of) = (x.positions.range.start, &self.heads.shared_of);
+    /// Attends for the queries from position `start` on, whose own keys and values the cache must have.
+    pub fn heads(
+        &self,
+        k: &dyn Kernels,
+        q: &Tensor,
+        cache: &KvCache,
+        start: usize,
+    ) -> Result<Tensor> {
         let softmax =
             Softmax { window: self.layer.window, cap: self.cap, sinks: self.sinks.as_ref() };
-        let attended = k.attend(AttentionInputs { q, cache, start, kv_head_of, softmax })?;
+        k.attend(AttentionInputs { q, cache, start, kv_head_of: &self.heads.shared_of, softmax })
+    }
+
+    /// `heads` is given the queries of all the rows.
+    pub fn attend_with(
+        &self,
+        k: &dyn Kernels,
+        x: Hidden,
+        heads: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let (queries, gates) = self.queries_and_gates(k, x.rows)?;
+        let queries = k.rope(&queries, x.positions.cos_sin(k, self.layer)?, self.head_dim)?;
+        let attended = heads(&k.scale(&k.quantize_if(&queries, self.queries)?, self.multiplier)?)?;
         match (&self.projections, gates) {
             (Projections::Latent(latent), _) => latent.without_padding(k, &attended),
             (_, Some(gates)) => k.gate(&attended, &gates, Activation::Sigmoid),

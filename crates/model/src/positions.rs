@@ -8,7 +8,9 @@ use tpgate_kernels::{Kernels, Tensor};
 
 /// The positions of the tokens in one batch, with their rotary tables.
 pub struct Positions<'a> {
+    /// If there are several `spans`, it only counts their rows.
     pub range: Range<usize>,
+    pub spans: Vec<Range<usize>>,
     config: &'a Config,
     /// One for the model's rope, and one for that of its sliding layers.
     cos_sin: [OnceCell<Tensor>; 2],
@@ -27,7 +29,16 @@ impl<'a> Positions<'a> {
     }
 
     pub fn new(config: &'a Config, range: Range<usize>) -> Self {
-        Self { range, config, cos_sin: Default::default() }
+        Self::of_spans(config, vec![range])
+    }
+
+    /// The spans may be of different sequences. Only [`crate::Attention::attend_with`] keeps those apart.
+    pub fn of_spans(config: &'a Config, spans: Vec<Range<usize>>) -> Self {
+        let range = match &spans[..] {
+            [only] => only.clone(),
+            all => 0..all.iter().map(Range::len).sum(),
+        };
+        Self { range, spans, config, cos_sin: Default::default() }
     }
 
     /// Returns the rotary cosines and sines. They are computed on the first call and then reused,
@@ -38,8 +49,11 @@ impl<'a> Positions<'a> {
         if let Some(cos_sin) = own.get() {
             return Ok(cos_sin);
         }
-        let cos_sin =
-            k.tensor(rows, 2 * rope.frequencies.len(), rope.cos_sin(self.range.clone()))?;
+        let cos_sin = k.tensor(
+            rows,
+            2 * rope.frequencies.len(),
+            rope.cos_sin(self.spans.iter().cloned().flatten()),
+        )?;
         Ok(own.get_or_init(|| cos_sin))
     }
 }

@@ -163,9 +163,8 @@ impl<'a> Measurer<'a> {
             ));
         }
         let (progress, mut done) = (Progress::new(), 0);
-        let (k, in_parallel) = (&*kernels, self.on.in_parallel);
-        let auditor =
-            Auditor::new(k, checkpoint, stages, arithmetic, &requests, threshold, in_parallel);
+        let (k, cores) = (&*kernels, self.on.cores);
+        let auditor = Auditor::new(k, checkpoint, stages, arithmetic, &requests, threshold, cores);
         // A site's tensors are digested just before they are loaded, so that the disk is read once.
         auditor.run(self.workers, pools, &mut |site| {
             // A recording of the cache goes through the sites once for each batch of requests.

@@ -165,7 +165,7 @@ fn cut(
         stages,
         checkpoint: &checkpoint,
         device: &measurer.on.device,
-        in_parallel: measurer.on.in_parallel,
+        cores: measurer.on.cores,
     };
     Ok((failure.cut()?, text))
 }

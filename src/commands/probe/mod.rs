@@ -187,14 +187,14 @@ fn with_own_model<T>(
     })?;
     let parallelism = Parallelism { world: args.world.unwrap_or(1), expert_parallel: false };
     Plan::new(&checkpoint.config, parallelism).context("--world")?;
-    let ReferenceDevice { device, in_parallel } = part.device()?;
+    let ReferenceDevice { device, cores } = part.device()?;
     let kernels = device.kernels(Numerics { precision: Precision::Fp32, exact: false })?;
     let endpoint = Endpoint {
         kernels: &*kernels,
         checkpoint: &checkpoint,
         precision: precision_of(args, checkpoint.precision()),
         world: args.world,
-        in_parallel,
+        in_parallel: cores > Some(1),
         workers: part.workers,
         progress: &|_, _, _| (),
     };

@@ -17,7 +17,7 @@ use tpgate_base::ids::{Rank, Site};
 use tpgate_evidence::{
     cause::{Cause, Scaled},
     measurement::{Measurement, Phase, Reading, Stage, Statistic},
-    statistic::Fit,
+    statistic::{Fit, FitSums, independent_count},
 };
 
 use crate::{
@@ -91,9 +91,15 @@ impl Series {
         directions: &[Direction],
         tokens: impl Iterator<Item = (usize, &'t Token)> + Clone,
     ) -> Vec<Tested> {
+        let mut sums = vec![FitSums::default(); directions.len()];
+        for (group, token) in tokens.clone() {
+            let each = sums.iter_mut().enumerate();
+            each.for_each(|(index, sums)| sums.add(token.along(index, group, self.rounding.size)));
+        }
+        let repeats =
+            tokens.clone().count() as f32 / independent_count(tokens.clone().map(|it| it.0));
         let test = |index: usize| {
-            let each = tokens.clone().map(|(group, it)| it.along(index, group, self.rounding.size));
-            let fit = Fit::of(&Vec::from_iter(each), self.threshold);
+            let fit = sums[index].fit(repeats, self.threshold);
             let own = &directions[index];
             // An adapter may add so little to a partial that rounding the sum loses it.
             let is_whole = |it: &Direction| (it.site, &it.ranks) == (own.site, &own.ranks);

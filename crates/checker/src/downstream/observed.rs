@@ -32,8 +32,8 @@ impl Token {
     /// A token that rounding moves far must not outweigh the others, so each is measured in units
     /// of its own error, or of one `rounding` if that is more.
     pub fn along(&self, direction: usize, group: usize, rounding: f32) -> Along {
-        let square = f64::from(self.error.max(rounding)).powi(2);
-        let [error, direction] = self.products[direction].map(|it| f64::from(it) / square);
+        let scale = f64::from(self.error.max(rounding)).powi(2).recip();
+        let [error, direction] = self.products[direction].map(|it| f64::from(it) * scale);
         Along::new(group, error, direction).by_angle(1.0, 1.0)
     }
 
@@ -84,8 +84,8 @@ impl Observed {
         parts: &[Part],
         scaled: &[Part],
         rows: [&[f32]; 2],
-        of_parts: &[Vec<f32>],
-        directions: &[Vec<f32>],
+        of_parts: &[&[f32]],
+        directions: &[&[f32]],
     ) {
         let width = parts.iter().map(|it| it.columns.end).max().unwrap_or(1);
         for (row, (got, expected)) in
@@ -108,7 +108,7 @@ impl Observed {
             let error = Vec::from_iter(got.iter().zip(expected).map(|(got, it)| got - it));
             let square = dot(expected, expected).max(MIN_NORM * MIN_NORM);
             let relative = |products: [f64; 2]| products.map(|it| (it / square) as f32);
-            let of_block = |all: &Vec<f32>| {
+            let of_block = |all: &&[f32]| {
                 let own = &all[row * width..][..width];
                 relative([dot(&error, own), dot(own, own)])
             };

@@ -51,6 +51,8 @@ fn observe(plan: &ViewPlan, tokens: usize, seed: u64, fault: Fault) -> Observed 
         };
         let parts = Vec::from_iter(plan.parts.iter().enumerate().map(of_part));
         let rows = [&parts.concat()[..WIDTH], &expected];
+        let [parts, directions] =
+            [&parts[..], &directions].map(|it| Vec::from_iter(it.iter().map(|it| &it[..])));
         observed.add(&plan.parts, &[], rows, &parts, &directions);
     }
     observed.samples.iter_mut().flatten().for_each(|it| *it = it.with_noise(2.0 * NOISE));

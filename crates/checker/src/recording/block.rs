@@ -7,7 +7,7 @@ mod recorded;
 mod sharding;
 mod variants;
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use anyhow::Result;
 use dense::RecordedDense;
@@ -28,7 +28,8 @@ use tpgate_numerics::projection::{Lanes, Sketch};
 
 use super::{
     Auditor,
-    pass::{Missing, PassAudit},
+    batches::SiteAudit,
+    pass::{Missing, PassAudit, places},
     stream,
     sums::{self, SumRow},
 };
@@ -76,22 +77,38 @@ impl<'a> BlockAudit<'a> {
         Ok(Self { block, addition: auditor.reference().addition(site)?, next })
     }
 
-    pub fn check(&self, mut pass: PassAudit) -> Result<()> {
-        let site = pass.site;
-        let block = self.block.as_deref().ok_or_else(|| {
+    fn block(&self, site: Site) -> Result<&dyn RecordedBlock, Missing> {
+        self.block.as_deref().ok_or_else(|| {
             Missing(format!(
                 "the tap did not find the projection that ends {site} on every rank; if it is not \
                  called `o_proj`, `out_proj` or `down_proj`, give the tap `names`"
             ))
-        })?;
+        })
+    }
+}
+
+impl SiteAudit for BlockAudit<'_> {
+    type Together = (Outputs, Expected);
+
+    fn compute(&self, passes: &[PassAudit]) -> Result<Vec<Self::Together>> {
+        let PassAudit { auditor, site, .. } = passes[0];
+        let block = self.block(site)?;
+        let rows =
+            Vec::from_iter(passes.iter().flat_map(|it| &it.pass.rows[it.positions()]).copied());
+        let all = Outputs::read(auditor, site, &rows, block.terms().is_sharded())?;
+        let expected = block.expected(passes, &all)?;
+        Ok(places(passes).map(|rows| all.part(rows)).zip(expected).collect())
+    }
+
+    fn check(&self, mut pass: PassAudit, computed: Option<Self::Together>) -> Result<()> {
+        let (site, block) = (pass.site, self.block(pass.site)?);
         let (residual, terms) = (stream::check_norm(&mut pass, block.norm())?, block.terms());
         if block.rounds_all_tokens_alike() {
             pass.series.groups.join();
         }
         let (pass, series) = (&pass, &pass.series);
-        let rows = &pass.pass.rows[pass.positions()];
-        let outputs = Outputs::read(pass.auditor, site, rows, terms.is_sharded())?;
-        let expected = block.expected(pass, &outputs)?;
+        let alone = || self.compute(slice::from_ref(pass)).map(|mut it| it.remove(0));
+        let (outputs, expected) = computed.map_or_else(alone, Ok)?;
         let both = Both { pass, expected: &expected, outputs: &outputs };
         let run = |spans: &[Range<usize>], seed| block.perturbed_run(both, spans, seed);
         let project = |spans: &[Range<usize>], seed| block.perturbed_projection(both, spans, seed);

@@ -6,13 +6,15 @@ use anyhow::Result;
 use tpgate_base::{ids::Site, sync::lock};
 use tpgate_evidence::{
     measurement::Stage,
-    tap::{TapJournal, TensorName},
+    tap::{TapJournal, TensorName, requests::Pass},
 };
 use tpgate_numerics::projection::Sketch;
 
 use super::{
-    Auditor, chosen,
-    pass::{Missing, PassAudit},
+    Auditor,
+    batches::SiteAudit,
+    chosen,
+    pass::{CHUNK_ROWS, Missing, PassAudit},
     stream,
 };
 use crate::{
@@ -21,23 +23,31 @@ use crate::{
 };
 
 /// How many tokens' logits are computed at a time.
-const CHUNK_ROWS: usize = 16;
+pub const LOGIT_ROWS: usize = 32;
 
-pub struct HeadAudit {
+/// Some rows of the recording, and the logits of each.
+pub type Logits = (Vec<usize>, Vec<f32>);
+
+pub struct HeadAudit<'a> {
+    auditor: &'a Auditor<'a>,
     pub head: HeadReference,
     /// Each rank's part of the vocabulary, if the tap knew it.
     pub shards: Option<Vec<Range<usize>>>,
 }
 
-impl HeadAudit {
-    pub fn load(auditor: &Auditor) -> Result<Self> {
+impl<'a> HeadAudit<'a> {
+    pub fn load(auditor: &'a Auditor) -> Result<Self> {
         let vocabulary = auditor.checkpoint.config.vocab_size;
         // An engine may pad the vocabulary with rows of zeros, which add nothing to a sketch.
         let clip = |range: Range<usize>| range.start.min(vocabulary)..range.end.min(vocabulary);
         let shards =
             TapJournal::columns(auditor.stages.at(Site::LOGITS), Site::LOGITS, Some(vocabulary));
         let head = HeadReference::whole(&auditor.reference())?;
-        Ok(Self { head, shards: shards.map(|shards| shards.into_iter().map(clip).collect()) })
+        Ok(Self {
+            auditor,
+            head,
+            shards: shards.map(|shards| shards.into_iter().map(clip).collect()),
+        })
     }
 
     /// Each rank's own logits, and all the logits as it has gathered them.
@@ -57,7 +67,48 @@ impl HeadAudit {
         Ok([own, gathered])
     }
 
-    pub fn check(&self, mut pass: PassAudit) -> Result<()> {
+    fn rows_with_logits(&self, pass: &Pass) -> Vec<usize> {
+        let journal = self.auditor.stages.at(Site::LOGITS)[0];
+        pass.rows[pass.first_own..].iter().copied().filter(|it| journal.has_logits(*it)).collect()
+    }
+
+    /// The logits of some rows before any multiplier. They are taken from `computed` if it has those.
+    pub fn logits(&self, rows: &[usize], computed: &mut Option<Logits>) -> Result<Vec<f32>> {
+        if let Some((_, logits)) = computed.take().filter(|it| it.0 == rows) {
+            return Ok(logits);
+        }
+        let input = self.auditor.shared_rows(Site::LOGITS, TensorName::Input, rows)?;
+        self.head.logits(
+            &self.auditor.reference(),
+            &(0..self.auditor.checkpoint.config.vocab_size),
+            &input,
+        )
+    }
+}
+
+impl SiteAudit for HeadAudit<'_> {
+    type Together = Logits;
+
+    fn rows(&self, pass: &Pass) -> usize {
+        self.rows_with_logits(pass).len().max(1) * CHUNK_ROWS / LOGIT_ROWS
+    }
+
+    fn compute(&self, passes: &[PassAudit]) -> Result<Vec<Logits>> {
+        let each = Vec::from_iter(passes.iter().map(|it| self.rows_with_logits(it.pass)));
+        let (rows, width) = (each.concat(), self.auditor.checkpoint.config.vocab_size);
+        if rows.is_empty() || self.head.spec.is_none() {
+            return Ok(vec![Logits::default(); passes.len()]);
+        }
+        let all = self.logits(&rows, &mut None)?;
+        let mut rest = &all[..];
+        let own = |rows: Vec<usize>| {
+            let logits = rest.split_off(..rows.len() * width).unwrap_or_default().to_vec();
+            (rows, logits)
+        };
+        Ok(each.into_iter().map(own).collect())
+    }
+
+    fn check(&self, mut pass: PassAudit, mut computed: Option<Logits>) -> Result<()> {
         stream::check_norm(&mut pass, &self.head.norm)?;
         let auditor = pass.auditor;
         let (width, rounding) = (auditor.checkpoint.config.vocab_size, pass.series.rounding);
@@ -79,11 +130,9 @@ impl HeadAudit {
         }
 
         let mut samples: [ByRank<Sample>; 2] = [0, 1].map(|_| vec![Vec::new(); own.len()]);
-        for chunk in positions.chunks(CHUNK_ROWS) {
+        for chunk in positions.chunks(LOGIT_ROWS) {
             let rows: Vec<usize> = chunk.iter().map(|&at| pass.pass.rows[at]).collect();
-            let input = auditor.shared_rows(Site::LOGITS, TensorName::Input, &rows)?;
-
-            let mut logits = self.head.logits(&auditor.reference(), &(0..width), &input)?;
+            let mut logits = self.logits(&rows, &mut computed)?;
             let first_row = |ranks: &ByRank<Option<Sketch>>| {
                 Vec::from_iter(ranks.iter().filter_map(|it| it[pass.row(chunk[0])]))
             };

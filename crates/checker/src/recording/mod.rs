@@ -5,6 +5,7 @@
 //! next.
 
 mod alone;
+mod batches;
 mod block;
 mod cache;
 mod chosen;
@@ -37,7 +38,7 @@ use tpgate_evidence::{
         requests::{Pass, Request},
     },
 };
-use tpgate_kernels::{Kernels, Tensor};
+use tpgate_kernels::{Kernels, Tensor, cpu::Path};
 use tpgate_numerics::{
     precision::Precision,
     projection::{Projection, Sketch},
@@ -46,18 +47,15 @@ use tpgate_numerics::{
 use self::{
     block::BlockAudit,
     head::HeadAudit,
-    pass::{Missing, PassAudit, Progress},
+    pass::{Missing, Progress},
     prefixes::{Prefixes, SharedStarts},
     probed::Probed,
 };
 use crate::{
     ByRank, Pools, Workers,
     reference::{Reference, shard_ranges, sharding::Split},
-    sample::PATH,
 };
 
-/// Measures one pass of a request at a site.
-type CheckPass<'a> = dyn Fn(PassAudit) -> Result<()> + Sync + 'a;
 pub type BeforeSite<'a> = &'a mut dyn FnMut(Site) -> Result<()>;
 
 pub struct Auditor<'a> {
@@ -73,6 +71,8 @@ pub struct Auditor<'a> {
     shared_starts: SharedStarts,
     threshold: Threshold,
     projection: Projection,
+    /// How many cores compute, unless a GPU does.
+    cores: Option<usize>,
     in_parallel: bool,
 }
 
@@ -90,7 +90,7 @@ impl<'a> Auditor<'a> {
         arithmetic: &'a Arithmetic,
         requests: &'a [&'a Request],
         threshold: Threshold,
-        in_parallel: bool,
+        cores: Option<usize>,
     ) -> Self {
         let config = &checkpoint.config;
         let sites = config.sites(false).into_iter();
@@ -118,7 +118,8 @@ impl<'a> Auditor<'a> {
             shared_starts: SharedStarts::among(requests),
             threshold,
             projection,
-            in_parallel,
+            cores,
+            in_parallel: cores > Some(1),
         }
     }
 
@@ -154,35 +155,11 @@ impl<'a> Auditor<'a> {
         requests: &[usize],
         last_split: &mut Option<Split>,
     ) -> Result<()> {
-        let each = |check: &CheckPass| self.for_each_pass(site, requests, check);
         match site.op {
-            Op::Embed => each(&|pass| stream::check_embedding(&pass, next)),
-            Op::Logits => {
-                let head = HeadAudit::load(self)?;
-                each(&|pass| head.check(pass))
-            }
-            _ => {
-                let block = BlockAudit::load(self, site, next, last_split)?;
-                each(&|pass| block.check(pass))
-            }
+            Op::Embed => self.audit_site(site, requests, &stream::EmbeddingAudit(next)),
+            Op::Logits => self.audit_site(site, requests, &HeadAudit::load(self)?),
+            _ => self.audit_site(site, requests, &BlockAudit::load(self, site, next, last_split)?),
         }
-    }
-
-    fn for_each_pass(&self, site: Site, requests: &[usize], check: &CheckPass) -> Result<()> {
-        let rank = tracing::Span::current();
-        let of_request = |index: usize| {
-            let (request, progress) = (self.requests[index], &self.progress[index]);
-            let span = tracing::debug_span!(parent: &rank, "audit", request = ?request.name, %site);
-            for pass in request.passes.iter().filter(|_| lock(progress).audit.unfinished.is_none())
-            {
-                if let Err(error) = span.in_scope(|| check(PassAudit::new(self, site, index, pass)))
-                {
-                    lock(progress).audit.unfinished = Some(error.downcast::<Missing>()?.0);
-                }
-            }
-            Ok(())
-        };
-        crate::each(self.in_parallel, requests.to_vec(), of_request)
     }
 
     /// Puts those that share a prefix next to each other, so that its state is still kept.
@@ -240,7 +217,7 @@ impl<'a> Auditor<'a> {
     /// Sketches some columns of each row of a matrix that is `width` wide.
     fn sketch_columns(&self, values: &[f32], width: usize, columns: &Range<usize>) -> Vec<Sketch> {
         let mut sketches = Vec::with_capacity(values.len() / width);
-        PATH.run(
+        Path::detect().run(
             #[inline(always)]
             || {
                 for row in values.chunks_exact(width) {
@@ -277,7 +254,7 @@ impl<'a> Auditor<'a> {
 
     /// Puts recorded rows on the device. An engine under autocast keeps some of them in fp32.
     fn upload(&self, mut values: Vec<f32>, width: usize) -> Result<Tensor> {
-        PATH.run(
+        Path::detect().run(
             #[inline(always)]
             || self.precision().round_all(&mut values),
         );

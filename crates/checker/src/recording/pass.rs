@@ -73,7 +73,7 @@ pub struct PassAudit<'a> {
     pub series: Series,
     /// It is shared by the passes of a request.
     pub progress: &'a Mutex<Progress>,
-    projections: Projections<'a>,
+    pub projections: Projections<'a>,
 }
 
 /// The positions that a pass computed itself, in each phase that it has.
@@ -85,6 +85,12 @@ pub fn phases(request: &Request, pass: &Pass) -> Vec<(Phase, Range<usize>)> {
 pub fn chunks(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     let end = positions.end;
     positions.step_by(CHUNK_ROWS).map(move |start| start..end.min(start + CHUNK_ROWS))
+}
+
+/// Where each pass's own rows lie, if those of all follow each other.
+pub fn places<'p>(passes: &'p [PassAudit]) -> impl Iterator<Item = Range<usize>> + 'p {
+    let lengths = Vec::from_iter(passes.iter().map(|it| it.positions().len()));
+    lengths.into_iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end))
 }
 
 impl<'a> PassAudit<'a> {
@@ -128,7 +134,8 @@ impl<'a> PassAudit<'a> {
     /// The engine's input of the site's block at some positions.
     pub fn input(&self, positions: Range<usize>) -> Result<Tensor> {
         let rows = &self.rows[positions.clone()];
-        let input = self.auditor.shared_rows(self.site, TensorName::Input, rows)?;
+        let read = || self.auditor.shared_rows(self.site, TensorName::Input, rows);
+        let input = self.projections.input_from_batch(&positions).unwrap_or_else(read)?;
         self.projections.set_input(&input, positions.start);
         Ok(input)
     }

@@ -25,6 +25,15 @@ impl SharedStarts {
     }
 }
 
+/// How many leading rows are the same.
+pub fn common_length(a: &[usize], b: &[usize]) -> usize {
+    const BLOCK: usize = 64;
+    let length = a.len().min(b.len());
+    let first = BLOCK
+        * a.chunks_exact(BLOCK).zip(b.chunks_exact(BLOCK)).take_while(|(a, b)| a == b).count();
+    (first..length).find(|at| a[*at] != b[*at]).unwrap_or(length)
+}
+
 struct Kept<T> {
     /// The seed of the perturbed run that it belongs to, if it does.
     seed: Option<u64>,
@@ -52,7 +61,7 @@ impl<T> Prefixes<T> {
     /// only if it `can_be_cut`.
     pub fn take(&self, seed: Option<u64>, rows: &[usize], can_be_cut: bool) -> Option<(T, usize)> {
         let kept = &mut *lock(&self.kept);
-        let common = |it: &Kept<T>| it.rows.iter().zip(rows).take_while(|(a, b)| a == b).count();
+        let common = |it: &Kept<T>| common_length(&it.rows, rows);
         let is_usable = |it: &Kept<T>| it.seed == seed && (can_be_cut || it.rows == rows);
         let usable = kept.iter().enumerate().filter(|it| is_usable(it.1));
         let (count, at) = usable.map(|(at, it)| (common(it), at)).max().filter(|it| it.0 > 0)?;

@@ -15,14 +15,32 @@ use tpgate_evidence::{
 use tpgate_model::RmsNorm;
 use tpgate_numerics::projection::Sketch;
 
-use super::pass::{PassAudit, chunks};
+use super::{
+    batches::SiteAudit,
+    pass::{PassAudit, chunks},
+};
 use crate::{ByRank, groups::Groups, sample::Sample, tested::Tested};
 
 /// The values that a norm's epsilon may have been given in place of the config's.
 const EPSILONS: [f32; 7] = [1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12];
 
+/// It has the site of the first block.
+pub struct EmbeddingAudit(pub Site);
+
+impl SiteAudit for EmbeddingAudit {
+    type Together = ();
+
+    fn compute(&self, passes: &[PassAudit]) -> Result<Vec<()>> {
+        Ok(vec![(); passes.len()])
+    }
+
+    fn check(&self, pass: PassAudit, _: Option<()>) -> Result<()> {
+        check_embedding(&pass, self.0)
+    }
+}
+
 /// Compares the first norm's input with the rows of the embedding table.
-pub fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
+fn check_embedding(pass: &PassAudit, first_block: Site) -> Result<()> {
     let (auditor, checkpoint) = (pass.auditor, pass.auditor.checkpoint);
     let got = pass.required(first_block, TensorName::Residual)?;
     let multipliers = checkpoint.config.multipliers;
@@ -156,6 +174,10 @@ pub fn check_copies(pass: &PassAudit, stage: Stage, copy: impl Fn(usize, usize) 
     let world = pass.ranks().len();
     for (row, position) in pass.positions().enumerate() {
         let ballots = (0..world).filter_map(|at| Some((Rank(at), Replica(copy(at, row)?))));
+        let mut copies = ballots.clone().map(|it| it.1);
+        if copies.next().is_none_or(|first| copies.all(|it| first == it)) {
+            continue;
+        }
         let vote = Vote::of(ballots);
         let Some(dissent) = vote.dissent() else { continue };
         let sample = Sample::of_sketches(position, &dissent.odd.0, &dissent.usual.0);

@@ -6,8 +6,8 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use tpgate_base::ids::{Op, Site};
 use tpgate_evidence::tap::ExpertSharding;
-use tpgate_kernels::{Kernels, KvCache, Perturbed, Tensor};
-use tpgate_model::{Addition, LayerState, Positions, RmsNorm, Router};
+use tpgate_kernels::{Kernels, Perturbed, Tensor};
+use tpgate_model::{Addition, Attention, LayerState, Positions, RmsNorm, Router};
 use tpgate_numerics::routing::RouterLogits;
 
 use super::{
@@ -73,7 +73,13 @@ pub struct State {
     pub chosen: Option<Chosen>,
 }
 
-/// Some blocks, and one chunk of a request's positions.
+/// An engine's own keys and values.
+pub trait EngineCache {
+    /// Returns the heads for all of a chunk's queries.
+    fn attend(&self, k: &dyn Kernels, attention: &Attention, q: &Tensor) -> Result<Tensor>;
+}
+
+/// Some blocks, and the positions of the rows that they are run on.
 #[derive(Clone, Copy)]
 pub struct Chunk<'a> {
     pub reference: &'a Reference<'a>,
@@ -81,7 +87,7 @@ pub struct Chunk<'a> {
     pub positions: &'a Positions<'a>,
     /// The engine's keys and values for the first of the blocks. Without them, attention keeps its
     /// own in its state.
-    pub cache: Option<&'a KvCache>,
+    pub cache: Option<&'a dyn EngineCache>,
     pub perturbed: Option<&'a Perturbed<'a>>,
 }
 
@@ -178,7 +184,10 @@ impl<'a> Chunk<'a> {
         let k = self.kernels();
         let normed = dense.block.norm.apply(k, x)?;
         let whole = match dense.block.attention().zip(self.cache) {
-            Some((attention, cache)) => attention.attend(k, self.positions.of(&normed), cache)?,
+            Some((attention, cache)) => {
+                attention
+                    .attend_with(k, self.positions.of(&normed), |q| cache.attend(k, attention, q))?
+            }
             None => dense.block.after_norm(k, self.positions.of(&normed), state)?,
         };
         dense.project(k, &whole)

@@ -63,7 +63,7 @@ impl HeadReference {
         let (k, mut rows) = (reference.kernels, vec![0.0; x.rows * vocab.len()]);
         for slab in slabs(vocab) {
             let weight = self.slab(reference, slab.clone(), Loading::Lazy)?;
-            let logits = k.read(&k.logits(x, &weight)?)?;
+            let logits = k.take(k.logits(x, &weight)?)?;
             let parts = logits.chunks_exact(slab.len());
             for (row, part) in rows.chunks_exact_mut(vocab.len()).zip(parts) {
                 row[slab.start - vocab.start..][..part.len()].copy_from_slice(part);

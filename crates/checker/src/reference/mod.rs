@@ -9,6 +9,7 @@ pub(crate) mod dense;
 pub(crate) mod expert_slices;
 pub(crate) mod experts;
 pub(crate) mod head;
+pub(crate) mod near;
 pub mod shard_ranges;
 pub(crate) mod sharding;
 mod site;

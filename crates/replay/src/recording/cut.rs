@@ -39,7 +39,7 @@ pub struct Failure<'a> {
     /// It must be set up as it was for the audit of this request.
     pub checkpoint: &'a Checkpoint,
     pub device: &'a Device,
-    pub in_parallel: bool,
+    pub cores: Option<usize>,
 }
 
 /// The files of one site, in a temporary folder.
@@ -91,7 +91,7 @@ impl Failure<'_> {
         let Self { checkpoint, stages, arithmetic, threshold, .. } = *self;
         let k = kernels(self.device, stages, arithmetic.precision)?;
         let auditor = |requests| {
-            Auditor::new(&*k, checkpoint, stages, arithmetic, requests, threshold, self.in_parallel)
+            Auditor::new(&*k, checkpoint, stages, arithmetic, requests, threshold, self.cores)
         };
         let whole = [&Request { passes: vec![pass.clone()], ..self.request.clone() }];
         let Some(sites) = auditor(&whole).sites_behind(found) else { return Ok(None) };

@@ -146,7 +146,7 @@ impl PackedSite {
         );
         let (k, threshold) = (kernels(device, stages, self.precision)?, Threshold(self.threshold));
         let auditor =
-            Auditor::new(&*k, &checkpoint, stages, &arithmetic, &requests, threshold, false);
+            Auditor::new(&*k, &checkpoint, stages, &arithmetic, &requests, threshold, None);
         let measured = auditor.measure_alone(&self.sites, earlier.as_ref())?;
         let finding = Breach::first(&measured, threshold).map(|it| it.finding(&[], stages));
         let has_measured = measured.iter().any(|it| it.rank == rank)

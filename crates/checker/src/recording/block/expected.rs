@@ -11,7 +11,13 @@ use tpgate_numerics::{
 };
 
 use super::recorded::Outputs;
-use crate::{ByRank, causes::Causes, recording::pass::PassAudit, sample::Samples, tested::Tested};
+use crate::{
+    ByRank,
+    causes::Causes,
+    recording::pass::{PassAudit, places},
+    sample::Samples,
+    tested::Tested,
+};
 
 /// The terms of a block's sum. Several ranks may compute the same one.
 pub struct Terms {
@@ -37,7 +43,8 @@ pub struct Both<'a> {
 pub trait RecordedBlock: Sync {
     fn norm(&self) -> &RmsNorm;
     fn terms(&self) -> &Terms;
-    fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected>;
+    /// Several passes must be short. `outputs` has the own rows of all, one pass after the other.
+    fn expected(&self, passes: &[PassAudit], outputs: &Outputs) -> Result<Vec<Expected>>;
     /// A [`crate::yardstick::PerturbedRun`] of each rank's heads, or else of its partial. The entry
     /// after the last rank's, if there is one, is for the bias.
     fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples>;
@@ -92,7 +99,34 @@ pub struct Expected {
     pub own_experts: ByRank<Vec<ExpertPart>>,
 }
 
+/// Some of each rank's rows.
+pub fn part_of<T: Clone>(ranks: &ByRank<T>, rows: &Range<usize>) -> ByRank<T> {
+    ranks.iter().map(|it| it[rows.clone()].to_vec()).collect()
+}
+
 impl Expected {
+    /// Gives each pass its own rows.
+    pub fn split(self, passes: &[PassAudit]) -> Vec<Self> {
+        if passes.len() == 1 {
+            return vec![self];
+        }
+        let part = |rows: Range<usize>| Self {
+            heads: self.heads.as_ref().map(|it| Heads {
+                rows: it.rows.select(std::slice::from_ref(&rows), 0..it.rows.cols),
+                // A pass without its prefix has none.
+                samples: Vec::from_iter(
+                    it.samples.iter().map(|it| it.get(rows.clone()).unwrap_or_default().to_vec()),
+                ),
+            }),
+            partials: part_of(&self.partials, &rows),
+            biases: self.biases.get(rows.clone()).unwrap_or_default().to_vec(),
+            bias_shares: self.bias_shares.clone(),
+            chosen: self.chosen.get(rows.clone()).unwrap_or_default().to_vec(),
+            own_experts: part_of(&self.own_experts, &rows),
+        };
+        places(passes).map(part).collect()
+    }
+
     pub fn bias(&self, row: usize) -> Sketch {
         self.biases.get(row).copied().unwrap_or_default()
     }

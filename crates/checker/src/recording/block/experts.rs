@@ -228,7 +228,7 @@ impl<'a> RecordedExperts<'a> {
         (total, distances.iter().all(|(distance, size)| *distance <= floor * size))
     }
 
-    /// Computes a chunk, whose first row is the pass's `first_row`, with the choices that fit best.
+    /// Computes a chunk, which begins at `first_row` of the `outputs`, with the choices that fit best.
     fn resolve_ties(&self, x: &Tensor, outputs: &Outputs, first_row: usize) -> Result<Expected> {
         let (k, top_k) = (self.auditor.k, self.router.top_k);
         let logits = self.router.rounded_logits(k, x)?;
@@ -296,13 +296,18 @@ impl RecordedBlock for RecordedExperts<'_> {
         &self.terms
     }
 
-    fn expected(&self, pass: &PassAudit, outputs: &Outputs) -> Result<Expected> {
+    fn expected(&self, passes: &[PassAudit], outputs: &Outputs) -> Result<Vec<Expected>> {
+        let rows = Vec::from_iter(passes.iter().flat_map(|it| &it.rows[it.positions()]).copied());
         let of_chunk = |chunk: Range<usize>| {
-            let x = pass.input(chunk.clone())?;
-            self.resolve_ties(&x, outputs, pass.row(chunk.start))
+            let x = self.auditor.shared_rows(
+                passes[0].site,
+                TensorName::Input,
+                &rows[chunk.clone()],
+            )?;
+            self.resolve_ties(&x, outputs, chunk.start)
         };
-        let all = chunks(pass.positions()).map(of_chunk).collect::<Result<Vec<_>>>()?;
-        all.into_iter().reduce(Expected::append).context("a pass has no rows")
+        let all = chunks(0..rows.len()).map(of_chunk).collect::<Result<Vec<_>>>()?;
+        Ok(all.into_iter().reduce(Expected::append).context("a pass has no rows")?.split(passes))
     }
 
     fn perturbed_run(&self, both: Both, spans: &[Range<usize>], seed: u64) -> Result<Samples> {

@@ -5,6 +5,7 @@ use tpgate_base::ids::Site;
 use tpgate_evidence::tap::TensorName;
 use tpgate_numerics::projection::{Lanes, Sketch};
 
+use super::expected::part_of;
 use crate::{
     ByRank,
     recording::{Auditor, pass::Missing, stream::Replica},
@@ -22,11 +23,14 @@ impl Outputs {
         let read = |name| auditor.sketches(site, name, rows);
         let (partials, results) = (read(TensorName::Partial)?, read(TensorName::Result)?);
         let (mut own, outputs) = (Self { partials, results }, read(TensorName::Output)?);
+        let mut returned = Vec::new();
         for row in 0..outputs[0].len() {
             // Ranks return the same rows only if something has summed them.
-            let returned = outputs.iter().zip(&own.results);
-            let returned = returned.filter_map(|(output, result)| output[row].or(result[row]));
-            let returned: Vec<Replica> = returned.map(Replica).collect();
+            let ranks = outputs.iter().zip(&own.results);
+            returned.clear();
+            returned.extend(
+                ranks.filter_map(|(output, result)| output[row].or(result[row]).map(Replica)),
+            );
             let has_copies = (1..returned.len()).any(|at| returned[..at].contains(&returned[at]));
             for (rank, output) in outputs.iter().enumerate() {
                 let (partial, result) = (&mut own.partials[rank][row], &mut own.results[rank][row]);
@@ -44,6 +48,10 @@ impl Outputs {
             }
         }
         Ok(own)
+    }
+
+    pub fn part(&self, rows: std::ops::Range<usize>) -> Self {
+        Self { partials: part_of(&self.partials, &rows), results: part_of(&self.results, &rows) }
     }
 
     /// The results alone. Where a row has none, the sum of its partials stands in.

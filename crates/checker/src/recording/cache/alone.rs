@@ -6,11 +6,7 @@ use anyhow::{Result, ensure};
 use tpgate_base::ids::{Op, Site};
 use tpgate_evidence::measurement::Stage;
 
-use super::{
-    Views, Work,
-    sweep::{self, Track},
-    view::View,
-};
+use super::{Views, Work, track::Tracks, view::View};
 use crate::recording::{
     Auditor,
     alone::{Earlier, Tables, table},
@@ -34,7 +30,7 @@ impl Auditor<'_> {
             .take_while(|it| Some(it) != sites.last());
         let view = before.filter(|it| it.op == Op::Attention).count();
         let mut batch = [Work { kept_view: Some(view), ..Work::new(self.only_pass(sites[0])) }];
-        self.observe(&mut batch, &mut |_| Ok(()))?;
+        self.observe(&mut batch, &mut Views::default(), &mut |_| Ok(()))?;
         let [Work { observed, residual, missing, .. }] = batch;
         ensure!(missing.is_none(), missing.unwrap_or_default());
         let parts = &observed[view].samples;
@@ -53,16 +49,17 @@ impl Auditor<'_> {
     ) -> Result<()> {
         let (mut work, mut views) = (Work::new(self.only_pass(sites[0])), Views::default());
         work.residual = earlier.residual.values.real().to_vec();
-        let rows = sweep::computed(&work.pass, &[work.pass.positions()])[0].len();
+        let positions = work.pass.positions();
+        let rows = if self.is_recurrent() { positions.end } else { positions.len() };
         ensure!(
             work.residual.len() == rows * self.hidden(),
             "`residual` does not have a row for each position"
         );
         self.sweep(
-            vec![Track::of_reference(&mut work)?],
+            Tracks::new(self, vec![(&mut work, (vec![positions], 0..0))])?,
             &mut views,
             (sites, sites.len() - 1),
-            &mut |_| Ok(()),
+            Some(&mut |_| Ok(())),
         )?;
         let noise = earlier.noise.values.real();
         for parts in work.observed.iter_mut().map(|it| &mut it.samples) {
@@ -84,9 +81,11 @@ impl Auditor<'_> {
     pub fn view_tables(&self, sites: &[Site]) -> Result<(Tables, Vec<PartOfView>)> {
         let (pass, last) = (&self.requests[0].passes[0], sites[sites.len() - 1]);
         let block = last.layer.map(|_| self.load_block(last)).transpose()?;
-        let view = View::new(self, last, block.as_ref())?;
+        let view = View::new(self, last, block.as_ref(), None)?;
         let first = if block.is_some() { pass.first_own } else { pass.first_computed() };
-        let recorded = view.recorded(self, &pass.rows, first..pass.rows.len())?.parts;
+        let recorded = view
+            .recorded(self, &pass.rows[first..], std::slice::from_ref(&(first..pass.rows.len())))?
+            .parts;
         let parts = view.parts.iter().zip(recorded).enumerate();
         let mut tables = Vec::from_iter(
             parts.map(|(at, (part, it))| (format!("part{at}"), table(part.columns.len(), it))),

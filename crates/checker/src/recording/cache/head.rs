@@ -4,25 +4,23 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tpgate_base::{ids::Site, sync::lock};
-use tpgate_evidence::{measurement::Stage, tap::TensorName, trace::TopLogits};
+use tpgate_base::sync::lock;
+use tpgate_evidence::{measurement::Stage, tap::requests::Pass, trace::TopLogits};
 
 use crate::{
     causes::no_other_cause,
     recording::{
-        Auditor, chosen,
-        head::HeadAudit,
+        Auditor,
+        batches::SiteAudit,
+        chosen,
+        head::{HeadAudit, LOGIT_ROWS, Logits},
         pass::{Missing, PassAudit},
     },
-    reference::head::HeadReference,
     sample::Sample,
 };
 
-/// How many tokens' logits are computed at a time.
-const CHUNK_ROWS: usize = 16;
-
-pub struct TopLogitsAudit {
-    head: HeadReference,
+pub struct TopLogitsAudit<'a> {
+    head: HeadAudit<'a>,
     /// Each rank's part of the vocabulary.
     shards: Vec<Range<usize>>,
 }
@@ -47,14 +45,26 @@ fn compare(position: usize, top: &TopLogits, logits: &[f32], shard: &Range<usize
     }
 }
 
-impl TopLogitsAudit {
-    pub fn load(auditor: &Auditor) -> Result<Self> {
-        let HeadAudit { head, shards } = HeadAudit::load(auditor)?;
+impl<'a> TopLogitsAudit<'a> {
+    pub fn load(auditor: &'a Auditor) -> Result<Self> {
+        let head = HeadAudit::load(auditor)?;
         let whole = vec![0..auditor.checkpoint.config.vocab_size; auditor.stages.width()];
-        Ok(Self { head, shards: shards.unwrap_or(whole) })
+        Ok(Self { shards: head.shards.clone().unwrap_or(whole), head })
+    }
+}
+
+impl SiteAudit for TopLogitsAudit<'_> {
+    type Together = Logits;
+
+    fn rows(&self, pass: &Pass) -> usize {
+        self.head.rows(pass)
     }
 
-    pub fn check(&self, pass: PassAudit) -> Result<()> {
+    fn compute(&self, passes: &[PassAudit]) -> Result<Vec<Logits>> {
+        self.head.compute(passes)
+    }
+
+    fn check(&self, pass: PassAudit, mut computed: Option<Logits>) -> Result<()> {
         let (auditor, rounding, rows) = (pass.auditor, pass.series.rounding, &pass.pass.rows);
         let size = auditor.checkpoint.config.vocab_size;
         let positions = Vec::from_iter(
@@ -62,10 +72,9 @@ impl TopLogitsAudit {
                 .filter(|at| pass.pass.has_prefix() && pass.ranks()[0].has_logits(rows[*at])),
         );
         let mut samples = vec![Vec::new(); self.shards.len()];
-        for chunk in positions.chunks(CHUNK_ROWS) {
+        for chunk in positions.chunks(LOGIT_ROWS) {
             let own = Vec::from_iter(chunk.iter().map(|at| rows[*at]));
-            let input = auditor.shared_rows(Site::LOGITS, TensorName::Input, &own)?;
-            let mut logits = self.head.logits(&auditor.reference(), &(0..size), &input)?;
+            let mut logits = self.head.logits(&own, &mut computed)?;
             auditor.checkpoint.config.finish_logits(&mut logits);
             for (&at, logits) in chunk.iter().zip(logits.chunks_exact(size)) {
                 for ((rank, shard), samples) in

@@ -7,15 +7,16 @@
 //! fault in the blocks before a view therefore shows first in that view.
 
 mod alone;
+mod attended;
+mod blocks;
 mod head;
 mod pull;
 mod reread;
 mod routes;
 mod stored;
 mod sweep;
+mod track;
 mod view;
-
-use std::ops::Range;
 
 use anyhow::Result;
 use tpgate_base::{
@@ -24,11 +25,13 @@ use tpgate_base::{
 };
 use tpgate_evidence::tap::{ExpertSharding, TapJournal, requests::Pass};
 
-use self::{pull::Pull, sweep::Track, view::View};
-use super::{
-    Auditor, BeforeSite,
-    pass::{Missing, PassAudit},
+use self::{
+    pull::Pull,
+    sweep::ToView,
+    track::{Runs, Tracks, have_same_prefix},
+    view::View,
 };
+use super::{Auditor, BeforeSite, pass::PassAudit};
 use crate::{
     Workers,
     downstream::{Observed, Pools, ToPool, ViewPlan},
@@ -40,8 +43,10 @@ use crate::{
     yardstick::Moves,
 };
 
-/// The checkpoint is read once for about this many tokens, whose residuals are held meanwhile.
+/// The checkpoint is read once for at most about this many tokens, whose residuals are held meanwhile.
 const BATCH_TOKENS: usize = 8192;
+/// With this many tokens for each weight, a core spends far longer on products than on reading.
+const TOKENS_PER_CORE: usize = 2048;
 /// How many neighbouring tokens have their yardstick refined together.
 const YARDSTICK_GROUP: usize = 8;
 
@@ -59,10 +64,11 @@ struct Work<'a> {
     kept_view: Option<usize>,
 }
 
-/// What the first sweep over a batch leaves for the later ones.
+/// What the first sweep leaves for the later ones.
 #[derive(Default)]
 struct Views {
     plans: Vec<ViewPlan>,
+    scales: Vec<Vec<f32>>,
     pulls: Vec<Option<Pull>>,
 }
 
@@ -75,8 +81,8 @@ impl<'a> Work<'a> {
         Self { pass, observed, moves, missing, residual, kept_view }
     }
 
-    /// The spans of positions and the seeds that its yardstick needs next, if it needs any.
-    fn next_runs(&mut self, plans: &[ViewPlan]) -> Option<(Vec<Range<usize>>, Range<u64>)> {
+    /// The runs that its yardstick needs next, if it needs any.
+    fn next_runs(&mut self, plans: &[ViewPlan]) -> Option<Runs> {
         let (mut wanted, mut first) = (self.moves.none_wanted(), 0);
         for (plan, observed) in plans.iter().zip(&mut self.observed) {
             let (series, stage, samples) =
@@ -126,6 +132,28 @@ impl<'a> Auditor<'a> {
         Work::new(PassAudit::new(self, Site::at(0, Op::Attention), index, pass))
     }
 
+    /// How many tokens each request takes. A prefix that must be computed counts for the first that has it.
+    fn computed_tokens(&'a self) -> Vec<usize> {
+        let mut prefixes = Vec::<&Pass>::new();
+        let mut of_pass = |Work { pass: PassAudit { pass, .. }, .. }: Work<'a>| {
+            let is_new = self.is_recurrent()
+                && pass.first_own > 0
+                && !prefixes.iter().any(|it| have_same_prefix(it, pass));
+            prefixes.extend(is_new.then_some(pass));
+            pass.rows.len() - if is_new { 0 } else { pass.first_own }
+        };
+        (0..self.requests.len())
+            .map(|index| self.works(index).map(|it| of_pass(it.1)).sum())
+            .collect()
+    }
+
+    /// A recurrent model computes its prefixes again in each batch, so it gets the largest.
+    fn batch_tokens(&self) -> usize {
+        let sparsity = self.checkpoint.config.moe.as_ref().map_or(1, |it| it.experts / it.top_k);
+        let cores = self.cores.filter(|_| !self.is_recurrent());
+        cores.map_or(BATCH_TOKENS, |it| BATCH_TOKENS.min(it * sparsity * TOKENS_PER_CORE))
+    }
+
     /// Each worker takes some of the requests through the whole model. The first has the pools.
     pub(super) fn run_on_cache(
         &'a self,
@@ -133,13 +161,10 @@ impl<'a> Auditor<'a> {
         pools: &mut Pools,
         before_site: BeforeSite,
     ) -> Result<()> {
-        let tokens =
-            |it: (usize, Work)| sweep::computed(&it.1.pass, &[it.1.pass.positions()])[0].len();
-        let costs = Vec::from_iter(
-            (0..self.requests.len()).map(|it| self.works(it).map(tokens).sum::<usize>()),
-        );
-        let batches = costs.iter().sum::<usize>().div_ceil(BATCH_TOKENS * workers.world).max(1);
-        let (mut own, mut pooled) = (Vec::new(), Vec::new());
+        let costs = self.computed_tokens();
+        let most = workers.all_gather("batches", &self.batch_tokens())?.into_iter().sum();
+        let batches = costs.iter().sum::<usize>().div_ceil(most).max(1);
+        let (mut own, mut pooled, mut views) = (Vec::new(), Vec::new(), Views::default());
         let sizes = Vec::from_iter(costs.iter().map(|it| *it as f64));
         for batch in 0..batches {
             let even = Workers { rank: batch, world: batches, ..workers };
@@ -154,9 +179,10 @@ impl<'a> Auditor<'a> {
                 .iter()
                 .flat_map(|index| self.works(*index).map(|(at, it)| ((*index, at), it)));
             let (places, mut works): (Vec<_>, Vec<_>) = works.unzip();
-            let plans = self.observe(&mut works, before_site)?;
+            self.observe(&mut works, &mut views, before_site)?;
+            let plans = &views.plans;
             let finished =
-                works.into_iter().map(|it| it.finish(&plans)).collect::<Result<Vec<_>>>()?;
+                works.into_iter().map(|it| it.finish(plans)).collect::<Result<Vec<_>>>()?;
             let sound =
                 places.into_iter().zip(finished).filter_map(|(place, it)| Some((place, it?)));
             let mut sound = Vec::from_iter(
@@ -165,11 +191,11 @@ impl<'a> Auditor<'a> {
             sound.sort_by_key(|it| it.0);
             for ((index, at), views) in sound {
                 let Work { pass, .. } = self.work(index, &self.requests[index].passes[at]);
-                pooled.push((index, pools.add(&pass.series, &plans, &views, &pass.pass.tokens)));
+                pooled.push((index, pools.add(&pass.series, plans, &views, &pass.pass.tokens)));
             }
         }
         let head = head::TopLogitsAudit::load(self)?;
-        self.for_each_pass(Site::LOGITS, &own, &|pass| head.check(pass))?;
+        self.audit_site(Site::LOGITS, &own, &head)?;
         self.join(workers)?;
         pooled
             .into_iter()
@@ -177,19 +203,28 @@ impl<'a> Auditor<'a> {
         Ok(())
     }
 
-    /// Runs the reference, and then perturbed runs for as long as any token is near its bound.
-    fn observe(&self, batch: &mut [Work], before_site: BeforeSite) -> Result<Vec<ViewPlan>> {
-        let (mut views, sites) = (Views::default(), self.checkpoint.config.sites(true));
-        let tracks = batch.iter_mut().map(Track::of_reference).collect::<Result<_>>()?;
-        self.sweep(tracks, &mut views, (&sites, 0), before_site)?;
+    /// Runs the reference with one perturbed run, which nearly every token needs. More follow for as
+    /// long as any token is near its bound.
+    fn observe(
+        &self,
+        batch: &mut [Work],
+        views: &mut Views,
+        before_site: BeforeSite,
+    ) -> Result<()> {
+        let sites = self.checkpoint.config.sites(true);
+        let first = batch.iter_mut().map(|it| {
+            let runs = (vec![it.pass.positions()], it.moves.first_run());
+            (it, runs)
+        });
+        self.sweep(Tracks::new(self, first.collect())?, views, (&sites, 0), Some(before_site))?;
         loop {
-            let due = batch.iter_mut().filter_map(|it| Some((it.next_runs(&views.plans)?, it)));
-            let tracks = due.map(|((spans, seeds), work)| Track::perturbed(work, spans, seeds));
-            let tracks: Vec<Track> = tracks.collect::<Result<_>>()?;
-            if tracks.is_empty() {
-                return Ok(views.plans);
+            let due =
+                batch.iter_mut().filter_map(|it| it.next_runs(&views.plans).map(|runs| (it, runs)));
+            let tracks = Tracks::new(self, due.collect())?;
+            if tracks.own.is_empty() {
+                return Ok(());
             }
-            self.sweep(tracks, &mut views, (&sites, 0), &mut |_| Ok(()))?;
+            self.sweep(tracks, views, (&sites, 0), None)?;
         }
     }
 
@@ -203,33 +238,30 @@ impl<'a> Auditor<'a> {
         Block::load(&self.reference(), site, division, Loading::Resident)
     }
 
-    /// Runs the tracks through `sites`. Those before the index `first_view` are not views.
+    /// Runs the tracks through `sites`. Those before the index `first_view` are not views. Only the
+    /// tracks' first sweep has a `before_site`.
     fn sweep(
         &self,
-        tracks: Vec<Track>,
+        mut tracks: Tracks,
         views: &mut Views,
         (sites, first_view): (&[Site], usize),
-        before_site: BeforeSite,
+        mut before_site: Option<BeforeSite>,
     ) -> Result<()> {
-        let mut tracks = self.by_prefix(tracks, |it| Some(it.pass()));
-        let (mut blocks, mut index) = (Vec::new(), 0);
+        let (mut blocks, mut index, is_first) = (Vec::new(), 0, before_site.is_some());
         for (at, &site) in sites.iter().enumerate() {
-            before_site(site)?;
+            before_site.iter_mut().try_for_each(|it| it(site))?;
             let block = site.layer.map(|_| self.load_block(site)).transpose()?;
             if at >= first_view && matches!(site.op, Op::Attention | Op::Logits) {
-                let view = View::new(self, site, block.as_ref())?;
+                let view =
+                    &View::new(self, site, block.as_ref(), views.scales.get(index).cloned())?;
                 if index == views.plans.len() {
                     views.plans.push(view.plan(self, &blocks));
-                    views.pulls.push(Pull::new(self, &view)?);
+                    views.scales.push(view.scales.clone());
+                    views.pulls.push(Pull::new(self, view)?);
                 }
                 let (pull, prefixes) = (views.pulls[index].as_ref(), self.prefixes());
-                let advance = |track: &mut Track| match track
-                    .advance(index, &blocks, &view, pull, &prefixes)
-                {
-                    Ok(()) => Ok(()),
-                    Err(error) => error.downcast::<Missing>().map(|it| track.give_up(it.0)),
-                };
-                crate::each(self.in_parallel, tracks.iter_mut().collect(), advance)?;
+                ToView { auditor: self, index, blocks: &blocks, view, pull, is_first, prefixes }
+                    .advance(&mut tracks)?;
                 (blocks, index) = (Vec::new(), index + 1);
             }
             blocks.extend(block);

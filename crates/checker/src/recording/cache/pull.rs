@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 use tpgate_checkpoint::layout::Role;
-use tpgate_kernels::{Kernels, Matrix, Tensor};
+use tpgate_kernels::{Kernels, Matrix, Tensor, cpu::Path};
 use tpgate_model::{RmsNorm, WeightSource};
 use tpgate_numerics::{precision::Precision, weight::Weight};
 
@@ -39,10 +39,13 @@ fn invert(matrix: &mut [f32], size: usize) {
         let factor = std::mem::replace(&mut own[at], 1.0).recip();
         own.iter_mut().for_each(|it| *it *= factor);
         let pivot = own.to_vec();
-        let others = matrix.par_chunks_mut(size).with_min_len(256).enumerate();
+        let others = matrix.par_chunks_mut(size).with_min_len(512).enumerate();
         others.filter(|(row, _)| *row != at).for_each(|(_, row)| {
             let factor = std::mem::take(&mut row[at]);
-            row.iter_mut().zip(&pivot).for_each(|(it, pivot)| *it -= factor * pivot);
+            Path::detect().run(
+                #[inline(always)]
+                || row.iter_mut().zip(&pivot).for_each(|(it, pivot)| *it -= factor * pivot),
+            );
         });
     }
 }
@@ -103,17 +106,22 @@ impl Pull {
                 errors.iter_mut().for_each(|it| *it *= factor);
             }
         }
-        let used =
-            errors.chunks_exact(width).flat_map(|row| row.iter().copied().step_by(self.stride));
-        let change =
-            k.logits(&k.tensor(x.rows, self.matrix.cols, used.collect())?, &self.matrix)?;
-        let sizes = Vec::from_iter(k.read(x)?.chunks_exact(x.cols).map(root_mean_square));
+        if self.stride > 1 {
+            errors = errors
+                .chunks_exact(width)
+                .flat_map(|row| row.iter().copied().step_by(self.stride))
+                .collect();
+        }
+        Precision::Bf16.round_all(&mut errors);
+        let change = k.logits(&k.tensor(x.rows, self.matrix.cols, errors)?, &self.matrix)?;
+        let sizes =
+            Vec::from_iter(k.download(x)?.real().chunks_exact(x.cols).map(root_mean_square));
         k.add(x, &k.scale_rows(&change, &sizes)?)
     }
 }
 
-/// `Sᵀ(SSᵀ + ridge)⁻¹`, for a matrix `S` of `hidden` columns. It is kept in bf16, since it gives only
-/// a small correction.
+/// `Sᵀ(SSᵀ + ridge)⁻¹`, for a matrix `S` of `hidden` columns. It and what it is applied to are in
+/// bf16, since they give only a small correction.
 fn solve(k: &dyn Kernels, seen: Vec<f32>, hidden: usize) -> Result<Matrix> {
     let size = seen.len() / hidden;
     let load = |rows, cols, precision, values: &[f32]| {

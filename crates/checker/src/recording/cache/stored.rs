@@ -47,7 +47,8 @@ pub fn read(
     let group = ranks[0].cache.map_or(1, |it| it.context_ranks.max(1));
     // A cache in FP8 is recorded as it is stored, without its scale.
     let of = if name == TensorName::Keys { Quantized::Keys } else { Quantized::Values };
-    let quantizer = auditor.reference().specs(site).iter().find_map(|it| it.quantizer(of));
+    let specs = auditor.checkpoint.quantization_error().map(|_| auditor.reference().specs(site));
+    let quantizer = specs.iter().flatten().find_map(|it| it.quantizer(of));
     let scale = if let Some(Scaling::Static(_, scale)) = quantizer.map(|it| it.scaling) {
         scale
     } else {

@@ -1,341 +1,368 @@
-//! Carries one pass of a request from one view to the next.
+//! Carries tracks from one view to the next. Short ones go together, so that each matrix is multiplied
+//! by many rows at once.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use anyhow::Result;
-use tpgate_base::ids::Op;
-use tpgate_evidence::{cause::Setting, tap::requests::Pass};
-use tpgate_kernels::{KvCache, Perturbed, Tensor};
-use tpgate_model::Positions;
+use tpgate_base::ids::{Op, Site};
+use tpgate_evidence::tap::requests::Pass;
+use tpgate_kernels::{KvCache, Tensor};
+use tpgate_model::{Attention, Positions};
+use tpgate_numerics::projection::Sketch;
 
 use super::{
-    Work,
+    attended::Attended,
+    blocks::{Advanced, advance, with_settings},
     pull::Pull,
-    routes, stored,
-    view::{Expected, Recorded, View},
+    track::{Track, Tracks},
+    view::{Recorded, View},
 };
 use crate::{
     downstream::Observed,
     groups::Groups,
     recording::{
         Auditor,
-        pass::{PassAudit, chunks},
-        prefixes::Prefixes,
+        batches::{in_batches, lengths},
+        pass::Missing,
+        prefixes::{Prefixes, common_length},
     },
     reference::{
-        altered::Altered,
-        blocks::{Block, Chunk, Kind, STEP, State},
+        blocks::{Block, Chunk, Kind, State},
+        near::Near,
         unrounded::Unrounded,
     },
     sample::Sample,
-    settings,
-    yardstick::perturbed,
 };
 
-/// One run of the model, with its residual for each chunk.
-struct Stream<'a> {
-    perturbed: Option<Perturbed<'a>>,
-    residuals: Vec<Tensor>,
+/// Tracks go together only while their own keys and values have at most this many rows in all, since
+/// those are stored again for every run.
+const TAIL_ROWS: usize = 1024;
+
+/// The blocks before a view, and what is done at that view.
+pub struct ToView<'v> {
+    pub auditor: &'v Auditor<'v>,
+    /// The view's place among all.
+    pub index: usize,
+    pub blocks: &'v [Block],
+    pub view: &'v View<'v>,
+    pub pull: Option<&'v Pull>,
+    /// Whether this sweep compares the reference with the engine. Later ones only add perturbed runs.
+    pub is_first: bool,
+    pub prefixes: Prefixes<KvCache>,
 }
 
-/// The reference's run over a pass, and any perturbed runs beside it.
-pub struct Track<'w, 'a> {
-    work: &'w mut Work<'a>,
-    chunks: Vec<Range<usize>>,
-    /// The positions that are compared.
-    spans: Vec<Range<usize>>,
-    /// The first is the reference's own.
-    streams: Vec<Stream<'a>>,
+/// What the first sweep has seen of a track at this view, with the sketches that group its tokens.
+type Seen = (Observed, Vec<Sketch>);
+
+/// One chunk of one track among the rows that are computed together.
+struct Piece {
+    track: usize,
+    chunk: usize,
+    positions: Range<usize>,
+    rows: Range<usize>,
 }
 
-/// The positions to compute in order to have some. Tokens need each other only through the engine's
-/// cache, unless the model has recurrent blocks.
-pub fn computed(pass: &PassAudit, spans: &[Range<usize>]) -> Vec<Range<usize>> {
-    match (pass.auditor.checkpoint.config.deltanet, spans.last()) {
-        (Some(_), Some(last)) => Vec::from_iter(std::iter::once(0..last.end)),
-        _ => spans.to_vec(),
+impl ToView<'_> {
+    pub fn advance(&self, Tracks { prefixes, own }: &mut Tracks) -> Result<()> {
+        self.advance_all(prefixes, &[])?;
+        self.advance_all(own, prefixes)
     }
-}
 
-/// What one stream gave for one chunk.
-struct Advanced {
-    residual: Tensor,
-    expected: Expected,
-    /// For the reference's first run: how the view's rows move with a factor on each partial.
-    directions: Vec<Vec<f32>>,
-}
-
-/// Runs a chunk's blocks, whose `states` are left ready for the next chunk.
-fn advance(
-    (auditor, chunk): (&Auditor, &Chunk),
-    mut x: Tensor,
-    states: &mut [State],
-    (view, recorded): (&View, Option<&[f32]>),
-    with_directions: bool,
-) -> Result<Advanced> {
-    let (k, mut after) = (chunk.kernels(), Vec::new());
-    let earlier = Vec::from_iter(states.iter().map(|it| it.recurrent.without_cache()));
-    for (at, block) in chunk.blocks.iter().enumerate() {
-        if let Kind::Experts(experts) = &block.kind {
-            let tie = auditor.rounding_unseen(block.site).tie();
-            let chosen =
-                routes::choose(chunk, (at, experts, tie), &x, &states[at..], (view, recorded))?;
-            states[at].chosen = Some(chosen);
+    fn advance_all(&self, tracks: &mut Vec<Track>, prefixes: &[Track]) -> Result<()> {
+        for track in tracks.iter_mut() {
+            let why = track.prefix.and_then(|at| prefixes[at].missing.clone());
+            why.into_iter().for_each(|why| track.give_up(why));
         }
-        let terms = chunk.partials(at, &x, &mut states[at])?;
-        let added = chunk.add(at, &x, &terms)?;
-        if with_directions {
-            let of_adapter = chunk.adapter_parts(at, &x, &terms, &earlier[at])?;
-            after.extend([terms, of_adapter].map(|terms| (at, added.clone(), terms)));
-        }
-        x = added.after;
+        let (sizes, mut rest) = (self.batch_sizes(tracks), &mut tracks[..]);
+        let batches = sizes.into_iter().filter_map(|count| rest.split_off_mut(..count));
+        crate::each(self.auditor.in_parallel, batches.collect(), |it| {
+            self.advance_or_give_up(it, prefixes)
+        })
     }
-    let (expected, mut directions) =
-        (view.expected(k, &x, Some(chunk.positions))?, Vec::<Vec<f32>>::new());
-    for &(at, ref added, ref terms) in &after {
-        let direction = |term: &Tensor| {
-            let later = earlier.iter().zip(&*states).skip(at + 1);
-            let copy = |(own, it): (&tpgate_model::LayerState, &State)| State {
-                recurrent: own.without_cache(),
-                chosen: it.chosen.clone(),
+
+    /// The first block, if it is attention.
+    fn attention(&self) -> Option<(Site, &Attention)> {
+        let Block { site, kind: Kind::Dense(dense), .. } = self.blocks.first()? else {
+            return None;
+        };
+        Some((*site, dense.block.attention()?))
+    }
+
+    fn attended_rows<'p>(&self, pass: &'p Pass) -> Cow<'p, [usize]> {
+        pass.rows_at(self.attention().map_or(self.view.site, |it| it.0))
+    }
+
+    /// The first position whose row at the view is in the recording.
+    fn first_seen(&self, pass: &Pass) -> usize {
+        if self.pull.is_some() { 0 } else { pass.first_computed() }
+    }
+
+    /// How many neighbouring tracks go into each batch.
+    fn batch_sizes(&self, tracks: &[Track]) -> Vec<usize> {
+        let rows = |it: &Track| it.chunks.iter().map(Range::len).sum::<usize>();
+        let most = self.auditor.batch_rows(tracks.iter().map(rows).sum());
+        let can_join = |it: &Track| {
+            it.missing.is_none()
+                && !self.auditor.is_recurrent()
+                && it.chunks[0].start >= self.first_seen(it.pass)
+        };
+        let of_track =
+            |at: usize| (&tracks[at], self.shared_rows(&tracks[at.saturating_sub(1)..=at]));
+        lengths(&Vec::from_iter((0..tracks.len()).map(of_track)), |batch| {
+            let shared = batch[1..].iter().map(|it| it.1).min().unwrap_or(0);
+            batch.iter().all(|it| can_join(it.0) && it.0.seeds == batch[0].0.seeds)
+                && batch.iter().map(|it| rows(it.0)).sum::<usize>() <= most
+                && batch.iter().map(|it| it.0.end() - shared).sum::<usize>() <= TAIL_ROWS
+        })
+    }
+
+    /// How many leading rows all the tracks attend to.
+    fn shared_rows(&self, tracks: &[Track]) -> usize {
+        let first = self.attended_rows(tracks[0].pass);
+        let shared = |it: &Track| common_length(&first, &self.attended_rows(it.pass)).min(it.end());
+        tracks.iter().map(shared).min().unwrap_or(0)
+    }
+
+    /// Several tracks are read whole before any of them changes, so each can be tried again alone.
+    fn advance_or_give_up(&self, tracks: &mut [Track], prefixes: &[Track]) -> Result<()> {
+        if tracks[0].missing.is_some() {
+            return Ok(());
+        }
+        let Err(error) = self.advance_batch(tracks, prefixes) else { return Ok(()) };
+        let Missing(why) = error.downcast()?;
+        match tracks {
+            [only] => only.give_up(why),
+            _ => tracks.chunks_mut(1).try_for_each(|it| self.advance_or_give_up(it, prefixes))?,
+        }
+        Ok(())
+    }
+
+    /// The tracks' chunks, in the groups in which they are computed.
+    fn pieces(&self, tracks: &[Track]) -> Vec<Vec<Piece>> {
+        let of_track = |(track, it): (usize, &Track)| {
+            let piece = |(chunk, at): (usize, &Range<usize>)| Piece {
+                track,
+                chunk,
+                positions: at.clone(),
+                rows: 0..0,
             };
-            let moved = chunk.run(
-                at + 1,
-                chunk.with_larger(at, added, term)?,
-                &mut Vec::from_iter(later.map(copy)),
-            )?;
-            let moved = view.expected(k, &moved, Some(chunk.positions))?.rows;
-            anyhow::Ok(Vec::from_iter(
-                moved.iter().zip(&expected.rows).map(|(it, own)| (it - own) / STEP),
+            Vec::from_iter(it.chunks.iter().enumerate().map(piece))
+        };
+        let is_seen = |it: &Piece| it.positions.start >= self.first_seen(tracks[it.track].pass);
+        let fits = |some: &[Piece]| {
+            let rows = some.iter().map(|it| it.positions.len()).sum::<usize>();
+            tracks.len() > 1
+                || !self.auditor.is_recurrent()
+                    && some.iter().all(is_seen)
+                    && rows <= self.auditor.batch_rows(usize::MAX)
+        };
+        let mut all = in_batches(tracks.iter().enumerate().flat_map(of_track).collect(), fits);
+        for pieces in &mut all {
+            let mut end = 0;
+            for piece in pieces {
+                piece.rows = end..end + piece.positions.len();
+                end = piece.rows.end;
+            }
+        }
+        all
+    }
+
+    fn begin(&self, pass: &Pass) -> Seen {
+        let mut observed =
+            Observed::new(&self.view.parts, self.first_seen(pass).max(pass.first_own));
+        let moe = &self.auditor.checkpoint.config.moe;
+        let every = || Vec::from_iter(moe.iter().flat_map(|moe| 0..moe.experts));
+        let blocks = self.blocks.iter().filter(|it| it.site.op == Op::Moe);
+        observed.unreached.extend(blocks.map(|it| (it.site, every())));
+        (observed, Vec::new())
+    }
+
+    fn advance_batch(&self, tracks: &mut [Track], prefixes: &[Track]) -> Result<()> {
+        let (auditor, k) = (self.auditor, self.auditor.k);
+        let _span = tracing::debug_span!("audit", site = %self.view.site).entered();
+        if let Track { work: Some(work), residuals, .. } = &mut tracks[0]
+            && self.is_first
+            && work.kept_view == Some(self.index)
+        {
+            work.residual = k.read(&k.stack(&residuals[0])?)?;
+        }
+        let rows = Vec::from_iter(tracks.iter().map(|it| self.attended_rows(it.pass)));
+        let is_kept = auditor.shared_starts.has(tracks[0].pass);
+        let mut attended = self.attention().map(|(site, attention)| {
+            let kept = is_kept.then(|| self.prefixes.take(None, &rows[0], true)).flatten();
+            let (mut cache, known) =
+                kept.unwrap_or_else(|| (attention.new_cache(k, usize::MAX), 0));
+            cache.truncate(known);
+            Attended::new(auditor, site, attention, cache)
+        });
+        let state = |run: usize, block: usize| State {
+            recurrent: tracks[0].prefix.map_or_else(Default::default, |at| {
+                prefixes[at].states[run][block].without_cache()
+            }),
+            chosen: None,
+        };
+        let of_run = |run| Vec::from_iter((0..self.blocks.len()).map(|block| state(run, block)));
+        let mut states = Vec::from_iter((0..tracks[0].residuals.len()).map(of_run));
+        let mut seen = Vec::from_iter(tracks.iter().map(|it| self.begin(it.pass)));
+        for pieces in self.pieces(tracks) {
+            if let Some(attended) = &mut attended {
+                let end = pieces[pieces.len() - 1].positions.end;
+                let ends = tracks.iter().map(|it| if tracks.len() > 1 { it.end() } else { end });
+                let own = Vec::from_iter(rows.iter().zip(ends).map(|(rows, end)| &rows[..end]));
+                attended.prepare(&own, self.shared_rows(tracks).min(end))?;
+                attended.queries =
+                    pieces.iter().map(|it| (it.track, it.positions.clone())).collect();
+            }
+            self.compute(tracks, &pieces, attended.as_ref(), &mut states, &mut seen)?;
+        }
+        if let Some(cache) =
+            attended.map(Attended::into_shared).filter(|it| is_kept && it.rows() > 0)
+        {
+            self.prefixes.keep(None, &rows[0][..cache.rows()], cache);
+        }
+        if tracks[0].work.is_none() {
+            let recurrent = |run: Vec<State>| run.into_iter().map(|it| it.recurrent).collect();
+            tracks[0].states = states.into_iter().map(recurrent).collect();
+        }
+        for (track, (mut observed, inputs)) in tracks.iter_mut().zip(seen).filter(|_| self.is_first)
+        {
+            let Some(work) = &mut track.work else { continue };
+            let tokens = &track.pass.tokens[observed.first..];
+            observed.groups = Groups::of(observed.first, tokens, &inputs);
+            if auditor.checkpoint.quantization_error().is_some() {
+                observed.groups.join_repeats(tokens);
+            }
+            work.observed.push(observed);
+        }
+        Ok(())
+    }
+
+    /// Takes every run of some pieces to the view, compares them there, and applies the pull.
+    fn compute(
+        &self,
+        tracks: &mut [Track],
+        pieces: &[Piece],
+        attended: Option<&Attended>,
+        states: &mut [Vec<State>],
+        seen: &mut [Seen],
+    ) -> Result<()> {
+        let Self { auditor, blocks, view, .. } = *self;
+        let (k, pass, start) = (auditor.k, tracks[pieces[0].track].pass, pieces[0].positions.start);
+        let is_seen = start >= self.first_seen(pass);
+        let is_compared = is_seen && start >= pass.first_own;
+        let spans = Vec::from_iter(pieces.iter().map(|it| it.positions.clone()));
+        let rows = pieces.iter().flat_map(|it| &tracks[it.track].pass.rows[it.positions.clone()]);
+        let recorded = is_seen
+            .then(|| view.recorded(auditor, &Vec::from_iter(rows.copied()), &spans))
+            .transpose()?;
+        let at_view = (view, recorded.as_ref().map(|it| &it.rows[..]));
+        let (unrounded, positions) =
+            (Unrounded(k), Positions::of_spans(&auditor.checkpoint.config, spans));
+        let chunk = Chunk {
+            reference: &auditor.reference().on(&unrounded),
+            blocks,
+            positions: &positions,
+            cache: attended.map(|it| it as _),
+            perturbed: None,
+        };
+        let before = |tracks: &[Track], run: usize| {
+            k.stack(&Vec::from_iter(
+                pieces.iter().map(|it| tracks[it.track].residuals[run][it.chunk].clone()),
             ))
         };
-        let own = terms.iter().map(direction).collect::<Result<Vec<_>>>()?;
-        let of_all = || match added.normed_sum(&chunk.blocks[at]) {
-            Some(sum) => direction(sum),
-            None => Ok((0..own[0].len()).map(|at| own.iter().map(|it| it[at]).sum()).collect()),
-        };
-        let of_all = (own.len() > 1).then(of_all).transpose()?;
-        directions.extend(own.into_iter().chain(of_all));
-    }
-    Ok(Advanced { residual: x, expected, directions })
-}
-
-/// The view's rows with each wrong window or sinks, if the chunk's blocks begin with attention that
-/// has those. `states` give the experts that were chosen.
-fn with_settings(
-    chunk: &Chunk,
-    x: &Tensor,
-    states: &[State],
-    view: &View,
-) -> Result<Vec<(Setting, Vec<f32>)>> {
-    let config = &chunk.reference.checkpoint.config;
-    let attention = chunk.blocks.first().and_then(|it| config.attention_at(it.site));
-    let run = |setting| {
-        let k = Altered(chunk.kernels(), setting);
-        let chunk = Chunk { reference: &chunk.reference.on(&k), ..*chunk };
-        let states =
-            states.iter().map(|it| State { chosen: it.chosen.clone(), ..State::default() });
-        let moved = chunk.run(0, x.clone(), &mut Vec::from_iter(states))?;
-        Ok((setting, view.expected(&k, &moved, Some(chunk.positions))?.rows))
-    };
-    attention.into_iter().flat_map(settings::of_softmax).map(run).collect()
-}
-
-impl<'w, 'a> Track<'w, 'a> {
-    pub fn of_reference(work: &'w mut Work<'a>) -> Result<Self> {
-        let spans = Vec::from_iter(std::iter::once(work.pass.positions()));
-        Self::perturbed(work, spans, 0..0)
-    }
-
-    pub fn perturbed(
-        work: &'w mut Work<'a>,
-        spans: Vec<Range<usize>>,
-        seeds: Range<u64>,
-    ) -> Result<Self> {
-        let (pass, auditor) = (&work.pass, work.pass.auditor);
-        // A chunk is compared or not, and has last hidden states or not, as a whole.
-        let divide = |span: Range<usize>| {
-            let inner = [pass.pass.first_own, pass.pass.first_computed()]
-                .map(|it| it.clamp(span.start, span.end));
-            [span.start..inner[0], inner[0]..inner[1], inner[1]..span.end]
-        };
-        let chunks =
-            Vec::from_iter(computed(pass, &spans).into_iter().flat_map(divide).flat_map(chunks));
-        let embed = |at: &Range<usize>| {
-            if work.kept_view.is_none() && !work.residual.is_empty() {
-                let (hidden, first) = (auditor.hidden(), at.start - chunks[0].start);
-                return auditor.k.tensor(
-                    at.len(),
-                    hidden,
-                    work.residual[first * hidden..][..at.len() * hidden].to_vec(),
-                );
+        let pull = |tracks: &mut [Track], run: usize, it: &Advanced| {
+            let Some((pull, recorded)) = self.pull.zip(at_view.1) else { return Ok(()) };
+            let pulled = pull.apply(k, &it.residual, &it.expected, recorded)?;
+            for Piece { track, chunk, rows, .. } in pieces {
+                tracks[*track].residuals[run][*chunk] = k.take_rows(&pulled, rows.clone())?;
             }
-            auditor.reference().embed(&pass.pass.tokens[at.clone()], auditor.precision(), |rows| {
-                auditor.precision().round_all(rows)
-            })
+            anyhow::Ok(())
         };
-        let residuals = chunks.iter().map(embed).collect::<Result<Vec<_>>>()?;
-        tracing::debug!(request = ?pass.request.name, ?spans, ?seeds, "a sweep");
-        let mut streams = vec![Stream { perturbed: None, residuals }];
-        for seed in seeds {
-            let k = perturbed(auditor.k, auditor.rounding_in_fp32(), seed);
-            let residuals =
-                streams[0].residuals.iter().map(|it| k.apply(it.clone())).collect::<Result<_>>()?;
-            streams.push(Stream { perturbed: Some(k), residuals });
-        }
-        Ok(Self { work, chunks, spans, streams })
-    }
 
-    pub fn pass(&self) -> &'a Pass {
-        self.work.pass.pass
-    }
-
-    pub fn give_up(&mut self, why: String) {
-        self.work.missing = Some(why);
-    }
-
-    /// Adds the engine's keys and values up to a position, if the blocks begin with attention.
-    fn extend_cache(&self, cache: &mut KvCache, blocks: &[Block], end: usize) -> Result<()> {
-        let (pass, Some(Block { site, kind: Kind::Dense(dense), .. })) =
-            (&self.work.pass, blocks.first())
-        else {
-            return Ok(());
-        };
-        let (auditor, attention) = (pass.auditor, dense.block.attention());
-        let attended = pass.pass.rows_at(*site);
-        for (attention, some) in attention.into_iter().cycle().zip(chunks(cache.rows()..end)) {
-            let rows = stored::cached(auditor, *site, &attended[some.clone()])?;
-            attention.store_cached(&Unrounded(auditor.k), cache, some.start, rows)?;
+        let (x, is_observed) = (before(tracks, 0)?, self.is_first && is_compared);
+        let own = advance((auditor, &chunk), x.clone(), &mut states[0], at_view, is_observed)?;
+        pull(tracks, 0, &own)?;
+        if let Some(recorded) = recorded.as_ref().filter(|_| is_observed) {
+            self.observe(pieces, (&chunk, &x, &states[0]), recorded, &own, seen)?;
         }
-        Ok(())
-    }
-
-    /// Runs `blocks`, compares the result at the view with this `index`, and applies its pull.
-    pub fn advance(
-        &mut self,
-        index: usize,
-        blocks: &[Block],
-        view: &View,
-        pull: Option<&Pull>,
-        prefixes: &Prefixes<KvCache>,
-    ) -> Result<()> {
-        if self.work.missing.is_some() {
-            return Ok(());
-        }
-        let (auditor, pass) = (self.work.pass.auditor, self.work.pass.pass);
-        let (k, config, is_first) =
-            (auditor.k, &auditor.checkpoint.config, self.streams.len() == 1);
-        let _span = tracing::debug_span!("audit", request = ?self.work.pass.request.name, site = %view.site).entered();
-        for rows in self.streams[0]
-            .residuals
-            .iter()
-            .filter(|_| is_first && self.work.kept_view == Some(index))
-        {
-            self.work.residual.extend(k.read(rows)?);
-        }
-        let unrounded = Unrounded(k);
-        let attended = blocks
-            .first()
-            .filter(|_| auditor.shared_starts.has(pass))
-            .map(|it| pass.rows_at(it.site));
-        let empty =
-            || (k.new_cache(config.num_key_value_heads, config.attention_dim(), usize::MAX), 0);
-        let (mut cache, known) =
-            attended.as_ref().and_then(|it| prefixes.take(None, it, true)).unwrap_or_else(empty);
-        cache.truncate(known);
-        let fresh = |_| Vec::from_iter(blocks.iter().map(|_| State::default()));
-        let mut states = Vec::from_iter(self.streams.iter().map(fresh));
-        let first_seen = if pull.is_some() { 0 } else { pass.first_computed() };
-        let (mut observed, mut inputs) =
-            (Observed::new(&view.parts, first_seen.max(pass.first_own)), Vec::new());
-        let every = || Vec::from_iter(config.moe.iter().flat_map(|moe| 0..moe.experts));
-        observed
-            .unreached
-            .extend(blocks.iter().filter(|it| it.site.op == Op::Moe).map(|it| (it.site, every())));
-        let first_part: usize =
-            self.work.observed.iter().take(index).map(|it| it.samples.len()).sum();
-        for (at, positions) in self.chunks.clone().into_iter().enumerate() {
-            self.extend_cache(&mut cache, blocks, positions.end)?;
-            let is_seen = positions.start >= first_seen;
-            let recorded = is_seen
-                .then(|| view.recorded(auditor, &pass.rows, positions.clone()))
-                .transpose()?;
-            let seen = (view, recorded.as_ref().map(|it| &it.rows[..]));
-            let is_compared = is_seen && positions.start >= pass.first_own;
-            let (table, mut own) = (Positions::new(config, positions.clone()), Vec::new());
-            for (Stream { perturbed, residuals }, states) in
-                self.streams.iter_mut().zip(&mut states)
-            {
-                let chunk = Chunk {
-                    reference: &auditor.reference().on(&unrounded),
-                    blocks,
-                    positions: &table,
-                    cache: Some(&cache),
-                    perturbed: perturbed.as_ref(),
+        // A perturbed run may send a token to other experts.
+        let has_experts = blocks.iter().any(|it| it.site.op == Op::Moe);
+        for (run, seed) in (1..).zip(tracks[0].seeds.clone()) {
+            let near = Near::new(k, if has_experts { &[] } else { &own.products });
+            let perturbed = auditor.perturbed(&near, seed);
+            let chunk = Chunk { perturbed: Some(&perturbed), ..chunk };
+            let moved =
+                advance((auditor, &chunk), before(tracks, run)?, &mut states[run], at_view, false)?;
+            pull(tracks, run, &moved)?;
+            for piece in pieces.iter().filter(|_| is_compared) {
+                let Track { work: Some(work), spans, .. } = &mut tracks[piece.track] else {
+                    continue;
                 };
-                let before = residuals[at].clone();
-                let Advanced { residual, expected, directions } = advance(
-                    (auditor, &chunk),
-                    before.clone(),
-                    states,
-                    seen,
-                    is_first && is_compared,
-                )?;
-                if let Some((pull, recorded)) = pull.zip(seen.1) {
-                    residuals[at] = pull.apply(k, &residual, &expected, recorded)?;
-                }
-                match &recorded {
-                    Some(Recorded { rows, parts }) if is_compared && is_first => {
-                        observed.add(
-                            &view.parts,
-                            &view.own_directions(),
-                            [rows, &expected.rows],
-                            parts,
-                            &directions,
-                        );
-                        if observed
-                            .is_far(positions.clone(), auditor.rounding_unseen(view.site).size)
-                        {
-                            for (setting, moved) in with_settings(&chunk, &before, states, view)? {
-                                observed.add_setting(
-                                    setting,
-                                    positions.start,
-                                    [rows, &expected.rows, &moved],
-                                    view.width,
-                                );
-                            }
-                        }
-                        inputs.extend(auditor.sketch_columns(
-                            &expected.rows,
-                            view.width,
-                            &view.parts[view.parts.len() - 1].columns,
-                        ));
-                        let chosen = states.iter().filter_map(|it| it.chosen.as_ref());
-                        for ((_, left), chosen) in observed.unreached.iter_mut().zip(chosen) {
-                            left.retain(|expert| !chosen.iter().any(|row| row.contains(expert)));
-                        }
-                    }
-                    _ if perturbed.is_none() => own = expected.rows,
-                    _ if is_compared => {
-                        let moved =
-                            moves(view, positions.clone(), &self.spans, [&expected.rows, &own]);
-                        self.work.moves.add(first_part, moved);
-                    }
-                    _ => {}
-                }
+                let rows = [&moved, &own].map(|it| piece.of(&it.expected.rows, view.width));
+                let first_part =
+                    work.observed.iter().take(self.index).map(|it| it.samples.len()).sum();
+                work.moves.add(first_part, moves(view, piece.positions.clone(), spans, rows));
             }
-        }
-        if let Some(rows) = attended {
-            prefixes.keep(None, &rows[..cache.rows()], cache);
-        }
-        if is_first {
-            observed.groups = Groups::of(observed.first, &pass.tokens[observed.first..], &inputs);
-            if auditor.checkpoint.quantization_error().is_some() {
-                observed.groups.join_repeats(&pass.tokens[observed.first..]);
-            }
-            self.work.observed.push(observed);
         }
         Ok(())
+    }
+
+    /// Compares the engine's rows with those that the reference has made of `x`.
+    fn observe(
+        &self,
+        pieces: &[Piece],
+        (chunk, x, states): (&Chunk, &Tensor, &[State]),
+        recorded: &Recorded,
+        own: &Advanced,
+        seen: &mut [Seen],
+    ) -> Result<()> {
+        let Self { auditor, view, .. } = *self;
+        let (width, scaled, mut settings) = (view.width, view.own_directions(), None);
+        for piece in pieces {
+            let (observed, inputs) = &mut seen[piece.track];
+            let [got, expected] =
+                [&recorded.rows, &own.expected.rows].map(|it| piece.of(it, width));
+            let parts = recorded
+                .parts
+                .iter()
+                .zip(&view.parts)
+                .map(|(it, part)| piece.of(it, part.columns.len()));
+            let directions = Vec::from_iter(own.directions.iter().map(|it| piece.of(it, width)));
+            observed.add(
+                &view.parts,
+                &scaled,
+                [got, expected],
+                &Vec::from_iter(parts),
+                &directions,
+            );
+            if observed.is_far(piece.positions.clone(), auditor.rounding_unseen(view.site).size) {
+                let all =
+                    settings.take().map_or_else(|| with_settings(chunk, x, states, view), Ok)?;
+                for (setting, moved) in &*settings.insert(all) {
+                    let rows = [got, expected, piece.of(moved, width)];
+                    observed.add_setting(*setting, piece.positions.start, rows, width);
+                }
+            }
+            inputs.extend(auditor.sketch_columns(
+                expected,
+                width,
+                &view.parts[view.parts.len() - 1].columns,
+            ));
+            let chosen = states.iter().filter_map(|it| it.chosen.as_ref());
+            for ((_, left), chosen) in observed.unreached.iter_mut().zip(chosen) {
+                left.retain(|expert| {
+                    !chosen[piece.rows.clone()].iter().any(|row| row.contains(expert))
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Piece {
+    /// Its own rows among all, which are `width` wide.
+    fn of<'r>(&self, all: &'r [f32], width: usize) -> &'r [f32] {
+        &all[self.rows.start * width..self.rows.end * width]
     }
 }
 

@@ -56,8 +56,13 @@ pub struct Recorded {
 }
 
 impl<'a> View<'a> {
-    /// `block` is the site's own, which the LM head does not have.
-    pub fn new(auditor: &Auditor<'a>, site: Site, block: Option<&'a Block>) -> Result<Self> {
+    /// `block` is the site's own, which the LM head does not have. `scales` are found unless they are given.
+    pub fn new(
+        auditor: &Auditor<'a>,
+        site: Site,
+        block: Option<&'a Block>,
+        scales: Option<Vec<f32>>,
+    ) -> Result<Self> {
         let (config, world) = (&auditor.checkpoint.config, auditor.stages.width());
         let (source, width, parts) = match block.map(|it| &it.kind) {
             Some(Kind::Dense(dense)) => {
@@ -84,7 +89,7 @@ impl<'a> View<'a> {
             }
         };
         let unscaled = Self { config, site, source, width, parts, scales: vec![1.0; width] };
-        Ok(Self { scales: unscaled.find_scales(auditor), ..unscaled })
+        Ok(Self { scales: scales.unwrap_or_else(|| unscaled.find_scales(auditor)), ..unscaled })
     }
 
     /// The sizes come from the engine's rows, so they are known before the reference has run.
@@ -93,15 +98,22 @@ impl<'a> View<'a> {
         let all =
             passes.flat_map(|it| (it.first_computed()..it.rows.len()).map(move |at| (it, at)));
         let (mut squares, mut count) = (vec![0.0; self.width], 0);
-        for (pass, at) in all.clone().step_by(all.count() / SIZE_ROWS + 1) {
-            // A row that is missing is reported for its own request.
-            let Ok(Recorded { rows, .. }) = self.recorded(auditor, &pass.rows, at..at + 1) else {
-                continue;
-            };
-            if rows.iter().all(|it| it.abs() < 1e15) {
-                squares.iter_mut().zip(rows).for_each(|(sum, it)| *sum += it * it);
-                count += 1;
-            }
+        let chosen = all.clone().step_by(all.count() / SIZE_ROWS + 1);
+        let (rows, spans): (Vec<_>, Vec<_>) =
+            chosen.map(|(pass, at)| (pass.rows[at], at..at + 1)).unzip();
+        let read = |(rows, spans)| self.recorded(auditor, rows, spans).ok().map(|it| it.rows);
+        // A row that is missing is reported for its own request.
+        let one_by_one =
+            || rows.chunks(1).zip(spans.chunks(1)).filter_map(read).flatten().collect();
+        let recorded = Some((&rows[..], &spans[..]))
+            .filter(|_| !rows.is_empty())
+            .and_then(read)
+            .unwrap_or_else(one_by_one);
+        for row in
+            recorded.chunks_exact(self.width).filter(|row| row.iter().all(|it| it.abs() < 1e15))
+        {
+            squares.iter_mut().zip(row).for_each(|(sum, it)| *sum += it * it);
+            count += 1;
         }
         let (shape, pairs) = (self.config.cache_shape(), self.rope().frequencies.len());
         let (key_width, dims) = match self.source {
@@ -170,11 +182,19 @@ impl<'a> View<'a> {
         self.config.rope_of(self.config.attention_at(self.site).unwrap_or_default())
     }
 
-    /// Undoes the rope of the keys at some positions.
-    fn without_rope(&self, k: &dyn Kernels, keys: &Tensor, at: Range<usize>) -> Result<Tensor> {
-        let backwards =
-            k.tensor(keys.rows, 2 * self.rope().frequencies.len(), self.rope().undoing(at))?;
-        k.rope(keys, &backwards, self.config.cache_shape().dims[0])
+    /// Returns what undoes the rope of the keys at some positions.
+    fn without_rope(
+        &self,
+        k: &dyn Kernels,
+        spans: &[Range<usize>],
+    ) -> Result<impl Fn(&Tensor) -> Result<Tensor>> {
+        let (rope, rows) = (self.rope(), spans.iter().map(Range::len).sum());
+        let backwards = k.tensor(
+            rows,
+            2 * rope.frequencies.len(),
+            rope.undoing(spans.iter().cloned().flatten()),
+        )?;
+        Ok(move |keys: &Tensor| k.rope(keys, &backwards, self.config.cache_shape().dims[0]))
     }
 
     /// `x` is the residual. If its `positions` are given, the rows are quantised as the cache's are.
@@ -185,17 +205,22 @@ impl<'a> View<'a> {
         positions: Option<&Positions>,
     ) -> Result<Expected> {
         let (mut rows, projected) = match &self.source {
-            Source::Hidden(norm) => (k.read(&norm.apply(k, x)?)?, Vec::new()),
+            Source::Hidden(norm) => (k.take(norm.apply(k, x)?)?, Vec::new()),
             Source::Cache(norm, attention) => {
                 let projected = attention.project_keys_and_values(k, &norm.apply(k, x)?)?;
                 let [mut keys, mut values] = attention.normalize(k, &projected)?;
                 if let Some(at) = positions.filter(|_| attention.cached[0].is_some()) {
                     [keys, values] = attention.as_cached(k, [keys, values], at)?;
-                    keys = self.without_rope(k, &keys, at.range.clone())?;
+                    keys = self.without_rope(k, &at.spans)?(&keys)?;
                 }
                 let mut rows = vec![0.0; x.rows * self.width];
-                place(&mut rows, self.width, &(0..keys.cols), &k.read(&keys)?);
-                place(&mut rows, self.width, &(keys.cols..self.width), &k.read(&values)?);
+                place(&mut rows, self.width, &(0..keys.cols), &k.download(&keys)?.real());
+                place(
+                    &mut rows,
+                    self.width,
+                    &(keys.cols..self.width),
+                    &k.download(&values)?.real(),
+                );
                 (rows, projected.into())
             }
         };
@@ -203,20 +228,20 @@ impl<'a> View<'a> {
         Ok(Expected { rows, projected })
     }
 
-    /// `rows` has the recording's row for each position.
+    /// `rows` has the recording's row for each position of the `spans`.
     pub fn recorded(
         &self,
         auditor: &Auditor,
         rows: &[usize],
-        at: Range<usize>,
+        spans: &[Range<usize>],
     ) -> Result<Recorded> {
-        let (k, rows) = (auditor.k, &rows[at.clone()]);
+        let (k, without_rope) = (auditor.k, self.without_rope(auditor.k, spans)?);
         let of_part = |Part { stage, ranks, columns }: &Part| {
             let of_rank = |name| read(auditor, ranks[0], (self.site, name), rows, columns.len());
             let mut values = match stage {
                 Stage::Keys => {
                     let keys = k.tensor(rows.len(), columns.len(), of_rank(TensorName::Keys)?)?;
-                    k.read(&self.without_rope(k, &keys, at.clone())?)?
+                    k.take(without_rope(&keys)?)?
                 }
                 Stage::Values => of_rank(TensorName::Values)?,
                 _ => k.read(&auditor.shared_rows(self.site, TensorName::Input, rows)?)?,
