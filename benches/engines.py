@@ -59,8 +59,9 @@ def judged(ranks: int, flags: list[Any], **env: str) -> tuple[dict[str, Any], Fi
         measured = [*COUNTED, *MEASURED, "-a", "-o", sizes, *RUN]
         done, seconds = timed([*MPIRUN, "-n", ranks, *measured, *flags, "--out", out], **env)
         case = json.loads((out / "verdict.json").read_text())["cases"][0]
-        read = sum(map(int, re.findall(r"rchar: (\d+)", done.stdout))) / 2**20
-        return case, {"total s": seconds, "MB": peak(sizes.read_text()), "read MB": read}
+        # One rank reads the program itself, for its digest.
+        read = sum(map(int, re.findall(r"rchar: (\d+)", done.stdout))) - TPGATE.stat().st_size
+        return case, {"total s": seconds, "MB": peak(sizes.read_text()), "read MB": read / 2**20}
 
 
 def stored_mb(folder: Path) -> float:

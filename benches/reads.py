@@ -10,7 +10,7 @@ from tables import table
 
 
 def read_over_checkpoint(folder: Path, ranks: int, tokens: int) -> float:
-    """It counts `rchar`, so the binary, the tokenizer and MPI's own files are included."""
+    """It counts `rchar`, so the tokenizer and MPI's own files are included."""
     ids = [5 + 7 * at % 200 for at in range(tokens)]
     case = {"name": "a", "max_new_tokens": 2, "prompt_token_ids": ids}
     with tempfile.TemporaryDirectory() as scratch:

@@ -6,8 +6,10 @@ The recordings are made once, and kept in target/bench/recordings.
 import json
 import os
 import statistics
+import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import engine
 import torch
@@ -56,6 +58,11 @@ def peer(gate, answers, env=None):
 
 def audit_round(gate):
     def audit(name, start=ONE_CORE, env=None):
+        # An audit that follows a tap finds the recording in the page cache, as the peer its model.
+        for path in filter(
+            Path.is_file, [*(STORE / name).rglob("*"), *Path(checkpoint()).iterdir()]
+        ):
+            subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
         return spent(gate, *start, TPGATE, "audit", STORE / name, "--backend", "cpu", env=env)
 
     answers = engine.client_saw(STORE / "many")["answers"]
