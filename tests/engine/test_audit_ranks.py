@@ -17,7 +17,7 @@ import transformers_traffic
 from gate import MPIRUN, TPGATE, Done
 from safetensors.torch import load_file, save_file
 from test_audit_cache import IDS, load
-from tpgate_tap import Tap
+from tpgate_tap import Tap, step
 from traffic import varied
 
 KINDS = pytest.mark.parametrize("cache_only", [False, True], ids=["eager", "cache"])
@@ -127,6 +127,24 @@ def test_of_short_requests_in_one_batch_only_the_wrong_one_fails(gate, maker, ca
             model(ids)
     done = gate.judged("audit", folder).exits(1)
     assert [it["verdict"] == "pass" for it in done.verdict["cases"]] == [1, 1, 1, 0, 1]
+
+
+@KINDS
+def test_a_request_that_lacks_a_layer_fails_alone_in_its_batch(gate, monkeypatch, cache_only):
+    dense(gate.home / "model")
+    model = load(gate.home / "model")
+    add_rows = step.Step.add_rows
+
+    def without_a_layer(self, path, *more, **named):
+        if "layers.2." not in path:
+            add_rows(self, path, *more, **named)
+
+    with Tap(model, folder := gate.fresh(), cache_only=cache_only), torch.no_grad():
+        for index in range(3):
+            monkeypatch.setattr(step.Step, "add_rows", without_a_layer if index == 1 else add_rows)
+            model(IDS[:, 20 * index :][:, :9])
+    cases = gate.judged("audit", folder).exits(1).verdict["cases"]
+    assert sorted(it["name"] for it in cases if it["verdict"] == "pass") == ["prompt", "prompt-3"]
 
 
 def test_a_recurrent_model_computes_a_shared_prefix_once_and_judges_each_tail(gate):

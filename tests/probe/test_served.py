@@ -38,8 +38,9 @@ def words(model, ggufs):
 @pytest.fixture
 def night(gate, words):
     def night(*flags):
+        earlier = set(gate.home.glob("nights/*"))
         done = gate.command(words("nightly", *flags))
-        done.folder = max(gate.home.glob("nights/*"), key=os.path.getmtime, default=None)
+        done.folder = max(set(gate.home.glob("nights/*")) - earlier or earlier, default=None)
         return done
 
     return night

@@ -1,7 +1,6 @@
 """The parts of `scripts/audit-matrix` in which a night or a fleet starts vLLM."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -32,8 +31,9 @@ def launcher(command, *flags, fault=None, how="1"):
 
 def night(gate, *words, **how):
     began, own = time.monotonic(), launcher(*words, **how)
+    earlier = set(gate.home.glob("nights/*"))
     done = gate.command(own["args"], env=own["env"], timeout=3000)
-    done.folder = max(gate.home.glob("nights/*"), key=os.path.getmtime)
+    done.folder = max(set(gate.home.glob("nights/*")) - earlier or earlier)
     print(
         done.stdout.partition("night on server")[2], f"{time.monotonic() - began:.0f} s", flush=True
     )

@@ -114,16 +114,6 @@ unsafe fn tile<E: Element, const M: usize, const P: usize>(
                 }
             }
         }
-        // The tile below this one comes soon, and its sums are seldom in the core's cache.
-        for m in (TILE..2 * TILE).filter(|_| M == TILE) {
-            for n in 0..P {
-                let at = m * c_stride + n * gap * PANEL;
-                _mm_prefetch::<_MM_HINT_T0>(c.wrapping_add(at).cast());
-                if let Some(start) = start {
-                    _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(first + at).cast());
-                }
-            }
-        }
         for k in 0..p.depth {
             if M == TILE {
                 _mm_prefetch::<_MM_HINT_T1>(next.wrapping_add(k * PANEL).cast());
