@@ -1,6 +1,6 @@
 //! The inner loops in AVX2, FMA and F16C.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use super::{
     delta::{STRIP, Strip, StripUpdate},
@@ -30,12 +30,30 @@ unsafe fn column<E: Element>(from: *const E, step: usize) -> [__m256; 2] {
                 _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
                 _mm256_cvtph_ps(_mm_loadu_si128(from.add(8).cast())),
             ],
+            // Each half is loaded by its own instruction. The compiler may otherwise keep the words for
+            // the second step, and then have too few registers for the sums.
             ElementKind::Bf16Pair => {
-                let half = |from: *const E| match (_mm256_loadu_si256(from.cast()), step) {
-                    (words, 0) => _mm256_and_si256(words, _mm256_set1_epi32(-0x10000)),
-                    (words, _) => _mm256_slli_epi32::<16>(words),
+                let half = |from: *const E| {
+                    let half: __m256;
+                    match step {
+                        0 => asm!(
+                            "vpand {}, {}, [{}]",
+                            lateout(ymm_reg) half,
+                            in(ymm_reg) _mm256_set1_epi32(-0x10000),
+                            in(reg) from,
+                            options(readonly, nostack, preserves_flags)
+                        ),
+                        _ => asm!(
+                            "vmovdqu {0}, [{1}]",
+                            "vpslld {0}, {0}, 16",
+                            out(ymm_reg) half,
+                            in(reg) from,
+                            options(readonly, nostack, preserves_flags)
+                        ),
+                    }
+                    half
                 };
-                [_mm256_castsi256_ps(half(from)), _mm256_castsi256_ps(half(from.add(8)))]
+                [half(from), half(from.add(8))]
             }
             ElementKind::Bf16 => {
                 let (zero, words) = (_mm256_setzero_si256(), _mm256_loadu_si256(from.cast()));
