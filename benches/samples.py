@@ -37,7 +37,7 @@ def sampled(ranks: int, flags: list[Any], **env: str) -> Figures:
 
 
 def trials(model: Model) -> dict[str, Callable[[], Figures]]:
-    """The weights check is left out, so that every row loads the model in the same way."""
+    """Only the verdict has the weights check, so that the other rows load the model alike."""
     every: dict[str, Callable[[], Figures]] = {}
     for phase, (prompt, new) in phases(model).items():
         flags = request(model, prompt, new)
@@ -49,4 +49,5 @@ def trials(model: Model) -> dict[str, Callable[[], Figures]]:
     whole = [*request(model, model.prompt, NEW_TOKENS), "--skip", "weights"]
     every["both, 2 ranks, checked"] = partial(sampled, 2, whole)
     every["both, 2 ranks, exact"] = partial(sampled, 2, [*whole, "--exact"])
+    every["a verdict"] = partial(sampled, 2, request(model, model.prompt, NEW_TOKENS))
     return every
