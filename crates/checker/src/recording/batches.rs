@@ -87,7 +87,7 @@ impl Auditor<'_> {
             }
             Ok(())
         };
-        crate::each(self.in_parallel, in_batches(sized, |it| total(it) <= most), of_batch)
+        crate::each(self.in_parallel(), in_batches(sized, |it| total(it) <= most), of_batch)
     }
 }
 

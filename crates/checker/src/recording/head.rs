@@ -30,7 +30,7 @@ pub type Logits = (Vec<usize>, Vec<f32>);
 
 pub struct HeadAudit<'a> {
     auditor: &'a Auditor<'a>,
-    pub head: HeadReference,
+    head: HeadReference,
     /// Each rank's part of the vocabulary, if the tap knew it.
     pub shards: Option<Vec<Range<usize>>>,
 }

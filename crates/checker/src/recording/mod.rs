@@ -73,7 +73,6 @@ pub struct Auditor<'a> {
     projection: Projection,
     /// How many cores compute, unless a GPU does.
     cores: Option<usize>,
-    in_parallel: bool,
 }
 
 impl<'a> Auditor<'a> {
@@ -119,7 +118,6 @@ impl<'a> Auditor<'a> {
             threshold,
             projection,
             cores,
-            in_parallel: cores > Some(1),
         }
     }
 
@@ -160,6 +158,10 @@ impl<'a> Auditor<'a> {
             Op::Logits => self.audit_site(site, requests, &HeadAudit::load(self)?),
             _ => self.audit_site(site, requests, &BlockAudit::load(self, site, next, last_split)?),
         }
+    }
+
+    fn in_parallel(&self) -> bool {
+        self.cores > Some(1)
     }
 
     /// Puts those that share a prefix next to each other, so that its state is still kept.

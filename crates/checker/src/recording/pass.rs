@@ -87,10 +87,19 @@ pub fn chunks(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     positions.step_by(CHUNK_ROWS).map(move |start| start..end.min(start + CHUNK_ROWS))
 }
 
-/// Where each pass's own rows lie, if those of all follow each other.
-pub fn places<'p>(passes: &'p [PassAudit]) -> impl Iterator<Item = Range<usize>> + 'p {
-    let lengths = Vec::from_iter(passes.iter().map(|it| it.positions().len()));
-    lengths.into_iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end))
+/// Where some runs of rows lie, if they follow each other.
+pub fn end_to_end(lengths: impl Iterator<Item = usize>) -> impl Iterator<Item = Range<usize>> {
+    lengths.scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end))
+}
+
+/// The same for each pass's own rows.
+pub fn places(passes: &[PassAudit]) -> impl Iterator<Item = Range<usize>> {
+    end_to_end(passes.iter().map(|it| it.positions().len()))
+}
+
+/// The recording's rows that have the site's input at each pass's own positions, in order.
+pub fn input_rows(passes: &[PassAudit]) -> Vec<usize> {
+    passes.iter().flat_map(|it| &it.rows[it.positions()]).copied().collect()
 }
 
 impl<'a> PassAudit<'a> {

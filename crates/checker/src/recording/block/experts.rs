@@ -34,7 +34,7 @@ use crate::{
     causes::Causes,
     recording::{
         Auditor,
-        pass::{Missing, PassAudit, chunks},
+        pass::{Missing, PassAudit, chunks, input_rows},
     },
     reference::experts::norm_and_router,
     reference::sharding::{Sharding, Shared, Split},
@@ -297,7 +297,7 @@ impl RecordedBlock for RecordedExperts<'_> {
     }
 
     fn expected(&self, passes: &[PassAudit], outputs: &Outputs) -> Result<Vec<Expected>> {
-        let rows = Vec::from_iter(passes.iter().flat_map(|it| &it.rows[it.positions()]).copied());
+        let rows = input_rows(passes);
         let of_chunk = |chunk: Range<usize>| {
             let x = self.auditor.shared_rows(
                 passes[0].site,

@@ -12,7 +12,10 @@ use tpgate_model::Attention;
 
 use super::stored;
 use crate::{
-    recording::{Auditor, pass::chunks},
+    recording::{
+        Auditor,
+        pass::{chunks, end_to_end},
+    },
     reference::{blocks::EngineCache, unrounded::Unrounded},
 };
 
@@ -68,17 +71,17 @@ impl<'a> Attended<'a> {
 
 impl EngineCache for Attended<'_> {
     fn attend(&self, k: &dyn Kernels, attention: &Attention, q: &Tensor) -> Result<Tensor> {
-        let (cache, mut first, mut all) = (&mut *self.cache.borrow_mut(), 0, Vec::new());
-        for (request, positions) in &self.queries {
+        let (cache, mut all) = (&mut *self.cache.borrow_mut(), Vec::new());
+        let places = end_to_end(self.queries.iter().map(|it| it.1.len()));
+        for ((request, positions), rows) in self.queries.iter().zip(places) {
             if let Some([keys, values]) = &self.tails[*request]
                 && self.in_cache.replace(Some(*request)) != Some(*request)
             {
                 cache.truncate(self.shared);
                 self.auditor.k.store(cache, self.shared, keys, values)?;
             }
-            let own = k.take_rows(q, first..first + positions.len())?;
+            let own = k.take_rows(q, rows)?;
             all.push(attention.heads(k, &own, cache, positions.start)?);
-            first += positions.len();
         }
         k.stack(&all)
     }

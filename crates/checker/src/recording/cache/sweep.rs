@@ -23,7 +23,7 @@ use crate::{
     recording::{
         Auditor,
         batches::{in_batches, lengths},
-        pass::Missing,
+        pass::{CHUNK_ROWS, Missing, end_to_end},
         prefixes::{Prefixes, common_length},
     },
     reference::{
@@ -68,14 +68,14 @@ impl ToView<'_> {
         self.advance_all(own, prefixes)
     }
 
-    fn advance_all(&self, tracks: &mut Vec<Track>, prefixes: &[Track]) -> Result<()> {
+    fn advance_all(&self, tracks: &mut [Track], prefixes: &[Track]) -> Result<()> {
         for track in tracks.iter_mut() {
             let why = track.prefix.and_then(|at| prefixes[at].missing.clone());
             why.into_iter().for_each(|why| track.give_up(why));
         }
         let (sizes, mut rest) = (self.batch_sizes(tracks), &mut tracks[..]);
         let batches = sizes.into_iter().filter_map(|count| rest.split_off_mut(..count));
-        crate::each(self.auditor.in_parallel, batches.collect(), |it| {
+        crate::each(self.auditor.in_parallel(), batches.collect(), |it| {
             self.advance_or_give_up(it, prefixes)
         })
     }
@@ -152,17 +152,12 @@ impl ToView<'_> {
         let fits = |some: &[Piece]| {
             let rows = some.iter().map(|it| it.positions.len()).sum::<usize>();
             tracks.len() > 1
-                || !self.auditor.is_recurrent()
-                    && some.iter().all(is_seen)
-                    && rows <= self.auditor.batch_rows(usize::MAX)
+                || !self.auditor.is_recurrent() && some.iter().all(is_seen) && rows <= CHUNK_ROWS
         };
         let mut all = in_batches(tracks.iter().enumerate().flat_map(of_track).collect(), fits);
         for pieces in &mut all {
-            let mut end = 0;
-            for piece in pieces {
-                piece.rows = end..end + piece.positions.len();
-                end = piece.rows.end;
-            }
+            let places = Vec::from_iter(end_to_end(pieces.iter().map(|it| it.positions.len())));
+            pieces.iter_mut().zip(places).for_each(|(piece, rows)| piece.rows = rows);
         }
         all
     }

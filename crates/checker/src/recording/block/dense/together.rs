@@ -13,7 +13,7 @@ use crate::{
     ByRank,
     recording::{
         block::expected::{Expected, Heads},
-        pass::{PassAudit, chunks, places},
+        pass::{PassAudit, chunks, input_rows, places},
         projections::Batch,
     },
     sample::Sample,
@@ -62,7 +62,7 @@ impl RecordedDense {
             return run(only, &mut each);
         }
         let PassAudit { auditor, site, .. } = passes[0];
-        let rows = Vec::from_iter(passes.iter().flat_map(|it| &it.rows[it.positions()]).copied());
+        let rows = input_rows(passes);
         let input = auditor.shared_rows(site, TensorName::Input, &rows)?;
         if !site.has_history() {
             let positions = auditor.reference().positions(0..rows.len());
